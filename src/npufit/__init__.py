@@ -1,0 +1,1 @@
+"""npufit makes an ONNX model run whole and right on an edge NPU."""

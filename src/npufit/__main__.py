@@ -1,0 +1,3 @@
+from npufit.cli import main
+
+main()

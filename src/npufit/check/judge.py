@@ -1,0 +1,125 @@
+"""Applies a target's rules to one operator at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+from npufit.check.conditions import Clause, Read
+from npufit.check.patterns import Pattern
+from npufit.graph import Graph, Op
+from npufit.graph.features import reader
+from npufit.graph.features.paths import model_reader
+from npufit.targets.schema import Placement, Precision, Rule
+from npufit.targets.target import Target
+
+_WORST_FIRST: tuple[Placement, ...] = ("cpu", "unknown", "hybrid", "gpu", "folded", "npu")
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    placement: Placement
+    rules: tuple[Rule, ...] = ()  # all that speak, with or without a finding
+    undecided: tuple[Rule, ...] = ()  # failing rules that need a shape or value known only at run time
+
+    @property
+    def findings(self) -> list[Rule]:
+        return [rule for rule in self.rules if rule.kind]
+
+    @property
+    def fails(self) -> bool:
+        return any(rule.fails for rule in self.rules)
+
+
+class CompiledRule:
+    def __init__(self, rule: Rule, is_users: bool) -> None:
+        self.rule, self.is_users = rule, is_users
+        self.reader: Callable[[str], Read] = model_reader if rule.scope == "model" else reader
+        self._when = Clause(rule.when, self.reader, rule.id)
+        self._unless = [Clause(conditions, self.reader, rule.id) for conditions in rule.unless]
+        self.pattern = Pattern(rule) if rule.pattern else None
+        self.ops = frozenset(rule.ops or (op for step in rule.pattern for op in step.ops))
+
+    def subject(self, op: Op) -> Op | None:
+        """The operator that the conditions are about: `op` itself, or the end of its pattern."""
+        if self.pattern is None:
+            return op
+        members = self.pattern.around(op)
+        return members[-1] if members else None
+
+    def speaks(self, subject: Any) -> bool | None:
+        answer = subject is not None and self._when(subject)
+        if answer is False:
+            return False
+        for clause in self._unless:
+            exempt = clause(subject)
+            if exempt:
+                return False
+            if exempt is None:
+                answer = None
+        return answer
+
+
+class Judge:
+    def __init__(self, target: Target, graph: Graph) -> None:
+        """`graph` only settles the precision, when the target leaves it open."""
+        self.target = target if target.precision else replace(target, precision=infer_precision(graph, target))
+        users = len(self.target.profile_rules)
+        self.rules = [CompiledRule(rule, index < users) for index, rule in enumerate(self.target.rules)]
+        self.by_id = {compiled.rule.id: compiled for compiled in self.rules}
+        self._index: dict[tuple[str, bool], list[CompiledRule]] = {}
+
+    def model_rules(self, graph: Graph) -> list[Rule]:
+        spoken = [one.rule for one in self.rules if one.rule.scope == "model" and one.speaks(graph)]
+        silenced = {rule_id for rule in spoken for rule_id in rule.overrides}
+        return [rule for rule in spoken if rule.id not in silenced]
+
+    def __call__(self, op: Op) -> Verdict:
+        is_constant = op.graph.is_constant(op.node)
+        spoken, undecided, defaults = [], [], []
+        for compiled in self._rules_for(op.type, is_constant):
+            if compiled.rule.otherwise:
+                defaults.append(compiled)
+            elif answer := compiled.speaks(compiled.subject(op)):
+                spoken.append(compiled)
+            elif answer is None:
+                undecided.append(compiled)
+        may_accept = any(one.rule.placement and not one.rule.kind for one in undecided)
+        if not may_accept and not any(one.rule.placement for one in spoken):
+            spoken += islice((one for one in defaults if one.speaks(op)), 1)
+        rules = _prevailing(spoken)
+        open_rules = tuple(one.rule for one in undecided if one.rule.fails)
+        # A fallback that is only suspected is not a prediction of the CPU.
+        placements = {"unknown" if rule.placement == "cpu" and not rule.fails else rule.placement for rule in rules}
+        if any(rule.placement for rule in open_rules):
+            placements.add("unknown")
+        unplaced: Placement = "folded" if is_constant else "unknown"
+        return Verdict(next((one for one in _WORST_FIRST if one in placements), unplaced), rules, open_rules)
+
+    def _rules_for(self, op_type: str, is_constant: bool) -> list[CompiledRule]:
+        key, scope = (op_type, is_constant), "constant" if is_constant else "op"
+        if key not in self._index:
+            fitting = [one for one in self.rules if one.rule.scope == scope and (not one.ops or op_type in one.ops)]
+            self._index[key] = sorted(fitting, key=lambda one: (not one.is_users, not one.ops))
+        return self._index[key]
+
+
+def infer_precision(graph: Graph, target: Target) -> Precision:
+    quants = (tensor.quant for op in graph.ops() for tensor in op.outputs if tensor.is_quantized)
+    if model_reader("model.quantized")(graph) and (quant := next(quants, None)):
+        return "int16" if quant.dtype.itemsize == 2 else "int8"
+    return target.family.float_precision
+
+
+def _prevailing(spoken: list[CompiledRule]) -> tuple[Rule, ...]:
+    """Drop what is overridden by name, by a user's placement or by a fusion."""
+    if len(spoken) > 1:
+        silenced = {rule_id for one in spoken for rule_id in one.rule.overrides}
+        spoken = [one for one in spoken if one.rule.id not in silenced]
+        placing = [one for one in spoken if one.rule.placement]
+        placing = [one for one in placing if one.is_users] or placing
+        placing = [one for one in placing if one.pattern] or placing
+        spoken = [one for one in spoken if one in placing or not one.rule.placement]
+    return tuple(one.rule for one in spoken)

@@ -1,0 +1,39 @@
+"""Groups the accepted operators into NPU subgraphs, the way the target's toolchain does."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from npufit.graph import Graph, Node
+from npufit.targets.schema import Partitioning
+
+
+@dataclass
+class Partitions:
+    groups: list[list[Node]]  # operators only: no constants and no Q/DQ wrappers
+    demoted: dict[Node, str] = field(default_factory=dict)  # accepted, but sent to the CPU by the named rule
+
+
+def partition(graph: Graph, on_cpu: Collection[Node], settings: Partitioning) -> Partitions:
+    """`on_cpu` holds the refused operators, and the constant nodes that the toolchain does not fold."""
+    return Partitions(by_dependency(graph, on_cpu))
+
+
+def by_dependency(graph: Graph, on_cpu: Collection[Node]) -> list[list[Node]]:
+    """A group takes every accepted operator that does not wait for the CPU to finish with an earlier group."""
+    operators = {op.node for op in graph.ops()}
+    # For each tensor: the first group that can read it, and the first that can read what the CPU makes of it.
+    ready: dict[str, tuple[int, int]] = {}
+    groups: dict[int, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        operands = [ready[name] for name in node.reads if name in ready] or [(0, 0)]
+        direct, through_cpu = max(level for level, _ in operands), max(level for _, level in operands)
+        if node in on_cpu:
+            direct = through_cpu
+        elif node in operators:
+            groups[direct].append(node)
+            through_cpu = direct + 1
+        elif graph.is_constant(node) and not any(name in ready for name in node.reads if name in graph.constants):
+            continue
+        ready.update(dict.fromkeys(node.outputs, (direct, through_cpu)))
+    return [groups[level] for level in sorted(groups)]

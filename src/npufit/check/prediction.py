@@ -1,0 +1,49 @@
+"""Every node's verdict, and the partitions that follow from them."""
+
+from dataclasses import dataclass
+
+from npufit.check.judge import Judge, Verdict
+from npufit.check.partitions import partition
+from npufit.graph import Graph, Node
+from npufit.graph.operators import is_glue
+from npufit.targets.schema import Rule
+
+_FOLDED = Verdict("folded")
+
+
+@dataclass
+class Prediction:
+    verdicts: dict[Node, Verdict]  # of operators and computed constants; Q/DQ wrappers follow their operators
+    groups: list[list[Node]]
+    model_rules: list[Rule]
+
+
+def predict(graph: Graph, judge: Judge) -> Prediction:
+    verdicts = {node: judge(graph.op(node)) for node in graph.nodes if is_judged(graph, node)}
+    on_cpu = {node for node, verdict in verdicts.items() if verdict.placement == "cpu"}
+    partitions = partition(graph, on_cpu, judge.target.partitioning)
+    for node, rule_id in partitions.demoted.items():
+        kept = tuple(rule for rule in verdicts[node].rules if not rule.placement)
+        verdicts[node] = Verdict("cpu", (judge.by_id[rule_id].rule, *kept) if rule_id in judge.by_id else kept)
+    return Prediction(verdicts, partitions.groups, judge.model_rules(graph))
+
+
+def is_judged(graph: Graph, node: Node) -> bool:
+    return node.op != "Constant" and not is_glue(graph, node)
+
+
+def wrapper_verdicts(graph: Graph, prediction: Prediction) -> dict[Node, Verdict]:
+    """The run-time Q and DQ nodes that the CPU must execute because their operator runs there in float."""
+    wrappers = {}
+    for node, verdict in prediction.verdicts.items():
+        causes = [rule for rule in verdict.rules if rule.placement == "cpu" and rule.fails]
+        if causes and not all(rule.integer_kernel for rule in causes):
+            for wrapper in graph.op(node).nodes:
+                if wrapper is not node and not graph.is_constant(wrapper):
+                    wrappers[wrapper] = Verdict("cpu", tuple(causes[:1]))
+    return wrappers
+
+
+def all_verdicts(graph: Graph, prediction: Prediction) -> dict[Node, Verdict]:
+    verdicts = prediction.verdicts | wrapper_verdicts(graph, prediction)
+    return {node: verdicts.get(node, _FOLDED) for node in graph.nodes}

@@ -1,0 +1,105 @@
+"""The whole answer of `check`."""
+
+from collections import Counter
+
+from npufit.check.findings import Explainer
+from npufit.check.judge import Judge, Verdict
+from npufit.check.prediction import all_verdicts, predict
+from npufit.check.result import CheckResult, Crossing, Finding, NodeResult, Subgraph, UnitUse
+from npufit.graph import Graph, Node
+from npufit.graph.work import operations, stored_bytes
+from npufit.targets.schema import Placement
+from npufit.targets.target import Target
+
+
+def check(graph: Graph, target: Target) -> CheckResult:
+    judge = Judge(target, graph)
+    target, prediction, explainer = judge.target, predict(graph, judge), Explainer(graph, judge)
+    verdicts = all_verdicts(graph, prediction)
+    all_on_cpu = any(rule.placement == "cpu" and rule.fails for rule in prediction.model_rules)
+    groups = [] if all_on_cpu else prediction.groups
+    group_of = {node: index for index, group in enumerate(groups) for node in group}
+
+    findings: dict[Node, list[Finding]] = {}
+    for node, verdict in prediction.verdicts.items():
+        findings[node] = [explainer.finding(rule, graph.op(node)) for rule in verdict.findings]
+        for wrapper in graph.op(node).nodes if verdict.placement == "cpu" else ():
+            if wrapper is not node and verdicts[wrapper].placement == "cpu":
+                findings.setdefault(
+                    wrapper, [one for one in findings[node] if one.kind == "fallback" and one.fails][:1]
+                )
+
+    nodes = []
+    for node, verdict in verdicts.items():
+        is_moved = all_on_cpu and verdict.placement != "cpu" and not graph.is_constant(node)
+        nodes.append(
+            NodeResult(
+                name=graph.source.given_names.get(node.name, node.name),
+                op=node.op,
+                placement="cpu" if is_moved else verdict.placement,
+                findings=findings.get(node, []),
+                output=next(filter(None, node.outputs)),
+                partition=group_of.get(node),
+                wrapper=node not in prediction.verdicts and node.op != "Constant",
+                placement_once_cured=verdict.placement if all_on_cpu else None,
+                undecided=[rule.id for rule in verdict.undecided],
+                units={} if is_moved else _units(verdict),
+            )
+        )
+
+    work = {op.node: operations(op) for op in graph.ops()}
+    total = sum(work.values()) or 1
+    shares: Counter[Placement] = Counter()
+    for node, amount in work.items():
+        shares["cpu" if all_on_cpu else verdicts[node].placement] += amount
+    model_findings = [explainer.finding(rule, None) for rule in prediction.model_rules if rule.kind]
+    failing = {one.kind for some in (model_findings, *findings.values()) for one in some if one.fails}
+    is_unsure = any(verdict.placement == "unknown" for verdict in verdicts.values())
+    is_unchecked = any(rule.kind != "fallback" for verdict in verdicts.values() for rule in verdict.undecided)
+    uses = sum((Counter(node.units) for node in nodes if node.units), Counter[str]())
+    on_chip = target.device.units if target.device else {}
+    return CheckResult(
+        target=target.name,
+        sdk=target.sdk,
+        firmware=target.firmware or None,
+        precision=target.precision,
+        whole=False if "fallback" in failing or len(groups) > 1 else None if is_unsure else True,
+        right=False if failing - {"fallback"} else None if is_unchecked else True,
+        partitions=len(groups),
+        compute_share={placement: amount / total for placement, amount in shares.most_common() if amount},
+        findings=model_findings,
+        nodes=nodes,
+        subgraphs=[_subgraph(graph, group, sum(work[node] for node in group) / total) for group in groups],
+        units={unit: UnitUse(count, on_chip.get(unit)) for unit, count in uses.items()},
+        notes=_notes(graph, target),
+    )
+
+
+def _units(verdict: Verdict) -> dict[str, int]:
+    counted = [rule.units for rule in verdict.rules if rule.units]
+    return counted[0] if counted and verdict.placement in ("npu", "hybrid") else {}
+
+
+def _subgraph(graph: Graph, group: list[Node], share: float) -> Subgraph:
+    inside = set(group)
+    entering, leaving = {}, {}
+    for op in map(graph.op, group):
+        for tensor in op.variables:
+            if graph.producers.get(root := tensor.root) not in inside:
+                entering[root] = Crossing(root, stored_bytes(tensor))
+        for tensor in op.outputs:
+            if tensor.is_graph_output or any(reader.node not in inside for reader in tensor.consumers):
+                leaving[tensor.name] = Crossing(tensor.name, stored_bytes(tensor))
+    return Subgraph([node.name for node in group], share, list(entering.values()), list(leaving.values()))
+
+
+def _notes(graph: Graph, target: Target) -> list[str]:
+    notes = [*target.notes, *graph.source.notes]
+    for name in graph.source.dynamic_inputs:
+        if graph.inputs[name].shape is None:
+            notes.append(f"Input {name!r} has a dynamic shape, so many rules cannot be decided. Pin it with --shape.")
+        else:
+            notes.append(f"The symbolic batch of input {name!r} counts as 1.")
+    if graph.source.pinned_inputs:
+        notes.append("--shape pins the inputs for this prediction only; `npufit fix` writes a model that has them.")
+    return [*notes, target.family.caveat] if target.family.caveat else notes

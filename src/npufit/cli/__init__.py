@@ -1,0 +1,69 @@
+"""The `npufit` command. Each subcommand is a module here whose `command` imports its heavy parts only when it runs."""
+
+import gc
+import importlib
+import pkgutil
+import signal
+import sys
+from typing import Any
+
+import click
+
+from npufit.errors import NpufitError
+from npufit.report.terminal import tell
+
+_SHARED_MODULES = {"options"}
+_INTERRUPTED = 130
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted({module.name for module in pkgutil.iter_modules(__path__)} - _SHARED_MODULES)
+
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        if name not in self.list_commands(ctx):
+            return None
+        command: click.Command = importlib.import_module(f"{__name__}.{name}").command
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except NpufitError as error:
+            tell(f"Error: {error}")
+            ctx.exit(error.exit_status)
+        except click.UsageError as error:
+            message = " ".join(error.format_message().split())
+            tell(f"Error: {message} See `{error.ctx.command_path if error.ctx else 'npufit'} --help`.")
+            ctx.exit(2)
+        except MemoryError:
+            tell("Error: This model needs more memory than there is. Use smaller shapes or a larger machine.")
+            ctx.exit(2)
+        except KeyboardInterrupt:
+            tell("Interrupted.")
+            ctx.exit(_INTERRUPTED)
+
+
+@click.group("npufit", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="npufit")
+def npufit() -> None:
+    """Make an ONNX model run whole and right on an edge NPU.
+
+    \b
+    Try it:
+      npufit example tda4vh_gate
+      npufit check tda4vh_gate.onnx -t tda4vh --sdk 9.2
+      npufit fix tda4vh_gate.onnx -t tda4vh --sdk 9.2 -o fixed.onnx
+
+    \b
+    Exit status: 0 clean; 1 a fallback, crash or wrong result remains;
+    2 bad input or usage; 3 the toolchain is missing or broken.
+    """
+
+
+def main() -> None:
+    # Leave through `finally` blocks, so that drafts and child processes are cleaned up.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    # A graph is many small objects that live to the end; collecting at the default rate costs a fifth of the time.
+    gc.set_threshold(200_000, 20, 100)
+    npufit()

@@ -1,0 +1,48 @@
+"""Writing files without ever leaving half of one."""
+
+import os
+import secrets
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from npufit.errors import InputError
+
+
+def check_destination(path: Path, inputs: Iterable[Path] = ()) -> None:
+    """Refuse, before any work is done, a path that cannot be written or that is one of the user's inputs."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Give a file name.")
+    if not path.parent.is_dir():
+        raise InputError(f"The folder {path.parent} does not exist. Create it or choose another output path.")
+    if path.exists() and any(source.exists() and path.samefile(source) for source in inputs):
+        raise InputError(f"{path} is also an input, and inputs are never changed. Choose another output path.")
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """A stream whose content replaces `path` only once it is complete."""
+    # A device or a pipe, such as /dev/null, must be written to and never replaced.
+    is_special = path.exists() and not path.is_file()
+    final = path if is_special else path.resolve()
+    draft = final.with_name(f".npufit-{secrets.token_hex(6)}.part")
+    try:
+        with final.open("wb") if is_special else draft.open("xb") as stream:
+            yield stream
+            if is_special:
+                return
+            stream.flush()
+            os.fsync(stream.fileno())
+        if final.exists():
+            draft.chmod(final.stat().st_mode)
+        draft.replace(final)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Free some space or choose another path.") from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_write(path) as stream:
+        stream.write(text.encode())

@@ -1,0 +1,102 @@
+"""Which tensors are known before the model runs, and their values, computed only when asked for."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from npufit.errors import InputError, first_line
+from npufit.graph.node import Array, Node, TensorType, bodies
+from npufit.graph.runtime import RunError, Session, ir_version_for
+
+if TYPE_CHECKING:
+    from npufit.graph.structure import Graph
+
+MAX_COMPUTED_ELEMENTS = 2**28
+RANDOM_OPS = frozenset(
+    {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
+)
+QUANTIZE_OPS = frozenset({"QuantizeLinear", "DequantizeLinear"})
+_READS_ONLY_SHAPE = frozenset({"Shape", "Size"})
+_LITERAL_TYPES = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
+
+
+def is_foldable(graph: Graph, node: Node) -> bool:
+    if node.op in _READS_ONLY_SHAPE and not node.domain:
+        return graph.type(node.inputs[0]).shape is not None
+    if not graph.constants.issuperset(node.reads):
+        return False
+    if node.op in RANDOM_OPS or node.op == "Dropout" or (node.domain and node.op not in QUANTIZE_OPS):
+        return False
+    return not any(bodies(node.proto)) and all(graph.type(name).element for name in node.outputs if name)
+
+
+def evaluate(graph: Graph, tensor: str) -> Array:
+    pending = [tensor]  # a stack instead of recursion: exporters write very long chains of constants
+    while pending:
+        name = pending[-1]
+        if name in graph.values:
+            pending.pop()
+            continue
+        node = graph.producers[name]
+        needed = () if node.op in _READS_ONLY_SHAPE else node.reads
+        missing = [read for read in needed if read not in graph.weights and read not in graph.values]
+        if missing:
+            pending.extend(missing)
+        else:
+            graph.values.update(zip(filter(None, node.outputs), _compute(graph, node)))
+    return graph.values[tensor]
+
+
+def _compute(graph: Graph, node: Node) -> list[Array]:
+    if node.op == "Identity":
+        return [graph.value(node.inputs[0])]
+    if node.op in _READS_ONLY_SHAPE:
+        dims, attributes = np.array(graph.type(node.inputs[0]).shape, np.int64), node.attributes
+        return [dims[attributes.get("start") : attributes.get("end")] if node.op == "Shape" else np.array(dims.prod())]
+    if node.op == "Constant":
+        ((form, value),) = node.attributes.items()
+        if form == "value" or form in _LITERAL_TYPES:
+            return [np.asarray(value, _LITERAL_TYPES.get(form))]
+    if any((graph.type(name).size or 0) > MAX_COMPUTED_ELEMENTS for name in node.outputs):
+        raise InputError(
+            f"Node {node.name!r} builds a constant of more than {MAX_COMPUTED_ELEMENTS:,} elements, "
+            "which is too large to hold. Check the sizes that it is given."
+        )
+    if node.op == "DequantizeLinear":
+        from npufit.graph.quantization import quant_of
+
+        quant = quant_of(graph, node)
+        if not quant.block_size:
+            return [quant.dequantize(graph.value(node.inputs[0]))]
+    try:
+        return run_node(node, [graph.value(name) if name else None for name in node.inputs], graph.opsets)
+    except RunError as error:
+        cause = first_line(error)
+        raise InputError(
+            f"Constant node {node.name!r} cannot be computed ({cause}). Export the model again."
+        ) from error
+
+
+def run_node(node: Node, arguments: list[Array | None], opsets: dict[str, int]) -> list[Array]:
+    """One node on ONNX Runtime. Nodes that differ only in their operands' shapes and values share a session."""
+    feeds = {f"in{index}": array for index, array in enumerate(arguments) if array is not None}
+    elements = tuple(0 if array is None else TensorType.of_array(array).element for array in arguments)
+    outputs = tuple(f"out{index}" if name else "" for index, name in enumerate(node.outputs))
+    template = onnx.NodeProto(op_type=node.op, domain=node.domain, attribute=node.proto.attribute, output=outputs)
+    session = _node_session(template.SerializeToString(), elements, tuple(opsets.items()))
+    return [np.asarray(result) for result in session.run(list(filter(None, outputs)), feeds)]
+
+
+@lru_cache(maxsize=512)
+def _node_session(template: bytes, elements: tuple[int, ...], opsets: tuple[tuple[str, int], ...]) -> Session:
+    node = onnx.NodeProto.FromString(template)
+    node.input.extend(f"in{index}" if element else "" for index, element in enumerate(elements))
+    inputs = [helper.make_tensor_value_info(name, element, None) for name, element in zip(node.input, elements) if name]
+    graph = helper.make_graph([node], "node", inputs, [onnx.ValueInfoProto(name=name) for name in node.output if name])
+    imports = [helper.make_opsetid(*opset) for opset in opsets]
+    return Session(onnx.ModelProto(graph=graph, opset_import=imports, ir_version=ir_version_for(dict(opsets)[""])))

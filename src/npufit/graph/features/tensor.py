@@ -1,0 +1,187 @@
+"""Features of one tensor. Rules reach them through a prefix such as `in0.` or `any_tensor.`."""
+
+import itertools
+import math
+
+from npufit.graph.features.registry import tensor_feature
+from npufit.graph.node import Shape
+from npufit.graph.operators import Tensor
+from npufit.graph.work import stored_bytes
+
+
+def size_from_end(tensor: Tensor, position: int) -> int:
+    return tensor.shape[-position] if tensor.rank >= position else 1
+
+
+def is_prime(number: int) -> bool:
+    return number > 1 and all(number % divisor for divisor in range(2, math.isqrt(number) + 1))
+
+
+@tensor_feature
+def rank(tensor: Tensor) -> int:
+    """Number of axes."""
+    return tensor.rank
+
+
+@tensor_feature
+def trimmed_rank(tensor: Tensor) -> int:
+    """Number of axes after dropping leading 1s."""
+    return len(list(itertools.dropwhile(lambda size: size == 1, tensor.shape)))
+
+
+@tensor_feature
+def long_axes(tensor: Tensor) -> int:
+    """Number of axes longer than 1."""
+    return sum(size > 1 for size in tensor.shape)
+
+
+@tensor_feature
+def shape(tensor: Tensor) -> Shape:
+    """All dimensions."""
+    return tensor.shape
+
+
+@tensor_feature
+def static(tensor: Tensor) -> bool:
+    """Whether every dimension is known before the model runs."""
+    return tensor.type.shape is not None
+
+
+@tensor_feature
+def elements(tensor: Tensor) -> int:
+    """Number of values."""
+    return tensor.size
+
+
+@tensor_feature
+def byte_size(tensor: Tensor) -> int:
+    """Size in memory, as codes when it is quantised."""
+    return stored_bytes(tensor) or tensor.size
+
+
+@tensor_feature
+def longest(tensor: Tensor) -> int:
+    """The largest dimension."""
+    return max(tensor.shape, default=1)
+
+
+@tensor_feature
+def batch(tensor: Tensor) -> int:
+    """Size of the first axis; 1 below rank 2."""
+    return tensor.shape[0] if tensor.rank > 1 else 1
+
+
+@tensor_feature
+def depth(tensor: Tensor) -> int:
+    """Size of axis -3; 1 when there is none."""
+    return size_from_end(tensor, 3)
+
+
+@tensor_feature
+def height(tensor: Tensor) -> int:
+    """Size of axis -2; 1 when there is none."""
+    return size_from_end(tensor, 2)
+
+
+@tensor_feature
+def width(tensor: Tensor) -> int:
+    """Size of axis -1; 1 when there is none."""
+    return size_from_end(tensor, 1)
+
+
+@tensor_feature
+def plane(tensor: Tensor) -> int:
+    """Height times width."""
+    return height(tensor) * width(tensor)
+
+
+@tensor_feature
+def dtype(tensor: Tensor) -> str:
+    """Element type as NumPy names it; that of the real values when it is quantised."""
+    return "container" if tensor.type.container else tensor.dtype.name
+
+
+@tensor_feature
+def constant(tensor: Tensor) -> bool:
+    """Whether its value is known before the model runs, stored or computed."""
+    return tensor.is_constant
+
+
+@tensor_feature
+def stored(tensor: Tensor) -> bool:
+    """Whether it is a weight or a Constant node, so that it is constant even to a compiler that folds nothing."""
+    producer = tensor.graph.producers.get(tensor.root)
+    return tensor.is_constant and (producer is None or producer.op == "Constant")
+
+
+@tensor_feature
+def values(tensor: Tensor) -> tuple[float, ...] | None:
+    """A constant's lowest and highest value; `min` and `max` then bound all of its values."""
+    return (float(tensor.value.min()), float(tensor.value.max())) if tensor.is_constant and tensor.size else None
+
+
+@tensor_feature
+def value(tensor: Tensor) -> float | None:
+    """The value of a constant whose elements are all the same."""
+    bounds = values(tensor)
+    return bounds[0] if bounds and bounds[0] == bounds[1] else None
+
+
+@tensor_feature
+def quantized(tensor: Tensor) -> bool:
+    """Whether it is held as integer codes with a scale."""
+    return tensor.is_quantized
+
+
+@tensor_feature
+def code_type(tensor: Tensor) -> str | None:
+    """Type of its codes, such as int8 or uint8."""
+    return tensor.quant.dtype.name if tensor.quant else None
+
+
+@tensor_feature
+def per_channel(tensor: Tensor) -> bool:
+    """Whether it has more than one scale."""
+    return tensor.quant is not None and tensor.quant.axis is not None
+
+
+@tensor_feature
+def zero_point(tensor: Tensor) -> int | None:
+    """Its zero point, when it has a single one."""
+    return int(tensor.quant.zero_point) if tensor.quant and tensor.quant.axis is None else None
+
+
+@tensor_feature
+def can_be_negative(tensor: Tensor) -> bool:
+    """False only when its grid has no code below zero."""
+    return tensor.quant is None or tensor.quant.range[0] < 0
+
+
+@tensor_feature
+def graph_input(tensor: Tensor) -> bool:
+    """Whether it is an input of the model, Q and DQ aside."""
+    return tensor.is_graph_input
+
+
+@tensor_feature
+def graph_output(tensor: Tensor) -> bool:
+    """Whether it is an output of the model, Q and DQ aside."""
+    return tensor.is_graph_output
+
+
+@tensor_feature
+def dynamic_in_file(tensor: Tensor) -> bool:
+    """Whether it is a model input with a symbolic dimension in the file, the batch included."""
+    return tensor.root in tensor.graph.source.dynamic_inputs
+
+
+@tensor_feature
+def readers(tensor: Tensor) -> int:
+    """Number of operators that read it."""
+    return len(tensor.consumers)
+
+
+@tensor_feature
+def name_length(tensor: Tensor) -> int:
+    """Characters in its name."""
+    return len(tensor.name)

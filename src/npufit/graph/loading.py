@@ -1,0 +1,178 @@
+"""The one loader: a file or a ModelProto becomes a checked Graph with pinned inputs."""
+
+import heapq
+import os
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import onnx
+
+from npufit.errors import InputError, first_line
+from npufit.graph.node import Node, TensorType, captured_names
+from npufit.graph.storage import Storage
+from npufit.graph.structure import Graph, Source
+
+ModelSource = str | os.PathLike[str] | onnx.ModelProto
+OLDEST_OPSET = 7
+MAX_NODES = 1_000_000
+MAX_TENSOR_ELEMENTS = 2**36
+_PLAIN_ATTRIBUTES = frozenset({1, 2, 3, 6, 7, 8})  # numbers, text and lists of them
+
+
+def load(model: ModelSource, shapes: Mapping[str, Sequence[int]] | None = None) -> Graph:
+    """Read a model. `shapes` pins dynamic inputs; a symbolic batch that is left counts as 1."""
+    if isinstance(model, onnx.ModelProto):
+        storage, proto, label = Storage(None), model, "The model"
+    else:
+        storage, label = Storage(Path(model)), str(model)
+        proto = storage.read_model(Path(model))
+    opsets = _opsets(proto, label)
+    notes = []
+    if proto.functions:
+        proto = _inline_functions(proto)
+        opsets = _opsets(proto, label)
+        notes.append("The model's local functions were inlined, as the vendors' importers do.")
+    body = proto.graph
+    if body.sparse_initializer:
+        raise InputError(f"{label} has sparse weights, which no target reads. Export it with dense weights.")
+    if len(body.node) > MAX_NODES:
+        raise InputError(f"{label} has more than {MAX_NODES:,} nodes. Cut it into smaller models.")
+
+    weights = {tensor.name: storage.weight(tensor) for tensor in body.initializer}
+    given = [value for value in body.input if value.name not in weights]
+    inputs = _pin_inputs(given, shapes or {})
+    dynamic = [value.name for value in given if TensorType.from_proto(value.type).shape is None]
+    nodes, given_names = _read_nodes(body, storage)
+    outputs = [value.name for value in body.output]
+    nodes = _in_running_order(nodes, {*inputs, *weights}, outputs)
+    stated = {value.name: TensorType.from_proto(value.type) for value in (*body.value_info, *body.output)}
+    source = Source(
+        header=_header(proto),
+        files=tuple(storage.files),
+        given_names=given_names,
+        stored_shapes=frozenset(name for name, known in stated.items() if known.dims is not None),
+        listed_weights=tuple(value.name for value in body.input if value.name in weights),
+        dynamic_inputs=tuple(name for name in dynamic if name not in (shapes or {})),
+        pinned_inputs=tuple(name for name in dynamic if name in (shapes or {})),
+        # An exporter that traced one size may have stored it for a dynamic model, so trust only the rank then.
+        declared={name: _rank_only(known) for name, known in stated.items()} if dynamic else stated,
+        notes=tuple(notes),
+    )
+    graph = Graph(nodes, inputs, outputs, weights, opsets, source)
+    for name, known in graph.types.items():
+        if (known.size or 0) > MAX_TENSOR_ELEMENTS:
+            raise InputError(f"Tensor {name!r} has the shape {list(known.dims or ())}, too large to hold. Check it.")
+    return graph
+
+
+def _opsets(proto: onnx.ModelProto, label: str) -> dict[str, int]:
+    if not proto.graph.output:
+        raise InputError(f"{label} is not an ONNX model, or has no outputs. Export it again.")
+    opsets = {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in proto.opset_import}
+    if opsets.get("", 0) < OLDEST_OPSET:
+        found = f"uses opset {opsets['']}" if "" in opsets else "declares no opset"
+        raise InputError(f"{label} {found}, and npufit reads opset {OLDEST_OPSET} and later. Export it again.")
+    return opsets
+
+
+def _inline_functions(proto: onnx.ModelProto) -> onnx.ModelProto:
+    import onnx.inliner
+
+    try:
+        return onnx.inliner.inline_local_functions(proto)
+    except (RuntimeError, onnx.checker.ValidationError) as error:
+        raise InputError(f"The model's functions are not valid ({first_line(error)}). Export it again.") from error
+
+
+def _header(proto: onnx.ModelProto) -> onnx.ModelProto:
+    heavy = {"graph", "opset_import", "node", "initializer", "value_info", "training_info"}
+    graph = onnx.GraphProto(**{f.name: value for f, value in proto.graph.ListFields() if f.name not in heavy})
+    return onnx.ModelProto(graph=graph, **{f.name: value for f, value in proto.ListFields() if f.name not in heavy})
+
+
+def _rank_only(known: TensorType) -> TensorType:
+    return known._replace(dims=known.dims and (None,) * len(known.dims))
+
+
+def _pin_inputs(given: list[onnx.ValueInfoProto], shapes: Mapping[str, Sequence[int]]) -> dict[str, TensorType]:
+    inputs = {value.name: TensorType.from_proto(value.type) for value in given}
+    symbols = {value.name: [dim.dim_param for dim in value.type.tensor_type.shape.dim] for value in given}
+    for name, known in inputs.items():
+        if not known.container and known.element not in onnx.TensorProto.DataType.values()[1:]:
+            raise InputError(f"Input {name!r} has no valid type. Export the model again.")
+    bound: dict[str, int] = {}
+    for name, shape in shapes.items():
+        if name not in inputs:
+            raise InputError(f"--shape names {name!r}, but the model's inputs are {', '.join(map(repr, inputs))}.")
+        dims = inputs[name].dims
+        if dims is not None and (len(dims) != len(shape) or any(a not in (None, 0, b) for a, b in zip(dims, shape))):
+            stated = "x".join("?" if dim is None else str(dim) for dim in dims)
+            raise InputError(f"--shape {name!r} does not fit the model's {stated}. Only a ? can be chosen.")
+        inputs[name] = inputs[name]._replace(dims=tuple(shape))
+        bound.update(zip(symbols[name], shape))
+    for name, names in symbols.items():
+        if name not in shapes and names:
+            bound.setdefault(names[0], 1)
+    # "?" and the like are placeholders, not one size that several axes share.
+    bound = {symbol: size for symbol, size in bound.items() if any(map(str.isalpha, symbol)) and symbol != "None"}
+    for name, known in inputs.items():
+        if known.dims and None in known.dims:
+            sizes = [bound.get(symbol) if dim is None else dim for dim, symbol in zip(known.dims, symbols[name])]
+            inputs[name] = known._replace(dims=(1 if sizes[0] is None else sizes[0], *sizes[1:]))
+    return inputs
+
+
+def _read_nodes(body: onnx.GraphProto, storage: Storage) -> tuple[list[Node], dict[str, str]]:
+    reserved = {proto.name for proto in body.node}
+    nodes, given_names, taken = [], {}, set()
+    for index, proto in enumerate(body.node):
+        outputs = tuple(proto.output)
+        if not any(outputs) or not all(isinstance(name, str) for name in (proto.name, *outputs, *proto.input)):
+            raise InputError(f"Node {index} ({proto.op_type!r}) has no output or a broken name. Export it again.")
+        name = given = proto.name or next(filter(None, outputs))
+        while name in taken or (name != proto.name and name in reserved):
+            name = f"{name}_{index}"
+        if name != given:
+            given_names[name] = given
+        taken.add(name)
+        captures: tuple[str, ...] = ()
+        if not all(attribute.type in _PLAIN_ATTRIBUTES for attribute in proto.attribute):
+            storage.embed_attribute_data(proto)
+            captures = captured_names(proto)
+        domain = "" if proto.domain == "ai.onnx" else proto.domain
+        nodes.append(Node(name, proto.op_type, tuple(proto.input), outputs, domain, proto, name, captures))
+    return nodes, given_names
+
+
+def _in_running_order(nodes: list[Node], available: set[str], outputs: list[str]) -> list[Node]:
+    """The file's own order wherever it is valid, since some vendors partition by it."""
+    produced = set(available)
+    for node in nodes:
+        for name in filter(None, node.outputs):
+            if name in produced:
+                raise InputError(f"Tensor {name!r} is written twice, last by node {node.name!r}. Export it again.")
+            produced.add(name)
+    if lost := [name for name in outputs if name not in produced]:
+        raise InputError(f"No node produces the output {lost[0]!r}. Export the model again.")
+    waiting: dict[str, list[int]] = defaultdict(list)
+    missing = []
+    for index, node in enumerate(nodes):
+        needed = set(node.reads) - available
+        if dangling := needed - produced:
+            raise InputError(f"Node {node.name!r} reads {min(dangling)!r}, which nothing produces. Export it again.")
+        missing.append(len(needed))
+        for name in needed:
+            waiting[name].append(index)
+    ready, ordered = [index for index, count in enumerate(missing) if not count], []
+    while ready:
+        node = nodes[heapq.heappop(ready)]
+        ordered.append(node)
+        for index in (index for name in node.outputs for index in waiting.get(name, ())):
+            missing[index] -= 1
+            if not missing[index]:
+                heapq.heappush(ready, index)
+    if len(ordered) < len(nodes):
+        stuck = next(node for node, count in zip(nodes, missing) if count)
+        raise InputError(f"The graph has a cycle at or before node {stuck.name!r}. Export the model again.")
+    return ordered

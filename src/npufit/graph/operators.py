@@ -1,0 +1,248 @@
+"""The operator view: one Op reads the same at any opset, in float, between Q/DQ nodes or in QOperator form."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from npufit.graph import parameters
+from npufit.graph.constants import QUANTIZE_OPS
+from npufit.graph.node import Array, Node, Shape, TensorType, UnknownError
+from npufit.graph.quantization import IntegerForm, Quant, integer_form, quant_of, read_quant
+
+if TYPE_CHECKING:
+    from npufit.graph.structure import Graph
+
+_SAME_AS = {"Upsample": "Resize"}
+
+
+def is_glue(graph: Graph, node: Node) -> bool:
+    """Whether a node is a Q or DQ with a fixed grid, and so part of its neighbour rather than an operator."""
+    return node.op in QUANTIZE_OPS and all(name in graph.constants for name in node.inputs[1:] if name)
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """An operand or result as real numbers. `shape`, `rank`, `dtype` and `value` raise UnknownError when they must."""
+
+    graph: Graph
+    name: str
+    glue: Node | None = None  # the DQ that produces this operand, or the Q that consumes this result
+    packed: Quant | None = None  # in QOperator form the named tensor holds codes on this grid
+
+    @cached_property
+    def quant(self) -> Quant | None:
+        return quant_of(self.graph, self.glue) if self.glue else self.packed
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.glue is not None or self.packed is not None
+
+    @property
+    def type(self) -> TensorType:
+        return self.graph.type(self.name)
+
+    @property
+    def shape(self) -> Shape:
+        shape = self.type.shape
+        if shape is None:
+            raise UnknownError(f"the shape of {self.name!r} is not static")
+        return shape
+
+    @property
+    def rank(self) -> int:
+        dims = self.type.dims
+        if dims is None:
+            raise UnknownError(f"the rank of {self.name!r} is not known")
+        return len(dims)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        dtype = self.packed.scale.dtype if self.packed else self.type.dtype
+        if dtype is None:
+            raise UnknownError(f"the type of {self.name!r} is not known")
+        return dtype
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.kind == "f"
+
+    @property
+    def is_constant(self) -> bool:
+        return self.name in self.graph.constants
+
+    @property
+    def value(self) -> Array:
+        if not self.is_constant:
+            raise UnknownError(f"{self.name!r} is not a constant")
+        value = self.graph.value(self.name)
+        return self.packed.dequantize(value) if self.packed else value
+
+    @property
+    def root(self) -> str:
+        """This tensor's name before any Q and DQ. Two operands with one root are the same data."""
+        name = self.name
+        while (node := self.graph.producers.get(name)) and is_glue(self.graph, node):
+            name = node.inputs[0]
+        return name
+
+    @property
+    def producer(self) -> Op | None:
+        """The operator that computes it at run time."""
+        node = None if self.is_constant else self.graph.producers.get(self.root)
+        return self.graph.op(node) if node else None
+
+    @property
+    def aliases(self) -> list[str]:
+        """Its name, and the names that it takes through the Q and DQ nodes after it."""
+        names = [self.name]
+        for name in names:
+            names += [node.outputs[0] for node in self.graph.consumers(name) if is_glue(self.graph, node)]
+        return names
+
+    @property
+    def consumers(self) -> list[Op]:
+        graph = self.graph
+        readers = dict.fromkeys(node for name in self.aliases for node in graph.consumers(name))
+        return [graph.op(node) for node in readers if not is_glue(graph, node) and not graph.is_constant(node)]
+
+    @property
+    def is_graph_input(self) -> bool:
+        return self.root in self.graph.inputs
+
+    @property
+    def is_graph_output(self) -> bool:
+        return not self.graph.output_set.isdisjoint(self.aliases)
+
+
+class Op:
+    """A node with its Q/DQ wrappers. Operands that only configure it, such as axes or pads, appear in `attrs`."""
+
+    def __init__(self, graph: Graph, node: Node) -> None:
+        self.graph, self.node, self.name = graph, node, node.name
+        form = integer_form(node)
+        is_fixed = form and all(
+            name in graph.constants for index, name in enumerate(node.inputs) if name and index not in form.operands
+        )
+        self.form: IntegerForm | None = form if is_fixed else None
+        is_custom = node.domain not in ("", "com.microsoft")
+        self.type = self.form.plain_op if self.form else _SAME_AS.get(node.op, node.op)
+        if is_custom:
+            self.type = f"{node.domain}.{node.op}"
+
+    def __repr__(self) -> str:
+        return f"Op({self.type} {self.name!r})"
+
+    @cached_property
+    def slots(self) -> tuple[Tensor | None, ...]:
+        """The data operands by position, with None for an omitted one."""
+        if self.form:
+            return self._packed_operands(self.form)
+        configuring = parameters.input_parameters(self.node, self.graph.opset)
+        names = [name for index, name in enumerate(self.node.inputs) if index not in configuring]
+        return tuple(self._operand(name) if name else None for name in names)
+
+    @cached_property
+    def inputs(self) -> tuple[Tensor, ...]:
+        """The data operands that are present."""
+        return tuple(tensor for tensor in self.slots if tensor)
+
+    @cached_property
+    def parameter_inputs(self) -> dict[str, Tensor]:
+        """The configuring operands that arrive as tensors at this opset."""
+        names = self.node.inputs
+        configuring = {} if self.form else parameters.input_parameters(self.node, self.graph.opset)
+        return {key: self._operand(names[at]) for at, key in configuring.items() if at < len(names) and names[at]}
+
+    @cached_property
+    def outputs(self) -> tuple[Tensor, ...]:
+        if self.form:
+            scale, zero = (*self.node.inputs, "", "")[self.form.output_scale : self.form.output_scale + 2]
+            name = self.node.outputs[0]
+            return (Tensor(self.graph, name, packed=read_quant(self.graph, scale, zero, name, 1) if scale else None),)
+        return tuple(self._result(name) for name in self.node.outputs if name)
+
+    @property
+    def output(self) -> Tensor:
+        return self.outputs[0]
+
+    def input(self, index: int) -> Tensor | None:
+        return self.slots[index] if index < len(self.slots) else None
+
+    @property
+    def variables(self) -> list[Tensor]:
+        """The data operands that are known only at run time."""
+        return [tensor for tensor in self.inputs if not tensor.is_constant]
+
+    @cached_property
+    def given(self) -> dict[str, Any]:
+        """Attributes and constant configuring operands as the file states them, without defaults."""
+        return parameters.given(self)
+
+    @cached_property
+    def attrs(self) -> parameters.Attributes:
+        """Attributes in one form for every opset; see `parameters`. A missing key raises UnknownError."""
+        return parameters.normalized(self)
+
+    @property
+    def producers(self) -> list[Op]:
+        """The operators whose results it needs, through operands of any kind."""
+        tensors = (Tensor(self.graph, name) for name in self.node.reads)
+        return list(dict.fromkeys(producer for tensor in tensors if (producer := tensor.producer)))
+
+    @property
+    def consumers(self) -> list[Op]:
+        return list(dict.fromkeys(op for tensor in self.outputs for op in tensor.consumers))
+
+    @property
+    def only_consumer(self) -> Op | None:
+        """The next operator, when nothing else needs this one's results."""
+        consumers = self.consumers
+        is_private = len(consumers) == 1 and not any(tensor.is_graph_output for tensor in self.outputs)
+        return consumers[0] if is_private else None
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether every real-valued run-time operand and every real-valued result is held as integer codes."""
+        tensors = [*self.variables, *(tensor for tensor in self.outputs if self.graph.is_used(tensor.name))]
+        dtypes = [None if tensor.is_quantized else tensor.type.dtype for tensor in tensors]
+        has_codes = any(tensor.is_quantized for tensor in tensors) or any(
+            dtype in ("int8", "uint8") for dtype in dtypes
+        )
+        return has_codes and not any(dtype is not None and dtype.kind == "f" for dtype in dtypes)
+
+    @property
+    def nodes(self) -> list[Node]:
+        """The node with the DQ nodes before it and the Q nodes after it."""
+        before = [tensor.glue for tensor in self.inputs]
+        return list(dict.fromkeys(filter(None, [*before, self.node, *(tensor.glue for tensor in self.outputs)])))
+
+    def _operand(self, name: str) -> Tensor:
+        producer = self.graph.producers.get(name)
+        is_wrapped = producer and producer.op == "DequantizeLinear" and is_glue(self.graph, producer)
+        return Tensor(self.graph, name, producer if is_wrapped else None)
+
+    def _result(self, name: str) -> Tensor:
+        graph = self.graph
+        readers = [node for node in graph.consumers(name) if not graph.is_constant(node)]
+        is_wrapped = readers and all(node.op == "QuantizeLinear" and is_glue(graph, node) for node in readers)
+        return Tensor(graph, name, readers[0] if is_wrapped and name not in graph.output_set else None)
+
+    def _packed_operands(self, form: IntegerForm) -> tuple[Tensor, ...]:
+        graph, names = self.graph, (*self.node.inputs, "", "", "")
+        axis = 0 if self.type == "Conv" or self.node.attributes.get("transB") else -1
+        quants = [read_quant(graph, names[at + 1], names[at + 2], names[at], axis) for at in form.operands]
+        operands = [Tensor(graph, names[at], packed=quant) for at, quant in zip(form.operands, quants)]
+        if form.bias is not None and names[form.bias]:
+            scale = np.asarray(quants[0].scale * quants[1].scale * self.node.attributes.get("alpha", 1.0), np.float32)
+            bias = Quant(scale, np.zeros(scale.shape, np.int32), -1 if scale.ndim else None)
+            operands.append(Tensor(graph, names[form.bias], packed=bias))
+        return tuple(operands)

@@ -1,0 +1,53 @@
+"""The one place that starts ONNX Runtime."""
+
+import os
+from typing import Any
+
+import onnx
+
+# Telemetry is on by default, and this is read when the library loads. Child processes inherit it.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+# The lowest IR version that can hold each opset; vendors' importers refuse newer ones than they know.
+_IR_SINCE_OPSET = ((25, 13), (24, 12), (23, 11), (21, 10), (19, 9), (15, 8), (12, 7), (11, 6), (10, 5), (0, 4))
+NEWEST_RUNNABLE_OPSET = 28
+NEWEST_RUNNABLE_IR = 14
+
+
+class RunError(Exception):
+    """ONNX Runtime cannot load or run a graph."""
+
+
+def ir_version_for(opset: int) -> int:
+    return next(version for since, version in _IR_SINCE_OPSET if opset >= since)
+
+
+class Session:
+    """A model on the CPU exactly as written: the optimiser merges Q/DQ pairs and so changes results."""
+
+    def __init__(self, model: onnx.ModelProto, *, threads: int = 1) -> None:
+        import onnxruntime
+
+        onnxruntime.set_default_logger_severity(4)
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.intra_op_num_threads = threads
+        options.log_severity_level = 4
+        options.enable_cpu_mem_arena = False
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        model.ir_version = min(model.ir_version, NEWEST_RUNNABLE_IR)
+        for opset in model.opset_import:
+            if not opset.domain:
+                opset.version = min(opset.version, NEWEST_RUNNABLE_OPSET)
+        try:
+            self._session = onnxruntime.InferenceSession(
+                model.SerializeToString(), options, providers=["CPUExecutionProvider"], enable_fallback=0
+            )
+        except Exception as error:  # its exceptions share no base class
+            raise RunError(str(error)) from error
+
+    def run(self, outputs: list[str], feeds: dict[str, Any]) -> list[Any]:
+        try:
+            return list(self._session.run(outputs, feeds))
+        except Exception as error:
+            raise RunError(str(error)) from error

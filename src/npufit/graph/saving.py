@@ -1,0 +1,97 @@
+"""A Graph back to ONNX, with every known shape stored, as the vendors' importers need."""
+
+import itertools
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from npufit.files import atomic_write, check_destination
+from npufit.graph import wire
+from npufit.graph.node import Array
+from npufit.graph.runtime import ir_version_for
+from npufit.graph.structure import Graph
+
+MAX_SINGLE_FILE_BYTES = 2**31 - 2**24  # protobuf reads no message above 2 GiB
+_PAGE = 4096
+
+
+def to_proto(graph: Graph) -> onnx.ModelProto:
+    model, large = without_large_weights(graph)
+    model.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in large.items())
+    return model
+
+
+def save(graph: Graph, path: Path) -> None:
+    """Write one file, or above 2 GiB a model and a data file beside it. No existing data file is overwritten."""
+    check_destination(path, graph.source.files)
+    model, large = without_large_weights(graph)
+    tensors = [
+        (
+            onnx.TensorProto(name=name, data_type=graph.types[name].element, dims=array.shape),
+            np.ascontiguousarray(array).data.cast("B"),
+        )
+        for name, array in large.items()
+    ]
+    if model.ByteSize() + sum(len(raw) for _, raw in tensors) <= MAX_SINGLE_FILE_BYTES:
+        with atomic_write(path) as stream:
+            stream.writelines(wire.serialize(model, tensors))
+        return
+    names = (path.with_name(f"{path.name}{f'.{serial}' if serial else ''}.data") for serial in itertools.count())
+    data_path = next(name for name in names if not name.exists())
+    with atomic_write(path) as stream, atomic_write(data_path) as data:
+        for header, raw in tensors:
+            data.write(bytes(-data.tell() % _PAGE))
+            header.data_location = onnx.TensorProto.EXTERNAL
+            for key, value in (("location", data_path.name), ("offset", data.tell()), ("length", len(raw))):
+                header.external_data.add(key=key, value=str(value))
+            data.write(raw)
+            model.graph.initializer.append(header)
+        stream.write(model.SerializeToString())
+        stream.flush()
+
+
+def without_large_weights(graph: Graph, *, store_shapes: bool = True) -> tuple[onnx.ModelProto, dict[str, Array]]:
+    """The model, and apart from it the weights that are too large to copy lightly."""
+    model = onnx.ModelProto()
+    model.CopyFrom(graph.source.header)
+    model.ir_version = max(model.ir_version, ir_version_for(graph.opset))
+    model.opset_import.extend(helper.make_opsetid(*opset) for opset in graph.opsets.items())
+    body = model.graph
+    body.name = body.name or "model"
+    stated = {value.name: value for value in (*graph.source.header.graph.input, *graph.source.header.graph.output)}
+    del body.input[:], body.output[:]
+    body.input.extend(_value_info(graph, name, stated.get(name)) for name in graph.inputs)
+    body.output.extend(_value_info(graph, name, stated.get(name)) for name in graph.outputs)
+    body.node.extend(node.to_proto() for node in graph.nodes)
+    if store_shapes:
+        inner = (name for node in graph.nodes for name in node.outputs if name and name not in graph.output_set)
+        body.value_info.extend(_value_info(graph, name, None) for name in inner if graph.types[name].element)
+    large = {}
+    for name, weight in graph.weights.items():
+        if not graph.is_used(name):
+            continue
+        if isinstance(weight.content, onnx.TensorProto):
+            body.initializer.append(weight.content)
+            body.initializer[-1].name = name
+        elif weight.content.nbytes >= wire.LARGE_WEIGHT_BYTES and weight.content.dtype.isbuiltin == 1:
+            large[name] = weight.content
+        else:
+            body.initializer.append(numpy_helper.from_array(weight.content, name))
+    return model, large
+
+
+def _value_info(graph: Graph, name: str, stated: onnx.ValueInfoProto | None) -> onnx.ValueInfoProto:
+    """A tensor's type. What inference leaves open keeps the user's own wording, such as a symbolic dimension."""
+    known, info = graph.type(name), onnx.ValueInfoProto(name=name)
+    if stated is not None:
+        info.CopyFrom(stated)
+    dims = info.type.tensor_type.shape.dim
+    if dims and known.dims is not None and len(dims) == len(known.dims):
+        for dim, size in zip(dims, known.dims):
+            if size is not None:
+                dim.dim_value = size
+    elif known.dims is not None or (not info.HasField("type") and (known.element or known.container)):
+        info.type.CopyFrom(known.to_proto())
+    return info

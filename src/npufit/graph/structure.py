@@ -1,0 +1,218 @@
+"""A graph that can be patched and unpatched in time proportional to the patch, which is what a search needs."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from npufit.graph import constants, shapes
+from npufit.graph.node import UNKNOWN_TYPE, Array, Node, TensorType, Weight
+from npufit.graph.operators import Op, is_glue
+
+Position = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Patch:
+    """Nodes to take out and nodes to put in. Tensors that are still read must keep a producer of the same name."""
+
+    removed: tuple[Node, ...] = ()
+    added: Mapping[Node, Position] = field(default_factory=dict)
+    weights: Mapping[str, Weight] = field(default_factory=dict)
+
+    @classmethod
+    def at(
+        cls,
+        position: Position,
+        added: Sequence[Node],
+        removed: Sequence[Node],
+        weights: Mapping[str, Weight] | None = None,
+    ) -> Patch:
+        """Put `added`, in order, in the place of the removed node that stands at `position`."""
+        return cls(tuple(removed), {node: (*position, index) for index, node in enumerate(added)}, weights or {})
+
+
+@dataclass(frozen=True)
+class Source:
+    """What the user's file holds besides the computation."""
+
+    header: onnx.ModelProto  # the model without its nodes, weights and stored shapes
+    files: tuple[Path, ...] = ()  # the model file, then its external data
+    given_names: Mapping[str, str] = field(default_factory=dict)  # of nodes renamed because their name was taken
+    stored_shapes: frozenset[str] | None = None  # tensors whose shape the file states; None for all
+    listed_weights: tuple[str, ...] = ()  # weights that the file also lists as inputs
+    dynamic_inputs: tuple[str, ...] = ()  # inputs with a dimension that neither the file nor the user fixes
+    pinned_inputs: tuple[str, ...] = ()  # inputs that are static only thanks to --shape
+    declared: Mapping[str, TensorType] = field(default_factory=dict)  # the last resort of shape inference
+    notes: tuple[str, ...] = ()
+
+
+class Graph:
+    """The top-level graph of a model, with the type of every tensor and the value of every constant."""
+
+    def __init__(
+        self,
+        nodes: Iterable[Node],
+        inputs: Mapping[str, TensorType],
+        outputs: Sequence[str],
+        weights: Mapping[str, Weight],
+        opsets: Mapping[str, int],
+        source: Source | None = None,
+    ) -> None:
+        """`nodes` must be in an order in which they can run."""
+        self.inputs = dict(inputs)
+        self.outputs = tuple(outputs)
+        self.output_set = frozenset(outputs)
+        self.weights = dict(weights)
+        self.opsets = dict(opsets)
+        self.source = source or Source(onnx.ModelProto())
+        self.types: dict[str, TensorType] = {name: weight.type for name, weight in weights.items()} | self.inputs
+        self.constants: set[str] = set(weights)
+        self.values: dict[str, Array] = {}  # computed constants, filled on demand
+        self.producers: dict[str, Node] = {}
+        self.positions: dict[Node, Position] = {}
+        self.memo: dict[str, Any] = {}  # facts about the whole model, kept across patches
+        self._consumers: dict[str, dict[Node, None]] = {}
+        self._named: dict[str, Node] = {}
+        self._serials: dict[str, int] = {}
+        self._ops: dict[Node, Op] = {}
+        self._order: list[Node] | None = None
+        for index, node in enumerate(nodes):
+            self.add(node, (index,))
+
+    @property
+    def opset(self) -> int:
+        return self.opsets[""]
+
+    @property
+    def nodes(self) -> list[Node]:
+        if self._order is None:
+            self._order = sorted(self.positions, key=self.positions.__getitem__)
+        return self._order
+
+    def node(self, name: str) -> Node | None:
+        return self._named.get(name)
+
+    def consumers(self, tensor: str) -> list[Node]:
+        readers = list(self._consumers.get(tensor, ()))
+        return sorted(readers, key=self.positions.__getitem__) if len(readers) > 1 else readers
+
+    def is_used(self, tensor: str) -> bool:
+        return bool(self._consumers.get(tensor)) or tensor in self.output_set
+
+    def type(self, tensor: str) -> TensorType:
+        return self.types.get(tensor, UNKNOWN_TYPE)
+
+    def value(self, tensor: str) -> Array:
+        """The value of one of `constants`."""
+        weight = self.weights.get(tensor)
+        return weight.array if weight else constants.evaluate(self, tensor)
+
+    def is_constant(self, node: Node) -> bool:
+        return any(name in self.constants for name in node.outputs)
+
+    def op(self, node: Node) -> Op:
+        op = self._ops.get(node)
+        if op is None:
+            op = self._ops[node] = Op(self, node)
+        return op
+
+    def ops(self) -> Iterator[Op]:
+        """The operators that compute something at run time: no constants and no Q/DQ wrappers."""
+        return (self.op(node) for node in self.nodes if not self.is_constant(node) and not is_glue(self, node))
+
+    def next_operator(self, node: Node) -> Node | None:
+        """The node that follows in the file, constants and Q/DQ wrappers aside."""
+        nodes = self.nodes
+        start = bisect_right(nodes, self.positions[node], key=self.positions.__getitem__)
+        following = (nodes[index] for index in range(start, len(nodes)))
+        return next((later for later in following if not self.is_constant(later) and not is_glue(self, later)), None)
+
+    def fresh_name(self, stem: str) -> str:
+        """A name that no node and no tensor has, and that this graph has not handed out before."""
+        while True:
+            serial = self._serials[stem] = self._serials.get(stem, 0) + 1
+            name = stem if serial == 1 else f"{stem}_{serial}"
+            if name not in self._named and name not in self.types and (serial == 1 or name not in self._serials):
+                self._serials.setdefault(name, 1)
+                return name
+
+    def add(self, node: Node, position: Position) -> None:
+        self.positions[node] = position
+        self._named[node.name] = node
+        self._order = None
+        for name in node.reads:
+            self._consumers.setdefault(name, {})[node] = None
+        for name in node.outputs:
+            if name:
+                self.producers[name] = node
+        shapes.infer(self, node)
+        if constants.is_foldable(self, node):
+            self.constants.update(filter(None, node.outputs))
+            shapes.complete_from_values(self, node)
+
+    def add_weight(self, name: str, weight: Weight) -> None:
+        self.weights[name] = weight
+        self.types[name] = weight.type
+        self.constants.add(name)
+
+    def apply(self, patch: Patch) -> Patch:
+        """Apply a patch and drop the nodes and weights that it leaves unused. Returns the patch that undoes it."""
+        taken = {node: self._remove(node) for node in patch.removed}
+        for name, weight in patch.weights.items():
+            self.add_weight(name, weight)
+        for node, position in sorted(patch.added.items(), key=lambda item: item[1]):
+            self.add(node, position)
+        dropped: dict[str, Weight] = {}
+        suspects = [name for node in taken for name in node.reads]
+        suspects += [name for node in patch.added for name in node.outputs] + list(patch.weights)
+        while suspects:
+            name = suspects.pop()
+            producer = self.producers.get(name)
+            if producer is not None and not any(map(self.is_used, producer.outputs)):
+                taken[producer] = self._remove(producer)
+                suspects.extend(producer.reads)
+            elif name in self.weights and not self.is_used(name):
+                dropped[name] = self.weights.pop(name)
+                self.constants.discard(name)
+        for node in (*taken, *patch.added):
+            self._forget_views_around(node)
+        return Patch(
+            tuple(node for node in patch.added if node in self.positions),
+            {node: position for node, position in taken.items() if node not in patch.added},
+            {name: weight for name, weight in dropped.items() if name not in patch.weights},
+        )
+
+    def copy(self, **changes: Any) -> Graph:
+        """An independent graph, with any of the constructor's arguments exchanged."""
+        parts: dict[str, Any] = {
+            "nodes": self.nodes,
+            "inputs": self.inputs,
+            "outputs": self.outputs,
+            "weights": self.weights,
+        }
+        return Graph(**(parts | {"opsets": self.opsets, "source": self.source} | changes))
+
+    def _remove(self, node: Node) -> Position:
+        del self._named[node.name]
+        self._order = None
+        self._ops.pop(node, None)
+        for name in node.reads:
+            self._consumers[name].pop(node, None)
+        for name in filter(None, node.outputs):
+            del self.producers[name]
+            self.constants.discard(name)
+            self.values.pop(name, None)
+        return self.positions.pop(node)
+
+    def _forget_views_around(self, node: Node) -> None:
+        """An operator's view takes in the Q and DQ nodes next to it, so it goes stale when they change."""
+        near = [self.producers.get(name) for name in node.inputs]
+        near += [reader for name in node.outputs for reader in self._consumers.get(name, ())]
+        for neighbour in filter(None, near):
+            self._ops.pop(neighbour, None)

@@ -1,0 +1,1 @@
+"""Reference runs, sample inputs and measures of error."""

@@ -1,0 +1,56 @@
+"""What a graph computes by the ONNX specification: ONNX Runtime on the CPU, with its optimiser off."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from npufit.errors import InputError
+from npufit.graph import Array, Graph
+from npufit.graph.constants import RANDOM_OPS
+from npufit.graph.node import bodies
+from npufit.graph.runtime import Session
+from npufit.graph.saving import without_large_weights
+
+Feeds = dict[str, Array]
+MAX_RUN_ELEMENTS = 2**30
+_THREADED_FROM_NODES = 50
+
+
+class Reference:
+    """Runs a graph for its outputs, or for any other of its tensors. Raises RunError when ONNX Runtime cannot."""
+
+    def __init__(self, graph: Graph, outputs: Sequence[str] | None = None) -> None:
+        for name in (*graph.inputs, *graph.producers):
+            if (graph.type(name).size or 0) > MAX_RUN_ELEMENTS:
+                raise InputError(f"Tensor {name!r} has over {MAX_RUN_ELEMENTS:,} elements, too many to run. Shrink it.")
+        self.outputs = list(dict.fromkeys(graph.outputs if outputs is None else outputs))
+        self._inputs = list(graph.inputs)
+        # Large weights are fed like inputs, which ONNX Runtime reads in place instead of copying.
+        model, self._weights = without_large_weights(graph, store_shapes=False)
+        body = model.graph
+        body.input.extend(helper.make_value_info(name, graph.types[name].to_proto()) for name in self._weights)
+        del body.output[:]
+        body.output.extend(onnx.ValueInfoProto(name=name) for name in self.outputs)
+        self._session = Session(model, threads=0 if len(body.node) >= _THREADED_FROM_NODES else 1)
+
+    def __call__(self, feeds: Mapping[str, Array]) -> Feeds:
+        given = {name: np.asarray(feeds[name]) for name in self._inputs}
+        return dict(zip(self.outputs, self._session.run(self.outputs, given | self._weights)))
+
+
+def run(graph: Graph, feeds: Mapping[str, Array], outputs: Sequence[str] | None = None) -> Feeds:
+    return Reference(graph, outputs)(feeds)
+
+
+def is_random(graph: Graph) -> bool:
+    """Whether two runs on the same inputs can differ."""
+
+    def draws(op: str, proto: onnx.NodeProto) -> bool:
+        return op in RANDOM_OPS or any(draws(inner.op_type, inner) for body in bodies(proto) for inner in body.node)
+
+    training = (node for node in graph.nodes if node.op == "Dropout" and any(node.inputs[2:]))
+    return any(draws(node.op, node.proto) for node in graph.nodes) or any(
+        graph.op(node).attrs.get("training_mode", True) for node in training
+    )

@@ -1,0 +1,54 @@
+"""Reads the built-in data and users' profiles."""
+
+import tomllib
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from npufit.errors import InputError, first_line
+from npufit.targets.schema import PROFILE_FORMAT, Family, Profile, Rule, RuleFile
+
+DATA = Path(__file__).parent / "data"
+MAX_PROFILE_BYTES = 16 << 20
+_FAMILY_FILE = "family.toml"
+T = TypeVar("T")
+
+
+@cache
+def families() -> dict[str, Family]:
+    return {path.parent.name: _convert(_read(path), Family, path) for path in sorted(DATA.glob(f"*/{_FAMILY_FILE}"))}
+
+
+@cache
+def built_in_rules(family: str) -> tuple[Rule, ...]:
+    paths = (path for path in sorted((DATA / family).glob("*.toml")) if path.name != _FAMILY_FILE)
+    return tuple(rule for path in paths for rule in _convert(_read(path), RuleFile, path).rule)
+
+
+def read_profile(path: Path) -> Profile:
+    content = _read(path)
+    if isinstance(stated := content.get("format"), int) and stated > PROFILE_FORMAT:
+        raise InputError(f"{path} has profile format {stated}, which is newer than this npufit reads. Upgrade npufit.")
+    return _convert(content, Profile, path)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_PROFILE_BYTES:
+            raise InputError(f"{path} is larger than {MAX_PROFILE_BYTES >> 20} MiB. Is it really a profile?")
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text, as TOML must be. Save it as UTF-8.") from error
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {first_line(error)}. Correct that line.") from error
+
+
+def _convert(content: dict[str, Any], kind: type[T], path: Path) -> T:
+    try:
+        return msgspec.convert(content, kind)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{path} has a mistake: {first_line(error)}. See docs/rules.md.") from error

@@ -1,0 +1,72 @@
+"""--runner: any command that reads a model and an .npz of inputs, and writes an .npz of outputs."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import cast, get_args
+
+import msgspec
+
+from npufit.errors import InputError, ToolchainError, first_line
+from npufit.graph import Array, Graph, save
+from npufit.numerics.archives import read_npz, write_npz
+from npufit.numerics.samples import random_inputs
+from npufit.targets.schema import Placement
+from npufit.targets.target import Target
+from npufit.toolchains.process import CommandTemplate, run_process
+from npufit.toolchains.seam import Outcome, Toolchain
+
+
+class Runner(Toolchain):
+    name = "runner"
+    platform = "runner"
+
+    def __init__(self, command: str, time_limit: float) -> None:
+        super().__init__(time_limit)
+        self._command = CommandTemplate(command, "--runner", ("model", "outputs"))
+
+    def _call(self, graph: Graph, feeds: Mapping[str, Array] | None, scratch: Path, dump_layers: bool) -> Outcome:
+        model, inputs, outputs = scratch / "model.onnx", scratch / "inputs.npz", scratch / "outputs.npz"
+        placement = scratch / "placement.json"
+        save(graph, model)
+        feeds = random_inputs(graph) if feeds is None else feeds
+        write_npz(inputs, {name: feeds[name] for name in graph.inputs})
+        # It starts in the user's folder, since the command may name its script by a relative path.
+        arguments = self._command.filled(model=model, inputs=inputs, outputs=outputs, placement=placement)
+        finished = run_process(arguments, self.time_limit)
+        if failure := finished.failure(self.time_limit):
+            return failure
+        try:
+            arrays = read_npz(outputs)
+        except InputError as error:
+            raise ToolchainError("The runner ended well but left no readable .npz at {outputs}. Check it.") from error
+        return Outcome("ok", outputs=match_outputs(graph, arrays), placement=_placement(placement), log=finished.log)
+
+
+def match_outputs(graph: Graph, arrays: Mapping[str, Array]) -> dict[str, Array]:
+    """By name where the names are the model's, and the rest by position."""
+    matched = {name: arrays[name] for name in graph.outputs if name in arrays}
+    missing = [name for name in graph.outputs if name not in matched]
+    spare = [array for name, array in arrays.items() if name not in matched]
+    if missing and len(spare) != len(missing):
+        raise ToolchainError(
+            f"The toolchain gave {len(arrays)} outputs for a model with {len(graph.outputs)}. It must give them all."
+        )
+    matched.update(zip(missing, spare))
+    return {name: matched[name] for name in graph.outputs}
+
+
+def _placement(path: Path) -> dict[str, Placement] | None:
+    if not path.exists():
+        return None
+    try:
+        stated = msgspec.json.decode(path.read_text("utf-8-sig"), type=dict[str, str])
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ToolchainError(f"The runner's {{placement}} file is not valid: {first_line(error)}. Check it.") from error
+    places = {name: place.strip().lower() for name, place in stated.items()}
+    if unknown := set(places.values()) - set(get_args(Placement)):
+        raise ToolchainError(f"The runner's placement {min(unknown)!r} is none of {', '.join(get_args(Placement))}.")
+    return cast("dict[str, Placement]", places)
+
+
+def connect(target: Target, time_limit: float, options: Mapping[str, str]) -> Toolchain:
+    return Runner(options["command"], time_limit)
