@@ -1,0 +1,1 @@
+"""TI's TIDL: its adapters, and the readers of its logs, artifacts and traces."""
