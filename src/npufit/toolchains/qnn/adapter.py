@@ -1,0 +1,149 @@
+"""Compiles a graph for the HTP, runs it, and reports the result in the graph's own node names."""
+
+import importlib.util
+import platform
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import onnx
+from onnx import helper
+
+from npufit.errors import InputError, ToolchainError, first_line
+from npufit.graph import Array, Graph, save
+from npufit.targets.schema import Placement
+from npufit.targets.target import Target
+from npufit.toolchains.qnn.child import Child, Group
+from npufit.toolchains.seam import Outcome, Toolchain
+
+# Without a SoC the emulator computes in float32, which no chip does. The second keeps the outer Q and DQ on the NPU.
+_PROVIDER_OPTIONS = {"soc_model": "57", "offload_graph_io_quantization": "0"}
+_LEVELS = {"all": "ORT_ENABLE_ALL", "basic": "ORT_ENABLE_BASIC", "none": "ORT_DISABLE_ALL"}
+_BACKEND_FAILED = "SetupBackend failed"
+_ALIAS = re.compile(r"npufit(\d+)node")
+_COLOURS = re.compile(r"\x1b\[[\d;]*m")
+
+
+class _Refusal(msgspec.Struct):
+    node_name: str = ""
+    reason: str = ""
+
+
+class _Trace(msgspec.Struct):
+    unsupported_nodes: list[_Refusal] = []
+
+
+class Qnn(Toolchain):
+    """ONNX Runtime optimises at its default level, as it does in the user's application."""
+
+    name = "onnxruntime-qnn"
+    float_precision = "float16"
+
+    def __init__(self, time_limit: float, level: str, provider_options: Mapping[str, str]) -> None:
+        super().__init__(time_limit)
+        self.platform = "emulator" if platform.machine().lower() in ("x86_64", "amd64") else "board"
+        self._level, self._options = level, _PROVIDER_OPTIONS | dict(provider_options)
+        self._child: Child | None = None
+
+    def close(self) -> None:
+        if self._child:
+            self._child.close()
+            self._child = None
+
+    def _call(self, graph: Graph, feeds: Mapping[str, Array] | None, scratch: Path, dump_layers: bool) -> Outcome:
+        _write_model(graph, scratch / "model.onnx")
+        for index, name in enumerate(() if feeds is None else graph.inputs):
+            assert feeds is not None
+            np.save(scratch / f"in{index}.npy", feeds[name], allow_pickle=False)
+        if self._child is None or not self._child.is_alive:
+            self.close()
+            self._child = Child()
+            self.version = self._child.version
+        request = {"folder": str(scratch), "level": self._level, "options": self._options, "outputs": graph.outputs}
+        request_inputs = {"inputs": None if feeds is None else list(graph.inputs)}
+        reply, finished = self._child.ask(request | request_inputs, self.time_limit)
+        log = _with_names(graph, _COLOURS.sub("", finished.log))
+        if reply is None:
+            self.close()
+            failure = replace(finished, log=log).failure(self.time_limit)
+            assert failure is not None
+            return failure
+        if _BACKEND_FAILED in log:
+            # The provider then leaves every node to the CPU, whose perfect results would pass for the NPU's.
+            raise ToolchainError(
+                f"The HTP backend does not start with soc_model {self._options['soc_model']}. "
+                "Check that number, or reinstall the provider: pip install 'npufit[qnn]'."
+            )
+        message = first_line(_with_names(graph, reply.error or ""))
+        if reply.groups is None:
+            return Outcome("refused", message, log=log)
+        placement = _placement(graph, reply.groups)
+        outcome = Outcome(
+            "ok",
+            placement=placement,
+            partitions=sum(group.on_npu for group in reply.groups),
+            reasons=_reasons(graph, placement, scratch / "qnn_op_trace.json"),
+            log=log,
+        )
+        if reply.error is not None:
+            self.close()  # the backend's state after a failed run is anyone's guess
+            return replace(outcome, status="crash", message=message)
+        names = () if feeds is None else graph.outputs
+        return replace(outcome, outputs={name: np.load(scratch / f"out{at}.npy") for at, name in enumerate(names)})
+
+
+def _write_model(graph: Graph, path: Path) -> None:
+    """ONNX Runtime decorates the names of the nodes that it changes, so each gets an alias that can be found again."""
+    save(graph, path, node_names=[f"npufit{index}node" for index in range(len(graph.nodes))])
+    # From IR 4 on, a weight that is also an input is no constant to ONNX Runtime, which changes the placement.
+    listed = [name for name in graph.source.listed_weights if name in graph.weights and graph.is_used(name)]
+    if listed and graph.source.header.ir_version >= 4:
+        inputs = [helper.make_value_info(name, graph.types[name].to_proto()) for name in listed]
+        with path.open("ab") as stream:  # protobuf merges messages that follow one another
+            stream.write(onnx.ModelProto(graph=onnx.GraphProto(input=inputs)).SerializeToString())
+
+
+def _with_names(graph: Graph, text: str) -> str:
+    nodes = graph.nodes
+    return _ALIAS.sub(lambda found: nodes[int(found[1])].name if int(found[1]) < len(nodes) else found[0], text)
+
+
+def _sources(graph: Graph, name: str) -> list[str]:
+    return [graph.nodes[int(index)].name for index in _ALIAS.findall(name) if int(index) < len(graph.nodes)]
+
+
+def _placement(graph: Graph, groups: list[Group]) -> dict[str, Placement]:
+    """A node that no group holds was folded, fused into another or dropped before partitioning."""
+    placement: dict[str, Placement] = {node.name: "folded" for node in graph.nodes}
+    for group in sorted(groups, key=lambda group: not group.on_npu):  # a node with a part on the CPU is on the CPU
+        for name, _ in group.nodes:
+            placement.update(dict.fromkeys(_sources(graph, name), "npu" if group.on_npu else "cpu"))
+    return placement
+
+
+def _reasons(graph: Graph, placement: Mapping[str, Placement], path: Path) -> dict[str, str]:
+    """The trace can list compiled nodes as unsupported, so it is believed only about nodes on the CPU."""
+    try:
+        trace = msgspec.json.decode(path.read_bytes(), type=_Trace)
+    except (OSError, msgspec.DecodeError):
+        return {}
+    return {
+        name: first_line(_with_names(graph, refusal.reason))
+        for refusal in trace.unsupported_nodes
+        for name in _sources(graph, refusal.node_name)
+        if placement[name] == "cpu"
+    }
+
+
+def connect(target: Target, time_limit: float, options: Mapping[str, str]) -> Toolchain:
+    """The option `optimization` sets ONNX Runtime's level; any other goes to the provider, such as `soc_model`."""
+    if importlib.util.find_spec("onnxruntime_qnn") is None:
+        raise ToolchainError("Qualcomm's compiler is not installed. Add it with: pip install 'npufit[qnn]'.")
+    provider_options = dict(options)
+    level = provider_options.pop("optimization", "all")
+    if level not in _LEVELS:
+        raise InputError(f"The optimization level {level!r} is not known. Choose one of {', '.join(_LEVELS)}.")
+    return Qnn(time_limit, _LEVELS[level], provider_options)
