@@ -10,7 +10,7 @@ BROADCASTING = (
 _AXIS_LETTERS = "WHCN"
 
 
-def _letters(axes_from_end: list[int]) -> str:
+def axis_letters(axes_from_end: list[int]) -> str:
     """Axes by their place from the end: W, H, C, and N for all before those."""
     found = {_AXIS_LETTERS[min(position, 3)] for position in axes_from_end}
     return "".join(letter for letter in reversed(_AXIS_LETTERS) if letter in found)
@@ -21,7 +21,7 @@ def _stretched(op: Op, tensor: Tensor) -> list[int]:
     return [position for position, size in enumerate(reversed(op.output.shape)) if sizes[position] != size]
 
 
-def _smallest(op: Op) -> Tensor:
+def smallest_operand(op: Op) -> Tensor:
     return min(reversed(op.inputs), key=lambda tensor: tensor.size)
 
 
@@ -46,16 +46,16 @@ def broadcast_input(op: Op) -> int | None:
 @op_feature(*BROADCASTING)
 def broadcast_axes(op: Op) -> str:
     """The axes along which some operand is repeated, as letters of NCHW counted from the end; empty for none."""
-    return _letters([position for tensor in op.inputs for position in _stretched(op, tensor)])
+    return axis_letters([position for tensor in op.inputs for position in _stretched(op, tensor)])
 
 
 @op_feature(*BROADCASTING)
 def small_operand_axes(op: Op) -> str:
     """The axes along which the smallest operand varies, as letters of NCHW; empty for a scalar."""
-    return _letters([position for position, size in enumerate(reversed(_smallest(op).shape)) if size > 1])
+    return axis_letters([position for position, size in enumerate(reversed(smallest_operand(op).shape)) if size > 1])
 
 
 @op_feature(*BROADCASTING)
 def small_operand_elements(op: Op) -> int:
     """Number of values in the smallest operand."""
-    return _smallest(op).size
+    return smallest_operand(op).size

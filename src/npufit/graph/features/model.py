@@ -44,3 +44,9 @@ def dynamic_inputs(graph: Graph) -> tuple[str, ...] | None:
 def listed_weights(graph: Graph) -> int:
     """Number of weights that the file also lists as inputs, which a runtime may then treat as variable."""
     return len(graph.source.listed_weights)
+
+
+@model_feature
+def selects_boxes(graph: Graph) -> bool:
+    """Whether it has a TopK or a NonMaxSuppression, as the head of a detector does."""
+    return any(node.op in ("TopK", "NonMaxSuppression") for node in graph.nodes)
