@@ -1,0 +1,46 @@
+"""Features of number formats: what is quantised, and what it weighs."""
+
+import numpy as np
+
+from npufit.graph.features.registry import op_feature, tensor_feature
+from npufit.graph.operators import Op, Tensor
+
+_CLAMPS = ("Relu", "Clip")
+_FLOAT16_MAX = 65504
+
+
+def _shares_grid_with_clamp(op: Op) -> bool:
+    clamp = op.only_consumer
+    has_codes = all(tensor.is_quantized for tensor in op.variables) and not op.output.is_quantized
+    return has_codes and clamp is not None and clamp.type in _CLAMPS and clamp.output.is_quantized
+
+
+@op_feature()
+def quantized_with_activation(op: Op) -> bool:
+    """Whether it is half of a pair, an operator and a Relu or Clip, that is quantised only before and after both."""
+    before = op.inputs[0].producer if op.type in _CLAMPS else None
+    return _shares_grid_with_clamp(op) or (before is not None and _shares_grid_with_clamp(before))
+
+
+@op_feature()
+def float_constant(op: Op) -> bool:
+    """Whether a constant operand is left in float. The bias of a Conv or Gemm does not count."""
+    operands = op.inputs[:2] if op.type in ("Conv", "ConvTranspose", "Gemm") else op.inputs
+    return any(tensor.is_constant and not tensor.is_quantized and tensor.is_float for tensor in operands)
+
+
+@op_feature()
+def live_elements(op: Op) -> int:
+    """Number of values in its run-time operands and results together."""
+    return sum({tensor.root: tensor.size for tensor in (*op.variables, *op.outputs)}.values())
+
+
+@tensor_feature
+def exceeds_float16(tensor: Tensor) -> bool:
+    """Whether it is a float constant with a finite value that float16 cannot hold."""
+    if not tensor.is_constant or tensor.is_quantized or not tensor.is_float or not tensor.size:
+        return False
+    values = tensor.value
+    if values.min() >= -_FLOAT16_MAX and values.max() <= _FLOAT16_MAX:
+        return False
+    return bool(np.any(np.isfinite(values) & (np.abs(values) > _FLOAT16_MAX)))
