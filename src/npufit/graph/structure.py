@@ -195,8 +195,10 @@ class Graph:
             "inputs": self.inputs,
             "outputs": self.outputs,
             "weights": self.weights,
+            "opsets": self.opsets,
+            "source": self.source,
         }
-        return Graph(**(parts | {"opsets": self.opsets, "source": self.source} | changes))
+        return Graph(**(parts | changes))
 
     def _remove(self, node: Node) -> Position:
         del self._named[node.name]

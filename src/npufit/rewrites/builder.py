@@ -1,0 +1,201 @@
+"""Drafts the replacement for an operator, in real numbers and in the normal form of `Op.attrs`, at any opset."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from onnx import AttributeProto, helper
+
+from npufit.errors import InputError
+from npufit.graph import Array, Graph, Node, Op, Quant, Tensor, TensorType, Weight
+from npufit.graph.constants import run_node
+from npufit.graph.parameters import parameter_positions
+from npufit.graph.runtime import RunError
+from npufit.graph.shapes import schema_of
+from npufit.rewrites.registry import Declined, require
+
+# A plain number or array becomes a constant of the same type as the tensors next to it.
+Operand = Tensor | Array | float | None
+MAX_NEW_NODES = 8192
+MAX_NEW_ELEMENTS = 2**26
+_TYPED_LIKE_DATA = frozenset({"min", "max", "value"})
+_FLOAT_PARAMETERS = frozenset({"scales", "roi", "ratio"})
+
+
+class Builder:
+    """Every method returns a Tensor whose shape is known at once. Operators on constants alone are computed."""
+
+    def __init__(self, op: Op) -> None:
+        self.covered = [op]
+        self.draft = Graph((), {}, (), {}, op.graph.opsets)
+        self.sources: dict[str, Tensor] = {}  # the draft's leaves, as tensors of the real graph
+        self.pinned: dict[str, Quant] = {}
+        self._leaves: dict[str, str] = {}
+
+    @property
+    def opset(self) -> int:
+        return self.draft.opset
+
+    def absorb(self, *ops: Op) -> None:
+        """Take neighbours into the rewrite. What it returns then stands for the results of the last of them all."""
+        self.covered += [op for op in ops if all(op.node is not known.node for known in self.covered)]
+
+    def on_grid(self, tensor: Tensor, quant: Quant | None) -> Tensor:
+        """Fix a new tensor's scale and zero point, where the rewrite knows better than the engine's ranges."""
+        if quant is not None and tensor.graph is self.draft:
+            self.pinned[tensor.name] = quant
+        return tensor
+
+    def constant(self, value: Array | float | Sequence[float], dtype: Any = None) -> Tensor:
+        name = self.draft.fresh_name("c")
+        self.draft.add_weight(name, Weight(np.asarray(value, dtype)))
+        return Tensor(self.draft, name)
+
+    def op(self, op_type: str, *operands: Operand, **settings: Any) -> Tensor:
+        return self.multi(op_type, 1, *operands, **settings)[0]
+
+    def multi(self, op_type: str, count: int, *operands: Operand, **settings: Any) -> list[Tensor]:
+        """An operator with `count` results. Each setting becomes an attribute or an input, as the opset wants."""
+        schema = schema_of(op_type, "", self.opset)
+        if schema is None or schema.deprecated:
+            raise Declined(f"it needs {op_type}, which opset {self.opset} does not have")
+        require(len(self.draft.positions) < MAX_NEW_NODES, f"it would take more than {MAX_NEW_NODES:,} nodes")
+        dtypes = [operand.dtype for operand in operands if isinstance(operand, Tensor)]
+        dtype = next((one for one in dtypes if one.kind != "b"), np.dtype(np.float32))
+        inputs = [self._name(operand, dtype) for operand in operands]
+        positions = {key: index for index, key in parameter_positions(op_type, self.opset).items()}
+        attributes = {}
+        for key, value in settings.items():
+            if value is None:
+                continue
+            if key in positions:
+                inputs += [""] * (positions[key] + 1 - len(inputs))
+                inputs[positions[key]] = self._parameter(key, value, dtype)
+            elif key in schema.attributes:
+                attributes[key] = _as_attribute(value, int(schema.attributes[key].type))
+            else:
+                raise Declined(f"{op_type} has no {key} at opset {self.opset}")
+        while inputs and not inputs[-1]:
+            inputs.pop()
+        outputs = [self.draft.fresh_name("t") for _ in range(count)]
+        return self._add(Node.make(outputs[0], op_type, inputs, outputs, attributes))
+
+    def like(self, op: Op, *operands: Operand, **changes: Any) -> Tensor:
+        """The same operator on other operands, with some settings changed. None drops a setting."""
+        if op.type == "Resize":
+            unchanged = {key: value for key, value in op.attrs.items() if key not in ("sizes", "roi")}
+            return self.resize(*operands, **(unchanged | ({"scales": None} if "sizes" in changes else {}) | changes))
+        schema = schema_of(op.type, "", self.opset)
+        known = {*(schema.attributes if schema else ()), *parameter_positions(op.type, self.opset).values()}
+        require(all(one.is_constant for one in op.parameter_inputs.values()), "its settings are computed at run time")
+        kept = {key: value for key, value in op.attrs.items() if key in known and value not in (np.inf, -np.inf)}
+        return self.op(op.type, *operands, **(kept | changes))
+
+    def add(self, a: Operand, b: Operand) -> Tensor:
+        return self.op("Add", a, b)
+
+    def mul(self, a: Operand, b: Operand) -> Tensor:
+        return self.op("Mul", a, b)
+
+    def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:
+        """Reshapes in a row collapse into one, and none is made when nothing changes."""
+        earlier = self.draft.producers.get(x.name) if x.graph is self.draft else None
+        if earlier and earlier.op == "Reshape" and x.name not in self.pinned:
+            x = Tensor(self.draft, earlier.inputs[0])
+        require(x.size, "the tensor is empty")
+        known = -int(np.prod(shape))
+        sizes = tuple(x.size // known if size == -1 else int(size) for size in shape)
+        return x if sizes == x.shape else self.op("Reshape", x, shape=sizes)
+
+    def transpose(self, x: Tensor, perm: Sequence[int]) -> Tensor:
+        """A permutation that only moves axes of size 1 becomes a Reshape."""
+        moved = [axis for axis in perm if x.shape[axis] != 1]
+        if moved == sorted(moved):
+            return self.reshape(x, [x.shape[axis] for axis in perm])
+        return self.op("Transpose", x, perm=perm)
+
+    def slice(self, x: Tensor, axis: int, start: int, end: int) -> Tensor:
+        if (start, end) == (0, x.shape[axis]):
+            return x
+        return self.op("Slice", x, starts=[start], ends=[end], axes=[axis % x.rank])
+
+    def concat(self, parts: Sequence[Tensor], axis: int, fan_in: int = 16) -> Tensor:
+        """Joins in a tree of at most `fan_in` inputs a node, since importers limit a layer's inputs."""
+        while len(parts) > 1:
+            groups = [parts[start : start + fan_in] for start in range(0, len(parts), fan_in)]
+            parts = [self.op("Concat", *some, axis=axis % some[0].rank) if some[1:] else some[0] for some in groups]
+        return parts[0]
+
+    def conv(self, x: Tensor, weight: Tensor | Array, bias: Tensor | Array | None = None, **settings: Any) -> Tensor:
+        """With every attribute written out, which older importers expect."""
+        ones = (1,) * (x.rank - 2)
+        explicit = {"kernel_shape": weight.shape[2:], "strides": ones, "dilations": ones, "pads": (0, 0) * len(ones)}
+        return self.op("Conv", x, weight, bias, **(explicit | {"group": 1} | settings))
+
+    def resize(self, x: Operand, **settings: Any) -> Tensor:
+        """Give `scales` or `sizes`. Before opset 13 the unused inputs must be present and empty."""
+        if 11 <= self.opset < 13:
+            settings = {"roi": (), "scales": ()} | {key: value for key, value in settings.items() if value is not None}
+        for key, default in (("antialias", 0), ("keep_aspect_ratio_policy", "stretch")):
+            if settings.get(key) == default:
+                del settings[key]
+        return self.op("Resize", x, **settings)
+
+    def leaf(self, tensor: Tensor) -> str:
+        """The draft's name for a tensor."""
+        if tensor.graph is self.draft:
+            return tensor.name
+        if tensor.name not in self._leaves:
+            name = self._leaves[tensor.name] = self.draft.fresh_name("x")
+            self.sources[name] = tensor
+            known = TensorType(helper.np_dtype_to_tensor_dtype(tensor.dtype), tensor.type.dims)
+            self.draft.inputs[name] = self.draft.types[name] = known
+        return self._leaves[tensor.name]
+
+    def value_of(self, name: str) -> Array | None:
+        if name in self.sources:
+            return self.sources[name].value if self.sources[name].is_constant else None
+        return self.draft.value(name) if name in self.draft.weights else None
+
+    def _is_constant(self, name: str) -> bool:
+        return self.sources[name].is_constant if name in self.sources else name in self.draft.weights
+
+    def _name(self, operand: Operand, dtype: np.dtype[Any]) -> str:
+        if operand is None:
+            return ""
+        if isinstance(operand, Tensor):
+            return self.leaf(operand)
+        is_index = isinstance(operand, np.ndarray) and operand.dtype.kind in "iub"
+        return self.constant(operand, None if is_index else dtype).name
+
+    def _parameter(self, key: str, value: Any, dtype: np.dtype[Any]) -> str:
+        if isinstance(value, Tensor):
+            return self.leaf(value)
+        wanted = dtype if key in _TYPED_LIKE_DATA else np.float32 if key in _FLOAT_PARAMETERS else np.int64
+        return self.constant([value] if key == "k" else value, wanted).name
+
+    def _add(self, node: Node) -> list[Tensor]:
+        try:
+            if all(map(self._is_constant, node.reads)):
+                values = run_node(
+                    node, [self.value_of(name) if name else None for name in node.inputs], self.draft.opsets
+                )
+                return [self.constant(value) for value in values]
+            self.draft.add(node, (len(self.draft.positions),))
+        except (InputError, RunError) as error:
+            raise Declined(f"the {node.op} that it needs is not valid for these operands") from error
+        results = [Tensor(self.draft, name) for name in node.outputs]
+        largest = max((tensor.type.size or 0 for op in self.covered for tensor in (*op.inputs, *op.outputs)), default=0)
+        require(
+            all((tensor.type.size or 0) <= max(MAX_NEW_ELEMENTS, 4 * largest) for tensor in results),
+            f"it would need a tensor of more than {MAX_NEW_ELEMENTS:,} elements",
+        )
+        return results
+
+
+def _as_attribute(value: Any, kind: int) -> Any:
+    if kind in (AttributeProto.INTS, AttributeProto.FLOATS):
+        return [int(item) if kind == AttributeProto.INTS else float(item) for item in value]
+    return int(value) if kind == AttributeProto.INT else float(value) if kind == AttributeProto.FLOAT else value

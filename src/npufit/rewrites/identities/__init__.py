@@ -1,0 +1,1 @@
+"""One module per operator family. Every module here is found and imported by itself."""

@@ -1,0 +1,100 @@
+"""Subtraction and negation, such as the `1 - x` of a GRU."""
+
+import numpy as np
+
+from npufit.graph import Array, Op, Tensor
+from npufit.rewrites.builder import Builder
+from npufit.rewrites.registry import Declined, Grade, found, require, rewrite
+
+
+@rewrite("Neg", grade=Grade.EXACT)
+def neg_to_mul(op: Op, g: Builder) -> Tensor:
+    """-x = x * -1"""
+    return g.mul(op.inputs[0], -1)
+
+
+@rewrite("Sub", grade=Grade.ROUNDING)
+def sub_to_mul_add(op: Op, g: Builder) -> Tensor:
+    """a - b = a + b * -1"""
+    a, b = op.inputs
+    require(a.dtype.kind in "fi", "unsigned integers have no -1")
+    return g.add(a, g.mul(b, -1))
+
+
+@rewrite("Sub", "Neg", "Add", "Mul", grade=Grade.ROUNDING)
+def affine_to_depthwise(op: Op, g: Builder) -> Tensor:
+    """x * a + b, with a and b constant per channel = a 1x1 depthwise Conv, which leaves the arithmetic units free"""
+    x, gain, offset = _affine_chain(op, g)
+    varying = [axis for axis in range(x.rank) if gain.shape[axis] > 1 or offset.shape[axis] > 1]
+    require(len(varying) <= 1, "its constants vary along more than one axis")
+    axis = varying[0] if varying else min(1, x.rank - 1)
+    channels = x.shape[axis]
+    planes = x if x.rank == 4 and axis == 1 else g.reshape(x, (-1, channels, 1, int(np.prod(x.shape[axis + 1 :]))))
+    weight, bias = (np.broadcast_to(value.reshape(-1), channels) for value in (gain, offset))
+    return g.reshape(g.conv(planes, weight.reshape(-1, 1, 1, 1), bias, group=channels), x.shape)
+
+
+@rewrite("Sub", "Neg", "Add", "Mul", grade=Grade.ROUNDING)
+def affine_into_producer(op: Op, g: Builder) -> Tensor:
+    """Conv(x, W, B) * a + b = Conv(x, W * a, B * a + b), which costs nothing at run time"""
+    result, gain, offset = _affine_chain(op, g)
+    conv = found(result.producer, "no Conv comes before it")
+    require(conv.type == "Conv" and conv.only_consumer, "no Conv comes before it, or others read that Conv too")
+    x, weight, *bias = conv.inputs
+    gain, offset = _per_channel(gain, result), _per_channel(offset, result)
+    g.absorb(conv)
+    scaled = weight.value * gain.reshape(-1, *(1,) * (weight.rank - 1))
+    return g.like(conv, x, scaled, (bias[0].value if bias else 0) * gain + offset)
+
+
+@rewrite("Sub", "Neg", "Add", "Mul", grade=Grade.ROUNDING)
+def affine_into_consumer(op: Op, g: Builder) -> Tensor:
+    """Conv(x * a + b, W, B) = Conv(x, W * a, B + sum(W * b)), which costs nothing at run time"""
+    x, gain, offset = _affine_chain(op, g)
+    last = max(g.covered, key=lambda one: op.graph.positions[one.node])
+    conv = found(last.only_consumer, "more than one operator reads it")
+    require(conv.type == "Conv" and conv.inputs[0].producer is last, "no Conv comes after it")
+    require(not offset.any() or not any(conv.attrs["pads"]), "the Conv's zero padding would get the offset too")
+    weight, *bias = (tensor.value for tensor in conv.inputs[1:])
+    groups = conv.attrs["group"]
+    grouped = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
+    gain, offset = (_per_channel(value, x).reshape(groups, 1, -1, 1) for value in (gain, offset))
+    g.absorb(conv)
+    shift = (grouped * offset).sum((2, 3)).reshape(-1)
+    return g.like(conv, x, (grouped * gain).reshape(weight.shape), shift + (bias[0] if bias else 0))
+
+
+def _affine_chain(op: Op, g: Builder) -> tuple[Tensor, Array, Array]:
+    """(x, a, b) such that `op` and the like operators right after it give x * a + b. Absorbs those operators."""
+    x, gain, offset = _affine(op)
+    while following := op.only_consumer:
+        try:
+            _, next_gain, next_offset = _affine(following)
+        except Declined:
+            break
+        g.absorb(op := following)
+        gain, offset = gain * next_gain, offset * next_gain + next_offset
+    return x, gain, offset
+
+
+def _affine(op: Op) -> tuple[Tensor, Array, Array]:
+    require(op.type in ("Sub", "Neg", "Add", "Mul") and len(op.variables) == 1, "it has no constant operand")
+    x = op.variables[0]
+    require(x.is_float and x.rank and x.shape == op.output.shape, "its operand is not a real tensor of the full size")
+    one = np.ones((1,) * x.rank, x.dtype)
+    if op.type == "Neg":
+        return x, -one, 0 * one
+    constant = one * next(tensor.value for tensor in op.inputs if tensor.is_constant)
+    for axis in range(x.rank):  # exporters often store a repeated value at full size
+        first = constant.take([0], axis)
+        constant = first if (constant == first).all() else constant
+    if op.type == "Mul":
+        return x, constant, 0 * one
+    if op.type == "Add":
+        return x, one, constant
+    return (x, -one, constant) if op.inputs[0].is_constant else (x, one, -constant)
+
+
+def _per_channel(value: Array, like: Tensor) -> Array:
+    require(value.size == value.shape[1], "its constants vary along more than the channel axis")
+    return np.broadcast_to(value.reshape(-1), like.shape[1])

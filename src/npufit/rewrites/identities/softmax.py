@@ -1,0 +1,49 @@
+"""Softmax in the forms that simple kernels take."""
+
+import math
+
+from npufit.graph import Op, Tensor
+from npufit.rewrites.builder import Builder
+from npufit.rewrites.registry import Grade, found, require, rewrite
+
+MAX_ROWS = 64
+
+
+@rewrite("Softmax", grade=Grade.ROUNDING)
+def softmax_by_rows(op: Op, g: Builder) -> Tensor:
+    """A Softmax of up to 64 rows = one flat Softmax a row, joined again"""
+    x, axes = op.inputs[0], op.attrs["axes"]
+    before, after = x.shape[: axes[0]], x.shape[axes[-1] + 1 :]
+    outer, inner = math.prod(before), math.prod(after)
+    rows, length = outer * inner, x.size // max(1, outer * inner)
+    require(rows > 1 or x.shape != (1, 1, 1, length), "it is flat already")
+    require(rows <= MAX_ROWS, f"it has {rows:,} rows, and more than {MAX_ROWS} would make a huge graph")
+    # Rows go on the channel axis, which every importer can slice and join.
+    if inner > 1:
+        x = g.transpose(g.reshape(x, (1, outer, length, inner)), (0, 1, 3, 2))
+    stacked = g.reshape(x, (1, rows, 1, length))
+    joined = g.concat([g.op("Softmax", g.slice(stacked, 1, row, row + 1), axis=3) for row in range(rows)], 1)
+    if inner > 1:
+        joined = g.transpose(g.reshape(joined, (1, outer, inner, length)), (0, 1, 3, 2))
+    return g.reshape(joined, op.output.shape)
+
+
+@rewrite("Softmax", grade=Grade.ROUNDING)
+def softmax_to_sigmoid(op: Op, g: Builder) -> Tensor:
+    """Softmax([a, b]) = Sigmoid([a - b, b - a])"""
+    x = op.inputs[0]
+    long_axes = [axis for axis in op.attrs["axes"] if x.shape[axis] > 1]
+    require([x.shape[axis] for axis in long_axes] == [2], "it has other than two classes")
+    axis = long_axes[0]
+    swapped = g.concat([g.slice(x, axis, 1, 2), g.slice(x, axis, 0, 1)], axis)
+    return g.op("Sigmoid", g.add(x, g.mul(swapped, -1)))
+
+
+@rewrite("Softmax", "LogSoftmax", grade=Grade.EXACT)
+def drop_softmax_before_argmax(op: Op, g: Builder) -> Tensor:
+    """ArgMax(Softmax(x)) = ArgMax(x)"""
+    pick = found(op.only_consumer, "the probabilities themselves are needed")
+    require(pick.type == "ArgMax" and pick.attrs["axis"] in op.attrs["axes"], "no ArgMax along its axis follows")
+    require(not op.output.is_quantized, "quantised probabilities can tie where the scores do not")
+    g.absorb(pick)
+    return g.like(pick, op.inputs[0])

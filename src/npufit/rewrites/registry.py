@@ -1,0 +1,90 @@
+"""A rewrite is a function of an operator and a builder. It returns what stands for the results, or declines."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import pkgutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cache
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from npufit.graph import Op, Tensor
+    from npufit.rewrites.builder import Builder
+
+Identity = Callable[["Op", "Builder"], "Tensor | Sequence[Tensor]"]
+F = TypeVar("F", bound=Identity)
+T = TypeVar("T")
+
+
+class Grade(StrEnum):
+    """What a rewrite promises, best first. The verifier holds it to that."""
+
+    EXACT = "bit-exact"
+    ROUNDING = "rounding"  # floating-point rounding, or at most one quantisation step
+    APPROXIMATE = "approximate"  # applied only on request
+
+    @property
+    def rank(self) -> int:
+        return list(Grade).index(self)
+
+
+class Declined(Exception):  # it is a result, with a reason that users get to read
+    pass
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    id: str
+    ops: tuple[str, ...]  # empty means every operator
+    grade: Grade
+    identity: Identity
+
+    @property
+    def description(self) -> str:
+        return inspect.getdoc(self.identity) or ""
+
+
+_REWRITES: dict[str, Rewrite] = {}
+
+
+def rewrite(*ops: str, grade: Grade) -> Callable[[F], F]:
+    """Register a function under its own name, with hyphens. Its docstring states the identity."""
+
+    def register(identity: F) -> F:
+        name = identity.__name__.replace("_", "-")
+        if name in _REWRITES:
+            raise ValueError(f"the rewrite {name} is defined twice")
+        _REWRITES[name] = Rewrite(name, ops, grade, identity)
+        return identity
+
+    return register
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Declined(reason)
+
+
+def found(value: T | None, reason: str) -> T:
+    """`value`, or decline when there is none."""
+    if value is None:
+        raise Declined(reason)
+    return value
+
+
+@cache
+def all_rewrites() -> dict[str, Rewrite]:
+    from npufit.rewrites import identities
+
+    for module in pkgutil.iter_modules(identities.__path__):
+        importlib.import_module(f"{identities.__name__}.{module.name}")
+    return dict(sorted(_REWRITES.items()))
+
+
+@cache
+def rewrites_for(op_type: str) -> tuple[Rewrite, ...]:
+    return tuple(one for one in all_rewrites().values() if op_type in one.ops or not one.ops)

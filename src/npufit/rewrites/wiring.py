@@ -1,0 +1,198 @@
+"""Turns a rewrite's draft into a patch: names, provenance, and Q/DQ nodes when what it replaces is quantised."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from npufit.graph import Array, Graph, Node, Op, Patch, Quant, Tensor, UnknownError, Weight
+from npufit.graph.cutting import ancestors
+from npufit.rewrites import weight_grids
+from npufit.rewrites.builder import Builder
+from npufit.rewrites.ranges import choose_grids
+from npufit.rewrites.registry import Declined, Rewrite, require
+
+_WEIGHTED = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
+_MAX_STEM = 80
+
+
+@dataclass(frozen=True)
+class Style:
+    """How new quantised tensors are written."""
+
+    per_channel: bool = True
+
+
+@dataclass(frozen=True)
+class Candidate:
+    rewrite: Rewrite
+    covered: tuple[Op, ...]  # in running order; the patch gives the last one's results another producer
+    patch: Patch
+
+    @property
+    def outputs(self) -> list[str]:
+        """The tensors that must not change: the results, as codes where they are quantised."""
+        last = self.covered[-1]
+        used = (tensor for tensor in last.outputs if last.graph.is_used(tensor.name))
+        return [tensor.glue.outputs[0] if tensor.glue else tensor.name for tensor in used]
+
+    @property
+    def nodes(self) -> list[Node]:
+        """The covered operators with their Q and DQ nodes."""
+        return list(dict.fromkeys(node for op in self.covered for node in op.nodes))
+
+
+def propose(rewrite: Rewrite, op: Op, style: Style = Style()) -> Candidate:
+    """What `rewrite` makes of `op`. Raises Declined, with the reason. The graph is left as it is."""
+    builder = Builder(op)
+    try:
+        returned = rewrite.identity(op, builder)
+        covered = tuple(sorted(builder.covered, key=lambda one: op.graph.positions[one.node]))
+        results = [returned] if isinstance(returned, Tensor) else list(returned)
+        return Candidate(rewrite, covered, _Wiring(builder, covered, op, style).patch(results))
+    except UnknownError as error:
+        raise Declined(str(error)) from error
+
+
+def bypass(graph: Graph, node: Node) -> Patch | None:
+    """Let the readers of a node that changes nothing read its input. None when its name has to stay."""
+    source, result = node.inputs[0], node.outputs[0]
+    readers = graph.consumers(result)
+    if any(map(graph.is_used, node.outputs[1:])) or any(result in reader.captures for reader in readers):
+        return None
+    if result not in graph.output_set:
+        rewired = {reader.reading({result: source}): graph.positions[reader] for reader in readers}
+        return Patch((node, *readers), rewired)
+    producer, others = graph.producers.get(source), [one for one in graph.consumers(source) if one is not node]
+    if producer is None or source in graph.output_set or any(source in reader.captures for reader in others):
+        return None
+    renamed = replace(producer, outputs=tuple(result if name == source else name for name in producer.outputs))
+    rewired = {reader.reading({source: result}): graph.positions[reader] for reader in others}
+    return Patch((node, producer, *others), {renamed: graph.positions[producer], **rewired})
+
+
+class _Wiring:
+    def __init__(self, builder: Builder, covered: Sequence[Op], anchor: Op, style: Style) -> None:
+        self.builder, self.graph, self.last = builder, anchor.graph, covered[-1]
+        self.origin = anchor.node.origin
+        self.per_channel = style.per_channel and self.graph.opset >= 13
+        entering = (tensor for tensor in builder.sources.values() if not tensor.is_constant and tensor.is_float)
+        leaving = [tensor for tensor in self.last.outputs if self.graph.is_used(tensor.name) and tensor.is_float]
+        self.is_quantized = all(tensor.is_quantized for tensor in (*entering, *leaving)) and any(
+            tensor.is_quantized for op in covered for tensor in op.variables
+        )
+        self.known = [tensor.quant for op in covered for tensor in op.inputs if tensor.is_constant and tensor.quant]
+        self.nodes: list[Node] = []
+        self.weights: dict[str, Weight] = {}
+        self.names: dict[str, str] = {}  # the draft's tensors, by the name under which readers find them
+        self.grids: dict[str, Quant] = {}
+        self._shared: dict[object, str] = {}
+        self._grid_names: dict[Quant, tuple[str, str]] = {}
+
+    def patch(self, results: list[Tensor]) -> Patch:
+        draft, finals = self.builder.draft, {}
+        for result, replaced in zip(results, self.last.outputs, strict=True):
+            if self.graph.is_used(replaced.name):
+                same = (result.type.dims, result.dtype) == (replaced.type.dims, replaced.dtype)
+                require(same, f"it would change the shape or type of {replaced.name!r}")
+                name = self.builder.leaf(result)
+                finals[name if name in draft.producers and name not in finals else self._copy(name)] = replaced
+        steps = ancestors(draft, finals)
+        if self.is_quantized:
+            fixed = {name: tensor.quant for name, tensor in finals.items() if tensor.quant}
+            self.grids = choose_grids(self.builder, steps, fixed)
+        for step in steps:
+            self._emit(draft.op(step), finals)
+        return Patch.at(self.graph.positions[self.last.node], self.nodes, [self.last.node], self.weights)
+
+    def _copy(self, name: str) -> str:
+        draft = self.builder.draft
+        copy = draft.fresh_name("t")
+        draft.add(Node.make(copy, "Identity", [name], [copy]), (len(draft.positions),))
+        return copy
+
+    def _emit(self, op: Op, finals: dict[str, Tensor]) -> None:
+        name = self._fresh(op.type)
+        grids = self._constant_grids(op) if self.is_quantized else {}
+        inputs = tuple(self._read(one, grids.get(one)) if one else "" for one in op.node.inputs)
+        kept = {one: finals[one].name for one in op.node.outputs if one in finals and not finals[one].packed}
+        outputs = tuple(kept.get(one) or self.graph.fresh_name(f"{name}_out") for one in op.node.outputs)
+        self.nodes.append(replace(op.node, name=name, inputs=inputs, outputs=outputs, origin=self.origin))
+        for drafted, real in zip(op.node.outputs, outputs):
+            self.names[drafted] = real
+            final = finals.get(drafted)
+            if final and final.packed:
+                self._wrap("QuantizeLinear", real, final.packed, final.name)
+            if drafted in self.grids and self.builder.draft.consumers(drafted):
+                codes = self._wrap("QuantizeLinear", real, self.grids[drafted])
+                self.names[drafted] = self._wrap("DequantizeLinear", codes, self.grids[drafted])
+
+    def _read(self, drafted: str, grid: Quant | None) -> str:
+        source, value = self.builder.sources.get(drafted), None
+        if source is None or (grid and grid is not source.quant):
+            value = self.builder.value_of(drafted)
+        if value is not None:
+            return self._constant(value, grid)
+        if source and drafted not in self.names:
+            self.names[drafted] = (
+                self._wrap("DequantizeLinear", source.name, source.packed) if source.packed else source.name
+            )
+        return self.names[drafted]
+
+    def _constant_grids(self, op: Op) -> dict[str, Quant]:
+        """The grid of each real-valued constant operand. One that is quantised already keeps its own."""
+        data = next((self.grids[tensor.name] for tensor in op.inputs if tensor.name in self.grids), None)
+        grids: dict[str, Quant] = {}
+        for index, tensor in enumerate(op.inputs):
+            source = self.builder.sources.get(tensor.name)
+            if data is None or not tensor.is_float or not (source or tensor).is_constant:
+                continue
+            is_weighted = op.type in _WEIGHTED and op.inputs[0].name in self.grids
+            if is_weighted and index == 2 and op.inputs[1].name in grids:
+                wanted = weight_grids.bias_grid(data, grids[op.inputs[1].name])
+                own = source.quant if source else None
+                grids[tensor.name] = own if own and np.allclose(own.scale, wanted.scale, 1e-6, 0) else wanted
+            elif (own := source.quant if source else self.builder.pinned.get(tensor.name)) and (
+                own.dtype.itemsize <= 2 and (own.axis is None or is_weighted)
+            ):
+                grids[tensor.name] = own
+            elif is_weighted and index == 1:
+                axis = (
+                    0 if op.type == "Conv" or op.attrs.get("transB") else 1 if op.type != "MatMul" else tensor.rank - 1
+                )
+                has_channels = self.per_channel or any(grid.axis is not None for grid in self.known)
+                axis_used = axis if has_channels and self.graph.opset >= 13 and tensor.rank > 1 else None
+                grids[tensor.name] = weight_grids.weight_grid((source or tensor).value, axis_used, self.known)
+            else:
+                neighbours = [self.grids[op.output.name]] if op.type == "Concat" else []
+                grids[tensor.name] = weight_grids.operand_grid(
+                    (source or tensor).value, neighbours + self.known, data.dtype
+                )
+        return grids
+
+    def _constant(self, value: Array, grid: Quant | None) -> str:
+        if grid is not None:
+            return self._wrap("DequantizeLinear", self._constant(grid.quantize(value), None), grid)
+        key = (value.dtype, value.shape, value.tobytes() if value.size < 64 else id(value))
+        if key not in self._shared:
+            self._shared[key] = self._fresh("const")
+            self.weights[self._shared[key]] = Weight(value)
+        return self._shared[key]
+
+    def _wrap(self, op_type: str, tensor: str, grid: Quant, output: str | None = None) -> str:
+        require(grid.axis is None or self.graph.opset >= 13, "per-channel scales need opset 13")
+        if grid not in self._grid_names:
+            self._grid_names[grid] = self._constant(grid.scale, None), self._constant(grid.zero_point, None)
+        name = self._fresh("Q" if op_type == "QuantizeLinear" else "DQ")
+        output = output or self.graph.fresh_name(f"{name}_out")
+        axis = {} if grid.axis is None else {"axis": grid.axis}
+        # Before opset 21 only ONNX Runtime's own form takes 16-bit codes.
+        domain = "com.microsoft" if grid.dtype.itemsize == 2 and self.graph.opset < 21 else ""
+        inputs = [tensor, *self._grid_names[grid]]
+        self.nodes.append(Node.make(name, op_type, inputs, [output], axis, domain=domain, origin=self.origin))
+        return output
+
+    def _fresh(self, role: str) -> str:
+        return self.graph.fresh_name(f"{self.origin[-_MAX_STEM:]}_{role}")

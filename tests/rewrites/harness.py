@@ -1,0 +1,108 @@
+"""Applies one rewrite to the node named `culprit`, and checks the result without the engine's own verifier."""
+
+from collections import Counter
+
+import numpy as np
+import onnx
+import pytest
+
+from npufit.graph import Node, Quant, Weight, load, to_proto
+from npufit.graph.work import MOVES
+from npufit.numerics.reference import run
+from npufit.numerics.samples import random_inputs
+from npufit.rewrites.registry import Declined, Grade, all_rewrites
+from npufit.rewrites.verify import after_graph, before_graph, verify
+from npufit.rewrites.wiring import propose
+
+
+def rewritten(original, rewrite_id, node="culprit"):
+    """The rewritten graph, after asserting that it is valid ONNX with the same interface and the same results."""
+    rewrite, graph = all_rewrites()[rewrite_id], original.copy()
+    candidate = propose(rewrite, graph.op(graph.node(node)))
+    before = before_graph(candidate)
+    graph.apply(candidate.patch)
+    verify(before, after_graph(graph, before), rewrite.grade)
+    proto = to_proto(graph)
+    onnx.checker.check_model(proto, full_check=True)
+    result = load(proto)
+    assert (result.inputs, result.outputs) == (original.inputs, original.outputs)
+    assert_same_results(original, result, rewrite.grade)
+    return result
+
+
+def assert_same_results(original, result, grade=Grade.ROUNDING):
+    feeds = random_inputs(original, seed=1234)
+    expected, actual = run(original, feeds), run(result, feeds)
+    for name, wanted in expected.items():
+        last = original.producers.get(name)
+        if grade is Grade.EXACT or wanted.dtype.kind != "f":
+            np.testing.assert_array_equal(actual[name], wanted, strict=True)
+        elif last and last.op == "DequantizeLinear":
+            step = float(original.value(last.inputs[1]))
+            np.testing.assert_allclose(actual[name], wanted, rtol=0, atol=step * 1.001, strict=True)
+        else:
+            share = 0.05 if grade is Grade.APPROXIMATE else 1e-4
+            peak = np.abs(wanted[np.isfinite(wanted)]).max(initial=0.1)
+            np.testing.assert_allclose(actual[name], wanted, rtol=share, atol=share * peak, strict=True)
+
+
+def declined(graph, rewrite_id, reason, node="culprit"):
+    """Assert that the rewrite declines, with a reason that matches the pattern."""
+    with pytest.raises(Declined, match=reason):
+        propose(all_rewrites()[rewrite_id], graph.op(graph.node(node)))
+
+
+def op_types(graph):
+    return Counter(op.type for op in graph.ops())
+
+
+def quantized(graph, dtype=np.int8):
+    """A float graph as QDQ: every run-time tensor on a calibrated grid, and every real constant quantised."""
+    tensors = [*graph.inputs, *(tensor.name for op in graph.ops() for tensor in op.outputs)]
+    seen = [run(graph, feeds, tensors) for feeds in (random_inputs(graph, seed) for seed in range(3))]
+    nodes, weights, grids, read_as = [], dict(graph.weights), {}, {}
+
+    def wrap(op, source, target, name):
+        grid = grids[name]
+        weights[f"{name}_scale"], weights[f"{name}_zero"] = Weight(grid.scale), Weight(grid.zero_point)
+        axis = {} if grid.axis is None else {"axis": grid.axis}
+        nodes.append(Node.make(f"{name}_{op}", op, [source, f"{name}_scale", f"{name}_zero"], [target], axis))
+
+    def calibrate(name, source, target, like=None):
+        low, high = min(float(run[name].min()) for run in seen), max(float(run[name].max()) for run in seen)
+        grids[name] = like or Quant.covering(low, high, np.dtype(dtype))
+        wrap("QuantizeLinear", source, f"{name}_codes", name)
+        wrap("DequantizeLinear", f"{name}_codes", target, name)
+        read_as[name] = target
+
+    for name in graph.inputs:
+        if graph.type(name).dtype == np.float32:
+            calibrate(name, name, f"{name}_real")
+    for op in graph.ops():
+        for index, tensor in enumerate(op.inputs):
+            if tensor.is_constant and tensor.is_float and tensor.name not in grids:
+                grids[tensor.name] = _constant_grid(op, index, grids, dtype)
+                weights[f"{tensor.name}_codes"] = Weight(grids[tensor.name].quantize(tensor.value))
+                wrap("DequantizeLinear", f"{tensor.name}_codes", f"{tensor.name}_real", tensor.name)
+                read_as[tensor.name] = f"{tensor.name}_real"
+        floats = [tensor.name for tensor in op.outputs if tensor.is_float]
+        outputs = [f"{name}_raw" if name in floats else name for name in op.node.outputs]
+        nodes.append(Node.make(op.name, op.node.op, op.node.reading(read_as).inputs, outputs, op.node.attributes))
+        for name in floats:
+            keeps_grid = op.type in MOVES or op.type in ("Pad", "Resize")
+            calibrate(name, f"{name}_raw", name, grids.get(op.inputs[0].name) if keeps_grid else None)
+    constants = [node for node in graph.nodes if graph.is_constant(node)]
+    return graph.copy(nodes=constants + nodes, weights=weights)
+
+
+def _constant_grid(op, index, grids, dtype):
+    value = op.inputs[index].value
+    if op.type not in ("Conv", "ConvTranspose", "Gemm", "MatMul") or index == 0:
+        return Quant.covering(float(value.min()), float(value.max()), np.dtype(dtype))
+    if index == 2:
+        scale = np.asarray(grids[op.inputs[0].name].scale * grids[op.inputs[1].name].scale)
+        return Quant(scale, np.zeros(scale.shape, np.int32), 0 if scale.ndim else None)
+    if op.type == "Conv" and op.graph.opset >= 13 and len(value) > 1:
+        scale = np.abs(value).reshape(len(value), -1).max(1) / 127
+        return Quant(scale, np.zeros(scale.shape, np.int8), 0)
+    return Quant(np.asarray(np.abs(value).max() / 127, np.float32), np.zeros((), np.int8))
