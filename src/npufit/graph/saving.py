@@ -1,7 +1,7 @@
 """A Graph back to ONNX, with every known shape stored, as the vendors' importers need."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -24,12 +24,12 @@ def to_proto(graph: Graph) -> onnx.ModelProto:
     return model
 
 
-def save(graph: Graph, path: Path, *, node_names: Sequence[str] = ()) -> None:
+def save(graph: Graph, path: Path, *, edit: Callable[[onnx.ModelProto], None] | None = None) -> None:
     """Write one file, or above 2 GiB a model and a data file beside it. No existing data file is overwritten."""
     check_destination(path, graph.source.files)
     model, large = without_large_weights(graph)
-    for node, name in zip(model.graph.node, node_names):
-        node.name = name
+    if edit:
+        edit(model)
     tensors = [
         (
             onnx.TensorProto(name=name, data_type=graph.types[name].element, dims=array.shape),

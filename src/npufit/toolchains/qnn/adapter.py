@@ -5,6 +5,7 @@ import platform
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -14,6 +15,7 @@ from onnx import helper
 
 from npufit.errors import InputError, ToolchainError, first_line
 from npufit.graph import Array, Graph, save
+from npufit.graph.features.lowering import overridable_weights
 from npufit.targets.schema import Placement
 from npufit.targets.target import Target
 from npufit.toolchains.qnn.child import Child, Group
@@ -24,6 +26,7 @@ _PROVIDER_OPTIONS = {"soc_model": "57", "offload_graph_io_quantization": "0"}
 _LEVELS = {"all": "ORT_ENABLE_ALL", "basic": "ORT_ENABLE_BASIC", "none": "ORT_DISABLE_ALL"}
 _BACKEND_FAILED = "SetupBackend failed"
 _ALIAS = re.compile(r"npufit(\d+)node")
+_ROUTINE = re.compile(r"^.*(\[W:onnxruntime|# LIBNATIVE).*$", re.MULTILINE)  # printed for every model
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
 
 
@@ -54,7 +57,7 @@ class Qnn(Toolchain):
             self._child = None
 
     def _call(self, graph: Graph, feeds: Mapping[str, Array] | None, scratch: Path, dump_layers: bool) -> Outcome:
-        _write_model(graph, scratch / "model.onnx")
+        save(graph, scratch / "model.onnx", edit=partial(_prepare, graph))
         for index, name in enumerate(() if feeds is None else graph.inputs):
             assert feeds is not None
             np.save(scratch / f"in{index}.npy", feeds[name], allow_pickle=False)
@@ -68,9 +71,9 @@ class Qnn(Toolchain):
         log = _with_names(graph, _COLOURS.sub("", finished.log))
         if reply is None:
             self.close()
-            failure = replace(finished, log=log).failure(self.time_limit)
+            failure = replace(finished, log=_ROUTINE.sub("", log)).failure(self.time_limit)
             assert failure is not None
-            return failure
+            return replace(failure, log=log)
         if _BACKEND_FAILED in log:
             # The provider then leaves every node to the CPU, whose perfect results would pass for the NPU's.
             raise ToolchainError(
@@ -95,15 +98,18 @@ class Qnn(Toolchain):
         return replace(outcome, outputs={name: np.load(scratch / f"out{at}.npy") for at, name in enumerate(names)})
 
 
-def _write_model(graph: Graph, path: Path) -> None:
-    """ONNX Runtime decorates the names of the nodes that it changes, so each gets an alias that can be found again."""
-    save(graph, path, node_names=[f"npufit{index}node" for index in range(len(graph.nodes))])
-    # From IR 4 on, a weight that is also an input is no constant to ONNX Runtime, which changes the placement.
-    listed = [name for name in graph.source.listed_weights if name in graph.weights and graph.is_used(name)]
-    if listed and graph.source.header.ir_version >= 4:
-        inputs = [helper.make_value_info(name, graph.types[name].to_proto()) for name in listed]
-        with path.open("ab") as stream:  # protobuf merges messages that follow one another
-            stream.write(onnx.ModelProto(graph=onnx.GraphProto(input=inputs)).SerializeToString())
+def _prepare(graph: Graph, model: onnx.ModelProto) -> None:
+    """Undo the tidying of `save` wherever it would change the compiler's answer about the user's own file."""
+    body, source = model.graph, graph.source
+    # ONNX Runtime decorates the names of the nodes that it changes, so each gets an alias that can be found again.
+    for index, node in enumerate(body.node):
+        node.name = f"npufit{index}node"
+    listed = (name for name in overridable_weights(graph) if name in graph.weights and graph.is_used(name))
+    body.input.extend(helper.make_value_info(name, graph.types[name].to_proto()) for name in listed)
+    if source.stored_shapes is not None:
+        stored = [info for info in body.value_info if info.name in source.stored_shapes]
+        del body.value_info[:]
+        body.value_info.extend(stored)
 
 
 def _with_names(graph: Graph, text: str) -> str:
