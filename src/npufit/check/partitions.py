@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from npufit.check.consecutive import by_runs
 from npufit.graph import Graph, Node
 from npufit.targets.schema import Partitioning
 
@@ -16,7 +17,19 @@ class Partitions:
 
 def partition(graph: Graph, on_cpu: Collection[Node], settings: Partitioning) -> Partitions:
     """`on_cpu` holds the refused operators, and the constant nodes that the toolchain does not fold."""
-    return Partitions(by_dependency(graph, on_cpu))
+    groups = by_runs(graph, on_cpu, settings) if settings.method == "consecutive" else by_dependency(graph, on_cpu)
+    result = Partitions([])
+    for group in groups:
+        if all(node.op in settings.needs_more_than for node in group):
+            result.demoted.update(dict.fromkeys(group, settings.trivial_rule))
+        else:
+            result.groups.append(group)
+    if settings.max_partitions is not None:
+        ranked = sorted(result.groups, key=len, reverse=True) if settings.keep == "largest" else result.groups
+        for group in ranked[settings.max_partitions :]:
+            result.demoted.update(dict.fromkeys(group, settings.over_limit_rule))
+        result.groups = [group for group in result.groups if group[0] not in result.demoted]
+    return result
 
 
 def by_dependency(graph: Graph, on_cpu: Collection[Node]) -> list[list[Node]]:
