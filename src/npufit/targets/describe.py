@@ -5,7 +5,9 @@ from npufit.targets.schema import Conditions, Limit, Rule, Scalar, Span, Test
 
 def show_value(value: object) -> str:
     if isinstance(value, tuple):
-        return "x".join(map(show_value, value)) or "none"
+        # Sizes read best as 3x3. Axes, pads, orders and names do not.
+        is_sizes = all(isinstance(item, int | float) and item > 0 for item in value)
+        return ("x" if is_sizes else ",").join(map(show_value, value)) or "none"
     if isinstance(value, list):
         return ", ".join(dict.fromkeys(map(show_value, value))) or "none"
     if isinstance(value, bool):

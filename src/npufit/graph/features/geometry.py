@@ -35,6 +35,19 @@ def end_pad_is_smaller(op: Op) -> bool:
     return any(end < begin for begin, end in zip(pads, pads[len(pads) // 2 :]))
 
 
+@op_feature("Conv")
+def depthwise_like(op: Op) -> bool:
+    """Whether each group has one output channel, and reads one input channel or as many as there are groups."""
+    outputs, inputs_per_group = op.inputs[1].shape[:2]
+    return outputs == op.attrs["group"] and inputs_per_group in (1, outputs)
+
+
+@op_feature("ScatterND")
+def update_rank(op: Op) -> int:
+    """Number of axes in one update: 0 for single elements, 1 for whole lines."""
+    return op.inputs[0].rank - op.inputs[1].shape[-1]
+
+
 @op_feature(*WITH_AXES)
 def first_axis_from_end(op: Op) -> int | None:
     """The outermost axis that it works on, as a negative number."""

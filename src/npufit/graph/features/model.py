@@ -50,3 +50,21 @@ def listed_weights(graph: Graph) -> int:
 def selects_boxes(graph: Graph) -> bool:
     """Whether it has a TopK or a NonMaxSuppression, as the head of a detector does."""
     return any(node.op in ("TopK", "NonMaxSuppression") for node in graph.nodes)
+
+
+@model_feature
+def input_count(graph: Graph) -> int:
+    """Number of inputs, weights aside."""
+    return len(graph.inputs)
+
+
+@model_feature
+def output_count(graph: Graph) -> int:
+    """Number of outputs."""
+    return len(graph.outputs)
+
+
+@model_feature
+def operator_count(graph: Graph) -> int:
+    """Number of operators that compute something at run time."""
+    return sum(1 for _ in graph.ops())
