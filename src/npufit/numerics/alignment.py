@@ -1,0 +1,183 @@
+"""Brings an array as a device wrote it into the shape and the units of the tensor that it stands for."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import permutations
+
+import numpy as np
+
+from npufit.graph import Array, Quant
+from npufit.numerics.grids import is_real, peak, rms, sample
+
+_MOST_PADDING = 128
+_HABIT_FROM = 3  # tensors
+
+
+@dataclass(frozen=True)
+class Aligned:
+    values: Array  # real numbers, even where the tensor holds codes
+    layout: str = ""  # "permuted" or "padded", when it had to be rearranged
+    fitted_step: float = 0.0  # of raw codes whose scale is stated nowhere
+    is_guess: bool = False  # whether that scale is only an estimate
+
+
+class Scales:
+    """Recovers the sign, scale and zero point of raw codes from the values that they should stand for.
+
+    A free fit would absorb a wrong gain or bias. So it learns whether this device keeps to powers of two and to a zero
+    point of 0, and then holds every tensor to that.
+    """
+
+    def __init__(self) -> None:
+        self.fits = self._powers = self._centred = 0
+        self.is_stale = False  # whether a tensor broke a habit that was learned only later
+        self._first_free = {"power": False, "centred": False}
+
+    @property
+    def are_powers_of_two(self) -> bool:
+        return self._powers >= max(_HABIT_FROM, 0.7 * self.fits)
+
+    @property
+    def are_centred(self) -> bool:
+        return self._centred >= max(_HABIT_FROM, 0.8 * self.fits)
+
+    def __call__(self, codes: Array, expected: Array, reach: float) -> Aligned:
+        wanted = np.nan_to_num(sample(expected, 2**15).astype(np.float64), posinf=0, neginf=0)
+        readings = [codes.view(f"{kind}{codes.itemsize}") for kind in "ui"] if codes.itemsize <= 2 else [codes]
+        if wanted.min() < 0:
+            readings.reverse()
+        codes = max(readings, key=lambda one: round(_likeness(sample(one, 2**15), wanted), 2))
+        seen = sample(codes, 2**15).astype(np.float64)
+        step, zero, is_clear = _fit(seen, wanted, through_zero=False)
+        if is_clear:
+            self.fits += 1
+            self._centred += abs(zero) < 1.5
+        if self.are_centred or abs(zero) < 1.5 or not is_clear:
+            self.is_stale |= self.are_centred and self._first_free["centred"]
+            if abs(zero) < 1.5 or not is_clear:
+                step, zero, _ = _fit(seen, wanted, through_zero=True)
+            zero = 0.0
+        else:
+            self._first_free["centred"] = True
+        step = step or max(reach, 1e-30) / (2 ** (8 * min(codes.itemsize, 2) - 1) - 1)
+        power = 2.0 ** round(math.log2(step))
+        is_power = abs(step / power - 1) < 0.025
+        self._powers += is_clear and is_power
+        if self.are_powers_of_two:
+            step = power
+            self.is_stale |= self._first_free["power"]
+        else:
+            self._first_free["power"] = True
+        values = (codes.astype(np.float32) - np.float32(round(zero))) * np.float32(step)
+        return Aligned(np.asarray(values), fitted_step=step, is_guess=not (self.are_powers_of_two and is_clear))
+
+    def restart(self) -> None:
+        """Keep the habits for a second pass."""
+        self.is_stale = False
+        self._first_free = dict.fromkeys(self._first_free, False)
+
+
+def in_real_numbers(array: Array, grid: Quant | None) -> Array:
+    if grid and array.dtype.kind in "iu":
+        array = grid.dequantize(array)
+    return array.astype(np.float32) if array.dtype == np.float16 else array
+
+
+def align(raw: Array, expected: Array, grid: Quant | None, scales: Scales, reach: float = 0.0) -> Aligned | None:
+    """`expected` is in real numbers. None when `raw` cannot be this tensor."""
+    raw = np.asarray(raw)
+    choices = list(arrangements(raw, expected.shape)) if raw.dtype.kind in "biuf" else []
+    if not choices:
+        return None
+    layout, array = choices[0]
+    if len(choices) > 1:
+        layout, array = max(choices, key=lambda one: round(_likeness_of_any_sign(one[1], expected), 2))
+    array = np.array(array, array.dtype.newbyteorder("="), order="C", copy=None)
+    if not is_real(expected) or not expected.size:
+        return Aligned(array, layout)
+    if grid and (array.dtype.kind in "iu" or _could_be_codes(array, grid)):
+        return Aligned(_decoded(array, expected, grid), layout)
+    if array.dtype.kind in "iu" and not np.array_equal(array, expected):
+        fitted = scales(array, expected, max(reach, peak(expected)))
+        return Aligned(fitted.values, layout, fitted.fitted_step, fitted.is_guess)
+    with np.errstate(over="ignore"):
+        return Aligned(array.astype(expected.dtype, copy=False), layout)
+
+
+def arrangements(raw: Array, shape: tuple[int, ...]) -> Iterator[tuple[str, Array]]:
+    """Each way to read `raw` as a tensor of `shape`, the plainest first. Axes of size 1 mean nothing."""
+    core, wanted = raw.squeeze(), tuple(size for size in shape if size != 1)
+    if raw.size == math.prod(shape):
+        if core.shape == wanted or sorted(core.shape) != sorted(wanted) or core.ndim > 5:
+            yield "", raw.reshape(shape)
+            return
+        for order in permutations(range(core.ndim)):
+            if tuple(core.shape[axis] for axis in order) == wanted:
+                yield "permuted", core.transpose(order).reshape(shape)
+        yield "", raw.reshape(shape)
+        return
+    if raw.ndim == len(shape):
+        core, wanted = raw, shape
+    extra = [have - want for have, want in zip(core.shape, wanted)]
+    if core.ndim == len(wanted) and all(0 <= more <= _MOST_PADDING for more in extra) and raw.size:
+        for starts in dict.fromkeys((tuple(0 for _ in extra), tuple(more // 2 for more in extra), tuple(extra))):
+            window = tuple(slice(start, start + size) for start, size in zip(starts, wanted))
+            yield "padded", core[window].reshape(shape)
+
+
+def _likeness(values: Array, wanted: Array) -> float:
+    """Their correlation, or 0 where there is none to speak of."""
+    with np.errstate(all="ignore"):
+        first, second = values - values.mean(dtype=np.float64), wanted - wanted.mean(dtype=np.float64)
+        likeness = float(np.vdot(first, second) / np.sqrt(np.vdot(first, first) * np.vdot(second, second)))
+    return likeness if math.isfinite(likeness) else 0.0
+
+
+def _likeness_of_any_sign(array: Array, expected: Array) -> float:
+    seen, wanted = sample(array), sample(expected)
+    kinds = "iu" if seen.dtype.kind in "iu" else seen.dtype.kind
+    return max(_likeness(seen.view(f"{kind}{seen.itemsize}"), wanted) for kind in kinds)
+
+
+def _could_be_codes(array: Array, grid: Quant) -> bool:
+    limits = np.iinfo(grid.dtype)
+    return np.array_equal(array, np.rint(array)) and limits.min <= array.min() and array.max() <= limits.max
+
+
+def _decoded(array: Array, expected: Array, grid: Quant) -> Array:
+    """The plain reading, unless another one fits closely: the other sign, or floats that are not codes at all."""
+    if array.dtype.kind == "f":
+        plain, others = array.astype(np.float32), [grid.dequantize(array)]
+    elif array.itemsize != grid.dtype.itemsize:
+        plain, others = grid.dequantize(array), []
+    else:
+        codes = array.view(grid.dtype)
+        plain, others = (
+            grid.dequantize(codes),
+            [grid.dequantize(codes ^ np.array(1 << 8 * codes.itemsize - 1).astype(codes.dtype))],
+        )
+    error = rms(plain - expected)
+    closer = [other for other in others if rms(other - expected) < min(0.25 * error, 0.5 * rms(expected))]
+    return np.asarray((closer or [plain])[0], expected.dtype)
+
+
+def _fit(codes: Array, wanted: Array, *, through_zero: bool) -> tuple[float, float, bool]:
+    """Step, zero point, and whether the codes follow the values closely. Outliers and clipped codes are left out."""
+    kept = (codes > codes.min()) & (codes < codes.max())
+    if kept.sum() < 8 or np.ptp(codes[kept]) < 4:
+        kept = np.ones(codes.shape, bool)
+    inner, slope, zero = kept, 0.0, 0.0
+    for _ in range(4):
+        x, y = wanted[kept], codes[kept]
+        x_mean, y_mean = (0.0, 0.0) if through_zero else (x.mean(), y.mean())
+        spread = float((x - x_mean) @ (x - x_mean))
+        slope = float((x - x_mean) @ (y - y_mean)) / spread if spread > 1e-60 else 0.0
+        zero = y_mean - slope * x_mean
+        misses = np.abs(codes - slope * wanted - zero)
+        kept = inner & (misses <= max(1.5, 4 * np.median(misses[inner])))
+    is_clear = slope > 0 and _likeness(codes[kept], wanted[kept]) > 0.97 and kept.sum() >= 32
+    if is_clear or (slope > 0 and _likeness(codes, wanted) > 0.9):
+        return 1 / slope, zero, bool(is_clear)
+    # Misplaced values keep their size, though they follow nothing.
+    return (rms(wanted) / rms(codes) if codes.any() else 0.0), 0.0, False

@@ -1,0 +1,88 @@
+"""The grid that a tensor's values lie on: as the model states it, or as the values themselves betray it."""
+
+import numpy as np
+
+from npufit.graph import Array, Graph, Quant
+from npufit.graph.operators import is_glue
+from npufit.graph.quantization import quant_of
+from npufit.graph.work import MOVES
+
+_SAMPLE = 4096
+_MOST_CODES = 70_000
+
+
+def is_real(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind == "f"
+
+
+def peak(values: Array) -> float:
+    """The largest finite magnitude."""
+    largest = max(float(values.max(initial=0)), -float(values.min(initial=0)))
+    return largest if np.isfinite(largest) else peak(values[np.isfinite(values)])
+
+
+def rms(values: Array) -> float:
+    flat = values.reshape(-1)
+    with np.errstate(over="ignore"):
+        energy = float(flat @ flat)
+    if not 1e-30 < energy < np.inf:
+        energy = float(np.square(flat, dtype=np.float64).sum())
+    return float(np.sqrt(energy / max(flat.size, 1)))
+
+
+def sample(values: Array, count: int = _SAMPLE) -> Array:
+    """The same scattered positions of every tensor of one size."""
+    flat = values.reshape(-1)
+    # A step of the golden ratio never falls in with a row or a channel.
+    return flat if flat.size <= count else flat[(np.arange(count) * 0.6180339887 % 1 * flat.size).astype(np.intp)]
+
+
+def stated_grid(graph: Graph, name: str) -> Quant | None:
+    """The grid of the codes that `name` holds, that it was made from, or that it is put on at once."""
+    producer, readers = graph.producers.get(name), graph.consumers(name)
+    quant = None
+    if producer and is_glue(graph, producer):
+        quant = quant_of(graph, producer)
+    elif producer and graph.op(producer).form:
+        quant = graph.op(producer).output.packed
+    elif readers and all(is_glue(graph, reader) for reader in readers) and name not in graph.output_set:
+        quant = quant_of(graph, readers[0])
+    elif producer and producer.op in MOVES and graph.type(name).dtype in ("int8", "uint8"):
+        while (earlier := graph.producers.get(producer.inputs[0])) and earlier.op in MOVES:
+            producer = earlier
+        quant = stated_grid(graph, producer.inputs[0])
+        quant = quant if quant and quant.axis is None else None
+    return quant if quant and quant.dtype.kind in "iu" and not quant.block_size and quant.step > 0 else None
+
+
+def found_step(values: Array) -> tuple[float, int]:
+    """The step of the even grid that holds all the values, or 0; and how many levels show it."""
+    levels = np.unique(sample(values))
+    if levels.size < 24 and values.size > _SAMPLE:
+        levels = np.unique(values)
+    levels = levels[np.isfinite(levels)].astype(np.float64)
+    if levels.size < 2:
+        return 0.0, levels.size
+    gaps = np.sort(np.diff(levels))
+    blur = 2.5e-7 * float(np.abs(levels).max())  # float32 holds a level no better than this
+    if gaps[-1] <= blur:
+        return 0.0, 1
+    gaps = gaps[gaps > blur]
+    # With few levels, no two need be neighbours.
+    for parts in range(1, 2 if levels.size > 64 else 33):
+        step = gaps[0] / parts
+        if levels[-1] - levels[0] > step * (_MOST_CODES if parts == 1 else 256):
+            break
+        near = gaps[gaps < 16.5 * gaps[0]]
+        step = near.sum() / np.rint(near / step).sum()
+        counts = gaps / step
+        if np.abs(counts - np.rint(counts)).max() < 0.01 + min(0.1, 4 * blur / step):
+            return float(step), levels.size
+    return 0.0, levels.size
+
+
+def fits_half(values: Array) -> bool:
+    """Whether every value is a float16."""
+    some = sample(values)
+    some = some[np.abs(some) < 65504]
+    return bool(some.any()) and np.array_equal(some.astype(np.float16), some)

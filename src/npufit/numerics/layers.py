@@ -1,0 +1,289 @@
+"""Judges each layer, or each fused run of layers, on the device's own inputs, so that no layer inherits blame."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import numpy as np
+
+from npufit.graph import Array, Graph, Node
+from npufit.graph.constants import RANDOM_OPS
+from npufit.graph.runtime import RunError
+from npufit.numerics.alignment import Aligned, Scales, align, in_real_numbers
+from npufit.numerics.diagnosis import Diagnosis, diagnose
+from npufit.numerics.grids import is_real, peak, stated_grid
+from npufit.numerics.noise import Assessment, Observation, assess, coarsest, precision_for, relative_error
+from npufit.numerics.runs import WEIGHTED, Run, arguments_of, execute, variables
+from npufit.numerics.second_opinion import second_opinion
+from npufit.numerics.trials import FINEST_FIRST, Precision, jumps
+
+# disputed: ONNX Runtime differs, but ONNX's own reference agrees with the device.
+# misfit: the device's array has a shape that this tensor cannot have.
+Status = Literal["ok", "wrong", "disputed", "unchecked", "misfit"]
+_MOST_HELD_BACK = 12
+
+
+@dataclass(frozen=True)
+class LayerVerdict:
+    """It holds the layer's arrays, so keep only those that you need."""
+
+    run: Run
+    status: Status
+    precision: Precision = "float32"
+    accumulated_error: float = math.nan  # against the plain reference, end to end
+    seen: Observation | None = None
+    assessment: Assessment | None = None
+    diagnosis: Diagnosis | None = None
+    is_confirmed: bool = False  # by the second reference
+    layout: str = ""
+    reason: str = ""  # why it is unchecked or a misfit
+
+    @property
+    def local_error(self) -> float:
+        return self.seen.error if self.seen else math.nan
+
+
+@dataclass(eq=False, slots=True)
+class _Value:
+    """A tensor on its way through the graph. One that the device did not show remembers what it was made from."""
+
+    name: str
+    local: Array | None  # from the device's tensors; None when it cannot be computed
+    plain: Array | None  # from the graph's inputs alone
+    node: Node | None = None
+    parents: tuple["_Value", ...] = ()
+    is_downstream: bool = False
+    doubt: str = ""  # why a layer that reads it cannot be blamed
+    is_fitted: bool = False
+
+
+@dataclass
+class _Habit:
+    """Infers an unknown precision. Noise shows in layers of all kinds, and a fault in few."""
+
+    level: Precision = "float32"
+    layers: int = 0
+    weighted: int = 0
+    held_back: list[tuple[LayerVerdict, LayerVerdict]] = field(default_factory=list)  # as noise, and as a fault
+
+    def settle(self, *, is_final: bool) -> None:
+        for level in reversed(FINEST_FIRST[FINEST_FIRST.index(self.level) + 1 :]):
+            votes = [
+                verdict.run.lead.type
+                for verdict, _ in self.held_back
+                if coarsest(verdict.precision, level) == verdict.precision
+            ]
+            weighted = sum(kind in WEIGHTED for kind in votes)
+            if (
+                (len(votes) >= 3 and len(set(votes)) >= 2)
+                or (weighted >= (1 if is_final else 3) and 2 * weighted >= self.weighted)
+                or len(votes) >= _MOST_HELD_BACK
+                or (is_final and votes and 3 * len(votes) >= self.layers)
+            ):
+                self.level = level
+                return
+
+
+class LayerJudge:
+    """Iterate over it for a verdict on each tensor of `tensors`, which is read one array at a time.
+
+    Verdicts come in graph order, except that a few wait until the precision is known. An input that is in `tensors`
+    counts as the device saw it. One that is in neither mapping leaves its first layers unchecked.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        feeds: Mapping[str, Array],
+        tensors: Mapping[str, Array],
+        precision: Precision | None = None,
+        scales: Scales | None = None,
+    ) -> None:
+        self._graph, self._feeds, self._tensors, self._stated = graph, feeds, tensors, precision
+        self.scales = scales or Scales()
+        self._habit = _Habit()
+        self._peaks: dict[str, float] = {}
+        self._floors: dict[str, float] = {}
+        self._steps: dict[str, float] = {}
+        self._blamed: set[Node] = set()
+
+    def __iter__(self) -> Iterator[LayerVerdict]:
+        graph = self._graph
+        nodes = [node for node in graph.nodes if not graph.is_constant(node)]
+        readers = Counter(name for node in nodes for name in set(node.reads))
+        values = {name: self._input(name) for name in graph.inputs}
+        for node in nodes:
+            parents = tuple(values[name] for name in variables(graph, dict.fromkeys(node.reads)))
+            for value in self._compute(node, parents):
+                if value.name in self._tensors:
+                    yield from self._visit(value)
+                if readers[value.name]:
+                    values[value.name] = value
+            for parent in parents:
+                readers[parent.name] -= 1
+                if not readers[parent.name]:
+                    del values[parent.name]
+                    parent.plain = None
+                    parent.local = None if parent.node else parent.local
+        self._habit.settle(is_final=True)
+        yield from self._release()
+        yield from (self._blame(strict) for _, strict in self._habit.held_back)
+
+    def _input(self, name: str) -> _Value:
+        given = self._feeds.get(name)
+        own = self._tensors.get(name)
+        self._note_range(name, given)
+        return _Value(name, given if own is None else own, given)
+
+    def _compute(self, node: Node, parents: tuple[_Value, ...]) -> list[_Value]:
+        plain = self._execute(node, {parent.name: parent.plain for parent in parents}, is_plain=True)
+        is_same = all(parent.local is parent.plain for parent in parents)
+        local = plain if is_same else self._execute(node, {parent.name: parent.local for parent in parents})
+        is_downstream = any(parent.is_downstream for parent in parents)
+        doubt = "it draws random numbers" if node.op in RANDOM_OPS else ""
+        doubt = doubt or next((parent.doubt for parent in parents if parent.doubt), "")
+        names = list(filter(None, node.outputs))
+        for name, array in zip(names, plain):
+            self._note_range(name, array)
+        return [_Value(*both, node, parents, is_downstream, doubt) for both in zip(names, local, plain)]
+
+    def _execute(self, node: Node, given: Mapping[str, Array | None], *, is_plain: bool = False) -> list[Array | None]:
+        known = {name: array for name, array in given.items() if array is not None}
+        if len(known) == len(given):
+            try:
+                return list(execute(self._graph, node, arguments_of(self._graph, node, known)))
+            except RunError:
+                # A vendor's own operator has no reference, and wrong indices from the device have no result.
+                if is_plain and not node.domain:
+                    raise
+        return [None] * len(node.outputs)
+
+    def _note_range(self, name: str, array: Array | None) -> None:
+        if array is not None and is_real(array) and array.size:
+            low, high = float(array.min()), float(array.max())
+            self._floors[name] = low
+            self._peaks[name] = max(-low, high) if math.isfinite(high - low) else peak(array)
+
+    def _visit(self, value: _Value) -> Iterator[LayerVerdict]:
+        """Judge the device's tensor, then let it stand in for the computed one."""
+        graph, name = self._graph, value.name
+        run, grid, raw = self._run_to(value), stated_grid(graph, name), np.asarray(self._tensors[name])
+        model = value.plain if value.local is None else value.local
+        shape, dtype = graph.type(name).shape, graph.type(name).dtype
+        if model is None and shape is not None and dtype is not None and (is_real(raw) or raw.dtype == dtype):
+            model = np.zeros(shape, dtype)
+        if not isinstance(model, np.ndarray) or model.dtype.kind not in "biuf":
+            yield LayerVerdict(run, "unchecked", reason="the values that it reads are not known")
+            return
+        expected = in_real_numbers(model, grid)
+        aligned = align(raw, expected, grid, self.scales, self._peaks.get(name, 0.0))
+        if shape is None and raw.size != expected.size and (value.local is None or any(map(jumps, run.ops))):
+            yield LayerVerdict(run, "unchecked", reason="its size depends on values that rounding can change")
+            if raw.ndim == model.ndim:
+                value.local, value.node, value.parents = raw.astype(model.dtype), None, ()
+            return
+        if aligned is None:
+            yield LayerVerdict(run, "misfit", reason=f"its shape is {list(raw.shape)}, not {list(expected.shape)}")
+            return
+        seen = Observation(run, expected, aligned.values, aligned.fitted_step, value.is_downstream)
+        plain = None if value.plain is None else in_real_numbers(value.plain, grid)
+        drift = (
+            math.nan if plain is None else seen.error if value.plain is model else relative_error(plain, seen.actual)
+        )
+        verdict = LayerVerdict(run, "ok", accumulated_error=drift, seen=seen, layout=aligned.layout)
+        if value.local is None:
+            verdicts = [
+                replace(verdict, status="unchecked", seen=None, reason="the values that it reads are not known")
+            ]
+        else:
+            verdicts = self._judge(verdict, seen, value.doubt)
+        self._adopt(value, model, aligned, next((one for one in verdicts if one.run is run), verdict))
+        yield from verdicts
+
+    def _adopt(self, value: _Value, model: Array, aligned: Aligned, verdict: LayerVerdict) -> None:
+        grid = stated_grid(self._graph, value.name)
+        with np.errstate(all="ignore"):
+            is_coded = grid is not None and not is_real(model)
+            value.local = (
+                grid.quantize(aligned.values) if grid and is_coded else aligned.values.astype(model.dtype, copy=False)
+            )
+        value.node, value.parents, value.is_fitted = None, (), aligned.is_guess
+        is_sound = verdict.status in ("ok", "disputed")
+        value.is_downstream |= not is_sound
+        value.doubt = ""
+        if aligned.fitted_step and not is_sound:
+            value.doubt = "the scale of its raw input could not be recovered"
+        elif not math.isfinite(verdict.local_error + (verdict.accumulated_error if value.is_downstream else 0)):
+            value.doubt = "" if np.isfinite(aligned.values).all() else "its input holds NaN or infinite values"
+        if verdict.seen and verdict.precision in ("int8", "int16") and is_real(model):
+            step, levels = verdict.seen.found_grid
+            if step and (levels >= 8 or (verdict.assessment and step == verdict.assessment.step)):
+                self._steps[value.name] = step
+
+    def _run_to(self, value: _Value) -> Run:
+        nodes, sources, pending, visited = set(), [], [value], {value}
+        while pending:
+            current = pending.pop()
+            if current.node is None:
+                sources.append(current)
+                continue
+            nodes.add(current.node)
+            pending += [parent for parent in current.parents if parent not in visited]
+            visited.update(current.parents)
+        inputs = {source.name: source.local for source in sources if source.local is not None}
+        ordered = sorted(nodes, key=self._graph.positions.__getitem__)
+        fitted = frozenset(source.name for source in sources if source.is_fitted)
+        return Run(self._graph, ordered, inputs, value.name, self._peaks, self._floors, self._steps, fitted)
+
+    def _judge(self, verdict: LayerVerdict, seen: Observation, doubt: str) -> list[LayerVerdict]:
+        habit = self._habit
+        if seen.error < 1e-7 and np.array_equal(seen.expected, seen.actual):
+            habit.layers += 1
+            habit.weighted += seen.run.lead.type in WEIGHTED
+            precision = precision_for(seen, self._stated) if self._steps or self._stated else "float32"
+            return [replace(verdict, precision=precision, assessment=Assessment(0.0))]
+        habit.layers += 1
+        habit.weighted += seen.run.lead.type in WEIGHTED
+        precision = coarsest(precision_for(seen, self._stated), habit.level)
+        strict = replace(verdict, precision=precision, assessment=assess(seen, precision))
+        if strict.assessment and not strict.assessment.is_wrong:
+            if self._stated is None and seen.evident_precision == "int8" and len(self._steps) >= 2:
+                habit.level = "int8"
+            return [strict]
+        if doubt:
+            return [replace(strict, status="unchecked", reason=doubt)]
+        if self._stated is None:
+            for level in FINEST_FIRST[FINEST_FIRST.index(precision) + 1 :]:
+                if level == "int16" or (level == "int8" and seen.evident_precision == "float16" == habit.level):
+                    continue
+                found = assess(seen, level)
+                if not found.is_wrong:
+                    habit.held_back.append((replace(verdict, precision=level, assessment=found), strict))
+                    habit.settle(is_final=False)
+                    return list(self._release())
+            # The device may yet prove coarse, and then the finer tolerance would blur the diagnosis.
+            if seen.evident_precision == "float32" and not math.isinf(seen.error) and precision != "int8":
+                strict = replace(strict, assessment=found)
+        return [self._blame(strict)]
+
+    def _release(self) -> Iterator[LayerVerdict]:
+        level, waiting = self._habit.level, self._habit.held_back
+        self._habit.held_back = [pair for pair in waiting if coarsest(pair[0].precision, level) != level]
+        return (lenient for lenient, _ in waiting if coarsest(lenient.precision, level) == level)
+
+    def _blame(self, verdict: LayerVerdict) -> LayerVerdict:
+        seen, found, run = verdict.seen, verdict.assessment, verdict.run
+        assert seen is not None and found is not None
+        if any(op.node in self._blamed for op in run.ops):
+            return replace(verdict, status="unchecked", reason="it shares nodes with an earlier culprit")
+        second = second_opinion(run)
+        is_confirmed = False
+        if second is not None and second.shape == seen.expected.shape:
+            second = in_real_numbers(second, stated_grid(run.graph, run.tensor))
+            is_confirmed = relative_error(seen.expected, second) < 0.1 * seen.error
+            if not is_confirmed and relative_error(second, seen.actual) < 0.3 * seen.error:
+                return replace(verdict, status="disputed")
+        self._blamed.update(op.node for op in run.ops)
+        return replace(verdict, status="wrong", diagnosis=diagnose(seen, found), is_confirmed=is_confirmed)

@@ -1,0 +1,46 @@
+"""ONNX's own reference implementation, asked before a device is blamed: ONNX Runtime can be the odd one out."""
+
+import warnings
+
+import numpy as np
+
+from npufit.graph import Array, Node, Op
+from npufit.graph.parameters import SOFTMAXES
+from npufit.graph.work import operations
+from npufit.numerics.runs import WEIGHTED, Arguments, Run, execute, node_model
+
+# It is written in Python, and some of its operators loop over single values.
+_MOST_WORK = 200_000_000
+_MOST_LOOPED_WORK = 100_000
+_LOOPED = frozenset({"MaxPool", "AveragePool", "LpPool", "ConvTranspose", "GridSample", "RoiAlign", "Resize", "LRN"})
+_MOST_OPS = 16
+
+
+def second_opinion(run: Run) -> Array | None:
+    """The run's result, or None when it is too large or holds nothing that the second reference can compute."""
+    from onnx.reference import ReferenceEvaluator
+
+    graph = run.graph
+    asked = {op.node for op in run.ops if _can_ask(op)} if len(run.ops) <= _MOST_OPS else set()
+    if run.lead.node not in asked:
+        return None
+
+    def step(node: Node, given: Arguments) -> list[Array]:
+        if node not in asked:
+            return execute(graph, node, given)
+        feeds = {name: value for name, value in zip(node.inputs, given) if value is not None}
+        results = ReferenceEvaluator(node_model(graph, node, feeds)).run(None, feeds)
+        return [np.asarray(result, graph.type(name).dtype) for name, result in zip(filter(None, node.outputs), results)]
+
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return run.replay(step)
+    except Exception:  # its operators raise whatever NumPy does
+        return None
+
+
+def _can_ask(op: Op) -> bool:
+    # It reads these by their newest definition, whatever the opset.
+    is_outdated = op.graph.opset < (13 if op.type in SOFTMAXES else 11 if op.type == "Resize" else 0)
+    limit = _MOST_LOOPED_WORK if op.type in _LOOPED else _MOST_WORK if op.type in WEIGHTED else _MOST_WORK // 10
+    return not op.node.domain and not op.node.captures and not is_outdated and operations(op) <= limit

@@ -1,0 +1,183 @@
+"""Replays a run as healthy devices of one precision might, each rounding in its own way.
+
+The spread of these trials is the noise that the precision explains. It follows the run's own weights and inputs, so a
+depthwise Conv whose 8-bit weights lose whole channels is allowed much, and a Resize next to nothing.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from npufit.graph import Array, Node, Op
+from npufit.graph.operators import is_glue
+from npufit.graph.work import MOVES
+from npufit.numerics.grids import is_real, peak, stated_grid
+from npufit.numerics.runs import RECURRENT, TABLES, WEIGHTED, Arguments, Run, execute
+
+Precision = Literal["float32", "float16", "int16", "int8"]
+FINEST_FIRST: tuple[Precision, ...] = ("float32", "float16", "int16", "int8")
+
+# A small change of the input can flip the result of these.
+_JUMPS = frozenset(
+    {
+        *("ArgMax", "ArgMin", "TopK", "Hardmax", "NonMaxSuppression", "NonZero", "Unique", "Floor", "Ceil", "Round"),
+        *("Sign", "Mod", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal", "ThresholdedRelu", "Shrink"),
+        *("DynamicQuantizeLinear", "QuantizeLinear", "If", "Loop"),
+    }
+)
+# Devices give these a fixed range, however small the values are.
+_UNIT_RANGE = frozenset({"Sigmoid", "Softmax", "Tanh", "HardSigmoid", "Erf"})
+
+
+@dataclass(frozen=True)
+class Rounding:
+    relative: float  # of each value
+    table: float  # the error of an approximated function, as a share of its largest result
+    codes: int = 0  # from zero to the largest value, in fixed point
+    weight_codes: int = 0
+
+
+ROUNDING: dict[Precision, Rounding] = {
+    "float32": Rounding(1e-5, 1e-4),
+    "float16": Rounding(1e-3, 4e-3),
+    # 16-bit kernels give up some bits of their weights, so that sums do not overflow.
+    "int16": Rounding(1e-3, 5e-3, 2**14, 2**11),
+    "int8": Rounding(1e-3, 1e-2, 127, 127),
+}
+
+
+def jumps(op: Op) -> bool:
+    if op.type == "Cast":
+        source, result = op.inputs[0].type.dtype, op.output.type.dtype
+        return source is not None and result is not None and source.kind == "f" and result.kind != "f"
+    if op.type == "MaxPool":
+        return len(op.outputs) > 1
+    return op.type in _JUMPS and not is_glue(op.graph, op.node)
+
+
+def likely_range(run: Run, name: str, values: Array) -> float:
+    """The magnitude that a fixed-point device has probably made room for."""
+    producer = run.graph.producers.get(name)
+    return max(peak(values), run.peaks.get(name, 0.0), 1.0 if producer and producer.op in _UNIT_RANGE else 0.0)
+
+
+class Trials:
+    def __init__(self, run: Run, precision: Precision) -> None:
+        self._run, self._rounding = run, ROUNDING[precision]
+        self._random = np.random.default_rng(0)
+        self._members = set(run.nodes)
+        self.can_jump = any(map(jumps, run.ops))
+        self._sign, self._seed = -1, 0
+
+    def __call__(self) -> Array:
+        # Nudges come in opposite pairs, so that every tie is broken both ways.
+        self._sign = -self._sign
+        self._seed += self._sign > 0
+        inputs = {name: self._entering(name, value) for name, value in self._run.inputs.items()}
+        with np.errstate(all="ignore"):
+            return replace(self._run, inputs=inputs).replay(self._step)
+
+    def _entering(self, name: str, value: Array) -> Array:
+        if not is_real(value):
+            return value
+        if name in self._run.fitted:
+            value = np.asarray(value * self._random.uniform(0.97, 1.03), value.dtype)
+        readers = [node for node in self._run.graph.consumers(name) if node in self._members]
+        if name in self._run.steps and all(node.op in WEIGHTED for node in readers):
+            return value  # a multiplier takes the codes as they are
+        return self._stored(name, value)
+
+    def _step(self, node: Node, arguments: Arguments) -> list[Array]:
+        graph = self._run.graph
+        if is_glue(graph, node):
+            return execute(graph, node, arguments)
+        op = graph.op(node)
+        if jumps(op):
+            arguments = [self._nudged(name, value) for name, value in zip(node.inputs + node.captures, arguments)]
+        results = execute(graph, node, self._with_rounded_weights(op, arguments))
+        for index, (name, value) in enumerate(zip(filter(None, node.outputs), results)):
+            if op.form and name != self._run.tensor and not is_real(value):
+                results[index] = self._flipped(value)
+            elif is_real(value):
+                if op.type in TABLES or (op.type == "Div" and not op.inputs[1].is_constant):
+                    value = self._approximated(op, name, value)
+                is_stored = name != self._run.tensor and (op.type not in MOVES or op.output.is_quantized)
+                results[index] = self._stored(name, value) if is_stored else value
+        return results
+
+    def _stored(self, name: str, value: Array) -> Array:
+        if grid := stated_grid(self._run.graph, name):
+            return np.asarray(value + self._uniform(value) * (0.6 * grid.step), value.dtype)
+        if not self._rounding.codes:
+            return np.asarray(value * (1 + self._uniform(value) * self._rounding.relative), value.dtype)
+        step = self._run.steps.get(name) or likely_range(self._run, name, value) / self._rounding.codes
+        # Some devices round and some truncate.
+        return self._on_grid(value, step, self._random.uniform(0.1, 0.9))
+
+    def _approximated(self, op: Op, name: str, value: Array) -> Array:
+        """A table is off by similar amounts for similar values, so its error does not average out."""
+        reach = peak(value) if op.type == "Softmax" else likely_range(self._run, name, value)
+        if not reach:
+            return value
+        size = self._rounding.table * reach * (3 if op.type in RECURRENT else 1.4)
+        wave = np.sin(value * (self._random.uniform(3, 30) / reach) + self._random.uniform(0, 2 * np.pi))
+        disturbed = value + size * wave
+        return np.asarray(np.abs(disturbed) if value.min() >= 0 else disturbed, value.dtype)
+
+    def _nudged(self, name: str, value: Array | None) -> Array | None:
+        if value is None or not is_real(value) or name in self._run.graph.constants:
+            return value
+        size = self._rounding.relative * np.abs(value) + 1e-30
+        if self._rounding.codes:
+            size = size + (self._run.steps.get(name) or peak(value) / self._rounding.codes)
+        nudges = np.random.default_rng([self._seed, *name.encode()]).uniform(-2, 2, value.shape)
+        return np.asarray(value + self._sign * nudges * size, value.dtype)
+
+    def _flipped(self, codes: Array) -> Array:
+        limits = np.iinfo(codes.dtype)
+        return np.asarray(np.clip(codes + np.rint(self._uniform(codes) * 0.7), limits.min, limits.max), codes.dtype)
+
+    def _with_rounded_weights(self, op: Op, arguments: Arguments) -> Arguments:
+        weights = {tensor.name for tensor in op.inputs if tensor.is_constant and not tensor.is_quantized}
+        if op.form or op.type == "Pow" or not weights:
+            return arguments
+        rounded = list(arguments)
+        for index, (name, value) in enumerate(zip(op.node.inputs, arguments)):
+            is_statistic = op.type == "BatchNormalization" and index > 2
+            if value is None or name not in weights or not is_real(value) or is_statistic:
+                continue
+            if not self._rounding.weight_codes:
+                rounded[index] = np.asarray(value * (1 + self._uniform(value) * self._rounding.relative), value.dtype)
+                continue
+            step: Array | float = peak(value) / self._rounding.weight_codes
+            if index == 1 and (gains := self._folded_gains(op, value)) is not None:
+                step = np.maximum(step, peak(value * gains) / self._rounding.weight_codes / gains)
+            rounded[index] = self._on_grid(value, step, 0.5)
+        return rounded
+
+    def _folded_gains(self, op: Op, weight: Array) -> Array | None:
+        """What each output channel of `weight` is multiplied by before a compiler rounds it."""
+        norm = op if op.type == "BatchNormalization" else op.only_consumer
+        if norm is None or not all(tensor.is_constant for tensor in norm.inputs[1:]):
+            return None
+        if norm.type == "BatchNormalization":
+            gains = (1 if norm is op else norm.inputs[1].value) / np.sqrt(norm.inputs[4].value + norm.attrs["epsilon"])
+        elif norm.type == "Mul" and op.type == "Conv":
+            gains = norm.inputs[1].value
+        else:
+            return None
+        axis = 1 if op.type == "ConvTranspose" or (op.type in ("Gemm", "MatMul") and not op.attrs.get("transB")) else 0
+        if weight.ndim <= axis or gains.size != weight.shape[axis]:
+            return None
+        return np.maximum(np.abs(gains), 1e-12).reshape((-1,) + (1,) * (weight.ndim - 1 - axis))
+
+    def _on_grid(self, value: Array, step: Array | float, offset: float) -> Array:
+        if not np.all(step):
+            return value
+        # A scale that must be a power of two is up to twice as coarse as it need be.
+        step = np.asarray(step * self._random.uniform(1, 2), np.float32)
+        return np.asarray(np.floor(value / step + np.float32(offset)) * step, value.dtype)
+
+    def _uniform(self, like: Array) -> Array:
+        return self._random.random(like.shape, np.float32) * 2 - 1
