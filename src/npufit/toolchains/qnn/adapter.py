@@ -70,7 +70,6 @@ class Qnn(Toolchain):
         reply, finished = self._child.ask(request | request_inputs, self.time_limit)
         log = _with_names(graph, _COLOURS.sub("", finished.log))
         if reply is None:
-            self.close()
             failure = replace(finished, log=_ROUTINE.sub("", log)).failure(self.time_limit)
             assert failure is not None
             return replace(failure, log=log)
@@ -92,7 +91,6 @@ class Qnn(Toolchain):
             log=log,
         )
         if reply.error is not None:
-            self.close()  # the backend's state after a failed run is anyone's guess
             return replace(outcome, status="crash", message=message)
         names = () if feeds is None else graph.outputs
         return replace(outcome, outputs={name: np.load(scratch / f"out{at}.npy") for at, name in enumerate(names)})

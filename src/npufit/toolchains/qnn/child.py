@@ -26,6 +26,7 @@ class Group(msgspec.Struct):
 
 class Reply(msgspec.Struct):
     version: str = ""
+    status: int = 0  # of a fork that died instead of answering
     error: str | None = None
     groups: list[Group] | None = None  # None when the model did not load
 
@@ -57,7 +58,10 @@ class Child:
         with suppress(OSError):  # a dead worker shows itself by not answering
             self._process.stdin.write(msgspec.json.encode(request | {"time_limit": time_limit}) + b"\n")
             self._process.stdin.flush()
-        return self._wait(time_limit)
+        answer = self._wait(time_limit)
+        if not hasattr(os, "fork"):  # the worker then serves a single request
+            self.close()
+        return answer
 
     def _wait(self, time_limit: float) -> tuple[Reply | None, Finished]:
         replies, lines = self._process.stdout, list[bytes]()
@@ -75,7 +79,8 @@ class Child:
             return None, Finished(None, self._read_log())
         if not lines[0].endswith(b"\n"):
             return None, Finished(self._process.wait() or 1, self._read_log())
-        return msgspec.json.decode(lines[0], type=Reply), Finished(0, self._read_log())
+        reply = msgspec.json.decode(lines[0], type=Reply)
+        return None if reply.status else reply, Finished(reply.status, self._read_log())
 
     def _read_log(self) -> str:
         self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - MAX_LOG_BYTES))

@@ -2,15 +2,19 @@
 
 It reads one JSON request a line from standard input and answers with one JSON line. Arrays travel as numbered .npy
 files in the request's folder. Whatever the libraries print goes to standard error.
+
+Each request is served by a fork. The emulator keeps memory between sessions, and after one faulty model it gets sound
+ones wrong, so no two models may share a process.
 """
 
+import ctypes
 import json
 import math
 import os
 import signal
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import numpy as np
 
@@ -29,6 +33,8 @@ class Provider:
         self._devices = [one for one in onnxruntime.get_ep_devices() if one.ep_name == onnxruntime_qnn.EP_NAME]
         if not self._devices:
             raise RuntimeError("the provider offers no device on this machine")
+        # Loaded once here, so that no fork has to.
+        self._backend = ctypes.CDLL(onnxruntime_qnn.get_qnn_htp_path()) if hasattr(os, "fork") else None
         self.version = f"{onnxruntime_qnn.__version__} (ONNX Runtime {onnxruntime.__version__})"
 
     def answer(self, request: dict[str, Any]) -> dict[str, Any]:
@@ -37,6 +43,7 @@ class Provider:
             session = self._compile(folder, request["level"], request["options"])
         except Exception as error:  # ONNX Runtime's exceptions share no base class
             return {"error": str(error)}
+        self._session = session  # never torn down, which takes time and can itself crash
         groups = [
             {"on_npu": group.ep_name == self._plugin.EP_NAME, "nodes": [(n.name, n.op_type) for n in group.get_nodes()]}
             for group in session.get_provider_graph_assignment_info()
@@ -61,10 +68,11 @@ class Provider:
         return self._runtime.InferenceSession(str(folder / "model.onnx"), options, enable_fallback=0)
 
 
-def _die_after(seconds: float) -> None:
-    """The parent ends a hung worker. Should the parent be killed first, this alarm does; 0 calls it off."""
-    if hasattr(signal, "alarm"):
-        signal.alarm(math.ceil(min(seconds, 2**30)))
+def _serve(provider: Provider, request: dict[str, Any], replies: TextIO) -> None:
+    if hasattr(signal, "alarm"):  # the parent ends a hung worker; should the parent be killed first, this does
+        signal.alarm(math.ceil(min(request["time_limit"] + _GRACE_SECONDS, 2**30)))
+    replies.write(json.dumps(provider.answer(request)) + "\n")
+    os._exit(0)
 
 
 def main() -> None:
@@ -77,11 +85,10 @@ def main() -> None:
         return
     replies.write(json.dumps({"version": provider.version}) + "\n")
     for line in sys.stdin:
-        request = json.loads(line)
-        _die_after(request["time_limit"] + _GRACE_SECONDS)
-        reply = provider.answer(request)
-        _die_after(0)
-        replies.write(json.dumps(reply) + "\n")
+        if not hasattr(os, "fork") or os.fork() == 0:
+            _serve(provider, json.loads(line), replies)
+        if status := os.waitstatus_to_exitcode(os.wait()[1]):
+            replies.write(json.dumps({"status": status}) + "\n")
 
 
 if __name__ == "__main__":
