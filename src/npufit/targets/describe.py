@@ -2,6 +2,15 @@
 
 from npufit.targets.schema import Conditions, Limit, Rule, Scalar, Span, Test
 
+_PLACEMENTS = {
+    "npu": "runs on the NPU",
+    "gpu": "runs on the GPU",
+    "hybrid": "runs on the NPU with the CPU's help",
+    "cpu": "runs on the CPU",
+    "folded": "is folded away",
+    "unknown": "placement unknown",
+}
+
 
 def show_value(value: object) -> str:
     if isinstance(value, tuple):
@@ -37,6 +46,8 @@ def show_conditions(conditions: Conditions) -> str:
 def show_limit(rule: Rule) -> str:
     """What a rule objects to, and what it lets pass."""
     parts = [f"applies when {show_conditions(rule.when)}"] if rule.when else []
+    if rule.otherwise:
+        parts.append("applies only where no other rule places the operator")
     if rule.unless:
         parts.append("allowed: " + "; or ".join(map(show_conditions, rule.unless)))
     return "; ".join(parts)
@@ -56,6 +67,33 @@ def show_subject(rule: Rule) -> str:
         return " > ".join("|".join(step.ops) for step in rule.pattern)
     general = {"op": "any operator", "constant": "computed constants", "model": "the model", "partition": "partitions"}
     return ", ".join(rule.ops) or general[rule.scope]
+
+
+def show_pattern(rule: Rule) -> list[str]:
+    """One line for each step of a pattern."""
+    return [
+        f"{step.name} = {'|'.join(step.ops)}({', '.join(step.inputs)})"
+        + (f" where {show_conditions(step.when)}" if step.when else "")
+        for step in rule.pattern
+    ]
+
+
+def show_outcome(rule: Rule) -> str:
+    if rule.kind and rule.evidence == "inferred":
+        return f"suspected {rule.kind}"
+    placement = rule.placement and _PLACEMENTS[rule.placement]
+    return "; ".join(filter(None, [rule.kind, placement])) or "no finding"
+
+
+def show_reach(rule: Rule) -> str:
+    """The chips, releases, firmware and precisions that a rule holds for."""
+    parts = [
+        ", ".join(rule.devices),
+        rule.sdk and f"SDK {show_span(rule.sdk)}",
+        rule.firmware and f"firmware {show_span(rule.firmware)}",
+        " or ".join(rule.precisions),
+    ]
+    return "; ".join(part for part in parts if part) or "every chip and release"
 
 
 def _one_of(values: Scalar | list[Scalar]) -> str:
