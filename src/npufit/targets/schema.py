@@ -159,6 +159,18 @@ class Scheme(Data, frozen=True):
     devices: list[str] = []
 
 
+class CutOption(Data, frozen=True):
+    """An option of the vendor's tools that leaves a model's tail to the CPU."""
+
+    purpose: str
+    template: str  # {names} stands for the comma-separated list, quoted
+    lists: Literal["tail_nodes", "head_outputs"]
+    quoting: Literal["shell", "python"]
+    cannot_hold: str = ","  # characters that the tool splits or strips
+    caveat: str = ""
+    sdk: Span | None = None
+
+
 class Family(Data, frozen=True):
     title: str  # of the vendor's toolchain
     toolchain: str  # the adapter behind --run
@@ -168,6 +180,8 @@ class Family(Data, frozen=True):
     release: list[Release] = []  # oldest first
     partitioning: list[Partitioning] = []
     scheme: list[Scheme] = []
+    cut_option: list[CutOption] = []
+    boundary_codes: list[str] | None = None  # the code types that may cross a cut; None for all
 
 
 class RuleFile(Data, frozen=True):

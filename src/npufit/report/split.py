@@ -1,0 +1,54 @@
+"""The result of `split` as text."""
+
+from collections.abc import Sequence
+
+from npufit.check.cut_options import VendorOption
+from npufit.report.check import grouped_findings, print_group, print_notes, right_answer, target_label, whole_answer
+from npufit.report.terminal import count, percent, say, size, some, table
+from npufit.split.result import BoundaryTensor, SplitResult
+
+
+def print_split(result: SplitResult, *, verbose: bool = False) -> None:
+    for label, part in (("Head: ", result.head), ("Tail: ", result.tail)):
+        say(
+            f"{part.path}, {count(part.operators, 'operator')}, {percent(part.compute_share)} of the compute",
+            label=label,
+        )
+    if result.equivalent:
+        say(
+            f"Equivalent: together they equal the original on ONNX Runtime ({count(result.samples, 'sample')}).", "good"
+        )
+    else:
+        say("Not checked against the original; see the note below.", "warn")
+    say()
+    table(("type", "shape", "size", "output of the head"), map(_row, result.boundary))
+    if result.obstacles:
+        causes = [f"{one.node} ({one.op}: {one.reason})" for one in result.obstacles]
+        say()
+        say(some(causes, len(causes) if verbose else 4), label="The head ends before: ")
+    if check := result.head_check:
+        say()
+        say(f"The head, predicted for {target_label(check)}", "faint")
+        say(*whole_answer(check))
+        say(*right_answer(check))
+        for group in grouped_findings(check):
+            if verbose or group.findings[0].fails:
+                say()
+                print_group(group, verbose=verbose)
+    print_options(result.options)
+    print_notes([*result.notes, *(check.notes if check else ())])
+
+
+def print_options(options: Sequence[VendorOption]) -> None:
+    for option in options:
+        say()
+        say(f"{option.purpose}:")
+        if option.text:
+            say(option.text, indent=2, wrap=False)
+        if option.caveat:
+            say(option.caveat, "faint" if option.text else "warn", 2)
+
+
+def _row(tensor: BoundaryTensor) -> tuple[str, ...]:
+    shape = "?" if tensor.shape is None else "x".join("?" if dim is None else str(dim) for dim in tensor.shape)
+    return tensor.dtype, shape or "scalar", size(tensor.bytes), tensor.name

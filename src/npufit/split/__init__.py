@@ -1,0 +1,1 @@
+"""Cuts a model into an NPU head and a CPU tail."""

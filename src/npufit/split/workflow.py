@@ -1,0 +1,135 @@
+"""Chooses the boundary, makes the two models, and proves that together they equal the original."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from npufit.check.boundary import Boundary, best_boundary
+from npufit.check.cut_options import cut_options
+from npufit.check.judge import Judge
+from npufit.check.summary import check
+from npufit.errors import InputError, first_line
+from npufit.graph import Graph, Node, Weight, cut
+from npufit.graph.runtime import RunError
+from npufit.numerics.agreement import difference
+from npufit.numerics.reference import Feeds, Reference, is_random
+from npufit.numerics.samples import random_inputs
+from npufit.split.named import boundary_at
+from npufit.split.result import BoundaryTensor, Obstacle, Part, SplitResult
+from npufit.targets.target import Target
+
+_SMALL_HEAD = 0.9
+_MAX_SAMPLES = 8
+
+
+@dataclass(frozen=True)
+class Split:
+    head: Graph
+    tail: Graph  # gives all of the model's outputs, in their order
+    result: SplitResult
+
+
+def split(graph: Graph, target: Target | None = None, at: Sequence[str] = (), samples: Sequence[Feeds] = ()) -> Split:
+    judge = Judge(target, graph) if target else None
+    if at:
+        marked, boundary = boundary_at(graph, at, target.family.boundary_codes if target else None)
+    else:
+        marked, boundary = graph, _chosen_boundary(graph, judge)
+    if not boundary.tail:
+        raise InputError(
+            "The head would be the whole model, so there is nothing to cut. Name an earlier tensor with --at."
+        )
+    for name in boundary.tensors:
+        if not marked.type(name).element and not marked.type(name).container:
+            raise InputError(f"The type of {name!r} is not known, so it cannot cross the cut. Name others with --at.")
+    head, tail = _part(marked, boundary.head, boundary.tensors), _part(marked, boundary.tail, graph.outputs)
+    notes = _notes(graph, boundary, bool(at))
+    try:
+        compared = _compare(graph, head, tail, samples)
+    except (RunError, _NotComparableError) as error:
+        compared = 0
+        notes.append(f"The two could not be compared with the original: {first_line(error, 200)}.")
+    result = SplitResult(
+        head=_summary(head, boundary.share),
+        tail=_summary(tail, 1 - boundary.share),
+        boundary=[_described(marked, name) for name in boundary.tensors],
+        obstacles=[Obstacle(node.name, node.op, reason) for node, reason in boundary.obstacles.items()],
+        equivalent=True if compared else None,
+        samples=compared,
+        head_check=check(head, judge.target) if judge else None,
+        options=cut_options(graph, _as_in(graph, boundary), target) if target else [],
+        notes=notes,
+    )
+    return Split(head, tail, result)
+
+
+class _NotComparableError(Exception):
+    pass
+
+
+def _chosen_boundary(graph: Graph, judge: Judge | None) -> Boundary:
+    boundary = best_boundary(graph, judge)
+    if boundary is None:
+        raise InputError(
+            "No head is predicted to run whole, since the model's first operators do not. "
+            "Run `npufit fix` first, or name the cut with --at."
+        )
+    if not boundary.tail:
+        cause = "Every operator is predicted to fit" if judge else "No operator depends on the data"
+        remedy = "Name a cut with --at" if judge else "Add -t TARGET, or name a cut with --at"
+        raise InputError(f"{cause}, so there is nothing to cut off. {remedy}.")
+    return boundary
+
+
+def _part(graph: Graph, nodes: list[Node], outputs: Sequence[str]) -> Graph:
+    """With the user's metadata, and the model's own inputs first and in their order."""
+    part = cut(graph, nodes, outputs)
+    constant = {name: Weight(graph.value(name)) for name in outputs if name in graph.constants}
+    read = {*part.inputs, *(name for name in outputs if name not in part.producers and name not in constant)}
+    return part.copy(
+        inputs={name: graph.type(name) for name in (*graph.inputs, *graph.producers) if name in read},
+        weights=part.weights | {name: weight for name, weight in constant.items() if name not in part.producers},
+        source=replace(graph.source, stored_shapes=None, listed_weights=(), pinned_inputs=(), dynamic_inputs=()),
+    )
+
+
+def _as_in(graph: Graph, boundary: Boundary) -> Boundary:
+    """The vendor's options are applied to the user's file, which lacks the Q and DQ nodes that a named cut adds."""
+    return replace(boundary, head=[node for node in boundary.head if graph.node(node.name)])
+
+
+def _compare(graph: Graph, head: Graph, tail: Graph, samples: Sequence[Feeds]) -> int:
+    """The number of samples that agree. The boundary is compared too, since a tail such as NMS may hide it."""
+    if is_random(graph):
+        raise _NotComparableError("the model draws random numbers")
+    try:
+        samples = samples[:_MAX_SAMPLES] or [random_inputs(graph, seed) for seed in range(2)]
+    except InputError as error:
+        raise _NotComparableError(error) from error
+    same_meaning = [name for name in head.outputs if head.producers[name] is graph.producers.get(name)]
+    run_whole, run_head, run_tail = Reference(graph, [*graph.outputs, *same_meaning]), Reference(head), Reference(tail)
+    for feeds in samples:
+        crossing = run_head(feeds)
+        actual = crossing | run_tail(feeds | crossing)
+        for name, expected in run_whole(feeds).items():
+            found = difference(expected, actual[name])
+            if found.largest > found.rounding:
+                raise InputError(f"This cut would change {name!r}, so nothing was written. Name another with --at.")
+    return len(samples)
+
+
+def _summary(part: Graph, share: float) -> Part:
+    return Part(sum(1 for _ in part.ops()), share, list(part.inputs), list(part.outputs))
+
+
+def _described(graph: Graph, name: str) -> BoundaryTensor:
+    known = graph.type(name)
+    size = None if known.size is None or known.dtype is None else known.size * known.dtype.itemsize
+    return BoundaryTensor(name, str(known.dtype or "sequence"), None if known.dims is None else list(known.dims), size)
+
+
+def _notes(graph: Graph, boundary: Boundary, is_named: bool) -> list[str]:
+    notes = list(graph.source.notes)
+    if not is_named and boundary.share < _SMALL_HEAD:
+        notes.append("Much of the compute is in the tail. `npufit fix` may cure what ends the head; split its result.")
+    pinned = [name for name in graph.source.dynamic_inputs if graph.inputs[name].shape is not None]
+    return notes + [f"The symbolic batch of input {name!r} is 1 in both models." for name in pinned]
