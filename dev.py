@@ -27,7 +27,7 @@ def install(extras: str) -> None:
 def demo() -> None:
     install("")
     target = ("-t", "tda4vh", "--sdk", "9.2")
-    run("npufit", "example", "tda4vh_gate", "--force")
+    run("npufit", "example", "tda4vh_gate")
     run("npufit", "check", "tda4vh_gate.onnx", *target, expect=1)
     run("npufit", "fix", "tda4vh_gate.onnx", *target, "-o", "tda4vh_gate_fixed.onnx")
 

@@ -1,0 +1,1 @@
+"""Searches for an equivalent model that fits the target."""

@@ -138,6 +138,12 @@ class Op:
         if is_custom:
             self.type = f"{node.domain}.{node.op}"
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Op) and other.node is self.node
+
+    def __hash__(self) -> int:
+        return id(self.node)
+
     def __repr__(self) -> str:
         return f"Op({self.type} {self.name!r})"
 

@@ -102,7 +102,7 @@ def print_notes(notes: list[str]) -> None:
         say(note, "faint", label="Note: ")
 
 
-def print_group(group: Group, *, verbose: bool = False) -> None:
+def print_group(group: Group, *, verbose: bool = False, rewrites_tried: bool = False) -> None:
     first = group.findings[0]
     title = f"suspected {first.kind}" if first.evidence == "inferred" else first.kind.upper()
     say(f"{title}  {first.rule}", "bad" if first.fails else "warn")
@@ -119,7 +119,7 @@ def print_group(group: Group, *, verbose: bool = False) -> None:
         say(first.limit if is_short else shortened, indent=2, label="limit:    ")
     say(f"{first.evidence}; {first.source}", indent=2, label="evidence: ")
     upgrades = Counter(one.upgrade for one in group.findings if one.upgrade)
-    ways = [f"npufit fix can try {', '.join(first.rewrites)}."] if first.rewrites else []
+    ways = [f"npufit fix can try {', '.join(first.rewrites)}."] if first.rewrites and not rewrites_tried else []
     for upgrade, cured in upgrades.most_common(2):
         ways.append(
             f"Predicted to go away with {upgrade}" + ("." if cured == len(group.findings) else f" ({cured} of them).")

@@ -74,7 +74,7 @@ class Builder:
                 inputs += [""] * (positions[key] + 1 - len(inputs))
                 inputs[positions[key]] = self._parameter(key, value, dtype)
             elif key in schema.attributes:
-                attributes[key] = _as_attribute(value, int(schema.attributes[key].type))
+                attributes[key] = _as_attribute(value, schema.attributes[key].type)
             else:
                 raise Declined(f"{op_type} has no {key} at opset {self.opset}")
         while inputs and not inputs[-1]:
@@ -171,10 +171,7 @@ class Builder:
         return self.constant(operand, None if is_index else dtype).name
 
     def _parameter(self, key: str, value: Any, dtype: np.dtype[Any]) -> str:
-        if isinstance(value, Tensor):
-            return self.leaf(value)
-        wanted = dtype if key in _TYPED_LIKE_DATA else np.float32 if key in _FLOAT_PARAMETERS else np.int64
-        return self.constant([value] if key == "k" else value, wanted).name
+        return self.leaf(value if isinstance(value, Tensor) else self.constant(parameter_array(key, value, dtype)))
 
     def _add(self, node: Node) -> list[Tensor]:
         try:
@@ -195,7 +192,14 @@ class Builder:
         return results
 
 
-def _as_attribute(value: Any, kind: int) -> Any:
+def parameter_array(key: str, value: Any, data_type: np.dtype[Any]) -> Array:
+    """A setting as the tensor that later opsets take it as."""
+    wanted = data_type if key in _TYPED_LIKE_DATA else np.float32 if key in _FLOAT_PARAMETERS else np.int64
+    return np.asarray([value] if key == "k" else value, wanted)
+
+
+def _as_attribute(value: Any, kind: Any) -> Any:
+    kind = int(kind)
     if kind in (AttributeProto.INTS, AttributeProto.FLOATS):
         return [int(item) if kind == AttributeProto.INTS else float(item) for item in value]
     return int(value) if kind == AttributeProto.INT else float(value) if kind == AttributeProto.FLOAT else value

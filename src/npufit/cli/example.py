@@ -1,0 +1,39 @@
+import shlex
+from pathlib import Path
+
+import click
+
+from npufit.cli.options import FILE
+from npufit.errors import InputError
+from npufit.report.terminal import say, table
+
+
+@click.command("example")
+@click.argument("name", required=False)
+@click.option("-o", "--output", type=FILE, metavar="OUT.onnx", help="Where to write it. Default: NAME.onnx.")
+def command(name: str | None, output: Path | None) -> None:
+    """Write a small model of a real forum case. Without NAME, list them.
+
+    \b
+    Example:
+      npufit example n6_neg
+    """
+    from npufit.examples import build, examples, find
+    from npufit.files import atomic_write, check_destination
+
+    if name is None:
+        rows = ((key, f"{one.target} {one.sdk}", one.story) for key, one in examples().items())
+        table(("name", "target", "what happens"), rows, indent=0)
+        return
+    name, example = find(name)
+    path, content = output or Path(f"{name}.onnx"), build(example).SerializeToString()
+    check_destination(path)
+    if output is None and path.exists() and path.read_bytes() != content:
+        raise InputError(f"{path} exists and is another model. Choose a path with -o.")
+    with atomic_write(path) as stream:
+        stream.write(content)
+    say(example.story)
+    say(f"Wrote {path}. Try:", wrap=False)
+    arguments = f"{shlex.quote(str(path))} -t {example.target} --sdk {example.sdk}"
+    say(f"npufit check {arguments}", indent=2, wrap=False)
+    say(f"npufit fix {arguments} -o fixed.onnx", indent=2, wrap=False)

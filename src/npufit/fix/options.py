@@ -1,0 +1,47 @@
+"""What the user lets `fix` do."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from npufit.errors import InputError
+from npufit.graph import Graph
+from npufit.rewrites.registry import all_rewrites
+
+
+@dataclass(frozen=True)
+class FixOptions:
+    use: Sequence[str] = ()  # "ID" prefers a rewrite wherever one is needed; "ID@NODE" applies it to that node
+    forbid: Sequence[str] = ()
+    keep: Sequence[str] = ()  # nodes that stay as they are
+    max_added_compute: float | None = None  # in percent of the model's
+    approximate: bool = False
+    suspicions: bool = False  # also rewrite around defects that are only inferred
+
+    @property
+    def preferred(self) -> list[str]:
+        return [entry for entry in self.use if "@" not in entry]
+
+    @property
+    def forced(self) -> dict[str, str]:
+        """Node name to rewrite."""
+        return {node: name for name, _, node in (entry.partition("@") for entry in self.use) if node}
+
+    def validate(self, graph: Graph) -> None:
+        used = [entry.partition("@")[0] for entry in self.use]
+        for name in (*used, *self.forbid):
+            if name not in all_rewrites():
+                raise InputError(
+                    f"There is no rewrite {name!r}. {_hint(name, all_rewrites())}docs/rewrites.md lists them."
+                )
+        for name in (*self.keep, *self.forced):
+            if graph.node(name) is None:
+                hint = _hint(name, [node.name for node in graph.nodes])
+                raise InputError(f"The model has no node {name!r}. {hint}`npufit check --verbose` lists them.")
+        if both := {*used} & {*self.forbid} or {*self.keep} & {*self.forced}:
+            raise InputError(f"{min(both)!r} is both asked for with --use and ruled out. Drop one of the two.")
+
+
+def _hint(name: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name, known, 1)
+    return f"Did you mean {close[0]!r}? " if close else ""

@@ -1,0 +1,159 @@
+"""Chooses which cures to keep. Each is good by itself, but partitions depend on all of them together."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from npufit.check.judge import Judge
+from npufit.check.prediction import Prediction, predict
+from npufit.fix.ledger import Ledger
+from npufit.fix.options import FixOptions
+from npufit.fix.ordering import cpu_nodes_together
+from npufit.fix.search import Chain, Cure, Lessons, Search
+from npufit.graph import Graph, Op
+from npufit.graph.work import operations
+from npufit.rewrites.wiring import Style
+
+MAX_ROUNDS = 6
+MAX_NODES_FOR_A_CHEAP_TAIL = 48
+_CHEAP_SHARE = 0.05
+_WORTH_A_PARTITION = 0.1
+# Unless the user sets a cap, curing fallbacks may add this many times the model's compute, or this much.
+_DEFAULT_GROWTH, _DEFAULT_ALLOWANCE = 4, 10**9
+_ADDS_A_PARTITION = "curing it would add a partition, since the operators around it stay on the CPU"
+
+
+@dataclass
+class Plan:
+    graph: Graph
+    prediction: Prediction
+    cures: list[Cure] = field(default_factory=list)
+    reasons: dict[str, dict[str, str]] = field(default_factory=dict)  # by node name, then by rewrite
+    is_reordered: bool = False
+
+    @cached_property
+    def faults(self) -> int:
+        verdicts = self.prediction.verdicts.values()
+        return sum(any(rule.fails and rule.kind != "fallback" for rule in verdict.rules) for verdict in verdicts)
+
+    @property
+    def partitions(self) -> int:
+        return max(1, len(self.prediction.groups))
+
+    @cached_property
+    def on_cpu(self) -> list[Op]:
+        return [self.graph.op(node) for node, verdict in self.prediction.verdicts.items() if verdict.placement == "cpu"]
+
+    def is_worse_than(self, other: Plan) -> bool:
+        if self.faults != other.faults:
+            return self.faults > other.faults
+        return self.partitions > other.partitions or (
+            self.partitions == other.partitions and len(self.on_cpu) > len(other.on_cpu)
+        )
+
+
+class Planner:
+    def __init__(self, graph: Graph, judge: Judge, options: FixOptions, style: Style) -> None:
+        self.graph, self.judge, self.options, self.style = graph, judge, options, style
+        self.baseline = Plan(graph, predict(graph, judge))
+        self.work = sum(map(operations, graph.ops()))
+        self._lessons = Lessons()
+
+    def plan(self, left_alone: Mapping[str, str]) -> Plan:
+        """`left_alone` names operators that must not be touched, each with the reason."""
+        plan = self._attempt(left_alone)
+        if plan.on_cpu and (stranded := self._stranded(plan)):
+            left_alone = {**dict.fromkeys(stranded, _ADDS_A_PARTITION), **left_alone}
+            plan = self._attempt(left_alone)
+        for narrower in (self._partly_cured, self._optional):
+            if plan.partitions > self.baseline.partitions and (dropped := narrower(plan)):
+                retried = self._attempt(held := {**dict.fromkeys(dropped, _ADDS_A_PARTITION), **left_alone})
+                if retried.faults <= plan.faults and retried.partitions < plan.partitions:
+                    plan, left_alone = retried, held
+        if plan.is_worse_than(self.baseline) and not self.options.forced:
+            reasons = {cure.node.name: {"": "the model as a whole would get worse"} for cure in plan.cures}
+            return self._ordered(Plan(self.graph, self.baseline.prediction, reasons=plan.reasons | reasons))
+        return plan
+
+    def _attempt(self, left_alone: Mapping[str, str]) -> Plan:
+        graph = self.graph.copy()
+        search = Search(Ledger(graph, self.judge), self.options, self.style, self._lessons)
+        cures: list[Cure] = []
+        added_work = 0
+
+        def veto(op: Op, chain: Chain) -> str | None:
+            return self._objection(op, chain, added_work)
+
+        forced = self.options.forced
+        for _ in range(MAX_ROUNDS):
+            done = len(cures)
+            for name in [op.name for op in graph.ops()]:
+                node = graph.node(name)
+                if node is None or node.origin in left_alone or name in self.options.keep:
+                    continue
+                if (name in forced or search.is_troubled(node)) and (
+                    cure := search.cure(graph.op(node), veto, forced.pop(name, None))
+                ):
+                    cures.append(cure)
+                    added_work += cure.chain.change.work
+            if len(cures) == done:
+                break
+        reasons = {node.name: why for node, why in search.reasons.items()}
+        reasons |= {name: {"": why} for name, why in left_alone.items()}
+        reasons |= {name: {"": "--keep holds it"} for name in self.options.keep}
+        prediction = predict(graph, self.judge) if cures else self.baseline.prediction
+        return self._ordered(Plan(graph, prediction, cures, reasons))
+
+    def _objection(self, op: Op, chain: Chain, added_work: int) -> str | None:
+        change, cap = chain.change, self.options.max_added_compute
+        is_optional = change.faults >= 0 and op.name not in self.options.forced
+        allowance = max(_DEFAULT_GROWTH * self.work, _DEFAULT_ALLOWANCE) if cap is None else self.work * cap / 100
+        if (is_optional or cap is not None) and change.work > 0 and added_work + change.work > allowance:
+            return f"it adds {change.work / max(self.work, 1):.0%} to the compute; --max-added-compute sets the cap"
+        is_huge = change.operators > MAX_NODES_FOR_A_CHEAP_TAIL and operations(op) < _CHEAP_SHARE * self.work
+        if is_optional and is_huge and not op.consumers:
+            return f"it takes {change.operators:,} more nodes to spare the CPU one cheap last step"
+        return None
+
+    def _ordered(self, plan: Plan) -> Plan:
+        if plan.partitions == 1 or self.judge.target.partitioning.method != "consecutive":
+            return plan
+        verdicts = plan.prediction.verdicts
+        refused = {op.node for op in plan.on_cpu if all(rule.scope != "partition" for rule in verdicts[op.node].rules)}
+        graph = plan.graph.copy(nodes=cpu_nodes_together(plan.graph, refused))
+        ordered = Plan(graph, predict(graph, self.judge), plan.cures, plan.reasons, is_reordered=True)
+        return ordered if plan.is_worse_than(ordered) else plan
+
+    def _optional(self, plan: Plan) -> set[str]:
+        """The operators that were rewritten for placement alone."""
+        needed = {cure.node.origin for cure in plan.cures if cure.chain.change.faults < 0} | {*self.options.forced}
+        return {cure.node.origin for cure in plan.cures} - needed
+
+    def _stranded(self, plan: Plan) -> set[str]:
+        """Cures that only make a small partition of their own between operators on the CPU."""
+        optional = self._optional(plan) & {op.name for op in self.baseline.on_cpu}
+        was_on_cpu = {op.node.origin for op in self.baseline.on_cpu}
+        groups = sorted(
+            plan.prediction.groups, key=lambda group: -sum(operations(plan.graph.op(node)) for node in group)
+        )
+        stranded: set[str] = set()
+        for group in groups[1:]:
+            work = sum(operations(plan.graph.op(node)) for node in group)
+            is_affordable = work >= _WORTH_A_PARTITION * self.work and plan.partitions <= self.baseline.partitions
+            if not is_affordable and was_on_cpu.issuperset(node.origin for node in group):
+                stranded.update(node.origin for node in group)
+        return stranded & optional
+
+    def _partly_cured(self, plan: Plan) -> set[str]:
+        """Cures within a connected run of CPU operators of which some stay on the CPU."""
+        was_on_cpu = set(self.baseline.on_cpu)
+        stuck = {op.node.origin for op in plan.on_cpu}
+        reached = [op for op in self.baseline.on_cpu if op.node.origin in stuck]
+        seen = set(reached)
+        for op in reached:
+            fresh = [one for one in (*op.producers, *op.consumers) if one in was_on_cpu and one not in seen]
+            seen.update(fresh)
+            reached += fresh
+        return {op.node.origin for op in seen} & self._optional(plan)

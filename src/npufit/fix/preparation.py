@@ -1,0 +1,32 @@
+"""The clean-ups that come before the search, chosen for the target."""
+
+from npufit.check.judge import Judge
+from npufit.fix.options import FixOptions
+from npufit.graph import Graph
+from npufit.rewrites.cleanup import convert_opset, drop_no_ops, make_static, with_ir_version
+from npufit.rewrites.registry import Declined
+
+OLDEST_USEFUL_OPSET = 11  # the first whose Resize, Pad and Slice can say what the rewrites need
+
+
+def prepare(graph: Graph, judge: Judge, options: FixOptions) -> tuple[Graph, list[str]]:
+    """The cleaned graph, and what was done in words."""
+    graph, done = make_static(graph)
+    release, opset = judge.target.release, graph.opset
+    verdicts = map(judge, graph.ops())
+    if options.use or any(verdict.findings or verdict.placement == "unknown" for verdict in verdicts):
+        graph, dropped = drop_no_ops(graph, options.keep)
+        done += dropped
+        opset = max(opset, OLDEST_USEFUL_OPSET)
+    opset = min(opset, release.newest_opset or opset) if release else opset
+    if opset != graph.opset:
+        try:
+            converted = convert_opset(graph, opset)
+            done.append(f"moved from opset {graph.opset} to {opset}")
+            graph = converted
+        except Declined as reason:
+            done.append(f"stayed at opset {graph.opset}, not {opset}: {reason}")
+    if release and release.newest_ir and (older := with_ir_version(graph, release.newest_ir)) is not graph:
+        done.append(f"moved from IR version {graph.source.header.ir_version} to {older.source.header.ir_version}")
+        graph = older
+    return graph, done

@@ -1,0 +1,79 @@
+"""The result of `fix` as text: before and after, what changed at what cost, and why anything was left."""
+
+from collections import defaultdict
+
+from npufit.fix.result import AppliedRewrite, FixResult, LeftOver
+from npufit.report.check import grouped_findings, print_group, print_notes, right_answer, target_label, whole_answer
+from npufit.report.terminal import count, percent, say, some
+
+_MAX_REASONS = 4
+
+
+def print_fix(result: FixResult, written: str, *, verbose: bool = False) -> None:
+    say(f"Predicted for {target_label(result.after)}", "faint")
+    for label, checked in (("Before: ", result.before), ("After:  ", result.after)):
+        (whole, whole_tone), (right, right_tone) = whole_answer(checked), right_answer(checked)
+        is_after = checked is result.after
+        say(whole, whole_tone if is_after else "plain", label=label)
+        say(right, right_tone if is_after else "plain", len(label))
+    say()
+    _print_changes(result, verbose)
+    is_sure = result.equivalence.status in ("identical", "rounding")
+    say(result.equivalence.detail, "plain" if is_sure else "warn", label="Equivalent: " if is_sure else "Checked: ")
+    left = {entry.node: entry for entry in result.left}
+    for group in grouped_findings(result.after):
+        if verbose or group.findings[0].kind != "slow":
+            say()
+            print_group(group, verbose=verbose, rewrites_tried=True)
+            _print_reasons([left[node.name] for node in group.nodes if node.name in left], verbose)
+    if result.advice:
+        say()
+    for line in result.advice:
+        say(line, wrap=not line.startswith(" "))
+    print_notes(result.after.notes)
+    say()
+    say(f"Wrote {written}", "strong", wrap=False)
+
+
+def _print_changes(result: FixResult, verbose: bool) -> None:
+    alike: dict[tuple[str, ...], list[AppliedRewrite]] = defaultdict(list)
+    for applied in result.rewrites:
+        alike[*applied.chain, applied.grade].append(applied)
+    for group in alike.values():
+        say(f"{' + '.join(group[0].chain)} ({group[0].grade})", "strong")
+        names = list(dict.fromkeys(f"{applied.node} ({applied.op})" for applied in group))
+        say(some(names, len(names) if verbose else 4), indent=2, label="at:    ")
+        if cured := dict.fromkeys(rule for applied in group for rule in applied.cured):
+            say(", ".join(cured), indent=2, label="cures: ")
+        nodes = count(sum(len(applied.added) for applied in group), "new node")
+        work = _growth(sum(applied.added_operations for applied in group), result.operations_before)
+        worst = max(group, key=lambda applied: applied.largest_error)
+        error = f"{worst.largest_error:.2g}" + (" in quantisation steps" if worst.error_in_steps else "")
+        say(f"{nodes}, {work} compute; largest error in its own check {error}", indent=2, label="cost:  ")
+    if result.cleanups:
+        say("; ".join(result.cleanups) + ".", label="Clean-ups: ")
+    if result.rewrites:
+        growth = _growth(result.operations_after - result.operations_before, result.operations_before)
+        nodes_before, nodes_after = len(result.before.nodes), len(result.after.nodes)
+        say(f"{nodes_before:,} to {nodes_after:,} nodes, {growth} compute.", label="In all: ")
+    else:
+        say("No operator was rewritten.")
+
+
+def _growth(added: int, total: int) -> str:
+    share = percent(abs(added) / total) if total else f"{abs(added):,} operations"
+    return f"{share} {'more' if added > 0 else 'less'}" if added else "the same"
+
+
+def _print_reasons(entries: list[LeftOver], verbose: bool) -> None:
+    reasons = dict.fromkeys(
+        f"{rewrite}: {reason}" if rewrite else reason for entry in entries for rewrite, reason in entry.reasons.items()
+    )
+    # What the user can change with an option, or what nearly worked, says more than a guard that did not match.
+    ranked = sorted(
+        reasons, key=lambda reason: ("--" not in reason, "leads to" not in reason and "check" not in reason)
+    )
+    for reason in ranked[: None if verbose else _MAX_REASONS]:
+        say(reason, indent=2, label="left:     ")
+    if not verbose and len(ranked) > _MAX_REASONS:
+        say(f"and {len(ranked) - _MAX_REASONS} more reasons; --verbose shows all", "faint", 12)
