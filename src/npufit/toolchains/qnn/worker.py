@@ -3,8 +3,8 @@
 It reads one JSON request a line from standard input and answers with one JSON line. Arrays travel as numbered .npy
 files in the request's folder. Whatever the libraries print goes to standard error.
 
-Each request is served by a fork. The emulator keeps memory between sessions, and after one faulty model it gets sound
-ones wrong, so no two models may share a process.
+Each request is served by a fork. Some of the emulator's kernels crash or read memory that is not theirs, so no two
+models share a process, and a crash costs no restart.
 """
 
 import ctypes
