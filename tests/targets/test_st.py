@@ -1,0 +1,125 @@
+import numpy as np
+import pytest
+
+from tests.targets.cases import assert_only_first_draws, checked, findings, floats, ints, one, quantized
+
+IMAGE = "1,8,16,16"
+FLOOR = 'mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor"'
+
+
+def int8(shape, body, skip=(), **weights):
+    return quantized(one(shape, body, **weights), skip=skip)
+
+
+def pointwise(channels):
+    return int8(f"1,{channels},40", "y = Conv(x, w)", w=(8, channels, 1))
+
+
+def depthwise(shape, stride, kernel, before="Identity"):
+    return int8(shape, f"r = {before}(x) y = Conv<group=8, strides=[{stride}]>(r, w)", w=(8, 1, *kernel))
+
+
+def resize(settings):
+    return int8(IMAGE, f'y = Resize<{settings}>(x, "", s)', skip=["s"], s=floats(1, 1, 2, 2))
+
+
+def padded(after, **weights):
+    return int8(IMAGE, f"a = Pad(x, p) y = {after}", p=ints(0, 0, 0, 1, 0, 0, 0, 0), **weights)
+
+
+def sliced(end):
+    return int8(IMAGE, "y = Slice(x, a, b, c)", a=ints(1), b=ints(end), c=ints(3))
+
+
+def residual(dilation):
+    body = f"c = Conv<dilations=[{dilation}], pads=[{dilation},{dilation}]>(x, w) s = Slice(c, a, b, t) y = Add(x, s)"
+    return quantized(one("1,8,16", body, w=(8, 8, 2), a=ints(0), b=ints(16), t=ints(2)), zero_point=-128)
+
+
+def conv(**options):
+    return quantized(one(IMAGE, "c = Conv(x, w) y = Relu(c)", w=(8, 8, 3, 3)), **options)
+
+
+def transposed(shape, order):
+    return int8(shape, f"y = Transpose<perm=[{order}]>(x)")
+
+
+EINSUM = int8("1,12", 'y = Einsum<equation="ij,jk->ik">(x, w)', w=(12, 8))
+NEG = int8(IMAGE, "y = Neg(x)")
+PRODUCT = "1,16,12; float[1,12,8] b", "y = MatMul(x, b)"
+DENSE = "1,16,12", "y = MatMul(x, w)"
+ONE = np.ones(())
+
+# The rule, the target, a model that draws it, and a near miss: another model, or None and another target.
+TABLE = [
+    ("n6-float-model", "stm32n6 2.2", one(IMAGE, "y = Relu(x)"), int8(IMAGE, "y = Relu(x)")),
+    ("n6-not-quantized", "stm32n6 2.2", int8(IMAGE, "y = Sigmoid(x)", skip=["y"]), int8(IMAGE, "y = Sigmoid(x)")),
+    ("n6-not-quantized", "stm32n6 2.2", conv(skip=["c", "y"]), conv(skip=["c"])),
+    ("n6-float-constant", "stm32n6 2.1", *(int8(IMAGE, "y = PRelu(x, s)", skip, s=(8, 1, 1)) for skip in (["s"], []))),
+    ("n6-unsigned-activations", "stm32n6 4.0", conv(dtype=np.uint8), conv()),
+    ("n6-sub-constant-first", "stm32n6 2.1", *(int8(IMAGE, f"y = Sub({x})", c=ONE) for x in ("c, x", "x, c"))),
+    ("n6-neg-returns-zero", "stm32n6 2.1", NEG, int8(IMAGE, "y = Mul(x, c)", c=-ONE)),
+    ("n6-neg-returns-zero", "stm32n6 4.0", NEG, quantized(one(IMAGE, "y = Neg(x)"), zero_point=-128)),
+    ("n6-neg-returns-zero", "stm32n6 2.2", NEG, None, "stm32n6 2.0"),
+    ("n6-abs-zero-point", "stm32n6 2.1", *(quantized(one(IMAGE, "y = Abs(x)"), zero) for zero in (3, 0))),
+    ("n6-div-variable", "stm32n6 2.1", int8(IMAGE, "y = Div(x, x)"), int8(IMAGE, "y = Div(x, c)", ["c"], c=ONE)),
+    ("n6-selu", "stm32n6 3.0", int8(IMAGE, "y = Selu(x)"), None, "stm32n6 4.0"),
+    ("n6-broadcast-both-ways", "stm32n6 2.1", *(int8(f"8,1; float[{b}] b", "y = Mul(x, b)") for b in ("1,8", "8,8"))),
+    ("n6-matmul-two-variables", "stm32n6 4.0", int8(*PRODUCT), int8(*DENSE, w=(12, 8))),
+    ("n6-257-input-channels", "stm32n6 2.2", pointwise(257), pointwise(256)),
+    ("n6-prime-input-channels", "stm32n6 2.2", pointwise(251), pointwise(3)),
+    ("n6-resize-mode", "stm32n6 2.2", resize('mode="linear"'), resize(FLOOR)),
+    ("n6-depthwise-1d-stride-2", "stm32n6 4.0", depthwise("1,8,64", "2", [3]), depthwise(IMAGE, "2,2", [3, 3])),
+    ("n6-relu-into-long-depthwise", "stm32n6 4.0", *(depthwise("1,8,64", "1", [k], "Relu") for k in (7, 5))),
+    ("n6-residual-after-causal-slice", "stm32n6 4.0", residual(2), residual(1)),
+    ("n6-constant-pad", "stm32n6 4.0", padded("MaxPool<kernel_shape=[2,2]>(a)"), padded("Conv(a, w)", w=(8, 8, 3, 3))),
+    ("n6-constant-pad", "stm32n6 4.0", padded("MaxPool<kernel_shape=[2,2]>(a)"), None, "stm32n6 2.2"),
+    ("n6-slice-open-end", "stm32n6 4.0", sliced(2**63 - 1), sliced(16)),
+    ("n6-einsum", "stm32n6 4.0", EINSUM, int8(*DENSE, w=(12, 8))),
+    ("n6-rank-5-transpose", "stm32n6 4.0", transposed("1,2,3,4,5", "0,2,3,4,1"), transposed(IMAGE, "0,2,3,1")),
+    ("n6-bool-discards-quantization", "stm32n6 4.0", int8(IMAGE, "y = Equal(x, x)"), None, "stm32n6 2.2"),
+    ("n6-dimension-too-long", "stm32n6 2.1", *(int8(f"1,{size}", "y = Relu(x)") for size in (65536, 65535))),
+    ("n6-tensor-exceeds-on-chip", "stm32n6 4.0", *(int8(f"1,{size},1024", "y = Relu(x)") for size in (2817, 2816))),
+    ("mp2-float-matmul-zeros", "stm32mp25 2.2", one(*PRODUCT), one(*DENSE, w=(12, 8))),
+    ("mp2-float-matmul-zeros", "stm32mp23 2.2", one("16,12; float[12,8] b", PRODUCT[1]), int8(*PRODUCT)),
+    ("mp2-matmul-rank-5", "stm32mp25 2.2", *(int8(x, "y = MatMul(x, x)") for x in ("1,2,3,4,4", "2,3,4,4"))),
+    ("mp2-per-channel-weights", "stm32mp25 2.2", conv(per_channel=True), conv()),
+    ("mp2-float16-overflow", "stm32mp25 2.2", *(one(IMAGE, "y = Add(x, c)", c=floats(c)) for c in (-1e9, -np.inf))),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("row", TABLE, ids=lambda row: f"{row[0]} {row[1]}")
+def test_rule_and_near_miss(row):
+    assert_only_first_draws(*row)
+
+
+def test_a_float_model_is_told_once_and_shown_what_would_remain():
+    result = checked(one(IMAGE, "c = Conv(x, w) r = Sigmoid(c) y = Softmax(r)", w=(8, 8, 3, 3)), "stm32n6 4.0")
+    assert [finding.rule for finding in findings(result)] == ["n6-float-model", "n6-softmax"]
+    assert [node.placement for node in result.nodes] == ["cpu"] * 3
+    assert [node.placement_once_cured for node in result.nodes] == ["npu", "npu", "cpu"]
+
+
+def test_the_working_form_of_one_minus_x_takes_two_arithmetic_units():
+    result = checked(int8("1,1,1,32", "m = Mul(x, c) y = Add(d, m)", c=-ONE, d=np.ones((1, 1, 1, 32))), "stm32n6 2.1")
+    assert not findings(result)
+    assert (result.units["ARITH"].uses, result.units["ARITH"].available) == (2, 4)
+
+
+@pytest.mark.parametrize(("op", "on_cpu"), [("Softmax", 1), ("Elu", 3)])
+def test_only_a_float_kernel_takes_its_q_and_dq_to_the_cpu(op, on_cpu):
+    result = checked(int8(IMAGE, f"y = {op}(x)"), "stm32n6 4.0")
+    assert sum(node.placement == "cpu" for node in result.nodes) == on_cpu
+
+
+def test_a_hybrid_operator_is_slow_but_whole():
+    result = checked(resize(FLOOR), "stm32n6 4.0")
+    assert [(node.placement, node.findings[0].kind) for node in result.nodes if node.findings] == [("hybrid", "slow")]
+    assert result.whole
+
+
+def test_the_cure_for_a_float_matmul_runs_on_the_gpu():
+    body = "a = Unsqueeze(x, two) c = Unsqueeze(b, one) m = Mul(a, c) y = ReduceSum<keepdims=0>(m, last)"
+    result = checked(one("1,16,12; float[1,8,12] b", body, one=ints(1), two=ints(2), last=ints(3)), "stm32mp25 2.2")
+    assert [node.placement for node in result.nodes[2:]] == ["gpu", "gpu"]
+    assert (result.ok, result.whole) == (True, True)

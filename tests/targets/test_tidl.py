@@ -1,0 +1,195 @@
+import numpy as np
+import pytest
+
+from npufit.check.summary import check
+from npufit.graph import load
+from npufit.targets.target import resolve
+from tests.support import model
+from tests.targets.cases import assert_only_first_draws, checked, findings, floats, ints, one, quantized
+
+IMAGE = "1,8,16,16"
+
+
+def conv(kernel, stride="1,1", group=1, more="", shape=IMAGE):
+    return one(shape, f"y = Conv<strides=[{stride}], group={group}{more}>(x, w)", w=(8, 8 // group, *kernel))
+
+
+def deconv(kernel, more):
+    return one(IMAGE, f"y = ConvTranspose<strides=[2,2], {more}>(x, w)", w=(8, 8, kernel, kernel))
+
+
+def pool(kernel, stride, op="MaxPool"):
+    return one(IMAGE, f"y = {op}<kernel_shape=[{kernel},{kernel}], strides=[{stride},{stride}]>(x)")
+
+
+def resize(height, width, settings='mode="nearest"'):
+    return one(IMAGE, f'y = Resize<{settings}>(x, "", s)', s=floats(1, 1, height, width))
+
+
+def pair(op, other):
+    return one(f"{IMAGE}; float[{other}] b", f"y = {op}(x, b)")
+
+
+def softmax(shape, axis=-1):
+    return one(shape, f"y = Softmax<axis={axis}>(x)")
+
+
+def sliced(axes, step=1):
+    count = len(axes)
+    bounds = {"a": ints(*[0] * count), "b": ints(*[4] * count), "c": ints(*axes), "d": ints(*[step] * count)}
+    return one(IMAGE, "y = Slice(x, a, b, c, d)", **bounds)
+
+
+def reshape(*shape):
+    return one(IMAGE, "y = Reshape(x, s)", s=ints(*shape))
+
+
+def scatter(data):
+    return one("2", "y = ScatterND(d, i, x)", d=data, i=np.array([[0, 0], [1, 1]]))
+
+
+def attention(axis):
+    shape = "1,2,12,4" if axis == 2 else "1,6,4,4"
+    return one(shape, f"q, k, v = Split<axis={axis}>(x) t = Transpose<perm=[0,1,3,2]>(q) y = MatMul(t, k)")
+
+
+def gelu(divisor, outputs="y"):
+    body = "d = Div(x, r) e = Erf(d) a = Add(e, one) m = Mul(x, a) y = Mul(m, half)"
+    constants = {"r": np.float32(divisor), "one": np.float32(1), "half": np.float32(0.5)}
+    return model(f"(float[1,8,16] x) => ({outputs}) {{ {body} }}", **constants)
+
+
+def layernorm(axis):
+    body = f"""m = ReduceMean<axes=[{axis}]>(x) c = Sub(x, m) p = Pow(c, two) v = ReduceMean<axes=[{axis}]>(p)
+               g = Add(v, eps) s = Sqrt(g) y = Div(c, s)"""
+    return one("1,8,16", body, two=np.float32(2), eps=np.float32(1e-5))
+
+
+def shuffle(between=""):
+    body = f"a = Reshape(x, s) b = Transpose<perm=[0,2,1,3,4]>(a) {between} y = Reshape(b, t)"
+    return one(IMAGE, body, s=ints(1, 2, 4, 16, 16), t=ints(1, 8, 16, 16))
+
+
+def patch_merging(last_op):
+    cuts = [("a", "zero", "zero"), ("b", "one", "zero"), ("c", "zero", "one"), ("d", "one", "one")]
+    body = " ".join(
+        f"{n}r = Slice(g, {row}, end, one, two) {n} = Slice({n}r, {column}, end, two, two)" for n, row, column in cuts
+    )
+    constants = {"zero": ints(0), "one": ints(1), "two": ints(2), "end": ints(4), "s": ints(1, 4, 4, 8)}
+    return one("1,16,8", f"g = Reshape(x, s) {body} y = {last_op}(a, b, c, d)", **constants)
+
+
+TRANSPOSED = "t = Transpose<perm=[0,1,3,2]>(x) s = Softmax<axis=2>(t) y = Transpose<perm=[0,1,3,2]>(s)"
+FLOOR = 'mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor"'
+ASYMMETRIC = 'mode="linear", coordinate_transformation_mode="asymmetric"'
+DILATED, PADDED = ", dilations=[2,2]", "pads=[1,1,1,1]"
+FIVE_AXES = one("2,3,4,5,6", "y = Transpose<perm=[0,1,2,4,3]>(x)")
+SHAPED = one(IMAGE, "s = Shape(x) y = Reshape(x, s)")
+
+# The rule, the target, a model that draws it, and a near miss: another model, or None and another target.
+TABLE = [
+    ("unsupported-operator", "tda4vm 8.2", one("1,8", "y = MatMul(x, w)", w=(8, 4)), None, "tda4vm 9.1"),
+    ("unsupported-operator", "tda4vh 11.2", one(IMAGE, "y = Identity(x)"), None, "tda4vh 8.6"),
+    ("fusion-only-operator", "tda4vh 9.2", one(IMAGE, "y = Sqrt(x)"), None, "tda4vh 10.1"),
+    ("fusion-only-operator", "tda4vh 10.1", gelu(1.5), gelu(np.sqrt(2))),
+    ("fusion-only-operator", "tda4vh 10.1", gelu(np.sqrt(2), outputs="y, e"), gelu(np.sqrt(2))),
+    ("fusion-only-operator", "tda4vh 9.2", layernorm(1), layernorm(-1)),
+    ("lone-erf-as-identity", "tda4vh 9.2", gelu(1.5), gelu(np.sqrt(2))),
+    ("rank-above-4", "tda4vm 8.6", shuffle(between="other = Relu(x)"), shuffle()),
+    ("slice-step", "tda4vh 10.1", patch_merging("Concat<axis=1>"), patch_merging("Concat<axis=3>")),
+    ("computed-constant", "tda4vh 10.1", SHAPED, reshape(1, 8, 16, 16)),
+    ("computed-setting", "tda4vh 10.1", SHAPED, reshape(1, 8, 16, 16)),
+    ("qdq-model", "tda4vm 8.6", quantized(conv((3, 3))), None, "tda4vm 10.1"),
+    ("conv-kernel", "tda4vh 10.1", conv((4, 4)), conv((5, 5))),
+    ("conv-kernel", "tda4vh 10.1", conv((11, 11), "4,4"), conv((4, 4), "4,4")),
+    ("conv-kernel", "tda4vh 10.1", conv((3, 3), "2,2", more=DILATED), conv((3, 3), more=DILATED)),
+    ("conv-patch-embedding", "tda4vm 8.6", conv((4, 4), "4,4"), None, "tda4vm 9.1"),
+    ("conv-uneven-patches", "tda4vh 11.2", conv((5, 5), "5,5"), conv((4, 4), "4,4")),
+    ("conv-stride-3", "am62a 8.6", conv((3, 3), "3,3"), None, "tda4vm 8.6"),
+    ("conv-unequal-strides", "tda4vh 9.2", conv((3, 3), "2,1"), conv((3, 3), "2,2")),
+    ("conv-not-2d", "tda4vh 11.2", conv((3,), "1", shape="1,8,16"), conv((1, 3))),
+    ("depthwise-size-8", "tda4vm 9.2", conv((5, 5), "2,2", group=8), None, "tda4vm 10.0"),
+    ("depthwise-size-8", "tda4vm 8.0", conv((1, 1), group=8), conv((1, 1), group=4)),
+    ("depthwise-size-11-0", "tda4vh 11.0", conv((1, 1), group=8), None, "tda4vh 11.2"),
+    ("deconv-size-8", "tda4vm 9.2", deconv(4, "pads=[0,0,0,0]"), deconv(4, "pads=[1,1,1,1]")),
+    ("deconv-16-bit", "am62a 9.2 int16", deconv(2, "pads=[0,0,0,0]"), None, "am62a 9.2"),
+    ("deconv-odd-output", "tda4vh 10.1", deconv(3, PADDED), deconv(3, f"{PADDED}, output_padding=[1,1]")),
+    ("gemm-not-flat", "tda4vm 8.6", one("4,8", "y = Gemm(x, w)", w=(8, 4)), one("1,8", "y = Gemm(x, w)", w=(8, 4))),
+    ("matmul-broadcast", "tda4vh 9.1", pair("MatMul", "1,1,16,16"), None, "tda4vh 9.2"),
+    ("pool-size-8", "tda4vm 8.6", pool(2, 1), pool(2, 2)),
+    ("pool-size-8", "tda4vm 8.6", pool(5, 1), None, "tda4vm 8.6 int16"),
+    ("pool-size-11-2", "tda4vh 11.2", pool(8, 8, "AveragePool"), pool(16, 1, "AveragePool")),
+    ("global-pool-plane", "tda4vh 11.0", *(one(f"1,8,32,{w}", "y = GlobalAveragePool(x)") for w in (33, 32))),
+    ("reduce-several-axes", "tda4vh 11.2", *(one(IMAGE, f"y = ReduceMean<axes=[{a}]>(x)") for a in ("2,3", "3"))),
+    ("argmax-axis", "tda4vh 10.1", *(one(IMAGE, f"y = ArgMax<axis={axis}>(x)") for axis in (3, 1))),
+    ("eltwise-broadcast", "tda4vh 8.6", pair("Mul", "1,8,1,1"), pair("Mul", IMAGE)),
+    ("channel-gate-broadcast", "tda4vh 9.2", pair("Mul", "1,8,1,1"), None, "tda4vh 9.2 09_02_07_00"),
+    ("channel-gate-broadcast", "tda4vh 9.2", pair("Add", "1,8,1,1"), None, "tda4vh 10.1"),
+    ("width-broadcast", "tda4vh 9.2", pair("Mul", "1,8,16,1"), pair("Mul", "1,8,1,16")),
+    ("sub-two-variables", "tda4vh 11.0", pair("Sub", IMAGE), None, "tda4vh 11.2"),
+    ("sub-firmware", "tda4vh 11.2 10_01_04_00", pair("Sub", IMAGE), None, "tda4vh 11.2"),
+    ("constant-operand-shape", "tda4vm 8.6", *(one(IMAGE, "y = Mul(x, c)", c=c) for c in ((16, 16), (8, 1, 1)))),
+    ("clip-range", "tda4vh 10.1", *(one(IMAGE, "y = Clip(x, a)", a=np.float32(low)) for low in (0.5, 0))),
+    ("activation-am62a", "am62a 9.2", one(IMAGE, "y = Tanh(x)"), None, "tda4vl 9.2"),
+    ("softmax-flat-only", "tda4vm 8.6", softmax("1,1,4,100"), softmax("1,1,1,100")),
+    ("softmax-not-flat", "tda4vm 9.2", softmax("1,1,4,100"), softmax("1,1,1,100")),
+    ("softmax-not-flat", "tda4vm 10.0", softmax("4,100"), None, "tda4vh 10.0"),
+    ("softmax-not-flat-later", "tda4vm 10.1", softmax("4,100"), None, "tda4vm 11.2"),
+    ("softmax-transposes-vanish", "tda4vm 9.2", one("1,1,4,100", TRANSPOSED), None, "tda4vh 9.2"),
+    ("softmax-axis", "tda4vh 11.2", softmax(IMAGE, 1), softmax(IMAGE, 2)),
+    ("softmax-old-opset", "tda4vh 11.2", *(one(IMAGE, "y = Softmax<axis=2>(x)", opset) for opset in (11, 13))),
+    ("resize-asymmetric", "tda4vm 8.0", resize(0.5, 1), resize(2, 2)),
+    ("resize-asymmetric", "tda4vm 9.2", resize(0.5, 0.5, 'mode="linear"'), resize(8, 8, 'mode="linear"')),
+    ("resize-ratio", "tda4vm 11.2", resize(3, 3), resize(4, 4)),
+    ("resize-coordinates", "tda4vh 11.2", resize(2, 2, ASYMMETRIC), resize(2, 2, FLOOR)),
+    ("concat-axis", "tda4vh 10.1", pair("Concat<axis=0>", IMAGE), pair("Concat<axis=3>", IMAGE)),
+    ("concat-axis-unlisted", "tda4vh 9.2", pair("Concat<axis=2>", IMAGE), None, "tda4vh 09_02_07_00"),
+    ("concat-repeated-input", "tda4vh 9.2", *(one(IMAGE, f"y = Concat<axis=1>({x})") for x in ("x, x, x", "x, x"))),
+    ("slice-step", "tda4vh 11.2", sliced([3], step=2), sliced([3])),
+    ("slice-several-axes", "tda4vh 9.2", sliced([2, 3]), sliced([2])),
+    ("reshape-unconfirmed", "tda4vm 8.0", reshape(1, 128, 1, 16), None, "tda4vm 8.6"),
+    ("reshape-batch", "tda4vm 8.6", reshape(8, 1, 16, 16), reshape(1, 128, 1, 16)),
+    ("transpose-firmware", "tda4vh 11.2 10_01_00_01", FIVE_AXES, None, "tda4vh 11.2"),
+    ("pad-axes", "tda4vh 10.1", *(one(IMAGE, "y = Pad(x, p)", p=np.eye(8, dtype=np.int64)[at]) for at in (1, 2))),
+    ("gather-indices", "tda4vh 11.2", *(one("8,16", "y = Gather(x, i)", i=i) for i in (np.int64(1), ints(1)))),
+    ("depth-to-space-chip", "am67a 10.1", one(IMAGE, "y = DepthToSpace<blocksize=2>(x)"), None, "tda4vl 10.1"),
+    ("scatter-data-ignored", "tda4vh 9.2", scatter(np.ones((4, 4))), scatter(np.zeros((4, 4)))),
+    ("sigmoid-hang", "tda4vm 8.2", one(IMAGE, "y = Sigmoid(x)"), None, "tda4vm 8.6"),
+    ("topk-double-free", "tda4vm 9.2", one("1,1,8,4", "y, i = TopK<axis=2>(x, k)", k=ints(2)), None, "tda4vh 10.1"),
+    ("attention-layout", "tda4vm 10.0", attention(2), attention(1)),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("row", TABLE, ids=lambda row: f"{row[0]} {row[1]}")
+def test_rule_and_near_miss(row):
+    assert_only_first_draws(f"tidl-{row[0]}", *row[1:])
+
+
+def test_newer_firmware_is_offered_for_a_channel_gate():
+    (finding,) = findings(checked(pair("Mul", "1,8,1,1"), "tda4vh 9.2"))
+    assert finding.upgrade == "firmware 09_02_07_00"
+
+
+def test_a_release_that_only_suspects_a_defect_is_not_offered_as_its_cure():
+    (finding,) = (one for one in findings(checked(softmax("4,100"), "tda4vm 9.2")) if one.fails)
+    assert finding.upgrade == "SDK 11.2"
+
+
+def test_a_suspected_fallback_is_unknown_and_does_not_fail():
+    result = checked(one(IMAGE, "y = Reshape(x, s)", 11, s=ints(1, 128, 1, 16)), "tda4vm 8.0")
+    assert (result.nodes[0].placement, result.whole, result.ok) == ("unknown", None, True)
+
+
+@pytest.mark.parametrize(
+    ("sdk", "rule"), [("10.0", "tidl-symbolic-batch-stops-compiler"), ("11.2", "tidl-symbolic-batch")]
+)
+def test_a_symbolic_batch_fails_until_it_is_pinned(sdk, rule):
+    proto, target = one("N,8,16,16", "y = Relu(x)"), resolve("tda4vm", sdk)
+    assert [one.rule for one in findings(check(load(proto), target))] == [rule]
+    assert check(load(proto, {"x": (1, 8, 16, 16)}), target).ok
+
+
+@pytest.mark.parametrize(("sdk", "is_ok"), [("8.2", False), ("9.2", True)])
+def test_missing_shapes_fail_only_where_that_was_seen(sdk, is_ok):
+    result = check(load(one(IMAGE, "a = Relu(x) y = Relu(a)", 11)), resolve("tda4vm", sdk))
+    assert ([one.kind for one in result.findings], result.ok) == (["crash"], is_ok)
