@@ -9,6 +9,8 @@ from typing import BinaryIO
 
 from npufit.errors import InputError
 
+MAX_TEXT_BYTES = 1 << 30
+
 
 def check_destination(path: Path, inputs: Iterable[Path] = ()) -> None:
     """Refuse, before any work is done, a path that cannot be written or that is one of the user's inputs."""
@@ -46,3 +48,18 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 def write_text(path: Path, text: str) -> None:
     with atomic_write(path) as stream:
         stream.write(text.encode())
+
+
+def read_text(path: Path) -> str:
+    """A text file in whatever encoding it was saved."""
+    from charset_normalizer import from_bytes
+
+    try:
+        if path.stat().st_size > MAX_TEXT_BYTES:
+            raise InputError(f"{path} is larger than {MAX_TEXT_BYTES >> 20} MiB. Give a smaller file.")
+        decoded = from_bytes(path.read_bytes()).best()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    if decoded is None:
+        raise InputError(f"{path} is not a text file. Check the path.")
+    return str(decoded)

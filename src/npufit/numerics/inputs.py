@@ -1,29 +1,241 @@
-"""The user's sample data (--inputs) as feeds for a graph."""
+"""The user's sample data (--inputs) as feeds for a graph. docs/inputs.md lists the forms."""
 
-from collections.abc import Mapping, Sequence
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+
+import numpy as np
 
 from npufit.errors import InputError
 from npufit.graph import Array, Graph
 from npufit.numerics.archives import read_npz
+from npufit.numerics.arrayfiles import TYPED_SUFFIXES, exists, matching_paths, read_array, read_bytes, visible
+from npufit.numerics.grids import stated_grid
+from npufit.numerics.names import Names
+from npufit.numerics.preparation import IMAGE_SUFFIXES, Preparation, read_image, split_settings
 from npufit.numerics.reference import Feeds
 
 InputSource = Sequence[str] | Mapping[str, Array]
+MAX_SAMPLES = 100_000
+# Keys that go by position: ST's validation data, and np.savez without names. Each with its first index.
+_NUMBERED_KEYS = (("m_inputs_{}", 1), ("c_inputs_{}", 1), ("in_{}", 0), ("arr_{}", 0), ("input_{}", 0))
+_SOLE_KEYS = ("x_test", "inputs", "m_inputs")
+_RAW_SUFFIXES = frozenset({"", ".bin", ".raw", ".dat", ".y", ".yuv", ".rgb", ".tensor"})
+_DATA_SUFFIXES = {".npz", *TYPED_SUFFIXES, *IMAGE_SUFFIXES, *_RAW_SUFFIXES}
+
+Columns = dict[str, list[Array]]  # input name to its samples
 
 
 def read_inputs(graph: Graph, source: InputSource) -> list[Feeds]:
     """One feed dictionary a sample, from the values of --inputs or from arrays by input name."""
     if isinstance(source, Mapping):
-        return [_fitted(graph, source)]
-    return [_fitted(graph, read_npz(Path(path))) for path in source]
+        return _as_feeds(graph, _from_archive(graph, source, Preparation(), "The sample data"))
+    columns: Columns = {}
+    unnamed: list[tuple[Path, Preparation]] = []
+    for text in source:
+        name, paths, preparation = _parse(graph, text)
+        for path in paths:
+            if name is None:
+                unnamed.append((path, preparation))
+            else:
+                for file in _data_files(path) if path.is_dir() else [path]:
+                    _extend(columns, {name: _read_for(graph, name, file, preparation)})
+    _extend(columns, _read_unnamed(graph, [name for name in graph.inputs if name not in columns], unnamed))
+    return _as_feeds(graph, columns) if source else []
 
 
-def _fitted(graph: Graph, arrays: Mapping[str, Array]) -> Feeds:
-    feeds = {}
-    for name, known in graph.inputs.items():
-        if name not in arrays:
-            raise InputError(f"The sample data has no array for input {name!r}. Key the arrays by input name.")
-        if known.shape not in (None, arrays[name].shape):
-            raise InputError(f"Input {name!r} needs the shape {known.shape}, not {arrays[name].shape}. Reshape it.")
-        feeds[name] = arrays[name].astype(known.dtype)
-    return feeds
+def input_files(graph: Graph, source: Sequence[str]) -> list[Path]:
+    """The files behind the values of --inputs, which no command may write over."""
+    paths = [path for text in source for path in _parse(graph, text)[1]]
+    return [file for path in paths for file in (path.rglob("*") if path.is_dir() else [path])]
+
+
+def split_name(text: str, names: Sequence[str], kind: str) -> tuple[str | None, str]:
+    """NAME=FILE as its two parts. Either may itself hold an equals sign."""
+    if "=" not in text or exists(Path(text)):
+        return None, text
+    known = Names(names)
+    for sign in re.finditer("=", text):
+        if name := known.find(text[: sign.start()].strip()):
+            return name, text[sign.end() :].strip()
+    raise InputError(
+        f"{text!r} names no file and no {kind} of the model. Its {kind}s are {', '.join(map(repr, names))}."
+    )
+
+
+def _parse(graph: Graph, text: str) -> tuple[str | None, list[Path], Preparation]:
+    text, preparation = split_settings(text)
+    name, place = split_name(text, list(graph.inputs), "input")
+    return name, matching_paths(place), preparation
+
+
+def _data_files(folder: Path) -> list[Path]:
+    """Beside images or arrays, a README or a list of labels is not a sample."""
+    files = [path for path in visible(folder) if path.is_file()]
+    known = [path for path in files if path.suffix and path.suffix.lower() in _DATA_SUFFIXES]
+    typed = [path for path in known if path.suffix.lower() != ".csv"]
+    if not files:
+        raise InputError(f"The folder {folder} holds no sample files. Check the path.")
+    return typed or known or files
+
+
+def _read_unnamed(graph: Graph, names: list[str], given: list[tuple[Path, Preparation]]) -> Columns:
+    """Files that the user did not tie to an input. `names` are the inputs that still have no data."""
+    columns: Columns = {}
+    files = []
+    for path, preparation in given:
+        if not path.is_dir():
+            files.append((path, preparation))
+        elif any(entry.is_file() and entry.suffix.lower() in _DATA_SUFFIXES - {""} for entry in visible(path)):
+            found = _data_files(path)
+            # ONNX's test data sets keep the expected outputs in the same folder.
+            files += [(file, preparation) for file in found if not re.fullmatch(r"output_\d+\.pb", file.name)]
+        else:
+            inner = [entry for entry in visible(path) if entry.is_dir() and not entry.is_symlink()]
+            for folder in inner:
+                _extend(columns, _read_unnamed(graph, names, [(folder, preparation)]))
+            files += [] if inner else [(file, preparation) for file in _data_files(path)]
+    if files and not names:
+        raise InputError(f"Every input already has its data, so {files[0][0]} is left over. Write it as NAME=FILE.")
+    for path, preparation in files:
+        owner = names[0] if len(names) == 1 else _owner(names, path)
+        if path.suffix.lower() == ".npz":
+            _extend(columns, _from_archive(graph, read_npz(path), preparation, str(path), names))
+        elif owner:
+            _extend(columns, {owner: _read_for(graph, owner, path, preparation)})
+        elif path.suffix.lower() in TYPED_SUFFIXES | IMAGE_SUFFIXES:
+            raise InputError(f"The model has several inputs, and {path} is named after none. Write it as NAME=FILE.")
+        else:
+            _extend(columns, _from_raw(graph, names, path, preparation))
+    return columns
+
+
+def _owner(names: list[str], path: Path) -> str | None:
+    """The input that a file, or the folder that it is in, is named after."""
+    known = Names(names)
+    numbered = re.fullmatch(r"input_(\d+)\.pb", path.name)
+    if numbered and int(numbered[1]) < len(names):
+        return names[int(numbered[1])]
+    return known.find(path.stem) or known.find(path.parent.name)
+
+
+def _read_for(graph: Graph, name: str, path: Path, preparation: Preparation) -> list[Array]:
+    suffix = path.suffix.lower()
+    if suffix == ".npz":
+        return _from_archive(graph, read_npz(path), preparation, str(path), [name])[name]
+    if suffix in IMAGE_SUFFIXES:
+        return [_typed(graph, name, read_image(path, name, graph.type(name), preparation), str(path))]
+    if suffix not in TYPED_SUFFIXES:
+        return _from_raw(graph, [name], path, preparation)[name]
+    array, shape = read_array(path), graph.type(name).shape
+    if suffix == ".csv" and shape is not None and array.size and array.size % math.prod(shape) == 0:
+        array = array.reshape(-1, *preparation.stored_shape(shape))
+    return _samples(graph, name, array, preparation, str(path))
+
+
+def _from_archive(
+    graph: Graph, arrays: Mapping[str, Array], preparation: Preparation, label: str, names: Sequence[str] | None = None
+) -> Columns:
+    names = list(graph.inputs) if names is None else names
+    known, keys = Names(names), {}
+    for key in sorted(arrays, key=lambda key: key in names):
+        keys[known.find(key)] = key
+    if not any(name in keys for name in names):
+        series = [[form.format(at) for at in range(first, first + len(names))] for form, first in _NUMBERED_KEYS]
+        series += [[key] for key in _SOLE_KEYS if len(names) == 1]
+        keys.update(zip(names, next((row for row in series if all(key in arrays for key in row)), [])))
+    if missing := [name for name in names if name not in keys]:
+        held = ", ".join(map(repr, list(arrays)[:8])) or "nothing"
+        raise InputError(
+            f"{label} has no array for input {missing[0]!r}; it holds {held}. Key the arrays by input name."
+        )
+    return {name: _samples(graph, name, np.asarray(arrays[keys[name]]), preparation, label) for name in names}
+
+
+def _from_raw(graph: Graph, names: list[str], path: Path, preparation: Preparation) -> Columns:
+    """All of `names` back to back, frame after frame, which is how TIDL reads them."""
+    data = read_bytes(path)
+    shapes, own = [], []
+    for name in names:
+        shape, dtype = graph.type(name).shape, graph.type(name).dtype
+        if shape is None or dtype is None:
+            raise InputError(f"Raw data has no shape, and input {name!r} has a dynamic one. Pin it with --shape.")
+        shapes.append(preparation.stored_shape(shape))
+        own.append(dtype)
+    choices = [[preparation.dtype] * len(names)] if preparation.dtype else [own]
+    if not preparation.dtype and data.size == sum(map(math.prod, shapes)):
+        choices.append([np.dtype(np.uint8)] * len(names))  # one frame of pixels
+    frames = [np.dtype([(f"f{at}", *both) for at, both in enumerate(zip(dtypes, shapes))]) for dtypes in choices]
+    frame = next((one for one in frames if one.itemsize and data.size and data.size % one.itemsize == 0), None)
+    if frame is None:
+        what = f"input {names[0]!r} takes" if len(names) == 1 else "the model's inputs take together"
+        raise InputError(
+            f"{path} has {data.size:,} bytes, which is no multiple of the {frames[0].itemsize:,} that {what}. "
+            "State its type, as in FILE,dtype=uint8, or give each input its own NAME=FILE."
+        )
+    records = data.view(frame)
+    return {name: _samples(graph, name, records[f"f{at}"], preparation, str(path)) for at, name in enumerate(names)}
+
+
+def _samples(graph: Graph, name: str, array: Array, preparation: Preparation, label: str) -> list[Array]:
+    if array.dtype.kind not in "biuf" and graph.type(name).dtype not in (array.dtype, object):
+        raise InputError(f"{label} holds {array.dtype} for input {name!r}, not numbers. Save it again.")
+    dims = graph.type(name).dims
+    stored = None if dims is None else preparation.stored_shape(dims)
+    samples = next(_unstacked(array, stored), None)
+    if samples is None:
+        shown = ["?" if size is None else size for size in stored or ()]
+        is_last = array.ndim > 2 and [*array.shape[-1:], *array.shape[-3:-1]] == shown[-3:]
+        hint = "Add ,nhwc after the file's name." if is_last else "Reshape it, or pin the input with --shape."
+        raise InputError(f"Input {name!r} needs the shape {shown}, and {label} has {list(array.shape)}. {hint}")
+    if len(samples) > MAX_SAMPLES:
+        raise InputError(f"{label} holds more than {MAX_SAMPLES:,} samples. Give fewer.")
+    return [_typed(graph, name, preparation.apply(np.asarray(sample)), label) for sample in samples]
+
+
+def _unstacked(array: Array, dims: tuple[int | None, ...] | None) -> Iterator[Array]:
+    """`array` with its samples along a first axis. Axes of size 1 may be missing or added."""
+    if dims is None:
+        yield array[np.newaxis]
+        return
+    for stack in (array[np.newaxis], array, array[:, np.newaxis] if array.ndim else array):
+        is_ranked = stack.ndim == len(dims) + 1 and len(stack)
+        if is_ranked and all(want in (None, have) for want, have in zip(dims, stack.shape[1:])):
+            yield stack
+    shape = [size for size in dims if size is not None]
+    if len(shape) == len(dims) and array.size:
+        core = [size for size in shape if size != 1]
+        for tail in (array.shape, array.shape[1:]):
+            if [size for size in tail if size != 1] in (core, [math.prod(shape)]):
+                yield array.reshape(-1, *shape)
+
+
+def _typed(graph: Graph, name: str, array: Array, label: str) -> Array:
+    dtype, grid = graph.type(name).dtype, stated_grid(graph, name)
+    if dtype is None or dtype.kind not in "biuf":
+        return array
+    if grid and dtype.kind == "f" and array.dtype == grid.dtype == np.int8:
+        return grid.dequantize(array).astype(dtype)  # the device's own codes; uint8 would be pixels
+    if grid and dtype.kind in "iu" and array.dtype.kind == "f" and not np.array_equal(array, np.rint(array)):
+        return grid.quantize(array)
+    with np.errstate(all="ignore"):
+        typed = np.array(array, dtype, order="C")
+    if not np.array_equal(*((np.isfinite(typed), np.isfinite(array)) if dtype.kind == "f" else (typed, array))):
+        raise InputError(f"Input {name!r} is {dtype}, which cannot hold the values in {label}. Convert them first.")
+    return typed
+
+
+def _extend(columns: Columns, more: Columns) -> None:
+    for name, samples in more.items():
+        columns.setdefault(name, []).extend(samples)
+
+
+def _as_feeds(graph: Graph, columns: Columns) -> list[Feeds]:
+    """An input with a single sample, such as a state or a threshold, keeps it for all."""
+    if missing := [name for name in graph.inputs if name not in columns]:
+        raise InputError(f"There is no sample data for input {missing[0]!r}. Add --inputs '{missing[0]}=FILE'.")
+    count = max(map(len, columns.values()), default=1)
+    if short := [name for name, samples in columns.items() if len(samples) not in (1, count)]:
+        raise InputError(f"Input {short[0]!r} has {len(columns[short[0]])} samples, and another {count}. Give as many.")
+    return [{name: columns[name][at % len(columns[name])] for name in graph.inputs} for at in range(count)]

@@ -92,6 +92,7 @@ class Rule(Data, frozen=True):
     placement: Placement | None = None
     kind: Kind | None = None
     overrides: list[str] = []  # rules that fall silent when this one speaks
+    only_on_npu: bool = False  # silent when another rule sends the operator to the CPU or folds it
     integer_kernel: bool = False  # on the CPU it reads codes, so its Q and DQ nodes cost nothing
     units: dict[str, int] = {}  # hardware units that it occupies
 
@@ -176,6 +177,7 @@ class Family(Data, frozen=True):
     toolchain: str  # the adapter behind --run
     float_precision: Precision  # what a float model is computed in by default
     caveat: str = ""  # what the rules have and have not been checked against
+    finer_precision: str = ""  # how to spare some layers 8 bits; {tensors} stands for their outputs
     device: list[Device] = []
     release: list[Release] = []  # oldest first
     partitioning: list[Partitioning] = []
