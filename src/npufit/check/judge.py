@@ -90,6 +90,8 @@ class Judge:
         if not may_accept and not any(one.rule.placement for one in spoken):
             spoken += islice((one for one in defaults if one.speaks(op)), 1)
         rules = _prevailing(spoken)
+        if any(rule.placement in ("cpu", "folded") for rule in rules):
+            undecided = [one for one in undecided if not one.rule.only_on_npu]
         open_rules = tuple(one.rule for one in undecided if one.rule.fails)
         # A fallback that is only suspected is not a prediction of the CPU.
         placements = {"unknown" if rule.placement == "cpu" and not rule.fails else rule.placement for rule in rules}
@@ -122,4 +124,6 @@ def _prevailing(spoken: list[CompiledRule]) -> tuple[Rule, ...]:
         placing = [one for one in placing if one.is_users] or placing
         placing = [one for one in placing if one.pattern] or placing
         spoken = [one for one in spoken if one in placing or not one.rule.placement]
+        if any(one.rule.placement in ("cpu", "folded") for one in placing):
+            spoken = [one for one in spoken if not one.rule.only_on_npu]
     return tuple(one.rule for one in spoken)

@@ -1,6 +1,17 @@
 """Named facts about an operator, its tensors, its neighbours and its model. Rules are written in these names."""
 
-from npufit.graph.features import elementwise, geometry, layout, model, operator, precision, spatial, tensor  # noqa: F401  (they register)
+from npufit.graph.features import (
+    elementwise,
+    geometry,
+    layout,
+    lowering,
+    model,
+    operator,
+    precision,
+    ranges,
+    spatial,
+    tensor,
+)  # noqa: F401  (they register)
 from npufit.graph.features.paths import AnyOf, Reader, reader
 from npufit.graph.features.registry import MODEL_FEATURES, OP_FEATURES, TENSOR_FEATURES, FeatureValue
 

@@ -1,8 +1,243 @@
 """Features that decide how a runtime folds, fuses and lowers an operator."""
 
+import math
+import string
+
+import numpy as np
+
+from npufit.graph.cutting import ancestors
+from npufit.graph.features.elementwise import BROADCASTING
+from npufit.graph.features.registry import op_feature, tensor_feature
+from npufit.graph.node import Array
+from npufit.graph.operators import Op, Tensor
+from npufit.graph.parameters import WINDOWED
 from npufit.graph.structure import Graph
+
+_CONSTANT_TOLERANCE = 1e-3  # exporters write sqrt(2) with as few as four digits
+_LONGEST_LOOK_BACK = 16
+_KEEPS_LAYOUT = (*BROADCASTING, "Relu", "LeakyRelu", "Clip", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Concat")
+_TIE_DIGITS = 4  # a float32 ratio such as 1/3 misses its ties by less than this
 
 
 def overridable_weights(graph: Graph) -> tuple[str, ...]:
     """From IR 4 on, a weight that is also listed as an input is only that input's default."""
     return graph.source.listed_weights if graph.source.header.ir_version >= 4 else ()
+
+
+@tensor_feature
+def overridable(tensor: Tensor) -> bool:
+    """Whether it is, or is computed from, a weight that the file also lists as an input, so that nothing folds it."""
+    graph = tensor.graph
+    if not tensor.is_constant or not overridable_weights(graph):
+        return False
+    if "overridable" not in graph.memo:
+        graph.memo["overridable"] = frozenset(overridable_weights(graph))
+    shapes = (node.inputs[0] for node in ancestors(graph, [tensor.name]) if node.op in ("Shape", "Size"))
+    nodes = ancestors(graph, [tensor.name], stop_at=shapes)
+    read = (name for node in nodes if node.op not in ("Shape", "Size") for name in node.reads)
+    return not graph.memo["overridable"].isdisjoint((tensor.name, *read))
+
+
+@op_feature()
+def highest_rank(op: Op) -> int:
+    """The highest rank among its data operands and results."""
+    return max(tensor.rank for tensor in (*op.inputs, *op.outputs))
+
+
+@op_feature("Cast", "Expand")
+def keeps_type(op: Op) -> bool:
+    """Whether its result has the shape and element type of its operand."""
+    return op.inputs[0].dtype == op.output.dtype and op.inputs[0].shape == op.output.shape
+
+
+@op_feature("Transpose")
+def keeps_unit_axis(op: Op) -> bool:
+    """Whether an axis of size 1 stays in its place, so that the same move works at a lower rank."""
+    return any(axis == index and op.inputs[0].shape[axis] == 1 for index, axis in enumerate(op.attrs["perm"]))
+
+
+@op_feature("Gather")
+def splits_axis(op: Op) -> bool:
+    """Whether constant indices take each element once, row by row or column by column, as a Reshape would."""
+    indices, length = op.inputs[1], op.inputs[0].shape[op.attrs["axis"]]
+    if not indices.is_constant or indices.size != length:
+        return False
+    return any(np.array_equal(indices.value.ravel(order), np.arange(length)) for order in ("C", "F"))
+
+
+@op_feature("Einsum")
+def plain_equation(op: Op) -> str:
+    """The equation without spaces, and with its letters renamed a, b, c in order of appearance."""
+    equation = op.attrs["equation"].replace(" ", "")
+    letters = dict.fromkeys(filter(str.isalpha, equation))
+    return str(equation.translate(dict(zip(map(ord, letters), string.ascii_letters))))
+
+
+@op_feature("LSTM", "GRU", "RNN")
+def activations(op: Op) -> str | None:
+    """The gate functions that the node names, joined by commas and spelled as in the file."""
+    return ",".join(op.given.get("activations", ())) or None
+
+
+@op_feature("LSTM", "GRU", "RNN")
+def stops_early(op: Op) -> bool:
+    """Whether a constant sequence_lens is shorter than the input."""
+    lengths = op.input(4)
+    steps = op.inputs[0].shape[1 if op.attrs.get("layout") else 0]
+    return lengths is not None and lengths.is_constant and bool(np.any(lengths.value < steps))
+
+
+def _other_operand(op: Op | None, tensor: Tensor) -> Tensor | None:
+    return next((one for one in op.inputs if one.root != tensor.root), None) if op else None
+
+
+def _is_about(tensor: Tensor | None, number: float) -> bool:
+    return tensor is not None and tensor.is_constant and np.allclose(tensor.value, number, rtol=_CONSTANT_TOLERANCE)
+
+
+@op_feature("Erf")
+def spells_gelu(op: Op) -> bool:
+    """Whether the nodes around it compute x * (Erf(x / sqrt(2)) + 1) * 0.5, in any order of the factors."""
+    scaling, addition = op.inputs[0].producer, op.only_consumer
+    product = addition.only_consumer if addition else None
+    if scaling is None or addition is None or product is None or not scaling.variables:
+        return False
+    x, half = scaling.variables[0], _other_operand(product, addition.output)
+    if half is not None and half.root == x.root:
+        half = _other_operand(product.only_consumer, product.output)
+    elif half is not None and not half.is_constant:
+        half = _other_operand(half.producer, x)
+    return (
+        _is_about(_other_operand(scaling, x), math.sqrt(2 if scaling.type == "Div" else 0.5))
+        and _is_about(_other_operand(addition, op.output), 1)
+        and _is_about(half, 0.5)
+    )
+
+
+@op_feature("Pad")
+def follows_window(op: Op) -> bool:
+    """Whether it reads a convolution or pool through element-wise operators alone, and so may run channels-last."""
+    before = op.inputs[0].producer
+    for _ in range(_LONGEST_LOOK_BACK):
+        if before is None or before.type not in _KEEPS_LAYOUT or not before.variables:
+            break
+        before = before.variables[0].producer
+    return before is not None and before.type in (*WINDOWED, "BatchNormalization", "InstanceNormalization", "Resize")
+
+
+def _spans(op: Op) -> list[int]:
+    return [(size - 1) * dilation + 1 for size, dilation in zip(op.attrs["kernel_shape"], op.attrs["dilations"])]
+
+
+@op_feature(*WINDOWED)
+def start_pad(op: Op) -> int:
+    """The largest pad at the beginning of an axis."""
+    return int(max(op.attrs["pads"][: len(op.attrs["kernel_shape"])]))
+
+
+@op_feature(*WINDOWED)
+def symmetric_pads(op: Op) -> bool:
+    """Whether each axis is padded alike at both ends."""
+    pads, count = op.attrs["pads"], len(op.attrs["kernel_shape"])
+    return bool(pads[:count] == pads[count:])
+
+
+@op_feature(*WINDOWED)
+def first_row_is_padding(op: Op) -> bool:
+    """Whether the first window along the outermost spatial axis holds nothing but padding."""
+    return bool(op.attrs["pads"][0] >= _spans(op)[0])
+
+
+@op_feature("MaxPool", "AveragePool", "LpPool")
+def drops_last_window(op: Op) -> bool:
+    """Whether ceil_mode would begin a last window past the input, which ONNX leaves out."""
+    pads, count = op.attrs["pads"], len(op.attrs["kernel_shape"])
+    axes = zip(op.inputs[0].shape[2:], pads, pads[count:], _spans(op), op.attrs["strides"])
+    return bool(op.attrs["ceil_mode"]) and any(
+        math.ceil((size + before + after - span) / stride) * stride >= size + before
+        for size, before, after, span, stride in axes
+    )
+
+
+@op_feature("Pad")
+def height_pad(op: Op) -> int:
+    """The larger of the two pads on axis -2."""
+    pads, rank = op.attrs["pads"], op.inputs[0].rank
+    return int(max(pads[rank - 2], pads[-2])) if rank > 1 else 0
+
+
+@op_feature("Pad")
+def last_axis_pad(op: Op) -> int:
+    """The larger of the two pads on the last axis."""
+    pads = op.attrs["pads"]
+    return int(max(pads[op.inputs[0].rank - 1], pads[-1]))
+
+
+@op_feature("Resize")
+def keeps_batch_and_channels(op: Op) -> bool:
+    """Whether the first two axes keep their size."""
+    return op.inputs[0].shape[:2] == op.output.shape[:2]
+
+
+@op_feature("Resize")
+def exact_ratios(op: Op) -> bool:
+    """Whether each ratio times the input's size is the output's size, with nothing rounded away."""
+    axes = zip(op.inputs[0].shape, op.output.shape, op.attrs["scales"])
+    return all(math.isclose(source * scale, result, rel_tol=1e-5) for source, result, scale in axes)
+
+
+@op_feature("Resize")
+def shrinks_to_one(op: Op) -> bool:
+    """Whether an axis longer than 1 becomes a single element."""
+    return any(source > 1 == result for source, result in zip(op.inputs[0].shape, op.output.shape))
+
+
+def _picks(source: int, result: int, scale: float, coordinates: str, rounding: str) -> Array:
+    """The input index that nearest-neighbour resizing reads for each output index."""
+    index = np.arange(result)
+    if coordinates == "align_corners":
+        position = index * (source - 1) / max(result - 1, 1)
+    elif coordinates == "asymmetric" or (coordinates == "pytorch_half_pixel" and result == 1):
+        position = index / scale
+    else:
+        position = (index + 0.5) / scale - 0.5
+    position = position.round(_TIE_DIGITS)
+    rounded = {
+        "floor": np.floor(position),
+        "ceil": np.ceil(position),
+        "round_prefer_floor": np.ceil(position - 0.5),
+        "round_prefer_ceil": np.floor(position + 0.5),
+    }
+    return np.asarray(rounded.get(rounding, position).clip(0, source - 1))
+
+
+def _picks_like(op: Op, coordinates: str, rounding: str) -> bool | None:
+    attrs = op.attrs
+    if attrs["mode"] != "nearest":
+        return None
+    return all(
+        np.array_equal(
+            _picks(source, result, scale, attrs["coordinate_transformation_mode"], attrs["nearest_mode"]),
+            _picks(source, result, result / source, coordinates, rounding),
+        )
+        for source, result, scale in zip(op.inputs[0].shape, op.output.shape, attrs["scales"])
+        if source and result and scale != 1
+    )
+
+
+@op_feature("Resize")
+def picks_like_floor(op: Op) -> bool | None:
+    """Whether a nearest Resize reads element floor(i * in / out) for output i, on every axis."""
+    return _picks_like(op, "asymmetric", "floor")
+
+
+@op_feature("Resize")
+def picks_like_centres(op: Op) -> bool | None:
+    """Whether a nearest Resize reads element floor((i + 0.5) * in / out) for output i, on every axis."""
+    return _picks_like(op, "half_pixel", "round_prefer_ceil")
+
+
+@op_feature("Resize")
+def picks_like_corners(op: Op) -> bool | None:
+    """Whether a nearest Resize reads the element nearest to i * (in - 1) / (out - 1), ties going up."""
+    return _picks_like(op, "align_corners", "round_prefer_ceil")
