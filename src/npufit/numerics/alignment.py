@@ -117,6 +117,9 @@ def arrangements(raw: Array, shape: tuple[int, ...]) -> Iterator[tuple[str, Arra
                 yield "permuted", core.transpose(order).reshape(shape)
         yield "", raw.reshape(shape)
         return
+    if core.ndim == 1 and raw.size > math.prod(shape) > 0 and raw.ndim != len(shape):
+        yield from (("padded", array.reshape(shape)) for array in _unpadded(core, wanted))
+        return
     if raw.ndim == len(shape):
         core, wanted = raw, shape
     extra = [have - want for have, want in zip(core.shape, wanted)]
@@ -124,6 +127,24 @@ def arrangements(raw: Array, shape: tuple[int, ...]) -> Iterator[tuple[str, Arra
         for starts in dict.fromkeys((tuple(0 for _ in extra), tuple(more // 2 for more in extra), tuple(extra))):
             window = tuple(slice(start, start + size) for start, size in zip(starts, wanted))
             yield "padded", core[window].reshape(shape)
+
+
+def _unpadded(flat: Array, shape: tuple[int, ...]) -> Iterator[Array]:
+    """A buffer with no shape: padded at its end, along one axis, or all around each plane."""
+    size = math.prod(shape)
+    if flat.size > 4 * size + 4096:
+        return
+    if flat.size - size < 4096 and flat.size % size:
+        yield flat[:size]
+    for axis, length in enumerate(shape):
+        pitch, rest = divmod(flat.size, size // length)
+        # A whole multiple along the first axis is more samples, not padding.
+        if not rest and (axis or pitch % length):
+            yield flat.reshape(*shape[:axis], pitch, *shape[axis + 1 :]).take(range(length), axis)
+    for rim in range(1, 9) if len(shape) > 1 else ():
+        framed = (*shape[:-2], shape[-2] + 2 * rim, shape[-1] + 2 * rim)
+        if math.prod(framed) == flat.size:
+            yield flat.reshape(framed)[..., rim:-rim, rim:-rim]
 
 
 def _likeness(values: Array, wanted: Array) -> float:

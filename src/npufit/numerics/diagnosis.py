@@ -38,7 +38,7 @@ def diagnose(seen: Observation, found: Assessment) -> Diagnosis:
         return symptom
     op, variant = cause
     words = f"It matches {variant.words}."
-    if symptom.code in ("mismatch", "input-independent", "scattered"):
+    if symptom.code in ("mismatch", "unrelated", "scattered"):
         return Diagnosis(variant.code, words, op.name)
     code = symptom.code if symptom.code == "constant" else variant.code
     return Diagnosis(code, f"{symptom.words} {words}", op.name)
@@ -275,9 +275,7 @@ def _unrelated(view: _View) -> Diagnosis | None:
     first, second = (array - array.mean(axes, keepdims=True) for array in (view.expected, view.actual))
     likeness = float(np.mean(first * second, dtype=np.float64)) / (rms(first) * rms(second) or math.inf)
     if abs(likeness) < 0.4 and first.size >= 16 and view.wrong.mean() > 0.05:
-        return Diagnosis(
-            "input-independent", "The output is unrelated to the reference, as if independent of the input."
-        )
+        return Diagnosis("unrelated", "The output is unrelated to the reference, as if independent of the input.")
     return None
 
 

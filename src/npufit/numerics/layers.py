@@ -38,6 +38,7 @@ class LayerVerdict:
     diagnosis: Diagnosis | None = None
     is_confirmed: bool = False  # by the second reference
     layout: str = ""
+    plain: Array | None = None  # the reference, end to end
     reason: str = ""  # why it is unchecked or a misfit
 
     @property
@@ -192,7 +193,7 @@ class LayerJudge:
         drift = (
             math.nan if plain is None else seen.error if value.plain is model else relative_error(plain, seen.actual)
         )
-        verdict = LayerVerdict(run, "ok", accumulated_error=drift, seen=seen, layout=aligned.layout)
+        verdict = LayerVerdict(run, "ok", accumulated_error=drift, seen=seen, layout=aligned.layout, plain=plain)
         if value.local is None:
             verdicts = [
                 replace(verdict, status="unchecked", seen=None, reason="the values that it reads are not known")

@@ -1,0 +1,42 @@
+"""Which inner tensors to ask a device for. Each one that becomes an output can change what the compiler fuses."""
+
+from npufit.graph import Graph, Op, Tensor
+from npufit.numerics.runs import ARITHMETIC, FOLDED, RECURRENT, WEIGHTED
+
+_LAYER_STARTS = WEIGHTED | RECURRENT | {"MaxPool", "AveragePool", "GlobalAveragePool", "Resize", "Concat", "Split"}
+
+
+def result_of(op: Op) -> list[str]:
+    """The names under which an operator's results can be exposed without breaking up its Q/DQ group."""
+    graph = op.graph
+    is_mid_group = any(tensor.is_quantized for tensor in op.inputs) and _is_quantized_next(op)
+    tensors = [
+        tensor for tensor in op.outputs if graph.is_used(tensor.name) and (tensor.is_quantized or not is_mid_group)
+    ]
+    return [name for tensor in tensors if (name := _exposable(graph, tensor))]
+
+
+def every_tensor(graph: Graph) -> list[str]:
+    return [name for op in graph.ops() for name in result_of(op) if name not in graph.output_set]
+
+
+def layer_inputs(graph: Graph) -> list[str]:
+    """Only what the heavy operators read, which leaves the chains of small ones after them free to fuse."""
+    ends = (op for op in graph.ops() if op.type != "Pad" and any(one.type in _LAYER_STARTS for one in op.consumers))
+    return [name for op in ends for name in result_of(op) if name not in graph.output_set]
+
+
+def exposing(graph: Graph, names: list[str]) -> Graph:
+    return graph.copy(outputs=list(dict.fromkeys([*graph.outputs, *names])))
+
+
+def _is_quantized_next(op: Op) -> bool:
+    reader = op.only_consumer
+    return reader is not None and reader.type in FOLDED | ARITHMETIC and reader.output.is_quantized
+
+
+def _exposable(graph: Graph, tensor: Tensor) -> str | None:
+    outputs = [alias for alias in tensor.aliases if alias in graph.output_set]
+    name = outputs[0] if outputs else tensor.glue.outputs[0] if tensor.glue else tensor.name
+    known = graph.type(name)
+    return name if known.dtype is not None and known.dtype.kind in "biuf" and known.size != 0 else None

@@ -1,0 +1,109 @@
+"""Turns an examination into the result: known defects, quantisation loss and ST's metrics."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from npufit.check.findings import Explainer
+from npufit.check.judge import Judge
+from npufit.compare.examination import Examination, in_graph_order
+from npufit.compare.result import CompareResult, Culprit, Layer, Output, QuantizationLoss
+from npufit.graph import Array, Graph
+from npufit.numerics.alignment import Scales, align, in_real_numbers
+from npufit.numerics.grids import stated_grid
+from npufit.numerics.noise import coarsest
+from npufit.targets.schema import Family, Precision
+from npufit.targets.target import Target
+from npufit.toolchains.stedgeai.validation import metrics
+
+_NOTABLE_LOSS = 0.02
+_RANKED = 5
+
+
+def summarize(
+    graph: Graph, found: Examination, target: Target, source: str, family: Family | None = None
+) -> CompareResult:
+    """`family` is the vendor that the files betray, for when there is no target."""
+    precision = target.precision or _common_precision(found.layers)
+    if found.culprits and target.rules:
+        _link_defects(graph, found.culprits, replace(target, precision=precision))
+    notes = [*found.notes, *_notes(found, target)]
+    is_fine = not found.culprits and all(mistake.harmless for mistake in found.harness)
+    return CompareResult(
+        verdict="match" if is_fine else "mismatch",
+        culprits=in_graph_order(graph, found.culprits),
+        harness=found.harness,
+        source=source,
+        target=target.name,
+        sdk=target.sdk,
+        precision=precision,
+        quantization_loss=_loss(graph, found, target.family if target.name else family or target.family),
+        layers=found.layers,
+        notes=notes,
+    )
+
+
+def output_metrics(
+    graph: Graph, references: Sequence[Mapping[str, Array]], samples: Sequence[Mapping[str, Array]]
+) -> list[Output]:
+    outputs = []
+    for name in samples[0]:
+        grid, pairs = stated_grid(graph, name), []
+        for reference, sample in zip(references, samples):
+            expected = in_real_numbers(np.asarray(reference[name]), grid)
+            aligned = align(sample[name], expected, grid, Scales()) if expected.dtype.kind in "biuf" else None
+            if aligned and expected.size and (not pairs or pairs[0][0].shape == expected.shape):
+                pairs.append((expected, aligned.values))
+        if pairs:
+            outputs.append(Output(name, metrics(*(np.stack(side) for side in zip(*pairs)))))
+    return outputs
+
+
+def _common_precision(layers: Iterable[Layer]) -> Precision | None:
+    """The coarsest that more than a stray layer shows."""
+    counts = Counter(layer.precision for layer in layers if layer.status in ("ok", "wrong"))
+    common = [precision for precision, count in counts.items() if count >= 0.1 * counts.total()]
+    return coarsest(*common) if common else None
+
+
+def _link_defects(graph: Graph, culprits: list[Culprit], target: Target) -> None:
+    judge = Judge(target, graph)
+    explainer = Explainer(graph, judge)
+    for culprit in culprits:
+        ops = [graph.op(node) for name in culprit.nodes if (node := graph.node(name))]
+        known = [(op, rule) for op in ops for rule in judge(op).rules if rule.kind == "wrong-result"]
+        culprit.known_defects = list({rule.id: explainer.finding(rule, op) for op, rule in known[::-1]}.values())[::-1]
+        suspects = {op for op, rule in known if rule.fails}
+        if len(suspects) == 1 and (op := suspects.pop()).name != culprit.node and not culprit.located:
+            culprit.node, culprit.op = op.name, op.type
+
+
+def _loss(graph: Graph, found: Examination, family: Family) -> QuantizationLoss | None:
+    measured = [layer for layer in found.layers if layer.status == "ok" and math.isfinite(layer.accumulated_error)]
+    ends = [layer for layer in measured if layer.tensor in graph.output_set] or measured[-1:]
+    error = max((layer.accumulated_error for layer in ends), default=0.0)
+    coarse = [layer for layer in measured if layer.precision == "int8" and layer.local_error]
+    if found.culprits or error < _NOTABLE_LOSS or not coarse:
+        return None
+    if len(found.layers) <= len(graph.outputs):
+        return QuantizationLoss(error, [], "Layer traces or --run would show which layers lose most.")
+    worst = sorted(coarse, key=lambda layer: -layer.local_error)[:_RANKED]
+    advice = family.finer_precision or "Keep them in 16 bits or in float. With -t, npufit names the vendor's option."
+    return QuantizationLoss(error, worst, advice.replace("{tensors}", ", ".join(layer.tensor for layer in worst)))
+
+
+def _notes(found: Examination, target: Target) -> Iterable[str]:
+    for layer in found.layers:
+        if layer.status == "disputed":
+            yield (
+                f"At {layer.node} ({layer.op}) the device differs from ONNX Runtime but agrees with ONNX's own "
+                "reference, so it is not blamed. The application may still see other values than on the PC."
+            )
+    for reason, count in Counter(layer.reason for layer in found.layers if layer.status == "unchecked").items():
+        first = next(layer.node for layer in found.layers if layer.reason == reason)
+        yield f"Not judged: {first}{f' and {count - 1} more' if count > 1 else ''}, since {reason}."
+    if target.precision and len(found.culprits) > max(3, len(found.layers) / 4):
+        yield f"So many layers are off that the device may not compute in {target.precision}. Try without --precision."

@@ -1,0 +1,135 @@
+"""The result of `compare` as text."""
+
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from npufit.compare.examination import Progress
+from npufit.compare.result import CompareResult, Culprit, Layer
+from npufit.report.terminal import clean, count, percent, say, some, table, tell
+
+_SHOWN = 10
+_PLATFORMS = {"emulator": "on an emulator, not a board", "board": "on a board", "runner": "", "compiler": ""}
+
+
+@contextmanager
+def progress_bar() -> Iterator[Progress]:
+    """A bar on a terminal. A log gets one line for each toolchain call."""
+    if not sys.stderr.isatty():
+        yield lambda task, done, total: tell(task) if (done, total) == (0, 1) and ":" in task else None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = (
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.TimeElapsedColumn(),
+    )
+    with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        line = bar.add_task("Reading", total=None)
+        yield lambda task, done, total: bar.update(line, description=clean(task), completed=done, total=total)
+
+
+def print_compare(result: CompareResult, *, verbose: bool = False) -> None:
+    _print_headline(result)
+    for mistake in result.harness:
+        say()
+        say(mistake.message, "plain" if mistake.harmless else "warn", label="Harness: ")
+    for culprit in result.culprits if verbose else result.culprits[:_SHOWN]:
+        _print_culprit(culprit)
+    if len(result.culprits) > _SHOWN and not verbose:
+        say(f"And {count(len(result.culprits) - _SHOWN, 'more culprit')}; -v shows all.", "faint")
+    if loss := result.quantization_loss:
+        say()
+        say(f"Quantisation loss, not a miscompile: the output is {percent(loss.output_error)} off.", "strong")
+        if loss.layers:
+            say("These layers lose most:", indent=2)
+            _print_layers(loss.layers)
+        say(loss.advice, indent=2, wrap=False)
+    if result.outputs and (verbose or result.source == "outputs"):
+        _print_metrics(result)
+    if verbose and result.layers:
+        say()
+        _print_layers(result.layers)
+    if result.unmatched:
+        say()
+        say(f"{count(len(result.unmatched), 'trace')} could not be matched:", "warn")
+        for trace in result.unmatched if verbose else result.unmatched[:_SHOWN]:
+            say(f"{trace.name}: {trace.reason}", indent=2)
+        if len(result.unmatched) > _SHOWN and not verbose:
+            say("-v shows all.", "faint", 2)
+    if result.notes:
+        say()
+    for note in result.notes:
+        say(note, "faint", label="Note: ")
+
+
+def _print_headline(result: CompareResult) -> None:
+    judged = sum(layer.status in ("ok", "wrong", "disputed") for layer in result.layers)
+    subject = count(judged, "output" if result.source == "outputs" else "layer")
+    if result.verdict == "crash":
+        say(f"The toolchain gave no result ({result.failure}). `npufit reduce` finds the nodes that cause it.", "bad")
+    elif result.culprits:
+        say(f"Mismatch: {count(len(result.culprits), 'culprit')} among {subject}.", "bad")
+    elif not result.ok:
+        say("Mismatch, but the harness explains everything. No layer is to blame.", "warn")
+    else:
+        say(f"Match: {subject} within the noise of {result.precision}.", "good")
+    if result.platform:
+        where = f"{result.source} {_PLATFORMS.get(result.platform, '')}".strip()
+        say(f"Run with {where}; {count(result.toolchain_calls, 'toolchain call')}.", "faint")
+
+
+def _print_culprit(culprit: Culprit) -> None:
+    say()
+    say(f"{'' if culprit.located else 'At or before '}{culprit.node} ({culprit.op})", "strong")
+    say(culprit.diagnosis, indent=2)
+    if len(culprit.nodes) > 1:
+        say(some(culprit.nodes, 8), indent=2, label="Judged as one: " if culprit.located else "Somewhere in: ")
+    witnesses = "ONNX Runtime and ONNX's own reference agree" if culprit.second_reference else "by ONNX Runtime alone"
+    if math.isfinite(culprit.error):
+        say(f"{_share(culprit.error)} on the device's own inputs ({witnesses})", indent=2, label="Error: ")
+    for defect in culprit.known_defects:
+        say(f"{defect.rule} ({defect.evidence}). {defect.message}", indent=2, label="Known defect: ")
+        say(
+            f"See `npufit explain {defect.rule}`." + (" `npufit fix` has a rewrite." if defect.rewrites else ""),
+            indent=4,
+        )
+    if culprit.heat_maps and culprit.pictures:
+        say(f"Heat maps of its worst channel, {list(culprit.pictures.channel)}:", indent=2)
+        for path in culprit.heat_maps.values():
+            say(path, "faint", 4, wrap=False)
+
+
+def _print_layers(layers: Sequence[Layer]) -> None:
+    rows = [
+        (
+            layer.status,
+            _share(layer.local_error),
+            _share(layer.accumulated_error),
+            _share(layer.clipped),
+            layer.op,
+            layer.node,
+        )
+        for layer in layers
+    ]
+    table(("status", "own error", "accumulated", "clipped", "op", "node"), rows)
+
+
+def _print_metrics(result: CompareResult) -> None:
+    names = ("acc", "rmse", "mae", "l2r", "mean", "std", "snr", "nse", "cos")
+    rows = []
+    for output in result.outputs:
+        values = {name: getattr(output.metrics, name) for name in names}
+        digits = {name: 9 if name in ("rmse", "mae", "l2r") else 6 for name in names}
+        cells = [f"{values[name]:.{digits[name]}f}" for name in names[1:]]
+        rows.append(("n.a." if values["acc"] is None else f"{values['acc']:.2%}", *cells, output.name))
+    say()
+    say("Metrics, as `stedgeai validate` computes them:", "strong")
+    table((*names, "output"), rows)
+
+
+def _share(error: float) -> str:
+    return "?" if math.isnan(error) else "infinite" if math.isinf(error) else percent(error)
