@@ -1,0 +1,131 @@
+"""Finds a wrong operator from numbers, which tell far more in one call than a yes or a no.
+
+First every layer is judged on the device's own inputs. Exposing the layers can undo the very fusion that is wrong, so
+next many small pieces of the model go side by side into one model, each with its own inputs, and are judged apart.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from npufit.graph import Graph
+from npufit.graph.runtime import RunError
+from npufit.numerics.layers import LayerJudge
+from npufit.numerics.runs import WEIGHTED
+from npufit.reduce.candidate import Candidate
+from npufit.reduce.device import DeviceFault, worst_output
+from npufit.reduce.faults import Observation
+from npufit.reduce.journal import Answer
+from npufit.reduce.naming import neutral_names, renamed
+from npufit.reduce.parts import Parts
+from npufit.reduce.trials import Trials
+
+LARGEST_FUSION = 8  # operators
+MAX_PIECES = 256
+MAX_SIDE_BY_SIDE_ELEMENTS = 2**26
+Piece = tuple[int, ...]
+
+
+class Locator:
+    def __init__(self, parts: Parts, trials: Trials, fault: DeviceFault) -> None:
+        self._parts, self._trials, self._fault = parts, trials, fault
+
+    def wrong_layer(self) -> Piece:
+        return self._call("every layer on its own inputs", self._judge_layers)
+
+    def wrong_fusion(self) -> Piece:
+        """The fewest connected operators that are wrong together."""
+        parts = self._parts
+        graph = parts.graph
+        ends = [number for number, node in enumerate(parts.operators) if not graph.is_constant(node)]
+        windows = [window for window in map(self._window, ends) if len(window) > 1]
+        for batch in self._batches(windows):
+            if window := self._first_wrong(batch):
+                smaller = next(iter(self._batches(self._connected_parts(window))), [])
+                return self._first_wrong(smaller) or window
+        return ()
+
+    def _call(self, label: str, find: Callable[[], Piece]) -> Piece:
+        def observe() -> Observation:
+            found = find()
+            return Observation(Answer("shows" if found else "gone", "wrong-result", operators=found))
+
+        return self._trials.call(label, label, observe).answer.operators
+
+    def _judge_layers(self) -> Piece:
+        parts, toolchain = self._parts, self._fault.toolchain
+        whole = parts.whole()
+        graph = whole.graph
+        if not toolchain.dumps_layers:
+            inner = (tensor.aliases[-1] for op in graph.ops() for tensor in op.outputs if parts.can_cut(tensor.name))
+            graph = graph.copy(outputs=list(dict.fromkeys([*graph.outputs, *inner])))
+        outcome = toolchain(graph, whole.feeds, dump_layers=True)
+        if outcome.status != "ok":
+            return ()
+        tensors = {**(outcome.layers or {}), **outcome.outputs}
+        try:
+            verdicts = LayerJudge(whole.graph, whole.feeds, tensors, self._fault.precision)
+            wrong = next((verdict for verdict in verdicts if verdict.status == "wrong"), None)
+        except RunError:
+            return ()
+        return tuple(parts.numbers[op.name] for op in wrong.run.ops if op.name in parts.numbers) if wrong else ()
+
+    def _window(self, end: int) -> Piece:
+        """An operator with its nearest ancestors. No fusion reaches through a layer with weights."""
+        parts, window = self._parts, [end]
+        for number in window:
+            if number == end or parts.graph.op(parts.operators[number]).type not in WEIGHTED:
+                earlier = [one for one in parts.producers(number) if not parts.graph.is_constant(parts.operators[one])]
+                window += [one for one in earlier if one not in window][: LARGEST_FUSION - len(window)]
+        return tuple(window)
+
+    def _connected_parts(self, window: Piece) -> list[Piece]:
+        """Those that end in the same operator, the smallest first."""
+        found = [window[:1]]
+        for piece in found:
+            earlier = {one for number in piece for one in self._parts.producers(number)}
+            grown = (tuple(one for one in window if one in piece or one == new) for new in window if new in earlier)
+            found += [one for one in dict.fromkeys(grown) if one not in found]
+        return [piece for piece in found if piece != window]
+
+    def _batches(self, pieces: Sequence[Piece]) -> list[list[Piece]]:
+        graph, batches, elements = self._parts.graph, list[list[Piece]](), 0
+        for piece in pieces:
+            nodes = (self._parts.operators[number] for number in piece)
+            size = sum(graph.type(name).size or 0 for node in nodes for name in (*node.reads, *node.outputs))
+            if not batches or len(batches[-1]) == MAX_PIECES or elements + size > MAX_SIDE_BY_SIDE_ELEMENTS:
+                batches.append([])
+                elements = 0
+            batches[-1].append(piece)
+            elements += size
+        return batches
+
+    def _first_wrong(self, pieces: Sequence[Piece]) -> Piece:
+        def find() -> Piece:
+            copies = [_apart(self._parts.candidate(piece), index) for index, piece in enumerate(pieces)]
+            together = _side_by_side(copies)
+            outcome = self._fault.toolchain(together.graph, together.feeds)
+            for piece, copy in zip(pieces, copies) if outcome.status == "ok" else ():
+                if worst_output(copy, outcome.outputs, self._fault.precision):
+                    return piece
+            return ()
+
+        return self._call(f"{len(pieces)} pieces side by side", find) if pieces else ()
+
+
+def _apart(candidate: Candidate, index: int) -> Candidate:
+    names = neutral_names(candidate.graph)
+    return renamed(candidate, {name: f"piece{index}_{fresh}" for name, fresh in names.items()})
+
+
+def _side_by_side(copies: Sequence[Candidate]) -> Candidate:
+    graphs = [copy.graph for copy in copies]
+    declared = {name: known for graph in graphs for name, known in graph.source.declared.items()}
+    together = Graph(
+        [node for graph in graphs for node in graph.nodes],
+        {name: known for graph in graphs for name, known in graph.inputs.items()},
+        [name for graph in graphs for name in graph.outputs],
+        {name: weight for graph in graphs for name, weight in graph.weights.items()},
+        graphs[0].opsets,
+        replace(graphs[0].source, declared=declared),
+    )
+    return Candidate(together, {name: array for copy in copies for name, array in copy.feeds.items()})

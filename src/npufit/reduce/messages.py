@@ -1,0 +1,96 @@
+"""Tells one failure from another by what the toolchain printed, and makes that line fit to be posted."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import click
+
+from npufit.graph import Graph
+
+MAX_LINES = 5000
+MAX_LINE_LENGTH = 1000
+_TROUBLE = re.compile(
+    r"error|fatal|abort|assert|fail|fault|exception|panic|crash|mismatch|invalid|wrong|cannot|\bbug\b"
+    r"|unsupported|not (implemented|supported)",
+    re.IGNORECASE,
+)
+# What a wrapper prints after any failure at all.
+_GENERIC = re.compile(
+    r"^g?make(\[\d+\])?:|non-zero exit|exit(ed with)? (status|code)|^ninja:|^Traceback|\bwarn(ing)?\b", re.I
+)
+_WORD = re.compile(r"[^\s'\"`(),\[\]{}<>;=]*[^\s'\"`(),\[\]{}<>;=.:!?]")
+_PRIVATE = re.compile(r"[/\\].*[/\\]|^[/~]\w|\w/.*\.\w+(:\d+)*$|\w@\w|^\d+\.\d+\.\d+\.\d+(:\d+)?$")
+_BEFORE_CODE = frozenset({"code", "errno", "error", "err", "status", "bug", "fault", "assertion", "signal"})
+_CODE = re.compile(r"[A-Z]{1,6}[-_]?\d{1,5}|#\d+")
+_INTEGER = re.compile(r"-?\d+|0x[0-9a-fA-F]{1,8}")
+HIDDEN = "<local>"
+
+
+@dataclass(frozen=True)
+class Gist:
+    """A line without what changes from one candidate to the next: sizes, times, paths, and lists of names."""
+
+    words: tuple[str, ...]
+    names: frozenset[str]
+    types: frozenset[str]
+
+    def is_like(self, first: "Gist") -> bool:
+        """A list of offenders may get shorter, but must still hold one of the first."""
+        pairs = ((self.names, first.names), (self.types, first.types))
+        return self.words == first.words and all(not theirs or ours & theirs for ours, theirs in pairs)
+
+
+class Vocabulary:
+    """The names and operator types of the user's model, as they may turn up in a message."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._nodes = {node.name for node in graph.nodes}
+        self.names = {name for name in (*self._nodes, *graph.types) if not name.isdecimal()}
+        self._types = {node.op for node in graph.nodes}
+
+    def gist(self, line: str, old_names: Mapping[str, str]) -> Gist:
+        words, names, types = [], set(), set()
+        previous = ""
+        for word in _WORD.findall(line):
+            word = old_names.get(word, word)
+            if word in self._types:
+                types.add(word)
+            elif word in self.names:
+                names.update({word} & self._nodes)
+            elif word == HIDDEN[1:-1] or _PRIVATE.search(word):
+                pass
+            elif _CODE.fullmatch(word) or (previous in _BEFORE_CODE and _INTEGER.fullmatch(word)):
+                words.append(word)
+            elif not any(map(str.isdigit, word)) and any(map(str.isalpha, word)):
+                words.append(word.removesuffix("s"))  # "1 node", "2 nodes"
+            previous = word.lower()
+        return Gist(tuple(words), frozenset(names), frozenset(types))
+
+    def scrubbed(self, line: str) -> str:
+        """Without paths, logins and addresses. PyTorch's node names look like paths, and stay."""
+        return _WORD.sub(
+            lambda word: HIDDEN if word[0] not in self.names and _PRIVATE.search(word[0]) else word[0], line
+        )
+
+
+def with_names_replaced(line: str, names: Mapping[str, str]) -> str:
+    return _WORD.sub(lambda word: names.get(word[0], word[0]), line)
+
+
+def lines_of(log: str) -> list[str]:
+    lines = (click.unstyle(line[:MAX_LINE_LENGTH]).strip() for line in log.splitlines()[-MAX_LINES:])
+    return [line for line in lines if line]
+
+
+def telling_line(lines: list[str], *, is_cut_short: bool = False) -> str:
+    """The last line that says what went wrong, rather than only that something did.
+
+    The last words of a program that was cut short by a signal mean nothing, unless they speak of trouble.
+    """
+    specific = [line for line in lines if not _GENERIC.search(line)]
+    trouble = [line for line in specific if _TROUBLE.search(line)]
+    detailed = [line for line in trouble if len(line.split()) > 2]
+    if trouble and re.match(r"[\w.]+(Error|Exception)\b", trouble[-1]):  # the end of a traceback, however short
+        return trouble[-1]
+    return next(reversed(detailed or trouble or ([] if is_cut_short else specific)), "")

@@ -1,0 +1,113 @@
+"""Takes the user's words out of a model: comments and stack traces always, and names on request."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import onnx
+from google.protobuf.message import Message
+
+from npufit.graph import Graph, Node
+from npufit.graph.node import bodies
+from npufit.reduce.candidate import Candidate
+
+
+def inner_graphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    """The bodies of an If or a Loop, at any depth."""
+    found = list(bodies(node))
+    for body in found:
+        found.extend(deeper for inner in body.node for deeper in bodies(inner))
+    return found
+
+
+def without_metadata(node: Node) -> Node:
+    """Exporters leave the source file and line of every node in these fields."""
+    proto = node.to_proto()
+    inner = inner_graphs(proto)
+    for one in (proto, *(inner_node for body in inner for inner_node in body.node)):
+        _clear_notes(one)
+        for attribute in one.attribute:
+            attribute.ClearField("doc_string")
+            if attribute.HasField("t"):
+                attribute.t.ClearField("name")
+                _clear_notes(attribute.t)
+    for body in inner:
+        body.name = "body"
+        del body.value_info[:]  # they would go stale when sizes change
+        for item in (body, *body.initializer, *body.input, *body.output):
+            _clear_notes(item)
+        for value in (*body.input, *body.output):
+            for dim in value.type.tensor_type.shape.dim:
+                dim.ClearField("dim_param")
+    return replace(node, proto=proto)
+
+
+def _clear_notes(item: Message) -> None:
+    item.ClearField("doc_string")
+    item.ClearField("metadata_props")
+
+
+def neutral_names(graph: Graph) -> dict[str, str]:
+    """A new name for every node and tensor, which says only what kind of thing it is."""
+    kinds: dict[str, str] = {}
+    for name, kind in _named_things(graph):
+        if name:
+            kinds.setdefault(name, kind)
+    serials: Counter[str] = Counter()
+    names = {}
+    for name, kind in kinds.items():
+        while (fresh := f"{kind}{serials[kind]}") in kinds:
+            serials[kind] += 1
+        serials[kind] += 1
+        names[name] = fresh
+    return names
+
+
+def _named_things(graph: Graph) -> Iterator[tuple[str, str]]:
+    yield from ((name, "in") for name in graph.inputs)
+    yield from ((name, "out") for name in graph.outputs)
+    yield from ((name, "w") for name in graph.weights if graph.is_used(name))
+    for node in graph.nodes:
+        yield node.name, "n"
+        yield from ((name, "t") for name in node.outputs)
+        for body in inner_graphs(node.proto):
+            yield from ((tensor.name, "w") for tensor in body.initializer)
+            yield from ((value.name, "t") for value in body.input)
+            for inner in body.node:
+                yield inner.name, "n"
+                yield from ((name, "t") for name in inner.output)
+
+
+def renamed_node(node: Node, names: Mapping[str, str]) -> Node:
+    proto = node.to_proto()
+    inner = inner_graphs(proto)
+    for one in (proto, *(inner_node for body in inner for inner_node in body.node)):
+        one.name = names.get(one.name, one.name)
+        one.input[:] = [names.get(name, name) for name in one.input]
+        one.output[:] = [names.get(name, name) for name in one.output]
+    for body in inner:
+        for tensor in body.initializer:
+            tensor.name = names.get(tensor.name, tensor.name)
+        for value in (*body.input, *body.output):
+            value.name = names.get(value.name, value.name)
+    captures = tuple(names.get(name, name) for name in node.captures)
+    inputs, outputs = tuple(proto.input), tuple(proto.output)
+    return replace(node, name=proto.name, inputs=inputs, outputs=outputs, proto=proto, captures=captures)
+
+
+def renamed(candidate: Candidate, names: Mapping[str, str]) -> Candidate:
+    def new(name: str) -> str:
+        return names.get(name, name)
+
+    graph = candidate.graph
+    declared = {new(name): known for name, known in graph.source.declared.items() if name in graph.types}
+    copy = graph.copy(
+        nodes=[renamed_node(node, names) for node in graph.nodes],
+        inputs={new(name): known for name, known in graph.inputs.items()},
+        outputs=[new(name) for name in graph.outputs],
+        weights={new(name): weight for name, weight in graph.weights.items()},
+        source=replace(graph.source, declared=declared),
+    )
+    feeds = {new(name): array for name, array in candidate.feeds.items()}
+    old_names = {**candidate.old_names, **{fresh: name for name, fresh in names.items()}}
+    return Candidate(copy, feeds, frozenset(map(new, candidate.synthetic)), old_names)

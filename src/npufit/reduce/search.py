@@ -1,0 +1,170 @@
+"""Finds the operators that a fault needs. It knows them only as numbers, and the toolchain only as a question.
+
+Line the operators up, likeliest first, and look for the shortest front part of the line that still shows the fault.
+Its last operator is needed, and all behind it can go. Each call halves the probability, not the count, and its answer
+is of use however many operators the fault turns out to need. Then line up what is left, neighbours of the find first.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Mapping, Sequence
+from itertools import accumulate
+from typing import Protocol, TypeVar
+
+Item = TypeVar("Item")
+_NEAR, _LIKELY, _ANY = 0.3, 0.1, 0.6  # where the next operator is expected: near a find, by its prior, or anywhere
+_NEAR_STEPS = 4
+_USUAL_SIZE = 2  # most faults need no more operators than this
+
+
+class Questions(Protocol):
+    def shows(self, operators: Collection[int]) -> bool:
+        """Whether these operators alone show the fault. Asking again costs nothing."""
+
+    def shows_as_final(self, operators: Collection[int]) -> bool:
+        """The same with synthetic values, which saves a call if these operators turn out to be the answer."""
+
+    def repeat_last_success(self) -> None:
+        """Spend a call on finding out whether answers can be trusted."""
+
+    def is_irregular(self) -> bool:
+        """Whether something hints that fewer operators can show a fault that more of them hide."""
+
+
+class Search:
+    def __init__(self, prior: Mapping[int, float], neighbours: Sequence[Sequence[int]], questions: Questions) -> None:
+        self._prior, self._neighbours, self._ask = prior, neighbours, questions
+        self._needed: list[int] = []
+        self._open: list[int] = []  # together with the needed ones, these are known to show the fault
+        self._credit = 2  # calls that may be lost on guessing that a neighbour is needed
+        self._last_was_needed = False
+
+    def run(self, operators: Collection[int]) -> list[int]:
+        """A subset of `operators`, which show the fault, from which no single one can be taken."""
+        self._needed, self._open = [], [number for number in self._prior if number in operators]
+        self._find_first()
+        rounds = 1
+        while self._open:
+            if len(self._needed) <= _USUAL_SIZE:
+                if self._ask.shows_as_final(self._needed) or self._ask.shows(self._needed):
+                    break
+            else:
+                rounds += 1
+                if rounds.bit_count() == 1:  # a check that misses now and then makes ever more operators look needed
+                    self._ask.repeat_last_success()
+                self._follow_neighbours()
+            self._find_next()
+        return self._cross_checked(self._needed)
+
+    def _find_first(self) -> None:
+        line = self._open
+        self._bisect(line, [0.0, *(self._prior[number] for number in line)], shortest=1)
+        if len(self._open) == len(line) - 1 and self._ask.is_irregular():
+            # Nothing scattered was accepted. A toolchain may take only a connected model, so cut from the end.
+            self._needed = []
+            self._bisect(sorted(line), [0.0] + [1.0] * len(line), shortest=1)
+
+    def _find_next(self) -> None:
+        if not self._open:
+            return
+        near = self._nearness()
+        near_total = sum(near.get(number, 0.0) for number in self._open) or 1.0
+        prior_total = sum(self._prior[number] for number in self._open)
+        chances = {
+            number: _NEAR * near.get(number, 0.0) / near_total
+            + _LIKELY * self._prior[number] / prior_total
+            + _ANY / len(self._open)
+            for number in self._open
+        }
+        line = sorted(self._open, key=lambda number: -chances[number])
+        if self._ask.is_irregular():
+            steps = self._steps_from_needed(len(self._neighbours))
+            line.sort(key=lambda number: steps.get(number, len(self._neighbours)))
+        weights = [0.5, *(chances[number] for number in line)]
+        is_large = len(self._needed) > _USUAL_SIZE
+        if is_large and self._last_was_needed:  # as with a fault that needs a number of operators, whichever they are
+            weights[-1] += 2.0
+        found = self._bisect(line, weights, shortest=0 if is_large else 1)
+        if found is not None and not set(self._neighbours[found]).isdisjoint(self._needed):
+            self._credit += 2
+
+    def _bisect(self, line: list[int], weights: list[float], shortest: int) -> int | None:
+        """`weights[n]` is the chance that the first n of the line are the fewest that will do."""
+        below = list(accumulate(weights))
+        low, high = shortest, len(line)
+        while low < high:
+            half = (below[low] - weights[low] + below[high]) / 2
+            length = min(bisect_left(below, half, low, high), high - 1)
+            if length > low and half - below[length - 1] < below[length] - half:
+                length -= 1
+            if self._ask.shows([*self._needed, *line[:length]]):
+                high = length
+            else:
+                low = length + 1
+        self._last_was_needed = high == len(line)
+        self._open = line[: max(high - 1, 0)]
+        if not high:
+            return None
+        self._needed.append(line[high - 1])
+        return line[high - 1]
+
+    def _follow_neighbours(self) -> None:
+        """Along a chain the next operator is most likely needed, and leaving it out proves that in one call."""
+        for needed in self._needed:  # grows on the way
+            for number in self._neighbours[needed]:
+                if self._credit > 0 and number in self._open:
+                    self._open.remove(number)
+                    if self._ask.shows([*self._needed, *self._open]):
+                        self._credit -= 1
+                    else:
+                        self._needed.append(number)
+                        self._credit += 1
+
+    def _nearness(self) -> dict[int, float]:
+        return {number: 0.3**steps for number, steps in self._steps_from_needed(_NEAR_STEPS).items()}
+
+    def _steps_from_needed(self, limit: int) -> dict[int, int]:
+        steps = dict.fromkeys(self._needed, 0)
+        queue = list(steps)
+        for number in queue:
+            for neighbour in self._neighbours[number]:
+                if neighbour not in steps and steps[number] < limit:
+                    steps[neighbour] = steps[number] + 1
+                    queue.append(neighbour)
+        return steps
+
+    def _cross_checked(self, needed: list[int]) -> list[int]:
+        """The first find was proved needed only in a large model. If it is not needed here, trust none of them."""
+        if len(needed) == 1:
+            return needed
+        if self._ask.shows(needed[1:]):
+            needed = needed[1:]
+            self._ask.repeat_last_success()
+        elif not self._ask.is_irregular():
+            return needed
+        size = 0
+        while size != len(needed):
+            size = len(needed)
+            for number in list(needed):
+                others = [other for other in needed if other != number]
+                if others and self._ask.shows(others):
+                    needed = others
+        return needed
+
+
+def apply_all_that_hold(changes: Sequence[Item], holds: Callable[[Sequence[Item]], bool]) -> list[Item]:
+    """Make all the changes in one call if possible, and else by halves. Returns those that lose the fault.
+
+    `holds` tries some changes on top of those that held before.
+    """
+    lost: list[Item] = []
+    pending = [(changes, False)] if changes else []
+    while pending:
+        group, is_known_to_fail = pending.pop()
+        if not is_known_to_fail and holds(group):
+            continue
+        if len(group) == 1:
+            lost.append(group[0])
+            continue
+        front, back = group[: len(group) // 2], group[len(group) // 2 :]
+        pending += [(back, True)] if holds(front) else [(back, False), (front, True)]
+    return lost

@@ -1,0 +1,60 @@
+"""Faults that are planted in this process, so that a test costs no child processes."""
+
+import onnx
+
+from npufit.graph import to_proto
+from npufit.reduce.faults import Fault, Observation, setup_of
+from npufit.reduce.journal import Answer
+from npufit.reduce.workflow import Options, reduce
+from tests import support
+
+
+class Planted(Fault):
+    """`test(candidate)` gives a false value when healthy, and else True or the message to fail with."""
+
+    identity, advice = "planted", ""
+
+    def __init__(self, test, *, sees_inputs=False):
+        super().__init__()
+        self.test, self.sees_inputs, self.seen = test, sees_inputs, []
+
+    def observe(self, candidate, first):
+        onnx.checker.check_model(to_proto(candidate.graph), full_check=True)
+        assert candidate.expected is not None, "every candidate must run"
+        result = self.test(candidate)
+        self.seen.append(candidate.digest)
+        if not result:
+            return Observation(Answer("gone"))
+        return Observation(self._failure("check", "exit status 1", "" if result is True else result, candidate, first))
+
+    def setup(self, target):
+        return setup_of(target, "check")
+
+
+def has(*names):
+    return lambda candidate: all(candidate.graph.node(name) for name in names)
+
+
+def has_type(op):
+    return lambda candidate: any(node.op == op for node in candidate.graph.nodes)
+
+
+def reduced(graph, test, folder, *, feeds=None, sees_inputs=False, **options):
+    fault = Planted(test, sees_inputs=sees_inputs)
+    return reduce(graph, fault, folder, feeds=feeds, options=Options(**{"shrink": False} | options))
+
+
+def kept(result):
+    return [node.name for node in result.operators]
+
+
+def network(blocks=6):
+    """Residual blocks conv0, relu0, add0, ... and then a pool."""
+    lines = [
+        f"[conv{at}] c{at} = Conv <pads=[1,1,1,1]> (t{at}, w{at}, b{at}) [relu{at}] r{at} = Relu(c{at}) "
+        f"[add{at}] t{at + 1} = Add(t{at}, r{at})"
+        for at in range(blocks)
+    ]
+    pool = f"[pool] y = AveragePool <kernel_shape=[3,3], strides=[2,2], ceil_mode=1> (t{blocks})"
+    weights = {f"w{at}": (6, 6, 3, 3) for at in range(blocks)} | {f"b{at}": (6,) for at in range(blocks)}
+    return support.model(f"(float[1,6,10,12] t0) => (float[1,6,5,6] y) {{ {' '.join(lines)} {pool} }}", **weights)

@@ -1,0 +1,200 @@
+import importlib.util
+import json
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+from click.testing import CliRunner
+
+from npufit.cli import npufit
+from npufit.errors import InputError
+from npufit.graph import load
+from npufit.numerics import reference
+from npufit.numerics.samples import random_inputs
+from npufit.reduce.bundle import write_bundle
+from npufit.reduce.device import DeviceFault
+from npufit.reduce.journal import FILE_NAME
+from npufit.reduce.workflow import Options, reduce
+from npufit.targets.target import Target, resolve
+from npufit.toolchains.seam import Outcome, Toolchain
+from tests.reduce.helpers import Planted, has, kept, network, reduced
+from tests.support import SHARED, graph, needs_shared, run_cli
+
+NO_SHRINK = Options(shrink=False)
+FINDS_POOL = "sh -c '! grep -q AveragePool \"$0\"' {model}"
+
+
+@pytest.fixture
+def model_file(tmp_path):
+    onnx.save(network(3), tmp_path / "net.onnx")
+    return tmp_path / "net.onnx"
+
+
+def script(folder, *arguments):
+    return subprocess.run([sys.executable, folder / "repro.py", *arguments], capture_output=True, text=True)
+
+
+class Device(Toolchain):
+    """Runs the reference, except that `spoil(graph)` may give an outcome or another graph to run."""
+
+    name, platform, float_precision = "test", "emulator", "float32"
+
+    def __init__(self, spoil):
+        super().__init__()
+        self.spoil = spoil
+
+    def _call(self, graph, feeds, scratch, dump_layers):
+        spoiled = self.spoil(graph) or graph
+        return spoiled if isinstance(spoiled, Outcome) else Outcome("ok", outputs=reference.run(spoiled, feeds))
+
+
+def on_device(spoil, folder, kind=None):
+    return reduce(load(network(3)), DeviceFault(Device(spoil), Target(), kind), folder, options=NO_SHRINK)
+
+
+def test_check_writes_a_bundle_whose_script_shows_the_fault(model_file, tmp_path):
+    result = run_cli("reduce", model_file, "--check", FINDS_POOL, "-o", tmp_path / "out", "--json")
+    assert json.loads(result.stdout)["operators"] == [{"name": "pool", "op": "AveragePool"}]
+    assert "Call 2" in result.stderr
+    assert {"model.onnx", "inputs.npz", "expected.npz", "report.md"} < {
+        path.name for path in (tmp_path / "out").iterdir()
+    }
+    assert script(tmp_path / "out", FINDS_POOL).returncode == 1
+    assert script(tmp_path / "out", "true {model}").returncode == 0
+
+
+def test_a_check_that_hangs(model_file, tmp_path):
+    check = "sh -c 'if grep -q AveragePool \"$0\"; then sleep 9; fi' {model}"
+    result = run_cli("reduce", model_file, "--check", check, "--timeout", 0.4, "--no-shrink", "-o", tmp_path / "out")
+    assert "Hang" in result.stdout
+    assert [node.name for node in load(tmp_path / "out/model.onnx").nodes] == ["pool"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [
+        ([], 2, "Say in one way"),
+        (["--check", "true"], 2, "has no {model}"),
+        (["--check", "true {model}"], 2, "does not show the fault"),
+        (["--check", "no-such-program {model}"], 3, "Cannot start"),
+        (["--check", "false {model}"], 3, "unrelated model"),
+        (["--check", "false {model}", "--match", "("], 2, "no regular expression"),
+    ],
+)
+def test_refusals_leave_nothing(model_file, tmp_path, arguments, status, words):
+    result = run_cli("reduce", model_file, "-o", tmp_path / "out", *arguments)
+    assert (result.exit_code, words in result.stderr) == (status, True)
+    assert not (tmp_path / "out").exists()
+
+
+def test_interactive_resumes_after_the_input_ends(model_file, tmp_path):
+    arguments = ["reduce", str(model_file), "--interactive", "--no-shrink", "-o", str(tmp_path / "out")]
+    assert CliRunner().invoke(npufit, arguments, input="y\ny\n").exit_code == 130
+    result = CliRunner().invoke(npufit, arguments, input="y\n" * 9)
+    assert (result.exit_code, "Resuming after 2" in result.stderr) == (0, True)
+
+
+def test_resuming_repeats_no_call_and_a_finished_run_saves_nothing(tmp_path):
+    test, budget = has("conv0", "relu2"), iter(range(5))
+
+    def interrupted(candidate):
+        if next(budget, None) is None:
+            raise KeyboardInterrupt
+        return test(candidate)
+
+    first, second, third = Planted(interrupted), Planted(test), Planted(test)
+    with pytest.raises(KeyboardInterrupt):
+        reduce(load(network()), first, tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == [FILE_NAME]
+    assert "conv" not in (tmp_path / FILE_NAME).read_text()
+    reduce(load(network()), second, tmp_path)
+    reduce(load(network()), third, tmp_path)
+    assert first.seen + second.seen == third.seen
+    assert not (tmp_path / FILE_NAME).exists()
+
+
+def test_saved_state_of_another_run_or_format_is_not_used(tmp_path):
+    (tmp_path / FILE_NAME).write_text('{"format": 99}')
+    with pytest.raises(InputError, match="format 99"):
+        reduced(load(network()), has("pool"), tmp_path)
+    (tmp_path / FILE_NAME).write_text('{"format": 1, "run": "other", "answers": []}')
+    assert kept(reduced(load(network()), has("pool"), tmp_path)) == ["pool"]
+
+
+def test_only_our_own_unchanged_files_are_replaced(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    reduced(load(network()), has("pool"), tmp_path)
+    reduced(load(network()), has("conv0"), tmp_path)
+    with pytest.raises(InputError, match="also an input"):
+        reduced(load(tmp_path / "model.onnx"), has("conv0"), tmp_path)
+    (tmp_path / "report.md").write_text("edited")
+    with pytest.raises(InputError, match="would be overwritten"):
+        reduced(load(network()), has("pool"), tmp_path)
+    assert ((tmp_path / "notes.txt").read_text(), (tmp_path / "report.md").read_text()) == ("mine", "edited")
+
+
+def test_a_wrong_fusion_is_found_without_a_rule(tmp_path):
+    def drops_fused_relu(graph):
+        hidden = [node for node in graph.nodes if node.origin == "relu1" and node.inputs[0] not in graph.outputs]
+        fused = [node for node in hidden if node.inputs[0] in graph.producers]
+        nodes = [
+            type(node).make(node.name, "Identity", node.inputs, node.outputs) if node in fused else node
+            for node in graph.nodes
+        ]
+        return graph.copy(nodes=nodes)
+
+    result = on_device(drops_fused_relu, tmp_path)
+    assert (kept(result), result.fault, result.calls) == (["conv1", "relu1"], "wrong-result", 5)
+    assert "heatmap.png" in result.files
+    assert script(tmp_path, "--outputs", tmp_path / "actual.npz").returncode == 1
+    assert script(tmp_path, "--outputs", tmp_path / "expected.npz").returncode == 0
+
+
+def test_a_crash_keeps_its_signal(tmp_path):
+    def crashes(graph):
+        number = 11 if graph.node("add1") else 6 if graph.node("pool") else None
+        return number and Outcome("crash", "died", number)
+
+    assert kept(on_device(crashes, tmp_path)) == ["add1"]
+
+
+def test_a_fallback_takes_two_calls(tmp_path):
+    def places(graph):
+        return Outcome("ok", placement={node.name: "cpu" if node.name == "relu2" else "npu" for node in graph.nodes})
+
+    result = on_device(places, tmp_path, "fallback")
+    assert (kept(result), result.calls) == (["relu2"], 2)
+
+
+@pytest.mark.parametrize(
+    ("target", "file", "command"),
+    [
+        ("tda4vm", "inputs.bin", "TIDL_TOOLS_PATH"),
+        ("stm32n6", "validation_inputs.npz", "--target stm32n6 --st-neural-art"),
+        ("stm32mp25", "validation_inputs.npz", "stedgeai generate -m model.onnx --target stm32mp25"),
+    ],
+)
+def test_a_bundle_without_calls_in_the_vendors_terms(tmp_path, target, file, command):
+    small = graph("(float[2,4] x) => (float[2,4] y) { [\"```'''$x\"] y = MatMul(x, w) }", w=(4, 4))
+    device, outcome = Device(None), Outcome("ok", outputs={"y": np.zeros((2, 4), np.float32)})
+    result = write_bundle(tmp_path, small, random_inputs(small), "wrong-result", outcome, device, resolve(target))
+    report = (tmp_path / "report.md").read_text()
+    assert (device.calls, file in result.files, command in report, "all zeros" in report) == (0, True, True, True)
+    assert [one.name for one in result.original_data] == ["x", "w"]
+    assert "````text" in report
+    assert script(tmp_path, "--outputs", tmp_path / "actual.npz").returncode == 1
+
+
+@needs_shared
+@pytest.mark.skipif(not importlib.util.find_spec("onnxruntime_qnn"), reason="needs npufit[qnn]")
+@pytest.mark.parametrize(("case", "operators"), [("ceil_pool", 1), ("nearest_down", 1), ("gelu_like", 5)])
+def test_real_miscompiles(tmp_path, case, operators):
+    model = SHARED / f"cases/qnn-faults/{case}.onnx"
+    result = json.loads(
+        run_cli("reduce", model, "-t", "sm8650", "--run", "--no-shrink", "-o", tmp_path, "--json").stdout
+    )
+    assert len(result["operators"]) == operators
+    assert result["calls"] <= 5
+    assert "FAULT: the results are wrong" in script(tmp_path).stdout
