@@ -69,7 +69,7 @@ def check(graph: Graph, target: Target) -> CheckResult:
         compute_share={placement: amount / total for placement, amount in shares.most_common() if amount},
         findings=model_findings,
         nodes=nodes,
-        subgraphs=[_subgraph(graph, group, sum(work[node] for node in group) / total) for group in groups],
+        subgraphs=[describe_subgraph(graph, group, sum(work[node] for node in group) / total) for group in groups],
         units={unit: UnitUse(count, on_chip.get(unit)) for unit, count in uses.items()},
         notes=_notes(graph, target),
     )
@@ -80,7 +80,7 @@ def _units(verdict: Verdict) -> dict[str, int]:
     return counted[0] if counted and verdict.placement in ("npu", "hybrid") else {}
 
 
-def _subgraph(graph: Graph, group: list[Node], share: float) -> Subgraph:
+def describe_subgraph(graph: Graph, group: list[Node], share: float) -> Subgraph:
     inside = set(group)
     entering, leaving = {}, {}
     for op in map(graph.op, group):
