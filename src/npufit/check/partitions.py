@@ -15,9 +15,15 @@ class Partitions:
     demoted: dict[Node, str] = field(default_factory=dict)  # accepted, but sent to the CPU by the named rule
 
 
-def partition(graph: Graph, on_cpu: Collection[Node], settings: Partitioning) -> Partitions:
-    """`on_cpu` holds the refused operators, and the constant nodes that the toolchain does not fold."""
-    groups = by_runs(graph, on_cpu, settings) if settings.method == "consecutive" else by_dependency(graph, on_cpu)
+def partition(
+    graph: Graph, on_cpu: Collection[Node], settings: Partitioning, removed: Collection[Node] = ()
+) -> Partitions:
+    """`on_cpu` holds the refused operators, and the constant nodes that the toolchain does not fold.
+
+    `removed` holds the operators that it drops before it partitions, such as Identity.
+    """
+    is_in_runs = settings.method == "consecutive"
+    groups = by_runs(graph, on_cpu, settings) if is_in_runs else by_dependency(graph, on_cpu, removed)
     result = Partitions([])
     for group in groups:
         if all(node.op in settings.needs_more_than for node in group):
@@ -32,9 +38,9 @@ def partition(graph: Graph, on_cpu: Collection[Node], settings: Partitioning) ->
     return result
 
 
-def by_dependency(graph: Graph, on_cpu: Collection[Node]) -> list[list[Node]]:
+def by_dependency(graph: Graph, on_cpu: Collection[Node], removed: Collection[Node] = ()) -> list[list[Node]]:
     """A group takes every accepted operator that does not wait for the CPU to finish with an earlier group."""
-    operators = {op.node for op in graph.ops()}
+    operators = {op.node for op in graph.ops() if op.node not in removed}
     # For each tensor: the first group that can read it, and the first that can read what the CPU makes of it.
     ready: dict[str, tuple[int, int]] = {}
     groups: dict[int, list[Node]] = defaultdict(list)

@@ -21,7 +21,8 @@ class Prediction:
 def predict(graph: Graph, judge: Judge) -> Prediction:
     verdicts = {node: judge(graph.op(node)) for node in graph.nodes if is_judged(graph, node)}
     on_cpu = {node for node, verdict in verdicts.items() if verdict.placement == "cpu"}
-    partitions = partition(graph, on_cpu, judge.target.partitioning)
+    removed = {node for node, verdict in verdicts.items() if verdict.placement == "folded"}
+    partitions = partition(graph, on_cpu, judge.target.partitioning, removed)
     for node, rule_id in partitions.demoted.items():
         kept = tuple(rule for rule in verdicts[node].rules if not rule.placement)
         verdicts[node] = Verdict("cpu", (judge.by_id[rule_id].rule, *kept) if rule_id in judge.by_id else kept)

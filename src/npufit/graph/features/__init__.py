@@ -1,6 +1,6 @@
 """Named facts about an operator, its tensors, its neighbours and its model. Rules are written in these names."""
 
-from npufit.graph.features import (
+from npufit.graph.features import (  # noqa: F401  (they register)
     elementwise,
     geometry,
     layout,
@@ -11,7 +11,7 @@ from npufit.graph.features import (
     ranges,
     spatial,
     tensor,
-)  # noqa: F401  (they register)
+)
 from npufit.graph.features.paths import AnyOf, Reader, reader
 from npufit.graph.features.registry import MODEL_FEATURES, OP_FEATURES, TENSOR_FEATURES, FeatureValue
 

@@ -50,6 +50,20 @@ def keeps_type(op: Op) -> bool:
     return op.inputs[0].dtype == op.output.dtype and op.inputs[0].shape == op.output.shape
 
 
+@op_feature("Add", "Sub", "Mul", "Div")
+def neutral_operand(op: Op) -> bool:
+    """Whether it adds or subtracts a single constant 0, or multiplies or divides by a single constant 1."""
+    candidates = op.inputs if op.type in ("Add", "Mul") else op.inputs[1:]
+    neutral = 0 if op.type in ("Add", "Sub") else 1
+    return len(op.variables) == 1 and any(
+        tensor.is_constant
+        and tensor.size == 1
+        and tensor.rank <= op.variables[0].rank
+        and tensor.value.item() == neutral
+        for tensor in candidates
+    )
+
+
 @op_feature("Transpose")
 def keeps_unit_axis(op: Op) -> bool:
     """Whether an axis of size 1 stays in its place, so that the same move works at a lower rank."""
@@ -199,6 +213,8 @@ def _picks(source: int, result: int, scale: float, coordinates: str, rounding: s
         position = index * (source - 1) / max(result - 1, 1)
     elif coordinates == "asymmetric" or (coordinates == "pytorch_half_pixel" and result == 1):
         position = index / scale
+    elif coordinates == "tf_half_pixel_for_nn":
+        position = (index + 0.5) / scale
     else:
         position = (index + 0.5) / scale - 0.5
     position = position.round(_TIE_DIGITS)

@@ -26,6 +26,12 @@ _PROVIDER_OPTIONS = {"soc_model": "57", "offload_graph_io_quantization": "0"}
 _LEVELS = {"all": "ORT_ENABLE_ALL", "basic": "ORT_ENABLE_BASIC", "none": "ORT_DISABLE_ALL"}
 _BACKEND_FAILED = "SetupBackend failed"
 _ALIAS = re.compile(r"npufit(\d+)node")
+# Replacements that carry no trace of their source: what they are called, and the operators that they stand for.
+_UNNAMED_HEIRS = (
+    (re.compile(""), ("CenterCropPad", "FastGelu", "GroupNormalization", "HardSwish", "Mish", "Swish")),  # inlined
+    (re.compile(r"Gelu(_token_\d+)?"), ("Erf",)),
+    (re.compile(r"_if_.*"), ("If",)),
+)
 _ROUTINE = re.compile(r"^.*(\[W:onnxruntime|# LIBNATIVE).*$", re.MULTILINE)  # printed for every model
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
 
@@ -125,6 +131,14 @@ def _placement(graph: Graph, groups: list[Group]) -> dict[str, Placement]:
     for group in sorted(groups, key=lambda group: not group.on_npu):  # a node with a part on the CPU is on the CPU
         for name, _ in group.nodes:
             placement.update(dict.fromkeys(_sources(graph, name), "npu" if group.on_npu else "cpu"))
+    strays = [(name, group.on_npu) for group in groups for name, _ in group.nodes if not _ALIAS.search(name)]
+    for stray_name, ops in _UNNAMED_HEIRS:
+        sides = {on_npu for name, on_npu in strays if stray_name.fullmatch(name)}
+        gone = [op.name for op in graph.ops() if op.type in ops and placement[op.name] == "folded"]
+        if sides == {True}:
+            placement.update(dict.fromkeys(gone, "npu"))
+        elif sides:  # with several candidates and parts on both sides, nothing says whose part is on the CPU
+            placement.update(dict.fromkeys(gone, "cpu" if len(gone) == 1 or sides == {False} else "unknown"))
     return placement
 
 
