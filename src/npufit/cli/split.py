@@ -50,13 +50,13 @@ def command(
       npufit split detector.onnx --at boxes --at scores -o parts
     """
     chosen, graph = target.resolve(required=False), model.load()
-    from npufit.numerics.inputs import read_inputs
+    from npufit.numerics.inputs import input_files, read_inputs
     from npufit.report.split import print_split
     from npufit.report.terminal import print_json
     from npufit.split.workflow import split
     from npufit.split.writing import destinations, write
 
-    paths = destinations(output, [*graph.source.files, *map(Path, inputs), *target.profiles])
+    paths = destinations(output, [*graph.source.files, *input_files(graph, inputs), *target.profiles])
     samples = read_inputs(graph, inputs) if inputs else []
     parts = split(graph, chosen if target.name or target.profiles else None, at, samples)
     write(parts, paths)

@@ -8,6 +8,7 @@ from npufit.fix.search import Cure
 from npufit.graph import Graph
 from npufit.graph.runtime import RunError
 from npufit.numerics.agreement import Difference, difference
+from npufit.numerics.loss import measure_loss
 from npufit.numerics.reference import Feeds, Reference, is_random
 from npufit.numerics.samples import random_inputs
 from npufit.rewrites.registry import Declined
@@ -24,6 +25,7 @@ class Comparison:
         self._original = original
         self._data = "your sample data" if samples else "seeded random data"
         self._samples = list(samples[:MAX_SAMPLES])
+        self._all_samples = samples
         self._expected: list[Feeds] = []
         self._obstacle = "the model has random operators" if is_random(original) else ""
 
@@ -50,6 +52,12 @@ class Comparison:
             return Equivalence("differs", f"On {self._data} the outputs differ by {amount}.", worst.largest)
         detail = f"ONNX Runtime gives the same outputs up to rounding, on {self._data}: {amount}."
         return Equivalence("rounding", detail, worst.largest)
+
+    def noise(self, changed: Graph) -> Equivalence:
+        loss = measure_loss(self._original, changed, self._all_samples)
+        largest = max((one.largest_error for one in loss), default=0.0)
+        detail = f"Not bit for bit: new quantisation adds noise of up to {largest:.3g} to the outputs, on {self._data}."
+        return Equivalence("noise", detail, largest, loss)
 
     def wrong_cures(self, cleaned: Graph, changed: Graph, cures: Sequence[Cure]) -> dict[str, str]:
         """Check each cure again on the tensors that it really meets. Returns those that fail, with the reason."""

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from npufit.check.result import CheckResult
+from npufit.numerics.loss import Loss
 
 
 class AppliedRewrite(Struct):
@@ -30,10 +31,12 @@ class LeftOver(Struct):
 
 class Equivalence(Struct):
     # "amplified": every rewrite keeps its grade on the model's own data, but later layers magnify the rounding.
+    # "noise": a cure rounds tensors anew, and `loss` tells what that costs on the user's samples.
     # "differs" never describes a model that is written.
-    status: Literal["identical", "rounding", "amplified", "local-only", "differs"]
+    status: Literal["identical", "rounding", "amplified", "noise", "local-only", "differs"]
     detail: str
     largest_difference: float | None = None
+    loss: list[Loss] = []
 
 
 class FixResult(Struct, kw_only=True):

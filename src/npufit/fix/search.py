@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 
 from npufit.fix.ledger import NOTHING, Cost, Entry, Ledger
 from npufit.fix.options import FixOptions
 from npufit.graph import Graph, Node, Op, Patch
 from npufit.rewrites.registry import Declined, Grade, Rewrite, all_rewrites, require, rewrites_for
-from npufit.rewrites.verify import Agreement, after_graph, before_graph, verify
+from npufit.rewrites.verify import Agreement, TooNoisy, after_graph, before_graph, verify
 from npufit.rewrites.wiring import Candidate, Style, bypass, propose
 
 LONGEST_CHAIN = 4
@@ -24,10 +25,13 @@ class Chain:
     patches: tuple[Patch, ...]
     rewrites: tuple[Rewrite, ...]
     change: Cost
+    needs_data: bool = False  # it adds quantisation noise, which only the user's samples can judge
+    is_calibrated: bool = False
 
     @property
     def grade(self) -> Grade:
-        return max((rewrite.grade for rewrite in self.rewrites), key=lambda grade: grade.rank)
+        least = Grade.NOISE if self.needs_data or self.is_calibrated else Grade.EXACT
+        return max((least, *(rewrite.grade for rewrite in self.rewrites)), key=lambda grade: grade.rank)
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,7 @@ class _Place:
     used: tuple[str, ...] = ()
     own: set[Node] | None = None  # deeper rewrites may take in only what the chain itself has made
     is_careful: bool = False  # check each link, not just the whole
+    is_calibrated: bool = False  # new tensors get their ranges from the user's samples
 
 
 Veto = Callable[[Op, Chain], str | None]
@@ -79,7 +84,8 @@ class Search:
         reasons = self.reasons[op.node] = {}
         cured = tuple(rule.id for rule in self.ledger.verdict(op.node).findings)
         chains = self._forced(op, all_rewrites()[forced], reasons) if forced else self._helpful(op, _START, reasons)
-        for found in chains:
+        noisy: dict[Rewrite, None] = {}
+        for found in itertools.chain(chains, self._calibrated(op, noisy, reasons)):
             for chain in self._with_careful_retry(op, found):
                 try:
                     objection = veto(op, chain)
@@ -87,6 +93,8 @@ class Search:
                     entries, before, after, agreement = self._replay_checked(chain)
                 except Declined as reason:
                     reasons[chain.first.rewrite.id] = str(reason)
+                    if isinstance(reason, TooNoisy):
+                        noisy[chain.first.rewrite] = None
                     if objection:
                         break
                     continue
@@ -95,6 +103,17 @@ class Search:
                 del self.reasons[op.node]
                 return Cure(op.node, chain, cured, tuple(filter(self.graph.node, added)), before, after, agreement)
         return None
+
+    def _calibrated(self, op: Op, noisy: Iterable[Rewrite], reasons: dict[str, str]) -> Iterator[Chain]:
+        """The last resort: chains that would help, but that stay within no quantisation step without sample data."""
+        for rewrite in list(noisy):
+            if self.style.calibration is None:
+                reasons[rewrite.id] = "it adds quantisation noise, so it needs --inputs for ranges and for the error"
+                continue
+            try:
+                yield replace(self._grow(rewrite, op, _Place(is_calibrated=True)), is_calibrated=True)
+            except Declined as reason:
+                reasons[rewrite.id] = str(reason)
 
     def _forced(self, op: Op, rewrite: Rewrite, reasons: dict[str, str]) -> Iterator[Chain]:
         try:
@@ -105,13 +124,19 @@ class Search:
 
     def _helpful(self, op: Op, place: _Place, reasons: dict[str, str]) -> Iterator[Chain]:
         """The chains that do good, best first. The caller stops at the first that passes its check."""
-        signature = (self._signature(op), place.used, place.is_careful)
+        signature = (self._signature(op), place.used, place.is_careful, place.is_calibrated)
         remembered = self.lessons.winners.get(signature)
         if isinstance(remembered, dict):
             reasons.update(remembered)
             return
         known_cures = [name for rule in self.ledger.verdict(op.node).findings for name in rule.rewrites]
-        allowed = [one for one in rewrites_for(op.type) if one.id not in place.used and self._is_allowed(one, reasons)]
+        is_measured = not place.used and any(
+            rule.evidence == "measured" and rule.kind in ("wrong-result", "crash")
+            for rule in self.ledger.verdict(op.node).findings
+        )
+        named = (*known_cures, *self.options.preferred)
+        offered = [one for one in rewrites_for(op.type) if is_measured or not one.needs_evidence or one.id in named]
+        allowed = [one for one in offered if one.id not in place.used and self._is_allowed(one, reasons)]
         # Each tier is searched only when the ones before it leave something to cure.
         tiers = (
             self.options.preferred,
@@ -144,7 +169,9 @@ class Search:
 
     def _grow(self, rewrite: Rewrite, op: Op, place: _Place, reasons: dict[str, str] | None = None) -> Chain:
         """Apply a rewrite, cure what it makes, and take it all back."""
-        candidate = propose(rewrite, op, self.style)
+        style = self.style if place.is_calibrated else replace(self.style, calibration=None, may_guess=True)
+        candidate = propose(rewrite, op, style)
+        needs_data = candidate.needs_data
         require(
             not any(one.name in self.options.keep for one in candidate.covered), "--keep holds a node that it needs"
         )
@@ -154,7 +181,7 @@ class Search:
             at_stake = at_stake.plus(self.ledger.cost(covered.node))
         entries = [self.ledger.apply(candidate.patch)]
         patches, rewrites, stuck, obstacles = [candidate.patch], [rewrite], NOTHING, []
-        deeper = _Place((*place.used, rewrite.id), set(entries[0].undo.removed), place.is_careful)
+        deeper = _Place((*place.used, rewrite.id), set(entries[0].undo.removed), place.is_careful, place.is_calibrated)
         try:
             for node in entries[0].undo.removed:
                 if not any(self.ledger.cost(node).harm):
@@ -163,6 +190,7 @@ class Search:
                 if link:
                     patches += link.patches
                     rewrites += link.rewrites
+                    needs_data |= link.needs_data
                     continue
                 stuck = stuck.plus(self.ledger.cost(node))
                 obstacles += [f"{node.op} ({rule.id})" for rule in self.ledger.verdict(node).findings[:1]] or [node.op]
@@ -179,7 +207,7 @@ class Search:
         if reasons is not None:
             left = ", ".join(dict.fromkeys(obstacles))
             reasons[rewrite.id] = f"it leads to {left}, which is no better" if left else "it does no good here"
-        return Chain(candidate, tuple(patches), tuple(rewrites), change)
+        return Chain(candidate, tuple(patches), tuple(rewrites), change, needs_data)
 
     def _link(self, op: Op, place: _Place, entries: list[Entry]) -> Chain | None:
         """Cure a node that the chain has made, leaving the cure applied and noted in `entries`."""
@@ -199,17 +227,21 @@ class Search:
     def _with_careful_retry(self, op: Op, chain: Chain) -> Iterator[Chain]:
         """When a chain fails its check, one bad link may be to blame: search it again, checking every link."""
         yield chain
-        if len(chain.rewrites) > 1:
+        if len(chain.rewrites) > 1 and chain.grade is not Grade.NOISE:
             yield from self._attempts([chain.first.rewrite], op, _Place(is_careful=True), {})
 
     def _replay_checked(self, chain: Chain) -> tuple[list[Entry], Graph, Graph, Agreement]:
+        if chain.needs_data and not chain.is_calibrated:
+            raise TooNoisy("it adds quantisation noise")
         before = before_graph(chain.first)
+        calibration = self.style.calibration if chain.is_calibrated else None
+        samples = calibration.values(self.graph, before.inputs) if calibration else None
         entries = list(map(self.ledger.apply, chain.patches))
-        key = (*chain.first.nodes, *chain.rewrites)
+        key = (*chain.first.nodes, *chain.rewrites, chain.is_calibrated)
         try:
             after = after_graph(self.graph, before)
             if key not in self.lessons.checks:
-                self.lessons.checks[key] = verify(before, after, chain.grade)
+                self.lessons.checks[key] = verify(before, after, chain.grade, samples)
         except Declined:
             self.ledger.revert(entries)
             raise
@@ -242,9 +274,10 @@ class Search:
     def _rank(self, chain: Chain, op: Op, known_cures: list[str]) -> tuple[int, ...]:
         name = chain.first.rewrite.id
         # One step of difference can grow into many through later layers, so codes stay exact where they can.
-        noise = chain.grade.rank if op.is_quantized else chain.grade is Grade.APPROXIMATE
+        noise = chain.grade.rank if op.is_quantized else max(chain.grade.rank, Grade.ROUNDING.rank)
         return (
             *chain.change.harm,
+            chain.needs_data,
             name not in self.options.preferred,
             name not in known_cures,
             noise,

@@ -1,6 +1,7 @@
 """`fix` from start to end: clean up, search, check the whole, report."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from npufit.check.judge import Judge
 from npufit.check.summary import check
@@ -15,8 +16,9 @@ from npufit.fix.search import Cure
 from npufit.graph import Graph
 from npufit.graph.work import operations
 from npufit.numerics.reference import Feeds
+from npufit.rewrites.calibration import Calibration
 from npufit.rewrites.cleanup import make_static
-from npufit.rewrites.registry import Grade, rewrites_for
+from npufit.rewrites.registry import Grade, all_rewrites, rewrites_for
 from npufit.rewrites.wiring import Style
 from npufit.targets.target import Target
 
@@ -30,11 +32,12 @@ def fix(
     judge = Judge(target, graph)
     compare = Comparison(graph, samples)
     cleaned, cleanups = prepare(graph, judge, options)
-    plan, equivalence = _checked_plan(graph, cleaned, judge, options, compare)
+    style = replace(Style.of(judge.target.scheme), calibration=Calibration(samples) if samples else None)
+    plan, equivalence = _checked_plan(graph, cleaned, judge, options, compare, style)
     if equivalence.status == "differs":
         # The clean-ups are to blame. Moving between opsets is the one that can change a meaning.
         cleaned, cleanups = make_static(graph)
-        plan, equivalence = _checked_plan(graph, cleaned, judge, options, compare)
+        plan, equivalence = _checked_plan(graph, cleaned, judge, options, compare, style)
     if equivalence.status == "differs":
         raise InputError(f"Folding this model's constants changes it, so nothing was written. {equivalence.detail}")
     for node, rewrite in options.forced.items():
@@ -57,15 +60,24 @@ def fix(
 
 
 def _checked_plan(
-    original: Graph, cleaned: Graph, judge: Judge, options: FixOptions, compare: Comparison
+    original: Graph, cleaned: Graph, judge: Judge, options: FixOptions, compare: Comparison, style: Style
 ) -> tuple[Plan, Equivalence]:
-    planner = Planner(cleaned, judge, options, Style(per_channel=judge.target.scheme.per_channel))
+    planner = Planner(cleaned, judge, options, style)
     dropped: dict[str, str] = {}
     while True:
         plan = planner.plan(dropped)
         if set(plan.graph.nodes) == set(original.nodes):
             return plan, Equivalence("identical", "No node changed.", 0.0)
         equivalence = compare(plan.graph)
+        noisy = [cure for cure in plan.cures if cure.chain.grade is Grade.NOISE]
+        if noisy and equivalence.largest_difference not in (None, float("inf")):
+            equivalence = compare.noise(plan.graph)
+            if not any(loss.is_lost for loss in equivalence.loss):
+                return plan, equivalence
+            noisy.sort(key=lambda cure: cure.agreement.largest_error)
+            worse_half = (cure.node.origin for cure in noisy[len(noisy) // 2 :])
+            dropped |= dict.fromkeys(worse_half, "its quantisation noise drowned an output of the model")
+            continue
         if equivalence.status != "differs" or not plan.cures:
             return plan, equivalence
         if (of_cleanups := compare(cleaned)).status == "differs":
@@ -101,6 +113,11 @@ def _left_over(plan: Plan) -> list[LeftOver]:
     for node, verdict in plan.prediction.verdicts.items():
         if verdict.fails:
             reasons = plan.reasons.get(node.name) or plan.reasons.get(node.origin) or {}
+            # A rewrite for every operator says something only when an option would let it help.
+            general = {one.id for one in all_rewrites().values() if not one.ops}
+            reasons = {
+                name: why for name, why in reasons.items() if name not in general or "--" in why or "check" in why
+            }
             if any(rule.scope == "partition" for rule in verdict.rules):
                 reasons = {"": "the toolchain accepts it, but not the partition that it is in"}
             elif not reasons and not any(rewrite.ops for rewrite in rewrites_for(plan.graph.op(node).type)):

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from npufit.fix.result import AppliedRewrite, FixResult, LeftOver
 from npufit.report.check import grouped_findings, print_group, print_notes, right_answer, target_label, whole_answer
+from npufit.report.loss import print_loss
 from npufit.report.terminal import count, percent, say, some
 
 _MAX_REASONS = 4
@@ -20,6 +21,7 @@ def print_fix(result: FixResult, written: str, *, verbose: bool = False) -> None
     _print_changes(result, verbose)
     is_sure = result.equivalence.status in ("identical", "rounding")
     say(result.equivalence.detail, "plain" if is_sure else "warn", label="Equivalent: " if is_sure else "Checked: ")
+    print_loss(result.equivalence.loss)
     left = {entry.node: entry for entry in result.left}
     for group in grouped_findings(result.after):
         if verbose or group.findings[0].kind != "slow":

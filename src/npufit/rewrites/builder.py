@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -32,11 +33,18 @@ class Builder:
         self.draft = Graph((), {}, (), {}, op.graph.opsets)
         self.sources: dict[str, Tensor] = {}  # the draft's leaves, as tensors of the real graph
         self.pinned: dict[str, Quant] = {}
+        self.quantizes_edges = False  # float operands and results get Q and DQ nodes too
+        self.in_float: set[str] = set()  # new tensors that get none; a result among them loses those that it had
         self._leaves: dict[str, str] = {}
 
     @property
     def opset(self) -> int:
         return self.draft.opset
+
+    @property
+    def last(self) -> Op:
+        """The covered operator whose results the rewrite stands for."""
+        return max(self.covered, key=lambda op: op.graph.positions[op.node])
 
     def absorb(self, *ops: Op) -> None:
         """Take neighbours into the rewrite. What it returns then stands for the results of the last of them all."""
@@ -92,6 +100,19 @@ class Builder:
         require(all(one.is_constant for one in op.parameter_inputs.values()), "its settings are computed at run time")
         kept = {key: value for key, value in op.attrs.items() if key in known and value not in (np.inf, -np.inf)}
         return self.op(op.type, *operands, **(kept | changes))
+
+    def same(self, op: Op, exchanged: Mapping[Tensor, Tensor] | None = None) -> list[Tensor]:
+        """The operator just as it is, with some of its operands exchanged."""
+        operands = [(exchanged or {}).get(tensor, tensor) if tensor else None for tensor in op.slots]
+        if op.form:
+            return [self.like(op, *operands)]
+        require(not op.node.domain and not op.node.captures, f"{op.node.op} is not a plain operator")
+        names = [self.leaf(tensor) if tensor else "" for tensor in operands]
+        settings = op.node.inputs[len(names) :]
+        require(op.graph.constants.issuperset(filter(None, settings)), "its settings are computed at run time")
+        names += [self.constant(op.graph.value(name)).name if name else "" for name in settings]
+        outputs = tuple(self.draft.fresh_name("t") for _ in op.outputs)
+        return self._add(replace(op.node, name=outputs[0], inputs=tuple(names), outputs=outputs))
 
     def add(self, a: Operand, b: Operand) -> Tensor:
         return self.op("Add", a, b)

@@ -25,6 +25,7 @@ class Grade(StrEnum):
 
     EXACT = "bit-exact"
     ROUNDING = "rounding"  # floating-point rounding, or at most one quantisation step
+    NOISE = "quantisation noise"  # needs sample data, on which the error is measured
     APPROXIMATE = "approximate"  # applied only on request
 
     @property
@@ -42,6 +43,8 @@ class Rewrite:
     ops: tuple[str, ...]  # empty means every operator
     grade: Grade
     identity: Identity
+    # It answers faults that only a toolchain run shows. On rules alone it would dodge a condition, and cure nothing.
+    needs_evidence: bool = False
 
     @property
     def description(self) -> str:
@@ -51,14 +54,14 @@ class Rewrite:
 _REWRITES: dict[str, Rewrite] = {}
 
 
-def rewrite(*ops: str, grade: Grade) -> Callable[[F], F]:
+def rewrite(*ops: str, grade: Grade, needs_evidence: bool = False) -> Callable[[F], F]:
     """Register a function under its own name, with hyphens. Its docstring states the identity."""
 
     def register(identity: F) -> F:
         name = identity.__name__.replace("_", "-")
         if name in _REWRITES:
             raise ValueError(f"the rewrite {name} is defined twice")
-        _REWRITES[name] = Rewrite(name, ops, grade, identity)
+        _REWRITES[name] = Rewrite(name, ops, grade, identity, needs_evidence)
         return identity
 
     return register

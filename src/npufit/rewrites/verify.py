@@ -10,6 +10,7 @@ from npufit.graph import Array, Graph, cut
 from npufit.graph.cutting import ancestors
 from npufit.graph.runtime import RunError
 from npufit.graph.work import operations
+from npufit.numerics.loss import grid_step
 from npufit.numerics.reference import Feeds, Reference
 from npufit.numerics.samples import Pattern, random_inputs
 from npufit.rewrites.registry import Declined, Grade, require
@@ -20,6 +21,7 @@ _ONE_SAMPLE_FROM_OPERATIONS = 20_000_000
 _MIN_COMPARED_VALUES = 256
 # Rounding as a share of a value plus the tensor's typical size, by bytes per value.
 _ROUNDING = {2: 8e-3, 4: 5e-5, 8: 1e-11}
+_NOISE_SHARE = 0.1  # of the signal, as root mean squares: 20 dB
 _APPROXIMATION = 0.1  # of the largest value; beyond this it is another function
 
 
@@ -62,8 +64,36 @@ def verify(before: Graph, after: Graph, grade: Grade, samples: Sequence[Feeds] |
         require(all((a.shape, a.dtype) == (b.shape, b.dtype) for a, b in pairs), f"it changes the shape of {name!r}")
         expected, actual = (np.concatenate([array.reshape(-1) for array in side]) for side in zip(*pairs))
         producer = before.producers[name]
-        agreements.append(_agreement(expected, actual, grade, producer.op.startswith(("Quantize", "QLinear", "QGemm"))))
+        is_codes = producer.op.startswith(("Quantize", "QLinear", "QGemm"))
+        if grade is Grade.NOISE:
+            agreements.append(_noise(expected, actual, is_codes, grid_step(after, name)))
+        elif (step := grid_step(before, name)) and not grid_step(after, name):  # it is no longer rounded
+            agreements.append(_within_a_step(expected, actual, step))
+        else:
+            agreements.append(_agreement(expected, actual, grade, is_codes))
     return max(agreements, key=lambda agreement: agreement.largest_error)
+
+
+class TooNoisy(Declined):
+    """A quantised result is off by more than a step, which narrower ranges may cure and sample data can judge."""
+
+
+def _noise(expected: Array, actual: Array, is_codes: bool, step: float | None) -> Agreement:
+    finite = np.isfinite(expected)
+    errors = np.abs(expected[finite].astype(np.float64) - actual[finite])
+    if not errors.any():
+        return Agreement(0.0, is_codes)
+    noise, signal = float(np.sqrt(np.square(errors).mean())), float(expected[finite].std(dtype=np.float64))
+    is_kept = noise <= max(_NOISE_SHARE * signal, 1.0 if is_codes else step or 0.0)
+    share = f"{noise / signal:.0%} of" if signal else "more than"
+    require(is_kept, f"it failed its check: on the sample data its error is {share} the signal")
+    return Agreement(float(errors.max()), is_codes)
+
+
+def _within_a_step(expected: Array, actual: Array, step: float) -> Agreement:
+    steps = float(np.abs(expected - actual).max(initial=0)) / step
+    require(steps <= 1.001, f"it failed its check: off by {steps:.3g} quantisation steps")
+    return Agreement(steps, True)
 
 
 def _agreement(expected: Array, actual: Array, grade: Grade, is_codes: bool) -> Agreement:
@@ -88,7 +118,9 @@ def _agreement(expected: Array, actual: Array, grade: Grade, is_codes: bool) -> 
         share = _ROUNDING[expected.dtype.itemsize] if grade is Grade.ROUNDING else _APPROXIMATION
         is_kept = bool((errors <= share * (np.abs(reference) + typical)).all())
     unit = " quantisation steps" if is_codes else ""
-    require(is_kept, f"it failed its check: off by {largest:.3g}{unit}, which is more than '{grade}' allows")
+    if not is_kept:
+        refusal = TooNoisy if is_codes else Declined
+        raise refusal(f"it failed its check: off by {largest:.3g}{unit}, which is more than '{grade}' allows")
     return Agreement(largest, is_codes)
 
 

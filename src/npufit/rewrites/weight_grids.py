@@ -5,18 +5,34 @@ from typing import Any
 
 import numpy as np
 
-from npufit.graph import Array, Quant
+from npufit.graph import Array, Op, Quant
+from npufit.rewrites.style import Style
 
 _WEIGHT_CODES = 127
 _PROBED_VALUES = 24
+_LARGEST_OPERAND = 1e30  # stands for an infinite mask
 
 
-def operand_grid(value: Array, known: Sequence[Quant], dtype: np.dtype[Any]) -> Quant:
+def operand_grid(value: Array, known: Sequence[Quant], style: Style, dtype: np.dtype[Any] | None = None) -> Quant:
     """For a constant that is added, multiplied or joined like an activation."""
+    dtype = style.activations if dtype is None else dtype
     for grid in known:
         if grid.axis is None and grid.dtype == dtype and holds_exactly(grid, value):
             return grid
-    return Quant.covering(float(value.min()), float(value.max()), dtype)
+    value = np.clip(np.nan_to_num(value), -_LARGEST_OPERAND, _LARGEST_OPERAND)
+    covering = style.covering(float(value.min(initial=0)), float(value.max(initial=0)), dtype)
+    return _exact_grid(value, covering, style) or covering
+
+
+def _exact_grid(value: Array, covering: Quant, style: Style) -> Quant | None:
+    """A slightly coarser grid that holds a scalar, an exponent or a detector's anchors without any error."""
+    gaps = np.diff(np.unique(np.append(value, 0)))
+    if not gaps.size or gaps.min() < covering.step * 0.999:
+        return None
+    step = np.float32(gaps.min() / 2 ** max(0, int(np.log2(gaps.min() / covering.step))))
+    zero = 0 if style.symmetric else np.iinfo(covering.dtype).min - round(float(value.min(initial=0) / step))
+    grid = Quant(np.array(step), np.array(min(zero, np.iinfo(covering.dtype).max), covering.dtype))
+    return grid if holds_exactly(grid, value) else None
 
 
 def weight_grid(value: Array, axis: int | None, known: Sequence[Quant]) -> Quant:
@@ -32,6 +48,21 @@ def weight_grid(value: Array, axis: int | None, known: Sequence[Quant]) -> Quant
     return Quant(chosen, np.zeros(chosen.shape, np.int8), axis)
 
 
+def has_channel_scales(op: Op) -> bool:
+    """Whether one axis of the weights is the output channel, and the bias has one value for each."""
+    if op.type == "ConvTranspose":
+        return bool(op.attrs["group"] == 1)
+    if op.type == "Gemm":
+        return all(bias.shape == op.output.shape[1:] for bias in op.inputs[2:])
+    return op.type == "Conv" or (op.type == "MatMul" and op.inputs[1].rank == 2)
+
+
+def as_unsigned(grid: Quant) -> Quant:
+    """The same real values from uint8 codes. Scales per channel stay signed, as every toolchain wants them."""
+    is_shifted = grid.dtype == np.int8 and grid.axis is None
+    return Quant(grid.scale, np.array(int(grid.zero_point) + 128, np.uint8)) if is_shifted else grid
+
+
 def bias_grid(data: Quant, weight: Quant) -> Quant:
     """Integer kernels add the bias to their accumulator, which fixes its scale."""
     scale = np.asarray(data.scale * weight.scale, np.float32)
@@ -39,7 +70,8 @@ def bias_grid(data: Quant, weight: Quant) -> Quant:
 
 
 def holds_exactly(grid: Quant, value: Array) -> bool:
-    return np.array_equal(grid.dequantize(grid.quantize(value)), value)
+    with np.errstate(over="ignore"):
+        return np.array_equal(grid.dequantize(grid.quantize(value)), value)
 
 
 def _scale_of(row: Array, scales: Array) -> float:

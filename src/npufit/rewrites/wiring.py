@@ -11,18 +11,15 @@ from npufit.graph import Array, Graph, Node, Op, Patch, Quant, Tensor, UnknownEr
 from npufit.graph.cutting import ancestors
 from npufit.rewrites import weight_grids
 from npufit.rewrites.builder import Builder
-from npufit.rewrites.ranges import choose_grids
-from npufit.rewrites.registry import Declined, Rewrite, require
+from npufit.rewrites.ranges import GridChooser, grid_nearby
+from npufit.rewrites.registry import Declined, Grade, Rewrite, require
+from npufit.rewrites.style import Style as Style
+from npufit.rewrites.weight_grids import has_channel_scales
 
 _WEIGHTED = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
+_NORMS = frozenset({"BatchNormalization", "InstanceNormalization", "LayerNormalization"})
 _MAX_STEM = 80
-
-
-@dataclass(frozen=True)
-class Style:
-    """How new quantised tensors are written."""
-
-    per_channel: bool = True
+_PLAIN = Style()
 
 
 @dataclass(frozen=True)
@@ -30,10 +27,14 @@ class Candidate:
     rewrite: Rewrite
     covered: tuple[Op, ...]  # in running order; the patch gives the last one's results another producer
     patch: Patch
+    needs_data: bool = False  # it rounds a tensor for the first time, or a range is a guess: only samples can judge it
+    released: tuple[Node, ...] = ()  # the DQ nodes of results that are no longer quantised
 
     @property
     def outputs(self) -> list[str]:
         """The tensors that must not change: the results, as codes where they are quantised."""
+        if self.released:
+            return [node.outputs[0] for node in self.released]
         last = self.covered[-1]
         used = (tensor for tensor in last.outputs if last.graph.is_used(tensor.name))
         return [tensor.glue.outputs[0] if tensor.glue else tensor.name for tensor in used]
@@ -41,17 +42,20 @@ class Candidate:
     @property
     def nodes(self) -> list[Node]:
         """The covered operators with their Q and DQ nodes."""
-        return list(dict.fromkeys(node for op in self.covered for node in op.nodes))
+        return list(dict.fromkeys([*(node for op in self.covered for node in op.nodes), *self.released]))
 
 
-def propose(rewrite: Rewrite, op: Op, style: Style = Style()) -> Candidate:
+def propose(rewrite: Rewrite, op: Op, style: Style = _PLAIN) -> Candidate:
     """What `rewrite` makes of `op`. Raises Declined, with the reason. The graph is left as it is."""
     builder = Builder(op)
     try:
         returned = rewrite.identity(op, builder)
         covered = tuple(sorted(builder.covered, key=lambda one: op.graph.positions[one.node]))
         results = [returned] if isinstance(returned, Tensor) else list(returned)
-        return Candidate(rewrite, covered, _Wiring(builder, covered, op, style).patch(results))
+        wiring = _Wiring(builder, covered, op, style)
+        patch = wiring.patch(results)
+        needs_data = wiring.chooser.has_guessed or rewrite.grade is Grade.NOISE
+        return Candidate(rewrite, covered, patch, needs_data, tuple(wiring.released))
     except UnknownError as error:
         raise Declined(str(error)) from error
 
@@ -73,16 +77,23 @@ def bypass(graph: Graph, node: Node) -> Patch | None:
     return Patch((node, producer, *others), {renamed: graph.positions[producer], **rewired})
 
 
+def _grid_after(result: Tensor) -> Quant | None:
+    """The grid that some of a float result's readers round it to."""
+    return grid_nearby(result) if len(result.aliases) > 1 else None
+
+
 class _Wiring:
     def __init__(self, builder: Builder, covered: Sequence[Op], anchor: Op, style: Style) -> None:
         self.builder, self.graph, self.last = builder, anchor.graph, covered[-1]
         self.origin = anchor.node.origin
+        self.style, self.chooser = style, GridChooser(builder, style)
         self.per_channel = style.per_channel and self.graph.opset >= 13
         entering = (tensor for tensor in builder.sources.values() if not tensor.is_constant and tensor.is_float)
         leaving = [tensor for tensor in self.last.outputs if self.graph.is_used(tensor.name) and tensor.is_float]
-        self.is_quantized = all(tensor.is_quantized for tensor in (*entering, *leaving)) and any(
-            tensor.is_quantized for op in covered for tensor in op.variables
-        )
+        edges = [*entering, *leaving]
+        has_codes = any(tensor.is_quantized for op in covered for tensor in (*op.variables, *leaving))
+        self.is_quantized = builder.quantizes_edges or (has_codes and all(tensor.is_quantized for tensor in edges))
+        self.released: list[Node] = []
         self.known = [tensor.quant for op in covered for tensor in op.inputs if tensor.is_constant and tensor.quant]
         self.nodes: list[Node] = []
         self.weights: dict[str, Weight] = {}
@@ -101,11 +112,25 @@ class _Wiring:
                 finals[name if name in draft.producers and name not in finals else self._copy(name)] = replaced
         steps = ancestors(draft, finals)
         if self.is_quantized:
-            fixed = {name: tensor.quant for name, tensor in finals.items() if tensor.quant}
-            self.grids = choose_grids(self.builder, steps, fixed)
+            nearby = {name: tensor.quant or _grid_after(tensor) for name, tensor in finals.items() if tensor.is_float}
+            fixed = {name: grid for name, grid in nearby.items() if grid and name not in self.builder.in_float}
+            self.grids = self.chooser.choose(steps, fixed)
+        removed = [self.last.node]
+        for name in self.builder.in_float & finals.keys():
+            removed += self._release(finals[name])
+            finals[name] = Tensor(self.graph, removed[-1].outputs[0])
         for step in steps:
             self._emit(draft.op(step), finals)
-        return Patch.at(self.graph.positions[self.last.node], self.nodes, [self.last.node], self.weights)
+        return Patch.at(self.graph.positions[self.last.node], self.nodes, removed, self.weights)
+
+    def _release(self, result: Tensor) -> list[Node]:
+        """The Q and the DQ after a result that is to stay in float."""
+        nodes = [self.graph.producers[name] for name in result.aliases[1:]]
+        is_pair = [node.op for node in nodes] == (["QuantizeLinear"] if result.glue else []) + ["DequantizeLinear"]
+        require(is_pair and nodes[-1].inputs[0] not in self.graph.output_set, "its result is needed as integer codes")
+        require(self.graph.consumers(nodes[-1].inputs[0]) == nodes[-1:], "its result is needed as integer codes")
+        self.released.append(nodes[-1])
+        return nodes
 
     def _copy(self, name: str) -> str:
         draft = self.builder.draft
@@ -117,7 +142,9 @@ class _Wiring:
         name = self._fresh(op.type)
         grids = self._constant_grids(op) if self.is_quantized else {}
         inputs = tuple(self._read(one, grids.get(one)) if one else "" for one in op.node.inputs)
-        kept = {one: finals[one].name for one in op.node.outputs if one in finals and not finals[one].packed}
+        ending = {one: finals[one] for one in op.node.outputs if one in finals}
+        rounded = {one for one, final in ending.items() if one in self.grids and not final.is_quantized}
+        kept = {one: final.name for one, final in ending.items() if not final.packed and one not in rounded}
         outputs = tuple(kept.get(one) or self.graph.fresh_name(f"{name}_out") for one in op.node.outputs)
         self.nodes.append(replace(op.node, name=name, inputs=inputs, outputs=outputs, origin=self.origin))
         for drafted, real in zip(op.node.outputs, outputs):
@@ -125,9 +152,13 @@ class _Wiring:
             final = finals.get(drafted)
             if final and final.packed:
                 self._wrap("QuantizeLinear", real, final.packed, final.name)
-            if drafted in self.grids and self.builder.draft.consumers(drafted):
-                codes = self._wrap("QuantizeLinear", real, self.grids[drafted])
-                self.names[drafted] = self._wrap("DequantizeLinear", codes, self.grids[drafted])
+            if final and drafted in rounded:
+                self.names[drafted] = self._round(real, self.grids[drafted], final.name)
+            elif drafted in self.grids and self.builder.draft.consumers(drafted):
+                self.names[drafted] = self._round(real, self.grids[drafted])
+
+    def _round(self, tensor: str, grid: Quant, output: str | None = None) -> str:
+        return self._wrap("DequantizeLinear", self._wrap("QuantizeLinear", tensor, grid), grid, output)
 
     def _read(self, drafted: str, grid: Quant | None) -> str:
         source, value = self.builder.sources.get(drafted), None
@@ -136,20 +167,25 @@ class _Wiring:
         if value is not None:
             return self._constant(value, grid)
         if source and drafted not in self.names:
-            self.names[drafted] = (
-                self._wrap("DequantizeLinear", source.name, source.packed) if source.packed else source.name
-            )
+            if source.packed:
+                self.names[drafted] = self._wrap("DequantizeLinear", source.name, source.packed)
+            elif drafted in self.grids and not source.is_quantized:
+                self.names[drafted] = self._round(source.name, self.grids[drafted])
+            else:
+                self.names[drafted] = source.name
         return self.names[drafted]
 
     def _constant_grids(self, op: Op) -> dict[str, Quant]:
         """The grid of each real-valued constant operand. One that is quantised already keeps its own."""
-        data = next((self.grids[tensor.name] for tensor in op.inputs if tensor.name in self.grids), None)
+        data = next((self.grids[one.name] for one in (*op.inputs, *op.outputs) if one.name in self.grids), None)
         grids: dict[str, Quant] = {}
         for index, tensor in enumerate(op.inputs):
             source = self.builder.sources.get(tensor.name)
             if data is None or not tensor.is_float or not (source or tensor).is_constant:
                 continue
-            is_weighted = op.type in _WEIGHTED and op.inputs[0].name in self.grids
+            if op.output.name in self.builder.in_float or (op.type == "BatchNormalization" and index > 2):
+                continue  # the mean and the variance span too many orders of magnitude for any grid
+            is_weighted = op.type in _WEIGHTED | _NORMS and op.inputs[0].name in self.grids
             if is_weighted and index == 2 and op.inputs[1].name in grids:
                 wanted = weight_grids.bias_grid(data, grids[op.inputs[1].name])
                 own = source.quant if source else None
@@ -163,12 +199,14 @@ class _Wiring:
                     0 if op.type == "Conv" or op.attrs.get("transB") else 1 if op.type != "MatMul" else tensor.rank - 1
                 )
                 has_channels = self.per_channel or any(grid.axis is not None for grid in self.known)
-                axis_used = axis if has_channels and self.graph.opset >= 13 and tensor.rank > 1 else None
-                grids[tensor.name] = weight_grids.weight_grid((source or tensor).value, axis_used, self.known)
+                axis_used = axis if has_channels and self.graph.opset >= 13 and has_channel_scales(op) else None
+                grid = weight_grids.weight_grid((source or tensor).value, axis_used, self.known)
+                is_unsigned = data.dtype.kind == "u" and (self.style.weights.kind == "u" or op.type in _NORMS)
+                grids[tensor.name] = weight_grids.as_unsigned(grid) if is_unsigned and grid not in self.known else grid
             else:
                 neighbours = [self.grids[op.output.name]] if op.type == "Concat" else []
                 grids[tensor.name] = weight_grids.operand_grid(
-                    (source or tensor).value, neighbours + self.known, data.dtype
+                    (source or tensor).value, neighbours + self.known, self.style, data.dtype
                 )
         return grids
 
@@ -190,6 +228,7 @@ class _Wiring:
         axis = {} if grid.axis is None else {"axis": grid.axis}
         # Before opset 21 only ONNX Runtime's own form takes 16-bit codes.
         domain = "com.microsoft" if grid.dtype.itemsize == 2 and self.graph.opset < 21 else ""
+        require(not domain or domain in self.graph.opsets, "16-bit codes need opset 21")
         inputs = [tensor, *self._grid_names[grid]]
         self.nodes.append(Node.make(name, op_type, inputs, [output], axis, domain=domain, origin=self.origin))
         return output

@@ -1,0 +1,58 @@
+"""The values that a tensor can take, and the features that compare them."""
+
+from npufit.graph.features.registry import op_feature
+from npufit.graph.operators import Op, Tensor
+from npufit.graph.work import MOVES
+
+Range = tuple[float, float]
+
+# With fewer steps than this, a score is left with three bits or less.
+WIPED_OUT_BELOW_STEPS = 8
+NATURAL_RANGES: dict[str, Range] = {
+    "Sigmoid": (0.0, 1.0),
+    "HardSigmoid": (0.0, 1.0),
+    "Softmax": (0.0, 1.0),
+    "Tanh": (-1.0, 1.0),
+}
+_MAX_MOVES = 16
+_SMALLEST_STRIDE = 8
+
+
+def origin_of(tensor: Tensor) -> Tensor:
+    """The tensor that holds the same values before they were reshaped, transposed or sliced."""
+    for _ in range(_MAX_MOVES):
+        producer = tensor.producer
+        if producer is None or producer.type not in MOVES:
+            break
+        tensor = producer.inputs[0]
+    return tensor
+
+
+def held_range(tensor: Tensor) -> Range | None:
+    """What its grid reaches, or less when the operator that computes it is bounded."""
+    if tensor.quant is None:
+        return None
+    (low, high), producer = tensor.quant.range, origin_of(tensor).producer
+    natural = NATURAL_RANGES.get(producer.type, (low, high)) if producer else (low, high)
+    return max(low, natural[0]), min(high, natural[1])
+
+
+@op_feature("Concat")
+def narrowest_input_steps(op: Op) -> float | None:
+    """How many steps its narrowest quantised input spans, of the result's grid or else of 8 bits over all inputs."""
+    held = [held_range(tensor) for tensor in op.variables]
+    ranges = [reach for reach in held if reach]
+    if len(ranges) < max(2, len(held)):
+        return None
+    whole = max(high for _, high in ranges) - min(low for low, _ in ranges)
+    step = op.output.quant.step if op.output.quant else whole / 255
+    return round(min(high - low for low, high in ranges) / step, 2) if step > 0 else None
+
+
+@op_feature("Concat")
+def joins_scores_and_pixels(op: Op) -> bool:
+    """Whether one input is a probability and another was multiplied up by a constant, as a detector's boxes are."""
+    sources = [source for tensor in op.variables if (source := origin_of(tensor).producer)]
+    gains = [tensor for one in sources if one.type == "Mul" for tensor in one.inputs if tensor.is_constant]
+    has_scores = any(source.type in ("Sigmoid", "Softmax") for source in sources)
+    return has_scores and any(gain.value.max(initial=0) >= _SMALLEST_STRIDE for gain in gains)

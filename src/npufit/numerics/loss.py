@@ -1,0 +1,94 @@
+"""What quantisation costs: how far a model's results are from the original's, over the user's samples."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec import Struct
+
+from npufit.graph import Array, Graph
+from npufit.graph.operators import is_glue
+from npufit.graph.quantization import quant_of
+from npufit.numerics.reference import Feeds, Reference
+
+# At this ratio the error is half as large as the signal. An error of a few steps is excused, since it is all that
+# is left of an output that stays near zero.
+_LOST_BELOW_DB = 6.0
+_EXCUSED_STEPS = 3
+
+
+class Loss(Struct):
+    output: str
+    snr_db: float | None  # signal to error; None when there is no error
+    cosine: float
+    rmse: float
+    largest_error: float
+    peak: float  # the original's largest absolute value
+    step: float | None  # of the output's own grid
+    top1_agreement: float | None  # for an output that is one vector a sample
+    incomparable: int  # samples in which the shapes differ, or a value is finite on one side only
+
+    @property
+    def is_lost(self) -> bool:
+        is_noisy = self.snr_db is not None and self.snr_db < _LOST_BELOW_DB
+        return is_noisy and self.largest_error > _EXCUSED_STEPS * (self.step or 0)
+
+
+class Tally:
+    """Sums over samples, so that none has to be kept."""
+
+    def __init__(self) -> None:
+        self.signal = self.other = self.product = self.noise = self.largest = self.peak = 0.0
+        self.values = self.vectors = self.agreeing = self.incomparable = 0
+
+    def add(self, expected: Array, actual: Array) -> None:
+        expected, actual = np.asarray(expected), np.asarray(actual)
+        if expected.shape != actual.shape:
+            self.incomparable += 1
+            return
+        if expected.size > 1 and expected.size in expected.shape:
+            self.vectors += 1
+            self.agreeing += int(expected.argmax() == actual.argmax())
+        finite = np.isfinite(expected) & np.isfinite(actual)
+        self.incomparable += not np.array_equal(np.isfinite(expected), np.isfinite(actual))
+        wanted, got = expected[finite].astype(np.float64), actual[finite].astype(np.float64)
+        error = wanted - got
+        self.values += wanted.size
+        self.signal += float(np.square(wanted).sum())
+        self.other += float(np.square(got).sum())
+        self.product += float((wanted * got).sum())
+        self.noise += float(np.square(error).sum())
+        self.largest = max(self.largest, float(np.abs(error).max(initial=0)))
+        self.peak = max(self.peak, float(np.abs(wanted).max(initial=0)))
+
+    @property
+    def snr_db(self) -> float | None:
+        return 10 * math.log10(max(self.signal, 1e-10 * self.noise) / self.noise) if self.noise else None
+
+    @property
+    def rmse(self) -> float:
+        return math.sqrt(self.noise / (self.values or 1))
+
+    def loss(self, output: str, step: float | None) -> Loss:
+        norms = math.sqrt(self.signal * self.other)
+        cosine = self.product / norms if norms else float(not self.noise)
+        top1 = self.agreeing / self.vectors if self.vectors else None
+        return Loss(output, self.snr_db, cosine, self.rmse, self.largest, self.peak, step, top1, self.incomparable)
+
+
+def measure_loss(original: Graph, changed: Graph, samples: Sequence[Feeds]) -> list[Loss]:
+    """Of each numeric output. Raises RunError when ONNX Runtime cannot run one of the two."""
+    dtypes = {name: changed.type(name).dtype for name in original.outputs}
+    tallies = {name: Tally() for name, dtype in dtypes.items() if dtype is not None and dtype.kind in "biuf"}
+    run_original, run_changed = Reference(original), Reference(changed)
+    for feeds in samples:
+        expected, actual = run_original(feeds), run_changed(feeds)
+        for name, tally in tallies.items():
+            tally.add(expected[name], actual[name])
+    return [tally.loss(name, grid_step(changed, name)) for name, tally in tallies.items()]
+
+
+def grid_step(graph: Graph, output: str) -> float | None:
+    """The step of a float tensor that comes straight from a DQ node."""
+    last = graph.producers.get(output)
+    return quant_of(graph, last).step if last and last.op == "DequantizeLinear" and is_glue(graph, last) else None

@@ -1,0 +1,134 @@
+"""`quantize` from start to end: clean up, make it fit, calibrate, quantise, make it fit again, measure."""
+
+import difflib
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+
+from npufit.check.summary import check
+from npufit.errors import InputError, first_line
+from npufit.graph import Graph, Node
+from npufit.graph.runtime import RunError
+from npufit.numerics.loss import Loss, measure_loss
+from npufit.numerics.reference import Feeds
+from npufit.numerics.samples import random_inputs
+from npufit.quantize.calibration import calibrate
+from npufit.quantize.coverage import left_in_float, real_tensors
+from npufit.quantize.grids import plan, wiping_concats
+from npufit.quantize.noise import noise_sources
+from npufit.quantize.preparation import prepare, refuse_unless_float
+from npufit.quantize.quantizer import apply_plan
+from npufit.quantize.result import InFloat, QuantizeResult
+from npufit.rewrites.style import Style
+from npufit.targets.target import Target
+
+# Makes a graph fit a target, leaving the named nodes alone, and names the rewrites that it took: this is `fix`.
+Fit = Callable[[Graph, Target, Sequence[Feeds], Sequence[str]], tuple[Graph, list[str]]]
+
+_RANDOM_SAMPLES = 4
+_FEW_SAMPLES = 8
+_NOISY_DB = 20.0
+_SOURCES_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    graph: Graph
+    in_float: dict[Node, str]
+    rewrites: list[str]
+    loss: list[Loss]
+
+    @property
+    def lost(self) -> int:
+        return sum(loss.is_lost for loss in self.loss)
+
+
+def quantize(
+    graph: Graph,
+    target: Target,
+    samples: Sequence[Feeds] | None,
+    keep_float: Collection[str] = (),
+    fit: Fit | None = None,
+) -> tuple[Graph, QuantizeResult]:
+    """With None for `samples` the ranges come from random data, which serves only to try the placement."""
+    refuse_unless_float(graph)
+    _validate(graph, target, keep_float)
+    target = replace(target, precision=target.precision or "int8")
+    style = Style.of(target.scheme, 16 if target.precision == "int16" else 8)
+    data = [random_inputs(graph, seed) for seed in range(_RANDOM_SAMPLES)] if samples is None else samples
+    if not data:
+        raise InputError("The sample data holds no sample. Give some with --inputs.")
+    prepared, cleanups = prepare(graph, target, keep_float)
+
+    def fitted(subject: Graph, held: Collection[str]) -> tuple[Graph, list[str]]:
+        return fit(subject, target, data, [name for name in held if subject.node(name)]) if fit else (subject, [])
+
+    def attempt(real: Graph, rewrites: list[str]) -> _Attempt:
+        quantized, in_float = _quantized(real, style, data, keep_float)
+        quantized, later = fitted(quantized, [node.name for node in in_float])
+        return _Attempt(quantized, in_float, rewrites + later, measure_loss(graph, quantized, data))
+
+    notes = _data_notes(samples)
+    try:
+        rewritten, rewrites = fitted(prepared, keep_float)
+        best = attempt(rewritten, rewrites)
+        if rewrites and best.lost and (plain := attempt(prepared, [])).lost < best.lost:
+            best = plain
+            notes.append(
+                "The rewrites that would move more onto the NPU lose an output in this precision; not applied."
+            )
+        is_noisy = any(loss.snr_db is not None and loss.snr_db < _NOISY_DB for loss in best.loss)
+        sources = noise_sources(prepared, best.graph, data[0]) if is_noisy else []
+    except RunError as error:
+        raise InputError(
+            f"ONNX Runtime cannot run this model on the data ({first_line(error)}). Check both."
+        ) from error
+    return best.graph, QuantizeResult(
+        activations=style.activations.name,
+        weights=style.weights.name,
+        per_channel=style.per_channel and best.graph.opset >= 13,
+        symmetric_activations=style.symmetric,
+        samples=len(data),
+        random_data=samples is None,
+        operators=sum(op.is_quantized for op in best.graph.ops()),
+        in_float=[InFloat(node.name, node.op, reason) for node, reason in best.in_float.items()],
+        cleanups=cleanups,
+        rewrites=dict(Counter(best.rewrites).most_common()),
+        loss=best.loss,
+        noise_sources=sources[:_SOURCES_SHOWN],
+        after=check(best.graph, target),
+        notes=notes,
+    )
+
+
+def _quantized(
+    graph: Graph, style: Style, samples: Sequence[Feeds], keep_float: Collection[str]
+) -> tuple[Graph, dict[Node, str]]:
+    in_float = left_in_float(graph, {op.node for op in graph.ops() if op.name in keep_float})
+    names = dict.fromkeys(tensor.name for op in graph.ops() if op.node not in in_float for tensor in real_tensors(op))
+    if not names:
+        causes = [f"{node.op} {node.name!r} stays in float, since {reason}" for node, reason in in_float.items()]
+        cause = causes[-1] if causes else "it has no float32 tensor"
+        raise InputError(f"Nothing in this model can be quantised: {cause}. Export it without branches, in float32.")
+    ranges = calibrate(graph, names, samples, 8 * style.activations.itemsize)
+    in_float = wiping_concats(graph, ranges, style) | in_float
+    quantized = apply_plan(graph, plan(graph, in_float, ranges, style), style)
+    return quantized, {node: reason for node, reason in in_float.items() if real_tensors(graph.op(node))}
+
+
+def _validate(graph: Graph, target: Target, keep_float: Collection[str]) -> None:
+    if target.precision not in (None, "int8", "int16"):
+        raise InputError(f"--precision {target.precision} needs no quantisation. Give int8 or int16.")
+    for name in keep_float:
+        if graph.node(name) is None:
+            close = difflib.get_close_matches(name, [node.name for node in graph.nodes], 1)
+            hint = f"Did you mean {close[0]!r}?" if close else "`npufit check --verbose` lists them."
+            raise InputError(f"The model has no node {name!r}. {hint}")
+
+
+def _data_notes(samples: Sequence[Feeds] | None) -> list[str]:
+    if samples is None:
+        return ["The ranges come from random data. Use this model to try the placement, and do not ship it."]
+    if len(samples) < _FEW_SAMPLES:
+        return ["So few samples leave ranges too narrow, and real inputs will be clipped. Give some dozens or more."]
+    return []

@@ -1,0 +1,23 @@
+"""The cost of quantisation as a table."""
+
+from collections.abc import Sequence
+
+from npufit.numerics.loss import Loss
+from npufit.report.terminal import count, percent, say, table
+
+
+def print_loss(losses: Sequence[Loss]) -> None:
+    if losses:
+        table(("SNR", "cosine", "largest error", "largest value", "same top 1", "output"), map(_row, losses))
+    for loss in losses:
+        if loss.is_lost:
+            say(f"Output {loss.output!r} is lost: its error is over half as large as its signal.", "bad")
+        if loss.incomparable:
+            samples = count(loss.incomparable, "sample")
+            say(f"In {samples}, {loss.output!r} has another shape, or is not finite where it was.", "warn")
+
+
+def _row(loss: Loss) -> tuple[str, ...]:
+    snr = "no error" if loss.snr_db is None else f"{loss.snr_db:.1f} dB"
+    top1 = "-" if loss.top1_agreement is None else percent(loss.top1_agreement)
+    return snr, f"{loss.cosine:.4f}", f"{loss.largest_error:.3g}", f"{loss.peak:.3g}", top1, loss.output

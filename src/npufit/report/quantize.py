@@ -1,0 +1,50 @@
+"""The result of `quantize` as text: the scheme, the loss, and what the target is predicted to do with the model."""
+
+from collections import defaultdict
+
+from npufit.quantize.result import QuantizeResult
+from npufit.report.check import grouped_findings, print_group, print_notes, right_answer, target_label, whole_answer
+from npufit.report.loss import print_loss
+from npufit.report.terminal import count, say, some
+
+
+def print_quantize(result: QuantizeResult, written: str, *, verbose: bool = False) -> None:
+    activations = f"{'symmetric ' if result.symmetric_activations else ''}{result.activations} activations"
+    weights = f"{result.weights} weights per {'channel' if result.per_channel else 'tensor'}"
+    say(f"{count(result.operators, 'operator')}, with {activations} and {weights}.", label="Quantised: ")
+    _print_changes(result, verbose)
+    say()
+    data = count(result.samples, "random sample" if result.random_data else "sample")
+    say(f"Loss against the original on ONNX Runtime, over the {data} that gave the ranges:")
+    print_loss(result.loss)
+    if result.noise_sources:
+        places = [f"{one.node} ({one.op}, down to {one.snr_db_after:.0f} dB)" for one in result.noise_sources]
+        say(f"{', '.join(places)}. --keep-float NODE or --precision int16 spares them.", label="Most is lost at: ")
+    say()
+    say(f"Predicted for {target_label(result.after)}", "faint")
+    say(*whole_answer(result.after))
+    say(*right_answer(result.after))
+    for group in grouped_findings(result.after):
+        if verbose or group.findings[0].kind != "slow":
+            say()
+            print_group(group, verbose=verbose)
+    if not result.after.ok:
+        say()
+        say("On the new model, `npufit fix` tells why each of these is left, and `npufit split` cuts off a CPU tail.")
+    print_notes(result.after.notes)
+    say()
+    for note in result.notes:
+        say(note, "warn")
+    say(f"Wrote {written}", "strong", wrap=False)
+
+
+def _print_changes(result: QuantizeResult, verbose: bool) -> None:
+    if result.cleanups:
+        say("; ".join(result.cleanups) + ".", label="Clean-ups: ")
+    if result.rewrites:
+        say(", ".join(f"{name} ({times})" for name, times in result.rewrites.items()) + ".", label="Rewrites:  ")
+    by_reason: dict[str, list[str]] = defaultdict(list)
+    for entry in result.in_float:
+        by_reason[entry.reason].append(f"{entry.node} ({entry.op})")
+    for reason, names in by_reason.items():
+        say(f"{some(names, len(names) if verbose else 4)}: {reason}.", label="In float:  ")

@@ -1,0 +1,128 @@
+"""The gaps that default quantisers leave, and the one grid that they should not have made."""
+
+from collections.abc import Sequence
+
+from npufit.graph import Op, Tensor
+from npufit.graph.features.paths import model_reader
+from npufit.graph.features.precision import float_constant
+from npufit.graph.features.ranges import (
+    NATURAL_RANGES,
+    WIPED_OUT_BELOW_STEPS,
+    narrowest_input_steps,
+    origin_of,
+)
+from npufit.graph.work import MOVES
+from npufit.rewrites.builder import Builder
+from npufit.rewrites.ranges import COMMUTE_WITH_ROUNDING
+from npufit.rewrites.registry import Grade, found, require, rewrite
+
+_TAKE_CONSTANTS = (
+    *("Conv", "ConvTranspose", "Gemm", "MatMul", "Add", "Sub", "Mul", "Div", "Sum", "Mean", "Pow", "PRelu"),
+    *("Concat", "Max", "Min", "Where", "InstanceNormalization", "LayerNormalization"),
+)
+# A rounding error before one of these turns into another index, size or decision.
+_DECIDE = frozenset({"Cast", "Floor", "Ceil", "Round", "Equal", "Mod", "Range"})
+_FLOAT_ONLY = frozenset({"LSTM", "GRU", "RNN", "If", "Loop", "Scan", "QuantizeLinear", "DequantizeLinear"})
+_MAX_NEIGHBOURS = 8
+
+
+@rewrite(*_TAKE_CONSTANTS, grade=Grade.ROUNDING)
+def quantize_constants(op: Op, g: Builder) -> Sequence[Tensor]:
+    """op(x, c) = op(x, DQ(Q(c))), for a float constant of an operator that is quantised otherwise"""
+    require(op.is_quantized and float_constant(op), "it is not a quantised operator with a float constant")
+    return g.same(op)
+
+
+@rewrite(grade=Grade.ROUNDING)
+def share_neighbour_grids(op: Op, g: Builder) -> Sequence[Tensor]:
+    """Q(Reshape(op(x))) = Q(Reshape(DQ(Q(op(x))))), and likewise before it, since a move or a clamp keeps a grid"""
+    require(not op.is_quantized and op.type not in _FLOAT_ONLY, "it has no Q or DQ missing")
+    chain = [op]
+    while not chain[-1].output.is_quantized:
+        following = found(chain[-1].only_consumer, "no QuantizeLinear follows it")
+        is_plain = following.type in COMMUTE_WITH_ROUNDING and len(following.variables) == len(following.outputs) == 1
+        require(is_plain and len(chain) < _MAX_NEIGHBOURS, "no QuantizeLinear follows it")
+        chain.append(following)
+    require(len(op.outputs) == 1, "it has several results")
+    operands = {tensor: _from_codes(tensor, g) for tensor in op.variables if tensor.is_float}
+    return _repeat(chain, g, operands)
+
+
+@rewrite(grade=Grade.NOISE)
+def quantize_operator(op: Op, g: Builder) -> Sequence[Tensor]:
+    """op(x) = DQ(Q(op(DQ(Q(x))))), for a float operator in a quantised model, with ranges from the sample data"""
+    require(model_reader("model.quantized")(op.graph), "the model is not quantised")
+    require(not op.is_quantized and op.type not in _FLOAT_ONLY, "it has no Q or DQ missing")
+    real = [tensor for tensor in (*op.variables, *op.outputs) if tensor.is_float]
+    require(real and all(tensor.dtype == "float32" and tensor.size for tensor in real), "it has no float32 tensor")
+    settings = (tensor.producer for reader in op.consumers for tensor in reader.parameter_inputs.values())
+    is_deciding = op in settings or any(one.type in _DECIDE for one in op.consumers)
+    require(not (is_deciding and op.output.is_float), "its result decides an index or a size")
+    require(not _would_wipe_out(op), "one grid for all that a Concat joins could wipe out an input")
+    g.quantizes_edges = True
+    return g.same(op)
+
+
+@rewrite("Concat", grade=Grade.ROUNDING)
+def concat_in_float(op: Op, g: Builder) -> Sequence[Tensor]:
+    """DQ(Q(Concat(boxes, scores))) = Concat(boxes, scores) at a model's output, so that each keeps its own grid"""
+    steps = narrowest_input_steps(op)
+    is_wiping = op.is_quantized and steps is not None and steps < WIPED_OUT_BELOW_STEPS
+    require(is_wiping, "it wipes out none of its inputs")
+    chain = [op]
+    while chain[-1].consumers:
+        following = found(chain[-1].only_consumer, "more than one operator reads it")
+        require(following.type in MOVES and len(following.variables) == 1, "it does not lead straight to an output")
+        chain.append(following)
+    operands = {tensor: _on_own_grid(tensor, g) for tensor in op.variables}
+    made = set(g.draft.producers)
+    results = _repeat(chain, g, operands)
+    g.in_float |= g.draft.producers.keys() - made
+    return results
+
+
+def _repeat(chain: Sequence[Op], g: Builder, operands: dict[Tensor, Tensor]) -> list[Tensor]:
+    """Operators that each read the one before, drafted just as they are."""
+    g.absorb(*chain)
+    results = g.same(chain[0], operands)
+    for op in chain[1:]:
+        results = g.same(op, {op.inputs[0]: results[0]})
+    return results
+
+
+def _from_codes(tensor: Tensor, g: Builder) -> Tensor:
+    """A float operand, through the moves and Relus since it was last quantised."""
+    chain: list[Op] = []
+    source = tensor
+    while not source.is_quantized:
+        producer = found(source.producer, "no DequantizeLinear comes before it")
+        keeps_grid = producer.type in MOVES | {"Relu"} and len(producer.variables) == len(producer.outputs) == 1
+        require(keeps_grid and len(chain) < _MAX_NEIGHBOURS, "no DequantizeLinear comes before it")
+        chain.insert(0, producer)
+        source = producer.inputs[0]
+    return _repeat(chain, g, {})[0] if chain else tensor
+
+
+def _on_own_grid(tensor: Tensor, g: Builder) -> Tensor:
+    """Some quantisers put a Concat's inputs on its grid. Such scores are computed again, to get a grid of their own."""
+    first = origin_of(tensor).producer
+    if not first or first.type not in NATURAL_RANGES or not first.is_quantized or not tensor.quant:
+        return tensor
+    if tensor.quant.step * WIPED_OUT_BELOW_STEPS < 1:
+        return tensor
+    chain = [found(tensor.producer, "")]
+    while chain[0] is not first:
+        chain.insert(0, found(chain[0].inputs[0].producer, ""))
+    require(all(len(op.outputs) == 1 for op in chain), "its scores are wiped out before they reach it")
+    return _repeat(chain, g, {})[0]
+
+
+def _would_wipe_out(op: Op) -> bool:
+    """A Concat that was left in float may have been left for this reason, and so may what moves its result."""
+    joins = [origin_of(tensor).producer for tensor in op.variables if not tensor.is_quantized]
+    for join in filter(None, [op, *joins]):
+        if join.type == "Concat" and len(join.variables) > 1 and not join.output.is_quantized:
+            steps = narrowest_input_steps(join)
+            if steps is None or steps < WIPED_OUT_BELOW_STEPS:
+                return True
+    return False
