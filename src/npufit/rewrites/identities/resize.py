@@ -1,71 +1,213 @@
-"""Resize as fixed linear maps. ONNX Runtime itself supplies the weights, so every mode and coordinate rule is met."""
+"""Resize in every mode, as a plainer Resize, as copies, as filters and as matrices."""
 
-import math
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 
 from npufit.graph import Array, Op, Tensor
 from npufit.rewrites.builder import Builder
+from npufit.rewrites.identities.axes import gather, take, take_by_runs
+from npufit.rewrites.identities.axis_maps import (
+    fractions,
+    map_axis_by_conv,
+    map_axis_by_matmul,
+    map_axis_by_shared_conv,
+)
+from npufit.rewrites.identities.broadcast import NEAREST
+from npufit.rewrites.identities.resize_weights import Filter, are_alike, as_filter, resize_indices, resize_matrices
 from npufit.rewrites.registry import Grade, require, rewrite
 
-MAX_AXIS_LENGTH = 4096
-MAX_WEIGHTS = 2**24
+# Does something along one axis, by indices or by a matrix.
+AlongAxis = Callable[[Builder, Tensor, int, Array], Tensor]
+_MAX_TAPS = 16
+
+
+@rewrite("Resize", grade=Grade.EXACT)
+def resize_to_plain_nearest(op: Op, g: Builder) -> Tensor:
+    """A Resize that just repeats each value, or changes nothing = nearest, asymmetric, floor, with whole scales"""
+    x, scales = op.inputs[0], [1] * op.output.rank
+    for axis, indices in resize_indices(op).items():
+        scales[axis] = len(indices) // x.shape[axis]
+        require(
+            np.array_equal(indices, np.arange(x.shape[axis]).repeat(scales[axis])), "it does not just repeat values"
+        )
+    if max(scales) == 1:
+        return x
+    _require_change(op, NEAREST)
+    return g.resize(x, scales=scales, **NEAREST)
+
+
+@rewrite("Resize", grade=Grade.ROUNDING)
+def resize_to_half_pixel(op: Op, g: Builder) -> Tensor:
+    """A Resize whose settings make no difference at its size = one with half_pixel coordinates and plain scales"""
+    require(op.attrs["mode"] != "cubic", "it is cubic")
+    plain = {"mode": op.attrs["mode"], "coordinate_transformation_mode": "half_pixel"}
+    plain |= {"nearest_mode": "round_prefer_ceil"} if op.attrs["mode"] == "nearest" else {}
+    _require_change(op, plain)
+    return _with_scales(op, g, plain | {"antialias": 0, "exclude_outside": 0})
+
+
+@rewrite("Resize", grade=Grade.ROUNDING)
+def resize_sizes_to_scales(op: Op, g: Builder) -> Tensor:
+    """A Resize given by sizes, by some axes or by an aspect ratio = one given by a scale for every axis"""
+    require(op.given.keys() & {"sizes", "axes"}, "it is in that form already")
+    return _with_scales(op, g, {})
+
+
+def _with_scales(op: Op, g: Builder, settings: dict[str, Any]) -> Tensor:
+    require(op.attrs["coordinate_transformation_mode"] != "tf_crop_and_resize", "it crops")
+    effect = resize_indices if op.attrs["mode"] == "nearest" else resize_matrices
+    require(are_alike(effect(op), effect(op, by_scale=True, **settings)), "that would sample other positions")
+    return g.like(op, op.inputs[0], keep_aspect_ratio_policy="stretch", **settings)
+
+
+def _require_change(op: Op, plain: dict[str, Any]) -> None:
+    has_extras = any(op.given.get(key) for key in ("sizes", "axes", "antialias", "exclude_outside"))
+    differs = any(op.attrs[key] != value for key, value in plain.items())
+    require(has_extras or differs or op.node.op == "Upsample", "it is in that form already")
+
+
+@rewrite("Resize", grade=Grade.EXACT)
+def resize_to_slices(op: Op, g: Builder) -> Tensor:
+    """A nearest Resize = Slices and Concats, between Reshapes that keep them few where the pattern repeats"""
+    return _along_axes(op, g, resize_indices(op), take)
+
+
+@rewrite("Resize", grade=Grade.EXACT)
+def resize_to_row_slices(op: Op, g: Builder) -> Tensor:
+    """A nearest Resize = a Slice for each run of rows or columns, and Concats; it needs no Reshape"""
+    return _along_axes(op, g, resize_indices(op), take_by_runs)
+
+
+@rewrite("Resize", grade=Grade.EXACT)
+def resize_to_gather(op: Op, g: Builder) -> Tensor:
+    """A nearest Resize = Gather with constant indices along each axis"""
+    return _along_axes(op, g, resize_indices(op), gather)
+
+
+@rewrite("Resize", grade=Grade.EXACT)
+def resize_to_maxpool(op: Op, g: Builder) -> Tensor:
+    """A nearest Resize that keeps every k-th row and column = Slice, then a 1x1 MaxPool with stride k"""
+    x, strides = op.inputs[0], [1] * 4
+    require(x.rank == 4 and x.is_float, "it is not a real-valued tensor of rank 4")
+    for axis, indices in resize_indices(op).items():
+        steps = set(np.diff(indices).tolist()) or {1}
+        require(axis >= 2 and len(steps) == 1 and min(steps) > 0, "it does not keep every k-th row and column")
+        strides[axis] = steps.pop()
+        x = g.slice(x, axis, int(indices[0]), min(int(indices[-1]) + strides[axis], x.shape[axis]))
+    return g.op("MaxPool", x, kernel_shape=(1, 1), strides=strides[2:], pads=(0,) * 4) if max(strides) > 1 else x
 
 
 @rewrite("Resize", grade=Grade.ROUNDING)
 def resize_axis_to_conv(op: Op, g: Builder) -> Tensor:
     """Resize along one axis = Reshape that puts the axis on the channels, a fixed 1x1 Conv, Reshape back
 
-    It needs no stride and no Transpose. The Conv is grouped wherever the weights fall apart into equal blocks.
+    It needs no stride and no Transpose. The Conv is grouped wherever the weights fall apart into equal blocks, and
+    else cut into bands.
     """
+    return _along_axes(op, g, resize_matrices(op), map_axis_by_conv)
+
+
+@rewrite("Resize", grade=Grade.ROUNDING)
+def resize_to_transposed_conv(op: Op, g: Builder) -> Tensor:
+    """Resize along one axis = Transpose of the axis to the channels, one small 1x1 Conv, Transpose back"""
+    return _along_axes(op, g, resize_matrices(op), map_axis_by_shared_conv)
+
+
+@rewrite("Resize", grade=Grade.ROUNDING)
+def resize_to_sliced_conv(op: Op, g: Builder) -> Tensor:
+    """Resize along one axis = Splits and Concats that bring the axis to the channels, one small 1x1 Conv, and back"""
+    return _along_axes(op, g, resize_matrices(op), partial(map_axis_by_shared_conv, by_slices=True))
+
+
+@rewrite("Resize", grade=Grade.ROUNDING)
+def resize_to_matmul(op: Op, g: Builder) -> Tensor:
+    """Resize = a product with a fixed matrix along each axis"""
+    return _along_axes(op, g, resize_matrices(op), map_axis_by_matmul)
+
+
+@rewrite("Resize", grade=Grade.ROUNDING)
+def resize_to_weighted_gathers(op: Op, g: Builder) -> Tensor:
+    """An interpolating Resize = along each axis, the sum over its taps of a Gather times that tap's weights"""
+    require(op.attrs["mode"] != "nearest", "it does not interpolate")
+    require(not op.is_quantized, "every term would be rounded")
+
+    def weighted(g: Builder, x: Tensor, axis: int, matrix: Array) -> Tensor:
+        count = max(int(np.count_nonzero(matrix, 1).max()), 1)
+        require(count <= _MAX_TAPS, "it has too many taps")
+        taps = np.argsort(matrix == 0, 1, kind="stable")[:, :count]
+        weights = np.take_along_axis(matrix, taps, 1).T.reshape(count, -1, *(1,) * (x.rank - 1 - axis))
+        return reduce(g.add, [g.mul(gather(g, x, axis, tap), weight) for tap, weight in zip(taps.T, weights)])
+
+    return _along_axes(op, g, resize_matrices(op), weighted)
+
+
+def _along_axes(op: Op, g: Builder, by_axis: dict[int, Array], apply: AlongAxis) -> Tensor:
     x = op.inputs[0]
-    for axis, matrix in resize_matrices(op).items():
-        x = map_axis_by_conv(g, x, axis, matrix)
+    for axis, description in by_axis.items():
+        x = apply(g, x, axis, description)
+        # Weights that are not negative and sum to 1 at most keep every value on the input's range.
+        if description.ndim == 2 and description.min() >= 0 and axis != list(by_axis)[-1]:
+            g.on_grid(x, op.inputs[0].quant)
     return x
 
 
-def resize_matrices(op: Op) -> dict[int, Array]:
-    """For each axis that changes, the matrix [new length, old length] that does it. Shrinking axes come first."""
-    x, matrices = op.inputs[0], {}
-    require(x.is_float, "it resizes integers, which round differently")
-    require(op.attrs["coordinate_transformation_mode"] != "tf_crop_and_resize", "it crops and extrapolates")
-    require(op.attrs["keep_aspect_ratio_policy"] == "stretch", "its sizes depend on the aspect ratio")
-    require(op.attrs["scales"] and op.output.size, "its result is empty")
-    for axis in sorted(range(x.rank), key=lambda axis: op.attrs["scales"][axis]):
-        require(op.attrs["scales"][axis] == 1 or x.shape[axis] <= MAX_AXIS_LENGTH, "the resized axis is too long")
-        if op.attrs["scales"][axis] != 1:
-            matrices[axis] = _response(op, axis)
-    return matrices
+@rewrite("Resize", grade=Grade.ROUNDING)
+def resize_to_strided_conv(op: Op, g: Builder) -> Tensor:
+    """A Resize that shrinks by whole factors = its edges repeated, then a strided depthwise Conv"""
+    require(max(op.attrs["scales"]) <= 1, "it enlarges")
+    x, filters = _filtered_plane(op, g)
+    return _depthwise(g, x, [one.taps[0] for one in filters], strides=[one.down for one in filters])
 
 
-def _response(op: Op, axis: int) -> Array:
-    """Resize an identity matrix along its rows, with the operator's own settings."""
-    length, g = op.inputs[0].shape[axis], Builder(op)
-    # The identity's columns lie on the channel axis, which no mode interpolates.
-    basis = np.eye(length, dtype=np.float32).reshape(1, length, length, 1)
-    by_scale = (1, 1, op.attrs["scales"][axis], 1)
-    by_size = (1, length, op.output.shape[axis], 1)
-    ratio = {"sizes": by_size} if "sizes" in op.given else {"scales": by_scale}
-    return g.like(op, g.constant(basis), **ratio).value.reshape(length, -1).T.astype(op.inputs[0].dtype)
+@rewrite("Resize", grade=Grade.ROUNDING)
+def resize_to_nearest_and_conv(op: Op, g: Builder) -> Tensor:
+    """An interpolating enlargement by whole factors = its edges repeated, a nearest Resize, a depthwise Conv"""
+    require(op.attrs["mode"] != "nearest" and min(op.attrs["scales"]) >= 1, "it is no interpolating enlargement")
+    x, filters = _filtered_plane(op, g)
+    x, kernels = g.resize(x, scales=(1, 1, *(len(one.taps) for one in filters)), **NEAREST), []
+    for axis, one in enumerate(filters, 2):
+        # Repeating values is a box filter, so what is left of the whole filter is its quotient by that box.
+        quotient = np.polydiv(_spread(one).astype(np.float64), np.ones(len(one.taps)))[0][::-1]
+        used = np.flatnonzero(np.abs(quotient) > 1e-4)
+        kernels.append(quotient[used[0] : used[-1] + 1])
+        x = g.slice(x, axis, int(used[0]), int(used[-1]) + op.output.shape[axis])
+    return _depthwise(g, x, kernels)
 
 
-def map_axis_by_conv(g: Builder, x: Tensor, axis: int, matrix: Array) -> Tensor:
-    """`matrix` applied along `axis`, by a grouped 1x1 Conv over [1, everything up to the axis, 1, the rest]."""
-    shape = (*x.shape[:axis], len(matrix), *x.shape[axis + 1 :])
-    outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
-    blocks = _diagonal_blocks(matrix)
-    require(outer * blocks.size <= MAX_WEIGHTS, f"its Conv would need more than {MAX_WEIGHTS:,} weights")
-    weight = np.tile(blocks.reshape(len(matrix), -1), (outer, 1))[:, :, None, None]
-    planes = g.reshape(x, (1, outer * x.shape[axis], 1, inner))
-    return g.reshape(g.conv(planes, weight, group=outer * len(blocks)), shape)
+@rewrite("Resize", grade=Grade.ROUNDING)
+def resize_to_conv_transpose(op: Op, g: Builder) -> Tensor:
+    """An enlargement by whole factors = its edges repeated, then a strided depthwise ConvTranspose"""
+    require(min(op.attrs["scales"]) >= 1, "it shrinks")
+    x, filters = _filtered_plane(op, g)
+    weight = _same_for_each_channel(g, x, [_spread(one) for one in filters])
+    settings = {
+        "strides": [len(one.taps) for one in filters],
+        "pads": [one.taps.size - len(one.taps) for one in filters] * 2,
+    }
+    return g.op("ConvTranspose", x, weight, kernel_shape=weight.shape[2:], group=x.shape[1], **settings)
 
 
-def _diagonal_blocks(matrix: Array) -> Array:
-    """The most equal-sized diagonal blocks [count, rows, columns] that hold all of its weights."""
-    common = math.gcd(*matrix.shape)
-    for count in (count for count in range(common, 0, -1) if common % count == 0):
-        tiles = matrix.reshape(count, len(matrix) // count, count, -1)
-        blocks: Array = tiles[np.arange(count), :, np.arange(count)]
-        if np.count_nonzero(blocks) == np.count_nonzero(matrix):
-            break
-    return blocks
+def _filtered_plane(op: Op, g: Builder) -> tuple[Tensor, list[Filter]]:
+    """The filters of the height and the width, and the input with as much of its edges repeated as they read."""
+    x, matrices, filters = op.inputs[0], resize_matrices(op), []
+    require(x.rank == 4 and matrices and min(matrices) >= 2, "it does not resize the planes of a rank-4 tensor")
+    for axis in (2, 3):
+        filters.append(as_filter(op, axis, matrices[axis]) if axis in matrices else Filter(np.ones((1, 1))))
+        x = take(g, x, axis, filters[-1].sources(x.shape[axis], op.output.shape[axis]))
+    return x, filters
+
+
+def _spread(one: Filter) -> Array:
+    """What a single input value becomes in the result."""
+    return one.taps[:, ::-1].T.reshape(-1)
+
+
+def _same_for_each_channel(g: Builder, x: Tensor, kernels: list[Array]) -> Tensor:
+    return fractions(g, np.tile(np.outer(*kernels).astype(x.dtype), (x.shape[1], 1, 1, 1)))
+
+
+def _depthwise(g: Builder, x: Tensor, kernels: list[Array], **settings: Any) -> Tensor:
+    return g.conv(x, _same_for_each_channel(g, x, kernels), group=x.shape[1], **settings)

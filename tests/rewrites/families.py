@@ -1,0 +1,58 @@
+"""Pushes one graph through every rewrite of some families, and checks tables of examples and near misses."""
+
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+
+from npufit.rewrites.registry import Declined, all_rewrites, rewrites_for
+from npufit.rewrites.wiring import propose
+from tests.rewrites.harness import declined, op_types, quantized, rewritten
+from tests.support import dims, graph
+
+opsets = st.sampled_from([11, 13, 18, 21])
+
+
+def rewrites_in(*modules):
+    return [name for name, one in all_rewrites().items() if one.identity.__module__.rpartition(".")[2] in modules]
+
+
+def single(shape, call, opset=13, **weights):
+    """A graph of one operator on `x`, such as `Relu(x)`."""
+    return graph(f"(float[{dims(shape)}] x) => (y) {{ [culprit] y = {call} }}", opset, **weights)
+
+
+def ints(*values):
+    return np.array(values, np.int64)
+
+
+def check_all(original, names, is_quantized=False, rounds_twice=()):
+    """Every one of `names` that takes the graph keeps its results. Those that round twice are tried in float only."""
+    subject = quantized(original) if is_quantized else original
+    op = subject.op(subject.node("culprit"))
+    for rewrite in rewrites_for(op.type):
+        if rewrite.id not in names or (is_quantized and rewrite.id in rounds_twice):
+            continue
+        try:
+            propose(rewrite, op)
+        except Declined as reason:
+            assert "would change the shape" not in str(reason), rewrite.id
+            assert "is not valid" not in str(reason), rewrite.id
+            continue
+        try:
+            result = rewritten(subject, rewrite.id)
+        except Exception as error:
+            error.add_note(f"in {rewrite.id}")
+            raise
+        assert all(one.is_quantized == is_quantized for one in result.ops()), rewrite.id
+
+
+def table_tests(names, table):
+    """`table` gives each rewrite (a graph it takes, the operators it may leave, a near miss, the reason for that)."""
+
+    @pytest.mark.parametrize("name", names)
+    def test(name):
+        example, wanted, near_miss, reason = table[name]
+        assert set(op_types(rewritten(example(), name))) - {"Reshape"} == set(wanted.split())
+        declined(near_miss(), name, reason)
+
+    return test

@@ -1,0 +1,324 @@
+"""Operators that only move data, and views of a lower rank."""
+
+import math
+from functools import partial
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.rewrites.families import check_all, ints, opsets, rewrites_in, single, table_tests
+from tests.rewrites.harness import op_types, rewritten
+from tests.support import dims, graph
+
+NAMES = rewrites_in("transpose", "slicing", "padding", "indexing", "reshaping", "low_rank", "broadcast")
+shapes = st.lists(st.integers(1, 5), min_size=1, max_size=6) | st.lists(st.integers(1, 40), min_size=1, max_size=2)
+
+
+@given(shapes, st.data(), opsets, st.booleans())
+def test_transpose(shape, data, opset, is_quantized):
+    perm = data.draw(st.permutations(range(len(shape))))
+    check_all(single(shape, f"Transpose<perm={perm}>(x)", opset), NAMES, is_quantized)
+
+
+@given(
+    st.tuples(*[st.integers(1, 3)] * 4), st.integers(2, 3), st.sampled_from(["DCR", "CRD", None]), opsets, st.booleans()
+)
+def test_depth_moves(sizes, block, mode, opset, is_quantized):
+    batch, depth, height, width = sizes
+    if mode:
+        original = single(
+            (batch, depth * block**2, height, width), f'DepthToSpace<blocksize={block}, mode="{mode}">(x)', opset
+        )
+    else:
+        original = single((batch, depth, height * block, width * block), f"SpaceToDepth<blocksize={block}>(x)", opset)
+    check_all(original, NAMES, is_quantized)
+
+
+@given(shapes, st.data(), opsets, st.booleans())
+def test_slice(shape, data, opset, is_quantized):
+    bounds = []
+    for axis in data.draw(st.lists(st.integers(0, len(shape) - 1), min_size=1, max_size=3, unique=True)):
+        start, step = (
+            data.draw(st.integers(-shape[axis], shape[axis] - 1)),
+            data.draw(st.sampled_from([1, 1, 2, 3, -1, -2])),
+        )
+        end = data.draw(st.sampled_from([2**63 - 1, start % shape[axis] + 3])) if step > 0 else -(2**63)
+        bounds.append((start, end, axis - len(shape) * data.draw(st.integers(0, 1)), step))
+    parameters = dict(zip("seat", (ints(*column) for column in zip(*bounds))))
+    check_all(single(shape, "Slice(x, s, e, a, t)", opset, **parameters), NAMES, is_quantized)
+
+
+@given(shapes, st.data(), st.sampled_from([13, 18]), st.booleans())
+def test_split_and_concat(shape, data, opset, is_quantized):
+    axis = data.draw(st.integers(0, len(shape) - 1))
+    shape[axis] += 2
+    text = f"(float[{dims(shape)}] x) => (a, b, c) {{ [culprit] a, b, c = Split<axis={axis}>(x, s) }}"
+    check_all(graph(text, opset, s=ints(1, shape[axis] - 2, 1)), NAMES, is_quantized)
+    parts = ", ".join(["x", *data.draw(st.lists(st.sampled_from("xrc"), min_size=1, max_size=18))])
+    text = f"(float[{dims(shape)}] x) => (y) {{ r = Relu(x) [culprit] y = Concat<axis={axis}>({parts}) }}"
+    check_all(graph(text, opset, c=tuple(shape)), NAMES)
+
+
+@given(
+    shapes,
+    st.sampled_from(["constant", "edge", "reflect", "wrap"]),
+    st.sampled_from([0, 1.5]),
+    st.data(),
+    opsets,
+    st.booleans(),
+)
+def test_pad(shape, mode, value, data, opset, is_quantized):
+    lowest = -1 if mode == "constant" else 0
+    pads = [data.draw(st.just(0) | st.integers(lowest * (size > 2), min(size - 1, 3))) for size in shape * 2]
+    original = single(
+        shape, f'Pad<mode="{mode}">(x, p, v)', 19 if mode == "wrap" else opset, p=ints(*pads), v=np.float32(value)
+    )
+    check_all(original, NAMES, is_quantized and not value)
+
+
+@given(shapes, st.data(), st.sampled_from([(), (1,), (7,), (2, 3)]), opsets, st.booleans())
+def test_gather(shape, data, form, opset, is_quantized):
+    axis = data.draw(st.integers(0, len(shape) - 1))
+    count = math.prod(form)
+    indices = data.draw(st.lists(st.integers(-shape[axis], shape[axis] - 1), min_size=count, max_size=count))
+    check_all(single(shape, f"Gather<axis={axis}>(x, i)", opset, i=ints(*indices).reshape(form)), NAMES, is_quantized)
+
+
+@given(st.integers(1, 70), st.lists(st.integers(0, 4), min_size=1, max_size=5), st.integers(1, 5), st.integers(-3, 3))
+def test_gather_with_a_repeating_pattern(length, pattern, step, shift):
+    indices = (np.add.outer(np.arange(length // step + 1) * step, pattern).ravel() + shift).clip(0, length - 1)
+    rewritten(single((2, length, 3), "Gather<axis=1>(x, i)", i=indices.astype(np.int64)), "gather-to-slices")
+
+
+@given(shapes, st.data(), st.sampled_from(["none", "add", "max"]))
+def test_scatter_and_gather_nd(shape, data, reduction):
+    depth = data.draw(st.integers(1, len(shape)))
+    picks = [data.draw(st.lists(st.integers(-size, -1), min_size=1, max_size=3, unique=True)) for size in shape[:depth]]
+    indices = np.stack(np.meshgrid(*picks, indexing="ij"), -1).astype(np.int64)
+    updates = dims((*indices.shape[:-1], *shape[depth:]))
+    text = f'(float[{dims(shape)}] x, float[{updates}] u) => (y) {{ [culprit] y = ScatterND<reduction="{reduction}">(x, i, u) }}'
+    rewritten(graph(text, 18, i=indices), "scatter-to-concat")
+    check_all(graph(text, 18, i=indices), NAMES)
+    check_all(single(shape, "GatherND(x, i)", i=indices), NAMES)
+
+
+@given(
+    st.lists(st.sampled_from([(1, 1), (2, 2), (1, 4), (1, 3), (3, 3)]), min_size=1, max_size=6), opsets, st.booleans()
+)
+def test_expand_and_tile(pairs, opset, is_quantized):
+    shape, wanted = zip(*pairs)
+    check_all(single(shape, "Expand(x, s)", opset, s=ints(2, *wanted)), NAMES, is_quantized)
+    check_all(single(shape[:4], "Tile(x, r)", opset, r=ints(*wanted[:4])), NAMES, is_quantized)
+
+
+@given(
+    st.lists(st.sampled_from([(1, 1), (2, 2), (1, 3), (2, 1)]), min_size=1, max_size=7),
+    st.sampled_from(["Add", "Sub", "Max"]),
+    st.booleans(),
+    st.booleans(),
+)
+def test_elementwise_at_any_rank(pairs, op_type, is_constant, is_quantized):
+    a, b = zip(*pairs)
+    second = "" if is_constant else f", float[{dims(b)}] b"
+    text = f"(float[{dims(a)}] a{second}) => (y) {{ [culprit] y = {op_type}(a, b) }}"
+    check_all(graph(text, **({"b": b} if is_constant else {})), NAMES, is_quantized)
+
+
+@given(shapes, st.data(), st.sampled_from([14, 18]), st.booleans())
+def test_runs_of_moves(shape, data, opset, is_quantized):
+    perm = data.draw(st.permutations(range(len(shape))))
+    axis, step = data.draw(st.integers(0, len(shape) - 1)), data.draw(st.integers(1, 2))
+    steps = [
+        "t = Reshape<allowzero=1>(x, s)",
+        f"u = Transpose<perm={perm}>(t)",
+        "v = Slice(u, b, e, a, k)",
+        "w = Unsqueeze(v, a)",
+        "y = Flatten(w)",
+    ]
+    at = data.draw(st.integers(0, len(steps) - 1))
+    steps[at] = f"[culprit] {steps[at]}"
+    start = data.draw(st.integers(0, shape[perm[axis]] - 1))
+    weights = {"s": ints(*shape), "b": ints(start), "e": ints(99), "a": ints(axis), "k": ints(step)}
+    check_all(
+        graph(f"(float[1,{math.prod(shape)}] x) => (y) {{ {' '.join(steps)} }}", opset, **weights), NAMES, is_quantized
+    )
+
+
+def one(call, x=(1, 4, 6, 6), opset=13, **weights):
+    return partial(single, x, call, opset, **weights)
+
+
+def body(text, x="1,4,6,6", **weights):
+    return partial(graph, f"(float[{x}] x) => (y) {{ {text} }}", **weights)
+
+
+def integers(call, **weights):
+    return partial(graph, f"(int32[1,4,2,2] x) => (y) {{ [culprit] y = {call} }}", **weights)
+
+
+def sliced(start, end, axis, step):
+    return one("Slice(x, s, e, a, t)", s=ints(start), e=ints(end), a=ints(axis), t=ints(step))
+
+
+def padded(mode="constant", pads=(0, 0, 1, 2, 0, 0, 2, 1), value=0):
+    return one(f'Pad<mode="{mode}">(x, p, v)', p=ints(*pads), v=np.float32(value))
+
+
+def scattered(indices, reduction="none"):
+    text = f'(float[4,3] x, float[2,3] u) => (y) {{ [culprit] y = ScatterND<reduction="{reduction}">(x, i, u) }}'
+    return partial(graph, text, 18, i=ints(*indices)[:, None])
+
+
+def looked_up(table=(5, 3)):
+    return partial(graph, "(int64[2,4] i) => (y) { [culprit] y = Gather(w, i) }", w=table)
+
+
+def shuffled(view, perm, result):
+    text = f"t = Reshape(x, v) [culprit] u = Transpose<perm={perm}>(t) y = Reshape(u, r)"
+    return body(text, v=ints(*view), r=ints(*result))
+
+
+def gate(shape):
+    return partial(graph, f"(float[1,2,8,12] x, float[{shape}] s) => (y) {{ [culprit] y = Mul(x, s) }}")
+
+
+SWAP, SAME = one("Transpose<perm=[0,2,1,3]>(x)"), one("Transpose<perm=[0,1,2,3]>(x)")
+NO_VALUES = one("Transpose<perm=[1,0]>(x)", (0, 3))
+TO_SPACE, NO_DEPTH = one("DepthToSpace<blocksize=2>(x)"), one("DepthToSpace<blocksize=2>(x)", (0, 4, 2, 2))
+PLAIN, STEPPED, NOTHING = sliced(1, 4, 2, 1), sliced(1, 6, 2, 2), sliced(3, 3, 2, 1)
+PAIR, MANY = one("Concat<axis=3>(x, x)"), one(f"Concat<axis=1>({', '.join('x' * 20)})")
+PICKED, CROPPED = one("Gather<axis=1>(x, i)", i=ints(3, -4)), padded(pads=(0, 0, -6, 0, 0, 0, 1, 0))
+SPREAD, KEPT = one("Expand(x, s)", (2, 1, 1), s=ints(1, 2, 8, 12)), one("Expand(x, s)", s=ints(1))
+REGROUPED = one("Reshape(x, s)", s=ints(3, 48))
+CHANNEL_SHUFFLE = shuffled((1, 2, 2, 6, 6), [0, 2, 1, 3, 4], (1, 4, 6, 6))
+PIXEL_SHUFFLE = shuffled((1, 1, 2, 2, 6, 6), [0, 1, 4, 2, 5, 3], (1, 1, 12, 12))
+HEAD = body(
+    "t = Reshape(x, v) [culprit] u = Sigmoid(t) w = Mul(u, c) y = Reshape(w, r)",
+    v=ints(1, 2, 2, 6, 6),
+    c=(2, 1, 1, 6),
+    r=ints(1, -1, 6),
+)
+TABLE = {
+    "transpose-to-plane-swaps": (
+        one("Transpose<perm=[1,3,0,2]>(x)", (2, 3, 4, 5)),
+        "Transpose",
+        one("Transpose<perm=[0,2,3,1]>(x)"),
+        "already",
+    ),
+    "transpose-to-slices": (SWAP, "Split Concat", NO_VALUES, "empty"),
+    "transpose-to-gather": (SWAP, "Gather", SAME, "no axis moves"),
+    "merge-transposes": (
+        body("[culprit] t = Transpose<perm=[0,2,1,3]>(x) y = Transpose(t)"),
+        "Transpose",
+        SWAP,
+        "no other",
+    ),
+    "depth-move-to-transpose": (TO_SPACE, "Transpose", NO_DEPTH, "empty"),
+    "depth-move-to-conv": (TO_SPACE, "ConvTranspose", integers("DepthToSpace<blocksize=2>(x)"), "not real"),
+    "depth-to-space-other-mode": (TO_SPACE, "DepthToSpace", NO_DEPTH, "empty"),
+    "depth-to-space-after-conv": (
+        TO_SPACE,
+        "Conv DepthToSpace",
+        body("t = Conv(x, w) [culprit] y = DepthToSpace<blocksize=2>(t)", w=(4, 4, 1, 1)),
+        "already",
+    ),
+    "slice-one-axis-at-a-time": (sliced(-4, 99, 2, 1), "Slice", PLAIN, "already"),
+    "slice-steps-to-reshapes": (sliced(-1, -99, 3, -1), "Slice Concat", PLAIN, "steps are 1"),
+    "slice-steps-to-maxpool": (STEPPED, "Slice MaxPool", sliced(0, 4, 1, 2), "over a plane"),
+    "slice-to-split": (PLAIN, "Split", STEPPED, "has steps"),
+    "slice-to-gather": (STEPPED, "Gather", NOTHING, "empty"),
+    "slice-to-conv": (sliced(0, 4, 1, 2), "Conv", NOTHING, "empty"),
+    "split-to-slices": (
+        body("[culprit] y, z = Split<axis=1>(x)"),
+        "Slice",
+        body("[culprit] y, z = Split<axis=1>(x, s)", s=ints(4, 0)),
+        "empty",
+    ),
+    "concat-to-pairs": (MANY, "Concat", PAIR, "no more than two"),
+    "concat-to-small-concats": (MANY, "Concat", PAIR, "no more than 16"),
+    "concat-on-channels": (PAIR, "Transpose Concat", MANY, "already"),
+    "concat-to-pad-add": (PAIR, "Pad Add", MANY, "more than 16"),
+    "concat-to-matmul-add": (PAIR, "MatMul Add", integers("Concat<axis=1>(x, x)"), "not real"),
+    "pad-to-concat": (padded("edge"), "Slice Concat", CROPPED, "nothing of its input"),
+    "pad-to-gather": (padded("reflect"), "Gather", padded(), "with a constant"),
+    "pad-to-matmul": (padded(value=2), "Transpose MatMul Add", CROPPED, "nothing of its input"),
+    "pad-to-conv": (padded(), "Conv", padded("edge"), "with a constant"),
+    "pad-to-plain-pads": (one("Pad(x, p, , a)", opset=18, p=ints(1, -2), a=ints(-1)), "Slice Pad", padded(), "already"),
+    "pad-on-height": (padded(pads=(0, 1, 0, 0, 0, 2, 0, 0)), "Pad", padded(), "last two axes"),
+    "pad-into-conv": (
+        body("[culprit] t = Pad(x, p) y = Conv(t, w)", p=ints(0, 0, 1, 2, 0, 0, 0, 1), w=(2, 4, 3, 3)),
+        "Conv",
+        body('[culprit] t = Pad<mode="edge">(x, p) y = Conv(t, w)', p=ints(0, 0, 1, 2, 0, 0, 0, 1), w=(2, 4, 3, 3)),
+        "not zero padding",
+    ),
+    "gather-to-slices": (PICKED, "Slice Concat", looked_up(), "at run time"),
+    "gather-to-conv": (PICKED, "Conv", looked_up(), "at run time"),
+    "gather-to-matmul": (
+        looked_up(),
+        "Less Add Where Equal Cast MatMul",
+        looked_up(np.array([[-np.inf, 0]])),
+        "infinities",
+    ),
+    "gather-positive-indices": (
+        looked_up(),
+        "Less Add Where Gather",
+        one("Gather(x, i)", i=ints(0)),
+        "no index is negative",
+    ),
+    "gather-rows-of-a-matrix": (looked_up(), "Gather", one("Gather(x, i)", (4, 3), i=ints(0)), "already"),
+    "gather-elements-to-gather": (
+        one("GatherElements<axis=1>(x, i)", (2, 3), i=ints(2, 0, -1, 1).reshape(2, 2)),
+        "Gather",
+        partial(graph, "(float[3] x, int64[2] i) => (y) { [culprit] y = GatherElements(x, i) }"),
+        "at run time",
+    ),
+    "scatter-to-concat": (scattered((1, 2)), "Slice Concat", scattered((1, 1), "add"), "several updates"),
+    "scatter-to-gather": (scattered((3, 0)), "Concat Gather", scattered((1, 2), "add"), "combines"),
+    "relabel-to-reshape": (one("Flatten(x)"), "", SWAP, "changes the order"),
+    "reshape-to-squeeze": (one("Reshape(x, s)", s=ints(4, 6, 1, 6)), "Squeeze Unsqueeze", REGROUPED, "regroups"),
+    "reshape-to-flatten": (one("Reshape(x, s)", s=ints(4, -1)), "Flatten", REGROUPED, "does not flatten"),
+    "merge-reshapes": (body("t = Flatten(x) [culprit] y = Unsqueeze(t, a)", a=ints(0)), "", REGROUPED, "no other"),
+    "moves-to-one-transpose": (
+        CHANNEL_SHUFFLE,
+        "Transpose",
+        body("[culprit] t = Flatten(x) y = Gather<axis=1>(t, i)", i=ints(0, 1, 5)),
+        "irregular",
+    ),
+    "moves-to-slices": (CHANNEL_SHUFFLE, "Slice Concat", SWAP, "not part of a run"),
+    "moves-to-depth-move": (
+        PIXEL_SHUFFLE,
+        "DepthToSpace",
+        shuffled((1, 1, 2, 2, 6, 6), [0, 1, 4, 3, 5, 2], (1, 1, 12, 12)),
+        "no pixel shuffle",
+    ),
+    "view-at-rank-4": (one("Relu(x)", (2, 3, 2, 2, 2)), "Relu", one("Relu(x)"), "already"),
+    "chain-at-rank-4": (HEAD, "Sigmoid Mul", SWAP, "at most 4 axes"),
+    "broadcast-by-resize": (gate("2,1,1"), "Concat Resize Mul", gate("12"), "over a plane"),
+    "broadcast-by-concat": (gate("12"), "Concat Mul", gate("1,2,8,12"), "no run-time operand"),
+    "expand-to-concat": (SPREAD, "Concat", KEPT, "repeats nothing"),
+    "expand-to-gather": (SPREAD, "Gather", KEPT, "repeats nothing"),
+    "expand-to-resize": (SPREAD, "Concat Resize", one("Expand(x, s)", s=ints(2, 1, 1, 1)), "over a plane"),
+    "expand-to-add": (SPREAD, "Add", integers("Expand(x, s)", s=ints(2, 1, 1, 1)), "not real"),
+    "expand-to-tile": (SPREAD, "Tile", KEPT, "repeats nothing"),
+    "expand-into-broadcast": (
+        body("[culprit] t = Expand(x, s) y = Mul(t, c)", "3,1", s=ints(3, 4), c=(3, 4)),
+        "Mul",
+        body("[culprit] t = Expand(x, s) y = Mul(t, c)", "3,1", s=ints(3, 4), c=(3, 1)),
+        "full shape",
+    ),
+}
+test_example_and_near_miss = table_tests(NAMES, TABLE)
+
+
+@pytest.mark.parametrize(("make", "name"), [(HEAD, "chain-at-rank-4"), (PIXEL_SHUFFLE, "moves-to-one-transpose")])
+def test_no_tensor_above_rank_4_is_left(make, name):
+    assert max(op.output.rank for op in rewritten(make(), name).ops()) <= 4
+
+
+def test_an_unrolled_unfold_becomes_one_transpose():
+    cuts = " ".join(f"s{at} = Slice(x, b{at}, b{at + 1}, a) u{at} = Unsqueeze(s{at}, one)" for at in range(3))
+    bounds = {f"b{at}": ints(2 * at) for at in range(4)}
+    original = body(f"{cuts} [culprit] y = Concat<axis=1>(u0, u1, u2)", a=ints(3), one=ints(1), **bounds)()
+    assert op_types(rewritten(original, "moves-to-one-transpose")).keys() == {"Reshape", "Transpose"}
