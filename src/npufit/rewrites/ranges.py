@@ -4,6 +4,7 @@ Without sample data a range is sound, so that nothing is ever clipped. With it, 
 reaches, plus a margin.
 """
 
+from collections import Counter
 from collections.abc import Mapping
 from functools import cached_property
 
@@ -55,10 +56,11 @@ class GridChooser:
             if tensor.is_float and name not in grids:
                 grids[name] = grid_nearby(tensor) or self._covering(name, None, f"{tensor.name!r}")
         # What is only moved into a result may as well be rounded to its grid at once: one rounding instead of two.
+        readers = Counter(name for node in nodes for name in set(node.inputs))  # the draft also holds unused nodes
         for node in reversed(nodes):
             if (node.op in COMMUTE_WITH_ROUNDING or node.op == "Concat") and len(node.outputs) == 1:
                 for name in node.inputs if node.op == "Concat" else node.inputs[:1]:
-                    if node.outputs[0] in grids and name in draft.producers and len(draft.consumers(name)) == 1:
+                    if node.outputs[0] in grids and name in draft.producers and readers[name] == 1:
                         grids.setdefault(name, grids[node.outputs[0]])
         for op in map(draft.op, nodes):
             for tensor in op.outputs:
