@@ -7,6 +7,7 @@ The worst case comes from the search alone, run for every rare operator, every C
 """
 
 import argparse
+import logging
 import random
 import statistics
 import tempfile
@@ -20,8 +21,9 @@ from npufit.numerics.samples import random_inputs
 from npufit.reduce.faults import Fault, Observation, setup_of
 from npufit.reduce.journal import Answer
 from npufit.reduce.parts import Parts
-from npufit.reduce.priors import prior
+from npufit.reduce.priors import prior, rare
 from npufit.reduce.search import Search
+from npufit.reduce.trust import ALLOWED_FOR_ONE, ALLOWED_FOR_RARE, ALLOWED_FOR_TWO, REPEATS_OF_SEVERAL
 from npufit.reduce.workflow import Options, reduce
 
 # File, input shapes, and whether to quantise it to QDQ first.
@@ -75,14 +77,19 @@ class Counted:
     def is_irregular(self):
         return False
 
-    def calls(self):
+    def calls(self, rarest):
+        """With the whole model's call, the control and the confirmations."""
         self.shows_as_final(self.needed)
-        control = all(self.answers.values())
-        return 1 + len(self.answers) + self.repeats + control
+        calls = 1 + len(self.answers) + self.repeats + all(self.answers.values())
+        if len(self.needed) == 1:
+            return calls + (calls < (ALLOWED_FOR_RARE if self.needed <= rarest else ALLOWED_FOR_ONE))
+        return max(calls, min(calls + REPEATS_OF_SEVERAL, ALLOWED_FOR_TWO))
 
 
 def quantized(graph, path):
     from onnxruntime import quantization
+
+    logging.disable(logging.WARNING)
 
     class OneSample(quantization.CalibrationDataReader):
         samples = iter([random_inputs(graph)])
@@ -109,13 +116,13 @@ def planted_faults(parts, generator):
 
 def measure(graph, scratch, samples, validate):
     parts, generator, cells = Parts(graph, random_inputs(graph)), random.Random(0), []
-    chances, neighbours = prior(parts), parts.neighbours()
+    chances, neighbours, rarest = prior(parts), parts.neighbours(), set(rare(parts))
     for faults in planted_faults(parts, generator).values():
         calls = {}
         for needed in faults:
             questions = Counted(needed)
             assert set(Search(chances, neighbours, questions).run(set(chances))) == set(needed)
-            calls[needed] = questions.calls()
+            calls[needed] = questions.calls(rarest)
         # The costliest faults are also reduced for real, which must take no more calls than counted.
         for needed in sorted(calls, key=calls.get, reverse=True)[:samples]:
             names = {parts.operators[number].name for number in needed}

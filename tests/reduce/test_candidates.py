@@ -136,7 +136,7 @@ def test_shrinking_reports_what_the_fault_depends_on(tmp_path):
         return pool and pool.attributes.get("ceil_mode") and candidate.graph.type(pool.inputs[0]).shape[3] > 8
 
     result = reduced(load(network()), test, tmp_path, shrink=True)
-    assert result.inputs == {"t6": [1, 1, 1, 9]}
+    assert result.inputs == {"t6": [1, 1, 3, 9]}
     assert result.depends_on == [
         "Only when ceil_mode=1 on AveragePool pool.",
         "Shows when axis 3 of t6 is 9, and not when it is 8.",

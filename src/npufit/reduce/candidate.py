@@ -60,6 +60,8 @@ class Candidate:
             graph = self.graph.copy(inputs=inputs, **parts)
             if unread := [name for name in feeds if not graph.is_used(name)]:
                 return self.changed({k: v for k, v in feeds.items() if k not in unread}, made_up=made_up, **parts)
+            if not made_up and not _onnx_agrees(graph) and _onnx_agrees(self.graph):
+                return None
             result = Candidate(graph, feeds, self.synthetic | made_up, self.old_names)
             return result if _is_as_sound(result, self) else None
         except InputError:
@@ -78,9 +80,6 @@ def is_plain_array(value: object) -> bool:
 
 def _is_as_sound(new: Candidate, old: Candidate) -> bool:
     """A change may not bring in a failure to run, an empty result or a NaN, which are faults of their own."""
-    is_reshaped = any(old.graph.type(name) != known for name, known in new.graph.types.items())
-    if is_reshaped and not _onnx_agrees(new.graph) and _onnx_agrees(old.graph):
-        return False
     if old.expected is None:
         return True
     if new.expected is None:

@@ -2,10 +2,11 @@
 
 from collections.abc import Collection
 
+from npufit.reduce import trust
 from npufit.reduce.device import DeviceFault
 from npufit.reduce.locate import Locator
 from npufit.reduce.parts import Parts
-from npufit.reduce.priors import prior
+from npufit.reduce.priors import prior, rare
 from npufit.reduce.search import Search
 from npufit.reduce.suspects import Flagged, flagged
 from npufit.reduce.synthetic import secrets, with_synthetic
@@ -21,12 +22,13 @@ class OperatorSearch:
     def __init__(self, parts: Parts, trials: Trials, target: Target) -> None:
         self._parts, self._trials, self._target = parts, trials, target
         self._accepted: list[Collection[int]] = [range(len(parts.operators))]
+        self._searched: list[int] = []  # the search's result; empty when the suspects settled it
         self.notes: list[str] = []
 
     def run(self) -> None:
         trials, parts = self._trials, self._parts
         assert trials.first
-        self.notes = []
+        self.notes, self._searched = [], []
         groups = flagged(parts, self._target, trials.first.kind)
         suspects = [*trials.first.operators, *(number for group in groups for number in group.operators)]
         is_unsearched = len(self._accepted[-1]) == len(parts.operators) > 1
@@ -34,6 +36,16 @@ class OperatorSearch:
             return
         needed = Search(prior(parts, dict.fromkeys(suspects)), parts.neighbours(), self).run(set(self._accepted[-1]))
         self._shows_in_any_form(needed)
+        self._searched = needed
+
+    def confirm(self, *, is_thrifty: bool) -> None:
+        """A suspect that shows the fault by itself has been seen twice already. What the search found has not."""
+        needed = self._searched
+        if len(needed) == 1:
+            allowed = trust.ALLOWED_FOR_RARE if needed[0] in rare(self._parts) else trust.ALLOWED_FOR_ONE
+            trust.confirm(self._trials, 1, allowed if is_thrifty else None)
+        elif needed:
+            trust.confirm(self._trials, len(needed), trust.ALLOWED_FOR_TWO if is_thrifty and len(needed) == 2 else None)
 
     def find_masked_layer(self) -> bool:
         """A wrong layer can drown in the noise of a deep model's outputs, and still be plain to see by itself."""

@@ -49,16 +49,12 @@ class Parts:
         chosen = {self.operators[number] for number in numbers}
         if len(chosen) == len(self.operators):
             return self.whole()
-        nodes = self._with_wrappers(chosen)
-        read = {name for node in nodes for name in node.reads}
-        edges = [
-            name for name in read if name not in self.graph.constants and self.graph.producers.get(name) not in nodes
-        ]
-        values = self._values(sorted(edges))
-        types = {name: TensorType.of_array(array) for name, array in values.items()}
-        piece = cut(self.graph, nodes, self._outputs(nodes), types)
-        piece = piece.copy(source=self.graph.source)
-        return Candidate(piece, {name: values[name] for name in piece.inputs}, self._synthetic)
+        try:
+            return self._cut(self._with_wrappers(chosen, self._uncuttable))
+        except InputError:
+            # A recorded rank can contradict ONNX's shape rules, as with NonZero of a scalar. Leave such edges uncut.
+            dynamic = {name for name in self.graph.producers if self.graph.type(name).shape is None}
+            return self._cut(self._with_wrappers(chosen, self._uncuttable | dynamic))
 
     def can_cut(self, tensor: str) -> bool:
         return tensor not in self._uncuttable
@@ -82,13 +78,27 @@ class Parts:
                 adjacent[producer].append(number)
         return adjacent
 
-    def _with_wrappers(self, chosen: set[Node]) -> set[Node]:
+    def _cut(self, nodes: set[Node]) -> Candidate:
+        graph = self.graph
+        read = {name for node in nodes for name in node.reads if name not in graph.constants}
+        values = self._values(sorted(name for name in read if graph.producers.get(name) not in nodes))
+        piece = cut(graph, nodes, self._outputs(nodes), {name: TensorType.of_array(values[name]) for name in values})
+        # A valid model states the rank of each output, also where inference finds none.
+        ranks = {
+            name: TensorType.of_array(value)._replace(dims=(None,) * value.ndim)
+            for name in piece.outputs
+            if (value := self._recorded.get(name)) is not None
+        }
+        piece = piece.copy(source=replace(graph.source, declared={**graph.source.declared, **ranks}))
+        return Candidate(piece, {name: values[name] for name in piece.inputs}, self._synthetic)
+
+    def _with_wrappers(self, chosen: set[Node], uncut: set[str]) -> set[Node]:
         """Add the Q and DQ nodes on both sides, and the producers of what cannot be an input, such as a sequence."""
         graph, nodes = self.graph, set(chosen)
         before = [name for node in chosen for name in node.reads]
         for name in before:
             node = graph.producers.get(name)
-            if node and node not in nodes and (node.name not in self.numbers or name in self._uncuttable):
+            if node and node not in nodes and (node.name not in self.numbers or name in uncut):
                 nodes.add(node)
                 before.extend(node.reads)
         after = [name for node in chosen for name in node.outputs if name]
@@ -131,11 +141,6 @@ class Parts:
                 self._uncuttable.add(name)
         if self.run_error:
             self._synthetic |= set(computed)
-        ranks = {
-            name: TensorType.of_array(value)._replace(dims=(None,) * value.ndim)
-            for name, value in self._recorded.items()
-        }
-        self.graph = graph.copy(source=replace(graph.source, declared={**graph.source.declared, **ranks}))
 
     def _values(self, names: list[str]) -> Feeds:
         graph, missing = self.graph, [name for name in names if name not in self._recorded]

@@ -21,18 +21,18 @@ def prior(parts: Parts, suspects: Collection[int] = ()) -> dict[int, float]:
     """
     graph = parts.graph
     types = {number: graph.op(node).type for number, node in enumerate(parts.operators) if number not in suspects}
-    rare = _rare(types)
-    heavy = [number for number, name in types.items() if name in _HEAVY and number not in rare]
+    rarest = [number for number in rare(parts) if number in types]
+    heavy = [number for number, name in types.items() if name in _HEAVY and number not in rarest]
     rest = {}
-    for number in types.keys() - {*rare, *heavy}:
+    for number in types.keys() - {*rarest, *heavy}:
         node = parts.operators[number]
         rest[number] = _LITERAL_SHARE if node.op == "Constant" else _FOLDED_SHARE if graph.is_constant(node) else 1.0
     rest = dict(sorted(rest.items(), key=lambda item: (-item[1], item[0])))
     # The first in line needs one call more, a control: every candidate that leads to it shows the fault.
-    rare_weights = {number: 1.0 if index else 2.0 for index, number in enumerate(rare)}
+    rare_weights = {number: 1.0 if index else 2.0 for index, number in enumerate(rarest)}
     kinds = [
         (dict.fromkeys(suspects, 1.0), 0.5),
-        (rare_weights, max(0.5, (len(rare) + 1) / _PLACES)),
+        (rare_weights, max(0.5, (len(rarest) + 1) / _PLACES)),
         (dict.fromkeys(heavy, 1.0), 0.5),
         (rest, 1.0),
     ]
@@ -45,8 +45,9 @@ def prior(parts: Parts, suspects: Collection[int] = ()) -> dict[int, float]:
     return chances
 
 
-def _rare(types: dict[int, str]) -> list[int]:
+def rare(parts: Parts) -> list[int]:
     """The rarest operators, and one of every type, which is enough for a fault that any operator of the type has."""
+    types = {number: parts.graph.op(node).type for number, node in enumerate(parts.operators)}
     counts, seen = Counter(types.values()), set()
     ranked = []
     for number, name in types.items():

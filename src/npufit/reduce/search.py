@@ -13,6 +13,7 @@ from typing import Protocol, TypeVar
 Item = TypeVar("Item")
 _NEAR, _LIKELY, _ANY = 0.3, 0.1, 0.6  # where the next operator is expected: near a find, by its prior, or anywhere
 _NEAR_STEPS = 4
+_ALWAYS_SWEPT = 4  # up to this many finds, leaving out each in turn is cheap
 _USUAL_SIZE = 2  # most faults need no more operators than this
 
 
@@ -139,7 +140,7 @@ class Search:
         if self._ask.shows(needed[1:]):
             needed = needed[1:]
             self._ask.repeat_last_success()
-        elif not self._ask.is_irregular():
+        elif len(needed) > _ALWAYS_SWEPT and not self._ask.is_irregular():
             return needed
         size = 0
         while size != len(needed):

@@ -43,6 +43,11 @@ class Trials:
         self._hits, self._tries = 1, tries
         self._known: dict[str, Answer] = {}
 
+    @property
+    def is_patient(self) -> bool:
+        """Whether every candidate is asked about more than once anyway."""
+        return self._tries > 1
+
     def shows(self, candidate: Candidate, label: str) -> bool:
         key = self._key(candidate)
         if key in self._known:
@@ -58,7 +63,7 @@ class Trials:
 
     def repeat_best(self) -> None:
         assert self.best
-        if self._tries == 1 and self.once(self.best.candidate, "the same again").answer.verdict != "shows":
+        if not self.is_patient and self.once(self.best.candidate, "the same again").answer.verdict != "shows":
             raise FlakyError
 
     def shows_on_retry(self, candidate: Candidate, label: str) -> bool:

@@ -6,13 +6,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 from msgspec.structs import replace
 
-from npufit.errors import InputError, NpufitError, ToolchainError
-from npufit.graph import Graph, Node, TensorType
+from npufit.errors import InputError
+from npufit.graph import Graph
 from npufit.numerics.reference import Feeds
 from npufit.numerics.samples import random_inputs
+from npufit.reduce import trust
 from npufit.reduce.branches import opened
 from npufit.reduce.bundle import write_shown
 from npufit.reduce.candidate import Candidate
@@ -29,6 +29,7 @@ from npufit.reduce.settings import Dependence, simplify, with_plain_values
 from npufit.reduce.sizes import shrink
 from npufit.reduce.synthetic import Stored, secrets, with_synthetic
 from npufit.reduce.trials import FLAKY_TRIES, FlakyError, OutOfCallsError, Shown, Trials
+from npufit.reduce.trust import NothingToResumeError, UselessCheckError
 from npufit.targets.target import Target
 
 MAX_SHRUNK_OPERATORS = 40
@@ -74,7 +75,7 @@ def reduce(
     reduction = _Reduction(parts, Trials(fault, journal, tell, options.repeat), target, options)
     try:
         shown = reduction.run(graph.source.files)
-    except _NothingToResumeError:  # unlike a board that dropped out, whose answers stay saved
+    except NothingToResumeError:  # unlike a board that dropped out, whose answers stay saved
         journal.discard()
         raise
     finally:
@@ -85,16 +86,8 @@ def reduce(
     return result
 
 
-class _NothingToResumeError(NpufitError):
-    """The user must change something first, so the answers so far are void."""
-
-
-class _NoFaultError(_NothingToResumeError, InputError):
+class _NoFaultError(NothingToResumeError, InputError):
     """The whole model does not show the fault."""
-
-
-class _UselessCheckError(_NothingToResumeError, ToolchainError):
-    """The check's answers say nothing about the model."""
 
 
 class _Reduction:
@@ -120,22 +113,21 @@ class _Reduction:
         try:
             self._make_small()
         except FlakyError:
-            trials.distrust()
+            self._distrust()
             if not self._search.go_back():
-                raise _UselessCheckError(
+                raise UselessCheckError(
                     "The check is too flaky: it seldom fails on the whole model. Make it repeat the test by itself."
                 ) from None
             self._make_small()
         if self._options.anonymize:
             self._anonymize()
-        self._refuse_blind_check()
         assert trials.best
         shown = trials.best
         if shown.observation.answer.kind == "wrong-result" and shown.observation.outputs is None:
             # The saved state holds no values, so after a resume the device's outputs are fetched once more.
             shown = Shown(shown.candidate, trials.once(shown.candidate, "its outputs again"))
             if shown.observation.answer.verdict != "shows":
-                raise _UselessCheckError("The fault is gone since the run was interrupted. Run reduce again.")
+                raise UselessCheckError("The fault is gone since the run was interrupted. Run reduce again.")
         names = {old: new for new, old in shown.candidate.old_names.items()}
         history.depends_on = [finding.in_words(names) for finding in self._findings]
         shown = self._without_old_names(shown, names) if self._options.anonymize else shown
@@ -147,13 +139,17 @@ class _Reduction:
             )
         return shown
 
+    def _distrust(self) -> None:
+        self._trials.distrust()
+        trust.refuse_blind_check(self._trials, self._parts.graph.opsets)
+
     def _see_fault(self, files: Sequence[Path]) -> None:
         trials, whole = self._trials, self._parts.whole()
         fault = trials.fault
         if trials.shows(whole, "the whole model"):
             return
         if not fault.is_manual and self._options.repeat == 1 and trials.shows_on_retry(whole, "the whole model again"):
-            trials.distrust()
+            self._distrust()
             return
         assert trials.latest
         if trials.latest.verdict == "other":
@@ -163,7 +159,7 @@ class _Reduction:
             return
         if isinstance(fault, CheckCommand) and files and fault.fails_on_file(files[0], whole):
             if any(trials.shows_on_retry(whole, "the whole model again") for _ in range(FLAKY_TRIES - 2)):
-                trials.distrust()
+                self._distrust()
                 return
             raise _NoFaultError(
                 "The check fails on your file, but not on the same graph with pinned shapes and without metadata. "
@@ -183,6 +179,9 @@ class _Reduction:
             while options.shrink and self._open_branch():
                 self._search.run()
             self._hide_secrets()
+            if not trials.has_passed:
+                trust.refuse_blind_check(trials, self._parts.graph.opsets)
+            self._search.confirm(is_thrifty=not options.shrink)
             if options.shrink:
                 self._shrink()
         except OutOfCallsError:
@@ -256,24 +255,3 @@ class _Reduction:
         hidden = {name: names.get(name, "_") for name in old if len(name) > 2}  # shorter ones are words like "a"
         answer = replace(answer, message=with_names_replaced(answer.message, hidden))
         return Shown(shown.candidate, Observation(answer, shown.observation.outputs))
-
-    def _refuse_blind_check(self) -> None:
-        """A command that is simply broken fails on everything, and would make any operator look guilty."""
-        trials = self._trials
-        assert trials.first
-        if trials.fault.is_manual or trials.first.kind in ("wrong-result", "fallback"):
-            return
-        if trials.has_passed and not trials.is_flaky:
-            return
-        used = {node.op for node in self._best.graph.nodes}
-        op = next((one for one in ("Relu", "Abs", "Identity") if one not in used), "Neg")
-        feeds = {"control_input": np.ones((1, 4, 4, 4), np.float32)}
-        node = Node.make("control", op, list(feeds), ["control_output"])
-        inputs = {name: TensorType.of_array(array) for name, array in feeds.items()}
-        control = Candidate(Graph([node], inputs, node.outputs, {}, self._parts.graph.opsets), feeds)
-        if trials.shows(control, f"a lone {op}, as a control"):
-            said = ", ".join(filter(None, (trials.first.message, trials.first.ending)))
-            how = "is flaky, and also fails" if trials.is_flaky else "fails in the same way"
-            raise _UselessCheckError(
-                f"The command {how} on an unrelated model of one {op} ({said}). Try it by hand on a healthy model."
-            )
