@@ -92,7 +92,8 @@ class Judge:
         rules = _prevailing(spoken)
         if any(rule.placement in ("cpu", "folded") for rule in rules):
             undecided = [one for one in undecided if not one.rule.only_on_npu]
-        open_rules = tuple(one.rule for one in undecided if one.rule.fails)
+        silenced = {rule_id for rule in rules for rule_id in rule.overrides} if undecided else ()
+        open_rules = tuple(one.rule for one in undecided if one.rule.fails and one.rule.id not in silenced)
         # A fallback that is only suspected is not a prediction of the CPU.
         placements = {"unknown" if rule.placement == "cpu" and not rule.fails else rule.placement for rule in rules}
         if any(rule.placement for rule in open_rules):

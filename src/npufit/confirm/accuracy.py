@@ -11,11 +11,11 @@ from msgspec import Struct
 from npufit.check.result import CheckResult
 from npufit.check.summary import check
 from npufit.errors import InputError, ToolchainError
+from npufit.files import read_text
 from npufit.graph import Graph, load
 from npufit.targets.schema import Placement
 from npufit.targets.target import Target
 from npufit.toolchains.seam import Outcome, Platform, Toolchain
-from npufit.toolchains.text import read_text
 
 Shapes = Mapping[str, Sequence[int]]
 MANIFEST = "MANIFEST.tsv"
