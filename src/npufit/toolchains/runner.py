@@ -38,7 +38,9 @@ class Runner(Toolchain):
         try:
             arrays = read_npz(outputs)
         except InputError as error:
-            raise ToolchainError("The runner ended well but left no readable .npz at {outputs}. Check it.") from error
+            said = "".join(f" It said: {first_line(line)}." for line in finished.log.strip().splitlines()[-1:])
+            message = f"The runner ended well but left no readable .npz at {{outputs}}.{said} Check it."
+            raise ToolchainError(message) from error
         return Outcome("ok", outputs=match_outputs(graph, arrays), placement=_placement(placement), log=finished.log)
 
 
