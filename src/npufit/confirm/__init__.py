@@ -1,0 +1,1 @@
+"""What a real toolchain did, set beside what the rules predict."""

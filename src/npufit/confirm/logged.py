@@ -1,0 +1,69 @@
+"""check --log."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from npufit.check.summary import check
+from npufit.confirm import findings
+from npufit.confirm.merge import Merger, predicted_placements
+from npufit.confirm.result import ConfirmedResult, LogResult
+from npufit.errors import InputError
+from npufit.graph import Graph
+from npufit.targets import catalog
+from npufit.targets.schema import Precision
+from npufit.targets.target import Target, find_device, resolve
+from npufit.targets.versions import compare, parse_version
+from npufit.toolchains.account import Reading
+
+
+def target_of(
+    reading: Reading,
+    name: str | None = None,
+    sdk: str | None = None,
+    firmware: str | None = None,
+    precision: Precision | None = None,
+    profiles: Sequence[Path] = (),
+) -> Target:
+    """What the user says, and where they say nothing what the log says."""
+    account, notes = reading.account, []
+    logged = find_device(account.device) if account.device else None
+    if name is None and logged is None:
+        notes.append("The log does not name its chip, so nothing is predicted. Add -t to set our rules beside it.")
+        return replace(resolve(None, precision=precision, profiles=profiles), notes=tuple(notes))
+    family, device = find_device(name or account.device)
+    if catalog.families()[family].title != account.tool or (logged and logged[0] != family):
+        built_for = logged[1].title if logged else account.tool
+        raise InputError(f"The log is of a build for {built_for}, not for {device.title}. Change or leave out -t.")
+    if logged and logged[1] != device:
+        notes.append(f"The log mentions {logged[1].title}, while the prediction is for {device.title}.")
+    if sdk and account.version and compare(parse_version(account.version), parse_version(sdk)[:2]):
+        notes.append(f"The log is of version {account.version}, while the prediction is for {sdk}.")
+    if not sdk and not account.version and reading.assumed_version:
+        notes.append(f"The log states no version; its wording fits {reading.assumed_version}. --sdk names another.")
+    sdk = sdk or account.version or reading.assumed_version or None
+    target = resolve(device.name, sdk, firmware or account.firmware or None, precision, profiles)
+    return replace(target, notes=(*notes, *target.notes))
+
+
+def confirm_by_log(graph: Graph, target: Target, reading: Reading) -> ConfirmedResult:
+    predicted = check(graph, target)
+    located = reading.locate(graph, predicted_placements(graph, predicted))
+    return Merger(graph, replace(target, precision=predicted.precision), predicted, reading.account, located).merge()
+
+
+def read_alone(target: Target, reading: Reading) -> LogResult:
+    account = reading.account
+    on_cpu = findings.fallback_without_model(account)
+    if not on_cpu and (account.partitions or 0) > 1:
+        on_cpu = [findings.split(account)]
+    explained = [findings.from_message(message) for message in account.messages if message.kind]
+    return LogResult(
+        target=target.name,
+        sdk=target.sdk if account.version else None,
+        whole=False if on_cpu else True if reading.is_complete else None,
+        partitions=account.partitions,
+        findings=[*explained, *findings.from_accuracy(account), *on_cpu, *findings.conversions(account)],
+        toolchain=account,
+        notes=account.notes,
+    )

@@ -1,0 +1,62 @@
+"""What `check --run` and `check --log` return: the result of `check`, with the toolchain's word put first."""
+
+from msgspec import Struct, field
+
+from npufit.check.result import CheckResult, Finding, NodeResult
+from npufit.targets.schema import Placement
+from npufit.toolchains.account import Account, Basis
+
+
+class ConfirmedNode(NodeResult, kw_only=True):
+    """`placement` is the toolchain's where it says one, and otherwise the prediction."""
+
+    predicted: Placement
+    confirmed: Placement | None
+    basis: Basis | None
+    reason: str = ""  # in the vendor's words
+    steps: list[str] = field(default_factory=list)  # its epochs or layers
+    milliseconds: float | None = None  # with the conversions around it
+    cycles: int | None = None
+
+
+class Disagreement(Struct):
+    node: str | None  # None: about the model as a whole
+    message: str
+    rules: list[str] = []  # those that the toolchain refutes
+
+
+class Predicted(Struct):
+    whole: bool | None
+    right: bool | None
+    partitions: int
+
+
+class OutputCheck(Struct):
+    name: str
+    error: float  # the norm of the difference from ONNX Runtime, over the norm of its result
+    within_noise: bool
+
+
+class ConfirmedResult(CheckResult, kw_only=True):
+    predicted: Predicted
+    toolchain: Account
+    disagreements: list[Disagreement]
+    outputs: list[OutputCheck] = field(default_factory=list)  # empty unless the toolchain ran the model
+
+
+class LogResult(Struct, kw_only=True):
+    """A log without its model. The vendor's own names are in `toolchain.steps`."""
+
+    claim: str = "confirmed"
+    target: str | None
+    sdk: str | None
+    whole: bool | None
+    partitions: int | None
+    findings: list[Finding]
+    nodes: list[NodeResult] = []
+    toolchain: Account
+    notes: list[str]
+
+    @property
+    def ok(self) -> bool:
+        return not any(finding.fails for finding in self.findings)

@@ -1,0 +1,216 @@
+"""The toolchain's word beside the prediction, as text. Each line says which of the two it rests on."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from npufit.confirm.findings import witness
+from npufit.confirm.result import ConfirmedNode, ConfirmedResult, LogResult
+from npufit.report.check import (
+    Group,
+    grouped_findings,
+    print_group,
+    print_notes,
+    right_answer,
+    target_label,
+    whole_answer,
+)
+from npufit.report.terminal import Tone, count, percent, say, some, table
+from npufit.toolchains.account import Account, Step
+
+_MAX_ROWS = 25
+_SLOWEST_LAYERS = 5
+_PLACES = {"npu": "NPU", "cpu": "CPU", "gpu": "GPU"}
+
+
+def print_confirmed(result: ConfirmedResult, *, verbose: bool = False) -> None:
+    account = result.toolchain
+    nodes = [node for node in result.nodes if isinstance(node, ConfirmedNode)]
+    operators = [node for node in nodes if not node.wrapper and {node.predicted, node.placement} != {"folded"}]
+    _print_source(account, is_confirmed=result.claim == "confirmed")
+    if result.target:
+        say(f"Predicted for {target_label(result)}", "faint")
+    say(*_whole(result, operators))
+    say(*_right(result))
+    _print_disagreements(result, operators, verbose)
+    _print_nodes(account, nodes if verbose else operators, verbose)
+    for group in grouped_findings(result):
+        say()
+        print_group(group, verbose=verbose)
+    _print_measurements(account, verbose)
+    for output in result.outputs[: None if verbose else _MAX_ROWS]:
+        verdict = "within noise" if output.within_noise else "beyond noise"
+        say(f"{output.name} is {output.error:.2%} from ONNX Runtime, {verdict}", label="Output: ")
+    print_notes([*_harmless(account), *result.notes])
+
+
+def print_log(result: LogResult, *, verbose: bool = False) -> None:
+    account = result.toolchain
+    _print_source(account, is_confirmed=True)
+    if result.whole is None:
+        say("The log does not show whether the model runs whole.", "warn")
+    else:
+        parts = "" if result.partitions is None else f" {count(result.partitions, 'NPU partition')}."
+        say(
+            *(
+                ("Whole: nothing falls back to the CPU." + parts, "good")
+                if result.whole
+                else ("Not whole." + parts, "bad")
+            )
+        )
+    if any(finding.fails and finding.kind != "fallback" for finding in result.findings):
+        say("Not right: the log shows a failure or a wrong result.", "bad")
+    elif account.built:
+        say("The build reached its end.")
+    if account.counts:
+        say(
+            ", ".join(f"{number:,} {_PLACES.get(what, what)}" for what, number in account.counts.items()),
+            label="Totals: ",
+        )
+    if result.whole is None and result.partitions is not None:
+        say(str(result.partitions), label="NPU partitions: ")
+    if kinds := Counter(step.op for step in account.steps if step.label.startswith("layer ")):
+        named = ", ".join(f"{number} {op}" for op, number in kinds.most_common() if op)
+        say(f"{kinds.total():,}" + (f" ({named})" if named else ""), label="Layers on the NPU: ")
+    steps = [step for step in account.steps if verbose or step.placement != "npu"]
+    rows = [
+        (one.label, one.placement, one.op, _cost(account, one.milliseconds, one.cycles), _about(one)) for one in steps
+    ]
+    _print_rows(("step", "confirmed", "op", "time", "about"), rows, verbose)
+    for finding in result.findings:
+        say()
+        print_group(Group([finding], []), verbose=verbose)
+    _print_measurements(account, verbose)
+    print_notes([*_harmless(account), *result.notes])
+
+
+def _print_source(account: Account, *, is_confirmed: bool) -> None:
+    say(f"Confirmed by {witness(account)}" if is_confirmed else f"Nothing is confirmed by {witness(account)}", "strong")
+    if account.files:
+        say(
+            some(account.files, 3) + (f"; a build of {account.model}" if account.model else ""), "faint", label="Read: "
+        )
+
+
+def _whole(result: ConfirmedResult, operators: list[ConfirmedNode]) -> tuple[str, Tone]:
+    text, tone = whole_answer(result)
+    placed = sum(node.confirmed is not None for node in operators)
+    if any(finding.rule == "toolchain-fallback-unnamed" for finding in result.findings):
+        named = sum(node.confirmed == "cpu" for node in operators)
+        parts = "" if result.toolchain.partitions is None else f"{count(result.partitions, 'NPU partition')}, "
+        return f"Not whole: {parts}{count(named, 'named operator')} and some unnamed on the CPU.", "bad"
+    if placed == len(operators) or result.whole is None:
+        return text, tone
+    if not placed:
+        return f"{text} That is only predicted.", "warn" if tone == "good" else tone
+    return f"{text} The toolchain places {placed:,} of the {len(operators):,} operators; the rest are predicted.", tone
+
+
+def _right(result: ConfirmedResult) -> tuple[str, Tone]:
+    seen = {message.id for message in result.toolchain.messages} | {"toolchain-wrong-output"}
+    first = (group.findings[0] for group in grouped_findings(result))
+    kinds = {one.kind for one in first if one.rule in seen and one.fails}
+    if "crash" in kinds:
+        return "Not right: the toolchain fails, or warns that the board will.", "bad"
+    if "wrong-result" in kinds:
+        return "Not right: the toolchain's output shows a wrong result.", "bad"
+    if result.outputs and result.right and all(output.within_noise for output in result.outputs):
+        return "Right on this input: the outputs match ONNX Runtime within noise.", "good"
+    if not result.target and result.right:
+        return "Cannot tell if it runs right: without -t no defect rule is applied.", "warn"
+    return right_answer(result)
+
+
+def _print_disagreements(result: ConfirmedResult, operators: list[ConfirmedNode], verbose: bool) -> None:
+    compared = [node for node in operators if node.basis == "stated" and node.predicted != "unknown"]
+    if not result.disagreements:
+        if compared:
+            say(f"No disagreement with the prediction, on {count(len(compared), 'operator')} placed for certain.")
+        return
+    say()
+    say(f"{count(len(result.disagreements), 'disagreement')} with the prediction; the toolchain's word counts", "warn")
+    for one in result.disagreements[: None if verbose else _MAX_ROWS]:
+        rules = f" ({', '.join(one.rules)})" if one.rules else ""
+        say(f"{one.node or 'model'}: {one.message}{rules}", indent=2)
+    if len(result.disagreements) > _MAX_ROWS and not verbose:
+        say(f"and {len(result.disagreements) - _MAX_ROWS} more; --verbose shows all", "faint", 2)
+
+
+def _print_nodes(account: Account, nodes: list[ConfirmedNode], verbose: bool) -> None:
+    """Those that either side puts off the NPU, the dearest first."""
+    if not verbose:
+        nodes = [node for node in nodes if {node.predicted, node.placement} & {"cpu", "gpu", "hybrid"}]
+        nodes.sort(key=lambda node: (-(node.milliseconds or 0), node.placement != "cpu"))
+    rows: list[tuple[str, ...]] = [
+        (
+            node.predicted,
+            (node.confirmed or "-") + (" (likely)" if node.basis == "likely" else ""),
+            node.op,
+            _cost(account, node.milliseconds, node.cycles),
+            node.name
+            + (f"  [{details}]" if (details := "; ".join(filter(None, (_span(node.steps), node.reason)))) else ""),
+        )
+        for node in nodes
+    ]
+    loose = [step for step in account.steps if step.placement in ("cpu", "hybrid") and not step.nodes]
+    rows += [
+        ("", step.placement, step.op, _cost(account, step.milliseconds, step.cycles), f"?  [{step.label}]")
+        for step in loose
+    ]
+    _print_rows(("predicted", "confirmed", "op", "time", "node"), rows, verbose)
+
+
+def _span(labels: list[str]) -> str:
+    return f"{labels[0]} .. {labels[-1].rpartition(' ')[2]}" if len(labels) > 1 else "".join(labels)
+
+
+def _print_rows(header: tuple[str, ...], rows: Sequence[tuple[str, ...]], verbose: bool) -> None:
+    if not rows:
+        return
+    say()
+    shown = rows[: None if verbose else _MAX_ROWS]
+    used = [column for column in range(len(header)) if any(row[column] for row in shown)]
+    table([header[column] for column in used], [[row[column] for column in used] for row in shown])
+    if len(shown) < len(rows):
+        left = Counter(row[2] for row in rows[len(shown) :])
+        say(f"and {some([f'{n} {op}' for op, n in left.most_common()], 8)}; --verbose shows all", "faint", 2)
+
+
+def _about(step: Step) -> str:
+    name = "" if step.name == step.label else step.name
+    return "; ".join(filter(None, (some(step.tensors, 2) or name, "in float" if step.in_float else "", step.reason)))
+
+
+def _cost(account: Account, milliseconds: float | None, cycles: int | None) -> str:
+    if milliseconds is None:
+        return f"{cycles:,} cycles" if cycles else ""
+    return f"{milliseconds:.3f} ms" + (
+        f" {percent(milliseconds / account.milliseconds)}" if account.milliseconds else ""
+    )
+
+
+def _print_measurements(account: Account, verbose: bool) -> None:
+    timed = [step for step in account.steps if step.milliseconds or step.cycles]
+    if timed or account.accuracy:
+        say()
+    if timed and account.milliseconds:
+        spent: dict[str, float] = defaultdict(float)
+        for step in timed:
+            spent[step.placement] += step.milliseconds or 0
+        shares = (f"{_PLACES.get(place, place)} {_cost(account, time, None)}" for place, time in spent.items())
+        say(f"{account.milliseconds:g} ms an inference: {', '.join(shares)}", label="Time: ")
+    layers = sorted(
+        (step for step in timed if step.label.startswith("layer")), key=lambda s: -(s.cycles or s.milliseconds or 0)
+    )
+    if layers:
+        say("Slowest layers on the NPU:")
+        rows = [
+            (one.label, _cost(account, one.milliseconds, one.cycles), some(one.nodes) or _about(one)) for one in layers
+        ]
+        table(("step", "time", "node"), rows[: None if verbose else _SLOWEST_LAYERS])
+    for output in account.accuracy:
+        metrics = ", ".join(f"{name} {value:.6g}" for name, value in output.metrics.items())
+        say(f"{output.output}: {metrics}", label="Accuracy: ")
+
+
+def _harmless(account: Account) -> list[str]:
+    return [f'"{message.text}" {message.meaning}' for message in account.messages if message.kind is None]

@@ -1,0 +1,38 @@
+"""Runs in Acuity's own interpreter, without npufit: imports model.onnx and exports it as C sources."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+MISSING = 3  # the exit status when Acuity is not installed
+
+
+def export(job: dict[str, Any]) -> None:
+    try:
+        import acuitylib
+        import numpy as np
+        from acuitylib.interface.exporter import OvxlibExporter
+        from acuitylib.interface.importer import OnnxLoader
+        from acuitylib.interface.quantization import Quantization
+    except ImportError as error:
+        print(error, file=sys.stderr)  # noqa: T201
+        sys.exit(MISSING)
+    sdk = Path(acuitylib.__file__).parent / "vsi_sdk/prebuilt-sdk/x86_64_linux"
+    model = OnnxLoader("model.onnx").load()
+    if job["quantize"]:
+        with np.load("inputs.npz") as archive:
+            feeds = dict(archive)
+        Quantization(model).quantize(
+            input_generator_func=lambda: iter([feeds]), quantizer="asymmetric_affine", qtype="uint8", iteration=1
+        )
+    OvxlibExporter(model).export("case/net")
+    # The driver and the emulator are unpacked only by the first export of a binary.
+    if job["binary"] or not sdk.is_dir():
+        OvxlibExporter(model).export("binary/net", pack_nbg_only=True)
+    layers = [{"name": layer.name, "op": layer.op} for layer in model.get_layers().values()]
+    Path("exported.json").write_text(json.dumps({"sdk": str(sdk), "layers": layers}))
+
+
+if __name__ == "__main__":
+    export(json.loads(sys.argv[1]))

@@ -1,0 +1,194 @@
+"""Drives `stedgeai`: it analyses on any PC, and runs a model only on a board."""
+
+import os
+import re
+import shlex
+import sys
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from npufit.errors import InputError, ToolchainError, first_line
+from npufit.graph import Array, Graph, save
+from npufit.numerics.alignment import in_real_numbers
+from npufit.numerics.archives import write_npz
+from npufit.numerics.grids import stated_grid
+from npufit.toolchains.messages import find_messages
+from npufit.toolchains.seam import Outcome
+from npufit.toolchains.stedgeai import console, reports
+from npufit.toolchains.stedgeai.validation import read_validation
+from npufit.toolchains.steps import (
+    ReadOutcome,
+    StepFailedError,
+    SteppedToolchain,
+    Steps,
+    check_options,
+    find_program,
+    in_own_shape,
+)
+from npufit.toolchains.text import tidy
+
+_OUTPUT = "st_ai_output"
+_SYSTEM = {"win32": "windows", "darwin": "mac*"}.get(sys.platform, "linux")
+_NO_BOARD = re.compile(r"HwIOError|E801|Invalid firmware|could not open port|Unable to bind", re.IGNORECASE)
+
+
+class StEdgeAi(SteppedToolchain):
+    name = console.TOOL
+    known_options: tuple[str, ...] = ("stedgeai", "board", "arguments")
+    setup = ""
+
+    def __init__(self, time_limit: float, options: Mapping[str, str]) -> None:
+        super().__init__(time_limit)
+        check_options(options, self.known_options, "stedgeai")
+        root = os.environ.get("STEDGEAI_CORE_DIR")
+        installed = sorted(Path(root).glob(f"Utilities/{_SYSTEM}/stedgeai*")) if root else []
+        self.program = find_program(
+            [options["stedgeai"]] if "stedgeai" in options else [*installed, "stedgeai"],
+            "stedgeai cannot be found. Install ST Edge AI Core and set STEDGEAI_CORE_DIR, or give "
+            f"--tool-option stedgeai=PATH.{self.setup}",
+        )
+        self.root = Path(root).absolute() if root else self.program.resolve().parent.parent.parent
+        self.options, self.board = options, options.get("board")
+        self.platform = "board" if self.board else "compiler"
+        try:
+            self.extra = shlex.split(options.get("arguments", ""))
+        except ValueError as error:
+            raise InputError(f"--tool-option arguments: {first_line(error)}. Check its quotes.") from error
+
+    @abstractmethod
+    def _build(self, steps: Steps, *, for_board: bool) -> None: ...
+
+    @abstractmethod
+    def _target_arguments(self) -> list[str]: ...
+
+    def _load(self, steps: Steps) -> None:
+        """Put what was built on the board, where `validate` does not do so itself."""
+
+    def _steps(self, graph: Graph, feeds: Mapping[str, Array] | None, steps: Steps, dump_layers: bool) -> Outcome:
+        if feeds is not None and not self.board:
+            raise ToolchainError(
+                "stedgeai runs a model only on a board. Name one with --tool-option board=..., "
+                f"as docs/toolchains.md shows.{self.setup}"
+            )
+        save(graph, steps.folder / "model.onnx")
+        self._build(steps, for_board=feeds is not None)
+        # Up to 2.2 `validate` writes over c_info.json, so it is read now.
+        files = sorted(
+            path for pattern in ("*_report.txt", "*.json") for path in (steps.folder / _OUTPUT).glob(pattern)
+        )
+        texts = {path.name: path.read_text(errors="replace") for path in files}
+        outcome = Outcome("ok")
+        if feeds is not None:
+            self._load(steps)
+            try:
+                outcome = Outcome("ok", outputs=self._validate(graph, feeds, steps))
+            except StepFailedError as failed:
+                outcome = failed.outcome
+        return ReadOutcome.of(graph, outcome, self._read(texts | {"the log": steps.log}))
+
+    def call(self, steps: Steps, command: str, *arguments: str) -> None:
+        folders = ("--name", "network", "--output", _OUTPUT, "--workspace", "st_ai_ws")
+        finished = steps.attempt(
+            self.program, command, "-m", "model.onnx", *folders, *self.extra, *arguments, *self._target_arguments()
+        )
+        log = tidy(finished.log)
+        self.version = console.read_console(log).version or self.version
+        failure = finished.failure(self.time_limit)
+        if failure is None:
+            return
+        if command == "validate" and _NO_BOARD.search(log):
+            raise ToolchainError(
+                f"stedgeai cannot reach the board {self.board}: {failure.message}. Check the connection."
+            )
+        causes = [message for message in find_messages(log, "stedgeai") if message.kind == "crash"]
+        if causes and not failure.signal:
+            is_crash = command == "validate" or "signo=" in log
+            failure = replace(failure, status="crash" if is_crash else "refused", message=causes[0].text)
+        raise StepFailedError(failure)
+
+    def _validate(self, graph: Graph, feeds: Mapping[str, Array], steps: Steps) -> dict[str, Array]:
+        # ST's first axis counts the samples, in the place of a batch of 1.
+        arrays = (np.asarray(feeds[name]) for name in graph.inputs)
+        samples = [array if array.shape[:1] == (1,) else array[None] for array in arrays]
+        write_npz(steps.folder / "inputs.npz", {f"m_inputs_{at}": array for at, array in enumerate(samples, 1)})
+        self.call(steps, "validate", "--mode", "target", "-d", str(self.board), "-vi", "inputs.npz")
+        try:
+            saved = read_validation(steps.folder / _OUTPUT / "network_val_io.npz")
+        except InputError as error:
+            raise ToolchainError("stedgeai validate ended well but saved no outputs. Check its version.") from error
+        if len(saved.c_outputs) != len(graph.outputs):
+            raise ToolchainError(
+                f"The board gave {len(saved.c_outputs)} outputs for {len(graph.outputs)}. Load it again."
+            )
+        outputs = {}
+        for name, array in zip(graph.outputs, saved.c_outputs):
+            is_real = (graph.type(name).dtype or np.dtype(np.float32)).kind == "f"
+            grid = stated_grid(graph, name)
+            if is_real:
+                array = in_real_numbers(array, grid)
+            elif grid and array.dtype.kind == "f":  # the reader has applied the scale in ST's CSV header
+                array = grid.quantize(array)
+            outputs[name] = in_own_shape(graph, name, array)
+        return outputs
+
+    def _read(self, texts: Mapping[str, str]) -> reports.StReading | None:
+        try:
+            readings = [reading for name, text in texts.items() if (reading := reports.read_file(name, text))]
+            reading = reports.combine(readings, None, None) if readings else None
+        except InputError as error:
+            raise ToolchainError(f"stedgeai's reports cannot be read. {error}") from error
+        if reading:
+            reading.is_own = True
+            reading.account.accuracy = []  # the outputs themselves are at hand
+        return reading
+
+
+class NeuralArt(StEdgeAi):
+    """The STM32N6."""
+
+    known_options = (*StEdgeAi.known_options, "profile", "loader", "build-config")
+    float_precision = "float32"
+
+    def _target_arguments(self) -> list[str]:
+        name, separator, file = self.options.get("profile", "").partition("@")
+        profile = f"{name}@{Path(file).expanduser().absolute()}" if separator else name
+        return ["--target", "stm32n6", "--st-neural-art", *filter(None, [profile])]
+
+    def _build(self, steps: Steps, *, for_board: bool) -> None:
+        self.call(steps, "generate" if for_board else "analyze")
+
+    def _load(self, steps: Steps) -> None:
+        loader = Path(self.options.get("loader", self.root / "scripts/N6_scripts/n6_loader.py")).expanduser().absolute()
+        if not loader.is_file():
+            raise ToolchainError(f"ST's {loader} is not there. Name it with --tool-option loader=PATH.")
+        python = find_program([self.program.with_name("python"), sys.executable], "No Python can run n6_loader.py.")
+        network = steps.folder / _OUTPUT / "network.c"
+        arguments = ("-nf", str(network), "--build-config", self.options.get("build-config", "N6-DK"))
+        try:
+            loaded = steps.attempt(python, loader, *arguments, folder=loader.parent)
+            failure = loaded.failure(self.time_limit)
+            cause = failure.message if failure else "it says so" if "did not achieve" in loaded.log else None
+        except StepFailedError as late:
+            cause = late.outcome.message
+        if cause:
+            raise ToolchainError(
+                f"The board was not loaded ({cause}), so validating would measure its previous model. "
+                f"Check the board and {loader.with_name('config.json')}."
+            )
+
+
+class Stm32Mpu(StEdgeAi):
+    """The STM32MP25 and MP23. Their compiler reports no placement."""
+
+    float_precision = "float16"
+    setup = " Or use VeriSilicon's emulator, with --tool-option acuity=PYTHON."
+
+    def _target_arguments(self) -> list[str]:
+        return ["--target", "stm32mp25"]
+
+    def _build(self, steps: Steps, *, for_board: bool) -> None:
+        self.call(steps, "generate")

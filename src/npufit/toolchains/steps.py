@@ -1,0 +1,117 @@
+"""What the adapters share whose one call is several programs in a row."""
+
+import shutil
+import time
+from abc import abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from npufit.errors import InputError, ToolchainError
+from npufit.graph import Array, Graph
+from npufit.targets.schema import Placement
+from npufit.toolchains.account import Reading
+from npufit.toolchains.process import Finished, run_process
+from npufit.toolchains.seam import Outcome, Toolchain
+
+
+@dataclass(frozen=True)
+class ReadOutcome(Outcome):
+    """An outcome with all that the vendor's files say, such as timings and how sure each placement is."""
+
+    reading: Reading | None = None
+
+    @classmethod
+    def of(cls, graph: Graph, outcome: Outcome, reading: Reading | None) -> Outcome:
+        if reading is None:
+            return outcome
+        located = deepcopy(reading).locate(graph, {})
+        placement: dict[str, Placement] = {name: "unknown" for one in located.doubts for name in one.candidates}
+        placement |= {name: placed.placement for name, placed in located.nodes.items()}
+        return cls(
+            outcome.status,
+            outcome.message,
+            outcome.signal,
+            outcome.outputs,
+            placement or None,
+            reading.account.partitions,
+            {name: placed.reason for name, placed in located.nodes.items() if placed.reason},
+            outcome.layers,
+            reading=reading,
+        )
+
+
+class StepFailedError(Exception):
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+
+
+class Steps:
+    """Programs that share one scratch folder, one time limit and one log."""
+
+    def __init__(self, folder: Path, time_limit: float) -> None:
+        self.folder, self.time_limit = folder, time_limit
+        self.log = ""
+        self._deadline = time.monotonic() + time_limit
+
+    def attempt(
+        self, *arguments: str | Path, env: Mapping[str, str] | None = None, folder: Path | None = None
+    ) -> Finished:
+        """Run a program whose exit status the caller judges. Running out of time ends the call."""
+        left = max(self._deadline - time.monotonic(), 0.001)
+        finished = run_process(arguments, left, folder=folder or self.folder, env=env)
+        self.log += finished.log + "\n"
+        if finished.status is None:
+            self.require(finished)
+        return finished
+
+    def run(self, *arguments: str | Path, env: Mapping[str, str] | None = None) -> Finished:
+        return self.require(self.attempt(*arguments, env=env))
+
+    def require(self, finished: Finished) -> Finished:
+        if failure := finished.failure(self.time_limit):
+            raise StepFailedError(failure)
+        return finished
+
+
+class SteppedToolchain(Toolchain):
+    def _call(self, graph: Graph, feeds: Mapping[str, Array] | None, scratch: Path, dump_layers: bool) -> Outcome:
+        steps = Steps(scratch, self.time_limit)
+        try:
+            outcome = self._steps(graph, feeds, steps, dump_layers)
+        except StepFailedError as failed:
+            outcome = failed.outcome
+        # The same failure must read the same in the next call's folder.
+        return replace(outcome, message=outcome.message.replace(f"{scratch}/", ""), log=steps.log)
+
+    @abstractmethod
+    def _steps(self, graph: Graph, feeds: Mapping[str, Array] | None, steps: Steps, dump_layers: bool) -> Outcome: ...
+
+
+def in_own_shape(graph: Graph, name: str, array: Array) -> Array:
+    """Vendors add axes of size 1. Any other difference is left for the comparison to find."""
+    shape = graph.type(name).shape
+    is_same = shape is not None and array.squeeze().shape == tuple(size for size in shape if size != 1)
+    return array.reshape(shape or ()) if is_same else array
+
+
+def check_options(options: Mapping[str, str], known: Collection[str], tool: str) -> None:
+    if unknown := sorted(set(options) - set(known)):
+        raise InputError(f"{tool} has no --tool-option {unknown[0]!r}. It takes {', '.join(known)}.")
+
+
+def find_program(candidates: Sequence[str | Path], missing: str) -> Path:
+    """The first candidate that can be run, by a path that holds in any folder. Links stay, as a venv's python needs."""
+    for candidate in candidates:
+        if found := shutil.which(Path(candidate).expanduser()):
+            return Path(found).absolute()
+    raise ToolchainError(f"{missing} See docs/toolchains.md.")
+
+
+def choice(options: Mapping[str, str], key: str, allowed: Sequence[str]) -> str:
+    """The first of `allowed` is the default."""
+    value = options.get(key, allowed[0]).lower()
+    if value not in allowed:
+        raise InputError(f"--tool-option {key}={value} is not known. Choose {' or '.join(allowed)}.")
+    return value

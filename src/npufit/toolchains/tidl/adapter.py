@@ -1,0 +1,90 @@
+"""What both ways into TIDL share: the tools folder, the bit width, calibration data and reading the build."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from npufit.errors import InputError, ToolchainError
+from npufit.graph import Array, Graph
+from npufit.numerics.inputs import read_inputs
+from npufit.numerics.samples import random_inputs
+from npufit.targets.target import Target
+from npufit.toolchains.messages import known_messages
+from npufit.toolchains.seam import Outcome
+from npufit.toolchains.steps import StepFailedError, SteppedToolchain
+from npufit.toolchains.tidl import console, reports
+from npufit.toolchains.tidl.traces import read_traces
+
+_BITS = {"int8": 8, "int16": 16, "float32": 32}
+_SOCS = ("am68pa", "am68a", "am69a", "am62a", "am67a")  # what TI's tools call the chips
+_OWN_OPTIONS = ("flow", "tools", "python", "calibration", "trace-folder")
+_LISTINGS = ("allowedNode.txt", "onnxrtMetaData.txt", "graphvizInfo.txt")
+
+
+class Tidl(SteppedToolchain):
+    name = console.TOOL
+    platform = "emulator"
+    dumps_layers = True
+
+    def __init__(self, target: Target, time_limit: float, options: Mapping[str, str]) -> None:
+        """Options that are not ours are TI's own, and are passed on."""
+        super().__init__(time_limit)
+        self.float_precision = target.precision or "int8"
+        if self.float_precision not in _BITS:
+            raise InputError(f"TIDL does not compute in {target.precision}. Choose --precision int8, int16 or float32.")
+        self.bits = _BITS[self.float_precision]
+        tools = options.get("tools") or os.environ.get("TIDL_TOOLS_PATH")
+        if not tools or not Path(tools).expanduser().is_dir():
+            raise ToolchainError(
+                f"TI's tools are not {f'in {tools}' if tools else 'set up'}. Install edgeai-tidl-tools "
+                "and set TIDL_TOOLS_PATH, or give --tool-option tools=FOLDER. See docs/toolchains.md."
+            )
+        self.tools = Path(tools).expanduser().absolute()
+        names = (target.device.name, *target.device.aliases) if target.device else ()
+        libraries = filter(None, (str(self.tools), os.environ.get("LD_LIBRARY_PATH")))
+        self.env = {
+            "SOC": next((name for name in names if name in _SOCS), ""),
+            "TIDL_TOOLS_PATH": str(self.tools),
+            "LD_LIBRARY_PATH": os.pathsep.join(libraries),
+            "TIDL_RT_ONNX_VARDIM": "1",
+        }
+        self.passed_on = {key: value for key, value in options.items() if key not in _OWN_OPTIONS}
+        self._calibration = options.get("calibration")
+
+    def calibration_frames(self, graph: Graph, feeds: Mapping[str, Array] | None) -> list[Mapping[str, Array]]:
+        """The user's calibration data fits only the whole model; a part of it is calibrated on its own inputs."""
+        if self._calibration and graph.source.files and _has_own_inputs(graph):
+            return list(read_inputs(graph, [self._calibration]))
+        return [random_inputs(graph) if feeds is None else feeds]
+
+    def read_build(self, log: str, folder: Path) -> reports.TidlReading | None:
+        texts = {"the log": log} | {
+            path.name: path.read_text(errors="replace") for name in _LISTINGS for path in folder.rglob(name)
+        }
+        readings = [reading for name, text in texts.items() if (reading := reports.read_file(name, text))]
+        if not readings:
+            return None
+        try:
+            reading = reports.combine(readings)
+        except InputError as error:
+            raise ToolchainError("TIDL's log and its artifacts contradict each other. Check its version.") from error
+        self.version = reading.account.version or self.version
+        return reading
+
+    def read_layers(self, graph: Graph, traces: Path, artifacts: Path) -> dict[str, Array]:
+        try:
+            return dict(read_traces(graph, traces, [artifacts]))
+        except InputError as error:
+            raise ToolchainError(f"TIDL's layer traces cannot be read. {error}") from error
+
+    def require_network(self, log: str) -> None:
+        """When the network cannot be created the run goes on, ends well, and gives values near zero."""
+        for message in known_messages(log, "tidl"):
+            if message.id == "tidl-log-not-created":
+                raise StepFailedError(Outcome("crash", message.text))
+
+
+def _has_own_inputs(graph: Graph) -> bool:
+    return set(graph.inputs) == {value.name for value in graph.source.header.graph.input} - set(
+        graph.source.listed_weights
+    )

@@ -1,0 +1,38 @@
+"""Runs in the interpreter that has TI's ONNX Runtime, which may be Python 3.6 and has no npufit."""
+
+import json
+import sys
+
+MISSING = 3  # the exit status when TI's providers are not there
+
+
+def main(provider: str, options: str, *archives: str) -> None:
+    """One inference for each archive of inputs. The last one's outputs are kept, by position."""
+    try:
+        import numpy as np
+        import onnxruntime
+    except ImportError:
+        sys.exit(MISSING)
+    if provider not in onnxruntime.get_available_providers():
+        sys.exit(MISSING)
+    settings = onnxruntime.SessionOptions()
+    # TIDL's node indices are those of the graph after ONNX Runtime's optimisers.
+    settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(
+        "model.onnx",
+        sess_options=settings,
+        providers=[provider, "CPUExecutionProvider"],
+        provider_options=[json.loads(options), {}],
+    )
+    # After an error ONNX Runtime would go on with the CPU alone, whose perfect results would pass for TIDL's.
+    if provider not in session.get_providers():
+        sys.exit(MISSING)
+    session.disable_fallback()
+    for archive in archives:
+        with np.load(archive) as inputs:
+            outputs = session.run(None, dict(inputs))
+        np.savez("outputs.npz", *outputs)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
