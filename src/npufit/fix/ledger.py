@@ -30,6 +30,10 @@ class Cost(NamedTuple):
     work: int = 0
     operators: int = 0
 
+    @classmethod
+    def total(cls, costs: Iterable[Cost]) -> Cost:
+        return cls(*map(sum, zip(*costs)))
+
     def plus(self, other: Cost, sign: int = 1) -> Cost:
         return Cost(*[mine + sign * theirs for mine, theirs in zip(self, other)])
 

@@ -8,16 +8,18 @@ from functools import cached_property
 
 from npufit.check.judge import Judge
 from npufit.check.prediction import Prediction, predict
+from npufit.fix.chains import Chain, Lessons
 from npufit.fix.ledger import Ledger
 from npufit.fix.options import FixOptions
 from npufit.fix.ordering import cpu_nodes_together
-from npufit.fix.search import Chain, Cure, Lessons, Search
+from npufit.fix.search import Cure, Search
 from npufit.graph import Graph, Op
 from npufit.graph.work import operations
 from npufit.rewrites.wiring import Style
 
 MAX_ROUNDS = 6
 MAX_NODES_FOR_A_CHEAP_TAIL = 48
+MAX_NODES_FOR_A_SUSPICION = 12
 _CHEAP_SHARE = 0.05
 _WORTH_A_PARTITION = 0.1
 # Unless the user sets a cap, curing fallbacks may add this many times the model's compute, or this much.
@@ -112,6 +114,9 @@ class Planner:
         allowance = max(_DEFAULT_GROWTH * self.work, _DEFAULT_ALLOWANCE) if cap is None else self.work * cap / 100
         if (is_optional or cap is not None) and change.work > 0 and added_work + change.work > allowance:
             return f"it adds {change.work / max(self.work, 1):.0%} to the compute; --max-added-compute sets the cap"
+        is_for_a_doubt = is_optional and not change.off_npu and not change.losses and not change.dangers
+        if is_for_a_doubt and change.operators > MAX_NODES_FOR_A_SUSPICION:
+            return f"it takes {change.operators:,} more nodes to avoid a fallback that is only suspected"
         is_huge = change.operators > MAX_NODES_FOR_A_CHEAP_TAIL and operations(op) < _CHEAP_SHARE * self.work
         if is_optional and is_huge and not op.consumers:
             return f"it takes {change.operators:,} more nodes to spare the CPU one cheap last step"

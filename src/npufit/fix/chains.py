@@ -1,0 +1,224 @@
+"""Grows chains of rewrites for one operator: a branch-and-bound search over patches that are applied and undone."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+
+from npufit.fix.ledger import NOTHING, Cost, Entry, Ledger
+from npufit.fix.options import FixOptions
+from npufit.fix.signature import signature
+from npufit.graph import Node, Op, Patch
+from npufit.rewrites.registry import Declined, Grade, Rewrite, require, rewrites_for
+from npufit.rewrites.verify import Agreement
+from npufit.rewrites.wiring import Candidate, Style, propose
+
+LONGEST_CHAIN = 4
+# How often one kind of operator may defeat the search, per success, before it is taken as hopeless inside chains.
+_PATIENCE, _PATIENCE_WITH_SUSPICIONS = 6, 2
+_MOST_EXPANDED = 6
+
+Reasons = dict[str, str]  # why each rewrite did not help
+
+
+@dataclass(frozen=True)
+class Chain:
+    """A rewrite, then those of the nodes that it made."""
+
+    first: Candidate
+    patches: tuple[Patch, ...]
+    rewrites: tuple[Rewrite, ...]
+    change: Cost
+    obstacles: tuple[str, ...]  # the troubled operators that it makes and does not cure
+    needs_data: bool = False  # it adds quantisation noise, which only the user's samples can judge
+    is_calibrated: bool = False
+
+    @property
+    def grade(self) -> Grade:
+        least = Grade.NOISE if self.needs_data or self.is_calibrated else Grade.EXACT
+        return max((least, *(rewrite.grade for rewrite in self.rewrites)), key=lambda grade: grade.rank)
+
+
+@dataclass
+class Lessons:
+    """What one search learns that spares the next some work. Models repeat their blocks."""
+
+    winners: dict[Hashable, Rewrite | Reasons] = field(default_factory=dict)
+    checks: dict[Hashable, Agreement] = field(default_factory=dict)
+    defeats: Counter[Hashable] = field(default_factory=Counter)
+    successes: Counter[Hashable] = field(default_factory=Counter)
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where in a chain the search stands."""
+
+    used: tuple[str, ...] = ()
+    own: set[Node] | None = None  # deeper rewrites may take in only what the chain itself has made
+    check_link: Callable[[Chain], list[Entry]] | None = None  # applies a link if it passes its own check
+    is_calibrated: bool = False  # new tensors get their ranges from the user's samples
+
+
+class Chains:
+    def __init__(self, ledger: Ledger, options: FixOptions, style: Style, lessons: Lessons) -> None:
+        self.ledger, self.options, self.style, self.lessons = ledger, options, style, lessons
+
+    def helpful(self, op: Op, place: Place, reasons: Reasons) -> Iterator[Chain]:
+        """The chains that do good, best first. The caller stops at the first that passes its check."""
+        findings = self.ledger.verdict(op.node).findings
+        kind = (op.type, op.is_quantized, len(place.used), place.is_calibrated, *(rule.id for rule in findings))
+        patience = _PATIENCE_WITH_SUSPICIONS if self._is_only_suspected(op) else _PATIENCE
+        if place.used and self.lessons.defeats[kind] >= patience * (1 + self.lessons.successes[kind]):
+            return
+        key = (signature(op, self.options.keep), kind, place.used, place.check_link is None)
+        remembered = self.lessons.winners.get(key)
+        if isinstance(remembered, dict):
+            reasons.update(remembered)
+            return
+        known_cures = [name for rule in findings for name in rule.rewrites]
+        left = self._offered(op, place, known_cures, reasons)
+        # Each tier is searched only when the ones before it leave something to cure.
+        tiers = (self.options.preferred, [remembered.id] if remembered else [], known_cures, [one.id for one in left])
+        chains: list[Chain] = []
+        has_helped = False
+        for tier in tiers:
+            for chain in self._bounded([one for one in left if one.id in tier], op, place, known_cures, reasons):
+                if self._is_complete(chain, op) or chain.first.rewrite is remembered:
+                    has_helped = self._note_success(key, kind, chain, has_helped)
+                    yield chain
+                else:
+                    chains.append(chain)
+            left = [one for one in left if one.id not in tier]
+        for chain in sorted(chains, key=lambda chain: (chain.change.harm, self._merit(chain, op, known_cures))):
+            has_helped = self._note_success(key, kind, chain, has_helped)
+            yield chain
+        if not has_helped:
+            self.lessons.winners[key] = dict(reasons)
+            self.lessons.defeats[kind] += 1
+
+    def grow(self, rewrite: Rewrite, op: Op, place: Place) -> Chain:
+        """The chain that starts with one given rewrite, whether or not it helps. Raises Declined."""
+        return self._follow(self._propose(rewrite, op, place), place, goes_on=True)
+
+    def is_gain(self, chain: Chain, place: Place) -> bool:
+        change = chain.change
+        if change.faults or (change.dangers and (change.dangers > 0 or place.used or self.options.suspicions)):
+            return change.harm < NOTHING.harm and (change.faults < 0 or change.off_npu <= 0)
+        return change.harm[2:] < NOTHING.harm[2:]
+
+    def _bounded(
+        self, rewrites: Iterable[Rewrite], op: Op, place: Place, known_cures: list[str], reasons: Reasons
+    ) -> Iterator[Chain]:
+        """Cheapest first. A rewrite's own price is a floor for its chain, so the dear ones are rarely followed."""
+        queue: list[tuple[Chain, bool]] = []
+        for rewrite in rewrites:
+            try:
+                queue.append((self._follow(self._propose(rewrite, op, place), place, goes_on=False), False))
+            except Declined as reason:
+                reasons[rewrite.id] = str(reason)
+        # A mere suspicion is not worth a long chain.
+        has_room = len(place.used) + 1 < (2 if self._is_only_suspected(op) else LONGEST_CHAIN)
+        expanded = 0
+        while queue:
+            queue.sort(key=lambda entry: self._merit(entry[0], op, known_cures))
+            chain, is_followed = queue.pop(0)
+            may_follow = has_room and (expanded < _MOST_EXPANDED or not place.used)
+            if chain.obstacles and not is_followed and may_follow:
+                queue.append((self._follow(chain.first, place, goes_on=True, may_give_up=True), True))
+                expanded += 1
+                continue
+            leads_to = f"it leads to {', '.join(chain.obstacles[:3])}, which is no better"
+            reasons[chain.first.rewrite.id] = leads_to if chain.obstacles else "it does no good here"
+            if self.is_gain(chain, place):
+                yield chain
+
+    def _propose(self, rewrite: Rewrite, op: Op, place: Place) -> Candidate:
+        style = self.style if place.is_calibrated else replace(self.style, calibration=None, may_guess=True)
+        candidate = propose(rewrite, op, style)
+        require(all(one.name not in self.options.keep for one in candidate.covered), "--keep holds a node it needs")
+        require(place.own is None or place.own.issuperset(one.node for one in candidate.covered), "it reaches too far")
+        return candidate
+
+    def _follow(self, candidate: Candidate, place: Place, *, goes_on: bool, may_give_up: bool = False) -> Chain:
+        """Apply a candidate, cure what it makes if it `goes_on`, and take it all back."""
+        ledger = self.ledger
+        at_stake = Cost.total(ledger.cost(one.node) for one in candidate.covered)
+        entries = [ledger.apply(candidate.patch)]
+        made = entries[0].undo.removed
+        deeper = replace(place, used=(*place.used, candidate.rewrite.id), own=set(made))
+        links, stuck, obstacles = [], NOTHING, {}
+        try:
+            for node in made:
+                if not any(ledger.cost(node).harm):
+                    continue
+                if goes_on and (link := self._link(ledger.graph.op(node), deeper, entries)):
+                    links.append(link)
+                    obstacles.update(dict.fromkeys(link.obstacles))
+                    continue
+                causes = [f" ({rule.id})" for rule in ledger.verdict(node).findings]
+                obstacles[node.op + next(iter(causes), "")] = None
+                stuck = stuck.plus(ledger.cost(node))
+                is_no_better = stuck.faults or stuck.off_npu >= max(1, at_stake.off_npu)
+                if may_give_up and stuck.faults >= at_stake.faults and is_no_better:
+                    break
+            change = Cost.total(entry.change for entry in entries)
+        finally:
+            ledger.revert(entries)
+        return Chain(
+            first=candidate,
+            patches=(candidate.patch, *(patch for link in links for patch in link.patches)),
+            rewrites=(candidate.rewrite, *(rewrite for link in links for rewrite in link.rewrites)),
+            change=change,
+            obstacles=tuple(obstacles),
+            needs_data=candidate.needs_data or any(link.needs_data for link in links),
+        )
+
+    def _link(self, op: Op, place: Place, entries: list[Entry]) -> Chain | None:
+        """Cure a node that the chain has made, leaving the cure applied and noted in `entries`."""
+        for chain in self.helpful(op, place, {}):
+            try:
+                applied = place.check_link(chain) if place.check_link else list(map(self.ledger.apply, chain.patches))
+            except Declined:
+                continue
+            entries += applied
+            if place.own is not None:
+                place.own.update(node for entry in applied for node in entry.undo.removed)
+            return chain
+        return None
+
+    def _offered(self, op: Op, place: Place, known_cures: list[str], reasons: Reasons) -> list[Rewrite]:
+        is_measured = not place.used and any(
+            rule.evidence == "measured" and rule.kind in ("wrong-result", "crash")
+            for rule in self.ledger.verdict(op.node).findings
+        )
+        preferred, offered = self.options.preferred, []
+        for rewrite in rewrites_for(op.type):
+            is_named = rewrite.id in known_cures or rewrite.id in preferred
+            if rewrite.id in place.used or (rewrite.needs_evidence and not is_measured and not is_named):
+                continue
+            if rewrite.id in self.options.forbid:
+                reasons[rewrite.id] = "--forbid rules it out"
+            elif rewrite.grade is Grade.APPROXIMATE and not self.options.approximate and rewrite.id not in preferred:
+                reasons[rewrite.id] = "it is approximate; --approximate allows it"
+            else:
+                offered.append(rewrite)
+        return offered
+
+    def _note_success(self, key: Hashable, kind: Hashable, chain: Chain, is_repeat: bool) -> bool:
+        self.lessons.winners[key] = chain.first.rewrite
+        self.lessons.successes[kind] += not is_repeat
+        return True
+
+    def _is_only_suspected(self, op: Op) -> bool:
+        cost = self.ledger.cost(op.node)
+        return not (cost.faults or cost.off_npu or cost.losses or cost.dangers)
+
+    def _is_complete(self, chain: Chain, op: Op) -> bool:
+        return all(left <= 0 for left in self.ledger.cost(op.node).plus(chain.change).harm)
+
+    def _merit(self, chain: Chain, op: Op, known_cures: list[str]) -> tuple[int, ...]:
+        name = chain.first.rewrite.id
+        # One step of difference can grow into many through later layers, so codes stay exact where they can.
+        noise = chain.grade.rank if op.is_quantized else max(chain.grade.rank, Grade.ROUNDING.rank)
+        return chain.needs_data, name not in self.options.preferred, name not in known_cures, noise, chain.change.price
