@@ -46,6 +46,7 @@ class Merger:
     def merge(self, extra: Sequence[Finding] = (), *, was_tidied: bool = False) -> ConfirmedResult:
         """`was_tidied`: the toolchain saw the model with shapes that the user's file lacks."""
         is_offloaded = any(placed.placement not in ("cpu", "folded") for placed in self.located.nodes.values())
+        is_offloaded = is_offloaded or bool(self.account.counts.get("npu"))
         for node, result in zip(self.graph.nodes, self.predicted.nodes):
             self.nodes[node.name] = self._node(node, result, is_offloaded)
         self._follow_wrappers()

@@ -1,14 +1,14 @@
 """--log: files, folders or a paste, of whichever vendor, as one reading."""
 
 import hashlib
+import json
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext
 from pathlib import Path
 
 from npufit.errors import InputError
-from npufit.files import read_text
 from npufit.toolchains.account import Reading
 from npufit.toolchains.stedgeai import reports as st
 from npufit.toolchains.tidl import reports as tidl
@@ -49,24 +49,28 @@ def _documents(paths: Sequence[Path]) -> Iterator[tuple[str, str, bool]]:
         else:
             files |= dict.fromkeys(_name_table_beside(path), False) | {path: True}
     for path, is_named in files.items():
-        if str(path) == "-":
-            yield "standard input", sys.stdin.buffer.read(MAX_LOG_BYTES).decode(errors="replace"), True
-        elif is_named:
-            if path.is_file() and path.stat().st_size > MAX_LOG_BYTES:
-                raise InputError(f"{path} is larger than {MAX_LOG_BYTES >> 20} MiB. Cut it down to one run.")
-            yield str(path), read_text(path), True
-        else:
-            with suppress(InputError):  # a folder also holds files that are not text
-                yield str(path), read_text(path), False
+        yield str(path), _read(path), is_named
+
+
+def _read(path: Path) -> str:
+    """Logs are ASCII at heart. A guesser of character sets would take their colour codes for binary data."""
+    try:
+        with nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as stream:
+            data = stream.read(MAX_LOG_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    if len(data) > MAX_LOG_BYTES:
+        raise InputError(f"{path} is larger than {MAX_LOG_BYTES >> 20} MiB. Cut it down to one run.")
+    return data.decode(json.detect_encoding(data), errors="replace")
 
 
 def _name_table_beside(path: Path) -> list[Path]:
     """A c_info.json needs the _Q.json of its own build, which has the same signature."""
     if "c_info" not in path.name or not path.is_file():
         return []
-    signatures = set(re.findall(r"0x[0-9a-f]{32}", read_text(path)))
+    signatures = set(re.findall(r"0x[0-9a-f]{32}", _read(path)))
     tables = sorted(path.parent.glob("*_Q.json"))
-    return [one for one in tables if signatures & set(re.findall(r"0x[0-9a-f]{32}", read_text(one)))][:1]
+    return [one for one in tables if signatures & set(re.findall(r"0x[0-9a-f]{32}", _read(one)))][:1]
 
 
 def _text_files(folder: Path) -> list[Path]:

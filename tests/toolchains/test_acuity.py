@@ -1,0 +1,74 @@
+"""Acuity. The tests that run it are opt-in: set NPUFIT_ACUITY to its environment. Each call takes 4 GB."""
+
+import json
+import os
+
+import numpy as np
+import pytest
+
+from npufit.errors import ToolchainError
+from npufit.fix.workflow import fix
+from npufit.graph import load
+from npufit.numerics.reference import run
+from npufit.numerics.samples import random_inputs
+from npufit.targets.target import resolve
+from npufit.toolchains.acuity.engines import read_placement
+from npufit.toolchains.naming import with_plain_names
+from npufit.toolchains.selection import open_toolchain
+from tests.support import graph, verdicts
+
+needs_acuity = pytest.mark.skipif(not os.environ.get("NPUFIT_ACUITY"), reason="set NPUFIT_ACUITY to run Acuity")
+CHAIN = """(float[1,4,6,6] x, float[1,4,1,1] "g */") => (y) {
+    [act] a = Sigmoid(x)
+    [gate] b = Mul(a, "g */")
+    [turn] y = Transpose<perm=[0,2,3,1]>(b)
+}"""
+MATMUL = "(float[1,16,12] x, float[1,8,12] y) => (z) { t = Transpose<perm=[0,2,1]>(y) z = MatMul(x, t) }"
+
+
+def topology(engines, outputs):
+    """Synthetic: a chain of operations, in the layout of the driver's dump."""
+    layers = {
+        f"op_{at}": {"inputs": [f"@op_{at - 1}:out0" if at else "@inputs_0:out0"], "parameters": {"target": engine}}
+        for at, engine in enumerate(engines)
+    }
+    layers |= {f"outputs_{at}": {"inputs": [f"@op_{source}:out0"]} for at, source in enumerate(outputs)}
+    return json.dumps({"Layers": layers}).encode()
+
+
+def test_engines_are_told_apart_only_between_outputs():
+    subject = graph(CHAIN)
+    each = read_placement(subject, ["y", "a", "b"], topology(["TP", "TP", "SH", "TP"], [3, 0, 2]))
+    assert each == {"act": "npu", "gate": "gpu", "turn": "npu"}
+    assert set(read_placement(subject, ["y"], topology(["TP", "SH", "TP"], [2])).values()) == {"unknown"}
+    assert set(read_placement(subject, ["y"], topology(["NN", "TP"], [1])).values()) == {"npu"}
+
+
+def test_no_name_of_the_user_reaches_the_c_source():
+    subject = graph(CHAIN)
+    model, plain = with_plain_names(subject)
+    assert b"*/" not in model.SerializeToString()
+    feeds = random_inputs(subject)
+    renamed = run(load(model), {plain[name]: array for name, array in feeds.items()})
+    np.testing.assert_array_equal(renamed[plain["y"]], run(subject, feeds)["y"])
+
+
+def test_an_environment_without_it_is_a_missing_toolchain(tmp_path):
+    with pytest.raises(ToolchainError, match="acuitylite"):
+        open_toolchain(resolve("stm32mp25"), options={"acuity": str(tmp_path)})
+
+
+@needs_acuity
+def test_its_engines_are_the_predicted_ones():
+    outcome = open_toolchain(resolve("stm32mp25"))(graph(CHAIN), None)
+    assert outcome.placement == {"act": "npu", "gate": "gpu", "turn": "npu"}
+    assert outcome.placement == {name: node.placement for name, node in verdicts(graph(CHAIN), "stm32mp25").items()}
+
+
+@needs_acuity
+def test_the_matmul_replays_as_zeros_and_its_cure_replays_right():
+    target, original = resolve("stm32mp25"), graph(MATMUL)
+    toolchain, feeds = open_toolchain(target, options={"outputs": "binary"}), random_inputs(original)
+    assert not toolchain(original, feeds).outputs["z"].any()
+    cured, _ = fix(original, target)
+    np.testing.assert_allclose(toolchain(cured, feeds).outputs["z"], run(original, feeds)["z"], atol=0.05)
