@@ -1,10 +1,15 @@
-"""Subtraction and negation, such as the `1 - x` of a GRU."""
+"""Subtraction, negation and every other x * a + b with constant a and b, such as the `1 - x` of a GRU."""
 
 import numpy as np
 
 from npufit.graph import Array, Op, Tensor
 from npufit.rewrites.builder import Builder
+from npufit.rewrites.identities.algebra import Lines, affine, minus
+from npufit.rewrites.identities.linear import dense_layer
 from npufit.rewrites.registry import Declined, Grade, found, require, rewrite
+
+_AFFINE = ("Sub", "Neg", "Add", "Mul", "Div", "BatchNormalization")
+_EPSILON = 2.0**-10
 
 
 @rewrite("Neg", grade=Grade.EXACT)
@@ -21,7 +26,7 @@ def sub_to_mul_add(op: Op, g: Builder) -> Tensor:
     return g.add(a, g.mul(b, -1))
 
 
-@rewrite("Sub", "Neg", "Add", "Mul", grade=Grade.ROUNDING)
+@rewrite(*_AFFINE, grade=Grade.ROUNDING)
 def affine_to_depthwise(op: Op, g: Builder) -> Tensor:
     """x * a + b, with a and b constant per channel = a 1x1 depthwise Conv, which leaves the arithmetic units free"""
     x, gain, offset = _affine_chain(op, g)
@@ -34,7 +39,7 @@ def affine_to_depthwise(op: Op, g: Builder) -> Tensor:
     return g.reshape(g.conv(planes, weight.reshape(-1, 1, 1, 1), bias, group=channels), x.shape)
 
 
-@rewrite("Sub", "Neg", "Add", "Mul", grade=Grade.ROUNDING)
+@rewrite(*_AFFINE, grade=Grade.ROUNDING)
 def affine_into_producer(op: Op, g: Builder) -> Tensor:
     """Conv(x, W, B) * a + b = Conv(x, W * a, B * a + b), which costs nothing at run time"""
     result, gain, offset = _affine_chain(op, g)
@@ -47,11 +52,11 @@ def affine_into_producer(op: Op, g: Builder) -> Tensor:
     return g.like(conv, x, scaled, (bias[0].value if bias else 0) * gain + offset)
 
 
-@rewrite("Sub", "Neg", "Add", "Mul", grade=Grade.ROUNDING)
+@rewrite(*_AFFINE, grade=Grade.ROUNDING)
 def affine_into_consumer(op: Op, g: Builder) -> Tensor:
     """Conv(x * a + b, W, B) = Conv(x, W * a, B + sum(W * b)), which costs nothing at run time"""
     x, gain, offset = _affine_chain(op, g)
-    last = max(g.covered, key=lambda one: op.graph.positions[one.node])
+    last = g.last
     conv = found(last.only_consumer, "more than one operator reads it")
     require(conv.type == "Conv" and conv.inputs[0].producer is last, "no Conv comes after it")
     require(not offset.any() or not any(conv.attrs["pads"]), "the Conv's zero padding would get the offset too")
@@ -62,6 +67,61 @@ def affine_into_consumer(op: Op, g: Builder) -> Tensor:
     g.absorb(conv)
     shift = (grouped * offset).sum((2, 3)).reshape(-1)
     return g.like(conv, x, (grouped * gain).reshape(weight.shape), shift + (bias[0] if bias else 0))
+
+
+@rewrite("Sub", "Neg", "Add", "Mul", "Div", grade=Grade.ROUNDING)
+def affine_to_batchnorm(op: Op, g: Builder) -> Tensor:
+    """x * a + b, with a and b constant per channel = BatchNormalization with a mean of 0 and a variance of 1"""
+    x, gain, offset = _affine_chain(op, g)
+    varying = [axis for axis in range(x.rank) if gain.shape[axis] > 1 or offset.shape[axis] > 1]
+    require(len(varying) <= 1, "its constants vary along more than one axis")
+    lines = Lines(g, x, varying or ([1] if x.rank == 4 else []))
+    scale, bias = (np.broadcast_to(value.reshape(-1), lines.length) for value in (gain, offset))
+    mean, variance = np.zeros(lines.length), np.full(lines.length, 1 - _EPSILON)
+    planes = lines.along_channels()
+    return lines.restored(g.op("BatchNormalization", planes, scale, bias, mean, variance, epsilon=_EPSILON))
+
+
+@rewrite("BatchNormalization", grade=Grade.ROUNDING)
+def batchnorm_to_mul_add(op: Op, g: Builder) -> Tensor:
+    """BatchNormalization(x) = (x - mean) * scale / Sqrt(variance + epsilon) + bias, also with run-time statistics"""
+    _require_inference(op)
+    x = op.inputs[0]
+    if len(op.variables) == 1:
+        return affine(g, *_affine(op))
+    scale, bias, mean, variance = (g.reshape(one, (1, -1, *(1,) * (x.rank - 2))) for one in op.inputs[1:])
+    inverse = g.op("Reciprocal", g.op("Sqrt", g.add(variance, op.attrs["epsilon"])))
+    return affine(g, minus(g, x, mean), affine(g, inverse, scale), bias)
+
+
+@rewrite("BatchNormalization", grade=Grade.EXACT)
+def batchnorm_at_rank_4(op: Op, g: Builder) -> Tensor:
+    """BatchNormalization at any rank = the same on a 4-D view"""
+    _require_inference(op)
+    x = op.inputs[0]
+    require(x.rank != 4, "it has that form already")
+    planes = g.reshape(x, (*(*x.shape, 1)[:2], 1, -1))
+    return g.reshape(g.op(op.type, planes, *op.inputs[1:], epsilon=op.attrs["epsilon"]), x.shape)
+
+
+@rewrite(*_AFFINE, grade=Grade.ROUNDING)
+def affine_into_dense(op: Op, g: Builder) -> Tensor:
+    """(x @ W) * a + b = x @ (W * a) + b as one Gemm, with a and b constant for each column"""
+    result, gain, offset = _affine_chain(op, g)
+    product = found(result.producer, "no MatMul or Gemm comes before it")
+    require(product.type in ("MatMul", "Gemm") and product.only_consumer, "no MatMul or Gemm of its own comes first")
+    require(all(one.size == one.shape[-1] for one in (gain, offset)), "its constants vary along more than the columns")
+    g.absorb(product)
+    x, weight, bias = dense_layer(product, g, takes_bias=False)
+    require(weight.shape[1] == result.shape[-1], "its weight is a vector")
+    gain, offset = (np.broadcast_to(value.reshape(-1), weight.shape[1]) for value in (gain, offset))
+    rows, shift = g.reshape(x, (-1, weight.shape[0])), (bias.value if bias else 0) * gain + offset
+    return g.reshape(g.op("Gemm", rows, (weight.value * gain).T, shift, transB=1), result.shape)
+
+
+def _require_inference(op: Op) -> None:
+    require(len(op.outputs) == 1 and not op.attrs.get("training_mode"), "it is in training mode")
+    require(op.attrs.get("spatial", 1), "it has statistics for each pixel")
 
 
 def _affine_chain(op: Op, g: Builder) -> tuple[Tensor, Array, Array]:
@@ -78,16 +138,26 @@ def _affine_chain(op: Op, g: Builder) -> tuple[Tensor, Array, Array]:
 
 
 def _affine(op: Op) -> tuple[Tensor, Array, Array]:
-    require(op.type in ("Sub", "Neg", "Add", "Mul") and len(op.variables) == 1, "it has no constant operand")
+    require(op.type in _AFFINE and len(op.variables) == 1, "it has no constant operand")
     x = op.variables[0]
     require(x.is_float and x.rank and x.shape == op.output.shape, "its operand is not a real tensor of the full size")
     one = np.ones((1,) * x.rank, x.dtype)
     if op.type == "Neg":
         return x, -one, 0 * one
+    if op.type == "BatchNormalization":
+        _require_inference(op)
+        require(x is op.inputs[0] and x.rank > 1, "its data is constant, or has no channels")
+        scale, bias, mean, variance = (each.value.reshape(1, -1, *(1,) * (x.rank - 2)) for each in op.inputs[1:])
+        gain = scale / np.sqrt(variance + op.attrs["epsilon"])
+        return x, gain, bias - mean * gain
     constant = one * next(tensor.value for tensor in op.inputs if tensor.is_constant)
     for axis in range(x.rank):  # exporters often store a repeated value at full size
         first = constant.take([0], axis)
         constant = first if (constant == first).all() else constant
+    require(np.isfinite(constant).all(), "its constant is not finite")
+    if op.type == "Div":
+        require(x is op.inputs[0] and constant.all(), "it divides by a run-time tensor, or by zero")
+        return x, 1 / constant, 0 * one
     if op.type == "Mul":
         return x, constant, 0 * one
     if op.type == "Add":

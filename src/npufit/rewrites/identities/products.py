@@ -1,10 +1,17 @@
-"""Matrix products without a MatMul."""
+"""A MatMul of any rank and broadcast in other forms."""
+
+import math
+
+import numpy as np
 
 from npufit.graph import Op, Tensor
 from npufit.rewrites.builder import Builder
+from npufit.rewrites.identities.algebra import negated, pieces, stretched
+from npufit.rewrites.identities.linear import flipped
 from npufit.rewrites.registry import Grade, require, rewrite
 
 MAX_PRODUCT_ELEMENTS = 2**20
+MAX_MATRICES = 64
 
 
 @rewrite("MatMul", grade=Grade.ROUNDING)
@@ -35,6 +42,70 @@ def matmul_to_mul_sum(op: Op, g: Builder) -> Tensor:
         sums = [g.op("ReduceSum", g.mul(row_block, block), axes=[depth_axis], keepdims=0) for block in column_blocks]
         strips.append(g.concat(sums, lead + 1))
     return g.reshape(g.concat(strips, lead), op.output.shape)
+
+
+@rewrite("MatMul", grade=Grade.ROUNDING)
+def matmul_to_rank_3(op: Op, g: Builder) -> Tensor:
+    """Any MatMul = one of two matrices, or of two equal stacks of matrices"""
+    left, right = _stacks(op, g)
+    if left.shape[0] == 1:
+        left, right = g.reshape(left, left.shape[1:]), g.reshape(right, right.shape[1:])
+    require((left.shape, right.shape) != tuple(x.shape for x in op.inputs), "it has that form already")
+    return g.reshape(g.op("MatMul", left, right), op.output.shape)
+
+
+@rewrite("MatMul", grade=Grade.ROUNDING)
+def matmul_by_matrices(op: Op, g: Builder) -> Tensor:
+    """A MatMul of stacks = one MatMul of rank 2 for each pair of matrices, such as each head of an attention block"""
+    left, right = _stacks(op, g)
+    count = left.shape[0]
+    require(1 < count <= MAX_MATRICES, f"it does not have between 2 and {MAX_MATRICES} pairs of matrices")
+    products = [g.op("MatMul", *pair) for pair in zip(matrices(g, left), matrices(g, right))]
+    return g.reshape(g.concat([g.reshape(one, (1, 1, *one.shape)) for one in products], 1), op.output.shape)
+
+
+@rewrite("MatMul", grade=Grade.ROUNDING)
+def matmul_transposed(op: Op, g: Builder) -> Tensor:
+    """A @ B = Transpose(Transpose(B) @ Transpose(A)), which puts a constant A second"""
+    a, b = op.inputs
+    require(not b.is_constant, "its constant is second already")
+    require(min(a.rank, b.rank) >= 2, "one operand is a vector")
+    return flipped(g, g.op("MatMul", flipped(g, b), flipped(g, a)))
+
+
+@rewrite("MatMul", grade=Grade.ROUNDING)
+def matmul_to_einsum(op: Op, g: Builder) -> Tensor:
+    """A @ B = Einsum(bhij,bhjk->bhik)"""
+    require(len(op.variables) == 2, "one operand is constant, which a Conv or Gemm handles far more cheaply")
+    left, right = (g.reshape(x, (1, *x.shape)) for x in _stacks(op, g))
+    return g.reshape(g.op("Einsum", left, right, equation="bhij,bhjk->bhik"), op.output.shape)
+
+
+@rewrite("MatMul", grade=Grade.ROUNDING)
+def matmul_of_negated(op: Op, g: Builder) -> Tensor:
+    """A @ B = (-A) @ (-B), so that an operand that is never negative, such as a Softmax, is stored signed"""
+    kinds = [x.producer.type for x in op.variables if x.producer]
+    require(len(op.variables) == 2 and {"Softmax", "Relu", "Sigmoid"} & set(kinds), "no operand would be unsigned")
+    return g.op("MatMul", *(negated(g, x) for x in op.inputs))
+
+
+def matrices(g: Builder, x: Tensor) -> list[Tensor]:
+    """The matrices of a stack. They are cut on the channel axis, which every importer can do."""
+    stacked = g.reshape(x, (1, -1, *x.shape[-2:]))
+    return [g.reshape(one, x.shape[-2:]) for one in pieces(g, stacked, 1, stacked.shape[1])]
+
+
+def _stacks(op: Op, g: Builder) -> tuple[Tensor, Tensor]:
+    """Both operands as [count, rows, columns]. Rows that all meet the same matrix count as one tall matrix."""
+    a, b = op.inputs
+    require(a.size and b.size, "the tensor is empty")
+    a_matrix, b_matrix = (1, *a.shape)[-2:], b.shape[-2:] if b.rank > 1 else (b.size, 1)
+    if math.prod(b.shape[:-2]) == 1:
+        return g.reshape(a, (1, -1, a_matrix[1])), g.reshape(b, (1, *b_matrix))
+    a, b = _with_batch_axes(g, a, b, (a_matrix[0], a_matrix[1]), (b_matrix[0], b_matrix[1]))
+    lead = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    a, b = (g.reshape(stretched(g, x, (*lead, *x.shape[-2:])), (-1, *x.shape[-2:])) for x in (a, b))
+    return a, b
 
 
 def _with_batch_axes(

@@ -4,6 +4,8 @@ import math
 
 from npufit.graph import Op, Tensor
 from npufit.rewrites.builder import Builder
+from npufit.rewrites.identities.algebra import Lines, minus
+from npufit.rewrites.identities.moments import SOFTMAX_PARTS, spelt_out_softmax
 from npufit.rewrites.registry import Grade, found, require, rewrite
 
 MAX_ROWS = 64
@@ -47,3 +49,48 @@ def drop_softmax_before_argmax(op: Op, g: Builder) -> Tensor:
     require(not op.output.is_quantized, "quantised probabilities can tie where the scores do not")
     g.absorb(pick)
     return g.like(pick, op.inputs[0])
+
+
+@rewrite("Softmax", "LogSoftmax", grade=Grade.ROUNDING)
+def softmax_along_width(op: Op, g: Builder) -> Tensor:
+    """A Softmax over any axes, or the flattening one of old opsets = one over the last axis of a 4-D view"""
+    x = op.inputs[0]
+    require((x.rank, op.given.get("axis")) not in ((4, 3), (4, -1)) or x.shape[0] > 1, "it has that form already")
+    lines = Lines(g, x, op.attrs["axes"])
+    return lines.restored(g.op(op.type, lines.along_width(), axis=3))
+
+
+@rewrite("Softmax", "LogSoftmax", grade=Grade.ROUNDING)
+def softmax_to_exp(op: Op, g: Builder) -> Tensor:
+    """Softmax(x) = e / sum(e) and LogSoftmax(x) = d - Log(sum(e)), with d = x - max(x) and e = Exp(d)"""
+    x, axes = op.inputs[0], op.attrs["axes"]
+    shifted = minus(g, x, g.op("ReduceMax", x, axes=axes, keepdims=1))
+    weights = g.op("Exp", shifted)
+    total = g.op("ReduceSum", weights, axes=axes, keepdims=1)
+    return g.op("Div", weights, total) if op.type == "Softmax" else minus(g, shifted, g.op("Log", total))
+
+
+@rewrite("LogSoftmax", grade=Grade.ROUNDING)
+def log_softmax_to_softmax(op: Op, g: Builder) -> Tensor:
+    """LogSoftmax(x) = x - max(x) + Log(max(Softmax(x))); unlike Log(Softmax(x)), this never takes the Log of 0"""
+    x, axes = op.inputs[0], op.attrs["axes"]
+    likeliest = g.op("ReduceMax", g.op("Softmax", x, axis=op.attrs["axis"]), axes=axes, keepdims=1)
+    return g.add(minus(g, x, g.op("ReduceMax", x, axes=axes, keepdims=1)), g.op("Log", likeliest))
+
+
+@rewrite("Softmax", grade=Grade.ROUNDING)
+def softmax_to_log_softmax(op: Op, g: Builder) -> Tensor:
+    """Softmax(x) = Exp(LogSoftmax(x))"""
+    return g.op("Exp", g.op("LogSoftmax", op.inputs[0], axis=op.attrs["axis"]))
+
+
+@rewrite(*SOFTMAX_PARTS, grade=Grade.ROUNDING)
+def fuse_softmax(op: Op, g: Builder) -> Tensor:
+    """Exp(x - max(x)) / sum(Exp(x - max(x))), spelt out = Softmax(x)"""
+    region, axes = spelt_out_softmax(op)
+    g.absorb(*region.members)
+    x = region.source
+    if axes == (x.rank - 1,):
+        return g.op("Softmax", x, axis=x.rank - 1)
+    lines = Lines(g, x, axes)
+    return lines.restored(g.op("Softmax", lines.along_width(), axis=3))

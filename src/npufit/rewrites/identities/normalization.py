@@ -1,0 +1,207 @@
+"""Layer, instance, group, RMS and Lp normalisation, whether one operator or spelt out, in each of the other forms."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from npufit.graph import Op, Shape, Tensor
+from npufit.rewrites.builder import Builder
+from npufit.rewrites.identities.algebra import Lines, affine, minus, negated, stretched
+from npufit.rewrites.identities.moments import NORM_PARTS, spelt_out_norm
+from npufit.rewrites.registry import Grade, require, rewrite
+
+_RMS = ("RMSNormalization", "SimplifiedLayerNormalization")
+_NORMS = ("LayerNormalization", "InstanceNormalization", "GroupNormalization", *_RMS)
+_SKIPS = ("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
+_TINY = 2.0**-14  # the smallest normal fp16 number
+_ANY_FORM = (*_NORMS, *NORM_PARTS)
+
+
+@dataclass(frozen=True)
+class _Norm:
+    """(x - mean) / sqrt(variance + epsilon) * scale + bias, with the statistics taken over `axes` of `x`."""
+
+    x: Tensor
+    axes: tuple[int, ...]
+    epsilon: float
+    is_centred: bool
+    shape: Shape  # of the result, to which the scale and bias broadcast
+    scale: Tensor | None
+    bias: Tensor | None
+
+    def finished(self, g: Builder, plain: Tensor) -> Tensor:
+        return affine(g, g.reshape(plain, self.shape), self.scale, self.bias)
+
+
+@rewrite(*_ANY_FORM, grade=Grade.ROUNDING)
+def norm_to_usual_chain(op: Op, g: Builder) -> Tensor:
+    """Any normalisation = ReduceMean, Sub, Pow, ReduceMean, Add, Sqrt, Div over the last axis, which vendors fuse"""
+    norm = _norm(op, g)
+    lines, x = _along_last_axis(g, norm)
+    last = x.rank - 1
+    centred = g.op("Sub", x, g.op("ReduceMean", x, axes=[last], keepdims=1))
+    plain = _divided_by_rms(g, centred, norm.epsilon)
+    return norm.finished(g, lines.restored(g.slice(plain, last, 0, lines.length)))
+
+
+@rewrite(*_ANY_FORM, grade=Grade.ROUNDING)
+def norm_to_layer_norm(op: Op, g: Builder) -> Tensor:
+    """Any normalisation = LayerNormalization over the last axis; an RMS norm of x is half of that of [x, -x]"""
+    norm = _norm(op, g)
+    is_plain = op.type == "LayerNormalization" and len(norm.axes) == 1 and len(op.variables) == 1
+    require(not is_plain, "it has that form already")
+    lines, x = _along_last_axis(g, norm)
+    length, weights = x.shape[-1], [one for one in (norm.scale, norm.bias) if one]
+    are_rows = all(one.is_constant and one.size == length and one.shape[-1:] == (length,) for one in weights)
+    is_inside = are_rows and x.shape == norm.shape and _is_last(norm)
+    scale = g.reshape(norm.scale, (length,)) if is_inside and norm.scale else np.ones(length)
+    bias = g.reshape(norm.bias, (length,)) if is_inside and norm.bias else np.zeros(length)
+    result = g.op("LayerNormalization", x, scale, bias, axis=-1, epsilon=norm.epsilon)
+    return result if is_inside else norm.finished(g, lines.restored(g.slice(result, x.rank - 1, 0, lines.length)))
+
+
+@rewrite(*_NORMS, "ReduceMean", "Sqrt", grade=Grade.ROUNDING)
+def norm_to_instance_norm(op: Op, g: Builder) -> Tensor:
+    """Any centred normalisation = InstanceNormalization of a 4-D view, with the scale and bias after it"""
+    norm = _norm(op, g)
+    require(norm.is_centred, "it does not subtract the mean")
+    is_plain = op.type == "InstanceNormalization" and len(op.variables) == 1
+    require(not (is_plain and norm.x.rank == 4 and norm.x.shape[0] == 1), "it has that form already")
+    lines = Lines(g, norm.x, norm.axes)
+    ones = np.ones(lines.count)
+    plain = g.op("InstanceNormalization", lines.as_planes(), ones, 0 * ones, epsilon=norm.epsilon)
+    return norm.finished(g, lines.restored(plain))
+
+
+@rewrite(*_NORMS, grade=Grade.ROUNDING)
+def norm_to_products(op: Op, g: Builder) -> Tensor:
+    """Any normalisation = d * Reciprocal(Sqrt(mean(d * d) + epsilon)), with d = x - mean(x), in x's own layout"""
+    norm = _norm(op, g)
+    centred = _centred(g, norm)
+    variance = g.op("ReduceMean", g.mul(centred, centred), axes=norm.axes, keepdims=1)
+    return norm.finished(g, g.mul(centred, g.op("Reciprocal", g.op("Sqrt", g.add(variance, norm.epsilon)))))
+
+
+@rewrite(*_ANY_FORM, grade=Grade.ROUNDING, needs_evidence=True)
+def norm_within_range(op: Op, g: Builder) -> Tensor:
+    """Any normalisation = the same of x divided by its largest size, so that no square leaves fp16's range"""
+    norm = _norm(op, g)
+    centred = _centred(g, norm)
+    # No smaller than the root of epsilon, so that epsilon's share is at most 1 and is not lost as a subnormal.
+    floor = max(math.sqrt(norm.epsilon), _TINY)
+    peak = g.op("Max", g.op("ReduceMax", g.op("Abs", centred), axes=norm.axes, keepdims=1), floor)
+    unit, guard = g.op("Div", centred, peak), g.op("Div", math.sqrt(norm.epsilon), peak)
+    variance = g.op("ReduceMean", g.mul(unit, unit), axes=norm.axes, keepdims=1)
+    return norm.finished(g, g.op("Div", unit, g.op("Sqrt", g.add(variance, g.mul(guard, guard)))))
+
+
+@rewrite(*_SKIPS, grade=Grade.ROUNDING)
+def unfuse_skip_norm(op: Op, g: Builder) -> list[Tensor]:
+    """SkipLayerNormalization(x, skip) = the normalisation of x + skip + bias"""
+    is_centred = op.type == "SkipLayerNormalization"
+    used = [index for index, name in enumerate(op.node.outputs) if name and op.graph.is_used(name)]
+    require(not {1, 2} & set(used), "its statistics are read too")
+    total = affine(g, g.add(op.inputs[0], op.inputs[1]), offset=op.input(4 if is_centred else 3))
+    last, epsilon, bias = total.rank - 1, op.attrs.get("epsilon", 1e-12), op.input(3) if is_centred else None
+    if is_centred and g.opset >= 17:
+        result = g.op("LayerNormalization", total, op.inputs[2], bias, axis=-1, epsilon=epsilon)
+    else:
+        centred = g.op("Sub", total, g.op("ReduceMean", total, axes=[last], keepdims=1)) if is_centred else total
+        result = affine(g, _divided_by_rms(g, centred, epsilon), op.inputs[2], bias)
+    return [total if index == 3 else result for index, name in enumerate(op.node.outputs) if name]
+
+
+@rewrite("LpNormalization", grade=Grade.ROUNDING)
+def lp_norm_to_primitives(op: Op, g: Builder) -> Tensor:
+    """LpNormalization(x) = x / sum(|x|) or x / Sqrt(sum(x * x)); a line of zeros stays zero"""
+    x, axes = op.inputs[0], [op.attrs["axis"]]
+    # Dividing by the peak first keeps squares inside fp16's range, and leaves a sum of at least 1 unless all is zero.
+    peak = g.op("ReduceMax", g.op("Abs", x), axes=axes, keepdims=1)
+    is_empty = g.op("Relu", g.add(g.op("Floor", negated(g, peak)), 1))
+    unit = g.op("Div", x, g.add(peak, is_empty))
+    terms = g.op("Abs", unit) if op.attrs["p"] == 1 else g.mul(unit, unit)
+    total = g.add(g.op("ReduceSum", terms, axes=axes, keepdims=1), is_empty)
+    return g.op("Div", unit, total if op.attrs["p"] == 1 else g.op("Sqrt", total))
+
+
+@rewrite("LpNormalization", grade=Grade.ROUNDING)
+def lp_norm_to_reduction(op: Op, g: Builder) -> Tensor:
+    """LpNormalization(x) = x / n, with n = ReduceL1(x) or ReduceL2(x), or 1 where that is 0"""
+    x = op.inputs[0]
+    size = g.op(f"ReduceL{op.attrs['p']}", x, axes=[op.attrs["axis"]], keepdims=1)
+    return g.op("Div", x, g.op("Where", g.op("Greater", size, 0), size, 1))
+
+
+@rewrite("MeanVarianceNormalization", grade=Grade.ROUNDING)
+def mean_variance_norm_to_primitives(op: Op, g: Builder) -> Tensor:
+    """MeanVarianceNormalization(x) = d / (Sqrt(mean(d * d)) + 1e-9), with d = x - mean(x)"""
+    x, axes = op.inputs[0], op.attrs["axes"]
+    centred = minus(g, x, g.op("ReduceMean", x, axes=axes, keepdims=1))
+    deviation = g.op("Sqrt", g.op("ReduceMean", g.mul(centred, centred), axes=axes, keepdims=1))
+    return g.op("Div", centred, g.add(deviation, 1e-9))
+
+
+@rewrite("LRN", grade=Grade.ROUNDING)
+def lrn_to_conv(op: Op, g: Builder) -> Tensor:
+    """LRN(x) = x * Pow(a banded 1x1 Conv of x * x, -beta)"""
+    x, size = op.inputs[0], op.attrs["size"]
+    channels = np.arange(x.shape[1])
+    distance = channels[None, :] - channels[:, None]
+    band = (distance >= -((size - 1) // 2)) & (distance <= size // 2)
+    shrunk = g.mul(x, math.sqrt(abs(op.attrs["alpha"]) / size))  # before the square, for the sake of fp16
+    weight = band.reshape(*band.shape, *(1,) * (x.rank - 2)) * math.copysign(1, op.attrs["alpha"])
+    divisor = g.conv(g.mul(shrunk, shrunk), weight, np.full(len(band), op.attrs["bias"]))
+    return g.mul(x, g.op("Pow", divisor, -op.attrs["beta"]))
+
+
+@rewrite("LRN", grade=Grade.ROUNDING)
+def lrn_to_pool(op: Op, g: Builder) -> Tensor:
+    """LRN(x) = x / Pow(bias + alpha * an AveragePool of x * x along the channels, beta)"""
+    x, size = op.inputs[0], op.attrs["size"]
+    squares = g.reshape(g.mul(x, x), (1, *x.shape[:2], -1))
+    padded = g.op("Pad", squares, pads=(0, 0, (size - 1) // 2, 0, 0, 0, size // 2, 0))
+    mean = g.reshape(g.op("AveragePool", padded, kernel_shape=(size, 1)), x.shape)
+    return g.op("Div", x, g.op("Pow", affine(g, mean, op.attrs["alpha"], op.attrs["bias"]), op.attrs["beta"]))
+
+
+def _norm(op: Op, g: Builder) -> _Norm:
+    if op.type not in _NORMS:
+        region, found = spelt_out_norm(op)
+        g.absorb(*region.members)
+        x = region.source
+        scale = None if (found.scale == 1).all() else g.constant(found.scale, x.dtype)
+        bias = g.constant(found.bias, x.dtype) if found.bias.any() else None
+        return _Norm(x, found.axes, found.epsilon, found.is_centred, x.shape, scale, bias)
+    require(len(op.outputs) == 1, "it gives its statistics too")
+    x, epsilon, weights = op.inputs[0], op.attrs.get("epsilon", 1e-5), [op.input(1), op.input(2)]
+    require(x.size, "the tensor is empty")
+    if op.type in ("LayerNormalization", *_RMS):
+        axes = tuple(range(op.attrs.get("axis", x.rank - 1), x.rank))
+        return _Norm(x, axes, epsilon, op.type not in _RMS, x.shape, *weights)
+    channels, groups = x.shape[1], op.attrs.get("num_groups")
+    # Before opset 21 a group norm has one scale a group.
+    columns = [one and stretched(g, g.reshape(one, (-1, 1)), (one.size, channels // one.size)) for one in weights]
+    scale, bias = (one and g.reshape(one, (channels, *(1,) * (x.rank - 2))) for one in columns)
+    view = g.reshape(x, (1, x.shape[0], groups, -1)) if groups else x
+    return _Norm(view, (3,) if groups else tuple(range(2, x.rank)), epsilon, True, x.shape, scale, bias)
+
+
+def _is_last(norm: _Norm) -> bool:
+    return norm.axes == (norm.x.rank - 1,)
+
+
+def _along_last_axis(g: Builder, norm: _Norm) -> tuple[Lines, Tensor]:
+    """The lines on the last axis. Those of an RMS norm are followed by their negatives, which makes each mean zero."""
+    lines = Lines(g, norm.x, norm.axes)
+    x = norm.x if _is_last(norm) and norm.x.rank <= 4 else lines.along_width()
+    return lines, x if norm.is_centred else g.concat([x, negated(g, x)], x.rank - 1)
+
+
+def _centred(g: Builder, norm: _Norm) -> Tensor:
+    return minus(g, norm.x, g.op("ReduceMean", norm.x, axes=norm.axes, keepdims=1)) if norm.is_centred else norm.x
+
+
+def _divided_by_rms(g: Builder, x: Tensor, epsilon: float) -> Tensor:
+    variance = g.op("ReduceMean", g.op("Pow", x, 2), axes=[x.rank - 1], keepdims=1)
+    return g.op("Div", x, g.op("Sqrt", g.add(variance, epsilon)))

@@ -1,0 +1,103 @@
+"""ONNX Runtime's contrib operators, and attention."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.rewrites.arithmetic import briefly, flags, opsets, replaced
+from tests.rewrites.harness import declined, op_types
+from tests.support import dims, graph
+
+sizes = st.integers(2, 5)
+
+
+@given(
+    st.sampled_from(
+        [("Relu", ""), ("Tanh", ""), ("LeakyRelu", "0.2"), ("Clip", "-1.0, 2.0"), ("HardSigmoid", "0.1, 0.6")]
+    ),
+    st.integers(1, 2),
+    flags,
+    opsets,
+)
+def test_fused_conv(activation, groups, has_sum, opset):
+    name, values = activation
+    settings = f'activation="{name}", group={groups}, auto_pad="SAME_UPPER"' + f", activation_params=[{values}]" * bool(
+        values
+    )
+    node = f"com.microsoft.FusedConv<{settings}>(x, w, b{', x' * has_sum})"
+    text = f"(float[1,4,5,6] x) => (float[1,4,5,6] y) {{ [culprit] y = {node} }}"
+    replaced(graph(text, opset, w=(4, 4 // groups, 3, 2), b=(4,)), "unfuse-conv", "FusedConv")
+
+
+@briefly
+@given(st.sampled_from(['"Relu"', '"LeakyRelu", activation_alpha=0.3']), sizes, opsets)
+def test_fused_gemm(activation, rows, opset):
+    node = f"com.microsoft.FusedGemm<alpha=0.5, transB=1, activation={activation}>(x, w, b)"
+    text = f"(float[{rows},3] x) => (float[{rows},4] y) {{ [culprit] y = {node} }}"
+    replaced(graph(text, opset, w=(4, 3), b=(4,)), "unfuse-gemm", "FusedGemm")
+
+
+@given(st.tuples(flags, flags, flags, flags), sizes)
+def test_fused_matmul(flips, size):
+    settings = ", ".join(f"trans{name}={flip}" for name, flip in zip(("A", "B", "BatchA", "BatchB"), flips))
+    cube = f"float[{dims([size] * 3)}]"
+    text = (
+        f"({cube} a, {cube} b) => ({cube} y) {{ [culprit] y = com.microsoft.FusedMatMul<alpha=0.5, {settings}>(a, b) }}"
+    )
+    replaced(graph(text), "unfuse-matmul", "FusedMatMul")
+
+
+@pytest.mark.parametrize("op_type", ["BiasGelu", "FastGelu"])
+@pytest.mark.parametrize("rewrite_id", ["gelu-to-primitives", "gelu-to-sigmoid"])
+def test_gelu_with_a_bias(op_type, rewrite_id):
+    text = f"(float[2,5] x) => (float[2,5] y) {{ [culprit] y = com.microsoft.{op_type}(x, b) }}"
+    replaced(graph(text, b=(5,)), rewrite_id, op_type)
+
+
+@given(st.integers(1, 2), st.integers(1, 2), sizes, flags, st.sampled_from(["", ", softcap=2.0", ", scale=0.3"]), flags)
+def test_attention(groups, sharing, length, is_causal, settings, has_mask):
+    heads = groups * sharing
+    node = f"Attention<q_num_heads={heads}, kv_num_heads={groups}, is_causal={is_causal}{settings}>"
+    inputs = f"float[2,{length},{4 * heads}] q, float[2,{length},{4 * groups}] k, float[2,{length},{3 * groups}] v"
+    text = f"({inputs}) => (y) {{ [culprit] y = {node}(q, k, v{', m' * has_mask}) }}"
+    replaced(graph(text, 23, m=np.tri(length, k=1, dtype=bool)), "attention-to-primitives", "Attention")
+
+
+@given(
+    st.sampled_from(["Attention<{}>(x, w, b{})", "MultiHeadAttention<{}>(x, x, x, b{})"]),
+    flags,
+    st.sampled_from([None, [2, 3], [[1, 0, 1], [1, 1, 0]]]),
+)
+def test_runtime_attention(node, is_causal, mask):
+    node = node.format(f"num_heads=2, unidirectional={is_causal}", ", m" if mask else "")
+    text = f"(float[2,3,8] x) => (float[2,3,8] y) {{ [culprit] y = com.microsoft.{node} }}"
+    weights = {"w": np.random.default_rng(0).normal(0, 0.2, (8, 24)), "b": (24,), "m": np.int32(mask or 0)}
+    replaced(graph(text, **weights), "attention-to-primitives", node.partition("<")[0])
+
+
+def block(heads, length, ending, outputs="y", opset=13):
+    inputs = f"float[1,{heads},{length},3] q, float[1,{heads},3,{length}] k, float[1,{heads},{length},{length}] v"
+    body = f"[culprit] s = MatMul(q, k) t = Div(s, c) p = Softmax<axis=-1>(t) {ending}"
+    return graph(f"({inputs}) => ({outputs}) {{ {body} }}", opset, c=1.7)
+
+
+USUAL, TRANSPOSED = "y = MatMul(p, v)", "f = Transpose<perm=[0,1,3,2]>(p) y = MatMul(v, f)"
+
+
+@briefly
+@given(sizes, sizes, opsets)
+def test_attention_blocks(heads, length, opset):
+    assert op_types(replaced(block(heads, length, USUAL, opset=opset), "attention-by-heads"))["Softmax"] == heads
+    result = replaced(block(heads, length, TRANSPOSED, opset=opset), "attention-to-usual-layout")
+    assert all(op.only_consumer.type == "MatMul" for op in result.ops() if op.type == "Softmax")
+
+
+def test_near_misses():
+    declined(block(2, 3, USUAL), "attention-to-usual-layout", "already")
+    declined(block(2, 3, TRANSPOSED), "attention-by-heads", "first operand")
+    declined(block(2, 3, USUAL, "y, p"), "attention-by-heads", "not part")
+    text = "(float[1,1,2,2] q, bool[2,2] m) => (y) { [culprit] y = Attention(q, q, q, m) }"
+    declined(graph(text, 23), "attention-to-primitives", "whole row")
+    text = '(float[2,3] x) => (float[2,3] y) { [culprit] y = com.microsoft.FusedGemm<activation="Odd">(x, w) }'
+    declined(graph(text, w=(3, 3)), "unfuse-gemm", "not known")

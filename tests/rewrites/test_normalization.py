@@ -1,0 +1,178 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.rewrites.arithmetic import assert_same_on, briefly, flags, largest_value, opsets, replaced, shapes
+from tests.rewrites.harness import declined, op_types, rewritten
+from tests.support import dims, graph, verdicts
+
+FORMS = ["norm-to-usual-chain", "norm-to-layer-norm", "norm-to-instance-norm", "norm-to-products", "norm-within-range"]
+images = st.tuples(st.integers(1, 2), st.sampled_from([2, 4, 6]), st.integers(3, 5), st.integers(2, 4))
+
+
+def norm(kind, shape, axis=-2):
+    node, opset, weights = {
+        "Layer": (f"LayerNormalization<axis={axis}, epsilon=0.01>(x, s, b)", 17, shape[axis:]),
+        "RMS": (f"RMSNormalization<axis={axis}, epsilon=0.01>(x, s)", 23, shape[axis:]),
+        "Instance": ("InstanceNormalization<epsilon=0.01>(x, s, b)", 17, shape[1:2]),
+        "Group": ("GroupNormalization<num_groups=2, epsilon=0.01>(x, s, b)", 21, shape[1:2]),
+    }[kind]
+    text = f"(float[{dims(shape)}] x) => (float[{dims(shape)}] y) {{ [culprit] y = {node} }}"
+    return graph(text, opset, s=tuple(weights), b=tuple(weights))
+
+
+@pytest.mark.parametrize("rewrite_id", FORMS)
+@briefly
+@given(images, st.integers(-4, -2))
+def test_norm_operators(rewrite_id, shape, axis):
+    is_instance = rewrite_id == "norm-to-instance-norm"
+    for kind in ("Layer", "Instance", "Group", "RMS")[: 3 if is_instance else 4]:
+        replaced(norm(kind, shape[:3] if is_instance and kind == "Instance" else shape, axis), rewrite_id)
+
+
+def test_the_usual_chain_is_the_one_that_tidl_fuses():
+    result = replaced(norm("Instance", (1, 4, 5, 6)), "norm-to-usual-chain")
+    assert {node.placement for node in verdicts(result, "tda4vh", "9.2").values()} == {"npu"}
+
+
+def test_no_tensor_of_the_rescaled_norm_leaves_the_range_of_fp16():
+    original = norm("Layer", (2, 64), -1)
+    result, x = replaced(original, "norm-within-range"), np.linspace(-2e4, 2e4, 128, dtype=np.float32).reshape(2, 64)
+    assert largest_value(result, x=x) < 65504
+    assert_same_on(original, result, 1e-5, x=x)
+
+
+SPELT_OUT = [
+    "m = ReduceMean<axes={axes}>(x) d = Sub(x, m) q = Mul(d, d) v = ReduceMean<axes={axes}>(q) w = Add(e, v) "
+    "[culprit] r = Sqrt(w) n = Div(d, r) t = Mul(n, s) y = Add(t, b)",
+    # From raw moments, as Flax writes it.
+    "[culprit] m = ReduceMean<axes={axes}>(x) p = ReduceSumSquare<axes={axes}>(x) o = Div(p, count) "
+    "mm = Mul(m, m) v = Sub(o, mm) u = Max(zero, v) w = Add(u, e) r = Sqrt(w) i = Reciprocal(r) k = Mul(i, s) "
+    "d = Sub(x, m) t = Mul(d, k) y = Add(t, b)",
+    # With the mean folded into the bias, as Keras writes it.
+    "m = ReduceMean<axes={axes}>(x) [culprit] d = Sub(x, m) q = Pow(d, two) v = ReduceMean<axes={axes}>(q) "
+    "w = Add(v, e) r = Sqrt(w) k = Div(s, r) t = Mul(x, k) u = Mul(m, k) c = Sub(b, u) y = Add(t, c)",
+    "q = Pow(x, two) v = ReduceMean<axes={axes}>(q) w = Add(v, e) r = Sqrt(w) [culprit] n = Div(x, r) y = Mul(s, n)",
+]
+
+
+def spelt_out(body, shape, axes, outputs="y"):
+    count = float(np.prod([shape[axis] for axis in axes]))
+    text = f"(float[{dims(shape)}] x) => ({outputs}) {{ {body.format(axes=axes)} }}"
+    return graph(text, 17, e=0.1, two=2.0, zero=0.0, count=count, s=shape[-1:], b=shape[-1:])
+
+
+@pytest.mark.parametrize("body", SPELT_OUT)
+@briefly
+@given(images, st.sampled_from([[3], [2], [2, 3], [1, 3]]))
+def test_spelt_out_norms_are_fused(body, shape, axes):
+    result = replaced(spelt_out(body, shape, axes), "norm-to-layer-norm", "Sqrt", "ReduceMean")
+    assert op_types(result)["LayerNormalization"] == 1
+
+
+def test_a_norm_spelt_as_batch_normalization():
+    body = (
+        "m = ReduceMean<axes=[0,2]>(x) d = Sub(x, m) q = ReduceSumSquare<axes=[0,2], keepdims=0>(d) v = Div(q, n) "
+        "f = Reshape(m, flat) [culprit] y = BatchNormalization(x, s, b, f, v)"
+    )
+    original = graph(f"(float[1,5,8] x) => (y) {{ {body} }}", n=8.0, flat=[-1], s=(5,), b=(5,))
+    replaced(original, "norm-to-usual-chain", "BatchNormalization")
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("v = ReduceMean<axes={axes}>", "v = ReduceMean<axes=[0]>"),
+        ("m = ReduceMean<axes={axes}>", "m = ReduceMean<axes={axes}, keepdims=0>"),
+        ("Div(d, r)", "Div(x, r)"),
+        ("Add(e, v)", "Add(s, v)"),
+        ("Sub(x, m)", "Add(x, m)"),
+    ],
+)
+def test_what_only_looks_like_a_norm_is_left(old, new):
+    declined(spelt_out(SPELT_OUT[0].replace(old, new), (4, 4), [1]), "norm-to-instance-norm", "not part|the mean")
+
+
+def batchnorm(shape, inputs="", opset=13):
+    weights = {"s": shape[1:2], "b": shape[1:2], "m": shape[1:2], "v": np.linspace(0.5, 2, shape[1])}
+    inputs = "".join(f", float[{dims(weights.pop(name))}] {name}" for name in inputs)
+    text = f"(float[{dims(shape)}] x{inputs}) => (y) {{ [culprit] y = BatchNormalization(x, s, b, m, v) }}"
+    return graph(text, opset, **weights)
+
+
+@given(images, st.integers(2, 4), st.sampled_from(["", "m", "sb"]), opsets)
+def test_batchnorm(shape, rank, inputs, opset):
+    replaced(batchnorm(shape[:rank], inputs, opset), "batchnorm-to-mul-add", "BatchNormalization")
+    replaced(batchnorm(shape[:rank], "", opset), "affine-to-depthwise", "BatchNormalization")
+    replaced(batchnorm(shape[: min(rank, 3)], inputs, opset), "batchnorm-at-rank-4")
+
+
+def single(node, shape, opset=13):
+    return graph(f"(float[{dims(shape)}] x) => (float[{dims(shape)}] y) {{ [culprit] y = {node}(x) }}", opset)
+
+
+@given(st.sampled_from(["lp-norm-to-primitives", "lp-norm-to-reduction"]), shapes, st.integers(1, 2), st.data())
+def test_lp_normalization(rewrite_id, shape, p, data):
+    original = single(f"LpNormalization<p={p}, axis={data.draw(st.integers(-len(shape), 0))}>", shape)
+    result = replaced(original, rewrite_id, "LpNormalization")
+    for size in (0, 1e-7, 1e4):
+        assert_same_on(original, result, x=np.full(shape, size, np.float32))
+
+
+@briefly
+@given(images, st.sampled_from([1, 3, 5]), st.sampled_from([0.75, 0.6]), opsets)
+def test_lrn_and_mean_variance(shape, size, beta, opset):
+    for rewrite_id in ("lrn-to-conv", "lrn-to-pool"):
+        replaced(single(f"LRN<size={size}, alpha=0.3, beta={beta}, bias=2.0>", shape, opset), rewrite_id, "LRN")
+    replaced(single("MeanVarianceNormalization", shape), "mean-variance-norm-to-primitives")
+
+
+@given(flags, flags, opsets)
+def test_skip_layer_normalization(is_centred, gives_sum, opset):
+    node = "SkipLayerNormalization(x, k, s, b, c)" if is_centred else "SkipSimplifiedLayerNormalization(x, k, s, c)"
+    outputs, names = ("float[2,3,8] y, float[2,3,8] t", 'y, "", "", t') if gives_sum else ("float[2,3,8] y", "y")
+    text = f"(float[2,3,8] x, float[2,3,8] k) => ({outputs}) {{ [culprit] {names} = com.microsoft.{node} }}"
+    replaced(graph(text, opset, s=(8,), b=(8,), c=(8,)), "unfuse-skip-norm", node.partition("(")[0])
+
+
+@pytest.mark.parametrize(
+    ("rewrite_id", "op_type"),
+    [
+        ("softmax-along-width", "Softmax"),
+        ("softmax-along-width", "LogSoftmax"),
+        ("softmax-to-exp", "Softmax"),
+        ("softmax-to-exp", "LogSoftmax"),
+        ("softmax-to-log-softmax", "Softmax"),
+        ("log-softmax-to-softmax", "LogSoftmax"),
+    ],
+)
+@briefly
+@given(shapes, st.data(), opsets)
+def test_softmax(rewrite_id, op_type, shape, data, opset):
+    axis = data.draw(st.integers(0, min(2, len(shape) - 1)))
+    original = single(f"{op_type}<axis={axis}>", shape, opset)
+    result = replaced(original, rewrite_id, in_qdq=rewrite_id == "softmax-along-width")
+    assert_same_on(original, result, 1e-4, x=np.resize(np.float32([300, -300, 0]), shape))
+
+
+SOFTMAX = "m = ReduceMax<axes={0}>(x) d = Sub(x, m) [culprit] e = Exp(d) s = ReduceSum<axes={1}>(e) y = Div(e, s)"
+
+
+@given(images, st.sampled_from([[3], [1], [1, 2]]))
+def test_fuse_softmax(shape, axes):
+    original = graph(f"(float[{dims(shape)}] x) => (y) {{ {SOFTMAX.format(axes, axes)} }}", 11)
+    assert op_types(rewritten(original, "fuse-softmax"))["Softmax"] == 1
+
+
+def test_near_misses():
+    declined(norm("Layer", (2, 8), -1), "norm-to-layer-norm", "already")
+    declined(norm("Instance", (1, 2, 3, 3)), "norm-to-instance-norm", "already")
+    declined(norm("RMS", (2, 8), -1), "norm-to-instance-norm", "mean")
+    with_mean = graph("(float[2,8] x) => (y, m) { [culprit] y, m = LayerNormalization(x, s) }", 17, s=(8,))
+    for rewrite_id in FORMS:
+        declined(with_mean, rewrite_id, "statistics")
+    declined(spelt_out(SPELT_OUT[0], (4, 4), [1], "y, v"), "norm-to-usual-chain", "not part")
+    declined(batchnorm((1, 2, 3, 3)), "batchnorm-at-rank-4", "already")
+    declined(single("Softmax<axis=3>", (1, 2, 3, 4)), "softmax-along-width", "already")
+    declined(graph(f"(float[3,3] x) => (y) {{ {SOFTMAX.format([0], [1])} }}", 11), "fuse-softmax", "not part")
