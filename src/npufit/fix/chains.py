@@ -87,6 +87,8 @@ class Chains:
                 if self._is_complete(chain, op) or chain.first.rewrite is remembered:
                     has_helped = self._note_success(key, kind, chain, has_helped)
                     yield chain
+                    if chain.first.rewrite.grade is Grade.NOISE:
+                        return  # only its Q and DQ nodes are missing, and any other form of it would miss them too
                 else:
                     chains.append(chain)
             left = [one for one in left if one.id not in tier]
@@ -192,10 +194,15 @@ class Chains:
             rule.evidence == "measured" and rule.kind in ("wrong-result", "crash")
             for rule in self.ledger.verdict(op.node).findings
         )
+        # Another form of the same computation would lose the same accuracy, and merely escape the rule.
+        harm = self.ledger.cost(op.node)
+        needs_known_cure = bool(known_cures and harm.losses) and not any(harm._replace(losses=0).harm)
         preferred, offered = self.options.preferred, []
         for rewrite in rewrites_for(op.type):
             is_named = rewrite.id in known_cures or rewrite.id in preferred
             if rewrite.id in place.used or (rewrite.needs_evidence and not is_measured and not is_named):
+                continue
+            if needs_known_cure and not is_named:
                 continue
             if rewrite.id in self.options.forbid:
                 reasons[rewrite.id] = "--forbid rules it out"

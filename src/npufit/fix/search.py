@@ -15,6 +15,8 @@ from npufit.rewrites.registry import Declined, Grade, Rewrite, all_rewrites, req
 from npufit.rewrites.verify import Agreement, TooNoisy, after_graph, before_graph, verify
 from npufit.rewrites.wiring import Style, bypass
 
+NEEDS_INPUTS = "the cure adds quantisation noise, so it needs sample data from --inputs"
+
 
 @dataclass(frozen=True)
 class Cure:
@@ -78,7 +80,7 @@ class Search:
         """The last resort: chains that would help, but that stay within no quantisation step without sample data."""
         for rewrite in list(noisy):
             if self.style.calibration is None:
-                reasons[rewrite.id] = "it adds quantisation noise, so it needs --inputs for ranges and for the error"
+                reasons[rewrite.id] = NEEDS_INPUTS
                 continue
             try:
                 chain = self.chains.grow(rewrite, op, Place(is_calibrated=True))

@@ -12,8 +12,9 @@ from npufit.fix.options import FixOptions
 from npufit.fix.planning import Plan, Planner
 from npufit.fix.preparation import prepare
 from npufit.fix.result import AppliedRewrite, Equivalence, FixResult, LeftOver
-from npufit.fix.search import Cure
+from npufit.fix.search import NEEDS_INPUTS, Cure
 from npufit.graph import Graph
+from npufit.graph.features.precision import float_constant
 from npufit.graph.work import operations
 from npufit.numerics.reference import Feeds
 from npufit.rewrites.calibration import Calibration
@@ -70,6 +71,11 @@ def _checked_plan(
             return plan, Equivalence("identical", "No node changed.", 0.0)
         equivalence = compare(plan.graph)
         noisy = [cure for cure in plan.cures if cure.chain.grade is Grade.NOISE]
+        if equivalence.status == "differs":
+            noisy += [cure for cure in plan.cures if cure not in noisy and _rounds_a_constant(cure)]
+        if noisy and style.calibration is None:
+            dropped |= dict.fromkeys((cure.node.origin for cure in noisy), NEEDS_INPUTS)
+            continue
         if noisy and equivalence.largest_difference not in (None, float("inf")):
             equivalence = compare.noise(plan.graph)
             if not any(loss.is_lost for loss in equivalence.loss):
@@ -89,6 +95,11 @@ def _checked_plan(
             return plan, Equivalence("amplified", f"{equivalence.detail} {why}", equivalence.largest_difference)
         suspects = (cure.node.origin for cure in inexact or plan.cures)
         dropped |= failures or dict.fromkeys(suspects, "the whole model's outputs changed with it")
+
+
+def _rounds_a_constant(cure: Cure) -> bool:
+    """That stays within a step where it is done, but it changes the model's weights, and the error adds up."""
+    return cure.agreement.largest_error > 0 and any(op.is_quantized and float_constant(op) for op in cure.before.ops())
 
 
 def _applied(cure: Cure) -> AppliedRewrite:
