@@ -62,12 +62,23 @@ class CompiledRule:
         return answer
 
 
+_COMPILED: dict[int, CompiledRule] = {}
+
+
+def _built_in(rule: Rule) -> CompiledRule:
+    """Compiled once: looking for an upgrade sets up a judge for every later release, and most rules are common."""
+    if id(rule) not in _COMPILED:
+        _COMPILED[id(rule)] = CompiledRule(rule, is_users=False)  # it keeps the rule alive, and so its id unique
+    return _COMPILED[id(rule)]
+
+
 class Judge:
     def __init__(self, target: Target, graph: Graph) -> None:
         """`graph` only settles the precision, when the target leaves it open."""
         self.target = target if target.precision else replace(target, precision=infer_precision(graph, target))
         users = len(self.target.profile_rules)
-        self.rules = [CompiledRule(rule, index < users) for index, rule in enumerate(self.target.rules)]
+        self.rules = [CompiledRule(rule, is_users=True) for rule in self.target.rules[:users]]
+        self.rules += map(_built_in, self.target.rules[users:])
         self.by_id = {compiled.rule.id: compiled for compiled in self.rules}
         self._index: dict[tuple[str, bool], list[CompiledRule]] = {}
 
