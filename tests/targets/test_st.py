@@ -40,6 +40,10 @@ def conv(**options):
     return quantized(one(IMAGE, "c = Conv(x, w) y = Relu(c)", w=(8, 8, 3, 3)), **options)
 
 
+def gated(shape):
+    return int8(shape, "m = Mul(x, x) y = Conv<group=2>(m, w)", w=(8, 4, 1, 1))
+
+
 def transposed(shape, order):
     return int8(shape, f"y = Transpose<perm=[{order}]>(x)")
 
@@ -48,6 +52,7 @@ EINSUM = int8("1,12", 'y = Einsum<equation="ij,jk->ik">(x, w)', w=(12, 8))
 NEG = int8(IMAGE, "y = Neg(x)")
 PRODUCT = "1,16,12; float[1,12,8] b", "y = MatMul(x, b)"
 DENSE = "1,16,12", "y = MatMul(x, w)"
+MEAN = "y = ReduceMean<axes=[2,3]>(x)"
 ONE = np.ones(())
 
 # The rule, the target, a model that draws it, and a near miss: another model, or None and another target.
@@ -80,6 +85,12 @@ TABLE = [
     ("n6-bool-discards-quantization", "stm32n6 4.0", int8(IMAGE, "y = Equal(x, x)"), None, "stm32n6 2.2"),
     ("n6-dimension-too-long", "stm32n6 2.1", *(int8(f"1,{size}", "y = Relu(x)") for size in (65536, 65535))),
     ("n6-tensor-exceeds-on-chip", "stm32n6 4.0", *(int8(f"1,{size},1024", "y = Relu(x)") for size in (2817, 2816))),
+    ("n6-wide-activations", "stm32n6 4.0", quantized(one(IMAGE, "y = Relu(x)", 21), dtype=np.int16), conv()),
+    ("n6-reshape-vector-input", "stm32n6 4.0", *(int8(x, "y = Reshape(x, s)", s=ints(3, 1)) for x in ("3", "1,3"))),
+    ("n6-grouped-pointwise-on-vector", "stm32n6 4.0", gated("1,8,1,1"), gated(IMAGE)),
+    ("n6-large-software-output", "stm32n6 4.0", *(int8("1,64,1024", f"y = {op}(x)") for op in ("Softmax", "Relu"))),
+    ("n6-mean-50x11-scrambled", "stm32n6 2.2", *(int8(f"1,8,{h},11", MEAN) for h in (50, 25))),
+    ("n6-gemm-variable-bias", "stm32n6 4.0", *(int8("1,8", f"y = Gemm(x, w, {c})", w=(8, 8), c=(8,)) for c in "xc")),
     ("mp2-float-matmul-zeros", "stm32mp25 2.2", one(*PRODUCT), one(*DENSE, w=(12, 8))),
     ("mp2-float-matmul-zeros", "stm32mp23 2.2", one("16,12; float[12,8] b", PRODUCT[1]), int8(*PRODUCT)),
     ("mp2-matmul-rank-5", "stm32mp25 2.2", *(int8(x, "y = MatMul(x, x)") for x in ("1,2,3,4,4", "2,3,4,4"))),

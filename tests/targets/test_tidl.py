@@ -48,6 +48,11 @@ def scatter(data):
     return one("2", "y = ScatterND(d, i, x)", d=data, i=np.array([[0, 0], [1, 1]]))
 
 
+def padded_pool(before):
+    body = f"a = {before}(x) b = Pad(a, p) y = MaxPool<kernel_shape=[3,3]>(b)"
+    return one(IMAGE, body, p=ints(0, 0, 1, 1, 0, 0, 1, 1))
+
+
 def attention(axis):
     shape = "1,2,12,4" if axis == 2 else "1,6,4,4"
     return one(shape, f"q, k, v = Split<axis={axis}>(x) t = Transpose<perm=[0,1,3,2]>(q) y = MatMul(t, k)")
@@ -82,7 +87,7 @@ def patch_merging(last_op):
 TRANSPOSED = "t = Transpose<perm=[0,1,3,2]>(x) s = Softmax<axis=2>(t) y = Transpose<perm=[0,1,3,2]>(s)"
 FLOOR = 'mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor"'
 ASYMMETRIC = 'mode="linear", coordinate_transformation_mode="asymmetric"'
-DILATED, PADDED = ", dilations=[2,2]", "pads=[1,1,1,1]"
+DILATED, PADDED, PAD_3 = ", dilations=[2,2]", "pads=[1,1,1,1]", ", pads=[3,3,3,3]"
 FIVE_AXES = one("2,3,4,5,6", "y = Transpose<perm=[0,1,2,4,3]>(x)")
 SHAPED = one(IMAGE, "s = Shape(x) y = Reshape(x, s)")
 
@@ -146,6 +151,7 @@ TABLE = [
     ("concat-axis-unlisted", "tda4vh 9.2", pair("Concat<axis=2>", IMAGE), None, "tda4vh 09_02_07_00"),
     ("concat-repeated-input", "tda4vh 9.2", *(one(IMAGE, f"y = Concat<axis=1>({x})") for x in ("x, x, x", "x, x"))),
     ("slice-step", "tda4vh 11.2", sliced([3], step=2), sliced([3])),
+    ("slice-axis-unconfirmed", "tda4vm 8.0", sliced([2]), sliced([1])),
     ("slice-several-axes", "tda4vh 9.2", sliced([2, 3]), sliced([2])),
     ("reshape-unconfirmed", "tda4vm 8.0", reshape(1, 128, 1, 16), None, "tda4vm 8.6"),
     ("reshape-batch", "tda4vm 8.6", reshape(8, 1, 16, 16), reshape(1, 128, 1, 16)),
@@ -156,6 +162,17 @@ TABLE = [
     ("scatter-data-ignored", "tda4vh 9.2", scatter(np.ones((4, 4))), scatter(np.zeros((4, 4)))),
     ("sigmoid-hang", "tda4vm 8.2", one(IMAGE, "y = Sigmoid(x)"), None, "tda4vm 8.6"),
     ("topk-double-free", "tda4vm 9.2", one("1,1,8,4", "y, i = TopK<axis=2>(x, k)", k=ints(2)), None, "tda4vh 10.1"),
+    ("pad-into-maxpool", "tda4vh 11.2", padded_pool("Tanh"), padded_pool("Relu")),
+    ("conv-end-pad", "tda4vh 11.2", conv((3, 3), more=", pads=[1,1,0,0]"), conv((3, 3), more=", pads=[0,0,1,1]")),
+    ("conv-pad-wider-than-input", "tda4vh 10.1", *(conv((7, 7), more=PAD_3, shape=f"1,8,8,{w}") for w in (2, 3))),
+    ("batch-broadcast", "tda4vh 11.0", pair("Add", "2,8,16,16"), None, "tda4vh 11.2"),
+    ("matmul-unsigned", "tda4vm 10.1", one("1,8,8", "r = Relu(x) y = MatMul(r, x)"), None, "tda4vh 10.1"),
+    ("softmax-16-bit", "tda4vh 9.2 int16", softmax("1,100"), None, "tda4vh 09_02_09_00 int16"),
+    ("softmax-default-axis", "tda4vh 10.1", *(one(x, "y = Softmax(x)", 11) for x in ("1,10,1,1", "1,10"))),
+    ("gelu-firmware", "tda4vh 11.2 10_01_00_01", gelu(np.sqrt(2)), None, "tda4vh 11.2"),
+    ("layernorm-16-bit", "tda4vh 9.1 int16", layernorm(-1), None, "tda4vh 9.1"),
+    ("too-many-inputs", "tda4vh 10.1", *(one(IMAGE, f"y = Concat<axis=1>({'x,' * n}x)") for n in (24, 23))),
+    ("transpose-width-outward", "tda4vh 11.2", one("2,3,4,5,6", "y = Transpose(x)"), FIVE_AXES),
     ("attention-layout", "tda4vm 10.0", attention(2), attention(1)),
 ]  # fmt: skip
 
