@@ -92,7 +92,8 @@ def _infer_types(graph: Graph, node: Node, values: dict[int, Array]) -> list[Ten
     if not all(known.element or known.container for known in types.values()):
         return unknown
     schema = schema_of(node.op, node.domain, graph.opsets.get(node.domain, 1))
-    if schema is None:
+    # ONNX defines some operators, such as GreaterOrEqual before opset 16, by a function body alone.
+    if schema is None or not schema.has_type_and_shape_inference_function:
         return _infer_without_schema(graph, node) if node.domain in ("", "com.microsoft") else unknown
     data = {node.inputs[index]: value for index, value in values.items()}
     try:
