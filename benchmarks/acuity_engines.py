@@ -82,6 +82,7 @@ CASES = {
     "Conv grouped": f"Y = Conv<{SAME}, group=2>(x, gw)",
     "Conv 1-D": "Y = Conv<kernel_shape=[3]>(seq, w1d)",
     "ConvTranspose": "Y = ConvTranspose<kernel_shape=[2,2], strides=[2,2]>(x, w2)",
+    "Conv, Relu": "T = Conv<kernel_shape=[1,1]>(z, w1) Y = Relu(T)",
     "Conv, Add": "T = Conv<kernel_shape=[1,1]>(z, w1) Y = Add(T, x)",
     "Conv, Mul by a constant": "T = Conv<kernel_shape=[1,1]>(z, w1) Y = Mul(T, two)",
     "Conv, BatchNormalization": "T = Conv<kernel_shape=[1,1]>(z, w1) Y = BatchNormalization(T, c, c, c, var)",
@@ -93,7 +94,9 @@ FORMS = {
     "int8": (QuantType.QInt8, False),
     "per-channel": (QuantType.QInt8, True),
 }
-CASES_A_MODEL = 16
+CASES_A_MODEL = 24
+# Acuity builds none of these as ONNX Runtime quantises them, and each failure costs several calls.
+FLOAT_ONLY = ("BatchNormalization", "InstanceNormalization", "LayerNormalization", "Conv, BatchNormalization")
 
 
 def pack(labels):
@@ -166,8 +169,9 @@ def main(python, *forms):
     acuity = Acuity(300, python, quantize=False, replay=False)
     print("form", "operator", "placement", "largest error", sep="\t")
     for form in forms or FORMS:
-        has_weights = [label for label in CASES if label.startswith(("Conv", "Gemm", "MatMul by"))]
+        has_weights = [label for label in CASES if label.startswith(("Conv", "Gemm", "MatMul by a constant, rank 2"))]
         labels = has_weights if form == "per-channel" else list(CASES)
+        labels = [label for label in labels if not (FORMS[form] and label in FLOAT_ONLY)]
         for start in range(0, len(labels), CASES_A_MODEL):
             measure(acuity, form, labels[start : start + CASES_A_MODEL])
 

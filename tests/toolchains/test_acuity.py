@@ -44,6 +44,11 @@ def test_engines_are_told_apart_only_between_outputs():
     assert set(read_placement(subject, ["y"], topology(["NN", "TP"], [1])).values()) == {"npu"}
 
 
+def test_an_edge_that_the_dump_leaves_out_does_not_hide_the_shader():
+    dump = topology(["SH", "TP"], [1]).replace(b'["@op_0:out0"]', b"[]")
+    assert read_placement(graph("(float[1,4] x) => (y) { [norm] y = Softmax(x) }"), ["y"], dump) == {"norm": "gpu"}
+
+
 def test_no_name_of_the_user_reaches_the_c_source():
     subject = graph(CHAIN)
     model, plain = with_plain_names(subject)

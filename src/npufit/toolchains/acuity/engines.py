@@ -4,6 +4,7 @@ The driver renumbers its operations and keeps no names, so only the model's outp
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import msgspec
@@ -34,10 +35,16 @@ def every_result(graph: Graph) -> Graph:
 
 
 def read_placement(graph: Graph, outputs: Sequence[str], topology: bytes) -> dict[str, Placement]:
-    """`outputs` is in the driver's order. An operator that needs the shader at all counts as `gpu`."""
+    """`outputs` is in the driver's order. Where one stretch uses both sides, its operators are `unknown`."""
     operations = msgspec.json.decode(topology.decode(errors="replace"), type=_Topology).layers
     ends = [operations[f"outputs_{index}"].sources for index in range(len(outputs))]
-    theirs = _stretches(ends, lambda name: operations[name].sources if name in operations else [])
+    sources = {name: operation.sources for name, operation in operations.items()}
+    # The dump leaves out the edges within a layer. An operation that feeds nothing feeds the one after it.
+    read = {source for names in sources.values() for source in names}
+    for name, following in pairwise(name for name in operations if name.startswith("op_")):
+        if name not in read:
+            sources[following].append(name)
+    theirs = _stretches(ends, lambda name: sources.get(name, []))
     producers = {tensor: op for op in graph.ops() for result in op.outputs for tensor in result.aliases}
     ours = _stretches(
         [[producers[name].name] if name in producers else [] for name in outputs],
@@ -52,7 +59,8 @@ def read_placement(graph: Graph, outputs: Sequence[str], topology: bytes) -> dic
 
 
 def _place(engines: set[Any], *, is_alone: bool) -> Placement:
-    if engines and engines <= {"NN", "TP"}:
+    """A convolution whose input the shader rearranges first still does its arithmetic on the NPU."""
+    if (engines and engines <= {"NN", "TP"}) or (is_alone and "NN" in engines):
         return "npu"
     return "gpu" if engines == {"SH"} or (is_alone and "SH" in engines) else "unknown"
 

@@ -1,5 +1,6 @@
 """`<name>_c_info.json`, which names the compiler's nodes, and `<model>_OE_*_Q.json`, which ties them to the model."""
 
+import json
 import re
 from typing import Any
 
@@ -9,7 +10,7 @@ from msgspec import Struct, field
 from npufit.errors import InputError, first_line
 from npufit.targets.schema import Placement
 from npufit.toolchains.account import Account, Accuracy, Step
-from npufit.toolchains.stedgeai.console import TOOL, epoch, release
+from npufit.toolchains.stedgeai.console import TOOL, epoch, read_metrics, release
 
 _IDLE = frozenset({"Param", "Return"})
 _SOURCE_NODE = re.compile(r"[A-Za-z][A-Za-z0-9]{0,60}_\d{1,9}")
@@ -91,8 +92,9 @@ def read_json(text: str, file: str) -> tuple[Account, dict[str, list[str]]]:
     """The account, and from a _Q.json the model's tensors by the compiler's node."""
     try:
         body = text[text.find("{") : text.rfind("}") + 1].replace("\u00a0", " ")
-        document = msgspec.json.decode(body, type=_Document)
-    except (msgspec.DecodeError, RecursionError) as error:
+        # ST writes NaN for the metrics of an output that is all zeros, which only Python's own reader takes.
+        document = msgspec.convert(json.loads(body), _Document, strict=False)
+    except (ValueError, msgspec.ValidationError, RecursionError) as error:
         raise InputError(
             f"{file} is cut off or damaged ({first_line(error)}). Give the file as ST wrote it."
         ) from error
@@ -110,7 +112,7 @@ def read_json(text: str, file: str) -> tuple[Account, dict[str, list[str]]]:
         built=bool(steps),
         steps=steps,
         accuracy=[
-            Accuracy(f"#{number}", {name: value for name, value in row.items() if isinstance(value, int | float)})
+            Accuracy(f"#{number}", read_metrics({name: str(value) for name, value in row.items()}))
             for number, row in enumerate(crossed, 1)
         ],
     )

@@ -147,16 +147,16 @@ def _accuracy(text: str) -> list[Accuracy]:
     for number, cells, name in _CROSS.findall(text):
         # Without a header the count tells whether `snr` is there.
         columns = header or [one for one in _METRICS if one != "snr" or len(cells.split()) == len(_METRICS)]
-        found[int(number)] = Accuracy(name or f"#{number}", _numbers(dict(zip(columns, cells.split()))))
+        found[int(number)] = Accuracy(name or f"#{number}", read_metrics(dict(zip(columns, cells.split()))))
     for number, line in enumerate([] if found else _INLINE.findall(text), 1):
-        found[number] = Accuracy(f"#{number}", _numbers(dict(re.findall(r"\b(\w{2,4})=(\S+)", line.lower()))))
+        found[number] = Accuracy(f"#{number}", read_metrics(dict(re.findall(r"\b(\w{2,4})=(\S+)", line.lower()))))
     for index, low, high in _OUTPUT_RANGE.findall(text):
         if float(low) == float(high):
             found.setdefault(int(index) + 1, Accuracy(f"#{int(index) + 1}", {})).constant = float(low)
     return list(found.values())
 
 
-def _numbers(cells: dict[str, str]) -> dict[str, float]:
+def read_metrics(cells: dict[str, str]) -> dict[str, float]:
     numbers = {}
     for name, cell in cells.items():
         with suppress(ValueError):  # "n.a."

@@ -1,7 +1,7 @@
 """From epochs back to the user's nodes. The epoch table gives only the operator that the compiler lowered a node to."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
@@ -80,10 +80,13 @@ class _Finder:
         self.located = Located()
         self.by_type: dict[str, list[Op]] = defaultdict(list)
         self.by_tensor: dict[str, Op] = {}
+        self.by_scale: dict[tuple[str, float], list[Op]] = defaultdict(list)
         self.runners_up: set[str] = set()  # they fit an epoch too, but another node fits better
         for op in graph.ops():
             self.by_type[op.type.lower()].append(op)
             self.by_tensor |= {spelled(result.name): op for result in op.outputs}
+            for grid in filter(None, (tensor.quant for tensor in (*op.variables, *op.outputs))):
+                self.by_scale[op.type.lower(), grid.step].append(op)
 
     def is_glue(self, step: Step) -> bool:
         step.conversion = step.conversion and not (step.op == "Cast" and step.name and self.by_type["cast"])
@@ -97,14 +100,14 @@ class _Finder:
         return bool(ops)
 
     def by_scales(self, epochs: list[Step]) -> bool:
-        scales = np.array([scale for step in epochs for scale in step.scales])
-        if not scales.size:
+        """Without a _Q.json, the scales of the tensors around an epoch still tell its node from others of its kind."""
+        kind, scales = _kind(epochs[0]), {float(np.float32(scale)) for step in epochs for scale in step.scales}
+        types = _types(kind, is_lowered=not epochs[0].name)
+        ops = (op for scale in scales for name in types for op in self.by_scale.get((name, scale), ()))
+        best = Counter(op for op in ops if _can_give(op, kind)).most_common(2)
+        if not best or (len(best) > 1 and best[0][1] == best[1][1]):
             return False
-        ops = [op for family in self._families(_kind(epochs[0]), is_lowered=not epochs[0].name) for op in family]
-        scores = [_shared_scales(op, scales) for op in ops]
-        if not any(scores) or scores.count(max(scores)) > 1:
-            return False
-        self._place(ops[scores.index(max(scores))], epochs, "stated")
+        self._place(best[0][0], epochs, "stated")
         return True
 
     def by_count(self, kind: str, placement: Placement, alike: list[list[Step]]) -> None:
@@ -148,8 +151,7 @@ class _Finder:
         return located
 
     def _families(self, kind: str, *, is_lowered: bool) -> list[list[Op]]:
-        sources = _SOURCES.get(kind, ()) if is_lowered or kind in (*_POOLS, "gemm", "maxpool") else ()
-        families = [self.by_type[name] for name in dict.fromkeys((kind, *sources, *sorted(_COMPOSITE)))]
+        families = [self.by_type[name] for name in _types(kind, is_lowered=is_lowered)]
         return [[op for op in family if _can_give(op, kind)] for family in families if family]
 
     def _place(self, op: Op, epochs: list[Step], basis: Basis) -> None:
@@ -183,9 +185,10 @@ def _is_all_integer(op: Op) -> bool:
     return op.is_quantized and all(tensor.is_quantized for tensor in op.inputs)
 
 
-def _shared_scales(op: Op, scales: np.ndarray) -> int:
-    grids = (tensor.quant for tensor in (*op.variables, *op.outputs))
-    return sum(bool(np.isclose(scales, grid.step, rtol=1e-6, atol=0).any()) for grid in grids if grid)
+def _types(kind: str, *, is_lowered: bool) -> list[str]:
+    """The operators that a node of the compiler can stand for, or with `is_lowered` an operator in its epoch table."""
+    sources = _SOURCES.get(kind, ()) if is_lowered or kind in (*_POOLS, "gemm", "maxpool") else ()
+    return list(dict.fromkeys((kind, *sources, *sorted(_COMPOSITE))))
 
 
 def _mark_float_islands(steps: list[Step]) -> None:

@@ -105,9 +105,10 @@ def _merged(first: dict[int, Layer], second: dict[int, Layer]) -> dict[int, Laye
 def _add_listed_nodes(reading: TidlReading) -> None:
     account = reading.account
     if reading.groups is None:
+        named = {step.name for step in account.steps}
         for node in reading.graphviz.values():
             is_denied = re.search(r"(?i)unsupported|not supported|deny list", node.diagnosis)
-            if is_denied and all(step.name != node.name for step in account.steps):
+            if is_denied and node.name not in named:
                 account.steps.append(Step(node.name, "cpu", node.op, node.name, nodes.reason_of(node)))
         return
     offloaded, total = (
