@@ -100,6 +100,17 @@ def test_totals_alone_make_the_predicted_node_only_likely(check):
     assert (ran.exit_code, rules(ran.json), ran.nodes["gate"]["confirmed"]) == (1, ["toolchain-fallback-unnamed"], None)
 
 
+def test_an_old_checkers_error_is_the_reason_for_a_fallback(check):
+    ran = check(
+        TWO_SOFTMAXES, "ERROR: [TIDL_SoftMaxLayer] y too wide\nUnsupported (TIDL check) TIDL layer type --- Softmax"
+    )
+    assert (ran.nodes["planes"]["reason"], ran.nodes["flat"]["confirmed"], ran.json["right"]) == (
+        "y too wide",
+        None,
+        True,
+    )
+
+
 def test_a_subgraphs_input_is_not_taken_for_its_work(check):
     files = {name: text for name, text in synthetic.TIDL_ARTIFACTS.items() if "layer_info" in name}
     files["tidl_trace_subgraph_1_perf.csv"] = "Layer, Layer Cycles\n2, 4321\n"

@@ -46,6 +46,8 @@ _CURRENT = _pattern(rf"^Layer \d+ -+ layer name -+ {_NODE}$")
 _CHECK = _pattern(
     r"^(?:TIDL )?ALLOWLISTING(?: LAYER CHECK)? ?(?::|-+) ?(?:\[?TIDL_\w+\]? )?(?P<reason>.*?)(?: -+ file info.*)?$"
 )
+# Before 8.6 the checker calls its reason for sending a node to the CPU an error, although the build goes on.
+_CAUSE_OF_DENIAL = _pattern(r"(?m)^(?:ERROR|WARNING):(?= \[TIDL_\w{1,60}\].{0,999}\nUnsupported \(TIDL check\))")
 _SOURCE_LINE = re.compile(r" ?-+ ?\[[^\[\]]{1,200}, ?\d+\]$")
 _DENIALS_HEADER = _pattern(r"^\|? ?Node ?\|? ?Node Name ?\|? ?Reason")
 _DENIAL = _pattern(r"^\| ?(?P<op>[A-Za-z]\w{0,60}) ?\| ?(?P<name>[^|]*?) ?\| ?(?P<reason>[^|]*?) ?\|?$")
@@ -64,6 +66,7 @@ _VERDICTS: list[tuple[Placement, re.Pattern[str]]] = [
 def read_console(text: str) -> Account:
     """`text` is tidy. Of several builds in one log the last counts."""
     account = Account(tool=TOOL)
+    text = _CAUSE_OF_DENIAL.sub("TIDL ALLOWLISTING LAYER CHECK:", text)
     totals = list(_TOTALS.finditer(text))
     if others := [found for found in totals if _counts(found) != _counts(totals[-1])]:
         account.notes.append("The log holds several builds; the last one is read.")

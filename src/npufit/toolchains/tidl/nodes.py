@@ -101,7 +101,13 @@ class Finder:
         """Up to 9.2 a denial gives only the operator, while an acceptance also gives the name."""
         unnamed: dict[str, list[Step]] = defaultdict(list)
         for step in self.verdicts:
-            if step.placement == "cpu" and not step.name:
+            if step.placement != "cpu" or step.name:
+                continue
+            # The checker's reason starts with the name of the layer.
+            node = self.node(step.reason.partition(" ")[0].rstrip(":"))
+            if node and node.op.lower() == step.op.lower():
+                self._place(node, step, "stated")
+            else:
                 unnamed[step.op.lower()].append(step)
         for op, steps in unnamed.items():
             alike = [node for node in self.seen if node.op.lower() == op]
