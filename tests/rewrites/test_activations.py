@@ -144,7 +144,8 @@ SPELT_OUT = [
     ("Gelu", "a = Mul(x, k0_70710678) [culprit] b = Erf(a) c = Add(k1, b) d = Mul(k0_5, c) y = Mul(d, x)"),
     (
         "Gelu",
-        "[culprit] a = Pow(x, k3) b = Mul(a, k0_044715) c = Add(x, b) d = Mul(c, k0_7978846) e = Tanh(d) f = Add(e, k1) h = Mul(x, k0_5) y = Mul(h, f)",
+        "[culprit] a = Pow(x, k3) b = Mul(a, k0_044715) c = Add(x, b) d = Mul(c, k0_7978846) "
+        "e = Tanh(d) f = Add(e, k1) h = Mul(x, k0_5) y = Mul(h, f)",
     ),
     ("HardSwish", "a = Add(x, k3) b = Clip(a, k0, k6) c = Mul(x, b) [culprit] y = Div(c, k6)"),
     ("HardSigmoid", "a = Add(x, k3) [culprit] b = Clip(a, k0, k6) y = Div(b, k6)"),

@@ -97,7 +97,7 @@ def test_near_misses():
     declined(block(2, 3, USUAL), "attention-to-usual-layout", "already")
     declined(block(2, 3, TRANSPOSED), "attention-by-heads", "first operand")
     declined(block(2, 3, USUAL, "y, p"), "attention-by-heads", "not part")
-    text = "(float[1,1,2,2] q, bool[2,2] m) => (y) { [culprit] y = Attention(q, q, q, m) }"
-    declined(graph(text, 23), "attention-to-primitives", "whole row")
+    text = '(float[1,1,2,2] q) => (y, s) { [culprit] y, "", "", s = Attention(q, q, q) }'
+    declined(graph(text, 23), "attention-to-primitives", "scores")
     text = '(float[2,3] x) => (float[2,3] y) { [culprit] y = com.microsoft.FusedGemm<activation="Odd">(x, w) }'
     declined(graph(text, w=(3, 3)), "unfuse-gemm", "not known")

@@ -175,4 +175,5 @@ def test_near_misses():
     declined(spelt_out(SPELT_OUT[0], (4, 4), [1], "y, v"), "norm-to-usual-chain", "not part")
     declined(batchnorm((1, 2, 3, 3)), "batchnorm-at-rank-4", "already")
     declined(single("Softmax<axis=3>", (1, 2, 3, 4)), "softmax-along-width", "already")
-    declined(graph(f"(float[3,3] x) => (y) {{ {SOFTMAX.format([0], [1])} }}", 11), "fuse-softmax", "not part")
+    crossed = SOFTMAX.format([1], "[1], keepdims=0")
+    declined(graph(f"(float[3,3] x) => (y) {{ {crossed} }}", 11), "fuse-softmax", "not part")

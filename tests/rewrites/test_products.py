@@ -102,9 +102,9 @@ def einsum(equation, *operand_shapes, constants=0):
     return graph(text, **dict(zip(names[count:], map(tuple, operand_shapes[count:]))))
 
 
-@given(st.lists(st.lists(st.sampled_from("abcD"), min_size=1, max_size=3), min_size=1, max_size=3), st.data())
+@given(st.lists(st.lists(st.sampled_from("abcd"), min_size=1, max_size=3), min_size=1, max_size=3), st.data())
 def test_any_einsum(terms, data):
-    lengths = {label: data.draw(st.integers(1, 3)) for label in "abcD"}
+    lengths = {label: data.draw(st.integers(1, 3)) for label in "abcd"}
     wanted = data.draw(st.none() | st.lists(st.sampled_from(sorted({*"".join(map("".join, terms))})), unique=True))
     equation = ",".join(map("".join, terms)) + ("" if wanted is None else "->" + "".join(wanted))
     original = einsum(equation, *([lengths[label] for label in term] for term in terms))

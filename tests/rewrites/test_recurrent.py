@@ -34,7 +34,8 @@ def layer(kind, steps, batch, hidden=3, direction="forward", settings="", extras
         next((name for name in extras if name.lower() == slot), "") for slot in "blhcp"[: 5 if kind == "LSTM" else 3]
     ]
     outputs = "y, last, cell" if kind == "LSTM" else "y, last"
-    node = f'{kind}<hidden_size={hidden}, direction="{direction}"{settings}>({", ".join(["x, w, r", *optional]).rstrip(", ")})'
+    operands = ", ".join(["x, w, r", *optional]).rstrip(", ")
+    node = f'{kind}<hidden_size={hidden}, direction="{direction}"{settings}>({operands})'
     return graph(f"({', '.join(inputs)}) => ({outputs}) {{ [culprit] {outputs} = {node} }}", opset, **weights)
 
 

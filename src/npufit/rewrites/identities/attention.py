@@ -90,15 +90,25 @@ def _standard_attention(op: Op, g: Builder) -> list[Tensor]:
     scores = _scores(g, query, _repeated(g, key, query.shape[1]), op.attrs.get("scale"))
     if cap := op.attrs.get("softcap"):
         scores = g.mul(g.op("Tanh", g.mul(scores, 1 / cap)), cap)
-    if mask := op.input(3):
-        require(mask.shape[-1] == key.shape[2], "its mask is shorter than its keys")
-        require(mask.is_constant or mask.is_float, "a mask given at run time could hide a whole row")
-        bias = mask if mask.is_float else g.constant(np.where(mask.value, 0, -np.inf), query.dtype)
-        scores = g.add(scores, bias)
+    bias = op.input(3)
+    if bias:
+        require(bias.shape[-1] == key.shape[2], "its mask is shorter than its keys")
+        bias = bias if bias.is_float else g.op("Where", bias, g.constant(0, query.dtype), -np.inf)
     if op.attrs["is_causal"]:
-        scores = g.add(scores, _causal(scores, past_key.shape[2] if past_key else 0))
-    mixed = g.op("MatMul", g.op("Softmax", scores, axis=3), _repeated(g, value, query.shape[1]))
+        causal = g.constant(_causal(scores, past_key.shape[2] if past_key else 0), query.dtype)
+        bias = g.add(bias, causal) if bias else causal
+    weights = _masked_softmax(g, scores, bias) if bias else g.op("Softmax", scores, axis=3)
+    mixed = g.op("MatMul", weights, _repeated(g, value, query.shape[1]))
     return [_from_heads(g, mixed) if op.inputs[0].rank == 3 else mixed, key, value]
+
+
+def _masked_softmax(g: Builder, scores: Tensor, bias: Tensor) -> Tensor:
+    """A row that is masked all through gives zeros, where a plain Softmax gives NaN."""
+    is_open = g.op("Greater", g.op("ReduceMax", bias, axes=[bias.rank - 1], keepdims=1), -np.inf)
+    if is_open.is_constant and is_open.value.all():
+        return g.op("Softmax", g.add(scores, bias), axis=3)
+    weights = g.op("Softmax", g.add(scores, g.op("Where", is_open, bias, 0)), axis=3)
+    return g.mul(weights, g.op("Cast", is_open, to=helper.np_dtype_to_tensor_dtype(scores.dtype)))
 
 
 def _runtime_attention(op: Op, g: Builder) -> list[Tensor]:

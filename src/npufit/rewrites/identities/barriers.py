@@ -24,6 +24,7 @@ def barrier_before_by_halves(op: Op, g: Builder) -> Tensor:
 @rewrite(grade=Grade.EXACT, needs_evidence=True)
 def barrier_after_by_signs(op: Op, g: Builder) -> Tensor:
     """y = Relu(y) - Relu(-y), which parts an operator from the next"""
+    require(not op.output.is_quantized, "it works on codes")
     return _signs(g, _again(op, g))
 
 
@@ -37,6 +38,7 @@ def _again(op: Op, g: Builder, barrier: Callable[[Builder, Tensor], Tensor] | No
     is_standard = op.form or not op.node.domain
     require(is_standard and len(op.node.outputs) == 1 and not op.node.captures, "it is not a plain operator")
     require(op.type not in RELABELS and op.variables, "it computes nothing")
+    require(op.attrs.get("coordinate_transformation_mode") != "tf_crop_and_resize", "it crops as it resizes")
     if barrier is None:
         return g.on_grid(g.like(op, *op.slots), op.output.quant)
     guarded = {x.name: barrier(g, x) for x in op.variables if x.producer}
@@ -53,5 +55,5 @@ def _halves(g: Builder, x: Tensor) -> Tensor:
 
 
 def _signs(g: Builder, x: Tensor) -> Tensor:
-    require(x.is_float, "it works on integers")
+    require(x.is_float and not x.is_quantized, "it works on integers or codes")
     return minus(g, g.op("Relu", x), g.op("Relu", negated(g, x)))

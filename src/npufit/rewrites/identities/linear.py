@@ -7,7 +7,7 @@ import numpy as np
 from npufit.graph import Op, Tensor
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.algebra import Lines, affine, permuted, plane, real_input
-from npufit.rewrites.registry import Declined, Grade, require, rewrite
+from npufit.rewrites.registry import Declined, Grade, found, require, rewrite
 
 _DEPTH_MULTIPLE = 8
 _DEEPEST_PART = 128  # a user got a 257-deep Gemm onto the STM32N6 in parts of at most 130
@@ -88,12 +88,12 @@ def matmul_split_depth(op: Op, g: Builder) -> Tensor:
 def split_projection(op: Op, g: Builder) -> list[Tensor]:
     """Split(x @ W + b) = x @ W1 + b1, x @ W2 + b2, ..., such as the Q, K and V of an attention block"""
     product = op
-    while product.type in ("Split", "Add") and len(product.variables) == 1 and product.variables[0].producer:
-        product = product.variables[0].producer
+    for kind in ("Split", "Add"):
+        product = found(product.variables[0].producer, "no MatMul comes before it") if product.type == kind else product
     require(product.type in ("MatMul", "Gemm"), "no MatMul comes before it")
     g.absorb(product)
     x, weight, bias = dense_layer(product, g)
-    split = g.last.only_consumer
+    split = next((one for one in g.covered if one.type == "Add"), product).only_consumer
     if split is None or split.type != "Split" or split.attrs["axis"] != split.inputs[0].rank - 1:
         raise Declined("no Split of the product's columns follows")
     require(op.type != "Split" or split.node is op.node, "another Split comes before it")

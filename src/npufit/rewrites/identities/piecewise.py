@@ -9,6 +9,7 @@ from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.algebra import FLOAT16_MAX, affine, minus, negated, real_input, uniform_value
 from npufit.rewrites.registry import Declined, Grade, found, require, rewrite
 
+_SMALL_BOUND = 2.0**-6
 _BOUNDING = ("Clip", "Max", "Min")
 
 
@@ -39,12 +40,14 @@ def clip_to_relus(op: Op, g: Builder) -> Tensor:
     x, low, high = _bounds(op)
     require(x.is_float, "it works on integers")
     require(all(abs(bound) <= FLOAT16_MAX or math.isinf(bound) for bound in (low, high)), "a bound is huge")
-    if low > -math.inf:
-        above = affine(g, x, offset=-low) if low >= 0 else minus(g, low, x)
-        x = affine(g, g.op("Relu", above), offset=low if low >= 0 else x)
-    if high < math.inf:
-        beyond = affine(g, x, offset=-high) if high > 0 else affine(g, x, -1, high)
-        x = affine(g, g.op("Relu", beyond), -1, x if high > 0 else high)
+    if high < _SMALL_BOUND:
+        x = affine(g, g.op("Relu", affine(g, x, -1, high)), -1, high)
+    elif high < math.inf:
+        x = minus(g, x, g.op("Relu", g.add(x, -high)))
+    if low > -_SMALL_BOUND:
+        x = affine(g, g.op("Relu", affine(g, x, offset=-low)), offset=low)
+    elif low > -math.inf:
+        x = g.add(x, g.op("Relu", minus(g, low, x)))
     return x
 
 
