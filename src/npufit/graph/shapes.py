@@ -126,6 +126,8 @@ def _as_it_runs(graph: Graph, node: Node, types: list[TensorType], values: dict[
     """Correct the few cases in which ONNX's inference and ONNX Runtime's kernels disagree."""
     source = graph.type(node.inputs[0]).shape if node.inputs else None
     result = types[0].shape
+    if node.op == "NonZero" and source == ():  # the kernel treats a scalar as a list of one
+        return [types[0]._replace(dims=(1, None))]
     if source is None or result is None:
         return types
     dims = list(result)
