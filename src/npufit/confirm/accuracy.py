@@ -82,11 +82,9 @@ def measure(
         progress(f"[{index}/{len(paths)}] {file}")
         try:
             graph = _load(path, shapes or {}, listed.get(file, {}))
-            predicted = check(graph, target)
+            models.append(_compare(file, graph, check(graph, target), toolchain(graph, None)))
         except InputError as error:
             models.append(ModelAccuracy(file=file, status="unreadable", message=str(error)))
-        else:
-            models.append(_compare(file, graph, predicted, toolchain(graph, None)))
     if all(model.status == "unreadable" for model in models):
         raise InputError(f"No model in {folder} can be read. {models[0].message}")
     return AccuracyResult(

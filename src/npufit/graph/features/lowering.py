@@ -47,7 +47,7 @@ def highest_rank(op: Op) -> int:
 @op_feature("Cast", "Expand")
 def keeps_type(op: Op) -> bool:
     """Whether its result has the shape and element type of its operand."""
-    return op.inputs[0].dtype == op.output.dtype and op.inputs[0].shape == op.output.shape
+    return op.inputs[0].dtype == op.output.dtype and (op.type == "Cast" or op.inputs[0].shape == op.output.shape)
 
 
 @op_feature("Add", "Sub", "Mul", "Div")
