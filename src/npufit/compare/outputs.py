@@ -55,10 +55,7 @@ def read_outputs(graph: Graph, source: OutputSource) -> StoredOutputs:
             else:
                 stored.entries.append(Stored(str(path), read_bytes(path), is_raw=True, name=owner))
     if run := stored.validation:
-        arrays_in_order = (
-            run.grids[at].dequantize(one) if at in run.grids else one for at, one in enumerate(run.c_outputs)
-        )
-        stored.entries = [Stored(f"c_outputs_{at}", array) for at, array in enumerate(arrays_in_order, 1)]
+        stored.entries = [Stored(f"c_outputs_{at}", array) for at, array in enumerate(run.c_outputs, 1)]
     return stored
 
 

@@ -1,6 +1,6 @@
 """Compares a model with what a device has already written: layer traces, or final outputs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -27,25 +27,6 @@ from npufit.toolchains.tidl.traces import Traces, find_traces, read_traces
 MOST_JUDGED_SAMPLES = 10
 
 
-class _Layers(Mapping[str, Array]):
-    """The traces without those of the inputs, still read one at a time."""
-
-    def __init__(self, graph: Graph, traces: Mapping[str, Array]) -> None:
-        self._traces, self._names = traces, dict.fromkeys(name for name in traces if name not in graph.inputs)
-
-    def __getitem__(self, name: str) -> Array:
-        return self._traces[name]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-
 def open_traces(graph: Graph, path: Path, layer_info: Sequence[Path] = ()) -> Traces | Dumps:
     if missing := [one for one in (path, *layer_info) if not one.exists()]:
         raise InputError(f"Cannot read {missing[0]}: there is no such file or folder. Check the path.")
@@ -57,13 +38,12 @@ def compare_traces(
 ) -> CompareResult:
     """`samples` may be empty when the traces hold the inputs."""
     unmatched = [Unmatched(*item) for item in traces.unmatched.items()] if isinstance(traces, Traces | Dumps) else []
-    layers = _Layers(graph, traces)
-    if not layers:
+    if not any(name in graph.producers for name in traces):
         example = f" For example, {unmatched[0].name}: {unmatched[0].reason}." if unmatched else ""
         raise InputError(f"No trace belongs to a layer of this model.{example} Check the model and the folder.")
     before = Examination()
     feeds = _own_feeds(graph, samples, traces, before)
-    found = examine_fairly(graph, feeds, layers, target.precision, progress)
+    found = examine_fairly(graph, feeds, traces, target.precision, progress)
     if not any(layer.status in ("ok", "wrong", "disputed") for layer in found.layers) and not before.harness:
         reason = found.layers[0].reason
         raise InputError(f"No layer can be judged; for the first, {reason}. Give the device's input with --inputs.")

@@ -78,11 +78,11 @@ class Search:
         if len(ops) > 2 * LONGEST_FUSION or (is_whole and len(ops) == 1):
             return culprit
         best = culprit if is_whole else self._alone(ops, culprit.tensor)
-        if best is None:
-            # Bisecting has cut through the group, and left only its last nodes.
-            earlier = self._ops([node.name for node in ancestors(self._graph, [culprit.tensor])])
-            ops = earlier[-len(ops) - LONGEST_FUSION + 4 :]
-            best = self._alone(ops, culprit.tensor)
+        # Bisecting may have cut through the group, and left only its last nodes.
+        earlier = self._ops([node.name for node in ancestors(self._graph, [culprit.tensor])])
+        for length in dict.fromkeys(min(len(ops) + more, len(earlier)) for more in (2, 6, LONGEST_FUSION)):
+            if best is None and length > len(ops):
+                best = self._alone(earlier[-length:], culprit.tensor)
         if best is None:
             return culprit
         tensor = best.tensor

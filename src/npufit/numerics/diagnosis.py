@@ -37,11 +37,11 @@ def diagnose(seen: Observation, found: Assessment) -> Diagnosis:
     if cause is None:
         return symptom
     op, variant = cause
-    words = f"It matches {variant.words}."
+    words, node = f"It matches {variant.words}.", None if variant.is_fusion else op.name
     if symptom.code in ("mismatch", "unrelated", "scattered"):
-        return Diagnosis(variant.code, words, op.name)
+        return Diagnosis(variant.code, words, node)
     code = symptom.code if symptom.code == "constant" else variant.code
-    return Diagnosis(code, f"{symptom.words} {words}", op.name)
+    return Diagnosis(code, f"{symptom.words} {words}", node)
 
 
 def describe(expected: Array, actual: Array, found: Assessment) -> Diagnosis:
@@ -168,6 +168,8 @@ def _shifted(view: _View) -> Diagnosis | None:
 def _region(view: _View) -> Diagnosis | None:
     """Whole rows, columns or channels that are zeroed or copied."""
     for axis, lines in _confined(view):
+        if axis in view.sides and list(lines) == [0, view.actual.shape[axis] - 1]:
+            continue  # that is the border
         part = view.actual.take(lines, axis)
         where = _name_lines(view.noun(axis), lines)
         if not part.any():
@@ -176,12 +178,19 @@ def _region(view: _View) -> Diagnosis | None:
             return Diagnosis("region-constant", f"A region is stuck at {part.flat[0]:.6g}: {where}.")
         first, last, length = int(lines[0]), int(lines[-1]), view.actual.shape[axis]
         for source in (first - 1, last + 1, first, 0, length - 1):
-            if 0 <= source < length and (source not in lines or lines.size > 1) and part.size > lines.size:
-                if np.abs(part - view.actual.take([source], axis)).max() <= 1.01 * view.found.step + 1e-3 * peak(part):
-                    words = (
-                        f"A region repeats one {view.noun(axis)}: {view.noun(axis)} {source} is repeated in {where}."
-                    )
-                    return Diagnosis("region-repeated", words)
+            if not 0 <= source < length or list(lines) == [source] or part.size == lines.size:
+                continue
+            if np.abs(part - view.actual.take([source], axis)).max() <= 1.01 * view.found.step + 1e-3 * peak(part):
+                words = f"A region repeats one {view.noun(axis)}: {view.noun(axis)} {source} is repeated in {where}."
+                return Diagnosis("region-repeated", words)
+    for axis, noun in view.sides.items():
+        # The copies may lie close to the truth in places, and then the wrong lines do not mark them out.
+        moves = np.flatnonzero(view.across(np.abs(np.diff(view.actual, axis=axis)), axis))
+        should_move = view.across(np.abs(np.diff(view.expected, axis=axis)), axis) > view.found.step / 2
+        source = int(moves[-1]) + 1 if moves.size else 0
+        if should_move[source:].sum() >= 2 and view.wrong.take(range(source), axis).sum() <= 0.002 * view.wrong.size:
+            where = _name_lines(noun, np.arange(source + 1, view.actual.shape[axis]))
+            return Diagnosis("region-repeated", f"A region repeats one {noun}: {noun} {source} is repeated in {where}.")
     if view.wrong.sum() >= 4 and not view.actual[view.wrong].any():
         spans = [(axis, np.flatnonzero(view.across(view.wrong, axis))) for axis in view.wrong_lines]
         box = tuple(slice(index.min(), index.max() + 1) for index in np.nonzero(view.wrong))
@@ -212,7 +221,8 @@ def _border(view: _View) -> Diagnosis | None:
 
 def _lines(view: _View) -> Diagnosis | None:
     for axis, lines in _confined(view):
-        if lines.size <= view.actual.shape[axis] / 2:
+        is_rest_right = np.delete(view.wrong, lines, axis).mean() < 0.02 * view.wrong.take(lines, axis).mean() + 1e-9
+        if lines.size <= view.actual.shape[axis] / 2 and (is_rest_right or axis in view.sides):
             return Diagnosis("region-wrong", f"Only a region is wrong: {_name_lines(view.noun(axis), lines)}.")
     return None
 
@@ -232,7 +242,9 @@ def _gain_or_bias(view: _View) -> Diagnosis | None:
     ]
     rests = [rms(y - gain * x - bias) * handicap for (gain, bias), handicap in zip(fits, (1, 1, 1.5))]
     gain, bias = fits[int(np.argmin(rests))]
-    if abs(gain) < 0.02 or not view.explains(np.clip(view.unclipped * gain + bias, low, high)):
+    if abs(gain) < 0.02 or min(rests) >= 0.7 * rms(y - x):
+        return None
+    if not view.explains(np.clip(view.unclipped * gain + bias, low, high)):
         return None
     if not bias:
         return Diagnosis("gain", f"The gain is wrong: the output is {gain:.3g} times what it should be.")
@@ -274,13 +286,13 @@ def _unrelated(view: _View) -> Diagnosis | None:
     axes = tuple(view.sides) if view.actual.ndim > 2 and len(view.sides) == 2 else None
     first, second = (array - array.mean(axes, keepdims=True) for array in (view.expected, view.actual))
     likeness = float(np.mean(first * second, dtype=np.float64)) / (rms(first) * rms(second) or math.inf)
-    if abs(likeness) < 0.4 and first.size >= 16 and view.wrong.mean() > 0.05:
+    if abs(likeness) < 0.5 and first.size >= 16 and view.wrong.mean() > 0.05:
         return Diagnosis("unrelated", "The output is unrelated to the reference, as if independent of the input.")
     return None
 
 
 _TESTS: tuple[Callable[[_View], Diagnosis | None], ...] = (
-    *(_not_finite, _flat, _saturated, _region, _gain_or_bias, _shifted, _border, _rearranged, _lines),
+    *(_not_finite, _flat, _region, _gain_or_bias, _saturated, _shifted, _border, _rearranged, _lines),
     *(_per_channel, _unrelated),
 )
 

@@ -90,8 +90,8 @@ class _Habit:
 class LayerJudge:
     """Iterate over it for a verdict on each tensor of `tensors`, which is read one array at a time.
 
-    Verdicts come in graph order, except that a few wait until the precision is known. An input that is in `tensors`
-    counts as the device saw it. One that is in neither mapping leaves its first layers unchecked.
+    Verdicts come in graph order, except that a few wait until the precision is known. An input that is missing from
+    `feeds` leaves its first layers unchecked.
     """
 
     def __init__(
@@ -134,9 +134,8 @@ class LayerJudge:
 
     def _input(self, name: str) -> _Value:
         given = self._feeds.get(name)
-        own = self._tensors.get(name)
         self._note_range(name, given)
-        return _Value(name, given if own is None else own, given)
+        return _Value(name, given, given)
 
     def _compute(self, node: Node, parents: tuple[_Value, ...]) -> list[_Value]:
         plain = self._execute(node, {parent.name: parent.plain for parent in parents}, is_plain=True)
@@ -218,7 +217,7 @@ class LayerJudge:
             value.doubt = "the scale of its raw input could not be recovered"
         elif not math.isfinite(verdict.local_error + (verdict.accumulated_error if value.is_downstream else 0)):
             value.doubt = "" if np.isfinite(aligned.values).all() else "its input holds NaN or infinite values"
-        if verdict.seen and verdict.precision in ("int8", "int16") and is_real(model):
+        if verdict.seen and (verdict.precision in ("int8", "int16") or self._steps) and is_real(model):
             step, levels = verdict.seen.found_grid
             if step and (levels >= 8 or (verdict.assessment and step == verdict.assessment.step)):
                 self._steps[value.name] = step
@@ -240,13 +239,11 @@ class LayerJudge:
 
     def _judge(self, verdict: LayerVerdict, seen: Observation, doubt: str) -> list[LayerVerdict]:
         habit = self._habit
-        if seen.error < 1e-7 and np.array_equal(seen.expected, seen.actual):
-            habit.layers += 1
-            habit.weighted += seen.run.lead.type in WEIGHTED
-            precision = precision_for(seen, self._stated) if self._steps or self._stated else "float32"
-            return [replace(verdict, precision=precision, assessment=Assessment(0.0))]
         habit.layers += 1
         habit.weighted += seen.run.lead.type in WEIGHTED
+        if not seen.error and np.array_equal(seen.expected, seen.actual):
+            # Any precision copies exactly, so this says nothing of the device's.
+            return [replace(verdict, precision=self._stated or habit.level, assessment=Assessment(0.0))]
         precision = coarsest(precision_for(seen, self._stated), habit.level)
         strict = replace(verdict, precision=precision, assessment=assess(seen, precision))
         if strict.assessment and not strict.assessment.is_wrong:

@@ -22,6 +22,7 @@ from npufit.numerics.trials import FINEST_FIRST, ROUNDING, Precision, Trials, li
 
 HALF_MAX = 65504.0
 _OUTLIER = 6.0  # standard deviations
+_LEAST_LINE = 1.6  # standard deviations, over a whole row or column
 _DEEP_FROM = 12  # operators; beyond that, errors have long tails that a few trials do not show
 _MASK_VALUE = -1e9  # and below: stands for minus infinity, whatever the device makes of it
 
@@ -161,7 +162,7 @@ def _assess_values(seen: Observation, precision: Precision) -> Assessment:
     clipped, excess = 0.0, 0.0
     if low > -math.inf or high < math.inf:
         held = np.clip(expected, low, high)
-        count = np.count_nonzero(np.abs(held - expected) > 2 * step)
+        count = int(np.count_nonzero(np.abs(held - expected) > 2 * step))
         clipped = count / expected.size
         if count >= 16 and not seen.is_downstream and not stated_grid(seen.run.graph, seen.run.tensor):
             # Calibration gives up a few outliers on purpose. Losing much of a tensor is a fault.
@@ -173,8 +174,8 @@ def _assess_values(seen: Observation, precision: Precision) -> Assessment:
     spread = _Spread(expected, actual - expected, floor, step, len(seen.run.ops))
     score = spread.score()
     # Most layers pass at once. Trials are spent only on the doubtful, and the more the closer the call.
-    for count, hopeless in ((2, math.inf), (8, math.inf), (32, 3.0)):
-        if score <= (1 if spread.count else 0.5) or score > hopeless or (count > 8 and spread.is_deep):
+    for count, harmless, hopeless in ((2, 0.5, math.inf), (8, 0.6, math.inf), (32, 0.85, 3.0)):
+        if score <= harmless or score > hopeless or (count > 8 and spread.is_deep):
             break
         while spread.count < count:
             spread.add(np.clip(_trial(trials, seen), low, high))
@@ -207,7 +208,7 @@ def _assess_flips(seen: Observation, precision: Precision, tolerance: Array | fl
             return Assessment(0.0, tolerance)
         shaky |= differs(_trial(trials, seen))
     unexplained, allowed = np.count_nonzero(wrong & ~shaky), 0.5 * np.count_nonzero(shaky) + 0.5
-    return Assessment(unexplained / allowed, np.where(shaky, np.inf, tolerance))
+    return Assessment(float(unexplained / allowed), np.where(shaky, np.inf, tolerance))
 
 
 def _comparable(seen: Observation, precision: Precision) -> tuple[Array, Array]:
@@ -264,13 +265,17 @@ def _bounds(
     elif ROUNDING[precision].codes:
         found, levels = seen.found_grid
         ends = (127, 128, 255) if precision == "int8" else (32767, 32768, 65535)
-        is_full = bool(found) and (highest - lowest) / found > ends[-1] - 2.5
+        is_full = bool(found) and levels >= 8 and (highest - lowest) / found > ends[-1] - 2.5
         room = seen.run.peaks.get(name, 0.0)
 
         def is_rail(value: float) -> bool:
             if seen.is_downstream and abs(value) > 0.4 * room > 0:
                 return True
-            return is_full or (round(abs(value) / found) in ends if found else levels >= 8 and value != 0)
+            if levels >= 8:
+                return is_full or not found or round(abs(value) / found) in ends
+            # Too few values to show the grid, so ask whether they fit one that ends here.
+            codes = np.unique(actual) / abs(value) * np.array(ends)[:, np.newaxis]
+            return levels > 1 and bool((np.abs(codes - np.rint(codes)).max(axis=1) < 0.01).any()) and actual.size < 64
 
         # Unsigned codes end at zero, which is right for all that calibration saw.
         is_unsigned = lowest == 0 and name in seen.run.floors and seen.run.floors[name] >= -2 * step
@@ -333,12 +338,15 @@ class _Spread:
         if largest > _OUTLIER:
             rank = squares.size - 1 - int(share * squares.size)
             scores.append(math.sqrt(np.partition(squares.reshape(-1), rank)[rank]) / _OUTLIER)
-        for axis, length in enumerate(squares.shape if largest > limit else ()):
+        for axis, length in enumerate(squares.shape if largest > _LEAST_LINE else ()):
             if 1 < length <= squares.size / 8:
                 lines = squares.mean(axis=tuple(other for other in range(squares.ndim) if other != axis))
                 # One channel shares its weights, so its errors rise and fall together.
                 is_shared = axis == 1 or squares.ndim < 4
                 line_limit = _OUTLIER if is_shared else limit + 4 / math.sqrt(squares.size / length)
+                if not is_shared and squares.shape[1] >= 8 and squares.size >= 64 * length:
+                    # Over many channels, every row of a healthy layer is about as noisy as the others.
+                    line_limit = min(line_limit, max(_LEAST_LINE, 3 * math.sqrt(np.median(lines))))
                 scores.append(math.sqrt(lines.max()) / line_limit / (2 if self.is_deep else 1))
         return max(scores)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -30,6 +31,7 @@ class Variant:
     code: str
     words: str  # completes "It matches ..."
     step: Step  # stands in for the operator's node
+    is_fusion: bool = False  # so the group is to blame, and not that node
 
 
 def variants(op: Op) -> Iterator[Variant]:
@@ -107,7 +109,7 @@ def _other_operands(op: Op) -> Iterator[Variant]:
             words = (
                 f"a Gelu: the constant {op.inputs[index].value.item():g} of {op.name} was ignored and {root:.4f} used"
             )
-            yield Variant("attribute-ignored", words, exchanged(index, lambda old, root=root: np.full_like(old, root)))
+            yield Variant("attribute-ignored", words, exchanged(index, partial(np.full_like, fill_value=root)), True)
     if kind in FOLDED or op.inputs[0].type.size == op.output.type.size:
         shape = op.output.shape
         words = f"the model with {kind} {op.name} skipped"

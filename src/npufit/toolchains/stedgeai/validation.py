@@ -38,13 +38,15 @@ class Metrics(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Validation:
-    """Arrays in the order of the model's inputs and outputs, with the samples along the first axis."""
+    """Arrays in the order of the model's inputs and outputs, with the samples along the first axis.
+
+    Outputs are real numbers where a CSV header states their scale, and otherwise as they were saved.
+    """
 
     m_inputs: list[Array] = field(default_factory=list)
     c_inputs: list[Array] = field(default_factory=list)
     m_outputs: list[Array] = field(default_factory=list)
     c_outputs: list[Array] = field(default_factory=list)
-    grids: dict[int, Quant] = field(default_factory=dict)  # of `c_outputs` by position, where a CSV header states one
 
 
 def metrics(reference: Array, device: Array) -> Metrics:
@@ -106,7 +108,12 @@ def read_validation(path: Path) -> Validation:
     series: dict[str, list[Array]] = {}
     for found in sorted(filter(None, map(_KEY.fullmatch, arrays)), key=lambda found: int(found[2])):
         series.setdefault(found[1], []).append(np.atleast_1d(arrays[found[0]]))
-    return Validation(**series, grids=grids)
+    for side in ("m_outputs", "c_outputs"):
+        series[side] = [
+            grids[at].dequantize(array) if at in grids and array.dtype == grids[at].dtype else array
+            for at, array in enumerate(series.get(side, []))
+        ]
+    return Validation(**series)
 
 
 def read_csv(path: Path) -> tuple[Array | None, Quant | None]:

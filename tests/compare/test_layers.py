@@ -1,0 +1,127 @@
+import numpy as np
+import pytest
+
+from benchmarks.compare_simulated import trials
+from npufit.compare import compare_traces
+from npufit.numerics import layers
+from npufit.numerics.noise import judge_outputs
+from npufit.numerics.reference import run
+from npufit.numerics.samples import random_inputs
+from npufit.targets.target import Target, resolve
+from tests.compare.standins import eight_bit, exact, half, hiss, net, tensors_of
+from tests.support import graph
+
+
+def compared(subject, tensors, target=None, feeds=None):
+    return compare_traces(subject, [feeds or random_inputs(subject)], tensors, target or Target())
+
+
+def blamed(result):
+    return [(culprit.node, culprit.code) for culprit in result.culprits]
+
+
+@pytest.mark.parametrize(("seed", "raw"), [(0, False), (1, False), (2, False), (5, True)])
+def test_the_synthetic_8_bit_device_gives_up_each_planted_layer_and_no_other(seed, raw):
+    outcomes = [trial for trial, _ in trials(net(), seed, raw=raw)]
+    assert len(outcomes) >= 12
+    assert [(trial.kind, trial.planted, trial.culprits) for trial in outcomes if not trial.is_found] == []
+    assert sum(trial.is_named for trial in outcomes) >= len(outcomes) - (4 if raw else 1)
+
+
+@pytest.mark.parametrize(
+    ("noise", "precision"), [(exact, "float32"), (half, "float16"), (eight_bit, "int8"), (hiss, "int8")]
+)
+def test_noise_is_no_fault_and_gives_the_precision_away(noise, precision):
+    result = compared(net(), tensors_of(net(), noise=noise))
+    assert (result.verdict, result.precision) == ("match", precision)
+
+
+def test_a_slight_error_is_a_fault_only_where_the_precision_cannot_explain_it():
+    fault = {"skip": lambda values: values * 1.02}
+    assert blamed(compared(net(), tensors_of(net(), **fault))) == [("skip", "gain")]
+    assert blamed(compared(net(), tensors_of(net(), noise=eight_bit, **fault))) == []
+
+
+def test_independent_faults_are_all_named_and_their_heirs_are_not():
+    tensors = tensors_of(net(), noise=eight_bit, relu=lambda values: np.roll(values, 1, 2), pool=np.zeros_like)
+    result = compared(net(), tensors)
+    assert blamed(result) == [("relu", "shifted"), ("pool", "all-zeros")]
+    heir = next(layer for layer in result.layers if layer.node == "depthwise")
+    assert heir.local_error < 0.05 < 0.5 < heir.accumulated_error
+
+
+def test_a_faulty_node_without_a_trace_is_blamed_once():
+    tensors = tensors_of(net(), depthwise=lambda values: values * 2)
+    del tensors["d"]
+    assert [culprit.node for culprit in compared(net(), tensors).culprits] == ["depthwise"]
+
+
+def test_a_fused_layer_may_go_by_the_name_of_its_first_node():
+    tensors = tensors_of(net(), noise=eight_bit)
+    tensors["b"] = tensors.pop("c")
+    assert compared(net(), tensors).verdict == "match"
+
+
+def test_fp16_overflow_is_named_and_what_follows_it_is_not():
+    subject = graph("(float[1,64] x) => (y) { [grow] a = Mul(x, k) [bend] b = Relu(a) [shrink] y = Div(b, k) }", k=6e4)
+    with np.errstate(over="ignore"):
+        assert blamed(compared(subject, tensors_of(subject, noise=half))) == [("grow", "overflow")]
+
+
+@pytest.mark.parametrize(
+    ("meant", "done", "words"),
+    [
+        ("Softmax<axis=1>(x)", "Softmax<axis=3>(x)", "axis=3"),
+        ('Resize<nearest_mode="floor">(x,,s)', 'Resize<nearest_mode="ceil">(x,,s)', "nearest_mode="),
+        ('Pad<mode="reflect">(x,p)', 'Pad<mode="edge">(x,p)', "mode=edge"),
+        ("LeakyRelu<alpha=0.3>(x)", "LeakyRelu(x)", "alpha=its default"),
+        ('DepthToSpace<blocksize=2,mode="CRD">(x)', "DepthToSpace<blocksize=2>(x)", "mode=DCR"),
+    ],
+)
+def test_an_ignored_attribute_is_named(meant, done, words):
+    weights = {"s": np.array([1, 1, 0.5, 1.0]), "p": np.array([0, 0, 2, 2, 0, 0, 2, 2])}
+    right, wrong = (graph(f"(float[1,8,8,8] x) => (y) {{ [op] y = {text} }}", **weights) for text in (meant, done))
+    (culprit,) = compared(right, tensors_of(wrong, noise=eight_bit)).culprits
+    assert culprit.code == "attribute-ignored"
+    assert words in culprit.diagnosis
+
+
+def test_a_tie_broken_the_other_way_is_no_fault_but_a_wrong_index_is():
+    subject = graph("(float[1,4,16,16] x) => (y) { [top] y = ArgMax<axis=1>(x) }")
+    feeds = {"x": np.rint(random_inputs(subject)["x"] * 2)}
+    last = 3 - feeds["x"][:, ::-1].argmax(1, keepdims=True)
+    assert (last != run(subject, feeds)["y"]).any()
+    assert not judge_outputs(subject, feeds, {"y": last}, "float32")["y"].is_wrong
+    assert judge_outputs(subject, feeds, {"y": (last + 1) % 4}, "float32")["y"].is_wrong
+
+
+def test_outputs_in_another_shape_are_wrong():
+    subject = graph("(float[2,3] x) => (y) { y = Transpose(x) }")
+    feeds = random_inputs(subject)
+    assert judge_outputs(subject, feeds, {"y": feeds["x"]})["y"].is_wrong
+    assert not judge_outputs(subject, feeds, {"y": feeds["x"].T[None, None]})["y"].is_wrong
+
+
+def test_the_device_is_not_blamed_when_the_second_reference_sides_with_it(monkeypatch):
+    real = layers.execute
+    monkeypatch.setattr(
+        layers, "execute", lambda *given: [one * (2 if given[1].name == "pool" else 1) for one in real(*given)]
+    )
+    result = compared(net(), tensors_of(net()))
+    assert result.verdict == "match"
+    assert [layer.node for layer in result.layers if layer.status == "disputed"] == ["pool"]
+
+
+def test_quantisation_loss_is_ranked_with_the_vendors_option():
+    def coarse(values):  # a range calibrated for outliers that never come
+        step = np.abs(values).max() / 9
+        return np.rint(values / step) * step
+
+    result = compared(
+        net(),
+        tensors_of(net(), noise=exact, **dict.fromkeys(["stem", "relu", "head"], eight_bit), skip=coarse),
+        resolve("tda4vm"),
+    )
+    assert result.verdict == "match"
+    assert result.quantization_loss.layers[0].node == "skip"
+    assert 'output_feature_16bit_names_list = "g, ' in result.quantization_loss.advice

@@ -1,0 +1,91 @@
+import importlib.util
+import json
+import shlex
+import sys
+
+import numpy as np
+import pytest
+
+from npufit.compare import compare_run
+from npufit.graph import save
+from npufit.numerics.samples import random_inputs
+from npufit.targets.target import Target
+from tests.compare.standins import StandIn, eight_bit, exact, half, hiss, net
+from tests.support import SHARED, needs_shared, run_cli
+
+NOISES = [exact, half, eight_bit, hiss]
+
+
+def shift(values):
+    return np.roll(values, 1, -1)
+
+
+def compared(device, **options):
+    result = compare_run(net(), random_inputs(net()), device, Target(), **options)
+    assert result.toolchain_calls == device.calls
+    return result
+
+
+@pytest.mark.parametrize("noise", NOISES)
+def test_a_healthy_device_and_a_plain_fault_take_two_calls(noise):
+    healthy, faulty = compared(StandIn(noise)), compared(StandIn(noise, {"swish": shift}))
+    assert (healthy.verdict, healthy.toolchain_calls) == ("match", 2)
+    assert ([culprit.nodes for culprit in faulty.culprits], faulty.toolchain_calls) == ([["swish"]], 2)
+
+
+@pytest.mark.parametrize("noise", NOISES)
+def test_a_device_that_crashes_on_exposed_tensors_is_bisected(noise):
+    assert compared(StandIn(noise, most_outputs=1)).verdict == "match"
+    result = compared(StandIn(noise, {"swish": shift}, most_outputs=1))
+    assert [culprit.nodes for culprit in result.culprits] == [["swish"]]
+    assert result.toolchain_calls <= 9
+
+
+@pytest.mark.parametrize("most_outputs", [None, 1])
+@pytest.mark.parametrize("group", [["gate", "swish"], ["stem", "norm", "relu"], ["pool", "head"]])
+def test_a_fault_that_exposure_hides_is_laid_on_its_fused_group(group, most_outputs):
+    result = compared(StandIn(half, {group[-1]: shift}, fused=group, most_outputs=most_outputs))
+    assert [culprit.nodes for culprit in result.culprits] == [group]
+    assert result.toolchain_calls <= 13
+
+
+def test_the_budget_holds_and_the_culprit_then_covers_the_fault():
+    result = compared(StandIn(half, {"swish": shift}, most_outputs=1), budget=3)
+    assert result.toolchain_calls == 3
+    assert "swish" in result.culprits[0].nodes
+
+
+def test_a_runner_that_feeds_bgr_is_a_harness_mistake():
+    result = compared(StandIn(eight_bit, prepare=lambda x: x[:, ::-1].copy()))
+    assert (result.verdict, result.culprits, [mistake.code for mistake in result.harness]) == ("mismatch", [], ["bgr"])
+
+
+def test_a_runner_that_answers_by_position_in_fp16(tmp_path):
+    save(net(), tmp_path / "net.onnx")
+    (tmp_path / "device.py").write_text(
+        "import sys, numpy as np, onnxruntime\n"
+        "results = onnxruntime.InferenceSession(sys.argv[1]).run(None, dict(np.load(sys.argv[2])))\n"
+        "np.savez(sys.argv[3], *[array.astype('float16') for array in results])\n"
+    )
+    runner = shlex.join([sys.executable, str(tmp_path / "device.py")]) + " {model} {inputs} {outputs}"
+    done = run_cli("compare", tmp_path / "net.onnx", "--runner", runner, "--json")
+    report = json.loads(done.stdout)
+    assert (done.exit_code, report["verdict"], report["culprits"], len(report["layers"])) == (0, "match", [], 9)
+    crashed = run_cli("compare", tmp_path / "net.onnx", "--runner", "false {model} {outputs}")
+    assert crashed.exit_code == 1
+    assert "npufit reduce" in " ".join(crashed.stdout.split())
+
+
+@needs_shared
+@pytest.mark.skipif(not importlib.util.find_spec("onnxruntime_qnn"), reason="needs Qualcomm's emulator")
+@pytest.mark.parametrize(
+    ("name", "words"), [("ceil_pool", "border"), ("gelu_like", "Gelu"), ("nearest_down", "nearest_mode")]
+)
+def test_the_faults_of_qualcomms_emulator(name, words, tmp_path):
+    done = run_cli(
+        "compare", SHARED / f"cases/qnn-faults/{name}.onnx", "--run", "-t", "sm8650", "--json", "-o", tmp_path
+    )
+    (culprit,) = json.loads(done.stdout)["culprits"]
+    assert (done.exit_code, culprit["node"]) == (1, "culprit")
+    assert words in culprit["diagnosis"]
+    assert culprit["known_defects"]
