@@ -114,7 +114,8 @@ def _as_transpose(op: Op) -> tuple[Shape, Sequence[int]]:
 def depth_move_axes(op_type: str, mode: str, shape: Shape, block: int) -> tuple[Shape, Sequence[int]]:
     batch, depth, height, width = shape
     if op_type == "SpaceToDepth":
-        return (batch, depth, height // block, block, width // block, block), (0, 3, 5, 1, 2, 4)
+        order = (0, 1, 3, 5, 2, 4) if mode == "CRD" else (0, 3, 5, 1, 2, 4)
+        return (batch, depth, height // block, block, width // block, block), order
     if mode == "CRD":
         return (batch, depth // block**2, block, block, height, width), (0, 1, 4, 2, 5, 3)
     return (batch, block, block, depth // block**2, height, width), (0, 3, 4, 1, 5, 2)
