@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
@@ -37,7 +38,7 @@ def faults(graph):
 
 def write_marked(graph, ops, path):
     marks = {op.name: f"PLANTED{index}" for index, op in enumerate(ops)}
-    save(graph, path, node_names=[marks.get(node.name, node.name) for node in graph.nodes])
+    save(graph.copy(nodes=[replace(node, name=marks.get(node.name, node.name)) for node in graph.nodes]), path)
     return list(marks.values())
 
 

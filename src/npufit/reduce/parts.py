@@ -16,7 +16,7 @@ from npufit.numerics.samples import random_inputs
 from npufit.reduce.candidate import Candidate, bare_source, is_plain_array
 from npufit.reduce.naming import without_metadata
 
-MAX_RECORDED_ELEMENTS = 2**26  # above this, values are computed again for each candidate instead of kept
+MAX_RECORDED_ELEMENTS = 2**22  # above this, values are computed again for each candidate instead of kept
 
 
 class Parts:

@@ -133,9 +133,10 @@ class _Reduction:
         shown = self._without_old_names(shown, names) if self._options.anonymize else shown
         history.notes += self._search.notes
         history.calls, history.flaky = trials.calls, trials.is_flaky
-        if trials.other_failures:
+        if trials.other_failures and shown.observation.answer.kind != "wrong-result":
             history.notes.append(
-                f"{trials.other_failures} of the calls failed in another way, and did not count as this fault."
+                f"{trials.other_failures} of the calls failed in another way, and did not count as this fault. "
+                "If they were this fault, say what it prints with --match."
             )
         return shown
 
@@ -158,6 +159,7 @@ class _Reduction:
         if self._search.find_masked_layer():
             return
         if isinstance(fault, CheckCommand) and files and fault.fails_on_file(files[0], whole):
+            trials.calls += 1
             if any(trials.shows_on_retry(whole, "the whole model again") for _ in range(FLAKY_TRIES - 2)):
                 self._distrust()
                 return
