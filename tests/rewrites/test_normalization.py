@@ -94,6 +94,21 @@ def test_what_only_looks_like_a_norm_is_left(old, new):
     declined(spelt_out(SPELT_OUT[0].replace(old, new), (4, 4), [1]), "norm-to-instance-norm", "not part|the mean")
 
 
+MAGNITUDE = "p = Pow(a, two) q = Mul(b, b) s = Add(p, q) t = Add(s, c) [culprit] y = Sqrt(t)"
+
+
+def magnitude(body, shape, c):
+    return graph(f"(float[{dims(shape)}] a, float[{dims(shape)}] b) => (y) {{ {body} }}", two=2.0, c=c)
+
+
+@briefly
+@given(shapes, st.sampled_from([0.0, 1e-12, 2.0]))
+def test_magnitude_to_norm(shape, c):
+    original, zeros = magnitude(MAGNITUDE, shape, c), np.zeros(shape, np.float32)
+    assert_same_on(original, replaced(original, "magnitude-to-norm"), 1e-6, a=zeros, b=zeros)
+    declined(magnitude(MAGNITUDE.replace("Mul(b, b)", "Mul(a, b)"), shape, c), "magnitude-to-norm", "more than squares")
+
+
 def batchnorm(shape, inputs="", opset=13):
     weights = {"s": shape[1:2], "b": shape[1:2], "m": shape[1:2], "v": np.linspace(0.5, 2, shape[1])}
     inputs = "".join(f", float[{dims(weights.pop(name))}] {name}" for name in inputs)

@@ -130,7 +130,7 @@ def softplus_to_sigmoid(op: Op, g: Builder) -> Tensor:
     _require_single_precision(x)
     tail = g.op("Sigmoid", negated(g, g.op("Abs", x)))
     fit = np.polynomial.Chebyshev.interpolate(lambda s: -np.log1p(-s) / s, 8, [0, 0.5])
-    coefficients = fit.convert(kind=np.polynomial.Polynomial).coef.tolist()
+    coefficients = fit.convert(kind=np.polynomial.Polynomial).coef.astype(float).tolist()
     return g.add(g.op("Relu", x), g.mul(tail, polynomial(g, tail, coefficients)))
 
 

@@ -8,7 +8,7 @@ from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.algebra import Lines, minus, negated, real_input
 from npufit.rewrites.registry import Grade, require, rewrite
 
-_EXACT_FLOAT16_INTEGERS = 2048
+_EXACT_FLOAT16_HALVES = 1024
 
 
 @rewrite("ArgMax", "ArgMin", grade=Grade.EXACT)
@@ -36,17 +36,18 @@ def arg_last_to_first(op: Op, g: Builder) -> Tensor:
     return g.op("Sub", last, g.like(op, backwards, select_last_index=None))
 
 
-@rewrite("ArgMax", "ArgMin", grade=Grade.EXACT)
+@rewrite("ArgMax", "ArgMin", grade=Grade.EXACT, needs_evidence=True)
 def arg_to_reductions(op: Op, g: Builder) -> Tensor:
     """ArgMax(x) = the place of the first value that equals ReduceMax(x), found by a second ReduceMax over a ramp"""
     lines = Lines(g, real_input(op), [op.attrs["axis"]])
-    require(lines.length <= _EXACT_FLOAT16_INTEGERS, f"fp16 cannot count to {lines.length:,}")
+    require(lines.length <= _EXACT_FLOAT16_HALVES, f"fp16 cannot count to {lines.length:,}")
     x = lines.along_height()
     ramp = np.arange(lines.length, dtype=float).reshape(-1, 1)
     is_last = op.attrs.get("select_last_index")
     scores = g.mul(_peaks(g, x, "ReduceMax" if op.type == "ArgMax" else "ReduceMin"), ramp if is_last else ramp[::-1])
     best = g.op("ReduceMax", scores, axes=[2], keepdims=1)
-    index = g.reshape(best if is_last else minus(g, lines.length - 1, best), op.output.shape)
+    # The half keeps the Cast, which truncates, from turning a device's 2.999 into 2.
+    index = g.reshape(g.add(best, 0.5) if is_last else minus(g, lines.length - 0.5, best), op.output.shape)
     return g.op("Cast", index, to=TensorProto.INT64)
 
 

@@ -31,7 +31,8 @@ def merge_casts(op: Op, g: Builder) -> Tensor:
 @rewrite("Cast", grade=Grade.EXACT)
 def cast_at_input(op: Op, g: Builder) -> Tensor:
     """Cast(Reshape(x)) = Reshape(Cast(x)), back to the graph's input"""
-    x, moves = op.inputs[0], []
+    x = op.inputs[0]
+    moves: list[Op] = []
     while (earlier := x.producer) and earlier.type in _MOVES and len(moves) < _LONGEST_RUN and not x.is_quantized:
         moves.append(earlier)
         x = earlier.inputs[0]

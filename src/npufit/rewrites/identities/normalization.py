@@ -1,4 +1,4 @@
-"""Layer, instance, group, RMS and Lp normalisation, whether one operator or spelt out, in each of the other forms."""
+"""Layer, instance, group and RMS normalisation, whether one operator or spelt out, in each of the other forms."""
 
 import math
 from dataclasses import dataclass
@@ -7,14 +7,16 @@ import numpy as np
 
 from npufit.graph import Op, Shape, Tensor
 from npufit.rewrites.builder import Builder
-from npufit.rewrites.identities.algebra import Lines, affine, minus, negated, stretched
+from npufit.rewrites.identities.algebra import Lines, affine, minus, negated, plane, stretched, uniform_value
 from npufit.rewrites.identities.moments import NORM_PARTS, spelt_out_norm
-from npufit.rewrites.registry import Grade, require, rewrite
+from npufit.rewrites.registry import Declined, Grade, require, rewrite
 
 _RMS = ("RMSNormalization", "SimplifiedLayerNormalization")
 _NORMS = ("LayerNormalization", "InstanceNormalization", "GroupNormalization", *_RMS)
 _SKIPS = ("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
 _TINY = 2.0**-14  # the smallest normal fp16 number
+_NEGLIGIBLE = 1e-30
+_MAX_SQUARES = 16
 _ANY_FORM = (*_NORMS, *NORM_PARTS)
 
 
@@ -96,6 +98,21 @@ def norm_within_range(op: Op, g: Builder) -> Tensor:
     return norm.finished(g, g.op("Div", unit, g.op("Sqrt", g.add(variance, g.mul(guard, guard)))))
 
 
+@rewrite("Sqrt", grade=Grade.ROUNDING)
+def magnitude_to_norm(op: Op, g: Builder) -> Tensor:
+    """Sqrt(a * a + b * b + c) = v . (v / |v|) for v = [a, b, Sqrt(c)], where a fused layer norm gives v / |v|"""
+    shape = (1, 1, *plane(op.output.size))
+    sides = [g.reshape(side, shape) for side in _squared_terms(g, op.inputs[0])]
+    require(any(not side.is_constant for side in sides) and len(sides) > 1, "it is not the root of a sum of squares")
+    vector = g.concat(sides, 1)
+    lines = Lines(g, g.concat([vector, negated(g, vector)], 1), [1])
+    x = lines.along_width()
+    centred = g.op("Sub", x, g.op("ReduceMean", x, axes=[3], keepdims=1))
+    direction = g.slice(lines.restored(_divided_by_rms(g, centred, _NEGLIGIBLE)), 1, 0, len(sides))
+    total = g.conv(g.mul(vector, direction), np.full((1, len(sides), 1, 1), len(sides) ** -0.5))
+    return g.reshape(total, op.output.shape)
+
+
 @rewrite(*_SKIPS, grade=Grade.ROUNDING)
 def unfuse_skip_norm(op: Op, g: Builder) -> list[Tensor]:
     """SkipLayerNormalization(x, skip) = the normalisation of x + skip + bias"""
@@ -110,59 +127,6 @@ def unfuse_skip_norm(op: Op, g: Builder) -> list[Tensor]:
         centred = g.op("Sub", total, g.op("ReduceMean", total, axes=[last], keepdims=1)) if is_centred else total
         result = affine(g, _divided_by_rms(g, centred, epsilon), op.inputs[2], bias)
     return [total if index == 3 else result for index, name in enumerate(op.node.outputs) if name]
-
-
-@rewrite("LpNormalization", grade=Grade.ROUNDING)
-def lp_norm_to_primitives(op: Op, g: Builder) -> Tensor:
-    """LpNormalization(x) = x / sum(|x|) or x / Sqrt(sum(x * x)); a line of zeros stays zero"""
-    x, axes = op.inputs[0], [op.attrs["axis"]]
-    # Dividing by the peak first keeps squares inside fp16's range, and leaves a sum of at least 1 unless all is zero.
-    peak = g.op("ReduceMax", g.op("Abs", x), axes=axes, keepdims=1)
-    is_empty = g.op("Relu", g.add(g.op("Floor", negated(g, peak)), 1))
-    unit = g.op("Div", x, g.add(peak, is_empty))
-    terms = g.op("Abs", unit) if op.attrs["p"] == 1 else g.mul(unit, unit)
-    total = g.add(g.op("ReduceSum", terms, axes=axes, keepdims=1), is_empty)
-    return g.op("Div", unit, total if op.attrs["p"] == 1 else g.op("Sqrt", total))
-
-
-@rewrite("LpNormalization", grade=Grade.ROUNDING)
-def lp_norm_to_reduction(op: Op, g: Builder) -> Tensor:
-    """LpNormalization(x) = x / n, with n = ReduceL1(x) or ReduceL2(x), or 1 where that is 0"""
-    x = op.inputs[0]
-    size = g.op(f"ReduceL{op.attrs['p']}", x, axes=[op.attrs["axis"]], keepdims=1)
-    return g.op("Div", x, g.op("Where", g.op("Greater", size, 0), size, 1))
-
-
-@rewrite("MeanVarianceNormalization", grade=Grade.ROUNDING)
-def mean_variance_norm_to_primitives(op: Op, g: Builder) -> Tensor:
-    """MeanVarianceNormalization(x) = d / (Sqrt(mean(d * d)) + 1e-9), with d = x - mean(x)"""
-    x, axes = op.inputs[0], op.attrs["axes"]
-    centred = minus(g, x, g.op("ReduceMean", x, axes=axes, keepdims=1))
-    deviation = g.op("Sqrt", g.op("ReduceMean", g.mul(centred, centred), axes=axes, keepdims=1))
-    return g.op("Div", centred, g.add(deviation, 1e-9))
-
-
-@rewrite("LRN", grade=Grade.ROUNDING)
-def lrn_to_conv(op: Op, g: Builder) -> Tensor:
-    """LRN(x) = x * Pow(a banded 1x1 Conv of x * x, -beta)"""
-    x, size = op.inputs[0], op.attrs["size"]
-    channels = np.arange(x.shape[1])
-    distance = channels[None, :] - channels[:, None]
-    band = (distance >= -((size - 1) // 2)) & (distance <= size // 2)
-    shrunk = g.mul(x, math.sqrt(abs(op.attrs["alpha"]) / size))  # before the square, for the sake of fp16
-    weight = band.reshape(*band.shape, *(1,) * (x.rank - 2)) * math.copysign(1, op.attrs["alpha"])
-    divisor = g.conv(g.mul(shrunk, shrunk), weight, np.full(len(band), op.attrs["bias"]))
-    return g.mul(x, g.op("Pow", divisor, -op.attrs["beta"]))
-
-
-@rewrite("LRN", grade=Grade.ROUNDING)
-def lrn_to_pool(op: Op, g: Builder) -> Tensor:
-    """LRN(x) = x / Pow(bias + alpha * an AveragePool of x * x along the channels, beta)"""
-    x, size = op.inputs[0], op.attrs["size"]
-    squares = g.reshape(g.mul(x, x), (1, *x.shape[:2], -1))
-    padded = g.op("Pad", squares, pads=(0, 0, (size - 1) // 2, 0, 0, 0, size // 2, 0))
-    mean = g.reshape(g.op("AveragePool", padded, kernel_shape=(size, 1)), x.shape)
-    return g.op("Div", x, g.op("Pow", affine(g, mean, op.attrs["alpha"], op.attrs["bias"]), op.attrs["beta"]))
 
 
 def _norm(op: Op, g: Builder) -> _Norm:
@@ -185,6 +149,26 @@ def _norm(op: Op, g: Builder) -> _Norm:
     scale, bias = (one and g.reshape(one, (channels, *(1,) * (x.rank - 2))) for one in columns)
     view = g.reshape(x, (1, x.shape[0], groups, -1)) if groups else x
     return _Norm(view, (3,) if groups else tuple(range(2, x.rank)), epsilon, True, x.shape, scale, bias)
+
+
+def _squared_terms(g: Builder, total: Tensor) -> list[Tensor]:
+    """The tensors whose squares add up to `total`. Absorbs the operators that square and add them."""
+    terms, sides = [total], []
+    for term in terms:
+        op, value = term.producer, uniform_value(term)
+        if value is not None and value >= 0:
+            sides.append(g.constant(np.full(total.shape, math.sqrt(value)), total.dtype))
+            continue
+        if op is None or not op.only_consumer or term.shape != total.shape or len(terms) > _MAX_SQUARES:
+            raise Declined("it is not the root of a sum of squares")
+        g.absorb(op)
+        if op.type == "Add":
+            terms += op.inputs
+            continue
+        is_square = op.type == "Pow" and uniform_value(op.inputs[1]) == 2 and op.inputs[0].shape == total.shape
+        require(is_square or (op.type == "Mul" and len({x.root for x in op.inputs}) == 1), "it adds more than squares")
+        sides.append(op.inputs[0])
+    return sides
 
 
 def _is_last(norm: _Norm) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from npufit.graph import Op, Tensor, UnknownError
+from npufit.graph import Node, Op, Tensor, UnknownError
 
 V = TypeVar("V")
 # Gives an operator's value from the values known so far, by tensor root; or None when it does not fit.
@@ -39,7 +39,8 @@ def sources(op: Op, types: Container[str]) -> list[Tensor]:
 
 def regions(op: Op, source: Tensor, start: V, step: Step[V], is_wanted: Callable[[V], object]) -> Iterator[Region[V]]:
     """Those that hold `op`, read nothing but `source` and constants, and have a wanted value. Largest first."""
-    values, reached = {source.root: start}, {}
+    values = {source.root: start}
+    reached: dict[Node, Op] = {}
     waiting = Tensor(source.graph, source.root).consumers[:_MAX_MEMBERS]
     for one in waiting:
         is_ready = len(one.outputs) == 1 and all(tensor.root in values for tensor in one.variables)
