@@ -10,6 +10,7 @@ from npufit.fix.ledger import NOTHING, Cost, Entry, Ledger
 from npufit.fix.options import FixOptions
 from npufit.fix.signature import signature
 from npufit.graph import Node, Op, Patch
+from npufit.graph.work import MOVES
 from npufit.rewrites.registry import Declined, Grade, Rewrite, require, rewrites_for
 from npufit.rewrites.verify import Agreement
 from npufit.rewrites.wiring import Candidate, Style, propose
@@ -84,7 +85,7 @@ class Chains:
         has_helped = False
         for tier in tiers:
             for chain in self._bounded([one for one in left if one.id in tier], op, place, known_cures, reasons):
-                if self._is_complete(chain, op) or chain.first.rewrite is remembered:
+                if self._is_enough(chain, op, known_cures) or chain.first.rewrite is remembered:
                     has_helped = self._note_success(key, kind, chain, has_helped)
                     yield chain
                     if chain.first.rewrite.grade is Grade.NOISE:
@@ -121,9 +122,10 @@ class Chains:
                 reasons[rewrite.id] = str(reason)
         # A mere suspicion is not worth a long chain.
         has_room = len(place.used) + 1 < (2 if self._is_only_suspected(op) else LONGEST_CHAIN)
-        expanded = 0
+        expanded, unchanged = 0, self._obstacle(op.node)
         while queue:
-            queue.sort(key=lambda entry: self._merit(entry[0], op, known_cures))
+            # A form that meets the same refusal again is a step sideways, and there are many of those: they go last.
+            queue.sort(key=lambda entry: (unchanged in entry[0].obstacles, self._merit(entry[0], op, known_cures)))
             chain, is_followed = queue.pop(0)
             may_follow = has_room and (expanded < _MOST_EXPANDED or not place.used)
             if chain.obstacles and not is_followed and may_follow:
@@ -154,12 +156,11 @@ class Chains:
             for node in made:
                 if not any(ledger.cost(node).harm):
                     continue
-                if goes_on and (link := self._link(ledger.graph.op(node), deeper, entries)):
+                if goes_on and not candidate.released and (link := self._link(ledger.graph.op(node), deeper, entries)):
                     links.append(link)
                     obstacles.update(dict.fromkeys(link.obstacles))
                     continue
-                causes = [f" ({rule.id})" for rule in ledger.verdict(node).findings]
-                obstacles[node.op + next(iter(causes), "")] = None
+                obstacles[self._obstacle(node)] = None
                 stuck = stuck.plus(ledger.cost(node))
                 is_no_better = stuck.faults or stuck.off_npu >= max(1, at_stake.off_npu)
                 if may_give_up and stuck.faults >= at_stake.faults and is_no_better:
@@ -175,6 +176,10 @@ class Chains:
             obstacles=tuple(obstacles),
             needs_data=candidate.needs_data or any(link.needs_data for link in links),
         )
+
+    def _obstacle(self, node: Node) -> str:
+        causes = [f" ({rule.id})" for rule in self.ledger.verdict(node).findings]
+        return node.op + next(iter(causes), "")
 
     def _link(self, op: Op, place: Place, entries: list[Entry]) -> Chain | None:
         """Cure a node that the chain has made, leaving the cure applied and noted in `entries`."""
@@ -221,11 +226,21 @@ class Chains:
         cost = self.ledger.cost(op.node)
         return not (cost.faults or cost.off_npu or cost.losses or cost.dangers)
 
-    def _is_complete(self, chain: Chain, op: Op) -> bool:
-        return all(left <= 0 for left in self.ledger.cost(op.node).plus(chain.change).harm)
+    def _is_enough(self, chain: Chain, op: Op, known_cures: list[str]) -> bool:
+        """It leaves nothing to cure. A form that the user or a rule names may leave a suspected fallback."""
+        left = self.ledger.cost(op.node).plus(chain.change)
+        is_named = chain.first.rewrite.id in (*known_cures, *self.options.preferred)
+        if is_named and not self._is_only_suspected(op):
+            left = left._replace(doubts=0)
+        return all(count <= 0 for count in left.harm)
 
     def _merit(self, chain: Chain, op: Op, known_cures: list[str]) -> tuple[int, ...]:
         name = chain.first.rewrite.id
         # One step of difference can grow into many through later layers, so codes stay exact where they can.
-        noise = chain.grade.rank if op.is_quantized else max(chain.grade.rank, Grade.ROUNDING.rank)
-        return chain.needs_data, name not in self.options.preferred, name not in known_cures, noise, chain.change.price
+        # Data that is only moved stays exact too: a device would round it in the Conv or MatMul that stood in.
+        is_exact = op.is_quantized or op.type in MOVES or op.type in ("Concat", "Pad", "Resize")
+        noise = chain.grade.rank if is_exact else max(chain.grade.rank, Grade.ROUNDING.rank)
+        # Curing one node of a spelt-out norm by itself would spoil the fusion that cures them all.
+        troubled = sum(any(self.ledger.cost(one.node).harm) for one in chain.first.covered)
+        is_unasked = name not in self.options.preferred
+        return chain.needs_data, is_unasked, name not in known_cures, noise, -troubled, chain.change.price

@@ -164,9 +164,10 @@ def _slice(op: Op, attrs: Attributes) -> None:
         return
     ranges = [range(size) for size in op.inputs[0].shape]
     for axis, start, end, step in zip(attrs["axes"], stated["starts"], stated["ends"], attrs["steps"]):
-        # Unlike Python, ONNX clamps a backward start to the first element, and ONNX Runtime reads a huge end as "all".
-        start = max(start, -len(ranges[axis]))
-        ranges[axis] = ranges[axis][start : None if end in (2**31 - 1, 2**63 - 1) else end : step]
+        if step < 0 and end in (2**31 - 1, 2**63 - 1):
+            raise UnknownError("ONNX takes nothing here, and ONNX Runtime everything")
+        # Unlike Python, ONNX clamps a backward start to the first element.
+        ranges[axis] = ranges[axis][max(start, -len(ranges[axis])) : end : step]
     attrs["ranges"] = tuple(ranges)
     attrs["starts"] = tuple(ranges[axis].start for axis in attrs["axes"])
     attrs["ends"] = tuple(ranges[axis].stop if ranges[axis].stop >= 0 else -(2**31) for axis in attrs["axes"])

@@ -1,0 +1,181 @@
+"""How fix chooses, what the user can steer, and what it says."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+
+from npufit.errors import InputError
+from npufit.examples import build, examples
+from npufit.fix.options import FixOptions
+from npufit.fix.workflow import fix
+from npufit.graph import load
+from npufit.rewrites import registry
+from npufit.rewrites.registry import Grade, Rewrite
+from npufit.targets.schema import Profile, Rule
+from npufit.targets.target import resolve
+from tests.rewrites.harness import assert_same_results, op_types
+from tests.support import graph, model, run_cli
+
+
+def example(name):
+    one = examples()[name]
+    return load(build(one)), resolve(one.target, one.sdk)
+
+
+def refusing(*ops, kind="fallback"):
+    """A made-up chip that takes every operator but these."""
+    accepted = Rule(id="all", evidence="measured", source="test", placement="npu")
+    placement = "cpu" if kind == "fallback" else None
+    refused = Rule(
+        id="no", evidence="measured", source="test", ops=[*ops], placement=placement, kind=kind, message="no"
+    )
+    return resolve(None, profiles=[Profile(rule=[accepted, refused])])
+
+
+@pytest.fixture
+def only(monkeypatch):
+    """Replace all rewrites by the given ones: {(id, operator): identity}."""
+
+    def install(identities):
+        registry.all_rewrites()
+        known = {name: Rewrite(name, (op,), Grade.ROUNDING, identity) for (name, op), identity in identities.items()}
+        monkeypatch.setattr(registry, "_REWRITES", known)
+        registry.all_rewrites.cache_clear()
+        registry.rewrites_for.cache_clear()
+
+    yield install
+    monkeypatch.undo()
+    registry.all_rewrites.cache_clear()
+    registry.rewrites_for.cache_clear()
+
+
+def minus(op, g):
+    return g.mul(op.inputs[0], -1)
+
+
+def test_a_rewrite_that_fails_its_check_is_dropped(only):
+    original = graph("(float[8] x) => (y) { [culprit] y = Neg(x) }")
+    only({("wrong", "Neg"): lambda op, g: g.op("Abs", op.inputs[0])})
+    fixed, result = fix(original, refusing("Neg"))
+    assert op_types(fixed) == {"Neg": 1}
+    assert "failed its check" in result.left[0].reasons["wrong"]
+    only({("wrong", "Neg"): lambda op, g: g.op("Abs", op.inputs[0]), ("zright", "Neg"): minus})
+    assert [one.rewrite for one in fix(original, refusing("Neg"))[1].rewrites] == ["zright"]
+
+
+def test_rewrites_chain_and_a_bad_link_is_avoided(only):
+    only(
+        {
+            ("via-neg", "Sub"): lambda op, g: g.add(op.inputs[0], g.op("Neg", op.inputs[1])),
+            ("cheap-but-wrong", "Neg"): lambda op, g: op.inputs[0],
+            ("via-mul", "Neg"): minus,
+        }
+    )
+    original = graph("(float[8] a, float[8] b) => (y) { [culprit] y = Sub(a, b) }")
+    fixed, result = fix(original, refusing("Sub", "Neg"))
+    assert [one.chain for one in result.rewrites] == [["via-neg", "via-mul"]]
+    assert all(node.origin == "culprit" and node.name.startswith("culprit_") for node in fixed.nodes)
+
+
+def test_rewrites_that_undo_each_other_stop(only):
+    only(
+        {
+            ("a", "Neg"): lambda op, g: g.op("Sub", 0, op.inputs[0]),
+            ("b", "Sub"): lambda op, g: g.op("Neg", op.inputs[1]),
+        }
+    )
+    assert not fix(graph("(float[8] x) => (y) { y = Neg(x) }"), refusing("Sub", "Neg"))[1].rewrites
+
+
+def test_a_cure_that_adds_a_partition_is_left(only):
+    only({("via-mul", "Neg"): minus})
+    original = graph("(float[64] x) => (y) { a = MatMul(x, w) b = Erf(a) [culprit] c = Neg(b) y = Erf(c) }", w=(64, 64))
+    result = fix(original, refusing("Neg", "Erf"))[1]
+    assert (result.rewrites, result.after.partitions) == ([], 1)
+    assert "add a partition" in next(one for one in result.left if one.node == "culprit").reasons[""]
+
+
+def test_a_cheap_last_node_is_not_traded_for_a_huge_graph(only):
+    def one_by_one(op, g):
+        return g.concat([g.mul(g.slice(op.inputs[0], 0, at, at + 1), -1) for at in range(64)], 0)
+
+    only({("huge", "Neg"): one_by_one})
+    original = graph("(float[64] x) => (y) { a = MatMul(x, w) y = Neg(a) }", w=(64, 64))
+    assert "cheap last step" in fix(original, refusing("Neg"))[1].left[0].reasons["huge"]
+    assert fix(original, refusing("Neg", kind="wrong-result"))[1].ok
+
+
+def test_the_user_can_choose_a_form_that_spares_the_arithmetic_units():
+    original, target = example("n6_sub")
+    assert op_types(fix(original, target)[0]) == {"Mul": 1, "Add": 1}
+    fixed, result = fix(original, target, FixOptions(use=["affine-to-depthwise"]))
+    assert result.ok and op_types(fixed) == {"Conv": 1}
+    assert_same_results(original, fixed)
+
+
+def test_a_rewrite_can_be_forced_forbidden_or_kept_away():
+    original, target = example("tda4vh_gate")
+    forced = fix(original, resolve("tda4vh", "10.1"), FixOptions(use=["broadcast-by-concat@culprit"]))[1]
+    assert [one.rewrite for one in forced.rewrites] == ["broadcast-by-concat"]
+    others = fix(original, target, FixOptions(forbid=["broadcast-by-resize"]))[1]
+    assert others.ok and all("broadcast-by-resize" not in one.chain for one in others.rewrites)
+    kept = fix(original, target, FixOptions(keep=["culprit"]))[1]
+    assert not kept.rewrites and kept.left[0].reasons == {"": "--keep holds it"}
+    capped = fix(original, target, FixOptions(max_added_compute=0))[1]
+    assert not capped.ok and "--max-added-compute" in capped.left[0].reasons["broadcast-by-resize"]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (FixOptions(use=["neg-to-mull"]), "Did you mean 'neg-to-mul'"),
+        (FixOptions(keep=["culprt"]), "Did you mean 'culprit'"),
+        (FixOptions(use=["neg-to-mul@stem"]), "not for Conv"),
+        (FixOptions(use=["neg-to-mul"], forbid=["neg-to-mul"]), "both"),
+    ],
+)
+def test_mistaken_options_are_named(options, cause):
+    with pytest.raises(InputError, match=cause):
+        fix(*example("tda4vh_gate"), options)
+
+
+def test_a_healthy_model_is_left_alone():
+    original = example("tda4vh_gate")[0]
+    fixed, result = fix(original, resolve("tda4vh", "10.1"))
+    assert (fixed.nodes, result.rewrites, result.cleanups) == (original.nodes, [], [])
+
+
+def test_a_random_model_rests_on_the_local_checks():
+    original = graph("(float[8] x) => (y) { r = RandomNormalLike(x) y = Neg(r) }")
+    result = fix(original, refusing("Neg"))[1]
+    assert result.rewrites and result.equivalence.status == "local-only" and "random" in result.equivalence.detail
+
+
+def test_nodes_are_reordered_where_the_vendor_partitions_by_file_order():
+    text = """(float[1,4,8,8] x, float[1,4,8,8] z) => (y, p, q) {
+        a = Relu(x) p = Sign(a) b = Relu(z) q = Sign(b) y = Add(x, b) }"""
+    result = fix(graph(text, 11), resolve("tda4vh", "9.2"), FixOptions(keep=["p", "q"]))[1]
+    assert result.before.partitions > 1 and result.after.partitions == 1
+
+
+def test_a_large_softmax_is_left_with_the_ways_out(tmp_path):
+    text = "(float[1,4,128,300] x) => (float[1,4,128,300] y) { s = Relu(x) [culprit] y = Softmax<axis=3>(s) }"
+    onnx.save(onnx.shape_inference.infer_shapes(model(text)), tmp_path / "m.onnx")
+    result = run_cli("fix", tmp_path / "m.onnx", "-t", "tda4vm", "--sdk", "9.2", "-o", tmp_path / "out.onnx")
+    assert result.exit_code == 1 and (tmp_path / "out.onnx").exists()
+    for way_out in ("TIDL-4631", "deny_list", "npufit split"):
+        assert way_out in result.stdout
+
+
+def test_the_json_holds_two_checks_and_the_rewrites(tmp_path):
+    run_cli("example", "n6_neg", "-o", tmp_path / "m.onnx")
+    np.savez(tmp_path / "x.npz", x=np.zeros((1, 1, 1, 32), np.float32))
+    arguments = ("-t", "STM32N6", "--inputs", tmp_path / "x.npz", "--json", "-o", tmp_path / "out.onnx")
+    document = json.loads(run_cli("fix", tmp_path / "m.onnx", *arguments).stdout)
+    assert (document["before"]["right"], document["after"]["right"]) == (False, True)
+    assert [(one["rewrite"], one["node"], one["grade"]) for one in document["rewrites"]] == [
+        ("neg-to-mul", "culprit", "bit-exact")
+    ]
+    assert "your sample data" in document["equivalence"]["detail"]
