@@ -8,7 +8,7 @@ from npufit.graph import Op, Tensor
 from npufit.graph.features import reader
 from npufit.targets.schema import Rule
 
-_COMMUTATIVE = frozenset({"Add", "Mul", "Sum", "Max", "Min", "And", "Or", "Equal"})
+COMMUTATIVE = frozenset({"Add", "Mul", "Sum", "Max", "Min", "And", "Or", "Equal"})
 Bindings = dict[str, Op | str]  # a step's operator, or a label's tensor
 
 
@@ -44,7 +44,7 @@ class Pattern:
             if isinstance(bound, Op) and bound.node is op.node:
                 yield bindings
         elif op.type in step.ops and op not in bindings.values() and self._clauses[name](op):
-            is_swappable = op.type in _COMMUTATIVE and len(op.inputs) == 2
+            is_swappable = op.type in COMMUTATIVE and len(op.inputs) == 2
             for operands in (op.inputs, op.inputs[::-1]) if is_swappable else (op.inputs,):
                 if len(operands) >= len(step.inputs):
                     yield from self._match_operands(list(zip(step.inputs, operands)), bindings | {name: op})

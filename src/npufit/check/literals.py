@@ -1,0 +1,134 @@
+"""The single conditions that a learned rule can be made of, each with the examples that it holds for."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from npufit.check.conditions import predicate
+from npufit.check.examples import SIZE, Example, Key, cost_of, is_neutral
+from npufit.graph.features import FeatureValue
+from npufit.targets.schema import Limit, Scalar, Test
+
+_MOST_LISTED = 8
+_Offer = tuple[Test, bool, float]  # a test, whether it is negated, and what it costs beyond its feature
+
+
+@dataclass(frozen=True, eq=False)
+class Literal:
+    key: Key
+    test: Test
+    is_negated: bool = False  # it goes under `unless`
+    cost: float = 0.0
+    mask: int = 0  # a bit for each example that it holds for
+
+    def holds(self, example: Example) -> bool:
+        if self.key not in example.values and self.key[1].startswith("attr."):
+            return False  # a rule is undecided on a setting that is not there
+        return predicate(self.test)(example.values.get(self.key)) != self.is_negated
+
+
+def literals(examples: Sequence[Example], failing: int) -> list[Literal]:
+    """The cheapest condition for each way to divide `examples`. `failing` has a bit for each that fails."""
+    masks: dict[Key, dict[FeatureValue, int]] = defaultdict(lambda: defaultdict(int))
+    for index, example in enumerate(examples):
+        for key, value in example.values.items():
+            masks[key][value] |= 1 << index
+    links, everything = examples[0].links, (1 << len(examples)) - 1
+    cheapest: dict[int, Literal] = {}
+    for (step, feature), by_value in masks.items():
+        bad = [value for value, mask in by_value.items() if mask & failing]
+        good = [value for value, mask in by_value.items() if mask & ~failing]
+        for test, is_negated, extra in _offers(links[step].op, feature, bad, good) if len(by_value) > 1 else ():
+            if is_negated and step < len(links) - 1:  # only a pattern's last step has an `unless`
+                continue
+            holds, cost = predicate(test), cost_of(feature) + extra
+            mask = sum(mask for value, mask in by_value.items() if holds(value) != is_negated)
+            if mask & failing and mask != everything and (mask not in cheapest or cost < cheapest[mask].cost):
+                cheapest[mask] = Literal((step, feature), test, is_negated, cost, mask)
+    return list(cheapest.values())
+
+
+def spelled(value: FeatureValue) -> Scalar | None:
+    """A value as a rule writes it, or None when no rule can."""
+    if isinstance(value, float):
+        return int(value) if value.is_integer() and abs(value) < 2**53 else _short(value)
+    if not isinstance(value, tuple):
+        return value
+    if len(value) == 1:
+        return value[0]
+    numbers = _numbers(value)
+    if not numbers:
+        return None
+    texts = [np.format_float_positional(number, trim="-") for number in map(float, numbers)]
+    return ("x" if min(numbers) > 0 else ",").join(texts)
+
+
+def _offers(op_type: str, feature: str, bad: list[FeatureValue], good: list[FeatureValue]) -> Iterator[_Offer]:
+    if None in bad or None in good:
+        yield from ((Limit(present=present), False, 0.0) for present in (True, False))
+    is_choice = all(value is None or isinstance(value, bool | str) for value in (*bad, *good))
+    is_size = cost_of(feature) >= SIZE and not is_choice
+    # One value among many says less about the others than a bound or a departure from the default does.
+    yield from ((one, False, 0.0 if is_choice else 2.0 if is_size else 0.4) for one in _spell(bad))
+    neutral = _spell(value for value in good if is_neutral(op_type, feature, value))
+    if neutral and not any(isinstance(value, tuple) for value in good):
+        yield Limit(excluded=neutral[0]), False, 0.1
+    if not is_size:
+        yield from ((Limit(excluded=one), False, 0.3 if is_choice else 0.7) for one in _spell(good))
+        only_bad, only_good = _spell(set(bad) - set(good)), _spell(set(good) - set(bad))
+        each = 0.2 if is_choice else 0.7
+        for listed in (only_bad, _spell(bad)):
+            if 1 < len(listed) <= _MOST_LISTED:
+                yield listed, False, each * len(listed)
+        if 1 < len(only_good) <= _MOST_LISTED:
+            yield Limit(excluded=only_good), False, 0.3 + each * len(only_good)
+    if not is_choice:
+        yield from _bounds(op_type, feature, bad, good, is_size)
+
+
+def _bounds(
+    op_type: str, feature: str, bad: list[FeatureValue], good: list[FeatureValue], is_size: bool
+) -> Iterator[_Offer]:
+    """Bounds stand at the last failing value, so that the gap up to the first healthy one is not claimed."""
+    lists = [numbers for value in bad if (numbers := _numbers(value))]
+    lows, highs = sorted({min(numbers) for numbers in lists}), sorted({max(numbers) for numbers in lists})
+    has_lists = any(isinstance(value, tuple) and len(value) > 1 for value in (*bad, *good))
+    yield from ((Limit(min=_outward(low, -1)), False, 0.25) for low in lows)
+    yield from ((Limit(max=_outward(high, 1)), False, 0.3) for high in highs)
+    if has_lists:  # "some element is beyond"
+        for value in good:
+            if numbers := _numbers(value):
+                extra = 0.1 if is_neutral(op_type, feature, value) else 0.35
+                yield Limit(max=_outward(max(numbers), 1)), True, extra
+                yield Limit(min=_outward(min(numbers), -1)), True, extra + 0.1
+                yield Limit(min=_outward(min(numbers), -1), max=_outward(max(numbers), 1)), True, extra + 0.15
+    if all(isinstance(number, int) for numbers in lists for number in numbers) and len(lists) > 1:
+        for factor in (2, 4, 8, 16) if is_size else (2,):
+            yield from ((Limit(multiple_of=factor), is_negated, 0.9) for is_negated in (False, True))
+
+
+def _spell(values: Iterable[FeatureValue]) -> list[Scalar]:
+    return sorted({one for value in values if (one := spelled(value)) is not None}, key=str)
+
+
+def _numbers(value: FeatureValue) -> list[float]:
+    items = value if isinstance(value, tuple) else (value,)
+    numbers = [item for item in items if isinstance(item, int | float) and math.isfinite(item)]
+    return numbers if len(numbers) == len(items) else []
+
+
+def _short(number: float) -> float:
+    """Models hold float32, in which 0.2 is 0.20000000298."""
+    with np.errstate(over="ignore"):
+        return float(str(np.float32(number))) if np.float32(number) == number else number
+
+
+def _outward(number: float, direction: int) -> float:
+    """A readable bound that still takes in `number`."""
+    if float(number).is_integer():
+        return int(number)
+    short = _short(number)
+    return short if (short - number) * direction >= 0 else float(f"{number + direction * abs(number) * 1e-4:.5g}")
