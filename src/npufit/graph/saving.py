@@ -68,7 +68,9 @@ def without_large_weights(graph: Graph, *, store_shapes: bool = True) -> tuple[o
     body.input.extend(_value_info(graph, name, stated.get(name)) for name in graph.inputs)
     body.output.extend(_value_info(graph, name, stated.get(name)) for name in graph.outputs)
     body.node.extend(node.to_proto() for node in graph.nodes)
-    if store_shapes:
+    # ONNX infers the wrong shape for NonZero of a scalar, so a model that tells it of the scalar does not load.
+    has_scalar_nonzero = any(node.op == "NonZero" and graph.type(node.inputs[0]).dims == () for node in graph.nodes)
+    if store_shapes and not has_scalar_nonzero:
         inner = (name for node in graph.nodes for name in node.outputs if name and name not in graph.output_set)
         body.value_info.extend(_value_info(graph, name, None) for name in inner if graph.types[name].element)
     large = {}
