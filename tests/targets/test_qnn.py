@@ -100,6 +100,7 @@ HEALTHY = {
 FALLBACKS = {
     "unsupported-operator": one(IMAGE, "a = Sinh(x)  b = Identity(a)  c = Erf(b)  y = Relu(c)"),
     "dynamic-shape": one("16", "r = Relu(x)  n = NonZero(r)  y = Cast<to=1>(n)"),
+    "shape-not-inferred": one(IMAGE, "r = Relu(x)  m = GreaterOrEqual(r, low)  y = Cast<to=1>(m)", low=-1.0),
     "rank-above-5": shuffle(batch=2),
     "rank-above-4": one(VIDEO, "a = Relu(x)  b = Tanh(a)  y = Sigmoid(b)"),
     "float-rank-above-4": one(VIDEO, "y = HardSigmoid(x)"),
@@ -151,6 +152,7 @@ DEFECTS = {
     "pool-2x2-padding": pool("AveragePool", "kernel_shape=[2,2], strides=[2,2], pads=[1,1,0,0]"),
     "average-pool-uneven-pads": pool("AveragePool", "kernel_shape=[3,3], pads=[1,1,0,0]"),
     "average-pool-even-kernel": pool("AveragePool", "kernel_shape=[2,2], pads=[1,1,1,1], count_include_pad=1"),
+    "average-pool-narrow-plane": one("1,4,2,2", "y = AveragePool<kernel_shape=[3,3], pads=[1,1,1,1]>(x)"),
     "lp-pool-uneven-pads": pool("LpPool", "kernel_shape=[3,3], pads=[0,0,1,1]"),
     "quantized-pool-dilation": codes(pool("AveragePool", "kernel_shape=[2,2], dilations=[2,2]")),
     "pad-edge": pad("edge", 0, 0, 1, 2, 0, 0, 2, 1),
@@ -245,6 +247,15 @@ def test_every_defect_has_a_case_and_one_wildcard_disables_them_all():
 def test_a_defect_of_the_npu_is_silent_on_a_node_that_the_cpu_runs():
     on_channels = resize("", (1, 0.5, 0.5, 1))
     assert failing(load(on_channels)) == {"qnn-resize-axes"}
+
+
+def test_a_zero_pad_counts_as_the_padding_of_the_conv_that_absorbs_it():
+    def padded(value):
+        body = "p = Pad(x, pads, value)  y = Conv(p, w)"
+        return load(one(IMAGE, body, pads=ints(0, 0, 3, 3, 0, 0, 3, 3), value=value, w=(4, 4, 3, 3)))
+
+    assert failing(padded(0.0)) == {"qnn-defect-conv-top-padding"}
+    assert failing(padded(1.0)) == set()
 
 
 @needs_qnn

@@ -9,6 +9,7 @@ from npufit.graph.features import (  # noqa: F401  (they register)
     operator,
     precision,
     ranges,
+    resizing,
     spatial,
     tensor,
 )

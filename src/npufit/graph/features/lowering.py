@@ -8,15 +8,14 @@ import numpy as np
 from npufit.graph.cutting import ancestors
 from npufit.graph.features.elementwise import BROADCASTING
 from npufit.graph.features.registry import op_feature, tensor_feature
-from npufit.graph.node import Array
 from npufit.graph.operators import Op, Tensor
 from npufit.graph.parameters import WINDOWED
+from npufit.graph.shapes import schema_of
 from npufit.graph.structure import Graph
 
 _CONSTANT_TOLERANCE = 1e-3  # exporters write sqrt(2) with as few as four digits
 _LONGEST_LOOK_BACK = 16
 _KEEPS_LAYOUT = (*BROADCASTING, "Relu", "LeakyRelu", "Clip", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Concat")
-_TIE_DIGITS = 4  # a float32 ratio such as 1/3 misses its ties by less than this
 
 
 def overridable_weights(graph: Graph) -> tuple[str, ...]:
@@ -36,6 +35,31 @@ def overridable(tensor: Tensor) -> bool:
     nodes = ancestors(graph, [tensor.name], stop_at=shapes)
     read = (name for node in nodes if node.op not in ("Shape", "Size") for name in node.reads)
     return not graph.memo["overridable"].isdisjoint((tensor.name, *read))
+
+
+def _uninferred_tensors(graph: Graph) -> set[str]:
+    stored = {name for name, known in graph.source.declared.items() if known.shape is not None}
+    lost: set[str] = set()
+    for node in graph.nodes:
+        schema = None if node.domain else schema_of(node.op, "", graph.opset)
+        is_opaque = schema is not None and not schema.has_type_and_shape_inference_function
+        reads = node.reads
+        if node.op == "Reshape" and reads[-1] in graph.weights and np.all(graph.value(reads[-1]) > 0):
+            reads = ()  # it states its whole shape
+        if is_opaque or not lost.isdisjoint(reads):
+            lost.update(name for name in node.outputs if name not in stored and name not in graph.output_set)
+    return lost
+
+
+@tensor_feature
+def uninferred(tensor: Tensor) -> bool:
+    """Whether the file does not store its shape and ONNX's own inference loses it, as behind an old GreaterOrEqual."""
+    graph = tensor.graph
+    if graph.source.stored_shapes is None:
+        return False
+    if "uninferred" not in graph.memo:
+        graph.memo["uninferred"] = _uninferred_tensors(graph)
+    return tensor.name in graph.memo["uninferred"]
 
 
 @op_feature()
@@ -144,9 +168,32 @@ def _spans(op: Op) -> list[int]:
 
 
 @op_feature(*WINDOWED)
+def absorbs_pad(op: Op) -> bool:
+    """Whether it is a Conv or AveragePool behind a zero Pad of the plane, which an optimiser merges into its pads."""
+    source = op.inputs[0]
+    pad = source.producer if op.type in ("Conv", "AveragePool") and not source.is_quantized else None
+    if pad is None or pad.type != "Pad" or pad.only_consumer is None or pad.attrs["mode"] != "constant":
+        return False
+    if op.type == "AveragePool" and any(op.attrs["pads"]) and not op.attrs["count_include_pad"]:
+        return False
+    pads, rank = pad.attrs["pads"], source.rank
+    return pad.attrs["value"] == 0 and min(pads) >= 0 and not any(pads[:2] + pads[rank : rank + 2])
+
+
+@op_feature(*WINDOWED)
+def merged_pads(op: Op) -> tuple[int, ...]:
+    """Its pads, with those of a Pad that it absorbs."""
+    pad, rank = op.inputs[0].producer, op.inputs[0].rank
+    if pad is None or not absorbs_pad(op):
+        return tuple(op.attrs["pads"])
+    absorbed = pad.attrs["pads"][2:rank] + pad.attrs["pads"][rank + 2 :]
+    return tuple(own + more for own, more in zip(op.attrs["pads"], absorbed))
+
+
+@op_feature(*WINDOWED)
 def start_pad(op: Op) -> int:
-    """The largest pad at the beginning of an axis."""
-    return int(max(op.attrs["pads"][: len(op.attrs["kernel_shape"])]))
+    """The largest of its merged pads at the beginning of an axis."""
+    return int(max(merged_pads(op)[: len(op.attrs["kernel_shape"])]))
 
 
 @op_feature(*WINDOWED)
@@ -159,7 +206,7 @@ def symmetric_pads(op: Op) -> bool:
 @op_feature(*WINDOWED)
 def first_row_is_padding(op: Op) -> bool:
     """Whether the first window along the outermost spatial axis holds nothing but padding."""
-    return bool(op.attrs["pads"][0] >= _spans(op)[0])
+    return merged_pads(op)[0] >= _spans(op)[0]
 
 
 @op_feature("MaxPool", "AveragePool", "LpPool")
@@ -185,75 +232,3 @@ def last_axis_pad(op: Op) -> int:
     """The larger of the two pads on the last axis."""
     pads = op.attrs["pads"]
     return int(max(pads[op.inputs[0].rank - 1], pads[-1]))
-
-
-@op_feature("Resize")
-def keeps_batch_and_channels(op: Op) -> bool:
-    """Whether the first two axes keep their size."""
-    return op.inputs[0].shape[:2] == op.output.shape[:2]
-
-
-@op_feature("Resize")
-def exact_ratios(op: Op) -> bool:
-    """Whether each ratio times the input's size is the output's size, with nothing rounded away."""
-    axes = zip(op.inputs[0].shape, op.output.shape, op.attrs["scales"])
-    return all(math.isclose(source * scale, result, rel_tol=1e-5) for source, result, scale in axes)
-
-
-@op_feature("Resize")
-def shrinks_to_one(op: Op) -> bool:
-    """Whether an axis longer than 1 becomes a single element."""
-    return any(source > 1 == result for source, result in zip(op.inputs[0].shape, op.output.shape))
-
-
-def _picks(source: int, result: int, scale: float, coordinates: str, rounding: str) -> Array:
-    """The input index that nearest-neighbour resizing reads for each output index."""
-    index = np.arange(result)
-    if coordinates == "align_corners":
-        position = index * (source - 1) / max(result - 1, 1)
-    elif coordinates == "asymmetric" or (coordinates == "pytorch_half_pixel" and result == 1):
-        position = index / scale
-    elif coordinates == "tf_half_pixel_for_nn":
-        position = (index + 0.5) / scale
-    else:
-        position = (index + 0.5) / scale - 0.5
-    position = position.round(_TIE_DIGITS)
-    rounded = {
-        "floor": np.floor(position),
-        "ceil": np.ceil(position),
-        "round_prefer_floor": np.ceil(position - 0.5),
-        "round_prefer_ceil": np.floor(position + 0.5),
-    }
-    return np.asarray(rounded.get(rounding, position).clip(0, source - 1))
-
-
-def _picks_like(op: Op, coordinates: str, rounding: str) -> bool | None:
-    attrs = op.attrs
-    if attrs["mode"] != "nearest":
-        return None
-    return all(
-        np.array_equal(
-            _picks(source, result, scale, attrs["coordinate_transformation_mode"], attrs["nearest_mode"]),
-            _picks(source, result, result / source, coordinates, rounding),
-        )
-        for source, result, scale in zip(op.inputs[0].shape, op.output.shape, attrs["scales"])
-        if source and result and scale != 1
-    )
-
-
-@op_feature("Resize")
-def picks_like_floor(op: Op) -> bool | None:
-    """Whether a nearest Resize reads element floor(i * in / out) for output i, on every axis."""
-    return _picks_like(op, "asymmetric", "floor")
-
-
-@op_feature("Resize")
-def picks_like_centres(op: Op) -> bool | None:
-    """Whether a nearest Resize reads element floor((i + 0.5) * in / out) for output i, on every axis."""
-    return _picks_like(op, "half_pixel", "round_prefer_ceil")
-
-
-@op_feature("Resize")
-def picks_like_corners(op: Op) -> bool | None:
-    """Whether a nearest Resize reads the element nearest to i * (in - 1) / (out - 1), ties going up."""
-    return _picks_like(op, "align_corners", "round_prefer_ceil")

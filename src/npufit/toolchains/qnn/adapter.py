@@ -111,9 +111,10 @@ def _prepare(graph: Graph, model: onnx.ModelProto) -> None:
     listed = (name for name in overridable_weights(graph) if name in graph.weights and graph.is_used(name))
     body.input.extend(helper.make_value_info(name, graph.types[name].to_proto()) for name in listed)
     if source.stored_shapes is not None:
-        stored = [info for info in body.value_info if info.name in source.stored_shapes]
+        stated = source.stored_shapes & source.declared.keys()
+        stored = [info.name for info in body.value_info if info.name in stated]
         del body.value_info[:]
-        body.value_info.extend(stored)
+        body.value_info.extend(helper.make_value_info(name, source.declared[name].to_proto()) for name in stored)
 
 
 def _with_names(graph: Graph, text: str) -> str:

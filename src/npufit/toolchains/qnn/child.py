@@ -90,6 +90,6 @@ class Child:
 def _release(process: "subprocess.Popen[bytes]", log: Any) -> None:
     if process.poll() is None:
         stop(process)
-    for stream in (process.stdin, process.stdout, log):
+    for stream in filter(None, (process.stdin, process.stdout, log)):
         with suppress(OSError):
             stream.close()
