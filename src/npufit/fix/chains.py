@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
+from npufit.errors import first_line
 from npufit.fix.ledger import NOTHING, Cost, Entry, Ledger
 from npufit.fix.options import FixOptions
 from npufit.fix.signature import signature
@@ -19,6 +20,8 @@ LONGEST_CHAIN = 4
 # How often one kind of operator may defeat the search, per success, before it is taken as hopeless inside chains.
 _PATIENCE, _PATIENCE_WITH_SUSPICIONS = 6, 2
 _MOST_EXPANDED = 6
+
+INTERNAL_ERROR = "it met a case that it does not handle, which is a bug in npufit"
 
 Reasons = dict[str, str]  # why each rewrite did not help
 
@@ -122,12 +125,14 @@ class Chains:
                 reasons[rewrite.id] = str(reason)
         # A mere suspicion is not worth a long chain.
         has_room = len(place.used) + 1 < (2 if self._is_only_suspected(op) else LONGEST_CHAIN)
-        expanded, unchanged = 0, self._obstacle(op.node)
+        expanded, unchanged, is_nearly_cured = 0, self._obstacle(op.node), False
         while queue:
             # A form that meets the same refusal again is a step sideways, and there are many of those: they go last.
             queue.sort(key=lambda entry: (unchanged in entry[0].obstacles, self._merit(entry[0], op, known_cures)))
             chain, is_followed = queue.pop(0)
             may_follow = has_room and (expanded < _MOST_EXPANDED or not place.used)
+            if is_nearly_cured and unchanged in chain.obstacles:
+                return
             if chain.obstacles and not is_followed and may_follow:
                 queue.append((self._follow(chain.first, place, goes_on=True, may_give_up=True), True))
                 expanded += 1
@@ -135,11 +140,17 @@ class Chains:
             leads_to = f"it leads to {', '.join(chain.obstacles[:3])}, which is no better"
             reasons[chain.first.rewrite.id] = leads_to if chain.obstacles else "it does no good here"
             if self.is_gain(chain, place):
+                left = self.ledger.cost(op.node).plus(chain.change)
+                is_nearly_cured |= left.doubts > 0 and max(left.faults, left.off_npu) <= 0
                 yield chain
 
     def _propose(self, rewrite: Rewrite, op: Op, place: Place) -> Candidate:
         style = self.style if place.is_calibrated else replace(self.style, calibration=None, may_guess=True)
-        candidate = propose(rewrite, op, style)
+        try:
+            candidate = propose(rewrite, op, style)
+        except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+            # One rewrite that trips over an odd operator must not cost the user all the others.
+            raise Declined(f"{INTERNAL_ERROR} ({type(error).__name__}: {first_line(error)})") from error
         require(all(one.name not in self.options.keep for one in candidate.covered), "--keep holds a node it needs")
         require(place.own is None or place.own.issuperset(one.node for one in candidate.covered), "it reaches too far")
         return candidate

@@ -23,12 +23,16 @@ class FixOptions:
         return [entry for entry in self.use if "@" not in entry]
 
     @property
+    def named(self) -> list[str]:
+        return [entry.partition("@")[0] for entry in self.use]
+
+    @property
     def forced(self) -> dict[str, str]:
         """Node name to rewrite."""
         return {node: name for name, _, node in (entry.partition("@") for entry in self.use) if node}
 
     def validate(self, graph: Graph) -> None:
-        used = [entry.partition("@")[0] for entry in self.use]
+        used = self.named
         for name in (*used, *self.forbid):
             if name not in all_rewrites():
                 raise InputError(

@@ -20,6 +20,7 @@ from npufit.rewrites.wiring import Style
 MAX_ROUNDS = 6
 MAX_NODES_FOR_A_CHEAP_TAIL = 48
 MAX_NODES_FOR_A_SUSPICION = 12
+MAX_NODES_TO_REACH_THE_CPU = 3
 _CHEAP_SHARE = 0.05
 _WORTH_A_PARTITION = 0.1
 # Unless the user sets a cap, curing fallbacks may add this many times the model's compute, or this much.
@@ -114,6 +115,11 @@ class Planner:
         allowance = max(_DEFAULT_GROWTH * self.work, _DEFAULT_ALLOWANCE) if cap is None else self.work * cap / 100
         if (is_optional or cap is not None) and change.work > 0 and added_work + change.work > allowance:
             return f"it adds {change.work / max(self.work, 1):.0%} to the compute; --max-added-compute sets the cap"
+        if change.faults < 0 < change.off_npu and op.name not in self.options.forced:
+            # A deny list does the same for nothing. Only a silent fault is worth a few nodes to force it.
+            is_silent = any(rule.kind == "wrong-result" and rule.fails for rule in self.judge(op).rules)
+            if not is_silent or change.operators > MAX_NODES_TO_REACH_THE_CPU:
+                return "it only moves the work to the CPU"
         is_for_a_doubt = is_optional and not change.off_npu and not change.losses and not change.dangers
         if is_for_a_doubt and change.operators > MAX_NODES_FOR_A_SUSPICION:
             return f"it takes {change.operators:,} more nodes to avoid a fallback that is only suspected"

@@ -8,9 +8,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from npufit.fix.chains import Chain, Chains, Lessons, Place, Reasons
+from npufit.fix.fixed_point import require_sound_in
 from npufit.fix.ledger import Entry, Ledger
 from npufit.fix.options import FixOptions
 from npufit.graph import Graph, Node, Op
+from npufit.graph.features.ranges import WIPES_OUT, would_wipe_out
 from npufit.rewrites.registry import Declined, Grade, Rewrite, all_rewrites, require, rewrites_for
 from npufit.rewrites.verify import Agreement, TooNoisy, after_graph, before_graph, verify
 from npufit.rewrites.wiring import Style, bypass
@@ -100,6 +102,8 @@ class Search:
                     yield retried
 
     def _replay_checked(self, chain: Chain) -> tuple[list[Entry], Graph, Graph, Agreement]:
+        # The error of a whole tensor does not show that its small part is gone.
+        require(not chain.needs_data or not any(map(would_wipe_out, chain.first.covered)), WIPES_OUT)
         if chain.needs_data and not chain.is_calibrated:
             raise TooNoisy("it adds quantisation noise")
         before = before_graph(chain.first)
@@ -110,11 +114,19 @@ class Search:
         try:
             after = after_graph(self.graph, before)
             if key not in self.lessons.checks:
-                self.lessons.checks[key] = verify(before, after, chain.grade, samples)
+                agreement = verify(before, after, chain.grade, samples)
+                if chain.grade is not Grade.EXACT and chain.first.rewrite.id not in self.options.named:
+                    require_sound_in(self.ledger.judge.target.precision, before, after, self._fused(after))
+                self.lessons.checks[key] = agreement
         except Declined:
             self.ledger.revert(entries)
             raise
         return entries, before, after, self.lessons.checks[key]
+
+    def _fused(self, part: Graph) -> set[str]:
+        """Its nodes that the vendor merges with their neighbours."""
+        nodes = (op.node for op in part.ops())
+        return {node.name for node in nodes if any(r.pattern and r.placement for r in self.ledger.verdict(node).rules)}
 
     def _bypass_identities(self, names: list[str]) -> None:
         for name in names:
