@@ -5,17 +5,14 @@ next many small pieces of the model go side by side into one model, each with it
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
-from npufit.graph import Graph
+from npufit.graph.packing import Pack
 from npufit.graph.runtime import RunError
 from npufit.numerics.layers import LayerJudge
 from npufit.numerics.runs import WEIGHTED
-from npufit.reduce.candidate import Candidate
 from npufit.reduce.device import DeviceFault, worst_output
 from npufit.reduce.faults import Observation
 from npufit.reduce.journal import Answer
-from npufit.reduce.naming import neutral_names, renamed
 from npufit.reduce.parts import Parts
 from npufit.reduce.trials import Trials
 
@@ -101,31 +98,12 @@ class Locator:
 
     def _first_wrong(self, pieces: Sequence[Piece]) -> Piece:
         def find() -> Piece:
-            copies = [_apart(self._parts.candidate(piece), index) for index, piece in enumerate(pieces)]
-            together = _side_by_side(copies)
-            outcome = self._fault.toolchain(together.graph, together.feeds)
-            for piece, copy in zip(pieces, copies) if outcome.status == "ok" else ():
-                if worst_output(copy, outcome.outputs, self._fault.precision):
+            copies = [self._parts.candidate(piece) for piece in pieces]
+            pack = Pack([copy.graph for copy in copies])
+            outcome = self._fault.toolchain(pack.graph, pack.joined([copy.feeds for copy in copies]))
+            for index, piece in enumerate(pieces) if outcome.status == "ok" else ():
+                if worst_output(copies[index], pack.share(index, outcome.outputs), self._fault.precision):
                     return piece
             return ()
 
         return self._call(f"{len(pieces)} pieces side by side", find) if pieces else ()
-
-
-def _apart(candidate: Candidate, index: int) -> Candidate:
-    names = neutral_names(candidate.graph)
-    return renamed(candidate, {name: f"piece{index}_{fresh}" for name, fresh in names.items()})
-
-
-def _side_by_side(copies: Sequence[Candidate]) -> Candidate:
-    graphs = [copy.graph for copy in copies]
-    declared = {name: known for graph in graphs for name, known in graph.source.declared.items()}
-    together = Graph(
-        [node for graph in graphs for node in graph.nodes],
-        {name: known for graph in graphs for name, known in graph.inputs.items()},
-        [name for graph in graphs for name in graph.outputs],
-        {name: weight for graph in graphs for name, weight in graph.weights.items()},
-        graphs[0].opsets,
-        replace(graphs[0].source, declared=declared),
-    )
-    return Candidate(together, {name: array for copy in copies for name, array in copy.feeds.items()})

@@ -22,7 +22,10 @@ MAX_RECORDED_ELEMENTS = 2**22  # above this, values are computed again for each 
 class Parts:
     """Operators are numbered in running order. Q and DQ nodes are no operators: they come with their neighbours."""
 
-    def __init__(self, graph: Graph, feeds: Feeds, *, synthetic: Collection[str] = ()) -> None:
+    def __init__(
+        self, graph: Graph, feeds: Feeds, *, synthetic: Collection[str] = (), records_all: bool = False
+    ) -> None:
+        """`records_all` spends memory on every tensor, for a caller that cuts many candidates."""
         inputs = {name: TensorType.of_array(feeds[name]) for name in graph.inputs}
         nodes = [without_metadata(node) for node in graph.nodes]
         source = bare_source(graph.source.header.ir_version, graph.source.declared)
@@ -39,7 +42,7 @@ class Parts:
         self._synthetic = frozenset(synthetic)
         self._recorded: Feeds = dict(self._feeds)
         self._uncuttable: set[str] = set()
-        self._record()
+        self._record(records_all)
 
     def whole(self) -> Candidate:
         return Candidate(self.graph, self._feeds, self._synthetic)
@@ -123,11 +126,11 @@ class Parts:
                     outputs.append(name)
         return outputs
 
-    def _record(self) -> None:
+    def _record(self, records_all: bool) -> None:
         """Run the model once, for the values of its tensors and for the types that inference could not find."""
         graph = self.graph
         computed = [name for name in graph.producers if name not in graph.constants]
-        fits = sum(graph.type(name).size or 0 for name in computed) <= MAX_RECORDED_ELEMENTS
+        fits = records_all or sum(graph.type(name).size or 0 for name in computed) <= MAX_RECORDED_ELEMENTS
         wanted = [name for name in computed if fits or graph.type(name).shape is None or name in graph.output_set]
         try:
             values = reference.run(graph, self._feeds, wanted) if wanted else {}

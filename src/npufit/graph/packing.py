@@ -1,0 +1,62 @@
+"""Many small graphs side by side in one model, so that one toolchain call answers for them all."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+import onnx
+
+from npufit.graph.node import Node, bodies
+from npufit.graph.structure import Graph, Source
+
+Value = TypeVar("Value")
+
+
+class Pack:
+    """The pieces share no tensor, so a compiler can fuse nothing across them. They must agree on their opsets."""
+
+    def __init__(self, pieces: Sequence[Graph]) -> None:
+        self._pieces = pieces
+        ir_version = max(piece.source.header.ir_version for piece in pieces)
+        declared = self.joined([piece.source.declared for piece in pieces])
+        self.graph = Graph(
+            [_prefixed(node, _prefix(index)) for index, piece in enumerate(pieces) for node in piece.nodes],
+            self.joined([piece.inputs for piece in pieces]),
+            [_prefix(index) + name for index, piece in enumerate(pieces) for name in piece.outputs],
+            self.joined([piece.weights for piece in pieces]),
+            {domain: version for piece in pieces for domain, version in piece.opsets.items()},
+            Source(onnx.ModelProto(ir_version=ir_version), declared=declared),
+        )
+
+    def joined(self, by_piece: Sequence[Mapping[str, Value]]) -> dict[str, Value]:
+        """One mapping for each piece, such as its inputs, under the names of the packed model."""
+        return {_prefix(index) + name: value for index, own in enumerate(by_piece) for name, value in own.items()}
+
+    def share(self, index: int, by_name: Mapping[str, Value]) -> dict[str, Value]:
+        """What a mapping of the packed model's nodes or outputs says of one piece, under that piece's own names."""
+        piece, prefix = self._pieces[index], _prefix(index)
+        names = (*piece.outputs, *(name for node in piece.nodes for name in (node.name, *node.outputs[:1])))
+        return {name: by_name[prefix + name] for name in names if prefix + name in by_name}
+
+
+def _prefix(index: int) -> str:
+    return f"p{index}_"
+
+
+def _prefixed(node: Node, prefix: str) -> Node:
+    def new(names: Sequence[str]) -> tuple[str, ...]:
+        return tuple(name and prefix + name for name in names)
+
+    proto = node.proto
+    if inner := list(bodies(proto)):
+        proto = node.to_proto()
+        inner = list(bodies(proto))
+    for body in inner:
+        for value in (*body.input, *body.output, *body.value_info, *body.initializer):
+            value.name = prefix + value.name
+        for step in body.node:
+            step.name = step.name and prefix + step.name
+            step.input[:], step.output[:] = new(step.input), new(step.output)
+            inner.extend(bodies(step))
+    inputs, outputs, captures = new(node.inputs), new(node.outputs), new(node.captures)
+    return replace(node, name=prefix + node.name, inputs=inputs, outputs=outputs, captures=captures, proto=proto)
