@@ -8,6 +8,7 @@ import numpy as np
 from npufit.graph.cutting import ancestors
 from npufit.graph.features.elementwise import BROADCASTING
 from npufit.graph.features.registry import op_feature, tensor_feature
+from npufit.graph.node import Node
 from npufit.graph.operators import Op, Tensor
 from npufit.graph.parameters import WINDOWED
 from npufit.graph.shapes import schema_of
@@ -37,16 +38,26 @@ def overridable(tensor: Tensor) -> bool:
     return not graph.memo["overridable"].isdisjoint((tensor.name, *read))
 
 
+def _shaping_inputs(graph: Graph, node: Node) -> tuple[str, ...]:
+    """The inputs that inference needs to know the shape of the result."""
+    if node.op in ("ScatterND", "ScatterElements"):
+        return node.inputs[:1]
+    result = graph.type(node.outputs[0])
+    if node.op == "Range" or (node.op in ("Gather", "Squeeze") and result.dims == () and result.dtype == np.int64):
+        return ()  # a list or one size out of a shape, whatever it is made from
+    is_reshaped = node.op == "Reshape" and node.inputs[1] in graph.constants
+    if is_reshaped and (result.shape is None or np.all(graph.value(node.inputs[1]) > 0)):
+        return node.inputs[1:]
+    return node.reads
+
+
 def _uninferred_tensors(graph: Graph) -> set[str]:
     stored = {name for name, known in graph.source.declared.items() if known.shape is not None}
     lost: set[str] = set()
     for node in graph.nodes:
         schema = None if node.domain else schema_of(node.op, "", graph.opset)
         is_opaque = schema is not None and not schema.has_type_and_shape_inference_function
-        reads = node.reads
-        if node.op == "Reshape" and reads[-1] in graph.weights and np.all(graph.value(reads[-1]) > 0):
-            reads = ()  # it states its whole shape
-        if is_opaque or not lost.isdisjoint(reads):
+        if is_opaque or not lost.isdisjoint(_shaping_inputs(graph, node)):
             lost.update(name for name in node.outputs if name not in stored and name not in graph.output_set)
     return lost
 
