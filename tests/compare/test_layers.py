@@ -68,6 +68,13 @@ def test_fp16_overflow_is_named_and_what_follows_it_is_not():
         assert blamed(compared(subject, tensors_of(subject, noise=half))) == [("grow", "overflow")]
 
 
+def test_an_infinity_that_rounding_causes_is_no_match():
+    subject = graph("(float[1,64] x) => (y) { [shrink] a = Mul(x, k) [invert] y = Reciprocal(a) }", k=1e-8)
+    assert blamed(compared(subject, tensors_of(subject, noise=half), Target(precision="float16"))) == [
+        ("invert", "nan")
+    ]
+
+
 @pytest.mark.parametrize(
     ("meant", "done", "words"),
     [
@@ -104,9 +111,12 @@ def test_outputs_in_another_shape_are_wrong():
 
 def test_the_device_is_not_blamed_when_the_second_reference_sides_with_it(monkeypatch):
     real = layers.execute
-    monkeypatch.setattr(
-        layers, "execute", lambda *given: [one * (2 if given[1].name == "pool" else 1) for one in real(*given)]
-    )
+
+    def flawed(subject, node, given):
+        return [result * (2 if node.name == "pool" else 1) for result in real(subject, node, given)]
+
+    monkeypatch.setattr(layers, "execute", flawed)
+    monkeypatch.setattr("npufit.numerics.trials.execute", flawed)
     result = compared(net(), tensors_of(net()))
     assert result.verdict == "match"
     assert [layer.node for layer in result.layers if layer.status == "disputed"] == ["pool"]

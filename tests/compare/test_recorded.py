@@ -14,6 +14,7 @@ from npufit.graph import load, save
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
 from npufit.targets.target import Target
+from npufit.toolchains.stedgeai.validation import metrics
 from npufit.toolchains.tidl.traces import parse_layer_info, parse_trace_name
 from tests.compare.standins import eight_bit, half, net, tensors_of
 from tests.support import SHARED, graph, needs_shared, run_cli
@@ -201,14 +202,18 @@ def test_the_matmul_case(tmp_path):
 
 @needs_shared
 def test_the_neg_case(tmp_path):
-    x = np.rint(np.random.RandomState(42).uniform(0, 255, (10, 1, 1, 32)))
+    x = np.random.default_rng(0).uniform(-2, 2, (10, 1, 1, 32))
     always = np.full(x.shape, 127, np.int8)
-    codes = (x - 128).astype(np.int8)
-    np.savez(tmp_path / "n_val_io.npz", m_inputs_1=x, c_inputs_1=codes, m_outputs_1=1 - x, c_outputs_1=always)
+    np.savez(tmp_path / "n_val_io.npz", m_inputs_1=x, m_outputs_1=1 - x, c_outputs_1=always)
     result = report(SHARED / "cases/threads/n6_neg.onnx", "--outputs", tmp_path / "n_val_io.npz", "-o", tmp_path)
     assert [(culprit["op"], culprit["code"]) for culprit in result["culprits"]] == [("Neg", "constant")]
-    metrics = result["outputs"][0]["metrics"]
-    assert (metrics["rmse"], metrics["nse"]) == pytest.approx((146.49307, -2.809524), rel=1e-5)  # as in the report
+
+
+def test_the_metrics_that_the_neg_cases_author_posted():
+    x = np.rint(np.random.RandomState(42).uniform(0, 255, (10, 32)))
+    found = metrics(1 - x, np.ones_like(x))
+    posted = (146.49307, 146.49307, -125.875, 75.05536, -2.809524, -0.857454)
+    assert (found.rmse, found.l2r, found.mean, found.std, found.nse, found.cos) == pytest.approx(posted, rel=1e-6)
 
 
 @needs_shared

@@ -46,7 +46,7 @@ def test_a_device_that_crashes_on_exposed_tensors_is_bisected(noise):
 def test_a_fault_that_exposure_hides_is_laid_on_its_fused_group(group, most_outputs):
     result = compared(StandIn(half, {group[-1]: shift}, fused=group, most_outputs=most_outputs))
     assert [culprit.nodes for culprit in result.culprits] == [group]
-    assert result.toolchain_calls <= 13
+    assert result.toolchain_calls <= 12
 
 
 def test_the_budget_holds_and_the_culprit_then_covers_the_fault():

@@ -67,6 +67,8 @@ def culprit_of(run: Run, code: str, words: str, error: float, node: str | None =
     # Where nothing points to one node, name the one at which the error was seen.
     lead = next((op for op in run.ops if op.name == node), run.lead if is_located else run.ops[-1])
     nodes = [op.name for op in run.ops]
+    if node is not None and node not in nodes and (earlier := run.graph.node(node)):
+        lead, nodes = run.graph.op(earlier), [node, *nodes]
     return Culprit(
         node=lead.name,
         op=lead.type,
@@ -84,10 +86,12 @@ def in_graph_order(graph: Graph, culprits: Iterable[Culprit]) -> list[Culprit]:
 
 
 def _collect(graph: Graph, verdicts: Iterable[LayerVerdict], total: int, progress: Progress) -> Examination:
-    found = Examination()
+    found, first_broken = Examination(), None
     for verdict in _counted(verdicts, total, progress):
         run = verdict.run
         found.layers.append(_layer(verdict))
+        if first_broken is None and _is_broken(verdict):
+            first_broken = verdict
         if verdict.layout:
             found.rearranged[run.tensor] = verdict.layout
         is_pictured = verdict.diagnosis is not None and len(found.culprits) < MOST_PICTURED
@@ -99,9 +103,26 @@ def _collect(graph: Graph, verdicts: Iterable[LayerVerdict], total: int, progres
             culprit.second_reference = verdict.is_confirmed
             culprit.pictures = heat_maps(verdict.seen.expected, verdict.seen.actual) if is_pictured else None
             found.culprits.append(culprit)
+    ends = (verdict for name, verdict in found.evidence.items() if name in graph.output_set)
+    if first_broken and not found.culprits and any(map(_is_broken, ends)):
+        # No layer miscomputes, yet a result that is NaN cannot be called a match.
+        words = "NaN or infinite values start here: its input is only rounded, but enough to leave it without a result."
+        found.culprits.append(culprit_of(first_broken.run, "nan", words, math.inf))
+        next(layer for layer in found.layers if layer.tensor == first_broken.run.tensor).status = "wrong"
     found.layers.sort(key=lambda layer: graph.positions[graph.producers[layer.tensor]])
     found.culprits = in_graph_order(graph, found.culprits)
     return found
+
+
+def _is_broken(verdict: LayerVerdict) -> bool:
+    """Whether the device has NaN or infinity where the reference, run end to end, has a number."""
+    seen, plain = verdict.seen, verdict.plain
+    return (
+        seen is not None
+        and plain is not None
+        and plain.shape == seen.actual.shape
+        and math.isinf(verdict.accumulated_error)
+    )
 
 
 def _counted(verdicts: Iterable[LayerVerdict], total: int, progress: Progress) -> Iterator[LayerVerdict]:

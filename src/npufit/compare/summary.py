@@ -89,7 +89,9 @@ def _loss(graph: Graph, found: Examination, family: Family) -> QuantizationLoss 
     if found.culprits or error < _NOTABLE_LOSS or not coarse:
         return None
     if len(found.layers) <= len(graph.outputs):
-        return QuantizationLoss(error, [], "Layer traces or --run would show which layers lose most.")
+        return QuantizationLoss(
+            error, [], "A fault that is no larger would hide in it. Layer traces or --run can tell."
+        )
     worst = sorted(coarse, key=lambda layer: -layer.local_error)[:_RANKED]
     advice = family.finer_precision or "Keep them in 16 bits or in float. With -t, npufit names the vendor's option."
     return QuantizationLoss(error, worst, advice.replace("{tensors}", ", ".join(layer.tensor for layer in worst)))

@@ -11,6 +11,7 @@ from npufit.graph import Array, Quant
 from npufit.numerics.grids import is_real, peak, rms, sample
 
 _MOST_PADDING = 128
+FEWEST_FITTED = 16  # values
 _HABIT_FROM = 3  # tensors
 
 
@@ -47,7 +48,7 @@ class Scales:
         readings = [codes.view(f"{kind}{codes.itemsize}") for kind in "ui"] if codes.itemsize <= 2 else [codes]
         if wanted.min() < 0:
             readings.reverse()
-        codes = max(readings, key=lambda one: round(_likeness(sample(one, 2**15), wanted), 2))
+        codes = max(readings, key=lambda one: round(likeness(sample(one, 2**15), wanted), 2))
         seen = sample(codes, 2**15).astype(np.float64)
         step, zero, is_clear = _fit(seen, wanted, through_zero=False)
         if is_clear:
@@ -147,7 +148,7 @@ def _unpadded(flat: Array, shape: tuple[int, ...]) -> Iterator[Array]:
             yield flat.reshape(framed)[..., rim:-rim, rim:-rim]
 
 
-def _likeness(values: Array, wanted: Array) -> float:
+def likeness(values: Array, wanted: Array) -> float:
     """Their correlation, or 0 where there is none to speak of."""
     with np.errstate(all="ignore"):
         first, second = values - values.mean(dtype=np.float64), wanted - wanted.mean(dtype=np.float64)
@@ -158,7 +159,7 @@ def _likeness(values: Array, wanted: Array) -> float:
 def _likeness_of_any_sign(array: Array, expected: Array) -> float:
     seen, wanted = sample(array), sample(expected)
     kinds = "iu" if seen.dtype.kind in "iu" else seen.dtype.kind
-    return max(_likeness(seen.view(f"{kind}{seen.itemsize}"), wanted) for kind in kinds)
+    return max(likeness(seen.view(f"{kind}{seen.itemsize}"), wanted) for kind in kinds)
 
 
 def _could_be_codes(array: Array, grid: Quant) -> bool:
@@ -184,8 +185,9 @@ def _decoded(array: Array, expected: Array, grid: Quant) -> Array:
 
 
 def _fit(codes: Array, wanted: Array, *, through_zero: bool) -> tuple[float, float, bool]:
-    """Step, zero point, and whether the codes follow the values closely. Outliers and clipped codes are left out."""
-    kept = (codes > codes.min()) & (codes < codes.max())
+    """Step, zero point, and whether the codes follow the values closely. Outliers and piled-up codes are left out."""
+    levels, counts = np.unique(codes, return_counts=True)
+    kept = (codes > levels[0]) & (codes < levels[-1]) & (codes != levels[counts.argmax()])
     if kept.sum() < 8 or np.ptp(codes[kept]) < 4:
         kept = np.ones(codes.shape, bool)
     inner, slope, zero = kept, 0.0, 0.0
@@ -197,8 +199,8 @@ def _fit(codes: Array, wanted: Array, *, through_zero: bool) -> tuple[float, flo
         zero = y_mean - slope * x_mean
         misses = np.abs(codes - slope * wanted - zero)
         kept = inner & (misses <= max(1.5, 4 * np.median(misses[inner])))
-    is_clear = slope > 0 and _likeness(codes[kept], wanted[kept]) > 0.97 and kept.sum() >= 32
-    if is_clear or (slope > 0 and _likeness(codes, wanted) > 0.9):
+    is_clear = slope > 0 and likeness(codes[kept], wanted[kept]) > 0.97 and kept.sum() >= FEWEST_FITTED
+    if is_clear or (slope > 0 and likeness(codes, wanted) > 0.9):
         return 1 / slope, zero, bool(is_clear)
     # Misplaced values keep their size, though they follow nothing.
     return (rms(wanted) / rms(codes) if codes.any() else 0.0), 0.0, False

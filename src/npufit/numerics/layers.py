@@ -11,9 +11,10 @@ import numpy as np
 from npufit.graph import Array, Graph, Node
 from npufit.graph.constants import RANDOM_OPS
 from npufit.graph.runtime import RunError
-from npufit.numerics.alignment import Aligned, Scales, align, in_real_numbers
+from npufit.numerics.alignment import FEWEST_FITTED, Aligned, Scales, align, in_real_numbers
 from npufit.numerics.diagnosis import Diagnosis, diagnose
 from npufit.numerics.grids import is_real, peak, stated_grid
+from npufit.numerics.hidden_gain import hidden_gain
 from npufit.numerics.noise import Assessment, Observation, assess, coarsest, precision_for, relative_error
 from npufit.numerics.runs import WEIGHTED, Run, arguments_of, execute, variables
 from npufit.numerics.second_opinion import second_opinion
@@ -23,6 +24,8 @@ from npufit.numerics.trials import FINEST_FIRST, Precision, jumps
 # misfit: the device's array has a shape that this tensor cannot have.
 Status = Literal["ok", "wrong", "disputed", "unchecked", "misfit"]
 _MOST_HELD_BACK = 12
+_NO_SCALE = "the scale of the raw codes could not be recovered there"
+_SEEN_AT_ANY_SCALE = frozenset({"all-zeros", "shifted", "region-zeroed", "region-repeated", "layout"})
 
 
 @dataclass(frozen=True)
@@ -109,6 +112,8 @@ class LayerJudge:
         self._floors: dict[str, float] = {}
         self._steps: dict[str, float] = {}
         self._blamed: set[Node] = set()
+        self._makers: dict[str, str] = {}  # raw tensor to the node that its layer is known by
+        self._regained: set[str] = set()  # raw tensors whose wrong gain showed only later
 
     def __iter__(self) -> Iterator[LayerVerdict]:
         graph = self._graph
@@ -210,11 +215,13 @@ class LayerJudge:
                 grid.quantize(aligned.values) if grid and is_coded else aligned.values.astype(model.dtype, copy=False)
             )
         value.node, value.parents, value.is_fitted = None, (), aligned.is_guess
+        if aligned.is_guess:
+            self._makers[value.name] = verdict.run.lead.name
         is_sound = verdict.status in ("ok", "disputed")
         value.is_downstream |= not is_sound
         value.doubt = ""
         if aligned.fitted_step and not is_sound:
-            value.doubt = "the scale of its raw input could not be recovered"
+            value.doubt = _NO_SCALE if aligned.is_guess else ""
         elif not math.isfinite(verdict.local_error + (verdict.accumulated_error if value.is_downstream else 0)):
             value.doubt = "" if np.isfinite(aligned.values).all() else "its input holds NaN or infinite values"
         if verdict.seen and (verdict.precision in ("int8", "int16") or self._steps) and is_real(model):
@@ -250,6 +257,8 @@ class LayerJudge:
             if self._stated is None and seen.evident_precision == "int8" and len(self._steps) >= 2:
                 habit.level = "int8"
             return [strict]
+        if not doubt and not self._lacks_scale(seen) and (explained := hidden_gain(seen, precision, self.scales)):
+            return [self._blame_earlier(strict, *explained)]
         if doubt:
             return [replace(strict, status="unchecked", reason=doubt)]
         if self._stated is None:
@@ -271,11 +280,22 @@ class LayerJudge:
         self._habit.held_back = [pair for pair in waiting if coarsest(pair[0].precision, level) != level]
         return (lenient for lenient, _ in waiting if coarsest(lenient.precision, level) == level)
 
+    def _blame_earlier(self, verdict: LayerVerdict, name: str, gain: float, mended: Observation) -> LayerVerdict:
+        self._regained.add(name)
+        words = (
+            f"The gain is wrong: {mended.run.lead.name} reads {gain:.2f} times what it should. "
+            "Raw codes state no scale, so the fault may also lie in a linear layer before this one."
+        )
+        return replace(verdict, status="wrong", diagnosis=Diagnosis("gain", words, self._makers[name]))
+
     def _blame(self, verdict: LayerVerdict) -> LayerVerdict:
         seen, found, run = verdict.seen, verdict.assessment, verdict.run
         assert seen is not None and found is not None
         if any(op.node in self._blamed for op in run.ops):
             return replace(verdict, status="unchecked", reason="it shares nodes with an earlier culprit")
+        diagnosis = diagnose(seen, found)
+        if self._lacks_scale(seen) and diagnosis.code not in _SEEN_AT_ANY_SCALE:
+            return replace(verdict, status="unchecked", reason=_NO_SCALE)
         second = second_opinion(run)
         is_confirmed = False
         if second is not None and second.shape == seen.expected.shape:
@@ -284,4 +304,11 @@ class LayerJudge:
             if not is_confirmed and relative_error(second, seen.actual) < 0.3 * seen.error:
                 return replace(verdict, status="disputed")
         self._blamed.update(op.node for op in run.ops)
-        return replace(verdict, status="wrong", diagnosis=diagnose(seen, found), is_confirmed=is_confirmed)
+        return replace(verdict, status="wrong", diagnosis=diagnosis, is_confirmed=is_confirmed)
+
+    def _lacks_scale(self, seen: Observation) -> bool:
+        """Raw codes are scaled by the reference, which takes enough values and no fault before them."""
+        inputs = [array for name, array in seen.run.inputs.items() if name in seen.run.fitted]
+        is_sparse = any(array.size < FEWEST_FITTED for array in (seen.actual, *inputs))
+        is_after_fault = seen.is_downstream or not self._regained.isdisjoint(seen.run.inputs)
+        return bool(seen.fitted_step) and (is_sparse or is_after_fault)

@@ -158,6 +158,8 @@ def _assess_values(seen: Observation, precision: Precision) -> Assessment:
     floor = _floor(seen, expected, precision, step)
     if not math.isfinite(seen.error) and not np.isfinite(actual).all():
         return Assessment(math.inf, _OUTLIER * floor, step)
+    bottom, top = _fused_activation(seen, expected, actual, step)
+    expected = np.clip(expected, bottom, top) if bottom > -math.inf else expected
     low, high = _bounds(seen, expected, actual, precision, step)
     clipped, excess = 0.0, 0.0
     if low > -math.inf or high < math.inf:
@@ -168,7 +170,9 @@ def _assess_values(seen: Observation, precision: Precision) -> Assessment:
             # Calibration gives up a few outliers on purpose. Losing much of a tensor is a fault.
             excess = min(clipped / 0.05, relative_error(expected, held) / 0.2)
         expected = held
-    trials = Trials(seen.run, precision)
+    low, high = max(low, bottom), min(high, top)
+    is_on_grid = precision != "int8" or stated_grid(seen.run.graph, seen.run.tensor) or seen.found_grid[0]
+    trials = Trials(seen.run, precision, keeps_zeros=bool(is_on_grid))
     if trials.can_jump:
         return _assess_flips(replace(seen, expected=expected, actual=actual), precision, _OUTLIER * floor)
     spread = _Spread(expected, actual - expected, floor, step, len(seen.run.ops))
@@ -265,11 +269,14 @@ def _bounds(
     elif ROUNDING[precision].codes:
         found, levels = seen.found_grid
         ends = (127, 128, 255) if precision == "int8" else (32767, 32768, 65535)
-        is_full = bool(found) and levels >= 8 and (highest - lowest) / found > ends[-1] - 2.5
+        is_full = bool(found) and levels >= 8 and (highest - lowest) / found > 0.8 * ends[-1]
         room = seen.run.peaks.get(name, 0.0)
 
         def is_rail(value: float) -> bool:
             if seen.is_downstream and abs(value) > 0.4 * room > 0:
+                return True
+            # With a zero point, the codes can end anywhere near what the reference reaches.
+            if levels >= 8 and value / (expected.max() if value > 0 else expected.min()) > 0.6:
                 return True
             if levels >= 8:
                 return is_full or not found or round(abs(value) / found) in ends
@@ -281,14 +288,19 @@ def _bounds(
         is_unsigned = lowest == 0 and name in seen.run.floors and seen.run.floors[name] >= -2 * step
         low = lowest if is_unsigned or ((lowest < 0 or is_full) and is_rail(lowest)) else low
         high = highest if (highest > 0 or is_full) and is_rail(highest) else high
-    # A fused layer may go by the name of its first node, and already hold the activation's result.
+    return low, high
+
+
+def _fused_activation(seen: Observation, expected: Array, actual: Array, step: float) -> tuple[float, float]:
+    """A fused layer may go by the name of its first node, and already hold the activation's result."""
+    graph, name = seen.run.graph, seen.run.tensor
     readers = graph.consumers(name)
-    if len(readers) == 1 and readers[0].op in ("Relu", "Clip") and name not in graph.output_set and lowest < highest:
+    if len(readers) == 1 and readers[0].op in ("Relu", "Clip") and name not in graph.output_set and np.ptp(actual):
         settings = graph.op(readers[0]).attrs
         bottom, top = settings.get("min", 0.0), settings.get("max", math.inf)
-        if bottom <= lowest and highest <= top + step and expected.min() < bottom:
-            return max(low, bottom), min(high, top)
-    return low, high
+        if expected.min() < bottom <= actual.min() and actual.max() <= top + step:
+            return bottom, top
+    return -math.inf, math.inf
 
 
 class _Spread:

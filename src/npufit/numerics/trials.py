@@ -63,7 +63,9 @@ def likely_range(run: Run, name: str, values: Array) -> float:
 
 
 class Trials:
-    def __init__(self, run: Run, precision: Precision) -> None:
+    def __init__(self, run: Run, precision: Precision, *, keeps_zeros: bool = True) -> None:
+        """Rounding leaves a zero as it is. A device whose values lie on no grid may not."""
+        self._keeps_zeros = keeps_zeros
         self._run, self._rounding = run, ROUNDING[precision]
         self._random = np.random.default_rng(0)
         self._members = set(run.nodes)
@@ -112,8 +114,14 @@ class Trials:
         if not self._rounding.codes:
             return np.asarray(value * (1 + self._uniform(value) * self._rounding.relative), value.dtype)
         step = self._run.steps.get(name) or likely_range(self._run, name, value) / self._rounding.codes
+        if not self._keeps_zeros and self._sign > 0 and name not in self._run.steps:
+            noisy = value + self._uniform(value) * step
+            return np.asarray(np.abs(noisy) if self._needs_sign(name) else noisy, value.dtype)
         # Some devices round and some truncate.
         return self._on_grid(value, step, self._random.uniform(0.1, 0.9))
+
+    def _needs_sign(self, name: str) -> bool:
+        return any(node.op in ("Sqrt", "Log", "Pow") for node in self._run.graph.consumers(name))
 
     def _approximated(self, op: Op, name: str, value: Array) -> Array:
         """A table is off by similar amounts for similar values, so its error does not average out."""

@@ -43,7 +43,8 @@ def print_compare(result: CompareResult, *, verbose: bool = False) -> None:
         say(f"And {count(len(result.culprits) - _SHOWN, 'more culprit')}; -v shows all.", "faint")
     if loss := result.quantization_loss:
         say()
-        say(f"Quantisation loss, not a miscompile: the output is {percent(loss.output_error)} off.", "strong")
+        cause = "That is quantisation loss, not a miscompile" if loss.layers else "Quantisation can explain as much"
+        say(f"The output is {percent(loss.output_error)} off. {cause}.", "strong")
         if loss.layers:
             say("These layers lose most:", indent=2)
             _print_layers(loss.layers)
