@@ -28,14 +28,11 @@ def main():
         except NpufitError as error:
             print(f"{label}: {error}", flush=True)
             continue
-        drift = max((output.metrics.l2r for output in result.outputs), default=0)
-        counts = f"{len(result.layers)} layers, {result.toolchain_calls} calls, outputs {drift:.1%} off"
+        counts = f"{len(result.layers)} layers, {result.toolchain_calls} calls"
         print(f"{label}: {result.verdict} in {result.precision}, {counts} {result.failure}")
         for culprit in result.culprits:
             rules = [defect.rule for defect in culprit.known_defects]
-            print(
-                f"    {culprit.node} ({culprit.op}, {len(culprit.nodes)} nodes) {culprit.error:.1%} {culprit.diagnosis} {rules}"
-            )
+            print(f"    {culprit.node} ({culprit.op}) {culprit.error:.1%} {culprit.diagnosis} {rules}")
         for line in (*(mistake.message for mistake in result.harness), *result.notes):
             print(f"    note: {line}")
         sys.stdout.flush()

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from benchmarks.compare_device import FAULTS
 from benchmarks.compare_simulated import trials
 from npufit.compare import compare_traces
 from npufit.numerics import layers
@@ -20,9 +21,11 @@ def blamed(result):
     return [(culprit.node, culprit.code) for culprit in result.culprits]
 
 
-@pytest.mark.parametrize(("seed", "raw"), [(0, False), (1, False), (2, False), (5, True)])
+@pytest.mark.parametrize(("seed", "raw"), [(0, False), (1, False), (2, False), (0, True)])
 def test_the_synthetic_8_bit_device_gives_up_each_planted_layer_and_no_other(seed, raw):
-    outcomes = [trial for trial, _ in trials(net(), seed, raw=raw)]
+    # In so short a network, a gain in raw codes spreads to too many layers to tell which scales are right.
+    kinds = ["clean", *(kind for kind in FAULTS if not (raw and kind == "gain"))]
+    outcomes = [trial for trial, _ in trials(net(), seed, kinds, raw=raw)]
     assert len(outcomes) >= 12
     assert [(trial.kind, trial.planted, trial.culprits) for trial in outcomes if not trial.is_found] == []
     assert sum(trial.is_named for trial in outcomes) >= len(outcomes) - (4 if raw else 1)
@@ -48,6 +51,12 @@ def test_independent_faults_are_all_named_and_their_heirs_are_not():
     assert blamed(result) == [("relu", "shifted"), ("pool", "all-zeros")]
     heir = next(layer for layer in result.layers if layer.node == "depthwise")
     assert heir.local_error < 0.05 < 0.5 < heir.accumulated_error
+
+
+def test_a_gain_in_raw_codes_of_a_free_scale_is_seen_later_and_said_to_be_so():
+    ((trial, settings),) = trials(net(), 1, ["gain"], raw=True)
+    assert not settings.power_of_two
+    assert [(culprit.code, culprit.located) for culprit in trial.culprits] == [("gain", False)]
 
 
 def test_a_faulty_node_without_a_trace_is_blamed_once():
@@ -100,6 +109,17 @@ def test_a_tie_broken_the_other_way_is_no_fault_but_a_wrong_index_is():
     assert (last != run(subject, feeds)["y"]).any()
     assert not judge_outputs(subject, feeds, {"y": last}, "float32")["y"].is_wrong
     assert judge_outputs(subject, feeds, {"y": (last + 1) % 4}, "float32")["y"].is_wrong
+
+
+def test_a_comparison_inside_a_long_run_does_not_excuse_everything():
+    subject = graph(
+        "(float[1,8,8,8] x) => (y) { a = Conv(x, w) m = Greater(a, x) b = Where(m, a, x) y = Conv(b, w) }",
+        w=(8, 8, 1, 1),
+    )
+    feeds = random_inputs(subject)
+    right = tensors_of(subject, feeds, eight_bit)["y"]
+    verdicts = [judge_outputs(subject, feeds, {"y": right * gain}, "int8")["y"].is_wrong for gain in (1, 0, -1)]
+    assert verdicts == [False, True, True]
 
 
 def test_outputs_in_another_shape_are_wrong():

@@ -48,8 +48,7 @@ def examine(
     scales = Scales()
     try:
         found = _collect(graph, LayerJudge(graph, feeds, tensors, precision, scales), len(tensors), progress)
-        if scales.is_stale:
-            scales.restart()
+        if scales.settle():
             found = _collect(graph, LayerJudge(graph, feeds, tensors, precision, scales), len(tensors), progress)
     except RunError as error:
         raise InputError(
@@ -68,7 +67,7 @@ def culprit_of(run: Run, code: str, words: str, error: float, node: str | None =
     lead = next((op for op in run.ops if op.name == node), run.lead if is_located else run.ops[-1])
     nodes = [op.name for op in run.ops]
     if node is not None and node not in nodes and (earlier := run.graph.node(node)):
-        lead, nodes = run.graph.op(earlier), [node, *nodes]
+        lead, nodes, is_located = run.graph.op(earlier), [node, *nodes], False
     return Culprit(
         node=lead.name,
         op=lead.type,

@@ -32,16 +32,21 @@ class Scales:
 
     def __init__(self) -> None:
         self.fits = self._powers = self._centred = 0
-        self.is_stale = False  # whether a tensor broke a habit that was learned only later
-        self._first_free = {"power": False, "centred": False}
+        self._settled: tuple[bool, bool] | None = None
+        self._assumed: set[tuple[bool, bool]] = set()
 
     @property
     def are_powers_of_two(self) -> bool:
-        return self._powers >= max(_HABIT_FROM, 0.7 * self.fits)
+        return self._settled[0] if self._settled else self._powers >= max(_HABIT_FROM, 0.5 * self.fits)
 
     @property
     def are_centred(self) -> bool:
-        return self._centred >= max(_HABIT_FROM, 0.8 * self.fits)
+        return self._settled[1] if self._settled else self._centred >= max(_HABIT_FROM, 0.7 * self.fits)
+
+    def settle(self) -> bool:
+        """Fix the habits. True when some tensor was read by others, so that a second pass is due."""
+        self._settled = self.are_powers_of_two, self.are_centred
+        return bool(self._assumed - {self._settled})
 
     def __call__(self, codes: Array, expected: Array, reach: float) -> Aligned:
         wanted = np.nan_to_num(sample(expected, 2**15).astype(np.float64), posinf=0, neginf=0)
@@ -54,29 +59,15 @@ class Scales:
         if is_clear:
             self.fits += 1
             self._centred += abs(zero) < 1.5
-        if self.are_centred or abs(zero) < 1.5 or not is_clear:
-            self.is_stale |= self.are_centred and self._first_free["centred"]
-            if abs(zero) < 1.5 or not is_clear:
-                step, zero, _ = _fit(seen, wanted, through_zero=True)
-            zero = 0.0
-        else:
-            self._first_free["centred"] = True
+        if abs(zero) < 1.5 or not is_clear:
+            step, zero, _ = _fit(seen, wanted, through_zero=True)
         step = step or max(reach, 1e-30) / (2 ** (8 * min(codes.itemsize, 2) - 1) - 1)
         power = 2.0 ** round(math.log2(step))
-        is_power = abs(step / power - 1) < 0.025
-        self._powers += is_clear and is_power
-        if self.are_powers_of_two:
-            step = power
-            self.is_stale |= self._first_free["power"]
-        else:
-            self._first_free["power"] = True
-        values = (codes.astype(np.float32) - np.float32(round(zero))) * np.float32(step)
+        self._powers += is_clear and abs(step / power - 1) < 0.025
+        step, zero = power if self.are_powers_of_two else step, 0 if self.are_centred else round(zero)
+        self._assumed.add((self.are_powers_of_two, self.are_centred))
+        values = (codes.astype(np.float32) - np.float32(zero)) * np.float32(step)
         return Aligned(np.asarray(values), fitted_step=step, is_guess=not (self.are_powers_of_two and is_clear))
-
-    def restart(self) -> None:
-        """Keep the habits for a second pass."""
-        self.is_stale = False
-        self._first_free = dict.fromkeys(self._first_free, False)
 
 
 def in_real_numbers(array: Array, grid: Quant | None) -> Array:
@@ -150,6 +141,8 @@ def _unpadded(flat: Array, shape: tuple[int, ...]) -> Iterator[Array]:
 
 def likeness(values: Array, wanted: Array) -> float:
     """Their correlation, or 0 where there is none to speak of."""
+    if not values.size:
+        return 0.0
     with np.errstate(all="ignore"):
         first, second = values - values.mean(dtype=np.float64), wanted - wanted.mean(dtype=np.float64)
         likeness = float(np.vdot(first, second) / np.sqrt(np.vdot(first, first) * np.vdot(second, second)))

@@ -15,7 +15,8 @@ from npufit.numerics.alignment import FEWEST_FITTED, Aligned, Scales, align, in_
 from npufit.numerics.diagnosis import Diagnosis, diagnose
 from npufit.numerics.grids import is_real, peak, stated_grid
 from npufit.numerics.hidden_gain import hidden_gain
-from npufit.numerics.noise import Assessment, Observation, assess, coarsest, precision_for, relative_error
+from npufit.numerics.noise import assess, coarsest, precision_for
+from npufit.numerics.observation import Assessment, Observation, relative_error
 from npufit.numerics.runs import WEIGHTED, Run, arguments_of, execute, variables
 from npufit.numerics.second_opinion import second_opinion
 from npufit.numerics.trials import FINEST_FIRST, Precision, jumps

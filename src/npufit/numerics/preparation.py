@@ -81,16 +81,14 @@ def read_image(path: Path, name: str, wanted: TensorType, preparation: Preparati
 
     shape = wanted.shape
     if shape is None:
-        raise InputError(f"Input {name!r} has a dynamic shape, so no size for {path}. Pin it with --shape.")
+        raise InputError(f"Input {name!r} has a dynamic shape, so no size for {path}. Use --shape.")
     planes = (1, *shape) if len(shape) == 2 else shape
     axis = channel_axis(planes)
     if axis is None:
-        raise InputError(
-            f"Input {name!r} has the shape {list(shape)}, which is no picture. Give an .npy instead of {path}."
-        )
+        raise InputError(f"Input {name!r} has the shape {list(shape)}, which is no picture. Give an .npy, not {path}.")
     if wanted.dtype != np.uint8 and not preparation.normalises:
         raise InputError(
-            f"State how {path} is to be normalised, as in '{path},mean=127.5,scale=1/127.5'. For 0 to 255, add ,scale=1."
+            f"State how {path} is normalised, as in '{path},mean=127.5,scale=1/127.5'. For 0 to 255, add ,scale=1."
         )
     is_last = axis == len(planes) - 1
     height, width = planes[-3:-1] if is_last else planes[-2:]

@@ -53,7 +53,8 @@ def jumps(op: Op) -> bool:
         return source is not None and result is not None and source.kind == "f" and result.kind != "f"
     if op.type == "MaxPool":
         return len(op.outputs) > 1
-    return op.type in _JUMPS and not is_glue(op.graph, op.node)
+    is_exact = not op.node.captures and all(tensor.type.dtype in ("int32", "int64", "bool") for tensor in op.inputs)
+    return op.type in _JUMPS and not is_exact and not is_glue(op.graph, op.node)
 
 
 def likely_range(run: Run, name: str, values: Array) -> float:
@@ -178,7 +179,7 @@ class Trials:
         axis = 1 if op.type == "ConvTranspose" or (op.type in ("Gemm", "MatMul") and not op.attrs.get("transB")) else 0
         if weight.ndim <= axis or gains.size != weight.shape[axis]:
             return None
-        return np.maximum(np.abs(gains), 1e-12).reshape((-1,) + (1,) * (weight.ndim - 1 - axis))
+        return np.asarray(np.maximum(np.abs(gains), 1e-12)).reshape((-1,) + (1,) * (weight.ndim - 1 - axis))
 
     def _on_grid(self, value: Array, step: Array | float, offset: float) -> Array:
         if not np.all(step):

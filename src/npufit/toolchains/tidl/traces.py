@@ -181,5 +181,5 @@ def _refuse_two_runs(chosen: TraceFile, rivals: list[TraceFile]) -> None:
     for other in rivals:
         if other.path.name == chosen.path.name and other is not chosen and chosen.data_id > 1:
             raise InputError(
-                f"{chosen.path.parent} and {other.path.parent} both hold {chosen.path.name}. Give the folder of one run."
+                f"{chosen.path.parent} and {other.path.parent} both hold {chosen.path.name}. Give one run only."
             )

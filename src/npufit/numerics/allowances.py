@@ -1,0 +1,99 @@
+"""What any healthy device may do to a result on storing it: round it, clip it, or apply its activation."""
+
+import math
+
+import numpy as np
+
+from npufit.graph import Array
+from npufit.numerics.grids import peak, rms, stated_grid
+from npufit.numerics.observation import HALF_MAX, MASK_VALUE, Observation
+from npufit.numerics.runs import WEIGHTED
+from npufit.numerics.trials import ROUNDING, Precision, likely_range
+
+
+def comparable(seen: Observation, precision: Precision) -> tuple[Array, Array]:
+    """Both sides with zeros wherever any result will do."""
+    expected, actual = np.atleast_1d(seen.expected, seen.actual)
+    if max(-expected.min(), expected.max()) < HALF_MAX:
+        return expected.reshape(seen.expected.shape), actual.reshape(seen.expected.shape)
+    free = ~np.isfinite(expected) | ((expected <= MASK_VALUE) & (actual < -1e4))
+    if seen.is_downstream and precision == "float16":
+        free |= np.abs(expected) > HALF_MAX
+    shape = seen.expected.shape
+    return np.where(free, 0, expected).reshape(shape), np.where(free, 0, actual).reshape(shape)
+
+
+def device_step(seen: Observation, expected: Array, precision: Precision) -> float:
+    run, codes = seen.run, ROUNDING[precision].codes
+    if grid := stated_grid(run.graph, run.tensor):
+        return grid.step
+    if not codes:
+        return 0.0
+    step, levels = seen.found_grid
+    reach = likely_range(run, run.tensor, expected)
+    if step and (levels >= 8 or step <= 8 * reach / codes):
+        return step
+    if levels >= 8:
+        return 1.5 * reach / codes
+    # Too few values to show the grid. Without weights, a result often stays on the grid of its input.
+    is_weighted = any(op.type in WEIGHTED for op in run.ops)
+    inherited = [] if is_weighted else [run.steps.get(name, 0.0) for name in run.inputs]
+    return max([2 * reach / codes, *inherited])
+
+
+def noise_floor(seen: Observation, expected: Array, precision: Precision, step: float) -> Array | float:
+    """The standard deviation that is allowed before any trial: the result's own rounding, with a margin."""
+    relative = ROUNDING[precision].relative
+    if precision == "int8" or stated_grid(seen.run.graph, seen.run.tensor):
+        return max(math.hypot(0.5 * step, 3 * relative * rms(expected)), 1e-30)
+    # float16 loses digits below 6e-5, and some devices flush such values to zero.
+    tiny = 3e-5 if precision == "float16" else 1e-30
+    typical = min(peak(expected), 8 * rms(expected))
+    return np.asarray(relative * np.abs(expected) + (0.5 * relative * typical + 0.5 * step + tiny))
+
+
+def clipping_bounds(
+    seen: Observation, expected: Array, actual: Array, precision: Precision, step: float
+) -> tuple[float, float]:
+    """The range to which a healthy device may have clipped the result."""
+    graph, name = seen.run.graph, seen.run.tensor
+    lowest, highest = float(actual.min()), float(actual.max())
+    low, high = -math.inf, math.inf
+    if grid := stated_grid(graph, name):
+        if grid.range[0] - step <= lowest and highest <= grid.range[1] + step:
+            low, high = grid.range
+    elif ROUNDING[precision].codes:
+        found, levels = seen.found_grid
+        ends = (127, 128, 255) if precision == "int8" else (32767, 32768, 65535)
+        is_full = bool(found) and levels >= 8 and (highest - lowest) / found > 0.8 * ends[-1]
+        room = seen.run.peaks.get(name, 0.0)
+
+        def is_rail(value: float) -> bool:
+            if seen.is_downstream and abs(value) > 0.4 * room > 0:
+                return True
+            # With a zero point, the codes can end anywhere near what the reference reaches.
+            if levels > 1 and value / (expected.max() if value > 0 else expected.min()) > 0.6:
+                return True
+            if levels >= 8:
+                return is_full or not found or round(abs(value) / found) in ends
+            # Too few values to show the grid, so ask whether they fit one that ends here.
+            codes = np.unique(actual) / abs(value) * np.array(ends)[:, np.newaxis]
+            return levels > 1 and bool((np.abs(codes - np.rint(codes)).max(axis=1) < 0.01).any()) and actual.size < 64
+
+        # Unsigned codes end at zero, which is right for all that calibration saw.
+        is_unsigned = lowest == 0 and name in seen.run.floors and seen.run.floors[name] >= -2 * step
+        low = lowest if is_unsigned or ((lowest < 0 or is_full) and is_rail(lowest)) else low
+        high = highest if (highest > 0 or is_full) and is_rail(highest) else high
+    return low, high
+
+
+def fused_activation(seen: Observation, expected: Array, actual: Array, step: float) -> tuple[float, float]:
+    """A fused layer may go by the name of its first node, and already hold the activation's result."""
+    graph, name = seen.run.graph, seen.run.tensor
+    readers = graph.consumers(name)
+    if len(readers) == 1 and readers[0].op in ("Relu", "Clip") and name not in graph.output_set and np.ptp(actual):
+        settings = graph.op(readers[0]).attrs
+        bottom, top = settings.get("min", 0.0), settings.get("max", math.inf)
+        if expected.min() < bottom <= actual.min() and actual.max() <= top + step:
+            return bottom, top
+    return -math.inf, math.inf

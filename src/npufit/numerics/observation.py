@@ -1,0 +1,79 @@
+"""What a run should give beside what a device gave, and how the two were found to compare."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from npufit.graph import Array
+from npufit.numerics.grids import fits_half, found_step, is_real, rms, stated_grid
+from npufit.numerics.runs import Run
+from npufit.numerics.trials import Precision
+
+HALF_MAX = 65504.0
+MASK_VALUE = -1e9  # and below: stands for minus infinity, whatever the device makes of it
+
+
+@dataclass(frozen=True)
+class Assessment:
+    score: float  # the error as a multiple of the most that noise explains
+    tolerance: Array | float = 0.0  # for each value
+    step: float = 0.0  # of the device's grid
+    clipped: float = 0.0  # the share of values beyond the range that the device has room for
+    bounds: tuple[float, float] = (-math.inf, math.inf)  # that range
+
+    @property
+    def is_wrong(self) -> bool:
+        return self.score > 1
+
+
+@dataclass(frozen=True)
+class Observation:
+    """What a run should give and what the device gave, in the same shape and as real numbers."""
+
+    run: Run
+    expected: Array
+    actual: Array
+    fitted_step: float = 0.0
+    is_downstream: bool = False  # of a fault, which may drive values out of the device's range
+
+    @cached_property
+    def error(self) -> float:
+        return relative_error(self.expected, self.actual)
+
+    @cached_property
+    def found_grid(self) -> tuple[float, int]:
+        return (self.fitted_step, 256) if self.fitted_step else found_step(self.actual)
+
+    @cached_property
+    def evident_precision(self) -> Precision:
+        """The precision that the model or the values themselves prove."""
+        graph = self.run.graph
+        if grid := stated_grid(graph, self.run.tensor):
+            return "int8" if grid.dtype.itemsize == 1 else "int16"
+        if any(tensor.is_quantized for op in self.run.ops for tensor in op.variables):
+            return "int8"
+        if not is_real(self.actual) or not self.actual.size:
+            return "float32"
+        step, levels = self.found_grid
+        if step and levels >= 8 and (self.fitted_step or not found_step(self.expected)[0]):
+            return "int8" if np.ptp(self.actual[np.isfinite(self.actual)]) < 256.5 * step else "int16"
+        is_half = graph.type(self.run.tensor).dtype == np.float16 or (levels >= 4 and fits_half(self.actual))
+        return "float16" if is_half else "float32"
+
+
+def relative_error(expected: Array, actual: Array) -> float:
+    """The norm of the difference over the norm of `expected`, where that is finite."""
+    if expected.shape != actual.shape:
+        return math.inf
+    if not is_real(expected):
+        return float(np.mean(expected != actual)) if expected.size else 0.0
+    with np.errstate(all="ignore"):
+        size = rms(expected)
+        if not size < -MASK_VALUE:
+            usable = np.isfinite(expected) & (expected > MASK_VALUE)
+            expected, actual = expected[usable], actual[usable]
+            size = rms(expected)
+        error = rms(actual - expected)
+    return 0.0 if not error else error / (size or error) if math.isfinite(error) else math.inf
