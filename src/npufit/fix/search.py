@@ -97,6 +97,9 @@ class Search:
         if len(chain.rewrites) > 1 and chain.grade is not Grade.NOISE:
             careful = Place(check_link=lambda link: self._replay_checked(link)[0])
             with suppress(Declined):
+                # No later link can make up for the first one.
+                head = replace(chain, patches=chain.patches[:1], rewrites=chain.rewrites[:1])
+                self.ledger.revert(self._replay_checked(head)[0])
                 retried = self.chains.grow(chain.first.rewrite, op, careful)
                 if self.chains.is_gain(retried, careful):
                     yield retried

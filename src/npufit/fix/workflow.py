@@ -1,6 +1,7 @@
 """`fix` from start to end: clean up, search, check the whole, report."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from npufit.check.judge import Judge
@@ -18,10 +19,22 @@ from npufit.graph.features.precision import float_constant
 from npufit.graph.work import operations
 from npufit.numerics.reference import Feeds
 from npufit.rewrites.calibration import Calibration
-from npufit.rewrites.cleanup import make_static
-from npufit.rewrites.registry import Grade, all_rewrites, rewrites_for
+from npufit.rewrites.cleanup import convert_opset, make_static
+from npufit.rewrites.registry import Declined, Grade, all_rewrites, rewrites_for
 from npufit.rewrites.wiring import Style
 from npufit.targets.target import Target
+
+# An importer may know a spelt-out norm only while ReduceMean has its axes as an attribute.
+_LAST_WITH_AXES_ATTRIBUTE = 17
+_NORM_TYPES = (
+    "LayerNormalization",
+    "InstanceNormalization",
+    "LpNormalization",
+    "ReduceMean",
+    "ReduceL2",
+    "Sqrt",
+    "Pow",
+)
 
 
 def fix(
@@ -35,6 +48,13 @@ def fix(
     cleaned, cleanups = prepare(graph, judge, options)
     style = replace(Style.of(judge.target.scheme), calibration=Calibration(samples) if samples else None)
     plan, equivalence = _checked_plan(graph, cleaned, judge, options, compare, style)
+    if cleaned.opset > _LAST_WITH_AXES_ATTRIBUTE and any(op.type in _NORM_TYPES for op in plan.on_cpu):
+        with suppress(Declined):
+            older = convert_opset(cleaned, _LAST_WITH_AXES_ATTRIBUTE)
+            other = _checked_plan(graph, older, judge, options, compare, style)
+            if other[1].status != "differs" and plan.is_worse_than(other[0]):
+                plan, equivalence = other
+                cleanups.append(f"moved on to opset {older.opset}, at which the importer recognises a layer norm")
     if equivalence.status == "differs":
         # The clean-ups are to blame. Moving between opsets is the one that can change a meaning.
         cleaned, cleanups = make_static(graph)

@@ -58,6 +58,8 @@ def _integer_range(graph: Graph, name: str, dtype: np.dtype[np.integer]) -> tupl
         for op in tensor.consumers:
             if op.type in RELABELS or op.type == "Cast":
                 tensors.append(op.output)
+            elif op.type in ("GRU", "LSTM", "RNN"):  # its only integer operand holds the sequences' lengths
+                sizes.append(1 + ((op.inputs[0].type.dims or (0, 0))[op.attrs.get("layout", 0)] or 0))
             elif op.type in ("Gather", "GatherElements") and op.inputs[1].root == tensor.root:
                 try:
                     sizes.append(op.inputs[0].shape[op.attrs["axis"]])

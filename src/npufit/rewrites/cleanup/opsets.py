@@ -69,7 +69,7 @@ def _expand(op: Op, opset: int, depth: int, used: tuple[str, ...] = ()) -> bool:
     graph, candidates = op.graph, []
     for rewrite in rewrites_for(op.type) if depth else ():
         try:
-            if rewrite.grade is not Grade.APPROXIMATE and rewrite.id not in used:
+            if rewrite.grade is not Grade.APPROXIMATE and not rewrite.needs_evidence and rewrite.id not in used:
                 candidates.append(propose(rewrite, op))
         except Declined:
             continue
