@@ -29,12 +29,12 @@ def calibrate(graph: Graph, names: Collection[str], samples: Sequence[Feeds], bi
             winners = values[op.inputs[0].name].max(op.attrs["axes"], initial=-math.inf)
             lowest_winners[op] = min(lowest_winners[op], _finite_range(winners)[0])
     for op in graph.ops():
-        if op.type in NATURAL_RANGES and op.output.name in seen:
-            seen[op.output.name] = _widened(op, seen[op.output.name])
+        if op.type in NATURAL_RANGES:
+            seen[op.output.name] = _widened(op, seen.get(op.output.name, NATURAL_RANGES[op.type]))
         elif op.type in MOVES or op.type == "Concat":
             _inherit(op, seen)
     useful = _useful_ranges(graph, seen, lowest_winners, bits)
-    return {name: _within(reach, useful.get(name, _EVERYTHING)) for name, reach in seen.items()}
+    return {name: _within(seen[name], useful.get(name, _EVERYTHING)) for name in names}
 
 
 def _finite_range(values: Array) -> Range:
@@ -53,8 +53,8 @@ def _inherit(op: Op, seen: dict[str, Range]) -> None:
     """A range that was widened must survive being reshaped or joined."""
     operands = [seen[tensor.name] for tensor in op.inputs if tensor.name in seen]
     for tensor in op.outputs:
-        if tensor.name in seen:
-            seen[tensor.name] = _hull([seen[tensor.name], *operands])
+        if operands:
+            seen[tensor.name] = _hull([seen.get(tensor.name, operands[0]), *operands])
 
 
 def _useful_ranges(

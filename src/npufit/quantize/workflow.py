@@ -1,6 +1,7 @@
 """`quantize` from start to end: clean up, make it fit, calibrate, quantise, make it fit again, measure."""
 
 import difflib
+import math
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from npufit.numerics.loss import Loss, measure_loss
 from npufit.numerics.reference import Feeds
 from npufit.numerics.samples import random_inputs
 from npufit.quantize.calibration import calibrate
-from npufit.quantize.coverage import left_in_float, real_tensors
+from npufit.quantize.coverage import left_in_float, moves_to_outputs, real_tensors
 from npufit.quantize.grids import plan, wiping_concats
 from npufit.quantize.noise import noise_sources
 from npufit.quantize.preparation import prepare, refuse_unless_float
@@ -28,6 +29,7 @@ Fit = Callable[[Graph, Target, Sequence[Feeds], Sequence[str]], tuple[Graph, lis
 _RANDOM_SAMPLES = 4
 _FEW_SAMPLES = 8
 _NOISY_DB = 20.0
+_WORTH_A_FALLBACK_DB = 6.0
 _SOURCES_SHOWN = 5
 
 
@@ -39,8 +41,49 @@ class _Attempt:
     loss: list[Loss]
 
     @property
-    def lost(self) -> int:
-        return sum(loss.is_lost for loss in self.loss)
+    def snr_db(self) -> float:
+        """Of the worst output."""
+        return min((loss.snr_db for loss in self.loss if loss.snr_db is not None), default=math.inf)
+
+
+@dataclass(frozen=True)
+class _Attempts:
+    original: Graph
+    prepared: Graph
+    target: Target
+    style: Style
+    samples: Sequence[Feeds]
+    keep_float: Collection[str]
+    fit: Fit | None
+
+    def best(self) -> tuple[_Attempt, list[str]]:
+        """The fully rewritten model, unless the rewrites are what makes it noisy. With a note in that case."""
+        best = self._attempt(())
+        if best.snr_db >= _NOISY_DB or not best.rewrites:
+            return best, []
+        sources = noise_sources(self.prepared, best.graph, self.samples[0])
+        suspects = [source.node for source in sources if best.graph.node(source.node) is None]
+        if suspects and (careful := self._attempt(suspects)).snr_db > best.snr_db + _WORTH_A_FALLBACK_DB:
+            names = ", ".join(dict.fromkeys(suspects[:_SOURCES_SHOWN]))
+            return careful, [f"Rewriting {names} would leave {best.snr_db:.0f} dB of signal, so that was not done."]
+        if any(loss.is_lost for loss in best.loss):
+            plain = replace(self, fit=None)._attempt(())
+            if plain.snr_db > best.snr_db + _WORTH_A_FALLBACK_DB:
+                return plain, ["The rewrites for this target would lose an output, so none was applied."]
+        return best, []
+
+    def _attempt(self, held: Collection[str]) -> _Attempt:
+        """Rewriting comes first, while weights are exact. Some rules speak only of quantised models, so it recurs."""
+        wiping = _wiping(self.prepared, self.style, self.samples) if self.fit else []
+        real, earlier = self._fitted(self.prepared, [*held, *self.keep_float, *wiping])
+        quantized, in_float = _quantized(real, self.style, self.samples, self.keep_float)
+        quantized, later = self._fitted(quantized, [*held, *(node.name for node in in_float)])
+        return _Attempt(quantized, in_float, earlier + later, measure_loss(self.original, quantized, self.samples))
+
+    def _fitted(self, graph: Graph, held: Collection[str]) -> tuple[Graph, list[str]]:
+        if self.fit is None:
+            return graph, []
+        return self.fit(graph, self.target, self.samples, [name for name in held if graph.node(name)])
 
 
 def quantize(
@@ -60,25 +103,9 @@ def quantize(
         raise InputError("The sample data holds no sample. Give some with --inputs.")
     prepared, cleanups = prepare(graph, target, keep_float)
 
-    def fitted(subject: Graph, held: Collection[str]) -> tuple[Graph, list[str]]:
-        return fit(subject, target, data, [name for name in held if subject.node(name)]) if fit else (subject, [])
-
-    def attempt(real: Graph, rewrites: list[str]) -> _Attempt:
-        quantized, in_float = _quantized(real, style, data, keep_float)
-        quantized, later = fitted(quantized, [node.name for node in in_float])
-        return _Attempt(quantized, in_float, rewrites + later, measure_loss(graph, quantized, data))
-
-    notes = _data_notes(samples)
     try:
-        rewritten, rewrites = fitted(prepared, keep_float)
-        best = attempt(rewritten, rewrites)
-        if rewrites and best.lost and (plain := attempt(prepared, [])).lost < best.lost:
-            best = plain
-            notes.append(
-                "The rewrites that would move more onto the NPU lose an output in this precision; not applied."
-            )
-        is_noisy = any(loss.snr_db is not None and loss.snr_db < _NOISY_DB for loss in best.loss)
-        sources = noise_sources(prepared, best.graph, data[0]) if is_noisy else []
+        best, notes = _Attempts(graph, prepared, target, style, data, keep_float, fit).best()
+        sources = noise_sources(prepared, best.graph, data[0]) if best.snr_db < _NOISY_DB else []
     except RunError as error:
         raise InputError(
             f"ONNX Runtime cannot run this model on the data ({first_line(error)}). Check both."
@@ -97,7 +124,7 @@ def quantize(
         loss=best.loss,
         noise_sources=sources[:_SOURCES_SHOWN],
         after=check(best.graph, target),
-        notes=notes,
+        notes=[*_data_notes(samples), *notes],
     )
 
 
@@ -114,6 +141,14 @@ def _quantized(
     in_float = wiping_concats(graph, ranges, style) | in_float
     quantized = apply_plan(graph, plan(graph, in_float, ranges, style), style)
     return quantized, {node: reason for node, reason in in_float.items() if real_tensors(graph.op(node))}
+
+
+def _wiping(graph: Graph, style: Style, samples: Sequence[Feeds]) -> list[str]:
+    """The Concats that will stay in float. Rewritten as something else, they would wipe out an input unnoticed."""
+    endings = [op for op in graph.ops() if op.type == "Concat" and moves_to_outputs(op)]
+    names = {tensor.name for op in endings for tensor in real_tensors(op)}
+    ranges = calibrate(graph, names, samples[:_FEW_SAMPLES], 8 * style.activations.itemsize) if names else {}
+    return [node.name for node in wiping_concats(graph, ranges, style)]
 
 
 def _validate(graph: Graph, target: Target, keep_float: Collection[str]) -> None:

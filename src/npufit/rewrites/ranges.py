@@ -31,6 +31,7 @@ _UNARY = frozenset(
     {
         *("Abs", "Neg", "Clip", "LeakyRelu", "Elu", "Selu", "Sigmoid", "HardSigmoid", "HardSwish", "Tanh", "Erf"),
         *("Exp", "Softplus", "Softsign", "Gelu", "Mish", "Sin", "Cos", "Floor", "Ceil", "Round", "Sign", "Sqrt"),
+        *("Asinh", "Atan"),
     }
 )
 # Their extremes are at the corners of their operands' ranges.

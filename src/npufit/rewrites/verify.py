@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from npufit.errors import InputError, first_line
-from npufit.graph import Array, Graph, cut
+from npufit.graph import Array, Graph, Tensor, cut
 from npufit.graph.cutting import ancestors
+from npufit.graph.features.ranges import NATURAL_RANGES, origin_of
 from npufit.graph.runtime import RunError
 from npufit.graph.work import operations
 from npufit.numerics.loss import grid_step
@@ -66,7 +67,7 @@ def verify(before: Graph, after: Graph, grade: Grade, samples: Sequence[Feeds] |
         producer = before.producers[name]
         is_codes = producer.op.startswith(("Quantize", "QLinear", "QGemm"))
         if grade is Grade.NOISE:
-            agreements.append(_noise(expected, actual, is_codes, grid_step(after, name)))
+            agreements.append(_noise(expected, actual, is_codes, _natural_step(after, name)))
         elif (step := grid_step(before, name)) and not grid_step(after, name):  # it is no longer rounded
             agreements.append(_within_a_step(expected, actual, step))
         else:
@@ -76,6 +77,12 @@ def verify(before: Graph, after: Graph, grade: Grade, samples: Sequence[Feeds] |
 
 class TooNoisy(Declined):
     """A quantised result is off by more than a step, which narrower ranges may cure and sample data can judge."""
+
+
+def _natural_step(graph: Graph, name: str) -> float | None:
+    """Of a probability, which is not drowned just because it stays near zero."""
+    producer = origin_of(Tensor(graph, name)).producer
+    return grid_step(graph, name) if producer and producer.type in NATURAL_RANGES else None
 
 
 def _noise(expected: Array, actual: Array, is_codes: bool, step: float | None) -> Agreement:

@@ -8,6 +8,7 @@ Range = tuple[float, float]
 
 # With fewer steps than this, a score is left with three bits or less.
 WIPED_OUT_BELOW_STEPS = 8
+WIPES_OUT = "one grid for all that a Concat joins could wipe out an input"
 NATURAL_RANGES: dict[str, Range] = {
     "Sigmoid": (0.0, 1.0),
     "HardSigmoid": (0.0, 1.0),
@@ -56,3 +57,14 @@ def joins_scores_and_pixels(op: Op) -> bool:
     gains = [tensor for one in sources if one.type == "Mul" for tensor in one.inputs if tensor.is_constant]
     has_scores = any(source.type in ("Sigmoid", "Softmax") for source in sources)
     return has_scores and any(gain.value.max(initial=0) >= _SMALLEST_STRIDE for gain in gains)
+
+
+def would_wipe_out(op: Op) -> bool:
+    """A Concat that was left in float may have been left for this reason, and so may what moves its result."""
+    joins = [origin_of(tensor).producer for tensor in op.variables if not tensor.is_quantized]
+    for join in filter(None, [op, *joins]):
+        if join.type == "Concat" and len(join.variables) > 1 and not join.output.is_quantized:
+            steps = narrowest_input_steps(join)
+            if steps is None or steps < WIPED_OUT_BELOW_STEPS:
+                return True
+    return False

@@ -80,7 +80,7 @@ def conv_add_zero_channels(op: Op, g: Builder) -> Tensor:
     return g.like(op, pad(g, x, 1, 0, extra), widened, op.input(2))
 
 
-@rewrite("Conv", grade=Grade.APPROXIMATE)
+@rewrite("Conv", grade=Grade.ROUNDING)
 def conv_split_input_channels(op: Op, g: Builder) -> Tensor:
     """Conv = the sum of Convs over at most 86 input channels each
 

@@ -8,8 +8,10 @@ from npufit.graph.features.precision import float_constant
 from npufit.graph.features.ranges import (
     NATURAL_RANGES,
     WIPED_OUT_BELOW_STEPS,
+    WIPES_OUT,
     narrowest_input_steps,
     origin_of,
+    would_wipe_out,
 )
 from npufit.graph.work import MOVES
 from npufit.rewrites.builder import Builder
@@ -58,7 +60,7 @@ def quantize_operator(op: Op, g: Builder) -> Sequence[Tensor]:
     settings = (tensor.producer for reader in op.consumers for tensor in reader.parameter_inputs.values())
     is_deciding = op in settings or any(one.type in _DECIDE for one in op.consumers)
     require(not (is_deciding and op.output.is_float), "its result decides an index or a size")
-    require(not _would_wipe_out(op), "one grid for all that a Concat joins could wipe out an input")
+    require(not would_wipe_out(op), WIPES_OUT)
     g.quantizes_edges = True
     return g.same(op)
 
@@ -115,14 +117,3 @@ def _on_own_grid(tensor: Tensor, g: Builder) -> Tensor:
         chain.insert(0, found(chain[0].inputs[0].producer, ""))
     require(all(len(op.outputs) == 1 for op in chain), "its scores are wiped out before they reach it")
     return _repeat(chain, g, {})[0]
-
-
-def _would_wipe_out(op: Op) -> bool:
-    """A Concat that was left in float may have been left for this reason, and so may what moves its result."""
-    joins = [origin_of(tensor).producer for tensor in op.variables if not tensor.is_quantized]
-    for join in filter(None, [op, *joins]):
-        if join.type == "Concat" and len(join.variables) > 1 and not join.output.is_quantized:
-            steps = narrowest_input_steps(join)
-            if steps is None or steps < WIPED_OUT_BELOW_STEPS:
-                return True
-    return False

@@ -1,0 +1,52 @@
+"""Qualcomm's real compiler and emulator take what `quantize` and the gap rewrites write."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from npufit.cli.quantize import fit
+from npufit.fix.options import FixOptions
+from npufit.fix.workflow import fix
+from npufit.numerics.reference import run
+from npufit.numerics.samples import random_inputs
+from npufit.targets.target import resolve
+from npufit.toolchains.selection import open_toolchain
+from tests.quantize.test_gaps import between, samples_for
+from tests.quantize.test_quantize import DETECTOR, NETWORK, WEIGHTS, quantised
+from tests.support import graph
+
+pytest.importorskip("onnxruntime_qnn", reason="needs npufit[qnn]")
+HTP = resolve("sm8650")
+
+
+@pytest.fixture(scope="module")
+def emulator():
+    with closing(open_toolchain(HTP, None, 120, {})) as toolchain:
+        yield toolchain
+
+
+def assert_runs_whole(emulator, subject):
+    feeds = random_inputs(subject)
+    outcome = emulator(subject, feeds)
+    assert (outcome.status, outcome.partitions) == ("ok", 1), outcome.message
+    assert "cpu" not in outcome.placement.values(), outcome.reasons
+    for name, expected in run(subject, feeds).items():
+        np.testing.assert_allclose(outcome.outputs[name], expected, atol=0.08 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("precision", ["int8", "int16"])
+def test_a_quantised_network(emulator, precision):
+    assert_runs_whole(emulator, quantised(graph(NETWORK, **WEIGHTS), "sm8650", precision, fit=fit)[0])
+
+
+def test_a_detector_that_ends_in_float(emulator):
+    assert_runs_whole(emulator, quantised(graph(DETECTOR, stride=np.float32(100)), "sm8650")[0])
+
+
+@pytest.mark.parametrize("form", [(np.uint8, 13), (np.uint16, 21)])
+def test_closed_gaps(emulator, form):
+    body = "[first] m = Conv(a, w) [second] n = PRelu(m, slope) [third] b = Sigmoid(n)"
+    original = between(body, form=form, ending=False, w=(4, 8, 1, 1), slope=(4, 1, 1))
+    options = FixOptions(use=[f"quantize-operator@{node}" for node in ("first", "second", "third")])
+    assert_runs_whole(emulator, fix(original, HTP, options, samples_for(original))[0])
