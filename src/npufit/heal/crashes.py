@@ -1,0 +1,109 @@
+"""Finds the operators that make a toolchain crash or hang, and those of their type that are likely to as well."""
+
+import re
+from collections.abc import Collection
+
+import numpy as np
+
+from npufit.errors import ToolchainError
+from npufit.graph import Graph, Node, Op, TensorType
+from npufit.heal.device import Device
+from npufit.heal.faults import Kind, Proof, Symptom, kind_of, sizes_of
+from npufit.numerics.reference import Feeds
+from npufit.reduce.candidate import Candidate
+from npufit.reduce.parts import Parts
+from npufit.reduce.priors import prior
+from npufit.reduce.search import Search
+from npufit.reduce.synthetic import secrets, with_synthetic
+from npufit.toolchains.seam import Outcome
+
+_MOST_TOGETHER = 8  # a crash that needs more operators is about the model's size, which no form of one cures
+
+
+class BrokenToolchainError(ToolchainError):
+    """It fails on every model, so its answers say nothing."""
+
+
+class _NoCulpritError(Exception):
+    pass
+
+
+class CrashSearch:
+    """The questions of reduce's search, where any failure counts."""
+
+    def __init__(self, graph: Graph, feeds: Feeds, device: Device, outcome: Outcome) -> None:
+        self._parts, self._device, self._outcome = Parts(graph, feeds), device, outcome
+        self._proofs: dict[frozenset[int], Proof] = {}
+
+    def run(self, suspects: Collection[str]) -> list[Symptom]:
+        parts = self._parts
+        ops = [op for op in parts.graph.ops() if op.name in parts.numbers]
+        words = set(re.findall(r"[^\s'\"(),:;]+", self._outcome.message))
+        likely = [op.name for op in ops if op.name in words] or [op.name for op in ops if op.type in words]
+        chances = prior(parts, [parts.numbers[name] for name in likely or suspects if name in parts.numbers])
+        try:
+            needed = sorted(Search(chances, parts.neighbours(), self).run(range(len(parts.operators))))
+        except _NoCulpritError:
+            return [Symptom("crash", (), self._outcome.message)]
+        self._refuse_broken_toolchain(needed)
+        if not self.shows_as_final(needed):
+            self.shows(needed)
+        proof = self._proofs.get(frozenset(needed))
+        message = (proof.outcome if proof else self._outcome).message
+        found = Symptom("crash", tuple(parts.operators[number].name for number in needed), message, proof=proof)
+        if len(needed) > 1:
+            return [found]
+        culprit = parts.graph.op(parts.operators[needed[0]])
+        return [found, *(Symptom("crash", (op.name,), message) for op in self._kin(culprit, ops))]
+
+    def shows(self, operators: Collection[int]) -> bool:
+        return self._fails(operators, self._parts.candidate(operators), "")
+
+    def shows_as_final(self, operators: Collection[int]) -> bool:
+        real = self._parts.candidate(operators)
+        made_up = with_synthetic(real, secrets(real)) if len(operators) <= _MOST_TOGETHER else None
+        return made_up is not None and self._fails(operators, made_up, ", with synthetic values")
+
+    def repeat_last_success(self) -> None:
+        """The search asks for this once it needs more than two operators."""
+        if min(map(len, self._proofs), default=len(self._parts.operators)) > _MOST_TOGETHER:
+            raise _NoCulpritError
+
+    def is_irregular(self) -> bool:
+        return False
+
+    def _fails(self, operators: Collection[int], piece: Candidate, detail: str) -> bool:
+        task = f"looking for the crash in {len(operators):,} of {len(self._parts.operators):,} operators{detail}"
+        outcome = self._device.ask(piece.graph, piece.feeds, task)
+        if outcome.status != "ok" and (piece.synthetic or frozenset(operators) not in self._proofs):
+            self._proofs[frozenset(operators)] = Proof(piece, outcome)
+        return outcome.status != "ok"
+
+    def _kin(self, culprit: Op, ops: list[Op]) -> list[Op]:
+        """Finding each of them by a search of its own would take several calls."""
+        kinds = {op: kind_of(op) for op in ops if op.type == culprit.type}
+        own = kinds.pop(culprit, None) or kind_of(culprit)
+        if own in self._device.passed_kinds:
+            return [op for op, kind in kinds.items() if kind == own and sizes_of(op) == sizes_of(culprit)]
+        others = [op for op, kind in kinds.items() if kind != own]
+        if others and not self._passed(culprit.type):
+            plainest = min(others, key=lambda op: (len(kinds[op].traits & own.traits), len(kinds[op].traits)))
+            if self.shows([self._parts.numbers[plainest.name]]):
+                return list(kinds)
+        passed = self._passed(culprit.type)
+        telling = own.trait_names - {name for kind in passed for name in kind.trait_names}
+        return [op for op, kind in kinds.items() if kind == own or (telling and telling <= kind.trait_names)]
+
+    def _passed(self, op_type: str) -> list[Kind]:
+        return [kind for kind in self._device.passed_kinds if kind.type == op_type]
+
+    def _refuse_broken_toolchain(self, needed: list[int]) -> None:
+        if self._device.passed_kinds:
+            return
+        op = "Abs" if any(self._parts.operators[number].op == "Relu" for number in needed) else "Relu"
+        ones = np.ones((1, 4, 4, 4), np.float32)
+        control = Graph([Node.make("control", op, ["x"], ["y"])], {"x": TensorType.of_array(ones)}, ["y"], {}, {"": 13})
+        if (outcome := self._device.ask(control, {"x": ones}, f"a lone {op}, as a control")).status != "ok":
+            raise BrokenToolchainError(
+                f"The toolchain also fails on a model of one {op}: {outcome.message}. Try it by hand on a healthy model."
+            )

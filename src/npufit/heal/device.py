@@ -1,0 +1,125 @@
+"""Every call goes through here: it is counted, saved for resuming, and never made twice."""
+
+import hashlib
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from npufit.errors import InputError
+from npufit.files import atomic_write
+from npufit.graph import Array, Graph
+from npufit.heal.faults import Kind, kind_of
+from npufit.numerics.archives import read_npz, write_npz
+from npufit.reduce.candidate import Candidate
+from npufit.toolchains.seam import Outcome, Toolchain
+
+FORMAT = 1
+_OWN_FILE = re.compile(r"[0-9a-f]{64}\.(json|outputs\.npz|layers\.npz)")
+
+
+class OutOfCallsError(Exception):
+    """--max-calls is reached."""
+
+
+class _Saved(msgspec.Struct):
+    """An answer without its arrays, which lie beside it."""
+
+    format: int
+    version: str
+    outcome: dict[str, object]
+
+
+class Device(Toolchain):
+    """Answers are kept in `folder` until the run ends, since the toolchain behind a command may then change unseen."""
+
+    def __init__(
+        self, toolchain: Toolchain, folder: Path, identity: str, limit: int, tell: Callable[[str], None]
+    ) -> None:
+        """`identity` is all that is known of the toolchain's setup. Answers under another are never used."""
+        super().__init__(toolchain.time_limit)
+        self.name, self.platform, self.version = toolchain.name, toolchain.platform, toolchain.version
+        self.float_precision, self.dumps_layers = toolchain.float_precision, toolchain.dumps_layers
+        self.limit, self.resumed, self.task = limit, 0, ""
+        self.runs = toolchain.platform != "compiler"
+        self._toolchain, self._folder, self._identity, self._tell = toolchain, folder, identity, tell
+        self._answers: dict[str, Outcome] = {}
+        self._passed: list[Graph] = []
+        self._passed_kinds: set[Kind] = set()
+
+    @property
+    def left(self) -> int:
+        return self.limit - self.calls
+
+    @property
+    def passed_kinds(self) -> set[Kind]:
+        """Those that were part of a call that did not crash."""
+        while self._passed:
+            self._passed_kinds.update(map(kind_of, self._passed.pop().ops()))
+        return self._passed_kinds
+
+    def ask(self, graph: Graph, feeds: Mapping[str, Array], task: str, *, dump_layers: bool = False) -> Outcome:
+        self.task = task
+        return self(graph, feeds, dump_layers=dump_layers)
+
+    def __call__(self, graph: Graph, feeds: Mapping[str, Array] | None, *, dump_layers: bool = False) -> Outcome:
+        given = {name: feeds[name] for name in graph.inputs} if feeds is not None and self.runs else None
+        key = hashlib.sha256((self._identity + Candidate(graph, given or {}).digest).encode()).hexdigest()
+        if key in self._answers:
+            return self._with_arrays(key, self._answers[key])
+        if not self.left:
+            raise OutOfCallsError
+        self.calls += 1
+        if outcome := self._saved(key):
+            self.resumed += 1
+            self._tell(f"Call {self.calls}: {self.task} (answered before the interruption; --restart asks again)")
+        else:
+            self._tell(f"Call {self.calls}: {self.task}")
+            outcome = self._toolchain(graph, given, dump_layers=dump_layers)
+            self.version = self._toolchain.version
+            self._save(key, outcome)
+        self._answers[key] = replace(outcome, outputs={}, layers=None)
+        if outcome.status == "ok":
+            self._passed.append(graph)
+        return outcome
+
+    def _call(self, graph: Graph, feeds: Mapping[str, Array] | None, scratch: Path, dump_layers: bool) -> Outcome:
+        return self(graph, feeds, dump_layers=dump_layers)
+
+    def forget(self) -> None:
+        """Delete the saved answers, and nothing else that may be in their folder."""
+        for path in self._folder.iterdir() if self._folder.is_dir() else ():
+            if _OWN_FILE.fullmatch(path.name):
+                path.unlink()
+        with suppress(OSError):
+            self._folder.rmdir()
+
+    def _save(self, key: str, outcome: Outcome) -> None:
+        try:
+            self._folder.mkdir(mode=0o700, exist_ok=True)
+            write_npz(self._folder / f"{key}.outputs.npz", outcome.outputs)
+            write_npz(self._folder / f"{key}.layers.npz", outcome.layers or {})
+        except OSError as error:
+            raise InputError(
+                f"Cannot write into {self._folder}: {error.strerror}. Free some space or choose another output path."
+            ) from error
+        words = ("status", "message", "signal", "placement", "partitions", "reasons", "log")
+        saved = _Saved(FORMAT, self.version, {name: getattr(outcome, name) for name in words})
+        with atomic_write(self._folder / f"{key}.json") as stream:  # the last to be written, so it vouches for all
+            stream.write(msgspec.json.encode(saved))
+
+    def _saved(self, key: str) -> Outcome | None:
+        """None also for an answer that is damaged or of another format: asking again is always right."""
+        with suppress(OSError, msgspec.DecodeError, TypeError, InputError):
+            saved = msgspec.json.decode((self._folder / f"{key}.json").read_bytes(), type=_Saved)
+            if saved.format == FORMAT:
+                self.version = self.version or saved.version
+                return self._with_arrays(key, Outcome(**saved.outcome))  # type: ignore[arg-type]
+        return None
+
+    def _with_arrays(self, key: str, outcome: Outcome) -> Outcome:
+        outputs, layers = (read_npz(self._folder / f"{key}.{part}.npz") for part in ("outputs", "layers"))
+        return replace(outcome, outputs=outputs, layers=layers or None)

@@ -1,0 +1,61 @@
+"""Finds operators that go wrong only together. Exposing the tensors between them would undo the very fusion."""
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterator
+
+from npufit.graph import Op
+from npufit.heal.bench import Bench
+from npufit.heal.faults import Site, Symptom, kind_of, sizes_of
+from npufit.numerics.runs import WEIGHTED
+from npufit.reduce.device import diagnosis_of
+from npufit.reduce.locate import LARGEST_FUSION
+from npufit.reduce.parts import Parts
+
+
+def wrong_windows(parts: Parts, bench: Bench, *, around: Collection[str] = (), spared: int = 0) -> list[Symptom] | None:
+    """The smallest runs of neighbours that are wrong by themselves, or None when some could not be tried.
+
+    With `around`, only runs that hold one of those operators.
+    """
+    ops = [op for op in parts.graph.ops() if op.name in parts.numbers]
+    outlines = {op.name: _outline(op) for op in ops}
+    alike: dict[Hashable, dict[Site, None]] = defaultdict(dict)
+    for window in (window for op in ops for window in _windows(op)):
+        site = tuple(sorted((op.name for op in window), key=parts.numbers.__getitem__))
+        if not around or any(name in around for name in site):
+            alike[tuple(outlines[name] for name in site)][site] = None
+    groups = sorted((list(sites) for sites in alike.values()), key=lambda sites: len(sites[0]))
+    pieces = [parts.candidate(parts.numbers[name] for name in sites[0]) for sites in groups]
+    bench.ask([pieces], "runs of neighbours", spared=spared)
+    found: list[Symptom] = []
+    for sites, piece in zip(groups, pieces):
+        if (answer := bench.answers.get(piece)) and answer.wrong:
+            message = diagnosis_of(answer.wrong).words
+            fresh = [site for site in sites if not any(set(one.site) <= set(site) for one in found)]
+            found += [Symptom("wrong-result", site, message, answer.error) for site in fresh]
+    return found if found or all(piece in bench.answers for piece in pieces) else None
+
+
+def _outline(op: Op) -> Hashable:
+    """A fusion may depend on a constant, as a Gelu does on its square root of two."""
+    numbers = tuple(one.value.tobytes() for one in op.inputs if one.is_constant and one.type.size == 1)
+    return kind_of(op), numbers, op.type in WEIGHTED or sizes_of(op)
+
+
+def _windows(end: Op) -> Iterator[list[Op]]:
+    """`end` with ever more of the operators that work for it alone. No fusion reaches through a layer with weights."""
+
+    def is_private(op: Op, window: list[Op]) -> bool:
+        is_read_outside = any(one.is_graph_output for one in op.outputs) or not set(op.consumers) <= set(window)
+        return op not in window and not is_read_outside
+
+    window = [end]
+    yield window
+    yield from ([end, op] for op in end.producers)
+    while len(window) < LARGEST_FUSION:
+        open_ends = (op for op in window if op.type not in WEIGHTED or op == end)
+        earlier = next((one for op in open_ends for one in op.producers if is_private(one, window)), None)
+        if earlier is None:
+            return
+        window = [*window, earlier]
+        yield window

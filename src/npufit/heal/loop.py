@@ -1,0 +1,175 @@
+"""Measure, find forms, rebuild, and measure again, until the model is right or the forms or the calls run out."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from npufit.fix.result import Equivalence
+from npufit.graph import Graph, Op
+from npufit.heal.crashes import CrashSearch
+from npufit.heal.device import Device, OutOfCallsError
+from npufit.heal.faults import Fault, Kind, Site, Symptom, kind_of, ops_at, sizes_of
+from npufit.heal.forms import Change, Workshop
+from npufit.heal.measuring import Measurement, Meter
+from npufit.heal.study import Study
+from npufit.numerics.reference import Feeds
+from npufit.numerics.runs import WEIGHTED
+
+_CALLS_OF_A_MEASUREMENT = 2
+_MOST_SETBACKS = 4  # of one fault in the whole model
+
+
+@dataclass
+class Attempt:
+    measured: Measurement
+    changes: list[Change] = field(default_factory=list)
+    equivalence: Equivalence | None = None  # with the model that the loop started from
+
+    def change_at(self, symptom: Symptom) -> Change | None:
+        """The change that has made this symptom, or has failed to cure it."""
+        names = set(symptom.site)
+        made = (one for one in self.changes if names.intersection(one.cure.added))
+        missed = (one for one in self.changes if one.fault.kind == symptom.kind and names.intersection(one.site))
+        return next(made, None) or next(missed, None)
+
+
+# How a changed model compares with the one before on ONNX Runtime, and the changes that spoil it.
+EquivalenceCheck = Callable[[Graph, Sequence[Change]], tuple[Equivalence, list[Change]]]
+
+
+class Loop:
+    def __init__(
+        self, device: Device, meter: Meter, workshop: Workshop, study: Study, feeds: Feeds, check: EquivalenceCheck
+    ) -> None:
+        self._device, self._meter, self._workshop, self._study = device, meter, workshop, study
+        self._graph, self._feeds, self._check = workshop.graph, feeds, check
+        self.faults: list[Fault] = []
+        self._setbacks: dict[Fault, int] = defaultdict(int)
+        self._built: set[Hashable] = set()
+
+    def run(self, start: Measurement) -> Attempt:
+        """The best attempt that was measured. Every fault names operators of the starting model."""
+        best = Attempt(start)
+        latest: Attempt | None = best
+        with suppress(OutOfCallsError):
+            while latest:
+                self._locate_crash(latest, has_run=not best.measured.has_crashed)
+                self._study.run(self._take_in(latest), _CALLS_OF_A_MEASUREMENT)
+                latest = self._next(latest, start)
+                if latest and latest.measured.is_better_than(best.measured):
+                    best = latest
+        return best
+
+    def _next(self, latest: Attempt, start: Measurement) -> Attempt | None:
+        if latest.measured.result.ok:
+            return None
+        if attempt := self._attempt(self.faults):
+            return attempt
+        seen = {(symptom.kind, symptom.site) for symptom in latest.measured.symptoms}
+        stuck = [one for one in self.faults if (one.kind, one.sites[0]) in seen and not one.is_deepened]
+        self._study.deepen([one for one in stuck if not one.forms and not self._setbacks[one]], _CALLS_OF_A_MEASUREMENT)
+        if attempt := self._attempt(self.faults):
+            return attempt
+        # An operator that is won for the NPU between two on the CPU only adds a partition.
+        is_split = latest.measured.result.partitions > max(1, start.result.partitions)
+        return self._attempt([one for one in self.faults if one.kind != "fallback"]) if is_split else None
+
+    def _attempt(self, faults: Sequence[Fault]) -> Attempt | None:
+        """Build and measure the model with the best forms that are left. None when that is nothing new."""
+        while self._device.left >= _CALLS_OF_A_MEASUREMENT:
+            graph, changes = self._workshop.build([fault for fault in faults if fault.forms])
+            recipe = tuple((change.site, change.form) for change in changes)
+            if not changes or recipe in self._built:
+                return None
+            self._built.add(recipe)
+            equivalence, spoilers = self._check(graph, changes)
+            if not spoilers:
+                measured = self._meter.examine(self._meter.run(graph, "the whole model with the new forms"))
+                return Attempt(measured, changes, equivalence)
+            for change in spoilers:
+                self._reject(change, "it changes the whole model's outputs on ONNX Runtime")
+        return None
+
+    def _locate_crash(self, attempt: Attempt, *, has_run: bool) -> None:
+        measured, changes = attempt.measured, attempt.changes
+        if not measured.has_crashed:
+            return
+        if has_run and len({change.fault for change in changes}) == 1:
+            measured.note([Symptom("crash", changes[0].cure.added or changes[0].site, measured.outcome.message)])
+            return
+        crashing = {op.type for one in self.faults if one.kind == "crash" for op in ops_at(self._graph, one.sites[0])}
+        suspects = [op.name for op in measured.graph.ops() if op.type in crashing]
+        suspects += [name for change in changes if has_run for name in change.cure.added]
+        suspects += [node.name for node in measured.result.nodes if any(one.kind == "crash" for one in node.findings)]
+        search = CrashSearch(measured.graph, self._feeds, self._device, measured.outcome)
+        measured.note(search.run(list(dict.fromkeys(suspects))))
+
+    def _take_in(self, attempt: Attempt) -> list[Fault]:
+        """Drop the forms that have failed, and return the faults that are new."""
+        fresh: list[Symptom] = []
+        failed = [(one, change) for one in attempt.measured.symptoms if (change := attempt.change_at(one))]
+        failed = [(one, change) for one, change in failed if one.kind != "fallback" or not change.form.is_on_cpu]
+        at_first_site = {change.fault for _, change in failed if change.site == change.fault.sites[0]}
+        for symptom, change in failed:
+            fault = change.fault
+            if fault in at_first_site:
+                if change.site == fault.sites[0]:
+                    self._reject(change, f"{symptom.kind} in the whole model: {symptom.message}")
+            elif change.site in fault.sites:  # what cured the first site is not for this one
+                fault.sites.remove(change.site)
+                fresh.append(Symptom(fault.kind, change.site, fault.message))
+            elif change.site in fault.unflagged:
+                fault.unflagged.remove(change.site)
+        rewritten = {change.fault for change in attempt.changes}
+        for symptom in attempt.measured.symptoms:
+            if symptom.site and not attempt.change_at(symptom) and all(map(self._graph.node, symptom.site)):
+                fault = self.fault_at(symptom)
+                if fault in rewritten and symptom.site != fault.sites[0]:  # none of its forms fits here
+                    fault.sites.remove(symptom.site)
+                elif fault:
+                    continue
+                fresh.append(symptom)
+        return self._grouped(fresh)
+
+    def fault_at(self, symptom: Symptom) -> Fault | None:
+        return next((one for one in self.faults if one.kind == symptom.kind and symptom.site in one.sites), None)
+
+    def _reject(self, change: Change, reason: str) -> None:
+        fault = change.fault
+        if change.form in fault.forms:
+            fault.tried[change.label] = reason
+            self._setbacks[fault] += 1
+            fault.forms.remove(change.form)
+            if self._setbacks[fault] == _MOST_SETBACKS:
+                fault.forms.clear()
+
+    def _grouped(self, symptoms: Sequence[Symptom]) -> list[Fault]:
+        alike: dict[Hashable, Fault] = {}
+        for symptom in sorted(symptoms, key=lambda one: (one.proof is None, -one.error)):
+            key = symptom.kind, *map(kind_of, ops_at(self._graph, symptom.site))
+            fault = alike.setdefault(key, Fault(symptom.kind, symptom.message, [], symptom.proof))
+            if symptom.site not in fault.sites:
+                fault.sites.append(symptom.site)
+        for fault in alike.values():
+            if fault.kind == "wrong-result" and len(fault.sites[0]) == 1:
+                fault.unflagged = self._like_sites(fault)
+        self.faults += alike.values()
+        return list(alike.values())
+
+    def _like_sites(self, fault: Fault) -> list[Site]:
+        """Other operators of the kind, where this input may hide the fault, as small values hide a lost Clip."""
+        flagged = [op for site in fault.sites for op in ops_at(self._graph, site)]
+        taken = {site for one in self.faults for site in (*one.sites, *one.unflagged)} | set(fault.sites)
+        others = [op for op in self._by_kind[kind_of(flagged[0])] if (op.name,) not in taken]
+        if flagged[0].type in WEIGHTED or len(others) > len(flagged):  # then it is more likely that sizes matter
+            others = [op for op in others if sizes_of(op) in map(sizes_of, flagged)]
+        return [(op.name,) for op in others]
+
+    @cached_property
+    def _by_kind(self) -> dict[Kind, list[Op]]:
+        by_kind = defaultdict(list)
+        for op in self._graph.ops():
+            by_kind[kind_of(op)].append(op)
+        return by_kind

@@ -1,0 +1,137 @@
+"""Runs a whole model on the toolchain, and says what is wrong with it and where."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from npufit.check.result import Finding
+from npufit.compare.exposure import every_tensor, exposing
+from npufit.compare.result import CompareResult
+from npufit.compare.running import compare_run
+from npufit.confirm.findings import witness
+from npufit.confirm.result import ConfirmedNode, ConfirmedResult
+from npufit.confirm.running import confirm_by_run
+from npufit.graph import Graph
+from npufit.heal.bench import Bench
+from npufit.heal.faults import Symptom
+from npufit.heal.fusions import wrong_windows
+from npufit.numerics.noise import coarsest, relative_error
+from npufit.numerics.reference import Feeds
+from npufit.reduce.parts import Parts
+from npufit.targets.target import Target
+from npufit.toolchains.seam import Outcome
+
+_FLOAT_NOISE = 3e-3  # two builds in float16 differ by about this much
+_CALLS_OF_A_BISECTION = 6
+
+
+@dataclass
+class Measurement:
+    graph: Graph
+    outcome: Outcome
+    result: ConfirmedResult
+    symptoms: list[Symptom] = field(default_factory=list)
+    is_examined: bool = False  # layer by layer, since a fault can drown in the noise of the outputs
+
+    @property
+    def has_crashed(self) -> bool:
+        return self.outcome.status != "ok"
+
+    @property
+    def error(self) -> float:
+        return max((output.error for output in self.result.outputs), default=0.0)
+
+    @property
+    def rank(self) -> tuple[int, ...]:
+        """Worst first. What our rules know from boards counts as well, since an emulator cannot clear it."""
+        result = self.result
+        wrong = [node for node in result.nodes if _is_wrong(node.findings)]
+        on_cpu = sum(node.placement == "cpu" and not node.wrapper for node in result.nodes)
+        is_wrong = bool(wrong) or _is_wrong(result.findings)
+        origins = {node.origin for one in wrong if (node := self.graph.node(one.name))}
+        return self.has_crashed, is_wrong, len(origins), max(1, result.partitions), on_cpu
+
+    def is_better_than(self, other: "Measurement") -> bool:
+        """Fewer wrong layers are no gain if the outputs end up further from the reference."""
+        return self.rank < other.rank and not (other.rank[1] and self.is_further_off_than(other))
+
+    def is_further_off_than(self, other: "Measurement") -> bool:
+        """A right model may be somewhat noisier than one whose fault hardly shows in these outputs."""
+        slack = 1.05 if self.rank[1] else 2.0
+        return not other.has_crashed and self.error > slack * other.error + _FLOAT_NOISE
+
+    def note(self, symptoms: Iterable[Symptom]) -> None:
+        """Add them, also as findings on their nodes."""
+        result, source = self.result, witness(self.result.toolchain)
+        nodes = {node.name: one for node, one in zip(self.graph.nodes, result.nodes)}
+        for symptom in symptoms:
+            self.symptoms.append(symptom)
+            finding = Finding(f"toolchain-{symptom.kind}", symptom.kind, "measured", symptom.message, source)
+            for name in symptom.site:
+                nodes[name].findings.append(finding)
+            if not symptom.site and not _is_wrong(result.findings):
+                result.findings.append(finding)
+            result.right = False
+
+
+def _is_wrong(findings: Iterable[Finding]) -> bool:
+    return any(finding.fails and finding.kind != "fallback" for finding in findings)
+
+
+class Meter:
+    def __init__(self, target: Target, feeds: Feeds, bench: Bench) -> None:
+        self._target, self._feeds, self._bench, self._device = target, feeds, bench, bench.device
+
+    def run(self, graph: Graph, task: str) -> Measurement:
+        """One call, which shows a crash, the fallbacks and how far off the outputs are."""
+        outcome = self._device.ask(graph, self._feeds, task, dump_layers=True)
+        measured = Measurement(graph, outcome, confirm_by_run(graph, self._target, self._device, self._feeds))
+        operators = {op.name for op in graph.ops()}
+        for node, one in zip(graph.nodes, measured.result.nodes):
+            if isinstance(one, ConfirmedNode) and one.confirmed == "cpu" and node.name in operators:
+                measured.symptoms.append(Symptom("fallback", (node.name,), one.reason or "It runs on the CPU."))
+        return measured
+
+    def examine(self, measured: Measurement) -> Measurement:
+        """Look for wrong layers. That takes one call, or two where exposing the tensors changes the outputs."""
+        if measured.is_examined or measured.has_crashed or not measured.result.outputs:
+            return measured
+        graph, device = measured.graph, self._device
+        is_seen = bool(measured.outcome.layers) or not every_tensor(graph)
+        if not is_seen and not device.left:
+            return measured
+        compared = self._compare(measured, 1)
+        if self._bench.precision is None and compared.precision:
+            # A form may be computed in float16 where the model was not.
+            self._bench.precision = coarsest("float16", compared.precision)
+        found: list[Symptom] | None = _located(compared)
+        is_off = not compared.ok or _is_wrong(one for one in measured.result.findings if "toolchain" in one.rule)
+        if not found and not is_seen and (is_off or self._may_hide_a_fusion(measured)):
+            found = wrong_windows(Parts(graph, self._feeds, records_all=True), self._bench)
+            if not found and is_off and device.left > _CALLS_OF_A_BISECTION:
+                compared = self._compare(measured, _CALLS_OF_A_BISECTION)
+                found = _located(compared)
+        measured.is_examined = found is not None
+        if not found and is_off:
+            causes = [*(one.message for one in compared.harness), *(one.diagnosis for one in compared.culprits)]
+            found = [Symptom("wrong-result", (), next(iter(causes), "No layer is wrong, and yet the outputs are."))]
+        measured.note(found or ())
+        return measured
+
+    def _compare(self, measured: Measurement, calls: int) -> CompareResult:
+        self._device.task = "the same with its tensors exposed"
+        graph, outcome = measured.graph, measured.outcome
+        return compare_run(graph, self._feeds, self._device, self._target, budget=calls, outcome=outcome)
+
+    def _may_hide_a_fusion(self, measured: Measurement) -> bool:
+        graph = measured.graph
+        exposed = self._device(exposing(graph, every_tensor(graph)), self._feeds)  # compare has asked that already
+        if exposed.status != "ok":
+            return True
+        plain = measured.outcome.outputs
+        change = max(relative_error(exposed.outputs[name], plain[name]) for name in graph.outputs)
+        return change > (_FLOAT_NOISE if self._bench.precision in ("float32", "float16") else 0)
+
+
+def _located(compared: CompareResult) -> list[Symptom]:
+    culprits = (culprit for culprit in compared.culprits if culprit.located)
+    return [Symptom("wrong-result", tuple(one.nodes), one.diagnosis, one.error) for one in culprits]

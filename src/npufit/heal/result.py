@@ -1,0 +1,33 @@
+"""What `fix --run` returns. These objects are also its JSON."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from npufit.fix.result import FixResult
+from npufit.heal.faults import FaultKind
+
+
+class FaultReport(Struct, kw_only=True):
+    kind: FaultKind
+    status: Literal["cured", "remains"]
+    ops: list[str]  # of one site; empty when the fault could not be located
+    nodes: list[str]  # of all its sites
+    message: str
+    cure: list[str] = []  # the chain of rewrites that the written model has there
+    tried: dict[str, str] = {}  # each form that was run, and what became of it
+    reproducer: str | None = None  # a folder
+    reproducer_has_your_values: bool = False  # synthetic ones did not show the fault
+
+
+class HealResult(FixResult, kw_only=True):
+    """`before` and `after` are as in `check --run`."""
+
+    confirmed: bool  # the written model ran, every layer was right, and nothing is known against it
+    toolchain: str
+    platform: str  # emulator, board, compiler or runner
+    unconfirmed: list[str]  # what this run could not show
+    faults: list[FaultReport]
+    calls: int
+    resumed_calls: int  # those of `calls` that an interrupted run had made
+    learned: list[str] = []  # ids of the rules that --learn saved

@@ -1,0 +1,91 @@
+"""The result of `fix --run` as text: what the toolchain confirmed, each fault with its cure, and what stays open."""
+
+from npufit.check.result import CheckResult
+from npufit.confirm.findings import witness
+from npufit.confirm.result import ConfirmedResult
+from npufit.heal.result import FaultReport, HealResult
+from npufit.report.check import grouped_findings, print_group, whole_answer
+from npufit.report.fix import _print_changes
+from npufit.report.loss import print_loss
+from npufit.report.terminal import count, say, some
+
+_MAX_FAULTS, _MAX_FORMS = 12, 4
+_KINDS = {"wrong-result": "wrong result", "crash": "crash", "fallback": "fallback"}
+
+
+def print_heal(result: HealResult, written: str, *, verbose: bool = False) -> None:
+    assert isinstance(result.after, ConfirmedResult)
+    resumed = f", {result.resumed_calls} of them before the interruption" if result.resumed_calls else ""
+    say(f"Measured with {witness(result.after.toolchain)}: {count(result.calls, 'call')}{resumed}", "faint")
+    say(_state(result.before), label="Before: ")
+    say(_state(result.after), "good" if result.ok else "bad", label="After:  ")
+    if result.confirmed:
+        say("Confirmed on this input: the outputs and every layer match ONNX Runtime within noise.", "good")
+    for doubt in result.unconfirmed:
+        say(doubt, "warn", label="Not confirmed: ")
+    faults = sorted(result.faults, key=lambda fault: (fault.status == "cured", fault.kind == "fallback"))
+    for fault in faults[: None if verbose else _MAX_FAULTS]:
+        say()
+        _print_fault(fault, verbose)
+    if len(faults) > _MAX_FAULTS and not verbose:
+        say(f"and {count(len(faults) - _MAX_FAULTS, 'more fault')}; --verbose shows all", "faint")
+    for group in grouped_findings(result.after):
+        finding = group.findings[0]
+        is_told = finding.rule.startswith("toolchain-") or (finding.kind == "fallback" and _is_placed(result.after))
+        if verbose or (finding.kind != "slow" and not is_told):
+            say()
+            print_group(group, verbose=verbose, rewrites_tried=True)
+    say()
+    _print_changes(result, verbose)
+    is_sure = result.equivalence.status in ("identical", "rounding")
+    say(result.equivalence.detail, "plain" if is_sure else "warn", label="Equivalent: " if is_sure else "Checked: ")
+    print_loss(result.equivalence.loss)
+    for line in result.advice:
+        say(line, wrap=not line.startswith(" "))
+    if result.learned:
+        say(some(result.learned), label="Learned: ")
+    say()
+    say(f"Wrote {written}", "strong", wrap=False)
+
+
+def _is_placed(checked: CheckResult) -> bool:
+    return any(getattr(node, "confirmed", None) for node in checked.nodes)
+
+
+def _state(checked: CheckResult) -> str:
+    assert isinstance(checked, ConfirmedResult)
+    if not checked.toolchain.built:
+        return "The toolchain fails on it."
+    findings = (group.findings[0] for group in grouped_findings(checked))
+    rules = [one.rule for one in findings if one.fails and one.kind != "fallback"]
+    error = max((output.error for output in checked.outputs), default=None)
+    words = ["It builds." if error is None else f"Its outputs are {error:.2%} from ONNX Runtime's."]
+    if rules:
+        is_seen = any(rule.startswith("toolchain-") for rule in rules)
+        words.append("Not right." if is_seen else "Predicted to go wrong, though this run did not show it.")
+    if _is_placed(checked) or checked.target:
+        words.append(whole_answer(checked)[0] + ("" if _is_placed(checked) else " That is only predicted."))
+    return " ".join(words)
+
+
+def _print_fault(fault: FaultReport, verbose: bool) -> None:
+    place = f" in {' > '.join(fault.ops)}" if fault.ops else ", not located"
+    is_cured = fault.status == "cured"
+    say(f"{'Cured' if is_cured else 'Remains'}: {_KINDS[fault.kind]}{place}", "good" if is_cured else "bad")
+    if fault.nodes:
+        say(some(fault.nodes, len(fault.nodes) if verbose else 6), indent=2, label="at:         ")
+    say(fault.message, indent=2, label="seen:       ")
+    if fault.cure:
+        say(" + ".join(fault.cure), indent=2, label="cure:       ")
+    tried = [f"{form}: {outcome}" for form, outcome in fault.tried.items()]
+    if verbose or not is_cured:
+        for line in tried[: None if verbose else _MAX_FORMS] or ["no equivalent form was run"][: len(fault.ops)]:
+            say(line, indent=2, label="tried:      ")
+        if len(tried) > _MAX_FORMS and not verbose:
+            say(f"and {count(len(tried) - _MAX_FORMS, 'more form')}; --verbose shows all", "faint", 14)
+    if fault.reproducer:
+        say(fault.reproducer, indent=2, label="reproducer: ", wrap=False)
+    elif not is_cured:
+        say("none in small; `npufit reduce` searches for one", indent=2, label="reproducer: ")
+    if fault.reproducer and fault.reproducer_has_your_values:
+        say("It holds some of your weights or data, since synthetic values did not show the fault.", "warn", 14)
