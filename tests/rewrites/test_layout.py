@@ -98,7 +98,8 @@ def test_scatter_and_gather_nd(shape, data, reduction):
     picks = [data.draw(st.lists(st.integers(-size, -1), min_size=1, max_size=3, unique=True)) for size in shape[:depth]]
     indices = np.stack(np.meshgrid(*picks, indexing="ij"), -1).astype(np.int64)
     updates = dims((*indices.shape[:-1], *shape[depth:]))
-    text = f'(float[{dims(shape)}] x, float[{updates}] u) => (y) {{ [culprit] y = ScatterND<reduction="{reduction}">(x, i, u) }}'
+    call = f'ScatterND<reduction="{reduction}">(x, i, u)'
+    text = f"(float[{dims(shape)}] x, float[{updates}] u) => (y) {{ [culprit] y = {call} }}"
     rewritten(graph(text, 18, i=indices), "scatter-to-concat")
     check_all(graph(text, 18, i=indices), NAMES)
     check_all(single(shape, "GatherND(x, i)", i=indices), NAMES)
@@ -267,6 +268,7 @@ TABLE = {
         one("Gather(x, i)", i=ints(0)),
         "no index is negative",
     ),
+    "gather-indices-modulo": (looked_up(), "Mod Gather", PICKED, "constant"),
     "gather-rows-of-a-matrix": (looked_up(), "Gather", one("Gather(x, i)", (4, 3), i=ints(0)), "already"),
     "gather-elements-to-gather": (
         one("GatherElements<axis=1>(x, i)", (2, 3), i=ints(2, 0, -1, 1).reshape(2, 2)),
@@ -293,7 +295,9 @@ TABLE = {
         shuffled((1, 1, 2, 2, 6, 6), [0, 1, 4, 3, 5, 2], (1, 1, 12, 12)),
         "no pixel shuffle",
     ),
-    "view-at-rank-4": (one("Relu(x)", (2, 3, 2, 2, 2)), "Relu", one("Relu(x)"), "already"),
+    "move-at-rank-4": (one("Concat<axis=0>(x, x)"), "Concat", PAIR, "already"),
+    "elementwise-down-to-rank-4": (one("Relu(x)", (2, 3, 2, 2, 2)), "Relu", one("Relu(x)"), "already"),
+    "elementwise-up-to-rank-4": (one("Relu(x)", (2, 3)), "Relu", one("Relu(x)"), "4 or more"),
     "chain-at-rank-4": (HEAD, "Sigmoid Mul", SWAP, "at most 4 axes"),
     "broadcast-by-resize": (gate("2,1,1"), "Concat Resize Mul", gate("12"), "over a plane"),
     "broadcast-by-concat": (gate("12"), "Concat Mul", gate("1,2,8,12"), "no run-time operand"),

@@ -13,7 +13,7 @@ from tests.support import graph
 
 NAMES = rewrites_in("windows", "conv_kernels", "conv_channels", "conv_transpose", "pooling", "global_pooling")
 ROUNDS_TWICE = {"conv-split-input-channels", "averagepool-to-cascade", "global-pool-in-two-stages"}
-ROUNDS_TWICE |= {"averagepool-to-matmul", "averagepool-axis-to-conv"}
+ROUNDS_TWICE |= {"conv-to-conv-transpose", "lppool-to-conv", "averagepool-to-matmul", "averagepool-axis-to-conv"}
 
 
 @st.composite
@@ -85,7 +85,7 @@ def test_conv_transpose(layout, channels, batch, data, opset, is_quantized):
 
 @given(
     geometry(is_pool=True),
-    st.sampled_from(["MaxPool", "AveragePool"]),
+    st.sampled_from(["MaxPool", "AveragePool", "MaxPool", "AveragePool", "LpPool"]),
     st.integers(0, 1),
     st.integers(0, 1),
     st.integers(1, 2),
@@ -99,6 +99,8 @@ def test_pool(layout, op_type, ceil_mode, counts_padding, batch, opset, is_quant
         settings["count_include_pad"] = counts_padding
         if opset < 19:
             del settings["dilations"]
+    if op_type == "LpPool":
+        settings["p"], opset = 1 + batch + counts_padding, 18
     # A dilated window could step over a short input altogether.
     assume(all(size >= dilation for size, dilation in zip(plane, settings.get("dilations", ()))))
     original = single((batch, 2, *plane), f"{op_type}<{spelled(settings)}>(x)", opset)
@@ -205,9 +207,17 @@ TABLE = {
     ),
     "conv-transpose-to-depth-to-space": (DECONV, "Conv DepthToSpace Slice", DECONV_STRIDE_1, "no stride"),
     "conv-transpose-to-interleaving": (DECONV, "Conv Transpose Slice", DECONV_STRIDE_1, "no stride"),
-    "maxpool-to-cascade": (MAX_5, "MaxPool", MAX_2, "at most 3x3"),
+    "maxpool-to-cascade": (MAX_5, "MaxPool", MAX_2, "already"),
     "maxpool-to-max-of-slices": (MAX_5, "Slice Concat Max", MAX_LONG, "too long"),
     "maxpool-to-disjoint-pools": (pool("Max", "kernel_shape=[2,2]"), "Slice Concat MaxPool", MAX_2, "already"),
+    "maxpool-by-enlarging": (pool("Max", "kernel_shape=[2,2], pads=[1,0,0,1]"), "Resize MaxPool", MAX_2, "at stride 1"),
+    "lppool-to-conv": (
+        pool("Lp", "kernel_shape=[3,3], p=3"),
+        "Abs Pow Conv",
+        partial(graph, "(float16[1,1,4] x) => (y) { [culprit] y = LpPool<kernel_shape=[2]>(x) }"),
+        "overflow",
+    ),
+    "conv-stride-to-transpose": (conv("strides=[16]", (1, 4, 96), (4, 4, 32)), "Transpose Conv", PLAIN, "no stride"),
     "maxpool-to-reduce": (MAX_2, "ReduceMax", MAX_LONG, "too long"),
     "maxpool-drop-indices": (with_indices("y"), "MaxPool", with_indices("y, i"), "are used"),
     "pool-ceil-to-padding": (

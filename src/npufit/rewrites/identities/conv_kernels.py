@@ -9,11 +9,12 @@ import numpy as np
 from npufit.graph import Array, Op, Tensor
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.axes import join, pad, take, with_length
+from npufit.rewrites.identities.transpose import permute
 from npufit.rewrites.identities.windows import Window, slide, windows_of
 from npufit.rewrites.registry import Grade, found, require, rewrite
 
 _MAX_KERNEL = 15
-_MAX_TAPS = 64
+_MAX_TAPS = 128
 _POINTWISE = ("Relu", "Clip", "LeakyRelu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "BatchNormalization")
 
 
@@ -106,6 +107,29 @@ def conv_stride_to_channels(op: Op, g: Builder) -> Tensor:
     return _with_folded_taps(op, g, phases, is_strided=True)
 
 
+@rewrite("Conv", grade=Grade.ROUNDING)
+def conv_stride_to_transpose(op: Op, g: Builder) -> Tensor:
+    """A Conv with stride k = Transposes that put each k x k block on the channels, then a smaller Conv at stride 1"""
+    x, weight, windows = op.inputs[0], op.inputs[1], windows_of(op)
+    require(any(min(one.stride, one.kernel) > 1 for one in windows), "it has no stride along its kernel")
+    require(max(op.attrs["dilations"]) == 1, "it is dilated")
+    blocks = []
+    for one in windows:
+        kernel = math.ceil(one.kernel / one.stride)
+        blocks.append(Window(one.axis, one.count - 1 + kernel, one.count, kernel))
+        x = pad(g, x, one.axis, -one.first, one.first + blocks[-1].length * one.stride - one.length)
+        weight = pad(g, weight, one.axis, 0, kernel * one.stride - one.kernel)
+
+    def to_depth(tensor: Tensor) -> Tensor:
+        counts = [length // one.stride for length, one in zip(tensor.shape[2:], windows)]
+        sides = [side for count, one in zip(counts, windows) for side in (count, one.stride)]
+        view = g.reshape(tensor, (*tensor.shape[:2], *sides))
+        moved = permute(g, view, (0, 1, *range(3, view.rank, 2), *range(2, view.rank, 2)))
+        return g.reshape(moved, (tensor.shape[0], -1, *counts))
+
+    return slide(g, op, to_depth(x), blocks, to_depth(weight).value)
+
+
 def _with_folded_taps(op: Op, g: Builder, plan: Callable[[Window], Array], *, is_strided: bool) -> Tensor:
     """`plan` deals an axis's taps out as [copy of the input, tap of the new kernel]. Taps past the kernel are zeros.
 
@@ -185,7 +209,7 @@ def conv_stride_to_next_pointwise(op: Op, g: Builder) -> Tensor:
     return g.like(later, x, *later.inputs[1:], strides=np.multiply(op.attrs["strides"], later.attrs["strides"]))
 
 
-@rewrite("Conv", grade=Grade.EXACT)
+@rewrite("Conv", grade=Grade.EXACT, needs_evidence=True)
 def relu_before_conv_at_rank_4(op: Op, g: Builder) -> Tensor:
     """Conv(Relu(x)) in 1-D = the same with the Relu on a rank-4 view, which keeps it out of the Conv's pipeline"""
     relu = found(op.inputs[0].producer, "no Relu is before it")

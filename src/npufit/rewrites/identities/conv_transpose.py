@@ -49,7 +49,7 @@ def conv_transpose_to_interleaving(op: Op, g: Builder) -> Tensor:
     return _trimmed(op, g, g.reshape(y, (*op.output.shape[:2], *np.multiply(counts, strides))))
 
 
-@rewrite("Conv", grade=Grade.ROUNDING)
+@rewrite("Conv", grade=Grade.ROUNDING, needs_evidence=True)
 def conv_to_conv_transpose(op: Op, g: Builder) -> Tensor:
     """Conv at stride 1 = ConvTranspose with the mirrored kernel"""
     require(max(op.attrs["strides"]) == 1, "it has a stride")

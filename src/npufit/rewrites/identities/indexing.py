@@ -53,6 +53,15 @@ def gather_positive_indices(op: Op, g: Builder) -> Tensor:
     return g.like(op, x, _from_the_start(g, indices, x.shape[op.attrs["axis"]]))
 
 
+@rewrite("Gather", "GatherElements", grade=Grade.EXACT)
+def gather_indices_modulo(op: Op, g: Builder) -> Tensor:
+    """x[i] = x[i mod n], which is never negative"""
+    x, indices = op.inputs
+    require(not indices.is_constant, "its indices are constant")
+    require(not indices.producer or indices.producer.type != "Mod", "its indices come from a Mod already")
+    return g.like(op, x, g.op("Mod", indices, np.array(x.shape[op.attrs["axis"]], indices.dtype)))
+
+
 @rewrite("Gather", grade=Grade.EXACT)
 def gather_rows_of_a_matrix(op: Op, g: Builder) -> Tensor:
     """Gather along any axis, with indices of any rank = Gather of whole rows of a matrix, by a list of indices"""

@@ -18,23 +18,31 @@ _ELEMENTWISE = (
     *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Not", "Cast", "Abs", "Neg", "Sign", "Reciprocal"),
     *("Relu", "LeakyRelu", "Clip", "Elu", "Selu", "Celu", "Gelu", "Mish", "Sigmoid", "HardSigmoid", "HardSwish"),
     *("Tanh", "Softplus", "Softsign", "Erf", "Exp", "Log", "Sqrt", "Sin", "Cos", "Floor", "Ceil", "Round"),
+    *("Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh", "IsNaN", "IsInf", "Swish"),
 )
-_LOWERED = (*_ELEMENTWISE, "Transpose", "Slice", "Split", "Concat")
-_IN_CHAINS = (*_LOWERED, *RESHAPES, *SCATTERS, "Gather", "Expand", "Softmax")
+_MOVES = ("Transpose", "Slice", "Split", "Concat")
+_IN_CHAINS = (*_ELEMENTWISE, *_MOVES, *RESHAPES, *SCATTERS, "Gather", "Expand", "Softmax")
+
+
+@rewrite(*_MOVES, grade=Grade.EXACT)
+def move_at_rank_4(op: Op, g: Builder) -> list[Tensor]:
+    """Transpose, Slice, Split or Concat = the same between Reshapes, at rank 4 with a batch of 1 wherever it can be"""
+    return _on_another_view(op, g)
 
 
 # Vector kernels treat the end of a row apart, so a function's last bit can depend on the shape.
-@rewrite(*_LOWERED, grade=Grade.ROUNDING)
-def view_at_rank_4(op: Op, g: Builder) -> list[Tensor]:
-    """f(x) = Reshape(f(Reshape(x))), at rank 4 with a batch of 1, by merging axes that f treats alike"""
-    shapes = [x.shape for x in (*op.variables, *op.outputs)]
-    require(any(len(shape) != 4 or shape[0] != 1 for shape in shapes), "it is in that form already")
-    results = _lowered(op, g, op.inputs)
-    is_same = all(len(shape) == 4 for shape in shapes) and all(
-        step.output.shape == op.output.shape for step in g.draft.ops() if step.type == op.type
-    )
-    require(not is_same, "none of its axes can be merged")
-    return results
+@rewrite(*_ELEMENTWISE, grade=Grade.ROUNDING)
+def elementwise_down_to_rank_4(op: Op, g: Builder) -> list[Tensor]:
+    """f(x) = Reshape(f(Reshape(x))), at rank 4 with a batch of 1, by merging axes that are broadcast alike"""
+    require(op.output.rank >= 4, "its rank is below 4")
+    return _on_another_view(op, g)
+
+
+@rewrite(*_ELEMENTWISE, grade=Grade.ROUNDING, needs_evidence=True)
+def elementwise_up_to_rank_4(op: Op, g: Builder) -> list[Tensor]:
+    """An element-wise operator below rank 4 = the same between Reshapes that add leading axes"""
+    require(op.output.rank < 4, "its rank is 4 or more")
+    return _lowered(op, g, op.inputs)
 
 
 @rewrite(*_IN_CHAINS, grade=Grade.ROUNDING)
@@ -51,6 +59,15 @@ def chain_at_rank_4(op: Op, g: Builder) -> list[Tensor]:
     for one in run:
         results = _lowered(one, g, [views.get(x.root, x) for x in one.inputs])
         views.update(zip((x.name for x in one.outputs), results))
+    return results
+
+
+def _on_another_view(op: Op, g: Builder) -> list[Tensor]:
+    shapes = [x.shape for x in (*op.variables, *op.outputs)]
+    require(any(len(shape) != 4 or shape[0] != 1 for shape in shapes), "it is in that form already")
+    results = _lowered(op, g, op.inputs)
+    made = [step.output.shape for step in g.draft.ops() if step.type == op.type]
+    require(made != [op.output.shape] or any(len(shape) != 4 for shape in shapes), "none of its axes can be merged")
     return results
 
 

@@ -12,6 +12,7 @@ from npufit.graph import Array, Op, Tensor
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.axes import take, with_length
 from npufit.rewrites.identities.axis_maps import MAX_AXIS_LENGTH, map_axis_by_conv, map_axis_by_matmul
+from npufit.rewrites.identities.broadcast import NEAREST
 from npufit.rewrites.identities.windows import (
     POOLS,
     Window,
@@ -32,7 +33,8 @@ def maxpool_to_cascade(op: Op, g: Builder) -> Tensor:
     """A large MaxPool = a chain of 2x2 pools at stride 2 and 3x3 pools at stride 1, then one for what is left"""
     x, windows = op.inputs[0], windows_of(op)
     require(max(op.attrs["dilations"]) == 1, "it is dilated")
-    require(max(op.attrs["kernel_shape"]) > 3, "its window is at most 3x3")
+    is_plain = all((one.kernel, one.stride, one.first, one.overhang) == (3, 1, -1, 1) for one in windows)
+    require(max(op.attrs["kernel_shape"]) >= 3 and not is_plain, "it is one such pool already")
     require(all(window.inside.any(1).all() for window in windows), "one of its windows holds only padding")
     while max(window.kernel for window in windows) > 1:
         if all(map(_can_halve, windows)):
@@ -106,6 +108,16 @@ def maxpool_to_disjoint_pools(op: Op, g: Builder) -> Tensor:
             "MaxPool", x, kernel_shape=(2,) * len(windows), strides=(2,) * len(windows), pads=(0, 0) * len(windows)
         )
     return x
+
+
+@rewrite("MaxPool", grade=Grade.EXACT)
+def maxpool_by_enlarging(op: Op, g: Builder) -> Tensor:
+    """A 2x2 MaxPool at stride 1 = a nearest Resize by 2, then a 3x3 MaxPool at stride 2"""
+    windows = windows_of(op)
+    is_wanted = [(one.kernel, one.stride, one.dilation) for one in windows] == [(2, 1, 1)] * 2
+    require(is_wanted and op.output.is_float, "it is not a 2x2 pool of real numbers at stride 1")
+    x = g.resize(op.inputs[0], scales=(1, 1, 2, 2), **NEAREST)
+    return slide(g, op, x, [Window(one.axis, 2 * one.length, one.count, 3, 2, first=one.first) for one in windows])
 
 
 @rewrite("MaxPool", grade=Grade.EXACT)
@@ -207,6 +219,18 @@ def averagepool_to_matmul(op: Op, g: Builder) -> Tensor:
 def averagepool_axis_to_conv(op: Op, g: Builder) -> Tensor:
     """AveragePool = for each axis a Reshape that puts it on the channels, a fixed grouped 1x1 Conv, Reshape back"""
     return _by_matrices(op, g, map_axis_by_conv)
+
+
+@rewrite("LpPool", grade=Grade.ROUNDING)
+def lppool_to_conv(op: Op, g: Builder) -> Tensor:
+    """LpPool(x) = (a depthwise Conv with weights of 1 over |x| ^ p) ^ (1 / p)"""
+    x, power = op.inputs[0], op.attrs["p"]
+    require(x.dtype.itemsize > 2 or power == 1, "the powers could overflow 16 bits")
+    if power == 1:
+        return _box(g, g.op("Abs", x), windows_of(op), 1)
+    if power == 2:
+        return g.op("Sqrt", _box(g, g.mul(x, x), windows_of(op), 1))
+    return g.op("Pow", _box(g, g.op("Pow", g.op("Abs", x), power), windows_of(op), 1), 1 / power)
 
 
 def _by_matrices(op: Op, g: Builder, apply: Callable[[Builder, Tensor, int, Array], Tensor]) -> Tensor:

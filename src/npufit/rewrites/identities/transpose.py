@@ -32,7 +32,8 @@ def transpose_to_slices(op: Op, g: Builder) -> Tensor:
     return g.reshape(permute_by_slices(g, g.reshape(op.inputs[0], view), perm), op.output.shape)
 
 
-@rewrite("Transpose", *_DEPTH_MOVES, grade=Grade.EXACT)
+# An index for every element is slow on any device, however few nodes it takes.
+@rewrite("Transpose", *_DEPTH_MOVES, grade=Grade.EXACT, needs_evidence=True)
 def transpose_to_gather(op: Op, g: Builder) -> Tensor:
     """Transpose = Gather with constant indices, over the axes that move, flattened"""
     view, perm = _as_transpose(op)

@@ -126,7 +126,7 @@ def window_1d_to_2d(op: Op, g: Builder) -> Tensor:
 def window_explicit_attributes(op: Op, g: Builder) -> Tensor:
     """auto_pad, output_shape and omitted attributes = the same Conv or pool with every number written out"""
     require(len(op.outputs) == 1, "it also gives the indices of its maxima")
-    is_implied = op.given.get("auto_pad", "NOTSET") != "NOTSET" or "output_shape" in op.given
+    is_implied = op.given.get("auto_pad", "NOTSET") != "NOTSET" or "output_shape" in op.given or "" in op.node.inputs
     require(is_implied or not op.given.keys() >= {"kernel_shape", "strides", "pads"}, "it is in that form already")
     return g.like(op, *op.inputs)
 
