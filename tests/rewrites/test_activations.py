@@ -54,7 +54,8 @@ FORMS = {
     "log-to-reduction": ["Log"],
     "hyperbolic-to-exp": ["Sinh", "Cosh"],
     "inverse-hyperbolic-to-log": ["Asinh", "Acosh", "Atanh"],
-    "trigonometry-by-complement": ["Sin", "Cos", "Tan", "Asin", "Acos"],
+    "trigonometry-by-complement": ["Sin", "Cos", "Asin", "Acos"],
+    "tan-to-div": ["Tan"],
 }
 
 

@@ -3,6 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from npufit.fix.workflow import fix
+from npufit.targets.target import resolve
 from tests.rewrites.arithmetic import assert_same_on, briefly, flags, largest_value, opsets, replaced, shapes
 from tests.rewrites.harness import declined, op_types, rewritten
 from tests.support import dims, graph, verdicts
@@ -31,9 +33,19 @@ def test_norm_operators(rewrite_id, shape, axis):
         replaced(norm(kind, shape[:3] if is_instance and kind == "Instance" else shape, axis), rewrite_id)
 
 
+def test_a_quantized_layer_norm_over_several_axes_keeps_its_weights_inside():
+    replaced(norm("Layer", (1, 4, 5, 6), -3), "norm-to-layer-norm", "Mul", "Add", in_qdq=True)
+
+
 def test_the_usual_chain_is_the_one_that_tidl_fuses():
     result = replaced(norm("Instance", (1, 4, 5, 6)), "norm-to-usual-chain")
     assert {node.placement for node in verdicts(result, "tda4vh", "9.2").values()} == {"npu"}
+
+
+@pytest.mark.parametrize("kind", ["Group", "RMS"])
+def test_fix_goes_down_to_the_opset_at_which_tidl_fuses_a_norm(kind):
+    _, result = fix(norm(kind, (1, 4, 5, 6)), resolve("tda4vh", "9.2"))
+    assert "cpu" not in {node.placement for node in result.after.nodes}
 
 
 def test_no_tensor_of_the_rescaled_norm_leaves_the_range_of_fp16():
@@ -54,13 +66,16 @@ SPELT_OUT = [
     "m = ReduceMean<axes={axes}>(x) [culprit] d = Sub(x, m) q = Pow(d, two) v = ReduceMean<axes={axes}>(q) "
     "w = Add(v, e) r = Sqrt(w) k = Div(s, r) t = Mul(x, k) u = Mul(m, k) c = Sub(b, u) y = Add(t, c)",
     "q = Pow(x, two) v = ReduceMean<axes={axes}>(q) w = Add(v, e) r = Sqrt(w) [culprit] n = Div(x, r) y = Mul(s, n)",
+    # PyTorch's normalize.
+    "[culprit] n = ReduceL2<axes={axes}>(x) c = Clip(n, tiny) y = Div(x, c)",
+    "[culprit] y = LpNormalization<axis=1>(x)",
 ]
 
 
 def spelt_out(body, shape, axes, outputs="y"):
     count = float(np.prod([shape[axis] for axis in axes]))
     text = f"(float[{dims(shape)}] x) => ({outputs}) {{ {body.format(axes=axes)} }}"
-    return graph(text, 17, e=0.1, two=2.0, zero=0.0, count=count, s=shape[-1:], b=shape[-1:])
+    return graph(text, 17, e=0.1, two=2.0, zero=0.0, tiny=1e-12, count=count, s=shape[-1:], b=shape[-1:])
 
 
 @pytest.mark.parametrize("body", SPELT_OUT)

@@ -89,6 +89,14 @@ def test_batch_first_agrees_with_the_onnx_reference(rewrite_id, kind):
     np.testing.assert_allclose(run(result, feeds)["y"], expected, atol=1e-5)
 
 
+@given(st.sampled_from(list(GATES)), sizes, sizes, sizes, st.sampled_from(["reverse", "bidirectional"]), st.data())
+def test_recurrent_forwards(kind, steps, batch, hidden, direction, data):
+    extras = data.draw(st.sampled_from(["", "b", "bHCp", "hc"]))
+    result = replaced(layer(kind, steps, batch, hidden, direction, ", clip=2.0", extras), "recurrent-forwards")
+    assert [op.attrs["direction"] for op in result.ops() if op.type == kind] == ["forward"]
+    declined(layer(kind, steps, batch, hidden, direction, extras="l"), "recurrent-forwards", "lengths")
+
+
 def test_long_sequences_take_few_nodes_and_narrow_splits():
     result = replaced(layer("GRU", 40, 1, settings=", linear_before_reset=1"), "unroll-to-conv", "Sub", "Neg")
     assert sum(op_types(result).values()) <= 11 * 40 + 20

@@ -55,6 +55,7 @@ _CURVES: dict[str, Array] = {
 def fuse_activation(op: Op, g: Builder) -> Tensor:
     """Gelu, HardSwish, Mish, Swish, Elu, LeakyRelu and others, spelt out in any order = the one operator"""
     region = _region(op, g, _operator_for, "it is not part of a known activation")
+    region.require_original()
     name, settings = found(_operator_for(region.value), "it is not part of a known activation")
     return g.op(name, region.source, **settings)
 

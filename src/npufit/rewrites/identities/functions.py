@@ -107,18 +107,22 @@ def inverse_hyperbolic_to_log(op: Op, g: Builder) -> Tensor:
     return g.mul(g.add(g.op("Log", larger), g.op("Log", inner)), g.op("Sign", x))
 
 
-@rewrite("Sin", "Cos", "Tan", "Asin", "Acos", grade=Grade.ROUNDING)
+@rewrite("Sin", "Cos", "Asin", "Acos", grade=Grade.ROUNDING)
 def trigonometry_by_complement(op: Op, g: Builder) -> Tensor:
-    """Cos(x) = 1 - 2 * Sin(x / 2)^2, Sin(x) = Cos(x - pi / 2), Tan = Sin / Cos, and Acos(x) = pi / 2 - Asin(x)"""
+    """Cos(x) = 1 - 2 * Sin(x / 2)^2, Sin(x) = Cos(x - pi / 2), and Acos(x) + Asin(x) = pi / 2"""
     x = op.inputs[0]
     if op.type == "Cos":
         half = g.op("Sin", g.mul(x, 0.5))
         return affine(g, g.mul(half, half), -2, 1)
     if op.type == "Sin":
         return g.op("Cos", g.add(x, -math.pi / 2))
-    if op.type == "Tan":
-        return g.op("Div", g.op("Sin", x), g.op("Cos", x))
     return minus(g, math.pi / 2, g.op("Asin" if op.type == "Acos" else "Acos", x))
+
+
+@rewrite("Tan", grade=Grade.ROUNDING)
+def tan_to_div(op: Op, g: Builder) -> Tensor:
+    """Tan(x) = Sin(x) / Cos(x)"""
+    return g.op("Div", g.op("Sin", op.inputs[0]), g.op("Cos", op.inputs[0]))
 
 
 @rewrite("Floor", "Ceil", grade=Grade.EXACT)

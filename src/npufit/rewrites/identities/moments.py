@@ -12,12 +12,13 @@ from npufit.rewrites.identities.algebra import uniform_value
 from npufit.rewrites.identities.regions import Region, regions, sources
 from npufit.rewrites.registry import Declined
 
-_SUMS = ("ReduceMean", "ReduceSum", "ReduceSumSquare")
+_SUMS = ("ReduceMean", "ReduceSum", "ReduceSumSquare", "ReduceL2")
 _RESHAPES = (RELABELS - {"Dropout"}) | {"Expand"}
 NORM_PARTS = (*_SUMS, "Sub", "Mul", "Div", "Pow", "Sqrt", "Reciprocal", "BatchNormalization")
 SOFTMAX_PARTS = ("ReduceMax", "ReduceSum", "Sub", "Exp", "Div", "Max")
-_WALKED = frozenset({*NORM_PARTS, *SOFTMAX_PARTS, *_RESHAPES, "Add", "Neg", "Relu"})
+_WALKED = frozenset({*NORM_PARTS, *SOFTMAX_PARTS, *_RESHAPES, "Add", "Neg", "Relu", "Clip"})
 _MAX_TERMS = 8
+_NEGLIGIBLE_GUARD = 1e-10  # whether this is added to a norm or to its square under the root makes no difference
 
 
 class _Powers(NamedTuple):
@@ -29,7 +30,7 @@ class _Powers(NamedTuple):
     deviation: int = 0
 
 
-_ONE, _X, _SQUARE = _Powers(), _Powers(x=1), _Powers(square=1)
+_ONE, _X, _SQUARE, _DEVIATION = _Powers(), _Powers(x=1), _Powers(square=1), _Powers(deviation=1)
 
 
 @dataclass(frozen=True)
@@ -161,7 +162,12 @@ def _evaluate(op: Op, values: Mapping[str, _Sum], x: Tensor, axes: tuple[int, ..
         return first
     if op.type in _SUMS:
         length = 1 if op.type == "ReduceMean" else int(np.prod([x.shape[axis] for axis in axes]))
-        return _mean(first * first if op.type == "ReduceSumSquare" else first) * _constant(length)
+        total = _mean(first if op.type in ("ReduceMean", "ReduceSum") else first * first) * _constant(length)
+        return _root(total) if op.type == "ReduceL2" else total
+    if op.type in ("Clip", "Max") and (guard := _guard(op)):
+        guarded = values[op.variables[0].root]
+        _need(guarded.terms.keys() == {_DEVIATION} and min(map(np.min, guarded.terms.values())) > 0)
+        return guarded + _constant(guard)
     if op.type in ("Relu", "Max"):  # a variance taken from raw moments is often kept from rounding below zero
         _need(len(op.variables) == 1 and all(uniform_value(one) == 0 for one in op.inputs if one.is_constant))
         variance = values[op.variables[0].root]
@@ -195,6 +201,15 @@ def _evaluate(op: Op, values: Mapping[str, _Sum], x: Tensor, axes: tuple[int, ..
     raise _MismatchError
 
 
+def _guard(op: Op) -> float | None:
+    """The tiny lower bound that keeps a norm from zero, as in PyTorch's `normalize`."""
+    bounds = [uniform_value(one) for one in op.inputs if one.is_constant]
+    if op.type == "Clip":
+        bounds = [op.attrs["min"]] if op.attrs["max"] == np.inf else []
+    is_tiny = len(op.variables) == len(bounds) == 1 and 0 < (bounds[0] or 0) <= _NEGLIGIBLE_GUARD
+    return bounds[0] if is_tiny else None
+
+
 def _constant(value: Array | float) -> _Sum:
     array = np.asarray(value, np.float64)
     _need(array.size and np.isfinite(array).all())
@@ -217,10 +232,14 @@ def _root(value: _Sum) -> _Sum:
     _need(all(factor.size == 1 for factor in terms.values()))
     gain, offset = terms[_SQUARE].item(), terms[_ONE].item() if _ONE in terms else 0.0
     _need(gain > 0 and offset >= 0 and (squared_mean not in terms or np.isclose(terms[squared_mean], -gain, 1e-6, 0)))
-    return _Sum({_Powers(deviation=1): np.asarray(np.sqrt(gain))}, (squared_mean in terms, offset / gain))
+    return _Sum({_DEVIATION: np.asarray(np.sqrt(gain))}, (squared_mean in terms, offset / gain))
 
 
 def _inverse(value: _Sum) -> _Sum:
+    if value.root and value.terms.keys() == {_DEVIATION, _ONE}:
+        guard, gain = value.terms[_ONE], value.terms[_DEVIATION]
+        _need(guard.size == gain.size == 1 and 0 < guard <= _NEGLIGIBLE_GUARD and gain > 0)
+        value = _Sum({_DEVIATION: gain}, (value.root[0], value.root[1] + (guard / gain).item() ** 2))
     _need(len(value.terms) == 1)
     ((powers, factor),) = value.terms.items()
     _need(powers[:3] == (0, 0, 0) and factor.all())

@@ -36,7 +36,7 @@ class _Norm:
         return affine(g, g.reshape(plain, self.shape), self.scale, self.bias)
 
 
-@rewrite(*_ANY_FORM, grade=Grade.ROUNDING)
+@rewrite(*_ANY_FORM, "LpNormalization", grade=Grade.ROUNDING)
 def norm_to_usual_chain(op: Op, g: Builder) -> Tensor:
     """Any normalisation = ReduceMean, Sub, Pow, ReduceMean, Add, Sqrt, Div over the last axis, which vendors fuse"""
     norm = _norm(op, g)
@@ -47,7 +47,7 @@ def norm_to_usual_chain(op: Op, g: Builder) -> Tensor:
     return norm.finished(g, lines.restored(g.slice(plain, last, 0, lines.length)))
 
 
-@rewrite(*_ANY_FORM, grade=Grade.ROUNDING)
+@rewrite(*_ANY_FORM, "LpNormalization", grade=Grade.ROUNDING)
 def norm_to_layer_norm(op: Op, g: Builder) -> Tensor:
     """Any normalisation = LayerNormalization over the last axis; an RMS norm of x is half of that of [x, -x]"""
     norm = _norm(op, g)
@@ -55,12 +55,15 @@ def norm_to_layer_norm(op: Op, g: Builder) -> Tensor:
     require(not is_plain, "it has that form already")
     lines, x = _along_last_axis(g, norm)
     length, weights = x.shape[-1], [one for one in (norm.scale, norm.bias) if one]
-    are_rows = all(one.is_constant and one.size == length and one.shape[-1:] == (length,) for one in weights)
-    is_inside = are_rows and x.shape == norm.shape and _is_last(norm)
+    is_trailing = norm.x.shape == norm.shape and norm.axes[0] + len(norm.axes) == norm.x.rank
+    line = norm.shape[norm.axes[0] :]
+    are_lines = all(one.is_constant and one.size == length and one.shape[-len(line) :] == line for one in weights)
+    is_inside = is_trailing and are_lines and norm.is_centred
     scale = g.reshape(norm.scale, (length,)) if is_inside and norm.scale else np.ones(length)
     bias = g.reshape(norm.bias, (length,)) if is_inside and norm.bias else np.zeros(length)
     result = g.op("LayerNormalization", x, scale, bias, axis=-1, epsilon=norm.epsilon)
-    return result if is_inside else norm.finished(g, lines.restored(g.slice(result, x.rank - 1, 0, lines.length)))
+    result = lines.restored(g.slice(result, x.rank - 1, 0, lines.length))
+    return result if is_inside else norm.finished(g, result)
 
 
 @rewrite(*_NORMS, "ReduceMean", "Sqrt", grade=Grade.ROUNDING)
@@ -76,7 +79,7 @@ def norm_to_instance_norm(op: Op, g: Builder) -> Tensor:
     return norm.finished(g, lines.restored(plain))
 
 
-@rewrite(*_NORMS, grade=Grade.ROUNDING)
+@rewrite(*_ANY_FORM, grade=Grade.ROUNDING)
 def norm_to_products(op: Op, g: Builder) -> Tensor:
     """Any normalisation = d * Reciprocal(Sqrt(mean(d * d) + epsilon)), with d = x - mean(x), in x's own layout"""
     norm = _norm(op, g)
@@ -88,7 +91,7 @@ def norm_to_products(op: Op, g: Builder) -> Tensor:
 @rewrite(*_ANY_FORM, grade=Grade.ROUNDING, needs_evidence=True)
 def norm_within_range(op: Op, g: Builder) -> Tensor:
     """Any normalisation = the same of x divided by its largest size, so that no square leaves fp16's range"""
-    norm = _norm(op, g)
+    norm = _norm(op, g, even_our_own=True)
     centred = _centred(g, norm)
     # No smaller than the root of epsilon, so that epsilon's share is at most 1 and is not lost as a subnormal.
     floor = max(math.sqrt(norm.epsilon), _TINY)
@@ -129,9 +132,15 @@ def unfuse_skip_norm(op: Op, g: Builder) -> list[Tensor]:
     return [total if index == 3 else result for index, name in enumerate(op.node.outputs) if name]
 
 
-def _norm(op: Op, g: Builder) -> _Norm:
+def _norm(op: Op, g: Builder, *, even_our_own: bool = False) -> _Norm:
+    if op.type == "LpNormalization":
+        x, axis = op.inputs[0], op.attrs["axis"]
+        require(op.attrs["p"] == 2 and x.size, "it does not divide by a root of squares")
+        return _Norm(x, (axis,), _NEGLIGIBLE, False, x.shape, g.constant(x.shape[axis] ** -0.5, x.dtype), None)
     if op.type not in _NORMS:
         region, found = spelt_out_norm(op)
+        if found.is_centred and not even_our_own:  # an RMS norm is also spelt out when the opset is lowered
+            region.require_original()
         g.absorb(*region.members)
         x = region.source
         scale = None if (found.scale == 1).all() else g.constant(found.scale, x.dtype)
@@ -139,7 +148,7 @@ def _norm(op: Op, g: Builder) -> _Norm:
         return _Norm(x, found.axes, found.epsilon, found.is_centred, x.shape, scale, bias)
     require(len(op.outputs) == 1, "it gives its statistics too")
     x, epsilon, weights = op.inputs[0], op.attrs.get("epsilon", 1e-5), [op.input(1), op.input(2)]
-    require(x.size, "the tensor is empty")
+    require(x.size and (x.rank > 2 or op.type != "InstanceNormalization"), "the tensor is empty, or has no plane")
     if op.type in ("LayerNormalization", *_RMS):
         axes = tuple(range(op.attrs.get("axis", x.rank - 1), x.rank))
         return _Norm(x, axes, epsilon, op.type not in _RMS, x.shape, *weights)

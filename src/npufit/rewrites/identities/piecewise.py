@@ -108,8 +108,11 @@ def prelu_to_leaky(op: Op, g: Builder) -> Tensor:
 @rewrite("HardSigmoid", "HardSwish", grade=Grade.ROUNDING)
 def hard_sigmoid_to_clip(op: Op, g: Builder) -> Tensor:
     """HardSigmoid(x) = Clip(alpha * x + beta, 0, 1), and HardSwish is x times that"""
-    x = op.inputs[0]
-    gate = _clipped(g, affine(g, x, op.attrs.get("alpha", 1 / 6), op.attrs.get("beta", 0.5)), 0, 1)
+    x, alpha, beta = op.inputs[0], op.attrs.get("alpha", 1 / 6), op.attrs.get("beta", 0.5)
+    if x.is_quantized and alpha:  # clipping first spends all the codes on the slope
+        gate = affine(g, _clipped(g, x, *sorted((-beta / alpha, (1 - beta) / alpha))), alpha, beta)
+    else:
+        gate = _clipped(g, affine(g, x, alpha, beta), 0, 1)
     return g.mul(x, gate) if op.type == "HardSwish" else gate
 
 

@@ -73,7 +73,7 @@ def matmul_transposed(op: Op, g: Builder) -> Tensor:
     return flipped(g, g.op("MatMul", flipped(g, b), flipped(g, a)))
 
 
-@rewrite("MatMul", grade=Grade.ROUNDING)
+@rewrite("MatMul", grade=Grade.ROUNDING, needs_evidence=True)
 def matmul_to_einsum(op: Op, g: Builder) -> Tensor:
     """A @ B = Einsum(bhij,bhjk->bhik)"""
     require(len(op.variables) == 2, "one operand is constant, which a Conv or Gemm handles far more cheaply")

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from npufit.graph import Node, Op, Tensor, UnknownError
+from npufit.rewrites.registry import require
 
 V = TypeVar("V")
 # Gives an operator's value from the values known so far, by tensor root; or None when it does not fit.
@@ -22,6 +23,11 @@ class Region(Generic[V]):
     source: Tensor
     members: list[Op]  # in running order; only the last one's result is read from outside
     value: V
+
+    def require_original(self) -> None:
+        """Fusing again what a rewrite has just spelt out would only lead the search in a circle."""
+        origins = {one.node.origin for one in self.members}
+        require(len(origins) > 1 or any(one.name in origins for one in self.members), "a rewrite has spelt it out")
 
 
 def sources(op: Op, types: Container[str]) -> list[Tensor]:

@@ -78,7 +78,7 @@ def log_softmax_to_softmax(op: Op, g: Builder) -> Tensor:
     return g.add(minus(g, x, g.op("ReduceMax", x, axes=axes, keepdims=1)), g.op("Log", likeliest))
 
 
-@rewrite("Softmax", grade=Grade.ROUNDING)
+@rewrite("Softmax", grade=Grade.ROUNDING, needs_evidence=True)
 def softmax_to_log_softmax(op: Op, g: Builder) -> Tensor:
     """Softmax(x) = Exp(LogSoftmax(x))"""
     return g.op("Exp", g.op("LogSoftmax", op.inputs[0], axis=op.attrs["axis"]))
@@ -88,6 +88,7 @@ def softmax_to_log_softmax(op: Op, g: Builder) -> Tensor:
 def fuse_softmax(op: Op, g: Builder) -> Tensor:
     """Exp(x - max(x)) / sum(Exp(x - max(x))), spelt out = Softmax(x)"""
     region, axes = spelt_out_softmax(op)
+    region.require_original()
     g.absorb(*region.members)
     x = region.source
     if axes == (x.rank - 1,):

@@ -1,0 +1,67 @@
+"""Recurrent layers that run backwards, or both ways, as ones that run forwards."""
+
+import numpy as np
+
+from npufit.graph import Array, Op, Tensor
+from npufit.rewrites.builder import Builder
+from npufit.rewrites.identities.activation_names import recurrent_activations
+from npufit.rewrites.identities.algebra import permuted
+from npufit.rewrites.registry import Grade, require, rewrite
+
+_WIDEST_MERGED = 64  # beyond this, the zeros in the merged weights cost more than the nodes that they save
+_KEPT_SETTINGS = ("clip", "input_forget", "linear_before_reset")
+
+
+@rewrite("GRU", "LSTM", "RNN", grade=Grade.ROUNDING)
+def recurrent_forwards(op: Op, g: Builder) -> list[Tensor]:
+    """A backward layer = a forward one on the reversed sequence; both ways = one forward layer, twice as wide"""
+    require(op.attrs["direction"] != "forward", "it runs forwards already")
+    require(not op.input(4) and not op.attrs.get("layout"), "its sequences have their own lengths, or come second")
+    require(not op.attrs.get("activation_alpha") and not op.attrs.get("activation_beta"), "its activations are tuned")
+    x, (count, _, size) = op.inputs[0], op.inputs[2].shape
+    first, *others = recurrent_activations(op, count)
+    require(all(other == first for other in others), "its directions have different activations")
+    require(count == 1 or size <= _WIDEST_MERGED, f"it is wider than {_WIDEST_MERGED}")
+    steps, batch = x.shape[:2]
+
+    def backwards(sequence: Tensor) -> Tensor:
+        rows = g.op("Gather", g.reshape(sequence, (1, steps, 1, -1)), np.arange(steps)[::-1].copy(), axis=1)
+        return g.reshape(rows, sequence.shape)
+
+    def vector(slot: int) -> Array | None:
+        given = op.input(slot)
+        return None if given is None else given.value.reshape(count, -1, size).swapaxes(0, 1).reshape(1, -1)
+
+    def state(slot: int) -> Tensor | None:
+        given = op.input(slot)
+        return given and permuted(g, given, (1, 0, 2), (1, batch, -1))
+
+    sequence = _beside(g, [x, backwards(x)][-count:])
+    weights = [_block_diagonal(op.inputs[slot].value, size) for slot in (1, 2)]
+    settings = {key: op.given.get(key) for key in _KEPT_SETTINGS}
+    names = [one.name for one in first] if "activations" in op.given else None
+    operands = [sequence, *weights, vector(3), None, state(5), state(6), vector(7)]
+    y, *finals = g.multi(
+        op.type, len(op.node.outputs), *operands, hidden_size=count * size, activations=names, **settings
+    )
+    halves = permuted(g, g.reshape(y, (steps, batch, count, size)), (2, 0, 1, 3), (1, count, steps, -1))
+    parts = [g.reshape(g.slice(halves, 1, index, index + 1), (steps, -1)) for index in range(count)]
+    results = [
+        g.reshape(_beside(g, [*parts[:-1], backwards(parts[-1])]), (steps, count, batch, size)),
+        *(permuted(g, g.reshape(final, (batch, count, size)), (1, 0, 2), (count, batch, size)) for final in finals),
+    ]
+    return [result for result, name in zip(results, op.node.outputs) if name]
+
+
+def _beside(g: Builder, parts: list[Tensor]) -> Tensor:
+    """Joined along the last axis, by way of the channels, which every importer can join."""
+    *rows, width = parts[0].shape
+    stacked = g.concat([g.reshape(part, (1, 1, -1, width)) for part in parts], 1)
+    return permuted(g, stacked, (0, 2, 1, 3), (*rows, len(parts) * width))
+
+
+def _block_diagonal(weight: Array, size: int) -> Array:
+    """[directions, gates * size, inputs] as one direction, in which each gate holds the units of all."""
+    count, _, inputs = weight.shape
+    merged = np.einsum("dgui,de->gduei", weight.reshape(count, -1, size, inputs), np.eye(count, dtype=weight.dtype))
+    return np.asarray(merged.reshape(1, -1, count * inputs))
