@@ -93,6 +93,16 @@ def test_attention_blocks(heads, length, opset):
     assert all(op.only_consumer.type == "MatMul" for op in result.ops() if op.type == "Softmax")
 
 
+def test_the_ultralytics_block_loses_its_split_along_the_rows():
+    body = (
+        "q, k, v = Split<axis=2>(x, parts) r = Transpose<perm=[0,1,3,2]>(q) [culprit] s = MatMul(r, k) "
+        f"t = Mul(s, c) p = Softmax<axis=-1>(t) {TRANSPOSED}"
+    )
+    original = graph(f"(float[1,2,8,5] x) => (y) {{ {body} }}", parts=[2, 2, 4], c=0.7)
+    result = replaced(original, "attention-to-usual-layout", "Split")
+    assert {op.attrs["axes"] for op in result.ops() if op.type == "Slice"} == {(3,)}
+
+
 def test_near_misses():
     declined(block(2, 3, USUAL), "attention-to-usual-layout", "already")
     declined(block(2, 3, TRANSPOSED), "attention-by-heads", "first operand")

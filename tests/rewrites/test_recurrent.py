@@ -97,6 +97,15 @@ def test_recurrent_forwards(kind, steps, batch, hidden, direction, data):
     declined(layer(kind, steps, batch, hidden, direction, extras="l"), "recurrent-forwards", "lengths")
 
 
+@briefly
+@given(st.sampled_from(list(GATES)), st.integers(8, 12), sizes, sizes, st.sampled_from(["", "bHCp", "hc"]))
+def test_both_ways_at_once_take_fewer_nodes(kind, steps, batch, hidden, extras):
+    original = layer(kind, steps, batch, hidden, "bidirectional", extras=extras)
+    merged, apart = (op_types(replaced(original, name, kind)) for name in ("unroll-both-ways-at-once", FORMS[1]))
+    assert merged["Tanh"] * 2 == apart["Tanh"]
+    declined(layer(kind, steps, batch), "unroll-both-ways-at-once", "one way")
+
+
 def test_long_sequences_take_few_nodes_and_narrow_splits():
     result = replaced(layer("GRU", 40, 1, settings=", linear_before_reset=1"), "unroll-to-conv", "Sub", "Neg")
     assert sum(op_types(result).values()) <= 11 * 40 + 20

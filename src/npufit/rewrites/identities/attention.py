@@ -41,12 +41,35 @@ def attention_by_heads(op: Op, g: Builder) -> Tensor:
 
 @rewrite("MatMul", "Softmax", "Transpose", grade=Grade.ROUNDING)
 def attention_to_usual_layout(op: Op, g: Builder) -> Tensor:
-    """V @ Transpose(Softmax(Q @ K * scale)), as Ultralytics writes it = Transpose(Softmax(Q * scale @ K) @ V')"""
+    """V @ Transpose(Softmax(Q @ K * scale)), as Ultralytics writes it = DeiT's layout, with tokens as rows"""
     scores, gain, softmax, mix = _block(op, g)
     flip = mix.inputs[1].producer
     require(flip and flip.type == "Transpose" and flip.inputs[0].producer is softmax, "it has the usual layout already")
-    logits = g.op("MatMul", affine(g, scores.inputs[0], gain), scores.inputs[1])
-    return flipped(g, g.op("MatMul", g.op("Softmax", logits, axis=logits.rank - 1), flipped(g, mix.inputs[0])))
+    swapped: dict[str, Tensor] = {}
+
+    def by_tokens(x: Tensor) -> Tensor:
+        """x transposed. A part of a fused projection is cut from that projection's transpose instead."""
+        split = x.producer
+        if split is None or split.type != "Split" or split.attrs["axis"] != x.rank - 2:
+            return flipped(g, x)
+        g.absorb(split)
+        if split.name not in swapped:
+            swapped[split.name] = flipped(g, split.inputs[0])
+        index = [part.root for part in split.outputs].index(x.root)
+        start = sum(split.attrs["split"][:index])
+        return g.slice(swapped[split.name], x.rank - 1, start, start + x.shape[-2])
+
+    query, turn = scores.inputs[0], scores.inputs[0].producer
+    if turn and _is_flip(turn):
+        g.absorb(turn)
+        query = by_tokens(turn.inputs[0])
+    logits = g.op("MatMul", affine(g, query, gain), flipped(g, by_tokens(scores.inputs[1])))
+    return flipped(g, g.op("MatMul", g.op("Softmax", logits, axis=logits.rank - 1), by_tokens(mix.inputs[0])))
+
+
+def _is_flip(op: Op) -> bool:
+    rank = op.output.rank
+    return op.type == "Transpose" and op.attrs["perm"] == (*range(rank - 2), rank - 1, rank - 2)
 
 
 def _block(op: Op, g: Builder) -> tuple[Op, float, Op, Op]:
@@ -63,7 +86,7 @@ def _block(op: Op, g: Builder) -> tuple[Op, float, Op, Op]:
             if factor and (before.type == "Mul" or before.inputs[1].is_constant):
                 members.append(before)
                 gain, before = factor if before.type == "Mul" else 1 / factor, before.variables[0].producer
-        if after and after.type == "Transpose" and after.attrs["perm"] == (*range(rank - 2), rank - 1, rank - 2):
+        if after and _is_flip(after):
             members.append(after)
             after = after.only_consumer
         if before and after and before.type == after.type == "MatMul" and softmax.attrs["axes"] == (rank - 1,):

@@ -1,12 +1,15 @@
 """Recurrent layers that run backwards, or both ways, as ones that run forwards."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from npufit.graph import Array, Op, Tensor
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.activation_names import recurrent_activations
 from npufit.rewrites.identities.algebra import permuted
-from npufit.rewrites.registry import Grade, require, rewrite
+from npufit.rewrites.identities.recurrent import unroll_to_conv
+from npufit.rewrites.registry import Grade, found, require, rewrite
 
 _WIDEST_MERGED = 64  # beyond this, the zeros in the merged weights cost more than the nodes that they save
 _KEPT_SETTINGS = ("clip", "input_forget", "linear_before_reset")
@@ -15,6 +18,17 @@ _KEPT_SETTINGS = ("clip", "input_forget", "linear_before_reset")
 @rewrite("GRU", "LSTM", "RNN", grade=Grade.ROUNDING)
 def recurrent_forwards(op: Op, g: Builder) -> list[Tensor]:
     """A backward layer = a forward one on the reversed sequence; both ways = one forward layer, twice as wide"""
+    return _forwards(op, g, lambda layer: list(layer.outputs))
+
+
+@rewrite("GRU", "LSTM", "RNN", grade=Grade.ROUNDING)
+def unroll_both_ways_at_once(op: Op, g: Builder) -> list[Tensor]:
+    """A narrow two-way layer = one forward layer, twice as wide, unrolled to Convs; that takes half the nodes"""
+    require(op.attrs["direction"] == "bidirectional", "it runs one way")
+    return _forwards(op, g, lambda layer: unroll_to_conv(layer, g))
+
+
+def _forwards(op: Op, g: Builder, results_of: Callable[[Op], list[Tensor]]) -> list[Tensor]:
     require(op.attrs["direction"] != "forward", "it runs forwards already")
     require(not op.input(4) and not op.attrs.get("layout"), "its sequences have their own lengths, or come second")
     require(not op.attrs.get("activation_alpha") and not op.attrs.get("activation_beta"), "its activations are tuned")
@@ -41,9 +55,8 @@ def recurrent_forwards(op: Op, g: Builder) -> list[Tensor]:
     settings = {key: op.given.get(key) for key in _KEPT_SETTINGS}
     names = [one.name for one in first] if "activations" in op.given else None
     operands = [sequence, *weights, vector(3), None, state(5), state(6), vector(7)]
-    y, *finals = g.multi(
-        op.type, len(op.node.outputs), *operands, hidden_size=count * size, activations=names, **settings
-    )
+    made = g.multi(op.type, len(op.node.outputs), *operands, hidden_size=count * size, activations=names, **settings)
+    y, *finals = results_of(found(made[0].producer, "its input is constant"))
     halves = permuted(g, g.reshape(y, (steps, batch, count, size)), (2, 0, 1, 3), (1, count, steps, -1))
     parts = [g.reshape(g.slice(halves, 1, index, index + 1), (steps, -1)) for index in range(count)]
     results = [
