@@ -98,7 +98,8 @@ class Judge:
             elif answer is None:
                 undecided.append(compiled)
         may_accept = any(one.rule.placement and not one.rule.kind for one in undecided)
-        if not may_accept and not any(one.rule.placement for one in spoken):
+        lifted = {rule_id for one in spoken if one.is_users for rule_id in one.rule.overrides}
+        if not may_accept and not any(one.rule.placement and one.rule.id not in lifted for one in spoken):
             spoken += islice((one for one in defaults if one.speaks(op)), 1)
         rules = _prevailing(spoken)
         if any(rule.placement in ("cpu", "folded") for rule in rules):
