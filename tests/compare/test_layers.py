@@ -39,6 +39,15 @@ def test_noise_is_no_fault_and_gives_the_precision_away(noise, precision):
     assert (result.verdict, result.precision) == ("match", precision)
 
 
+def test_a_device_that_rounds_only_what_it_shows():
+    subject = graph(
+        "(float[1,64,8,8] x) => (y) { [grow] a = Exp(x) [cube] b = Pow(a, k) [sum] y = Conv(b, w) }",
+        k=2.0,
+        w=np.ones((1, 64, 1, 1)),
+    )
+    assert blamed(compared(subject, {name: eight_bit(array) for name, array in tensors_of(subject).items()})) == []
+
+
 def test_a_slight_error_is_a_fault_only_where_the_precision_cannot_explain_it():
     fault = {"skip": lambda values: values * 1.02}
     assert blamed(compared(net(), tensors_of(net(), **fault))) == [("skip", "gain")]

@@ -7,7 +7,7 @@ import numpy as np
 from npufit.graph import Array
 from npufit.numerics.grids import peak, rms, stated_grid
 from npufit.numerics.observation import HALF_MAX, MASK_VALUE, Observation
-from npufit.numerics.runs import WEIGHTED
+from npufit.numerics.runs import WEIGHTED, Run
 from npufit.numerics.trials import ROUNDING, Precision, likely_range
 
 
@@ -74,6 +74,8 @@ def clipping_bounds(
             # With a zero point, the codes can end anywhere near what the reference reaches.
             if levels > 1 and value / (expected.max() if value > 0 else expected.min()) > 0.6:
                 return True
+            if levels >= 8 and found and lowest >= 0 and _goes_unsigned(seen.run):
+                return is_full
             if levels >= 8:
                 return is_full or not found or round(abs(value) / found) in ends
             # Too few values to show the grid, so ask whether they fit one that ends here.
@@ -85,6 +87,11 @@ def clipping_bounds(
         low = lowest if is_unsigned or ((lowest < 0 or is_full) and is_rail(lowest)) else low
         high = highest if (highest > 0 or is_full) and is_rail(highest) else high
     return low, high
+
+
+def _goes_unsigned(run: Run) -> bool:
+    """Whether the device was seen to spend all 256 codes on a tensor that is never negative."""
+    return any(run.floors.get(name, -1) >= 0 and 180 < run.peaks[name] / step < 260 for name, step in run.steps.items())
 
 
 def fused_activation(seen: Observation, expected: Array, actual: Array, step: float) -> tuple[float, float]:

@@ -71,7 +71,14 @@ class _Habit:
     level: Precision = "float32"
     layers: int = 0
     weighted: int = 0
+    shown: Counter[Precision] = field(default_factory=Counter)
     held_back: list[tuple[LayerVerdict, LayerVerdict]] = field(default_factory=list)  # as noise, and as a fault
+
+    def witness(self, evident: Precision) -> None:
+        """Small tensors cannot show their precision, so they go by what the others have shown."""
+        self.shown[evident] += 1
+        if self.shown[evident] >= (1 if evident == "int8" else 2):
+            self.level = coarsest(self.level, evident)
 
     def settle(self, *, is_final: bool) -> None:
         for level in reversed(FINEST_FIRST[FINEST_FIRST.index(self.level) + 1 :]):
@@ -113,6 +120,7 @@ class LayerJudge:
         self._floors: dict[str, float] = {}
         self._steps: dict[str, float] = {}
         self._blamed: set[Node] = set()
+        self._closer_to_own = 0
         self._makers: dict[str, str] = {}  # raw tensor to the node that its layer is known by
         self._regained: set[str] = set()  # raw tensors whose wrong gain showed only later
 
@@ -193,11 +201,14 @@ class LayerJudge:
         if aligned is None:
             yield LayerVerdict(run, "misfit", reason=f"its shape is {list(raw.shape)}, not {list(expected.shape)}")
             return
-        seen = Observation(run, expected, aligned.values, aligned.fitted_step, value.is_downstream)
         plain = None if value.plain is None else in_real_numbers(value.plain, grid)
-        drift = (
-            math.nan if plain is None else seen.error if value.plain is model else relative_error(plain, seen.actual)
-        )
+        error = relative_error(expected, aligned.values)
+        drift = math.nan if plain is None else error if value.plain is model else relative_error(plain, aligned.values)
+        if not value.is_downstream and error > 1e-6:
+            # A device that rounds only what it shows stays closer to the plain reference than to its own inputs.
+            self._closer_to_own += (error < 0.9 * drift) - (drift < 0.9 * error)
+        run = replace(run, reads_shown=self._closer_to_own > 0 and not drift < 0.3 * error)
+        seen = Observation(run, expected, aligned.values, aligned.fitted_step, value.is_downstream)
         verdict = LayerVerdict(run, "ok", accumulated_error=drift, seen=seen, layout=aligned.layout, plain=plain)
         if value.local is None:
             verdicts = [
@@ -255,8 +266,8 @@ class LayerJudge:
         precision = coarsest(precision_for(seen, self._stated), habit.level)
         strict = replace(verdict, precision=precision, assessment=assess(seen, precision))
         if strict.assessment and not strict.assessment.is_wrong:
-            if self._stated is None and seen.evident_precision == "int8" and len(self._steps) >= 2:
-                habit.level = "int8"
+            if self._stated is None:
+                habit.witness(seen.evident_precision)
             return [strict]
         if not doubt and not self._lacks_scale(seen) and (explained := hidden_gain(seen, precision, self.scales)):
             return [self._blame_earlier(strict, *explained)]

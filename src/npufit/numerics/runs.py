@@ -43,6 +43,7 @@ class Run:
     floors: Mapping[str, float] = field(default_factory=dict)  # its lowest values
     steps: Mapping[str, float] = field(default_factory=dict)  # of the tensors that the device holds on a known grid
     fitted: frozenset[str] = frozenset()  # inputs whose scale had to be estimated
+    reads_shown: bool = True  # False when the device may compute on finer values than those that it shows
 
     @cached_property
     def ops(self) -> list[Op]:

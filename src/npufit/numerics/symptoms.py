@@ -221,11 +221,13 @@ def _gain_or_bias(view: _View) -> Diagnosis | None:
     gain, bias = fits[int(np.argmin(rests))]
     if abs(gain) < 0.02 or min(rests) >= 0.7 * rms(y - x):
         return None
-    if not view.explains(np.clip(view.unclipped * gain + bias, low, high)):
+    guess = np.clip(view.unclipped * gain + bias, low, high)
+    is_only_clipped = rms(view.actual - np.clip(view.unclipped, low, high)) < 0.3 * view.error
+    if is_only_clipped or not view.explains(guess):
         return None
     if not bias:
         return Diagnosis("gain", f"The gain is wrong: the output is {gain:.3g} times what it should be.")
-    if gain == 1:
+    if abs(gain - 1) < 0.03:
         return Diagnosis("bias", f"The output has a bias: every value is off by {bias:+.3g}.")
     return Diagnosis("gain", f"Gain and bias are wrong: the output is {gain:.3g} times the truth {bias:+.3g}.")
 

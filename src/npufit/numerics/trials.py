@@ -86,10 +86,19 @@ class Trials:
             return value
         if name in self._run.fitted:
             value = np.asarray(value * self._random.uniform(0.97, 1.03), value.dtype)
+        is_inner = name not in self._run.graph.inputs and not stated_grid(self._run.graph, name)
+        if self._rounding.codes and is_inner and not self._run.reads_shown:
+            return self._unrounded(value, self._step_of(name, value))
         readers = [node for node in self._run.graph.consumers(name) if node in self._members]
         if name in self._run.steps and all(node.op in WEIGHTED for node in readers):
             return value  # a multiplier takes the codes as they are
         return self._stored(name, value)
+
+    def _unrounded(self, value: Array, step: float) -> Array:
+        """What may have been rounded to `value`. In a flat channel, all values were rounded the same way."""
+        channels = value[(slice(None),) * 2 + (slice(1),) * (value.ndim - 2)] if value.ndim > 2 else value
+        finer = value + (self._uniform(value) + self._uniform(channels)) * (0.5 * step)
+        return np.asarray(np.abs(finer) if value.min(initial=0) >= 0 else finer, value.dtype)
 
     def _step(self, node: Node, arguments: Arguments) -> list[Array]:
         graph = self._run.graph
@@ -114,12 +123,15 @@ class Trials:
             return np.asarray(value + self._uniform(value) * (0.6 * grid.step), value.dtype)
         if not self._rounding.codes:
             return np.asarray(value * (1 + self._uniform(value) * self._rounding.relative), value.dtype)
-        step = self._run.steps.get(name) or likely_range(self._run, name, value) / self._rounding.codes
+        step = self._step_of(name, value)
         if not self._keeps_zeros and self._sign > 0 and name not in self._run.steps:
             noisy = value + self._uniform(value) * step
             return np.asarray(np.abs(noisy) if self._needs_sign(name) else noisy, value.dtype)
         # Some devices round and some truncate.
         return self._on_grid(value, step, self._random.uniform(0.1, 0.9))
+
+    def _step_of(self, name: str, value: Array) -> float:
+        return self._run.steps.get(name) or likely_range(self._run, name, value) / self._rounding.codes
 
     def _needs_sign(self, name: str) -> bool:
         return any(node.op in ("Sqrt", "Log", "Pow") for node in self._run.graph.consumers(name))
