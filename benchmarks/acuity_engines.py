@@ -166,9 +166,9 @@ def measure(acuity, form, labels):
 
 def main(python, *forms):
     logging.disable(logging.WARNING)
-    acuity = Acuity(300, python, quantize=False, replay=False)
+    acuity = Acuity(300, python)
     print("form", "operator", "placement", "largest error", sep="\t")
-    for form in forms or FORMS:
+    for form in forms or ("uint8", "float16", "per-channel"):
         has_weights = [label for label in CASES if label.startswith(("Conv", "Gemm", "MatMul by a constant, rank 2"))]
         labels = has_weights if form == "per-channel" else list(CASES)
         labels = [label for label in labels if not (FORMS[form] and label in FLOAT_ONLY)]

@@ -12,6 +12,7 @@ from npufit.graph import load
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
 from npufit.targets.target import resolve
+from npufit.toolchains.acuity.adapter import Acuity
 from npufit.toolchains.acuity.engines import read_placement
 from npufit.toolchains.naming import with_plain_names
 from npufit.toolchains.selection import open_toolchain
@@ -71,9 +72,18 @@ def test_its_engines_are_the_predicted_ones():
 
 
 @needs_acuity
-def test_the_matmul_replays_as_zeros_and_its_cure_replays_right():
+def test_the_matmul_cure_emulates_right():
     target, original = resolve("stm32mp25"), graph(MATMUL)
-    toolchain, feeds = open_toolchain(target, options={"outputs": "binary"}), random_inputs(original)
-    assert not toolchain(original, feeds).outputs["z"].any()
-    cured, _ = fix(original, target)
-    np.testing.assert_allclose(toolchain(cured, feeds).outputs["z"], run(original, feeds)["z"], atol=0.05)
+    cured, feeds = fix(original, target)[0], random_inputs(original)
+    assert "MatMul" not in {node.op for node in cured.nodes}
+    np.testing.assert_allclose(open_toolchain(target)(cured, feeds).outputs["z"], run(original, feeds)["z"], atol=0.05)
+
+
+@needs_acuity
+def test_replaying_the_binary_cannot_judge_the_cure():
+    """If the healthy pair ever replays right, replay has become evidence, and docs/toolchains.md is out of date."""
+    single = graph("(float[1,16,12] x, float[1,16,12] y) => (z) { z = Sub(x, y) }")
+    pair = graph("(float[1,16,12] x, float[1,16,12] y) => (z) { s = Sub(x, y) z = Mul(s, y) }")
+    subjects = (single, pair, graph(MATMUL), fix(graph(MATMUL), resolve("stm32mp25"))[0])
+    acuity = Acuity(600, os.environ["NPUFIT_ACUITY"], replay=True)
+    assert [acuity(one, random_inputs(one)).outputs["z"].any() for one in subjects] == [True, False, False, False]

@@ -13,14 +13,13 @@ if TYPE_CHECKING:
 
 def is_chosen(options: Mapping[str, str]) -> bool:
     """An option that is meant for `stedgeai` outranks the environment variable."""
-    return "acuity" in options or (bool(os.environ.get("NPUFIT_ACUITY")) and options.keys() <= {"outputs"})
+    return "acuity" in options or (bool(os.environ.get("NPUFIT_ACUITY")) and not options)
 
 
 def connect(target: Target, time_limit: float, options: Mapping[str, str]) -> Toolchain:
     from npufit.toolchains.acuity.adapter import Acuity
-    from npufit.toolchains.steps import check_options, choice
+    from npufit.toolchains.steps import check_options
 
-    check_options(options, ("acuity", "outputs"), "Acuity")
-    replay = choice(options, "outputs", ("emulation", "binary")) == "binary"
+    check_options(options, ("acuity",), "Acuity")
     python = options.get("acuity") or os.environ.get("NPUFIT_ACUITY", "")
-    return Acuity(time_limit, python, quantize=target.precision == "int8", replay=replay)
+    return Acuity(time_limit, python, quantize=target.precision == "int8")

@@ -43,8 +43,8 @@ class Acuity(SteppedToolchain):
     name = "Acuity"
     platform = "emulator"
 
-    def __init__(self, time_limit: float, python: str, *, quantize: bool, replay: bool) -> None:
-        """`replay` takes the outputs from the compiled network binary, which is what a board is given."""
+    def __init__(self, time_limit: float, python: str, *, quantize: bool = False, replay: bool = False) -> None:
+        """`replay` takes the outputs from the compiled binary. It is no option, as healthy models replay as zeros."""
         super().__init__(time_limit)
         missing = f"Acuity's interpreter {python!r} cannot be run. Name the python of an environment with acuitylite."
         self._python = find_program([python, Path(python, "bin/python")], missing)

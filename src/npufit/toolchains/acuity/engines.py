@@ -13,6 +13,7 @@ from npufit.graph import Graph
 from npufit.targets.schema import Placement
 
 TOPOLOGY_FILE = "OpDump/after_0_0_GenerateOperationTable_op.json"
+_CONVERSION = "VXNNE_OPERATOR_CONVERT_FORMAT"
 
 
 class _Operation(msgspec.Struct):
@@ -52,7 +53,9 @@ def read_placement(graph: Graph, outputs: Sequence[str], topology: bytes) -> dic
     )
     placement: dict[str, Placement] = {}
     for names, used in zip(ours, theirs):
-        engines = {operations[name].parameters.get("target") for name in used if name in operations} - {None}
+        steps = [operations[name].parameters for name in used if name in operations]
+        # The driver turns int8 inputs and outputs into uint8 on the shader, which says nothing of the operator.
+        engines = {step.get("target") for step in steps if step.get("op name") != _CONVERSION} - {None}
         place = _place(engines, is_alone=len(names) == 1)
         placement |= {name: place if placement.get(name, place) == place else "unknown" for name in names}
     return placement
