@@ -12,6 +12,7 @@ from npufit.fix.options import FixOptions
 from npufit.fix.signature import signature
 from npufit.graph import Node, Op, Patch
 from npufit.graph.work import MOVES
+from npufit.graph.constants import QUANTIZE_OPS
 from npufit.rewrites.registry import Declined, Grade, Rewrite, require, rewrites_for
 from npufit.rewrites.verify import Agreement
 from npufit.rewrites.wiring import Candidate, Style, propose
@@ -20,6 +21,7 @@ LONGEST_CHAIN = 4
 # How often one kind of operator may defeat the search, per success, before it is taken as hopeless inside chains.
 _PATIENCE, _PATIENCE_WITH_SUSPICIONS = 6, 2
 _MOST_EXPANDED = 6
+MAX_NODES_FOR_A_SUSPICION = 12
 
 INTERNAL_ERROR = "it met a case that it does not handle, which is a bug in npufit"
 
@@ -72,8 +74,10 @@ class Chains:
         """The chains that do good, best first. The caller stops at the first that passes its check."""
         findings = self.ledger.verdict(op.node).findings
         kind = (op.type, op.is_quantized, len(place.used), place.is_calibrated, *(rule.id for rule in findings))
-        patience = _PATIENCE_WITH_SUSPICIONS if self._is_only_suspected(op) else _PATIENCE
-        if place.used and self.lessons.defeats[kind] >= patience * (1 + self.lessons.successes[kind]):
+        is_suspected = self._is_only_suspected(op)
+        patience = _PATIENCE_WITH_SUSPICIONS if is_suspected else _PATIENCE
+        is_ours = bool(place.used) or (is_suspected and op.node.origin != op.name)
+        if is_ours and self.lessons.defeats[kind] >= patience * (1 + self.lessons.successes[kind]):
             return
         key = (signature(op, self.options.keep), kind, place.used, place.check_link is None)
         remembered = self.lessons.winners.get(key)
@@ -118,13 +122,17 @@ class Chains:
     ) -> Iterator[Chain]:
         """Cheapest first. A rewrite's own price is a floor for its chain, so the dear ones are rarely followed."""
         queue: list[tuple[Chain, bool]] = []
+        is_suspected = self._is_only_suspected(op)
         for rewrite in rewrites:
             try:
-                queue.append((self._follow(self._propose(rewrite, op, place), place, goes_on=False), False))
+                candidate = self._propose(rewrite, op, place)
+                size = sum(node.op not in QUANTIZE_OPS for node in candidate.patch.added)
+                require(size <= MAX_NODES_FOR_A_SUSPICION or not is_suspected, "it is too large for a mere suspicion")
+                queue.append((self._follow(candidate, place, goes_on=False), False))
             except Declined as reason:
                 reasons[rewrite.id] = str(reason)
         # A mere suspicion is not worth a long chain.
-        has_room = len(place.used) + 1 < (2 if self._is_only_suspected(op) else LONGEST_CHAIN)
+        has_room = len(place.used) + 1 < (2 if is_suspected else LONGEST_CHAIN)
         expanded, unchanged, is_nearly_cured = 0, self._obstacle(op.node), False
         while queue:
             # A form that meets the same refusal again is a step sideways, and there are many of those: they go last.
@@ -212,7 +220,9 @@ class Chains:
         )
         # Another form of the same computation would lose the same accuracy, and merely escape the rule.
         harm = self.ledger.cost(op.node)
-        needs_known_cure = bool(known_cures and harm.losses) and not any(harm._replace(losses=0).harm)
+        is_kernel_fault = any(rule.evidence == "measured" for rule in self.ledger.verdict(op.node).findings)
+        is_only_loss = harm.losses and not any(harm._replace(losses=0).harm)
+        needs_known_cure = is_only_loss and (known_cures or not is_kernel_fault)
         preferred, offered = self.options.preferred, []
         for rewrite in rewrites_for(op.type):
             is_named = rewrite.id in known_cures or rewrite.id in preferred

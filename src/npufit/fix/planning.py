@@ -8,7 +8,7 @@ from functools import cached_property
 
 from npufit.check.judge import Judge
 from npufit.check.prediction import Prediction, predict
-from npufit.fix.chains import Chain, Lessons
+from npufit.fix.chains import MAX_NODES_FOR_A_SUSPICION, Chain, Lessons
 from npufit.fix.ledger import Ledger
 from npufit.fix.options import FixOptions
 from npufit.fix.ordering import cpu_nodes_together
@@ -19,7 +19,6 @@ from npufit.rewrites.wiring import Style
 
 MAX_ROUNDS = 6
 MAX_NODES_FOR_A_CHEAP_TAIL = 48
-MAX_NODES_FOR_A_SUSPICION = 12
 MAX_NODES_TO_REACH_THE_CPU = 3
 _CHEAP_SHARE = 0.05
 _WORTH_A_PARTITION = 0.1
