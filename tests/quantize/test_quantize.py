@@ -123,6 +123,21 @@ def test_a_detectors_scores_survive_next_to_its_boxes():
     assert "wipe out 'scores'" in report.in_float[0].reason
 
 
+@pytest.mark.parametrize("reader", ["MatMul(j, w)", "Gemm(j, w)"])
+def test_a_narrow_input_that_the_next_layer_relies_on_survives(reader):
+    text = f"(float[4,6] a, float[4,6] b) => (y) {{ t = Mul(b, tiny) j = Concat<axis = 1>(a, t) y = {reader} }}"
+    weight = np.random.default_rng(0).standard_normal((12, 5)) * np.repeat([1, 500], 6)[:, None]
+    _, report = quantised(graph(text, tiny=np.float32(0.002), w=weight))
+    assert snr(report) > 28
+
+
+def test_scores_survive_on_their_way_to_a_selection():
+    text = DETECTOR.replace("(float[1,32,7] y)", "(best, places)").replace(
+        "\n}", " best, places = TopK<axis = 1>(y, k) }"
+    )
+    assert quantised(graph(text, stride=np.float32(100), k=[3]))[1].in_float[0].node == "join"
+
+
 def test_a_concat_of_like_ranges_is_quantised():
     assert not quantised(graph(DETECTOR, stride=np.float32(0.5)))[1].in_float
 

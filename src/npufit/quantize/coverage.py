@@ -36,13 +36,14 @@ def real_tensors(op: Op) -> list[Tensor]:
     return [tensor for tensor in (*op.variables, *results) if tensor.type.dtype == "float32"]
 
 
-def moves_to_outputs(op: Op) -> list[Op] | None:
-    """`op` and the operators after it, if those only rearrange its result on the way to the model's outputs."""
+def moves_to_outputs(op: Op, in_float: Collection[Node] = ()) -> list[Op] | None:
+    """`op` and the operators after it, if those only rearrange its result on the way to outputs or to float."""
     found = [op]
     for one in found:
-        if any(reader.type not in MOVES and reader.type != "Concat" for reader in one.consumers):
+        readers = [reader for reader in one.consumers if reader.node not in in_float]
+        if any(reader.type not in MOVES and reader.type != "Concat" for reader in readers):
             return None
-        found += [reader for reader in one.consumers if reader not in found]
+        found += [reader for reader in readers if reader not in found]
         if len(found) > _LONGEST_ENDING:
             return None
     return found

@@ -25,7 +25,9 @@ class Plan:
     constants: dict[tuple[Node, str], Quant] = field(default_factory=dict)  # by reader and name
 
 
-def wiping_concats(graph: Graph, ranges: Mapping[str, Range], style: Style) -> dict[Node, str]:
+def wiping_concats(
+    graph: Graph, in_float: Collection[Node], ranges: Mapping[str, Range], style: Style
+) -> dict[Node, str]:
     """The Concats before an output in which one grid for all inputs would wipe one out, and the moves after them."""
     reasons: dict[Node, str] = {}
     for op in graph.ops():
@@ -33,7 +35,7 @@ def wiping_concats(graph: Graph, ranges: Mapping[str, Range], style: Style) -> d
             step = style.covering(*ranges[op.output.name]).step
             spans = {one.name: ranges[one.name][1] - ranges[one.name][0] for one in op.variables if one.name in ranges}
             wiped = [name for name, span in spans.items() if 0 < span < WIPED_OUT_BELOW_STEPS * step]
-            if wiped and (ending := moves_to_outputs(op)):
+            if wiped and (ending := moves_to_outputs(op, in_float)):
                 reason = f"one grid for all inputs of {op.name!r} would wipe out {wiped[0]!r}"
                 reasons |= {one.node: reason for one in ending}
     return reasons

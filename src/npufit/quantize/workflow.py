@@ -13,6 +13,7 @@ from npufit.graph.runtime import RunError
 from npufit.numerics.loss import Loss, measure_loss
 from npufit.numerics.reference import Feeds
 from npufit.numerics.samples import random_inputs
+from npufit.quantize.balancing import balance, feeds_only_weights
 from npufit.quantize.calibration import calibrate
 from npufit.quantize.coverage import left_in_float, moves_to_outputs, real_tensors
 from npufit.quantize.grids import plan, wiping_concats
@@ -54,6 +55,7 @@ class _Attempts:
     style: Style
     samples: Sequence[Feeds]
     keep_float: Collection[str]
+    wiping: Collection[str]
     fit: Fit | None
 
     def best(self) -> tuple[_Attempt, list[str]]:
@@ -74,8 +76,7 @@ class _Attempts:
 
     def _attempt(self, held: Collection[str]) -> _Attempt:
         """Rewriting comes first, while weights are exact. Some rules speak only of quantised models, so it recurs."""
-        wiping = _wiping(self.prepared, self.style, self.samples) if self.fit else []
-        real, earlier = self._fitted(self.prepared, [*held, *self.keep_float, *wiping])
+        real, earlier = self._fitted(self.prepared, [*held, *self.keep_float, *self.wiping])
         quantized, in_float = _quantized(real, self.style, self.samples, self.keep_float)
         quantized, later = self._fitted(quantized, [*held, *(node.name for node in in_float)])
         return _Attempt(quantized, in_float, earlier + later, measure_loss(self.original, quantized, self.samples))
@@ -104,7 +105,9 @@ def quantize(
     prepared, cleanups = prepare(graph, target, keep_float)
 
     try:
-        best, notes = _Attempts(graph, prepared, target, style, data, keep_float, fit).best()
+        wiping, raised = _guard_concats(prepared, style, data)
+        cleanups += [f"scaled up {raised:,} narrow inputs of Concats, and their weights down"] if raised else []
+        best, notes = _Attempts(graph, prepared, target, style, data, keep_float, wiping, fit).best()
         sources = noise_sources(prepared, best.graph, data[0]) if best.snr_db < _NOISY_DB else []
     except RunError as error:
         raise InputError(
@@ -138,17 +141,24 @@ def _quantized(
         cause = causes[-1] if causes else "it has no float32 tensor"
         raise InputError(f"Nothing in this model can be quantised: {cause}. Export it without branches, in float32.")
     ranges = calibrate(graph, names, samples, 8 * style.activations.itemsize)
-    in_float = wiping_concats(graph, ranges, style) | in_float
+    in_float = wiping_concats(graph, in_float, ranges, style) | in_float
     quantized = apply_plan(graph, plan(graph, in_float, ranges, style), style)
     return quantized, {node: reason for node, reason in in_float.items() if real_tensors(graph.op(node))}
 
 
-def _wiping(graph: Graph, style: Style, samples: Sequence[Feeds]) -> list[str]:
-    """The Concats that will stay in float. Rewritten as something else, they would wipe out an input unnoticed."""
-    endings = [op for op in graph.ops() if op.type == "Concat" and moves_to_outputs(op)]
-    names = {tensor.name for op in endings for tensor in real_tensors(op)}
+def _guard_concats(graph: Graph, style: Style, samples: Sequence[Feeds]) -> tuple[list[str], int]:
+    """Balances the inner Concats of `graph` and counts the inputs raised. Also names the Concats that stay in float.
+
+    Rewritten as something else, those would wipe out an input unnoticed.
+    """
+    in_float = left_in_float(graph, ())
+    concats = [op for op in graph.ops() if op.type == "Concat" and op.node not in in_float]
+    inner = [op for op in concats if feeds_only_weights(op)]
+    endings = [op for op in concats if moves_to_outputs(op, in_float)]
+    names = {tensor.name for op in (*inner, *endings) for tensor in real_tensors(op)}
     ranges = calibrate(graph, names, samples[:_FEW_SAMPLES], 8 * style.activations.itemsize) if names else {}
-    return [node.name for node in wiping_concats(graph, ranges, style)]
+    wiping = [node.name for node in wiping_concats(graph, in_float, ranges, style)]
+    return wiping, balance(graph, [op.name for op in inner], ranges)
 
 
 def _validate(graph: Graph, target: Target, keep_float: Collection[str]) -> None:
