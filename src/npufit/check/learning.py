@@ -12,6 +12,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from heapq import nlargest
 from typing import Any, NamedTuple
 
 import msgspec
@@ -101,6 +102,9 @@ class _Candidate(NamedTuple):
     cost: float = 0.0
     conditions: tuple[Literal, ...] = ()
 
+    def plus(self, literal: Literal) -> "_Candidate":
+        return _Candidate(self.mask & literal.mask, self.cost + literal.cost, (*self.conditions, literal))
+
 
 def _cover(bad: list[Example], good: list[Example]) -> list[_Candidate]:
     failing, everything = (1 << len(bad)) - 1, (1 << len(bad) + len(good)) - 1
@@ -130,38 +134,47 @@ def _search(
     As a last resort, the one that holds for the fewest healthy examples.
     """
 
-    def worth(one: _Candidate) -> float:
-        gain = (one.mask & left).bit_count() + 0.3 * (one.mask & failing & ~left).bit_count()
-        return float(gain * _DISCOUNT**one.cost)
+    healthy, explained = everything & ~failing, failing & ~left
 
-    def promise(one: _Candidate) -> float:
-        return worth(one) * ((one.mask & failing).bit_count() / one.mask.bit_count()) ** 0.7
+    def worth(mask: int, cost: float) -> float:
+        return float(((mask & left).bit_count() + 0.3 * (mask & explained).bit_count()) * _DISCOUNT**cost)
 
-    beam, closest = [_Candidate(everything)], _Candidate(everything)
-    best = None if everything & ~failing else closest
+    best = closest = _Candidate(everything)
+    if not healthy:
+        return best
+    beam, best_worth = [best], 0.0
+    useful = [literal for literal in offered if literal.mask & wanted]
     for _ in range(_MOST_CONDITIONS):
-        grown: dict[int, _Candidate] = {}
+        # By mask: how promising it is, its worth, and what it is made of.
+        grown: dict[int, tuple[float, float, _Candidate, Literal]] = {}
         for parent in beam:
-            for literal in offered:
-                mask, cost = parent.mask & literal.mask, parent.cost + literal.cost
-                is_progress = mask & wanted and (parent.mask ^ mask) & ~failing
-                if is_progress and (mask not in grown or cost < grown[mask].cost) and _fits(literal, parent.conditions):
-                    grown[mask] = _Candidate(mask, cost, (*parent.conditions, literal))
-        pure = [one for one in grown.values() if not one.mask & ~failing]
-        best = max(filter(None, [best, *pure]), key=worth, default=None)
-        mixed = [one for one in grown.values() if one.mask & ~failing and (best is None or worth(one) > worth(best))]
-        closest = min([closest, *mixed], key=lambda one: ((one.mask & ~failing).bit_count(), one.cost))
-        beam = sorted(mixed, key=promise, reverse=True)[:_BEAM]
-    return best or (closest if is_last_resort else None)
+            remaining, admitted = parent.mask & wanted, parent.mask & healthy
+            for literal in useful:
+                if not literal.mask & remaining or literal.mask & admitted == admitted:
+                    continue
+                mask = parent.mask & literal.mask
+                value = worth(mask, parent.cost + literal.cost)
+                # More conditions only lower the worth.
+                if value <= best_worth or (mask in grown and value <= grown[mask][1]) or not _fits(literal, parent):
+                    continue
+                if mask & healthy:
+                    purity = (mask & failing).bit_count() / mask.bit_count()
+                    grown[mask] = (value * purity**0.7, value, parent, literal)
+                else:
+                    best, best_worth = parent.plus(literal), value
+        hopeful = (entry for entry in grown.values() if entry[1] > best_worth)
+        beam = [parent.plus(literal) for *_, parent, literal in nlargest(_BEAM, hopeful, key=lambda entry: entry[0])]
+        closest = min([closest, *beam], key=lambda one: ((one.mask & healthy).bit_count(), one.cost))
+    return best if best_worth else closest if is_last_resort else None
 
 
-def _fits(literal: Literal, conditions: tuple[Literal, ...]) -> bool:
+def _fits(literal: Literal, parent: _Candidate) -> bool:
     """A rule has one test for each feature, which may hold several limits."""
     return literal.is_negated or all(
         isinstance(literal.test, Limit)
         and isinstance(other.test, Limit)
         and not _stated(literal.test).keys() & _stated(other.test).keys()
-        for other in conditions
+        for other in parent.conditions
         if other.key == literal.key and not other.is_negated
     )
 

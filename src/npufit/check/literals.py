@@ -13,6 +13,7 @@ from npufit.graph.features import FeatureValue
 from npufit.targets.schema import Limit, Scalar, Test
 
 _MOST_LISTED = 8
+_MOST_TRIED = 16  # values or bounds of one feature
 _Offer = tuple[Test, bool, float]  # a test, whether it is negated, and what it costs beyond its feature
 
 
@@ -71,13 +72,14 @@ def _offers(op_type: str, feature: str, bad: list[FeatureValue], good: list[Feat
         yield from ((Limit(present=present), False, 0.0) for present in (True, False))
     is_choice = all(value is None or isinstance(value, bool | str) for value in (*bad, *good))
     is_size = cost_of(feature) >= SIZE and not is_choice
+    has_few = len(bad) <= _MOST_TRIED
     # One value among many says less about the others than a bound or a departure from the default does.
-    yield from ((one, False, 0.0 if is_choice else 2.0 if is_size else 0.4) for one in _spell(bad))
+    yield from ((one, False, 0.0 if is_choice else 2.0 if is_size else 0.4) for one in _spell(bad) if has_few)
     neutral = _spell(value for value in good if is_neutral(op_type, feature, value))
     if neutral and not any(isinstance(value, tuple) for value in good):
         yield Limit(excluded=neutral[0]), False, 0.1
     if not is_size:
-        yield from ((Limit(excluded=one), False, 0.3 if is_choice else 0.7) for one in _spell(good))
+        yield from ((Limit(excluded=one), False, 0.3 if is_choice else 0.7) for one in _spell(good)[:_MOST_TRIED])
         only_bad, only_good = _spell(set(bad) - set(good)), _spell(set(good) - set(bad))
         each = 0.2 if is_choice else 0.7
         for listed in (only_bad, _spell(bad)):
@@ -96,18 +98,23 @@ def _bounds(
     lists = [numbers for value in bad if (numbers := _numbers(value))]
     lows, highs = sorted({min(numbers) for numbers in lists}), sorted({max(numbers) for numbers in lists})
     has_lists = any(isinstance(value, tuple) and len(value) > 1 for value in (*bad, *good))
-    yield from ((Limit(min=_outward(low, -1)), False, 0.25) for low in lows)
-    yield from ((Limit(max=_outward(high, 1)), False, 0.3) for high in highs)
+    yield from ((Limit(min=_outward(low, -1)), False, 0.25) for low in _spread(lows))
+    yield from ((Limit(max=_outward(high, 1)), False, 0.3) for high in _spread(highs))
     if has_lists:  # "some element is beyond"
-        for value in good:
-            if numbers := _numbers(value):
-                extra = 0.1 if is_neutral(op_type, feature, value) else 0.35
-                yield Limit(max=_outward(max(numbers), 1)), True, extra
-                yield Limit(min=_outward(min(numbers), -1)), True, extra + 0.1
-                yield Limit(min=_outward(min(numbers), -1), max=_outward(max(numbers), 1)), True, extra + 0.15
+        spans = {(min(numbers), max(numbers)) for value in good if (numbers := _numbers(value))}
+        for low, high in sorted(spans)[:_MOST_TRIED]:
+            extra = 0.1 if is_neutral(op_type, feature, (low, high)) else 0.35
+            yield Limit(max=_outward(high, 1)), True, extra
+            yield Limit(min=_outward(low, -1)), True, extra + 0.1
+            yield Limit(min=_outward(low, -1), max=_outward(high, 1)), True, extra + 0.15
     if all(isinstance(number, int) for numbers in lists for number in numbers) and len(lists) > 1:
         for factor in (2, 4, 8, 16) if is_size else (2,):
             yield from ((Limit(multiple_of=factor), is_negated, 0.9) for is_negated in (False, True))
+
+
+def _spread(bounds: list[float]) -> list[float]:
+    """Both ends, and a few of those between."""
+    return [*bounds[: -1 : 1 + len(bounds) // _MOST_TRIED], *bounds[-1:]]
 
 
 def _spell(values: Iterable[FeatureValue]) -> list[Scalar]:

@@ -1,0 +1,70 @@
+"""A family is a function that builds one operator, or a few, and the values that each of its options can take."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from npufit.graph import Shape
+
+Build = Callable[..., str | list[str]]
+B = TypeVar("B", bound=Build)
+
+
+class Sizes(tuple[int, ...]):
+    """An option that takes any whole number. The last is extreme: it is tried once, and never by chance."""
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    ops: tuple[str, ...]
+    build: Build
+    options: Mapping[str, Sequence[Any]]  # the first value of each makes the plainest case
+    draws: int  # how many random combinations to try
+    is_brief: bool = False  # its options are varied only once it has failed
+
+
+FAMILIES: dict[str, Family] = {}
+SIZES = {
+    "batch": (1, 2),
+    "channels": Sizes((4, 1, 3, 8, 17, 32, 520)),
+    "height": Sizes((7, 4, 6, 12, 16, 300)),
+    "width": Sizes((10, 5, 8, 13, 32, 1100)),
+}
+ANY_RANK = {"rank": (4, 1, 2, 3, 5), **SIZES}
+WITH_CHANNELS = {"rank": (4, 3, 5), **SIZES}
+
+
+def family(ops: str, *, draws: int, opset: Sequence[int] = (13,), **options: Sequence[Any]) -> Callable[[B], B]:
+    """Register a builder for each of the operators in `ops`. It is called with a Draft, the operator and the options.
+
+    The options rank, batch, channels, height and width reach it as one `shape`.
+    """
+
+    def register(build: B) -> B:
+        for op in ops.split():
+            name = f"{op} {build.__name__.replace('_', ' ')}" if op in FAMILIES else op
+            FAMILIES[name] = Family(name, (op,), build, {**options, "opset": opset}, draws)
+        return build
+
+    return register
+
+
+def with_shape(choices: Mapping[str, Any]) -> dict[str, Any]:
+    rest = dict(choices)
+    if "width" in rest:
+        rank = rest.pop("rank", 4)
+        batch, channels, height, width = (rest.pop(name, 1) for name in SIZES)
+        shapes: dict[int, Shape] = {
+            1: (width * 3,),
+            2: (batch * channels, width),
+            3: (batch, channels, width),
+            4: (batch, channels, height, width),
+        }
+        rest["shape"] = shapes.get(rank) or (batch, channels, *(2, 3)[6 - rank :], height, width)
+    return rest
+
+
+def per_axis(value: int | tuple[int, ...], count: int) -> list[int]:
+    """One number for all spatial axes, or a pair for the last two."""
+    return [value] * count if isinstance(value, int) else [1, *value][-count:]

@@ -1,0 +1,198 @@
+"""Runs cases in packs, and finds the ones that bring a build down in few calls."""
+
+import random
+import re
+import time
+from collections.abc import Callable, Sequence
+
+from msgspec.structs import replace
+
+from npufit.errors import ToolchainError
+from npufit.probe.case import Case, next_pack, packed, prefix_for
+from npufit.probe.journal import Journal
+from npufit.probe.suspicions import CONFIRMATIONS, Suspicion, Suspicions
+from npufit.probe.verdicts import classify, failed
+from npufit.targets.schema import Precision
+from npufit.toolchains.seam import Outcome, Toolchain
+
+Progress = Callable[[str, int, int], None]  # what is being done, how many cases are done, and of how many
+_FAILURES_BEFORE_DOUBT = 10  # in a row; then the toolchain must show that it still works
+_PATIENCE = 8  # times the slowest call that ended well
+_SHORTEST_LIMIT = 20.0
+_FALLBACKS_ALONE = 3
+
+
+class Measurer:
+    def __init__(
+        self,
+        toolchain: Toolchain,
+        journal: Journal,
+        precision: Precision | None,
+        controls: Sequence[Case],
+        *,
+        pack_size: int,
+        adapts_time_limit: bool,
+        progress: Progress,
+    ) -> None:
+        """`controls` are plain cases. A toolchain that runs none of them is broken."""
+        self._toolchain, self._journal, self._precision, self._progress = toolchain, journal, precision, progress
+        self.measured = journal.measured
+        self._controls, self._suspicions = list(controls), Suspicions(self.measured)
+        self._largest_pack = self._pack_size = pack_size
+        self._longest_limit, self._adapts_time_limit = toolchain.time_limit, adapts_time_limit
+        self._slowest = 0.0
+        self._successes = self._failures_in_a_row = 0
+        self._grows_at = 0  # the number of successes after which larger packs get another chance
+
+    def measure(self, cases: Sequence[Case], task: str) -> None:
+        self._suspicions.meet(cases)
+        while pending := [case for case in cases if case.name not in self.measured]:
+            self._progress(task, len(cases) - len(pending), len(cases))
+            clear = (case for case in pending if not self._suspicions.about(case))
+            if pack := next_pack(clear, self._pack_size):
+                self._resolve(pack)
+            else:
+                self._try_suspect(pending)
+        if self._failures_in_a_row:
+            self._prove_alive()
+
+    def second_look(self, cases: Sequence[Case]) -> None:
+        """Packing can change placement and fusions. Run what failed in other company, and a sample alone."""
+        doubtful = [case for case in cases if self.measured[case.name].status in ("wrong", "fallback")]
+        random.Random(0).shuffle(doubtful)
+        size, wanted = self._pack_size, [case for case in doubtful if self.measured[case.name].builds < 2]
+        while doubtful and size > 1:
+            changed = self._repeat(wanted, size) | self._repeat(self._sample(doubtful), 1)
+            doubtful = [case for case in doubtful if self._group(case) in changed]
+            # Where company matters, go on in smaller packs.
+            size, wanted = size // 4, doubtful
+        self._repeat(doubtful if self._pack_size > 1 else [], 1)
+        if self._failures_in_a_row:
+            self._prove_alive()
+
+    def _group(self, case: Case) -> str:
+        """A limit on partitions sends any operator to the CPU, so all fallbacks stand or fall together."""
+        status = self.measured[case.name].status
+        return "fallback" if status == "fallback" else f"{status} {case.subject}"
+
+    def _sample(self, doubtful: Sequence[Case]) -> list[Case]:
+        wrong = [case for case in doubtful if self.measured[case.name].status == "wrong"]
+        alone = {case.subject for case in wrong if len(case.ops) == 1}
+        fresh = [case for case in wrong if len(case.ops) == 1 or alone.isdisjoint(op.type for op in case.ops)]
+        smallest = {case.subject: case for case in sorted(fresh, key=lambda case: -case.elements)}
+        fallbacks = {case.subject: case for case in doubtful if self.measured[case.name].status == "fallback"}
+        return [*smallest.values(), *list(fallbacks.values())[:_FALLBACKS_ALONE]]
+
+    def _repeat(self, cases: Sequence[Case], size: int) -> set[str]:
+        """Returns the groups in which a case came out right this time."""
+        pending, changed = list(cases), set()
+        while pack := next_pack(pending, size):
+            self._progress("Confirming", len(cases) - len(pending), len(cases))
+            pending = [case for case in pending if case not in pack]
+            outcome = self._call(pack)
+            for case in pack if outcome.status == "ok" else ():
+                before, now = self.measured[case.name], classify(case, outcome, self._precision)
+                if before.status == "wrong" != now.status and len(pack) > 1:
+                    alone = self._call([case])
+                    now = classify(case, alone, self._precision) if alone.status == "ok" else before
+                if now.status != before.status:
+                    changed.add(self._group(case))
+                if before.status == "wrong" != now.status:
+                    now = replace(now, status="unclear", detail="It was wrong beside other cases, but not alone.")
+                self.measured[case.name] = replace(now, builds=before.builds + 1)
+        return changed
+
+    def _resolve(self, pack: list[Case]) -> None:
+        """Measure the pack, or else as much of it as leads to one culprit."""
+        outcome = self._run(pack)
+        if outcome.status == "ok":
+            return
+        guilty, is_proven, smallest = pack, True, len(pack)
+        hinted = _named_in(outcome, pack)
+        while len(guilty) > 1 or not is_proven:
+            part, hinted = hinted or guilty[: max(1, len(guilty) // 2)], []
+            attempt = self._run(part)
+            is_proven = attempt.status != "ok"
+            if is_proven:
+                guilty, outcome, smallest = part, attempt, len(part)
+            elif not (guilty := [case for case in guilty if case not in part]):
+                # They fail only together, as when a toolchain limits the inputs or the memory of a model.
+                self._pack_size = max(1, min(self._pack_size, max(smallest, self._pack_size // 2) * 2 // 3))
+                self._grows_at = 2 * self._successes + 8
+                return
+        self.measured[guilty[0].name] = failed(outcome)
+        self._suspicions.revise(guilty[0].subject)
+
+    def _try_suspect(self, pending: Sequence[Case]) -> None:
+        suspicion = self._suspicions.about(pending[0])
+        assert suspicion is not None
+        suspects = [case for case in pending if suspicion.holds(case)]
+        if suspicion.confirmed >= CONFIRMATIONS:
+            self._presume(suspicion, suspects)
+            return
+        case = suspicion.least_alike(suspects)
+        outcome = self._run([case])
+        if outcome.status == "ok":
+            self._suspicions.refuted(suspicion, case)
+        else:
+            self.measured[case.name] = failed(outcome)
+            suspicion.culprits.append(case)
+            suspicion.confirmed += 1
+
+    def _presume(self, suspicion: Suspicion, suspects: Sequence[Case]) -> None:
+        like = replace(self.measured[suspicion.culprits[0].name], presumed=True, builds=0)
+        self.measured.update({case.name: like for case in suspects})
+
+    def _run(self, pack: Sequence[Case]) -> Outcome:
+        outcome = self._call(pack)
+        if outcome.status == "ok":
+            self.measured.update({case.name: classify(case, outcome, self._precision) for case in pack})
+            # Saved only now, so that failures are kept only once the toolchain has been seen to work after them.
+            self._journal.save(self._toolchain.version)
+        return outcome
+
+    def _call(self, pack: Sequence[Case]) -> Outcome:
+        outcome = self._ask(pack)
+        if outcome.status != "ok" and (not self._successes or self._failures_in_a_row >= _FAILURES_BEFORE_DOUBT):
+            self._prove_alive()
+        return outcome
+
+    def _ask(self, pack: Sequence[Case]) -> Outcome:
+        started = time.monotonic()
+        try:
+            outcome = self._toolchain(*packed(pack))
+        except ToolchainError as error:
+            if not self._successes and pack[0] in self._controls:
+                raise
+            outcome = Outcome("crash", str(error).rstrip("."))  # such as a runner that writes nothing for this model
+        if outcome.status != "ok":
+            self._failures_in_a_row += 1
+            return outcome
+        self._failures_in_a_row, self._successes = 0, self._successes + 1
+        self._controls = list(dict.fromkeys([min(pack, key=lambda case: case.elements), *self._controls[-3:]]))
+        if self._successes >= self._grows_at and self._pack_size < self._largest_pack:
+            self._pack_size, self._grows_at = min(2 * self._pack_size, self._largest_pack), 2 * self._successes
+        self._slowest = max(self._slowest, time.monotonic() - started)
+        if self._adapts_time_limit:  # a hang would otherwise cost the full limit at every step of a bisection
+            self._toolchain.time_limit = min(self._longest_limit, max(_SHORTEST_LIMIT, _PATIENCE * self._slowest))
+        return outcome
+
+    def _prove_alive(self) -> None:
+        """A board that has stopped answering would otherwise fail every case, and the profile would say so."""
+        had_worked, message = bool(self._successes), ""
+        for control in list(self._controls):
+            outcome = self._ask([control])
+            if outcome.status == "ok":
+                self._journal.save(self._toolchain.version)
+                return
+            message = failed(outcome).detail
+        if had_worked:
+            raise ToolchainError(f"The toolchain has stopped working: {message}. Mend it; the same command resumes.")
+        raise ToolchainError(f"The toolchain fails on the plainest models too: {message}. Check the command.")
+
+
+def _named_in(outcome: Outcome, pack: Sequence[Case]) -> list[Case]:
+    """The first case whose node, or else whose operator, the failure names."""
+    words = set(re.findall(r"[A-Za-z]+", outcome.message))
+    by_node = [case for case in pack if prefix_for(case.name) in outcome.message]
+    return (by_node or [case for case in pack if case.subject in words])[:1]

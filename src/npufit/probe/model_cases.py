@@ -1,0 +1,120 @@
+"""A user's model as cases: each distinct operator at its real shapes, alone and with what may be fused with it."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from npufit.errors import InputError, first_line
+from npufit.graph import Graph, Op, TensorType, cut
+from npufit.graph.features.elementwise import BROADCASTING
+from npufit.graph.operators import is_glue
+from npufit.graph.runtime import RunError
+from npufit.numerics.reference import Feeds, is_random
+from npufit.numerics.reference import run as run_reference
+from npufit.numerics.runs import FOLDED, WEIGHTED
+from npufit.probe.case import Case, prefix_for
+
+_LONGEST_CHAIN = 6
+_POINTWISE = {*BROADCASTING, *FOLDED, "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Erf", "Neg", "Sqrt", "Exp"}
+
+
+def model_cases(graph: Graph, feeds: Feeds, ops: Sequence[str] = ()) -> tuple[list[Case], list[str]]:
+    """The cases, and the names of the operators that cannot stand alone."""
+    wanted = {op.lower() for op in ops}
+    chosen = [op for op in graph.ops() if not wanted or op.type.lower() in wanted]
+    usable = dict.fromkeys(op for op in chosen if _can_stand_alone(op))
+    groups: dict[Hashable, list[Op]] = {}
+    for group in _groups(usable):
+        groups.setdefault(_signature(group), group)
+    parts = [(group, _part(graph, group)) for group in sorted(groups.values(), key=len)]
+    needed = [name for _, part in parts for name in part.inputs if name not in feeds]
+    try:
+        values = feeds | (run_reference(graph, feeds, needed) if needed else {})
+    except RunError as error:
+        raise InputError(
+            f"ONNX Runtime cannot run the model ({first_line(error)}). Check it and its inputs."
+        ) from error
+    cases = []
+    for group, part in parts:
+        own = {name: np.asarray(values[name]) for name in part.inputs}
+        part = part.copy(inputs={name: TensorType.of_array(array) for name, array in own.items()})
+        name = " > ".join(op.name for op in group)
+        if part.inputs and not is_random(part) and all(array.size for array in own.values()):
+            cases.append(_renamed(name, part, own))
+    cases = [case for case in cases if case.ops]
+    if not cases:
+        raise InputError("The model has no operator to probe. Check --op, and pin dynamic inputs with --shape.")
+    return cases, [op.name for op in chosen if op not in usable]
+
+
+def _can_stand_alone(op: Op) -> bool:
+    types = [op.graph.type(name) for name in (*op.node.reads, *filter(None, op.node.outputs))]
+    return not op.node.captures and all(
+        known.shape is not None and known.dtype is not None and known.dtype.kind in "biuf" for known in types
+    )
+
+
+def _groups(ops: dict[Op, None]) -> Iterator[list[Op]]:
+    for op in ops:
+        yield [op]
+        after = op.only_consumer
+        if after is None or after not in ops:
+            continue
+        if not {op.type, after.type} <= WEIGHTED:
+            yield [op, after]
+        chain = [op, after]
+        while len(chain) < _LONGEST_CHAIN and chain[-1].type in _POINTWISE:
+            after = chain[-1].only_consumer
+            if after is None or after not in ops or after.type not in _POINTWISE:
+                break
+            chain.append(after)
+        if len(chain) > 2:
+            yield chain
+
+
+def _signature(group: list[Op]) -> Hashable:
+    """Operators that differ only in their weights are probed once. Small constants are settings, not weights."""
+
+    def operand(op: Op, name: str) -> Hashable:
+        known = op.graph.type(name)
+        is_setting = name in op.graph.constants and (known.size or 0) <= 8
+        return known, name in op.graph.constants, op.graph.value(name).tobytes() if is_setting else None
+
+    return tuple(
+        (
+            op.node.op,
+            op.node.attribute_key,
+            tuple(operand(op, name) for name in op.node.reads),
+            tuple(tensor.quant and tensor.quant.dtype for tensor in (*op.inputs, *op.outputs)),
+        )
+        for op in group
+    )
+
+
+def _part(graph: Graph, group: list[Op]) -> Graph:
+    """With a Q before each DQ and a DQ after each Q, as the compiler meets them in the model."""
+    nodes = {node for op in group for node in op.nodes if not graph.is_constant(node)}
+    for node in list(nodes):
+        if node.op == "DequantizeLinear":
+            before = graph.producers.get(node.inputs[0])
+            nodes.update([before] if before and is_glue(graph, before) else [])
+    for tensor in group[-1].outputs:
+        readers = graph.consumers(tensor.glue.outputs[0]) if tensor.glue else []
+        nodes.update([reader for reader in readers if is_glue(graph, reader)][:1])
+    read = {name for node in nodes for name in node.reads}
+    ordered = sorted(nodes, key=graph.positions.__getitem__)
+    return cut(graph, nodes, [name for node in ordered for name in node.outputs if name and name not in read])
+
+
+def _renamed(name: str, part: Graph, feeds: Feeds) -> Case:
+    prefix = prefix_for(name)
+    names = {old: f"{prefix}t{index}" for index, old in enumerate(part.types)} | {"": ""}
+    nodes = [
+        replace(node.reading(names), name=f"{prefix}n{index}", outputs=tuple(names[old] for old in node.outputs))
+        for index, node in enumerate(part.nodes)
+    ]
+    inputs = {names[old]: known for old, known in part.inputs.items()}
+    weights = {names[old]: weight for old, weight in part.weights.items()}
+    graph = Graph(nodes, inputs, [names[old] for old in part.outputs], weights, part.opsets)
+    return Case(name, graph, {names[old]: array for old, array in feeds.items()})

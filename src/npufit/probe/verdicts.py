@@ -1,0 +1,78 @@
+"""Classifies one case from the outcome of the build that held it."""
+
+import re
+
+import numpy as np
+
+from npufit.errors import first_line
+from npufit.graph import Array
+from npufit.graph.runtime import RunError
+from npufit.numerics.diagnosis import describe
+from npufit.numerics.grids import is_real, peak, stated_grid
+from npufit.numerics.noise import OutputVerdict, judge_outputs, relative_error
+from npufit.numerics.reference import run as run_reference
+from npufit.numerics.second_opinion import second_opinion
+from npufit.probe.case import Case
+from npufit.probe.result import Measurement, Status
+from npufit.targets.schema import Placement, Precision
+from npufit.toolchains.seam import Outcome
+
+# Shares of the largest value. Up to the first, any precision explains an error. Below the second, an error that noise
+# does not explain is still no fault: table-driven activations are off by 2-3%.
+_PLAINLY_RIGHT = 0.004
+_PLAINLY_WRONG = 0.05
+_LOCAL = re.compile(r"c[0-9a-f]{10}_|(?<![\w.])/\S*/")  # a case's prefix, and the folders of a path
+
+
+def failed(outcome: Outcome) -> Measurement:
+    return Measurement("refused" if outcome.status == "refused" else "crash", _LOCAL.sub("", outcome.message))
+
+
+def classify(case: Case, outcome: Outcome, precision: Precision | None) -> Measurement:
+    placements: tuple[Placement, ...] = ()
+    if outcome.placement is not None:
+        placements = tuple(outcome.placement.get(op.name, "unknown") for op in case.ops)
+    reason = next((outcome.reasons[op.name] for op in case.ops if op.name in outcome.reasons), "")
+    if "cpu" in placements and set(placements) <= {"cpu", "folded"}:
+        return Measurement("fallback", _LOCAL.sub("", reason), placements)
+    try:
+        status, detail = _judged(case, outcome, precision)
+    except RunError as error:
+        status, detail = "unclear", f"The reference cannot run it: {first_line(error)}."
+    if status != "wrong" and "cpu" in placements:
+        return Measurement("fallback", _LOCAL.sub("", reason), placements)
+    return Measurement(status, detail, placements)
+
+
+def _judged(case: Case, outcome: Outcome, precision: Precision | None) -> tuple[Status, str]:
+    actual = {name: np.asarray(outcome.outputs[name]) for name in case.graph.outputs}
+    expected = run_reference(case.graph, case.feeds)
+    if all(_is_plainly_right(case, name, expected[name], actual[name]) for name in actual):
+        return "right", ""
+    verdicts = judge_outputs(case.graph, case.feeds, actual, precision).values()
+    found = [_weighed(verdict, actual[verdict.name]) for verdict in verdicts if verdict.is_wrong]
+    return min(found, key=lambda one: one[0] != "wrong", default=("right", ""))
+
+
+def _is_plainly_right(case: Case, name: str, expected: Array, actual: Array) -> bool:
+    if expected.shape != actual.shape or not is_real(expected) or not is_real(actual):
+        return bool(np.array_equal(expected, actual))
+    grid = stated_grid(case.graph, name)
+    slack = 1.01 * grid.step if grid else _PLAINLY_RIGHT * peak(expected)
+    with np.errstate(all="ignore"):
+        return bool(np.all(np.abs(actual - expected) <= slack))
+
+
+def _weighed(verdict: OutputVerdict, raw: Array) -> tuple[Status, str]:
+    seen, found = verdict.seen, verdict.assessment
+    if seen is None or found is None:
+        return "wrong", f"The output has the shape {list(raw.shape)}, not {list(np.shape(verdict.expected))}."
+    if is_real(seen.expected):
+        with np.errstate(all="ignore"):
+            share = float(np.abs(seen.actual - seen.expected).max()) / (peak(seen.expected) or 1.0)
+        if share < _PLAINLY_WRONG and seen.error < _PLAINLY_WRONG:
+            return "unclear", f"Off by up to {share:.1%} of the largest value."
+    second = second_opinion(seen.run)
+    if second is not None and relative_error(np.asarray(second), seen.actual) < 0.3 * seen.error:
+        return "unclear", "It differs from ONNX Runtime, but agrees with ONNX's own reference."
+    return "wrong", describe(seen.expected, seen.actual, found).words
