@@ -50,6 +50,11 @@ def test_an_edge_that_the_dump_leaves_out_does_not_hide_the_shader():
     assert read_placement(graph("(float[1,4] x) => (y) { [norm] y = Softmax(x) }"), ["y"], dump) == {"norm": "gpu"}
 
 
+def test_the_drivers_own_software_is_the_cpu():
+    subject = graph("(float[1,4] x) => (y) { [act] y = Relu(x) }")
+    assert read_placement(subject, ["y"], topology(["SW"], [0])) == {"act": "cpu"}
+
+
 def test_no_name_of_the_user_reaches_the_c_source():
     subject = graph(CHAIN)
     model, plain = with_plain_names(subject)

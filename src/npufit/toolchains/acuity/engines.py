@@ -1,4 +1,4 @@
-"""Which engine the driver gives each operator: NN and TP are the NPU's cores, SH is the GPU's shader.
+"""Which engine the driver gives each operator: NN and TP are the NPU's cores, SH the GPU's shader, SW the CPU.
 
 The driver renumbers its operations and keeps no names, so only the model's outputs tie the two graphs together.
 """
@@ -63,6 +63,8 @@ def read_placement(graph: Graph, outputs: Sequence[str], topology: bytes) -> dic
 
 def _place(engines: set[Any], *, is_alone: bool) -> Placement:
     """A convolution whose input the shader rearranges first still does its arithmetic on the NPU."""
+    if "SW" in engines:
+        return "cpu" if is_alone else "unknown"
     if (engines and engines <= {"NN", "TP"}) or (is_alone and "NN" in engines):
         return "npu"
     return "gpu" if engines == {"SH"} or (is_alone and "SH" in engines) else "unknown"
