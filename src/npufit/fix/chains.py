@@ -11,8 +11,8 @@ from npufit.fix.ledger import NOTHING, Cost, Entry, Ledger
 from npufit.fix.options import FixOptions
 from npufit.fix.signature import signature
 from npufit.graph import Node, Op, Patch
-from npufit.graph.work import MOVES
 from npufit.graph.constants import QUANTIZE_OPS
+from npufit.graph.work import MOVES
 from npufit.rewrites.registry import Declined, Grade, Rewrite, require, rewrites_for
 from npufit.rewrites.verify import Agreement
 from npufit.rewrites.wiring import Candidate, Style, propose
@@ -20,6 +20,7 @@ from npufit.rewrites.wiring import Candidate, Style, propose
 LONGEST_CHAIN = 4
 # How often one kind of operator may defeat the search, per success, before it is taken as hopeless inside chains.
 _PATIENCE, _PATIENCE_WITH_SUSPICIONS = 6, 2
+_MOST_COPIES = 16
 _MOST_EXPANDED = 6
 MAX_NODES_FOR_A_SUSPICION = 12
 
@@ -141,7 +142,8 @@ class Chains:
             may_follow = has_room and (expanded < _MOST_EXPANDED or not place.used)
             if is_nearly_cured and unchanged in chain.obstacles:
                 return
-            if chain.obstacles and not is_followed and may_follow:
+            multiplies_the_problem = unchanged in chain.obstacles and chain.change.off_npu > _MOST_COPIES
+            if chain.obstacles and not is_followed and may_follow and not multiplies_the_problem:
                 queue.append((self._follow(chain.first, place, goes_on=True, may_give_up=True), True))
                 expanded += 1
                 continue
