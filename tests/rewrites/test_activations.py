@@ -121,6 +121,11 @@ def test_a_tiny_lower_bound_still_guards_a_division():
     assert_same_on(original, replaced(original, "clip-to-relus"), 1e-20, x=np.float32([-1, 0, 1e-6]))
 
 
+def test_relu6_by_relus_saturates_for_any_input():
+    original = clip([4], 0, 6)
+    assert_same_on(original, replaced(original, "clip-to-relus"), x=np.float32([-np.inf, -1e9, 1e9, np.inf]))
+
+
 def test_clip_with_bounds_at_run_time():
     replaced(graph("(float[5] x, float low) => (y) { [culprit] y = Clip(x, low) }"), "clip-to-max-min", "Clip")
 

@@ -200,7 +200,7 @@ def test_near_misses():
     declined(applied("Add", *uneven, dtype="uint32"), "add-to-sub", "unsigned")
     for op_type, rewrite_id in [("Mul", "mul-to-matmul"), ("Div", "div-to-reciprocal"), ("Max", "max-by-opposite")]:
         declined(applied(op_type, *uneven, dtype="int32"), rewrite_id, "integers")
-    declined(applied("Max", [2], last=[0.0, -1e30]), "max-to-relu", "huge")
+    declined(applied("Max", [2], last=[0.0, -1e30]), "max-to-relu", "infinite in fp16")
     declined(applied("Div", [2], last=1e-8), "invert-constant", "fp16")
     declined(applied("Div", [2], last=2.0), "div-to-pow", "run-time")
     per_channel = applied("Mul", [1, 3, 4, 4], last=(3, 1, 1))

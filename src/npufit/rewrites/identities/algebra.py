@@ -12,6 +12,10 @@ from npufit.rewrites.registry import require
 FLOAT16_MAX = 65504.0
 MAX_SPLIT_OUTPUTS = 16  # a TIDL layer has room for no more
 _LONGEST_SIDE = 4096
+# These make infinities or NaN of ordinary inputs, which is often just what a Where is there to hide.
+_PARTIAL = frozenset({"Div", "Reciprocal", "Log", "Sqrt", "Pow", "Exp", "Asin", "Acos", "Acosh", "Atanh", "Mod"})
+_SAFE_AGAIN = frozenset({"Conv", "Gemm", "MatMul"})
+_MAX_LOOKED_AT = 24
 
 
 def real_input(op: Op) -> Tensor:
@@ -25,6 +29,21 @@ def uniform_value(tensor: Tensor | None) -> float | None:
         return None
     values = tensor.value.reshape(-1)
     return float(values[0]) if (values == values[0]).all() else None
+
+
+def require_finite(tensors: list[Tensor]) -> None:
+    """For forms that compute with a value which the operator would ignore: infinity times 0 is NaN."""
+    queue = list(tensors)
+    for tensor in queue:
+        if tensor.is_constant:
+            is_huge = tensor.is_float and not (np.abs(tensor.value) <= FLOAT16_MAX).all()
+            require(not is_huge, "it involves a constant that is infinite in fp16")
+        elif (op := tensor.producer) and op.type not in _SAFE_AGAIN and len(queue) < _MAX_LOOKED_AT:
+            is_harmless = op.type in ("Div", "Pow") and (uniform_value(op.inputs[1]) or 0) >= 1
+            require(
+                op.type not in _PARTIAL or is_harmless, f"the {op.type} before it may give values that are not finite"
+            )
+            queue += op.inputs
 
 
 def negated(g: Builder, x: Tensor) -> Tensor:
@@ -99,7 +118,7 @@ class Lines:
     """A tensor seen as lines that run along some of its axes, for operators that treat each line alone."""
 
     def __init__(self, g: Builder, x: Tensor, axes: Sequence[int]) -> None:
-        require(x.size, "the tensor is empty")
+        require(x.size and all(axis < x.rank for axis in axes), "the tensor is empty, or has no such axis")
         self.g, self.x, self.axes = g, x, sorted(axes)
         self.others = [axis for axis in range(x.rank) if axis not in axes]
         self.length = math.prod(x.shape[axis] for axis in axes)

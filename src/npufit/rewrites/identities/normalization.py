@@ -135,7 +135,7 @@ def unfuse_skip_norm(op: Op, g: Builder) -> list[Tensor]:
 def _norm(op: Op, g: Builder, *, even_our_own: bool = False) -> _Norm:
     if op.type == "LpNormalization":
         x, axis = op.inputs[0], op.attrs["axis"]
-        require(op.attrs["p"] == 2 and x.size, "it does not divide by a root of squares")
+        require(op.attrs["p"] == 2 and x.size and x.rank, "it does not divide by a root of squares")
         return _Norm(x, (axis,), _NEGLIGIBLE, False, x.shape, g.constant(x.shape[axis] ** -0.5, x.dtype), None)
     if op.type not in _NORMS:
         region, found = spelt_out_norm(op)

@@ -6,10 +6,18 @@ import numpy as np
 
 from npufit.graph import Op, Tensor
 from npufit.rewrites.builder import Builder
-from npufit.rewrites.identities.algebra import FLOAT16_MAX, affine, minus, negated, real_input, uniform_value
+from npufit.rewrites.identities.algebra import (
+    FLOAT16_MAX,
+    affine,
+    minus,
+    negated,
+    real_input,
+    require_finite,
+    uniform_value,
+)
 from npufit.rewrites.registry import Declined, Grade, found, require, rewrite
 
-_SMALL_BOUND = 2.0**-6
+_TINY_BOUND, _SMALL_BOUND = 2.0**-6, 8.0
 _BOUNDING = ("Clip", "Max", "Min")
 
 
@@ -36,15 +44,17 @@ def clip_to_max_min(op: Op, g: Builder) -> Tensor:
 
 @rewrite(*_BOUNDING, grade=Grade.ROUNDING)
 def clip_to_relus(op: Op, g: Builder) -> Tensor:
-    """max(x, c) = Relu(x - c) + c or x + Relu(c - x), whichever does not cancel; likewise min"""
+    """max(x, c) = Relu(x - c) + c, or x + Relu(c - x) for a distant c; likewise min"""
     x, low, high = _bounds(op)
     require(x.is_float, "it works on integers")
     require(all(abs(bound) <= FLOAT16_MAX or math.isinf(bound) for bound in (low, high)), "a bound is huge")
-    if high < _SMALL_BOUND:
+    # Going by way of the bound is right for any x, however large, but rounds x as coarsely as the bound. That would
+    # spoil a small x next to a large bound, or the tiny lower bound that guards a Log.
+    if high < _TINY_BOUND or (high <= _SMALL_BOUND and not 0 < low < _TINY_BOUND):
         x = affine(g, g.op("Relu", affine(g, x, -1, high)), -1, high)
     elif high < math.inf:
         x = minus(g, x, g.op("Relu", g.add(x, -high)))
-    if low > -_SMALL_BOUND:
+    if low >= -_SMALL_BOUND:
         x = affine(g, g.op("Relu", affine(g, x, offset=-low)), offset=low)
     elif low > -math.inf:
         x = g.add(x, g.op("Relu", minus(g, low, x)))
@@ -134,7 +144,7 @@ def max_to_relu(op: Op, g: Builder) -> Tensor:
     """Max(a, b) = a + Relu(b - a), and Min(a, b) = a - Relu(a - b)"""
     require(len(op.inputs) == 2 and op.output.is_float, "it does not have two real operands")
     a, b = sorted(op.inputs, key=lambda tensor: tensor.is_constant)
-    require(not b.is_constant or (np.abs(b.value) <= FLOAT16_MAX).all(), "its constant is huge")
+    require_finite([a, b])
     require(uniform_value(b) is None, "a single bound is a Clip")
     if op.type == "Max":
         return g.add(a, g.op("Relu", minus(g, b, a)))

@@ -80,8 +80,9 @@ def reduce_by_halving(op: Op, g: Builder) -> Tensor:
     lines = Lines(g, op.inputs[0], op.attrs["axes"])
     require(lines.length > 1, "it reduces no axis")
     x, combine = lines.along_height(), _PAIRWISE[op.type]
-    if op.type == "ReduceMean":
-        x = g.mul(x, 1 / lines.length)
+    # Half of a mean's factor goes first, so that in fp16 neither the sum overflows nor the terms underflow.
+    share = lines.length**-0.5 if op.type == "ReduceMean" else 1
+    x = affine(g, x, share)
     odd_ones = []
     while (length := x.shape[2]) > 1:
         half = length // 2
@@ -89,7 +90,7 @@ def reduce_by_halving(op: Op, g: Builder) -> Tensor:
         x = g.op(combine, g.slice(x, 2, 0, half), g.slice(x, 2, half, 2 * half))
     for odd_one in odd_ones:
         x = g.op(combine, x, odd_one)
-    return g.reshape(x, op.output.shape)
+    return g.reshape(affine(g, x, share), op.output.shape)
 
 
 @rewrite(*_COMPOSITE, grade=Grade.ROUNDING)

@@ -7,16 +7,20 @@ from onnx import TensorProto, helper
 
 from npufit.graph import Op, Tensor
 from npufit.rewrites.builder import Builder
-from npufit.rewrites.identities.algebra import FLOAT16_MAX, affine, minus, negated, real_input, stretched, uniform_value
+from npufit.rewrites.identities.algebra import (
+    affine,
+    minus,
+    negated,
+    real_input,
+    require_finite,
+    stretched,
+    uniform_value,
+)
 from npufit.rewrites.registry import Declined, Grade, found, require, rewrite
 
 _MIRRORED = {"Greater": "Less", "Less": "Greater", "GreaterOrEqual": "LessOrEqual", "LessOrEqual": "GreaterOrEqual"}
 _COMPARISONS = (*_MIRRORED, "Equal")
 _LOGIC = ("Not", "And", "Or", "Xor")
-# These make infinities or NaN of ordinary inputs, which is often just what a Where is there to hide.
-_PARTIAL = frozenset({"Div", "Reciprocal", "Log", "Sqrt", "Pow", "Exp", "Asin", "Acos", "Acosh", "Atanh", "Mod"})
-_SAFE_AGAIN = frozenset({"Conv", "Gemm", "MatMul"})
-_MAX_LOOKED_AT = 24
 _DEEPEST_LOGIC = 4
 _BLOCKED = -1e4
 
@@ -45,7 +49,7 @@ def where_to_arithmetic(op: Op, g: Builder) -> Tensor:
     chosen = condition.value
     if chosen.all() or not chosen.any():
         return stretched(g, a if chosen.all() else b, op.output.shape)
-    _require_finite(op.variables)
+    require_finite(op.variables)
     terms = [
         g.constant(np.where(mask, x.value, 0), x.dtype) if x.is_constant else g.mul(x, g.constant(mask, x.dtype))
         for x, mask in sorted([(a, chosen), (b, ~chosen)], key=lambda pair: pair[0].is_constant)
@@ -202,7 +206,7 @@ def _mask(g: Builder, condition: Tensor, dtype: np.dtype[Any], depth: int) -> Te
     g.absorb(op)
     if op.type in _LOGIC:
         return _combined(g, op.type, [_mask(g, x, dtype, depth - 1) for x in op.inputs])
-    _require_finite(list(op.inputs))
+    require_finite(list(op.inputs))
     a, b = op.inputs if op.type in ("Less", "GreaterOrEqual", "Equal") else op.inputs[::-1]
     # Integers turn into reals in order, and stay apart from a constant that reals hold exactly.
     is_small = any(x.is_constant and (np.abs(x.value) < 2048).all() for x in op.inputs)
@@ -228,23 +232,8 @@ def _combined(g: Builder, logic: str, masks: list[Tensor]) -> Tensor:
 
 def _blend(g: Builder, where: Op, mask: Tensor) -> Tensor:
     a, b = where.inputs[1:]
-    _require_finite([a, b])
+    require_finite([a, b])
     sides = [(a, mask), (b, minus(g, 1, mask))]
     terms = [g.mul(share, x) if x.is_constant else g.mul(x, share) for x, share in sides if uniform_value(x) != 0]
     require(terms, "both sides are zero")
     return stretched(g, g.add(*terms) if len(terms) == 2 else terms[0], where.output.shape)
-
-
-def _require_finite(tensors: list[Tensor]) -> None:
-    """A mask multiplies what a Where would ignore, and infinity times 0 is NaN."""
-    queue = list(tensors)
-    for tensor in queue:
-        if tensor.is_constant:
-            is_huge = tensor.is_float and not (np.abs(tensor.value) <= FLOAT16_MAX).all()
-            require(not is_huge, "it involves a constant that is infinite in fp16")
-        elif (op := tensor.producer) and op.type not in _SAFE_AGAIN and len(queue) < _MAX_LOOKED_AT:
-            is_harmless = op.type in ("Div", "Pow") and (uniform_value(op.inputs[1]) or 0) >= 1
-            require(
-                op.type not in _PARTIAL or is_harmless, f"the {op.type} before it may give values that are not finite"
-            )
-            queue += op.inputs
