@@ -34,6 +34,8 @@ def diagnose(seen: Observation, found: Assessment) -> Diagnosis:
     words, node = f"It matches {variant.words}.", None if variant.is_fusion else op.name
     if symptom.code in ("mismatch", "unrelated", "scattered"):
         return Diagnosis(variant.code, words, node)
+    if symptom.code == "gain" and variant.code == "operand-ignored":
+        return symptom  # in a flat tensor the two look alike, and the gain is the simpler
     code = symptom.code if symptom.code == "constant" else variant.code
     return Diagnosis(code, f"{symptom.words} {words}", node)
 

@@ -120,7 +120,7 @@ class LayerJudge:
         self._floors: dict[str, float] = {}
         self._steps: dict[str, float] = {}
         self._blamed: set[Node] = set()
-        self._closer_to_own = 0
+        self._closer_to_own = self._clipping = 0  # counts of layers
         self._makers: dict[str, str] = {}  # raw tensor to the node that its layer is known by
         self._regained: set[str] = set()  # raw tensors whose wrong gain showed only later
 
@@ -208,7 +208,7 @@ class LayerJudge:
             # A device that rounds only what it shows stays closer to the plain reference than to its own inputs.
             self._closer_to_own += (error < 0.9 * drift) - (drift < 0.9 * error)
         run = replace(run, reads_shown=self._closer_to_own > 0 and not drift < 0.3 * error)
-        seen = Observation(run, expected, aligned.values, aligned.fitted_step, value.is_downstream)
+        seen = Observation(run, expected, aligned.values, aligned.fitted_step, value.is_downstream, self._clipping >= 2)
         verdict = LayerVerdict(run, "ok", accumulated_error=drift, seen=seen, layout=aligned.layout, plain=plain)
         if value.local is None:
             verdicts = [
@@ -266,6 +266,7 @@ class LayerJudge:
         precision = coarsest(precision_for(seen, self._stated), habit.level)
         strict = replace(verdict, precision=precision, assessment=assess(seen, precision))
         if strict.assessment and not strict.assessment.is_wrong:
+            self._clipping += strict.assessment.clipped > 0
             if self._stated is None:
                 habit.witness(seen.evident_precision)
             return [strict]
@@ -306,7 +307,9 @@ class LayerJudge:
         if any(op.node in self._blamed for op in run.ops):
             return replace(verdict, status="unchecked", reason="it shares nodes with an earlier culprit")
         diagnosis = diagnose(seen, found)
-        if self._lacks_scale(seen) and diagnosis.code not in _SEEN_AT_ANY_SCALE:
+        # Estimated scales drift a little from layer to layer.
+        is_drift = bool(run.fitted) and diagnosis.code in ("gain", "bias") and seen.error < 0.15
+        if is_drift or (self._lacks_scale(seen) and diagnosis.code not in _SEEN_AT_ANY_SCALE):
             return replace(verdict, status="unchecked", reason=_NO_SCALE)
         second = second_opinion(run)
         is_confirmed = False

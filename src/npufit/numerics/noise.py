@@ -102,7 +102,7 @@ def _assess_values(seen: Observation, precision: Precision) -> Assessment:
         clipped = count / expected.size
         if count >= 16 and not seen.is_downstream and not stated_grid(seen.run.graph, seen.run.tensor):
             # Calibration gives up a few outliers on purpose. Losing much of a tensor is a fault.
-            excess = min(clipped / 0.05, relative_error(expected, held) / 0.2)
+            excess = min(clipped / 0.05, relative_error(expected, held) / (0.5 if seen.clips_elsewhere else 0.2))
         expected = held
     low, high = max(low, bottom), min(high, top)
     is_on_grid = precision != "int8" or stated_grid(seen.run.graph, seen.run.tensor) or seen.found_grid[0]

@@ -37,6 +37,7 @@ class Observation:
     actual: Array
     fitted_step: float = 0.0
     is_downstream: bool = False  # of a fault, which may drive values out of the device's range
+    clips_elsewhere: bool = False  # so this input goes beyond what the device was calibrated on
 
     @cached_property
     def error(self) -> float:

@@ -45,7 +45,6 @@ class _View:
         self.unclipped = np.where(np.isfinite(self.unclipped), self.unclipped, np.nan_to_num(self.actual))
         self.expected = np.clip(self.unclipped, *found.bounds)
         self.wrong = ~(np.abs(self.actual - self.expected) <= found.tolerance)
-        self.error = rms(self.actual - self.expected)
         shape = self.expected.shape
         is_last = len(shape) == 4 and shape[3] <= 4 < min(shape[1:3])
         axes = (1, 2) if is_last else range(max(len(shape) - 2, 0), len(shape))
@@ -222,7 +221,7 @@ def _gain_or_bias(view: _View) -> Diagnosis | None:
     if abs(gain) < 0.02 or min(rests) >= 0.7 * rms(y - x):
         return None
     guess = np.clip(view.unclipped * gain + bias, low, high)
-    is_only_clipped = rms(view.actual - np.clip(view.unclipped, low, high)) < 0.3 * view.error
+    is_only_clipped = rms(view.actual - np.clip(view.unclipped, low, high)) < 0.3 * rms(view.actual - view.unclipped)
     if is_only_clipped or not view.explains(guess):
         return None
     if not bias:
