@@ -143,7 +143,8 @@ class Chains:
             if is_nearly_cured and unchanged in chain.obstacles:
                 return
             multiplies_the_problem = unchanged in chain.obstacles and chain.change.off_npu > _MOST_COPIES
-            if chain.obstacles and not is_followed and may_follow and not multiplies_the_problem:
+            is_worse = multiplies_the_problem or (is_suspected and chain.change.off_npu > 0)
+            if chain.obstacles and not is_followed and may_follow and not is_worse:
                 queue.append((self._follow(chain.first, place, goes_on=True, may_give_up=True), True))
                 expanded += 1
                 continue

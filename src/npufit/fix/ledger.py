@@ -125,7 +125,8 @@ class Ledger:
         has_rules = bool(self.judge.target.family_name)
         is_blind = verdict.placement == "unknown" and has_rules and "fallback" not in suspected
         work = 0 if verdict.placement == "folded" or self.graph.is_constant(node) else operations(op)
-        price = work and work + _PRICE_OF_AN_ELEMENT * (op.output.type.size or 0)
+        moved = (op.output, *(tensor for tensor in op.inputs if tensor.is_constant and op.type != "Gather"))
+        price = work and work + _PRICE_OF_AN_ELEMENT * sum(tensor.type.size or 0 for tensor in moved)
         is_slow = verdict.placement in ("hybrid", "gpu") or "slow" in known
         return verdict, Cost(
             faults="wrong-result" in known or "crash" in known,
