@@ -107,7 +107,7 @@ def conv_bias_to_add(op: Op, g: Builder) -> Tensor:
 def conv_to_matmul(op: Op, g: Builder) -> Tensor:
     """Conv = a shifted Slice for each tap, joined into one row for each window, then MatMul with the weights"""
     x, weight, groups = op.inputs[0], op.inputs[1], op.attrs["group"]
-    require(not op.is_quantized or len(op.inputs) == 2 or groups == 1, "the sum would be rounded before the bias")
+    require(groups == 1 or not op.is_quantized, "the weights of its groups would be rounded to shared scales")
     require(math.prod(weight.shape[2:]) <= _MAX_TAPS or _is_tiled(op), "its kernel has too many taps")
     windows, (batch, channels, *plane) = windows_of(op), op.output.shape
     for window in windows:
@@ -119,7 +119,7 @@ def conv_to_matmul(op: Op, g: Builder) -> Tensor:
         )
     x = g.reshape(x, (batch, groups, -1, *(size for window in windows for size in (window.count, window.kernel))))
     x = permute(g, x, (1, 0, *range(3, x.rank, 2), *range(2, x.rank, 2)))
-    if groups == 1 and op.is_quantized:
+    if op.is_quantized:
         # Gemm adds the bias before the sum is rounded.
         rows, columns = g.reshape(x, (batch * math.prod(plane), -1)), g.reshape(weight, (channels, -1))
         product = g.op("Gemm", rows, columns, op.input(2), transB=1)

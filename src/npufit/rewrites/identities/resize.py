@@ -58,6 +58,9 @@ def resize_sizes_to_scales(op: Op, g: Builder) -> Tensor:
 
 def _with_scales(op: Op, g: Builder, settings: dict[str, Any]) -> Tensor:
     require(op.attrs["coordinate_transformation_mode"] != "tf_crop_and_resize", "it crops")
+    # Readers that work out the size in double precision must get the same one.
+    sizes = np.floor(np.array(op.attrs["scales"], np.float32) * np.array(op.inputs[0].shape, np.float64))
+    require(np.array_equal(sizes, op.output.shape), "no float32 scale gives its size exactly")
     effect = resize_indices if op.attrs["mode"] == "nearest" else resize_matrices
     require(are_alike(effect(op), effect(op, by_scale=True, **settings)), "that would sample other positions")
     return g.like(op, op.inputs[0], keep_aspect_ratio_policy="stretch", **settings)
