@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from npufit.graph.features import MODEL_FEATURES, OP_FEATURES, TENSOR_FEATURES
+from npufit.rewrites.registry import Rewrite, all_rewrites
 from npufit.targets import catalog
 from npufit.targets.describe import show_limit, show_outcome, show_pattern, show_reach, show_subject
 from npufit.targets.schema import Family, Rule
@@ -38,10 +39,33 @@ _PATHS = {
 
 
 def pages() -> dict[Path, str]:
-    written = {DOCS / "features.md": _features_page()}
+    written = {DOCS / "features.md": _features_page(), DOCS / "rewrites.md": _rewrites_page()}
     for name, family in catalog.families().items():
         written[DOCS / "targets" / f"{name}.md"] = _family_page(name, family)
     return written
+
+
+def _rewrites_page() -> str:
+    families: dict[str, list[Rewrite]] = defaultdict(list)
+    for rewrite in all_rewrites().values():
+        families[rewrite.identity.__module__.rpartition(".")[2]].append(rewrite)
+    blocks = []
+    for family, rewrites in sorted(families.items()):
+        rows = (
+            (f"`{one.id}`" + " \N{DAGGER}" * one.needs_evidence, _some(one.ops), one.grade, _code(_doc(one.identity)))
+            for one in rewrites
+        )
+        blocks += [f"## {family.replace('_', ' ').capitalize()}", _table(("Id", "For", "Grade", "Identity"), rows)]
+    return _page(
+        "# Rewrites",
+        "[`fix`](fix.md) chooses among these by itself. Name one with `--use` or `--forbid`. Those marked \N{DAGGER} "
+        "answer faults that only a real toolchain shows, so they are tried only for a measured fault or by name.",
+        *blocks,
+    )
+
+
+def _some(ops: Sequence[str]) -> str:
+    return ", ".join(ops[:6]) + (f" and {len(ops) - 6} more" if len(ops) > 6 else "") if ops else "any operator"
 
 
 def _features_page() -> str:

@@ -1,0 +1,68 @@
+"""fix never changes a result, never makes a placement worse, always stops, and a second run changes nothing."""
+
+import os
+
+import numpy as np
+import onnx
+import pytest
+
+from npufit.check.summary import check
+from npufit.fix.chains import INTERNAL_ERROR
+from npufit.fix.workflow import fix
+from npufit.graph import load, to_proto
+from npufit.numerics.reference import run
+from npufit.numerics.samples import random_inputs
+from npufit.targets.target import resolve
+from tests.fix.random_graphs import random_graph
+from tests.rewrites.harness import quantized
+
+GRAPHS = int(os.environ.get("NPUFIT_GRAPHS", 12))  # for each target
+TARGETS = [
+    *(("tda4vm", "8.0"), ("tda4vm", "9.2"), ("tda4vl", "10.0"), ("tda4vh", "10.1"), ("am62a", "9.1"), ("am67a", None)),
+    *(("stm32n6", "2.2"), ("stm32n6", None), ("stm32mp25", None), ("stm32mp23", None), ("sm8650", None)),
+]
+
+
+def harm(result):
+    nodes = [node for node in result.nodes if not node.wrapper]
+    faults = sum(any(one.fails and one.kind != "fallback" for one in node.findings) for node in nodes)
+    on_cpu = sum((node.placement_once_cured or node.placement) == "cpu" for node in nodes)
+    is_all_on_cpu = any(node.placement_once_cured for node in nodes)
+    return faults, 1 if is_all_on_cpu else max(1, result.partitions), on_cpu, is_all_on_cpu
+
+
+def exercise(seed, name, sdk):
+    original, target = random_graph(seed), resolve(name, sdk)
+    if seed % 3 == 0 or (name == "stm32n6" and seed % 3 == 1):
+        original = quantized(original)
+    original = load(to_proto(original))
+    fixed, result = fix(original, target)
+    assert not [why for left in result.left for why in left.reasons.values() if INTERNAL_ERROR in why]
+
+    proto = to_proto(fixed)
+    onnx.checker.check_model(proto, full_check=True)
+    saved = load(proto)
+    assert (saved.inputs, saved.outputs) == (original.inputs, original.outputs)
+    feeds = random_inputs(original, seed=99)
+    actual = run(saved, feeds)
+    for output, expected in run(original, feeds).items():
+        last = original.producers[output]
+        step = float(original.value(last.inputs[1])) if last.op == "DequantizeLinear" else 0
+        tolerance = 3.01 * step or 2e-4 * (1 + np.abs(expected).max())
+        np.testing.assert_allclose(actual[output], expected, rtol=0, atol=tolerance, strict=True)
+
+    before, after = harm(result.before), harm(result.after)
+    assert after == harm(check(saved, target))
+    assert after[:3] <= before[:3] or before[3]
+    assert not fix(saved, target)[1].rewrites
+
+
+@pytest.mark.parametrize(("name", "sdk"), TARGETS)
+def test_random_graphs(name, sdk):
+    first = TARGETS.index((name, sdk)) * 100_000
+    for seed in range(first, first + GRAPHS):
+        try:
+            exercise(seed, name, sdk)
+        except Exception as error:
+            error.add_note(f"exercise({seed}, {name!r}, {sdk!r})")
+            raise
