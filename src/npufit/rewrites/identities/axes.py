@@ -48,13 +48,17 @@ def image_view(shape: Shape, axis: int) -> tuple[Shape, int]:
     return merged_shape(shape, groups), 4 - len(groups) + groups.index([axis])
 
 
-def plain_view(shape: Shape, axis: int) -> tuple[Shape, int]:
-    """Like `image_view`, but an inner axis of a lower rank is left where it is."""
-    return (shape, axis) if axis and len(shape) < 4 else image_view(shape, axis)
+def _plain_view(g: Builder, x: Tensor, axis: int, shape: Shape | None = None) -> tuple[Shape, int]:
+    """Like `image_view` of `shape` or of x's own, but a lower rank stays where that spares a Reshape."""
+    shape = shape or x.shape
+    earlier = g.draft.producers.get(x.name) if x.graph is g.draft else None
+    is_reshaped = earlier is not None and earlier.op == "Reshape"
+    stays = axis and len(shape) < 4 and (shape[0] == 1 or not is_reshaped)
+    return (shape, axis) if stays else image_view(shape, axis)
 
 
 def cut(g: Builder, x: Tensor, axis: int, start: int, end: int) -> Tensor:
-    view, at = plain_view(x.shape, axis)
+    view, at = _plain_view(g, x, axis)
     return g.reshape(g.slice(g.reshape(x, view), at, start, end), with_length(x.shape, axis, end - start))
 
 
@@ -63,7 +67,7 @@ def split(g: Builder, x: Tensor, axis: int, count: int) -> list[Tensor]:
     require(count <= MAX_SLICES, f"it would take more than {MAX_SLICES} Slices")
     if count == 1:
         return [x]
-    (view, at), length = plain_view(x.shape, axis), x.shape[axis] // count
+    (view, at), length = _plain_view(g, x, axis), x.shape[axis] // count
     whole = g.reshape(x, view)
     if count <= MAX_PARTS:
         parts = g.multi("Split", count, whole, axis=at, split=[length] * count)
@@ -77,7 +81,7 @@ def join(g: Builder, parts: Sequence[Tensor], axis: int, fan_in: int = MAX_PARTS
     if len(parts) == 1:
         return parts[0]
     shape = with_length(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
-    view, at = plain_view(shape, axis)
+    view, at = _plain_view(g, next((one for one in parts if not one.is_constant), parts[0]), axis, shape)
     pieces = [
         _doubled(g, g.reshape(part, with_length(view, at, part.shape[axis])), at, len(list(copies)))
         for part, copies in itertools.groupby(parts)
@@ -120,7 +124,7 @@ def take_by_runs(g: Builder, x: Tensor, axis: int, indices: Array) -> Tensor:
     """x[indices], with one Slice for each run of consecutive indices."""
     runs = _runs(indices)
     require(len(set(runs)) <= MAX_SLICES, f"it would take more than {MAX_SLICES} Slices")
-    view, at = plain_view(x.shape, axis)
+    view, at = _plain_view(g, x, axis)
     whole = g.reshape(x, view)
     slices = {run: g.slice(whole, at, *run) for run in dict.fromkeys(runs)}
     return g.reshape(join(g, [slices[run] for run in runs], at), with_length(x.shape, axis, len(indices)))
