@@ -11,7 +11,8 @@ _FILLER = "a = Conv<pads=[1,1,1,1]>(x, w3, b) c = Relu(a) d = Conv(c, w1, b) y =
 BLOCKS = {
     "dilated": "y = Conv<dilations=[2,2], pads=[2,2,2,2]>(x, w3, b)",
     "depthwise": "a = Conv<group=8, pads=[1,1,1,1]>(x, wd, b) y = Clip(a, zero, two)",
-    "down-up": "a = Conv<strides=[2,2], pads=[1,1,1,1]>(x, w3) y = ConvTranspose<strides=[2,2], pads=[1,1,1,1]>(a, w4, b)",
+    "down-up": "a = Conv<strides=[2,2], pads=[1,1,1,1]>(x, w3) "
+    "y = ConvTranspose<strides=[2,2], pads=[1,1,1,1]>(a, w4, b)",
     "maxpool": "y = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>(x)",
     "averagepool": "y = AveragePool<kernel_shape=[3,3], pads=[1,1,1,1], count_include_pad=1>(x)",
     "resize": 'a = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x) y = Resize<mode="linear", '

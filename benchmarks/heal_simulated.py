@@ -9,6 +9,7 @@ ONNX Runtime on another input, and worse when the noisy device is further off th
 import argparse
 import time
 from collections import Counter
+from itertools import islice
 
 import numpy as np
 
@@ -51,6 +52,34 @@ def error_on(planted, noise, graph, feeds, expected):
     return max(relative_error(expected[name], outcome.outputs[name]) for name in expected)
 
 
+def is_visible(planted, graph):
+    feeds = random_inputs(graph, seed=1)
+    return error_on([planted], None, graph, feeds, run(graph, feeds)) > VISIBLE
+
+
+def seeded_faults(options):
+    for seed in range(options.seed, options.seed + options.cases):
+        random = np.random.default_rng(seed)
+        blocks = [BLOCKS[name] for name in random.choice(list(BLOCKS), options.blocks, replace=False)]
+        graph, planted = load(options.model) if options.model else network(blocks, seed), []
+        for family in (FAMILIES[(seed + turn) % len(FAMILIES)] for turn in range(options.faults)):
+            planted += islice(
+                (one for one in random.permutation(plantable(graph, family)) if is_visible(one, graph)), 1
+            )
+        yield seed, graph, planted
+
+
+def every_fault():
+    """Each fault that can be planted in any block, once."""
+    seen = set()
+    for name, block in BLOCKS.items():
+        graph = network([block])
+        for one in (one for family in FAMILIES for one in plantable(graph, family)):
+            if (one.family, one.subject) not in seen and is_visible(one, graph):
+                seen.add((one.family, one.subject))
+                yield name, graph, [one]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", help="in place of the seeded networks")
@@ -59,18 +88,13 @@ def main():
     parser.add_argument("--noise", default="grid", choices=["grid", "added", "half"])
     parser.add_argument("--faults", type=int, default=1, help="in each device; 0 counts false alarms")
     parser.add_argument("--blocks", type=int, default=6)
+    parser.add_argument("--every", action="store_true", help="each fault of each block, in place of seeded ones")
     parser.add_argument("--verbose", action="store_true")
     options = parser.parse_args()
     totals, calls = Counter(), []
-    for seed in range(options.seed, options.seed + options.cases):
-        random = np.random.default_rng(seed)
-        blocks = [BLOCKS[name] for name in random.choice(list(BLOCKS), options.blocks, replace=False)]
-        graph = load(options.model) if options.model else network(blocks, seed)
+    for seed, graph, planted in every_fault() if options.every else seeded_faults(options):
         feeds = random_inputs(graph, seed=1)
-        expected, planted = run(graph, feeds), []
-        for family in (FAMILIES[(seed + turn) % len(FAMILIES)] for turn in range(options.faults)):
-            choices = random.permutation(plantable(graph, family))
-            planted += [next(one for one in choices if error_on([one], None, graph, feeds, expected) > VISIBLE)]
+        expected = run(graph, feeds)
         started, tell = time.process_time(), print if options.verbose else lambda _: None
         fixed, result = heal(graph, Target(), faults.StandIn(*planted, noise=options.noise), HealOptions(15), tell=tell)
         seconds = time.process_time() - started
@@ -86,7 +110,7 @@ def main():
         print(f"{mark} {seed} {label}: {result.calls} calls, {seconds:.1f} s, {before:.1%} to {after:.1%}, {cures}")
         for fault in result.faults if mark == "MISS" or options.verbose else ():
             print("      ", fault.status, fault.kind, fault.ops, fault.message, fault.tried if options.verbose else "")
-    print(f"{options.cases} cases: {dict(totals)}; calls: median {np.median(calls):g}, most {max(calls)}")
+    print(f"{len(calls)} cases: {dict(totals)}; calls: median {np.median(calls):g}, most {max(calls)}")
 
 
 if __name__ == "__main__":

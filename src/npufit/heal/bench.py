@@ -11,7 +11,7 @@ from npufit.reduce.candidate import Candidate
 from npufit.targets.schema import Precision
 from npufit.toolchains.seam import Outcome
 
-MAX_PIECES, MAX_NODES, MAX_ELEMENTS = 192, 1500, 2**25  # of one call
+MAX_PIECES, MAX_NODES, MAX_ELEMENTS = 192, 1000, 2**25  # of one call
 _MOST_CALLS = 7  # for one question
 
 

@@ -105,5 +105,5 @@ class CrashSearch:
         control = Graph([Node.make("control", op, ["x"], ["y"])], {"x": TensorType.of_array(ones)}, ["y"], {}, {"": 13})
         if (outcome := self._device.ask(control, {"x": ones}, f"a lone {op}, as a control")).status != "ok":
             raise BrokenToolchainError(
-                f"The toolchain also fails on a model of one {op}: {outcome.message}. Try it by hand on a healthy model."
+                f"The toolchain also fails on a model of one {op}: {outcome.message}. Try it by hand."
             )

@@ -67,6 +67,14 @@ class Form:
     avoided: frozenset[str] = frozenset()  # new nodes of these types are rewritten in their turn
     is_on_cpu: bool = False  # it is right, but falls back
 
+    @property
+    def is_barrier(self) -> bool:
+        return self.rewrite.startswith("barrier")
+
+    @property
+    def rescales(self) -> bool:
+        return self.rewrite.startswith("rescale")
+
 
 @dataclass(eq=False)
 class Fault:

@@ -82,16 +82,18 @@ class Workshop:
         """Each form of the fault's first site that is equivalent on ONNX Runtime, the cheapest first."""
         found: dict[object, Draft] = {}
         for anchor, op in enumerate(ops_at(self.graph, fault.sites[0])):
-            for name in self._offered(op):
+            for name in self._offered(op, fault, anchor):
                 draft = None
                 for avoided in (frozenset[str](), frozenset({op.type}), frozenset({op.type, *distrusted})):
-                    if avoided and (draft is None or draft.form.avoided == avoided or not draft.types & avoided):
+                    is_needless = draft is None or draft.form.avoided == avoided or not draft.types & avoided
+                    if avoided and (is_needless or (draft and (draft.form.is_barrier or draft.form.rescales))):
                         continue
                     draft = self._draft(fault, Form(anchor, name, avoided), parts)
                     if draft and not draft.is_defective and draft.piece.graph.inputs:
                         found.setdefault(_structure(draft.piece.graph), draft)
+        # Rescaling can part a fusion as well, but only by chance.
         preferred = self._options.preferred
-        return sorted(found.values(), key=lambda draft: (draft.form.rewrite not in preferred, draft.price))
+        return sorted(found.values(), key=lambda one: (one.form.rewrite not in preferred, one.form.rescales, one.price))
 
     def build(self, faults: Sequence[Fault]) -> tuple[Graph, list[Change]]:
         """The model with each fault's first form at all its sites, or the next where that one does not fit."""
@@ -99,8 +101,7 @@ class Workshop:
         search, avoided = None, None
         for fault in faults:
             # Values that leave float16's range say nothing of other operators of the kind.
-            is_about_values = fault.forms[0].rewrite.startswith("rescale")
-            for site in (*fault.sites, *(() if is_about_values else fault.unflagged)):
+            for site in (*fault.sites, *(() if fault.forms[0].rescales else fault.unflagged)):
                 for form in fault.forms if all(map(graph.node, site)) else ():
                     if search is None or form.avoided != avoided:
                         search, avoided = self._search(Ledger(graph, self._judge(form.avoided))), form.avoided
@@ -110,9 +111,15 @@ class Workshop:
                         break
         return graph, changes
 
-    def _offered(self, op: Op) -> Iterator[str]:
-        options = self._options
+    def _offered(self, op: Op, fault: Fault, anchor: int) -> Iterator[str]:
+        options, last = self._options, len(fault.sites[0]) - 1
         for rewrite in rewrites_for(op.type):
+            # A barrier at the edge of a site helps only if the fault needs a neighbour that could not be found.
+            is_at_edge = rewrite.id.startswith(
+                ("barrier-before",) * (anchor == 0) + ("barrier-after",) * (anchor == last)
+            )
+            if is_at_edge and (last or not fault.is_deepened):
+                continue
             is_allowed = (
                 rewrite.grade is not Grade.APPROXIMATE or options.approximate or rewrite.id in options.preferred
             )

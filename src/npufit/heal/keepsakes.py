@@ -50,8 +50,10 @@ def learned_rules(
         for lesson in learn(failing, healthy):
             covered = [sites[index] for index in lesson.covered]
             chains = [change.cure.chain for change in changes if (change.fault, change.site) in covered]
-            # The first rewrites come first: the later ones of a chain may be needed where the rule speaks again.
-            cures = [chain.rewrites[0].id for chain in chains] + [one.id for c in chains for one in c.rewrites[1:]]
+            cures = [rewrite.id for chain in chains for rewrite in chain.rewrites]
+            # `fix` may start at any operator of a pattern, so each gets a form that was right in small.
+            for fault in dict.fromkeys(fault for fault, _ in covered if chains):
+                cures += {form.anchor: form.rewrite for form in reversed(fault.forms) if not form.is_on_cpu}.values()
             rule = lesson.rule("learned", kind, rewrites=list(dict.fromkeys(cures)), **fields)  # type: ignore[arg-type]
             rules[rule.id] = rule
     return list(rules.values())

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from npufit.check.result import Finding
-from npufit.compare.exposure import every_tensor, exposing
+from npufit.compare.exposure import every_tensor, exposing, result_of
 from npufit.compare.result import CompareResult
 from npufit.compare.running import compare_run
 from npufit.confirm.findings import witness
@@ -12,7 +12,7 @@ from npufit.confirm.result import ConfirmedNode, ConfirmedResult
 from npufit.confirm.running import confirm_by_run
 from npufit.graph import Graph
 from npufit.heal.bench import Bench
-from npufit.heal.faults import Symptom
+from npufit.heal.faults import Site, Symptom, ops_at
 from npufit.heal.fusions import wrong_windows
 from npufit.numerics.noise import coarsest, relative_error
 from npufit.numerics.reference import Feeds
@@ -103,12 +103,14 @@ class Meter:
         if self._bench.precision is None and compared.precision:
             # A form may be computed in float16 where the model was not.
             self._bench.precision = coarsest("float16", compared.precision)
-        found: list[Symptom] | None = _located(compared)
+        # A long run that has tensors to expose was wrong only without them, and its culprits are yet to be found.
+        found: list[Symptom] | None = [one for one in _located(compared) if is_seen or _is_one_layer(graph, one.site)]
         is_off = not compared.ok or _is_wrong(one for one in measured.result.findings if "toolchain" in one.rule)
         if not found and not is_seen and (is_off or self._may_hide_a_fusion(measured)):
             found = wrong_windows(Parts(graph, self._feeds, records_all=True), self._bench)
-            if not found and is_off and device.left > _CALLS_OF_A_BISECTION:
-                compared = self._compare(measured, _CALLS_OF_A_BISECTION)
+            if not found and is_off:
+                if device.left > _CALLS_OF_A_BISECTION:
+                    compared = self._compare(measured, _CALLS_OF_A_BISECTION)
                 found = _located(compared)
         measured.is_examined = found is not None
         if not found and is_off:
@@ -130,6 +132,10 @@ class Meter:
         plain = measured.outcome.outputs
         change = max(relative_error(exposed.outputs[name], plain[name]) for name in graph.outputs)
         return change > (_FLOAT_NOISE if self._bench.precision in ("float32", "float16") else 0)
+
+
+def _is_one_layer(graph: Graph, site: Site) -> bool:
+    return not any(map(result_of, ops_at(graph, site)[:-1]))
 
 
 def _located(compared: CompareResult) -> list[Symptom]:

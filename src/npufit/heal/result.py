@@ -30,4 +30,4 @@ class HealResult(FixResult, kw_only=True):
     faults: list[FaultReport]
     calls: int
     resumed_calls: int  # those of `calls` that an interrupted run had made
-    learned: list[str] = []  # ids of the rules that --learn saved
+    learned: list[str]  # ids of the rules that --learn saved

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import zip_longest
+from itertools import accumulate, zip_longest
 
 from npufit.heal.bench import Answer, Bench
 from npufit.heal.faults import Fault, Proof, kind_of, ops_at
@@ -15,6 +15,7 @@ from npufit.reduce.parts import Parts
 from npufit.reduce.synthetic import secrets, with_synthetic
 
 _MOST_BLIND_FORMS = 2
+_FIRST_WAVE_OPERATORS = 200  # for each fault
 _FAR_CHEAPER = 3
 _NOISIER, _NOISE_FLOOR = 3, 4e-3  # an error beyond this many times another's, plus the floor, is of another order
 _TOLERATED_ERROR = 0.06  # for a form that gets an operator off the CPU, or does without it
@@ -47,8 +48,10 @@ class Study:
         cases = [self._case(fault) for fault in faults if all(name in self._parts.numbers for name in fault.sites[0])]
         drafts = {draft.piece: (case, draft) for case in cases for draft in case.drafts}
         in_turns = [draft.piece for turn in zip_longest(*(case.drafts for case in cases)) for draft in turn if draft]
-        risks = {piece: self._risk(drafts[piece][1], cases) for piece in in_turns}
-        groups = [[piece for piece in in_turns if risks[piece] == risk] for risk in sorted({0, *risks.values()})]
+        early = {draft for case in cases for draft in _first_wave(case.drafts)}
+        waves = {piece: (self._risk(draft, cases), draft not in early) for piece, (_, draft) in drafts.items()}
+        order = sorted({(0, False), *waves.values()})
+        groups = [[piece for piece in in_turns if waves[piece] == wave] for wave in order]
         groups[0][:0] = [piece for case in cases for piece in (case.control, case.made_up) if piece]
 
         def is_wanted(piece: Candidate) -> bool:
@@ -89,14 +92,14 @@ class Study:
         made_up = with_synthetic(control, secrets(control))
         return _Case(fault, drafts, control, None if made_up is control else made_up)
 
-    def _risk(self, draft: Draft, cases: Sequence[_Case]) -> float:
+    def _risk(self, draft: Draft, cases: Sequence[_Case]) -> int:
         """0 for a form without an operator that may crash, and the more the closer it comes to one that does."""
         sites = [case.fault.sites[0] for case in cases if case.fault.kind == "crash"]
         if not sites:
             return 0
         crashing = [kind_of(op) for site in sites for op in ops_at(self._workshop.graph, site)]
         if any(len(site) > 1 for site in sites):  # only trying tells which forms part the operators
-            return 0 if draft.form.rewrite.startswith("barrier") else 1
+            return 0 if draft.form.is_barrier else 1
         passed = self._bench.device.passed_kinds
         doubtful = [kind for kind in map(kind_of, draft.piece.graph.ops()) if kind not in passed]
         pairs = [(kind, other) for kind in doubtful for other in crashing if kind.type == other.type]
@@ -150,6 +153,16 @@ class Study:
             is_last_resort = fault.is_deepened and fault.kind == "wrong-result"
             cures = sorted(cures, key=lambda one: bool(one.types & own))[: _MOST_BLIND_FORMS * is_last_resort]
         fault.forms = [replace(draft.form, is_on_cpu=self._is_on_cpu(draft)) for draft in cures]
+
+
+def _first_wave(drafts: Sequence[Draft]) -> list[Draft]:
+    """A compiler's time grows with the nodes. So first comes the cheapest of each make-up, as far as there is room."""
+    cheapest = {(frozenset(one.types), one.form.anchor, one.form.rescales): one for one in reversed(drafts)}
+    ranked = sorted(drafts, key=lambda one: (one.form.is_on_cpu, one not in cheapest.values(), not one.form.is_barrier))
+    totals = accumulate(sum(1 for _ in one.piece.graph.ops()) for one in ranked)
+    return [
+        one for index, (one, total) in enumerate(zip(ranked, totals)) if index < 3 or total <= _FIRST_WAVE_OPERATORS
+    ]
 
 
 def _is_far_above(error: float, other: float) -> bool:

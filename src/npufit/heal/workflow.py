@@ -143,6 +143,7 @@ class _Healing:
             faults=reports,
             calls=device.calls,
             resumed_calls=device.resumed,
+            learned=[],
         )
         if options.learn:
             cures = [change for change in best.changes if self._is_cured(change.fault, best)]
@@ -229,6 +230,9 @@ class _Healing:
         symptoms = [symptom for symptom in measured.symptoms if not self._fault_of(symptom, best)]
         if measured.has_crashed and not measured.symptoms:
             symptoms.append(Symptom("crash", (), measured.outcome.message))
+        elif not measured.is_examined:
+            seen = (one.message for one in measured.result.findings if one.rule == "toolchain-wrong-output")
+            symptoms += [Symptom("wrong-result", (), message) for message in seen]
         for symptom in symptoms:
             ops = [op.type for op in ops_at(measured.graph, symptom.site)]
             nodes = list(symptom.site)

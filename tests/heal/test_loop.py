@@ -1,0 +1,195 @@
+"""The loop against a synthetic 8-bit device. A cure is checked on the same device without its noise."""
+
+import numpy as np
+import pytest
+
+from benchmarks.heal_device import (
+    Planted,
+    StandIn,
+    abort,
+    attribute_ignored,
+    fallback,
+    input_dropped,
+    padding_wrong,
+    wrong_fusion,
+)
+from benchmarks.heal_networks import BLOCKS, network
+from npufit.errors import ToolchainError
+from npufit.fix.options import FixOptions
+from npufit.heal.workflow import HealOptions, heal
+from npufit.numerics.reference import run
+from npufit.numerics.samples import random_inputs
+from npufit.targets.schema import Profile, Rule
+from npufit.targets.target import Target
+from npufit.toolchains.seam import Outcome
+from tests.support import graph
+
+LEAKY = "(float[1,4,8,8] x) => (y) { [gate] a = Tanh(x) [leaky] y = LeakyRelu<alpha=0.5>(a) }"
+IGNORES_ALPHA = attribute_ignored("LeakyRelu", "alpha")
+
+
+def healed(model, *planted, calls=15, target=None, options=None, **device):
+    return heal(model, target or Target(), StandIn(*planted, **device), HealOptions(calls), options)
+
+
+def assert_cured(model, fixed, *planted):
+    feeds = random_inputs(model, seed=5)
+    outcome = StandIn(*planted, noise=None)(fixed, feeds)
+    assert outcome.status == "ok"
+    for name, expected in run(model, feeds).items():
+        np.testing.assert_allclose(outcome.outputs[name], expected, atol=1e-3)
+
+
+def types(model):
+    return [op.type for op in model.ops()]
+
+
+@pytest.mark.parametrize(
+    ("block", "planted", "ops"),
+    [
+        ("dilated", attribute_ignored("Conv", "dilations"), ["Conv"]),
+        ("max", input_dropped("Max", 1), ["Max"]),
+        ("maxpool", padding_wrong("MaxPool"), ["MaxPool"]),
+        ("swish", wrong_fusion("Mul", "Tanh"), ["Mul", "Tanh"]),
+        ("softmax", abort("Softmax"), ["Softmax"]),
+    ],
+)
+def test_a_buried_fault_is_found_and_cured(block, planted, ops):
+    model = network([BLOCKS[block]])
+    fixed, result = healed(model, planted)
+    assert_cured(model, fixed, planted)
+    assert [(fault.ops, fault.status) for fault in result.faults] == [(ops, "cured")]
+    assert result.confirmed and result.ok and not result.before.ok
+    assert result.calls <= 12
+
+
+def test_a_healthy_model_stays_as_it_is():
+    model = graph(LEAKY)
+    fixed, result = healed(model)
+    assert fixed is model and result.confirmed and not result.rewrites and result.calls == 2
+
+
+def test_a_crash_and_the_wrong_result_behind_it_are_both_cured():
+    model, planted = graph(LEAKY), (abort("Tanh"), IGNORES_ALPHA)
+    fixed, result = healed(model, *planted)
+    assert_cured(model, fixed, *planted)
+    assert {fault.kind for fault in result.faults} == {"crash", "wrong-result"}
+
+
+def test_a_form_that_crashes_the_packed_call_is_dropped():
+    model, planted = graph(LEAKY), (IGNORES_ALPHA, abort("PRelu"))
+    fixed, result = healed(model, *planted)
+    assert_cured(model, fixed, *planted)
+    assert result.confirmed
+
+
+def test_a_form_that_fails_in_the_whole_model_gives_way_to_the_next():
+    model, planted = graph(LEAKY), (IGNORES_ALPHA, wrong_fusion("Tanh", "PRelu"))
+    fixed, result = healed(model, *planted)
+    assert_cured(model, fixed, *planted)
+    assert "in the whole model" in result.faults[0].tried["leaky-to-prelu"]
+
+
+def test_a_like_node_is_cured_though_this_input_hides_its_fault():
+    text = """(float[1,4,8,8] x) => (y, z) {
+        y = LeakyRelu<alpha=0.5>(x)  a = Abs(x)  b = Add(a, half)  z = LeakyRelu<alpha=0.5>(b) }"""
+    fixed, _ = healed(graph(text, half=0.5), IGNORES_ALPHA)
+    assert "LeakyRelu" not in types(fixed)
+
+
+def test_values_beyond_float16_are_rescaled():
+    text = """(float[1,4,8,8] x) => (y) {
+        a = Mul(x, loud)  b = Mul(a, a)  c = ReduceMean<axes=[1]>(b)  y = Sqrt(c) }"""
+    model = graph(text, loud=300.0)
+    fixed, result = healed(model, noise="half")
+    feeds = random_inputs(model)
+    actual = StandIn(noise="half")(fixed, feeds).outputs["y"]
+    np.testing.assert_allclose(actual, run(model, feeds)["y"], rtol=0.01)
+    assert result.confirmed
+
+
+def test_a_fallback_is_cured_by_a_form_that_is_on_the_npu():
+    fixed, result = healed(graph(LEAKY), fallback("LeakyRelu"), fallback("PRelu"), places=True)
+    assert not {"LeakyRelu", "PRelu"} & set(types(fixed))
+    assert result.before.whole is False and result.after.whole and result.confirmed
+
+
+def test_a_right_form_on_the_cpu_beats_a_wrong_one_on_the_npu():
+    options = FixOptions(forbid=["leaky-to-max", "leaky-to-relus"])
+    fixed, result = healed(graph(LEAKY), IGNORES_ALPHA, fallback("PRelu"), places=True, options=options)
+    assert types(fixed) == ["Tanh", "PRelu"]
+    assert [(fault.kind, fault.status) for fault in result.faults] == [
+        ("wrong-result", "cured"),
+        ("fallback", "remains"),
+    ]
+    assert not result.ok
+
+
+def test_a_fault_without_a_cure_is_named_and_the_model_kept():
+    model = graph(LEAKY)
+    fixed, result = healed(model, IGNORES_ALPHA, options=FixOptions(keep=["leaky"]))
+    assert fixed is model and not result.ok and not result.confirmed
+    assert [(fault.nodes, fault.status) for fault in result.faults] == [(["leaky"], "remains")]
+    assert [node.name for node in result.after.nodes if node.findings] == ["leaky"]
+
+
+def rule(op, **fields):
+    fields |= {"kind": "wrong-result", "evidence": "reported", "source": "a test", "message": "Wrong."}
+    return Target(profiles=(Profile(rule=[Rule(id="known", ops=[op], **fields)]),))
+
+
+def test_the_users_model_wins_when_a_rule_makes_it_crash():
+    model = graph("(float[1,4,8,8] x) => (y) { y = Tanh(x) }")
+    aborts = Planted("abort", "", lambda _, node: node.op not in ("Tanh", "Relu"))
+    fixed, result = healed(model, aborts, target=rule("Tanh"))
+    assert fixed is model and not result.rewrites
+
+
+def test_a_run_does_not_clear_a_defect_seen_on_boards():
+    target = rule("Tanh", seen_on="board")
+    _, kept = healed(graph(LEAKY), target=target, options=FixOptions(keep=["gate"]))
+    assert not kept.ok and not kept.confirmed
+    fixed, result = healed(graph(LEAKY), target=target)
+    assert "Tanh" not in types(fixed) and any("only a board" in doubt for doubt in result.unconfirmed)
+
+
+def test_a_form_with_a_known_defect_is_never_chosen():
+    fixed, result = healed(graph(LEAKY), IGNORES_ALPHA, target=rule("PRelu", seen_on="board"))
+    assert "PRelu" not in types(fixed) and result.confirmed
+
+
+@pytest.mark.parametrize("calls", range(1, 6))
+@pytest.mark.parametrize("planted", [IGNORES_ALPHA, abort("Tanh")])
+def test_the_limit_holds_and_nothing_unmeasured_is_confirmed(calls, planted):
+    model, device = graph(LEAKY), StandIn(planted)
+    fixed, result = heal(model, Target(), device, HealOptions(calls))
+    assert device.calls == result.calls <= calls
+    assert result.ok == result.confirmed == (fixed is not model)
+    assert result.ok or any(fault.status == "remains" for fault in result.faults)
+
+
+def test_a_toolchain_that_fails_on_everything_is_broken(tmp_path):
+    class Dead(StandIn):
+        def _call(self, *_):
+            return Outcome("crash", "no route to the board")
+
+    with pytest.raises(ToolchainError, match="no route to the board"):
+        heal(graph(LEAKY), Target(), Dead(), HealOptions(15, state=tmp_path / "state"))
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_interrupted_run_resumes_and_a_finished_one_does_not(tmp_path):
+    class Interrupted(StandIn):
+        def _call(self, *arguments):
+            if self.calls == 4:
+                raise KeyboardInterrupt
+            return super()._call(*arguments)
+
+    options = HealOptions(15, state=tmp_path / "state")
+    with pytest.raises(KeyboardInterrupt):
+        heal(graph(LEAKY), Target(), Interrupted(IGNORES_ALPHA), options)
+    for resumed in (3, 0):
+        device = StandIn(IGNORES_ALPHA)
+        _, result = heal(graph(LEAKY), Target(), device, options)
+        assert result.confirmed and (result.resumed_calls, device.calls) == (resumed, result.calls - resumed)
+        assert not list(tmp_path.iterdir())
