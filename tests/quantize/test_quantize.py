@@ -174,6 +174,13 @@ def test_a_lost_output_fails_and_names_the_cause():
     assert report.noise_sources[0].node == "drop"
 
 
+def test_a_softmax_that_is_spelt_out_is_quantised_as_one():
+    text = """(float[4,6] x) => (y) {
+        top = ReduceMax<axes = [1]>(x) d = Sub(x, top) e = Exp(d) total = ReduceSum(e, last) y = Div(e, total)
+    }"""
+    assert op_types(quantised(graph(text, last=[1]), "sm8650")[0]) == {"Softmax": 1}
+
+
 def test_a_kept_node_stays_in_float():
     result, _ = quantised(graph(NETWORK, **WEIGHTS), keep_float=["tanh"], fit=fit)
     assert not result.op(result.node("tanh")).is_quantized

@@ -1,6 +1,7 @@
 """A raw export as a quantiser needs it: static, at an opset with scales per channel, and with its layers fused."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +10,8 @@ from npufit.errors import InputError
 from npufit.graph import Array, Graph, Op, Patch, Weight
 from npufit.graph.features.paths import model_reader
 from npufit.rewrites.cleanup import convert_opset, drop_no_ops, make_static, with_ir_version
-from npufit.rewrites.registry import Declined
+from npufit.rewrites.registry import Declined, all_rewrites, require
+from npufit.rewrites.wiring import propose
 from npufit.targets.target import Target
 
 _OPSET_WITH_CHANNEL_SCALES = 13
@@ -54,7 +56,22 @@ def prepare(graph: Graph, target: Target, kept: Collection[str]) -> tuple[Graph,
         graph = with_ir_version(graph, release.newest_ir)
     if folded := fold_into_weights(graph := graph.copy(), kept):
         done.append(f"folded {folded:,} BatchNormalization, Mul and Add nodes into the weights before them")
+    if fused := fuse_softmaxes(graph, kept):
+        done.append(f"made {fused:,} Softmax nodes of the steps that spelt them out")
     return graph, done
+
+
+def fuse_softmaxes(graph: Graph, kept: Collection[str]) -> int:
+    """Rounded step by step, a Softmax keeps little of its signal. Changes `graph`."""
+    fused = 0
+    for node in [op.node for op in graph.ops() if op.type == "Exp"]:
+        with suppress(Declined):
+            require(node in graph.positions, "an earlier Softmax took it in")
+            candidate = propose(all_rewrites()["fuse-softmax"], graph.op(node))
+            if not any(op.name in kept for op in candidate.covered):
+                graph.apply(candidate.patch)
+                fused += 1
+    return fused
 
 
 def fold_into_weights(graph: Graph, kept: Collection[str]) -> int:
