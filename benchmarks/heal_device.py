@@ -140,5 +140,6 @@ class StandIn(Toolchain):
                 return values.astype(np.float16).astype(np.float32)
         step = np.abs(values[np.isfinite(values)]).max(initial=0) / 127 or 1.0
         if self.noise == "added":
-            return np.asarray(values + step * random.uniform(-0.5, 0.5, values.shape), np.float32)
+            noisy = values + step * random.uniform(-0.5, 0.5, values.shape)
+            return np.asarray(np.clip(noisy, values.min(), values.max()), np.float32)
         return np.asarray(np.rint(values / step) * step, np.float32)

@@ -32,7 +32,7 @@ _NEAREST = (
 )
 _CONSTANTS = {
     **{"halve": [1, 1, 0.5, 1], "origin": [0, 0], "six": [6, 6], "plane": [2, 3], "odd": [1, 8, 9, 4]},
-    **{"uneven": [0, 0, 1, 2, 0, 0, 2, 1], "third": 3.0, "loud": 300.0, "rest": [0, 0, 1, 1, 0, 0, 2, 2]},
+    **{"uneven": [0, 0, 1, 2, 0, 0, 2, 1], "third": 3.0, "loud": 300.0},
 }
 BURIED = {
     "nearest-down": f'a = Resize(x, "", halve) {_BACK}',
@@ -40,7 +40,8 @@ BURIED = {
     "nearest-ceil": _NEAREST.format("align_corners", "ceil") + _BACK,
     "nearest-round": _NEAREST.format("asymmetric", "round_prefer_ceil") + _BACK,
     "ceil-pool": f"a = AveragePool<kernel_shape=[3,3], strides=[2,2], ceil_mode=1>(x) {_BACK}",
-    "edge-pad": "c = Softmax(x) d = Slice(c, origin, six, plane) " + 'a = Pad<mode="edge">(d, uneven) y = Pad(a, rest)',
+    # It goes wrong only where it reads the model's input.
+    "edge-pad": 'a = Pad<mode="edge">(input, uneven) c = Resize<mode="linear">(a, "", "", whole) y = Add(x, c)',
     "gelu-like": "a = Div(x, third) c = Erf(a) d = Add(c, one) e = Mul(x, d) y = Mul(e, half)",
     "overflow": "a = Mul(x, loud) c = Mul(a, a) d = ReduceMean<axes=[1]>(c) e = Sqrt(d) y = Div(a, e)",
     "depthwise-crash": f"a = Conv<group=8, strides=[2,2], dilations=[2,2], pads=[2,2,2,2]>(x, wd) {_BACK}",

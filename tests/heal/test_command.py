@@ -12,7 +12,8 @@ from npufit.graph import load
 from tests.support import SHARED, model, needs_shared, run_cli
 
 TEXT = """(float[1,4,{size},{size}] x) => (float[1,4,{size},{size}] y) {{
-    [first] a = Conv<dilations=[2,2], pads=[2,2,2,2]>(x, w)  [act] b = Elu(a)  [last] y = Conv<pads=[1,1,1,1]>(b, w) }}"""
+    [first] a = Conv<dilations=[2,2], pads=[2,2,2,2]>(x, w)  [act] b = Elu(a)
+    [last] y = Conv<pads=[1,1,1,1]>(b, w) }}"""
 RUNNER = """
 import json, sys
 import numpy as np, onnx

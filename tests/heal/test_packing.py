@@ -6,7 +6,8 @@ from npufit.numerics.samples import random_inputs
 from tests.support import graph
 
 BRANCHING = """(float[2] x, bool c) => (float[2] y) {
-    y = If(c) <then_branch = a () => (float[2] t) { t = Add(x, w) }, else_branch = b () => (float[2] e) { e = Neg(x) }> }"""
+    y = If(c) <then_branch = a () => (float[2] t) { t = Add(x, w) },
+               else_branch = b () => (float[2] e) { e = Neg(x) }> }"""
 
 
 def test_pieces_with_the_same_names_keep_their_own_results():

@@ -8,7 +8,7 @@ import numpy as np
 from npufit.errors import ToolchainError
 from npufit.graph import Graph, Node, Op, TensorType
 from npufit.heal.device import Device
-from npufit.heal.faults import Kind, Proof, Symptom, kind_of, sizes_of
+from npufit.heal.faults import Kind, Proof, Symptom, kind_of, ops_at, sizes_of
 from npufit.numerics.reference import Feeds
 from npufit.reduce.candidate import Candidate
 from npufit.reduce.parts import Parts
@@ -51,10 +51,12 @@ class CrashSearch:
         proof = self._proofs.get(frozenset(needed))
         message = (proof.outcome if proof else self._outcome).message
         found = Symptom("crash", tuple(parts.operators[number].name for number in needed), message, proof=proof)
-        if len(needed) > 1:
-            return [found]
-        culprit = parts.graph.op(parts.operators[needed[0]])
-        return [found, *(Symptom("crash", (op.name,), message) for op in self._kin(culprit, ops))]
+        first, *others = culprits = ops_at(parts.graph, found.site)
+        like = [] if others else [[op] for op in self._kin(first, ops)]
+        if len(others) == 1 and first in others[0].producers:
+            pairs = ([one, op] for op in ops if op.type == others[0].type for one in op.producers)
+            like = [pair for pair in pairs if pair[0].type == first.type and pair != culprits]
+        return [found, *(Symptom("crash", tuple(op.name for op in site), message) for site in like)]
 
     def shows(self, operators: Collection[int]) -> bool:
         return self._fails(operators, self._parts.candidate(operators), "")

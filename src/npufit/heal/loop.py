@@ -72,6 +72,8 @@ class Loop:
         self._study.deepen([one for one in stuck if not one.forms and not self._setbacks[one]], _CALLS_OF_A_MEASUREMENT)
         if attempt := self._attempt(self.faults):
             return attempt
+        if self._device.left > _CALLS_OF_A_MEASUREMENT + 1 and self._meter.look_closer(latest.measured):
+            return latest
         # An operator that is won for the NPU between two on the CPU only adds a partition.
         is_split = latest.measured.result.partitions > max(1, start.result.partitions)
         return self._attempt([one for one in self.faults if one.kind != "fallback"]) if is_split else None

@@ -37,27 +37,28 @@ class Measurement:
         return self.outcome.status != "ok"
 
     @property
-    def error(self) -> float:
-        return max((output.error for output in self.result.outputs), default=0.0)
+    def is_wrong(self) -> bool:
+        return _is_wrong(self.result.findings) or any(_is_wrong(node.findings) for node in self.result.nodes)
 
     @property
     def rank(self) -> tuple[int, ...]:
         """Worst first. What our rules know from boards counts as well, since an emulator cannot clear it."""
+        if self.has_crashed:  # a change that leaves it crashing has proved nothing
+            return (True,)
         result = self.result
         wrong = [node for node in result.nodes if _is_wrong(node.findings)]
         on_cpu = sum(node.placement == "cpu" and not node.wrapper for node in result.nodes)
-        is_wrong = bool(wrong) or _is_wrong(result.findings)
         origins = {node.origin for one in wrong if (node := self.graph.node(one.name))}
-        return self.has_crashed, is_wrong, len(origins), max(1, result.partitions), on_cpu
+        return False, self.is_wrong, len(origins), max(1, result.partitions), on_cpu
 
     def is_better_than(self, other: "Measurement") -> bool:
         """Fewer wrong layers are no gain if the outputs end up further from the reference."""
-        return self.rank < other.rank and not (other.rank[1] and self.is_further_off_than(other))
+        return self.rank < other.rank and not (other.is_wrong and self.is_further_off_than(other))
 
     def is_further_off_than(self, other: "Measurement") -> bool:
-        """A right model may be somewhat noisier than one whose fault hardly shows in these outputs."""
-        slack = 1.05 if self.rank[1] else 2.0
-        return not other.has_crashed and self.error > slack * other.error + _FLOAT_NOISE
+        """A right output may be somewhat noisier than it was with a fault that hardly showed in it."""
+        pairs = zip(self.result.outputs, other.result.outputs)
+        return any(new.error > (2.0 if new.within_noise else 1.05) * old.error + _FLOAT_NOISE for new, old in pairs)
 
     def note(self, symptoms: Iterable[Symptom]) -> None:
         """Add them, also as findings on their nodes."""
@@ -118,6 +119,16 @@ class Meter:
             found = [Symptom("wrong-result", (), next(iter(causes), "No layer is wrong, and yet the outputs are."))]
         measured.note(found or ())
         return measured
+
+    def look_closer(self, measured: Measurement) -> bool:
+        """Whether a wrong fusion hides behind the wrong layers, which `examine` leaves until they are cured."""
+        known = [set(one.site) for one in measured.symptoms if one.kind == "wrong-result"]
+        if measured.outcome.layers or not any(known) or not self._may_hide_a_fusion(measured):
+            return False
+        found = wrong_windows(Parts(measured.graph, self._feeds, records_all=True), self._bench) or []
+        fresh = [one for one in found if len(one.site) > 1 and not any(site <= set(one.site) for site in known)]
+        measured.note(fresh)
+        return bool(fresh)
 
     def _compare(self, measured: Measurement, calls: int) -> CompareResult:
         self._device.task = "the same with its tensors exposed"

@@ -23,7 +23,8 @@ class FaultReport(Struct, kw_only=True):
 class HealResult(FixResult, kw_only=True):
     """`before` and `after` are as in `check --run`."""
 
-    confirmed: bool  # the written model ran, every layer was right, and nothing is known against it
+    confirmed: bool  # every layer of the written model was right, and no fault of any kind remains
+    confirmed_right: bool  # the first half of that, which a fallback does not spoil
     toolchain: str
     platform: str  # emulator, board, compiler or runner
     unconfirmed: list[str]  # what this run could not show

@@ -45,7 +45,7 @@ class Study:
         self._distrusted |= {op.type for one in faults if len(one.sites[0]) == 1 for op in ops_at(graph, one.sites[0])}
         if not faults or self._bench.device.left <= spared:
             return
-        cases = [self._case(fault) for fault in faults if all(name in self._parts.numbers for name in fault.sites[0])]
+        cases = [self._case(fault) for fault in faults if self._can_be_cut_out(fault)]
         drafts = {draft.piece: (case, draft) for case in cases for draft in case.drafts}
         in_turns = [draft.piece for turn in zip_longest(*(case.drafts for case in cases)) for draft in turn if draft]
         early = {draft for case in cases for draft in _first_wave(case.drafts)}
@@ -82,6 +82,12 @@ class Study:
                     fault.sites = [site for site, outline in zip(sites, outlines) if outline == outlines[0]]
                     fault.unflagged = []
         self.run([*hidden, *again], spared)
+
+    def _can_be_cut_out(self, fault: Fault) -> bool:
+        """A piece has fixed shapes, so it would clear an operator that falls back for having none."""
+        ops = ops_at(self._workshop.graph, fault.sites[0])
+        is_static = all(tensor.type.shape is not None for op in ops for tensor in (*op.inputs, *op.outputs))
+        return (is_static or fault.kind != "fallback") and all(op.name in self._parts.numbers for op in ops)
 
     def _case(self, fault: Fault) -> _Case:
         self._distrusted_then[fault] = set(self._distrusted)

@@ -125,7 +125,7 @@ class _Healing:
         symptoms = (Symptom(fault.kind, site, fault.message) for fault in faults for site in fault.sites)
         own.note(one for one in symptoms if all(map(self._graph.node, one.site)) and (kind, one.site) not in known)
         has_lost = not best.measured.is_better_than(own) and best.measured.rank != own.rank
-        is_further_off = best.measured.rank[1] and best.measured.is_further_off_than(own)
+        is_further_off = best.measured.is_wrong and best.measured.is_further_off_than(own)
         is_unchecked = device.runs and own.is_examined and not best.measured.is_examined and own.result.ok
         return Attempt(own) if has_lost or is_further_off or is_unchecked else best
 
@@ -137,6 +137,7 @@ class _Healing:
         result = HealResult(
             **structs.asdict(self._fix_result(best)),
             confirmed=measured.result.ok and measured.is_examined,
+            confirmed_right=measured.is_examined and not measured.is_wrong,
             toolchain=f"{device.name} {device.version}".strip(),
             platform=device.platform,
             unconfirmed=list(self._unconfirmed(best)),

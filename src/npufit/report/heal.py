@@ -1,5 +1,7 @@
 """The result of `fix --run` as text: what the toolchain confirmed, each fault with its cure, and what stays open."""
 
+import math
+
 from npufit.check.result import CheckResult
 from npufit.confirm.findings import witness
 from npufit.confirm.result import ConfirmedResult
@@ -7,7 +9,7 @@ from npufit.heal.result import FaultReport, HealResult
 from npufit.report.check import grouped_findings, print_group, whole_answer
 from npufit.report.fix import _print_changes
 from npufit.report.loss import print_loss
-from npufit.report.terminal import count, say, some
+from npufit.report.terminal import count, say, say_written, some
 
 _MAX_FAULTS, _MAX_FORMS = 12, 4
 _KINDS = {"wrong-result": "wrong result", "crash": "crash", "fallback": "fallback"}
@@ -19,16 +21,26 @@ def print_heal(result: HealResult, written: str, *, verbose: bool = False) -> No
     say(f"Measured with {witness(result.after.toolchain)}: {count(result.calls, 'call')}{resumed}", "faint")
     say(_state(result.before), label="Before: ")
     say(_state(result.after), "good" if result.ok else "bad", label="After:  ")
-    if result.confirmed:
+    if result.confirmed_right:
         say("Confirmed on this input: the outputs and every layer match ONNX Runtime within noise.", "good")
     for doubt in result.unconfirmed:
         say(doubt, "warn", label="Not confirmed: ")
-    faults = sorted(result.faults, key=lambda fault: (fault.status == "cured", fault.kind == "fallback"))
+    untried = [one for one in result.faults if one.kind == "fallback" and not one.tried and not one.reproducer]
+    faults = sorted(
+        (one for one in result.faults if one not in untried),
+        key=lambda fault: (fault.status == "cured", fault.kind == "fallback"),
+    )
     for fault in faults[: None if verbose else _MAX_FAULTS]:
         say()
         _print_fault(fault, verbose)
     if len(faults) > _MAX_FAULTS and not verbose:
         say(f"and {count(len(faults) - _MAX_FAULTS, 'more fault')}; --verbose shows all", "faint")
+    for message in dict.fromkeys(fault.message for fault in untried):
+        names = [name for fault in untried if fault.message == message for name in fault.nodes]
+        say()
+        say(f"Remains: fallback of {count(len(names), 'operator')}, with no form to try", "bad")
+        say(some(names, len(names) if verbose else 6), indent=2, label="at:         ")
+        say(message, indent=2, label="seen:       ")
     for group in grouped_findings(result.after):
         finding = group.findings[0]
         is_told = finding.rule.startswith("toolchain-") or (finding.kind == "fallback" and _is_placed(result.after))
@@ -44,8 +56,7 @@ def print_heal(result: HealResult, written: str, *, verbose: bool = False) -> No
         say(line, wrap=not line.startswith(" "))
     if result.learned:
         say(some(result.learned), label="Learned: ")
-    say()
-    say(f"Wrote {written}", "strong", wrap=False)
+    say_written(written)
 
 
 def _is_placed(checked: CheckResult) -> bool:
@@ -58,8 +69,9 @@ def _state(checked: CheckResult) -> str:
         return "The toolchain fails on it."
     findings = (group.findings[0] for group in grouped_findings(checked))
     rules = [one.rule for one in findings if one.fails and one.kind != "fallback"]
-    error = max((output.error for output in checked.outputs), default=None)
-    words = ["It builds." if error is None else f"Its outputs are {error:.2%} from ONNX Runtime's."]
+    words = ["Its outputs are within noise." if checked.outputs else "It builds."]
+    if errors := [output.error for output in checked.outputs if not output.within_noise]:
+        words = [f"An output is {f'{max(errors):.1%} off' if max(errors) < math.inf else 'not finite, or misshapen'}."]
     if rules:
         is_seen = any(rule.startswith("toolchain-") for rule in rules)
         words.append("Not right." if is_seen else "Predicted to go wrong, though this run did not show it.")
