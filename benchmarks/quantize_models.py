@@ -14,7 +14,7 @@ from collections import Counter
 from pathlib import Path
 
 from npufit.check.result import CheckResult
-from npufit.cli.quantize import fit
+from npufit.api.quantizing import fit
 from npufit.errors import InputError
 from npufit.graph import load
 from npufit.numerics.inputs import read_inputs

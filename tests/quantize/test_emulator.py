@@ -5,7 +5,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from npufit.cli.quantize import fit
+from npufit.api.quantizing import fit
 from npufit.fix.options import FixOptions
 from npufit.fix.workflow import fix
 from npufit.numerics.reference import run

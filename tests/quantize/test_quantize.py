@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from npufit.cli.quantize import fit
+from npufit.api.quantizing import fit
 from npufit.graph import load, to_proto
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs

@@ -1,6 +1,9 @@
 """What `check` returns. These objects are also its JSON."""
 
-from msgspec import Struct
+from collections.abc import Sequence
+from typing import Protocol
+
+from msgspec import UNSET, Struct, UnsetType
 
 from npufit.targets.schema import FAILING_KINDS, Evidence, Kind, Placement, Precision
 
@@ -16,6 +19,7 @@ class Finding(Struct, frozen=True):
     rewrites: list[str] = []
     upgrade: str | None = None  # the nearest firmware or SDK predicted to cure it
     advice: str = ""
+    accepted: bool | UnsetType = UNSET  # true when --accept names it
 
     @property
     def fails(self) -> bool:
@@ -67,9 +71,29 @@ class CheckResult(Struct, kw_only=True):
     subgraphs: list[Subgraph]
     units: dict[str, UnitUse]
     notes: list[str]
+    fail_on: list[str] | UnsetType = UNSET  # as given with --fail-on
 
     @property
     def ok(self) -> bool:
-        """False when a fallback, crash or wrong result is predicted."""
-        on_nodes = (finding for node in self.nodes for finding in node.findings)
-        return not any(finding.fails for finding in (*self.findings, *on_nodes))
+        """False when a fallback, crash or wrong result is predicted, unless --fail-on or --accept say otherwise."""
+        return passes(self, [self.whole, self.right, *(None for node in self.nodes if node.placement == "unknown")])
+
+
+class Findings(Protocol):
+    """What a check and a log without its model have in common."""
+
+    findings: list[Finding]
+    nodes: list[NodeResult]
+    notes: list[str]
+    fail_on: list[str] | UnsetType
+
+
+def passes(result: Findings, answers: Sequence[bool | None]) -> bool:
+    """Whether nothing is left that fails the run. None among the `answers` is something that cannot be told."""
+    causes = set() if result.fail_on is UNSET else set(result.fail_on)
+    kinds = causes - {"suspected", "unknown"} or FAILING_KINDS
+    for finding in (*result.findings, *(finding for node in result.nodes for finding in node.findings)):
+        is_weighed = finding.evidence != "inferred" or "suspected" in causes
+        if is_weighed and finding.kind in kinds and finding.accepted is not True:
+            return False
+    return "unknown" not in causes or None not in answers

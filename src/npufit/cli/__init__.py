@@ -56,6 +56,10 @@ def npufit() -> None:
       npufit fix tda4vh_gate.onnx -t tda4vh --sdk 9.2 -o fixed.onnx
 
     \b
+    Tab completion (zsh and fish alike):
+      eval "$(_NPUFIT_COMPLETE=bash_source npufit)"
+
+    \b
     Exit status: 0 clean; 1 a fallback, crash or wrong result remains;
     2 bad input or usage; 3 the toolchain is missing or broken.
     """

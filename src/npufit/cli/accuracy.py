@@ -1,18 +1,11 @@
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
-from npufit.cli.options import (
-    FILE,
-    RunOptions,
-    TargetOptions,
-    json_option,
-    parse_shapes,
-    run_options,
-    shape_option,
-    target_options,
-)
+from npufit.cli.options import FILE, json_option, run_options, shape_option, target_options
+from npufit.report.terminal import print_json, tell
 
 
 @click.command("accuracy")
@@ -23,12 +16,7 @@ from npufit.cli.options import (
 @click.option("--manifest", type=FILE, help="A table of input shapes by file. Default: FOLDER/MANIFEST.tsv.")
 @json_option
 def command(
-    folder: Path,
-    target: TargetOptions,
-    running: RunOptions,
-    shapes: tuple[str, ...],
-    manifest: Path | None,
-    as_json: bool,
+    folder: Path, shape: dict[str, tuple[int, ...]], manifest: Path | None, as_json: bool, **options: Any
 ) -> None:
     """How often the predictions agree with the real toolchain.
 
@@ -37,15 +25,17 @@ def command(
     \b
     Examples:
       npufit accuracy models/ -t sm8650
-      npufit accuracy models/ -t tda4vh --runner 'python board.py {model} {inputs} {outputs} {placement}'
+      npufit accuracy models/ -t tda4vh \\
+          --runner 'python board.py {model} {inputs} {outputs} {placement}'
     """
-    chosen, pinned = target.resolve(), parse_shapes(shapes)
+    from npufit.api.request import Request
     from npufit.confirm.accuracy import measure
     from npufit.report.accuracy import print_accuracy
-    from npufit.report.terminal import print_json, tell
 
-    with running.toolchain(chosen) as toolchain:
-        result = measure(folder, chosen, toolchain, pinned, manifest, tell)
+    request = Request(None, **options)
+    chosen = request.resolve()
+    with request.toolchain(chosen) as toolchain:
+        result = measure(folder, chosen, toolchain, shape, manifest, tell)
     if as_json:
         print_json(result)
     else:

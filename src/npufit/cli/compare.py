@@ -1,13 +1,11 @@
-import sys
-from pathlib import Path
+from typing import Any
 
 import click
 
 from npufit.cli.options import (
     FILE,
-    ModelOptions,
-    RunOptions,
-    TargetOptions,
+    finish,
+    html_option,
     inputs_option,
     json_option,
     model_options,
@@ -15,7 +13,6 @@ from npufit.cli.options import (
     target_options,
     verbose_option,
 )
-from npufit.errors import InputError
 
 
 @click.command("compare")
@@ -32,22 +29,11 @@ from npufit.errors import InputError
 @inputs_option
 @target_options
 @click.option("-o", "--heatmaps", type=FILE, metavar="DIR", help="For the heat maps. Default: a new temporary folder.")
+@html_option
 @json_option
 @verbose_option
-def command(
-    model: ModelOptions,
-    traces: Path | None,
-    layer_info: tuple[Path, ...],
-    outputs: tuple[str, ...],
-    running: RunOptions,
-    max_calls: int,
-    inputs: tuple[str, ...],
-    target: TargetOptions,
-    heatmaps: Path | None,
-    as_json: bool,
-    verbose: bool,
-) -> None:
-    """The first layer that the device gets wrong, and what is wrong with it.
+def command(as_json: bool, verbose: bool, **options: Any) -> None:
+    """The first layer that the device gets wrong, and how.
 
     \b
     Examples:
@@ -56,38 +42,12 @@ def command(
       npufit compare model.onnx --run -t sm8650
       npufit compare model.onnx --runner './board.sh {model} {inputs} {outputs}'
     """
-    if (traces is not None) + bool(outputs) + running.is_wanted != 1:
-        raise InputError(
-            "compare needs one source of device results. Give one of --traces, --outputs, --run, --runner."
-        )
-    chosen, graph = target.resolve(required=False), model.load()
-    from npufit.compare import compare_outputs, compare_run, compare_traces
-    from npufit.compare.pictures import check_folder, write_heat_maps
-    from npufit.compare.recorded import open_traces
-    from npufit.numerics.inputs import read_inputs
-    from npufit.numerics.samples import random_inputs
-    from npufit.report.compare import print_compare, progress_bar
-    from npufit.report.terminal import print_json
+    from npufit.api.comparing import compare
+    from npufit.compare.pictures import write_heat_maps
+    from npufit.report.compare import progress_bar
 
-    if heatmaps:
-        check_folder(heatmaps)
-    samples = read_inputs(graph, inputs) if inputs else []
     with progress_bar() as progress:
-        if traces is not None:
-            result = compare_traces(graph, samples, open_traces(graph, traces, layer_info), chosen, progress)
-        elif outputs:
-            result = compare_outputs(graph, samples, outputs, chosen, progress)
-        else:
-            with running.toolchain(chosen) as toolchain:
-                feeds = samples[0] if samples else random_inputs(graph)
-                result = compare_run(graph, feeds, toolchain, chosen, budget=max_calls, progress=progress)
-            if len(samples) > 1:
-                result.notes.append(f"The first of the {len(samples)} samples was run.")
-    write_heat_maps(result.culprits, heatmaps)
-    if as_json:
-        for culprit in result.culprits:
-            culprit.pictures = None  # the JSON names the files instead
-        print_json(result)
-    else:
-        print_compare(result, verbose=verbose)
-    sys.exit(0 if result.ok else 1)
+        result = compare(**options, progress=progress)
+    if not options["heatmaps"]:
+        write_heat_maps(result.culprits, None)
+    finish(result, as_json, verbose, options["html"])

@@ -1,42 +1,40 @@
-"""Options that several commands share, each group handed to the command as one object."""
+"""Options that several commands share. Each is named as the keyword of npufit.api that it is handed to."""
 
 from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
-from dataclasses import dataclass, fields
+import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from npufit.errors import InputError
+from npufit.report.terminal import tell
 
 if TYPE_CHECKING:
-    from npufit.graph import Graph
-    from npufit.targets.schema import Precision
-    from npufit.targets.target import Target
-    from npufit.toolchains.seam import Toolchain
+    from npufit.api.report import Report
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 FILE = click.Path(path_type=Path)
 PRECISIONS = ("float32", "float16", "int16", "int8")
 
 
-def bundle(keyword: str, holder: type[Any], *options: Decorator) -> Decorator:
-    """Add `options` to a command, and pass their values as one `holder` named `keyword`."""
+def together(*options: Decorator) -> Decorator:
+    return lambda command: functools.reduce(lambda inner, option: option(inner), reversed(options), command)
 
-    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(function)
-        def collect(**values: Any) -> Any:
-            held = holder(**{field.name: values.pop(field.name) for field in fields(holder)})
-            return function(**values, **{keyword: held})
 
-        return functools.reduce(lambda command, option: option(command), reversed(options), collect)  # type: ignore[arg-type,return-value]
-
-    return decorate
+def finish(result: Report, as_json: bool, verbose: bool = False, html: Path | None = None) -> None:
+    """Print the result, and leave with its exit status."""
+    if as_json:
+        click.echo(result.to_json().encode(), nl=False)
+    else:
+        result.show(verbose=verbose)
+    if html:
+        tell(f"Wrote {html}")
+    sys.exit(0 if getattr(result, "ok", True) else 1)
 
 
 def parse_shapes(texts: tuple[str, ...]) -> dict[str, tuple[int, ...]]:
@@ -56,88 +54,70 @@ def parse_pairs(texts: tuple[str, ...], option: str) -> dict[str, str]:
     return dict(text.split("=", 1) for text in texts)
 
 
-@dataclass(frozen=True)
-class ModelOptions:
-    path: Path
-    shapes: tuple[str, ...]
+def complete_target(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
+    from npufit.targets import catalog
 
-    def load(self) -> Graph:
-        shapes = parse_shapes(self.shapes)
-        from npufit.graph import load
-
-        return load(self.path, shapes)
+    earlier, comma, start = typed.rpartition(",")
+    devices = [device for family in catalog.families().values() for device in family.device]
+    names = [device.name for device in devices if device.name.startswith(start.lower())]
+    aliases = [alias for device in devices for alias in device.aliases if alias.startswith(start.lower())]
+    return [earlier + comma + name for name in names or aliases]
 
 
-@dataclass(frozen=True)
-class TargetOptions:
-    name: str | None
-    sdk: str | None
-    firmware: str | None
-    precision: Precision | None
-    profiles: tuple[Path, ...]
-
-    def resolve(self, *, required: bool = True) -> Target:
-        from npufit.targets.target import resolve
-
-        if required and self.name is None and not self.profiles:
-            raise InputError("No target given. Add -t TARGET (`npufit targets` lists them) or --profile FILE.")
-        return resolve(self.name, self.sdk, self.firmware, self.precision, self.profiles)
-
-
-@dataclass(frozen=True)
-class RunOptions:
-    run: bool
-    runner: str | None
-    time_limit: float
-    settings: tuple[str, ...]
-
-    @property
-    def is_wanted(self) -> bool:
-        return self.run or self.runner is not None
-
-    @contextmanager
-    def toolchain(self, target: Target) -> Iterator[Toolchain]:
-        from npufit.toolchains.selection import open_toolchain
-
-        settings = parse_pairs(self.settings, "--tool-option")
-        with closing(open_toolchain(target, self.runner, self.time_limit, settings)) as toolchain:
-            yield toolchain
+def targeting(*, several: bool) -> Decorator:
+    more = " Several, or `all`, are set side by side." if several else ""
+    return together(
+        click.option(
+            "-t",
+            "--target",
+            multiple=several,
+            metavar="TARGET",
+            shell_complete=complete_target,
+            help=f"The chip; `npufit targets` lists them.{more}",
+        ),
+        click.option(
+            "--sdk",
+            multiple=several,
+            metavar="VERSION",
+            help=f"As the vendor spells it. Default: the newest known.{more}",
+        ),
+        click.option(
+            "--firmware", multiple=several, metavar="VERSION", help="As the vendor spells it. Default: the SDK's own."
+        ),
+        click.option(
+            "--precision",
+            type=click.Choice(PRECISIONS, case_sensitive=False),
+            help="What the device computes in. Default: inferred.",
+        ),
+        click.option("--profile", type=FILE, multiple=True, help="Extra rules, which outrank the built-in ones."),
+    )
 
 
 shape_option = click.option(
-    "--shape", "shapes", multiple=True, metavar="NAME=1x3x224x224", help="Pin a dynamic input; repeatable."
+    "--shape",
+    multiple=True,
+    metavar="NAME=1x3x224x224",
+    callback=lambda _context, _option, texts: parse_shapes(texts),
+    help="Pin a dynamic input; repeatable.",
 )
-model_options = bundle("model", ModelOptions, click.argument("path", metavar="MODEL", type=FILE), shape_option)
-target_options = bundle(
-    "target",
-    TargetOptions,
-    click.option("-t", "--target", "name", metavar="TARGET", help="The chip; `npufit targets` lists them."),
-    click.option("--sdk", metavar="VERSION", help="As the vendor spells it. Default: the newest known."),
-    click.option("--firmware", metavar="VERSION", help="As the vendor spells it. Default: the SDK's own."),
-    click.option(
-        "--precision",
-        type=click.Choice(PRECISIONS, case_sensitive=False),
-        help="What the device computes in. Default: inferred.",
-    ),
-    click.option(
-        "--profile", "profiles", type=FILE, multiple=True, help="Extra rules, which outrank the built-in ones."
-    ),
-)
-run_options = bundle(
-    "running",
-    RunOptions,
+model_options = together(click.argument("model", type=FILE), shape_option)
+target_options = targeting(several=False)
+run_options = together(
     click.option("--run", is_flag=True, help="Ask the target's real toolchain."),
     click.option("--runner", metavar="'CMD {model} {inputs} {outputs}'", help="--run through any command."),
     click.option(
         "--timeout",
-        "time_limit",
         type=click.FloatRange(0, min_open=True),
-        default=600,
-        show_default=True,
         metavar="SECONDS",
-        help="Time limit of one toolchain call.",
+        help="Time limit of one toolchain call. Default: 600.",
     ),
-    click.option("--tool-option", "settings", multiple=True, metavar="KEY=VALUE", help="See docs/toolchains.md."),
+    click.option(
+        "--tool-option",
+        multiple=True,
+        metavar="KEY=VALUE",
+        callback=lambda _context, _option, texts: parse_pairs(texts, "--tool-option"),
+        help="See docs/toolchains.md.",
+    ),
 )
 inputs_option = click.option(
     "--inputs",
@@ -145,5 +125,16 @@ inputs_option = click.option(
     metavar="DATA",
     help="Sample data, such as an .npz by input name. Default: seeded random.",
 )
+policy_options = together(
+    click.option(
+        "--fail-on",
+        multiple=True,
+        metavar="CAUSE,...",
+        help="What gives exit status 1: wrong-result, crash, fallback (the default three), accuracy, slow, "
+        "suspected, unknown or none.",
+    ),
+    click.option("--accept", multiple=True, metavar="RULE[@NODE]", help="Show this finding, but pass; repeatable."),
+)
+html_option = click.option("--html", type=FILE, metavar="FILE", help="Also write one self-contained page.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 verbose_option = click.option("-v", "--verbose", is_flag=True, help="Leave nothing out.")

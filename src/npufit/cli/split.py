@@ -1,18 +1,8 @@
-import sys
-from pathlib import Path
+from typing import Any
 
 import click
 
-from npufit.cli.options import (
-    FILE,
-    ModelOptions,
-    TargetOptions,
-    inputs_option,
-    json_option,
-    model_options,
-    target_options,
-    verbose_option,
-)
+from npufit.cli.options import FILE, finish, inputs_option, json_option, model_options, target_options, verbose_option
 
 
 @click.command("split")
@@ -30,15 +20,7 @@ from npufit.cli.options import (
 @inputs_option
 @json_option
 @verbose_option
-def command(
-    model: ModelOptions,
-    target: TargetOptions,
-    at: tuple[str, ...],
-    output: Path,
-    inputs: tuple[str, ...],
-    as_json: bool,
-    verbose: bool,
-) -> None:
+def command(as_json: bool, verbose: bool, **options: Any) -> None:
     """Cut a model into an NPU head and a CPU tail.
 
     With a target, the head is the most that is predicted to run whole there. Without one, it ends before the first
@@ -49,19 +31,6 @@ def command(
       npufit split detector.onnx -t tda4vm --sdk 9.2 -o parts
       npufit split detector.onnx --at boxes --at scores -o parts
     """
-    chosen, graph = target.resolve(required=False), model.load()
-    from npufit.numerics.inputs import input_files, read_inputs
-    from npufit.report.split import print_split
-    from npufit.report.terminal import print_json
-    from npufit.split.workflow import split
-    from npufit.split.writing import destinations, write
+    from npufit.api.splitting import split
 
-    paths = destinations(output, [*graph.source.files, *input_files(graph, inputs), *target.profiles])
-    samples = read_inputs(graph, inputs) if inputs else []
-    parts = split(graph, chosen if target.name or target.profiles else None, at, samples)
-    write(parts, paths)
-    if as_json:
-        print_json(parts.result)
-    else:
-        print_split(parts.result, verbose=verbose)
-    sys.exit(0 if parts.result.ok else 1)
+    finish(split(**options), as_json, verbose)

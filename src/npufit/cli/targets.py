@@ -1,10 +1,10 @@
 import click
 
-from npufit.cli.options import json_option
+from npufit.cli.options import complete_target, json_option
 
 
 @click.command("targets")
-@click.argument("name", required=False)
+@click.argument("name", required=False, shell_complete=complete_target)
 @json_option
 def command(name: str | None, as_json: bool) -> None:
     """The chips that -t accepts, and their SDK releases.

@@ -1,8 +1,8 @@
 """What `check --run` and `check --log` return: the result of `check`, with the toolchain's word put first."""
 
-from msgspec import Struct, field
+from msgspec import UNSET, Struct, UnsetType, field
 
-from npufit.check.result import CheckResult, Finding, NodeResult
+from npufit.check.result import CheckResult, Finding, NodeResult, passes
 from npufit.targets.schema import Placement
 from npufit.toolchains.account import Account, Basis
 
@@ -56,7 +56,8 @@ class LogResult(Struct, kw_only=True):
     nodes: list[NodeResult] = []
     toolchain: Account
     notes: list[str]
+    fail_on: list[str] | UnsetType = UNSET
 
     @property
     def ok(self) -> bool:
-        return not any(finding.fails for finding in self.findings)
+        return passes(self, [self.whole])

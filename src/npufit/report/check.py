@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import get_args
 
 from npufit.check.result import CheckResult, Crossing, Finding, NodeResult
-from npufit.report.terminal import Tone, count, percent, say, size, some, table
+from npufit.report.terminal import Tone, count, percent, say, say_nodes, size, table
 from npufit.targets.schema import Kind
 
 _MAX_PARTITION_ROWS = 20
@@ -22,18 +22,25 @@ class Group:
 
 
 def grouped_findings(result: CheckResult) -> list[Group]:
-    groups = {finding.rule: Group([finding], []) for finding in result.findings}
+    groups = {(finding.rule, finding.accepted): Group([finding], []) for finding in result.findings}
     for node in result.nodes:
         for finding in () if node.wrapper else node.findings:
-            group = groups.setdefault(finding.rule, Group([], []))
+            group = groups.setdefault((finding.rule, finding.accepted), Group([], []))
             group.findings.append(finding)
             group.nodes.append(node)
-
-    def harm(group: Group) -> tuple[bool, int, bool, int]:
-        first = group.findings[0]
-        return first.evidence == "inferred", get_args(Kind).index(first.kind), bool(group.nodes), -len(group.nodes)
-
     return sorted(groups.values(), key=harm)
+
+
+def harm(group: Group) -> tuple[int, ...]:
+    """Sorts the worst first."""
+    first = group.findings[0]
+    doubt = first.accepted is True, first.evidence == "inferred"
+    return *doubt, get_args(Kind).index(first.kind), bool(group.nodes), -len(group.nodes)
+
+
+def kind_in_words(finding: Finding) -> str:
+    kind = f"suspected {finding.kind}" if finding.evidence == "inferred" else finding.kind
+    return f"accepted {kind}" if finding.accepted is True else kind
 
 
 def target_label(result: CheckResult) -> str:
@@ -68,9 +75,11 @@ def right_answer(result: CheckResult) -> tuple[str, Tone]:
     if result.right is None:
         return "Cannot tell if it runs right: some defect rules need shapes known only at run time.", "warn"
     if serious:
-        return f"No known defect applies, but there is {count(len(serious), 'unproven suspicion')}.".replace(
-            "there is", "there are" if len(serious) > 1 else "there is"
-        ), "warn"
+        return f"No known defect applies, but see {count(len(serious), 'unproven suspicion')} below.", "warn"
+    if not result.target:
+        return "No defect rule applies, but without -t only a profile's rules were checked.", "warn"
+    if unknown := sum(node.placement == "unknown" for node in result.nodes if not node.wrapper):
+        return f"No defect rule applies, but the rules do not cover {count(unknown, 'operator')}.", "warn"
     return "Right, as far as is known: no defect rule applies.", "good"
 
 
@@ -104,28 +113,43 @@ def print_notes(notes: list[str]) -> None:
 
 def print_group(group: Group, *, verbose: bool = False, rewrites_tried: bool = False) -> None:
     first = group.findings[0]
-    title = f"suspected {first.kind}" if first.evidence == "inferred" else first.kind.upper()
-    say(f"{title}  {first.rule}", "bad" if first.fails else "warn")
+    title = kind_in_words(first)
+    tone: Tone = "strong" if first.accepted is True else "bad" if first.fails else "warn"
+    say(f"{title.upper() if title == first.kind else title}  {first.rule}", tone)
     if group.nodes:
-        names = [f"{node.name} ({node.op})" for node in group.nodes]
-        say(some(names, len(names) if verbose else 4), indent=2, label="at:       ")
+        say_nodes([(node.name, node.op) for node in group.nodes], "at:       ", verbose=verbose)
     say(first.message, indent=2, label="why:      ")
     seen = dict.fromkeys(", ".join(f"{key} {value}" for key, value in one.seen.items()) for one in group.findings)
-    for values in filter(None, list(seen)[: None if verbose else 3]):
-        say(values, indent=2, label="seen:     ")
+    say_each([values for values in seen if values][: None if verbose else 3], "seen:     ")
     if first.limit:
         is_short = verbose or len(first.limit) <= _MAX_LIMIT_LENGTH
         shortened = f"{first.limit[:_MAX_LIMIT_LENGTH].rpartition(' ')[0]} ... (npufit explain {first.rule})"
         say(first.limit if is_short else shortened, indent=2, label="limit:    ")
-    say(f"{first.evidence}; {first.source}", indent=2, label="evidence: ")
+    say(f"{first.evidence}; {first.source if verbose else _short_source(first)}", indent=2, label="evidence: ")
     upgrades = Counter(one.upgrade for one in group.findings if one.upgrade)
     ways = [f"npufit fix can try {', '.join(first.rewrites)}."] if first.rewrites and not rewrites_tried else []
     for upgrade, cured in upgrades.most_common(2):
         ways.append(
             f"Predicted to go away with {upgrade}" + ("." if cured == len(group.findings) else f" ({cured} of them).")
         )
-    for way in filter(None, (*ways, first.advice)):
-        say(way, indent=2, label="way out:  ")
+    say_each([way for way in (*ways, first.advice) if way], "way out:  ")
+
+
+def say_each(texts: list[str], label: str) -> None:
+    for index, text in enumerate(texts):
+        say(text, indent=2, label=" " * len(label) if index else label)
+
+
+def _short_source(finding: Finding) -> str:
+    """One source, in words if there is one. Addresses are too long for a line."""
+    sources = finding.source.split("; ")
+    words = [source for source in sources if "://" not in source]
+    if len(sources) == len(words) == 1 or not finding.source:
+        return finding.source
+    where = f"`npufit explain {finding.rule}`"
+    return (
+        f"{words[0]} (all sources: {where})" if words else f"{where} gives the {'sources' if sources[1:] else 'source'}"
+    )
 
 
 def _print_leftovers(result: CheckResult, verbose: bool) -> None:
@@ -136,7 +160,7 @@ def _print_leftovers(result: CheckResult, verbose: bool) -> None:
             say()
             kinds = ", ".join(f"{number} {op}" for op, number in Counter(node.op for node in nodes).most_common())
             say(f"{words}: {kinds}", "warn")
-            say(some([node.name for node in nodes], len(nodes) if verbose else 4), indent=2, label="at:       ")
+            say_nodes([(node.name, "") for node in nodes], "at:       ", verbose=verbose)
     if any(node.placement_once_cured for node in result.nodes):
         left = Counter(node.op for node in result.nodes if node.placement_once_cured == "cpu" and not node.wrapper)
         say()

@@ -3,9 +3,17 @@
 from collections import defaultdict
 
 from npufit.fix.result import AppliedRewrite, FixResult, LeftOver
-from npufit.report.check import grouped_findings, print_group, print_notes, right_answer, target_label, whole_answer
+from npufit.report.check import (
+    grouped_findings,
+    print_group,
+    print_notes,
+    right_answer,
+    say_each,
+    target_label,
+    whole_answer,
+)
 from npufit.report.loss import print_loss
-from npufit.report.terminal import count, percent, say, some
+from npufit.report.terminal import count, percent, say, say_nodes, say_written
 
 _MAX_REASONS = 4
 
@@ -33,8 +41,7 @@ def print_fix(result: FixResult, written: str, *, verbose: bool = False) -> None
     for line in result.advice:
         say(line, wrap=not line.startswith(" "))
     print_notes(result.after.notes)
-    say()
-    say(f"Wrote {written}", "strong", wrap=False)
+    say_written(written)
 
 
 def _print_changes(result: FixResult, verbose: bool) -> None:
@@ -43,15 +50,15 @@ def _print_changes(result: FixResult, verbose: bool) -> None:
         alike[*applied.chain, applied.grade].append(applied)
     for group in alike.values():
         say(f"{' + '.join(group[0].chain)} ({group[0].grade})", "strong")
-        names = list(dict.fromkeys(f"{applied.node} ({applied.op})" for applied in group))
-        say(some(names, len(names) if verbose else 4), indent=2, label="at:    ")
+        say_nodes(list(dict.fromkeys((applied.node, applied.op) for applied in group)), "at:    ", verbose=verbose)
         if cured := dict.fromkeys(rule for applied in group for rule in applied.cured):
             say(", ".join(cured), indent=2, label="cures: ")
         nodes = count(sum(len(applied.added) for applied in group), "new node")
         work = _growth(sum(applied.added_operations for applied in group), result.operations_before)
         worst = max(group, key=lambda applied: applied.largest_error)
-        error = f"{worst.largest_error:.2g}" + (" in quantisation steps" if worst.error_in_steps else "")
-        say(f"{nodes}, {work} compute; largest error in its own check {error}", indent=2, label="cost:  ")
+        say(f"{nodes}, {work} compute", indent=2, label="cost:  ")
+        error = f"{worst.largest_error:.2g}" + (" quantisation steps" if worst.error_in_steps else "")
+        say(f"{f'at most {error}' if worst.largest_error else 'none'} when run alone", indent=2, label="error: ")
     if result.cleanups:
         say("; ".join(result.cleanups) + ".", label="Clean-ups: ")
     if result.rewrites:
@@ -75,7 +82,6 @@ def _print_reasons(entries: list[LeftOver], verbose: bool) -> None:
     ranked = sorted(
         reasons, key=lambda reason: ("--" not in reason, "leads to" not in reason and "check" not in reason)
     )
-    for reason in ranked[: None if verbose else _MAX_REASONS]:
-        say(reason, indent=2, label="left:     ")
+    say_each(ranked[: None if verbose else _MAX_REASONS], "left:     ")
     if not verbose and len(ranked) > _MAX_REASONS:
         say(f"and {len(ranked) - _MAX_REASONS} more reasons; --verbose shows all", "faint", 12)

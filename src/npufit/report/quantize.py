@@ -5,7 +5,7 @@ from collections import defaultdict
 from npufit.quantize.result import QuantizeResult
 from npufit.report.check import grouped_findings, print_group, print_notes, right_answer, target_label, whole_answer
 from npufit.report.loss import print_loss
-from npufit.report.terminal import count, say, some
+from npufit.report.terminal import count, say, say_written, some
 
 
 def print_quantize(result: QuantizeResult, written: str, *, verbose: bool = False) -> None:
@@ -32,10 +32,11 @@ def print_quantize(result: QuantizeResult, written: str, *, verbose: bool = Fals
         say()
         say("On the new model, `npufit fix` tells why each of these is left, and `npufit split` cuts off a CPU tail.")
     print_notes(result.after.notes)
-    say()
+    if result.notes:
+        say()
     for note in result.notes:
         say(note, "warn")
-    say(f"Wrote {written}", "strong", wrap=False)
+    say_written(written)
 
 
 def _print_changes(result: QuantizeResult, verbose: bool) -> None:

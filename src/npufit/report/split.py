@@ -10,10 +10,8 @@ from npufit.split.result import BoundaryTensor, SplitResult
 
 def print_split(result: SplitResult, *, verbose: bool = False) -> None:
     for label, part in (("Head: ", result.head), ("Tail: ", result.tail)):
-        say(
-            f"{part.path}, {count(part.operators, 'operator')}, {percent(part.compute_share)} of the compute",
-            label=label,
-        )
+        facts = (part.path, count(part.operators, "operator"), f"{percent(part.compute_share)} of the compute")
+        say(", ".join(filter(None, facts)), label=label)
     if result.equivalent:
         say(
             f"Equivalent: together they equal the original on ONNX Runtime ({count(result.samples, 'sample')}).", "good"

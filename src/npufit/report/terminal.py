@@ -4,8 +4,9 @@ import re
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterable, Sequence
-from typing import Literal
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
+from typing import Literal, NamedTuple
 
 import click
 
@@ -13,6 +14,39 @@ Tone = Literal["plain", "strong", "faint", "good", "warn", "bad"]
 _COLOURS = {"good": "green", "warn": "yellow", "bad": "red"}
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _WIDEST = 110
+_NARROWEST_TEXT = 24  # beside a wide label, a line that is too long reads better than one word a line
+
+
+class Line(NamedTuple):
+    text: str = ""
+    tone: Tone = "plain"
+    indent: int = 0
+    label: str = ""
+    wrap: bool = True
+    nodes: Sequence[str] = ()  # those that it lists, which a page turns into links
+
+
+class Table(NamedTuple):
+    rows: list[list[str]]  # the header first
+    indent: int
+
+
+_recording: ContextVar[list[Line | Table] | None] = ContextVar("recording", default=None)
+
+
+def record(printer: Callable[[], None]) -> list[Line | Table]:
+    """What `printer` would print. Pages and notebooks lay this out anew, so that each sentence is written once."""
+    parts: list[Line | Table] = []
+    token = _recording.set(parts)
+    try:
+        printer()
+    finally:
+        _recording.reset(token)
+    return parts
+
+
+def as_text(parts: Iterable[Line | Table]) -> str:
+    return "\n".join(text for part in parts for text, _ in _laid_out(part))
 
 
 def clean(text: str) -> str:
@@ -21,23 +55,49 @@ def clean(text: str) -> str:
 
 def say(text: str = "", tone: Tone = "plain", indent: int = 0, *, label: str = "", wrap: bool = True) -> None:
     """One paragraph on standard output, hanging under its label. Pass wrap=False for a command to paste."""
-    first = " " * indent + label
-    lines = [first + clean(text)]
-    if wrap and text:
-        width = min(shutil.get_terminal_size((100, 24)).columns, _WIDEST)
-        wrapper = textwrap.TextWrapper(width, first, " " * len(first), break_long_words=False, break_on_hyphens=False)
-        lines = wrapper.wrap(clean(text))
-    for line in lines:
-        click.echo(_styled(line, tone))
+    _emit(Line(clean(text), tone, indent, label, wrap))
+
+
+def say_nodes(nodes: Sequence[tuple[str, str]], label: str, *, verbose: bool) -> None:
+    """A list of nodes, each as its name and its operator."""
+    names = [f"{name} ({op})" if op else name for name, op in nodes]
+    text = clean(some(names, len(names) if verbose else 4))
+    _emit(Line(text, indent=2, label=label, nodes=[clean(name) for name, _ in nodes]))
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], indent: int = 2) -> None:
     """Aligned columns. The last one wraps."""
-    cells = [[clean(str(cell)) for cell in row] for row in (header, *rows)]
-    widths = [max(len(row[column]) for row in cells) for column in range(len(header) - 1)]
-    for index, row in enumerate(cells):
-        label = "".join(f"{cell:<{width}}  " for cell, width in zip(row, widths))
-        say(row[-1], "plain" if index else "faint", indent, label=label if row[-1] else label.rstrip())
+    _emit(Table([[clean(str(cell)) for cell in row] for row in (header, *rows)], indent))
+
+
+def _emit(part: Line | Table) -> None:
+    if (parts := _recording.get()) is not None:
+        parts.append(part)
+    else:
+        click.echo("\n".join(_styled(text, tone) for text, tone in _laid_out(part)))
+
+
+def _laid_out(part: Line | Table) -> list[tuple[str, Tone]]:
+    if isinstance(part, Table):
+        widths = [max(map(len, column)) for column in zip(*part.rows)][:-1]
+        lines = []
+        for index, row in enumerate(part.rows):
+            label = "".join(f"{cell:<{width}}  " for cell, width in zip(row, widths))
+            lines += _laid_out(Line(row[-1], "plain" if index else "faint", part.indent, label))
+        return lines
+    first = " " * part.indent + part.label
+    width = max(min(shutil.get_terminal_size((100, 24)).columns, _WIDEST), len(first) + _NARROWEST_TEXT)
+    if not part.wrap or len(first + part.text) <= width:
+        return [((first + part.text).rstrip(), part.tone)]
+    wrapper = textwrap.TextWrapper(width, first, " " * len(first), break_long_words=False, break_on_hyphens=False)
+    return [(text, part.tone) for text in wrapper.wrap(part.text)]
+
+
+def say_written(path: str) -> None:
+    """Nothing when the model was only returned, as from Python."""
+    if path:
+        say()
+        say(f"Wrote {path}", "strong", wrap=False)
 
 
 def tell(text: str) -> None:
@@ -45,10 +105,14 @@ def tell(text: str) -> None:
     click.echo(clean(text), err=True)
 
 
-def print_json(result: object) -> None:
+def as_json(result: object) -> bytes:
     import msgspec
 
-    sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(result), indent=1) + b"\n")
+    return msgspec.json.format(msgspec.json.encode(result), indent=1) + b"\n"
+
+
+def print_json(result: object) -> None:
+    sys.stdout.buffer.write(as_json(result))
     sys.stdout.buffer.flush()
 
 

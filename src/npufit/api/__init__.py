@@ -1,0 +1,1 @@
+"""What `npufit.check` and its siblings do, a module each. The command line calls the same functions."""

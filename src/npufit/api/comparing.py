@@ -1,0 +1,79 @@
+"""`npufit.compare`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Unpack
+
+from msgspec.structs import replace
+
+from npufit.api.report import Report, refuse_other_page
+from npufit.api.request import Data, File, Files, Options, Request, listed, optional_path, paths, silent
+from npufit.compare import CompareResult, compare_outputs, compare_run, compare_traces
+from npufit.compare.examination import Progress
+from npufit.compare.pictures import check_folder, write_heat_maps
+from npufit.compare.recorded import open_traces
+from npufit.compare.running import DEFAULT_BUDGET
+from npufit.errors import InputError
+from npufit.graph import Array, ModelSource
+from npufit.numerics.samples import random_inputs
+from npufit.report.compare import print_compare
+from npufit.report.terminal import as_json
+
+
+class Compared(Report, CompareResult, dict=True):
+    command = "compare"
+
+    def show(self, *, verbose: bool = False) -> None:
+        print_compare(self, verbose=verbose)
+
+    def to_json(self) -> str:
+        """Without the pictures; `heat_maps` names their files."""
+        return as_json(replace(self, culprits=[replace(one, pictures=None) for one in self.culprits])).decode()
+
+
+def compare(
+    model: ModelSource,
+    target: str | None = None,
+    *,
+    traces: File | Mapping[str, Array] | None = None,
+    layer_info: Files = (),
+    outputs: Data = (),
+    max_calls: int = DEFAULT_BUDGET,
+    heatmaps: File | None = None,
+    html: File | None = None,
+    progress: Progress = silent,
+    **options: Unpack[Options],
+) -> Compared:
+    """The first layer that the device gets wrong, and what is wrong with it.
+
+    The keywords are the options of `npufit compare`. `traces`, `outputs` and `inputs` may also be arrays by name.
+    """
+    request = Request(model, target, **options)
+    if (traces is not None) + bool(outputs) + request.is_run != 1:
+        raise InputError(
+            "compare needs one source of device results. Give one of --traces, --outputs, --run, --runner."
+        )
+    chosen, graph = request.resolve(required=False), request.graph
+    request.check_outputs(html=html, heatmaps=heatmaps)
+    refuse_other_page(
+        html, paths(layer_info) + ([] if traces is None or isinstance(traces, Mapping) else [Path(traces)])
+    )
+    if heatmaps:
+        check_folder(Path(heatmaps))
+    samples = request.samples
+    if traces is not None:
+        tensors = traces if isinstance(traces, Mapping) else open_traces(graph, Path(traces), paths(layer_info))
+        result = compare_traces(graph, samples, tensors, chosen, progress)
+    elif outputs:
+        source = outputs if isinstance(outputs, Mapping) else listed(outputs)
+        result = compare_outputs(graph, samples, source, chosen, progress)
+    else:
+        with request.toolchain(chosen) as toolchain:
+            feeds = samples[0] if samples else random_inputs(graph)
+            result = compare_run(graph, feeds, toolchain, chosen, budget=max_calls, progress=progress)
+        if len(samples) > 1:
+            result.notes.append(f"The first of the {len(samples)} samples was run.")
+    compared = Compared.of(result, request).with_page(html)
+    if heatmaps:
+        write_heat_maps(compared.culprits, optional_path(heatmaps))
+    return compared

@@ -1,0 +1,117 @@
+"""`npufit.probe`."""
+
+from pathlib import Path
+from typing import Any, Literal, Unpack, overload
+
+from npufit.api.report import Report, refuse_other_page
+from npufit.api.request import File, Names, Options, Request, optional_path, separated, silent
+from npufit.errors import InputError
+from npufit.graph import ModelSource
+from npufit.probe import workflow
+from npufit.probe.folder import export_suite, import_suite
+from npufit.probe.measuring import Progress
+from npufit.probe.result import ExportResult, ProbeResult
+from npufit.probe.suite import Selection
+from npufit.probe.workflow import DEFAULT_PACK_SIZE
+from npufit.report.probe import print_export, print_probe
+from npufit.targets.profiles import existing_profile
+
+
+class Probed(Report, ProbeResult, dict=True):
+    command = "probe"
+
+    def show(self, *, verbose: bool = False) -> None:
+        print_probe(self, verbose=verbose)
+
+
+class Exported(Report, ExportResult, dict=True):
+    command = "probe"
+
+    def show(self, *, verbose: bool = False) -> None:
+        print_export(self)
+
+
+class ProbeOptions(Options, total=False):
+    output: File | None
+    import_from: File | None
+    op: Names
+    form: Names
+    quick: bool
+    pack: int
+    seed: int
+    on: Literal["board", "emulator"] | None
+    label: str
+    restart: bool
+    html: File | None
+    progress: Progress
+
+
+@overload
+def probe(
+    model: ModelSource | None = None, target: str | None = None, *, export: None = None, **options: Unpack[ProbeOptions]
+) -> Probed: ...
+@overload
+def probe(
+    model: ModelSource | None = None, target: str | None = None, *, export: File, **options: Unpack[ProbeOptions]
+) -> Exported: ...
+def probe(
+    model: ModelSource | None = None,
+    target: str | None = None,
+    *,
+    export: File | None = None,
+    output: File | None = None,
+    import_from: File | None = None,
+    op: Names = (),
+    form: Names = (),
+    quick: bool = False,
+    pack: int = DEFAULT_PACK_SIZE,
+    seed: int = 0,
+    on: Literal["board", "emulator"] | None = None,
+    label: str = "",
+    restart: bool = False,
+    html: File | None = None,
+    progress: Progress = silent,
+    **options: Any,
+) -> Probed | Exported:
+    """Measure what a toolchain really does. The keywords are the options of `npufit probe`."""
+    request, profile = Request(model, target, **options), optional_path(output)
+    if request.is_run + (export is not None) + (import_from is not None) != 1:
+        raise InputError(
+            "Say in one way how to run the cases: --run, --runner 'CMD ...', --export DIR or --import DIR."
+        )
+    if model is None and (request.shape or request.inputs):
+        raise InputError("--shape and --inputs describe a model. Give MODEL, or leave them out.")
+    if model is not None and (form or quick):
+        raise InputError("--form and --quick choose from the built-in suite, which MODEL replaces. Leave them out.")
+    if import_from and (model is not None or op or form or quick):
+        raise InputError("--import takes its cases from the folder. Choose them when you export it.")
+    if export and (output or html):
+        raise InputError("--export measures nothing yet. Give -o and --html later, with --import.")
+    if on and request.run and request.runner is None:
+        raise InputError("--on goes with --runner or --import. A built-in toolchain knows where it runs.")
+    chosen = request.resolve(required=False)
+    request.check_outputs(html=html)
+    if html and profile and Path(html).resolve() == profile.resolve():
+        raise InputError("-o and --html need a path each. Choose different ones.")
+    refuse_other_page(html)
+    if profile:
+        existing_profile(profile, request.data_files)
+    settings = workflow.Options(
+        selection=Selection(separated(op), separated(form), quick, seed),
+        model=None if model is None else request.graph,
+        feeds=next(iter(request.samples), None),
+        pack_size=pack,
+        platform=on,
+        label=label,
+        command=repr((request.runner, request.tool_option)),
+        adapts_time_limit=request.timeout is None,
+        restart=restart,
+    )
+    if export is not None:
+        return Exported.of(export_suite(Path(export), chosen, settings, progress), request)
+    if import_from is not None:
+        result = import_suite(Path(import_from), chosen, profile, settings, progress)
+    else:
+        with request.toolchain(chosen) as toolchain:
+            result = workflow.probe(toolchain, chosen, profile, settings, progress=progress, tell=request.tell)
+    return Probed.of(result, request).with_page(html)

@@ -1,0 +1,94 @@
+"""What the functions' results can do besides holding the fields of the JSON."""
+
+import html
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from msgspec import Struct, structs
+
+from npufit.api.request import File, Request
+from npufit.errors import InputError
+from npufit.files import write_text
+from npufit.graph import Graph, save, to_proto
+from npufit.report.terminal import as_json, as_text, record
+
+if TYPE_CHECKING:
+    import onnx
+
+_PAGE_START = b'<!doctype html>\n<html lang="en" class="npufit">'
+
+
+class Report:
+    __slots__ = ()  # the Struct that it is mixed into holds the state
+
+    command: ClassVar[str]
+    _graphs: Sequence[Graph] = ()  # the user's model, then those that were made of it
+    _files: Sequence[Path] = ()
+    _written = ""
+
+    @classmethod
+    def of(cls, result: Struct, request: Request, *made: Graph, written: File | None = None) -> Self:
+        report = cls(**structs.asdict(result))
+        graphs = () if request.model is None else (request.graph, *made)
+        vars(report).update(_graphs=graphs, _files=request.files, _written="" if written is None else str(written))
+        return report
+
+    def show(self, *, verbose: bool = False) -> None:
+        """Print what the command prints."""
+        raise NotImplementedError
+
+    def to_text(self, *, verbose: bool = False) -> str:
+        return as_text(record(partial(self.show, verbose=verbose)))
+
+    def to_json(self) -> str:
+        return as_json(self).decode()
+
+    def to_html(self) -> str:
+        """One self-contained page."""
+        from npufit.report.html.page import render
+
+        return render(self.command, self, record(partial(self.show, verbose=True)), self._graphs, self._files)
+
+    def with_page(self, file: File | None) -> Self:
+        """Write the page, if there is a `file` for it."""
+        if file is not None:
+            write_text(Path(file), self.to_html())
+        return self
+
+    def _repr_html_(self) -> str:
+        # A frame of its own keeps the page's styles and script apart from the notebook's.
+        style, page = "width:100%;height:720px;border:0", html.escape(self.to_html())
+        return f'<iframe sandbox="allow-scripts allow-popups" style="{style}" srcdoc="{page}"></iframe>'
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(self.to_text())
+
+
+class WithModel(Report):
+    __slots__ = ()
+
+    @property
+    def model(self) -> "onnx.ModelProto":
+        """The new model, as a fresh copy each time."""
+        return to_proto(self._graphs[-1])
+
+    def save(self, file: File) -> None:
+        """Write the new model, with external data if it needs that. It refuses the path of the original."""
+        save(self._graphs[-1], Path(file))
+
+
+def refuse_other_page(file: File | None, read: Sequence[Path] = ()) -> None:
+    """A page replaces only a page, and among the files and folders in `read` only one of ours."""
+    path = Path(file or "")
+    if file is None or not path.is_file() or not path.stat().st_size:
+        return
+    try:
+        with path.open("rb") as stream:
+            is_ours = stream.read(len(_PAGE_START)) == _PAGE_START
+    except OSError as error:
+        raise InputError(f"Cannot replace {path}: {error.strerror}. Choose another path.") from error
+    is_read = any(path.resolve().is_relative_to(one.resolve()) for one in read)
+    if not is_ours and (is_read or path.suffix.lower() not in (".html", ".htm")):
+        raise InputError(f"{path} exists and is not an earlier report, so it is left alone. Choose another --html.")

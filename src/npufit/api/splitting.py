@@ -1,0 +1,45 @@
+"""`npufit.split`."""
+
+from pathlib import Path
+from typing import Unpack
+
+import onnx
+
+from npufit.api.report import Report
+from npufit.api.request import File, Names, OfflineOptions, Request, listed
+from npufit.graph import ModelSource, to_proto
+from npufit.report.split import print_split
+from npufit.split import workflow
+from npufit.split.result import SplitResult
+from npufit.split.writing import destinations, write
+
+
+class Parted(Report, SplitResult, dict=True):
+    command = "split"
+
+    @property
+    def models(self) -> tuple[onnx.ModelProto, onnx.ModelProto]:
+        """The head and the tail."""
+        _, head, tail = self._graphs
+        return to_proto(head), to_proto(tail)
+
+    def show(self, *, verbose: bool = False) -> None:
+        print_split(self, verbose=verbose)
+
+
+def split(
+    model: ModelSource,
+    target: str | None = None,
+    *,
+    output: File | None = None,
+    at: Names = (),
+    **options: Unpack[OfflineOptions],
+) -> Parted:
+    """Cut a model into an NPU head and a CPU tail. The keywords are the options of `npufit split`."""
+    request = Request(model, target, **options)
+    chosen, graph = request.resolve(required=False), request.graph
+    files = None if output is None else destinations(Path(output), request.files)
+    parts = workflow.split(graph, chosen if target or request.profile else None, listed(at), request.samples)
+    if files:
+        write(parts, files)
+    return Parted.of(parts.result, request, parts.head, parts.tail)

@@ -1,0 +1,88 @@
+"""Several checks of one model as text: a row for each target, then which findings each one draws."""
+
+from collections import defaultdict
+
+from npufit.check.result import CheckResult
+from npufit.check.side_by_side import SideBySide
+from npufit.report.check import (
+    Group,
+    grouped_findings,
+    harm,
+    kind_in_words,
+    print_group,
+    print_notes,
+    right_answer,
+    whole_answer,
+)
+from npufit.report.terminal import percent, say, some, table
+
+_ANSWERS = {"good": "yes", "bad": "NO", "warn": "?"}
+_MOST_COLUMNS = 10
+
+
+def labels(result: SideBySide) -> list[str]:
+    """Short names that tell the checks apart."""
+    short = [f"{one.target} {one.sdk}" for one in result.checks]
+    return [
+        name if short.count(name) == 1 else f"{name} {one.firmware or ''}".strip()
+        for name, one in zip(short, result.checks)
+    ]
+
+
+def print_side_by_side(result: SideBySide, *, verbose: bool = False) -> None:
+    names = labels(result)
+    fitting = [name for name, one in zip(names, result.checks) if one.whole and right_answer(one)[1] == "good"]
+    say("Predicted for each target. Right means that no known defect applies.", "faint")
+    if fitting:
+        say(f"Whole and right on {len(fitting)} of {len(names)}: {some(fitting, 8)}.", "good")
+    else:
+        say(f"Not known to be whole and right on any of the {len(names)}.", "warn" if result.ok else "bad")
+    say()
+    rows = [(number, name, *_totals(one)) for number, (name, one) in enumerate(zip(names, result.checks), 1)]
+    table(("#", "target", "whole", "right", "partitions", "on CPU", "unknown", "NPU share"), rows, indent=0)
+    by_rule: dict[tuple[str, str], dict[int, Group]] = defaultdict(dict)
+    for number, one in enumerate(result.checks, 1):
+        for group in grouped_findings(one):
+            by_rule[kind_in_words(group.findings[0]), group.findings[0].rule][number] = group
+    ranked = sorted(by_rule.items(), key=lambda item: min(map(harm, item[1].values())))
+    _print_matrix(ranked, len(names))
+    for _, groups in ranked if verbose else ():
+        say()
+        print_group(max(groups.values(), key=lambda group: len(group.nodes)), verbose=True)
+        say(", ".join(names[number - 1] for number in groups), indent=2, label="on:       ")
+    if ranked and not verbose:
+        say("--verbose explains each finding.", "faint")
+    notes = [_with_subject(note, result.checks, names) for one in result.checks for note in one.notes]
+    print_notes(list(dict.fromkeys(notes)))
+
+
+def _totals(result: CheckResult) -> tuple[object, ...]:
+    placed = [node.placement for node in result.nodes if not node.wrapper]
+    answers = (_ANSWERS[tone] for _, tone in (whole_answer(result), right_answer(result)))
+    share = percent(result.compute_share.get("npu", 0))
+    return *answers, result.partitions, placed.count("cpu"), placed.count("unknown"), share
+
+
+def _print_matrix(ranked: list[tuple[tuple[str, str], dict[int, Group]]], total: int) -> None:
+    if not ranked:
+        return
+    say()
+    if total > _MOST_COLUMNS:
+        rows = [(kind, f"{rule} on #{', #'.join(map(str, groups))}") for (kind, rule), groups in ranked]
+        table(("kind", "rule"), rows, indent=0)
+        return
+    say("Nodes that each finding stands on (* the model as a whole):")
+    numbers = range(1, total + 1)
+    cells = [
+        (*((len(groups[number].nodes) or "*") if number in groups else "." for number in numbers), f"{rule} ({kind})")
+        for (kind, rule), groups in ranked
+    ]
+    table((*(f"#{number}" for number in numbers), "rule"), cells, indent=0)
+
+
+def _with_subject(note: str, checks: list[CheckResult], names: list[str]) -> str:
+    """A note that holds for only some of the targets names them."""
+    holders = [name for name, one in zip(names, checks) if note in one.notes]
+    if len(holders) == len(checks) or note.startswith("--accept"):
+        return note
+    return f"{some(holders, 3)}: {note}"

@@ -1,0 +1,79 @@
+"""Placement for other graph viewers."""
+
+import json
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+
+import onnx
+
+from npufit.check.result import NodeResult
+from npufit.errors import InputError
+from npufit.files import write_text
+from npufit.graph import Graph, save
+from npufit.graph.saving import without_large_weights
+from npufit.graph.storage import Storage
+
+_MARK = "npufit.placement"
+_NAME = "npufit placement"
+_COLOURS = {"npu": "#bfe6d5", "cpu": "#ffd3a1", "gpu": "#c5dbff", "hybrid": "#e0d0fa", "unknown": "#f5eab0"}
+_FOLDED, _FAULTY = "#eeeeee", "#ffb3b3"
+
+
+def refuse_other_export(netron: str | PathLike[str] | None, explorer: str | PathLike[str] | None) -> None:
+    """An export replaces only an earlier one: the path next to a model is easily that of another model."""
+    for file, is_ours in ((netron, _is_annotated), (explorer, _is_node_data)):
+        if file and Path(file).is_file() and Path(file).stat().st_size and not is_ours(Path(file)):
+            raise InputError(f"{file} exists and is not an earlier export, so it is left alone. Choose another path.")
+
+
+def write_for_netron(graph: Graph, nodes: Sequence[NodeResult], path: Path) -> None:
+    """A copy of the model. Netron shows a node's doc_string as its description."""
+
+    def annotate(model: onnx.ModelProto) -> None:
+        model.metadata_props.add(key=_MARK, value="1")
+        for proto, node in zip(model.graph.node, nodes):
+            place = node.placement + ("" if node.partition is None else f", partition {node.partition}")
+            findings = [f"{one.kind} {one.rule} ({one.evidence}): {one.message}" for one in node.findings]
+            proto.doc_string = "\n".join(filter(None, [f"npufit: {place}", *findings, proto.doc_string]))
+
+    save(graph, path, edit=annotate)
+
+
+def write_for_model_explorer(graph: Graph, nodes: Sequence[NodeResult], path: Path) -> None:
+    """Its custom node data for one graph: a value and a colour by node id."""
+    results = {}
+    for node_id, node in zip(_explorer_ids(graph), nodes):
+        faults = [one.kind for one in node.findings if one.fails and one.kind != "fallback"]
+        colour = _FAULTY if faults else _COLOURS.get(node.placement, _FOLDED)
+        results[node_id] = {"value": ", ".join(dict.fromkeys([node.placement, *faults])), "bgColor": colour}
+    write_text(path, json.dumps({"name": _NAME, "results": results}, indent=1) + "\n")
+
+
+def _explorer_ids(graph: Graph) -> list[str]:
+    """Its ONNX adapter uses node names, once onnx-ir has replaced the missing and the repeated ones."""
+    if all(node.name == node.proto.name for node in graph.nodes):
+        return [node.name for node in graph.nodes]
+    import onnx_ir
+    from onnx_ir.passes.common import NameFixPass
+
+    model, large = without_large_weights(graph, store_shapes=False)
+    for proto, node in zip(model.graph.node, graph.nodes):
+        proto.name = node.proto.name
+    model.graph.input.extend(onnx.ValueInfoProto(name=name) for name in large)
+    return [str(node.name) for node in NameFixPass()(onnx_ir.from_proto(model)).model.graph]
+
+
+def _is_annotated(path: Path) -> bool:
+    try:
+        return any(entry.key == _MARK for entry in Storage(path).read_model(path).metadata_props)
+    except InputError:
+        return False
+
+
+def _is_node_data(path: Path) -> bool:
+    try:
+        with path.open("rb") as stream:
+            return _NAME.encode() in stream.read(64)
+    except OSError:
+        return False
