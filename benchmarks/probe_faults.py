@@ -80,7 +80,7 @@ def score(name, fault, others, noise):
 
 
 def healthy():
-    for noise in ("int8", "float16"):
+    for noise in ("int8", "float16", "gaussian", "power of two"):
         started = time.process_time()
         result = probe(StandIn(noise=noise), Target(), None, Options())
         print(f"{noise}: {result.totals} in {result.toolchain_calls} calls, {time.process_time() - started:.0f} CPU s")

@@ -53,6 +53,8 @@ class StandIn(Toolchain):
         return Outcome("ok", outputs=outputs, placement=placement if self.places else None)
 
     def _compute(self, graph, node, arguments, effect):
+        if self.noise == "power of two" and node.op in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
+            arguments = [arguments[0], self._rounded(arguments[1]), *arguments[2:]]
         results = execute(graph, node, arguments)
         if isinstance(effect, dict):
             attributes = {key: value for key, value in (node.attributes | effect).items() if value is not None}
@@ -62,8 +64,9 @@ class StandIn(Toolchain):
             results = [
                 np.resize(arguments[0] if effect == "skip" else 0, one.shape).astype(one.dtype) for one in results
             ]
-        op = graph.op(node)
-        is_exact = node.op.endswith("uantizeLinear") or op.is_quantized
+        # The last two kinds of noise come on top of a model's own quantisation.
+        is_coded = node.op.endswith("uantizeLinear") or graph.op(node).is_quantized
+        is_exact = is_coded and self.noise in ("int8", "float16")
         return results if is_exact else [self._rounded(result) for result in results]
 
     def _rounded(self, array):
@@ -72,6 +75,10 @@ class StandIn(Toolchain):
         if self.noise == "float16":
             return array.astype(np.float16).astype(np.float32)
         step = np.float32(np.abs(array[np.isfinite(array)]).max(initial=0) / 127 or 1)
+        if self.noise == "gaussian":
+            return np.asarray(array + step * np.random.default_rng(array.size).standard_normal(array.shape, np.float32))
+        if self.noise == "power of two":
+            step = np.exp2(np.ceil(np.log2(step)))
         return np.asarray(np.rint(array / step) * step)
 
 

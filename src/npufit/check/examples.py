@@ -9,6 +9,8 @@ from typing import NamedTuple
 from npufit.check.patterns import COMMUTATIVE
 from npufit.graph import Op, UnknownError
 from npufit.graph.features import OP_FEATURES, AnyOf, FeatureValue, reader
+from npufit.graph.node import attribute_value
+from npufit.graph.runtime import NEWEST_RUNNABLE_OPSET
 from npufit.graph.shapes import schema_of
 
 Key = tuple[int, str]  # a step, and a feature of it
@@ -21,8 +23,8 @@ _GENERAL = {
     **dict.fromkeys(("in0.code_type", "out0.dtype", "outputs", "repeats", "highest_rank"), FORM + 0.2),
     **dict.fromkeys(("in1.rank", "in2.constant", "out0.rank", "in1.per_channel", "const.value", "in0.batch"), DETAIL),
     **dict.fromkeys(("model.opset", "empty_inputs", "quantized_with_activation", "const.values"), DETAIL + 0.3),
-    **dict.fromkeys(("in0.depth", "in0.height", "in0.width", "producer.op", "only_consumer.op"), SIZE),
-    **dict.fromkeys(("in0.plane", "in0.elements", "in0.longest", "out0.depth", "out0.height", "out0.width"), SIZE + 1),
+    **dict.fromkeys(("in0.depth", "in0.height", "in0.width", "out0.depth", "producer.op", "only_consumer.op"), SIZE),
+    **dict.fromkeys(("in0.plane", "in0.elements", "in0.longest", "out0.height", "out0.width"), SIZE + 1),
 }
 # Settings and features that grow with the tensors.
 _SIZES = frozenset(
@@ -37,7 +39,7 @@ _RESTATED = frozenset({"attr.axis", "attr.axes", "attr.scales"})
 _NEUTRAL = {"strides": 1, "dilations": 1, "steps": 1, "scales": 1, "group": 1, "pads": 0, "output_padding": 0}
 _NEUTRAL_ELSEWHERE = {"ceil_mode": 0, "value": 0, "antialias": 0, "min": -float("inf"), "max": float("inf")}
 _MARKED = ("depthwise", "overhangs", "drops_last_window", "first_row_is_padding", "stops_early", "in0.constant")
-_ALWAYS_TELLING = ("quantized", "axes_from_end", "broadcast_axes", "spells_gelu", "ratios")
+_ALWAYS_TELLING = ("quantized", "axes_from_end", "broadcast_operands", "spells_gelu", "ratios")
 _TWO_SIDED = frozenset({"Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "MatMul", "Gemm", "Gather", "PRelu"})
 
 
@@ -91,9 +93,6 @@ def is_neutral(op_type: str, feature: str, value: FeatureValue) -> bool:
 
 @cache
 def _default(op_type: str, name: str) -> object:
-    from npufit.graph.node import attribute_value
-    from npufit.graph.runtime import NEWEST_RUNNABLE_OPSET
-
     schema = schema_of(op_type, "", NEWEST_RUNNABLE_OPSET)
     formal = schema.attributes.get(name) if schema else None
     return attribute_value(formal.default_value) if formal and formal.default_value.type else None
@@ -112,6 +111,8 @@ def _is_trait(op: Op, feature: str, value: FeatureValue) -> bool:
         is_idle = feature == "attr.nearest_mode" and op.attrs.get("mode") != "nearest"
         is_mode = feature.endswith("mode") and isinstance(value, str)
         return not is_idle and (is_mode or not is_neutral(op.type, feature, value))
+    if feature == "small_operand_axes":
+        return bool(reader("broadcast_operands")(op))
     if feature == "variables":
         return op.type in _TWO_SIDED
     if feature == "inputs":

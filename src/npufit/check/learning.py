@@ -25,7 +25,7 @@ __all__ = ["Example", "Lesson", "learn", "named"]
 
 FEW_EXAMPLES = 4
 _BEAM = 10
-_MOST_CONDITIONS = 7
+_MOST_CONDITIONS = 6
 _DISCOUNT = 0.9  # of a rule's worth, for each unit that its conditions cost
 _OUTCOMES = {
     "wrong-result": "gives a wrong result",
@@ -46,6 +46,10 @@ class Lesson:
     def holds(self, example: Example) -> bool:
         return example.links == self.links and all(condition.holds(example) for condition in self.conditions)
 
+    def message(self, kind: Kind) -> str:
+        subject = "This {op}" if len(self.links) == 1 else " > ".join(link.op for link in self.links)
+        return f"{subject} {_OUTCOMES[kind]}{'' if self.is_certain else ' at times'}."
+
     def rule(self, prefix: str, kind: Kind | None, *, source: str, **fields: Any) -> Rule:
         """`fields` are further keys of the rule, such as `message`, `seen_on` and `rewrites`."""
         when: list[Conditions] = [{} for _ in self.links]
@@ -65,8 +69,7 @@ class Lesson:
                 for step, (op, inputs, shared) in enumerate(self.links)
             ]
         if kind:
-            subject = "This {op}" if len(self.links) == 1 else " > ".join(link.op for link in self.links)
-            stated["message"] = f"{subject} {_OUTCOMES[kind]}."
+            stated["message"] = self.message(kind)
         if kind == "fallback":
             stated["placement"] = "cpu"
         return named(Rule(id="", kind=kind, source=source, **(stated | fields)), prefix)
@@ -111,10 +114,7 @@ def _cover(bad: list[Example], good: list[Example]) -> list[_Candidate]:
     offered = literals([*bad, *good], failing) if good else []
     found, left = [], failing
     while left:
-        best = _search(offered, everything, failing, left, left) or _search(
-            offered, everything, failing, left, left & -left, is_last_resort=True
-        )
-        assert best is not None
+        best = _search(offered, everything, failing, left) or _around_one(offered, everything, failing, left)
         found.append(best)
         left &= ~best.mask
     for one in sorted(found, key=lambda one: (one.mask.bit_count(), -one.cost)):
@@ -126,29 +126,24 @@ def _cover(bad: list[Example], good: list[Example]) -> list[_Candidate]:
     return found
 
 
-def _search(
-    offered: list[Literal], everything: int, failing: int, left: int, wanted: int, *, is_last_resort: bool = False
-) -> _Candidate | None:
-    """The best conjunction that holds for some of `wanted` and for no healthy example.
-
-    As a last resort, the one that holds for the fewest healthy examples.
-    """
+def _search(offered: list[Literal], everything: int, failing: int, left: int) -> _Candidate | None:
+    """The best conjunction that holds for some of those `left` to explain, and for no healthy example."""
 
     healthy, explained = everything & ~failing, failing & ~left
 
     def worth(mask: int, cost: float) -> float:
         return float(((mask & left).bit_count() + 0.3 * (mask & explained).bit_count()) * _DISCOUNT**cost)
 
-    best = closest = _Candidate(everything)
+    best = _Candidate(everything)
     if not healthy:
         return best
     beam, best_worth = [best], 0.0
-    useful = [literal for literal in offered if literal.mask & wanted]
-    for _ in range(_MOST_CONDITIONS):
+    useful = [literal for literal in offered if literal.mask & left]
+    for depth in range(_MOST_CONDITIONS):
         # By mask: how promising it is, its worth, and what it is made of.
         grown: dict[int, tuple[float, float, _Candidate, Literal]] = {}
         for parent in beam:
-            remaining, admitted = parent.mask & wanted, parent.mask & healthy
+            remaining, admitted = parent.mask & left, parent.mask & healthy
             for literal in useful:
                 if not literal.mask & remaining or literal.mask & admitted == admitted:
                     continue
@@ -159,13 +154,24 @@ def _search(
                     continue
                 if mask & healthy:
                     purity = (mask & failing).bit_count() / mask.bit_count()
-                    grown[mask] = (value * purity**0.7, value, parent, literal)
+                    # The fewer conditions remain, the more it counts to be nearly rid of the healthy.
+                    grown[mask] = (value * purity ** (0.7 * 2**depth), value, parent, literal)
                 else:
                     best, best_worth = parent.plus(literal), value
         hopeful = (entry for entry in grown.values() if entry[1] > best_worth)
         beam = [parent.plus(literal) for *_, parent, literal in nlargest(_BEAM, hopeful, key=lambda entry: entry[0])]
-        closest = min([closest, *beam], key=lambda one: ((one.mask & healthy).bit_count(), one.cost))
-    return best if best_worth else closest if is_last_resort else None
+    return best if best_worth else None
+
+
+def _around_one(offered: list[Literal], everything: int, failing: int, left: int) -> _Candidate:
+    """Shuts out as many healthy examples as can be told from the first that is left to explain."""
+    found, first = _Candidate(everything), left & -left
+    while True:
+        admitted = found.mask & ~failing
+        useful = [one for one in offered if one.mask & first and admitted & ~one.mask and _fits(one, found)]
+        if not useful:
+            return found
+        found = found.plus(max(useful, key=lambda one: (admitted & ~one.mask).bit_count() / one.cost))
 
 
 def _fits(literal: Literal, parent: _Candidate) -> bool:

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 
 import numpy as np
 
@@ -70,7 +71,7 @@ def spelled(value: FeatureValue) -> Scalar | None:
 def _offers(op_type: str, feature: str, bad: list[FeatureValue], good: list[FeatureValue]) -> Iterator[_Offer]:
     if None in bad or None in good:
         yield from ((Limit(present=present), False, 0.0) for present in (True, False))
-    is_choice = all(value is None or isinstance(value, bool | str) for value in (*bad, *good))
+    is_choice = all(value in (None, 0, 1) or isinstance(value, str) for value in (*bad, *good))
     is_size = cost_of(feature) >= SIZE and not is_choice
     has_few = len(bad) <= _MOST_TRIED
     # One value among many says less about the others than a bound or a departure from the default does.
@@ -82,11 +83,13 @@ def _offers(op_type: str, feature: str, bad: list[FeatureValue], good: list[Feat
         yield from ((Limit(excluded=one), False, 0.3 if is_choice else 0.7) for one in _spell(good)[:_MOST_TRIED])
         only_bad, only_good = _spell(set(bad) - set(good)), _spell(set(good) - set(bad))
         each = 0.2 if is_choice else 0.7
-        for listed in (only_bad, _spell(bad)):
+        for listed in (only_bad, _spell(bad), *(_pairs(bad) if is_choice else ())):
             if 1 < len(listed) <= _MOST_LISTED:
                 yield listed, False, each * len(listed)
         if 1 < len(only_good) <= _MOST_LISTED:
             yield Limit(excluded=only_good), False, 0.3 + each * len(only_good)
+    if is_size and 1 in good and 1 not in bad:  # along an axis of size 1, many a mistake changes nothing
+        yield Limit(min=2), False, -1.5
     if not is_choice:
         yield from _bounds(op_type, feature, bad, good, is_size)
 
@@ -110,6 +113,10 @@ def _bounds(
     if all(isinstance(number, int) for numbers in lists for number in numbers) and len(lists) > 1:
         for factor in (2, 4, 8, 16) if is_size else (2,):
             yield from ((Limit(multiple_of=factor), is_negated, 0.9) for is_negated in (False, True))
+
+
+def _pairs(values: list[FeatureValue]) -> Iterator[list[Scalar]]:
+    return map(list, combinations(_spell(values)[:_MOST_LISTED], 2))
 
 
 def _spread(bounds: list[float]) -> list[float]:

@@ -21,7 +21,9 @@ from npufit.targets.target import Target
 class Baseline:
     def __init__(self, target: Target, cases: Sequence[Case], measured: Mapping[str, Measurement]) -> None:
         self._measured = measured
-        self._cases = [case for case in cases if measured[case.name].status != "unclear"]
+        self._cases = [
+            case for case in cases if measured[case.name].status != "unclear" and not measured[case.name].is_faint
+        ]
         judges: dict[Precision, Judge] = {}
         self._spoken: dict[str, list[Rule]] = {}
         for case in self._cases:

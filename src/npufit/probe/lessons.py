@@ -13,7 +13,6 @@ from npufit.targets.schema import Conditions, Kind, Limit, Placement, Rule
 
 PREFIX = "probe"
 _KINDS: tuple[Kind, ...] = ("wrong-result", "crash", "fallback")
-_OPENINGS = {"wrong-result": "gives a wrong result", "crash": "makes the toolchain fail", "fallback": "runs on the CPU"}
 _ALWAYS_NARROW = 1 << 30
 
 
@@ -55,7 +54,7 @@ def faults(cases: Sequence[Case], measured: Mapping[str, Measurement]) -> list[F
 
 def _is_healthy(measurement: Measurement, kind: Kind) -> bool:
     if kind == "wrong-result":
-        return measurement.status == "right"
+        return measurement.status == "right" and not measurement.is_faint
     if kind == "fallback":
         return (
             bool({"npu", "gpu", "hybrid"}.intersection(measurement.placements)) and "cpu" not in measurement.placements
@@ -80,8 +79,7 @@ def learned_rules(cases: Sequence[Case], measured: Mapping[str, Measurement], **
 def _fault_rule(fault: Fault, measured: Mapping[str, Measurement], origin: dict[str, Any]) -> Learned:
     example = min(fault.cases, key=lambda case: (measured[case.name].presumed, len(case.name), case.elements))
     seen = measured[example.name]
-    subject = "This {op}" if len(fault.lesson.links) == 1 else " > ".join(link.op for link in fault.lesson.links)
-    message = f"{subject} {_OPENINGS[fault.kind]}{'' if fault.lesson.is_certain else ' at times'}."
+    message = fault.lesson.message(fault.kind)
     if seen.detail:
         message += f" In the case {example.name!r}: {seen.detail.rstrip('.')}."
     only_on_npu = fault.kind == "wrong-result" and bool(seen.placements)

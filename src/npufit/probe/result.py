@@ -16,6 +16,7 @@ class Measurement(Struct, frozen=True, omit_defaults=True):
     detail: str = ""
     placements: tuple[Placement, ...] = ()  # of each operator; empty when the toolchain does not say
     presumed: bool = False  # not run, because every case like it that was run failed
+    is_faint: bool = False  # right only within noise so loud that it would hide a fault
     builds: int = 1  # how many builds held it
 
     @property

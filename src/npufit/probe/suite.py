@@ -95,7 +95,7 @@ class Suite:
     def _options(self, family: Family) -> dict[str, Sequence[Any]]:
         options = dict(family.options)
         can_quantize = options.pop("quantizable", (True,))[0]
-        return options | {"form": [form for form in self._forms if can_quantize or form == "float"] or [None]}
+        return options | {"form": [form for form in self._forms if can_quantize or form == "float"] or [""]}
 
     def _plain(self, family: Family) -> dict[str, Any]:
         return {name: values[0] for name, values in self._options(family).items()}

@@ -3,11 +3,12 @@
 import re
 
 import numpy as np
+from msgspec.structs import replace
 
 from npufit.errors import first_line
 from npufit.graph import Array
 from npufit.graph.runtime import RunError
-from npufit.numerics.diagnosis import describe
+from npufit.numerics.diagnosis import diagnose
 from npufit.numerics.grids import is_real, peak, stated_grid
 from npufit.numerics.noise import OutputVerdict, judge_outputs, relative_error
 from npufit.numerics.reference import run as run_reference
@@ -36,22 +37,25 @@ def classify(case: Case, outcome: Outcome, precision: Precision | None) -> Measu
     if "cpu" in placements and set(placements) <= {"cpu", "folded"}:
         return Measurement("fallback", _LOCAL.sub("", reason), placements)
     try:
-        status, detail = _judged(case, outcome, precision)
+        found = _judged(case, outcome, precision)
     except RunError as error:
-        status, detail = "unclear", f"The reference cannot run it: {first_line(error)}."
-    if status != "wrong" and "cpu" in placements:
+        found = Measurement("unclear", f"The reference cannot run it: {first_line(error)}.")
+    if found.status != "wrong" and "cpu" in placements:
         return Measurement("fallback", _LOCAL.sub("", reason), placements)
-    return Measurement(status, detail, placements)
+    return replace(found, placements=placements)
 
 
-def _judged(case: Case, outcome: Outcome, precision: Precision | None) -> tuple[Status, str]:
+def _judged(case: Case, outcome: Outcome, precision: Precision | None) -> Measurement:
     actual = {name: np.asarray(outcome.outputs[name]) for name in case.graph.outputs}
     expected = run_reference(case.graph, case.feeds)
     if all(_is_plainly_right(case, name, expected[name], actual[name]) for name in actual):
-        return "right", ""
+        return Measurement("right")
     verdicts = judge_outputs(case.graph, case.feeds, actual, precision).values()
     found = [_weighed(verdict, actual[verdict.name]) for verdict in verdicts if verdict.is_wrong]
-    return min(found, key=lambda one: one[0] != "wrong", default=("right", ""))
+    if not found:
+        return Measurement("right", is_faint=any(verdict.error > _PLAINLY_WRONG for verdict in verdicts))
+    status, detail = min(found, key=lambda one: one[0] != "wrong")
+    return Measurement(status, _LOCAL.sub("", detail))
 
 
 def _is_plainly_right(case: Case, name: str, expected: Array, actual: Array) -> bool:
@@ -75,4 +79,4 @@ def _weighed(verdict: OutputVerdict, raw: Array) -> tuple[Status, str]:
     second = second_opinion(seen.run)
     if second is not None and relative_error(np.asarray(second), seen.actual) < 0.3 * seen.error:
         return "unclear", "It differs from ONNX Runtime, but agrees with ONNX's own reference."
-    return "wrong", describe(seen.expected, seen.actual, found).words
+    return "wrong", diagnose(seen, found).words

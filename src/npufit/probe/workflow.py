@@ -55,7 +55,8 @@ def first_cases(target: Target, options: Options, progress: Progress) -> tuple[l
         cases, skipped = model_cases(options.model, feeds, options.selection.ops)
         note = f"{len(skipped)} operators have bodies or shapes known only at run time, and were left out"
         return cases, None, [f"{note}; the first is {skipped[0]}."] if skipped else []
-    suite, cases = Suite(options.selection, target.scheme, target.release and target.release.newest_opset), []
+    newest_opset = target.release.newest_opset if target.release else None
+    suite, cases = Suite(options.selection, target.scheme, newest_opset), []
     for index, family in enumerate(suite.families):
         progress("Building cases", index, len(suite.families))
         cases += suite.first_round(family)
@@ -108,7 +109,7 @@ def _is_device(path: Path) -> bool:
 
 def _is_surprise(case: Case, found: Measurement, known: Sequence[Fault]) -> bool:
     kinds = {fault.kind for fault in known if fault.explains(case)}
-    return found.kind not in kinds if found.kind else bool(kinds) and found.status == "right"
+    return found.kind not in kinds if found.kind else bool(kinds) and found.status == "right" and not found.is_faint
 
 
 def _closer(

@@ -65,7 +65,7 @@ def unchanged(draft: Draft, op: str, shape: Shape) -> str:
     **ANY_RANK,
 )
 def concat(draft: Draft, op: str, shape: Shape, axis: int, count: int, equal: bool, last: str) -> str:
-    parts = []
+    parts: list[str] = []
     for index in range(count):
         sizes = list(shape)
         sizes[checked(axis, shape)] += 0 if equal else index % 3

@@ -161,14 +161,14 @@ def _register() -> None:
             ops, variants = f"{first} {second}".replace(" constant", ""), [*itertools.product(range(3), repeat=2)]
             draws = 3 if {first, second} & {"Conv", "Pad", "Softmax"} else 1
             _add(f"{first} > {second}", ops, partial(_pair, first, second), draws, is_brief=True, variants=variants)
-    slopes = ({"alpha": 1 / 6}, {}, {"alpha": 0.5}, {"alpha": 1 / 6, "beta": 0.2})
+    slopes: tuple[dict[str, float], ...] = ({"alpha": 1 / 6}, {}, {"alpha": 0.5}, {"alpha": 1 / 6, "beta": 0.2})
     _add("x * Sigmoid(x)", "Sigmoid Mul", partial(_gate, "Sigmoid"), 2, is_brief=True, settings=({},))
     _add("x * HardSigmoid(x)", "HardSigmoid Mul", partial(_gate, "HardSigmoid"), 4, settings=slopes)
     for order in ("half last", "half first", "half inside"):
-        constants = {"divisor": (math.sqrt(2), 3.0, 0.7), "offset": (1.0, 2.0), "half": (0.5, 0.8)}
+        constants: dict[str, Any] = {"divisor": (math.sqrt(2), 3.0, 0.7), "offset": (1.0, 2.0), "half": (0.5, 0.8)}
         _add(f"Gelu, {order}", "Div Erf Add Mul", partial(_gelu, order=order), 3, **constants)
     _add("HardSwish spelled out", "Add Clip Mul Div", _hard_swish, 2, offset=(3.0, 1.0), top=(6.0, 4.0))
-    moments = {"axis": (-1, 1), "power": (2.0, 4.0), "epsilon": (1e-3, 3.0)}
+    moments: dict[str, Any] = {"axis": (-1, 1), "power": (2.0, 4.0), "epsilon": (1e-3, 3.0)}
     _add("LayerNormalization spelled out", "ReduceMean Sub Pow Add Sqrt Div", _layer_norm, 2, **moments)
     _add("x @ Transpose(y)", "Transpose MatMul", _transposed_product, 2, axes=(3, 2, 4))
     _add("Channel shuffle", "Reshape Transpose", _shuffle, 3, groups=(2, 3), perm=((0, 2, 1, 3, 4), (0, 2, 1, 4, 3)))

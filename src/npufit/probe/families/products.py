@@ -84,7 +84,7 @@ def einsum(draft: Draft, op: str, equation: str, stored: bool) -> str:
     return draft.op(op, draft.input(first), *operands, equation=equation)
 
 
-_RECURRENT = {
+_RECURRENT: dict[str, Any] = {
     "direction": ("forward", "reverse", "bidirectional"),
     "batch": (1, 3),
     "steps": (3, 1, 5),

@@ -14,7 +14,7 @@ _PADS = ("none", "same", "one", "end", "start", "uneven", "rows", "SAME_UPPER", 
 _WINDOW_SIZES = WITH_CHANNELS | {"height": Sizes((9, 6, 8, 12, 16, 300)), "width": Sizes((12, 7, 8, 13, 32, 1100))}
 
 
-def _window(rank: int, kernel: Pair, stride: Pair, dilation: Pair, pads: str) -> dict[str, Any]:
+def _window(rank: int, kernel: Pair = 3, stride: Pair = 1, dilation: Pair = 1, pads: str = "same") -> dict[str, Any]:
     count = rank - 2
     sizes, dilations = per_axis(kernel, count), per_axis(dilation, count)
     spans = [(size - 1) * step for size, step in zip(sizes, dilations)]
@@ -56,7 +56,7 @@ def conv(draft: Draft, op: str, shape: Shape, groups: str, filters: int, bias: b
 def convolve(draft: Draft, x: str, groups: str = "one", filters: int = 6, bias: bool = True, **window: Any) -> str:
     shape = draft.shape(x)
     group, filters = _groups(groups, shape[1], filters)
-    settings = _window(len(shape), **({"kernel": 3, "stride": 1, "dilation": 1, "pads": "same"} | window))
+    settings = _window(len(shape), **window)
     weight = (filters, shape[1] // group, *settings["kernel_shape"])
     offsets = draft.constant(draft.values([filters], "distinct")) if bias else ""
     return draft.op("Conv", x, draft.weight(weight, math.prod(weight[1:])), offsets, group=group, **settings)
@@ -92,7 +92,7 @@ def conv_transpose(
     return draft.op(op, draft.input(shape), weight, offsets, group=group, output_padding=extra, **settings)
 
 
-_POOL = {
+_POOL: dict[str, Any] = {
     "kernel": (3, 2, 4, 5, (1, 3), (3, 2), 7),
     "stride": (2, 1, 3, (2, 1), (1, 2)),
     "pads": _PADS[:9],

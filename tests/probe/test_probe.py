@@ -1,0 +1,156 @@
+import numpy as np
+import pytest
+
+from npufit.errors import ToolchainError
+from npufit.probe.suite import Selection
+from npufit.probe.workflow import Options, probe
+from npufit.targets.catalog import read_profile
+from npufit.targets.schema import Limit, Profile, Rule
+from npufit.targets.target import Target, resolve
+from tests.probe.standin import Fault, StandIn
+from tests.support import graph, verdicts
+
+
+def run(device, *ops, output=None, target=None, quick=False, **options):
+    return probe(device, target or Target(), output, Options(Selection(ops, is_quick=quick), **options))
+
+
+def node(result, text, *profiles, **weights):
+    """What check says of the node named `it`, with the learned rules."""
+    learned = Profile(rule=[one.rule for one in result.rules])
+    return verdicts(graph(text, **weights), None, profiles=[learned, *profiles])["it"]
+
+
+def kinds(result, text, **weights):
+    return [finding.kind for finding in node(result, text, **weights).findings if finding.fails]
+
+
+def unary(call, shape="1,24,33,17"):
+    return f"(float[{shape}] x) => (y) {{ [it] y = {call}(x) }}"
+
+
+@pytest.mark.parametrize("noise", ["int8", "float16"])
+def test_a_healthy_device_draws_no_rule_and_takes_few_calls(noise):
+    result = run(StandIn(noise=noise), "Softmax", "Tanh", "ArgMax", "Floor", "ReduceMean", "Gemm")
+    assert not result.rules
+    assert set(result.totals) == {"right"}
+    assert len(result.cases) > 30 * result.toolchain_calls
+
+
+def test_an_ignored_attribute_is_flagged_at_other_sizes_and_values():
+    result = run(StandIn(Fault("LeakyRelu", {"alpha": None}), noise="int8"), "LeakyRelu")
+    assert kinds(result, unary("LeakyRelu<alpha=0.33>")) == ["wrong-result"]
+    assert not kinds(result, unary("LeakyRelu<alpha=0.01>"))
+    assert not kinds(result, unary("LeakyRelu"))
+
+
+def test_a_limit_on_size_is_found_between_the_sizes_of_the_suite():
+    result = run(StandIn(Fault("Relu", "zeros", lambda op: op.inputs[0].shape[-1] > 256)), "Relu")
+    assert kinds(result, unary("Relu", "1,2,3,257"))
+    assert not kinds(result, unary("Relu", "1,20,30,256"))
+
+
+def test_a_wrong_fusion_becomes_a_pattern():
+    dropped = Fault("Relu", "skip", lambda op: [one.type for one in op.producers] == ["Sub"])
+    result = run(StandIn(dropped), "Relu", "Sub", quick=True)
+    assert kinds(result, "(float[1,9,9,9] a, float[1,9,9,9] b) => (y) { s = Sub(a, b) [it] y = Relu(s) }")
+    assert not kinds(result, unary("Relu"))
+
+
+@pytest.mark.parametrize("effect", ["crash", "hang"])
+def test_an_operator_that_always_fails_does_not_cost_a_call_a_case(effect):
+    result = run(StandIn(Fault("Slice", effect)), "Relu", "Slice", "Tanh")
+    assert result.totals["crash"] > 50 and result.toolchain_calls < 20
+    assert [one.rule.ops for one in result.rules] == [["Slice"]]
+    assert not result.rules[0].rule.when
+
+
+def test_a_failure_on_one_setting_spares_the_others():
+    result = run(StandIn(Fault("Concat", "crash", lambda op: op.attrs["axis"] == 0)), "Concat")
+    text = "(float[2,5,6,7] a, float[2,5,6,7] b) => (y) {{ [it] y = Concat<axis={}>(a, b) }}"
+    assert kinds(result, text.format(0)) == ["crash"]
+    assert not kinds(result, text.format(2))
+
+
+def test_a_form_that_is_refused_whatever_the_operator_is_recognised():
+    ops = ["Abs", "Cos", "Erf", "Exp", "Floor", "Log", "Neg", "Relu", "Sigmoid", "Sign", "Sin", "Sqrt", "Tanh"]
+    result = run(StandIn(Fault("*", "crash", lambda op: op.is_quantized)), *ops, quick=True)
+    assert all(case.quantized == (case.status == "crash") for case in result.cases)
+    assert result.presumed and not kinds(result, unary("Tanh"))
+
+
+def test_limits_on_a_whole_model_are_not_blamed_on_operators():
+    for device in (StandIn(most_inputs=10), StandIn(places=True, most_on_npu=4)):
+        assert set(run(device, "Abs", "Tanh", "Exp").totals) == {"right"}
+
+
+def test_placement_is_learned_only_where_it_was_probed():
+    result = run(StandIn(Fault("Abs", "cpu"), places=True), "Abs", "Tanh")
+    assert node(result, unary("Abs")).placement == "cpu"
+    assert node(result, unary("Tanh")).placement == "npu"
+    assert node(result, unary("Tanh", "2,2,2,2,2,2,2")).placement == "unknown"
+    assert node(run(StandIn(), "Tanh"), unary("Tanh")).placement == "unknown"
+
+
+@pytest.mark.parametrize(("platform", "is_lifted"), [(None, False), ("emulator", False), ("board", True)])
+def test_only_a_board_lifts_a_defect_seen_on_a_board(platform, is_lifted):
+    stated = {"kind": "wrong-result", "message": "Zeros.", "evidence": "reported", "source": "a forum"}
+    earlier = Profile(rule=[Rule(id="tanh", ops=["Tanh"], seen_on="board", **stated)])
+    result = run(StandIn(places=True), "Tanh", target=resolve(None, profiles=[earlier]), platform=platform)
+    assert [(one.predicted, one.measured) for one in result.comparisons[0].differences] == [("wrong-result", "right")]
+    assert bool(node(result, unary("Tanh"), earlier).findings) != is_lifted
+
+
+def test_a_refuted_fallback_is_lifted_only_at_the_values_that_were_run():
+    stated = {"kind": "fallback", "placement": "cpu", "message": "Wide.", "evidence": "documented", "source": "a guide"}
+    earlier = Profile(rule=[Rule(id="wide", ops=["Tanh"], when={"in0.width": Limit(min=32)}, **stated)])
+    result = run(StandIn(places=True), "Tanh", target=resolve(None, profiles=[earlier]))
+    assert node(result, unary("Tanh", "1,1,1,1100"), earlier).placement == "npu"
+    assert node(result, unary("Tanh", "1,1,1,9000"), earlier).placement == "cpu"
+
+
+def test_a_second_probe_tells_what_changed_and_replaces_only_its_own_operators(tmp_path):
+    path = tmp_path / "p.toml"
+    run(StandIn(Fault("Abs", "zeros"), Fault("Exp", "zeros")), "Abs", "Exp", output=path)
+    result = run(StandIn(Fault("Tanh", "zeros")), "Abs", "Tanh", output=path)
+    changes = {(one.subject, one.predicted, one.measured) for one in result.comparisons[0].differences}
+    assert changes == {("Abs", "wrong-result", "right"), ("Tanh", "right", "wrong")}
+    assert [rule.ops for rule in read_profile(path).rule] == [["Exp"], ["Tanh"]]
+
+
+class Unplugged(StandIn):
+    def _call(self, *arguments):
+        self.faults = [Fault("*", "crash")] if self.calls > 2 else []
+        return super()._call(*arguments)
+
+
+def test_a_device_that_stops_answering_is_no_finding_and_the_run_resumes(tmp_path):
+    path = tmp_path / "p.toml"
+    with pytest.raises(ToolchainError, match="stopped working"):
+        run(Unplugged(), "Abs", "Tanh", output=path, pack_size=8)
+    assert not path.exists()
+    resumed = run(StandIn(), "Abs", "Tanh", output=path, pack_size=8)
+    assert set(resumed.totals) == {"right"}
+    assert list(tmp_path.iterdir()) == [path]
+    assert run(StandIn(), "Abs", "Tanh", output=path, pack_size=8).toolchain_calls == resumed.toolchain_calls + 2
+
+
+def test_a_device_that_runs_nothing_is_broken():
+    device = StandIn(Fault("*", "crash"))
+    with pytest.raises(ToolchainError, match="plainest"):
+        run(device, "Tanh")
+    assert device.calls <= 5
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_a_model_is_probed_at_its_own_shapes(quantized):
+    wrap = "q = QuantizeLinear(b, s, z) c = DequantizeLinear(q, s, z)" if quantized else "c = Identity(b)"
+    text = f"""(float[1,3,40,40] x) => (y) {{
+        [first] a = Conv(x, w) [again] b = Conv<pads=[1,1,1,1]>(a, w) {wrap}
+        [it] d = Conv<dilations=[2,2]>(c, w) [last] y = Relu(d) }}"""
+    weights = {"w": (3, 3, 3, 3), "s": np.float32(0.5), "z": np.int8(0)}
+    device = StandIn(Fault("Conv", {"dilations": None}))
+    result = probe(device, Target(), None, Options(model=graph(text, **weights)))
+    assert {case.name for case in result.cases if case.status == "wrong" and ">" not in case.name} == {"it"}
+    assert kinds(result, text, **weights) == ["wrong-result"]
+    assert not kinds(result, text.replace("<dilations=[2,2]>", ""), **weights)
