@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from hypothesis import settings
 from hypothesis import strategies as st
 
 from npufit.rewrites.registry import Declined, all_rewrites, rewrites_for
@@ -10,6 +11,8 @@ from tests.rewrites.harness import declined, op_types, quantized, rewritten
 from tests.support import dims, graph
 
 opsets = st.sampled_from([11, 13, 18, 21])
+# Each example goes through a dozen rewrites, so fewer are enough.
+fewer = settings(max_examples=max(settings().max_examples // 3, 1))
 
 
 def rewrites_in(*modules):

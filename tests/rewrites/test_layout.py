@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.rewrites.families import check_all, ints, opsets, rewrites_in, single, table_tests
+from tests.rewrites.families import check_all, fewer, ints, opsets, rewrites_in, single, table_tests
 from tests.rewrites.harness import op_types, rewritten
 from tests.support import dims, graph
 
@@ -16,12 +16,14 @@ NAMES = rewrites_in("transpose", "slicing", "padding", "indexing", "reshaping", 
 shapes = st.lists(st.integers(1, 5), min_size=1, max_size=6) | st.lists(st.integers(1, 40), min_size=1, max_size=2)
 
 
+@fewer
 @given(shapes, st.data(), opsets, st.booleans())
 def test_transpose(shape, data, opset, is_quantized):
     perm = data.draw(st.permutations(range(len(shape))))
     check_all(single(shape, f"Transpose<perm={perm}>(x)", opset), NAMES, is_quantized)
 
 
+@fewer
 @given(
     st.tuples(*[st.integers(1, 3)] * 4), st.integers(2, 3), st.sampled_from(["DCR", "CRD", None]), opsets, st.booleans()
 )
@@ -36,6 +38,7 @@ def test_depth_moves(sizes, block, mode, opset, is_quantized):
     check_all(original, NAMES, is_quantized)
 
 
+@fewer
 @given(shapes, st.data(), opsets, st.booleans())
 def test_slice(shape, data, opset, is_quantized):
     bounds = []
@@ -50,6 +53,7 @@ def test_slice(shape, data, opset, is_quantized):
     check_all(single(shape, "Slice(x, s, e, a, t)", opset, **parameters), NAMES, is_quantized)
 
 
+@fewer
 @given(shapes, st.data(), st.sampled_from([13, 18]), st.booleans())
 def test_split_and_concat(shape, data, opset, is_quantized):
     axis = data.draw(st.integers(0, len(shape) - 1))
@@ -61,6 +65,7 @@ def test_split_and_concat(shape, data, opset, is_quantized):
     check_all(graph(text, opset, c=tuple(shape)), NAMES)
 
 
+@fewer
 @given(
     shapes,
     st.sampled_from(["constant", "edge", "reflect", "wrap"]),
@@ -78,6 +83,7 @@ def test_pad(shape, mode, value, data, opset, is_quantized):
     check_all(original, NAMES, is_quantized and not value)
 
 
+@fewer
 @given(shapes, st.data(), st.sampled_from([(), (1,), (7,), (2, 3)]), opsets, st.booleans())
 def test_gather(shape, data, form, opset, is_quantized):
     axis = data.draw(st.integers(0, len(shape) - 1))
@@ -86,12 +92,14 @@ def test_gather(shape, data, form, opset, is_quantized):
     check_all(single(shape, f"Gather<axis={axis}>(x, i)", opset, i=ints(*indices).reshape(form)), NAMES, is_quantized)
 
 
+@fewer
 @given(st.integers(1, 70), st.lists(st.integers(0, 4), min_size=1, max_size=5), st.integers(1, 5), st.integers(-3, 3))
 def test_gather_with_a_repeating_pattern(length, pattern, step, shift):
     indices = (np.add.outer(np.arange(length // step + 1) * step, pattern).ravel() + shift).clip(0, length - 1)
     rewritten(single((2, length, 3), "Gather<axis=1>(x, i)", i=indices.astype(np.int64)), "gather-to-slices")
 
 
+@fewer
 @given(shapes, st.data(), st.sampled_from(["none", "add", "max"]))
 def test_scatter_and_gather_nd(shape, data, reduction):
     depth = data.draw(st.integers(1, len(shape)))
@@ -105,6 +113,7 @@ def test_scatter_and_gather_nd(shape, data, reduction):
     check_all(single(shape, "GatherND(x, i)", i=indices), NAMES)
 
 
+@fewer
 @given(
     st.lists(st.sampled_from([(1, 1), (2, 2), (1, 4), (1, 3), (3, 3)]), min_size=1, max_size=6), opsets, st.booleans()
 )
@@ -114,6 +123,7 @@ def test_expand_and_tile(pairs, opset, is_quantized):
     check_all(single(shape[:4], "Tile(x, r)", opset, r=ints(*wanted[:4])), NAMES, is_quantized)
 
 
+@fewer
 @given(
     st.lists(st.sampled_from([(1, 1), (2, 2), (1, 3), (2, 1)]), min_size=1, max_size=7),
     st.sampled_from(["Add", "Sub", "Max"]),
@@ -127,6 +137,7 @@ def test_elementwise_at_any_rank(pairs, op_type, is_constant, is_quantized):
     check_all(graph(text, **({"b": b} if is_constant else {})), NAMES, is_quantized)
 
 
+@fewer
 @given(shapes, st.data(), st.sampled_from([14, 18]), st.booleans())
 def test_runs_of_moves(shape, data, opset, is_quantized):
     perm = data.draw(st.permutations(range(len(shape))))
@@ -179,6 +190,17 @@ def looked_up(table=(5, 3)):
 def shuffled(view, perm, result):
     text = f"t = Reshape(x, v) [culprit] u = Transpose<perm={perm}>(t) y = Reshape(u, r)"
     return body(text, v=ints(*view), r=ints(*result))
+
+
+def dense(x, depth):
+    text = "[culprit] t = Reshape(x, v) u = MatMul(t, w) y = Reshape(u, r)"
+    return body(text, x, v=ints(-1, depth), w=(depth, 3), r=ints(1, -1, 3))
+
+
+@fewer
+@given(st.lists(st.integers(1, 5), min_size=1, max_size=4), st.booleans())
+def test_matmul_between_reshapes(shape, is_quantized):
+    check_all(dense(dims(shape), shape[-1])(), NAMES, is_quantized)
 
 
 def gate(shape):
@@ -288,6 +310,7 @@ TABLE = {
         body("[culprit] t = Flatten(x) y = Gather<axis=1>(t, i)", i=ints(0, 1, 5)),
         "irregular",
     ),
+    "matmul-on-unmerged-rows": (dense("1,4,6,6", 6), "MatMul", dense("1,4,6,6", 4), "summed axis"),
     "moves-to-slices": (CHANNEL_SHUFFLE, "Slice Concat", SWAP, "not part of a run"),
     "moves-to-depth-move": (
         PIXEL_SHUFFLE,

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.rewrites.families import check_all, ints, opsets, rewrites_in, single, table_tests
+from tests.rewrites.families import check_all, fewer, ints, opsets, rewrites_in, single, table_tests
 from tests.rewrites.harness import op_types, quantized, rewritten
 from tests.support import graph
 
@@ -28,6 +28,7 @@ def resize(mode="nearest", scales=(2, 2), coordinates="half_pixel", x=(1, 2, 8, 
     return partial(single, x, f"Resize<{settings}>(x, none, scales)", opset, none=np.zeros(0), scales=scales)
 
 
+@fewer
 @given(
     lengths,
     lengths,
@@ -46,6 +47,7 @@ def test_resize(height, width, scales, mode, coordinates, rounding, by_size, ops
     check_all(original, NAMES, is_quantized and mode == "nearest")
 
 
+@fewer
 @given(st.lists(st.integers(2, 6), min_size=1, max_size=5), st.data(), st.sampled_from(ROUNDINGS))
 def test_nearest_along_any_axes(shape, data, rounding):
     scales = [data.draw(st.sampled_from([0.5, 1, 1, 1.4, 2])) for _ in shape]

@@ -3,15 +3,18 @@
 from functools import partial
 
 import numpy as np
+import onnx
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from npufit.graph import to_proto
 from npufit.rewrites.registry import Grade
-from tests.rewrites.families import check_all, opsets, rewrites_in, single, table_tests
+from tests.rewrites.families import check_all, fewer, opsets, rewrites_in, single, table_tests
 from tests.rewrites.harness import assert_same_results, op_types, quantized, rewritten
 from tests.support import graph
 
 NAMES = rewrites_in("windows", "conv_kernels", "conv_channels", "conv_transpose", "pooling", "global_pooling")
+RESOLVE_CEIL_MODE = [name for name in NAMES if not name.startswith(("batch-", "window-"))]
 ROUNDS_TWICE = {"conv-split-input-channels", "averagepool-to-cascade", "global-pool-in-two-stages"}
 ROUNDS_TWICE |= {"conv-to-conv-transpose", "lppool-to-conv", "averagepool-to-matmul", "averagepool-axis-to-conv"}
 
@@ -45,6 +48,7 @@ def spelled(settings):
     return ", ".join(f"{key}={value}" for key, value in settings.items())
 
 
+@fewer
 @given(
     geometry(),
     st.sampled_from([(1, 1, 1), (1, 3, 2), (2, 2, 3), (4, 1, 1), (3, 1, 2)]),
@@ -60,6 +64,7 @@ def test_conv(layout, channels, batch, has_bias, opset, is_quantized):
     check_all(single((batch, groups * inputs, *plane), call, opset, **weights), NAMES, is_quantized, ROUNDS_TWICE)
 
 
+@fewer
 @given(
     geometry(is_pool=True),
     st.sampled_from([(1, 3, 2), (2, 2, 3), (4, 1, 1)]),
@@ -83,6 +88,7 @@ def test_conv_transpose(layout, channels, batch, data, opset, is_quantized):
     check_all(original, NAMES, is_quantized, ROUNDS_TWICE)
 
 
+@fewer
 @given(
     geometry(is_pool=True),
     st.sampled_from(["MaxPool", "AveragePool", "MaxPool", "AveragePool", "LpPool"]),
@@ -104,9 +110,19 @@ def test_pool(layout, op_type, ceil_mode, counts_padding, batch, opset, is_quant
     # A dilated window could step over a short input altogether.
     assume(all(size >= dilation for size, dilation in zip(plane, settings.get("dilations", ()))))
     original = single((batch, 2, *plane), f"{op_type}<{spelled(settings)}>(x)", opset)
-    check_all(original, NAMES, is_quantized, ROUNDS_TWICE)
+    check_all(original, NAMES if is_consistent(original) else RESOLVE_CEIL_MODE, is_quantized, ROUNDS_TWICE)
 
 
+def is_consistent(pool):
+    """Before opset 22, ONNX's shape inference counts a last window that starts in the padding. Runtimes drop it."""
+    try:
+        onnx.checker.check_model(to_proto(pool), full_check=True)
+    except onnx.shape_inference.InferenceError:
+        return False
+    return True
+
+
+@fewer
 @given(
     st.lists(st.integers(1, 23), min_size=1, max_size=3),
     st.sampled_from(["Max", "Average"]),

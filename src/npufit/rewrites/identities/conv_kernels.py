@@ -67,7 +67,7 @@ def undilated(op: Op) -> Array:
     weight, dilations = op.inputs[1].value, op.attrs["dilations"]
     spans = [(kernel - 1) * dilation + 1 for kernel, dilation in zip(weight.shape[2:], dilations)]
     spread = np.zeros((*weight.shape[:2], *spans), weight.dtype)
-    spread[(..., *(slice(None, None, dilation) for dilation in dilations))] = weight
+    spread[tuple(slice(None, None, step) for step in (1, 1, *dilations))] = weight
     return spread
 
 

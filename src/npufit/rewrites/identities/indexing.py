@@ -173,7 +173,7 @@ def constant_indices(op: Op) -> Array:
     require(indices.is_constant, "its indices are known only at run time")
     listed, length = indices.value.reshape(-1).astype(np.int64), x.shape[axis]
     require(listed.size and -length <= listed.min() and listed.max() < length, "it has no indices, or one out of range")
-    return listed % length
+    return np.asarray(listed % length)
 
 
 def _from_the_start(g: Builder, indices: Tensor, length: int) -> Tensor:

@@ -12,7 +12,7 @@ from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.axes import cut, take
 from npufit.rewrites.identities.indexing import along_one_axis, constant_indices, positions
 from npufit.rewrites.identities.transpose import depth_move_axes, permute
-from npufit.rewrites.registry import Declined, Grade, require, rewrite
+from npufit.rewrites.registry import Declined, Grade, found, require, rewrite
 
 RESHAPES = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
 _MOVES = (*RESHAPES, "Transpose", "Slice", "Split", "Gather", "Concat")
@@ -66,6 +66,20 @@ def merge_reshapes(op: Op, g: Builder) -> Tensor:
         g.absorb(last := later)
     require(first is not last, "no other Reshape is next to it")
     return g.reshape(first.inputs[0], last.output.shape)
+
+
+@rewrite("Reshape", "MatMul", grade=Grade.ROUNDING)
+def matmul_on_unmerged_rows(op: Op, g: Builder) -> Tensor:
+    """Reshape(Reshape(x, [rows, k]) @ W) = x @ W, which has no axis as long as all the rows together"""
+    reason = "it is not part of a Reshape, MatMul, Reshape"
+    product = op if op.type == "MatMul" else found(op.only_consumer, reason)
+    require(product.type == "MatMul" and product.inputs[1].is_constant and product.inputs[1].rank == 2, reason)
+    first, last = found(product.inputs[0].producer, reason), found(product.only_consumer, reason)
+    require(first.type in RESHAPES and last.type in RESHAPES, reason)
+    require(first.inputs[0].shape[-1:] == first.output.shape[-1:], "the first Reshape changes the summed axis")
+    g.absorb(first, product, last)
+    result = g.on_grid(g.op("MatMul", first.inputs[0], product.inputs[1]), product.output.quant)
+    return g.reshape(result, last.output.shape)
 
 
 @rewrite(*_MOVES, grade=Grade.EXACT)

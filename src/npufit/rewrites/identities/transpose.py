@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from npufit.graph import Op, Shape, Tensor
+from npufit.graph import Array, Op, Shape, Tensor
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.axes import MAX_PARTS, cut, join, merge_axes, merged_shape, split
 from npufit.rewrites.registry import Grade, found, require, rewrite
@@ -72,7 +72,7 @@ def depth_move_to_conv(op: Op, g: Builder) -> Tensor:
     require(x.is_float, "its values are not real numbers")
     deep = max(x.shape[1], op.output.shape[1])
     require(deep <= 2048, "it has too many channels")
-    weight = np.eye(deep, dtype=x.dtype)
+    weight: Array = np.eye(deep, dtype=x.dtype)
     if op.attrs.get("mode") == "CRD":
         weight = weight.reshape(deep, -1, block, block)
     else:
