@@ -52,8 +52,10 @@ def _prefixed(node: Node, prefix: str) -> Node:
         proto = node.to_proto()
         inner = list(bodies(proto))
     for body in inner:
-        for value in (*body.input, *body.output, *body.value_info, *body.initializer):
+        for value in (*body.input, *body.output, *body.value_info):
             value.name = prefix + value.name
+        for weight in body.initializer:
+            weight.name = prefix + weight.name
         for step in body.node:
             step.name = step.name and prefix + step.name
             step.input[:], step.output[:] = new(step.input), new(step.output)

@@ -127,16 +127,15 @@ class Loop:
         rewritten = {change.fault for change in attempt.changes}
         for symptom in attempt.measured.symptoms:
             if symptom.site and not attempt.change_at(symptom) and all(map(self._graph.node, symptom.site)):
-                fault = self.fault_at(symptom)
-                if fault in rewritten and symptom.site != fault.sites[0]:  # none of its forms fits here
-                    fault.sites.remove(symptom.site)
-                elif fault:
+                known = next(
+                    (one for one in self.faults if one.kind == symptom.kind and symptom.site in one.sites), None
+                )
+                if known and known in rewritten and symptom.site != known.sites[0]:  # none of its forms fits here
+                    known.sites.remove(symptom.site)
+                elif known:
                     continue
                 fresh.append(symptom)
         return self._grouped(fresh)
-
-    def fault_at(self, symptom: Symptom) -> Fault | None:
-        return next((one for one in self.faults if one.kind == symptom.kind and symptom.site in one.sites), None)
 
     def _reject(self, change: Change, reason: str) -> None:
         fault = change.fault

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from npufit.check.result import Finding
+from npufit.compare.examination import examine
 from npufit.compare.exposure import every_tensor, exposing, result_of
 from npufit.compare.result import CompareResult
 from npufit.compare.running import compare_run
@@ -14,6 +16,7 @@ from npufit.graph import Graph
 from npufit.heal.bench import Bench
 from npufit.heal.faults import Site, Symptom, ops_at
 from npufit.heal.fusions import wrong_windows
+from npufit.numerics.grids import fits_half
 from npufit.numerics.noise import coarsest, relative_error
 from npufit.numerics.reference import Feeds
 from npufit.reduce.parts import Parts
@@ -22,6 +25,7 @@ from npufit.toolchains.seam import Outcome
 
 _FLOAT_NOISE = 3e-3  # two builds in float16 differ by about this much
 _CALLS_OF_A_BISECTION = 6
+_CHEAP_TO_EXPOSE, _SPOTS = 2**21, 2**19  # elements
 
 
 @dataclass
@@ -98,8 +102,10 @@ class Meter:
             return measured
         graph, device = measured.graph, self._device
         is_seen = bool(measured.outcome.layers) or not every_tensor(graph)
-        if not is_seen and not device.left:
-            return measured
+        if not is_seen:
+            measured.is_examined = device.left > 0 and self._passes_a_spot_check(measured)
+            if measured.is_examined or not device.left:
+                return measured
         compared = self._compare(measured, 1)
         if self._bench.precision is None and compared.precision:
             # A form may be computed in float16 where the model was not.
@@ -129,6 +135,20 @@ class Meter:
         fresh = [one for one in found if len(one.site) > 1 and not any(site <= set(one.site) for site in known)]
         measured.note(fresh)
         return bool(fresh)
+
+    def _passes_a_spot_check(self, measured: Measurement) -> bool:
+        """Exposing large tensors can slow a compiler down tenfold. In float, the small ones between them will do."""
+        graph, outputs = measured.graph, measured.outcome.outputs
+        sizes = {name: graph.type(name).size or 0 for name in every_tensor(graph)}
+        precision = self._bench.precision or ("float16" if all(map(fits_half, outputs.values())) else "int8")
+        is_quiet = precision.startswith("float") and all(output.within_noise for output in measured.result.outputs)
+        is_quantized = any(op.is_quantized for op in graph.ops())
+        if not is_quiet or is_quantized or sum(sizes.values()) <= _CHEAP_TO_EXPOSE:
+            return False
+        ranked = sorted(sizes, key=sizes.__getitem__)
+        names = [name for name, total in zip(ranked, accumulate(map(sizes.__getitem__, ranked))) if total <= _SPOTS]
+        outcome = self._device.ask(exposing(graph, names), self._feeds, "the same with its smaller tensors exposed")
+        return outcome.status == "ok" and examine(graph, self._feeds, outcome.outputs, precision).is_clean
 
     def _compare(self, measured: Measurement, calls: int) -> CompareResult:
         self._device.task = "the same with its tensors exposed"

@@ -22,7 +22,7 @@ def print_heal(result: HealResult, written: str, *, verbose: bool = False) -> No
     say(_state(result.before), label="Before: ")
     say(_state(result.after), "good" if result.ok else "bad", label="After:  ")
     if result.confirmed_right:
-        say("Confirmed on this input: the outputs and every layer match ONNX Runtime within noise.", "good")
+        say("Confirmed on this input: the outputs and the layers behind them match ONNX Runtime within noise.", "good")
     for doubt in result.unconfirmed:
         say(doubt, "warn", label="Not confirmed: ")
     untried = [one for one in result.faults if one.kind == "fallback" and not one.tried and not one.reproducer]
