@@ -295,6 +295,8 @@ class LayerJudge:
 
     def _blame_earlier(self, verdict: LayerVerdict, name: str, gain: float, mended: Observation) -> LayerVerdict:
         self._regained.add(name)
+        if abs(gain - 1) < 0.12:  # estimated scales drift by as much
+            return replace(verdict, status="unchecked", reason=_NO_SCALE)
         words = (
             f"The gain is wrong: {mended.run.lead.name} reads {gain:.2f} times what it should. "
             "Raw codes state no scale, so the fault may also lie in a linear layer before this one."

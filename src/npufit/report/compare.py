@@ -129,7 +129,8 @@ def _print_metrics(result: CompareResult) -> None:
         rows.append(("n.a." if values["acc"] is None else f"{values['acc']:.2%}", *cells, output.name))
     say()
     say("Metrics, as `stedgeai validate` computes them:", "strong")
-    table((*names, "output"), rows)
+    for columns in (slice(4), slice(4, len(names))):  # in two halves, to fit 80 columns
+        table((*names[columns], "output"), [(*row[columns], row[-1]) for row in rows])
 
 
 def _share(error: float) -> str:
