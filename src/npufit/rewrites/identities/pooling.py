@@ -154,9 +154,7 @@ def pool_ceil_to_padding(op: Op, g: Builder) -> Tensor:
     """ceil_mode = more padding at the end, which an average does not count"""
     require(op.attrs["ceil_mode"], "it does not use ceil_mode")
     require_plain_average(op)
-    windows = windows_of(op)
-    require(all(window.overhang < window.kernel for window in windows), "it would pad further than its window")
-    return slide(g, op, op.inputs[0], windows)
+    return slide(g, op, op.inputs[0], windows_of(op))
 
 
 @rewrite("AveragePool", grade=Grade.ROUNDING)

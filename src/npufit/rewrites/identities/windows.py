@@ -91,6 +91,7 @@ def slide(
     if op.type == "Conv":
         weights = op.inputs[1] if weight is None else weight
         return g.conv(x, weights, op.input(2), **(settings | {"group": op.attrs["group"]} | changes))
+    require(np.less(settings["pads"], settings["kernel_shape"] * 2).all(), "it would pad further than its window")
     return g.op(op.type, x, **settings, count_include_pad=counts_padding(op) or None)
 
 
