@@ -1,16 +1,30 @@
-"""Writes docs/features.md and docs/targets/<family>.md from the features' docstrings and the rule data.
+"""Writes docs/features.md and docs/targets/<family>.md from the features' docstrings and the rule data,
+and docs/schemas/ from the result classes.
 
-Run `python tools/generate_docs.py` after changing either. A test fails while the pages are stale.
+Run `python tools/generate_docs.py` after changing any of them. A test fails while the pages are stale.
 """
 
 import inspect
+import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
+import msgspec
+
+from npufit.check.result import CheckResult
+from npufit.check.side_by_side import SideBySide
+from npufit.compare.result import CompareResult
+from npufit.confirm.result import ConfirmedNode, ConfirmedResult, LogResult
+from npufit.fix.result import FixResult
 from npufit.graph.features import MODEL_FEATURES, OP_FEATURES, TENSOR_FEATURES
+from npufit.heal.result import HealResult
+from npufit.probe.result import ExportResult, ProbeResult
+from npufit.quantize.result import QuantizeResult
+from npufit.reduce.result import ReduceResult
 from npufit.rewrites.registry import Rewrite, all_rewrites
+from npufit.split.result import SplitResult
 from npufit.targets import catalog
 from npufit.targets.describe import show_limit, show_outcome, show_pattern, show_reach, show_subject
 from npufit.targets.schema import Family, Rule
@@ -22,6 +36,15 @@ _FINDINGS = {
     "Wrong results and crashes": ("wrong-result", "crash"),
     "Fallbacks to the CPU": ("fallback",),
     "Accuracy and speed": ("accuracy", "slow"),
+}
+_RESULTS: dict[str, tuple[type, ...]] = {
+    "check": (CheckResult, ConfirmedResult, LogResult, SideBySide),
+    "fix": (FixResult, HealResult),
+    "compare": (CompareResult,),
+    "reduce": (ReduceResult,),
+    "probe": (ProbeResult, ExportResult),
+    "quantize": (QuantizeResult,),
+    "split": (SplitResult,),
 }
 _PATHS = {
     "attr.NAME": "An attribute in one form for every opset, with its default filled in, such as `attr.strides`.",
@@ -42,7 +65,34 @@ def pages() -> dict[Path, str]:
     written = {DOCS / "features.md": _features_page(), DOCS / "rewrites.md": _rewrites_page()}
     for name, family in catalog.families().items():
         written[DOCS / "targets" / f"{name}.md"] = _family_page(name, family)
+    for command, results in _RESULTS.items():
+        written[DOCS / "schemas" / f"{command}.json"] = _schema(command, results)
     return written
+
+
+def _schema(command: str, results: Sequence[type]) -> str:
+    forms, definitions = msgspec.json.schema_components(results)
+    if "ConfirmedResult" in definitions:  # its class declares plain nodes, and holds confirmed ones
+        (node,), more = msgspec.json.schema_components([ConfirmedNode])
+        definitions |= more
+        definitions["ConfirmedResult"]["properties"]["nodes"]["items"] = node
+    schema = {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": f"npufit {command} --json",
+        "anyOf": forms,
+        "$defs": definitions,
+    }
+    return json.dumps(_with_null_numbers(schema), indent=1) + "\n"
+
+
+def _with_null_numbers(schema: object) -> object:
+    """JSON has no NaN or infinity, so such a number is written as null."""
+    if isinstance(schema, list):
+        return [_with_null_numbers(item) for item in schema]
+    if isinstance(schema, dict):
+        changed = {key: _with_null_numbers(value) for key, value in schema.items()}
+        return changed | {"type": ["number", "null"]} if schema.get("type") == "number" else changed
+    return schema
 
 
 def _rewrites_page() -> str:

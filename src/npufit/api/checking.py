@@ -167,6 +167,7 @@ def _by_log(request: Request, logs: list[Path]) -> Confirmed | Logged:
     from npufit.confirm.logged import confirm_by_log, read_alone, target_of
     from npufit.toolchains.logs import read_logs
 
+    request.other_paths += logs
     reading = read_logs(logs, next(iter(request.data_files), None), request.sdk)
     profiles = paths(request.profile)
     chosen = target_of(reading, request.target, request.sdk, request.firmware, request.precision, profiles)

@@ -62,6 +62,7 @@ def compare(
         check_folder(Path(heatmaps))
     samples = request.samples
     if traces is not None:
+        request.other_paths += [] if isinstance(traces, Mapping) else [Path(traces)]
         tensors = traces if isinstance(traces, Mapping) else open_traces(graph, Path(traces), paths(layer_info))
         result = compare_traces(graph, samples, tensors, chosen, progress)
     elif outputs:

@@ -94,6 +94,7 @@ def probe(
     if html and profile and Path(html).resolve() == profile.resolve():
         raise InputError("-o and --html need a path each. Choose different ones.")
     refuse_other_page(html)
+    request.other_paths += [Path(one) for one in (output, import_from) if one]
     if profile:
         existing_profile(profile, request.data_files)
     settings = workflow.Options(

@@ -32,7 +32,8 @@ class Report:
     def of(cls, result: Struct, request: Request, *made: Graph, written: File | None = None) -> Self:
         report = cls(**structs.asdict(result))
         graphs = () if request.model is None else (request.graph, *made)
-        vars(report).update(_graphs=graphs, _files=request.files, _written="" if written is None else str(written))
+        files = [*request.files, *request.other_paths]
+        vars(report).update(_graphs=graphs, _files=files, _written="" if written is None else str(written))
         return report
 
     def show(self, *, verbose: bool = False) -> None:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict, get_args
@@ -91,6 +91,7 @@ class Request:
     timeout: float | None = None
     tool_option: Mapping[str, str] | None = None
     tell: Callable[[str], None] = silent
+    other_paths: list[Path] = field(default_factory=list, init=False)  # for a page to hide, like those in `files`
 
     def __post_init__(self) -> None:
         if self.precision not in (None, *get_args(Precision)):
@@ -162,7 +163,8 @@ class Request:
             if file is None or (Path(file).exists() and not Path(file).is_file() and not Path(file).is_dir()):
                 continue
             option, path = "-o" if name == "output" else f"--{name.replace('_', '-')}", Path(file)
-            if (other := taken.setdefault(path.resolve(), option)) != option:
+            self.other_paths.append(path)
+            if (other := taken.setdefault(Path(os.path.realpath(path)), option)) != option:
                 raise InputError(f"{other} and {option} need a path each. Choose different ones.")
             if name not in _CHECKED_BY_THEIR_WRITERS:
                 check_destination(path, self.files)

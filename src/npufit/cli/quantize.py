@@ -21,7 +21,8 @@ def command(as_json: bool, verbose: bool, **options: Any) -> None:
     \b
     Examples:
       npufit quantize model.onnx -t stm32n6 --inputs samples.npz -o int8.onnx
-      npufit quantize model.onnx -t sm8650 --precision int16 --inputs samples.npz -o int16.onnx
+      npufit quantize model.onnx -t sm8650 --precision int16 \\
+          --inputs samples.npz -o int16.onnx
     """
     from npufit.api.quantizing import quantize
 

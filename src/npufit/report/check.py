@@ -1,5 +1,6 @@
 """The result of `check` as text: the answer, the findings by how much they hurt, then the partitions."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass
 from typing import get_args
@@ -8,8 +9,10 @@ from npufit.check.result import CheckResult, Crossing, Finding, NodeResult
 from npufit.report.terminal import Tone, count, percent, say, say_nodes, size, table
 from npufit.targets.schema import Kind
 
-_MAX_PARTITION_ROWS = 20
+_MAX_PARTITION_ROWS = 10
+_LONGEST_SPAN = 32
 _MAX_LIMIT_LENGTH = 240
+_ADDRESS = re.compile(r"https?://(github\.com/[^/\s]+/[^/\s]+|[^/\s]+)\S*")
 _PLACES = {"npu": "NPU", "cpu": "CPU", "gpu": "GPU"}
 
 
@@ -141,15 +144,12 @@ def say_each(texts: list[str], label: str) -> None:
 
 
 def _short_source(finding: Finding) -> str:
-    """One source, in words if there is one. Addresses are too long for a line."""
+    """One source, in words if there is one. An address is too long for a line, so only its site is named."""
     sources = finding.source.split("; ")
-    words = [source for source in sources if "://" not in source]
-    if len(sources) == len(words) == 1 or not finding.source:
-        return finding.source
-    where = f"`npufit explain {finding.rule}`"
-    return (
-        f"{words[0]} (all sources: {where})" if words else f"{where} gives the {'sources' if sources[1:] else 'source'}"
-    )
+    first = _ADDRESS.sub(r"\1", min(sources, key=lambda source: "://" in source))
+    if len(sources) > 1:
+        return f"{first} (-v lists all {len(sources)} sources)"
+    return first if first == finding.source else f"{first} (-v gives the address)"
 
 
 def _print_leftovers(result: CheckResult, verbose: bool) -> None:
@@ -180,7 +180,7 @@ def _print_partitions(result: CheckResult, verbose: bool) -> None:
             percent(part.compute_share),
             total(part.inputs),
             total(part.outputs),
-            _span(part.nodes),
+            _span(part.nodes, verbose),
         )
         for index, part in enumerate(result.subgraphs[: None if verbose else _MAX_PARTITION_ROWS])
     ]
@@ -190,5 +190,6 @@ def _print_partitions(result: CheckResult, verbose: bool) -> None:
         say(f"and {result.partitions - len(rows)} more; --verbose shows all", "faint", 2)
 
 
-def _span(names: list[str]) -> str:
-    return names[0] if len(names) == 1 else f"{names[0]} .. {names[-1]}"
+def _span(names: list[str], verbose: bool) -> str:
+    whole = names[0] if len(names) == 1 else f"{names[0]} .. {names[-1]}"
+    return whole if verbose or len(names) == 1 or len(whole) <= _LONGEST_SPAN else f"{names[0]} .."

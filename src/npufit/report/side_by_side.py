@@ -18,6 +18,10 @@ from npufit.report.terminal import percent, say, some, table
 
 _ANSWERS = {"good": "yes", "bad": "NO", "warn": "?"}
 _MOST_COLUMNS = 10
+_ONCE_FOR_ALL = {
+    "No --sdk given": "Where no SDK was named, the newest known is assumed.",
+    "Assuming this SDK's": "Each SDK's default firmware is assumed; --firmware names others.",
+}
 
 
 def labels(result: SideBySide) -> list[str]:
@@ -32,14 +36,14 @@ def labels(result: SideBySide) -> list[str]:
 def print_side_by_side(result: SideBySide, *, verbose: bool = False) -> None:
     names = labels(result)
     fitting = [name for name, one in zip(names, result.checks) if one.whole and right_answer(one)[1] == "good"]
-    say("Predicted for each target. Right means that no known defect applies.", "faint")
+    say("Predicted. Right: no known defect applies. CPU, GPU, unknown: operators.", "faint")
     if fitting:
         say(f"Whole and right on {len(fitting)} of {len(names)}: {some(fitting, 8)}.", "good")
     else:
         say(f"Not known to be whole and right on any of the {len(names)}.", "warn" if result.ok else "bad")
     say()
     rows = [(number, name, *_totals(one)) for number, (name, one) in enumerate(zip(names, result.checks), 1)]
-    table(("#", "target", "whole", "right", "partitions", "on CPU", "unknown", "NPU share"), rows, indent=0)
+    table(("#", "target", "whole", "right", "partitions", "CPU", "GPU", "unknown", "NPU share"), rows, indent=0)
     by_rule: dict[tuple[str, str], dict[int, Group]] = defaultdict(dict)
     for number, one in enumerate(result.checks, 1):
         for group in grouped_findings(one):
@@ -52,15 +56,18 @@ def print_side_by_side(result: SideBySide, *, verbose: bool = False) -> None:
         say(", ".join(names[number - 1] for number in groups), indent=2, label="on:       ")
     if ranked and not verbose:
         say("--verbose explains each finding.", "faint")
-    notes = [_with_subject(note, result.checks, names) for one in result.checks for note in one.notes]
-    print_notes(list(dict.fromkeys(notes)))
+    holders: dict[str, list[str]] = defaultdict(list)
+    for name, one in zip(names, result.checks):
+        for note in one.notes:
+            holders[note].append(name)
+    print_notes(list(dict.fromkeys(_with_subject(note, held, len(names), verbose) for note, held in holders.items())))
 
 
 def _totals(result: CheckResult) -> tuple[object, ...]:
     placed = [node.placement for node in result.nodes if not node.wrapper]
     answers = (_ANSWERS[tone] for _, tone in (whole_answer(result), right_answer(result)))
     share = percent(result.compute_share.get("npu", 0))
-    return *answers, result.partitions, placed.count("cpu"), placed.count("unknown"), share
+    return *answers, result.partitions, *map(placed.count, ("cpu", "gpu", "unknown")), share
 
 
 def _print_matrix(ranked: list[tuple[tuple[str, str], dict[int, Group]]], total: int) -> None:
@@ -80,9 +87,9 @@ def _print_matrix(ranked: list[tuple[tuple[str, str], dict[int, Group]]], total:
     table((*(f"#{number}" for number in numbers), "rule"), cells, indent=0)
 
 
-def _with_subject(note: str, checks: list[CheckResult], names: list[str]) -> str:
+def _with_subject(note: str, holders: list[str], total: int, verbose: bool) -> str:
     """A note that holds for only some of the targets names them."""
-    holders = [name for name, one in zip(names, checks) if note in one.notes]
-    if len(holders) == len(checks) or note.startswith("--accept"):
-        return note
-    return f"{some(holders, 3)}: {note}"
+    for start, general in _ONCE_FOR_ALL.items():
+        if note.startswith(start) and not verbose:
+            return general
+    return note if len(holders) == total or note.startswith("--accept") else f"{some(holders, 3)}: {note}"

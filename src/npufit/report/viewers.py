@@ -31,7 +31,8 @@ def write_for_netron(graph: Graph, nodes: Sequence[NodeResult], path: Path) -> N
     """A copy of the model. Netron shows a node's doc_string as its description."""
 
     def annotate(model: onnx.ModelProto) -> None:
-        model.metadata_props.add(key=_MARK, value="1")
+        if all(entry.key != _MARK for entry in model.metadata_props):
+            model.metadata_props.add(key=_MARK, value="1")
         for proto, node in zip(model.graph.node, nodes):
             place = node.placement + ("" if node.partition is None else f", partition {node.partition}")
             findings = [f"{one.kind} {one.rule} ({one.evidence}): {one.message}" for one in node.findings]

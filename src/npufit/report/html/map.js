@@ -128,7 +128,7 @@ class GraphMap {
     return boxes;
   }
 
-  // An edge that skips rows gets a narrow lane in each. Every slot stands as near below its sources as there is room.
+  // An edge that skips rows gets a narrow lane in each. Every slot stands near its sources, yet within sight.
   placed(boxes) {
     const rows = [];
     const put = (slot) => (rows[slot.row] ??= []).push(slot) && slot;
@@ -147,7 +147,7 @@ class GraphMap {
       row.sort((a, b) => a.wish - b.wish);
       let right = -Infinity;
       for (const slot of row) {
-        slot.x = Math.max(slot.wish, right + slot.width / 2);
+        slot.x = Math.max(Math.min(Math.max(slot.wish, -BOX.width), BOX.width), right + slot.width / 2);
         slot.y = 12 + index * (BOX.height + BOX.gapY);
         right = slot.x + slot.width / 2 + (slot.width === BOX.lane ? BOX.gapX / 2 : BOX.gapX);
       }

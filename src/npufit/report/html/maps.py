@@ -1,5 +1,6 @@
 """The data from which the page draws its maps: operators, their tensors' types, and a verdict on each. No weights."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +11,7 @@ from npufit.compare.result import CompareResult
 from npufit.confirm.result import ConfirmedNode
 from npufit.graph import Graph, Node, Tensor
 from npufit.graph.operators import is_glue
-from npufit.report.check import Group, print_group
+from npufit.report.check import Group, harm, print_group
 from npufit.report.terminal import Line, clean, percent, record
 
 Row = tuple[str, str]
@@ -39,7 +40,7 @@ class Maps:
         for node, one in zip(graph.nodes, result.nodes):
             is_operator = not graph.is_constant(node) and not is_glue(graph, node)
             if is_operator or (one.findings and not one.wrapper):
-                numbers = [self._number(finding, is_fixed) for finding in one.findings]
+                numbers = [self._number(finding, is_fixed) for finding in sorted(one.findings, key=_harm)]
                 verdicts[node] = Verdict(one.placement, one.partition, _mark(one.findings), _facts(one), numbers)
         shares = [(place, share, percent(share)) for place, share in result.compute_share.items()]
         self._add(title, graph, verdicts, shares)
@@ -48,7 +49,7 @@ class Maps:
         named = {op.name: Verdict("unjudged") for op in graph.ops()}
         for layer in result.layers:
             errors = (("own error", layer.local_error), ("accumulated", layer.accumulated_error))
-            facts = [(label, f"{error:.3%}") for label, error in errors if error == error]
+            facts = [(label, f"{error:.3%}") for label, error in errors if math.isfinite(error)]
             facts += [("judged with", ", ".join(layer.nodes))] if 1 < len(layer.nodes) <= 12 else []
             facts += [("why", layer.reason)] if layer.reason else []
             named |= {name: Verdict(_STATUS[layer.status], facts=facts) for name in layer.nodes if name in named}
@@ -98,6 +99,10 @@ def _structure(graph: Graph, nodes: Sequence[Node]) -> dict[str, Any]:
         origin = "" if node.origin in (node.name, name) else node.origin
         rows.append((clean(name), clean(node.op), clean(origin), read, list(map(number, op.outputs))))
     return {"nodes": rows, "tensors": tensors}
+
+
+def _harm(finding: Finding) -> tuple[int, ...]:
+    return harm(Group([finding], []))
 
 
 def _mark(findings: Sequence[Finding]) -> str:

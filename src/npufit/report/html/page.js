@@ -21,7 +21,11 @@ function enrich(element) {
   pieces.forEach((piece, index) => {
     if (index % 2 === 0) element.append(piece);
     else if (piece.startsWith("`")) add(element, "code", "", piece.slice(1, -1));
-    else Object.assign(add(element, "a", "", piece), { href: piece, target: "_blank", rel: "noreferrer" });
+    else {
+      const [host, ...path] = piece.split("/").slice(2).filter(Boolean);
+      const text = path.length > 2 ? `${host}/…/${path.at(-1)}` : [host, ...path].join("/");
+      Object.assign(add(element, "a", "", text), { href: piece, title: piece, target: "_blank", rel: "noreferrer" });
+    }
   });
 }
 
@@ -30,6 +34,7 @@ function addLine(parent, label, text, isProse = false) {
   add(line, "span", "label", label);
   const content = add(line, "span", "text", text);
   if (isProse) enrich(content);
+  return content;
 }
 
 function describe(parent, map, node) {
@@ -40,7 +45,8 @@ function describe(parent, map, node) {
   if (node.origin) addLine(article, "replaces", node.origin);
   for (const [label, tensors] of [["in", node.inputs], ["out", node.outputs]]) {
     tensors.slice(0, CHIPS_SHOWN).forEach(({ name, type, shape, role }, index) => {
-      addLine(article, index ? "" : label, `${shape} ${type}${role === "constant" ? " constant" : ""} · ${name}`);
+      const line = addLine(article, index ? "" : label, `${shape} ${type}${role === "constant" ? " constant" : ""} `);
+      add(line, "span", "faint", name);
     });
   }
   for (const [label, text] of node.facts) addLine(article, label, text);
@@ -82,7 +88,6 @@ function showChips(holder, names, limit = CHIPS_SHOWN) {
 const cards = all(".card").map((element) => ({
   element,
   text: element.textContent.toLowerCase(),
-  rows: all("tbody tr", element).map((row) => [row, [...row.cells].map((cell) => cell.textContent).join(" ").toLowerCase()]),
   lists: all("[data-nodes]", element).map((holder) => [holder, JSON.parse(holder.dataset.nodes)]),
 }));
 
@@ -90,12 +95,15 @@ function filter() {
   const query = search.value.trim().toLowerCase();
   const kinds = all('.filter[aria-pressed="true"]').map((button) => button.dataset.kind);
   const matches = (text) => text.toLowerCase().includes(query);
-  for (const { element, text, rows, lists } of cards) {
-    const hasRow = rows.some(([, content]) => content.includes(query));
-    const isFound = text.includes(query) || hasRow || lists.some(([, names]) => names.some(matches));
+  for (const { element, text, lists } of cards) {
+    const isFound = text.includes(query) || lists.some(([, names]) => names.some(matches));
     element.hidden = !isFound || (kinds.length > 0 && !kinds.includes(element.dataset.kind));
-    for (const [row, content] of rows) row.hidden = hasRow && !content.includes(query);
-    for (const [holder, names] of maps.length ? lists : []) showChips(holder, names.some(matches) ? names.filter(matches) : names);
+    const rows = all(query ? "tbody tr" : "tr[hidden]", element);
+    const fitting = new Set(rows.filter((row) => matches(row.textContent)));
+    for (const row of rows) row.hidden = fitting.size > 0 && !fitting.has(row);
+    for (const [holder, names] of maps.length ? lists : []) {
+      showChips(holder, names.some(matches) ? names.filter(matches) : names);
+    }
   }
   const found = maps.flatMap((map) => map.nodes.filter((node) => query && (matches(node.name) || matches(node.op))));
   showChips(document.getElementById("matches"), [...new Set(found.map((node) => node.name))]);

@@ -2,9 +2,7 @@
 
 import base64
 import hashlib
-import re
-import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from importlib.metadata import version
@@ -20,6 +18,7 @@ from npufit.fix.result import FixResult
 from npufit.graph import Graph
 from npufit.report.check import grouped_findings, print_group
 from npufit.report.html.maps import Maps
+from npufit.report.html.paths import path_hider
 from npufit.report.html.plot import plot
 from npufit.report.side_by_side import labels
 from npufit.report.terminal import Line, Table, clean, record
@@ -27,7 +26,7 @@ from npufit.targets.schema import Kind
 
 _HERE = Path(__file__).parent
 _KINDS = ("accepted", "suspected", "cured", *get_args(Kind))
-_USUAL_ROOTS = ("home", "Users", "root", "tmp", "var", "private", "mnt", "media", "opt", "srv", "data", "workspace")
+_MOST_SEEN = 5
 
 
 @dataclass
@@ -51,7 +50,8 @@ def render(
         cards[:0] = _cured(result)
     if isinstance(result, CompareResult):
         _attach(cards, result.culprits)
-    maps, hide = _maps(result, graphs), _path_hider(files)
+        answer.parts += [Line(clean(f"{one.node} ({one.op}): {one.diagnosis}")) for one in result.culprits[:1]]
+    maps, hide = _maps(result, graphs), path_hider(files, graphs)
     for view in maps.views:
         view["verdicts"] = [
             (*head, [(label, hide(fact)) for label, fact in facts], findings)
@@ -73,6 +73,7 @@ def render(
         notes=notes,
         plot=plot(result.layers) if isinstance(result, CompareResult) else None,
         views=maps.views,
+        maps_come_first=len(maps.views) <= 2 and not isinstance(result, CompareResult),
         data={"views": maps.views, "graphs": maps.graphs, "findings": findings},
         script=script,
         script_hash=_base64(hashlib.sha256(script.encode()).digest()),
@@ -99,7 +100,7 @@ def _maps(result: object, graphs: Sequence[Graph]) -> Maps:
 
 def _cards(parts: Iterable[Line | Table]) -> list[Card]:
     """A card ends at a blank line. A heading with indented lines under it makes a card of its own."""
-    cards, rest = [Card()], list(parts)
+    cards, rest = [Card()], list(_without_long_lists(parts))
     for part, following in zip(rest, [*rest[1:], Line()]):
         if part == Line():
             cards.append(Card())
@@ -113,6 +114,20 @@ def _cards(parts: Iterable[Line | Table]) -> list[Card]:
         else:
             cards[-1].parts.append(part)
     return [card for card in cards if card.parts]
+
+
+def _without_long_lists(parts: Iterable[Line | Table]) -> Iterator[Line | Table]:
+    """A rule may have seen other values at each of a thousand nodes. A click on the node shows them."""
+    shown = 0
+    for part in parts:
+        if isinstance(part, Line) and part.label.startswith("seen:"):
+            shown = 1
+        elif shown and isinstance(part, Line) and part.label.isspace():
+            shown += 1
+        else:
+            shown = 0
+        if shown <= _MOST_SEEN:
+            yield part
 
 
 def _cured(result: FixResult) -> list[Card]:
@@ -136,16 +151,6 @@ def _attach(cards: list[Card], culprits: Sequence[Culprit]) -> None:
         card.parts.insert(0, Line(clean(culprit.node), indent=2, label="At:", nodes=[clean(culprit.node)]))
         if culprit.heat_maps:
             del card.parts[-1 - len(culprit.heat_maps) :]  # the page holds the pictures, not their paths
-
-
-def _path_hider(files: Sequence[Path]) -> Callable[[str], str]:
-    """Leaves only the last part of a path. It goes by the first folder, since node names look like paths too."""
-    own = (Path.cwd(), Path.home(), Path(tempfile.gettempdir()), *(file.absolute() for file in files))
-    folders = {str(folder) for path in own for folder in (path, *path.parents) if folder.name and not folder.is_file()}
-    starts = sorted({*folders, *(f"/{root}" for root in _USUAL_ROOTS)}, key=len, reverse=True)
-    start = "|".join([*map(re.escape, starts), "~", "[A-Za-z]:(?=\\\\)"])
-    pattern = re.compile(rf"(?<![\w/.])(?:{start})[/\\](?:[^\s/\\]+[/\\])*")
-    return partial(pattern.sub, "")
 
 
 def _base64(content: bytes) -> str:
