@@ -1,5 +1,6 @@
 """Runs a whole model on the toolchain, and says what is wrong with it and where."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -148,7 +149,9 @@ class Meter:
         ranked = sorted(sizes, key=sizes.__getitem__)
         names = [name for name, total in zip(ranked, accumulate(map(sizes.__getitem__, ranked))) if total <= _SPOTS]
         outcome = self._device.ask(exposing(graph, names), self._feeds, "the same with its smaller tensors exposed")
-        return outcome.status == "ok" and examine(graph, self._feeds, outcome.outputs, precision).is_clean
+        if outcome.status != "ok" or _change(measured, outcome) > _FLOAT_NOISE:
+            return False
+        return examine(graph, self._feeds, outcome.outputs, precision).is_clean
 
     def _compare(self, measured: Measurement, calls: int) -> CompareResult:
         self._device.task = "the same with its tensors exposed"
@@ -158,11 +161,15 @@ class Meter:
     def _may_hide_a_fusion(self, measured: Measurement) -> bool:
         graph = measured.graph
         exposed = self._device(exposing(graph, every_tensor(graph)), self._feeds)  # compare has asked that already
-        if exposed.status != "ok":
-            return True
-        plain = measured.outcome.outputs
-        change = max(relative_error(exposed.outputs[name], plain[name]) for name in graph.outputs)
-        return change > (_FLOAT_NOISE if self._bench.precision in ("float32", "float16") else 0)
+        noise = _FLOAT_NOISE if self._bench.precision in ("float32", "float16") else 0
+        return exposed.status != "ok" or _change(measured, exposed) > noise
+
+
+def _change(measured: Measurement, exposed: Outcome) -> float:
+    """How far exposing tensors moves the outputs. One that is all noise, being near zero, says nothing."""
+    names = [one.name for one in measured.result.outputs if one.error < 0.5 or not one.within_noise]
+    plain = measured.outcome.outputs
+    return max((relative_error(exposed.outputs[name], plain[name]) for name in names), default=math.inf)
 
 
 def _is_one_layer(graph: Graph, site: Site) -> bool:

@@ -13,7 +13,7 @@ from npufit.confirm.findings import witness
 from npufit.fix.equivalence import Comparison
 from npufit.fix.options import FixOptions
 from npufit.fix.result import Equivalence, FixResult
-from npufit.fix.workflow import _applied, fix
+from npufit.fix.workflow import applied, fix
 from npufit.graph import Graph
 from npufit.graph.work import operations
 from npufit.heal.bench import Bench
@@ -177,7 +177,7 @@ class _Healing:
             planned = structs.replace(planned, rewrites=[], cleanups=[], left=[], advice=[], equivalence=_UNCHANGED)
         equivalences = filter(None, (best.equivalence, planned.equivalence))
         failing = {node.name for node in measured.result.nodes if any(one.fails for one in node.findings)}
-        found = [structs.replace(_applied(one.cure), cured=[f"toolchain-{one.fault.kind}"]) for one in best.changes]
+        found = [structs.replace(applied(one.cure), cured=[f"toolchain-{one.fault.kind}"]) for one in best.changes]
         return structs.replace(
             planned,
             before=self._own.result,

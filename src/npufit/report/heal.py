@@ -74,7 +74,8 @@ def _state(checked: CheckResult) -> str:
         words = [f"An output is {f'{max(errors):.1%} off' if max(errors) < math.inf else 'not finite, or misshapen'}."]
     if rules:
         is_seen = any(rule.startswith("toolchain-") for rule in rules)
-        words.append("Not right." if is_seen else "Predicted to go wrong, though this run did not show it.")
+        seen = "Not right." if errors else "Yet a layer is wrong."
+        words.append(seen if is_seen else "Predicted to go wrong, though this run did not show it.")
     if _is_placed(checked) or checked.target:
         words.append(whole_answer(checked)[0] + ("" if _is_placed(checked) else " That is only predicted."))
     return " ".join(words)
