@@ -1,5 +1,6 @@
 """Every node's verdict, and the partitions that follow from them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from npufit.check.judge import Judge, Verdict
@@ -18,8 +19,18 @@ class Prediction:
     model_rules: list[Rule]
 
 
+def own_verdicts(graph: Graph, judge: Judge) -> Mapping[Node, Verdict]:
+    """What the rules say of each operator before any partition is formed. Worked out once for a graph and a target."""
+    key = (own_verdicts, id(judge.target))
+    if key not in graph.until_patched:
+        verdicts = {node: judge(graph.op(node)) for node in graph.nodes if is_judged(graph, node)}
+        graph.until_patched[key] = judge.target, verdicts  # the target is kept alive, and so its id unique
+    found: Mapping[Node, Verdict] = graph.until_patched[key][1]
+    return found
+
+
 def predict(graph: Graph, judge: Judge) -> Prediction:
-    verdicts = {node: judge(graph.op(node)) for node in graph.nodes if is_judged(graph, node)}
+    verdicts = dict(own_verdicts(graph, judge))
     on_cpu = {node for node, verdict in verdicts.items() if verdict.placement == "cpu"}
     removed = {node for node, verdict in verdicts.items() if verdict.placement == "folded"}
     partitions = partition(graph, on_cpu, judge.target.partitioning, removed)

@@ -77,8 +77,7 @@ class Chains:
         kind = (op.type, op.is_quantized, len(place.used), place.is_calibrated, *(rule.id for rule in findings))
         is_suspected = self._is_only_suspected(op)
         patience = _PATIENCE_WITH_SUSPICIONS if is_suspected else _PATIENCE
-        is_ours = bool(place.used) or (is_suspected and op.node.origin != op.name)
-        if is_ours and self.lessons.defeats[kind] >= patience * (1 + self.lessons.successes[kind]):
+        if place.used and self.lessons.defeats[kind] >= patience * (1 + self.lessons.successes[kind]):
             return
         key = (signature(op, self.options.keep), kind, place.used, place.check_link is None)
         remembered = self.lessons.winners.get(key)

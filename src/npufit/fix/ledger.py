@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from npufit.check.judge import Judge, Verdict
-from npufit.check.prediction import is_judged
+from npufit.check.prediction import is_judged, own_verdicts
 from npufit.graph import Graph, Node, Op, Patch
 from npufit.graph.work import operations
 
@@ -57,7 +57,7 @@ class Entry:
 class Ledger:
     def __init__(self, graph: Graph, judge: Judge) -> None:
         self.graph, self.judge = graph, judge
-        self._accounts = {node: self._assess(node) for node in graph.nodes if is_judged(graph, node)}
+        self._accounts = {node: self._assess(node, verdict) for node, verdict in own_verdicts(graph, judge).items()}
 
     def cost(self, node: Node) -> Cost:
         account = self._accounts.get(node)
@@ -76,7 +76,7 @@ class Ledger:
                 if node not in replaced:
                     replaced[node] = self._accounts.pop(node, None)
                     if node in self.graph.positions and is_judged(self.graph, node):
-                        self._accounts[node] = self._assess(node)
+                        self._accounts[node] = self._assess(node, self.judge(self.graph.op(node)))
 
         reassess((*undo.added, *undo.removed, *affected))
         reassess(self._around(undo.removed))
@@ -112,9 +112,8 @@ class Ledger:
             found.update(dict.fromkeys((*before, *after)))
         return [op.node for op in found]
 
-    def _assess(self, node: Node) -> tuple[Verdict, Cost]:
+    def _assess(self, node: Node, verdict: Verdict) -> tuple[Verdict, Cost]:
         op = self.graph.op(node)
-        verdict = self.judge(op)
         # An Identity that a rewrite leaves behind is bypassed as soon as the rewrite is accepted.
         if node.op == "Identity" and node.origin != node.name and not self.graph.type(node.inputs[0]).container:
             is_through = op.inputs[0].is_graph_input and op.output.name in self.graph.output_set

@@ -120,6 +120,8 @@ class Planner:
             if not is_silent or change.operators > MAX_NODES_TO_REACH_THE_CPU:
                 return "it only moves the work to the CPU"
         is_for_a_doubt = is_optional and not change.off_npu and not change.losses and not change.dangers
+        if is_for_a_doubt and chain.obstacles:
+            return f"it trades one suspicion for another, of {chain.obstacles[0]}"
         if is_for_a_doubt and change.operators > MAX_NODES_FOR_A_SUSPICION:
             return f"it takes {change.operators:,} more nodes to avoid a fallback that is only suspected"
         is_huge = change.operators > MAX_NODES_FOR_A_CHEAP_TAIL and operations(op) < _CHEAP_SHARE * self.work

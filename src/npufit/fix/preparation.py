@@ -2,11 +2,21 @@
 
 from npufit.check.judge import Judge
 from npufit.fix.options import FixOptions
-from npufit.graph import Graph
+from npufit.graph import Graph, Op
 from npufit.rewrites.cleanup import convert_opset, drop_no_ops, make_static, with_ir_version
 from npufit.rewrites.registry import Declined
 
 OLDEST_USEFUL_OPSET = 11  # the first whose Resize, Pad and Slice can say what the rewrites need
+_LAST_WITH_AXES_ATTRIBUTE = 17
+_NORM_PARTS = {
+    "LayerNormalization",
+    "InstanceNormalization",
+    "LpNormalization",
+    "ReduceMean",
+    "ReduceL2",
+    "Sqrt",
+    "Pow",
+}
 
 
 def prepare(graph: Graph, judge: Judge, options: FixOptions) -> tuple[Graph, list[str]]:
@@ -30,3 +40,13 @@ def prepare(graph: Graph, judge: Judge, options: FixOptions) -> tuple[Graph, lis
         done.append(f"moved from IR version {graph.source.header.ir_version} to {older.source.header.ir_version}")
         graph = older
     return graph, done
+
+
+def at_opset_of_norm_patterns(graph: Graph, on_cpu: list[Op]) -> Graph | None:
+    """A second start to try, since an importer may know a spelt-out norm only while its axes are attributes."""
+    if graph.opset <= _LAST_WITH_AXES_ATTRIBUTE or not any(op.type in _NORM_PARTS for op in on_cpu):
+        return None
+    try:
+        return convert_opset(graph, _LAST_WITH_AXES_ATTRIBUTE)
+    except Declined:
+        return None

@@ -13,6 +13,7 @@ from npufit.fix.ledger import Entry, Ledger
 from npufit.fix.options import FixOptions
 from npufit.graph import Graph, Node, Op
 from npufit.graph.features.ranges import WIPES_OUT, would_wipe_out
+from npufit.graph.work import RELABELS
 from npufit.rewrites.registry import Declined, Grade, Rewrite, all_rewrites, require, rewrites_for
 from npufit.rewrites.verify import Agreement, TooNoisy, after_graph, before_graph, verify
 from npufit.rewrites.wiring import Style, bypass
@@ -43,7 +44,8 @@ class Search:
 
     def is_troubled(self, node: Node) -> bool:
         cost = self.ledger.cost(node)
-        is_suspected = cost.doubts or (cost.dangers and self.options.suspicions)
+        # Nothing is plainer than a Reshape, so a doubt about one cannot be rewritten away.
+        is_suspected = (cost.doubts and node.op not in RELABELS) or (cost.dangers and self.options.suspicions)
         return bool(cost.faults or cost.off_npu or cost.losses or is_suspected)
 
     def cure(self, op: Op, veto: Veto, forced: str | None = None) -> Cure | None:

@@ -128,6 +128,7 @@ class Op:
 
     def __init__(self, graph: Graph, node: Node) -> None:
         self.graph, self.node, self.name = graph, node, node.name
+        self._consumers: tuple[int, list[Op]] | None = None
         form = integer_form(node)
         is_fixed = form and all(
             name in graph.constants for index, name in enumerate(node.inputs) if name and index not in form.operands
@@ -206,7 +207,11 @@ class Op:
 
     @property
     def consumers(self) -> list[Op]:
-        return list(dict.fromkeys(op for tensor in self.outputs for op in tensor.consumers))
+        # Every pattern rule walks these, so they are kept for as long as the graph stays the same.
+        if self._consumers is None or self._consumers[0] != self.graph.revision:
+            found = dict.fromkeys(op for tensor in self.outputs for op in tensor.consumers)
+            self._consumers = self.graph.revision, list(found)
+        return self._consumers[1].copy()
 
     @property
     def only_consumer(self) -> Op | None:

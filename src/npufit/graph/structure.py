@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -77,6 +77,8 @@ class Graph:
         self.producers: dict[str, Node] = {}
         self.positions: dict[Node, Position] = {}
         self.memo: dict[str, Any] = {}  # facts about the whole model, kept across patches
+        self.until_patched: dict[Hashable, Any] = {}  # facts that the next patch makes stale
+        self.revision = 0
         self._consumers: dict[str, dict[Node, None]] = {}
         self._named: dict[str, Node] = {}
         self._serials: dict[str, int] = {}
@@ -145,7 +147,7 @@ class Graph:
     def add(self, node: Node, position: Position) -> None:
         self.positions[node] = position
         self._named[node.name] = node
-        self._order = None
+        self._note_change()
         for name in node.reads:
             self._consumers.setdefault(name, {})[node] = None
         for name in node.outputs:
@@ -198,11 +200,19 @@ class Graph:
             "opsets": self.opsets,
             "source": self.source,
         }
-        return Graph(**(parts | changes))
+        twin = Graph(**(parts | changes))
+        if not changes:
+            twin.until_patched.update(self.until_patched)
+        return twin
+
+    def _note_change(self) -> None:
+        self._order = None
+        self.revision += 1
+        self.until_patched.clear()
 
     def _remove(self, node: Node) -> Position:
         del self._named[node.name]
-        self._order = None
+        self._note_change()
         self._ops.pop(node, None)
         for name in node.reads:
             self._consumers[name].pop(node, None)

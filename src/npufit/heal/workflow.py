@@ -106,8 +106,8 @@ class _Healing:
 
     def run(self) -> Attempt:
         own, meter, device = self._own, self._meter, self._device
-        # With no target and no rule that speaks, a model that runs right needs none of the clean-ups.
-        if not self._target.name and not self._planned.rewrites and own.result.ok and meter.examine(own).result.ok:
+        # A model that runs right, and that no rule would rewrite, needs none of the clean-ups either.
+        if not self._planned.rewrites and own.result.ok and meter.examine(own).result.ok:
             return Attempt(own)
         is_same = Candidate(self._start, {}).model_digest == Candidate(self._graph, {}).model_digest
         try:

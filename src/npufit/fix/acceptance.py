@@ -1,0 +1,61 @@
+"""Plans, compares the whole model, and plans again without the cures that change its results."""
+
+import math
+
+from npufit.fix.equivalence import Comparison
+from npufit.fix.planning import Plan, Planner
+from npufit.fix.result import Equivalence
+from npufit.fix.search import NEEDS_INPUTS, Cure
+from npufit.graph import Graph
+from npufit.rewrites.registry import Grade
+
+_AMPLIFIED = "Each rewrite keeps its grade on that data; the layers after it magnify the difference."
+
+
+def accepted_plan(original: Graph, planner: Planner, compare: Comparison) -> tuple[Plan, Equivalence]:
+    """The status is "differs" only when the clean-ups before the search are to blame."""
+    dropped: dict[str, str] = {}
+    while True:
+        plan = planner.plan(dropped)
+        if set(plan.graph.nodes) == set(original.nodes):
+            return plan, Equivalence("identical", "No node changed.", 0.0)
+        equivalence, rejected = _judged(plan, planner, compare)
+        if rejected.keys() <= dropped.keys():
+            return plan, equivalence
+        dropped |= rejected
+
+
+def _judged(plan: Plan, planner: Planner, compare: Comparison) -> tuple[Equivalence, dict[str, str]]:
+    """How the plan compares with the original, and the operators to leave alone next time, with the reason."""
+    equivalence = compare(plan.graph)
+    differs = equivalence.status == "differs"
+    is_measurable = equivalence.largest_difference not in (None, math.inf)
+    # A step here and there is within each grade, but it is new noise once it shows in the outputs.
+    noisy = [cure for cure in plan.cures if cure.chain.grade is Grade.NOISE or (differs and _shifts_codes(cure))]
+    if noisy and planner.style.calibration is None:
+        if optional := [cure for cure in noisy if cure.chain.change.faults >= 0 or cure.chain.grade is Grade.NOISE]:
+            known_to_shift = [cure for cure in optional if cure.agreement.largest_error]
+            return equivalence, _because(known_to_shift or optional, NEEDS_INPUTS)
+    elif noisy and is_measurable:
+        equivalence = compare.noise(plan.graph)
+        noisy.sort(key=lambda cure: cure.agreement.largest_error)
+        worse_half = noisy[len(noisy) // 2 :] if any(loss.is_lost for loss in equivalence.loss) else []
+        return equivalence, _because(worse_half, "its quantisation noise drowned an output of the model")
+    if not differs or not plan.cures:
+        return equivalence, {}
+    if (of_cleanups := compare(planner.graph)).status == "differs":
+        return of_cleanups, {}
+    if failures := compare.wrong_cures(planner.graph, plan.graph, plan.cures):
+        return equivalence, failures
+    inexact = [cure for cure in plan.cures if cure.chain.grade is not Grade.EXACT]
+    if inexact and is_measurable:
+        return Equivalence("amplified", f"{equivalence.detail} {_AMPLIFIED}", equivalence.largest_difference), {}
+    return equivalence, _because(inexact or plan.cures, "the whole model's outputs changed with it")
+
+
+def _shifts_codes(cure: Cure) -> bool:
+    return cure.agreement.in_steps and cure.chain.grade is Grade.ROUNDING
+
+
+def _because(cures: list[Cure], reason: str) -> dict[str, str]:
+    return dict.fromkeys((cure.node.origin for cure in cures), reason)
