@@ -38,9 +38,14 @@ def partition(
     return result
 
 
-def by_dependency(graph: Graph, on_cpu: Collection[Node], removed: Collection[Node] = ()) -> list[list[Node]]:
-    """A group takes every accepted operator that does not wait for the CPU to finish with an earlier group."""
-    operators = {op.node for op in graph.ops() if op.node not in removed}
+def by_dependency(
+    graph: Graph, on_cpu: Collection[Node], removed: Collection[Node] = (), also: Collection[Node] = ()
+) -> list[list[Node]]:
+    """A group takes every accepted operator that does not wait for the CPU to finish with an earlier group.
+
+    `also` holds the Q and DQ nodes that count as operators.
+    """
+    operators = {op.node for op in graph.ops() if op.node not in removed}.union(also)
     # For each tensor: the first group that can read it, and the first that can read what the CPU makes of it.
     ready: dict[str, tuple[int, int]] = {}
     groups: dict[int, list[Node]] = defaultdict(list)

@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from npufit.check.conversions import with_conversions
+from npufit.check.duplicates import fold_duplicates
 from npufit.check.findings import Explainer
 from npufit.check.judge import Judge, Verdict
 from npufit.check.prediction import all_verdicts, predict
@@ -15,9 +17,14 @@ from npufit.targets.target import Target
 def check(graph: Graph, target: Target) -> CheckResult:
     judge = Judge(target, graph)
     target, prediction, explainer = judge.target, predict(graph, judge), Explainer(graph, judge)
-    verdicts = all_verdicts(graph, prediction)
+    groups, offloaded = prediction.groups, set[Node]()
+    if target.partitioning.offloads_conversions:
+        groups, offloaded = with_conversions(graph, prediction)
+    if target.partitioning.merges_duplicates:
+        prediction = fold_duplicates(graph, prediction)
+    verdicts = all_verdicts(graph, prediction) | dict.fromkeys(offloaded, Verdict("folded"))
     all_on_cpu = any(rule.placement == "cpu" and rule.fails for rule in prediction.model_rules)
-    groups = [] if all_on_cpu else prediction.groups
+    groups = [] if all_on_cpu else groups
     group_of = {node: index for index, group in enumerate(groups) for node in group}
 
     findings: dict[Node, list[Finding]] = {}
@@ -69,7 +76,9 @@ def check(graph: Graph, target: Target) -> CheckResult:
         compute_share={placement: amount / total for placement, amount in shares.most_common() if amount},
         findings=model_findings,
         nodes=nodes,
-        subgraphs=[describe_subgraph(graph, group, sum(work[node] for node in group) / total) for group in groups],
+        subgraphs=[
+            describe_subgraph(graph, group, sum(work.get(node, 0) for node in group) / total) for group in groups
+        ],
         units={unit: UnitUse(count, on_chip.get(unit)) for unit, count in uses.items()},
         notes=_notes(graph, target),
     )

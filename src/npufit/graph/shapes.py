@@ -164,6 +164,8 @@ def _as_plain(graph: Graph, node: Node) -> list[TensorType] | None:
     elif node.op in _CONTRIB_SHAPED_LIKE:
         op, count = _CONTRIB_SHAPED_LIKE[node.op]
         operands = list(filter(None, node.inputs[:count]))
+    elif node.op == "DynamicQuantizeLSTM":
+        return _like_lstm(graph, node)
     elif node.op in QUANTIZE_OPS:
         typed_like = node.inputs[1:2] if node.op == "DequantizeLinear" else node.inputs[2:3]
         element = graph.type(typed_like[0]).element if any(typed_like) else onnx.TensorProto.UINT8
@@ -179,6 +181,13 @@ def _as_plain(graph: Graph, node: Node) -> list[TensorType] | None:
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
         return [TensorType(element)]
     return [known._replace(element=element) for known in inferred]
+
+
+def _like_lstm(graph: Graph, node: Node) -> list[TensorType]:
+    source, attributes = graph.type(node.inputs[0]), node.attributes
+    steps, batch, _ = source.dims if source.dims and len(source.dims) == 3 else (None, None, None)
+    state = (2 if attributes.get("direction") == "bidirectional" else 1, batch, attributes.get("hidden_size"))
+    return [TensorType(source.element, dims) for dims in ((steps, *state), state, state)][: len(node.outputs)]
 
 
 def _infer_without_schema(graph: Graph, node: Node) -> list[TensorType]:

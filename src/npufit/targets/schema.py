@@ -94,6 +94,7 @@ class Rule(Data, frozen=True):
     overrides: list[str] = []  # rules that fall silent when this one speaks
     only_on_npu: bool = False  # silent when another rule sends the operator to the CPU or folds it
     integer_kernel: bool = False  # on the CPU it reads codes, so its Q and DQ nodes cost nothing
+    leaves_wrappers: bool = False  # the toolchain does not see its Q and DQ nodes as part of it
     units: dict[str, int] = {}  # hardware units that it occupies
 
     def __post_init__(self) -> None:
@@ -148,6 +149,8 @@ class Partitioning(Data, frozen=True):
     max_quantized_nodes: int | None = None
     needs_more_than: list[str] = []  # a group made only of these operators goes to the CPU
     trivial_rule: str = ""
+    merges_duplicates: bool = False  # of several nodes that compute the same, only one reaches the partitioner
+    offloads_conversions: bool = False  # Q and DQ nodes without a quantised operator run on the NPU by themselves
 
 
 class Scheme(Data, frozen=True):

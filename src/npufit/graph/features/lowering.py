@@ -11,8 +11,10 @@ from npufit.graph.features.registry import op_feature, tensor_feature
 from npufit.graph.node import Node
 from npufit.graph.operators import Op, Tensor
 from npufit.graph.parameters import WINDOWED
+from npufit.graph.quantization import integer_form
 from npufit.graph.shapes import schema_of
 from npufit.graph.structure import Graph
+from npufit.graph.work import MOVES
 
 _CONSTANT_TOLERANCE = 1e-3  # exporters write sqrt(2) with as few as four digits
 _LONGEST_LOOK_BACK = 16
@@ -77,6 +79,27 @@ def uninferred(tensor: Tensor) -> bool:
 def highest_rank(op: Op) -> int:
     """The highest rank among its data operands and results."""
     return max(tensor.rank for tensor in (*op.inputs, *op.outputs))
+
+
+@tensor_feature
+def moved_codes(tensor: Tensor) -> bool:
+    """Whether it holds the codes of a Q node or a QOperator, as they are or after moves that know no scale."""
+    graph, name = tensor.graph, tensor.name
+    for _ in range(_LONGEST_LOOK_BACK):
+        node = graph.producers.get(name)
+        if node is None or node.op not in MOVES:
+            return node is not None and (node.op == "QuantizeLinear" or integer_form(node) is not None)
+        name = node.inputs[0]
+    return False
+
+
+@op_feature("Slice")
+def open_slice(op: Op) -> bool:
+    """Whether it is written as [0:] on every axis, with the largest int64 as the end: a no-op at any shape."""
+    if not all(tensor.is_constant for tensor in op.parameter_inputs.values()):
+        return False
+    wanted = {"starts": 0, "ends": np.iinfo(np.int64).max, "steps": 1}
+    return all(np.all(np.asarray(op.given.get(key, value), np.int64) == value) for key, value in wanted.items())
 
 
 @op_feature("Cast", "Expand")
