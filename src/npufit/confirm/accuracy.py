@@ -72,16 +72,12 @@ def measure(
     progress: Callable[[str], None] = lambda text: None,
 ) -> AccuracyResult:
     """`shapes` pins the inputs of those names in every model that has them; a manifest's own shapes come first."""
-    paths = _find_models(folder)
-    if manifest is None and (folder / MANIFEST).is_file():
-        manifest = folder / MANIFEST
-    listed = read_manifest(manifest) if manifest else {}
+    listed = list_models(folder, manifest)
     models = []
-    for index, path in enumerate(paths, 1):
-        file = path.relative_to(folder).as_posix()
-        progress(f"[{index}/{len(paths)}] {file}")
+    for index, (file, own_shapes) in enumerate(listed.items(), 1):
+        progress(f"[{index}/{len(listed)}] {file}")
         try:
-            graph = _load(path, shapes or {}, listed.get(file, {}))
+            graph = _load(folder / file, shapes or {}, own_shapes)
             models.append(_compare(file, graph, check(graph, target), toolchain(graph, None)))
         except InputError as error:
             models.append(ModelAccuracy(file=file, status="unreadable", message=str(error)))
@@ -99,6 +95,15 @@ def measure(
         nodes_agreeing=sum(model.nodes - len(model.misses) for model in models),
         models=models,
     )
+
+
+def list_models(folder: Path, manifest: Path | None = None) -> dict[str, Shapes]:
+    """Every model's path within the folder, with the input shapes that the manifest gives it."""
+    files = [path.relative_to(folder).as_posix() for path in _find_models(folder)]
+    if manifest is None and (folder / MANIFEST).is_file():
+        manifest = folder / MANIFEST
+    shapes = read_manifest(manifest) if manifest else {}
+    return {file: shapes.get(file, {}) for file in files}
 
 
 def read_manifest(path: Path) -> dict[str, Shapes]:

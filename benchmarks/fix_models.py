@@ -1,0 +1,187 @@
+"""Fixes every model of a folder for a target, and prints the before and after table in Markdown.
+
+Input shapes come from FOLDER/MANIFEST.tsv, as for `npufit accuracy`. Samples come from MODEL.npz beside a model, and
+are random otherwise; errors and ratios of signal to noise then say little of real data. No model is written.
+"""
+
+import argparse
+import math
+import sys
+import time
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from npufit.api.quantizing import fit
+from npufit.check.result import CheckResult
+from npufit.check.summary import check
+from npufit.confirm.accuracy import list_models
+from npufit.errors import InputError, ToolchainError, first_line
+from npufit.fix.workflow import fix
+from npufit.graph import Graph, load
+from npufit.graph.node import bodies
+from npufit.graph.runtime import RunError
+from npufit.graph.work import operations
+from npufit.numerics.inputs import read_inputs
+from npufit.numerics.loss import Tally
+from npufit.numerics.reference import Feeds, run
+from npufit.numerics.samples import random_inputs
+from npufit.quantize.workflow import quantize
+from npufit.targets.target import Target, resolve
+from npufit.toolchains.seam import Toolchain
+from npufit.toolchains.selection import open_toolchain
+
+_REASONS_SHOWN = 3
+_PREDICTED = ("Model", "Partitions", "CPU operators", "Added compute", "Equivalence", "CPU seconds")
+_CONFIRMED = ("Real partitions", "Real CPU nodes", "Real error")
+
+
+@dataclass
+class Row:
+    cells: list[str]
+    left: str
+    is_static: bool = True  # no shape and no branch depends on the data
+    is_whole: bool = False
+    is_confirmed: bool = False
+
+
+@dataclass
+class Run:
+    cells: tuple[str, str, str]
+    is_whole: bool = False
+
+
+def change(before: object, after: object) -> str:
+    return str(before) if before == after else f"{before} → {after}"
+
+
+def cpu_operators(result: CheckResult) -> int:
+    return sum(node.placement == "cpu" and not node.wrapper for node in result.nodes)
+
+
+def is_static(graph: Graph) -> bool:
+    shapes_known = all(tensor.type.shape is not None for op in graph.ops() for tensor in op.outputs if tensor.name)
+    return shapes_known and not any(any(bodies(op.node.proto)) for op in graph.ops())
+
+
+def what_is_left(result: CheckResult) -> str:
+    """The operators that keep the model from being whole and right, by the rule that says so."""
+    causes: dict[str, Counter[str]] = {one.rule: Counter() for one in result.findings if one.fails}
+    for node in result.nodes:
+        rules = [one.rule for one in node.findings if one.fails]
+        if not rules and node.placement == "unknown":
+            suspected = [one.rule for one in node.findings if one.kind == "fallback"]
+            rules = [f"unknown: {next(iter(suspected + node.undecided), 'no rule')}"]
+        if rules and not node.wrapper:
+            causes.setdefault(rules[0], Counter())[node.op] += 1
+    reasons = []
+    for rule, ops in causes.items():
+        names = f"{ops.total()} operators" if len(ops) > _REASONS_SHOWN else ", ".join(f"{ops[op]} {op}" for op in ops)
+        reasons.append(f"{names or 'the model'} ({rule})")
+    if len(reasons) > _REASONS_SHOWN:
+        reasons[_REASONS_SHOWN:] = [f"{len(reasons) - _REASONS_SHOWN} more rules"]
+    return "; ".join(reasons) or (f"{result.partitions} partitions" if result.partitions > 1 else "")
+
+
+def really_run(toolchain: Toolchain, graph: Graph, feeds: Feeds, expected: Feeds) -> Run:
+    """The error is the norm of the difference from ONNX Runtime over the norm of its result, for the worst output."""
+    outcome = toolchain(graph, feeds)
+    if outcome.status != "ok":
+        return Run((outcome.status,) * 3)
+    errors = []
+    for name, values in outcome.outputs.items():
+        tally = Tally()
+        tally.add(expected[name], np.asarray(values))
+        errors.append(math.inf if tally.incomparable else math.sqrt(tally.noise / (tally.signal or 1)))
+    on_cpu = None if outcome.placement is None else Counter(outcome.placement.values())["cpu"]
+    counts = ["not told" if count is None else str(count) for count in (outcome.partitions, on_cpu)]
+    error = f"{max(errors):.2%}" if errors else "not run"
+    return Run((counts[0], counts[1], error), outcome.partitions in (None, 1) and on_cpu == 0)
+
+
+def measure(graph: Graph, target: Target, samples: Sequence[Feeds], quantizes: bool, tool: Toolchain | None) -> Row:
+    start = time.process_time()
+    if quantizes:
+        fixed, quantized = quantize(graph, target, samples or None, fit=fit)
+        before, after = check(graph, target), quantized.after
+        ratios = [loss.snr_db for loss in quantized.loss if loss.snr_db is not None]
+        equivalence = f"{min(ratios):.0f} dB" if ratios else "no error"
+    else:
+        fixed, result = fix(graph, target, None, samples)
+        before, after, equivalence = result.before, result.after, result.equivalence.status
+    work_before, work_after = (sum(map(operations, one.ops())) for one in (graph, fixed))
+    cells = [
+        change(before.partitions, after.partitions),
+        change(cpu_operators(before), cpu_operators(after)),
+        f"{round(work_after / work_before - 1, 3) + 0.0:+.1%}" if work_before else "",
+        equivalence,
+        f"{time.process_time() - start:.1f}",
+    ]
+    row = Row(cells, what_is_left(after), is_static(fixed), bool(after.whole and after.ok))
+    if tool:
+        feeds = samples[0] if samples else random_inputs(graph)
+        expected = run(graph, feeds)
+        first, second = (really_run(tool, one, feeds, expected) for one in (graph, fixed))
+        row.cells += map(change, first.cells, second.cells)
+        row.is_confirmed = second.is_whole
+    return row
+
+
+def print_row(cells: Sequence[str]) -> None:
+    print("| " + " | ".join(" ".join(cell.replace("|", "\\|").split()) for cell in cells) + " |", flush=True)
+
+
+def print_table(arguments: argparse.Namespace, target: Target, toolchain: Toolchain | None) -> None:
+    models = list_models(arguments.folder, arguments.manifest)
+    header = [*_PREDICTED, *(_CONFIRMED if toolchain else ()), "Left"]
+    print_row(header)
+    print_row(["---"] * len(header))
+    rows = []
+    for file, shapes in models.items():
+        path = arguments.folder / file
+        if arguments.only and path.stem not in arguments.only:
+            continue
+        try:
+            graph, data = load(path, shapes), path.with_suffix(".npz")
+            samples = read_inputs(graph, [str(data)]) if data.exists() else []
+            row = measure(graph, target, samples, arguments.quantize, toolchain)
+        except (InputError, RunError) as error:
+            row = Row([""] * (len(header) - 2), f"refused: {first_line(error)}")
+        rows.append(row)
+        print_row([path.stem + ("" if row.is_static else " †"), *row.cells, row.left])
+    static = [row for row in rows if row.is_static]
+    print(f"\nPredicted whole: {sum(row.is_whole for row in static)} of {len(static)}.")
+    if toolchain:
+        witness = f"{toolchain.name} {toolchain.version}, {toolchain.platform}"
+        print(f"Confirmed whole: {sum(row.is_confirmed for row in static)} of {len(static)} ({witness}).")
+    if len(static) < len(rows):
+        print("† Not counted: a shape or a branch depends on the data.")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("-t", "--target", required=True)
+    parser.add_argument("--sdk")
+    parser.add_argument("--run", action="store_true", help="also build and run both models on the real toolchain")
+    parser.add_argument("--quantize", action="store_true", help="use quantize, which includes fix")
+    parser.add_argument("--manifest", type=Path, help="a table of input shapes, in place of FOLDER/MANIFEST.tsv")
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="these models only, without .onnx")
+    arguments = parser.parse_args()
+    try:
+        target = resolve(arguments.target, arguments.sdk)
+        with ExitStack() as stack:
+            toolchain = stack.enter_context(closing(open_toolchain(target))) if arguments.run else None
+            print_table(arguments, target, toolchain)
+    except (InputError, ToolchainError) as error:
+        print(error, file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 3
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
