@@ -1,7 +1,6 @@
 """Writing files without ever leaving half of one."""
 
 import os
-import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,10 +9,17 @@ from typing import BinaryIO
 from npufit.errors import InputError
 
 MAX_TEXT_BYTES = 1 << 30
+_CHUNK_BYTES = 1 << 22
 
 
 def check_destination(path: Path, inputs: Iterable[Path] = ()) -> None:
     """Refuse, before any work is done, a path that cannot be written or that is one of the user's inputs."""
+    try:
+        path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    except OSError as error:  # a name that is too long, a loop of links, a folder that is closed to us
+        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another output path.") from error
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give a file name.")
     if not path.parent.is_dir():
@@ -28,7 +34,7 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
     # A device or a pipe, such as /dev/null, must be written to and never replaced.
     is_special = path.exists() and not path.is_file()
     final = path if is_special else path.resolve()
-    draft = final.with_name(f".npufit-{secrets.token_hex(6)}.part")
+    draft = final.with_name(f".npufit-{os.urandom(6).hex()}.part")
     try:
         with final.open("wb") if is_special else draft.open("xb") as stream:
             yield stream
@@ -50,16 +56,37 @@ def write_text(path: Path, text: str) -> None:
         stream.write(text.encode())
 
 
+def read_bytes(path: Path, limit: int) -> bytes:
+    """A file or a pipe. A device may never end, so it is refused."""
+    try:
+        if path.is_char_device() or path.is_block_device():
+            raise InputError(f"{path} is a device. Give a file.")
+        size = path.stat().st_size
+        chunks: list[bytes] = []
+        with open(path, "rb", opener=_without_waiting) as stream:
+            while max(size, sum(map(len, chunks))) <= limit:
+                if not (chunk := stream.read(max(size, _CHUNK_BYTES))):
+                    return b"".join(chunks)
+                chunks.append(chunk)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    raise InputError(f"{path} is larger than {limit >> 20} MiB. Give a smaller file.")
+
+
+def _without_waiting(path: str, flags: int) -> int:
+    """A named pipe that nobody writes to then reads as empty, instead of hanging."""
+    if os.name != "posix":
+        return os.open(path, flags)
+    descriptor = os.open(path, flags | os.O_NONBLOCK)
+    os.set_blocking(descriptor, True)
+    return descriptor
+
+
 def read_text(path: Path) -> str:
     """A text file in whatever encoding it was saved."""
     from charset_normalizer import from_bytes
 
-    try:
-        if path.stat().st_size > MAX_TEXT_BYTES:
-            raise InputError(f"{path} is larger than {MAX_TEXT_BYTES >> 20} MiB. Give a smaller file.")
-        decoded = from_bytes(path.read_bytes()).best()
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    decoded = from_bytes(read_bytes(path, MAX_TEXT_BYTES)).best()
     if decoded is None:
         raise InputError(f"{path} is not a text file. Check the path.")
     return str(decoded)

@@ -163,11 +163,15 @@ class Request:
             if file is None or (Path(file).exists() and not Path(file).is_file() and not Path(file).is_dir()):
                 continue
             option, path = "-o" if name == "output" else f"--{name.replace('_', '-')}", Path(file)
+            if os.fspath(file).startswith("--") or os.fspath(file) == "-":
+                raise InputError(f"{option} needs a file name, and got {os.fspath(file)}. Add one.")
             self.other_paths.append(path)
             if (other := taken.setdefault(Path(os.path.realpath(path)), option)) != option:
                 raise InputError(f"{other} and {option} need a path each. Choose different ones.")
             if name not in _CHECKED_BY_THEIR_WRITERS:
                 check_destination(path, self.files)
+                if not os.access(path.resolve().parent, os.W_OK):
+                    raise InputError(f"The folder of {path} cannot be written to. Choose another path for {option}.")
 
     @contextmanager
     def toolchain(self, target: Target) -> Iterator[Toolchain]:

@@ -2,6 +2,8 @@
 
 import gc
 import importlib
+import io
+import os
 import pkgutil
 import signal
 import sys
@@ -9,11 +11,11 @@ from typing import Any
 
 import click
 
-from npufit.errors import NpufitError
+from npufit.errors import NpufitError, first_line
 from npufit.report.terminal import tell
 
 _SHARED_MODULES = {"options"}
-_INTERRUPTED = 130
+_INTERRUPTED, _BROKEN_PIPE = 130, 141
 
 
 class _Commands(click.Group):
@@ -38,6 +40,14 @@ class _Commands(click.Group):
             ctx.exit(2)
         except MemoryError:
             tell("Error: This model needs more memory than there is. Use smaller shapes or a larger machine.")
+            ctx.exit(2)
+        except BrokenPipeError:
+            # The reader has left, as `head` does. Click would answer with 1, which here means a finding.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            ctx.exit(_BROKEN_PIPE)
+        except OSError as error:  # such as a full disk under a scratch folder or under standard output
+            subject = f"{error.filename}: " if error.filename else ""
+            tell(f"Error: {subject}{error.strerror or error}. Check the paths, and the free space there and in TMPDIR.")
             ctx.exit(2)
         except KeyboardInterrupt:
             tell("Interrupted.")
@@ -67,7 +77,21 @@ def npufit() -> None:
 
 def main() -> None:
     # Leave through `finally` blocks, so that drafts and child processes are cleaned up.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    for stop in signal.Signals:
+        if stop.name in ("SIGTERM", "SIGHUP", "SIGQUIT") and signal.getsignal(stop) is not signal.SIG_IGN:
+            signal.signal(stop, lambda number, _: sys.exit(128 + number))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal's code page lacks
     # A graph is many small objects that live to the end; collecting at the default rate costs a fifth of the time.
     gc.set_threshold(200_000, 20, 100)
-    npufit()
+    try:
+        npufit()
+    except Exception as error:
+        if os.environ.get("NPUFIT_DEBUG"):
+            raise
+        # Python's own exit status would be 1, which scripts read as a finding about the model.
+        tell(
+            f"Error: npufit failed on this input ({type(error).__name__}: {first_line(error, 160)}). "
+            "If the input is sound, that is a bug: NPUFIT_DEBUG=1 prints the traceback to report."
+        )
+        sys.exit(2)

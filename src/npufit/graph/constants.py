@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from contextlib import suppress
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
@@ -17,6 +19,8 @@ if TYPE_CHECKING:
     from npufit.graph.structure import Graph
 
 MAX_COMPUTED_ELEMENTS = 2**28
+MAX_COMPUTED_IN_ALL = 2**30
+_COPIES_OF_A_WEIGHT = 8  # dequantised, cast, transposed and so on
 RANDOM_OPS = frozenset(
     {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
 )
@@ -36,20 +40,48 @@ def is_foldable(graph: Graph, node: Node) -> bool:
 
 
 def evaluate(graph: Graph, tensor: str) -> Array:
-    pending = [tensor]  # a stack instead of recursion: exporters write very long chains of constants
-    while pending:
-        name = pending[-1]
-        if name in graph.values:
-            pending.pop()
-            continue
-        node = graph.producers[name]
-        needed = () if node.op in _READS_ONLY_SHAPE else node.reads
-        missing = [read for read in needed if read not in graph.weights and read not in graph.values]
-        if missing:
-            pending.extend(missing)
-        else:
+    if tensor not in graph.values:
+        steps = _steps_to(graph, tensor)
+        require_room(graph, steps)
+        for node in steps:
             graph.values.update(zip(filter(None, node.outputs), _compute(graph, node)))
     return graph.values[tensor]
+
+
+def require_room(graph: Graph, nodes: Iterable[Node]) -> None:
+    """Refuse, before any is computed, constant nodes that would blow a small file up to fill the memory."""
+    total, allowed = 0, MAX_COMPUTED_IN_ALL
+    for node in nodes:
+        size = _largest_result(graph, node)
+        total += size
+        if total > allowed == MAX_COMPUTED_IN_ALL:
+            allowed += 1 + _COPIES_OF_A_WEIGHT * sum(weight.type.size or 0 for weight in graph.weights.values())
+        is_huge = size > MAX_COMPUTED_ELEMENTS and all(size > (graph.type(name).size or 0) for name in node.reads)
+        if is_huge or total > allowed:
+            what = f"a constant of {size:,}" if is_huge else f"constants that add up to {total:,}"
+            raise InputError(f"Node {node.name!r} builds {what} elements, too large to hold. Check their sizes.")
+
+
+def _largest_result(graph: Graph, node: Node) -> int:
+    if node.op == "NonZero":  # at worst an index on every axis for every element
+        source = graph.type(node.inputs[0])
+        return (source.size or 0) * len(source.dims or ())
+    return 0 if node.op in ("Identity", "Constant") else sum([graph.type(name).size or 0 for name in node.outputs])
+
+
+def _steps_to(graph: Graph, tensor: str) -> list[Node]:
+    """The nodes that are still to be computed, in an order in which they can run."""
+    steps: dict[Node, None] = {}
+    pending = [graph.producers[tensor]]  # a stack instead of recursion: exporters write very long chains of constants
+    while pending:
+        node = pending[-1]
+        needed = () if node.op in _READS_ONLY_SHAPE else node.reads
+        sources = [graph.producers[name] for name in needed if name not in graph.weights and name not in graph.values]
+        if missing := [source for source in sources if source not in steps]:
+            pending.extend(missing)
+        else:
+            steps[pending.pop()] = None
+    return list(steps)
 
 
 def _compute(graph: Graph, node: Node) -> list[Array]:
@@ -62,24 +94,33 @@ def _compute(graph: Graph, node: Node) -> list[Array]:
         ((form, value),) = node.attributes.items()
         if form == "value" or form in _LITERAL_TYPES:
             return [np.asarray(value, _LITERAL_TYPES.get(form))]
-    if any((graph.type(name).size or 0) > MAX_COMPUTED_ELEMENTS for name in node.outputs):
-        raise InputError(
-            f"Node {node.name!r} builds a constant of more than {MAX_COMPUTED_ELEMENTS:,} elements, "
-            "which is too large to hold. Check the sizes that it is given."
-        )
     if node.op == "DequantizeLinear":
         from npufit.graph.quantization import quant_of
 
         quant = quant_of(graph, node)
         if not quant.block_size:
             return [quant.dequantize(graph.value(node.inputs[0]))]
+    arguments = [graph.value(name) if name else None for name in node.inputs]
     try:
-        return run_node(node, [graph.value(name) if name else None for name in node.inputs], graph.opsets)
+        return run_node(node, arguments, graph.opsets)
     except RunError as error:
         cause = first_line(error)
+        if "NOT_IMPLEMENTED" in cause or "Numpy type" in cause or "Numpy_type" in cause:
+            with suppress(Exception):  # its errors share no base class, and ONNX Runtime's cause is the clearer one
+                return _run_without_kernel(graph, node, arguments)
         raise InputError(
             f"Constant node {node.name!r} cannot be computed ({cause}). Export the model again."
         ) from error
+
+
+def _run_without_kernel(graph: Graph, node: Node, arguments: list[Array | None]) -> list[Array]:
+    """ONNX's own evaluator, for valid nodes that ONNX Runtime lacks, such as most in bfloat16."""
+    from onnx.reference import ReferenceEvaluator
+
+    evaluator = ReferenceEvaluator(node.to_proto(), opsets=graph.opsets)
+    outputs = list(filter(None, node.outputs))
+    results = evaluator.run(outputs, {name: array for name, array in zip(node.inputs, arguments) if name})
+    return [np.asarray(result, graph.type(name).dtype) for name, result in zip(outputs, results)]
 
 
 def run_node(node: Node, arguments: list[Array | None], opsets: dict[str, int]) -> list[Array]:

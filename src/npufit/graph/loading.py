@@ -4,7 +4,9 @@ import heapq
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import onnx
 
@@ -12,11 +14,11 @@ from npufit.errors import InputError, first_line
 from npufit.graph.node import Node, TensorType, captured_names
 from npufit.graph.storage import Storage
 from npufit.graph.structure import Graph, Source
+from npufit.graph.validation import require_sizes, stale_shapes
 
 ModelSource = str | os.PathLike[str] | onnx.ModelProto
 OLDEST_OPSET = 7
 MAX_NODES = 1_000_000
-MAX_TENSOR_ELEMENTS = 2**36
 _PLAIN_ATTRIBUTES = frozenset({1, 2, 3, 6, 7, 8})  # numbers, text and lists of them
 
 
@@ -47,11 +49,12 @@ def load(model: ModelSource, shapes: Mapping[str, Sequence[int]] | None = None) 
     outputs = [value.name for value in body.output]
     nodes = _in_running_order(nodes, {*inputs, *weights}, outputs)
     stated = {value.name: TensorType.from_proto(value.type) for value in (*body.value_info, *body.output)}
+    with_shapes = frozenset(name for name, known in stated.items() if known.dims is not None)
     source = Source(
         header=_header(proto),
         files=tuple(storage.files),
         given_names=given_names,
-        stored_shapes=frozenset(name for name, known in stated.items() if known.dims is not None),
+        stored_shapes=with_shapes,
         listed_weights=tuple(value.name for value in body.input if value.name in weights),
         dynamic_inputs=tuple(name for name in dynamic if name not in (shapes or {})),
         pinned_inputs=tuple(name for name in dynamic if name in (shapes or {})),
@@ -60,9 +63,10 @@ def load(model: ModelSource, shapes: Mapping[str, Sequence[int]] | None = None) 
         notes=tuple(notes),
     )
     graph = Graph(nodes, inputs, outputs, weights, opsets, source)
-    for name, known in graph.types.items():
-        if (known.size or 0) > MAX_TENSOR_ELEMENTS:
-            raise InputError(f"Tensor {name!r} has the shape {list(known.dims or ())}, too large to hold. Check it.")
+    require_sizes(graph)
+    if not dynamic and (stale := stale_shapes(graph, proto, stated)):
+        note = f"The file stores a wrong shape for {stale[0]!r}, which can mislead an importer. `npufit fix` mends it."
+        graph.source = replace(source, stored_shapes=with_shapes.difference(stale), notes=(*notes, note))
     return graph
 
 
@@ -73,7 +77,17 @@ def _opsets(proto: onnx.ModelProto, label: str) -> dict[str, int]:
     if opsets.get("", 0) < OLDEST_OPSET:
         found = f"uses opset {opsets['']}" if "" in opsets else "declares no opset"
         raise InputError(f"{label} {found}, and npufit reads opset {OLDEST_OPSET} and later. Export it again.")
+    if opsets[""] > (newest := onnx.defs.onnx_opset_version()):
+        raise InputError(f"{label} uses opset {opsets['']}, and ONNX here knows up to {newest}. Export at a lower one.")
+    values = (*proto.graph.input, *proto.graph.output, *proto.graph.initializer)
+    if not _is_text(*opsets, *(value.name for value in values)):
+        raise InputError(f"{label} has a name that is not UTF-8 text, so it is damaged. Export it again.")
     return opsets
+
+
+def _is_text(*names: str | bytes) -> bool:
+    """Protobuf hands a string that is not UTF-8 over as bytes."""
+    return bytes not in map(type, names)
 
 
 def _inline_functions(proto: onnx.ModelProto) -> onnx.ModelProto:
@@ -86,9 +100,17 @@ def _inline_functions(proto: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _header(proto: onnx.ModelProto) -> onnx.ModelProto:
+    return onnx.ModelProto(graph=onnx.GraphProto(**_light_fields(proto.graph)), **_light_fields(proto))
+
+
+def _light_fields(proto: onnx.ModelProto | onnx.GraphProto) -> dict[str, Any]:
     heavy = {"graph", "opset_import", "node", "initializer", "value_info", "training_info"}
-    graph = onnx.GraphProto(**{f.name: value for f, value in proto.graph.ListFields() if f.name not in heavy})
-    return onnx.ModelProto(graph=graph, **{f.name: value for f, value in proto.ListFields() if f.name not in heavy})
+    # A description in a local code page does not keep a model from running.
+    return {
+        field.name: value.decode(errors="replace") if isinstance(value, bytes) else value
+        for field, value in proto.ListFields()
+        if field.name not in heavy
+    }
 
 
 def _rank_only(known: TensorType) -> TensorType:
@@ -97,7 +119,7 @@ def _rank_only(known: TensorType) -> TensorType:
 
 def _pin_inputs(given: list[onnx.ValueInfoProto], shapes: Mapping[str, Sequence[int]]) -> dict[str, TensorType]:
     inputs = {value.name: TensorType.from_proto(value.type) for value in given}
-    symbols = {value.name: [dim.dim_param for dim in value.type.tensor_type.shape.dim] for value in given}
+    symbols = {value.name: [str(dim.dim_param) for dim in value.type.tensor_type.shape.dim] for value in given}
     for name, known in inputs.items():
         if not known.container and known.element not in onnx.TensorProto.DataType.values()[1:]:
             raise InputError(f"Input {name!r} has no valid type. Export the model again.")
@@ -128,7 +150,8 @@ def _read_nodes(body: onnx.GraphProto, storage: Storage) -> tuple[list[Node], di
     nodes, given_names, taken = [], {}, set()
     for index, proto in enumerate(body.node):
         outputs = tuple(proto.output)
-        if not any(outputs) or not all(isinstance(name, str) for name in (proto.name, *outputs, *proto.input)):
+        names = (proto.name, proto.op_type, proto.domain, *outputs, *proto.input, *(a.name for a in proto.attribute))
+        if not any(outputs) or not _is_text(*names):
             raise InputError(f"Node {index} ({proto.op_type!r}) has no output or a broken name. Export it again.")
         name = given = proto.name or next(filter(None, outputs))
         while name in taken or (name != proto.name and name in reserved):

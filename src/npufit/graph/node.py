@@ -17,6 +17,7 @@ from npufit.errors import InputError, first_line
 
 Array = npt.NDArray[Any]
 Shape = tuple[int, ...]
+ELEMENTS = frozenset(onnx.TensorProto.DataType.values())
 
 
 class UnknownError(Exception):
@@ -39,6 +40,8 @@ class TensorType(NamedTuple):
         if not proto.HasField("tensor_type"):
             return cls(container=proto.SerializeToString() or None)
         tensor = proto.tensor_type
+        if tensor.elem_type not in ELEMENTS:
+            raise InputError(f"The model has a tensor of the unknown type {tensor.elem_type}. Export it again.")
         if not tensor.HasField("shape"):
             return cls(tensor.elem_type)
         dims = (d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else None for d in tensor.shape.dim)

@@ -17,6 +17,9 @@ NEWEST_RUNNABLE_IR = 14
 class RunError(Exception):
     """ONNX Runtime cannot load or run a graph."""
 
+    def __init__(self, message: str) -> None:
+        super().__init__("there is not enough memory" if "bad_alloc" in message else message)
+
 
 def ir_version_for(opset: int) -> int:
     return next(version for since, version in _IR_SINCE_OPSET if opset >= since)

@@ -85,6 +85,7 @@ def _size_operands(graph: Graph, node: Node) -> dict[int, Array]:
 
 
 def _infer_types(graph: Graph, node: Node, values: dict[int, Array]) -> list[TensorType]:
+    _require_operands(node)
     if node.domain and (plain := _as_plain(graph, node)):
         return plain
     unknown = [UNKNOWN_TYPE] * len(node.outputs)
@@ -100,13 +101,22 @@ def _infer_types(graph: Graph, node: Node, values: dict[int, Array]) -> list[Ten
         inferred = _ask_onnx(schema, node, types, data, graph.opsets)
         return _as_it_runs(graph, node, inferred, values)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError) as error:
-        if any(bodies(node.proto)):
+        if any(bodies(node.proto)) and not isinstance(error, onnx.checker.ValidationError):
             return unknown  # a branch that is never taken need not fit the shapes at hand
         shown = ", ".join(str(list(known.dims)) for known in types.values() if known.dims is not None)
         raise InputError(
             f"Node {node.name!r} ({node.op}) is not valid with inputs {shown or 'as given'}: {first_line(error)}. "
             "Check the input shapes, or export the model again."
         ) from error
+
+
+def _require_operands(node: Node) -> None:
+    """ONNX has no schema for ONNX Runtime's own quantised operators, whose operands we read by position."""
+    needed: tuple[int, ...] = (0, 1) if node.op in QUANTIZE_OPS else ()
+    if form := integer_form(node):
+        needed = tuple(index + offset for index in form.operands or (2,) for offset in (0, 1))
+    if not all(any(node.inputs[index : index + 1]) for index in needed):
+        raise InputError(f"Node {node.name!r} ({node.op}) lacks an input that it needs. Export the model again.")
 
 
 def _ask_onnx(

@@ -1,7 +1,9 @@
 """Gets a model's bytes off the disk: the file itself, and external data from inside its folder only."""
 
+import errno
 import math
 import mmap
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,9 +14,11 @@ from google.protobuf.message import DecodeError
 from onnx import helper
 
 from npufit.errors import InputError
+from npufit.files import read_bytes
 from npufit.graph import wire
-from npufit.graph.node import Weight, bodies
+from npufit.graph.node import ELEMENTS, Weight, bodies
 
+_MAX_PROTOBUF_BYTES = 2**31
 # (offset, signature, what it is and what to do)
 _OTHER_FORMATS = (
     (0, b"version https://git-lfs", "a Git LFS pointer, not the model. Run `git lfs pull`"),
@@ -23,6 +27,9 @@ _OTHER_FORMATS = (
     (0, b"PK\x03\x04", "a zip archive, such as a PyTorch or Keras checkpoint. Export the model to ONNX first"),
     (0, b"\x80\x02", "a pickle, such as a PyTorch checkpoint. Export it with torch.onnx.export first"),
     (0, b"\x80\x04", "a pickle, such as a PyTorch checkpoint. Export it with torch.onnx.export first"),
+    (0, b"\x80\x03", "a pickle, such as a PyTorch checkpoint. Export it with torch.onnx.export first"),
+    (0, b"\x80\x05", "a pickle, such as a PyTorch checkpoint. Export it with torch.onnx.export first"),
+    (0, b"\x93NUMPY", "a NumPy array, not a model. Sample data goes after --inputs"),
     (0, b"VPMN", "a compiled .nb network. Give the ONNX model that it was built from"),
     (0, b"\x89HDF", "an HDF5 file, such as a Keras model. Convert it to ONNX first"),
     (0, b"\x1f\x8b", "compressed with gzip. Unpack it first"),
@@ -52,11 +59,11 @@ class Storage:
         return model
 
     def weight(self, tensor: onnx.TensorProto) -> Weight:
-        if not 0 < tensor.data_type <= max(onnx.TensorProto.DataType.values()) or min(tensor.dims, default=0) < 0:
-            raise InputError(f"Weight {tensor.name!r} has no valid type or shape. Export the model again.")
+        _require_header(tensor)
         is_external = tensor.data_location == onnx.TensorProto.EXTERNAL
         raw = self._external(tensor) if is_external else self._embedded.get(tensor.name)
         if raw is None:
+            _require_content(tensor)
             return Weight(tensor)
         dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
         if not _is_plain(dtype):
@@ -70,25 +77,27 @@ class Storage:
     def embed_attribute_data(self, node: onnx.NodeProto) -> None:
         """Pull in external tensors of attributes and bodies, so that no path outlives the loader's check."""
         for tensor in _tensors_in(node):
+            _require_header(tensor)
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
                 tensor.CopyFrom(_filled(tensor, self._external(tensor)))
+            _require_content(tensor)
 
     def _external(self, tensor: onnx.TensorProto) -> memoryview:
         entries = {entry.key: entry.value for entry in tensor.external_data}
-        location = entries.get("location", "")
+        location = os.fsdecode(entries.get("location", ""))
         if self.path is None:
             raise InputError(f"Weight {tensor.name!r} is in the file {location!r}. Pass the model's path instead.")
         folder = self.path.absolute().parent.resolve()
-        file = (folder / location.replace("\0", "?")).resolve()
+        file = Path(os.path.realpath(folder / location.replace("\0", "?")))
         if Path(location).is_absolute() or not file.is_relative_to(folder):
             raise InputError(f"External data {location!r} is outside the model's folder. Copy it next to the model.")
-        if not file.is_file():
+        if not os.path.isfile(file):  # noqa: PTH113  (Path.is_file raises on a name that is too long)
             raise InputError(f"External data {location!r} is missing. Copy it next to the model.")
         if file.stat().st_nlink > 1:
             raise InputError(f"External data {location!r} is a hard link, which may lead anywhere. Use a plain copy.")
         data = self.files[file] if file in self.files else self._map(file)
         dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
-        offset, length = entries.get("offset", "0"), entries.get("length", "0")
+        offset, length = str(entries.get("offset", 0))[:20], str(entries.get("length", 0))[:20]
         if offset.isdecimal() and length.isdecimal():
             size = int(length) or (
                 math.prod(tensor.dims) * dtype.itemsize if _is_plain(dtype) else len(data) - int(offset)
@@ -99,13 +108,34 @@ class Storage:
 
     def _map(self, path: Path) -> memoryview:
         try:
-            with path.open("rb") as stream:
-                is_mappable = path.is_file() and path.stat().st_size
-                content = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) if is_mappable else stream.read()
+            if not path.is_file() or not path.stat().st_size:
+                content: bytes | mmap.mmap = read_bytes(path, _MAX_PROTOBUF_BYTES)
+            else:
+                with path.open("rb") as stream:
+                    content = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
         except OSError as error:
+            if error.errno == errno.ENOMEM:
+                raise MemoryError from error
             raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
         self.files[path] = memoryview(content)
         return self.files[path]
+
+
+def _require_header(tensor: onnx.TensorProto) -> None:
+    if not tensor.data_type or tensor.data_type not in ELEMENTS or min(tensor.dims, default=0) < 0:
+        raise InputError(f"Weight {tensor.name!r} has no valid type or shape. Export the model again.")
+
+
+def _require_content(tensor: onnx.TensorProto) -> None:
+    dtype, size = helper.tensor_dtype_to_np_dtype(tensor.data_type), math.prod(tensor.dims)
+    if not _is_plain(dtype):
+        return
+    if tensor.HasField("raw_data"):
+        fits = len(tensor.raw_data) == size * dtype.itemsize
+    else:
+        fits = len(getattr(tensor, helper.tensor_dtype_to_field(tensor.data_type))) == size
+    if not fits:
+        raise InputError(f"The values of weight {tensor.name!r} do not fit its shape. Export the model again.")
 
 
 def _is_plain(dtype: np.dtype[np.generic]) -> bool:

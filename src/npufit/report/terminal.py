@@ -108,7 +108,12 @@ def tell(text: str) -> None:
 def as_json(result: object) -> bytes:
     import msgspec
 
-    return msgspec.json.format(msgspec.json.encode(result), indent=1) + b"\n"
+    try:
+        return msgspec.json.format(msgspec.json.encode(result), indent=1) + b"\n"
+    except UnicodeEncodeError:  # a path that is not UTF-8 can only be written with escapes
+        import json
+
+        return json.dumps(msgspec.to_builtins(result), indent=1).encode() + b"\n"
 
 
 def print_json(result: object) -> None:

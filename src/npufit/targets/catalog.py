@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from npufit.errors import InputError, first_line
+from npufit.files import read_bytes
 from npufit.targets.schema import PROFILE_FORMAT, Family, Profile, Rule, RuleFile
 
 DATA = Path(__file__).parent / "data"
@@ -36,11 +37,7 @@ def read_profile(path: Path) -> Profile:
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        if path.stat().st_size > MAX_PROFILE_BYTES:
-            raise InputError(f"{path} is larger than {MAX_PROFILE_BYTES >> 20} MiB. Is it really a profile?")
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+        return tomllib.loads(read_bytes(path, MAX_PROFILE_BYTES).decode("utf-8-sig"))
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text, as TOML must be. Save it as UTF-8.") from error
     except (tomllib.TOMLDecodeError, RecursionError) as error:
