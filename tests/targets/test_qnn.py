@@ -14,6 +14,7 @@ from npufit.targets import catalog
 from npufit.targets.schema import Profile
 from npufit.targets.target import resolve
 from npufit.toolchains.selection import open_toolchain
+from tests.probe.reproducers import REPRODUCERS
 from tests.support import SHARED, model, needs_shared, shared_models
 from tests.targets.cases import findings, floats, ints, one, quantized
 
@@ -239,7 +240,7 @@ def test_a_fault_that_depends_on_the_data_is_shown_and_does_not_fail(name):
 
 def test_every_defect_has_a_case_and_one_wildcard_disables_them_all():
     defects = {rule.id for rule in catalog.built_in_rules("qnn") if rule.kind in ("wrong-result", "crash")}
-    assert defects == {f"qnn-defect-{name}" for name in (*DEFECTS, *SUSPICIONS)}
+    assert defects == {f"qnn-defect-{name}" for name in (*DEFECTS, *SUSPICIONS)} | set(REPRODUCERS)
     trusting = resolve("sm8650", profiles=[Profile(disable=["qnn-defect-*"])])
     assert defects.isdisjoint(rule.id for rule in trusting.rules)
 

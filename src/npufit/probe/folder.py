@@ -17,7 +17,7 @@ from npufit.probe.journal import FORMAT, Versioned, read_versioned
 from npufit.probe.measuring import Progress
 from npufit.probe.result import ExportResult, Measurement, ProbeResult
 from npufit.probe.summary import Bench, conclude
-from npufit.probe.verdicts import classify, failed
+from npufit.probe.verdicts import allow_for_loud_noise, classify, failed
 from npufit.probe.workflow import Options, first_cases
 from npufit.targets.target import Target
 from npufit.toolchains.runner import match_outputs, read_placement
@@ -97,6 +97,7 @@ def import_suite(
         pending += [_add_pack(folder, manifest, part) for part in _parts(some)]
     if failures:
         _save(folder, manifest)
+    allow_for_loud_noise(cases, measured)
     bench = Bench(options.label or "an exported suite", options.platform or "runner")
     is_thorough = manifest.is_thorough and not pending
     result = conclude(cases, measured, target, bench, output if cases else None, is_thorough=is_thorough)

@@ -1,15 +1,17 @@
 """Runs cases in packs, and finds the ones that bring a build down in few calls."""
 
-import random
 import re
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import islice, zip_longest
 
 from msgspec.structs import replace
 
 from npufit.errors import ToolchainError
 from npufit.probe.case import Case, next_pack, packed, prefix_for
 from npufit.probe.journal import Journal
+from npufit.probe.result import Measurement, Status
 from npufit.probe.suspicions import CONFIRMATIONS, Suspicion, Suspicions
 from npufit.probe.verdicts import classify, failed
 from npufit.targets.schema import Precision
@@ -19,7 +21,8 @@ Progress = Callable[[str, int, int], None]  # what is being done, how many cases
 _FAILURES_BEFORE_DOUBT = 10  # in a row; then the toolchain must show that it still works
 _PATIENCE = 8  # times the slowest call that ended well
 _SHORTEST_LIMIT = 20.0
-_FALLBACKS_ALONE = 3
+_REPEATED_A_SUBJECT = 12
+_ALONE = 3  # cases that are run alone before packing is blamed for all that are like them
 
 
 class Measurer:
@@ -57,35 +60,46 @@ class Measurer:
             self._prove_alive()
 
     def second_look(self, cases: Sequence[Case]) -> None:
-        """Packing can change placement and fusions. Run what failed in other company, and a sample alone."""
-        doubtful = [case for case in cases if self.measured[case.name].status in ("wrong", "fallback")]
-        random.Random(0).shuffle(doubtful)
-        size, wanted = self._pack_size, [case for case in doubtful if self.measured[case.name].builds < 2]
-        while doubtful and size > 1:
-            changed = self._repeat(wanted, size) | self._repeat(self._sample(doubtful), 1)
-            doubtful = [case for case in doubtful if self._group(case) in changed]
-            # Where company matters, go on in smaller packs.
-            size, wanted = size // 4, doubtful
-        self._repeat(doubtful if self._pack_size > 1 else [], 1)
+        """Packing can change placement and fusions. Run some of what failed in other company, and some alone."""
+        if self._largest_pack > 1:
+            self._confirm_wrong_results(self._by_subject(cases, "wrong"))
+            self._confirm_fallbacks(cases)
         if self._failures_in_a_row:
             self._prove_alive()
 
-    def _group(self, case: Case) -> str:
-        """A limit on partitions sends any operator to the CPU, so all fallbacks stand or fall together."""
-        status = self.measured[case.name].status
-        return "fallback" if status == "fallback" else f"{status} {case.subject}"
+    def _by_subject(self, cases: Sequence[Case], status: Status) -> list[list[Case]]:
+        groups = defaultdict(list)
+        for case in sorted(cases, key=lambda case: prefix_for(case.name)):  # shuffled, and the same each time
+            if self.measured[case.name].status == status:
+                groups[case.subject].append(case)
+        return list(groups.values())
 
-    def _sample(self, doubtful: Sequence[Case]) -> list[Case]:
-        wrong = [case for case in doubtful if self.measured[case.name].status == "wrong"]
-        alone = {case.subject for case in wrong if len(case.ops) == 1}
-        fresh = [case for case in wrong if len(case.ops) == 1 or alone.isdisjoint(op.type for op in case.ops)]
-        smallest = {case.subject: case for case in sorted(fresh, key=lambda case: -case.elements)}
-        fallbacks = {case.subject: case for case in doubtful if self.measured[case.name].status == "fallback"}
-        return [*smallest.values(), *list(fallbacks.values())[:_FALLBACKS_ALONE]]
+    def _confirm_wrong_results(self, groups: list[list[Case]]) -> None:
+        mixed = [case for row in islice(zip_longest(*groups), _REPEATED_A_SUBJECT) for case in row if case]
+        self._repeat([case for case in mixed if self.measured[case.name].builds < 2], self._pack_size)
+        singles = {group[0].subject for group in groups}
+        for group in groups:
+            if len(group[0].ops) > 1 and not singles.isdisjoint(op.type for op in group[0].ops):
+                continue
+            still = [case for case in group if self.measured[case.name].status == "wrong"]
+            if all(self._repeat([case], 1) for case in still[:_ALONE]):
+                self.measured.update({case.name: _not_alone(self.measured[case.name]) for case in still})
 
-    def _repeat(self, cases: Sequence[Case], size: int) -> set[str]:
-        """Returns the groups in which a case came out right this time."""
-        pending, changed = list(cases), set()
+    def _confirm_fallbacks(self, cases: Sequence[Case]) -> None:
+        """A limit on partitions sends any operator to the CPU. Where that shows, go on in ever smaller packs."""
+        size, wanted = self._pack_size, [group[0] for group in self._by_subject(cases, "fallback")]
+        while wanted:
+            has_changed = self._repeat(wanted, size)
+            left = [case for case in cases if self.measured[case.name].status == "fallback"]
+            has_changed |= size > 1 and self._repeat(left[:: -max(1, len(left) // _ALONE)][:_ALONE], 1)
+            wanted = [case for case in left if self.measured[case.name].status == "fallback"]
+            if not has_changed or size == 1:
+                return
+            size = max(1, size // 4)
+
+    def _repeat(self, cases: Sequence[Case], size: int) -> bool:
+        """Returns whether any came out otherwise this time."""
+        pending, has_changed = list(cases), False
         while pack := next_pack(pending, size):
             self._progress("Confirming", len(cases) - len(pending), len(cases))
             pending = [case for case in pending if case not in pack]
@@ -95,12 +109,10 @@ class Measurer:
                 if before.status == "wrong" != now.status and len(pack) > 1:
                     alone = self._call([case])
                     now = classify(case, alone, self._precision) if alone.status == "ok" else before
-                if now.status != before.status:
-                    changed.add(self._group(case))
-                if before.status == "wrong" != now.status:
-                    now = replace(now, status="unclear", detail="It was wrong beside other cases, but not alone.")
+                has_changed |= now.status != before.status
+                now = _not_alone(now) if before.status == "wrong" != now.status else now
                 self.measured[case.name] = replace(now, builds=before.builds + 1)
-        return changed
+        return has_changed
 
     def _resolve(self, pack: list[Case]) -> None:
         """Measure the pack, or else as much of it as leads to one culprit."""
@@ -189,6 +201,10 @@ class Measurer:
         if had_worked:
             raise ToolchainError(f"The toolchain has stopped working: {message}. Mend it; the same command resumes.")
         raise ToolchainError(f"The toolchain fails on the plainest models too: {message}. Check the command.")
+
+
+def _not_alone(found: Measurement) -> Measurement:
+    return replace(found, status="unclear", detail="It was wrong beside other cases, but not alone.")
 
 
 def _named_in(outcome: Outcome, pack: Sequence[Case]) -> list[Case]:

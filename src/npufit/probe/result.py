@@ -17,6 +17,7 @@ class Measurement(Struct, frozen=True, omit_defaults=True):
     placements: tuple[Placement, ...] = ()  # of each operator; empty when the toolchain does not say
     presumed: bool = False  # not run, because every case like it that was run failed
     is_faint: bool = False  # right only within noise so loud that it would hide a fault
+    score: float = 0.0  # the error as a multiple of the most that the precision's noise explains
     builds: int = 1  # how many builds held it
 
     @property

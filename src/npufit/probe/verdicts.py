@@ -1,6 +1,9 @@
 """Classifies one case from the outcome of the build that held it."""
 
 import re
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import median
 
 import numpy as np
 from msgspec.structs import replace
@@ -22,6 +25,9 @@ from npufit.toolchains.seam import Outcome
 # does not explain is still no fault: table-driven activations are off by 2-3%.
 _PLAINLY_RIGHT = 0.004
 _PLAINLY_WRONG = 0.05
+_HIGHEST_SCORE = 1000.0
+_LOUDEST_NOISE = 12.0  # as a score
+_SUBJECTS_FOR_A_HABIT = 5
 _LOCAL = re.compile(r"c[0-9a-f]{10}_|(?<![\w.])/\S*/")  # a case's prefix, and the folders of a path
 
 
@@ -45,6 +51,20 @@ def classify(case: Case, outcome: Outcome, precision: Precision | None) -> Measu
     return replace(found, placements=placements)
 
 
+def allow_for_loud_noise(cases: Sequence[Case], measured: dict[str, Measurement]) -> None:
+    """A device may be noisier than its precision suggests. What most operators show is no fault of theirs."""
+    for is_quantized in (False, True):
+        ran = [case for case in cases if case.is_quantized == is_quantized]
+        scores = defaultdict(list)
+        for case in ran:
+            if measured[case.name].status in ("right", "wrong", "unclear"):
+                scores[case.subject].append(measured[case.name].score)
+        usual = median(map(median, scores.values())) if len(scores) >= _SUBJECTS_FOR_A_HABIT else 0.0
+        for case in ran:
+            if (found := measured[case.name]).status == "wrong" and found.score < min(4 * usual, _LOUDEST_NOISE):
+                measured[case.name] = replace(found, status="unclear", detail="Most operators are about as far off.")
+
+
 def _judged(case: Case, outcome: Outcome, precision: Precision | None) -> Measurement:
     actual = {name: np.asarray(outcome.outputs[name]) for name in case.graph.outputs}
     expected = run_reference(case.graph, case.feeds)
@@ -52,10 +72,11 @@ def _judged(case: Case, outcome: Outcome, precision: Precision | None) -> Measur
         return Measurement("right")
     verdicts = judge_outputs(case.graph, case.feeds, actual, precision).values()
     found = [_weighed(verdict, actual[verdict.name]) for verdict in verdicts if verdict.is_wrong]
+    score = float(np.nan_to_num(min(max(verdict.score for verdict in verdicts), _HIGHEST_SCORE), nan=_HIGHEST_SCORE))
     if not found:
-        return Measurement("right", is_faint=any(verdict.error > _PLAINLY_WRONG for verdict in verdicts))
+        return Measurement("right", is_faint=any(verdict.error > _PLAINLY_WRONG for verdict in verdicts), score=score)
     status, detail = min(found, key=lambda one: one[0] != "wrong")
-    return Measurement(status, _LOCAL.sub("", detail))
+    return Measurement(status, _LOCAL.sub("", detail), score=score)
 
 
 def _is_plainly_right(case: Case, name: str, expected: Array, actual: Array) -> bool:
@@ -74,7 +95,7 @@ def _weighed(verdict: OutputVerdict, raw: Array) -> tuple[Status, str]:
     if is_real(seen.expected):
         with np.errstate(all="ignore"):
             share = float(np.abs(seen.actual - seen.expected).max()) / (peak(seen.expected) or 1.0)
-        if share < _PLAINLY_WRONG and seen.error < _PLAINLY_WRONG:
+        if share < _PLAINLY_WRONG and seen.error < 3 * _PLAINLY_WRONG:
             return "unclear", f"Off by up to {share:.1%} of the largest value."
     second = second_opinion(seen.run)
     if second is not None and relative_error(np.asarray(second), seen.actual) < 0.3 * seen.error:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 
+from npufit.check.judge import Judge
+from npufit.errors import InputError
 from npufit.graph import Graph
 from npufit.numerics.reference import Feeds
 from npufit.numerics.samples import random_inputs
@@ -18,13 +20,14 @@ from npufit.probe.model_cases import model_cases
 from npufit.probe.result import Measurement, ProbeResult
 from npufit.probe.suite import Selection, Suite, controls
 from npufit.probe.summary import Bench, conclude
+from npufit.probe.verdicts import allow_for_loud_noise
 from npufit.targets.target import Target
 from npufit.toolchains.seam import Toolchain
 
 DEFAULT_PACK_SIZE = 64
 _ROUNDS = 3  # of looking closer
 _NEIGHBOURS = {"wrong-result": 32, "crash": 16, "fallback": 8}  # new cases a round, around each such fault
-_MOST_A_FAMILY = 80
+_MOST_A_FAMILY = 64
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,8 @@ def first_cases(target: Target, options: Options, progress: Progress) -> tuple[l
     for index, family in enumerate(suite.families):
         progress("Building cases", index, len(suite.families))
         cases += suite.first_round(family)
+    if not cases:
+        raise InputError("No case has both that operator and that form. Widen --op or --form.")
     return cases, suite, []
 
 
@@ -73,6 +78,7 @@ def probe(
     tell: Callable[[str], None] = _silent,
 ) -> ProbeResult:
     cases, suite, notes = first_cases(target, options, progress)
+    Judge(target, cases[0].graph)  # a mistake in a profile should show now, and not after the last call
     state = output.with_name(f".{output.name}.probe-state.json") if output and not _is_device(output) else None
     journal = Journal(state, _identity(toolchain, target, options, cases), tell, restart=options.restart)
     measurer = Measurer(
@@ -85,6 +91,7 @@ def probe(
         progress=progress,
     )
     measurer.measure(cases, "Probing")
+    allow_for_loud_noise(cases, measurer.measured)
     fresh = cases
     known: list[Fault] = []
     for _ in range(0 if suite is None else 1 if options.selection.is_quick else _ROUNDS):
@@ -94,6 +101,7 @@ def probe(
         fresh = _closer(suite, cases, measurer.measured, known, surprising)
         measurer.measure(fresh, "Looking closer")
         cases = cases + fresh
+        allow_for_loud_noise(cases, measurer.measured)
     measurer.second_look(cases)
     name = options.label or f"{toolchain.name} {toolchain.version or journal.version}".strip()
     bench = Bench(name, options.platform or toolchain.platform)

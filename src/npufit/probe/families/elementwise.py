@@ -34,6 +34,12 @@ def unary(draft: Draft, op: str, shape: Shape, **settings: Any) -> str:
         low, high = settings["min"], settings["max"]
         require(low is None or high is None or low < high)
         values *= 2
+    # Away from each jump, where rounding the input would change the result.
+    if op in ("Floor", "Ceil", "Round"):
+        values = np.rint(values) + (values - np.rint(values)) / 2 + (0 if op == "Round" else 0.5)
+    if op in ("Sign", "ThresholdedRelu"):
+        jump = 0 if op == "Sign" else settings["alpha"] or 1
+        values += np.where(values > jump, 0.25, -0.25)
     return draft.op(op, draft.fed(values), **settings)
 
 

@@ -1,5 +1,6 @@
 """Reductions, searches and normalisations."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -46,13 +47,22 @@ def reduction(draft: Draft, op: str, shape: Shape, axes: tuple[int, ...] | None,
 def along_axis(draft: Draft, op: str, shape: Shape, axis: int, **settings: Any) -> str:
     sizes = list(shape)
     sizes[axis] = max(sizes[checked(axis, shape)], 3)
-    return draft.op(op, draft.input(sizes, "distinct"), axis=axis, **settings)
+    picks = op in ("ArgMax", "ArgMin", "Hardmax")
+    x = _without_ties(draft, sizes, axis) if picks else draft.input(sizes, "distinct")
+    return draft.op(op, x, axis=axis, **settings)
 
 
 @family("TopK", draws=12, axis=AXES[:3], k=(3, 1), largest=(1, 0), **ANY_RANK)
 def top_k(draft: Draft, op: str, shape: Shape, axis: int, k: int, largest: int) -> list[str]:
     require(shape[checked(axis, shape)] > k)
-    return draft.multi(op, 2, draft.input(shape, "distinct"), axis=axis, k=[k], largest=largest)
+    return draft.multi(op, 2, _without_ties(draft, shape, axis), axis=axis, k=[k], largest=largest)
+
+
+def _without_ties(draft: Draft, shape: Sequence[int], axis: int) -> str:
+    """The three lowest and highest values along `axis` stand so far apart that no rounding reorders them."""
+    ranks, last = draft.values(shape, "distinct").argsort(axis).argsort(axis), shape[axis] - 1
+    spaced = np.minimum(ranks, 3) + np.maximum(ranks - max(last - 3, 3), 0)
+    return draft.fed((spaced - 3 + draft.values(shape, "unit") / 4).astype(np.float32))
 
 
 def _scale_and_bias(draft: Draft, shape: Shape) -> list[str]:

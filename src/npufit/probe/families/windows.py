@@ -199,5 +199,8 @@ def resize(
     **(SIZES | {"height": (7, 4), "width": (10, 5)}),
 )
 def grid_sample(draft: Draft, op: str, shape: Shape, **settings: Any) -> str:
-    grid = draft.values((shape[0], 5, 6, 2), "unit") * np.float32(1.5)
+    sides = np.array(shape[:1:-1])
+    # Near a pixel's centre, so that rounding the grid does not change which one is nearest.
+    pixels = draft.random.integers(-2, sides + 2, (shape[0], 5, 6, 2)) + draft.values((shape[0], 5, 6, 2), "unit") / 4
+    grid = (2 * pixels / (sides - 1) if settings["align_corners"] else (2 * pixels + 1) / sides).astype(np.float32) - 1
     return draft.op(op, draft.input(shape, "distinct"), draft.fed(grid), **settings)

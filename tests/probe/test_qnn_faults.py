@@ -1,0 +1,48 @@
+import importlib.util
+from contextlib import closing
+
+import numpy as np
+import onnx
+import pytest
+
+from npufit.check.summary import check
+from npufit.graph import load
+from npufit.numerics.samples import random_inputs
+from npufit.probe.case import Case
+from npufit.probe.verdicts import classify
+from npufit.targets.target import resolve
+from npufit.toolchains.selection import open_toolchain
+from tests.probe.reproducers import REPRODUCERS
+
+TARGET = resolve("sm8650")
+
+
+@pytest.fixture(scope="module")
+def emulator():
+    if not importlib.util.find_spec("onnxruntime_qnn"):
+        pytest.skip("needs npufit[qnn]")
+    with closing(open_toolchain(TARGET, time_limit=120)) as toolchain:
+        yield toolchain
+
+
+def reproducer(rule):
+    return load(onnx.parser.parse_model(REPRODUCERS[rule])).copy(source=None)
+
+
+def findings(graph):
+    return {finding.rule: finding.kind for node in check(graph, TARGET).nodes for finding in node.findings}
+
+
+@pytest.mark.parametrize("rule", REPRODUCERS)
+def test_the_reproducer_draws_its_rule_and_no_other_defect(rule):
+    assert [drawn for drawn in findings(reproducer(rule)) if "defect" in drawn] == [rule]
+
+
+@pytest.mark.parametrize("rule", REPRODUCERS)
+def test_the_emulator_shows_the_fault(emulator, rule):
+    graph = reproducer(rule)
+    drawn = random_inputs(graph, pattern="positive").items()
+    feeds = {name: np.full_like(array, -1) if array.dtype.kind == "i" else array for name, array in drawn}
+    outcome = emulator(graph, feeds)
+    kind = classify(Case(rule, graph, feeds), outcome, "float16").kind if outcome.status == "ok" else "crash"
+    assert kind == findings(graph)[rule]
