@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -22,6 +23,7 @@ LONGEST_CHAIN = 4
 _PATIENCE, _PATIENCE_WITH_SUSPICIONS = 6, 2
 _MOST_COPIES = 16
 _MOST_EXPANDED = 6
+_FLOOD_ELEMENTS, _FLOOD_FACTOR = 2**23, 3
 MAX_NODES_FOR_A_SUSPICION = 12
 
 INTERNAL_ERROR = "it met a case that it does not handle, which is a bug in npufit"
@@ -55,6 +57,7 @@ class Lessons:
     checks: dict[Hashable, Agreement] = field(default_factory=dict)
     defeats: Counter[Hashable] = field(default_factory=Counter)
     successes: Counter[Hashable] = field(default_factory=Counter)
+    wasted_effort: int = 0  # on operators that were not cured
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,7 @@ class Place:
 class Chains:
     def __init__(self, ledger: Ledger, options: FixOptions, style: Style, lessons: Lessons) -> None:
         self.ledger, self.options, self.style, self.lessons = ledger, options, style, lessons
+        self.effort_limit = math.inf  # the ledger's effort at which nothing more is tried
 
     def helpful(self, op: Op, place: Place, reasons: Reasons) -> Iterator[Chain]:
         """The chains that do good, best first. The caller stops at the first that passes its check."""
@@ -103,7 +107,7 @@ class Chains:
         for chain in sorted(chains, key=lambda chain: (chain.change.harm, self._merit(chain, op, known_cures))):
             has_helped = self._note_success(key, kind, chain, has_helped)
             yield chain
-        if not has_helped:
+        if not has_helped and (not place.used or self.ledger.effort < self.effort_limit):
             self.lessons.winners[key] = dict(reasons)
             self.lessons.defeats[kind] += 1
 
@@ -128,7 +132,10 @@ class Chains:
                 candidate = self._propose(rewrite, op, place)
                 size = sum(node.op not in QUANTIZE_OPS for node in candidate.patch.added)
                 require(size <= MAX_NODES_FOR_A_SUSPICION or not is_suspected, "it is too large for a mere suspicion")
-                queue.append((self._follow(candidate, place, goes_on=False), False))
+                require(self._can_afford(candidate), "the search has reached its limit; --use tries it all the same")
+                chain = self._follow(candidate, place, goes_on=False)
+                require(not self._floods_memory(chain), f"it writes {chain.change.elements:,} more values to memory")
+                queue.append((chain, False))
             except Declined as reason:
                 reasons[rewrite.id] = str(reason)
         # A mere suspicion is not worth a long chain.
@@ -143,7 +150,7 @@ class Chains:
                 return
             multiplies_the_problem = unchanged in chain.obstacles and chain.change.off_npu > _MOST_COPIES
             is_worse = multiplies_the_problem or (is_suspected and chain.change.off_npu > 0)
-            if chain.obstacles and not is_followed and may_follow and not is_worse:
+            if chain.obstacles and not is_followed and may_follow and not is_worse and self._can_afford(chain.first):
                 queue.append((self._follow(chain.first, place, goes_on=True, may_give_up=True), True))
                 expanded += 1
                 continue
@@ -197,6 +204,16 @@ class Chains:
             obstacles=tuple(obstacles),
             needs_data=candidate.needs_data or any(link.needs_data for link in links),
         )
+
+    def _floods_memory(self, chain: Chain) -> bool:
+        """Then the NPU would be slower than the CPU that it spares. Only a fault is worth that."""
+        before = Cost.total(self.ledger.cost(one.node) for one in chain.first.covered)
+        is_optional = not before.faults and chain.first.rewrite.id not in self.options.named
+        return is_optional and chain.change.elements > max(_FLOOD_ELEMENTS, _FLOOD_FACTOR * before.elements)
+
+    def _can_afford(self, candidate: Candidate) -> bool:
+        is_asked_for = candidate.rewrite.id in self.options.named
+        return is_asked_for or self.ledger.effort + len(candidate.patch.added) <= self.effort_limit
 
     def _obstacle(self, node: Node) -> str:
         causes = [f" ({rule.id})" for rule in self.ledger.verdict(node).findings]

@@ -29,6 +29,7 @@ class Cost(NamedTuple):
     price: int = 0
     work: int = 0
     operators: int = 0
+    elements: int = 0  # written to memory
 
     @classmethod
     def total(cls, costs: Iterable[Cost]) -> Cost:
@@ -57,6 +58,7 @@ class Entry:
 class Ledger:
     def __init__(self, graph: Graph, judge: Judge) -> None:
         self.graph, self.judge = graph, judge
+        self.effort = 0  # nodes tried so far: a measure of time that is the same on every machine
         self._accounts = {node: self._assess(node, verdict) for node, verdict in own_verdicts(graph, judge).items()}
 
     def cost(self, node: Node) -> Cost:
@@ -67,6 +69,7 @@ class Ledger:
         return self._accounts[node][0]
 
     def apply(self, patch: Patch) -> Entry:
+        self.effort += len(patch.added)
         affected = self._around(patch.removed)
         undo = self.graph.apply(patch)
         replaced: dict[Node, tuple[Verdict, Cost] | None] = {}
@@ -136,4 +139,5 @@ class Ledger:
             price=(price + _PRICE_OF_A_NODE) * (_SLOW_FACTOR if is_slow else 1),
             work=work,
             operators=1,
+            elements=work and (op.output.type.size or 0),
         )

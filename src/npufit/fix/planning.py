@@ -8,8 +8,9 @@ from functools import cached_property
 
 from npufit.check.judge import Judge
 from npufit.check.prediction import Prediction, predict
-from npufit.fix.chains import MAX_NODES_FOR_A_SUSPICION, Chain, Lessons
+from npufit.fix.chains import Chain, Lessons
 from npufit.fix.ledger import Ledger
+from npufit.fix.objections import objection
 from npufit.fix.options import FixOptions
 from npufit.fix.ordering import cpu_nodes_together
 from npufit.fix.search import Cure, Search
@@ -18,12 +19,7 @@ from npufit.graph.work import operations
 from npufit.rewrites.wiring import Style
 
 MAX_ROUNDS = 6
-MAX_NODES_FOR_A_CHEAP_TAIL = 48
-MAX_NODES_TO_REACH_THE_CPU = 3
-_CHEAP_SHARE = 0.05
 _WORTH_A_PARTITION = 0.1
-# Unless the user sets a cap, curing fallbacks may add this many times the model's compute, or this much.
-_DEFAULT_GROWTH, _DEFAULT_ALLOWANCE = 4, 10**9
 _ADDS_A_PARTITION = "curing it would add a partition, since the operators around it stay on the CPU"
 
 
@@ -86,7 +82,7 @@ class Planner:
         added_work = 0
 
         def veto(op: Op, chain: Chain) -> str | None:
-            return self._objection(op, chain, added_work)
+            return objection(op, search.ledger.verdict(op.node), chain, self.options, self.work, added_work)
 
         forced = self.options.forced
         for _ in range(MAX_ROUNDS):
@@ -107,27 +103,6 @@ class Planner:
         reasons |= {name: {"": "--keep holds it"} for name in self.options.keep}
         prediction = predict(graph, self.judge) if cures else self.baseline.prediction
         return self._ordered(Plan(graph, prediction, cures, reasons))
-
-    def _objection(self, op: Op, chain: Chain, added_work: int) -> str | None:
-        change, cap = chain.change, self.options.max_added_compute
-        is_optional = change.faults >= 0 and op.name not in self.options.forced
-        allowance = max(_DEFAULT_GROWTH * self.work, _DEFAULT_ALLOWANCE) if cap is None else self.work * cap / 100
-        if (is_optional or cap is not None) and change.work > 0 and added_work + change.work > allowance:
-            return f"it adds {change.work / max(self.work, 1):.0%} to the compute; --max-added-compute sets the cap"
-        if change.faults < 0 < change.off_npu and op.name not in self.options.forced:
-            # A deny list does the same for nothing. Only a silent fault is worth a few nodes to force it.
-            is_silent = any(rule.kind == "wrong-result" and rule.fails for rule in self.judge(op).rules)
-            if not is_silent or change.operators > MAX_NODES_TO_REACH_THE_CPU:
-                return "it only moves the work to the CPU"
-        is_for_a_doubt = is_optional and not change.off_npu and not change.losses and not change.dangers
-        if is_for_a_doubt and chain.obstacles:
-            return f"it trades one suspicion for another, of {chain.obstacles[0]}"
-        if is_for_a_doubt and change.operators > MAX_NODES_FOR_A_SUSPICION:
-            return f"it takes {change.operators:,} more nodes to avoid a fallback that is only suspected"
-        is_huge = change.operators > MAX_NODES_FOR_A_CHEAP_TAIL and operations(op) < _CHEAP_SHARE * self.work
-        if is_optional and is_huge and not op.consumers:
-            return f"it takes {change.operators:,} more nodes to spare the CPU one cheap last step"
-        return None
 
     def _ordered(self, plan: Plan) -> Plan:
         if plan.partitions == 1 or self.judge.target.partitioning.method != "consecutive":

@@ -1,6 +1,7 @@
 """The clean-ups that come before the search, chosen for the target."""
 
 from npufit.check.judge import Judge
+from npufit.fix.moves import past_opset_faults, to_native_codes
 from npufit.fix.options import FixOptions
 from npufit.graph import Graph, Op
 from npufit.rewrites.cleanup import convert_opset, drop_no_ops, make_static, with_ir_version
@@ -39,6 +40,10 @@ def prepare(graph: Graph, judge: Judge, options: FixOptions) -> tuple[Graph, lis
     if release and release.newest_ir and (older := with_ir_version(graph, release.newest_ir)) is not graph:
         done.append(f"moved from IR version {graph.source.header.ir_version} to {older.source.header.ir_version}")
         graph = older
+    for move in (past_opset_faults, to_native_codes):
+        if moved := move(graph, judge, options):
+            graph, words = moved
+            done.append(words)
     return graph, done
 
 

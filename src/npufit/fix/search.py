@@ -32,6 +32,9 @@ class Cure:
     agreement: Agreement
 
 
+# In nodes tried. After so much effort in vain, only small cures are still looked for, except for faults.
+_EFFORT_FOR_ONE, _WASTE_ALLOWED, _EFFORT_WHEN_TIRED = 30_000, 60_000, 600
+
 Veto = Callable[[Op, Chain], str | None]
 
 
@@ -50,6 +53,15 @@ class Search:
 
     def cure(self, op: Op, veto: Veto, forced: str | None = None) -> Cure | None:
         """`veto` may turn a chain down for what it does to the model as a whole."""
+        start = self.ledger.effort
+        is_patient = self.lessons.wasted_effort < _WASTE_ALLOWED or self.ledger.cost(op.node).faults
+        self.chains.effort_limit = start + (_EFFORT_FOR_ONE if is_patient else _EFFORT_WHEN_TIRED)
+        cure = self._first_that_passes(op, veto, forced)
+        if cure is None:
+            self.lessons.wasted_effort += self.ledger.effort - start
+        return cure
+
+    def _first_that_passes(self, op: Op, veto: Veto, forced: str | None) -> Cure | None:
         reasons = self.reasons[op.node] = {}
         cured = tuple(rule.id for rule in self.ledger.verdict(op.node).findings)
         chains = self._forced(op, forced, reasons) if forced else self.chains.helpful(op, Place(), reasons)

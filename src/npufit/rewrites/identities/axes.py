@@ -163,9 +163,14 @@ def _periodic_stretch(indices: Array) -> tuple[int, int, int, int] | None:
     The stretch is sought around the middle, since padding and clamping disturb the ends. None when it saves nothing.
     """
     best, fewest = None, _count_runs(indices) - _FEW_SLICES
+    # A long list that is not periodic even near its middle is not worth a pass for each period.
+    reach = 8 * MAX_PARTS
+    sample = indices[len(indices) // 2 - reach :][: 2 * reach] if len(indices) > 16 * reach else indices[:0]
     for period in range(1, min(4 * MAX_PARTS, len(indices) // 2) + 1):
         if period >= fewest:
             break
+        if sample.size and np.ptp(sample[period:] - sample[:-period]):
+            continue
         steps = indices[period:] - indices[:-period]
         middle = len(steps) // 2
         breaks = np.flatnonzero(steps != steps[middle])
