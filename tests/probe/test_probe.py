@@ -34,7 +34,7 @@ def test_a_healthy_device_draws_no_rule_and_takes_few_calls(noise):
     result = run(StandIn(noise=noise), "Softmax", "Tanh", "ArgMax", "Floor", "ReduceMean", "Gemm")
     assert not result.rules
     assert set(result.totals) == {"right"}
-    assert len(result.cases) > 30 * result.toolchain_calls
+    assert len(result.cases) > 25 * result.toolchain_calls
 
 
 def test_an_ignored_attribute_is_flagged_at_other_sizes_and_values():
@@ -120,7 +120,7 @@ def test_a_second_probe_tells_what_changed_and_replaces_only_its_own_operators(t
 
 class Unplugged(StandIn):
     def _call(self, *arguments):
-        self.faults = [Fault("*", "crash")] if self.calls > 2 else []
+        self.faults = [Fault("*", "crash")] if self.calls > 3 else []
         return super()._call(*arguments)
 
 

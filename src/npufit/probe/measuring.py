@@ -1,5 +1,6 @@
 """Runs cases in packs, and finds the ones that bring a build down in few calls."""
 
+import math
 import re
 import time
 from collections import defaultdict
@@ -19,7 +20,7 @@ from npufit.toolchains.seam import Outcome, Toolchain
 
 Progress = Callable[[str, int, int], None]  # what is being done, how many cases are done, and of how many
 _FAILURES_BEFORE_DOUBT = 10  # in a row; then the toolchain must show that it still works
-_PATIENCE = 8  # times the slowest call that ended well
+_PATIENCE = 8  # times the slowest call that ended well, and more for a larger pack than any so far
 _SHORTEST_LIMIT = 20.0
 _REPEATED_A_SUBJECT = 12
 _ALONE = 3  # cases that are run alone before packing is blamed for all that are like them
@@ -43,7 +44,7 @@ class Measurer:
         self._controls, self._suspicions = list(controls), Suspicions(self.measured)
         self._largest_pack = self._pack_size = pack_size
         self._longest_limit, self._adapts_time_limit = toolchain.time_limit, adapts_time_limit
-        self._slowest = 0.0
+        self._slowest, self._most_cases, self._most_elements = 0.0, 0, 0  # of the calls that ended well
         self._successes = self._failures_in_a_row = 0
         self._grows_at = 0  # the number of successes after which larger packs get another chance
 
@@ -164,17 +165,21 @@ class Measurer:
         return outcome
 
     def _call(self, pack: Sequence[Case]) -> Outcome:
-        outcome = self._ask(pack)
-        if outcome.status != "ok" and (not self._successes or self._failures_in_a_row >= _FAILURES_BEFORE_DOUBT):
+        if not self._successes or self._failures_in_a_row >= _FAILURES_BEFORE_DOUBT:
             self._prove_alive()
-        return outcome
+        return self._ask(pack)
 
     def _ask(self, pack: Sequence[Case]) -> Outcome:
+        elements = sum(case.elements for case in pack)
+        if self._adapts_time_limit and self._successes:  # or a hang would cost the full limit at each step
+            growth = max(1.0, len(pack) / self._most_cases, elements / self._most_elements)
+            patience = max(_SHORTEST_LIMIT, _PATIENCE * self._slowest * math.sqrt(growth))
+            self._toolchain.time_limit = min(self._longest_limit, math.ceil(patience))
         started = time.monotonic()
         try:
             outcome = self._toolchain(*packed(pack))
         except ToolchainError as error:
-            if not self._successes and pack[0] in self._controls:
+            if not self._successes:
                 raise
             outcome = Outcome("crash", str(error).rstrip("."))  # such as a runner that writes nothing for this model
         if outcome.status != "ok":
@@ -185,8 +190,7 @@ class Measurer:
         if self._successes >= self._grows_at and self._pack_size < self._largest_pack:
             self._pack_size, self._grows_at = min(2 * self._pack_size, self._largest_pack), 2 * self._successes
         self._slowest = max(self._slowest, time.monotonic() - started)
-        if self._adapts_time_limit:  # a hang would otherwise cost the full limit at every step of a bisection
-            self._toolchain.time_limit = min(self._longest_limit, max(_SHORTEST_LIMIT, _PATIENCE * self._slowest))
+        self._most_cases, self._most_elements = max(self._most_cases, len(pack)), max(self._most_elements, elements)
         return outcome
 
     def _prove_alive(self) -> None:

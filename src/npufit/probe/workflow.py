@@ -103,7 +103,8 @@ def probe(
         cases = cases + fresh
         allow_for_loud_noise(cases, measurer.measured)
     measurer.second_look(cases)
-    name = options.label or f"{toolchain.name} {toolchain.version or journal.version}".strip()
+    own_name = "a runner" if toolchain.name == "runner" else f"{toolchain.name} {toolchain.version or journal.version}"
+    name = options.label or own_name.strip()
     bench = Bench(name, options.platform or toolchain.platform)
     result = conclude(cases, measurer.measured, target, bench, output, is_thorough=options.is_thorough)
     journal.discard()
