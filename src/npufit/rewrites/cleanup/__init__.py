@@ -1,6 +1,7 @@
 """Whole-graph clean-ups that the vendors' importers need. Each returns a new graph and leaves its argument alone."""
 
+from npufit.rewrites.cleanup.codes import with_code_types
 from npufit.rewrites.cleanup.folding import drop_no_ops, make_static
 from npufit.rewrites.cleanup.opsets import convert_opset, with_ir_version
 
-__all__ = ["convert_opset", "drop_no_ops", "make_static", "with_ir_version"]
+__all__ = ["convert_opset", "drop_no_ops", "make_static", "with_code_types", "with_ir_version"]

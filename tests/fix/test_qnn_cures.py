@@ -1,0 +1,120 @@
+"""Cures for faults of the HTP, as the rules predict them and as its emulator then runs them."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from npufit.fix.options import FixOptions
+from npufit.fix.workflow import fix
+from npufit.graph import load, to_proto
+from npufit.rewrites.cleanup import with_code_types
+from npufit.rewrites.registry import Declined, Grade
+from npufit.targets.target import resolve
+from npufit.toolchains.selection import open_toolchain
+from tests.rewrites.harness import assert_same_results, declined, op_types, quantized, rewritten
+from tests.support import dims, graph, model
+from tests.targets.cases import ints, one
+from tests.targets.test_qnn import DEFECTS, FALLBACKS, IMAGE, TARGET, WRONG_FROM, needs_qnn, observe
+
+INT8, UINT8 = np.dtype(np.int8), np.dtype(np.uint8)
+RANK_6 = "a = Reshape(x, split)  b = Reciprocal(a)  y = Reshape(b, merged)"
+SICK = {
+    "cast-uint8": DEFECTS["cast-uint8"],
+    "camera-frame": model(
+        "(uint8[1,6,8,3] x) => (y) { t = Transpose<perm=[0,3,1,2]>(x)  c = Cast<to=1>(t)  d = Div(c, full)"
+        "  y = Conv(d, w) }",
+        full=255.0,
+        w=(4, 3, 3, 3),
+    ),
+    "rank-6": one(IMAGE, RANK_6, split=ints(2, 2, 2, 3, 2, 4), merged=ints(4, 48)),
+    "int8-lrn": DEFECTS["signed-8-bit-layout"],
+    "int8-neg": FALLBACKS["signed-8-bit"],
+    "int8-at-both-ends": model(
+        f"(int8[{IMAGE}] x) => (y) {{ a = DequantizeLinear(x, s, z)  b = LeakyRelu(a)  y = QuantizeLinear(b, s, z) }}",
+        s=0.05,
+        z=np.int8(50),
+    ),
+    "roi-align": DEFECTS["roi-align-old-opset"],
+}
+
+
+@pytest.fixture(scope="module")
+def emulator():
+    with closing(open_toolchain(TARGET, time_limit=120)) as toolchain:
+        yield toolchain
+
+
+@pytest.mark.parametrize("name", SICK)
+def test_the_cure_is_found(name):
+    _, result = fix(load(SICK[name]), TARGET)
+    assert not result.before.ok
+    assert (result.after.whole, result.after.right) == (True, True)
+    assert result.equivalence.status in ("identical", "rounding")
+
+
+@needs_qnn
+@pytest.mark.parametrize("name", SICK)
+def test_the_emulator_runs_the_cure_whole_and_right(emulator, name):
+    outcome, error = observe(emulator, fix(load(SICK[name]), TARGET)[0])
+    assert error < 1.5 * WRONG_FROM, outcome.message  # one step of these coarse grids is a twentieth of the peak
+    assert outcome.partitions == 1
+    assert "cpu" not in outcome.placement.values()
+
+
+@given(
+    st.sampled_from(["uint8", "int8", "uint16", "int16"]),
+    st.sampled_from([1, 10, 11]),
+    st.lists(st.integers(1, 5), min_size=1, max_size=4),
+    st.sampled_from([11, 13, 19]),
+)
+def test_cast_through_int32(source, to, shape, opset):
+    original = graph(f"({source}[{dims(shape)}] x) => (y) {{ [culprit] y = Cast<to={to}>(x) }}", opset)
+    assert op_types(rewritten(original, "cast-through-int32")) == {"Cast": 2}
+
+
+def test_an_integer_that_int32_cannot_hold_is_declined():
+    declined(graph("(uint32[4] x) => (y) { [culprit] y = Cast<to=1>(x) }"), "cast-through-int32", "8 or 16 bits")
+
+
+def network(dtype, opset=13, channels=4):
+    body = "c = Conv(x, w, b)  a = Add(c, offset)  l = LeakyRelu(a)  y = Mul(l, c)"
+    weights = {"w": (channels, 4, 3, 3), "b": (channels,), "offset": (channels, 1, 1)}
+    return quantized(graph(f"(float[{IMAGE}] x) => (y) {{ {body} }}", opset, **weights), dtype)
+
+
+@given(st.sampled_from([(INT8, UINT8), (UINT8, INT8)]), st.sampled_from([11, 13, 21]), st.integers(1, 5))
+def test_other_code_types_keep_every_value(types, opset, channels):
+    original = network(types[0], opset, channels)
+    moved = load(to_proto(with_code_types(original, types[1], INT8)))
+    assert_same_results(original, moved, Grade.EXACT)
+    conv, *others = moved.ops()
+    assert [tensor.quant.dtype for tensor in conv.inputs] == [types[1], INT8, np.int32]
+    assert {tensor.quant.dtype for op in others for tensor in (*op.inputs, *op.outputs)} == {types[1]}
+
+
+def test_codes_at_the_ends_keep_their_type():
+    original = load(SICK["int8-at-both-ends"])
+    moved = with_code_types(original, UINT8, INT8)
+    assert (moved.inputs, moved.type("y")) == (original.inputs, original.type("y"))
+    assert_same_results(original, moved, Grade.EXACT)
+
+
+def test_codes_of_the_wanted_type_are_declined():
+    with pytest.raises(Declined, match="uint8 already"):
+        with_code_types(network(UINT8), UINT8, INT8)
+
+
+def test_uint8_activations_become_int8_for_a_chip_that_refuses_them():
+    fixed, result = fix(network(UINT8), resolve("stm32n6"))
+    assert (result.before.right, result.after.right) == (False, True)
+    assert {op.output.quant.dtype for op in fixed.ops()} == {INT8}
+
+
+def test_a_kept_operator_keeps_its_codes():
+    original = network(INT8)
+    (leaky,) = (op.name for op in original.ops() if op.type == "LeakyRelu")
+    fixed, _ = fix(original, TARGET, FixOptions(keep=[leaky]))
+    assert fixed.op(fixed.node(leaky)).output.quant.dtype == INT8
