@@ -104,3 +104,9 @@ def test_an_export_never_replaces_another_file(tmp_path, option):
 def test_folders_are_hidden_but_node_names_stay(text, shown):
     subject = graph('(float[1] x) => (y) { ["/data/Conv"] y = Relu(x) }')
     assert path_hider([Path("../acme corp/out.onnx")], [subject])(text) == shown
+
+
+def test_a_forgotten_file_name_does_not_swallow_the_next_option(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    done = run_cli("check", saved(tmp_path), *GATE, "--html", "--json")
+    assert done.exit_code == 2 and "needs a file name" in done.stderr

@@ -78,7 +78,7 @@ def right_answer(result: CheckResult) -> tuple[str, Tone]:
     if result.right is None:
         return "Cannot tell if it runs right: some defect rules need shapes known only at run time.", "warn"
     if serious:
-        return f"No known defect applies, but see {count(len(serious), 'unproven suspicion')} below.", "warn"
+        return f"No known defect applies, but {len(serious)} {'are' if serious[1:] else 'is'} suspected.", "warn"
     if not result.target:
         return "No defect rule applies, but without -t only a profile's rules were checked.", "warn"
     if unknown := sum(node.placement == "unknown" for node in result.nodes if not node.wrapper):

@@ -76,8 +76,11 @@ def _print_headline(result: CompareResult) -> None:
         say(f"Mismatch: {count(len(result.culprits), 'culprit')} among {subject}.", "bad")
     elif not result.ok:
         say("Mismatch, but the harness explains everything. No layer is to blame.", "warn")
+    elif not judged:
+        say("Nothing could be judged, so no mismatch was found.", "warn")
     else:
-        say(f"Match: {subject} within the noise of {result.precision}.", "good")
+        left = f" {len(result.layers) - judged:,} more could not be judged." if len(result.layers) > judged else ""
+        say(f"Match: {subject} within the noise of {result.precision}.{left}", "warn" if left else "good")
     if result.platform:
         where = f"{result.source} {_PLATFORMS.get(result.platform, '')}".strip()
         say(f"Run with {where}; {count(result.toolchain_calls, 'toolchain call')}.", "faint")

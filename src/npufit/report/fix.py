@@ -64,7 +64,7 @@ def _print_changes(result: FixResult, verbose: bool) -> None:
     if result.rewrites:
         growth = _growth(result.operations_after - result.operations_before, result.operations_before)
         nodes_before, nodes_after = len(result.before.nodes), len(result.after.nodes)
-        say(f"{nodes_before:,} to {nodes_after:,} nodes, {growth} compute.", label="In all: ")
+        say(f"{count(nodes_after, 'node')} (before: {nodes_before:,}), {growth} compute.", label="In all: ")
     else:
         say("No operator was rewritten.")
 

@@ -43,7 +43,7 @@ def print_side_by_side(result: SideBySide, *, verbose: bool = False) -> None:
         say(f"Not known to be whole and right on any of the {len(names)}.", "warn" if result.ok else "bad")
     say()
     rows = [(number, name, *_totals(one)) for number, (name, one) in enumerate(zip(names, result.checks), 1)]
-    table(("#", "target", "whole", "right", "partitions", "CPU", "GPU", "unknown", "NPU share"), rows, indent=0)
+    table(("#", "target", "whole", "right", "partitions", "CPU", "GPU", "unknown", "NPU work"), rows, indent=0)
     by_rule: dict[tuple[str, str], dict[int, Group]] = defaultdict(dict)
     for number, one in enumerate(result.checks, 1):
         for group in grouped_findings(one):
@@ -64,7 +64,7 @@ def print_side_by_side(result: SideBySide, *, verbose: bool = False) -> None:
 
 
 def _totals(result: CheckResult) -> tuple[object, ...]:
-    placed = [node.placement for node in result.nodes if not node.wrapper]
+    placed: list[str] = [node.placement for node in result.nodes if not node.wrapper]
     answers = (_ANSWERS[tone] for _, tone in (whole_answer(result), right_answer(result)))
     share = percent(result.compute_share.get("npu", 0))
     return *answers, result.partitions, *map(placed.count, ("cpu", "gpu", "unknown")), share

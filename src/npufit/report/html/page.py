@@ -47,7 +47,7 @@ def render(
     if isinstance(result, SideBySide):
         answer.parts += cards.pop(0).parts
     if isinstance(result, FixResult):
-        cards[:0] = _cured(result)
+        cards += _cured(result)
     if isinstance(result, CompareResult):
         _attach(cards, result.culprits)
         answer.parts += [Line(clean(f"{one.node} ({one.op}): {one.diagnosis}")) for one in result.culprits[:1]]
@@ -134,7 +134,8 @@ def _cured(result: FixResult) -> list[Card]:
     left = {group.findings[0].rule for group in grouped_findings(result.after)}
     cards = []
     for group in grouped_findings(result.before):
-        if group.findings[0].rule not in left:
+        rule = group.findings[0].rule
+        if rule not in left and not rule.startswith("toolchain-"):  # the text already tells of those
             title, *parts = record(partial(print_group, group, verbose=True, rewrites_tried=True))
             assert isinstance(title, Line)
             kept = [part for part in parts if isinstance(part, Line)]
