@@ -1,6 +1,7 @@
 """Probes stand-in devices with one seeded fault each, then tests the profile on cases that the probe never ran.
 
-python -m benchmarks.probe_faults [healthy | WORD ...]
+python -m benchmarks.probe_faults [WORD ...]
+python -m benchmarks.probe_faults healthy [int8 | float16 | 'power of two' | gaussian ...]
 """
 
 import sys
@@ -79,8 +80,8 @@ def score(name, fault, others, noise):
     return counts
 
 
-def healthy():
-    for noise in ("int8", "float16", "gaussian", "power of two"):
+def healthy(noises):
+    for noise in noises or ("int8", "float16"):
         started = time.process_time()
         result = probe(StandIn(noise=noise), Target(), None, Options())
         print(f"{noise}: {result.totals} in {result.toolchain_calls} calls, {time.process_time() - started:.0f} CPU s")
@@ -89,8 +90,8 @@ def healthy():
 
 
 def main(words):
-    if words == ["healthy"]:
-        return healthy()
+    if words[:1] == ["healthy"]:
+        return healthy(words[1:])
     chosen = [row for row in FAULTS if not words or any(word in row[0] for word in words)]
     total = sum(score(*row, ("int8", "float16")[FAULTS.index(row) % 2]) for row in chosen)
     return print(

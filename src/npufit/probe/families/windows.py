@@ -100,7 +100,7 @@ _POOL: dict[str, Any] = {
 }
 
 
-@family("LpPool", draws=6, p=(None, 1, 3), **(_POOL | {"kernel": (3, 2), "pads": _PADS[:4]}))
+@family("LpPool", draws=6, opset=(13,), p=(None, 1, 3), **(_POOL | {"kernel": (3, 2), "pads": _PADS[:4]}))
 @family(
     "AveragePool",
     draws=90,
