@@ -20,6 +20,7 @@ from npufit.cli.options import parse_shapes
 from npufit.graph import load
 from npufit.heal.workflow import HealOptions, heal
 from npufit.numerics.archives import read_npz, write_npz
+from npufit.numerics.samples import random_inputs
 from npufit.quantize.workflow import quantize
 from npufit.targets.schema import Profile
 from npufit.targets.target import Target, resolve
@@ -40,8 +41,6 @@ BURIED = {
     "nearest-ceil": _NEAREST.format("align_corners", "ceil") + _BACK,
     "nearest-round": _NEAREST.format("asymmetric", "round_prefer_ceil") + _BACK,
     "ceil-pool": f"a = AveragePool<kernel_shape=[3,3], strides=[2,2], ceil_mode=1>(x) {_BACK}",
-    # It goes wrong only where it reads the model's input.
-    "edge-pad": 'a = Pad<mode="edge">(input, uneven) c = Resize<mode="linear">(a, "", "", whole) y = Add(x, c)',
     "gelu-like": "a = Div(x, third) c = Erf(a) d = Add(c, one) e = Mul(x, d) y = Mul(e, half)",
     "overflow": "a = Mul(x, loud) c = Mul(a, a) d = ReduceMean<axes=[1]>(c) e = Sqrt(d) y = Div(a, e)",
     "depthwise-crash": f"a = Conv<group=8, strides=[2,2], dilations=[2,2], pads=[2,2,2,2]>(x, wd) {_BACK}",
@@ -56,21 +55,18 @@ def buried():
         network([BURIED[name] for name in ("ceil-pool", "gelu-like", "nearest-down")], **_CONSTANTS),
         (),
     )
-    yield "quantised-gather", *_negative_gather()
+    # An edge Pad goes wrong only where it reads an input of the model.
+    block = 'a = Pad<mode="edge">(side, uneven) c = Conv(a, w4to8) d = Resize<mode="linear">(c, "", "", whole) '
+    weights = {"side": np.zeros((1, 4, 6, 8)), "w4to8": (8, 4, 1, 1)}
+    yield "edge-pad", _with_input(network([f"{block} y = Add(x, d)"], **_CONSTANTS, **weights), "side_1"), ()
+    graph = _with_input(network(["y = Gather<axis=2>(x, order)"]), "order_1")
+    samples = [random_inputs(graph, seed) | {"order_1": np.arange(-6, 6)} for seed in range(4)]
+    yield "quantised-gather", quantize(graph, resolve("sm8650"), samples)[0], samples
 
 
-def _negative_gather():
-    from npufit.graph import TensorType
-
-    graph = network(["y = Gather<axis=2>(x, order)"])
-    random = np.random.default_rng(0)
-    samples = [
-        {"input": random.standard_normal((1, 8, 12, 12), np.float32), "order_1": random.integers(-12, 12, 12)}
-        for _ in range(4)
-    ]
-    inputs = {name: TensorType.of_array(array) for name, array in samples[0].items()}
-    weights = {name: weight for name, weight in graph.weights.items() if name not in inputs}
-    return quantize(graph.copy(inputs=inputs, weights=weights), resolve("sm8650"), samples)[0], samples
+def _with_input(graph, name):
+    weights = {key: weight for key, weight in graph.weights.items() if key != name}
+    return graph.copy(inputs=graph.inputs | {name: graph.type(name)}, weights=weights)
 
 
 def serve(model, inputs, outputs):

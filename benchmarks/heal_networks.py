@@ -60,7 +60,7 @@ def network(blocks, seed=0, opset=17, **constants):
     random, lines, weights, source = np.random.default_rng(seed), [], {}, "input"
     for index, block in enumerate([_FILLER, *blocks, _FILLER]):
         known, result = _weights(random) | constants, "output" if index == len(blocks) + 1 else f"y{index}"
-        names = {"input": "input", "x": source, "y": result}
+        names = {"x": source, "y": result}
 
         def renamed(found, known=known, names=names, index=index):
             name = names.get(found[0], f"{found[0]}_{index}")

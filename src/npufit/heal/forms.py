@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from npufit.check.judge import Judge
 from npufit.fix.chains import Chain, Lessons
 from npufit.fix.ledger import Entry, Ledger
+from npufit.fix.objections import MAX_NODES_FOR_A_CHEAP_TAIL
 from npufit.fix.options import FixOptions
-from npufit.fix.planning import MAX_NODES_FOR_A_CHEAP_TAIL
 from npufit.fix.search import Cure, Search
 from npufit.graph import Graph, Op, Patch
 from npufit.graph.work import operations
