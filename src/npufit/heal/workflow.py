@@ -93,7 +93,7 @@ class _Healing:
         self._graph, self._target, self._device = graph, target, device
         feeds = samples[0] if samples else random_inputs(graph)
         self._start, self._planned = fix(graph, target, options, samples)
-        self._comparison = Comparison(self._start, samples)
+        self._comparison, self._has_samples = Comparison(self._start, samples), bool(samples)
         style = Style.of(Judge(target, graph).target.scheme)
         style = replace(style, calibration=Calibration(samples) if samples else None)
         planned, cap = self._planned, options.max_added_compute
@@ -160,9 +160,12 @@ class _Healing:
         if found.status != "differs":
             return found, []
         inexact = [change for change in changes if change.cure.chain.grade is not Grade.EXACT]
-        noisy = [change for change in inexact if change.cure.chain.grade is Grade.NOISE]
+        noisy = [one for one in inexact if one.cure.chain.grade is Grade.NOISE or one.cure.agreement.in_steps]
         is_finite = found.largest_difference != float("inf")
-        if noisy and is_finite:
+        # New rounding that shows in the outputs is a fair price for a wrong result, but not blindly for a fallback.
+        if not self._has_samples and (optional := [one for one in noisy if one.fault.kind == "fallback"]):
+            return found, optional
+        if noisy and is_finite and self._has_samples:
             found = compare.noise(graph)
             return found, noisy if any(loss.is_lost for loss in found.loss) else []
         failures = compare.wrong_cures(self._start, graph, [change.cure for change in changes])
