@@ -5,7 +5,6 @@ are random otherwise; errors and ratios of signal to noise then say little of re
 """
 
 import argparse
-import math
 import sys
 import time
 from collections import Counter
@@ -14,21 +13,20 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from npufit.api.quantizing import fit
 from npufit.check.result import CheckResult
 from npufit.check.summary import check
 from npufit.confirm.accuracy import list_models
 from npufit.errors import InputError, ToolchainError, first_line
 from npufit.fix.workflow import fix
-from npufit.graph import Graph, load
+from npufit.graph import Array, Graph, load
 from npufit.graph.node import bodies
 from npufit.graph.runtime import RunError
 from npufit.graph.work import operations
+from npufit.numerics.agreement import difference
 from npufit.numerics.inputs import read_inputs
-from npufit.numerics.loss import Tally
-from npufit.numerics.reference import Feeds, run
+from npufit.numerics.noise import judge_outputs
+from npufit.numerics.reference import Feeds
 from npufit.numerics.samples import random_inputs
 from npufit.quantize.workflow import quantize
 from npufit.targets.target import Target, resolve
@@ -45,6 +43,7 @@ class Row:
     cells: list[str]
     left: str
     is_static: bool = True  # no shape and no branch depends on the data
+    is_refused: bool = False
     is_whole: bool = False
     is_confirmed: bool = False
 
@@ -87,20 +86,25 @@ def what_is_left(result: CheckResult) -> str:
     return "; ".join(reasons) or (f"{result.partitions} partitions" if result.partitions > 1 else "")
 
 
-def really_run(toolchain: Toolchain, graph: Graph, feeds: Feeds, expected: Feeds) -> Run:
-    """The error is the norm of the difference from ONNX Runtime over the norm of its result, for the worst output."""
-    outcome = toolchain(graph, feeds)
+def really_run(toolchain: Toolchain, subject: Graph, original: Graph, feeds: Feeds) -> Run:
+    outcome = toolchain(subject, feeds)
     if outcome.status != "ok":
         return Run((outcome.status,) * 3)
-    errors = []
-    for name, values in outcome.outputs.items():
-        tally = Tally()
-        tally.add(expected[name], np.asarray(values))
-        errors.append(math.inf if tally.incomparable else math.sqrt(tally.noise / (tally.signal or 1)))
     on_cpu = None if outcome.placement is None else Counter(outcome.placement.values())["cpu"]
-    counts = ["not told" if count is None else str(count) for count in (outcome.partitions, on_cpu)]
-    error = f"{max(errors):.2%}" if errors else "not run"
-    return Run((counts[0], counts[1], error), outcome.partitions in (None, 1) and on_cpu == 0)
+    partitions, nodes = ("not told" if count is None else str(count) for count in (outcome.partitions, on_cpu))
+    is_whole = outcome.partitions in (None, 1) and on_cpu == 0
+    if not outcome.outputs:
+        return Run((partitions, nodes, "not run"), is_whole)
+    verdicts = judge_outputs(original, feeds, outcome.outputs, toolchain.float_precision).values()
+    error = max(share_of_peak(one.expected, outcome.outputs[one.name]) for one in verdicts)
+    mark = " (beyond noise)" if any(one.is_wrong for one in verdicts) else ""
+    return Run((partitions, nodes, f"{error:.2%}{mark}"), is_whole)
+
+
+def share_of_peak(expected: Array, actual: Array) -> float:
+    """A peak counts as at least 1, since a detector's scores stay near zero on random input."""
+    found = difference(expected, actual)
+    return found.largest / max(found.peak, 1)
 
 
 def measure(graph: Graph, target: Target, samples: Sequence[Feeds], quantizes: bool, tool: Toolchain | None) -> Row:
@@ -121,11 +125,10 @@ def measure(graph: Graph, target: Target, samples: Sequence[Feeds], quantizes: b
         equivalence,
         f"{time.process_time() - start:.1f}",
     ]
-    row = Row(cells, what_is_left(after), is_static(fixed), bool(after.whole and after.ok))
+    row = Row(cells, what_is_left(after), is_static(fixed), is_whole=bool(after.whole and after.ok))
     if tool:
         feeds = samples[0] if samples else random_inputs(graph)
-        expected = run(graph, feeds)
-        first, second = (really_run(tool, one, feeds, expected) for one in (graph, fixed))
+        first, second = (really_run(tool, one, graph, feeds) for one in (graph, fixed))
         row.cells += map(change, first.cells, second.cells)
         row.is_confirmed = second.is_whole
     return row
@@ -150,15 +153,18 @@ def print_table(arguments: argparse.Namespace, target: Target, toolchain: Toolch
             samples = read_inputs(graph, [str(data)]) if data.exists() else []
             row = measure(graph, target, samples, arguments.quantize, toolchain)
         except (InputError, RunError) as error:
-            row = Row([""] * (len(header) - 2), f"refused: {first_line(error)}")
+            cause = first_line(error).replace(str(path), "it")
+            row = Row([""] * (len(header) - 2), f"refused: {cause}", is_refused=True)
         rows.append(row)
         print_row([path.stem + ("" if row.is_static else " †"), *row.cells, row.left])
-    static = [row for row in rows if row.is_static]
+    static = [row for row in rows if row.is_static and not row.is_refused]
     print(f"\nPredicted whole: {sum(row.is_whole for row in static)} of {len(static)}.")
     if toolchain:
         witness = f"{toolchain.name} {toolchain.version}, {toolchain.platform}"
         print(f"Confirmed whole: {sum(row.is_confirmed for row in static)} of {len(static)} ({witness}).")
-    if len(static) < len(rows):
+    if refused := sum(row.is_refused for row in rows):
+        print(f"Refused, and not counted: {refused}.")
+    if not all(row.is_static for row in rows):
         print("† Not counted: a shape or a branch depends on the data.")
 
 
