@@ -6,6 +6,9 @@ from npufit.errors import InputError
 from npufit.graph import Graph, Node, TensorType, Weight
 from npufit.graph.cutting import ancestors
 from npufit.graph.parameters import parameter_positions
+from npufit.graph.runtime import RunError
+from npufit.numerics.reference import run
+from npufit.numerics.samples import random_inputs
 from npufit.rewrites.builder import parameter_array
 
 UNARY = ("Relu", "Sigmoid", "Tanh", "Neg", "Abs", "Erf", "Softplus", "Softsign", "Elu", "LeakyRelu", "HardSigmoid")
@@ -13,7 +16,12 @@ MAX_ELEMENTS = 20_000
 
 
 def random_graph(seed):
-    return _Network(np.random.default_rng(seed)).build()
+    graph = _Network(np.random.default_rng(seed)).build()
+    try:
+        run(graph, random_inputs(graph))
+    except RunError:  # valid ONNX that ONNX Runtime has no kernel for, such as a pool over four axes
+        return random_graph(seed + 1_000_003)
+    return graph
 
 
 class _Network:
