@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+import zipfile
 from contextlib import suppress
 
 import numpy as np
@@ -14,11 +15,13 @@ import onnx
 import pytest
 
 from npufit.check.summary import check
+from npufit.cli.options import parse_shapes
 from npufit.errors import InputError
 from npufit.graph import load
 from npufit.report.terminal import as_json
 from npufit.rewrites.cleanup import make_static
 from npufit.targets.target import resolve
+from npufit.toolchains.process import run_process
 from tests.support import model, run_cli
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals, pipes and limits")
@@ -128,6 +131,46 @@ def test_a_damaged_file_is_judged_or_refused(tmp_path):
     assert 30 < judged < 270
 
 
+@pytest.mark.parametrize("text", ["in:0=2x4", "in:0 = [2, 4]", "'in:0'=2 4;", "in:0:2,4", "in:0[2,4]", "in:0:[2,4]"])
+def test_a_shape_as_other_tools_write_it(text):
+    assert parse_shapes((text,)) == {"in:0": (2, 4)}
+
+
+def test_data_files_that_hold_no_numbers(tmp_path):
+    onnx.save(healthy(), path := tmp_path / "model.onnx")
+    np.save(tmp_path / "pickled.npy", np.array([{}]))
+    np.savez(tmp_path / "x.npz", x=np.ones((1, 4), np.float32))
+    np.savez(tmp_path / "words.npz", y=np.array([list("abcd")]))
+    with zipfile.ZipFile(tmp_path / "notes.npz", "w") as archive:
+        archive.writestr("notes.txt", "hello")
+    for file, cause in (("pickled.npy", "pickled objects"), ("notes.npz", "no arrays"), ("words.npz", "not numbers")):
+        assert_refused(run_cli("compare", path, "--inputs", tmp_path / "x.npz", "--outputs", tmp_path / file), cause)
+
+
+def check_with_rule(folder, lines):
+    onnx.save(healthy(), folder / "model.onnx")
+    rule = 'id = "mine"\nkind = "crash"\nmessage = "It hangs."\nevidence = "measured"\nsource = "our bench"'
+    (folder / "board.toml").write_text(f"[[rule]]\n{rule}\n{lines}")
+    return run_cli("check", folder / "model.onnx", "-t", "tda4vh", "--profile", folder / "board.toml")
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ('ops = ["GlobalAvgPool"]', "Did you mean 'GlobalAveragePool'"),
+        ('devices = ["tda4hv"]', "`devices`"),
+        ('sdk = { since = "ten" }', "`since`"),
+        ('when = { "in0.rank" = 2, "in0.size" = { min = "4" } }', '"in0.size".min'),
+    ],
+)
+def test_a_mistake_in_a_profile_names_its_key(line, cause, tmp_path):
+    assert_refused(check_with_rule(tmp_path, line), cause)
+
+
+def test_a_profile_may_name_contrib_operators_and_spell_a_chip_freely(tmp_path):
+    assert "It hangs." in check_with_rule(tmp_path, 'ops = ["Add", "FusedConv"]\ndevices = ["TDA4VH"]').stdout
+
+
 def test_json_can_hold_a_path_that_is_not_utf8():
     assert json.loads(as_json({"path": "o\udcff"})) == {"path": "o\udcff"}
 
@@ -184,6 +227,23 @@ def test_a_lost_terminal_leaves_no_child_and_no_scratch(tmp_path):
     assert not list((tmp_path / "scratch").iterdir())
     with pytest.raises(ProcessLookupError):
         os.kill(int((tmp_path / "pid").read_text()), 0)
+
+
+@posix_only
+def test_ctrl_c_while_a_child_starts(monkeypatch):
+    children, real = [], subprocess.Popen
+
+    def interrupted(*arguments, **options):
+        children.append(real(*arguments, **options))
+        signal.raise_signal(signal.SIGUSR1)
+        return children[0]
+
+    monkeypatch.setattr(subprocess, "Popen", interrupted)
+    earlier = signal.signal(signal.SIGUSR1, signal.default_int_handler)  # a background job ignores SIGINT itself
+    with pytest.raises(KeyboardInterrupt):
+        run_process(["sleep", "5"], 5)
+    signal.signal(signal.SIGUSR1, earlier)
+    assert children[0].returncode == -signal.SIGKILL
 
 
 def test_a_name_that_the_terminal_cannot_show(tmp_path):

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from itertools import islice
 from typing import Any
 
+import onnx
+
 from npufit.check.conditions import Clause, Read
 from npufit.check.patterns import Pattern
+from npufit.errors import InputError
 from npufit.graph import Graph, Op
 from npufit.graph.features import reader
 from npufit.graph.features.paths import model_reader
+from npufit.graph.runtime import operator_names
 from npufit.targets.schema import Placement, Precision, Rule
 from npufit.targets.target import Target
 
@@ -41,6 +46,8 @@ class CompiledRule:
         self._unless = [Clause(conditions, self.reader, rule.id) for conditions in rule.unless]
         self.pattern = Pattern(rule) if rule.pattern else None
         self.ops = frozenset(rule.ops or (op for step in rule.pattern for op in step.ops))
+        for op in self.ops if is_users else ():
+            _refuse_misspelt(op, rule.id)
 
     def subject(self, op: Op) -> Op | None:
         """The operator that the conditions are about: `op` itself, or the end of its pattern."""
@@ -60,6 +67,17 @@ class CompiledRule:
             if exempt is None:
                 answer = None
         return answer
+
+
+def _refuse_misspelt(op: str, rule_id: str) -> None:
+    """Its rule would never speak. A name that resembles no known operator may be a vendor's own."""
+    if "." in op or onnx.defs.has(op):
+        return
+    known = {name.lower(): name for name in operator_names()}
+    if op not in known.values() and (close := get_close_matches(op.lower(), known, 1, 0.75)):
+        raise InputError(
+            f"Rule {rule_id!r} has the unknown operator {op!r} in `ops`. Did you mean {known[close[0]]!r}?"
+        )
 
 
 _COMPILED: dict[int, CompiledRule] = {}

@@ -40,8 +40,10 @@ def finish(result: Report, as_json: bool, verbose: bool = False, html: Path | No
 def parse_shapes(texts: tuple[str, ...]) -> dict[str, tuple[int, ...]]:
     shapes = {}
     for text in texts:
-        name, _, sizes = text.rpartition("=")
-        parts = [part.strip() for part in re.split(r"[xX,*\u00d7]", sizes.strip(" []()")) if part.strip()]
+        # Other tools write NAME:1,3,224,224 and NAME[1,3,224,224].
+        name, _, sizes = text.rpartition(next((sign for sign in "=[:" if sign in text), "="))
+        name = name.strip().removesuffix(":" if "=" not in text else "").strip("'\"")
+        parts = [part for part in re.split(r"[xX,*\u00d7\s]", sizes.strip(" []();'\"")) if part]
         if not name or not all(re.fullmatch(r"[0-9]{1,12}", part) and int(part) for part in parts):
             raise InputError(f"--shape {text!r} is not a name and sizes above 0. Write it like input=1x3x224x224.")
         shapes[name] = tuple(map(int, parts))

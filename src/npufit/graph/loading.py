@@ -126,7 +126,10 @@ def _pin_inputs(given: list[onnx.ValueInfoProto], shapes: Mapping[str, Sequence[
     bound: dict[str, int] = {}
     for name, shape in shapes.items():
         if name not in inputs:
-            raise InputError(f"--shape names {name!r}, but the model's inputs are {', '.join(map(repr, inputs))}.")
+            known_names = ", ".join(map(repr, inputs))
+            raise InputError(
+                f"--shape names {name!r}, but the model's inputs are {known_names}. Give one --shape each."
+            )
         dims = inputs[name].dims
         if dims is not None and (len(dims) != len(shape) or any(a not in (None, 0, b) for a, b in zip(dims, shape))):
             stated = "x".join("?" if dim is None else str(dim) for dim in dims)

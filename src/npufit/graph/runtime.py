@@ -25,6 +25,13 @@ def ir_version_for(opset: int) -> int:
     return next(version for since, version in _IR_SINCE_OPSET if opset >= since)
 
 
+def operator_names() -> set[str]:
+    """ONNX's operators and ONNX Runtime's own."""
+    from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
+
+    return {schema.name for schema in get_all_operator_schema()}
+
+
 class Session:
     """A model on the CPU exactly as written: the optimiser merges Q/DQ pairs and so changes results."""
 

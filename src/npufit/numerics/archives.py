@@ -10,13 +10,23 @@ import numpy as np
 from npufit.errors import InputError, first_line
 from npufit.graph import Array
 
+# RuntimeError is zipfile's for a password or an unknown compression, and MemoryError a header's wild promise.
+_DAMAGE = (OSError, ValueError, TypeError, EOFError, RuntimeError, MemoryError, zipfile.BadZipFile, zlib.error)
+
 
 def read_npz(path: Path) -> dict[str, Array]:
     try:
         with np.load(path, allow_pickle=False) as archive:
-            return dict(archive)
-    except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"Cannot read {path} as an .npz file ({first_line(error)}). Save it with np.savez.") from error
+            return {name: member for name, member in archive.items() if isinstance(member, np.ndarray)}
+    except _DAMAGE as error:
+        raise InputError(f"Cannot read {path} as an .npz file ({cause_of(error)}). Save it with np.savez.") from error
+
+
+def cause_of(error: BaseException) -> str:
+    """NumPy's own words would have the user turn unpickling on."""
+    if "allow_pickle" in str(error) or "Python objects" in str(error):
+        return "it holds pickled objects or other data, not arrays of numbers"
+    return first_line(error)
 
 
 def write_npz(path: Path, arrays: Mapping[str, Array]) -> None:

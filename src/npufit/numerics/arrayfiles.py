@@ -11,9 +11,10 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
-from npufit.errors import InputError, first_line
+from npufit.errors import InputError
 from npufit.files import read_text
 from npufit.graph import Array
+from npufit.numerics.archives import cause_of
 
 TYPED_SUFFIXES = frozenset({".npy", ".pb", ".csv"})  # these state their own shape or type
 MAX_FILE_BYTES = 2**33
@@ -27,7 +28,7 @@ def read_array(path: Path) -> Array:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except (ValueError, TypeError, KeyError, EOFError, DecodeError) as error:
-        raise InputError(f"Cannot read {path} as an array ({first_line(error)}). Save it again.") from error
+        raise InputError(f"Cannot read {path} as an array ({cause_of(error)}). Save it again.") from error
     return array
 
 
@@ -46,6 +47,8 @@ def matching_paths(text: str) -> list[Path]:
     found = [path] if text and exists(path) else in_natural_order(map(Path, glob.glob(str(path))))  # noqa: PTH207
     if not text or not found:
         raise InputError(f"Cannot read {text!r}: there is no such file. Check the path.")
+    if special := [one for one in found if one.is_fifo() or one.is_char_device() or one.is_block_device()]:
+        raise InputError(f"{special[0]} is a pipe or a device. Save its data to a file first.")
     return found
 
 

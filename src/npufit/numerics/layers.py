@@ -199,7 +199,10 @@ class LayerJudge:
                 value.local, value.node, value.parents = raw.astype(model.dtype), None, ()
             return
         if aligned is None:
-            yield LayerVerdict(run, "misfit", reason=f"its shape is {list(raw.shape)}, not {list(expected.shape)}")
+            misshapen = f"its shape is {list(raw.shape)}, not {list(expected.shape)}"
+            yield LayerVerdict(
+                run, "misfit", reason=misshapen if raw.dtype.kind in "biuf" else f"it is {raw.dtype}, not numbers"
+            )
             return
         plain = None if value.plain is None else in_real_numbers(value.plain, grid)
         error = relative_error(expected, aligned.values)

@@ -1,5 +1,6 @@
 """Reads the built-in data and users' profiles."""
 
+import re
 import tomllib
 from functools import cache
 from pathlib import Path
@@ -9,7 +10,7 @@ import msgspec
 
 from npufit.errors import InputError, first_line
 from npufit.files import read_bytes
-from npufit.targets.schema import PROFILE_FORMAT, Family, Profile, Rule, RuleFile
+from npufit.targets.schema import PROFILE_FORMAT, Conditions, Family, Profile, Rule, RuleFile
 
 DATA = Path(__file__).parent / "data"
 MAX_PROFILE_BYTES = 16 << 20
@@ -44,8 +45,21 @@ def _read(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not valid TOML: {first_line(error)}. Correct that line.") from error
 
 
+def _with_keys(message: str, content: dict[str, Any]) -> str:
+    """msgspec writes [...] for the key of a table, and a table of conditions is where users most often slip."""
+    found = re.search(r"`\$\.rule\[(\d+)\]\.when\[\.\.\.\]", message)
+    for feature, test in content["rule"][int(found[1])]["when"].items() if found else ():
+        try:
+            msgspec.convert({feature: test}, Conditions)
+        except msgspec.ValidationError:
+            return message.replace("[...]", f'."{feature}"', 1)
+    return message
+
+
 def _convert(content: dict[str, Any], kind: type[T], path: Path) -> T:
     try:
         return msgspec.convert(content, kind)
     except msgspec.ValidationError as error:
-        raise InputError(f"{path} has a mistake: {first_line(error)}. See docs/rules.md.") from error
+        raise InputError(
+            f"{path} has a mistake: {_with_keys(first_line(error), content)}. See docs/rules.md."
+        ) from error

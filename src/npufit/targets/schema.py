@@ -6,6 +6,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from npufit.errors import InputError
 from npufit.targets.versions import Version, compare, parse_version
 
 Placement = Literal["npu", "gpu", "hybrid", "cpu", "folded", "unknown"]
@@ -42,6 +43,13 @@ class Span(Data, frozen=True):
     since: str | None = None
     until: str | None = None
     before: str | None = None
+
+    def __post_init__(self) -> None:
+        for key in self.__struct_fields__:
+            try:
+                parse_version(getattr(self, key) or "0")
+            except InputError as error:
+                raise ValueError(f"`{key}`: {error}") from error
 
     def holds(self, version: Version) -> bool:
         return (

@@ -10,6 +10,8 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 
+import msgspec
+
 from npufit.errors import InputError
 from npufit.targets import catalog
 from npufit.targets.schema import Device, Family, Partitioning, Precision, Profile, Release, Rule, Scheme
@@ -103,6 +105,7 @@ def resolve(
             raise InputError("--sdk and --firmware need a target. Add -t; `npufit targets` lists them.")
         return Target(precision=precision, profiles=loaded)
     family_name, device = find_device(name)
+    loaded = tuple(msgspec.structs.replace(one, rule=list(map(_with_device_names, one.rule))) for one in loaded)
     family = catalog.families()[family_name]
     release, tools, notes = _pick_release(family, device, sdk)
     if release.note:
@@ -115,6 +118,15 @@ def resolve(
         notes.append(f"Assuming this SDK's default firmware, {release.firmware[0]}; --firmware names another.")
     firmware = firmware or next(iter(release.firmware), "")
     return Target(family_name, device, release, tools, firmware, precision, loaded, tuple(notes))
+
+
+def _with_device_names(rule: Rule) -> Rule:
+    """A profile may spell a chip as -t does. A misspelt one would silence its rule without a word."""
+    try:
+        names = [find_device(name)[1].name for name in rule.devices]
+    except InputError as error:
+        raise InputError(f"Rule {rule.id!r} has a mistake in `devices`. {error}") from error
+    return rule if names == rule.devices else msgspec.structs.replace(rule, devices=names)
 
 
 def find_device(name: str) -> tuple[str, Device]:

@@ -6,8 +6,9 @@ import shlex
 import signal
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -60,12 +61,37 @@ def start(
     arguments: Sequence[str | Path], *, folder: Path | None = None, env: Mapping[str, str] | None = None, **streams: Any
 ) -> "subprocess.Popen[bytes]":
     """A child in a process group of its own, so that `stop` also ends what it starts."""
+    child = None
     try:
-        return subprocess.Popen(
-            arguments, cwd=folder, env=os.environ | dict(env or {}), start_new_session=True, **streams
-        )
+        with _interruptions_held():
+            child = subprocess.Popen(
+                arguments, cwd=folder, env=os.environ | dict(env or {}), start_new_session=True, **streams
+            )
     except OSError as error:
         raise ToolchainError(f"Cannot start {str(arguments[0])!r}: {error.strerror}. Check the command.") from error
+    except BaseException:
+        if child:
+            stop(child)
+        raise
+    return child
+
+
+@contextmanager
+def _interruptions_held() -> Iterator[None]:
+    """Ctrl-C inside Popen would leave a child running whose id we never learn."""
+    if threading.current_thread() is not threading.main_thread():  # no other thread is ever interrupted
+        yield
+        return
+    held: list[int] = []
+    handled = [one for one in signal.Signals if callable(signal.getsignal(one))]
+    handlers = {one: signal.signal(one, lambda number, _: held.append(number)) for one in handled}
+    try:
+        yield
+    finally:
+        for one, handler in handlers.items():
+            signal.signal(one, handler)
+        for number in held:
+            signal.raise_signal(number)
 
 
 def stop(child: "subprocess.Popen[bytes]") -> None:
