@@ -176,7 +176,7 @@ def resize(
     scales = [1.0, 2.0 if extra == "channels" else 1.0, *[1.0, *ratios][2 - len(shape) :]]
     require(max(scales) != 1 or min(scales) != 1)
     settings: dict[str, Any] = {"coordinate_transformation_mode": coordinates}
-    settings["nearest_mode"] = rounding if mode == "nearest" else None
+    settings["nearest_mode"] = rounding  # exporters state it in every mode
     if extra in ("exclude_outside", "cubic_coeff_a", "antialias"):
         require(mode == "cubic" or (mode == "linear" and extra == "antialias"))
         settings[extra] = -0.25 if extra == "cubic_coeff_a" else 1
