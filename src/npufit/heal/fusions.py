@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator
 
 from npufit.graph import Op
-from npufit.heal.bench import Bench
+from npufit.heal.bench import MAX_ELEMENTS, Bench
 from npufit.heal.faults import Site, Symptom, kind_of, sizes_of
 from npufit.numerics.runs import WEIGHTED
 from npufit.reduce.device import diagnosis_of
@@ -18,13 +18,17 @@ def wrong_windows(parts: Parts, bench: Bench, *, around: Collection[str] = (), s
     With `around`, only runs that hold one of those operators.
     """
     ops = [op for op in parts.graph.ops() if op.name in parts.numbers]
-    outlines = {op.name: _outline(op) for op in ops}
+    # Sizes seldom decide a fusion, so in a large model the smallest run of each kind stands for the others.
+    sizes = {op.name: op.output.type.size or 0 for op in ops}
+    is_large = sum(sizes.values()) * LARGEST_FUSION > MAX_ELEMENTS
+    outlines = {op.name: _outline(op, with_sizes=not is_large) for op in ops}
     alike: dict[Hashable, dict[Site, None]] = defaultdict(dict)
     for window in (window for op in ops for window in _windows(op)):
         site = tuple(sorted((op.name for op in window), key=parts.numbers.__getitem__))
         if not around or any(name in around for name in site):
             alike[tuple(outlines[name] for name in site)][site] = None
-    groups = sorted((list(sites) for sites in alike.values()), key=lambda sites: len(sites[0]))
+    groups = [sorted(sites, key=lambda site: sum(sizes[name] for name in site)) for sites in alike.values()]
+    groups.sort(key=lambda sites: len(sites[0]))
     pieces = [parts.candidate(parts.numbers[name] for name in sites[0]) for sites in groups]
     bench.ask([pieces], "runs of neighbours", spared=spared)
     found: list[Symptom] = []
@@ -36,10 +40,10 @@ def wrong_windows(parts: Parts, bench: Bench, *, around: Collection[str] = (), s
     return found if found or all(piece in bench.answers for piece in pieces) else None
 
 
-def _outline(op: Op) -> Hashable:
+def _outline(op: Op, *, with_sizes: bool) -> Hashable:
     """A fusion may depend on a constant, as a Gelu does on its square root of two."""
     numbers = tuple(one.value.tobytes() for one in op.inputs if one.is_constant and one.type.size == 1)
-    return kind_of(op), numbers, op.type in WEIGHTED or sizes_of(op)
+    return kind_of(op), numbers, with_sizes and op.type not in WEIGHTED and sizes_of(op)
 
 
 def _windows(end: Op) -> Iterator[list[Op]]:

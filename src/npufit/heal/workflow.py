@@ -248,7 +248,7 @@ class _Healing:
             cause = "ONNX Runtime cannot run it as the reference" if device.runs else "this toolchain only builds"
             yield f"That the results are right: {cause}."
         elif not measured.has_crashed and not measured.is_examined:
-            yield "That every layer is right: only the outputs were compared."
+            yield "That every layer is right: the calls did not suffice to try them all."
         if not measured.has_crashed and not measured.outcome.placement:
             yield "Where nodes run: the toolchain does not say. A runner can, by writing {placement}."
         on_boards = {rule.id for rule in self._target.rules if rule.seen_on == "board"}

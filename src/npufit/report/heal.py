@@ -12,6 +12,7 @@ from npufit.report.loss import print_loss
 from npufit.report.terminal import count, say, say_written, some
 
 _MAX_FAULTS, _MAX_FORMS = 12, 4
+_NOTABLE_NOISE = 0.05
 _KINDS = {"wrong-result": "wrong result", "crash": "crash", "fallback": "fallback"}
 
 
@@ -70,6 +71,8 @@ def _state(checked: CheckResult) -> str:
     findings = (group.findings[0] for group in grouped_findings(checked))
     rules = [one.rule for one in findings if one.fails and one.kind != "fallback"]
     words = ["Its outputs are within noise." if checked.outputs else "It builds."]
+    if (largest := max((output.error for output in checked.outputs), default=0.0)) > _NOTABLE_NOISE:
+        words = [f"Its outputs are within noise, but that noise reaches {largest:.0%} of one output."]
     if errors := [output.error for output in checked.outputs if not output.within_noise]:
         words = [f"An output is {f'{max(errors):.1%} off' if max(errors) < math.inf else 'not finite, or misshapen'}."]
     if rules:
