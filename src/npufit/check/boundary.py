@@ -122,6 +122,8 @@ def _give_back(graph: Graph, head: set[Node]) -> None:
                 continue
             nodes = {one.node for one in moved}
             touched = {*moved, *(producer for one in moved for producer in one.producers)}
+            if any(one.is_hub for one in touched):
+                continue
             if _crossing_bytes(touched, head, ()) - _crossing_bytes(touched, head, nodes) > cost:
                 head -= nodes
                 budget -= cost

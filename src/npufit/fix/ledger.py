@@ -112,6 +112,8 @@ class Ledger:
         for _ in range(_REACH):
             before = list(dict.fromkeys(one for op in before for one in op.producers if one not in inside))
             after = list(dict.fromkeys(one for op in after for one in op.consumers if one not in inside))
+            # A hub keeps its verdict during the search; the finished graph is judged afresh.
+            before, after = ([one for one in side if not one.is_hub] for side in (before, after))
             found.update(dict.fromkeys((*before, *after)))
         return [op.node for op in found]
 

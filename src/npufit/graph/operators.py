@@ -17,6 +17,7 @@ from npufit.graph.quantization import IntegerForm, Quant, integer_form, quant_of
 if TYPE_CHECKING:
     from npufit.graph.structure import Graph
 
+HUB_NEIGHBOURS = 256
 _SAME_AS = {"Upsample": "Resize"}
 
 
@@ -214,9 +215,23 @@ class Op:
         return self._consumers[1].copy()
 
     @property
+    def is_hub(self) -> bool:
+        """Whether it has so many operands or readers that a look at it from each of them takes quadratic time."""
+        return len(self.node.inputs) > HUB_NEIGHBOURS or self._has_many_readers
+
+    @property
+    def _has_many_readers(self) -> bool:
+        graph, names = self.graph, list(filter(None, self.node.outputs))
+        for name in names:
+            if graph.reader_count(name) > HUB_NEIGHBOURS:
+                return True
+            names += [node.outputs[0] for node in graph.consumers(name) if is_glue(graph, node)]
+        return len(names) > HUB_NEIGHBOURS
+
+    @property
     def only_consumer(self) -> Op | None:
         """The next operator, when nothing else needs this one's results."""
-        consumers = self.consumers
+        consumers = [] if self._has_many_readers else self.consumers
         is_private = len(consumers) == 1 and not any(tensor.is_graph_output for tensor in self.outputs)
         return consumers[0] if is_private else None
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -84,6 +84,7 @@ class Graph:
         self._serials: dict[str, int] = {}
         self._ops: dict[Node, Op] = {}
         self._order: list[Node] | None = None
+        self._line: list[Node] | None = None  # the same order, kept up across patches once `next_operator` needs it
         for index, node in enumerate(nodes):
             self.add(node, (index,))
 
@@ -103,6 +104,9 @@ class Graph:
     def consumers(self, tensor: str) -> list[Node]:
         readers = list(self._consumers.get(tensor, ()))
         return sorted(readers, key=self.positions.__getitem__) if len(readers) > 1 else readers
+
+    def reader_count(self, tensor: str) -> int:
+        return len(self._consumers.get(tensor, ()))
 
     def is_used(self, tensor: str) -> bool:
         return bool(self._consumers.get(tensor)) or tensor in self.output_set
@@ -130,7 +134,9 @@ class Graph:
 
     def next_operator(self, node: Node) -> Node | None:
         """The node that follows in the file, constants and Q/DQ wrappers aside."""
-        nodes = self.nodes
+        if self._line is None:
+            self._line = list(self.nodes)
+        nodes = self._line
         start = bisect_right(nodes, self.positions[node], key=self.positions.__getitem__)
         following = (nodes[index] for index in range(start, len(nodes)))
         return next((later for later in following if not self.is_constant(later) and not is_glue(self, later)), None)
@@ -147,6 +153,8 @@ class Graph:
     def add(self, node: Node, position: Position) -> None:
         self.positions[node] = position
         self._named[node.name] = node
+        if self._line is not None:
+            insort(self._line, node, key=self.positions.__getitem__)
         self._note_change()
         for name in node.reads:
             self._consumers.setdefault(name, {})[node] = None
@@ -212,6 +220,9 @@ class Graph:
 
     def _remove(self, node: Node) -> Position:
         del self._named[node.name]
+        if self._line is not None:
+            first = bisect_left(self._line, self.positions[node], key=self.positions.__getitem__)
+            del self._line[self._line.index(node, first)]
         self._note_change()
         self._ops.pop(node, None)
         for name in node.reads:
