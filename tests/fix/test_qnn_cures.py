@@ -21,6 +21,7 @@ from tests.targets.test_qnn import DEFECTS, FALLBACKS, IMAGE, TARGET, WRONG_FROM
 
 INT8, UINT8 = np.dtype(np.int8), np.dtype(np.uint8)
 RANK_6 = "a = Reshape(x, split)  b = Reciprocal(a)  y = Reshape(b, merged)"
+EMPTY = "[culprit] e = Slice(x, zero, zero, axis)"
 SICK = {
     "cast-uint8": DEFECTS["cast-uint8"],
     "camera-frame": model(
@@ -37,6 +38,7 @@ SICK = {
         s=0.05,
         z=np.int8(50),
     ),
+    "empty-slice": one(IMAGE, f"{EMPTY}  c = Concat<axis=1>(x, e)  y = Relu(c)", zero=ints(0), axis=ints(1)),
     "roi-align": DEFECTS["roi-align-old-opset"],
 }
 
@@ -77,6 +79,25 @@ def test_cast_through_int32(source, to, shape, opset):
 
 def test_an_integer_that_int32_cannot_hold_is_declined():
     declined(graph("(uint32[4] x) => (y) { [culprit] y = Cast<to=1>(x) }"), "cast-through-int32", "8 or 16 bits")
+
+
+@given(
+    st.lists(st.integers(1, 4), min_size=1, max_size=5),
+    st.sampled_from(["x, e", "e, x", "x, e, x"]),
+    st.sampled_from([11, 13, 18]),
+    st.data(),
+)
+def test_concat_drop_empty(shape, parts, opset, data):
+    axis = data.draw(st.integers(-len(shape), len(shape) - 1))
+    body = f"{EMPTY}  c = Concat<axis={axis}>({parts})  y = Relu(c)"
+    original = graph(f"(float[{dims(shape)}] x) => (y) {{ {body} }}", opset, zero=ints(0), axis=ints(axis))
+    assert "Slice" not in op_types(rewritten(original, "concat-drop-empty"))
+
+
+def test_a_slice_with_elements_is_declined():
+    body = "[culprit] e = Slice(x, zero, end)  y = Concat<axis=0>(x, e)"
+    subject = graph(f"(float[4] x) => (y) {{ {body} }}", zero=ints(0), end=ints(1))
+    declined(subject, "concat-drop-empty", "has elements")
 
 
 def network(dtype, opset=13, channels=4):

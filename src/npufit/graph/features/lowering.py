@@ -93,6 +93,28 @@ def moved_codes(tensor: Tensor) -> bool:
     return False
 
 
+@op_feature()
+def float64_io(op: Op) -> bool:
+    """Whether it reads a float64 model input or writes a float64 model output."""
+    if not any(tensor.type.dtype == np.float64 for tensor in (*op.inputs, *op.outputs)):
+        return False
+    results = [*op.outputs, *(reader.output for reader in op.consumers if reader.type == "Identity")]
+    ends = [*(one for one in op.inputs if one.is_graph_input), *(one for one in results if one.is_graph_output)]
+    return any(tensor.type.dtype == np.float64 for tensor in ends)
+
+
+@op_feature()
+def beside_inner_float64(op: Op) -> bool:
+    """Whether it shares a static float64 tensor with a standard operator of which `float64_io` does not hold."""
+
+    def is_static_float64(tensor: Tensor) -> bool:
+        return tensor.type.dtype == np.float64 and tensor.type.shape is not None
+
+    before = (tensor.producer for tensor in filter(is_static_float64, op.inputs))
+    after = (reader for tensor in filter(is_static_float64, op.outputs) for reader in tensor.consumers)
+    return any(other and not other.node.domain and not float64_io(other) for other in (*before, *after))
+
+
 @op_feature("Slice")
 def open_slice(op: Op) -> bool:
     """Whether it is written as [0:] on every axis, with the largest int64 as the end: a no-op at any shape."""
