@@ -108,6 +108,7 @@ _INTEGER_FORMS = {
         for op in ("AveragePool", "GlobalAveragePool", "LeakyRelu", "ReduceMean", "Sigmoid", "Softmax")
     },
 }
+PLAIN_OPS_OF_INTEGER_FORMS = ("Concat", *(form.plain_op for form in _INTEGER_FORMS.values()))
 
 
 def integer_form(node: Node) -> IntegerForm | None:

@@ -35,7 +35,7 @@ class Builder:
         self.pinned: dict[str, Quant] = {}
         self.quantizes_edges = False  # float operands and results get Q and DQ nodes too
         self.in_float: set[str] = set()  # new tensors that get none; a result among them loses those that it had
-        self._leaves: dict[str, str] = {}
+        self._leaves: dict[tuple[str, Quant | None], str] = {}
 
     @property
     def opset(self) -> int:
@@ -168,12 +168,13 @@ class Builder:
         """The draft's name for a tensor."""
         if tensor.graph is self.draft:
             return tensor.name
-        if tensor.name not in self._leaves:
-            name = self._leaves[tensor.name] = self.draft.fresh_name("x")
+        key = (tensor.name, tensor.packed)  # a QOperator node may read the same codes on two grids
+        if key not in self._leaves:
+            name = self._leaves[key] = self.draft.fresh_name("x")
             self.sources[name] = tensor
             known = TensorType(helper.np_dtype_to_tensor_dtype(tensor.dtype), tensor.type.dims)
             self.draft.inputs[name] = self.draft.types[name] = known
-        return self._leaves[tensor.name]
+        return self._leaves[key]
 
     def value_of(self, name: str) -> Array | None:
         if name in self.sources:

@@ -1,11 +1,12 @@
 """ONNX Runtime's own fused operators, which its optimiser leaves in saved models, as standard ones."""
 
 from npufit.graph import Op, Tensor
+from npufit.graph.quantization import PLAIN_OPS_OF_INTEGER_FORMS
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.activation_names import Activation
 from npufit.rewrites.identities.algebra import affine
 from npufit.rewrites.identities.linear import flipped
-from npufit.rewrites.registry import Grade, rewrite
+from npufit.rewrites.registry import Grade, require, rewrite
 
 
 @rewrite("FusedConv", grade=Grade.ROUNDING)
@@ -39,3 +40,11 @@ def unfuse_matmul(op: Op, g: Builder) -> Tensor:
             x = g.transpose(x, (*range(1, x.rank - 1), 0, x.rank - 1))
         operands.append(flipped(g, x) if op.attrs.get(f"trans{letter}") and x.rank > 1 else x)
     return affine(g, g.op("MatMul", *operands), op.attrs.get("alpha"))
+
+
+@rewrite(*PLAIN_OPS_OF_INTEGER_FORMS, grade=Grade.ROUNDING)
+def qoperator_to_qdq(op: Op, g: Builder) -> Tensor:
+    """QLinearConv and its kin = DequantizeLinear, the plain operator, QuantizeLinear"""
+    require(op.form, "it is not in QOperator form")
+    require(op.type != "Softmax" or op.attrs["axes"] == (op.output.rank - 1,), "it spans other axes than the last")
+    return g.like(op, *op.inputs)
