@@ -25,7 +25,7 @@ from npufit.targets.target import Target
 from npufit.toolchains.seam import Outcome
 
 _FLOAT_NOISE = 3e-3  # two builds in float16 differ by about this much
-_CALLS_OF_A_BISECTION = 6
+_CALLS_OF_A_BISECTION, _CALLS_OF_A_PRECAUTION = 6, 3
 _CHEAP_TO_EXPOSE, _SPOTS = 2**21, 2**19  # elements
 
 
@@ -36,6 +36,7 @@ class Measurement:
     result: ConfirmedResult
     symptoms: list[Symptom] = field(default_factory=list)
     is_examined: bool = False  # layer by layer, since a fault can drown in the noise of the outputs
+    has_untried_fusions: bool = False
 
     @property
     def has_crashed(self) -> bool:
@@ -115,7 +116,10 @@ class Meter:
         found: list[Symptom] | None = [one for one in _located(compared) if is_seen or _is_one_layer(graph, one.site)]
         is_off = not compared.ok or _is_wrong(one for one in measured.result.findings if "toolchain" in one.rule)
         if not found and not is_seen and (is_off or self._may_hide_a_fusion(measured)):
-            found = wrong_windows(Parts(graph, self._feeds, records_all=True), self._bench)
+            spared = 0 if is_off else max(0, device.left - _CALLS_OF_A_PRECAUTION)
+            found = wrong_windows(Parts(graph, self._feeds, records_all=True), self._bench, spared=spared)
+            if found is None and spared:  # every layer is right, and so are the outputs with all their fusions
+                found, measured.has_untried_fusions = [], True
             if not found and is_off:
                 if device.left > _CALLS_OF_A_BISECTION:
                     compared = self._compare(measured, _CALLS_OF_A_BISECTION)

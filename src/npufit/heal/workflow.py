@@ -249,6 +249,8 @@ class _Healing:
             yield f"That the results are right: {cause}."
         elif not measured.has_crashed and not measured.is_examined:
             yield "That every layer is right: the calls did not suffice to try them all."
+        if measured.has_untried_fusions:
+            yield "That no wrong fusion hides in the outputs' noise: there were too many neighbours to run them all."
         if not measured.has_crashed and not measured.outcome.placement:
             yield "Where nodes run: the toolchain does not say. A runner can, by writing {placement}."
         on_boards = {rule.id for rule in self._target.rules if rule.seen_on == "board"}
