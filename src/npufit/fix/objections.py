@@ -14,12 +14,16 @@ _CHEAP_SHARE = 0.05
 _DEFAULT_GROWTH, _DEFAULT_ALLOWANCE = 4, 10**9
 
 
+def default_allowance(work: int) -> int:
+    return max(_DEFAULT_GROWTH * work, _DEFAULT_ALLOWANCE)
+
+
 def objection(op: Op, verdict: Verdict, chain: Chain, options: FixOptions, work: int, added_work: int) -> str | None:
     """Why not, in words. `work` is the model's compute, and `added_work` what earlier cures have added to it."""
     change, cap = chain.change, options.max_added_compute
     is_forced = op.name in options.forced
     is_optional = change.faults >= 0 and not is_forced
-    allowance = max(_DEFAULT_GROWTH * work, _DEFAULT_ALLOWANCE) if cap is None else work * cap / 100
+    allowance = default_allowance(work) if cap is None else work * cap / 100
     if (is_optional or cap is not None) and change.work > 0 and added_work + change.work > allowance:
         return f"it adds {change.work / max(work, 1):.0%} to the compute; --max-added-compute sets the cap"
     if is_forced:

@@ -4,7 +4,7 @@ from npufit.check.judge import Judge
 from npufit.fix.moves import past_opset_faults, to_native_codes
 from npufit.fix.options import FixOptions
 from npufit.graph import Graph, Op
-from npufit.rewrites.cleanup import convert_opset, drop_no_ops, make_static, with_ir_version
+from npufit.rewrites.cleanup import convert_opset, drop_no_ops, make_static, toward_opset, with_ir_version
 from npufit.rewrites.registry import Declined
 
 OLDEST_USEFUL_OPSET = 11  # the first whose Resize, Pad and Slice can say what the rewrites need
@@ -30,13 +30,8 @@ def prepare(graph: Graph, judge: Judge, options: FixOptions) -> tuple[Graph, lis
         done += dropped
         opset = max(opset, OLDEST_USEFUL_OPSET)
     opset = min(opset, release.newest_opset or opset) if release else opset
-    if opset != graph.opset:
-        try:
-            converted = convert_opset(graph, opset)
-            done.append(f"moved from opset {graph.opset} to {opset}")
-            graph = converted
-        except Declined as reason:
-            done.append(f"stayed at opset {graph.opset}, not {opset}: {reason}")
+    graph, moved = toward_opset(graph, opset)
+    done += moved
     if release and release.newest_ir and (older := with_ir_version(graph, release.newest_ir)) is not graph:
         done.append(f"moved from IR version {graph.source.header.ir_version} to {older.source.header.ir_version}")
         graph = older

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from npufit.check.judge import Judge
 from npufit.fix.chains import Chain, Lessons
 from npufit.fix.ledger import Entry, Ledger
-from npufit.fix.objections import MAX_NODES_FOR_A_CHEAP_TAIL
+from npufit.fix.objections import MAX_NODES_FOR_A_CHEAP_TAIL, default_allowance
 from npufit.fix.options import FixOptions
 from npufit.fix.search import Cure, Search
 from npufit.graph import Graph, Op, Patch
@@ -21,8 +21,6 @@ from npufit.targets.schema import Profile, Rule
 from npufit.targets.target import Target
 
 _AVOIDED = "avoided-operator"
-# Unless the user sets a cap, the cure of a fallback may add this many times the model's compute, or this much.
-_DEFAULT_GROWTH, _DEFAULT_ALLOWANCE = 4, 10**9
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +73,7 @@ class Workshop:
     def __init__(self, graph: Graph, target: Target, options: FixOptions, style: Style, room: float | None) -> None:
         """`room` is the compute that may be added, when the user has set a cap."""
         self.graph, self._target, self._options, self._style, self._room = graph, target, options, style, room
-        self._allowance = max(_DEFAULT_GROWTH * sum(map(operations, graph.ops())), _DEFAULT_ALLOWANCE)
+        self._allowance = default_allowance(sum(map(operations, graph.ops())))
         self._scratches: dict[frozenset[str], tuple[_Scratch, Search]] = {}
 
     def drafts(self, fault: Fault, parts: Parts, distrusted: Collection[str]) -> list[Draft]:

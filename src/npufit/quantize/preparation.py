@@ -9,7 +9,7 @@ import numpy as np
 from npufit.errors import InputError
 from npufit.graph import Array, Graph, Op, Patch, Weight
 from npufit.graph.features.paths import model_reader
-from npufit.rewrites.cleanup import convert_opset, drop_no_ops, make_static, with_ir_version
+from npufit.rewrites.cleanup import drop_no_ops, make_static, toward_opset, with_ir_version
 from npufit.rewrites.registry import Declined, all_rewrites, require
 from npufit.rewrites.wiring import propose
 from npufit.targets.target import Target
@@ -41,17 +41,10 @@ def prepare(graph: Graph, target: Target, kept: Collection[str]) -> tuple[Graph,
     release = target.release
     opset = max(graph.opset, _OPSET_WITH_CHANNEL_SCALES)
     opset = min(opset, release.newest_opset or opset) if release else opset
-    if opset != graph.opset:
-        try:
-            converted = convert_opset(graph, opset)
-            done.append(f"moved from opset {graph.opset} to {opset}")
-            graph = converted
-        except Declined as reason:
-            if graph.opset < _OPSET_WITH_QUANTIZE:
-                raise InputError(
-                    f"Opset {graph.opset} has no QuantizeLinear, and {reason}. Export at opset 13."
-                ) from reason
-            done.append(f"stayed at opset {graph.opset}, not {opset}: {reason}")
+    graph, moved = toward_opset(graph, opset)
+    done += moved
+    if graph.opset < _OPSET_WITH_QUANTIZE:
+        raise InputError(f"Opset {graph.opset} has no QuantizeLinear, and the model {moved[0]}. Export at opset 13.")
     if release and release.newest_ir:
         graph = with_ir_version(graph, release.newest_ir)
     if folded := fold_into_weights(graph := graph.copy(), kept):

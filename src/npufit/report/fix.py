@@ -26,7 +26,7 @@ def print_fix(result: FixResult, written: str, *, verbose: bool = False) -> None
         say(whole, whole_tone if is_after else "plain", label=label)
         say(right, right_tone if is_after else "plain", len(label))
     say()
-    _print_changes(result, verbose)
+    print_changes(result, verbose)
     is_sure = result.equivalence.status in ("identical", "rounding")
     say(result.equivalence.detail, "plain" if is_sure else "warn", label="Equivalent: " if is_sure else "Checked: ")
     print_loss(result.equivalence.loss)
@@ -44,7 +44,7 @@ def print_fix(result: FixResult, written: str, *, verbose: bool = False) -> None
     say_written(written)
 
 
-def _print_changes(result: FixResult, verbose: bool) -> None:
+def print_changes(result: FixResult, verbose: bool) -> None:
     alike: dict[tuple[str, ...], list[AppliedRewrite]] = defaultdict(list)
     for applied in result.rewrites:
         alike[*applied.chain, applied.grade].append(applied)

@@ -7,7 +7,7 @@ from npufit.confirm.findings import witness
 from npufit.confirm.result import ConfirmedResult
 from npufit.heal.result import FaultReport, HealResult
 from npufit.report.check import grouped_findings, print_group, whole_answer
-from npufit.report.fix import _print_changes
+from npufit.report.fix import print_changes
 from npufit.report.loss import print_loss
 from npufit.report.terminal import count, say, say_written, some
 
@@ -49,7 +49,7 @@ def print_heal(result: HealResult, written: str, *, verbose: bool = False) -> No
             say()
             print_group(group, verbose=verbose, rewrites_tried=True)
     say()
-    _print_changes(result, verbose)
+    print_changes(result, verbose)
     is_sure = result.equivalence.status in ("identical", "rounding")
     say(result.equivalence.detail, "plain" if is_sure else "warn", label="Equivalent: " if is_sure else "Checked: ")
     print_loss(result.equivalence.loss)

@@ -45,6 +45,16 @@ def convert_opset(graph: Graph, opset: int) -> Graph:
         raise Declined(str(error).partition(". Check")[0]) from error
 
 
+def toward_opset(graph: Graph, opset: int) -> tuple[Graph, list[str]]:
+    """The graph at `opset` where that can be done, and what came of it in words."""
+    if opset == graph.opset:
+        return graph, []
+    try:
+        return convert_opset(graph, opset), [f"moved from opset {graph.opset} to {opset}"]
+    except Declined as reason:
+        return graph, [f"stayed at opset {graph.opset}, not {opset}: {reason}"]
+
+
 def with_ir_version(graph: Graph, newest: int) -> Graph:
     """The same graph in a file format no newer than `newest`, as far as its opset allows."""
     version = max(newest, ir_version_for(graph.opset))
