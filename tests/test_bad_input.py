@@ -65,6 +65,11 @@ BAD_MODELS = {
     ),
     "huge input": (model("(float[100000,100000] x) => (y) { y = Relu(x) }"), "too large"),
     "no scale": (model("(uint8[4] x) => (y) { y = com.microsoft.QLinearAdd(x) }"), "lacks an input"),
+    "no output scale": (
+        model("(uint8[4] x) => (y) { y = com.microsoft.QLinearAdd(x, s, z, x, s) }", s=1.0, z=np.uint8(0)),
+        "lacks an input",
+    ),
+    "wrong domain": (model("(float[4] x) => (y) { y = com.microsoft.Conv(x) }"), "there is no Conv"),
     "no condition": (
         model(
             "(float[4] x) => (y) { y = If<then_branch=t() => (a) {a = Neg(x)}, else_branch=e() => (b) {b = Abs(x)}>() }"
@@ -107,6 +112,11 @@ def test_an_output_may_state_the_shape_that_onnx_infers():
 def test_a_constant_that_onnx_runtime_has_no_kernel_for():
     graph = load(with_constant("h = Cast<to=16>(w) n = Neg(h) b = Cast<to=1>(n)", w=[1.5, 2.0]))
     assert graph.value("s") == -3.5
+
+
+def test_a_range_may_take_lists_of_one_number():
+    graph = load(with_constant("b = Range(start, end, step)", start=0.0, end=[3.0], step=1.0))
+    assert graph.value("b").tolist() == [0, 1, 2]
 
 
 def test_only_names_must_be_utf8(tmp_path):

@@ -75,12 +75,12 @@ def _opsets(proto: onnx.ModelProto, label: str) -> dict[str, int]:
         raise InputError(f"{label} is not an ONNX model, or has no outputs. Export it again.")
     opsets = {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in proto.opset_import}
     if opsets.get("", 0) < OLDEST_OPSET:
-        found = f"uses opset {opsets['']}" if "" in opsets else "declares no opset"
+        found = f"uses opset {opsets['']}" if "" in opsets else "declares no standard opset"
         raise InputError(f"{label} {found}, and npufit reads opset {OLDEST_OPSET} and later. Export it again.")
     if opsets[""] > (newest := onnx.defs.onnx_opset_version()):
         raise InputError(f"{label} uses opset {opsets['']}, and ONNX here knows up to {newest}. Export at a lower one.")
-    values = (*proto.graph.input, *proto.graph.output, *proto.graph.initializer)
-    if not _is_text(*opsets, *(value.name for value in values)):
+    names = [value.name for value in (*proto.graph.input, *proto.graph.output)]
+    if not _is_text(*opsets, *names, *(tensor.name for tensor in proto.graph.initializer)):
         raise InputError(f"{label} has a name that is not UTF-8 text, so it is damaged. Export it again.")
     return opsets
 

@@ -173,7 +173,7 @@ class Op:
     @cached_property
     def outputs(self) -> tuple[Tensor, ...]:
         if self.form:
-            scale, zero = (*self.node.inputs, "", "")[self.form.output_scale : self.form.output_scale + 2]
+            scale, zero = (*self.node.inputs, "", "", "")[self.form.output_scale : self.form.output_scale + 2]
             name = self.node.outputs[0]
             return (Tensor(self.graph, name, packed=read_quant(self.graph, scale, zero, name, 1) if scale else None),)
         return tuple(self._result(name) for name in self.node.outputs if name)

@@ -1,6 +1,7 @@
 """The one place that starts ONNX Runtime."""
 
 import os
+from functools import cache
 from typing import Any
 
 import onnx
@@ -25,11 +26,12 @@ def ir_version_for(opset: int) -> int:
     return next(version for since, version in _IR_SINCE_OPSET if opset >= since)
 
 
-def operator_names() -> set[str]:
+@cache
+def operator_names(domain: str | None = None) -> set[str]:
     """ONNX's operators and ONNX Runtime's own."""
     from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
-    return {schema.name for schema in get_all_operator_schema()}
+    return {schema.name for schema in get_all_operator_schema() if domain in (None, schema.domain)}
 
 
 class Session:

@@ -15,6 +15,7 @@ from npufit.errors import InputError, first_line
 from npufit.graph.constants import QUANTIZE_OPS
 from npufit.graph.node import UNKNOWN_TYPE, Array, Node, TensorType, bodies
 from npufit.graph.quantization import integer_form
+from npufit.graph.runtime import operator_names
 
 if TYPE_CHECKING:
     from npufit.graph.structure import Graph
@@ -80,7 +81,9 @@ def _size_operands(graph: Graph, node: Node) -> dict[int, Array]:
             known = graph.types[name]
             is_size = known.element == onnx.TensorProto.INT64 or node.op in _SIZED_BY_VALUES
             if is_size and len(known.dims or ()) <= 1 and (known.size or 0) <= _MAX_SHAPE_OPERAND:
-                values[index] = graph.value(name)
+                # ONNX Runtime, unlike ONNX's inference, lets a Range take lists of one number.
+                is_scalar = node.op == "Range" and known.size == 1
+                values[index] = graph.value(name).reshape(()) if is_scalar else graph.value(name)
     return values
 
 
@@ -111,10 +114,14 @@ def _infer_types(graph: Graph, node: Node, values: dict[int, Array]) -> list[Ten
 
 
 def _require_operands(node: Node) -> None:
-    """ONNX has no schema for ONNX Runtime's own quantised operators, whose operands we read by position."""
+    """ONNX has no schema for ONNX Runtime's own operators, which we read by name and by position."""
     needed: tuple[int, ...] = (0, 1) if node.op in QUANTIZE_OPS else ()
     if form := integer_form(node):
         needed = tuple(index + offset for index in form.operands or (2,) for offset in (0, 1))
+        needed += () if node.op == "QGemm" else (form.output_scale,)
+    is_namesake = node.domain == "com.microsoft" and not needed and onnx.defs.has(node.op)
+    if is_namesake and node.op not in operator_names(node.domain):
+        raise InputError(f"Node {node.name!r} has a domain in which there is no {node.op}. Export the model again.")
     if not all(any(node.inputs[index : index + 1]) for index in needed):
         raise InputError(f"Node {node.name!r} ({node.op}) lacks an input that it needs. Export the model again.")
 
