@@ -70,6 +70,7 @@ BAD_MODELS = {
         "lacks an input",
     ),
     "wrong domain": (model("(float[4] x) => (y) { y = com.microsoft.Conv(x) }"), "there is no Conv"),
+    "no kernel": (model("(float[1,1,4] x) => (y) { a = Novel(x) y = MaxPool(a) }"), "lacks kernel_shape"),
     "no condition": (
         model(
             "(float[4] x) => (y) { y = If<then_branch=t() => (a) {a = Neg(x)}, else_branch=e() => (b) {b = Abs(x)}>() }"

@@ -39,7 +39,8 @@ def schema_of(op: str, domain: str, opset: int) -> onnx.defs.OpSchema | None:
 
 def infer(graph: Graph, node: Node) -> None:
     """Record the types of a node's outputs. Raises InputError when its operands contradict each other."""
-    if node.op == "Constant" and len(node.proto.attribute) == 1 and node.proto.attribute[0].name == "value":
+    is_literal = node.op == "Constant" and not node.domain
+    if is_literal and len(node.proto.attribute) == 1 and node.proto.attribute[0].name == "value":
         tensor = node.proto.attribute[0].t
         graph.types[node.outputs[0]] = TensorType(tensor.data_type, tuple(tensor.dims))
         return
@@ -93,9 +94,11 @@ def _infer_types(graph: Graph, node: Node, values: dict[int, Array]) -> list[Ten
         return plain
     unknown = [UNKNOWN_TYPE] * len(node.outputs)
     types = {name: graph.type(name) for name in node.reads}
-    if not all(known.element or known.container for known in types.values()):
-        return unknown
     schema = schema_of(node.op, node.domain, graph.opsets.get(node.domain, 1))
+    if not all(known.element or known.container for known in types.values()):
+        if schema:
+            _require_form(node, schema)
+        return unknown
     # ONNX defines some operators, such as GreaterOrEqual before opset 16, by a function body alone.
     if schema is None or not schema.has_type_and_shape_inference_function:
         return _infer_without_schema(graph, node) if node.domain in ("", "com.microsoft") else unknown
@@ -111,6 +114,15 @@ def _infer_types(graph: Graph, node: Node, values: dict[int, Array]) -> list[Ten
             f"Node {node.name!r} ({node.op}) is not valid with inputs {shown or 'as given'}: {first_line(error)}. "
             "Check the input shapes, or export the model again."
         ) from error
+
+
+def _require_form(node: Node, schema: onnx.defs.OpSchema) -> None:
+    """What ONNX's inference would refuse, for a node behind an unknown operator, where it cannot be asked."""
+    required = {name for name, formal in schema.attributes.items() if formal.required}
+    lacking = required - {attribute.name for attribute in node.proto.attribute}
+    if lacking or len(node.inputs) < schema.min_input:
+        what = min(lacking, default="an input")
+        raise InputError(f"Node {node.name!r} ({node.op}) lacks {what}. Export the model again.")
 
 
 def _require_operands(node: Node) -> None:
