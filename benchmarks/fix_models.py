@@ -82,7 +82,7 @@ def what_is_left(result: CheckResult) -> str:
         names = f"{ops.total()} operators" if len(ops) > _REASONS_SHOWN else ", ".join(f"{ops[op]} {op}" for op in ops)
         reasons.append(f"{names or 'the model'} ({rule})")
     if len(reasons) > _REASONS_SHOWN:
-        reasons[_REASONS_SHOWN:] = [f"{len(reasons) - _REASONS_SHOWN} more rules"]
+        reasons[_REASONS_SHOWN:] = [f"and {len(reasons) - _REASONS_SHOWN} more"]
     return "; ".join(reasons) or (f"{result.partitions} partitions" if result.partitions > 1 else "")
 
 
