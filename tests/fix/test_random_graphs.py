@@ -57,6 +57,10 @@ def exercise(seed, name, sdk):
     assert not fix(saved, target)[1].rewrites
 
 
+def test_an_opset_is_not_lowered_at_the_cost_of_placement():
+    exercise(100, "tda4vm", "8.0")
+
+
 @pytest.mark.parametrize(("name", "sdk"), TARGETS)
 def test_random_graphs(name, sdk):
     first = TARGETS.index((name, sdk)) * 100_000

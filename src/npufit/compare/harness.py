@@ -24,6 +24,7 @@ from npufit.numerics.trials import Precision
 
 _EXPLAINED = 0.3  # of the error may be left
 _SUSPICIOUS = 0.1  # error at which even an output that passes is worth a look
+_FEWEST_VALUES = 5  # among some twenty guesses, one fits fewer values by chance
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _RESCALINGS = {
     "times 255": (255, 0),
@@ -176,6 +177,7 @@ def _mistaken_feeds(
         for verdict in found.evidence.values()
         if verdict.seen
         and (verdict.status == "wrong" or verdict.local_error > _SUSPICIOUS)
+        and verdict.seen.actual.size >= _FEWEST_VALUES
         and verdict.seen.actual.min() < verdict.seen.actual.max()
         and any(name in feeds and name not in tensors for name in verdict.run.inputs)
     ]

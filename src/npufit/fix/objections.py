@@ -46,6 +46,8 @@ def _to_a_fault_cure(verdict: Verdict, chain: Chain, options: FixOptions) -> str
 
 def _to_a_placement_cure(op: Op, chain: Chain, work: int) -> str | None:
     change = chain.change
+    if change.losses > 0:
+        return f"it would lose accuracy, in {', '.join(chain.obstacles[:1]) or 'a neighbour'}"
     if not (change.off_npu or change.losses or change.dangers):
         if chain.obstacles:
             return f"it trades one suspicion for another, of {chain.obstacles[0]}"

@@ -36,6 +36,11 @@ class Plan:
         verdicts = self.prediction.verdicts.values()
         return sum(any(rule.fails and rule.kind != "fallback" for rule in verdict.rules) for verdict in verdicts)
 
+    @cached_property
+    def measured_losses(self) -> int:
+        rules = (rule for verdict in self.prediction.verdicts.values() for rule in verdict.rules)
+        return sum(rule.kind == "accuracy" and rule.evidence == "measured" for rule in rules)
+
     @property
     def partitions(self) -> int:
         return max(1, len(self.prediction.groups))
@@ -47,6 +52,8 @@ class Plan:
     def is_worse_than(self, other: Plan) -> bool:
         if self.faults != other.faults:
             return self.faults > other.faults
+        if self.measured_losses != other.measured_losses:
+            return self.measured_losses > other.measured_losses
         return self.partitions > other.partitions or (
             self.partitions == other.partitions and len(self.on_cpu) > len(other.on_cpu)
         )

@@ -1,6 +1,7 @@
 """The clean-ups that come before the search, chosen for the target."""
 
 from npufit.check.judge import Judge
+from npufit.check.prediction import own_verdicts
 from npufit.fix.moves import past_opset_faults, to_native_codes
 from npufit.fix.options import FixOptions
 from npufit.graph import Graph, Op
@@ -24,7 +25,7 @@ def prepare(graph: Graph, judge: Judge, options: FixOptions) -> tuple[Graph, lis
     """The cleaned graph, and what was done in words."""
     graph, done = make_static(graph)
     release, opset = judge.target.release, graph.opset
-    verdicts = map(judge, graph.ops())
+    verdicts = own_verdicts(graph, judge).values()
     if options.use or any(verdict.findings or verdict.placement == "unknown" for verdict in verdicts):
         graph, dropped = drop_no_ops(graph, options.keep)
         done += dropped

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from npufit.check.judge import Judge
+from npufit.check.prediction import predict
 from npufit.check.summary import check
 from npufit.errors import InputError
 from npufit.fix.acceptance import accepted_plan
@@ -44,10 +45,13 @@ def fix(
         if other_equivalence.status != "differs" and plan.is_worse_than(other_plan):
             plan, equivalence = other_plan, other_equivalence
             cleanups.append(f"moved on to opset {older.opset}, at which the importer recognises a layer norm")
-    if equivalence.status == "differs":
-        # The clean-ups are to blame. Moving between opsets is the one that can change a meaning.
-        cleaned, cleanups = make_static(graph)
-        plan, equivalence = planned(cleaned)
+    if equivalence.status == "differs" or plan.is_worse_than(Plan(graph, predict(graph, judge))):
+        # The clean-ups are to blame, most likely a move between opsets or code types.
+        static, fewer_cleanups = make_static(graph)
+        other_plan, other_equivalence = planned(static)
+        if equivalence.status == "differs" or plan.is_worse_than(other_plan):
+            plan, equivalence = other_plan, other_equivalence
+            cleanups = [*fewer_cleanups, "kept the opset and the code types, since moving them made the model worse"]
     if equivalence.status == "differs":
         raise InputError(f"Folding this model's constants changes it, so nothing was written. {equivalence.detail}")
     for node, rewrite in options.forced.items():
