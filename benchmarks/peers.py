@@ -16,6 +16,9 @@ import click
 import numpy as np
 import onnx
 
+from npufit.graph import load
+from npufit.numerics.samples import random_inputs
+
 NPUFIT = (sys.executable, "-m", "npufit")
 # The reference itself stands in for a device, so that both tools pay for two runs and for comparing every layer.
 CPU_RUNNER = """
@@ -36,7 +39,9 @@ def measure(commands: list[list[str]], repeats: int) -> tuple[float, float] | No
             child = subprocess.Popen(command, env=os.environ | {"ORT_DISABLE_TELEMETRY": "1"}, **quiet)
             _, status, usage = os.wait4(child.pid, 0)
             child.returncode = os.waitstatus_to_exitcode(status)
-            if child.returncode not in ((0, 1) if command[: len(NPUFIT)] == [*NPUFIT] else (0,)):
+            # These two exit with 1 when they have found something, as they do on a model with random operators.
+            may_find = command[: len(NPUFIT)] == [*NPUFIT] or "--load-outputs" in command
+            if child.returncode not in ((0, 1) if may_find else (0,)):
                 return None
             seconds += usage.ru_utime + usage.ru_stime
             peak = max(peak, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10))
@@ -47,7 +52,10 @@ def measure(commands: list[list[str]], repeats: int) -> tuple[float, float] | No
 def jobs(peers: Path, model: str, shapes: list[str], target: list[str], scratch: Path) -> dict[str, tuple[list, list]]:
     ours = [model, *(f"--shape={shape}" for shape in shapes)]
     sizes = [shape.rpartition("=")[::2] for shape in shapes]
-    for_slim = ["--model-check-inputs", *(f"{name}:{size.replace('x', ',')}" for name, size in sizes)] if sizes else []
+    # onnxslim's own random integers are no valid token types, so it gets our samples.
+    in_child(f"write_samples({model!r}, {sizes!r}, {str(scratch)!r})")
+    for_slim = [f"{name}:{scratch / f'{index}.npy'}" for index, (name, _) in enumerate(sizes)]
+    for_slim = for_slim and ["--model-check-inputs", *for_slim]
     for_poly = ["--input-shapes", *(f"{name}:[{size.replace('x', ',')}]" for name, size in sizes)] if sizes else []
     polygraphy = [str(peers / "polygraphy"), "run", model, "--onnxrt", "--onnx-outputs", "mark", "all", *for_poly]
     saved, output = str(scratch / "layers.json"), str(scratch / "out.onnx")
@@ -66,6 +74,17 @@ def jobs(peers: Path, model: str, shapes: list[str], target: list[str], scratch:
             [[*polygraphy, "--save-outputs", saved], [*polygraphy, "--load-outputs", saved]],
         ),
     }
+
+
+def in_child(call: str) -> None:
+    """Linux counts this process's own peak memory into that of every later child, so it must stay small."""
+    subprocess.run([sys.executable, "-c", f"import peers; peers.{call}"], cwd=Path(__file__).parent, check=True)
+
+
+def write_samples(model: str, sizes: list[tuple[str, str]], folder: str) -> None:
+    samples = random_inputs(load(model, {name: [*map(int, size.split("x"))] for name, size in sizes}))
+    for index, (name, _) in enumerate(sizes):
+        np.save(Path(folder, f"{index}.npy"), samples[name])
 
 
 def write_transformer(path: str, blocks: int = 12, tokens: int = 197, width: int = 768, heads: int = 12) -> None:
@@ -117,11 +136,10 @@ def main(peers: Path, models: tuple[str, ...], target: str, only: tuple[str, ...
         (scratch / "runner.py").write_text(CPU_RUNNER)
         for entry in models:
             model, *shapes = entry.split(";")
+            model = str(Path(model).absolute()) if model != "vit" else model
             if model == "vit":
                 model = str(scratch / "vit.onnx")
-                # In a child, since Linux counts this process's own peak memory into that of every later child.
-                build = f"import peers; peers.write_transformer({model!r})"
-                subprocess.run([sys.executable, "-c", build], cwd=Path(__file__).parent, check=True)
+                in_child(f"write_transformer({model!r})")
             for job, sides in jobs(peers, model, shapes, target.split(), scratch).items():
                 if only and job not in only:
                     continue

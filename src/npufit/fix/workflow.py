@@ -50,8 +50,9 @@ def fix(
         static, fewer_cleanups = make_static(graph)
         other_plan, other_equivalence = planned(static)
         if equivalence.status == "differs" or plan.is_worse_than(other_plan):
+            hint = " without --inputs" if plan.measured_losses > other_plan.measured_losses and not samples else ""
+            cleanups = [*fewer_cleanups, f"kept the opset and the code types, since moving them does harm{hint}"]
             plan, equivalence = other_plan, other_equivalence
-            cleanups = [*fewer_cleanups, "kept the opset and the code types, since moving them made the model worse"]
     if equivalence.status == "differs":
         raise InputError(f"Folding this model's constants changes it, so nothing was written. {equivalence.detail}")
     for node, rewrite in options.forced.items():

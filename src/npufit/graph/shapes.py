@@ -25,6 +25,8 @@ _MAX_REMEMBERED = 20_000
 # These take sizes from operands that need not be int64.
 _SIZED_BY_VALUES = frozenset({"Resize", "Upsample", "Range", "OneHot", "Slice", "Pad", "STFT", "DFT", "CenterCropPad"})
 _NEVER_SIZED_BY_VALUES = frozenset({"Add", "Sub", "Mul", "Div", "Gather", "Concat", "Cast", "Equal", "Where", "Shape"})
+# Models hold these at earlier opsets too, where they mean the same but ONNX infers nothing.
+_INFERRED_SINCE = {"GreaterOrEqual": 16, "LessOrEqual": 16, "LayerNormalization": 17}
 _CONTRIB_SHAPED_LIKE = {"FusedConv": ("Conv", 3), "FusedGemm": ("Gemm", 3)}
 _remembered: dict[tuple[Any, ...], list[TensorType]] = {}
 
@@ -95,11 +97,13 @@ def _infer_types(graph: Graph, node: Node, values: dict[int, Array]) -> list[Ten
     unknown = [UNKNOWN_TYPE] * len(node.outputs)
     types = {name: graph.type(name) for name in node.reads}
     schema = schema_of(node.op, node.domain, graph.opsets.get(node.domain, 1))
+    if node.op in _INFERRED_SINCE and not node.domain:
+        schema = schema_of(node.op, "", max(graph.opset, _INFERRED_SINCE[node.op]))
     if not all(known.element or known.container for known in types.values()):
         if schema:
             _require_form(node, schema)
         return unknown
-    # ONNX defines some operators, such as GreaterOrEqual before opset 16, by a function body alone.
+    # ONNX defines some operators, such as MeanVarianceNormalization, by a function body alone.
     if schema is None or not schema.has_type_and_shape_inference_function:
         return _infer_without_schema(graph, node) if node.domain in ("", "com.microsoft") else unknown
     data = {node.inputs[index]: value for index, value in values.items()}

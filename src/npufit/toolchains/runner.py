@@ -41,7 +41,9 @@ class Runner(Toolchain):
             said = "".join(f" It said: {first_line(line)}." for line in finished.log.strip().splitlines()[-1:])
             message = f"The runner ended well but left no readable .npz at {{outputs}}.{said} Check it."
             raise ToolchainError(message) from error
-        return Outcome("ok", outputs=match_outputs(graph, arrays), placement=read_placement(placement), log=finished.log)
+        return Outcome(
+            "ok", outputs=match_outputs(graph, arrays), placement=read_placement(placement), log=finished.log
+        )
 
 
 def match_outputs(graph: Graph, arrays: Mapping[str, Array]) -> dict[str, Array]:
