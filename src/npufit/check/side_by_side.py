@@ -34,7 +34,8 @@ def choices(targets: Sequence[str], sdks: Sequence[str], firmwares: Sequence[str
         known = [release.version for release in releases_of(catalog.families()[family], device)]
         versions = [own_sdk] if own_sdk else [one for sdk in sdks for one in _versions(sdk, family, families, known)]
         pairs += [(device.name, version) for version in versions] or [(device.name, None)]
-    found = list(dict.fromkeys((*pair, firmware) for pair, firmware in product(pairs, firmwares or [None])))
+    wanted: list[str | None] = [*firmwares] or [None]
+    found = list(dict.fromkeys((*pair, firmware) for pair, firmware in product(pairs, wanted)))
     if len(found) > MAX_CHOICES:
         raise InputError(f"That makes {len(found)} checks, and {MAX_CHOICES} is the limit. Name fewer versions.")
     return found

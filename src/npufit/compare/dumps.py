@@ -31,10 +31,12 @@ class Dumps(Mapping[str, Array]):
             name = self._names.find(label[: -len(suffix) or None]) or self._names.find(file.stem)
             if suffix in TYPED_SUFFIXES:
                 self._add(label, name, partial(read_array, file))
-            elif suffix in _RAW_SUFFIXES and name and (dtype := raw_type(graph, name, file.stat().st_size)) is None:
-                self.unmatched[label] = f"its size does not fit {name!r}"
             elif suffix in _RAW_SUFFIXES:
-                self._add(label, name, partial(_read_raw, file, dtype if name else np.dtype(np.uint8)))
+                dtype = raw_type(graph, name, file.stat().st_size) if name else np.dtype(np.uint8)
+                if dtype is None:
+                    self.unmatched[label] = f"its size does not fit {name!r}"
+                else:
+                    self._add(label, name, partial(_read_raw, file, dtype))
             elif suffix == ".npz" or not path.is_dir():
                 self._add_archive(file, label if path.is_dir() else "", name)
 

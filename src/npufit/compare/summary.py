@@ -51,7 +51,8 @@ def output_metrics(
 ) -> list[Output]:
     outputs = []
     for name in samples[0]:
-        grid, pairs = stated_grid(graph, name), []
+        grid = stated_grid(graph, name)
+        pairs: list[tuple[Array, Array]] = []
         for reference, sample in zip(references, samples):
             expected = in_real_numbers(np.asarray(reference[name]), grid)
             aligned = align(sample[name], expected, grid, Scales()) if expected.dtype.kind in "biuf" else None

@@ -37,8 +37,8 @@ def prepare(graph: Graph, judge: Judge, options: FixOptions) -> tuple[Graph, lis
         done.append(f"moved from IR version {graph.source.header.ir_version} to {older.source.header.ir_version}")
         graph = older
     for move in (past_opset_faults, to_native_codes):
-        if moved := move(graph, judge, options):
-            graph, words = moved
+        if made := move(graph, judge, options):
+            graph, words = made
             done.append(words)
     return graph, done
 

@@ -162,7 +162,8 @@ class GridChooser:
         if op.type == "PRelu":
             return np.append(bounds[0], bounds[0][0] * bounds[1])
         if op.type in _UNARY:
-            points = np.append(np.linspace(*bounds[0], _SAMPLED_POINTS), 0).astype(op.inputs[0].dtype)
+            low, high = bounds[0]
+            points = np.append(np.linspace(low, high, _SAMPLED_POINTS), 0).astype(op.inputs[0].dtype)
             settings = [self.builder.value_of(name) if name else None for name in op.node.inputs[1:]]
             results = run_node(op.node, [points, *settings], self.builder.draft.opsets)[0]
             return np.asarray(results[~np.isnan(results)])
@@ -176,7 +177,7 @@ class GridChooser:
         weight = self.builder.value_of(op.inputs[1].name)
         if weight is None:
             return np.multiply.outer(*bounds) * op.inputs[0].shape[-1] if op.type == "MatMul" else None
-        reach = _linear_reach(op, weight, *bounds[0]) * op.attrs.get("alpha", 1)
+        reach: Array = _linear_reach(op, weight, *bounds[0]) * op.attrs.get("alpha", 1)
         if len(bounds) < 3:
             return reach
         bias, beta = self.builder.value_of(op.inputs[2].name), op.attrs.get("beta", 1)

@@ -104,7 +104,8 @@ def read_traces(graph: Graph, folder: Path, layer_info: Sequence[Path] = ()) -> 
             f"TIDL numbers its traces, and no readable *{LAYER_INFO} is there to name them. "
             "Copy it from the artifacts' tempDir to the traces, or give that folder with --layer-info."
         )
-    names, unmatched = TensorNames(graph), {}
+    names = TensorNames(graph)
+    unmatched: dict[str, str] = {}
     candidates: dict[str, list[tuple[tuple[int, int], TraceFile]]] = {}
     for base, traces in _by_subgraph(find_traces(folder), unmatched).items():
         table = tables[max(tables, key=lambda path: _fitness(graph, names, base, traces, path, tables[path]))]
