@@ -133,7 +133,7 @@ class GridChooser:
     def _sound_range(self, op: Op) -> Range | None:
         with np.errstate(all="ignore"):
             reach = self._reach(op)
-        is_known = reach is not None and reach.size and np.isfinite(reach).all()
+        is_known = reach is not None and reach.size and (np.abs(reach) <= np.finfo(np.float32).max).all()
         return (min(float(reach.min()), 0.0), max(float(reach.max()), 0.0)) if reach is not None and is_known else None
 
     def _bounds(self, tensor: Tensor) -> Array:
