@@ -23,8 +23,8 @@ from npufit.graph import Array, Graph, load
 from npufit.graph.node import bodies
 from npufit.graph.runtime import RunError
 from npufit.graph.work import operations
-from npufit.numerics.agreement import difference
-from npufit.numerics.inputs import read_inputs
+from npufit.numerics.data.inputs import read_inputs
+from npufit.numerics.measures import difference
 from npufit.numerics.noise import judge_outputs
 from npufit.numerics.reference import Feeds
 from npufit.numerics.samples import random_inputs

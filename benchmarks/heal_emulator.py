@@ -19,7 +19,7 @@ from benchmarks.heal_networks import network
 from npufit.cli.options import parse_shapes
 from npufit.graph import load
 from npufit.heal.workflow import HealOptions, heal
-from npufit.numerics.archives import read_npz, write_npz
+from npufit.numerics.data.arrays import read_npz, write_npz
 from npufit.numerics.samples import random_inputs
 from npufit.quantize.workflow import quantize
 from npufit.targets.schema import Profile

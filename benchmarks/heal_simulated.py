@@ -17,7 +17,7 @@ from benchmarks import heal_device as faults
 from benchmarks.heal_networks import BLOCKS, network
 from npufit.graph import load
 from npufit.heal.workflow import HealOptions, heal
-from npufit.numerics.noise import relative_error
+from npufit.numerics.measures import relative_error
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
 from npufit.targets.target import Target

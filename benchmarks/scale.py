@@ -41,7 +41,7 @@ def write_graph(kind: str, nodes: int, folder: Path) -> None:
     import onnx
 
     from npufit.graph import load
-    from npufit.numerics.archives import write_npz
+    from npufit.numerics.data.arrays import write_npz
     from npufit.numerics.reference import run
     from npufit.numerics.samples import random_inputs
 

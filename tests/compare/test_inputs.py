@@ -6,7 +6,7 @@ from onnx import numpy_helper
 from PIL import Image
 
 from npufit.errors import InputError
-from npufit.numerics.inputs import read_inputs
+from npufit.numerics.data.inputs import read_inputs
 from npufit.toolchains.stedgeai.validation import read_csv
 from tests.support import graph
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from npufit.graph import Node, load
-from npufit.numerics.archives import read_npz
+from npufit.numerics.data.arrays import read_npz
 from npufit.numerics.runs import arguments_of, execute
 from npufit.toolchains.seam import Outcome, Toolchain
 

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from npufit.graph import load, to_proto
-from npufit.numerics.archives import read_npz
+from npufit.numerics.data.arrays import read_npz
 from npufit.probe.case import packed
 from npufit.probe.suite import Selection, Suite
 from npufit.targets.schema import Scheme

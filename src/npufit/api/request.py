@@ -130,7 +130,7 @@ class Request:
     def samples(self) -> "list[Feeds]":
         if not self.inputs:
             return []
-        from npufit.numerics.inputs import read_inputs
+        from npufit.numerics.data.inputs import read_inputs
 
         return read_inputs(self.graph, self.inputs if isinstance(self.inputs, Mapping) else listed(self.inputs))
 
@@ -141,7 +141,7 @@ class Request:
             return []
         files = list(self.graph.source.files)
         if self.inputs and not isinstance(self.inputs, Mapping):
-            from npufit.numerics.inputs import input_files
+            from npufit.numerics.data.inputs import input_files
 
             files += input_files(self.graph, listed(self.inputs))
         return files

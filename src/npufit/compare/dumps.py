@@ -10,8 +10,9 @@ import numpy as np
 
 from npufit.errors import InputError, first_line
 from npufit.graph import Array, Graph
-from npufit.numerics.arrayfiles import TYPED_SUFFIXES, in_natural_order, is_clutter, read_array, read_bytes
-from npufit.numerics.names import TensorNames
+from npufit.numerics.data.arrays import TYPED_SUFFIXES, read_array, read_bytes
+from npufit.numerics.data.names import TensorNames
+from npufit.numerics.data.paths import in_natural_order, is_clutter
 
 _RAW_SUFFIXES = frozenset({".bin", ".raw", ".dat"})
 _DAMAGE = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)

@@ -9,10 +9,10 @@ from npufit.errors import InputError, first_line
 from npufit.graph import Array, Graph
 from npufit.graph.runtime import RunError
 from npufit.numerics.alignment import Scales
-from npufit.numerics.heatmap import heat_maps
+from npufit.numerics.diagnosis import heat_maps
 from npufit.numerics.layers import LayerJudge, LayerVerdict
+from npufit.numerics.noise import Precision
 from npufit.numerics.runs import WEIGHTED, Run
-from npufit.numerics.trials import Precision
 
 # Told what is going on, how much of it is done, and how much there is.
 Progress = Callable[[str, int, int], None]

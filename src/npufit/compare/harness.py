@@ -14,13 +14,13 @@ from npufit.compare.examination import Examination, Progress, examine, silent
 from npufit.compare.result import Mistake
 from npufit.graph import Array, Graph
 from npufit.graph.runtime import RunError
-from npufit.numerics.alignment import Scales, align, in_real_numbers
-from npufit.numerics.grids import is_real, peak, rms, stated_grid
+from npufit.numerics.alignment import Scales, align
+from npufit.numerics.data.preparation import channel_axis
+from npufit.numerics.grids import in_real_numbers, stated_grid
 from npufit.numerics.layers import LayerVerdict
-from npufit.numerics.noise import relative_error
-from npufit.numerics.preparation import channel_axis
+from npufit.numerics.measures import is_real, peak, relative_error, rms
+from npufit.numerics.noise import Precision
 from npufit.numerics.reference import Feeds
-from npufit.numerics.trials import Precision
 
 _EXPLAINED = 0.3  # of the error may be left
 _SUSPICIOUS = 0.1  # error at which even an output that passes is worth a look

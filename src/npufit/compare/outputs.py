@@ -8,13 +8,13 @@ import numpy as np
 
 from npufit.errors import InputError
 from npufit.graph import Array, Graph
-from npufit.numerics.alignment import Scales, align, in_real_numbers
-from npufit.numerics.archives import read_npz
-from npufit.numerics.arrayfiles import TYPED_SUFFIXES, matching_paths, read_array, read_bytes, visible
-from npufit.numerics.grids import stated_grid
-from npufit.numerics.inputs import split_name
-from npufit.numerics.names import Names
-from npufit.numerics.noise import relative_error
+from npufit.numerics.alignment import Scales, align
+from npufit.numerics.data.arrays import TYPED_SUFFIXES, read_array, read_bytes, read_npz
+from npufit.numerics.data.inputs import split_name
+from npufit.numerics.data.names import Names
+from npufit.numerics.data.paths import matching_paths, visible
+from npufit.numerics.grids import in_real_numbers, stated_grid
+from npufit.numerics.measures import relative_error
 from npufit.toolchains.stedgeai.validation import Validation, holds_validation, is_validation_file, read_validation
 
 OutputSource = Sequence[str] | Mapping[str, Array]

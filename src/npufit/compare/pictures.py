@@ -8,7 +8,7 @@ from pathlib import Path
 from npufit.compare.result import Culprit
 from npufit.errors import InputError
 from npufit.files import atomic_write
-from npufit.numerics.names import bare
+from npufit.numerics.data.names import bare
 
 _LONGEST_STEM = 80
 

@@ -14,10 +14,10 @@ from npufit.compare.summary import output_metrics, summarize
 from npufit.errors import InputError, first_line
 from npufit.graph import Array, Graph
 from npufit.graph.runtime import RunError
-from npufit.numerics.alignment import Scales, align, arrangements, in_real_numbers
-from npufit.numerics.grids import is_real, stated_grid
-from npufit.numerics.inputs import read_inputs
-from npufit.numerics.noise import relative_error
+from npufit.numerics.alignment import Scales, align, arrangements
+from npufit.numerics.data.inputs import read_inputs
+from npufit.numerics.grids import in_real_numbers, stated_grid
+from npufit.numerics.measures import is_real, relative_error
 from npufit.numerics.reference import Feeds, Reference
 from npufit.targets import catalog
 from npufit.targets.target import Target

@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from npufit.check.result import Finding
-from npufit.numerics.heatmap import HeatMaps
+from npufit.numerics.diagnosis import HeatMaps
 from npufit.numerics.layers import Status
 from npufit.targets.schema import Precision
 from npufit.toolchains.stedgeai.validation import Metrics

@@ -13,9 +13,8 @@ from npufit.compare.result import CompareResult
 from npufit.compare.search import Device, Search
 from npufit.compare.summary import output_metrics, summarize
 from npufit.graph import Array, Graph
-from npufit.numerics.noise import coarsest
+from npufit.numerics.noise import Precision, coarsest
 from npufit.numerics.reference import Feeds
-from npufit.numerics.trials import Precision
 from npufit.targets.target import Target
 from npufit.toolchains.seam import Outcome, Toolchain
 

@@ -9,9 +9,9 @@ from npufit.compare.result import Culprit
 from npufit.errors import ToolchainError
 from npufit.graph import Array, Graph, Op, TensorType, cut
 from npufit.graph.cutting import ancestors
+from npufit.numerics.noise import Precision
 from npufit.numerics.reference import Feeds
 from npufit.numerics.reference import run as run_reference
-from npufit.numerics.trials import Precision
 from npufit.toolchains.seam import Outcome, Toolchain
 
 LONGEST_FUSION = 12  # operators

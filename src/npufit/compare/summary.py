@@ -12,8 +12,8 @@ from npufit.check.judge import Judge
 from npufit.compare.examination import Examination, in_graph_order
 from npufit.compare.result import CompareResult, Culprit, Layer, Output, QuantizationLoss
 from npufit.graph import Array, Graph
-from npufit.numerics.alignment import Scales, align, in_real_numbers
-from npufit.numerics.grids import stated_grid
+from npufit.numerics.alignment import Scales, align
+from npufit.numerics.grids import in_real_numbers, stated_grid
 from npufit.numerics.noise import coarsest
 from npufit.targets.schema import Family, Precision
 from npufit.targets.target import Target

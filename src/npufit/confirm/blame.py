@@ -6,7 +6,7 @@ from npufit.check.conditions import Clause
 from npufit.check.result import NodeResult
 from npufit.graph import Graph
 from npufit.graph.features import reader
-from npufit.numerics.names import TensorNames
+from npufit.numerics.data.names import TensorNames
 from npufit.toolchains.account import Message
 
 _MOST_ADDED_WORDS = 4

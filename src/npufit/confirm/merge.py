@@ -11,7 +11,7 @@ from npufit.confirm.blame import blame
 from npufit.confirm.result import ConfirmedNode, ConfirmedResult, Disagreement, Predicted
 from npufit.confirm.totals import add_up
 from npufit.graph import Graph, Node
-from npufit.numerics.names import TensorNames
+from npufit.numerics.data.names import TensorNames
 from npufit.targets.schema import Placement
 from npufit.targets.target import Target
 from npufit.toolchains.account import Account, Located, Placed, Step

@@ -7,8 +7,8 @@ from npufit.fix.result import Equivalence
 from npufit.fix.search import Cure
 from npufit.graph import Graph
 from npufit.graph.runtime import RunError
-from npufit.numerics.agreement import Difference, difference
 from npufit.numerics.loss import measure_loss
+from npufit.numerics.measures import Difference, difference
 from npufit.numerics.reference import Feeds, Reference, is_random
 from npufit.numerics.samples import random_inputs
 from npufit.rewrites.registry import Declined

@@ -7,8 +7,7 @@ import numpy as np
 from npufit.graph import Array, Graph, Node
 from npufit.graph.runtime import RunError
 from npufit.graph.work import MOVES
-from npufit.numerics.grids import is_real, peak
-from npufit.numerics.noise import relative_error
+from npufit.numerics.measures import is_real, peak, relative_error
 from npufit.numerics.runs import Arguments, execute, run_to
 from npufit.numerics.samples import Pattern, random_inputs
 from npufit.rewrites.registry import require

@@ -13,7 +13,7 @@ from npufit.errors import InputError
 from npufit.files import atomic_write
 from npufit.graph import Array, Graph
 from npufit.heal.faults import Kind, kind_of
-from npufit.numerics.archives import read_npz, write_npz
+from npufit.numerics.data.arrays import read_npz, write_npz
 from npufit.reduce.candidate import Candidate
 from npufit.toolchains.seam import Outcome, Toolchain
 

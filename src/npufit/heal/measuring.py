@@ -18,7 +18,8 @@ from npufit.heal.bench import Bench
 from npufit.heal.faults import Site, Symptom, ops_at
 from npufit.heal.fusions import wrong_windows
 from npufit.numerics.grids import fits_half
-from npufit.numerics.noise import coarsest, relative_error
+from npufit.numerics.measures import relative_error
+from npufit.numerics.noise import coarsest
 from npufit.numerics.reference import Feeds
 from npufit.reduce.parts import Parts
 from npufit.targets.target import Target

@@ -8,7 +8,7 @@ from itertools import permutations
 import numpy as np
 
 from npufit.graph import Array, Quant
-from npufit.numerics.grids import is_real, peak, rms, sample
+from npufit.numerics.measures import is_real, likeness, peak, rms, sample
 
 _MOST_PADDING = 128
 FEWEST_FITTED = 16  # values
@@ -68,12 +68,6 @@ class Scales:
         self._assumed.add((self.are_powers_of_two, self.are_centred))
         values = (codes.astype(np.float32) - np.float32(zero)) * np.float32(step)
         return Aligned(np.asarray(values), fitted_step=step, is_guess=not (self.are_powers_of_two and is_clear))
-
-
-def in_real_numbers(array: Array, grid: Quant | None) -> Array:
-    if grid and array.dtype.kind in "iu":
-        array = grid.dequantize(array)
-    return array.astype(np.float32) if array.dtype == np.float16 else array
 
 
 def align(raw: Array, expected: Array, grid: Quant | None, scales: Scales, reach: float = 0.0) -> Aligned | None:
@@ -137,16 +131,6 @@ def _unpadded(flat: Array, shape: tuple[int, ...]) -> Iterator[Array]:
         framed = (*shape[:-2], shape[-2] + 2 * rim, shape[-1] + 2 * rim)
         if math.prod(framed) == flat.size:
             yield flat.reshape(framed)[..., rim:-rim, rim:-rim]
-
-
-def likeness(values: Array, wanted: Array) -> float:
-    """Their correlation, or 0 where there is none to speak of."""
-    if not values.size:
-        return 0.0
-    with np.errstate(all="ignore"):
-        first, second = values - values.mean(dtype=np.float64), wanted - wanted.mean(dtype=np.float64)
-        likeness = float(np.vdot(first, second) / np.sqrt(np.vdot(first, first) * np.vdot(second, second)))
-    return likeness if math.isfinite(likeness) else 0.0
 
 
 def _likeness_of_any_sign(array: Array, expected: Array) -> float:

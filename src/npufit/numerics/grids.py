@@ -6,35 +6,9 @@ from npufit.graph import Array, Graph, Quant
 from npufit.graph.operators import is_glue
 from npufit.graph.quantization import quant_of
 from npufit.graph.work import MOVES
+from npufit.numerics.measures import SAMPLE_SIZE, sample
 
-_SAMPLE = 4096
 _MOST_CODES = 70_000
-
-
-def is_real(value: object) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype.kind == "f"
-
-
-def peak(values: Array) -> float:
-    """The largest finite magnitude."""
-    largest = max(float(values.max(initial=0)), -float(values.min(initial=0)))
-    return largest if np.isfinite(largest) else peak(values[np.isfinite(values)])
-
-
-def rms(values: Array) -> float:
-    flat = values.reshape(-1)
-    with np.errstate(over="ignore"):
-        energy = float(flat @ flat)
-    if not 1e-30 < energy < np.inf:
-        energy = float(np.square(flat, dtype=np.float64).sum())
-    return float(np.sqrt(energy / max(flat.size, 1)))
-
-
-def sample(values: Array, count: int = _SAMPLE) -> Array:
-    """The same scattered positions of every tensor of one size."""
-    flat = values.reshape(-1)
-    # A step of the golden ratio never falls in with a row or a channel.
-    return flat if flat.size <= count else flat[(np.arange(count) * 0.6180339887 % 1 * flat.size).astype(np.intp)]
 
 
 def stated_grid(graph: Graph, name: str) -> Quant | None:
@@ -58,7 +32,7 @@ def stated_grid(graph: Graph, name: str) -> Quant | None:
 def found_step(values: Array) -> tuple[float, int]:
     """The step of the even grid that holds all the values, or 0; and how many levels show it."""
     levels = np.unique(sample(values))
-    if levels.size < 24 and values.size > _SAMPLE:
+    if levels.size < 24 and values.size > SAMPLE_SIZE:
         levels = np.unique(values)
     levels = levels[np.isfinite(levels)].astype(np.float64)
     if levels.size < 2:
@@ -86,3 +60,9 @@ def fits_half(values: Array) -> bool:
     some = sample(values)
     some = some[np.abs(some) < 65504]
     return bool(some.any()) and np.array_equal(some.astype(np.float16), some)
+
+
+def in_real_numbers(array: Array, grid: Quant | None) -> Array:
+    if grid and array.dtype.kind in "iu":
+        array = grid.dequantize(array)
+    return array.astype(np.float32) if array.dtype == np.float16 else array

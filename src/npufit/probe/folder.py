@@ -11,7 +11,7 @@ from msgspec import Struct
 from npufit.errors import InputError, ToolchainError, first_line
 from npufit.files import atomic_write, read_text, write_text
 from npufit.graph import cut, load, save
-from npufit.numerics.archives import read_npz, write_npz
+from npufit.numerics.data.arrays import read_npz, write_npz
 from npufit.probe.case import Case, next_pack, packed, prefix_for
 from npufit.probe.journal import FORMAT, Versioned, read_versioned
 from npufit.probe.measuring import Progress

@@ -12,10 +12,11 @@ from npufit.errors import first_line
 from npufit.graph import Array
 from npufit.graph.runtime import RunError
 from npufit.numerics.diagnosis import diagnose
-from npufit.numerics.grids import is_real, peak, stated_grid
-from npufit.numerics.noise import OutputVerdict, judge_outputs, relative_error
+from npufit.numerics.diagnosis.second_opinion import second_opinion
+from npufit.numerics.grids import stated_grid
+from npufit.numerics.measures import is_real, peak, relative_error
+from npufit.numerics.noise import OutputVerdict, judge_outputs
 from npufit.numerics.reference import run as run_reference
-from npufit.numerics.second_opinion import second_opinion
 from npufit.probe.case import Case
 from npufit.probe.result import Measurement, Status
 from npufit.targets.schema import Placement, Precision

@@ -12,9 +12,10 @@ from PIL import Image
 from npufit.errors import InputError
 from npufit.graph import Array, Graph
 from npufit.graph.operators import is_glue
-from npufit.numerics.archives import write_npz
-from npufit.numerics.grids import peak, stated_grid
-from npufit.numerics.heatmap import heat_maps
+from npufit.numerics.data.arrays import write_npz
+from npufit.numerics.diagnosis import heat_maps
+from npufit.numerics.grids import stated_grid
+from npufit.numerics.measures import peak
 from npufit.numerics.noise import OutputVerdict, judge_outputs
 from npufit.numerics.reference import Feeds
 from npufit.reduce import forum, vendors

@@ -9,8 +9,7 @@ from msgspec.structs import replace
 from npufit.errors import InputError
 from npufit.graph import Array
 from npufit.numerics.diagnosis import Diagnosis, diagnose
-from npufit.numerics.noise import OutputVerdict, judge_outputs
-from npufit.numerics.trials import Precision
+from npufit.numerics.noise import OutputVerdict, Precision, judge_outputs
 from npufit.reduce.candidate import Candidate
 from npufit.reduce.faults import Fault, Observation, setup_of
 from npufit.reduce.journal import Answer, FaultKind

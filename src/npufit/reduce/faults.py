@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from npufit.errors import InputError, ToolchainError
 from npufit.graph import save
-from npufit.numerics.archives import write_npz
+from npufit.numerics.data.arrays import write_npz
 from npufit.numerics.reference import Feeds
 from npufit.reduce.candidate import Candidate, is_plain_array
 from npufit.reduce.journal import Answer, FaultKind, Verdict

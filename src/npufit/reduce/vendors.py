@@ -12,7 +12,7 @@ from typing import Literal
 import msgspec
 import numpy as np
 
-from npufit.numerics.archives import write_npz
+from npufit.numerics.data.arrays import write_npz
 from npufit.numerics.grids import stated_grid
 from npufit.reduce.candidate import Candidate, is_plain_array
 from npufit.reduce.result import ReduceResult, Setup

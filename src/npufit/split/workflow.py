@@ -10,7 +10,7 @@ from npufit.check.summary import check
 from npufit.errors import InputError, first_line
 from npufit.graph import Graph, Node, Weight, cut
 from npufit.graph.runtime import RunError
-from npufit.numerics.agreement import difference
+from npufit.numerics.measures import difference
 from npufit.numerics.reference import Feeds, Reference, is_random
 from npufit.numerics.samples import random_inputs
 from npufit.split.named import boundary_at

@@ -8,7 +8,7 @@ import msgspec
 
 from npufit.errors import InputError, ToolchainError, first_line
 from npufit.graph import Array, Graph, save
-from npufit.numerics.archives import read_npz, write_npz
+from npufit.numerics.data.arrays import read_npz, write_npz
 from npufit.numerics.samples import random_inputs
 from npufit.targets.schema import Placement
 from npufit.targets.target import Target

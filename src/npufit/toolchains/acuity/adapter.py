@@ -11,9 +11,8 @@ import onnx
 
 from npufit.errors import ToolchainError
 from npufit.graph import Array, Graph
-from npufit.numerics.alignment import in_real_numbers
-from npufit.numerics.archives import write_npz
-from npufit.numerics.grids import stated_grid
+from npufit.numerics.data.arrays import write_npz
+from npufit.numerics.grids import in_real_numbers, stated_grid
 from npufit.numerics.samples import random_inputs
 from npufit.toolchains.acuity import engines, worker
 from npufit.toolchains.naming import with_plain_names

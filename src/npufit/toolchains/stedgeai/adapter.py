@@ -13,9 +13,8 @@ import numpy as np
 
 from npufit.errors import InputError, ToolchainError, first_line
 from npufit.graph import Array, Graph, save
-from npufit.numerics.alignment import in_real_numbers
-from npufit.numerics.archives import write_npz
-from npufit.numerics.grids import stated_grid
+from npufit.numerics.data.arrays import write_npz
+from npufit.numerics.grids import in_real_numbers, stated_grid
 from npufit.toolchains.messages import find_messages
 from npufit.toolchains.seam import Outcome
 from npufit.toolchains.stedgeai import console, reports

@@ -11,8 +11,7 @@ from msgspec import Struct
 from npufit.errors import InputError
 from npufit.files import read_text
 from npufit.graph import Array, Quant
-from npufit.numerics.archives import read_npz
-from npufit.numerics.arrayfiles import read_array
+from npufit.numerics.data.arrays import read_array, read_npz
 
 # m is the original model on the host, and c the compiled one.
 _KEY = re.compile(r"([mc]_(?:in|out)puts)_(\d+)")

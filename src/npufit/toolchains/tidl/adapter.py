@@ -6,7 +6,7 @@ from pathlib import Path
 
 from npufit.errors import InputError, ToolchainError
 from npufit.graph import Array, Graph
-from npufit.numerics.inputs import read_inputs
+from npufit.numerics.data.inputs import read_inputs
 from npufit.numerics.samples import random_inputs
 from npufit.targets.target import Target
 from npufit.toolchains.messages import known_messages

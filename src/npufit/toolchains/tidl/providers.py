@@ -10,7 +10,7 @@ from pathlib import Path
 
 from npufit.errors import ToolchainError
 from npufit.graph import Array, Graph, save
-from npufit.numerics.archives import read_npz, write_npz
+from npufit.numerics.data.arrays import read_npz, write_npz
 from npufit.targets.target import Target
 from npufit.toolchains.process import Finished
 from npufit.toolchains.seam import Outcome

@@ -11,8 +11,9 @@ import numpy as np
 from npufit.errors import InputError
 from npufit.files import read_text
 from npufit.graph import Array, Graph
-from npufit.numerics.arrayfiles import in_natural_order, is_clutter, read_bytes
-from npufit.numerics.names import TensorNames
+from npufit.numerics.data.arrays import read_bytes
+from npufit.numerics.data.names import TensorNames
+from npufit.numerics.data.paths import in_natural_order, is_clutter
 
 LAYER_INFO = "layer_info.txt"
 _ENDING = r"_(\d{5,})x(\d{5,})(_float\.bin|\.y|_paded\.y)"

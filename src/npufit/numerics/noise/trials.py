@@ -4,19 +4,17 @@ The spread of these trials is the noise that the precision explains. It follows 
 depthwise Conv whose 8-bit weights lose whole channels is allowed much, and a Resize next to nothing.
 """
 
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import replace
 
 import numpy as np
 
 from npufit.graph import Array, Node, Op
 from npufit.graph.operators import is_glue
 from npufit.graph.work import MOVES
-from npufit.numerics.grids import is_real, peak, stated_grid
+from npufit.numerics.grids import stated_grid
+from npufit.numerics.measures import is_real, peak
+from npufit.numerics.noise.precision import ROUNDING, Precision
 from npufit.numerics.runs import RECURRENT, TABLES, WEIGHTED, Arguments, Run, execute
-
-Precision = Literal["float32", "float16", "int16", "int8"]
-FINEST_FIRST: tuple[Precision, ...] = ("float32", "float16", "int16", "int8")
 
 # A small change of the input can flip the result of these.
 _JUMPS = frozenset(
@@ -28,23 +26,6 @@ _JUMPS = frozenset(
 )
 # Devices give these a fixed range, however small the values are.
 _UNIT_RANGE = frozenset({"Sigmoid", "Softmax", "Tanh", "HardSigmoid", "Erf"})
-
-
-@dataclass(frozen=True)
-class Rounding:
-    relative: float  # of each value
-    table: float  # the error of an approximated function, as a share of its largest result
-    codes: int = 0  # from zero to the largest value, in fixed point
-    weight_codes: int = 0
-
-
-ROUNDING: dict[Precision, Rounding] = {
-    "float32": Rounding(1e-5, 1e-4),
-    "float16": Rounding(1e-3, 4e-3),
-    # 16-bit kernels give up some bits of their weights, so that sums do not overflow.
-    "int16": Rounding(1e-3, 5e-3, 2**14, 2**11),
-    "int8": Rounding(1e-3, 1e-2, 127, 127),
-}
 
 
 def jumps(op: Op) -> bool:

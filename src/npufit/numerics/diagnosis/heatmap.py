@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from npufit.graph import Array
-from npufit.numerics.grids import peak
+from npufit.numerics.measures import peak
 
 _SMALLEST_SIDE, _LARGEST_SIDE = 256, 1024  # pixels along the longer side
 _BLUE, _WHITE, _RED, _NOT_FINITE = (33, 102, 172), (247, 247, 247), (178, 24, 43), (0, 0, 0)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from npufit.graph import Array
-from npufit.numerics.grids import peak, rms
+from npufit.numerics.measures import peak, rms
 
 OUTLIER = 6.0  # standard deviations
 _LEAST_LINE = 1.6  # standard deviations, over a whole row or column

@@ -7,12 +7,10 @@ from functools import cached_property
 import numpy as np
 
 from npufit.graph import Array
-from npufit.numerics.grids import fits_half, found_step, is_real, peak, rms, stated_grid
+from npufit.numerics.grids import fits_half, found_step, stated_grid
+from npufit.numerics.measures import is_real, peak, relative_error
+from npufit.numerics.noise.precision import Precision
 from npufit.numerics.runs import Run
-from npufit.numerics.trials import Precision
-
-HALF_MAX = 65504.0
-MASK_VALUE = -1e9  # and below: stands for minus infinity, whatever the device makes of it
 
 
 @dataclass(frozen=True)
@@ -65,19 +63,3 @@ class Observation:
         if step and levels >= 8 and (self.fitted_step or not found_step(self.expected)[0]):
             return "int8" if np.ptp(self.actual[np.isfinite(self.actual)]) < 256.5 * step else "int16"
         return "float16" if is_half else "float32"
-
-
-def relative_error(expected: Array, actual: Array) -> float:
-    """The norm of the difference over the norm of `expected`, where that is finite."""
-    if expected.shape != actual.shape:
-        return math.inf
-    if not is_real(expected):
-        return float(np.mean(expected != actual)) if expected.size else 0.0
-    with np.errstate(all="ignore"):
-        size = rms(expected)
-        if not size < -MASK_VALUE:
-            usable = np.isfinite(expected) & (expected > MASK_VALUE)
-            expected, actual = expected[usable], actual[usable]
-            size = rms(expected)
-        error = rms(actual - expected)
-    return 0.0 if not error else error / (size or error) if math.isfinite(error) else math.inf

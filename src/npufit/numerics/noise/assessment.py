@@ -5,64 +5,19 @@ channel, over the whole tensor, or as a gain or a bias. Noise is the rounding of
 """
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
-from npufit.graph import Array, Graph
+from npufit.graph import Array
 from npufit.graph.runtime import RunError
-from npufit.numerics.alignment import Scales, align, in_real_numbers
-from npufit.numerics.allowances import clipping_bounds, comparable, device_step, fused_activation, noise_floor
-from npufit.numerics.grids import is_real, stated_grid
-from npufit.numerics.observation import Assessment, Observation, relative_error
-from npufit.numerics.reference import is_random
-from npufit.numerics.reference import run as run_reference
-from npufit.numerics.runs import run_to
-from npufit.numerics.spread import OUTLIER, Spread
-from npufit.numerics.trials import FINEST_FIRST, Precision, Trials
-
-__all__ = ["OutputVerdict", "assess", "coarsest", "judge_outputs", "precision_for", "relative_error"]
-
-
-@dataclass(frozen=True)
-class OutputVerdict:
-    name: str
-    is_wrong: bool
-    score: float  # the error as a multiple of the most that noise explains; wrong above 1
-    error: float  # the norm of the difference over the norm of `expected`
-    expected: Array  # as the reference gives it
-    precision: Precision
-    seen: Observation | None = None  # for `diagnosis.diagnose`; None when the shapes differ
-    assessment: Assessment | None = None
-
-
-def judge_outputs(
-    graph: Graph, feeds: Mapping[str, Array], actual: Mapping[str, Array], precision: Precision | None = None
-) -> dict[str, OutputVerdict]:
-    """Judge each output of a small graph, by name. Raises RunError when the reference cannot run it.
-
-    With no `precision`, values that are all float16 are held to that, and others to 8 bits.
-    """
-    verdicts, draws = {}, is_random(graph)
-    for name, reference in run_reference(graph, feeds).items():
-        if name not in graph.producers or name in graph.constants or draws or isinstance(reference, list):
-            verdicts[name] = OutputVerdict(name, False, 0.0, 0.0, reference, precision or "float32")
-            continue
-        grid = stated_grid(graph, name)
-        expected = in_real_numbers(np.asarray(reference), grid)
-        aligned = align(actual[name], expected, grid, Scales())
-        if aligned is None or aligned.layout:
-            verdicts[name] = OutputVerdict(name, True, math.inf, math.inf, reference, precision or "float32")
-            continue
-        run = run_to(graph, name, {key: np.asarray(feeds[key]) for key in graph.inputs})
-        seen = Observation(run, expected, aligned.values, aligned.fitted_step)
-        chosen = precision_for(seen, precision)
-        if precision is None and chosen == "float32":
-            chosen = "int8"
-        found = assess(seen, chosen)
-        verdicts[name] = OutputVerdict(name, found.is_wrong, found.score, seen.error, reference, chosen, seen, found)
-    return verdicts
+from npufit.numerics.grids import in_real_numbers, stated_grid
+from npufit.numerics.measures import is_real, relative_error
+from npufit.numerics.noise.allowances import clipping_bounds, comparable, device_step, fused_activation, noise_floor
+from npufit.numerics.noise.observation import Assessment, Observation
+from npufit.numerics.noise.precision import Precision, coarsest
+from npufit.numerics.noise.spread import OUTLIER, Spread
+from npufit.numerics.noise.trials import Trials
 
 
 def precision_for(seen: Observation, stated: Precision | None) -> Precision:
@@ -71,10 +26,6 @@ def precision_for(seen: Observation, stated: Precision | None) -> Precision:
     if stated in ("float32", "float16") and not is_quantized and not seen.fitted_step:
         return "float16" if seen.run.graph.type(seen.run.tensor).dtype == np.float16 else stated
     return coarsest(stated or "float32", seen.evident_precision)
-
-
-def coarsest(*precisions: Precision) -> Precision:
-    return max(precisions, key=FINEST_FIRST.index)
 
 
 def assess(seen: Observation, precision: Precision) -> Assessment:

@@ -8,8 +8,9 @@ from itertools import product
 import numpy as np
 
 from npufit.graph import Array
-from npufit.numerics.grids import is_real, peak, rms
-from npufit.numerics.observation import HALF_MAX, Assessment, relative_error
+from npufit.numerics.measures import is_real, peak, relative_error, rms
+from npufit.numerics.noise.observation import Assessment
+from npufit.numerics.noise.precision import HALF_MAX
 
 EXPLAINED = 0.3  # an explanation must leave at most this share of the error
 

@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 
 from npufit.graph.runtime import RunError
-from npufit.numerics.alignment import Scales, align, likeness
-from npufit.numerics.grids import sample
-from npufit.numerics.noise import assess
-from npufit.numerics.observation import Observation
-from npufit.numerics.trials import Precision
+from npufit.numerics.alignment import Scales, align
+from npufit.numerics.measures import likeness, sample
+from npufit.numerics.noise import Precision
+from npufit.numerics.noise.assessment import assess
+from npufit.numerics.noise.observation import Observation
 
 _GAINS = (0.25, 0.5, 2 / 3, 0.8, 0.9, 1.1, 1.2, 1.3, 1.5, 2, 4)
 

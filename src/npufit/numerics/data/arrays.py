@@ -1,9 +1,10 @@
-"""One array from a file: .npy, an ONNX TensorProto, comma-separated text, or raw bytes."""
+"""Arrays in files: .npz, .npy, an ONNX TensorProto, comma-separated text, or raw bytes."""
 
-import glob
 import math
 import re
-from collections.abc import Iterable
+import zipfile
+import zlib
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -11,13 +12,14 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
-from npufit.errors import InputError
+from npufit.errors import InputError, first_line
 from npufit.files import read_text
 from npufit.graph import Array
-from npufit.numerics.archives import cause_of
 
 TYPED_SUFFIXES = frozenset({".npy", ".pb", ".csv"})  # these state their own shape or type
 MAX_FILE_BYTES = 2**33
+# RuntimeError is zipfile's for a password or an unknown compression, and MemoryError a header's wild promise.
+_DAMAGE = (OSError, ValueError, TypeError, EOFError, RuntimeError, MemoryError, zipfile.BadZipFile, zlib.error)
 
 
 def read_array(path: Path) -> Array:
@@ -32,6 +34,29 @@ def read_array(path: Path) -> Array:
     return array
 
 
+def read_npz(path: Path) -> dict[str, Array]:
+    try:
+        with np.load(path, allow_pickle=False) as archive:
+            return {name: member for name, member in archive.items() if isinstance(member, np.ndarray)}
+    except _DAMAGE as error:
+        raise InputError(f"Cannot read {path} as an .npz file ({cause_of(error)}). Save it with np.savez.") from error
+
+
+def write_npz(path: Path, arrays: Mapping[str, Array]) -> None:
+    # np.savez takes names as keywords, and so fails on a tensor that is called "file".
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as stream:
+                np.lib.format.write_array(stream, np.asarray(array), allow_pickle=False)
+
+
+def cause_of(error: BaseException) -> str:
+    """NumPy's own words would have the user turn unpickling on."""
+    if "allow_pickle" in str(error) or "Python objects" in str(error):
+        return "it holds pickled objects or other data, not arrays of numbers"
+    return first_line(error)
+
+
 def read_bytes(path: Path) -> Array:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
@@ -39,40 +64,6 @@ def read_bytes(path: Path) -> Array:
         return np.fromfile(path, np.uint8)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-
-
-def matching_paths(text: str) -> list[Path]:
-    """The file or folder of this name, or else those that it matches as a pattern."""
-    path = Path(text).expanduser()
-    found = [path] if text and exists(path) else in_natural_order(map(Path, glob.glob(str(path))))  # noqa: PTH207
-    if not text or not found:
-        raise InputError(f"Cannot read {text!r}: there is no such file. Check the path.")
-    if special := [one for one in found if one.is_fifo() or one.is_char_device() or one.is_block_device()]:
-        raise InputError(f"{special[0]} is a pipe or a device. Save its data to a file first.")
-    return found
-
-
-def exists(path: Path) -> bool:
-    try:
-        return path.exists()
-    except (OSError, ValueError):  # a name too long for a file, for example
-        return False
-
-
-def visible(folder: Path) -> list[Path]:
-    try:
-        return in_natural_order(path for path in folder.iterdir() if not is_clutter(path))
-    except OSError as error:
-        raise InputError(f"Cannot read {folder}: {error.strerror}. Check the path.") from error
-
-
-def is_clutter(path: Path) -> bool:
-    return path.name.startswith(".") or path.name.lower() in ("thumbs.db", "desktop.ini", "__macosx")
-
-
-def in_natural_order(paths: Iterable[Path]) -> list[Path]:
-    """frame2 before frame10."""
-    return sorted(paths, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)))
 
 
 def _read_npy(path: Path) -> Array:

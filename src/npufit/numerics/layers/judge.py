@@ -11,15 +11,18 @@ import numpy as np
 from npufit.graph import Array, Graph, Node
 from npufit.graph.constants import RANDOM_OPS
 from npufit.graph.runtime import RunError
-from npufit.numerics.alignment import FEWEST_FITTED, Aligned, Scales, align, in_real_numbers
+from npufit.numerics.alignment import FEWEST_FITTED, Aligned, Scales, align
 from npufit.numerics.diagnosis import Diagnosis, diagnose
-from npufit.numerics.grids import is_real, peak, stated_grid
-from npufit.numerics.hidden_gain import hidden_gain
-from npufit.numerics.noise import assess, coarsest, precision_for
-from npufit.numerics.observation import Assessment, Observation, relative_error
+from npufit.numerics.diagnosis.second_opinion import second_opinion
+from npufit.numerics.grids import in_real_numbers, stated_grid
+from npufit.numerics.layers.hidden_gain import hidden_gain
+from npufit.numerics.measures import is_real, peak, relative_error
+from npufit.numerics.noise import Precision, coarsest
+from npufit.numerics.noise.assessment import assess, precision_for
+from npufit.numerics.noise.observation import Assessment, Observation
+from npufit.numerics.noise.precision import FINEST_FIRST
+from npufit.numerics.noise.trials import jumps
 from npufit.numerics.runs import WEIGHTED, Run, arguments_of, execute, variables
-from npufit.numerics.second_opinion import second_opinion
-from npufit.numerics.trials import FINEST_FIRST, Precision, jumps
 
 # disputed: ONNX Runtime differs, but ONNX's own reference agrees with the device.
 # misfit: the device's array has a shape that this tensor cannot have.

@@ -10,7 +10,7 @@ import numpy as np
 
 from npufit.errors import InputError, first_line
 from npufit.graph import Array, TensorType
-from npufit.numerics.arrayfiles import exists
+from npufit.numerics.data.paths import exists
 
 IMAGE_SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".webp"})
 _SETTING = re.compile(r",\s*(?=(?:mean|scale|std|dtype)\s*=|(?:bgr|rgb|nhwc)\s*(?:,|$))", re.IGNORECASE)

@@ -5,10 +5,12 @@ import math
 import numpy as np
 
 from npufit.graph import Array
-from npufit.numerics.grids import peak, rms, stated_grid
-from npufit.numerics.observation import HALF_MAX, MASK_VALUE, Observation
+from npufit.numerics.grids import stated_grid
+from npufit.numerics.measures import MASK_VALUE, peak, rms
+from npufit.numerics.noise.observation import Observation
+from npufit.numerics.noise.precision import HALF_MAX, ROUNDING, Precision
+from npufit.numerics.noise.trials import likely_range
 from npufit.numerics.runs import WEIGHTED, Run
-from npufit.numerics.trials import ROUNDING, Precision, likely_range
 
 
 def comparable(seen: Observation, precision: Precision) -> tuple[Array, Array]:

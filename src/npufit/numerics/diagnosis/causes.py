@@ -8,14 +8,12 @@ import numpy as np
 
 from npufit.graph import Array, Node, Op
 from npufit.graph.runtime import RunError
-from npufit.numerics.alignment import in_real_numbers
-from npufit.numerics.grids import is_real, rms, stated_grid
-from npufit.numerics.observation import Assessment, Observation
+from npufit.numerics.diagnosis.symptoms import EXPLAINED, Diagnosis, describe
+from npufit.numerics.diagnosis.variants import Variant, variants
+from npufit.numerics.grids import in_real_numbers, stated_grid
+from npufit.numerics.measures import is_real, rms
+from npufit.numerics.noise.observation import Assessment, Observation
 from npufit.numerics.runs import WEIGHTED, Arguments, Run, Step, execute
-from npufit.numerics.symptoms import EXPLAINED, Diagnosis, describe
-from npufit.numerics.variants import Variant, variants
-
-__all__ = ["Diagnosis", "diagnose"]
 
 MAX_SEARCHED_OPS = 16
 

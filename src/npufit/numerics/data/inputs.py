@@ -9,11 +9,11 @@ import numpy as np
 
 from npufit.errors import InputError
 from npufit.graph import Array, Graph
-from npufit.numerics.archives import read_npz
-from npufit.numerics.arrayfiles import TYPED_SUFFIXES, exists, matching_paths, read_array, read_bytes, visible
+from npufit.numerics.data.arrays import TYPED_SUFFIXES, read_array, read_bytes, read_npz
+from npufit.numerics.data.names import Names
+from npufit.numerics.data.paths import exists, matching_paths, visible
+from npufit.numerics.data.preparation import IMAGE_SUFFIXES, Preparation, read_image, split_settings
 from npufit.numerics.grids import stated_grid
-from npufit.numerics.names import Names
-from npufit.numerics.preparation import IMAGE_SUFFIXES, Preparation, read_image, split_settings
 from npufit.numerics.reference import Feeds
 
 InputSource = Sequence[str] | Mapping[str, Array]

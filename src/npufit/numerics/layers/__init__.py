@@ -1,0 +1,5 @@
+"""Judges a whole model's layers, each on the device's own inputs."""
+
+from npufit.numerics.layers.judge import LayerJudge, LayerVerdict, Status
+
+__all__ = ["LayerJudge", "LayerVerdict", "Status"]
