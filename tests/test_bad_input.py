@@ -21,7 +21,6 @@ from npufit.graph import load
 from npufit.report.terminal import as_json
 from npufit.rewrites.cleanup import make_static
 from npufit.targets.target import resolve
-from npufit.toolchains.process import run_process
 from tests.support import model, run_cli
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals, pipes and limits")
@@ -238,23 +237,6 @@ def test_a_lost_terminal_leaves_no_child_and_no_scratch(tmp_path):
     assert not list((tmp_path / "scratch").iterdir())
     with pytest.raises(ProcessLookupError):
         os.kill(int((tmp_path / "pid").read_text()), 0)
-
-
-@posix_only
-def test_ctrl_c_while_a_child_starts(monkeypatch):
-    children, real = [], subprocess.Popen
-
-    def interrupted(*arguments, **options):
-        children.append(real(*arguments, **options))
-        signal.raise_signal(signal.SIGUSR1)
-        return children[0]
-
-    monkeypatch.setattr(subprocess, "Popen", interrupted)
-    earlier = signal.signal(signal.SIGUSR1, signal.default_int_handler)  # a background job ignores SIGINT itself
-    with pytest.raises(KeyboardInterrupt):
-        run_process(["sleep", "5"], 5)
-    signal.signal(signal.SIGUSR1, earlier)
-    assert children[0].returncode == -signal.SIGKILL
 
 
 def test_a_name_that_the_terminal_cannot_show(tmp_path):

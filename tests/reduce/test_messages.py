@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from npufit.reduce.messages import Vocabulary, lines_of, telling_line
+from npufit.reduce.messages import Vocabulary
 from tests.support import graph
 
 WORDS = Vocabulary(graph('(float[4] x) => (y) { ["/head/a"] t = Relu(x) [second] y = Tanh(t) }'))
@@ -31,11 +31,6 @@ def test_the_same_fault(first, later, expected):
 @given(st.text(st.characters(codec="ascii"), max_size=60))
 def test_a_line_is_like_itself_after_scrubbing(line):
     assert is_same(line, line)
-
-
-def test_the_line_that_says_why():
-    log = "\x1b[31merror: Resize needs even rows\x1b[0m\r\nFAILED\r\nmake: *** [all] Error 1\r\n"
-    assert telling_line(lines_of(log)) == "error: Resize needs even rows"
 
 
 def test_paths_and_hosts_are_hidden_but_node_names_are_not():

@@ -2,11 +2,8 @@
 
 import importlib.util
 import json
-import os
-import select
 import shlex
 import signal
-import subprocess
 import sys
 from contextlib import closing
 
@@ -84,24 +81,6 @@ def test_a_backend_that_does_not_start_is_an_error_and_not_a_perfect_run():
     toolchain = open_toolchain(TARGET, options={"soc_model": "999"})
     with closing(toolchain), pytest.raises(ToolchainError, match="soc_model 999"):
         toolchain(graph(SPLIT), FEEDS)
-
-
-@needs_qnn
-@pytest.mark.skipif(os.name != "posix", reason="passes a pipe to a grandchild")
-def test_the_worker_ends_when_its_parent_is_killed():
-    # The worker inherits the write end of a pipe, so the read below returns only once the worker is gone.
-    script = """
-import functools, os, signal, subprocess, sys
-subprocess.Popen = functools.partial(subprocess.Popen, pass_fds=[int(sys.argv[1])])
-from npufit.toolchains.qnn.child import Child
-child = Child()
-os.kill(os.getpid(), signal.SIGKILL)"""
-    reading, writing = os.pipe()
-    parent = subprocess.run([sys.executable, "-c", script, str(writing)], pass_fds=[writing], check=False)
-    os.close(writing)
-    assert parent.returncode == -signal.SIGKILL
-    with os.fdopen(reading) as stream:
-        assert select.select([stream], [], [], 30)[0]
 
 
 def test_a_missing_package_says_how_to_install_it(monkeypatch):

@@ -16,11 +16,12 @@ from npufit.numerics.data.arrays import write_npz
 from npufit.numerics.reference import Feeds
 from npufit.reduce.candidate import Candidate, is_plain_array
 from npufit.reduce.journal import Answer, FaultKind, Verdict
-from npufit.reduce.messages import Vocabulary, lines_of, telling_line
+from npufit.reduce.messages import Vocabulary
 from npufit.reduce.parts import Parts
 from npufit.reduce.result import Setup
 from npufit.targets.target import Target
 from npufit.toolchains.process import CommandTemplate, Finished, run_process
+from npufit.toolchains.text import lines_of, telling_line
 
 _CANNOT_RUN = (126, 127)  # a shell's statuses for a program that is missing or not executable
 
@@ -91,12 +92,12 @@ class CheckCommand(Fault):
             finished = self._run(files)
         if finished.status == 0:
             return Observation(Answer("gone"))
+        ending = finished.ending(self._time_limit)
         if finished.status in _CANNOT_RUN and first is None:
-            cause = telling_line(lines_of(finished.log)) or f"exit status {finished.status}"
+            cause = telling_line(lines_of(finished.log)) or ending
             raise ToolchainError(f"The check command cannot run ({cause}). Try it by hand on the model.")
         if finished.status is None:
-            return Observation(self._failure("hang", f"no answer within {self._time_limit:g} s", "", candidate, first))
-        ending = f"exit status {finished.status}" if finished.status > 0 else f"signal {-finished.status}"
+            return Observation(self._failure("hang", ending, "", candidate, first))
         return Observation(self._failure("check", ending, finished.log, candidate, first))
 
     def setup(self, target: Target) -> Setup:

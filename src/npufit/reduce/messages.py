@@ -4,21 +4,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import click
-
 from npufit.graph import Graph
 
-MAX_LINES = 5000
-MAX_LINE_LENGTH = 1000
-_TROUBLE = re.compile(
-    r"error|fatal|abort|assert|fail|fault|exception|panic|crash|mismatch|invalid|wrong|cannot|\bbug\b"
-    r"|unsupported|not (implemented|supported)",
-    re.IGNORECASE,
-)
-# What a wrapper prints after any failure at all.
-_GENERIC = re.compile(
-    r"^g?make(\[\d+\])?:|non-zero exit|exit(ed with)? (status|code)|^ninja:|^Traceback|\bwarn(ing)?\b", re.I
-)
 _WORD = re.compile(r"[^\s'\"`(),\[\]{}<>;=]*[^\s'\"`(),\[\]{}<>;=.:!?]")
 _PRIVATE = re.compile(r"[/\\].*[/\\]|^[/~]\w|\w/.*\.\w+(:\d+)*$|\w@\w|^\d+\.\d+\.\d+\.\d+(:\d+)?$")
 _BEFORE_CODE = frozenset({"code", "errno", "error", "err", "status", "bug", "fault", "assertion", "signal"})
@@ -76,21 +63,3 @@ class Vocabulary:
 
 def with_names_replaced(line: str, names: Mapping[str, str]) -> str:
     return _WORD.sub(lambda word: names.get(word[0], word[0]), line)
-
-
-def lines_of(log: str) -> list[str]:
-    lines = (click.unstyle(line[:MAX_LINE_LENGTH]).strip() for line in log.splitlines()[-MAX_LINES:])
-    return [line for line in lines if line]
-
-
-def telling_line(lines: list[str], *, is_cut_short: bool = False) -> str:
-    """The last line that says what went wrong, rather than only that something did.
-
-    The last words of a program that was cut short by a signal mean nothing, unless they speak of trouble.
-    """
-    specific = [line for line in lines if not _GENERIC.search(line)]
-    trouble = [line for line in specific if _TROUBLE.search(line)]
-    detailed = [line for line in trouble if len(line.split()) > 2]
-    if trouble and re.match(r"[\w.]+(Error|Exception)\b", trouble[-1]):  # the end of a traceback, however short
-        return trouble[-1]
-    return next(reversed(detailed or trouble or ([] if is_cut_short else specific)), "")

@@ -11,9 +11,8 @@ from msgspec import Struct
 
 from npufit.targets.schema import Conditions, Evidence, Kind
 from npufit.toolchains.account import Message
-from npufit.toolchains.text import tidy
+from npufit.toolchains.text import LONGEST_LINE, tidy
 
-_LONGEST_LINE = 1000
 _MOST_UNEXPLAINED = 3  # one fault sets off a cascade of errors
 
 
@@ -43,7 +42,7 @@ def find_messages(text: str, vendor: str) -> list[Message]:
     found: dict[tuple[str, str], Message] = {}
     subjects: dict[tuple[str, str], dict[str, None]] = {}
     unexplained: Counter[str] = Counter()
-    for line in dict.fromkeys(line[:_LONGEST_LINE] for line in text.split("\n")):
+    for line in dict.fromkeys(line[:LONGEST_LINE] for line in text.split("\n")):
         for known, pattern in catalogue(vendor):
             if match := pattern.search(line):
                 key = known.id, match[0].rstrip(". ") if known.generic else ""

@@ -11,13 +11,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+
+import psutil
 
 from npufit.errors import InputError, ToolchainError, first_line
 from npufit.toolchains.seam import Outcome
+from npufit.toolchains.text import lines_of, telling_line
 
 MAX_LOG_BYTES = 64 << 20
-_ERROR_LINE = re.compile(r"error|fatal|abort|assert|fail|not implemented|not supported", re.IGNORECASE)
+_GRACE_SECONDS = 2  # for a program that was asked to end, such as `docker run`, to end what it started elsewhere
+# No handler of ours runs on SIGKILL. This one waits for our end of its pipe to close, then ends the process group $0.
+_WATCHDOG = f'read line; kill -s TERM -- "-$0" && sleep {_GRACE_SECONDS} && kill -s KILL -- "-$0"'
 
 
 @dataclass(frozen=True)
@@ -25,15 +30,19 @@ class Finished:
     status: int | None  # None when the time ran out; negative for a signal
     log: str  # standard output and error together
 
+    def ending(self, time_limit: float) -> str:
+        if self.status is None:
+            return f"no answer within {time_limit:g} s"
+        return f"exit status {self.status}" if self.status >= 0 else f"signal {-self.status}"
+
     def failure(self, time_limit: float) -> Outcome | None:
         if self.status == 0:
             return None
+        ending = self.ending(time_limit)
         if self.status is None:
-            return Outcome("timeout", f"no answer within {time_limit:g} s", log=self.log)
-        lines = [line for line in self.log.splitlines() if line.strip()]
-        telling = [line for line in lines if _ERROR_LINE.search(line)] or lines
-        ending = f"exit status {self.status}" if self.status > 0 else f"signal {-self.status}"
-        message = f"{first_line(telling[-1])} ({ending})" if telling else ending
+            return Outcome("timeout", ending, log=self.log)
+        lines = lines_of(self.log)
+        message = f"{first_line(telling_line(lines) or lines[-1])} ({ending})" if lines else ending
         return Outcome("crash", message, -self.status if self.status < 0 else None, log=self.log)
 
 
@@ -44,41 +53,79 @@ def run_process(
     folder: Path | None = None,
     env: Mapping[str, str] | None = None,
 ) -> Finished:
+    settings = {"cwd": folder, "env": os.environ | dict(env or {}), "stdin": subprocess.DEVNULL}
     # A file rather than a pipe: a grandchild that keeps a pipe open would block us past the limit.
     with tempfile.TemporaryFile() as log:
-        child = start(arguments, folder=folder, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
-        try:
-            status: int | None = child.wait(time_limit)
-        except subprocess.TimeoutExpired:
-            status = None
-        finally:
-            stop(child)
-        log.seek(max(0, log.seek(0, os.SEEK_END) - MAX_LOG_BYTES))
-        return Finished(status, log.read().decode(errors="replace"))
+        status = None
+        with started(arguments, stdout=log, stderr=log, **settings) as child, suppress(subprocess.TimeoutExpired):
+            status = child.wait(time_limit)
+        return Finished(status, read_log(log))
 
 
-def start(
-    arguments: Sequence[str | Path], *, folder: Path | None = None, env: Mapping[str, str] | None = None, **streams: Any
-) -> "subprocess.Popen[bytes]":
-    """A child in a process group of its own, so that `stop` also ends what it starts."""
-    child = None
-    try:
-        with _interruptions_held():
-            child = subprocess.Popen(
-                arguments, cwd=folder, env=os.environ | dict(env or {}), start_new_session=True, **streams
-            )
-    except OSError as error:
-        raise ToolchainError(f"Cannot start {str(arguments[0])!r}: {error.strerror}. Check the command.") from error
-    except BaseException:
-        if child:
-            stop(child)
-        raise
-    return child
+def read_log(log: IO[bytes]) -> str:
+    """Of a very long log, the end."""
+    log.seek(max(0, log.seek(0, os.SEEK_END) - MAX_LOG_BYTES))
+    return log.read().decode(errors="replace")
 
 
 @contextmanager
-def _interruptions_held() -> Iterator[None]:
-    """Ctrl-C inside Popen would leave a child running whose id we never learn."""
+def started(arguments: Sequence[str | Path], **settings: Any) -> Iterator["subprocess.Popen[bytes]"]:
+    """A child in a session of its own. However the block is left, the child ends, and so does all that it started."""
+    child = watchdog = None
+    try:
+        with interruptions_held():  # Ctrl-C inside Popen would leave a child whose id we never learn
+            child = _start(arguments, **settings)
+            if os.name == "posix":
+                command = ["/bin/sh", "-c", _WATCHDOG, str(child.pid)]
+                watchdog = _start(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        yield child
+    finally:
+        with interruptions_held():
+            if child:
+                stop(child)
+            if watchdog:
+                watchdog.kill()
+                watchdog.communicate()
+
+
+def _start(arguments: Sequence[str | Path], **settings: Any) -> "subprocess.Popen[bytes]":
+    try:
+        return subprocess.Popen(arguments, start_new_session=True, **settings)
+    except OSError as error:
+        raise ToolchainError(f"Cannot start {str(arguments[0])!r}: {error.strerror}. Check the command.") from error
+
+
+def stop(child: "subprocess.Popen[bytes]") -> None:
+    """Ask the child and its family to end, then make them. A daemon that has detached itself, as adb's does, stays."""
+    family = _family(child)
+    for member in family:
+        with suppress(psutil.Error):
+            member.terminate()
+    with suppress(subprocess.TimeoutExpired):
+        child.wait(_GRACE_SECONDS)
+    for member in (*family, *_family(child)) if family else ():
+        with suppress(psutil.Error):
+            member.kill()
+    child.wait()
+
+
+def _family(child: "subprocess.Popen[bytes]") -> list[psutil.Process]:
+    """Its descendants, and the orphans of its session. Killing its group would miss what `timeout` starts."""
+    members: list[psutil.Process] = []
+    if child.poll() is None:
+        with suppress(psutil.Error):
+            members.append(psutil.Process(child.pid))
+            members += members[0].children(recursive=True)
+    for pid in psutil.pids() if os.name == "posix" else ():
+        with suppress(OSError, psutil.Error):
+            if os.getsid(pid) == child.pid:
+                members.append(psutil.Process(pid))
+    return list(dict.fromkeys(members))
+
+
+@contextmanager
+def interruptions_held() -> Iterator[None]:
+    """Ctrl-C and other signals take effect only once the block has ended."""
     if threading.current_thread() is not threading.main_thread():  # no other thread is ever interrupted
         yield
         return
@@ -92,14 +139,6 @@ def _interruptions_held() -> Iterator[None]:
             signal.signal(one, handler)
         for number in held:
             signal.raise_signal(number)
-
-
-def stop(child: "subprocess.Popen[bytes]") -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        if os.name == "posix":
-            os.killpg(child.pid, signal.SIGKILL)
-        child.kill()
-    child.wait()
 
 
 class CommandTemplate:

@@ -20,6 +20,7 @@ from npufit.targets.schema import Placement
 from npufit.targets.target import Target
 from npufit.toolchains.qnn.child import Child, Group
 from npufit.toolchains.seam import Outcome, Toolchain
+from npufit.toolchains.text import without_colours
 
 # Without a SoC the emulator computes in float32, which no chip does. The second keeps the outer Q and DQ on the NPU.
 _PROVIDER_OPTIONS = {"soc_model": "57", "offload_graph_io_quantization": "0"}
@@ -33,7 +34,6 @@ _UNNAMED_HEIRS = (
     (re.compile(r"_if_.*"), ("If",)),
 )
 _ROUTINE = re.compile(r"^.*(\[W:onnxruntime|# LIBNATIVE).*$", re.MULTILINE)  # printed for every model
-_COLOURS = re.compile(r"\x1b\[[\d;]*m")
 
 
 class _Refusal(msgspec.Struct):
@@ -64,17 +64,22 @@ class Qnn(Toolchain):
 
     def _call(self, graph: Graph, feeds: Mapping[str, Array] | None, scratch: Path, dump_layers: bool) -> Outcome:
         save(graph, scratch / "model.onnx", edit=partial(_prepare, graph))
-        for index, name in enumerate(() if feeds is None else graph.inputs):
-            assert feeds is not None
-            np.save(scratch / f"in{index}.npy", feeds[name], allow_pickle=False)
+        if feeds is not None:
+            for index, name in enumerate(graph.inputs):
+                np.save(scratch / f"in{index}.npy", feeds[name], allow_pickle=False)
         if self._child is None or not self._child.is_alive:
             self.close()
             self._child = Child()
             self.version = self._child.version
-        request = {"folder": str(scratch), "level": self._level, "options": self._options, "outputs": graph.outputs}
-        request_inputs = {"inputs": None if feeds is None else list(graph.inputs)}
-        reply, finished = self._child.ask(request | request_inputs, self.time_limit)
-        log = _with_names(graph, _COLOURS.sub("", finished.log))
+        request = {
+            "folder": str(scratch),
+            "level": self._level,
+            "options": self._options,
+            "inputs": None if feeds is None else list(graph.inputs),
+            "outputs": graph.outputs,
+        }
+        reply, finished = self._child.ask(request, self.time_limit)
+        log = _with_names(graph, without_colours(finished.log))
         if reply is None:
             failure = replace(finished, log=_ROUTINE.sub("", log)).failure(self.time_limit)
             assert failure is not None

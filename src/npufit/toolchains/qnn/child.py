@@ -1,19 +1,19 @@
 """The parent's end of the worker: one request at a time, under a time limit."""
 
 import os
-import subprocess
 import sys
 import tempfile
 import threading
 import weakref
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from subprocess import PIPE
 from typing import Any
 
 import msgspec
 
 from npufit.errors import ToolchainError, first_line
-from npufit.toolchains.process import MAX_LOG_BYTES, Finished, start, stop
+from npufit.toolchains.process import Finished, read_log, started, stop
 
 _SCRIPT = Path(__file__).with_name("worker.py")
 _START_SECONDS = 120.0
@@ -33,16 +33,19 @@ class Reply(msgspec.Struct):
 
 class Child:
     def __init__(self) -> None:
-        self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115  (lives as long as the process)
-        # -P keeps the script's own folder off the import path.
-        command = [sys.executable, "-P", str(_SCRIPT)]
-        self._process = start(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log)
-        self.close = weakref.finalize(self, _release, self._process, self._log)
+        resources = ExitStack()
+        self.close = weakref.finalize(self, resources.close)
+        self._log = resources.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
+        command = [sys.executable, "-P", str(_SCRIPT)]  # -P keeps the script's own folder off the import path
+        self._process = resources.enter_context(started(command, stdin=PIPE, stdout=PIPE, stderr=self._log))
+        resources.enter_context(suppress(BrokenPipeError))  # from a request that a dead worker never read
+        for pipe in filter(None, (self._process.stdin, self._process.stdout)):
+            resources.enter_context(pipe)
         greeting, finished = self._wait(_START_SECONDS)
         if greeting is None or greeting.error:
             self.close()
             failure = finished.failure(_START_SECONDS)
-            cause = failure.message if failure else first_line(greeting.error or "" if greeting else "it ended")
+            cause = failure.message if failure else first_line(str(greeting and greeting.error))
             raise ToolchainError(f"The QNN provider does not start ({cause}). Reinstall it: pip install 'npufit[qnn]'.")
         self.version = greeting.version
 
@@ -56,10 +59,10 @@ class Child:
         self._log.seek(0)  # the worker shares this position
         self._log.truncate()
         with suppress(OSError):  # a dead worker shows itself by not answering
-            self._process.stdin.write(msgspec.json.encode(request | {"time_limit": time_limit}) + b"\n")
+            self._process.stdin.write(msgspec.json.encode(request) + b"\n")
             self._process.stdin.flush()
         answer = self._wait(time_limit)
-        if not hasattr(os, "fork"):  # the worker then serves a single request
+        if not self.is_alive or not hasattr(os, "fork"):  # without forks, a worker serves a single request
             self.close()
         return answer
 
@@ -71,25 +74,13 @@ class Child:
         try:
             reader.join(min(time_limit, threading.TIMEOUT_MAX))
         finally:
-            is_late = reader.is_alive()
+            is_late = not lines
             if is_late:  # also on Ctrl-C, since a late answer would be taken for the next call's
                 stop(self._process)
                 reader.join()
         if is_late:
-            return None, Finished(None, self._read_log())
+            return None, Finished(None, read_log(self._log))
         if not lines[0].endswith(b"\n"):
-            return None, Finished(self._process.wait() or 1, self._read_log())
+            return None, Finished(self._process.wait() or 1, read_log(self._log))
         reply = msgspec.json.decode(lines[0], type=Reply)
-        return None if reply.status else reply, Finished(reply.status, self._read_log())
-
-    def _read_log(self) -> str:
-        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - MAX_LOG_BYTES))
-        return self._log.read().decode(errors="replace")
-
-
-def _release(process: "subprocess.Popen[bytes]", log: Any) -> None:
-    if process.poll() is None:
-        stop(process)
-    for stream in filter(None, (process.stdin, process.stdout, log)):
-        with suppress(OSError):
-            stream.close()
+        return None if reply.status else reply, Finished(reply.status, read_log(self._log))

@@ -9,16 +9,12 @@ models share a process, and a crash costs no restart.
 
 import ctypes
 import json
-import math
 import os
-import signal
 import sys
 from pathlib import Path
 from typing import Any, TextIO
 
 import numpy as np
-
-_GRACE_SECONDS = 5
 
 
 class Provider:
@@ -69,8 +65,6 @@ class Provider:
 
 
 def _serve(provider: Provider, request: dict[str, Any], replies: TextIO) -> None:
-    if hasattr(signal, "alarm"):  # the parent ends a hung worker; should the parent be killed first, this does
-        signal.alarm(math.ceil(min(request["time_limit"] + _GRACE_SECONDS, 2**30)))
     replies.write(json.dumps(provider.answer(request)) + "\n")
     os._exit(0)
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from npufit.targets.schema import Placement
 from npufit.toolchains.account import Account, Accuracy, Step
 from npufit.toolchains.messages import find_messages
+from npufit.toolchains.text import last_match, log_pattern
 
 TOOL = "ST Edge AI Core"
 CONVERSIONS = frozenset({"quantizelinear", "dequantizelinear", "requantizelinear", "cast"})
@@ -14,36 +15,31 @@ _MOVERS = frozenset({"concat", "depthtospace", "spacetodepth", "transpose", "spl
 _PLACES: dict[str, Placement] = {"hw": "npu", "ec": "npu", "hybrid": "hybrid", "sw": "cpu", "??": "unknown"}
 _METRICS = ("acc", "rmse", "mae", "l2r", "mean", "std", "snr", "nse", "cos")
 
-
-def _pattern(text: str) -> re.Pattern[str]:
-    return re.compile(text, re.IGNORECASE | re.ASCII)
-
-
 _NUMBER = r"-?\d{1,12}(?:\.\d{1,20})?(?:e[-+]?\d{1,3})?"
-_VERSION = _pattern(r"ST Edge AI Core v?(\d{1,3}\.\d{1,3}\.\d{1,3}(?:-\d{1,9})?)")
+_VERSION = log_pattern(r"ST Edge AI Core v?(\d{1,3}\.\d{1,3}\.\d{1,3}(?:-\d{1,9})?)")
 _COMPILERS = {"1.1.0": "2.1", "1.1.1": "2.2", "1.1.3-8": "3.0", "1.1.3": "4.0"}
-_COMPILER = _pattern(r"(?:Compiler version: ?|atonn-v)(\d\.\d\.\d)(-\d{1,4})?")
-_DEVICE = _pattern(r"(?:--target[ =]|target/series ?: ?)(stm32(?:n6|mp2[35]))|_(stm32mp2[35])\.json")
-_MODEL = _pattern(r"(?:model file ?: ?| -m | --model[ =])[^\n]{0,400}?([^\s/\\]{1,200}\.(?:onnx|tflite|h5|keras))\b")
-_SIGNATURE = _pattern(r"model_hash ?: ?0x([0-9a-f]{32})\b")
-_TOTAL = _pattern(r"Total number of epochs:? ?(\d{1,9})(?: of which (\d{1,9}) implemented)?")
-_SUBTOTAL = _pattern(r"(pure software|hybrid epochs) [^\d\n]{0,60}(\d{1,9})")
-_ROW_A = _pattern(r"\bepoch (\d{1,9}) (?:(HW|EC)\b|-+(SW)-+|(\?\?))(?: ?\( ?(\w{1,60})(\(\w{1,9}\))? ?\))?")
-_ROW_B = _pattern(
+_COMPILER = log_pattern(r"(?:Compiler version: ?|atonn-v)(\d\.\d\.\d)(-\d{1,4})?")
+_DEVICE = log_pattern(r"(?:--target[ =]|target/series ?: ?)(stm32(?:n6|mp2[35]))|_(stm32mp2[35])\.json")
+_MODEL = log_pattern(r"(?:model file ?: ?| -m | --model[ =])[^\n]{0,400}?([^\s/\\]{1,200}\.(?:onnx|tflite|h5|keras))\b")
+_SIGNATURE = log_pattern(r"model_hash ?: ?0x([0-9a-f]{32})\b")
+_TOTAL = log_pattern(r"Total number of epochs:? ?(\d{1,9})(?: of which (\d{1,9}) implemented)?")
+_SUBTOTAL = log_pattern(r"(pure software|hybrid epochs) [^\d\n]{0,60}(\d{1,9})")
+_ROW_A = log_pattern(r"\bepoch (\d{1,9}) (?:(HW|EC)\b|-+(SW)-+|(\?\?))(?: ?\( ?(\w{1,60})(\(\w{1,9}\))? ?\))?")
+_ROW_B = log_pattern(
     r"\bepoch(?:_|s )(\d{1,9})(?: ?-> ?(\d{1,9}))? (?:\| ?)?(SW|HW|EC|Hybrid)\b"
     r"(?: (?:\| ?)?(?!epoch)(\w{1,60})(\(\w{1,9}\))?)?"
 )
-_TIMING = _pattern(
+_TIMING = log_pattern(
     rf"\bepoch (?:\(([^()\n]{{1,20}})\) )?({_NUMBER}) [\d.]{{1,9}} ?% "
     rf"[^\n]{{0,80}}?EpochBlock_(\d{{1,9}})(?: ?-> ?(\d{{1,9}}))?"
 )
-_DURATION = _pattern(rf"duration ?: ?({_NUMBER}) ?ms")
-_ON_BOARD = _pattern(r"mode=TARGET|Serial driver|EpochBlock_\d")
-_LAYER = _pattern(r"(?m)^(?:\d{1,9} )?(\S{1,200}) \(\w{1,60}\) \[b:")
-_HEADER = _pattern(r"Output((?: [a-z0-9]{2,4}){3,12}) tensor")
-_CROSS = _pattern(rf"X-cross #(\d{{1,4}})((?: (?:n\.a\.|-?nan|-?inf|{_NUMBER}%?)){{3,12}})(?: '([^'\n]{{1,200}})')?")
-_INLINE = _pattern(r"(?m)^acc=.*\brmse=.*$")
-_OUTPUT_RANGE = _pattern(rf"\bO\.(\d{{1,4}}) \d{{1,9}} \S{{1,80}} ({_NUMBER}) ({_NUMBER}) ")
+_DURATION = log_pattern(rf"duration ?: ?({_NUMBER}) ?ms")
+_ON_BOARD = log_pattern(r"mode=TARGET|Serial driver|EpochBlock_\d")
+_LAYER = log_pattern(r"(?m)^(?:\d{1,9} )?(\S{1,200}) \(\w{1,60}\) \[b:")
+_HEADER = log_pattern(r"Output((?: [a-z0-9]{2,4}){3,12}) tensor")
+_CROSS = log_pattern(rf"X-cross #(\d{{1,4}})((?: (?:n\.a\.|-?nan|-?inf|{_NUMBER}%?)){{3,12}})(?: '([^'\n]{{1,200}})')?")
+_INLINE = log_pattern(r"(?m)^acc=.*\brmse=.*$")
+_OUTPUT_RANGE = log_pattern(rf"\bO\.(\d{{1,4}}) \d{{1,9}} \S{{1,80}} ({_NUMBER}) ({_NUMBER}) ")
 
 
 def release(version: str) -> str:
@@ -63,10 +59,10 @@ def read_console(text: str) -> Account:
     last = text[totals[-1].start() :] if totals else text
     account = Account(
         tool=TOOL,
-        version=release(_last(_VERSION, text)),
-        device="".join(next(reversed(_DEVICE.findall(text)), ())).lower(),
+        version=release(last_match(_VERSION, text)),
+        device=last_match(_DEVICE, text).lower(),
         platform="board" if _ON_BOARD.search(last) else "compiler",
-        model=_last(_MODEL, text),
+        model=last_match(_MODEL, text),
         signatures=list(dict.fromkeys(found.lower() for found in _SIGNATURE.findall(text))),
         steps=_epochs(last),
         accuracy=_accuracy(last),
@@ -82,7 +78,7 @@ def read_console(text: str) -> Account:
         _forget_earlier_failures(account, last)
     if len(totals) > 1:
         account.notes.append(f"The log holds {len(totals)} builds; the last one is read.")
-    if duration := _last(_DURATION, last):
+    if duration := last_match(_DURATION, last):
         account.milliseconds = float(duration)
     account.built = bool(totals or account.steps) or "successfully compiled to nbg" in text.lower()
     if not account.device and (account.steps or totals or (account.platform == "board" and "EpochBlock" in text)):
@@ -113,10 +109,6 @@ def read_timings(text: str) -> list[Step]:
     return list(steps.values())
 
 
-def _last(pattern: re.Pattern[str], text: str) -> str:
-    return str(next(reversed(pattern.findall(text)), ""))
-
-
 def _label(first: str, last: str = "") -> str:
     return f"epochs {first}-{last}" if last and last != first else f"epoch {first}"
 
@@ -142,7 +134,7 @@ def _forget_earlier_failures(account: Account, last_build: str) -> None:
 
 
 def _accuracy(text: str) -> list[Accuracy]:
-    header = _last(_HEADER, text).lower().split()
+    header = last_match(_HEADER, text).lower().split()
     found = {}
     for number, cells, name in _CROSS.findall(text):
         # Without a header the count tells whether `snr` is there.

@@ -5,61 +5,60 @@ import re
 from npufit.targets.schema import Placement
 from npufit.toolchains.account import Account, Step
 from npufit.toolchains.messages import find_messages
+from npufit.toolchains.text import last_match, log_pattern
 
 TOOL = "TI TIDL"
 _LONGEST_LINE = 2000
 
-
-def _pattern(text: str) -> re.Pattern[str]:
-    return re.compile(text, re.IGNORECASE | re.ASCII)
-
-
 _BUILD = r"(\d\d_\d\d_\d\d_\d\d)\b"
-_TOOLS = _pattern(rf"TIDL Tools Version[ |:]{{1,4}}{_BUILD}")
-_FIRMWARE = _pattern(rf"C7x[ _]Firmware[ _]Version[ |:='\"]{{1,6}}{_BUILD}")
+_TOOLS = log_pattern(rf"TIDL Tools Version[ |:]{{1,4}}{_BUILD}")
+_FIRMWARE = log_pattern(rf"C7x[ _]Firmware[ _]Version[ |:='\"]{{1,6}}{_BUILD}")
 _SOCS = "j721e|j721s2|j784s4|j722s|am62a|am67a|am68pa|am68a|am69a"
-_INSTALLED = _pattern(rf"(?:tidl|sdk-rtos)[\w-]{{0,30}}?[_/-]{_BUILD}")
-_DEVICE = _pattern(rf"(?:\bSOC ?[=:] ?['\"]?|tidl_|sdk-rtos-|root@|tools/)({_SOCS})")
-_MODEL = _pattern(
+_INSTALLED = log_pattern(rf"(?:tidl|sdk-rtos)[\w-]{{0,30}}?[_/-]{_BUILD}")
+_DEVICE = log_pattern(rf"(?:\bSOC ?[=:] ?['\"]?|tidl_|sdk-rtos-|root@|tools/)({_SOCS})")
+_MODEL = log_pattern(
     r"(?:Model \(Proto\) File|Model \(Flatbuf\) File) ?: ?[^\n]{0,400}?([^\s/\\]{1,200}\.(?:onnx|tflite))\b"
 )
-_TOTALS = _pattern(
+_TOTALS = log_pattern(
     r"subgraphs created are ?: ?(?P<parts>\d{1,6}),? ?-+ ?Offloaded Nodes ?-+ ?(?P<npu>\d{1,9}),"
     r" ?Total Nodes ?-+ ?(?P<all>\d{1,9})"
     r"|\bC7x (?:\| )?(?P<npu2>\d{1,9}) (?:\| )?(?P<parts2>\d{1,6})[\s|-]{1,400}CPU (?:\| )?(?P<cpu>\d{1,9})"
     r"|Preliminary number of subgraphs ?: ?(?P<parts3>\d{1,6}) ?,"
     r" (?P<npu3>\d{1,9}) nodes delegated out of (?P<all3>\d{1,9})"
 )
-_FINAL_TFLITE = _pattern(r"Final number of subgraphs ?: ?(\d{1,6}) ?, (\d{1,9}) nodes delegated")
-_BUILT = _pattern(
+_FINAL_TFLITE = log_pattern(r"Final number of subgraphs ?: ?(\d{1,6}) ?, (\d{1,9}) nodes delegated")
+_BUILT = log_pattern(
     r"ALL MODEL CHECK PASSED|\d WARNINGS? 0 ERRORS?|Subgraph Compiled (?:Successfully|with \d{1,4} Warnings and 0 E)"
 )
-_EMULATED = _pattern(r"REF_ONLY FLOW|PC emulation mode")
-_ON_BOARD = _pattern(r"\[C7x_\d ?\]|Network Cycles \d|Layer Cycles|APP: Init")
-_TIMES = _pattern(r"Total time ?: ?(\d{1,9}\.?\d{0,9}), ?Offload Time ?: ?(\d{1,9}\.?\d{0,9})")
-_OTHER_SIGNS = _pattern(
+_EMULATED = log_pattern(r"REF_ONLY FLOW|PC emulation mode")
+_ON_BOARD = log_pattern(r"\[C7x_\d ?\]|Network Cycles \d|Layer Cycles|APP: Init")
+_TIMES = log_pattern(r"Total time ?: ?(\d{1,9}\.?\d{0,9}), ?Offload Time ?: ?(\d{1,9}\.?\d{0,9})")
+_OTHER_SIGNS = log_pattern(
     r"TIDL Process with|\[TIDL Import\]|TIDL Network File|Running float import|Preliminary subgraphs created"
 )
 
 _NODE = r"(?P<name>\S.*?)"
-_CURRENT = _pattern(rf"^Layer \d+ -+ layer name -+ {_NODE}$")
-_CHECK = _pattern(
+_CURRENT = log_pattern(rf"^Layer \d+ -+ layer name -+ {_NODE}$")
+_CHECK = log_pattern(
     r"^(?:TIDL )?ALLOWLISTING(?: LAYER CHECK)? ?(?::|-+) ?(?:\[?TIDL_\w+\]? )?(?P<reason>.*?)(?: -+ file info.*)?$"
 )
 # Before 8.6 the checker calls its reason for sending a node to the CPU an error, although the build goes on.
-_CAUSE_OF_DENIAL = _pattern(r"(?m)^(?:ERROR|WARNING):(?= \[TIDL_\w{1,60}\].{0,999}\nUnsupported \(TIDL check\))")
+_CAUSE_OF_DENIAL = log_pattern(r"(?m)^(?:ERROR|WARNING):(?= \[TIDL_\w{1,60}\].{0,999}\nUnsupported \(TIDL check\))")
 _SOURCE_LINE = re.compile(r" ?-+ ?\[[^\[\]]{1,200}, ?\d+\]$")
-_DENIALS_HEADER = _pattern(r"^\|? ?Node ?\|? ?Node Name ?\|? ?Reason")
-_DENIAL = _pattern(r"^\| ?(?P<op>[A-Za-z]\w{0,60}) ?\| ?(?P<name>[^|]*?) ?\| ?(?P<reason>[^|]*?) ?\|?$")
+_DENIALS_HEADER = log_pattern(r"^\|? ?Node ?\|? ?Node Name ?\|? ?Reason")
+_DENIAL = log_pattern(r"^\| ?(?P<op>[A-Za-z]\w{0,60}) ?\| ?(?P<name>[^|]*?) ?\| ?(?P<reason>[^|]*?) ?\|?$")
 _LEVEL = r"^(?:.{0,60}?\b(?:UNSUPPORTED|ERROR) ?: ?)?"
 _VERDICTS: list[tuple[Placement, re.Pattern[str]]] = [
-    ("npu", _pattern(r"(?<!un)Supported TIDL layer type -+ ?(?P<op>[A-Za-z]\w*) -+ ?(?P<name>.*)$")),
-    ("npu", _pattern(r"Layers? type supported by TIDL -+ layer type -+ ?(?P<op>\w+), ?Node name -+ ?(?P<name>.*)$")),
-    ("cpu", _pattern(rf"{_LEVEL}(?P<reason>.{{1,200}}?) -+ layer type -+ ?(?P<op>\w+), ?Node name ?-+ ?(?P<name>.*)$")),
-    ("cpu", _pattern(r"(?P<reason>Unsupported \(imports?\)) TIDL layer type .{0,30}op type -+ ?(?P<op>\w+)")),
-    ("cpu", _pattern(r"(?P<reason>Unsupported \(TIDL check\)) TIDL layer type -+ ?(?P<op>[A-Za-z]\w*)")),
-    ("cpu", _pattern(r"^Layer \d+ -+ op type -+ ?(?P<op>\w+), ?(?P<reason>.*not supported.*)$")),
-    ("cpu", _pattern(r"UNSUPPORTED ?: ?Allowlisting ?: ?Layer name -+ ?(?P<name>\S+) : ?(?P<reason>.*)$")),
+    ("npu", log_pattern(r"(?<!un)Supported TIDL layer type -+ ?(?P<op>[A-Za-z]\w*) -+ ?(?P<name>.*)$")),
+    ("npu", log_pattern(r"Layers? type supported by TIDL -+ layer type -+ ?(?P<op>\w+), ?Node name -+ ?(?P<name>.*)$")),
+    (
+        "cpu",
+        log_pattern(rf"{_LEVEL}(?P<reason>.{{1,200}}?) -+ layer type -+ ?(?P<op>\w+), ?Node name ?-+ ?(?P<name>.*)$"),
+    ),
+    ("cpu", log_pattern(r"(?P<reason>Unsupported \(imports?\)) TIDL layer type .{0,30}op type -+ ?(?P<op>\w+)")),
+    ("cpu", log_pattern(r"(?P<reason>Unsupported \(TIDL check\)) TIDL layer type -+ ?(?P<op>[A-Za-z]\w*)")),
+    ("cpu", log_pattern(r"^Layer \d+ -+ op type -+ ?(?P<op>\w+), ?(?P<reason>.*not supported.*)$")),
+    ("cpu", log_pattern(r"UNSUPPORTED ?: ?Allowlisting ?: ?Layer name -+ ?(?P<name>\S+) : ?(?P<reason>.*)$")),
 ]
 
 
@@ -78,9 +77,9 @@ def read_console(text: str) -> Account:
         if final := _FINAL_TFLITE.findall(text):
             account.partitions, npu, cpu = int(final[-1][0]), int(final[-1][1]), npu + cpu - int(final[-1][1])
         account.counts = {"npu": npu, "cpu": cpu}
-    account.version = _last(_TOOLS, whole) or _last(_INSTALLED, whole)
-    account.firmware, account.device = _last(_FIRMWARE, whole), _last(_DEVICE, whole).lower()
-    account.model, account.built = _last(_MODEL, text), bool(_BUILT.search(text))
+    account.version = last_match(_TOOLS, whole) or last_match(_INSTALLED, whole)
+    account.firmware, account.device = last_match(_FIRMWARE, whole), last_match(_DEVICE, whole).lower()
+    account.model, account.built = last_match(_MODEL, text), bool(_BUILT.search(text))
     if account.model and account.built and not totals:  # the TIDL-RT importer builds all of a model or nothing
         account.partitions, account.counts = 1, {"cpu": 0}
     account.platform = "board" if _ON_BOARD.search(text) else "emulator" if _EMULATED.search(text) else "compiler"
@@ -111,10 +110,6 @@ def version_by_wording(text: str) -> str:
         return "8.6"
     is_old = re.search(r"MODEL CHECK PASSED|\d WARNINGS \d|Preliminary subgraphs|TIDL layer type|: \[TIDL_", text, re.I)
     return "9.2" if is_old else ""
-
-
-def _last(pattern: re.Pattern[str], text: str) -> str:
-    return str(next(reversed(pattern.findall(text)), ""))
 
 
 def _counts(found: re.Match[str]) -> tuple[int, int, int]:
