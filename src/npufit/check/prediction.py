@@ -1,7 +1,8 @@
 """Every node's verdict, and the partitions that follow from them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import cast
 
 from npufit.check.judge import Judge, Verdict
 from npufit.check.partitions import partition
@@ -19,14 +20,29 @@ class Prediction:
     model_rules: list[Rule]
 
 
-def own_verdicts(graph: Graph, judge: Judge) -> Mapping[Node, Verdict]:
+def own_verdicts(graph: Graph, judge: Judge) -> Iterator[tuple[Node, Verdict]]:
     """What the rules say of each operator before any partition is formed. Worked out once for a graph and a target."""
-    key = (own_verdicts, id(judge.target))
-    if key not in graph.until_patched:
-        verdicts = {node: judge(graph.op(node)) for node in graph.nodes if is_judged(graph, node)}
-        graph.until_patched[key] = judge.target, verdicts  # the target is kept alive, and so its id unique
-    found: Mapping[Node, Verdict] = graph.until_patched[key][1]
-    return found
+    known = _known_verdicts(graph, judge)
+    for node in graph.nodes:
+        if node in known:
+            yield node, known[node]
+        elif is_judged(graph, node):
+            yield node, known.setdefault(node, judge(graph.op(node)))
+
+
+def reordered(graph: Graph, judge: Judge, nodes: list[Node]) -> Graph:
+    """The same nodes in another order. Only patterns that must stand together care, so other verdicts carry over."""
+    twin = graph.copy(nodes=nodes)
+    sensitive = {op for one in judge.rules if one.rule.consecutive for op in one.ops}
+    known = _known_verdicts(graph, judge).items()
+    _known_verdicts(twin, judge).update(pair for pair in known if graph.op(pair[0]).type not in sensitive)
+    return twin
+
+
+def _known_verdicts(graph: Graph, judge: Judge) -> dict[Node, Verdict]:
+    # The target is kept alive, and so its id unique.
+    _, known = graph.until_patched.setdefault((own_verdicts, id(judge.target)), (judge.target, {}))
+    return cast(dict[Node, Verdict], known)
 
 
 def predict(graph: Graph, judge: Judge) -> Prediction:

@@ -59,7 +59,7 @@ class Ledger:
     def __init__(self, graph: Graph, judge: Judge) -> None:
         self.graph, self.judge = graph, judge
         self.effort = 0  # nodes tried so far: a measure of time that is the same on every machine
-        self._accounts = {node: self._assess(node, verdict) for node, verdict in own_verdicts(graph, judge).items()}
+        self._accounts = {node: self._assess(node, verdict) for node, verdict in own_verdicts(graph, judge)}
 
     def cost(self, node: Node) -> Cost:
         account = self._accounts.get(node)

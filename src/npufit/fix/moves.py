@@ -41,7 +41,7 @@ def to_native_codes(graph: Graph, judge: Judge, options: FixOptions) -> tuple[Gr
 
 
 def _failing_rules(graph: Graph, judge: Judge) -> list[Rule]:
-    return [rule for verdict in own_verdicts(graph, judge).values() for rule in verdict.rules if rule.fails]
+    return [rule for _, verdict in own_verdicts(graph, judge) for rule in verdict.rules if rule.fails]
 
 
 def _helps(before: Graph, after: Graph, judge: Judge) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from npufit.check.judge import Judge
-from npufit.check.prediction import Prediction, predict
+from npufit.check.prediction import Prediction, predict, reordered
 from npufit.fix.chains import Chain, Lessons
 from npufit.fix.ledger import Ledger
 from npufit.fix.objections import objection
@@ -116,7 +116,7 @@ class Planner:
             return plan
         verdicts = plan.prediction.verdicts
         refused = {op.node for op in plan.on_cpu if all(rule.scope != "partition" for rule in verdicts[op.node].rules)}
-        graph = plan.graph.copy(nodes=cpu_nodes_together(plan.graph, refused))
+        graph = reordered(plan.graph, self.judge, cpu_nodes_together(plan.graph, refused))
         ordered = Plan(graph, predict(graph, self.judge), plan.cures, plan.reasons, is_reordered=True)
         return ordered if plan.is_worse_than(ordered) else plan
 

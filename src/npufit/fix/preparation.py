@@ -25,7 +25,7 @@ def prepare(graph: Graph, judge: Judge, options: FixOptions) -> tuple[Graph, lis
     """The cleaned graph, and what was done in words."""
     graph, done = make_static(graph)
     release, opset = judge.target.release, graph.opset
-    verdicts = own_verdicts(graph, judge).values()
+    verdicts = (verdict for _, verdict in own_verdicts(graph, judge))
     if options.use or any(verdict.findings or verdict.placement == "unknown" for verdict in verdicts):
         graph, dropped = drop_no_ops(graph, options.keep)
         done += dropped

@@ -23,7 +23,7 @@ _SAME_AS = {"Upsample": "Resize"}
 
 def is_glue(graph: Graph, node: Node) -> bool:
     """Whether a node is a Q or DQ with a fixed grid, and so part of its neighbour rather than an operator."""
-    return node.op in QUANTIZE_OPS and all(name in graph.constants for name in node.inputs[1:] if name)
+    return node.op in QUANTIZE_OPS and graph.constants.issuperset(filter(None, node.inputs[1:]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -188,7 +188,8 @@ class Op:
     @property
     def variables(self) -> list[Tensor]:
         """The data operands that are known only at run time."""
-        return [tensor for tensor in self.inputs if not tensor.is_constant]
+        constants = self.graph.constants
+        return [tensor for tensor in self.inputs if tensor.name not in constants]
 
     @cached_property
     def given(self) -> dict[str, Any]:

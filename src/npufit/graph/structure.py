@@ -102,8 +102,8 @@ class Graph:
         return self._named.get(name)
 
     def consumers(self, tensor: str) -> list[Node]:
-        readers = list(self._consumers.get(tensor, ()))
-        return sorted(readers, key=self.positions.__getitem__) if len(readers) > 1 else readers
+        readers = self._consumers.get(tensor, ())
+        return sorted(readers, key=self.positions.__getitem__) if len(readers) > 1 else list(readers)
 
     def reader_count(self, tensor: str) -> int:
         return len(self._consumers.get(tensor, ()))
@@ -120,7 +120,7 @@ class Graph:
         return weight.array if weight else constants.evaluate(self, tensor)
 
     def is_constant(self, node: Node) -> bool:
-        return any(name in self.constants for name in node.outputs)
+        return not self.constants.isdisjoint(node.outputs)
 
     def op(self, node: Node) -> Op:
         op = self._ops.get(node)
