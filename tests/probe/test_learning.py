@@ -1,4 +1,4 @@
-from npufit.check.learning import Example, learn
+from npufit.check.learning import Example, learn, rules_of
 from npufit.targets.schema import Profile
 from tests.support import graph, verdicts
 
@@ -15,7 +15,7 @@ def example(subject):
 
 
 def flags(lessons, subject):
-    profile = Profile(rule=[lesson.rule("learned", "wrong-result", source="a test") for lesson in lessons])
+    profile = Profile(rule=[rule for one in lessons for rule in rules_of(one, "learned", "wrong-result", source="a test")])
     return bool(verdicts(subject, None, profiles=[profile])["conv"].findings)
 
 
@@ -52,4 +52,4 @@ def test_several_operators_give_a_pattern():
 
 def test_a_failure_that_a_healthy_twin_contradicts_is_only_inferred():
     (lesson,) = learn([example(conv())], [example(conv())])
-    assert lesson.rule("learned", "crash", source="a test").evidence == "inferred"
+    assert [rule.evidence for rule in rules_of(lesson, "learned", "crash", source="a test")] == ["inferred"]

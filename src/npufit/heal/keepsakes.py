@@ -2,14 +2,16 @@
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, get_args
 
-from npufit.check.learning import Example, learn
+from npufit.check.learning import Example, learn, rules_of
 from npufit.errors import InputError
 from npufit.graph import Graph
-from npufit.heal.faults import Fault, Proof, ops_at
+from npufit.heal.faults import Fault, FaultKind, Proof, ops_at
 from npufit.heal.forms import Change
 from npufit.heal.measuring import Measurement
 from npufit.reduce.bundle import write_bundle
@@ -35,25 +37,38 @@ def write_reproducer(root: Path, fault: Fault, proof: Proof, toolchain: Toolchai
 
 
 def learned_rules(
-    start: Graph, faults: Sequence[Fault], changes: Sequence[Change], best: Measurement, **fields: object
+    start: Graph, faults: Sequence[Fault], changes: Sequence[Change], best: Measurement, **fields: Any
 ) -> list[Rule]:
-    """A rule for each fault that names its cure. What ran well in `best` keeps the rules from saying too much."""
-    spoiled = {name for symptom in best.symptoms for name in symptom.site}
-    ran_well = [] if best.has_crashed else [op for op in best.graph.ops() if op.name not in spoiled]
+    """Rules for each fault that name its cure. What ran well in `best` keeps them from saying too much."""
     rules: dict[str, Rule] = {}
-    for kind in ("wrong-result", "crash", "fallback"):
+    for kind in get_args(FaultKind):
         sites = [(fault, site) for fault in faults if fault.kind == kind for site in fault.sites]
-        failing = [Example(*ops_at(start, site)) for _, site in sites]
-        types = {link.op for example in failing for link in example.links}
-        healthy = [Example(op) for op in ran_well if op.type in types]
-        healthy += [Example(one, op) for op in ran_well if op.type in types for one in op.producers if one in ran_well]
-        for lesson in learn(failing, healthy):
-            covered = [sites[index] for index in lesson.covered]
-            chains = [change.cure.chain for change in changes if (change.fault, change.site) in covered]
-            cures = [rewrite.id for chain in chains for rewrite in chain.rewrites]
-            # `fix` may start at any operator of a pattern, so each gets a form that was right in small.
-            for fault in dict.fromkeys(fault for fault, _ in covered if chains):
-                cures += {form.anchor: form.rewrite for form in reversed(fault.forms) if not form.is_on_cpu}.values()
-            rule = lesson.rule("learned", kind, rewrites=list(dict.fromkeys(cures)), **fields)  # type: ignore[arg-type]
-            rules[rule.id] = rule
+        failing = {Example(*ops_at(start, site)): (fault, site) for fault, site in sites}
+        healthy = _ran_well(best, {link.op for example in failing for link in example.links})
+        for lesson in learn(list(failing), healthy):
+            covered = [failing[example] for example in lesson.failing]
+            own = list(dict.fromkeys(fault for fault, _ in covered))
+            cures = _cures(own, [change for change in changes if (change.fault, change.site) in covered])
+            # Values that leave float16's range, or a fault that only the whole model shows, may be this model's own.
+            is_local = any(not one.is_shown_in_small or (one.forms and one.forms[0].rescales) for one in own)
+            learned = rules_of(replace(lesson, is_local=is_local), "learned", kind, rewrites=cures, **fields)
+            rules |= {rule.id: rule for rule in learned}
     return list(rules.values())
+
+
+def _ran_well(best: Measurement, types: Collection[str]) -> list[Example]:
+    """The healthy operators of these types, alone and with each healthy producer."""
+    if best.has_crashed:
+        return []
+    spoiled = {name for symptom in best.symptoms for name in symptom.site}
+    ops = [op for op in best.graph.ops() if op.type in types and op.name not in spoiled]
+    pairs = [(before, op) for op in ops for before in op.producers if before.name not in spoiled]
+    return [*map(Example, ops), *(Example(*pair) for pair in pairs)]
+
+
+def _cures(faults: Sequence[Fault], changes: Sequence[Change]) -> list[str]:
+    names = [rewrite.id for change in changes for rewrite in change.cure.chain.rewrites]
+    # `fix` may start at any operator of a pattern, so each gets a form that was right in small.
+    for fault in faults if changes else ():
+        names += {form.anchor: form.rewrite for form in reversed(fault.forms) if not form.is_on_cpu}.values()
+    return list(dict.fromkeys(names))

@@ -5,21 +5,20 @@ from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 
-import msgspec
 from msgspec import Struct
 
 from npufit.errors import InputError, ToolchainError, first_line
-from npufit.files import atomic_write, read_text, write_text
+from npufit.files import read_text, write_text
 from npufit.graph import cut, load, save
 from npufit.numerics.data.arrays import read_npz, write_npz
 from npufit.probe.case import Case, next_pack, packed, prefix_for
-from npufit.probe.journal import FORMAT, Versioned, read_versioned
 from npufit.probe.measuring import Progress
 from npufit.probe.result import ExportResult, Measurement, ProbeResult
-from npufit.probe.summary import Bench, conclude
+from npufit.probe.summary import Survey, conclude
 from npufit.probe.verdicts import allow_for_loud_noise, classify, failed
 from npufit.probe.workflow import Options, first_cases
 from npufit.targets.target import Target
+from npufit.toolchains.journal import FORMAT, Versioned, read_versioned, write_versioned
 from npufit.toolchains.runner import match_outputs, read_placement
 from npufit.toolchains.seam import Outcome
 
@@ -62,7 +61,7 @@ def export_suite(folder: Path, target: Target, options: Options, progress: Progr
         _add_pack(folder, manifest, pack)
         pending = [case for case in pending if case not in pack]
     write_text(folder / "README.txt", _README)
-    _save(folder, manifest)
+    write_versioned(folder / MANIFEST, manifest)
     return ExportResult(str(folder), len(cases), [_name(index) for index in range(len(manifest.packs))], notes)
 
 
@@ -96,11 +95,11 @@ def import_suite(
         pack.is_split = True
         pending += [_add_pack(folder, manifest, part) for part in _parts(some)]
     if failures:
-        _save(folder, manifest)
+        write_versioned(folder / MANIFEST, manifest)
     allow_for_loud_noise(cases, measured)
-    bench = Bench(options.label or "an exported suite", options.platform or "runner")
     is_thorough = manifest.is_thorough and not pending
-    result = conclude(cases, measured, target, bench, output if cases else None, is_thorough=is_thorough)
+    survey = Survey(cases, measured, options.label or "an exported suite", options.platform or "runner", is_thorough)
+    result = conclude(survey, target, output if cases else None)
     result.pending = pending
     return result
 
@@ -124,11 +123,6 @@ def _write(place: Path, cases: Sequence[Case]) -> None:
         write_npz(place / "inputs.npz", feeds)
     except OSError as error:
         raise InputError(f"Cannot write {place}: {error.strerror}. Free some space or choose another path.") from error
-
-
-def _save(folder: Path, manifest: _Manifest) -> None:
-    with atomic_write(folder / MANIFEST) as stream:
-        stream.write(msgspec.json.encode(manifest))
 
 
 def _read_pack(place: Path, pack: _Pack) -> tuple[list[Case], Outcome]:

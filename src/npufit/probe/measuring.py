@@ -4,18 +4,18 @@ import math
 import re
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice, zip_longest
 
 from msgspec.structs import replace
 
-from npufit.errors import ToolchainError
+from npufit.errors import InputError, ToolchainError
 from npufit.probe.case import Case, next_pack, packed, prefix_for
-from npufit.probe.journal import Journal
 from npufit.probe.result import Measurement, Status
 from npufit.probe.suspicions import CONFIRMATIONS, Suspicion, Suspicions
 from npufit.probe.verdicts import classify, failed
 from npufit.targets.schema import Precision
+from npufit.toolchains.journal import State, StateFile
 from npufit.toolchains.seam import Outcome, Toolchain
 
 Progress = Callable[[str, int, int], None]  # what is being done, how many cases are done, and of how many
@@ -23,14 +23,24 @@ _FAILURES_BEFORE_DOUBT = 10  # in a row; then the toolchain must show that it st
 _PATIENCE = 8  # times the slowest call that ended well, and more for a larger pack than any so far
 _SHORTEST_LIMIT = 20.0
 _REPEATED_A_SUBJECT = 12
+_SHRINKING = 4  # of the packs, each time that their size is seen to change the placement
 _ALONE = 3  # cases that are run alone before packing is blamed for all that are like them
+
+
+class Saved(State):
+    version: str  # of the toolchain
+    measured: dict[str, Measurement]
+
+    @property
+    def progress(self) -> str:
+        return f"{len(self.measured):,} cases"
 
 
 class Measurer:
     def __init__(
         self,
         toolchain: Toolchain,
-        journal: Journal,
+        journal: StateFile[Saved],
         precision: Precision | None,
         controls: Sequence[Case],
         *,
@@ -39,10 +49,11 @@ class Measurer:
         progress: Progress,
     ) -> None:
         """`controls` are plain cases. A toolchain that runs none of them is broken."""
-        self._toolchain, self._journal, self._precision, self._progress = toolchain, journal, precision, progress
-        self.measured = journal.measured
+        self._toolchain, self._journal, self._precision = toolchain, journal, precision
+        self.measured, self.progress = journal.state.measured, progress
         self._controls, self._suspicions = list(controls), Suspicions(self.measured)
         self._largest_pack = self._pack_size = pack_size
+        self._is_packing = pack_size > 1
         self._longest_limit, self._adapts_time_limit = toolchain.time_limit, adapts_time_limit
         self._slowest, self._most_cases, self._most_elements = 0.0, 0, 0  # of the calls that ended well
         self._successes = self._failures_in_a_row = 0
@@ -51,7 +62,7 @@ class Measurer:
     def measure(self, cases: Sequence[Case], task: str) -> None:
         self._suspicions.meet(cases)
         while pending := [case for case in cases if case.name not in self.measured]:
-            self._progress(task, len(cases) - len(pending), len(cases))
+            self.progress(task, len(cases) - len(pending), len(cases))
             clear = (case for case in pending if not self._suspicions.about(case))
             if pack := next_pack(clear, self._pack_size):
                 self._resolve(pack)
@@ -60,10 +71,31 @@ class Measurer:
         if self._failures_in_a_row:
             self._prove_alive()
 
-    def second_look(self, cases: Sequence[Case]) -> None:
+    def measure_until_one_runs(self, suspects: Iterable[Case]) -> list[Case]:
+        """Builds each alone, and presumes nothing. Returns those that it has measured."""
+        done = []
+        for case in suspects:
+            done.append(case)
+            self._suspicions.meet([case])
+            if case.name not in self.measured and (outcome := self._run([case])).status != "ok":
+                self.measured[case.name] = failed(outcome)
+            if self.measured[case.name].kind != "crash":
+                self._suspicions.revise(case.subject)
+                break
+        return done
+
+    def measure_if_no_longer_presumed(self, cases: Sequence[Case], task: str) -> None:
+        """Later cases may have cleared some that were only presumed to fail."""
+        cleared = [case for case in cases if self.measured[case.name].presumed and not self._suspicions.about(case)]
+        for case in cleared:
+            del self.measured[case.name]
+        self.measure(cleared, task)
+
+    def second_look(self, cases: Sequence[Case], *statuses: Status) -> None:
         """Packing can change placement and fusions. Run some of what failed in other company, and some alone."""
-        if self._largest_pack > 1:
+        if self._is_packing and "wrong" in statuses:
             self._confirm_wrong_results(self._by_subject(cases, "wrong"))
+        if self._is_packing and "fallback" in statuses:
             self._confirm_fallbacks(cases)
         if self._failures_in_a_row:
             self._prove_alive()
@@ -96,13 +128,13 @@ class Measurer:
             wanted = [case for case in left if self.measured[case.name].status == "fallback"]
             if not has_changed or size == 1:
                 return
-            size = max(1, size // 4)
+            size = self._largest_pack = self._pack_size = max(1, size // _SHRINKING)
 
     def _repeat(self, cases: Sequence[Case], size: int) -> bool:
         """Returns whether any came out otherwise this time."""
         pending, has_changed = list(cases), False
         while pack := next_pack(pending, size):
-            self._progress("Confirming", len(cases) - len(pending), len(cases))
+            self.progress("Confirming", len(cases) - len(pending), len(cases))
             pending = [case for case in pending if case not in pack]
             outcome = self._call(pack)
             for case in pack if outcome.status == "ok" else ():
@@ -161,8 +193,15 @@ class Measurer:
         if outcome.status == "ok":
             self.measured.update({case.name: classify(case, outcome, self._precision) for case in pack})
             # Saved only now, so that failures are kept only once the toolchain has been seen to work after them.
-            self._journal.save(self._toolchain.version)
+            self._save()
         return outcome
+
+    def _save(self) -> None:
+        saved, version = self._journal.state, self._toolchain.version
+        if saved.version not in ("", version):
+            raise InputError(f"The interrupted run was on version {saved.version}, not {version}. Add --restart.")
+        saved.version = version
+        self._journal.save()
 
     def _call(self, pack: Sequence[Case]) -> Outcome:
         if not self._successes or self._failures_in_a_row >= _FAILURES_BEFORE_DOUBT:
@@ -199,7 +238,7 @@ class Measurer:
         for control in list(self._controls):
             outcome = self._ask([control])
             if outcome.status == "ok":
-                self._journal.save(self._toolchain.version)
+                self._save()
                 return
             message = failed(outcome).detail
         if had_worked:

@@ -4,6 +4,7 @@ import random
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,9 @@ _KEPT_PLAIN = 0.45  # the chance that a draw leaves an option alone, so that few
 _TRIES_A_DRAW = 8
 _FIRST_QUANTIZED_OPSET = 10
 _POINTS_A_GAP = 5
+_CASES_A_CHANGE = 4  # failing cases in which one value is tried
+_FEWER_IN_A_QUICK_RUN = 8
+_LEFT_PLAIN_IN_A_QUICK_RUN = ("form", "opset", "rank", "batch", "channels", "height", "width")
 
 
 @dataclass(frozen=True)
@@ -43,28 +47,28 @@ class Suite:
         forms = ("float", *[own] * 5, "int8" if own == "uint8" else "uint8")
         self._forms = [form for form in forms if not selection.forms or form in selection.forms]
         self.families = _chosen(selection.ops)
-        self._tried: set[str] = set()
+        self._handed_out: set[str] = set()
         self._draws: Counter[str] = Counter()
 
     def first_round(self, family: Family) -> list[Case]:
-        options, plain = self._options(family), self._plain(family)
+        """The plain case in each form, then each value of each option alone, then random combinations."""
+        options, plain, is_quick = self.options(family), self.plain(family), self._selection.is_quick
         forms = list(dict.fromkeys(options["form"]))
-        is_short = family.is_brief or self._selection.is_quick
-        wanted = [plain | {"form": form} for form in (forms[:2] if is_short else forms)]
-        if self._selection.is_quick and len(family.ops) > 1:
-            wanted = wanted[:1]
+        if is_quick and len(family.ops) > 1:
+            forms = forms[:1]
+        elif is_quick or family.is_brief:
+            forms = forms[:2]
+        wanted = [plain | {"form": form} for form in forms]
         for name, values in () if family.is_brief else options.items():
-            if not (
-                self._selection.is_quick and name in ("form", "opset", "rank", "batch", "channels", "height", "width")
-            ):
+            if not (is_quick and name in _LEFT_PLAIN_IN_A_QUICK_RUN):
                 wanted += [plain | {name: value} for value in (values[-1:] if isinstance(values, Sizes) else values)]
-        cases = list(self._built(family, wanted))
-        return cases + self.drawn(family, family.draws // 8 if self._selection.is_quick else family.draws)
+        cases = list(self._new_cases(family, wanted))
+        return cases + self.drawn(family, family.draws // _FEWER_IN_A_QUICK_RUN if is_quick else family.draws)
 
     def drawn(self, family: Family, count: int) -> list[Case]:
         self._draws[family.name] += 1
-        generator = random.Random(f"{self._selection.seed} {family.name} {self._draws[family.name]}")
-        options = self._options(family)
+        generator = self.generator(family.name, self._draws[family.name])
+        options = self.options(family)
 
         def draw(values: Sequence[Any]) -> Any:
             if generator.random() < _KEPT_PLAIN and not isinstance(values, Sizes):
@@ -72,55 +76,69 @@ class Suite:
             return generator.choice(values[:-1] if isinstance(values, Sizes) else values[1:] or values)
 
         wanted = ({name: draw(values) for name, values in options.items()} for _ in range(count * _TRIES_A_DRAW))
-        return [case for _, case in zip(range(count), self._built(family, wanted))]
+        return list(islice(self._new_cases(family, wanted), count))
 
     def around(self, failing: Sequence[Case], healthy: Sequence[Case], count: int) -> list[Case]:
         """Cases of one family that differ from a failing one in a single option, to show which options matter."""
         family = FAMILIES[failing[0].family]
-        generator = random.Random(f"{self._selection.seed} {family.name} {len(failing)} {len(healthy)}")
-        changes = []
-        for name, values in self._options(family).items():
+        generator = self.generator(family.name, len(failing), len(healthy))
+        ranked: list[tuple[float, Choices]] = []
+        for name, values in self.options(family).items():
             seen = {repr(case.choices[name]) for case in failing}
-            # A value that no failing case has yet is either harmless or the cure, and only a run can tell which.
-            ranked = [
-                (repr(value) in seen, index + generator.random(), case.choices, name, value)
-                for value in (values[:-1] if isinstance(values, Sizes) and len(seen) > 2 else values)
-                for index, case in enumerate(generator.sample(failing, min(len(failing), 4)))
-            ]
-            changes += ranked
-        changes.sort(key=lambda change: change[0] + change[1])
-        wanted = [*_between(family, failing, healthy), *({**old, name: value} for *_, old, name, value in changes)]
-        return [case for _, case in zip(range(count), self._built(family, wanted))]
+            for value in values[:-1] if isinstance(values, Sizes) and len(seen) > 2 else values:
+                for turn, case in enumerate(generator.sample(failing, min(len(failing), _CASES_A_CHANGE))):
+                    # A value that no failing case has yet is either harmless or the cure, so it goes first.
+                    rank = (repr(value) in seen) + turn + generator.random()
+                    ranked.append((rank, {**case.choices, name: value}))
+        ranked.sort(key=lambda change: change[0])
+        wanted = [*_between(family, failing, healthy), *(choices for _, choices in ranked)]
+        return list(islice(self._new_cases(family, wanted), count))
 
-    def _options(self, family: Family) -> dict[str, Sequence[Any]]:
-        options = dict(family.options)
-        can_quantize = options.pop("quantizable", (True,))[0]
-        return options | {"form": [form for form in self._forms if can_quantize or form == "float"] or [""]}
+    def generator(self, *occasion: object) -> random.Random:
+        """The same occasion always gives the same draws, so that an interrupted run can resume."""
+        return random.Random(" ".join(map(str, (self._selection.seed, *occasion))))
 
-    def _plain(self, family: Family) -> dict[str, Any]:
-        return {name: values[0] for name, values in self._options(family).items()}
+    def options(self, family: Family) -> dict[str, Sequence[Any]]:
+        forms = [form for form in self._forms if family.is_quantizable or form == "float"]
+        return {**family.options, "form": forms or [""]}
 
-    def _built(self, family: Family, wanted: Iterable[Choices]) -> Iterator[Case]:
-        plain = {name: values[0] for name, values in family.options.items()} | {"form": "float"}
+    def plain(self, family: Family) -> dict[str, Any]:
+        return {name: values[0] for name, values in self.options(family).items()}
+
+    def build(self, family: Family, choices: Choices) -> Case | None:
+        if not choices["form"] or choices["opset"] > (self._newest_opset or choices["opset"]):
+            return None
+        return _build_case(family, choices, per_channel=self._scheme.per_channel)
+
+    def hand_out(self, name: str) -> bool:
+        """False when that case has been handed out before."""
+        is_new = name not in self._handed_out
+        self._handed_out.add(name)
+        return is_new
+
+    def _new_cases(self, family: Family, wanted: Iterable[Choices]) -> Iterator[Case]:
         for choices in wanted:
-            changed = [f"{key}={_shown(value)}" for key, value in choices.items() if value != plain[key]]
-            name = f"{family.name}: {', '.join(changed) or 'plain'}"
-            if name not in self._tried and choices["form"] and choices["opset"] <= (self._newest_opset or 99):
-                self._tried.add(name)
-                if case := build_case(name, family, choices, per_channel=self._scheme.per_channel):
-                    yield case
+            if self.hand_out(_name(family, choices)) and (case := self.build(family, choices)):
+                yield case
 
 
 def controls(scheme: Scheme) -> list[Case]:
     """Plain cases, of which any working toolchain runs at least one."""
     wanted = (("Relu", "float"), ("Conv", scheme.activations), ("Conv", "float"), ("Add", "float"))
-    suites = [(op, Suite(Selection([op], [form]), scheme)) for op, form in wanted]
-    return [next(suite._built(FAMILIES[op], [suite._plain(FAMILIES[op])])) for op, suite in suites]
+    suite = Suite(Selection(), scheme)
+    cases = (suite.build(FAMILIES[op], suite.plain(FAMILIES[op]) | {"form": form}) for op, form in wanted)
+    return [case for case in cases if case]
 
 
-def build_case(name: str, family: Family, choices: Choices, *, per_channel: bool) -> Case | None:
+def _name(family: Family, choices: Choices) -> str:
+    plain = {name: values[0] for name, values in family.options.items()} | {"form": "float"}
+    changed = [f"{key}={_shown(value)}" for key, value in choices.items() if value != plain[key]]
+    return f"{family.name}: {', '.join(changed) or 'plain'}"
+
+
+def _build_case(family: Family, choices: Choices, *, per_channel: bool) -> Case | None:
     """None when the options do not go together, or when the reference has no finite answer."""
-    options = with_shape(choices)
+    name, options = _name(family, choices), with_shape(choices)
     form, draft = options.pop("form"), Draft(name, options.pop("opset"))
     try:
         made = family.build(draft, family.ops[0], **options)

@@ -1,15 +1,15 @@
 """From measurements to the profile and the result."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from npufit.probe.baseline import Baseline
 from npufit.probe.case import Case
-from npufit.probe.lessons import learned_rules
-from npufit.probe.result import CaseResult, Measurement, ProbeResult, Status, Support
+from npufit.probe.faults import Fault, Measured, find_faults
+from npufit.probe.result import CaseResult, Comparison, ProbeResult, Status, Support
+from npufit.probe.rules import Origin, learned_rules
 from npufit.targets.profiles import existing_profile, merge_profile
 from npufit.targets.schema import Rule
 from npufit.targets.target import Target
@@ -18,60 +18,37 @@ AUTHOR = "probe"
 
 
 @dataclass(frozen=True)
-class Bench:
-    """What was measured."""
+class Survey:
+    """What was measured, and on what."""
 
+    cases: Sequence[Case]
+    measured: Measured
     toolchain: str  # its name and version
     platform: str  # "board", "emulator", or "runner" when nobody has said
+    is_thorough: bool  # it has tried each of its operators in every way that the suite knows
+    tested: Sequence[Fault] = ()
 
 
-def conclude(
-    cases: Sequence[Case],
-    measured: Mapping[str, Measurement],
-    target: Target,
-    bench: Bench,
-    output: Path | None,
-    *,
-    is_thorough: bool,
-) -> ProbeResult:
-    """A thorough run replaces the earlier rules about its operators. Any other drops only those that it refutes."""
-    origin: dict[str, Any] = {
-        "source": f"npufit probe on {bench.toolchain}",
-        "seen_on": bench.platform if bench.platform in ("board", "emulator") else None,
-        "devices": [target.name] if target.name else [],
+def conclude(survey: Survey, target: Target, output: Path | None) -> ProbeResult:
+    cases, measured = survey.cases, survey.measured
+    origin: Origin = {
+        "source": f"npufit probe on {survey.toolchain}",
+        "seen_on": survey.platform if survey.platform in ("board", "emulator") else None,
+        "devices": _devices(target),
     }
-    rules, comparisons = learned_rules(cases, measured, **origin), []
+    rules = learned_rules(cases, measured, find_faults(cases, measured, survey.tested), origin)
+    comparisons = []
     if target.rules:
-        baseline = Baseline(target, cases, measured)
+        baseline = Baseline(target, cases, measured, survey.platform)
         parts = ["the built-in rules"] * bool(target.device) + ["--profile"] * bool(target.profiles)
-        comparisons.append(baseline.comparison(" and ".join(parts), bench.platform))
-        rules += baseline.lifting_rules(bench.platform, **origin)
-    earlier, refuted = existing_profile(output) if output else None, set()
-    if output and earlier and earlier.rule:
-        baseline = Baseline(replace(target, family_name="", profiles=(earlier,)), cases, measured)
-        comparisons.append(baseline.comparison(f"the earlier {output.name}", bench.platform))
-        refuted = set(baseline.refuted(bench.platform))
-    probed = {op.type for case in cases for op in case.ops} if is_thorough else set()
-
-    def is_outdated(rule: Rule) -> bool:
-        ops = rule.ops or [op for step in rule.pattern for op in step.ops]
-        outranks_us = rule.seen_on == "board" != bench.platform
-        is_ours = rule.devices == origin["devices"] and not outranks_us
-        return is_ours and (rule.id in refuted or probed.issuperset(ops))
-
+        comparisons.append(baseline.comparison(" and ".join(parts)))
+        rules += baseline.lifting_rules(origin)
     if output:
-        fresh = [one.rule for one in rules]
-        if earlier and bench.platform != "board":  # what a board has shown stays on record as a board's
-            fresh = [
-                rule for rule in fresh if not any(old.id == rule.id and old.seen_on == "board" for old in earlier.rule)
-            ]
-        merge_profile(
-            output, fresh, AUTHOR, toolchain=bench.toolchain, target=target.name or "", is_outdated=is_outdated
-        )
+        comparisons += _write(output, [one.rule for one in rules], survey, target)
     found = [measured[case.name] for case in cases]
     return ProbeResult(
-        toolchain=bench.toolchain,
-        platform=bench.platform,
+        toolchain=survey.toolchain,
+        platform=survey.platform,
         target=target.name,
         profile=str(output) if output else None,
         reports_placement=any(one.placements for one in found),
@@ -87,7 +64,36 @@ def conclude(
     )
 
 
-def _support(cases: Sequence[Case], measured: Mapping[str, Measurement]) -> list[Support]:
+def _write(output: Path, rules: list[Rule], survey: Survey, target: Target) -> list[Comparison]:
+    """Adds the rules to the profile, and compares the survey with what the profile held before.
+
+    A thorough survey replaces the earlier rules about its operators. Any other drops only those that it refutes.
+    """
+    earlier, comparisons, refuted, outranking = existing_profile(output), [], set(), set()
+    if earlier and earlier.rule:
+        only_earlier = replace(target, family_name="", profiles=(earlier,))
+        baseline = Baseline(only_earlier, survey.cases, survey.measured, survey.platform)
+        comparisons.append(baseline.comparison(f"the earlier {output.name}"))
+        refuted = set(baseline.refuted())
+        if survey.platform != "board":  # what a board has shown stays on record as a board's
+            outranking = {rule.id for rule in earlier.rule if rule.seen_on == "board"}
+    probed = {op.type for case in survey.cases for op in case.ops} if survey.is_thorough else set()
+
+    def is_outdated(rule: Rule) -> bool:
+        ops = rule.ops or [op for step in rule.pattern for op in step.ops]
+        is_ours = rule.devices == _devices(target) and rule.id not in outranking
+        return is_ours and (rule.id in refuted or probed.issuperset(ops))
+
+    fresh = [rule for rule in rules if rule.id not in outranking]
+    merge_profile(output, fresh, AUTHOR, toolchain=survey.toolchain, target=target.name or "", is_outdated=is_outdated)
+    return comparisons
+
+
+def _devices(target: Target) -> list[str]:
+    return [target.name] if target.name else []
+
+
+def _support(cases: Sequence[Case], measured: Measured) -> list[Support]:
     counts: dict[str, tuple[Counter[Status], Counter[Status]]] = defaultdict(lambda: (Counter(), Counter()))
     for case in cases:
         counts[case.subject][case.is_quantized][measured[case.name].status] += 1

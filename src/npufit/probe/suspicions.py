@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
-from npufit.check.examples import SIZE, cost_of
 from npufit.check.learning import Lesson, learn
+from npufit.check.learning.examples import SIZE, cost_of
 from npufit.graph.features import reader
 from npufit.probe.case import Case
 from npufit.probe.result import Measurement
@@ -49,13 +49,13 @@ class Suspicions:
     def revise(self, subject: str) -> None:
         """Call it when a case has failed unsuspected, or passed though suspected."""
         cases = list(self._cases[subject].values())
-        culprits = [case for case in cases if self._failed(case)]
+        culprits = {case.example: case for case in cases if self._failed(case)}
         survivors = [case.example for case in cases if self._survived(case)]
         earlier, self._by_subject[subject] = self._by_subject.get(subject, {}), {}
-        for lesson in learn([case.example for case in culprits], survivors, few=0):
+        for lesson in learn(list(culprits), survivors, few=0):
             if lesson.is_certain:
                 key = (lesson.links, repr([(one.key, one.test, one.is_negated) for one in lesson.conditions]))
-                fresh = Suspicion(_test_of(lesson), [culprits[index] for index in lesson.covered])
+                fresh = Suspicion(_test_of(lesson), [culprits[example] for example in lesson.failing])
                 self._by_subject[subject][key] = earlier.get(key, fresh)
         self._revise_traits()
 

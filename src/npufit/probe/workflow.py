@@ -1,8 +1,7 @@
 """The whole of `probe` with a toolchain at hand."""
 
 import hashlib
-from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
@@ -13,21 +12,19 @@ from npufit.graph import Graph
 from npufit.numerics.reference import Feeds
 from npufit.numerics.samples import random_inputs
 from npufit.probe.case import Case
-from npufit.probe.journal import Journal
-from npufit.probe.lessons import Fault, faults
-from npufit.probe.measuring import Measurer, Progress
+from npufit.probe.faults import Fault
+from npufit.probe.measuring import Measurer, Progress, Saved
 from npufit.probe.model_cases import model_cases
-from npufit.probe.result import Measurement, ProbeResult
+from npufit.probe.result import ProbeResult
+from npufit.probe.rounds import Rounds
 from npufit.probe.suite import Selection, Suite, controls
-from npufit.probe.summary import Bench, conclude
+from npufit.probe.summary import Survey, conclude
 from npufit.probe.verdicts import allow_for_loud_noise
 from npufit.targets.target import Target
+from npufit.toolchains.journal import FORMAT, StateFile
 from npufit.toolchains.seam import Toolchain
 
 DEFAULT_PACK_SIZE = 64
-_ROUNDS = 3  # of looking closer
-_NEIGHBOURS = {"wrong-result": 32, "crash": 16, "fallback": 8}  # new cases a round, around each such fault
-_MOST_A_FAMILY = 64
 
 
 @dataclass(frozen=True)
@@ -79,8 +76,8 @@ def probe(
 ) -> ProbeResult:
     cases, suite, notes = first_cases(target, options, progress)
     Judge(target, cases[0].graph)  # a mistake in a profile should show now, and not after the last call
-    state = output.with_name(f".{output.name}.probe-state.json") if output and not _is_device(output) else None
-    journal = Journal(state, _identity(toolchain, target, options, cases), tell, restart=options.restart)
+    empty = Saved(FORMAT, _identity(toolchain, target, options, cases), "", {})
+    journal = StateFile(_state_path(output), empty, tell, restart=options.restart)
     measurer = Measurer(
         toolchain,
         journal,
@@ -92,57 +89,28 @@ def probe(
     )
     measurer.measure(cases, "Probing")
     allow_for_loud_noise(cases, measurer.measured)
-    fresh = cases
-    known: list[Fault] = []
-    for _ in range(0 if suite is None else 1 if options.selection.is_quick else _ROUNDS):
-        assert suite is not None
-        surprising = {case.family for case in fresh if _is_surprise(case, measurer.measured[case.name], known)}
-        known = faults(cases, measurer.measured)
-        fresh = _closer(suite, cases, measurer.measured, known, surprising)
-        measurer.measure(fresh, "Looking closer")
-        cases = cases + fresh
-        allow_for_loud_noise(cases, measurer.measured)
-    measurer.second_look(cases)
-    own_name = "a runner" if toolchain.name == "runner" else f"{toolchain.name} {toolchain.version or journal.version}"
-    name = options.label or own_name.strip()
-    bench = Bench(name, options.platform or toolchain.platform)
-    result = conclude(cases, measurer.measured, target, bench, output, is_thorough=options.is_thorough)
+    tested: list[Fault] = []
+    if suite:
+        measurer.second_look(cases, "fallback")  # or the rounds would chase a limit on partitions
+        rounds = Rounds(suite, measurer, cases)
+        rounds.run(is_quick=options.selection.is_quick)
+        cases, tested = rounds.cases, rounds.tested
+    measurer.second_look(cases, "wrong", "fallback")
+    own_name = (
+        "a runner" if toolchain.name == "runner" else f"{toolchain.name} {toolchain.version or journal.state.version}"
+    )
+    name, platform = options.label or own_name.strip(), options.platform or toolchain.platform
+    result = conclude(Survey(cases, measurer.measured, name, platform, options.is_thorough, tested), target, output)
     journal.discard()
     result.toolchain_calls, result.notes = toolchain.calls, notes
     return result
 
 
-def _is_device(path: Path) -> bool:
-    return path.exists() and not path.is_file()
-
-
-def _is_surprise(case: Case, found: Measurement, known: Sequence[Fault]) -> bool:
-    kinds = {fault.kind for fault in known if fault.explains(case)}
-    return found.kind not in kinds if found.kind else bool(kinds) and found.status == "right" and not found.is_faint
-
-
-def _closer(
-    suite: Suite, cases: Sequence[Case], measured: Mapping[str, Measurement], known: list[Fault], families: set[str]
-) -> list[Case]:
-    """More cases around each fault, for as long as its rule fails to predict them."""
-    healthy = defaultdict(list)
-    for case in cases:
-        if measured[case.name].status == "right":
-            healthy[case.family].append(case)
-    fresh: list[Case] = []
-    spent: Counter[str] = Counter()
-    for fault in known:
-        by_family = defaultdict(list)
-        for case in fault.cases:
-            if case.family in families and not measured[case.name].presumed:
-                by_family[case.family].append(case)
-        # A fault of the operator as such, or of its quantised form, has no border to look for.
-        has_border = any(condition.key[1] != "quantized" for condition in fault.lesson.conditions)
-        for family, failing in by_family.items() if has_border or len(fault.lesson.links) > 1 else ():
-            count = min(_NEIGHBOURS[fault.kind], _MOST_A_FAMILY - spent[family])
-            fresh += suite.around(failing, healthy[family], count)
-            spent[family] += count
-    return sorted(fresh, key=lambda case: len(case.ops))
+def _state_path(output: Path | None) -> Path | None:
+    """A device such as /dev/null has no file of ours beside it."""
+    if output is None or (output.exists() and not output.is_file()):
+        return None
+    return output.with_name(f".{output.name}.probe-state.json")
 
 
 def _identity(toolchain: Toolchain, target: Target, options: Options, cases: Sequence[Case]) -> str:

@@ -1,21 +1,14 @@
-"""The answers so far, on disk, so that an interrupted run goes on without repeating a call.
-
-The search is deterministic, so its answers are all there is to save: no model and no values. A run that ends deletes
-the file, because the toolchain behind a command may change unseen.
-"""
+"""The answers so far. The search is deterministic, so they are all there is to save: no model and no values."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
-import msgspec
 from msgspec import Struct
 
-from npufit.errors import InputError
-from npufit.files import atomic_write
+from npufit.toolchains.journal import FORMAT, State, StateFile
 
-FORMAT = 1
 FILE_NAME = ".npufit-reduce-state.json"
 Verdict = Literal["shows", "gone", "other"]
 FaultKind = Literal["check", "wrong-result", "crash", "hang", "fallback"]
@@ -30,51 +23,24 @@ class Answer(Struct, frozen=True, omit_defaults=True):
     operators: tuple[int, ...] = ()  # the ones that this answer points at
 
 
-class _Version(Struct):
-    format: int
-
-
-class _State(_Version):
-    run: str  # a hash of the model, the data, the command and the options
+class _Answers(State):
     answers: list[tuple[str, Answer]]  # each after the hash of its question
 
+    @property
+    def progress(self) -> str:
+        return f"{len(self.answers)} answered calls"
 
-class Journal:
+
+class Journal(StateFile[_Answers]):
     def __init__(self, folder: Path | None, run: str, tell: Callable[[str], None], *, restart: bool = False) -> None:
-        """Without a folder nothing is saved."""
-        self._path = folder and folder / FILE_NAME
-        self._state = _State(FORMAT, run, [])
+        super().__init__(folder / FILE_NAME if folder else None, _Answers(FORMAT, run, []), tell, restart=restart)
         self._earlier: dict[str, deque[Answer]] = defaultdict(deque)
-        if self._path is None or restart or not self._path.exists():
-            return
-        found = _read(self._path)
-        if found.run != run:
-            tell("The interrupted run in this folder had another model, command or options. Starting afresh.")
-            return
-        tell(f"Resuming after {len(found.answers)} answered calls. --restart would ask them again.")
-        self._state = found
-        for question, answer in found.answers:
+        for question, answer in self.state.answers:
             self._earlier[question].append(answer)
 
     def replay(self, question: str) -> Answer | None:
         return self._earlier[question].popleft() if self._earlier.get(question) else None
 
     def add(self, question: str, answer: Answer) -> None:
-        self._state.answers.append((question, answer))
-        if self._path:
-            with atomic_write(self._path) as stream:
-                stream.write(msgspec.json.encode(self._state))
-
-    def discard(self) -> None:
-        if self._path:
-            self._path.unlink(missing_ok=True)
-
-
-def _read(path: Path) -> _State:
-    try:
-        content = path.read_bytes()
-        if (version := msgspec.json.decode(content, type=_Version).format) != FORMAT:
-            raise InputError(f"{path} has format {version}, and this npufit reads {FORMAT}. Add --restart.")
-        return msgspec.json.decode(content, type=_State)
-    except (OSError, msgspec.DecodeError) as error:
-        raise InputError(f"The saved state {path} cannot be read. Add --restart to begin again.") from error
+        self.state.answers.append((question, answer))
+        self.save()

@@ -92,7 +92,7 @@ _RECURRENT: dict[str, Any] = {
     "bias": (True, False),
     "state": (False, True),
     "clip": (None, None, 0.5),
-    "quantizable": (False,),
+    "is_quantizable": False,
 }
 
 

@@ -4,18 +4,26 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import combinations
+from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import asdict
 
-from npufit.check.conditions import predicate
-from npufit.check.examples import SIZE, Example, Key, cost_of, is_neutral
+from npufit.check.conditions import Predicate, predicate
+from npufit.check.learning.examples import SHAPES, SIZE, Example, Key, cost_of, is_neutral
 from npufit.graph.features import FeatureValue
 from npufit.targets.schema import Limit, Scalar, Test
 
 _MOST_LISTED = 8
 _MOST_TRIED = 16  # values or bounds of one feature
-_Offer = tuple[Test, bool, float]  # a test, whether it is negated, and what it costs beyond its feature
+
+
+class _Offer(NamedTuple):
+    test: Test
+    surcharge: float  # what it costs beyond its feature
+    is_negated: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,9 +35,12 @@ class Literal:
     mask: int = 0  # a bit for each example that it holds for
 
     def holds(self, example: Example) -> bool:
-        if self.key not in example.values and self.key[1].startswith("attr."):
-            return False  # a rule is undecided on a setting that is not there
-        return predicate(self.test)(example.values.get(self.key)) != self.is_negated
+        """False also where a rule would be undecided, since the feature cannot be known."""
+        return self.key in example.values and self._predicate(example.values[self.key]) != self.is_negated
+
+    @cached_property
+    def _predicate(self) -> Predicate:
+        return predicate(self.test)
 
 
 def literals(examples: Sequence[Example], failing: int) -> list[Literal]:
@@ -41,16 +52,39 @@ def literals(examples: Sequence[Example], failing: int) -> list[Literal]:
     links, everything = examples[0].links, (1 << len(examples)) - 1
     cheapest: dict[int, Literal] = {}
     for (step, feature), by_value in masks.items():
+        if len(by_value) == 1 or feature in SHAPES:
+            continue
         bad = [value for value, mask in by_value.items() if mask & failing]
         good = [value for value, mask in by_value.items() if mask & ~failing]
-        for test, is_negated, extra in _offers(links[step].op, feature, bad, good) if len(by_value) > 1 else ():
+        for test, surcharge, is_negated in _offers(links[step].op, feature, bad, good):
             if is_negated and step < len(links) - 1:  # only a pattern's last step has an `unless`
                 continue
-            holds, cost = predicate(test), cost_of(feature) + extra
+            holds, cost = predicate(test), cost_of(feature) + surcharge
             mask = sum(mask for value, mask in by_value.items() if holds(value) != is_negated)
             if mask & failing and mask != everything and (mask not in cheapest or cost < cheapest[mask].cost):
                 cheapest[mask] = Literal((step, feature), test, is_negated, cost, mask)
     return list(cheapest.values())
+
+
+def spanning(key: Key, examples: Sequence[Example]) -> Literal | None:
+    """A condition that the feature stays among its values in `examples`, or None when no rule can say so."""
+    test = condition_for([example.values.get(key) for example in examples])
+    return None if test is None else Literal(key, test)
+
+
+def condition_for(values: Sequence[FeatureValue]) -> Test | None:
+    """Whole numbers become a range, and anything else a list."""
+    texts = _spell(values)
+    if not texts or any(spelled(value) is None for value in values):
+        return None
+    if len(texts) == 1:
+        return texts[0]
+    numbers = [value for value in values if type(value) is int]
+    return Limit(min=min(numbers), max=max(numbers)) if len(numbers) == len(values) else texts
+
+
+def stated(limit: Limit) -> dict[str, Any]:
+    return {name: value for name, value in asdict(limit).items() if value is not None}
 
 
 def spelled(value: FeatureValue) -> Scalar | None:
@@ -69,29 +103,33 @@ def spelled(value: FeatureValue) -> Scalar | None:
 
 
 def _offers(op_type: str, feature: str, bad: list[FeatureValue], good: list[FeatureValue]) -> Iterator[_Offer]:
+    """One value among many says less about the others than a bound or a departure from the default, and costs more."""
     if None in bad or None in good:
-        yield from ((Limit(present=present), False, 0.0) for present in (True, False))
+        yield from (_Offer(Limit(present=present), 0.0) for present in (True, False))
     is_choice = all(value in (None, 0, 1) or isinstance(value, str) for value in (*bad, *good))
     is_size = cost_of(feature) >= SIZE and not is_choice
-    has_few = len(bad) <= _MOST_TRIED
-    # One value among many says less about the others than a bound or a departure from the default does.
-    yield from ((one, False, 0.0 if is_choice else 2.0 if is_size else 0.4) for one in _spell(bad) if has_few)
+    if len(bad) <= _MOST_TRIED:
+        yield from (_Offer(one, 0.0 if is_choice else 2.0 if is_size else 0.4) for one in _spell(bad))
     neutral = _spell(value for value in good if is_neutral(op_type, feature, value))
     if neutral and not any(isinstance(value, tuple) for value in good):
-        yield Limit(excluded=neutral[0]), False, 0.1
+        yield _Offer(Limit(excluded=neutral[0]), 0.1)
     if not is_size:
-        yield from ((Limit(excluded=one), False, 0.3 if is_choice else 0.7) for one in _spell(good)[:_MOST_TRIED])
-        only_bad, only_good = _spell(set(bad) - set(good)), _spell(set(good) - set(bad))
-        each = 0.2 if is_choice else 0.7
-        for listed in (only_bad, _spell(bad), *(_pairs(bad) if is_choice else ())):
-            if 1 < len(listed) <= _MOST_LISTED:
-                yield listed, False, each * len(listed)
-        if 1 < len(only_good) <= _MOST_LISTED:
-            yield Limit(excluded=only_good), False, 0.3 + each * len(only_good)
+        yield from _lists(bad, good, is_choice)
     if is_size and 1 in good and 1 not in bad:  # along an axis of size 1, many a mistake changes nothing
-        yield Limit(min=2), False, -1.5
+        yield _Offer(Limit(min=2), -1.5)
     if not is_choice:
         yield from _bounds(op_type, feature, bad, good, is_size)
+
+
+def _lists(bad: list[FeatureValue], good: list[FeatureValue], is_choice: bool) -> Iterator[_Offer]:
+    yield from (_Offer(Limit(excluded=one), 0.3 if is_choice else 0.7) for one in _spell(good)[:_MOST_TRIED])
+    only_bad, only_good = _spell(set(bad) - set(good)), _spell(set(good) - set(bad))
+    each = 0.2 if is_choice else 0.7
+    for listed in (only_bad, _spell(bad), *(_pairs(bad) if is_choice else ())):
+        if 1 < len(listed) <= _MOST_LISTED:
+            yield _Offer(listed, each * len(listed))
+    if 1 < len(only_good) <= _MOST_LISTED:
+        yield _Offer(Limit(excluded=only_good), 0.3 + each * len(only_good))
 
 
 def _bounds(
@@ -101,18 +139,18 @@ def _bounds(
     lists = [numbers for value in bad if (numbers := _numbers(value))]
     lows, highs = sorted({min(numbers) for numbers in lists}), sorted({max(numbers) for numbers in lists})
     has_lists = any(isinstance(value, tuple) and len(value) > 1 for value in (*bad, *good))
-    yield from ((Limit(min=_outward(low, -1)), False, 0.25) for low in _spread(lows))
-    yield from ((Limit(max=_outward(high, 1)), False, 0.3) for high in _spread(highs))
+    yield from (_Offer(Limit(min=_outward(low, -1)), 0.25) for low in _spread(lows))
+    yield from (_Offer(Limit(max=_outward(high, 1)), 0.3) for high in _spread(highs))
     if has_lists:  # "some element is beyond"
         spans = {(min(numbers), max(numbers)) for value in good if (numbers := _numbers(value))}
         for low, high in sorted(spans)[:_MOST_TRIED]:
-            extra = 0.1 if is_neutral(op_type, feature, (low, high)) else 0.35
-            yield Limit(max=_outward(high, 1)), True, extra
-            yield Limit(min=_outward(low, -1)), True, extra + 0.1
-            yield Limit(min=_outward(low, -1), max=_outward(high, 1)), True, extra + 0.15
+            surcharge = 0.1 if is_neutral(op_type, feature, (low, high)) else 0.35
+            yield _Offer(Limit(max=_outward(high, 1)), surcharge, is_negated=True)
+            yield _Offer(Limit(min=_outward(low, -1)), surcharge + 0.1, is_negated=True)
+            yield _Offer(Limit(min=_outward(low, -1), max=_outward(high, 1)), surcharge + 0.15, is_negated=True)
     if all(isinstance(number, int) for numbers in lists for number in numbers) and len(lists) > 1:
         for factor in (2, 4, 8, 16) if is_size else (2,):
-            yield from ((Limit(multiple_of=factor), is_negated, 0.9) for is_negated in (False, True))
+            yield from (_Offer(Limit(multiple_of=factor), 0.9, is_negated) for is_negated in (False, True))
 
 
 def _pairs(values: list[FeatureValue]) -> Iterator[list[Scalar]]:

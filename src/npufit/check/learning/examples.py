@@ -17,14 +17,17 @@ Key = tuple[int, str]  # a step, and a feature of it
 
 # What a condition costs. Of two rules that explain the same, the cheaper is likelier to hold for other models.
 SETTING, FORM, DETAIL, SIZE = 1.0, 1.5, 2.5, 4.0
+SHAPES = ("in0.shape", "out0.shape")  # they explain nothing, and only say what was measured
 _GENERAL = {
     "quantized": SETTING,
     **dict.fromkeys(("variables", "inputs", "in0.constant", "in1.constant", "in0.rank", "in0.dtype"), FORM),
+    **dict.fromkeys(("in0.static", "out0.static", "given.clip"), FORM),
     **dict.fromkeys(("in0.code_type", "out0.dtype", "outputs", "repeats", "highest_rank"), FORM + 0.2),
     **dict.fromkeys(("in1.rank", "in2.constant", "out0.rank", "in1.per_channel", "const.value", "in0.batch"), DETAIL),
     **dict.fromkeys(("model.opset", "empty_inputs", "quantized_with_activation", "const.values"), DETAIL + 0.3),
     **dict.fromkeys(("in0.depth", "in0.height", "in0.width", "out0.depth", "producer.op", "only_consumer.op"), SIZE),
     **dict.fromkeys(("in0.plane", "in0.elements", "in0.longest", "out0.height", "out0.width"), SIZE + 1),
+    **dict.fromkeys(SHAPES, SIZE + 1),
 }
 # Settings and features that grow with the tensors.
 _SIZES = frozenset(
@@ -101,7 +104,10 @@ def _default(op_type: str, name: str) -> object:
 def _features(op: Op, *, is_alone: bool) -> Iterator[str]:
     yield from (f"attr.{name}" for name in op.attrs if name != "ranges")
     yield from (name for name, feature in OP_FEATURES.items() if op.type in feature.ops)
-    yield from (name for name in _GENERAL if is_alone or not name.endswith(".op"))
+    left_out = set() if is_alone else {"producer.op", "only_consumer.op"}
+    if any(tensor.is_constant and tensor.is_float for tensor in op.inputs):
+        left_out.add("const.values")  # the extremes of weights tell any two examples apart, and mean nothing
+    yield from (name for name in _GENERAL if name not in left_out)
 
 
 def _is_trait(op: Op, feature: str, value: FeatureValue) -> bool:
@@ -117,6 +123,10 @@ def _is_trait(op: Op, feature: str, value: FeatureValue) -> bool:
         return op.type in _TWO_SIDED
     if feature == "inputs":
         return op.type in ("Concat", "Sum", "Mean", "Max", "Min")
+    if feature == "in1.constant":
+        return op.type.startswith(("Gather", "Scatter"))
+    if feature.endswith(".static"):
+        return value is False
     if feature == "in0.dtype":
         return not str(value).startswith("float")
     if feature == "in0.rank":
