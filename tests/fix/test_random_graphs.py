@@ -31,6 +31,17 @@ def harm(result):
     return faults, 1 if is_all_on_cpu else max(1, result.partitions), on_cpu, is_all_on_cpu
 
 
+def assert_same_outputs(original, fixed):
+    """On other data than `fix` has compared them on."""
+    feeds = random_inputs(original, seed=99)
+    actual = run(fixed, feeds)
+    for output, expected in run(original, feeds).items():
+        last = original.producers[output]
+        step = float(original.value(last.inputs[1])) if last.op == "DequantizeLinear" else 0
+        tolerance = 3.01 * step or 2e-4 * (1 + np.abs(expected).max())
+        np.testing.assert_allclose(actual[output], expected, rtol=0, atol=tolerance, strict=True)
+
+
 def exercise(seed, name, sdk):
     original, target = random_graph(seed), resolve(name, sdk)
     if seed % 3 == 0 or (name == "stm32n6" and seed % 3 == 1):
@@ -43,15 +54,11 @@ def exercise(seed, name, sdk):
     onnx.checker.check_model(proto, full_check=True)
     saved = load(proto)
     assert (saved.inputs, saved.outputs) == (original.inputs, original.outputs)
-    feeds = random_inputs(original, seed=99)
-    actual = run(saved, feeds)
-    for output, expected in run(original, feeds).items():
-        last = original.producers[output]
-        step = float(original.value(last.inputs[1])) if last.op == "DequantizeLinear" else 0
-        tolerance = 3.01 * step or 2e-4 * (1 + np.abs(expected).max())
-        np.testing.assert_allclose(actual[output], expected, rtol=0, atol=tolerance, strict=True)
-
     before, after = harm(result.before), harm(result.after)
+    if result.equivalence.status == "amplified":
+        assert after[0] < before[0], "only the cure of a fault is worth a difference that shows in the outputs"
+    else:
+        assert_same_outputs(original, saved)
     assert after == harm(check(saved, target))
     assert after[:3] <= before[:3] or before[3]
     assert not fix(saved, target)[1].rewrites
@@ -59,6 +66,10 @@ def exercise(seed, name, sdk):
 
 def test_an_opset_is_not_lowered_at_the_cost_of_placement():
     exercise(100, "tda4vm", "8.0")
+
+
+def test_nodes_that_a_clean_up_made_of_one_are_cured_or_left_each_by_itself():
+    exercise(267, "tda4vm", "8.0")
 
 
 @pytest.mark.parametrize(("name", "sdk"), TARGETS)

@@ -58,4 +58,4 @@ def _shifts_codes(cure: Cure) -> bool:
 
 
 def _because(cures: list[Cure], reason: str) -> dict[str, str]:
-    return dict.fromkeys((cure.node.origin for cure in cures), reason)
+    return dict.fromkeys((cure.root for cure in cures), reason)

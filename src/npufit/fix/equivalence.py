@@ -68,7 +68,7 @@ class Comparison:
                 try:
                     recorded |= Reference(graph, names)(self._samples[0])
                 except RunError:
-                    return {cure.node.origin: "the model did not run with it" for cure in cures}
+                    return {cure.root: "the model did not run with it" for cure in cures}
         failures = {}
         for cure in cures:
             try:
@@ -76,7 +76,7 @@ class Comparison:
                     verify(cure.before, cure.after, cure.chain.grade, [recorded])
             except Declined as reason:
                 if "undefined" not in str(reason):
-                    failures[cure.node.origin] = f"{cure.chain.first.rewrite.id} on the model's own data: {reason}"
+                    failures[cure.root] = f"{cure.chain.first.rewrite.id} on the model's own data: {reason}"
         return failures
 
     def _run_original(self) -> None:

@@ -40,7 +40,7 @@ class Cost(NamedTuple):
 
     @property
     def harm(self) -> tuple[int, ...]:
-        return self[:5]
+        return self.faults, self.dangers, self.off_npu, self.doubts, self.losses
 
 
 NOTHING = Cost()
@@ -70,7 +70,7 @@ class Ledger:
 
     def apply(self, patch: Patch) -> Entry:
         self.effort += len(patch.added)
-        affected = self._around(patch.removed)
+        affected = self.around(patch.removed)
         undo = self.graph.apply(patch)
         replaced: dict[Node, tuple[Verdict, Cost] | None] = {}
 
@@ -82,7 +82,7 @@ class Ledger:
                         self._accounts[node] = self._assess(node, self.judge(self.graph.op(node)))
 
         reassess((*undo.added, *undo.removed, *affected))
-        reassess(self._around(undo.removed))
+        reassess(self.around(undo.removed))
         change = NOTHING
         for node, account in replaced.items():
             before, after = account[1] if account else NOTHING, self.cost(node)
@@ -100,7 +100,7 @@ class Ledger:
                 else:
                     self._accounts.pop(node, None)
 
-    def _around(self, nodes: Iterable[Node]) -> list[Node]:
+    def around(self, nodes: Iterable[Node]) -> list[Node]:
         """The operators whose verdict can depend on these nodes."""
         ops = [self.graph.op(node) for node in nodes if node in self._accounts]
         found: dict[Op, None] = {}

@@ -1,12 +1,13 @@
 """Cures that would work, but that cost more than they are worth."""
 
 from npufit.check.judge import Verdict
-from npufit.fix.chains import MAX_NODES_FOR_A_SUSPICION, Chain
+from npufit.fix.chains import Chain
 from npufit.fix.options import FixOptions
 from npufit.graph import Op
 from npufit.graph.work import operations
 
 MAX_NODES_FOR_A_CHEAP_TAIL = 48
+MAX_NODES_FOR_A_SUSPICION = 12
 MAX_NODES_TO_REACH_THE_CPU = 3
 MAX_STACKED_REWRITES = 4
 _CHEAP_SHARE = 0.05

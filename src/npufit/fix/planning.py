@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from npufit.check.judge import Judge
@@ -14,9 +14,9 @@ from npufit.fix.objections import objection
 from npufit.fix.options import FixOptions
 from npufit.fix.ordering import cpu_nodes_together
 from npufit.fix.search import Cure, Search
-from npufit.graph import Graph, Op
+from npufit.graph import Graph, Node, Op
 from npufit.graph.work import operations
-from npufit.rewrites.wiring import Style
+from npufit.rewrites.style import Style
 
 MAX_ROUNDS = 6
 _WORTH_A_PARTITION = 0.1
@@ -29,7 +29,11 @@ class Plan:
     prediction: Prediction
     cures: list[Cure] = field(default_factory=list)
     reasons: dict[str, dict[str, str]] = field(default_factory=dict)  # by node name, then by rewrite
+    roots: dict[str, str] = field(default_factory=dict)  # see Cure.root
     is_reordered: bool = False
+
+    def root(self, node: Node) -> str:
+        return self.roots.get(node.name, node.name)
 
     @cached_property
     def faults(self) -> int:
@@ -96,7 +100,7 @@ class Planner:
             done = len(cures)
             for name in [op.name for op in graph.ops()]:
                 node = graph.node(name)
-                if node is None or node.origin in left_alone or name in self.options.keep:
+                if node is None or search.roots.get(name, name) in left_alone or name in self.options.keep:
                     continue
                 if (name in forced or search.is_troubled(node)) and (
                     cure := search.cure(graph.op(node), veto, forced.pop(name, None))
@@ -109,7 +113,7 @@ class Planner:
         reasons |= {name: {"": why} for name, why in left_alone.items()}
         reasons |= {name: {"": "--keep holds it"} for name in self.options.keep}
         prediction = predict(graph, self.judge) if cures else self.baseline.prediction
-        return self._ordered(Plan(graph, prediction, cures, reasons))
+        return self._ordered(Plan(graph, prediction, cures, reasons, search.roots))
 
     def _ordered(self, plan: Plan) -> Plan:
         if plan.partitions == 1 or self.judge.target.partitioning.method != "consecutive":
@@ -117,18 +121,17 @@ class Planner:
         verdicts = plan.prediction.verdicts
         refused = {op.node for op in plan.on_cpu if all(rule.scope != "partition" for rule in verdicts[op.node].rules)}
         graph = reordered(plan.graph, self.judge, cpu_nodes_together(plan.graph, refused))
-        ordered = Plan(graph, predict(graph, self.judge), plan.cures, plan.reasons, is_reordered=True)
+        ordered = replace(plan, graph=graph, prediction=predict(graph, self.judge), is_reordered=True)
         return ordered if plan.is_worse_than(ordered) else plan
 
     def _optional(self, plan: Plan) -> set[str]:
         """The operators that were rewritten for placement alone."""
-        needed = {cure.node.origin for cure in plan.cures if cure.chain.change.faults < 0} | {*self.options.forced}
-        return {cure.node.origin for cure in plan.cures} - needed
+        needed = {cure.root for cure in plan.cures if cure.chain.change.faults < 0} | {*self.options.forced}
+        return {cure.root for cure in plan.cures} - needed
 
     def _stranded(self, plan: Plan) -> set[str]:
         """Cures that only make a small partition of their own between operators on the CPU."""
-        optional = self._optional(plan) & {op.name for op in self.baseline.on_cpu}
-        was_on_cpu = {op.node.origin for op in self.baseline.on_cpu}
+        was_on_cpu = {op.name for op in self.baseline.on_cpu}
         groups = sorted(
             plan.prediction.groups, key=lambda group: -sum(operations(plan.graph.op(node)) for node in group)
         )
@@ -136,18 +139,18 @@ class Planner:
         for group in groups[1:]:
             work = sum(operations(plan.graph.op(node)) for node in group)
             is_affordable = work >= _WORTH_A_PARTITION * self.work and plan.partitions <= self.baseline.partitions
-            if not is_affordable and was_on_cpu.issuperset(node.origin for node in group):
-                stranded.update(node.origin for node in group)
-        return stranded & optional
+            if not is_affordable and was_on_cpu.issuperset(map(plan.root, group)):
+                stranded.update(map(plan.root, group))
+        return stranded & self._optional(plan)
 
     def _partly_cured(self, plan: Plan) -> set[str]:
         """Cures within a connected run of CPU operators of which some stay on the CPU."""
         was_on_cpu = set(self.baseline.on_cpu)
-        stuck = {op.node.origin for op in plan.on_cpu}
-        reached = [op for op in self.baseline.on_cpu if op.node.origin in stuck]
+        stuck = {plan.root(op.node) for op in plan.on_cpu}
+        reached = [op for op in self.baseline.on_cpu if op.name in stuck]
         seen = set(reached)
         for op in reached:
             fresh = [one for one in (*op.producers, *op.consumers) if one in was_on_cpu and one not in seen]
             seen.update(fresh)
             reached += fresh
-        return {op.node.origin for op in seen} & self._optional(plan)
+        return {op.name for op in seen} & self._optional(plan)

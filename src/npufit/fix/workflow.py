@@ -21,7 +21,7 @@ from npufit.numerics.reference import Feeds
 from npufit.rewrites.calibration import Calibration
 from npufit.rewrites.cleanup import make_static
 from npufit.rewrites.registry import all_rewrites, rewrites_for
-from npufit.rewrites.wiring import Style
+from npufit.rewrites.style import Style
 from npufit.targets.target import Target
 
 
@@ -95,7 +95,7 @@ def _left_over(plan: Plan) -> list[LeftOver]:
     left = []
     for node, verdict in plan.prediction.verdicts.items():
         if verdict.fails:
-            reasons = plan.reasons.get(node.name) or plan.reasons.get(node.origin) or {}
+            reasons = plan.reasons.get(node.name) or plan.reasons.get(plan.root(node)) or {}
             # A rewrite for every operator says something only when an option would let it help.
             general = {one.id for one in all_rewrites().values() if not one.ops}
             reasons = {

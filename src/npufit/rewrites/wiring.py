@@ -13,7 +13,7 @@ from npufit.rewrites import weight_grids
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.ranges import GridChooser, grid_nearby
 from npufit.rewrites.registry import Declined, Grade, Rewrite, require
-from npufit.rewrites.style import Style as Style
+from npufit.rewrites.style import Style
 from npufit.rewrites.weight_grids import has_channel_scales
 
 _WEIGHTED = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
