@@ -15,8 +15,8 @@ from npufit.heal.faults import Fault, Form, Site, ops_at
 from npufit.reduce.candidate import Candidate
 from npufit.reduce.parts import Parts
 from npufit.rewrites.registry import Declined, Grade, all_rewrites, rewrites_for
+from npufit.rewrites.style import Style
 from npufit.rewrites.verify import after_graph
-from npufit.rewrites.wiring import Style
 from npufit.targets.schema import Profile, Rule
 from npufit.targets.target import Target
 
