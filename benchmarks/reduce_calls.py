@@ -21,9 +21,9 @@ from npufit.numerics.samples import random_inputs
 from npufit.reduce.faults import Fault, Observation, setup_of
 from npufit.reduce.journal import Answer
 from npufit.reduce.parts import Parts
-from npufit.reduce.priors import prior, rare
+from npufit.reduce.priors import prior
 from npufit.reduce.search import Search
-from npufit.reduce.trust import ALLOWED_FOR_ONE, ALLOWED_FOR_RARE, ALLOWED_FOR_TWO, REPEATS_OF_SEVERAL
+from npufit.reduce.trust import second_opinions
 from npufit.reduce.workflow import Options, reduce
 
 # File, input shapes, and whether to quantise it to QDQ first.
@@ -62,14 +62,15 @@ class Planted(Fault):
 class Counted:
     """The search's questions, answered without building a model."""
 
-    def __init__(self, needed):
-        self.needed, self.answers, self.repeats = set(needed), {}, 0
+    def __init__(self, needed, with_constants):
+        self.needed, self.with_constants, self.answers, self.repeats = set(needed), with_constants, {}, 0
 
     def shows(self, operators, *, is_final=False):
         return self.answers.setdefault((frozenset(operators), is_final), self.needed <= set(operators))
 
     def shows_as_final(self, operators):
-        return self.shows(operators, is_final=True)
+        """Without constants, synthetic values leave the model file as it is."""
+        return self.shows(operators, is_final=not self.with_constants.isdisjoint(operators))
 
     def repeat_last_success(self):
         self.repeats += 1
@@ -77,13 +78,13 @@ class Counted:
     def is_irregular(self):
         return False
 
-    def calls(self, rarest):
-        """With the whole model's call, the control and the confirmations."""
+    def calls(self, found, neighbours):
+        """With the whole model's call, the control, the second opinions and the repeat."""
         self.shows_as_final(self.needed)
-        calls = 1 + len(self.answers) + self.repeats + all(self.answers.values())
-        if len(self.needed) == 1:
-            return calls + (calls < (ALLOWED_FOR_RARE if self.needed <= rarest else ALLOWED_FOR_ONE))
-        return max(calls, min(calls + REPEATS_OF_SEVERAL, ALLOWED_FOR_TWO))
+        denied = [operators for (operators, _), shows in self.answers.items() if not shows]
+        calls = 1 + len(self.answers) + self.repeats + (not denied)
+        again = second_opinions(found, denied, neighbours, calls)
+        return calls + len(again) + (found not in again)
 
 
 def quantized(graph, path):
@@ -116,13 +117,19 @@ def planted_faults(parts, generator):
 
 def measure(graph, scratch, samples, validate):
     parts, generator, cells = Parts(graph, random_inputs(graph)), random.Random(0), []
-    chances, neighbours, rarest = prior(parts), parts.neighbours(), set(rare(parts))
+    chances, neighbours = prior(parts), parts.neighbours()
+    with_constants = {
+        number
+        for number, node in enumerate(parts.operators)
+        if any(tensor and tensor.is_constant for tensor in parts.graph.op(node).inputs)
+    }
     for faults in planted_faults(parts, generator).values():
         calls = {}
         for needed in faults:
-            questions = Counted(needed)
-            assert set(Search(chances, neighbours, questions).run(set(chances))) == set(needed)
-            calls[needed] = questions.calls(rarest)
+            questions = Counted(needed, with_constants)
+            found = Search(chances, neighbours, questions).run(set(chances))
+            assert set(found) == set(needed)
+            calls[needed] = questions.calls(found, neighbours)
         # The costliest faults are also reduced for real, which must take no more calls than counted.
         for needed in sorted(calls, key=calls.get, reverse=True)[:samples]:
             names = {parts.operators[number].name for number in needed}

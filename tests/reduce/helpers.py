@@ -14,13 +14,13 @@ class Planted(Fault):
 
     identity, advice = "planted", ""
 
-    def __init__(self, test, *, sees_inputs=False):
+    def __init__(self, test, *, sees_inputs=False, must_run=True):
         super().__init__()
-        self.test, self.sees_inputs, self.seen = test, sees_inputs, []
+        self.test, self.sees_inputs, self.must_run, self.seen = test, sees_inputs, must_run, []
 
     def observe(self, candidate, first):
         onnx.checker.check_model(to_proto(candidate.graph), full_check=True)
-        assert candidate.expected is not None, "every candidate must run"
+        assert candidate.expected is not None or not self.must_run, "every candidate must run"
         result = self.test(candidate)
         self.seen.append(candidate.digest)
         if not result:
@@ -39,8 +39,8 @@ def has_type(op):
     return lambda candidate: any(node.op == op for node in candidate.graph.nodes)
 
 
-def reduced(graph, test, folder, *, feeds=None, sees_inputs=False, **options):
-    fault = Planted(test, sees_inputs=sees_inputs)
+def reduced(graph, test, folder, *, feeds=None, sees_inputs=False, must_run=True, **options):
+    fault = Planted(test, sees_inputs=sees_inputs, must_run=must_run)
     return reduce(graph, fault, folder, feeds=feeds, options=Options(**{"shrink": False} | options))
 
 

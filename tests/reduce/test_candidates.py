@@ -85,10 +85,49 @@ def test_weights_data_and_metadata_are_gone(tmp_path):
     original = load(proto)
     feeds = {"t0": np.random.default_rng(5).standard_normal((1, 6, 10, 12), np.float32)}
     result = reduced(original, has("conv0"), tmp_path, feeds=feeds, sees_inputs=True)
-    everything = b"".join(path.read_bytes() for path in tmp_path.iterdir())
+    everything = everything_in(tmp_path)
     assert not result.original_data
     for secret in (b"classified", original.value("w0").tobytes()[:16], feeds["t0"].tobytes()[:16]):
         assert secret not in everything
+
+
+def everything_in(folder):
+    return b"".join(path.read_bytes() for path in folder.iterdir())
+
+
+def test_a_constant_that_stays_loses_its_notes(tmp_path):
+    proto = model("(float[2,6] x) => (float[3,4] y) { [n] y = Reshape(x, shape) }", shape=np.array([3, 4]))
+    proto.graph.initializer[0].doc_string = "classified"
+    proto.graph.initializer[0].metadata_props.add(key="stack", value="classified")
+    reduced(load(proto), has("n"), tmp_path)
+    assert b"classified" not in everything_in(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        "y = ai.onnx.ml.Scaler <offset = [0.731947, 0.28431], scale = [1.0, 2.0]> (x)",
+        "y = com.owner.Layer <weights = float[2] {0.731947, 0.28431}> (x)",
+        """y = If(flag) <
+            then_branch = a () => (float[1,2] u) { c = Constant <value_floats = [0.731947, 0.28431]> () u = Mul(x, c) },
+            else_branch = b () => (float[1,2] v) { c = Constant <value_float = 0.5> () v = Mul(x, c) }>""",
+    ],
+    ids=["list of floats", "custom tensor", "constant in a branch"],
+)
+def test_weights_in_attributes_are_replaced(tmp_path, node):
+    proto = model(f"(float[1,2] x, bool flag) => (float[1,2] y) {{ [n] {node} }}")
+    proto.opset_import.extend(onnx.helper.make_opsetid(domain, 1) for domain in ("ai.onnx.ml", "com.owner"))
+    result = reduced(load(proto), has("n"), tmp_path, must_run=False)
+    assert not result.original_data
+    assert np.float32(0.731947).tobytes() not in everything_in(tmp_path)
+    assert b"0.7319" not in everything_in(tmp_path)
+
+
+def test_the_domain_of_an_operator_that_is_cut_away_goes_with_it(tmp_path):
+    proto = model("(float[4] x) => (float[4] y) { [n] t = Relu(x) y = com.owner.Layer(t) }")
+    proto.opset_import.append(onnx.helper.make_opsetid("com.owner", 1))
+    reduced(load(proto), has("n"), tmp_path, must_run=False)
+    assert b"owner" not in everything_in(tmp_path)
 
 
 def test_a_trained_scalar_is_replaced_and_a_textbook_one_is_not(tmp_path):

@@ -1,7 +1,9 @@
+import errno
 import importlib.util
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -63,6 +65,7 @@ def test_check_writes_a_bundle_whose_script_shows_the_fault(model_file, tmp_path
     }
     assert script(tmp_path / "out", FINDS_POOL).returncode == 1
     assert script(tmp_path / "out", "true {model}").returncode == 0
+    assert script(tmp_path / "out", "--outputs", "missing.npz").returncode == 2
 
 
 def test_a_check_that_hangs(model_file, tmp_path):
@@ -84,7 +87,7 @@ def test_a_check_that_hangs(model_file, tmp_path):
     ],
 )
 def test_refusals_leave_nothing(model_file, tmp_path, arguments, status, words):
-    result = run_cli("reduce", model_file, "-o", tmp_path / "out", *arguments)
+    result = run_cli("reduce", model_file, "-o", tmp_path / "out/deep/er", *arguments)
     assert (result.exit_code, words in result.stderr) == (status, True)
     assert not (tmp_path / "out").exists()
 
@@ -133,6 +136,21 @@ def test_only_our_own_unchanged_files_are_replaced(tmp_path):
     with pytest.raises(InputError, match="would be overwritten"):
         reduced(load(network()), has("pool"), tmp_path)
     assert ((tmp_path / "notes.txt").read_text(), (tmp_path / "report.md").read_text()) == ("mine", "edited")
+
+
+def test_a_full_disk_harms_no_earlier_bundle_and_leaves_no_new_folder(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    small = graph("(float[4] x) => (y) { y = Relu(x) }")
+    arguments = (small, random_inputs(small), "crash", Outcome("crash"), Device(None), Target())
+    write_bundle(tmp_path, *arguments)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    monkeypatch.setattr(Path, "write_bytes", full)
+    for folder in (tmp_path, tmp_path / "new/folder"):
+        with pytest.raises(InputError, match="No space"):
+            write_bundle(folder, *arguments)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 def test_a_wrong_fusion_is_found_without_a_rule(tmp_path):

@@ -36,3 +36,4 @@ def test_a_line_is_like_itself_after_scrubbing(line):
 def test_paths_and_hosts_are_hidden_but_node_names_are_not():
     line = "root@10.0.0.7: /head/a failed in /home/me/net.onnx"
     assert WORDS.scrubbed(line) == "<local>: /head/a failed in <local>"
+    assert WORDS.scrubbed("cannot read /home/Jo Doe/secret net/x") == "cannot read <local> <local> <local>"

@@ -19,10 +19,10 @@ from npufit.numerics.measures import peak
 from npufit.numerics.noise import OutputVerdict, judge_outputs
 from npufit.numerics.reference import Feeds
 from npufit.reduce import forum, vendors
-from npufit.reduce.candidate import Candidate, is_plain_array
+from npufit.reduce.candidate import Candidate, is_plain_array, plain_arrays
 from npufit.reduce.device import diagnosis_of, setup_with, worst_output
 from npufit.reduce.faults import Observation, write_candidate
-from npufit.reduce.folder import check_folder, make_folder, publish
+from npufit.reduce.folder import check_folder, created, publish
 from npufit.reduce.journal import Answer, FaultKind
 from npufit.reduce.messages import Vocabulary
 from npufit.reduce.naming import neutral_names
@@ -77,16 +77,13 @@ def write_shown(folder: Path, shown: Shown, history: History, setup: Setup, targ
     verdicts = judge_outputs(candidate.graph, candidate.feeds, actual or {}, setup.precision) if has_numbers else {}
     wrong = max((one for one in verdicts.values() if one.is_wrong), key=lambda one: one.score, default=None)
     vendor = vendors.vendor_of(target)
-    make_folder(folder)
     try:
-        with tempfile.TemporaryDirectory(prefix=".npufit-", dir=folder) as scratch:
+        with created(folder), tempfile.TemporaryDirectory(prefix=".npufit-", dir=folder) as scratch:
             draft = Path(scratch)
             write_candidate(candidate, draft)
             vendors.write_inputs(vendor, candidate, draft)
             if actual is not None:
-                write_npz(
-                    draft / "actual.npz", {name: array for name, array in actual.items() if is_plain_array(array)}
-                )
+                write_npz(draft / "actual.npz", plain_arrays(actual))
             if wrong and wrong.seen and wrong.seen.expected.size:
                 _write_heat_map(wrong.seen.expected, wrong.seen.actual, draft / "heatmap.png")
             script = vendors.script(vendor, candidate, result, _tolerances(candidate, verdicts))
@@ -101,12 +98,11 @@ def write_shown(folder: Path, shown: Shown, history: History, setup: Setup, targ
 def _result(shown: Shown, history: History, setup: Setup) -> ReduceResult:
     candidate, answer = shown.candidate, shown.observation.answer
     graph = candidate.graph
+    has_both = answer.message and answer.ending
     return ReduceResult(
         **structs.asdict(history),
         fault=answer.kind,
-        message=f"{answer.message} ({answer.ending})"
-        if answer.message and answer.ending
-        else answer.message or answer.ending,
+        message=f"{answer.message} ({answer.ending})" if has_both else answer.message or answer.ending,
         setup=setup,
         operators=_operators(graph),
         inputs={name: list(array.shape) for name, array in candidate.feeds.items()},

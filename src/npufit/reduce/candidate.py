@@ -78,6 +78,10 @@ def is_plain_array(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
 
 
+def plain_arrays(values: Mapping[str, Array]) -> dict[str, Array]:
+    return {name: value for name, value in values.items() if is_plain_array(value)}
+
+
 def _is_as_sound(new: Candidate, old: Candidate) -> bool:
     """A change may not bring in a failure to run, an empty result or a NaN, which are faults of their own."""
     if old.expected is None:

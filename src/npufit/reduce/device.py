@@ -1,5 +1,6 @@
 """A fault that npufit sees for itself through --run or --runner: a wrong result, a crash, a hang or a fallback."""
 
+import re
 import signal
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,6 +20,9 @@ from npufit.toolchains.seam import Outcome, Toolchain
 
 # These say little, and change with the size of the tensor.
 _VAGUE_PATTERNS = ("mismatch", "scattered", "input-independent", "region-wrong")
+# A report gives only the tool options that name no path or host.
+_PLAIN_VALUE = re.compile(r"\w+|-?\d+\.\d+")
+_LOCAL_OPTIONS = ("acuity", "board", "calibration", "loader", "python", "stedgeai", "tools", "trace-folder")
 
 
 class DeviceFault(Fault):
@@ -118,7 +122,9 @@ def diagnosis_of(wrong: OutputVerdict) -> Diagnosis:
 
 
 def setup_with(toolchain: Toolchain, target: Target, settings: Mapping[str, str]) -> Setup:
-    plain = {key: value for key, value in settings.items() if value.replace("_", "").isalnum()}  # no paths or hosts
+    plain = {
+        key: value for key, value in settings.items() if key not in _LOCAL_OPTIONS and _PLAIN_VALUE.fullmatch(value)
+    }
     return replace(
         setup_of(target, toolchain.platform),
         toolchain=toolchain.name,

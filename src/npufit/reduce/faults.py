@@ -14,7 +14,7 @@ from npufit.errors import InputError, ToolchainError
 from npufit.graph import save
 from npufit.numerics.data.arrays import write_npz
 from npufit.numerics.reference import Feeds
-from npufit.reduce.candidate import Candidate, is_plain_array
+from npufit.reduce.candidate import Candidate, plain_arrays
 from npufit.reduce.journal import Answer, FaultKind, Verdict
 from npufit.reduce.messages import Vocabulary
 from npufit.reduce.parts import Parts
@@ -148,7 +148,7 @@ def write_candidate(candidate: Candidate, folder: Path, *, with_data: bool = Tru
     save(candidate.graph, files["model"])
     if with_data:
         for key, arrays in (("inputs", candidate.feeds), ("expected", candidate.expected or {})):
-            write_npz(files[key], {name: array for name, array in arrays.items() if is_plain_array(array)})
+            write_npz(files[key], plain_arrays(arrays))
     return files
 
 

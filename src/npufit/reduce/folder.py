@@ -2,14 +2,15 @@
 
 import hashlib
 import os
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import takewhile
 from pathlib import Path
 
 import msgspec
 
 from npufit.errors import InputError
-from npufit.files import atomic_write
+from npufit.toolchains.process import interruptions_held
 
 FORMAT = 1
 MANIFEST = "reproducer.json"
@@ -26,7 +27,7 @@ class _Manifest(msgspec.Struct):
 
 def check_folder(folder: Path, inputs: Iterable[Path] = ()) -> list[Path]:
     """Refuse a folder that cannot take a bundle without loss. Returns the files of an earlier bundle in it."""
-    if folder.exists() and not folder.is_dir():
+    if os.path.lexists(folder) and not folder.is_dir():
         raise InputError(f"{folder} is a file. Give a folder for the reproducer.")
     recorded, earlier = _recorded(folder), []
     sources = [path for path in inputs if path.exists()]
@@ -43,30 +44,35 @@ def check_folder(folder: Path, inputs: Iterable[Path] = ()) -> list[Path]:
     return earlier
 
 
-def make_folder(folder: Path) -> None:
+@contextmanager
+def created(folder: Path) -> Iterator[None]:
+    """The folder exists within the block. Afterwards, what was created for it and has stayed empty is removed."""
+    new = list(takewhile(lambda path: not os.path.lexists(path), (folder, *folder.parents)))
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot create {folder}: {error.strerror}. Choose another folder.") from error
-    if not os.access(folder, os.W_OK | os.X_OK):
-        raise InputError(f"The folder {folder} is read-only. Choose another one.")
-
-
-def remove_if_empty(folder: Path) -> None:
-    with suppress(OSError):
-        folder.rmdir()
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"Cannot create {folder}: {error.strerror}. Choose another folder.") from error
+        if not os.access(folder, os.W_OK | os.X_OK):
+            raise InputError(f"The folder {folder} is read-only. Choose another one.")
+        yield
+    finally:
+        for path in new:
+            with suppress(OSError):
+                path.rmdir()
 
 
 def publish(draft: Path, folder: Path) -> list[str]:
-    """Move a finished bundle in. The manifest goes first, so that after a power cut every file is known as ours."""
+    """Move a finished bundle in. An earlier one is touched only once nothing is left to write."""
     files = sorted(draft.iterdir())
     manifest = _Manifest(FORMAT, {path.name: file_digest(path) for path in files})
-    for path in check_folder(folder):
-        path.unlink()
-    with atomic_write(folder / MANIFEST) as stream:
-        stream.write(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
-    for path in files:
-        path.replace(folder / path.name)
+    (draft / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
+    earlier = check_folder(folder)
+    with interruptions_held():
+        for path in earlier:
+            path.unlink()
+        for path in (draft / MANIFEST, *files):  # the manifest first, so that after a kill every file is known as ours
+            path.replace(folder / path.name)
     return [*manifest.sha256, MANIFEST]
 
 

@@ -41,7 +41,8 @@ def report(result: ReduceResult, candidate: Candidate, wrong: OutputVerdict | No
     setup = result.setup
     types = " ".join(list(dict.fromkeys(node.op for node in result.operators))[:6])
     title = f"# {_FAULTS[result.fault]} in {_code(types)}" + (f" on {setup.device}" if setup.device else "")
-    blocks = [title, _fenced(fault_in_words(result)), f"This very model failed {_SEEN[setup.platform]}."]
+    blocks = [title, _fenced(fault_in_words(result))]
+    blocks.append(f"This very model was seen to fail {_SEEN[setup.platform]}. {tally_in_words(result)}")
     if result.flaky:
         blocks.append("The fault is flaky: it does not show on every run.")
     blocks += [
@@ -65,6 +66,12 @@ def report(result: ReduceResult, candidate: Candidate, wrong: OutputVerdict | No
 
 def fault_in_words(result: ReduceResult) -> str:
     return f"{_FAULTS[result.fault]}: {result.message}" if result.message else f"{_FAULTS[result.fault]}."
+
+
+def tally_in_words(result: ReduceResult) -> str:
+    if result.times_tried == 1:
+        return "It was tried once."
+    return f"It showed the fault in {result.times_shown} of {result.times_tried} tries."
 
 
 def original_data_in_words(result: ReduceResult, most: int | None = _MOST_NAMES) -> list[str]:

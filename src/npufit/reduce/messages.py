@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from npufit.graph import Graph
 
 _WORD = re.compile(r"[^\s'\"`(),\[\]{}<>;=]*[^\s'\"`(),\[\]{}<>;=.:!?]")
-_PRIVATE = re.compile(r"[/\\].*[/\\]|^[/~]\w|\w/.*\.\w+(:\d+)*$|\w@\w|^\d+\.\d+\.\d+\.\d+(:\d+)?$")
+_PRIVATE = re.compile(r"[/\\].*[/\\]|^([/~]|[A-Za-z]:\\)\w|\w[/\\].*\.\w+(:\d+)*$|\w@\w|^\d+\.\d+\.\d+\.\d+(:\d+)?$")
 _BEFORE_CODE = frozenset({"code", "errno", "error", "err", "status", "bug", "fault", "assertion", "signal"})
 _CODE = re.compile(r"[A-Z]{1,6}[-_]?\d{1,5}|#\d+")
 _INTEGER = re.compile(r"-?\d+|0x[0-9a-fA-F]{1,8}")
@@ -39,13 +39,13 @@ class Vocabulary:
     def gist(self, line: str, old_names: Mapping[str, str]) -> Gist:
         words, names, types = [], set(), set()
         previous = ""
-        for word in _WORD.findall(line):
+        for word in _WORD.findall(self.scrubbed(line)):
             word = old_names.get(word, word)
             if word in self._types:
                 types.add(word)
             elif word in self.names:
                 names.update({word} & self._nodes)
-            elif word == HIDDEN[1:-1] or _PRIVATE.search(word):
+            elif word == HIDDEN[1:-1]:
                 pass
             elif _CODE.fullmatch(word) or (previous in _BEFORE_CODE and _INTEGER.fullmatch(word)):
                 words.append(word)
@@ -56,9 +56,10 @@ class Vocabulary:
 
     def scrubbed(self, line: str) -> str:
         """Without paths, logins and addresses. PyTorch's node names look like paths, and stay."""
-        return _WORD.sub(
-            lambda word: HIDDEN if word[0] not in self.names and _PRIVATE.search(word[0]) else word[0], line
-        )
+        private = {word for word in _WORD.findall(line) if _PRIVATE.search(word)} - self.names
+        if private:  # a path with spaces falls into several words
+            private |= {word for word in _WORD.findall(line) if "/" in word or "\\" in word} - self.names
+        return with_names_replaced(line, dict.fromkeys(private, HIDDEN))
 
 
 def with_names_replaced(line: str, names: Mapping[str, str]) -> str:

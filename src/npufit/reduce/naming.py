@@ -7,9 +7,12 @@ from dataclasses import replace
 import onnx
 from google.protobuf.message import Message
 
-from npufit.graph import Graph, Node
+from npufit.graph import Graph, Node, Weight
 from npufit.graph.node import bodies
 from npufit.reduce.candidate import Candidate
+
+# The fields of ONNX's messages that hold the user's words or paths, and that no computation reads.
+_NOTES = ("doc_string", "metadata_props", "denotation", "dim_param", "external_data", "device_configurations")
 
 
 def inner_graphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
@@ -23,28 +26,32 @@ def inner_graphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
 def without_metadata(node: Node) -> Node:
     """Exporters leave the source file and line of every node in these fields."""
     proto = node.to_proto()
-    inner = inner_graphs(proto)
-    for one in (proto, *(inner_node for body in inner for inner_node in body.node)):
-        _clear_notes(one)
-        for attribute in one.attribute:
-            attribute.ClearField("doc_string")
-            if attribute.HasField("t"):
-                attribute.t.ClearField("name")
-                _clear_notes(attribute.t)
-    for body in inner:
+    for body in inner_graphs(proto):
         body.name = "body"
         del body.value_info[:]  # they would go stale when sizes change
-        for item in (body, *body.initializer, *body.input, *body.output):
-            _clear_notes(item)
-        for value in (*body.input, *body.output):
-            for dim in value.type.tensor_type.shape.dim:
-                dim.ClearField("dim_param")
+        del body.quantization_annotation[:]
+    _clear_notes(proto)
     return replace(node, proto=proto)
 
 
-def _clear_notes(item: Message) -> None:
-    item.ClearField("doc_string")
-    item.ClearField("metadata_props")
+def weight_without_metadata(weight: Weight) -> Weight:
+    content = weight.content
+    has_notes = isinstance(content, onnx.TensorProto) and any(field.name in _NOTES for field, _ in content.ListFields())
+    return Weight(weight.array) if has_notes else weight
+
+
+def _clear_notes(root: Message) -> None:
+    """At any depth."""
+    messages = [root]
+    for message in messages:
+        for field, value in message.ListFields():
+            if field.name in _NOTES:
+                message.ClearField(field.name)
+            elif field.message_type:
+                inner = [value] if isinstance(value, Message) else list(value)
+                for tensor in inner if field.name in ("t", "tensors") else ():
+                    tensor.ClearField("name")
+                messages += inner
 
 
 def neutral_names(graph: Graph) -> dict[str, str]:

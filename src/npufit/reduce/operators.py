@@ -2,15 +2,16 @@
 
 from collections.abc import Collection
 
-from npufit.reduce import trust
+from npufit.reduce.candidate import Candidate
 from npufit.reduce.device import DeviceFault
 from npufit.reduce.locate import Locator
 from npufit.reduce.parts import Parts
-from npufit.reduce.priors import prior, rare
+from npufit.reduce.priors import prior
 from npufit.reduce.search import Search
 from npufit.reduce.suspects import Flagged, flagged
 from npufit.reduce.synthetic import secrets, with_synthetic
 from npufit.reduce.trials import Trials
+from npufit.reduce.trust import second_opinions
 from npufit.targets.target import Target
 
 _GROUPS_TRIED_ALONE = 2
@@ -22,13 +23,14 @@ class OperatorSearch:
     def __init__(self, parts: Parts, trials: Trials, target: Target) -> None:
         self._parts, self._trials, self._target = parts, trials, target
         self._accepted: list[Collection[int]] = [range(len(parts.operators))]
+        self._denied: list[frozenset[int]] = []  # one for each call that did not show the fault
         self._searched: list[int] = []  # the search's result; empty when the suspects settled it
         self.notes: list[str] = []
 
     def run(self) -> None:
         trials, parts = self._trials, self._parts
         assert trials.first
-        self.notes, self._searched = [], []
+        self.notes, self._denied, self._searched = [], [], []
         groups = flagged(parts, self._target, trials.first.kind)
         suspects = [*trials.first.operators, *(number for group in groups for number in group.operators)]
         is_unsearched = len(self._accepted[-1]) == len(parts.operators) > 1
@@ -38,14 +40,23 @@ class OperatorSearch:
         self._shows_in_any_form(needed)
         self._searched = needed
 
-    def confirm(self, *, is_thrifty: bool) -> None:
-        """A suspect that shows the fault by itself has been seen twice already. What the search found has not."""
-        needed = self._searched
-        if len(needed) == 1:
-            allowed = trust.ALLOWED_FOR_RARE if needed[0] in rare(self._parts) else trust.ALLOWED_FOR_ONE
-            trust.confirm(self._trials, 1, allowed if is_thrifty else None)
-        elif needed:
-            trust.confirm(self._trials, len(needed), trust.ALLOWED_FOR_TWO if is_thrifty and len(needed) == 2 else None)
+    def repeat_doubtful(self) -> None:
+        """Repeat the weakest answers that the search's result rests on. Raises FlakyError when one changes."""
+        trials, needed = self._trials, self._searched
+        if not needed or trials.is_patient:
+            return
+        assert trials.best
+        best = trials.best.candidate
+        # One missed fault must never be the reason that trained weights are posted.
+        if (tensors := secrets(best)) and (hidden := with_synthetic(best, tensors)):
+            trials.repeat_denial(hidden, "synthetic values")
+        if trials.fault.is_manual:
+            return
+        for operators in second_opinions(needed, self._denied, self._parts.neighbours(), trials.calls):
+            if operators == needed:
+                trials.repeat_best()
+            else:
+                trials.repeat_denial(self._parts.candidate(operators), self._label(operators))
 
     def find_masked_layer(self) -> bool:
         """A wrong layer can drown in the noise of a deep model's outputs, and still be plain to see by itself."""
@@ -60,7 +71,7 @@ class OperatorSearch:
         first = self._trials.first
         assert first
         if first.kind == "fallback":
-            return self._shows_in_any_form(first.operators)
+            return self._shows_as_pointed_out(first.operators)
         for group in groups[:_GROUPS_TRIED_ALONE]:
             if self.shows(group.operators):
                 if len(group.operators) > 1:
@@ -69,36 +80,45 @@ class OperatorSearch:
         if first.kind != "wrong-result":
             return False
         locator = Locator(self._parts, self._trials, fault)
-        if (layer := locator.wrong_layer()) and self._shows_in_any_form(layer):
+        if (layer := locator.wrong_layer()) and self._shows_as_pointed_out(layer):
             return len(layer) == 1
-        return bool(fusion := locator.wrong_fusion()) and self._shows_in_any_form(fusion)
+        return bool(fusion := locator.wrong_fusion()) and self._shows_as_pointed_out(fusion)
+
+    def _shows_as_pointed_out(self, operators: Collection[int]) -> bool:
+        is_shown = self._shows_in_any_form(operators)
+        if is_shown:
+            self._trials.vouch_for_best()
+        return is_shown
 
     def _shows_in_any_form(self, operators: Collection[int]) -> bool:
         return self.shows_as_final(operators) or self.shows(operators)
 
     def go_back(self) -> bool:
         """After a flaky answer: return to the last set of operators that really shows the fault, if any does."""
-        earlier, self._accepted = self._accepted, []
+        earlier, self._accepted = self._accepted, self._accepted[:1]
         return any(self.shows(operators) for operators in reversed(earlier))
 
     def shows(self, operators: Collection[int]) -> bool:
-        is_shown = self._trials.shows(self._parts.candidate(operators), self._label(operators))
-        if is_shown:
-            self._accepted.append(list(operators))
-        return is_shown
+        return self._ask(operators, self._parts.candidate(operators), self._label(operators))
 
     def shows_as_final(self, operators: Collection[int]) -> bool:
         real = self._parts.candidate(operators)
         candidate = with_synthetic(real, secrets(real))
-        is_shown = candidate is not None and self._trials.shows(
-            candidate, f"{self._label(operators)}, synthetic values"
-        )
+        return candidate is not None and self._ask(operators, candidate, f"{self._label(operators)}, synthetic values")
+
+    def _ask(self, operators: Collection[int], candidate: Candidate, label: str) -> bool:
+        trials = self._trials
+        is_new = not trials.has_answered(candidate)
+        is_shown = trials.shows(candidate, label)
         if is_shown:
             self._accepted.append(list(operators))
+        elif is_new:
+            self._denied.append(frozenset(operators))
         return is_shown
 
     def repeat_last_success(self) -> None:
-        self._trials.repeat_best()
+        if not self._trials.is_patient:
+            self._trials.repeat_best()
 
     def is_irregular(self) -> bool:
         trials = self._trials

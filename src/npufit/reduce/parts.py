@@ -1,6 +1,6 @@
 """A model as a list of operators, any subset of which makes a candidate that runs."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,8 +13,8 @@ from npufit.graph.runtime import RunError
 from npufit.numerics import reference
 from npufit.numerics.reference import Feeds
 from npufit.numerics.samples import random_inputs
-from npufit.reduce.candidate import Candidate, bare_source, is_plain_array
-from npufit.reduce.naming import without_metadata
+from npufit.reduce.candidate import Candidate, bare_source, plain_arrays
+from npufit.reduce.naming import inner_graphs, weight_without_metadata, without_metadata
 
 MAX_RECORDED_ELEMENTS = 2**22  # above this, values are computed again for each candidate instead of kept
 
@@ -29,10 +29,10 @@ class Parts:
         inputs = {name: TensorType.of_array(feeds[name]) for name in graph.inputs}
         nodes = [without_metadata(node) for node in graph.nodes]
         source = bare_source(graph.source.header.ir_version, graph.source.declared)
-        domains = {""} | {node.domain for node in nodes}
-        has_bodies = any(attribute.HasField("g") for node in nodes for attribute in node.proto.attribute)
-        opsets = {domain: version for domain, version in graph.opsets.items() if has_bodies or domain in domains}
-        self.graph = graph.copy(nodes=nodes, inputs=inputs, opsets=opsets, source=source)
+        weights = {name: weight_without_metadata(weight) for name, weight in graph.weights.items()}
+        self.graph = graph.copy(
+            nodes=nodes, inputs=inputs, weights=weights, opsets=_used_opsets(graph, nodes), source=source
+        )
         self.operators = [node for node in nodes if not is_glue(self.graph, node)] or nodes
         if not self.operators:
             raise InputError("The model has no nodes, so there is nothing to reduce.")
@@ -92,8 +92,10 @@ class Parts:
             for name in piece.outputs
             if (value := self._recorded.get(name)) is not None
         }
-        piece = piece.copy(source=replace(graph.source, declared={**graph.source.declared, **ranks}))
-        return Candidate(piece, {name: values[name] for name in piece.inputs}, self._synthetic)
+        source = replace(graph.source, declared={**graph.source.declared, **ranks})
+        piece = piece.copy(opsets=_used_opsets(graph, piece.nodes), source=source)
+        made_up = piece.inputs.keys() - self._recorded.keys() if self.run_error else set()
+        return Candidate(piece, {name: values[name] for name in piece.inputs}, self._synthetic | made_up)
 
     def _with_wrappers(self, chosen: set[Node], uncut: set[str]) -> set[Node]:
         """Add the Q and DQ nodes on both sides, and the producers of what cannot be an input, such as a sequence."""
@@ -136,14 +138,12 @@ class Parts:
             values = reference.run(graph, self._feeds, wanted) if wanted else {}
         except RunError as error:
             self.run_error, values = first_line(error), {}
-        self._recorded |= {name: value for name, value in values.items() if is_plain_array(value)}
+        self._recorded |= plain_arrays(values)
         for name in computed:
             known = graph.type(name)
             can_be_made = known.shape is not None and known.dtype is not None and known.dtype.kind in "biuf"
             if name not in self._recorded and not can_be_made:
                 self._uncuttable.add(name)
-        if self.run_error:
-            self._synthetic |= set(computed)
 
     def _values(self, names: list[str]) -> Feeds:
         graph, missing = self.graph, [name for name in names if name not in self._recorded]
@@ -153,3 +153,10 @@ class Parts:
         if missing:
             return values | reference.run(graph.copy(nodes=ancestors(graph, missing), outputs=missing), self._feeds)
         return values
+
+
+def _used_opsets(graph: Graph, nodes: Sequence[Node]) -> dict[str, int]:
+    """The domain of a custom operator often names its owner."""
+    domains = {"", *(node.domain for node in nodes)}
+    domains.update(inner.domain for node in nodes for body in inner_graphs(node.proto) for inner in body.node)
+    return {domain: version for domain, version in graph.opsets.items() if domain in domains}

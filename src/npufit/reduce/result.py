@@ -42,6 +42,8 @@ class History(Struct, kw_only=True):
     operators_before: int = 0
     depends_on: list[str] = []
     flaky: bool = False
+    times_shown: int = 1  # of the `times_tried` calls on this very model
+    times_tried: int = 1
     complete: bool = True  # False when --max-calls ended the work early
     notes: list[str] = []
 

@@ -56,7 +56,7 @@ def simplify(trials: Trials, start: Candidate) -> list[Dependence]:
             continue
         if trials.shows(candidate, f"{step.node.name}, to see if it matters that {step.condition}"):
             current = candidate
-        elif trials.latest and trials.latest.verdict == "gone":
+        elif trials.was_healthy:
             findings.append(Dependence(f"Only when {step.condition} on {step.node.op}", step.node.name))
     return findings
 

@@ -55,7 +55,7 @@ def _shrink_one(trials: Trials, start: Candidate, dimension: list[Place]) -> tup
             if trials.shows(candidate, f"{axis} cut to {size}"):
                 best, shown = candidate, size
             else:
-                lost, is_gone = size, trials.latest is not None and trials.latest.verdict == "gone"
+                lost, is_gone = size, trials.was_healthy
             untried = [other for other in untried if lost < other < shown]
         if not untried and lost and not is_exact:  # between two steps lies the limit that the vendor will ask for
             untried, is_exact = list(range(lost + 1, min(shown, lost + 1 + 4096))), True

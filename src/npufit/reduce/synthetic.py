@@ -2,13 +2,13 @@
 
 import math
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
+from onnx import AttributeProto, helper, numpy_helper
 
 from npufit.graph import Array, Graph, Node, Weight
 from npufit.graph.constants import QUANTIZE_OPS
@@ -22,6 +22,12 @@ SECRET_ROLES = ("weight", "data")
 _GELU_CUBIC = 0.044715
 _LARGEST_TRAINED = 1e6  # above this a number is a mask or a limit
 _LONGEST_SHAPE = 16  # an integer vector up to this length is taken for a shape or a list of axes
+_PLAIN_TYPES: dict[int, type] = {
+    **dict.fromkeys((AttributeProto.FLOAT, AttributeProto.FLOATS), np.float32),
+    **dict.fromkeys((AttributeProto.INT, AttributeProto.INTS), np.int64),
+    **dict.fromkeys((AttributeProto.STRING, AttributeProto.STRINGS), object),
+}
+Holder = onnx.TensorProto | AttributeProto
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,9 @@ def originals(candidate: Candidate) -> list[Stored]:
     roles = _roles(graph)
     inputs = [Stored(name, _role(roles.get(name), array, "data"), array) for name, array in candidate.feeds.items()]
     arrays = {name: weight.array for name, weight in graph.weights.items() if graph.is_used(name)}
-    arrays |= {name: Weight(tensor).array for node in graph.nodes for name, tensor in _embedded(node.proto)}
+    embedded = [(name, _array_of(holder)) for node in graph.nodes for name, holder in _embedded(node.proto)]
+    # Of several under one name the largest stands for all, since it is the likeliest to be trained.
+    arrays |= dict(sorted(embedded, key=lambda item: item[1].size))
     constants = [Stored(name, _role(roles.get(name), array, "weight"), array) for name, array in arrays.items()]
     constants.sort(key=lambda stored: stored.array.size)
     return [stored for stored in (*inputs, *constants) if stored.name not in candidate.synthetic and stored.array.size]
@@ -77,9 +85,8 @@ def _like(stored: Stored) -> Array:
     if not finite.size:
         finite = np.zeros(1)
     if "int" in array.dtype.name:  # codes and indices: the range that is known to be valid
-        return np.asarray(generator.integers(int(finite.min()), int(finite.max()), array.shape, endpoint=True)).astype(
-            array.dtype
-        )
+        codes = generator.integers(int(finite.min()), int(finite.max()), array.shape, endpoint=True)
+        return np.asarray(codes).astype(array.dtype)
     spread = _power_of_two(float(finite.std() or np.abs(finite).max()))
     centre = round(float(finite.mean()) / spread) * spread
     values = centre + spread * generator.standard_normal(array.shape)
@@ -95,7 +102,8 @@ def _power_of_two(value: float) -> float:
 def _role(by_use: Role | None, array: Array, secret: Role) -> Role:
     if by_use in ("scale", "setting"):
         return by_use
-    if secret == "weight" and array.size and (array == array.flat[0]).all() and _is_textbook(array.flat[0]):
+    is_one_number = array.size and array.dtype.kind in "biuf" and (array == array.flat[0]).all()
+    if secret == "weight" and is_one_number and _is_textbook(array.flat[0]):
         return "number"  # the 0.5 of a formula, or a block of zeros: fusions depend on them
     is_wide_integer = array.dtype.kind in "iu" and array.dtype.itemsize >= 4
     if is_wide_integer and by_use is None and array.ndim <= 1 and array.size <= _LONGEST_SHAPE:
@@ -134,22 +142,44 @@ def _roles(graph: Graph) -> dict[str, Role]:
     return roles
 
 
-def _embedded(node: onnx.NodeProto) -> Iterator[tuple[str, onnx.TensorProto]]:
-    """The tensors inside a node: a Constant's value, and the weights of an If or Loop body."""
+def _embedded(node: onnx.NodeProto) -> Iterator[tuple[str, Holder]]:
+    """The values inside a node: in its attributes, and in its If or Loop bodies. Several may share a name."""
     graphs = inner_graphs(node)
     for body in graphs:
-        yield from ((tensor.name, tensor) for tensor in body.initializer)
+        tensors = (*body.initializer, *(sparse.values for sparse in body.sparse_initializer))
+        yield from ((tensor.name, tensor) for tensor in tensors)
     for one in (node, *(inner for body in graphs for inner in body.node)):
-        yield from ((one.output[0], attribute.t) for attribute in one.attribute if attribute.HasField("t"))
+        name = next(filter(None, one.output), one.name)
+        yield from ((name, holder) for attribute in one.attribute for holder in _holders(one, attribute))
+
+
+def _holders(node: onnx.NodeProto, attribute: AttributeProto) -> Sequence[Holder]:
+    if attribute.HasField("t"):
+        return [attribute.t]
+    if attribute.HasField("sparse_tensor"):
+        return [attribute.sparse_tensor.values]
+    # Outside the standard domain a list of floats can be trained, as in ai.onnx.ml's regressors and trees.
+    if (node.op_type == "Constant" and attribute.type in _PLAIN_TYPES) or (node.domain and attribute.floats):
+        return [attribute]
+    return attribute.tensors
+
+
+def _array_of(holder: Holder) -> Array:
+    if isinstance(holder, AttributeProto):
+        return np.array(helper.get_attribute_value(holder), _PLAIN_TYPES[holder.type])
+    return Weight(holder).array
 
 
 def _with_embedded(node: Node, values: dict[str, Array]) -> Node:
     if not any(name in values for name, _ in _embedded(node.proto)):
         return node
     proto = node.to_proto()
-    for name, tensor in _embedded(proto):
-        # Two branches may each have a tensor of this name.
-        if name in values:
-            fitted = np.resize(values[name], tuple(tensor.dims)).astype(Weight(tensor).array.dtype)
-            tensor.CopyFrom(numpy_helper.from_array(fitted, tensor.name))
+    for name, holder in _embedded(proto):
+        if name not in values or not (old := _array_of(holder)).size:
+            continue
+        fitted = np.resize(values[name], old.shape).astype(old.dtype)
+        if isinstance(holder, AttributeProto):
+            holder.CopyFrom(helper.make_attribute(holder.name, fitted.tolist()))
+        else:
+            holder.CopyFrom(numpy_helper.from_array(fitted, holder.name))
     return replace(node, proto=proto)

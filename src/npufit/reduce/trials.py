@@ -1,5 +1,6 @@
 """Every call goes through here: it is counted, saved for resuming, and never made twice without a reason."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -42,28 +43,66 @@ class Trials:
         self._journal, self._tell = journal, tell
         self._hits, self._tries = 1, tries
         self._known: dict[str, Answer] = {}
+        self._asked, self._shown = Counter[str](), Counter[str]()  # calls on each candidate, and those that failed
+        self._vouched: set[str] = set()
 
     @property
     def is_patient(self) -> bool:
         """Whether every candidate is asked about more than once anyway."""
         return self._tries > 1
 
+    @property
+    def is_distrusted(self) -> bool:
+        return self._hits > 1
+
+    @property
+    def was_healthy(self) -> bool:
+        """Whether the latest candidate passed, as opposed to failing in this way or another."""
+        return self.latest is not None and self.latest.verdict == "gone"
+
+    def has_answered(self, candidate: Candidate) -> bool:
+        return self._key(candidate) in self._known
+
+    def tally(self, candidate: Candidate) -> tuple[int, int]:
+        """How many calls on this very candidate showed the fault, and how many there were."""
+        key = self._key(candidate)
+        return self._shown[key], self._asked[key]
+
     def shows(self, candidate: Candidate, label: str) -> bool:
         key = self._key(candidate)
-        if key in self._known:
-            is_best = self.best is not None and self._key(self.best.candidate) == key
-            observation = self.best.observation if self.best and is_best else Observation(self._known[key])
-        else:
+        if key not in self._known:
             observation = self._settled(candidate, label)
+        elif self._known[key].verdict == "shows" and self.best and self._key(self.best.candidate) == key:
+            observation = self.best.observation  # with the device's outputs
+        else:
+            observation = Observation(self._known[key])
         self.latest = self._known[key] = observation.answer
         if observation.answer.verdict == "shows":
             self.best = Shown(candidate, observation)
             self.first = self.first or replace(observation.answer, pattern="")
         return observation.answer.verdict == "shows"
 
+    def vouch_for_best(self) -> None:
+        """An earlier call's numbers or placement singled out these operators, so they have failed twice already."""
+        assert self.best
+        self._vouched.add(self._key(self.best.candidate))
+
+    def confirm_best(self) -> None:
+        """No reproducer rests on a single answer. Raises FlakyError when the fault does not show again."""
+        assert self.best
+        key = self._key(self.best.candidate)
+        # A search over many candidates finds the one that a flaky check failed by chance. Only fresh calls tell.
+        if self.is_distrusted or (self._shown[key] < 2 and key not in self._vouched):
+            self.repeat_best()
+
     def repeat_best(self) -> None:
         assert self.best
-        if not self.is_patient and self.once(self.best.candidate, "the same again").answer.verdict != "shows":
+        if self._settled(self.best.candidate, "the same again").answer.verdict != "shows":
+            raise FlakyError
+
+    def repeat_denial(self, candidate: Candidate, label: str) -> None:
+        """Ask again about a candidate that did not show the fault. Raises FlakyError when it does now."""
+        if not self.is_patient and self.once(candidate, f"{label} again").answer.verdict == "shows":
             raise FlakyError
 
     def shows_on_retry(self, candidate: Candidate, label: str) -> bool:
@@ -80,7 +119,8 @@ class Trials:
         self.first = self.first and replace(self.first, operators=())
 
     def distrust(self) -> None:
-        self._tell("The check is flaky: one model got two different answers. From now on each is asked repeatedly.")
+        if not self.is_distrusted:
+            self._tell("The check is flaky: one model got two different answers. From now on each is asked repeatedly.")
         self.is_flaky = True
         self._hits, self._tries = FLAKY_HITS, max(self._tries, FLAKY_TRIES)
         self._known.clear()
@@ -88,7 +128,10 @@ class Trials:
 
     def once(self, candidate: Candidate, label: str) -> Observation:
         """One call, whatever is known already."""
-        observation = self.call(self._key(candidate), label, lambda: self.fault.observe(candidate, self.first))
+        key = self._key(candidate)
+        observation = self.call(key, label, lambda: self.fault.observe(candidate, self.first))
+        self._asked[key] += 1
+        self._shown[key] += observation.answer.verdict == "shows"
         self.has_passed |= observation.answer.verdict != "shows"
         self.other_failures += observation.answer.verdict == "other"
         return observation

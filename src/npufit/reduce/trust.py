@@ -1,17 +1,18 @@
 """Calls that are spent on the check itself: is it flaky, and does it look at the model at all?"""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from npufit.errors import NpufitError, ToolchainError
 from npufit.graph import Graph, Node, TensorType
 from npufit.reduce.candidate import Candidate
-from npufit.reduce.synthetic import secrets, with_synthetic
-from npufit.reduce.trials import FlakyError, Trials
+from npufit.reduce.trials import Trials
 
-# The calls that --no-shrink promises not to exceed: for a rare operator, for any one, and for two.
-ALLOWED_FOR_RARE, ALLOWED_FOR_ONE, ALLOWED_FOR_TWO = 8, 12, 30
-REPEATS_OF_SEVERAL = 3
+_CALLS_FOR_TWO = 30  # what --no-shrink promises for two operators
 _FLAKY_CONTROLS = 10
+_REPEATS_OF_ODD_RESULT = 4
+_MOST_LEFT_OUT = 4  # in a larger result, asking about each operator again costs too much
 
 
 class NothingToResumeError(NpufitError):
@@ -22,35 +23,41 @@ class UselessCheckError(NothingToResumeError, ToolchainError):
     """The check's answers say nothing about the model."""
 
 
-def confirm(trials: Trials, size: int, allowed: int | None) -> None:
-    """Repeat the answers that a result of `size` operators rests on. Raises FlakyError when one of them changes.
+def second_opinions(
+    needed: list[int], denied: Sequence[frozenset[int]], neighbours: Sequence[Sequence[int]], calls: int
+) -> list[list[int]]:
+    """The sets of operators to ask about again. Whichever model is stored in the end is repeated anyway.
 
-    A missed fault makes an innocent operator look needed, so a result of several is repeated more often.
+    `denied` holds the operators of each call that did not show the fault, and `calls` is the number made so far.
     """
-    assert trials.best
-    if trials.is_patient:
-        return
-    best = trials.best.candidate
-    # One missed fault must never be the reason that trained weights are posted.
-    hidden = with_synthetic(best, tensors) if (tensors := secrets(best)) else None
-    if hidden and trials.once(hidden, "synthetic values again").answer.verdict == "shows":
-        raise FlakyError
-    for _ in range(REPEATS_OF_SEVERAL if size > 1 and not trials.fault.is_manual else 1):
-        if allowed is None or trials.calls < allowed:
-            trials.repeat_best()
+
+    def denials(rest: list[int]) -> int:
+        return sum(operators.issuperset(rest) for operators in denied)
+
+    left_out = needed if 1 < len(needed) <= _MOST_LEFT_OUT else []
+    without_one = [[other for other in needed if other != number] for number in left_out]
+    # A single missed fault must not make an operator look needed.
+    again = [rest for rest in without_one if denials(rest) < 2]
+    if len(needed) > 2 or any(operators > set(needed) for operators in denied):  # the latter contradicts the result
+        return again + [needed] * _REPEATS_OF_ODD_RESULT
+    if len(needed) == 2 and needed[0] not in neighbours[needed[1]]:  # seldom a real fault, and often a flaky check's
+        spare = max(_CALLS_FOR_TWO - calls - len(again), 0)
+        again += [needed, min(without_one, key=denials), needed][:spare]
+    return again
 
 
-def refuse_blind_check(trials: Trials, opsets: dict[str, int]) -> None:
+def refuse_blind_check(trials: Trials) -> None:
     """A command that fails on everything, or at random, would make any operator look guilty."""
     assert trials.first and trials.best
     if trials.fault.is_manual or trials.first.kind in ("wrong-result", "fallback"):
         return
-    used = {node.op for node in trials.best.candidate.graph.nodes}
+    graph = trials.best.candidate.graph
+    used = {node.op for node in graph.nodes}
     op = next((one for one in ("Relu", "Abs", "Softsign") if one not in used), "Softplus")
     feeds = {"control_input": np.ones((1, 4, 4, 4), np.float32)}
     node = Node.make("control", op, list(feeds), ["control_output"])
     inputs = {name: TensorType.of_array(array) for name, array in feeds.items()}
-    control = Candidate(Graph([node], inputs, node.outputs, {}, opsets), feeds)
+    control = Candidate(Graph([node], inputs, node.outputs, {}, {"": graph.opset}), feeds)
     for _ in range(_FLAKY_CONTROLS if trials.is_flaky else 1):
         if trials.once(control, f"a lone {op}, as a control").answer.verdict == "shows":
             said = ", ".join(filter(None, (trials.first.message, trials.first.ending)))

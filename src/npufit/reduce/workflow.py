@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +16,7 @@ from npufit.reduce.branches import opened
 from npufit.reduce.bundle import write_shown
 from npufit.reduce.candidate import Candidate
 from npufit.reduce.faults import CheckCommand, Fault, Observation
-from npufit.reduce.folder import check_folder, make_folder, remove_if_empty
+from npufit.reduce.folder import check_folder, created
 from npufit.reduce.journal import Journal
 from npufit.reduce.messages import Vocabulary, with_names_replaced
 from npufit.reduce.naming import neutral_names, renamed
@@ -33,6 +32,8 @@ from npufit.reduce.trust import NothingToResumeError, UselessCheckError
 from npufit.targets.target import Target
 
 MAX_SHRUNK_OPERATORS = 40
+LEAST_CALLS = 4  # the whole model, synthetic values, neutral names and the repeat
+_ATTEMPTS = 3  # each after the first follows an answer that the check took back
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,10 @@ class Options:
     max_calls: int | None = None
     restart: bool = False
     protected: Collection[Path] = ()  # the user's input files, besides the model
+
+    def __post_init__(self) -> None:
+        if self.repeat < 1 or (self.max_calls is not None and self.max_calls < LEAST_CALLS):
+            raise InputError(f"repeat must be at least 1, and max_calls at least {LEAST_CALLS}.")
 
 
 def reduce(
@@ -60,29 +65,22 @@ def reduce(
     check_folder(folder, [*graph.source.files, *options.protected])
     parts = Parts(graph, feeds or random_inputs(graph), synthetic=() if feeds else graph.inputs)
     fault.prepare(parts)
-    is_new = not folder.exists()
-    make_folder(folder)
-    run = (
-        parts.whole().digest,
-        fault.identity,
-        target.name,
-        target.tools,
-        options.shrink,
-        options.anonymize,
-        options.repeat,
-    )
-    journal = Journal(folder, hashlib.sha256(repr(run).encode()).hexdigest(), tell, restart=options.restart)
-    reduction = _Reduction(parts, Trials(fault, journal, tell, options.repeat), target, options)
-    try:
-        shown = reduction.run(graph.source.files)
-    except NothingToResumeError:  # unlike a board that dropped out, whose answers stay saved
+    settings = (target.name, target.tools, options.shrink, options.anonymize, options.repeat)
+    run = repr((parts.whole().digest, fault.identity, *settings))
+    with created(folder):
+        journal = Journal(folder, hashlib.sha256(run.encode()).hexdigest(), tell, restart=options.restart)
+        reduction = _Reduction(parts, Trials(fault, journal, tell, options.repeat), target, options)
+        try:
+            shown = reduction.run(graph.source.files)
+        except NothingToResumeError:  # unlike a board that dropped out, whose answers stay saved
+            journal.discard()
+            raise
+        setup = fault.setup(target)
+        if options.anonymize:  # such as a deny list
+            names = Vocabulary(graph).names
+            setup.options = {key: value for key, value in setup.options.items() if value not in names}
+        result = write_shown(folder, shown, reduction.history, setup, target)
         journal.discard()
-        raise
-    finally:
-        if is_new:
-            remove_if_empty(folder)
-    result = write_shown(folder, shown, reduction.history, fault.setup(target), target)
-    journal.discard()
     return result
 
 
@@ -96,6 +94,7 @@ class _Reduction:
         self._target = target
         self._search = OperatorSearch(parts, trials, target)
         self._findings: list[Dependence] = []
+        self._notes: list[str] = []  # of the latest attempt
         self.history = History(operators_before=len(parts.operators))
         if parts.run_error:
             self.history.notes.append(
@@ -110,17 +109,7 @@ class _Reduction:
     def run(self, files: Sequence[Path]) -> Shown:
         trials, history = self._trials, self.history
         self._see_fault(files)
-        try:
-            self._make_small()
-        except FlakyError:
-            self._distrust()
-            if not self._search.go_back():
-                raise UselessCheckError(
-                    "The check is too flaky: it seldom fails on the whole model. Make it repeat the test by itself."
-                ) from None
-            self._make_small()
-        if self._options.anonymize:
-            self._anonymize()
+        self._find_reproducer()
         assert trials.best
         shown = trials.best
         if shown.observation.answer.kind == "wrong-result" and shown.observation.outputs is None:
@@ -131,8 +120,9 @@ class _Reduction:
         names = {old: new for new, old in shown.candidate.old_names.items()}
         history.depends_on = [finding.in_words(names) for finding in self._findings]
         shown = self._without_old_names(shown, names) if self._options.anonymize else shown
-        history.notes += self._search.notes
+        history.notes += [*self._notes, *self._search.notes]
         history.calls, history.flaky = trials.calls, trials.is_flaky
+        history.times_shown, history.times_tried = trials.tally(shown.candidate)
         if trials.other_failures and shown.observation.answer.kind != "wrong-result":
             history.notes.append(
                 f"{trials.other_failures} of the calls failed in another way, and did not count as this fault. "
@@ -140,9 +130,31 @@ class _Reduction:
             )
         return shown
 
+    def _find_reproducer(self) -> None:
+        """Leaves in `trials.best` a candidate that has shown the fault more than once."""
+        trials = self._trials
+        for _ in range(_ATTEMPTS):
+            self._findings, self._notes = [], []
+            try:
+                self._make_small()
+                if self._options.anonymize:
+                    self._anonymize()
+                trials.confirm_best()
+            except FlakyError:
+                self._distrust()
+                if not self._search.go_back():
+                    break
+            else:
+                if trials.is_flaky:  # asked often enough, a check with false alarms fails any model
+                    trust.refuse_blind_check(trials)
+                return
+        raise UselessCheckError(
+            "The check is too flaky: no model fails it reliably. Make it repeat the test by itself."
+        )
+
     def _distrust(self) -> None:
         self._trials.distrust()
-        trust.refuse_blind_check(self._trials, self._parts.graph.opsets)
+        trust.refuse_blind_check(self._trials)
 
     def _see_fault(self, files: Sequence[Path]) -> None:
         trials, whole = self._trials, self._parts.whole()
@@ -174,24 +186,23 @@ class _Reduction:
 
     def _make_small(self) -> None:
         trials, options = self._trials, self._options
-        self._findings = []
-        trials.call_limit = options.max_calls and options.max_calls - 1 - options.anonymize
+        held_back = 2 + options.anonymize  # for synthetic values, the repeat and neutral names
+        trials.call_limit = options.max_calls and options.max_calls - held_back
         try:
             self._search.run()
             while options.shrink and self._open_branch():
                 self._search.run()
             self._hide_secrets()
             if not trials.has_passed:
-                trust.refuse_blind_check(trials, self._parts.graph.opsets)
-            self._search.confirm(is_thrifty=not options.shrink)
+                trust.refuse_blind_check(trials)
+            self._search.repeat_doubtful()
             if options.shrink:
                 self._shrink()
         except OutOfCallsError:
             self.history.complete = False
-            self.history.notes.append("The limit on calls was reached, so a smaller reproducer may exist.")
-            trials.call_limit = trials.calls + 1  # the call that was held back
-            with suppress(OutOfCallsError):
-                self._hide_secrets()
+            self._notes.append("The limit on calls was reached, so a smaller reproducer may exist.")
+            trials.call_limit = None
+            self._shows_with_synthetic(secrets(self._best))
         finally:
             trials.call_limit = None
 
@@ -209,22 +220,24 @@ class _Reduction:
         return False
 
     def _hide_secrets(self) -> None:
-        def holds(tensors: Sequence[Stored]) -> bool:
-            candidate = with_synthetic(self._best, tensors)
-            label = "synthetic values" if len(tensors) > 1 else f"synthetic values in {tensors[0].name}"
-            return candidate is not None and self._trials.shows(candidate, label)
-
         tensors = secrets(self._best)
-        if tensors and not holds(tensors):
+        if not self._shows_with_synthetic(tensors):
             for role in ("data", "weight"):
-                apply_all_that_hold([stored for stored in tensors if stored.role == role], holds)
+                apply_all_that_hold([stored for stored in tensors if stored.role == role], self._shows_with_synthetic)
+
+    def _shows_with_synthetic(self, tensors: Sequence[Stored]) -> bool:
+        if not tensors:
+            return True
+        candidate = with_synthetic(self._best, tensors)
+        label = "synthetic values" if len(tensors) > 1 else f"synthetic values in {tensors[0].name}"
+        return candidate is not None and self._trials.shows(candidate, label)
 
     def _shrink(self) -> None:
         trials, start = self._trials, self._best
         is_opaque = start.expected is None and any(node.domain for node in start.graph.nodes)
         if is_opaque or sum(1 for _ in start.graph.ops()) > MAX_SHRUNK_OPERATORS:
             reason = "it has operators that cannot be run here" if is_opaque else "it has too many operators"
-            self.history.notes.append(f"Sizes and attributes were left alone, since {reason}.")
+            self._notes.append(f"Sizes and attributes were left alone, since {reason}.")
             return
         trials.pin_pattern()
         self._findings = simplify(trials, self._best)
@@ -232,8 +245,6 @@ class _Reduction:
         if plain := with_plain_values(self._best):
             trials.shows(plain, "inputs that count up")
         self._hide_secrets()  # a smaller tensor may not need its values any more
-        if self._findings or secrets(self._best):  # each of these rests on one answer of "no fault"
-            trials.repeat_best()
 
     def _anonymize(self) -> None:
         start = self._best
@@ -246,7 +257,7 @@ class _Reduction:
             return is_shown
 
         if lost := apply_all_that_hold(list(names), holds):
-            self.history.notes.append(f"The fault needs {len(lost)} of the original names, so they were kept.")
+            self._notes.append(f"The fault needs {len(lost)} of the original names, so they were kept.")
 
     def _without_old_names(self, shown: Shown, names: dict[str, str]) -> Shown:
         """A check may print the user's names of its own accord."""

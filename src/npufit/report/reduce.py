@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from npufit.reduce.forum import fault_in_words, original_data_in_words
+from npufit.reduce.forum import fault_in_words, original_data_in_words, tally_in_words
 from npufit.reduce.journal import Verdict
 from npufit.reduce.result import ReduceResult
 from npufit.reduce.synthetic import SECRET_ROLES
@@ -25,7 +25,7 @@ def print_reduce(result: ReduceResult, folder: Path) -> None:
     for finding in result.depends_on:
         say(finding, indent=2)
     if result.flaky:
-        say("The check is flaky: the same model did not always get the same answer.", "warn")
+        say(f"The check is flaky, and the reproducer may be too. {tally_in_words(result)}", "warn")
     for note in result.notes:
         say(note, "faint")
     say()

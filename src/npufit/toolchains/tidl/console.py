@@ -48,13 +48,11 @@ _SOURCE_LINE = re.compile(r" ?-+ ?\[[^\[\]]{1,200}, ?\d+\]$")
 _DENIALS_HEADER = log_pattern(r"^\|? ?Node ?\|? ?Node Name ?\|? ?Reason")
 _DENIAL = log_pattern(r"^\| ?(?P<op>[A-Za-z]\w{0,60}) ?\| ?(?P<name>[^|]*?) ?\| ?(?P<reason>[^|]*?) ?\|?$")
 _LEVEL = r"^(?:.{0,60}?\b(?:UNSUPPORTED|ERROR) ?: ?)?"
+_OP_AND_NAME = r"-+ layer type -+ ?(?P<op>\w+), ?Node name ?-+ ?(?P<name>.*)$"
 _VERDICTS: list[tuple[Placement, re.Pattern[str]]] = [
     ("npu", log_pattern(r"(?<!un)Supported TIDL layer type -+ ?(?P<op>[A-Za-z]\w*) -+ ?(?P<name>.*)$")),
-    ("npu", log_pattern(r"Layers? type supported by TIDL -+ layer type -+ ?(?P<op>\w+), ?Node name -+ ?(?P<name>.*)$")),
-    (
-        "cpu",
-        log_pattern(rf"{_LEVEL}(?P<reason>.{{1,200}}?) -+ layer type -+ ?(?P<op>\w+), ?Node name ?-+ ?(?P<name>.*)$"),
-    ),
+    ("npu", log_pattern(rf"Layers? type supported by TIDL {_OP_AND_NAME}")),
+    ("cpu", log_pattern(rf"{_LEVEL}(?P<reason>.{{1,200}}?) {_OP_AND_NAME}")),
     ("cpu", log_pattern(r"(?P<reason>Unsupported \(imports?\)) TIDL layer type .{0,30}op type -+ ?(?P<op>\w+)")),
     ("cpu", log_pattern(r"(?P<reason>Unsupported \(TIDL check\)) TIDL layer type -+ ?(?P<op>[A-Za-z]\w*)")),
     ("cpu", log_pattern(r"^Layer \d+ -+ op type -+ ?(?P<op>\w+), ?(?P<reason>.*not supported.*)$")),
