@@ -19,7 +19,7 @@ from npufit.rewrites.verify import after_graph, before_graph, verify
 from npufit.rewrites.weight_grids import holds_exactly, operand_grid
 from npufit.rewrites.wiring import propose
 from npufit.targets.target import resolve
-from tests.rewrites.harness import declined, quantized, rewritten
+from tests.rewrites.harness import declined, note_example, quantized, rewritten
 from tests.support import SHARED, dims, graph, needs_shared
 
 N6 = resolve("stm32n6")
@@ -54,6 +54,7 @@ def calibrated(original, rewrite_id):
     result.apply(candidate.patch)
     verify(before, after_graph(result, before), Grade.NOISE, feeds)
     onnx.checker.check_model(to_proto(result), full_check=True)
+    note_example(rewrite_id, original)
     return result
 
 
@@ -85,9 +86,9 @@ def test_quantize_operator(shape, form, call):
     assert_proper_qdq(calibrated(original, "quantize-operator"), form[0])
 
 
-@given(st.integers(40, 300), st.sampled_from([np.int8, np.uint8]), st.sampled_from([11, 13, 18]))
-def test_concat_in_float(stride, dtype, opset):
-    original = graph(DETECTOR, opset, stride=np.float32(stride))
+@given(st.integers(40, 300), st.sampled_from([np.int8, np.uint8]), st.sampled_from([11, 13, 18]), st.integers(8, 40))
+def test_concat_in_float(stride, dtype, opset, anchors):
+    original = graph(DETECTOR.replace("32", str(anchors)), opset, stride=np.float32(stride))
     result = rewritten(quantized(original, dtype), "concat-in-float")
     feeds = random_inputs(original)
     np.testing.assert_allclose(run(result, feeds)["y"][..., 4:], run(original, feeds)["y"][..., 4:], atol=0.02)

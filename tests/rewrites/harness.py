@@ -1,10 +1,11 @@
 """Applies one rewrite to the node named `culprit`, and checks the result without the engine's own verifier."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 import numpy as np
 import onnx
 import pytest
+from hypothesis import currently_in_test_context
 
 from npufit.graph import Node, Quant, Weight, load, to_proto
 from npufit.graph.work import MOVES
@@ -13,6 +14,9 @@ from npufit.numerics.samples import random_inputs
 from npufit.rewrites.registry import Declined, Grade, all_rewrites
 from npufit.rewrites.verify import after_graph, before_graph, verify
 from npufit.rewrites.wiring import propose
+
+# For audit.py: by rewrite id, the opset and input types of each drawn example; and the ids that declined a near miss.
+DRAWN, NEAR_MISSES = defaultdict(set), set()
 
 
 def rewritten(original, rewrite_id, node="culprit"):
@@ -27,7 +31,13 @@ def rewritten(original, rewrite_id, node="culprit"):
     result = load(proto)
     assert (result.inputs, result.outputs) == (original.inputs, original.outputs)
     assert_same_results(original, result, rewrite.grade)
+    note_example(rewrite_id, original)
     return result
+
+
+def note_example(rewrite_id, graph):
+    if currently_in_test_context():
+        DRAWN[rewrite_id].add((graph.opset, tuple(graph.inputs.values())))
 
 
 def assert_same_results(original, result, grade=Grade.ROUNDING):
@@ -50,6 +60,7 @@ def declined(graph, rewrite_id, reason, node="culprit"):
     """Assert that the rewrite declines, with a reason that matches the pattern."""
     with pytest.raises(Declined, match=reason):
         propose(all_rewrites()[rewrite_id], graph.op(graph.node(node)))
+    NEAR_MISSES.add(rewrite_id)
 
 
 def op_types(graph):

@@ -1,10 +1,22 @@
+from contextlib import suppress
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from npufit.numerics.reference import run
 from npufit.rewrites.registry import Declined
-from tests.rewrites.arithmetic import EDGES, assert_same_on, briefly, broadcastable, opsets, replaced, shapes
+from tests.rewrites.arithmetic import (
+    EDGES,
+    assert_same_on,
+    briefly,
+    broadcastable,
+    largest_value,
+    opsets,
+    replaced,
+    shapes,
+)
 from tests.rewrites.harness import declined, op_types, quantized, rewritten
 from tests.support import dims, graph
 
@@ -126,15 +138,38 @@ def test_relu6_by_relus_saturates_for_any_input():
     assert_same_on(original, replaced(original, "clip-to-relus"), x=np.float32([-np.inf, -1e9, 1e9, np.inf]))
 
 
+@pytest.mark.parametrize(
+    ("body", "points"),
+    [("a = Log(x) [culprit] y = Max(a, m)", [0, 1]), ("a = Exp(x) [culprit] y = Min(a, k)", [1, 50, 99])],
+)
+def test_a_distant_bound_holds_back_what_has_overflowed(body, points):
+    original = graph(f"(float[{len(points)}] x) => (y) {{ {body} }}", k=100.0, m=-100.0)
+    assert_same_on(original, replaced(original, "clip-to-relus"), x=np.float32(points))
+
+
+def test_an_integer_bound_that_no_float_holds():
+    original = graph("(int64[3] x) => (y) { [culprit] y = Min(x, k) }", k=np.int64(2**55 + 1))
+    declined(original, "bound-to-clip", "single constant")
+
+
+def test_round_next_to_a_half_and_at_the_end_of_fp16():
+    halves = np.float32([-2.5, -1.5, -0.5, 0, 0.5, 1.5, 2.5, 60000.5])
+    points = np.concatenate([halves, np.nextafter(halves, np.float32(9e4)), np.nextafter(halves, np.float32(-9e4))])
+    original = unary("Round", points.shape)
+    result = replaced(original, "round-to-floor")
+    assert_same_on(original, result, 0, x=points)
+    assert largest_value(result, x=points) < 65504
+
+
 def test_clip_with_bounds_at_run_time():
     replaced(graph("(float[5] x, float low) => (y) { [culprit] y = Clip(x, low) }"), "clip-to-max-min", "Clip")
 
 
 @briefly
-@given(shapes, st.integers(1, 100))
-def test_clip_plain_bounds(shape, code):
+@given(shapes, st.integers(1, 100), opsets)
+def test_clip_plain_bounds(shape, code, opset):
     text = f"(float[{dims(shape)}] x) => (y) {{ high = DequantizeLinear(q, s) [culprit] y = Clip(x, , high) }}"
-    (op,) = replaced(graph(text, q=np.int8(code), s=np.float32(0.02)), "clip-plain-bounds").ops()
+    (op,) = replaced(graph(text, opset, q=np.int8(code), s=np.float32(0.02)), "clip-plain-bounds").ops()
     assert not op.parameter_inputs["max"].is_quantized
 
 
@@ -169,9 +204,10 @@ def formula(body, shape=(4, 9), opset=24, outputs="y"):
     return graph(f"(float[{dims(shape)}] x) => ({outputs}) {{ {body} }}", opset, **constants)
 
 
-@given(st.sampled_from(SPELT_OUT), shapes)
-def test_fuse_activation(case, shape):
-    assert op_types(rewritten(formula(case[1], shape), "fuse-activation")) == {case[0]: 1}
+@given(st.sampled_from(SPELT_OUT), shapes, st.sampled_from([20, 22]))
+def test_fuse_activation(case, shape, opset):
+    original = formula(case[1], shape, max(opset, NEWER.get(case[0], 0)))
+    assert op_types(rewritten(original, "fuse-activation")) == {case[0]: 1}
 
 
 @briefly
@@ -192,6 +228,20 @@ def test_a_gate_like_gelu_becomes_a_true_gelu(shape, divisor, offset, opset):
     result = rewritten(formula(GATE.format(divisor, offset), shape, opset), "erf-gate-to-gelu")
     (division,) = (op for op in result.ops() if op.type == "Div")
     assert division.inputs[1].value == np.float32(np.sqrt(2))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "a = Sigmoid(x) [culprit] y = Clip(a, k0_0000001, k0_9999999)",
+        "a = Relu(x) [culprit] y = Add(a, k0_0000001)",
+        "a = Exp(x) b = Add(a, k1) [culprit] c = Log(b) y = Max(c, k0_00000001)",
+    ],
+)
+def test_a_guard_against_zero_is_not_fused_away(body):
+    original = formula(body, [3])
+    with suppress(Declined):
+        assert run(rewritten(original, "fuse-activation"), {"x": np.float32([-200, 0, 200])})["y"].min() > 0
 
 
 def test_near_misses_of_fusion():

@@ -100,18 +100,23 @@ def test_constant_base_square_and_inverse_root():
     replaced(graph("(float[5] x) => (y) { r = Sqrt(x) [culprit] y = Reciprocal(r) }"), "div-to-pow", "Sqrt")
 
 
-@given(shapes, st.sampled_from([0.5, -2.0, 4.0]), st.sampled_from([3, -3]), st.integers(0, 1))
-def test_mod(shape, real_divisor, whole_divisor, fmod):
-    replaced(applied("Mod<fmod=1>", shape, last=real_divisor), "mod-to-division", "Mod")
+@given(shapes, st.sampled_from([0.5, -2.0, 4.0]), st.sampled_from([3, -3]), st.integers(0, 1), opsets)
+def test_mod(shape, real_divisor, whole_divisor, fmod, opset):
+    replaced(applied("Mod<fmod=1>", shape, opset=opset, last=real_divisor), "mod-to-division", "Mod")
     original = applied(f"Mod<fmod={fmod}>", [9], dtype="int32", last=np.int32(whole_divisor))
     assert_same_on(original, replaced(original, "mod-to-division", "Mod"), x0=np.arange(-4, 5, dtype=np.int32))
 
 
 @given(
-    st.sampled_from(["And", "Or", "Xor", "Not"]), st.sampled_from(["logic-by-opposite", "logic-to-arithmetic"]), shapes
+    st.sampled_from(["And", "Or", "Xor", "Not"]),
+    st.sampled_from(["logic-by-opposite", "logic-to-arithmetic"]),
+    shapes,
+    opsets,
 )
-def test_logic(op_type, rewrite_id, shape):
-    replaced(applied(op_type, *[shape] * (1 if op_type == "Not" else 2), dtype="bool"), rewrite_id, op_type)
+def test_logic(op_type, rewrite_id, shape, opset):
+    replaced(
+        applied(op_type, *[shape] * (1 if op_type == "Not" else 2), opset=opset, dtype="bool"), rewrite_id, op_type
+    )
 
 
 def choice(body, shape=(3, 4), opset=13, **weights):
@@ -121,9 +126,9 @@ def choice(body, shape=(3, 4), opset=13, **weights):
 comparisons = st.sampled_from(["Greater", "Less", "GreaterOrEqual", "LessOrEqual"])
 
 
-@given(comparisons, st.permutations(["a", "b"]), shapes)
-def test_where_to_max(comparison, sides, shape):
-    original = choice(f"c = {comparison}(a, b) [culprit] y = Where(c, {', '.join(sides)})", shape)
+@given(comparisons, st.permutations(["a", "b"]), shapes, st.sampled_from([13, 18, 21]))
+def test_where_to_max(comparison, sides, shape, opset):
+    original = choice(f"c = {comparison}(a, b) [culprit] y = Where(c, {', '.join(sides)})", shape, opset)
     assert set(op_types(replaced(original, "where-to-max"))) <= {"Max", "Min"}
 
 
@@ -132,10 +137,11 @@ def test_where_to_max(comparison, sides, shape):
     st.sampled_from(["Where(e, a, k)", "Where(e, k, b)", "Cast<to=1>(e)"]),
     st.sampled_from(["And(c, d)", "Or(c, d)", "Xor(d, c)", "Not(c)"]),
     shapes,
+    st.sampled_from([13, 18, 21]),
 )
-def test_comparisons_without_booleans(comparison, reader, logic, shape):
+def test_comparisons_without_booleans(comparison, reader, logic, shape, opset):
     second = "" if "Not" in logic else "d = Less(k, b)"
-    original = choice(f"[culprit] c = {comparison}(a, b) {second} e = {logic} y = {reader}", shape, k=0.5)
+    original = choice(f"[culprit] c = {comparison}(a, b) {second} e = {logic} y = {reader}", shape, opset, k=0.5)
     result = replaced(original, "comparison-to-floor")
     assert all(op.output.is_float for op in result.ops())
     a, b = np.random.default_rng(0).integers(0, 3, (2, *shape)).astype(np.float32) / 2
@@ -154,22 +160,24 @@ def test_where(shape, data, opset):
     replaced(choice("[culprit] y = Where(m, k, a)", shape, opset, m=mask, k=-np.inf), "where-to-arithmetic", "Where")
 
 
-def test_softmax_mask_to_add():
+@briefly
+@given(st.integers(1, 3), st.integers(2, 40), st.sampled_from([11, 13]))
+def test_softmax_mask_to_add(rows, length, opset):
     body = "s = ReduceMin<axes=[1]>(b) c = Greater(b, s) [culprit] t = Where(c, a, k) y = Softmax(t)"
-    original = choice(body, (2, 40), k=-np.inf)
+    original = choice(body, (rows, length), opset, k=-np.inf)
     replaced(original, "softmax-mask-to-add", "Where")
     declined(original, "where-to-arithmetic", "infinite in fp16")
 
 
-def one_hot(classes, shape=(2, 3)):
+def one_hot(classes, shape=(2, 3), opset=13):
     text = f"(int32[{dims(shape)},1] i) => (y) {{ [culprit] e = Equal(i, c) h = Cast<to=1>(e) y = MatMul(h, w) }}"
-    return graph(text, c=np.int32(classes), w=(len(classes), 4))
+    return graph(text, opset, c=np.int32(classes), w=(len(classes), 4))
 
 
 @briefly
-@given(shapes, st.integers(2, 9))
-def test_one_hot_product(shape, count):
-    original = one_hot(range(count), shape)
+@given(shapes, st.integers(2, 9), st.sampled_from([13, 18, 21]))
+def test_one_hot_product(shape, count, opset):
+    original = one_hot(range(count), shape, opset)
     indices = np.resize(np.int32([-5, -1, 0, count - 1, count, 2**31 - 1]), (*shape, 1))
     assert_same_on(original, replaced(original, "one-hot-product-to-gather", "Equal", "MatMul"), i=indices)
     assert_same_on(original, replaced(original, "comparison-to-floor", "Equal"), i=indices)

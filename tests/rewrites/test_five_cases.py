@@ -39,11 +39,11 @@ def test_matmul_with_a_weight_is_left():
     declined(graph("(float[2,3] a) => (y) { [culprit] y = MatMul(a, w) }", w=(3, 4)), "matmul-to-mul-sum", "constant")
 
 
-@given(shapes, st.floats(-3, 3, width=32), st.sampled_from(["c, x", "x, c", "x, r"]), st.booleans())
-def test_sub_to_mul_add(shape, constant, operands, is_quantized):
+@given(shapes, st.floats(-3, 3, width=32), st.sampled_from(["c, x", "x, c", "x, r"]), st.booleans(), opsets)
+def test_sub_to_mul_add(shape, constant, operands, is_quantized, opset):
     second = "r = Relu(x)" if "r" in operands else ""
     original = graph(
-        f"(float[{dims(shape)}] x) => (y) {{ {second} [culprit] y = Sub({operands}) }}", c=np.float32(constant)
+        f"(float[{dims(shape)}] x) => (y) {{ {second} [culprit] y = Sub({operands}) }}", opset, c=np.float32(constant)
     )
     result = rewritten(quantized(original) if is_quantized else original, "sub-to-mul-add")
     assert not {"Sub", "Neg"} & set(op_types(result))
@@ -54,9 +54,9 @@ def test_unsigned_sub_is_left():
     declined(graph("(uint32[3] a, uint32[3] b) => (y) { [culprit] y = Sub(a, b) }"), "sub-to-mul-add", "unsigned")
 
 
-@given(shapes, st.sampled_from([np.int8, np.uint8]))
-def test_neg_to_mul_stays_fully_quantized(shape, dtype):
-    original = quantized(graph(f"(float[{dims(shape)}] x) => (y) {{ [culprit] y = Neg(x) }}"), dtype)
+@given(shapes, st.sampled_from([np.int8, np.uint8]), opsets)
+def test_neg_to_mul_stays_fully_quantized(shape, dtype, opset):
+    original = quantized(graph(f"(float[{dims(shape)}] x) => (y) {{ [culprit] y = Neg(x) }}", opset), dtype)
     (op,) = rewritten(original, "neg-to-mul").ops()
     assert op.type == "Mul" and op.is_quantized and op.inputs[1].is_quantized
 
@@ -72,14 +72,14 @@ def test_quantized_one_minus_x_as_a_conv():
     assert op_types(rewritten(quantized(original), "affine-to-depthwise")) == {"Conv": 1}
 
 
-@given(st.integers(1, 3), sizes, st.sampled_from(["Sub(c, {})", "Mul({}, c)", "Neg({})"]), st.booleans())
-def test_affine_folds_into_a_neighbouring_conv(groups, width, affine, is_before):
+@given(st.integers(1, 3), sizes, st.sampled_from(["Sub(c, {})", "Mul({}, c)", "Neg({})"]), st.booleans(), opsets)
+def test_affine_folds_into_a_neighbouring_conv(groups, width, affine, is_before, opset):
     conv = f"Conv<group={groups}>({{}}, w, b)"
     first, second = (
         (f"[culprit] t = {affine}", f"y = {conv}") if is_before else (f"t = {conv}", f"[culprit] y = {affine}")
     )
     text = f"(float[1,{2 * groups},4,{width}] x) => (y) {{ {first.format('x')} {second.format('t')} }}"
-    original = graph(text, w=(2 * groups, 2, 3, 1), b=(2 * groups,), c=(2 * groups, 1, 1))
+    original = graph(text, opset, w=(2 * groups, 2, 3, 1), b=(2 * groups,), c=(2 * groups, 1, 1))
     assert op_types(rewritten(original, f"affine-into-{'consumer' if is_before else 'producer'}")) == {"Conv": 1}
 
 
@@ -102,18 +102,12 @@ def test_broadcast_by_resize(channels, height, width, op_type, opset, is_quantiz
         assert op.type != op_type or op.inputs[0].shape == op.inputs[1].shape
 
 
-@given(st.lists(st.sampled_from([(3, 3), (1, 5), (6, 1)]), max_size=4))
-def test_broadcast_by_concat(pairs):
+@given(st.lists(st.sampled_from([(3, 3), (1, 5), (6, 1)]), max_size=4), opsets)
+def test_broadcast_by_concat(pairs, opset):
     a, b = zip((2, 1), *pairs)
     text = f"(float[{dims(a)}] a, float[{dims(b[1:] or (1,))}] b) => (y) {{ [culprit] y = Mul(a, b) }}"
-    last = list(rewritten(graph(text), "broadcast-by-concat").ops())[-1]
+    last = list(rewritten(graph(text, opset), "broadcast-by-concat").ops())[-1]
     assert last.inputs[0].shape == last.inputs[1].shape
-
-
-def test_broadcast_near_misses():
-    same = graph("(float[1,2,4,4] a, float[1,2,4,4] b) => (y) { [culprit] y = Mul(a, b) }")
-    declined(same, "broadcast-by-concat", "no run-time operand")
-    declined(same, "broadcast-by-resize", "over a plane")
 
 
 @given(st.lists(st.integers(1, 4), min_size=2, max_size=4), st.data(), opsets)
@@ -125,12 +119,12 @@ def test_softmax_by_rows(shape, data, opset):
     assert all(op.output.shape[:3] == (1, 1, 1) for op in result.ops() if op.type == "Softmax")
 
 
-@given(shapes, st.data())
-def test_softmax_to_sigmoid(shape, data):
+@given(shapes, st.data(), st.sampled_from([13, 18, 21]))
+def test_softmax_to_sigmoid(shape, data, opset):
     axis = data.draw(st.integers(0, len(shape) - 1))
     shape[axis] = 2
     text = f"(float[{dims(shape)}] x) => (y) {{ [culprit] y = Softmax<axis={axis}>(x) }}"
-    assert "Softmax" not in op_types(rewritten(graph(text), "softmax-to-sigmoid"))
+    assert "Softmax" not in op_types(rewritten(graph(text, opset), "softmax-to-sigmoid"))
 
 
 @given(shapes, st.integers(0, 1), opsets)
@@ -145,24 +139,3 @@ def test_softmax_near_misses():
     declined(other_axis, "softmax-by-rows", "65 rows")
     declined(other_axis, "softmax-to-sigmoid", "two classes")
     declined(other_axis, "drop-softmax-before-argmax", "along its axis")
-
-
-@given(
-    st.integers(4, 12),
-    st.integers(4, 12),
-    st.tuples(*[st.sampled_from([0.25, 0.5, 0.7, 1, 1.5, 2, 3])] * 2),
-    st.sampled_from(["nearest", "linear", "cubic"]),
-    st.sampled_from(["half_pixel", "asymmetric", "align_corners", "pytorch_half_pixel"]),
-    st.sampled_from(["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"]),
-    opsets,
-)
-def test_resize_axis_to_conv(height, width, ratios, mode, coordinates, rounding, opset):
-    settings = f'mode="{mode}", coordinate_transformation_mode="{coordinates}", nearest_mode="{rounding}"'
-    text = f"(float[1,3,{height},{width}] x) => (y) {{ [culprit] y = Resize<{settings}>(x, roi, scales) }}"
-    original = graph(text, opset, roi=np.zeros(0), scales=np.array([1.0, 1.0, *ratios]))
-    assert set(op_types(rewritten(original, "resize-axis-to-conv"))) <= {"Conv", "Reshape", "Identity"}
-
-
-def test_integer_resize_is_left():
-    text = "(uint8[1,1,4,4] x) => (y) { [culprit] y = Resize(x, , scales) }"
-    declined(graph(text, scales=np.array([1.0, 1, 0.5, 1])), "resize-axis-to-conv", "integers")

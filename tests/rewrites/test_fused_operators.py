@@ -19,14 +19,14 @@ sizes = st.integers(2, 5)
     st.integers(1, 2),
     flags,
     opsets,
+    sizes,
 )
-def test_fused_conv(activation, groups, has_sum, opset):
+def test_fused_conv(activation, groups, has_sum, opset, width):
     name, values = activation
-    settings = f'activation="{name}", group={groups}, auto_pad="SAME_UPPER"' + f", activation_params=[{values}]" * bool(
-        values
-    )
+    settings = f'activation="{name}", group={groups}, auto_pad="SAME_UPPER"'
+    settings += f", activation_params=[{values}]" if values else ""
     node = f"com.microsoft.FusedConv<{settings}>(x, w, b{', x' * has_sum})"
-    text = f"(float[1,4,5,6] x) => (float[1,4,5,6] y) {{ [culprit] y = {node} }}"
+    text = f"(float[1,4,5,{width}] x) => (float[1,4,5,{width}] y) {{ [culprit] y = {node} }}"
     replaced(graph(text, opset, w=(4, 4 // groups, 3, 2), b=(4,)), "unfuse-conv", "FusedConv")
 
 
@@ -38,14 +38,14 @@ def test_fused_gemm(activation, rows, opset):
     replaced(graph(text, opset, w=(4, 3), b=(4,)), "unfuse-gemm", "FusedGemm")
 
 
-@given(st.tuples(flags, flags, flags, flags), sizes)
-def test_fused_matmul(flips, size):
+@given(st.tuples(flags, flags, flags, flags), sizes, opsets)
+def test_fused_matmul(flips, size, opset):
     settings = ", ".join(f"trans{name}={flip}" for name, flip in zip(("A", "B", "BatchA", "BatchB"), flips))
     cube = f"float[{dims([size] * 3)}]"
     text = (
         f"({cube} a, {cube} b) => ({cube} y) {{ [culprit] y = com.microsoft.FusedMatMul<alpha=0.5, {settings}>(a, b) }}"
     )
-    replaced(graph(text), "unfuse-matmul", "FusedMatMul")
+    replaced(graph(text, opset), "unfuse-matmul", "FusedMatMul")
 
 
 @pytest.mark.parametrize("op_type", ["BiasGelu", "FastGelu"])
@@ -68,12 +68,54 @@ def test_attention(groups, sharing, length, is_causal, settings, has_mask):
     st.sampled_from(["Attention<{}>(x, w, b{})", "MultiHeadAttention<{}>(x, x, x, b{})"]),
     flags,
     st.sampled_from([None, [2, 3], [[1, 0, 1], [1, 1, 0]]]),
+    opsets,
 )
-def test_runtime_attention(node, is_causal, mask):
+def test_runtime_attention(node, is_causal, mask, opset):
     node = node.format(f"num_heads=2, unidirectional={is_causal}", ", m" if mask else "")
     text = f"(float[2,3,8] x) => (float[2,3,8] y) {{ [culprit] y = com.microsoft.{node} }}"
     weights = {"w": np.random.default_rng(0).normal(0, 0.2, (8, 24)), "b": (24,), "m": np.int32(mask or 0)}
-    replaced(graph(text, **weights), "attention-to-primitives", node.partition("<")[0])
+    replaced(graph(text, opset, **weights), "attention-to-primitives", node.partition("<")[0])
+
+
+ROTARY_FORMS = ["rotary-to-slices", "rotary-to-matmul"]
+
+
+@pytest.mark.parametrize("rewrite_id", ROTARY_FORMS)
+@given(st.integers(1, 2), sizes, st.integers(1, 3), st.integers(1, 9), flags, st.sampled_from([0, 2]), flags, st.data())
+def test_rotary_embedding(rewrite_id, batch, tokens, heads, pairs, interleaved, unturned, is_flat, data):
+    width = 2 * pairs + unturned
+    shape = (batch, tokens, heads * width) if is_flat else (batch, heads, tokens, width)
+    call, opset, positions, table = data.draw(
+        st.sampled_from(
+            [
+                ("RotaryEmbedding<{}>(x, c, s, p)", 23, (batch, tokens), (16, pairs)),
+                ("RotaryEmbedding<{}>(x, c, s)", 24, (1,), (batch, tokens, pairs)),
+                ("com.microsoft.RotaryEmbedding<{}>(x, p, c, s)", 13, (batch, tokens), (16, pairs)),
+                ("com.microsoft.RotaryEmbedding<{}>(x, p, c, s)", 17, (1,), (16, pairs)),
+            ]
+        )
+    )
+    node = call.format(
+        f"interleaved={interleaved}, num_heads={heads}, rotary_embedding_dim={2 * pairs if unturned else 0}"
+    )
+    text = f"(float[{dims(shape)}] x, int64[{dims(positions)}] p) => (y) {{ [culprit] y = {node} }}"
+    assert (
+        max(
+            op.output.rank for op in replaced(graph(text, opset, c=table, s=table), rewrite_id, "RotaryEmbedding").ops()
+        )
+        <= 4
+    )
+
+
+@given(st.integers(1, 2), sizes, flags, flags, flags, st.sampled_from(["y, n", "y, n, total"]), opsets)
+def test_embed_layer_normalization(batch, tokens, has_segments, has_mask, has_positions, outputs, opset):
+    segments, table = ("segments", "kinds") if has_segments else ("", "")
+    operands = f"words, {segments}, w, p, {table}, s, b, {'mask' * has_mask}, {'places' * has_positions}".rstrip(", ")
+    inputs = ", ".join(f"int32[{batch},{tokens}] {name}" for name in ("words", "segments", "mask", "places"))
+    node = f"com.microsoft.EmbedLayerNormalization<epsilon=0.01>({operands})"
+    weights = {"w": (9, 6), "p": (5, 6), "kinds": (2, 6), "s": (6,), "b": (6,)}
+    original = graph(f"({inputs}) => ({outputs}) {{ [culprit] {outputs} = {node} }}", opset, **weights)
+    replaced(original, "unfuse-embed-norm", "EmbedLayerNormalization")
 
 
 def block(heads, length, ending, outputs="y", opset=13):
@@ -111,3 +153,11 @@ def test_near_misses():
     declined(graph(text, 23), "attention-to-primitives", "scores")
     text = '(float[2,3] x) => (float[2,3] y) { [culprit] y = com.microsoft.FusedGemm<activation="Odd">(x, w) }'
     declined(graph(text, w=(3, 3)), "unfuse-gemm", "not known")
+    node = 'com.microsoft.FusedConv<activation="Odd">(x, w)'
+    declined(graph(f"(float[1,1,2,2] x) => (y) {{ [culprit] y = {node} }}", w=(1, 1, 1, 1)), "unfuse-conv", "not known")
+    text = "(float[1,2,4] x) => (y) { [culprit] y = com.microsoft.RotaryEmbedding<scale=2.0>(x, p, c, c) }"
+    for rewrite_id in ROTARY_FORMS:
+        declined(graph(text, p=[0], c=(8, 2)), rewrite_id, "scaled")
+    text = "(int32[1,2] i) => (y) { [culprit] y = com.microsoft.EmbedLayerNormalization(i, , w, w, , s, s) }"
+    in_fp16 = graph(text, w=np.ones((9, 4), np.float16), s=np.ones(4, np.float16))
+    declined(in_fp16, "unfuse-embed-norm", "epsilon of 1e-12 would be 0")

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.rewrites.arithmetic import assert_same_on
 from tests.rewrites.families import check_all, fewer, ints, opsets, rewrites_in, single, table_tests
 from tests.rewrites.harness import op_types, rewritten
 from tests.support import dims, graph
@@ -100,17 +101,17 @@ def test_gather_with_a_repeating_pattern(length, pattern, step, shift):
 
 
 @fewer
-@given(shapes, st.data(), st.sampled_from(["none", "add", "max"]))
-def test_scatter_and_gather_nd(shape, data, reduction):
+@given(shapes, st.data(), st.sampled_from(["none", "add", "max"]), st.sampled_from([18, 21]))
+def test_scatter_and_gather_nd(shape, data, reduction, opset):
     depth = data.draw(st.integers(1, len(shape)))
     picks = [data.draw(st.lists(st.integers(-size, -1), min_size=1, max_size=3, unique=True)) for size in shape[:depth]]
     indices = np.stack(np.meshgrid(*picks, indexing="ij"), -1).astype(np.int64)
     updates = dims((*indices.shape[:-1], *shape[depth:]))
     call = f'ScatterND<reduction="{reduction}">(x, i, u)'
     text = f"(float[{dims(shape)}] x, float[{updates}] u) => (y) {{ [culprit] y = {call} }}"
-    rewritten(graph(text, 18, i=indices), "scatter-to-concat")
-    check_all(graph(text, 18, i=indices), NAMES)
-    check_all(single(shape, "GatherND(x, i)", i=indices), NAMES)
+    rewritten(graph(text, opset, i=indices), "scatter-to-concat")
+    check_all(graph(text, opset, i=indices), NAMES)
+    check_all(single(shape, "GatherND(x, i)", opset, i=indices), NAMES)
 
 
 @fewer
@@ -129,12 +130,13 @@ def test_expand_and_tile(pairs, opset, is_quantized):
     st.sampled_from(["Add", "Sub", "Max"]),
     st.booleans(),
     st.booleans(),
+    st.sampled_from([13, 18, 21]),
 )
-def test_elementwise_at_any_rank(pairs, op_type, is_constant, is_quantized):
+def test_elementwise_at_any_rank(pairs, op_type, is_constant, is_quantized, opset):
     a, b = zip(*pairs)
     second = "" if is_constant else f", float[{dims(b)}] b"
     text = f"(float[{dims(a)}] a{second}) => (y) {{ [culprit] y = {op_type}(a, b) }}"
-    check_all(graph(text, **({"b": b} if is_constant else {})), NAMES, is_quantized)
+    check_all(graph(text, opset, **({"b": b} if is_constant else {})), NAMES, is_quantized)
 
 
 @fewer
@@ -192,19 +194,65 @@ def shuffled(view, perm, result):
     return body(text, v=ints(*view), r=ints(*result))
 
 
-def dense(x, depth):
+def dense(x, depth, opset=13):
     text = "[culprit] t = Reshape(x, v) u = MatMul(t, w) y = Reshape(u, r)"
-    return body(text, x, v=ints(-1, depth), w=(depth, 3), r=ints(1, -1, 3))
+    return body(text, x, opset=opset, v=ints(-1, depth), w=(depth, 3), r=ints(1, -1, 3))
 
 
 @fewer
-@given(st.lists(st.integers(1, 5), min_size=1, max_size=4), st.booleans())
-def test_matmul_between_reshapes(shape, is_quantized):
-    check_all(dense(dims(shape), shape[-1])(), NAMES, is_quantized)
+@given(st.lists(st.integers(1, 5), min_size=1, max_size=4), st.booleans(), opsets)
+def test_matmul_between_reshapes(shape, is_quantized, opset):
+    check_all(dense(dims(shape), shape[-1], opset)(), NAMES, is_quantized)
 
 
 def gate(shape):
     return partial(graph, f"(float[1,2,8,12] x, float[{shape}] s) => (y) {{ [culprit] y = Mul(x, s) }}")
+
+
+def drawn_examples(draw):
+    """For the rewrites that need more luck than the tests above have: (graph text, input shape, weights) by id."""
+    c, h, w, k = (draw(st.integers(2, 5)) for _ in range(4))
+    image, sides = (1, c, h, w), [draw(st.integers(0, 2)) for _ in range(4)]
+    plane_pads = {"p": ints(0, 0, *sides[:2], 0, 0, *sides[2:])}
+    first, second = (draw(st.permutations(range(4))) for _ in range(2))
+    shuffle = "t = Reshape(x, v) [culprit] u = Transpose<perm=[0,1,4,2,5,3]>(t) y = Reshape(u, r)"
+    head = "t = Reshape(x, v) [culprit] u = Sigmoid(t) w = Mul(u, c) y = Reshape(w, r)"
+    steps = {"s": ints(1, 0), "e": ints(99, 99), "a": ints(2, 3), "t": ints(k, 2)}
+    return {
+        "merge-transposes": (f"[culprit] t = Transpose<perm={first}>(x) y = Transpose<perm={second}>(t)", image, {}),
+        "moves-to-depth-move": (
+            shuffle,
+            (1, c * k * k, h, w),
+            {"v": ints(1, c, k, k, h, w), "r": ints(1, c, h * k, -1)},
+        ),
+        "chain-at-rank-4": (head, (1, c * k, h, w), {"v": ints(1, c, k, h, w), "c": (k, 1, w), "r": ints(1, -1, w)}),
+        "reshape-to-squeeze": ("[culprit] y = Reshape(x, s)", image, {"s": ints(c, h, 1, w)}),
+        "reshape-to-flatten": ("[culprit] y = Reshape(x, s)", image, {"s": ints(c, -1)}),
+        "slice-steps-to-maxpool": ("[culprit] y = Slice(x, s, e, a, t)", (1, c, h, w + 1), steps),
+        "concat-to-small-concats": (f"[culprit] y = Concat<axis={k - 2}>({', '.join('x' * (15 + k))})", image, {}),
+        "pad-to-conv": ("[culprit] y = Pad(x, p, v)", image, {**plane_pads, "v": np.float32(k - 3)}),
+        "pad-into-conv": ("[culprit] t = Pad(x, p) y = Conv(t, w)", image, {**plane_pads, "w": (k, c, 2, 2)}),
+        "pad-on-height": ("[culprit] y = Pad(x, p)", image, {"p": ints(0, k, *sides[:2], 0, 1, *sides[2:])}),
+        "pad-to-plain-pads": ("[culprit] y = Pad(x, p)", image, {"p": ints(0, -1, *sides[:2], 0, 1, *sides[2:])}),
+        "expand-to-resize": ("[culprit] y = Expand(x, s)", (c, 1, 1), {"s": ints(1, c, h * k, w * k)}),
+        "expand-into-broadcast": ("[culprit] t = Expand(x, s) y = Sub(c, t)", (h, 1), {"s": ints(h, w), "c": (h, w)}),
+    }
+
+
+@fewer
+@given(st.data(), opsets)
+def test_particular_forms(data, opset):
+    for name, (text, shape, weights) in drawn_examples(data.draw).items():
+        rewritten(body(text, dims(shape), opset=opset, **weights)(), name)
+
+
+@fewer
+@given(st.lists(st.integers(1, 4), min_size=1, max_size=3), st.integers(1, 9), opsets)
+def test_gather_with_indices_at_run_time(shape, rows, opset):
+    original = graph(f"(int64[{dims(shape)}] i) => (y) {{ [culprit] y = Gather(w, i) }}", opset, w=(rows, 3))
+    negative = np.resize(np.arange(-rows, rows), shape)
+    for name in ("gather-indices-modulo", "gather-positive-indices", "gather-to-matmul"):
+        assert_same_on(original, rewritten(original, name), i=negative)
 
 
 SWAP, SAME = one("Transpose<perm=[0,2,1,3]>(x)"), one("Transpose<perm=[0,1,2,3]>(x)")

@@ -112,14 +112,14 @@ def test_what_only_looks_like_a_norm_is_left(old, new):
 MAGNITUDE = "p = Pow(a, two) q = Mul(b, b) s = Add(p, q) t = Add(s, c) [culprit] y = Sqrt(t)"
 
 
-def magnitude(body, shape, c):
-    return graph(f"(float[{dims(shape)}] a, float[{dims(shape)}] b) => (y) {{ {body} }}", two=2.0, c=c)
+def magnitude(body, shape, c, opset=13):
+    return graph(f"(float[{dims(shape)}] a, float[{dims(shape)}] b) => (y) {{ {body} }}", opset, two=2.0, c=c)
 
 
 @briefly
-@given(shapes, st.sampled_from([0.0, 1e-12, 2.0]))
-def test_magnitude_to_norm(shape, c):
-    original, zeros = magnitude(MAGNITUDE, shape, c), np.zeros(shape, np.float32)
+@given(shapes, st.sampled_from([0.0, 1e-12, 2.0]), opsets)
+def test_magnitude_to_norm(shape, c, opset):
+    original, zeros = magnitude(MAGNITUDE, shape, c, opset), np.zeros(shape, np.float32)
     assert_same_on(original, replaced(original, "magnitude-to-norm"), 1e-6, a=zeros, b=zeros)
     declined(magnitude(MAGNITUDE.replace("Mul(b, b)", "Mul(a, b)"), shape, c), "magnitude-to-norm", "more than squares")
 
@@ -142,9 +142,9 @@ def single(node, shape, opset=13):
     return graph(f"(float[{dims(shape)}] x) => (float[{dims(shape)}] y) {{ [culprit] y = {node}(x) }}", opset)
 
 
-@given(st.sampled_from(["lp-norm-to-primitives", "lp-norm-to-reduction"]), shapes, st.integers(1, 2), st.data())
-def test_lp_normalization(rewrite_id, shape, p, data):
-    original = single(f"LpNormalization<p={p}, axis={data.draw(st.integers(-len(shape), 0))}>", shape)
+@given(st.sampled_from(["lp-norm-to-primitives", "lp-norm-to-reduction"]), shapes, st.integers(1, 2), st.data(), opsets)
+def test_lp_normalization(rewrite_id, shape, p, data, opset):
+    original = single(f"LpNormalization<p={p}, axis={data.draw(st.integers(-len(shape), 0))}>", shape, opset)
     result = replaced(original, rewrite_id, "LpNormalization")
     for size in (0, 1e-7, 1e4):
         assert_same_on(original, result, x=np.full(shape, size, np.float32))
@@ -155,14 +155,16 @@ def test_lp_normalization(rewrite_id, shape, p, data):
 def test_lrn_and_mean_variance(shape, size, beta, opset):
     for rewrite_id in ("lrn-to-conv", "lrn-to-pool"):
         replaced(single(f"LRN<size={size}, alpha=0.3, beta={beta}, bias=2.0>", shape, opset), rewrite_id, "LRN")
-    replaced(single("MeanVarianceNormalization", shape), "mean-variance-norm-to-primitives")
+    replaced(single("MeanVarianceNormalization", shape, max(opset, 13)), "mean-variance-norm-to-primitives")
 
 
-@given(flags, flags, opsets)
-def test_skip_layer_normalization(is_centred, gives_sum, opset):
+@given(flags, flags, opsets, st.integers(1, 4))
+def test_skip_layer_normalization(is_centred, gives_sum, opset, rows):
     node = "SkipLayerNormalization(x, k, s, b, c)" if is_centred else "SkipSimplifiedLayerNormalization(x, k, s, c)"
-    outputs, names = ("float[2,3,8] y, float[2,3,8] t", 'y, "", "", t') if gives_sum else ("float[2,3,8] y", "y")
-    text = f"(float[2,3,8] x, float[2,3,8] k) => ({outputs}) {{ [culprit] {names} = com.microsoft.{node} }}"
+    outputs, names = (
+        (f"float[2,{rows},8] y, float[2,{rows},8] t", 'y, "", "", t') if gives_sum else (f"float[2,{rows},8] y", "y")
+    )
+    text = f"(float[2,{rows},8] x, float[2,{rows},8] k) => ({outputs}) {{ [culprit] {names} = com.microsoft.{node} }}"
     replaced(graph(text, opset, s=(8,), b=(8,), c=(8,)), "unfuse-skip-norm", node.partition("(")[0])
 
 
@@ -189,9 +191,9 @@ def test_softmax(rewrite_id, op_type, shape, data, opset):
 SOFTMAX = "m = ReduceMax<axes={0}>(x) d = Sub(x, m) [culprit] e = Exp(d) s = ReduceSum<axes={1}>(e) y = Div(e, s)"
 
 
-@given(images, st.sampled_from([[3], [1], [1, 2]]))
-def test_fuse_softmax(shape, axes):
-    original = graph(f"(float[{dims(shape)}] x) => (y) {{ {SOFTMAX.format(axes, axes)} }}", 11)
+@given(images, st.sampled_from([[3], [1], [1, 2]]), st.sampled_from([11, 12]))
+def test_fuse_softmax(shape, axes, opset):
+    original = graph(f"(float[{dims(shape)}] x) => (y) {{ {SOFTMAX.format(axes, axes)} }}", opset)
     assert op_types(rewritten(original, "fuse-softmax"))["Softmax"] == 1
 
 
@@ -207,3 +209,21 @@ def test_near_misses():
     declined(single("Softmax<axis=3>", (1, 2, 3, 4)), "softmax-along-width", "already")
     crossed = SOFTMAX.format([1], "[1], keepdims=0")
     declined(graph(f"(float[3,3] x) => (y) {{ {crossed} }}", 11), "fuse-softmax", "not part")
+    text = "(float[1,2,8] x) => (y, float[1,2,1] m) { [culprit] y, m = com.microsoft.SkipLayerNormalization(x, x, s) }"
+    declined(graph(text, s=(8,)), "unfuse-skip-norm", "statistics")
+    text = "(float[2,3] x) => (y) { [culprit] y, m, v = BatchNormalization<training_mode=1>(x, s, s, s, s) }"
+    declined(graph(text, 15, s=(3,)), "batchnorm-to-mul-add", "training")
+
+
+@pytest.mark.parametrize(
+    ("rewrite_id", "node"),
+    [
+        ("norm-to-usual-chain", "LayerNormalization<epsilon=1e-12>(x, s)"),
+        ("norm-to-products", "LayerNormalization<epsilon=1e-12>(x, s)"),
+        ("norm-to-usual-chain", "LpNormalization(x)"),
+        ("mean-variance-norm-to-primitives", "MeanVarianceNormalization(x)"),
+    ],
+)
+def test_a_row_of_zeros_never_gives_nan_in_fp16(rewrite_id, node):
+    text = f"(float16[1,2,2,4] x) => (float16[1,2,2,4] y) {{ [culprit] y = {node} }}"
+    declined(graph(text, 17, s=np.ones(4, np.float16)), rewrite_id, "would be 0 in float16")

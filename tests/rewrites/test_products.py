@@ -76,38 +76,42 @@ def test_vectors_become_matrices(a, b):
 
 
 @briefly
-@given(shapes, st.lists(sizes, min_size=2, max_size=3), st.sampled_from(["t", "u", "y0"]))
-def test_split_projection(shape, widths, culprit):
+@given(shapes, st.lists(sizes, min_size=2, max_size=3), st.sampled_from(["t", "y0"]), st.sampled_from([13, 18, 21]))
+def test_split_projection(shape, widths, culprit, opset):
     outputs = ", ".join(f"y{index}" for index in range(len(widths)))
     body = f"t = MatMul(x, w) u = Add(t, b) {outputs} = Split<axis=-1>(u, widths)"
-    body = body.replace(
-        "y0, " if culprit == "y0" else "t = ", "[culprit] y0, " if culprit == "y0" else "[culprit] t = "
-    )
+    body = body.replace("y0, ", "[culprit] y0, ") if culprit == "y0" else f"[culprit] {body}"
     text = f"(float[{dims(shape)}] x) => ({outputs}) {{ {body} }}"
-    replaced(graph(text, w=(shape[-1], sum(widths)), b=(sum(widths),), widths=widths), "split-projection", "Split")
+    replaced(
+        graph(text, opset, w=(shape[-1], sum(widths)), b=(sum(widths),), widths=widths), "split-projection", "Split"
+    )
 
 
 @briefly
-@given(shapes, sizes, st.sampled_from(["Mul(t, c)", "Div(t, c)", "Sub(c, t)"]))
-def test_affine_into_dense(shape, columns, node):
+@given(shapes, sizes, st.sampled_from(["Mul(t, c)", "Div(t, c)", "Sub(c, t)"]), opsets)
+def test_affine_into_dense(shape, columns, node, opset):
     text = f"(float[{dims(shape)}] x) => (y) {{ t = MatMul(x, w) [culprit] y = {node} }}"
-    replaced(graph(text, w=(shape[-1], columns), c=(columns,)), "affine-into-dense", "MatMul", node[:3])
+    replaced(graph(text, opset, w=(shape[-1], columns), c=(columns,)), "affine-into-dense", "MatMul", node[:3])
 
 
-def einsum(equation, *operand_shapes, constants=0):
+def einsum(equation, *operand_shapes, constants=0, opset=13):
     names = [f"x{index}" for index in range(len(operand_shapes))]
     count = len(names) - constants
     inputs = ", ".join(f"float[{dims(shape)}] {name}" for name, shape in zip(names[:count], operand_shapes))
     text = f'({inputs}) => (y) {{ [culprit] y = Einsum<equation="{equation}">({", ".join(names)}) }}'
-    return graph(text, **dict(zip(names[count:], map(tuple, operand_shapes[count:]))))
+    return graph(text, opset, **dict(zip(names[count:], map(tuple, operand_shapes[count:]))))
 
 
-@given(st.lists(st.lists(st.sampled_from("abcd"), min_size=1, max_size=3), min_size=1, max_size=3), st.data())
-def test_any_einsum(terms, data):
+@given(
+    st.lists(st.lists(st.sampled_from("abcd"), min_size=1, max_size=3), min_size=1, max_size=3),
+    st.data(),
+    st.sampled_from([13, 18, 21]),
+)
+def test_any_einsum(terms, data, opset):
     lengths = {label: data.draw(st.integers(1, 3)) for label in "abcd"}
     wanted = data.draw(st.none() | st.lists(st.sampled_from(sorted({*"".join(map("".join, terms))})), unique=True))
     equation = ",".join(map("".join, terms)) + ("" if wanted is None else "->" + "".join(wanted))
-    original = einsum(equation, *([lengths[label] for label in term] for term in terms))
+    original = einsum(equation, *([lengths[label] for label in term] for term in terms), opset=opset)
     for rewrite_id in ["einsum-to-matmul", "einsum-to-mul-sum"][: len(terms)]:
         replaced(original, rewrite_id, "Einsum")
 
@@ -118,9 +122,9 @@ def test_einsum_with_an_ellipsis_that_broadcasts(equation):
 
 
 @briefly
-@given(sizes, st.integers(2, 20), sizes, sizes)
-def test_block_diagonal_einsum(batch, blocks, depth, columns):
-    original = einsum("bkp,kqp->bkq", [batch, blocks, depth], [blocks, columns, depth], constants=1)
+@given(sizes, st.integers(2, 20), sizes, sizes, st.sampled_from([13, 18, 21]))
+def test_block_diagonal_einsum(batch, blocks, depth, columns, opset):
+    original = einsum("bkp,kqp->bkq", [batch, blocks, depth], [blocks, columns, depth], constants=1, opset=opset)
     result = replaced(original, "einsum-by-blocks", "Einsum", "Transpose", in_qdq=True)
     assert op_types(result)["MatMul"] == blocks
 

@@ -7,7 +7,7 @@ from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
 from npufit.rewrites.registry import all_rewrites
 from npufit.rewrites.wiring import propose
-from tests.rewrites.harness import declined
+from tests.rewrites.harness import declined, note_example
 from tests.support import graph
 
 FORMS = [
@@ -33,6 +33,7 @@ def test_qoperator_to_qdq(form, channels, width, opset):
     feeds = random_inputs(original)
     steps = run(load(to_proto(changed)), feeds)["y"].astype(int) - run(original, feeds)["y"]
     assert np.abs(steps).max() <= 1
+    note_example("qoperator-to-qdq", original)
 
 
 def test_a_plain_operator_is_left():

@@ -1,15 +1,14 @@
 import numpy as np
-import onnx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from onnx.reference import ReferenceEvaluator
 
+from npufit.fix.workflow import fix
 from npufit.graph import to_proto
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
-from npufit.rewrites.registry import all_rewrites
-from npufit.rewrites.wiring import propose
+from npufit.targets.target import resolve
 from tests.rewrites.arithmetic import assert_same_on, briefly, flags, replaced
 from tests.rewrites.harness import declined, op_types
 from tests.support import dims, graph
@@ -78,29 +77,60 @@ def test_lengths_given_at_run_time(rewrite_id):
     assert_same_on(original, replaced(original, rewrite_id, "LSTM"), 1e-5, **feeds)
 
 
-@pytest.mark.parametrize("rewrite_id", FORMS)
 @pytest.mark.parametrize("kind", GATES)
-def test_batch_first_agrees_with_the_onnx_reference(rewrite_id, kind):
-    original = layer(kind, 3, 2, settings=", layout=1")
-    result, feeds = original.copy(), random_inputs(original)
-    result.apply(propose(all_rewrites()[rewrite_id], result.op(result.node("culprit"))).patch)
-    onnx.checker.check_model(to_proto(result), full_check=True)
-    (expected,) = ReferenceEvaluator(to_proto(original.copy(outputs=["y"]))).run(["y"], feeds)
-    np.testing.assert_allclose(run(result, feeds)["y"], expected, atol=1e-5)
+def test_batch_first_runs_as_on_the_onnx_reference(kind):
+    """ONNX Runtime cannot run it by itself."""
+    original = layer(kind, 3, 2, settings=", layout=1").copy(outputs=["y"])
+    feeds = random_inputs(original)
+    (expected,) = ReferenceEvaluator(to_proto(original)).run(["y"], feeds)
+    np.testing.assert_allclose(run(original, feeds)["y"], expected, atol=1e-5)
 
 
-@given(st.sampled_from(list(GATES)), sizes, sizes, sizes, st.sampled_from(["reverse", "bidirectional"]), st.data())
-def test_recurrent_forwards(kind, steps, batch, hidden, direction, data):
+@given(st.sampled_from(list(GATES)), sizes, sizes, st.sampled_from(["forward", "bidirectional"]), st.data())
+def test_batch_first(kind, steps, batch, direction, data):
+    extras, opset = data.draw(st.sampled_from(["", "bl", "bHCp", "hc"])), data.draw(st.sampled_from([14, 22]))
+    original = layer(kind, steps, batch, 3, direction, ", layout=1", extras, opset=opset)
+    result = replaced(original, "recurrent-steps-first")
+    assert [op.attrs["layout"] for op in result.ops() if op.type == kind] == [0]
+    replaced(original, data.draw(st.sampled_from(FORMS)), kind)
+    declined(layer(kind, steps, batch), "recurrent-steps-first", "already")
+
+
+def test_fix_cures_a_batch_first_layer():
+    _, result = fix(layer("LSTM", 3, 2, settings=", layout=1"), resolve("sm8650"))
+    assert not result.before.whole and result.after.whole
+    assert result.equivalence.status in ("identical", "rounding")
+
+
+@given(
+    st.sampled_from(list(GATES)),
+    sizes,
+    sizes,
+    sizes,
+    st.sampled_from(["reverse", "bidirectional"]),
+    st.data(),
+    st.sampled_from([11, 14, 22]),
+)
+def test_recurrent_forwards(kind, steps, batch, hidden, direction, data, opset):
     extras = data.draw(st.sampled_from(["", "b", "bHCp", "hc"]))
-    result = replaced(layer(kind, steps, batch, hidden, direction, ", clip=2.0", extras), "recurrent-forwards")
+    result = replaced(
+        layer(kind, steps, batch, hidden, direction, ", clip=2.0", extras, opset=opset), "recurrent-forwards"
+    )
     assert [op.attrs["direction"] for op in result.ops() if op.type == kind] == ["forward"]
     declined(layer(kind, steps, batch, hidden, direction, extras="l"), "recurrent-forwards", "lengths")
 
 
 @briefly
-@given(st.sampled_from(list(GATES)), st.integers(8, 12), sizes, sizes, st.sampled_from(["", "bHCp", "hc"]))
-def test_both_ways_at_once_take_fewer_nodes(kind, steps, batch, hidden, extras):
-    original = layer(kind, steps, batch, hidden, "bidirectional", extras=extras)
+@given(
+    st.sampled_from(list(GATES)),
+    st.integers(8, 12),
+    sizes,
+    sizes,
+    st.sampled_from(["", "bHCp", "hc"]),
+    st.sampled_from([11, 14, 22]),
+)
+def test_both_ways_at_once_take_fewer_nodes(kind, steps, batch, hidden, extras, opset):
+    original = layer(kind, steps, batch, hidden, "bidirectional", extras=extras, opset=opset)
     merged, apart = (op_types(replaced(original, name, kind)) for name in ("unroll-both-ways-at-once", FORMS[1]))
     assert merged["Tanh"] * 2 == apart["Tanh"]
     declined(layer(kind, steps, batch), "unroll-both-ways-at-once", "one way")

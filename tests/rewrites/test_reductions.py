@@ -98,7 +98,23 @@ def test_hardmax_to_argmax(shape, data, opset):
     replaced(graph(text, opset), "hardmax-to-argmax", "Hardmax")
 
 
+def top_k(shape, axis, k, largest=1, opset=13):
+    text = f"(float[{dims(shape)}] x) => (y, i) {{ [culprit] y, i = TopK<axis={axis}, largest={largest}>(x, k) }}"
+    return graph(text, opset, k=[k])
+
+
+@given(shapes, st.data(), flags, opsets)
+def test_top_k_keeps_ties(shape, data, largest, opset):
+    axis = data.draw(st.integers(-len(shape), len(shape) - 1).filter(lambda axis: (len(shape), axis % 4) != (4, 2)))
+    tied = np.random.default_rng(0).integers(0, 2, shape).astype(np.float32)
+    for rewrite_id, k in (("top-k-along-height", data.draw(st.integers(1, shape[axis]))), ("top-1-to-argmax", 1)):
+        original = top_k(shape, axis, k, largest, opset)
+        assert_same_on(original, replaced(original, rewrite_id), x=tied)
+
+
 def test_near_misses():
+    declined(top_k([1, 2, 3, 4], -2, 2), "top-k-along-height", "already")
+    declined(top_k([5], 0, 2), "top-1-to-argmax", "more than one")
     for rewrite_id in (
         "reduce-to-matmul",
         "reduce-to-conv",

@@ -54,6 +54,17 @@ def test_nearest_along_any_axes(shape, data, rounding):
     check_all(resize("nearest", scales, "asymmetric", tuple(shape), more=f', nearest_mode="{rounding}"')(), NAMES)
 
 
+@fewer
+@given(lengths, lengths, st.integers(2, 4), st.sampled_from(COORDINATES[:2]), opsets)
+def test_whole_ratios(height, width, ratio, coordinates, opset):
+    small, large = (1, 2, height, width), (1, 2, height * ratio, width * ratio)
+    rewritten(resize("nearest", (ratio, 2), x=small, opset=opset)(), "resize-to-plain-nearest")
+    rewritten(resize("linear", (ratio, ratio), coordinates, small, opset)(), "resize-to-nearest-and-conv")
+    rewritten(
+        resize("linear", coordinates=coordinates, x=large, opset=opset, sizes=small[2:])(), "resize-to-strided-conv"
+    )
+
+
 @pytest.mark.parametrize(
     "make",
     [

@@ -25,8 +25,8 @@ CHAINS = [
 ]
 
 
-def chain(body, shape=(3, 8)):
-    return graph(f"(float[{dims(shape)}] x, float[{dims(shape)}] z) => (y) {{ {body} }}", two=2.0, small=1e-3)
+def chain(body, shape=(3, 8), opset=13):
+    return graph(f"(float[{dims(shape)}] x, float[{dims(shape)}] z) => (y) {{ {body} }}", opset, two=2.0, small=1e-3)
 
 
 @pytest.mark.parametrize("rewrite_id", BARRIERS)
@@ -51,9 +51,14 @@ def test_a_barrier_survives_the_optimiser(rewrite_id, tmp_path):
         assert ("Sigmoid" not in kinds) == is_fused
 
 
-@given(st.sampled_from(RESCALINGS), st.sampled_from(CHAINS), st.tuples(st.integers(1, 5), st.integers(1, 5)))
-def test_rescaling_keeps_the_result(rewrite_id, body, shape):
-    replaced(chain(body, shape), rewrite_id)
+@given(
+    st.sampled_from(RESCALINGS),
+    st.sampled_from(CHAINS),
+    st.tuples(st.integers(1, 5), st.integers(1, 5)),
+    st.sampled_from([11, 13, 17]),
+)
+def test_rescaling_keeps_the_result(rewrite_id, body, shape, opset):
+    replaced(chain(body, shape, opset), rewrite_id)
 
 
 @pytest.mark.parametrize("body", CHAINS[:5])

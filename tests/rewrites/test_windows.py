@@ -11,7 +11,7 @@ from npufit.graph import to_proto
 from npufit.rewrites.registry import Grade
 from tests.rewrites.families import check_all, fewer, opsets, rewrites_in, single, table_tests
 from tests.rewrites.harness import assert_same_results, op_types, quantized, rewritten
-from tests.support import graph
+from tests.support import dims, graph
 
 NAMES = rewrites_in("windows", "conv_kernels", "conv_channels", "conv_transpose", "pooling", "global_pooling")
 RESOLVE_CEIL_MODE = [name for name in NAMES if not name.startswith(("batch-", "window-"))]
@@ -132,6 +132,52 @@ def is_consistent(pool):
 )
 def test_global_pool(plane, kind, batch, opset, is_quantized):
     check_all(single((batch, 3, *plane), f"Global{kind}Pool(x)", opset), NAMES, is_quantized, ROUNDS_TWICE)
+
+
+def drawn_examples(draw):
+    """For the rewrites that need more luck than the tests above have: (graph text, input shape, weights) by id."""
+    c, k, stride = (draw(st.integers(2, 3)) for _ in range(3))
+    h, w = (draw(st.integers(5, 9)) for _ in range(2))
+    image, square, strides = (1, c, h, w), f"kernel_shape=[{k},{k}]", f"strides=[{stride},{stride}]"
+    pads = [1, *(draw(st.integers(0, 1)) for _ in range(3))]
+    padded = f"[culprit] y = AveragePool<{square}, {strides}, pads={pads}, ceil_mode={draw(st.integers(0, 1))}>(x)"
+    tiled = f"[culprit] y = AveragePool<kernel_shape=[{2 * k},{2 * k}], strides=[{2 * k},{2 * k}]>(x)"
+    strided, pooled = f"[culprit] t = Conv<{strides}>(x, w)", "[culprit] y = GlobalAveragePool(x)"
+    averages = ["averagepool-to-conv", "averagepool-to-scaled-conv", "averagepool-to-unpadded-pools"]
+    averages += ["averagepool-to-matmul", "averagepool-axis-to-conv"]
+    return dict.fromkeys(averages, (padded, image, {})) | {
+        "averagepool-to-cascade": (tiled, (1, c, h + k, w + k), {}),
+        "pool-to-global-pool": (f"[culprit] y = MaxPool<kernel_shape=[{h},{w}], {strides}>(x)", image, {}),
+        "global-average-to-matmul": (pooled, image, {}),
+        "global-pool-in-two-stages": (pooled, (1, c, h + 4, w + 4), {}),
+        "lppool-to-conv": (f"[culprit] y = LpPool<{square}, p={stride}, pads={pads}>(x)", image, {}),
+        "maxpool-by-enlarging": (f"[culprit] y = MaxPool<kernel_shape=[2,2], pads={pads}>(x)", image, {}),
+        "maxpool-drop-indices": (f"[culprit] y, i = MaxPool<{square}, {strides}>(x)", image, {}),
+        "conv-over-plane-to-pointwise": (f"[culprit] y = Conv<group={c}>(x, w)", image, {"w": (c * k, 1, h, w)}),
+        "conv-split-input-channels": ("[culprit] y = Conv(x, w)", (1, 20 * h, w), {"w": (c, 20 * h, k)}),
+        "conv-kernel-to-tiles": (f"[culprit] y = Conv<pads={pads}>(x, w)", image, {"w": (2, c, k + 2, 5)}),
+        "conv-stride-to-channels": (f"{strided} y = Relu(t)", image, {"w": (2, c, k + 2, 4)}),
+        "stride-to-maxpool": (f"{strided} y = Relu(t)", image, {"w": (2, c, k, k)}),
+        "conv-stride-to-next-pointwise": (
+            f"{strided} r = Tanh(t) y = Conv(r, v)",
+            image,
+            {"w": (2, c, k, k), "v": (3, 2, 1, 1)},
+        ),
+        "relu-before-conv-at-rank-4": ("t = Relu(x) [culprit] y = Conv(t, w)", (1, c, w), {"w": (2, c, k)}),
+        "conv-transpose-to-depth-to-space": (
+            f"[culprit] y = ConvTranspose<{strides}, pads={pads}>(x, w)",
+            image,
+            {"w": (c, 2, k, k)},
+        ),
+    }
+
+
+@fewer
+@given(st.data(), opsets)
+def test_particular_forms(data, opset):
+    for name, (text, shape, weights) in drawn_examples(data.draw).items():
+        original = graph(f"(float[{dims(shape)}] x) => (y) {{ {text} }}", opset, **weights)
+        rewritten(original, name)
 
 
 def conv(settings="", x=(1, 4, 9, 9), w=(4, 4, 3, 3), op_type="Conv", bias=True):

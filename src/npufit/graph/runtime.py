@@ -51,6 +51,8 @@ class Session:
         for opset in model.opset_import:
             if not opset.domain:
                 opset.version = min(opset.version, NEWEST_RUNNABLE_OPSET)
+        if any(map(_is_batch_first, model.graph.node)):
+            _put_steps_first(model.graph)
         try:
             self._session = onnxruntime.InferenceSession(
                 model.SerializeToString(), options, providers=["CPUExecutionProvider"], enable_fallback=0
@@ -63,3 +65,30 @@ class Session:
             return list(self._session.run(outputs, feeds))
         except Exception as error:
             raise RunError(str(error)) from error
+
+
+def _is_batch_first(node: onnx.NodeProto) -> bool:
+    return node.op_type in ("GRU", "LSTM", "RNN") and any(one.name == "layout" and one.i for one in node.attribute)
+
+
+def _put_steps_first(graph: onnx.GraphProto) -> None:
+    """ONNX Runtime refuses a recurrent layer with layout 1. ONNX defines it as layout 0 between Transposes."""
+    for place in reversed(range(len(graph.node))):
+        node = graph.node[place]
+        if not _is_batch_first(node):
+            continue
+        next(one for one in node.attribute if one.name == "layout").i = 0
+        before, after = [], []
+        for slot, name in enumerate(node.input):
+            if name and slot in (0, 5, 6):  # the sequence and the initial states
+                node.input[slot] = f"npufit/steps_first/{place}/in{slot}"
+                before.append(onnx.helper.make_node("Transpose", [name], [node.input[slot]], perm=(1, 0, 2)))
+        for slot, name in enumerate(node.output):
+            if name:
+                node.output[slot] = f"npufit/steps_first/{place}/out{slot}"
+                perm = (1, 0, 2) if slot else (2, 0, 1, 3)
+                after.append(onnx.helper.make_node("Transpose", [node.output[slot]], [name], perm=perm))
+        for transpose in after:
+            graph.node.insert(place + 1, transpose)
+        for transpose in before:
+            graph.node.insert(place, transpose)

@@ -12,6 +12,7 @@ from npufit.graph.work import RELABELS
 from npufit.numerics.reference import MAX_RUN_ELEMENTS, Feeds
 
 Pattern = Literal["normal", "positive", "negative", "wide", "ramp"]
+_EMBEDDING_TABLES = {0: 2, 1: 4, 8: 3}  # the operands that word, segment and position ids look up
 
 
 def random_inputs(graph: Graph, seed: int = 0, pattern: Pattern = "normal") -> Feeds:
@@ -60,6 +61,9 @@ def _integer_range(graph: Graph, name: str, dtype: np.dtype[np.integer]) -> tupl
                 tensors.append(op.output)
             elif op.type in ("GRU", "LSTM", "RNN"):  # its only integer operand holds the sequences' lengths
                 sizes.append(1 + ((op.inputs[0].type.dims or (0, 0))[op.attrs.get("layout", 0)] or 0))
+            elif op.type == "EmbedLayerNormalization":
+                lookups = ((op.input(ids), op.input(table)) for ids, table in _EMBEDDING_TABLES.items())
+                sizes += [table.shape[0] for ids, table in lookups if ids and table and ids.root == tensor.root]
             elif op.type in ("Gather", "GatherElements") and op.inputs[1].root == tensor.root:
                 try:
                     sizes.append(op.inputs[0].shape[op.attrs["axis"]])

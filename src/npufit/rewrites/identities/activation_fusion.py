@@ -16,6 +16,7 @@ from npufit.rewrites.registry import Declined, Grade, found, require, rewrite
 # Dense where activations bend, and far enough out to meet any Clip.
 _SIZES = np.concatenate([np.geomspace(1e-4, 0.1, 8), np.linspace(0.13, 9, 90), np.geomspace(10, 1e30, 30)])
 _POINTS = np.concatenate([-_SIZES[::-1], [0], _SIZES])
+_EXP_OVERFLOWS_FROM = 80
 _TOLERANCE = 4e-6  # constants such as the root of 2 are often written with six digits
 _erf = np.vectorize(math.erf, otypes=[float])
 
@@ -72,7 +73,7 @@ def erf_gate_to_gelu(op: Op, g: Builder) -> Tensor:
     for x in sources(op, _PARTS) if op.output.is_float else ():
         for region in regions(op, x, _POINTS, _evaluate, lambda _: True):
             erfs = [one for one in region.members if one.type == "Erf"]
-            fit = _as_scaled_gelu(region, erfs[0]) if len(erfs) == 1 else None
+            fit = _as_scaled_gelu(region, erfs[0]) if len(erfs) == 1 and not _has_guard(region) else None
             if fit:
                 stretch, gain, slope = fit
                 require(abs(stretch - 1) > _TOLERANCE or slope or abs(gain - 1) > _TOLERANCE, "it is a true GELU")
@@ -103,7 +104,7 @@ def erf_gelu_to_tanh(op: Op, g: Builder) -> Tensor:
 def _region(op: Op, g: Builder, is_wanted: Callable[[Array], object], reason: str) -> Region[Array]:
     for x in sources(op, _PARTS):
         for region in regions(op, x, _POINTS, _evaluate, is_wanted) if x.is_float else ():
-            if len(region.members) > 1 and region.members[-1].output.is_float:
+            if len(region.members) > 1 and region.members[-1].output.is_float and not _has_guard(region):
                 g.absorb(*region.members)
                 return region
     raise Declined(reason)
@@ -125,8 +126,14 @@ def _evaluate(op: Op, values: Mapping[str, Array]) -> Array | None:
 
 def _agrees(values: Array, curve: Array) -> bool:
     # An Exp that overflows leaves points undefined; a form that has a value there is only better.
-    defined = np.isfinite(values) | (np.abs(_POINTS) < 80)
+    defined = np.isfinite(values) | (np.abs(_POINTS) < _EXP_OVERFLOWS_FROM)
     return bool(np.allclose(values[defined], curve[defined], _TOLERANCE, _TOLERANCE / 4))
+
+
+def _has_guard(region: Region[Array]) -> bool:
+    """An operator that changes next to nothing, such as + 1e-7, keeps a Log or a Div further on from zero."""
+    steps = ((region.values[one.variables[0].root], region.values[one.output.root]) for one in region.members)
+    return any(_agrees(after, before) and not np.array_equal(after, before, equal_nan=True) for before, after in steps)
 
 
 def _is_curve(name: str) -> Callable[[Array], bool]:
@@ -151,10 +158,7 @@ def _operator_for(values: Array) -> tuple[str, dict[str, Any]] | None:
 
 def _as_scaled_gelu(region: Region[Array], erf: Op) -> tuple[float, float, float] | None:
     """(k, p, q) such that the region computes p * GELU(k * x) + q * x."""
-    values = {region.source.root: _POINTS}
-    for one in region.members:
-        values[one.output.root] = found(_evaluate(one, values), "it cannot be evaluated")
-    stretch = float(values[erf.inputs[0].root][-1] / _POINTS[-1]) * math.sqrt(2)
+    stretch = float(region.values[erf.inputs[0].root][-1] / _POINTS[-1]) * math.sqrt(2)
     left, right = (float(region.value[end] / _POINTS[end]) for end in (0, -1))
     if not (math.isfinite(stretch + left + right) and 1e-3 < abs(stretch) < 1e3):
         return None

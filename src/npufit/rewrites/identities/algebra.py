@@ -2,19 +2,25 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from onnx import helper
 
 from npufit.graph import Array, Op, Tensor
 from npufit.rewrites.builder import Builder, Operand
-from npufit.rewrites.registry import require
+from npufit.rewrites.identities.axes import MAX_PARTS
+from npufit.rewrites.registry import Declined, require
 
 FLOAT16_MAX = 65504.0
-MAX_SPLIT_OUTPUTS = 16  # a TIDL layer has room for no more
+FLOAT16_TINY = 2.0**-14  # the smallest normal number
 _LONGEST_SIDE = 4096
-# These make infinities or NaN of ordinary inputs, which is often just what a Where is there to hide.
-_PARTIAL = frozenset({"Div", "Reciprocal", "Log", "Sqrt", "Pow", "Exp", "Asin", "Acos", "Acosh", "Atanh", "Mod"})
-_SAFE_AGAIN = frozenset({"Conv", "Gemm", "MatMul"})
+# These make infinities or NaN of ordinary inputs, which is often just what a Where or a Clip is there to hide.
+_MAY_OVERFLOW = frozenset(
+    {"Div", "Reciprocal", "Log", "Sqrt", "Pow", "Exp", "Asin", "Acos", "Acosh", "Atanh", "Mod", "Tan", "Sinh", "Cosh"}
+)
+_WEIGHTED_SUMS = frozenset({"Conv", "Gemm", "MatMul"})  # no working model sends an infinity through one
+_SATURATING = frozenset({"Softmax", "Sigmoid", "HardSigmoid", "Tanh", "Erf", "Exp"})
 _MAX_LOOKED_AT = 24
 
 
@@ -24,26 +30,72 @@ def real_input(op: Op) -> Tensor:
 
 
 def uniform_value(tensor: Tensor | None) -> float | None:
-    """The one value that fills a constant, or None."""
+    """The one value that fills a constant. None if there is none, or if it is an integer that no float holds."""
     if tensor is None or not tensor.is_constant or not tensor.size:
         return None
     values = tensor.value.reshape(-1)
-    return float(values[0]) if (values == values[0]).all() else None
+    first = values[0].item()
+    return float(first) if (values == first).all() and float(first) == first else None
 
 
-def require_finite(tensors: list[Tensor]) -> None:
-    """For forms that compute with a value which the operator would ignore: infinity times 0 is NaN."""
-    queue = list(tensors)
-    for tensor in queue:
-        if tensor.is_constant:
-            is_huge = tensor.is_float and not (np.abs(tensor.value) <= FLOAT16_MAX).all()
-            require(not is_huge, "it involves a constant that is infinite in fp16")
-        elif (op := tensor.producer) and op.type not in _SAFE_AGAIN and len(queue) < _MAX_LOOKED_AT:
+def compacted(values: Array) -> Array:
+    """With length 1 on each axis along which nothing varies. Exporters often store a repeated value at full size."""
+    for axis in range(values.ndim):
+        first = values.take([0], axis)
+        values = first if (values == first).all() else values
+    return values
+
+
+def require_finite(tensors: Sequence[Tensor]) -> None:
+    """For forms that compute with a value which the operator is there to drop: infinity times 0 is NaN."""
+    if reason := why_unbounded(tensors):
+        raise Declined(reason)
+
+
+def why_unbounded(tensors: Sequence[Tensor]) -> str | None:
+    """What shortly before these tensors may make a value huge, infinite or NaN."""
+    for tensor in _shortly_before(tensors, _WEIGHTED_SUMS):
+        if holds_huge_constant(tensor):
+            return "it involves a constant that is infinite in fp16"
+        if (op := tensor.producer) and op.type in _MAY_OVERFLOW:
             is_harmless = op.type in ("Div", "Pow") and (uniform_value(op.inputs[1]) or 0) >= 1
-            require(
-                op.type not in _PARTIAL or is_harmless, f"the {op.type} before it may give values that are not finite"
-            )
-            queue += op.inputs
+            if not is_harmless:
+                return f"the {op.type} before it may give values that are not finite"
+    return None
+
+
+def require_unmasked(x: Tensor) -> None:
+    """For forms that would turn an infinity into NaN. Models make them on purpose, as the -inf of a mask."""
+    earlier = () if x.is_quantized else _shortly_before([x], _WEIGHTED_SUMS | _SATURATING)
+    require(not any(map(holds_huge_constant, earlier)), "its input may hold a mask's value, which is infinite in fp16")
+
+
+def holds_huge_constant(tensor: Tensor) -> bool:
+    """Whether it is a constant beyond fp16's range, or is padded with one."""
+    if tensor.is_constant:
+        values = tensor.value if tensor.is_float else np.zeros(0)
+        return not max(values.max(initial=0), -values.min(initial=0)) <= FLOAT16_MAX
+    op = tensor.producer
+    return op is not None and op.type == "Pad" and abs(op.attrs.get("value", 0)) > FLOAT16_MAX
+
+
+def _shortly_before(tensors: Sequence[Tensor], stops: frozenset[str]) -> list[Tensor]:
+    """The tensors, and the nearest of those that they are computed from, back to operators of the types `stops`."""
+    found = list(tensors)
+    for tensor in found:
+        if (op := tensor.producer) and op.type not in stops and len(found) < _MAX_LOOKED_AT:
+            found += op.inputs
+    return found
+
+
+def cast(g: Builder, x: Tensor, dtype: np.dtype[Any]) -> Tensor:
+    return x if x.dtype == dtype else g.op("Cast", x, to=helper.np_dtype_to_tensor_dtype(dtype))
+
+
+def plus_epsilon(g: Builder, x: Tensor, epsilon: float) -> Tensor:
+    """Adds what keeps a divisor from zero. A fused operator holds it in float32, whatever its tensors' type."""
+    require(x.dtype.type(epsilon) or not epsilon, f"its epsilon of {epsilon:g} would be 0 in {x.dtype}")
+    return g.add(x, epsilon)
 
 
 def negated(g: Builder, x: Tensor) -> Tensor:
@@ -92,8 +144,12 @@ def plane(size: int) -> tuple[int, int]:
     """A height and width for `size` values: one row while that is short, since importers limit each dimension."""
     if size <= _LONGEST_SIDE:
         return 1, size
-    height = next(divisor for divisor in range(math.isqrt(size), 0, -1) if size % divisor == 0)
-    return height, size // height
+    return near_root(size), size // near_root(size)
+
+
+def near_root(number: int) -> int:
+    """Its largest divisor up to its square root."""
+    return next(divisor for divisor in range(math.isqrt(number), 0, -1) if number % divisor == 0)
 
 
 def permuted(g: Builder, x: Tensor, perm: Sequence[int], shape: Sequence[int]) -> Tensor:
@@ -169,8 +225,8 @@ def _split(g: Builder, x: Tensor, axis: int, size: int) -> list[Tensor]:
     if count == 1:
         return [x]
     each = 1
-    while each * MAX_SPLIT_OUTPUTS < count:
-        each *= MAX_SPLIT_OUTPUTS
+    while each * MAX_PARTS < count:
+        each *= MAX_PARTS
     sizes = [min(each, count - start) * size for start in range(0, count, each)]
     return g.multi("Split", len(sizes), x, axis=axis, split=sizes)
 

@@ -5,7 +5,7 @@ A tensor of higher rank may be passed in. It is only a view, since the builder c
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -14,8 +14,10 @@ from npufit.rewrites.builder import Builder
 from npufit.rewrites.registry import require
 
 MAX_SLICES = 512
-MAX_PARTS = 16  # of one Split or Concat
+MAX_PARTS = 16  # of one Split or Concat; a TIDL layer has room for no more
 _FEW_SLICES = 3
+# Does something along one axis of a tensor, as indices or a matrix describe it.
+AlongAxis = Callable[[Builder, Tensor, int, Array], Tensor]
 
 
 def with_length(shape: Shape, axis: int, *lengths: int) -> Shape:
@@ -210,3 +212,17 @@ def gather(g: Builder, x: Tensor, axis: int, indices: Array | Sequence[int]) -> 
     if np.array_equal(indices, np.arange(x.shape[axis])):
         return x
     return g.op("Gather", x, np.asarray(indices, np.int64), axis=axis)
+
+
+def along_axes(g: Builder, x: Tensor, by_axis: Iterable[tuple[int, Array]], apply: AlongAxis) -> Tensor:
+    for axis, description in by_axis:
+        x = apply(g, x, axis, description)
+    return x
+
+
+def take_by_maxpool(g: Builder, x: Tensor, kept: Mapping[int, range]) -> Tensor:
+    """What is `kept` of each axis of an image: Slices, then a 1x1 MaxPool that takes the steps over the plane."""
+    strides = [kept[axis].step if axis in kept else 1 for axis in (2, 3)]
+    for axis, indices in kept.items():
+        x = g.slice(x, axis, indices.start, min(indices[-1] + indices.step, x.shape[axis]))
+    return g.op("MaxPool", x, kernel_shape=(1, 1), strides=strides, pads=(0, 0, 0, 0)) if max(strides) > 1 else x

@@ -6,6 +6,7 @@ import numpy as np
 
 from npufit.graph import Array, Quant, Tensor
 from npufit.rewrites.builder import Builder
+from npufit.rewrites.identities.algebra import require_unmasked
 from npufit.rewrites.identities.axes import MAX_PARTS, cut, image_view, join, with_length
 from npufit.rewrites.identities.transpose import permute, permute_by_slices
 from npufit.rewrites.registry import require
@@ -23,6 +24,14 @@ def selection(x: Tensor, axis: int, indices: Array) -> Array:
     return np.asarray(indices[:, None] == np.arange(x.shape[axis]), x.dtype)
 
 
+def take_by_matmul(g: Builder, x: Tensor, axis: int, indices: Array) -> Tensor:
+    return map_axis_by_matmul(g, x, axis, selection(x, axis, indices))
+
+
+def take_by_conv(g: Builder, x: Tensor, axis: int, indices: Array) -> Tensor:
+    return map_axis_by_shared_conv(g, x, axis, selection(x, axis, indices))
+
+
 def fractions(g: Builder, weight: Array) -> Tensor:
     """Weights as a constant. Where they share a small denominator, such as thirteenths, 8 bits hold them exactly."""
     constant, values = g.constant(weight), np.unique(weight).astype(np.float64)
@@ -33,6 +42,7 @@ def fractions(g: Builder, weight: Array) -> Tensor:
 
 
 def map_axis_by_matmul(g: Builder, x: Tensor, axis: int, matrix: Array) -> Tensor:
+    require_unmasked(x)
     order = [*(other for other in range(x.rank) if other != axis), axis]
     moved = permute(g, x, order)
     rows = g.reshape(moved, image_view(moved.shape, x.rank - 1)[0])
@@ -42,6 +52,7 @@ def map_axis_by_matmul(g: Builder, x: Tensor, axis: int, matrix: Array) -> Tenso
 
 def map_axis_by_shared_conv(g: Builder, x: Tensor, axis: int, matrix: Array, *, by_slices: bool = False) -> Tensor:
     """Move the axis to the channels, apply an ungrouped 1x1 Conv, and move it back."""
+    require_unmasked(x)
     move = permute_by_slices if by_slices else permute
     order = [axis, *(other for other in range(x.rank) if other != axis)]
     moved = move(g, x, order)
@@ -53,6 +64,7 @@ def map_axis_by_shared_conv(g: Builder, x: Tensor, axis: int, matrix: Array, *, 
 
 def map_axis_by_conv(g: Builder, x: Tensor, axis: int, matrix: Array) -> Tensor:
     """By grouped 1x1 Convs over [1, everything up to the axis, 1, the rest], so that no data has to be transposed."""
+    require_unmasked(x)
     outer = math.prod(x.shape[:axis])
     blocks = _diagonal_blocks(matrix)
     tiles = [(0, x.shape[axis], blocks)]

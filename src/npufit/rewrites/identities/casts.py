@@ -1,11 +1,11 @@
 """Chains of Cast. Importers often take one only at an input or output of the graph."""
 
 import numpy as np
-from onnx import helper
 
 from npufit.graph import Op, Tensor
 from npufit.graph.work import RELABELS
 from npufit.rewrites.builder import Builder
+from npufit.rewrites.identities.algebra import cast
 from npufit.rewrites.registry import Declined, Grade, require, rewrite
 
 _MOVES = (RELABELS - {"Dropout"}) | {"Transpose", "Slice", "Expand", "Tile"}
@@ -57,13 +57,22 @@ def cast_at_output(op: Op, g: Builder) -> Tensor:
     return _cast_like(g, x, op)
 
 
-def _cast_like(g: Builder, x: Tensor, cast: Op) -> Tensor:
-    require(cast.output.dtype.kind in "biuf", "its type is not a plain number")
-    return g.op("Cast", x, to=helper.np_dtype_to_tensor_dtype(cast.output.dtype))
+@rewrite("Cast", grade=Grade.EXACT)
+def cast_through_int32(op: Op, g: Builder) -> Tensor:
+    """Cast(x) = Cast(Cast(x, int32)) from an integer of 8 or 16 bits to a real"""
+    x = op.inputs[0]
+    require(x.dtype.kind in "iu" and x.dtype.itemsize <= 2, "its operand is not an integer of 8 or 16 bits")
+    require(op.output.is_float, "its result is not real")
+    return cast(g, cast(g, x, np.dtype(np.int32)), op.output.dtype)
 
 
-def _is_lossless(cast: Op) -> bool:
-    source, result = cast.inputs[0].dtype, cast.output.dtype
+def _cast_like(g: Builder, x: Tensor, op: Op) -> Tensor:
+    require(op.output.dtype.kind in "biuf", "its type is not a plain number")
+    return cast(g, x, op.output.dtype)
+
+
+def _is_lossless(op: Op) -> bool:
+    source, result = op.inputs[0].dtype, op.output.dtype
     if source.kind not in "biuf" or result.kind not in "biuf":
         return False
     # NumPy calls 64-bit integers to float64 safe, which they are not.

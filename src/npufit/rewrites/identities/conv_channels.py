@@ -55,9 +55,8 @@ def conv_groups_to_branches(op: Op, g: Builder) -> Tensor:
     groups = op.attrs["group"]
     require(1 < groups <= _MAX_BRANCHES, f"it has one group, or more than {_MAX_BRANCHES}")
     constants = (np.split(one.value, groups) for one in op.inputs[1:])
-    return join(
-        g, [g.like(op, *operands, group=1) for operands in zip(split(g, op.inputs[0], 1, groups), *constants)], 1
-    )
+    branches = zip(split(g, op.inputs[0], 1, groups), *constants)
+    return join(g, [g.like(op, *operands, group=1) for operands in branches], 1)
 
 
 @rewrite("Conv", grade=Grade.ROUNDING)
@@ -111,12 +110,7 @@ def conv_to_matmul(op: Op, g: Builder) -> Tensor:
     require(math.prod(weight.shape[2:]) <= _MAX_TAPS or _is_tiled(op), "its kernel has too many taps")
     windows, (batch, channels, *plane) = windows_of(op), op.output.shape
     for window in windows:
-        x = take(
-            g,
-            pad(g, x, window.axis, -window.first, max(window.overhang, 0)),
-            window.axis,
-            (window.taps - window.first).reshape(-1),
-        )
+        x = take(g, window.padded(g, x), window.axis, (window.taps - window.first).reshape(-1))
     x = g.reshape(x, (batch, groups, -1, *(size for window in windows for size in (window.count, window.kernel))))
     x = permute(g, x, (1, 0, *range(3, x.rank, 2), *range(2, x.rank, 2)))
     if op.is_quantized:
@@ -145,7 +139,7 @@ def conv_depthwise_to_mul_add(op: Op, g: Builder) -> Tensor:
     require(math.prod(weight.shape[2:]) <= _MAX_TAPS, "its kernel has too many taps")
     shifted = [x]
     for window in windows:
-        padded = [pad(g, one, window.axis, -window.first, max(window.overhang, 0)) for one in shifted]
+        padded = [window.padded(g, one) for one in shifted]
         shifted = [
             take(g, one, window.axis, taps - window.first) for one, taps in itertools.product(padded, window.taps.T)
         ]

@@ -84,9 +84,8 @@ def conv_kernel_to_tiles(op: Op, g: Builder) -> Tensor:
     require(max(op.attrs["kernel_shape"]) > 3, "its kernel is at most 3x3")
 
     def tiles(window: Window) -> Array:
-        return (
-            np.arange(math.ceil(window.kernel / 3) * 3).reshape(-1, 3) if window.kernel > 1 else np.zeros((1, 1), int)
-        )
+        side = 3 if window.kernel > 1 else 1
+        return np.arange(math.ceil(window.kernel / side) * side).reshape(-1, side)
 
     return _with_folded_taps(op, g, tiles, is_strided=False)
 
@@ -150,9 +149,8 @@ def _with_folded_taps(op: Op, g: Builder, plan: Callable[[Window], Array], *, is
             x = join_in_groups(g, copies, groups)
             window_now = replace(window_now, length=length, first=0)
         folded.append(window_now)
-        filled = np.pad(
-            weight, [(0, max(dealt.max() + 1 - window.kernel, 0) * (at == axis)) for at in range(weight.ndim)]
-        )
+        extra_taps = max(dealt.max() + 1 - window.kernel, 0)
+        filled = np.pad(weight, [(0, extra_taps if at == axis else 0) for at in range(weight.ndim)])
         weight = np.concatenate([filled.take(taps, axis) for taps in dealt], 1)
     return slide(g, op, x, folded, weight)
 
@@ -172,8 +170,8 @@ def conv_over_plane_to_pointwise(op: Op, g: Builder) -> Tensor:
     x, weight = op.inputs[:2]
     is_whole = weight.shape[2:] == x.shape[2:] and not any(op.attrs["pads"]) and max(op.attrs["dilations"]) == 1
     require(is_whole and max(x.shape[2:]) > 1, "its kernel does not cover its whole input")
-    flat = (g.reshape(one, (one.shape[0], -1, 1, 1)) for one in (x, weight))
-    return g.reshape(g.conv(*flat, op.input(2), group=op.attrs["group"]), op.output.shape)  # type: ignore[call-arg]
+    x, weight = (g.reshape(one, (one.shape[0], -1, 1, 1)) for one in (x, weight))
+    return g.reshape(g.conv(x, weight, op.input(2), group=op.attrs["group"]), op.output.shape)
 
 
 @rewrite("Conv", grade=Grade.ROUNDING)
@@ -182,7 +180,7 @@ def conv_3d_to_2d(op: Op, g: Builder) -> Tensor:
     require(op.output.rank == 5, "its window is not 3-D")
     depth, *plane = windows_of(op)
     require(depth.count <= _MAX_TAPS, "its result is too deep")
-    x = pad(g, op.inputs[0], 2, -depth.first, max(depth.overhang, 0))
+    x = depth.padded(g, op.inputs[0])
     weight = op.inputs[1].value.reshape(op.output.shape[1], -1, *op.attrs["kernel_shape"][1:])
     layers = []
     for taps in depth.taps - depth.first:

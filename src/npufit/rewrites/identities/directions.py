@@ -1,4 +1,4 @@
-"""Recurrent layers that run backwards, or both ways, as ones that run forwards."""
+"""Recurrent layers in their plainest form: running forwards, with the steps on the first axis."""
 
 from collections.abc import Callable
 
@@ -28,9 +28,22 @@ def unroll_both_ways_at_once(op: Op, g: Builder) -> list[Tensor]:
     return _forwards(op, g, lambda layer: unroll_to_conv(layer, g))
 
 
+@rewrite("GRU", "LSTM", "RNN", grade=Grade.EXACT)
+def recurrent_steps_first(op: Op, g: Builder) -> list[Tensor]:
+    """A layer with layout 1, which has its batch first = one with layout 0, between Transposes"""
+    require(op.attrs.get("layout"), "it has its steps first already")
+    swap = (1, 0, 2)
+    operands = [g.transpose(x, swap) if x and slot in (0, 5, 6) else x for slot, x in enumerate(op.slots)]
+    settings = op.given | {"layout": None}
+    y, *finals = g.multi(op.type, len(op.node.outputs), *operands, **settings)
+    results = [g.transpose(y, (2, 0, 1, 3)), *(g.transpose(final, swap) for final in finals)]
+    return [result for result, name in zip(results, op.node.outputs) if name]
+
+
 def _forwards(op: Op, g: Builder, results_of: Callable[[Op], list[Tensor]]) -> list[Tensor]:
     require(op.attrs["direction"] != "forward", "it runs forwards already")
-    require(not op.input(4) and not op.attrs.get("layout"), "its sequences have their own lengths, or come second")
+    require(not op.input(4), "its sequences have their own lengths")
+    require(not op.attrs.get("layout"), "it has its batch first")
     require(not op.attrs.get("activation_alpha") and not op.attrs.get("activation_beta"), "its activations are tuned")
     x, (count, _, size) = op.inputs[0], op.inputs[2].shape
     first, *others = recurrent_activations(op, count)

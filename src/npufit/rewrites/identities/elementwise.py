@@ -7,7 +7,17 @@ import numpy as np
 
 from npufit.graph import Op, Tensor
 from npufit.rewrites.builder import Builder
-from npufit.rewrites.identities.algebra import FLOAT16_MAX, Lines, affine, minus, negated, plane, real_input, stretched
+from npufit.rewrites.identities.algebra import (
+    FLOAT16_MAX,
+    Lines,
+    affine,
+    compacted,
+    minus,
+    negated,
+    plane,
+    real_input,
+    stretched,
+)
 from npufit.rewrites.registry import Grade, require, rewrite
 
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div")
@@ -128,10 +138,7 @@ def constant_to_channels(op: Op, g: Builder) -> Tensor:
     """x * c = the same on a 4-D view of x whose channels are the axes along which c varies"""
     x, constant = _variable_and_constant(op)
     require(x.shape == op.output.shape, "its run-time operand is broadcast")
-    values = constant.value.reshape((1,) * (x.rank - constant.rank) + constant.shape)
-    for axis in range(x.rank):
-        first = values.take([0], axis)
-        values = first if (values == first).all() else values
+    values = compacted(constant.value.reshape((1,) * (x.rank - constant.rank) + constant.shape))
     axes = [axis for axis in range(x.rank) if values.shape[axis] > 1]
     shape = (values.size, 1, 1) if axes else ()
     is_plain = constant.size == values.size and (not axes or (x.rank == 4 and axes == [1] and x.shape[0] == 1))

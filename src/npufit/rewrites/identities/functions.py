@@ -137,7 +137,8 @@ def round_to_floor(op: Op, g: Builder) -> Tensor:
     x = op.inputs[0]
     whole = g.op("Floor", x)
     odd = g.add(whole, g.mul(g.op("Floor", g.mul(whole, 0.5)), -2))
-    doubled = g.mul(x, 2)
-    from_half = g.add(g.op("Floor", doubled), g.mul(whole, -2))
-    is_inexact = negated(g, g.add(g.op("Floor", doubled), g.op("Floor", negated(g, doubled))))
+    halves = g.mul(minus(g, x, whole), 2)  # of the rest; twice x itself could leave fp16's range
+    whole_halves = g.op("Floor", halves)
+    from_half = g.op("Clip", whole_halves, min=0, max=1)  # the rest of a tiny negative x rounds up to 1
+    is_inexact = negated(g, g.add(whole_halves, g.op("Floor", negated(g, halves))))
     return g.add(whole, g.mul(from_half, g.op("Clip", g.add(odd, is_inexact), min=0, max=1)))

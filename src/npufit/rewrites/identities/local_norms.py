@@ -6,7 +6,7 @@ import numpy as np
 
 from npufit.graph import Op, Tensor
 from npufit.rewrites.builder import Builder
-from npufit.rewrites.identities.algebra import affine, minus, negated
+from npufit.rewrites.identities.algebra import affine, minus, negated, plus_epsilon
 from npufit.rewrites.registry import Grade, rewrite
 
 
@@ -37,7 +37,7 @@ def mean_variance_norm_to_primitives(op: Op, g: Builder) -> Tensor:
     x, axes = op.inputs[0], op.attrs["axes"]
     centred = minus(g, x, g.op("ReduceMean", x, axes=axes, keepdims=1))
     deviation = g.op("Sqrt", g.op("ReduceMean", g.mul(centred, centred), axes=axes, keepdims=1))
-    return g.op("Div", centred, g.add(deviation, 1e-9))
+    return g.op("Div", centred, plus_epsilon(g, deviation, 1e-9))
 
 
 @rewrite("LRN", grade=Grade.ROUNDING)

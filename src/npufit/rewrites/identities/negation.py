@@ -4,7 +4,7 @@ import numpy as np
 
 from npufit.graph import Array, Op, Tensor
 from npufit.rewrites.builder import Builder
-from npufit.rewrites.identities.algebra import Lines, affine, minus
+from npufit.rewrites.identities.algebra import Lines, affine, compacted, minus, negated, plus_epsilon
 from npufit.rewrites.identities.linear import dense_layer
 from npufit.rewrites.registry import Declined, Grade, found, require, rewrite
 
@@ -15,23 +15,20 @@ _EPSILON = 2.0**-10
 @rewrite("Neg", grade=Grade.EXACT)
 def neg_to_mul(op: Op, g: Builder) -> Tensor:
     """-x = x * -1"""
-    return g.mul(op.inputs[0], -1)
+    return negated(g, op.inputs[0])
 
 
 @rewrite("Sub", grade=Grade.ROUNDING)
 def sub_to_mul_add(op: Op, g: Builder) -> Tensor:
     """a - b = a + b * -1"""
-    a, b = op.inputs
-    require(a.dtype.kind in "fi", "unsigned integers have no -1")
-    return g.add(a, g.mul(b, -1))
+    return minus(g, op.inputs[0], op.inputs[1])
 
 
 @rewrite(*_AFFINE, grade=Grade.ROUNDING)
 def affine_to_depthwise(op: Op, g: Builder) -> Tensor:
     """x * a + b, with a and b constant per channel = a 1x1 depthwise Conv, which leaves the arithmetic units free"""
     x, gain, offset = _affine_chain(op, g)
-    varying = [axis for axis in range(x.rank) if gain.shape[axis] > 1 or offset.shape[axis] > 1]
-    require(len(varying) <= 1, "its constants vary along more than one axis")
+    varying = _varying_axes(gain, offset)
     axis = varying[0] if varying else min(1, x.rank - 1)
     channels = x.shape[axis]
     planes = x if x.rank == 4 and axis == 1 else g.reshape(x, (-1, channels, 1, int(np.prod(x.shape[axis + 1 :]))))
@@ -73,8 +70,7 @@ def affine_into_consumer(op: Op, g: Builder) -> Tensor:
 def affine_to_batchnorm(op: Op, g: Builder) -> Tensor:
     """x * a + b, with a and b constant per channel = BatchNormalization with a mean of 0 and a variance of 1"""
     x, gain, offset = _affine_chain(op, g)
-    varying = [axis for axis in range(x.rank) if gain.shape[axis] > 1 or offset.shape[axis] > 1]
-    require(len(varying) <= 1, "its constants vary along more than one axis")
+    varying = _varying_axes(gain, offset)
     lines = Lines(g, x, varying or ([1] if x.rank == 4 else []))
     scale, bias = (np.broadcast_to(value.reshape(-1), lines.length) for value in (gain, offset))
     mean, variance = np.zeros(lines.length), np.full(lines.length, 1 - _EPSILON)
@@ -90,7 +86,7 @@ def batchnorm_to_mul_add(op: Op, g: Builder) -> Tensor:
     if len(op.variables) == 1:
         return affine(g, *_affine(op))
     scale, bias, mean, variance = (g.reshape(one, (1, -1, *(1,) * (x.rank - 2))) for one in op.inputs[1:])
-    inverse = g.op("Reciprocal", g.op("Sqrt", g.add(variance, op.attrs["epsilon"])))
+    inverse = g.op("Reciprocal", g.op("Sqrt", plus_epsilon(g, variance, op.attrs["epsilon"])))
     return affine(g, minus(g, x, mean), affine(g, inverse, scale), bias)
 
 
@@ -150,10 +146,7 @@ def _affine(op: Op) -> tuple[Tensor, Array, Array]:
         scale, bias, mean, variance = (each.value.reshape(1, -1, *(1,) * (x.rank - 2)) for each in op.inputs[1:])
         gain = scale / np.sqrt(variance + op.attrs["epsilon"])
         return x, gain, bias - mean * gain
-    constant = one * next(tensor.value for tensor in op.inputs if tensor.is_constant)
-    for axis in range(x.rank):  # exporters often store a repeated value at full size
-        first = constant.take([0], axis)
-        constant = first if (constant == first).all() else constant
+    constant = compacted(one * next(tensor.value for tensor in op.inputs if tensor.is_constant))
     require(np.isfinite(constant).all(), "its constant is not finite")
     if op.type == "Div":
         require(x is op.inputs[0] and constant.all(), "it divides by a run-time tensor, or by zero")
@@ -163,6 +156,13 @@ def _affine(op: Op) -> tuple[Tensor, Array, Array]:
     if op.type == "Add":
         return x, one, constant
     return (x, -one, constant) if op.inputs[0].is_constant else (x, one, -constant)
+
+
+def _varying_axes(gain: Array, offset: Array) -> list[int]:
+    """The one axis along which they vary, or none."""
+    axes = [axis for axis, sizes in enumerate(zip(gain.shape, offset.shape)) if max(sizes) > 1]
+    require(len(axes) <= 1, "its constants vary along more than one axis")
+    return axes
 
 
 def _per_channel(value: Array, like: Tensor) -> Array:

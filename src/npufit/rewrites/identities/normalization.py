@@ -7,14 +7,24 @@ import numpy as np
 
 from npufit.graph import Op, Shape, Tensor
 from npufit.rewrites.builder import Builder
-from npufit.rewrites.identities.algebra import Lines, affine, minus, negated, plane, stretched, uniform_value
+from npufit.rewrites.identities.algebra import (
+    FLOAT16_TINY,
+    Lines,
+    affine,
+    cast,
+    minus,
+    negated,
+    plane,
+    plus_epsilon,
+    stretched,
+    uniform_value,
+)
 from npufit.rewrites.identities.moments import NORM_PARTS, spelt_out_norm
 from npufit.rewrites.registry import Declined, Grade, require, rewrite
 
 _RMS = ("RMSNormalization", "SimplifiedLayerNormalization")
 _NORMS = ("LayerNormalization", "InstanceNormalization", "GroupNormalization", *_RMS)
 _SKIPS = ("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
-_TINY = 2.0**-14  # the smallest normal fp16 number
 _NEGLIGIBLE = 1e-30
 _MAX_SQUARES = 16
 _ANY_FORM = (*_NORMS, *NORM_PARTS)
@@ -85,7 +95,7 @@ def norm_to_products(op: Op, g: Builder) -> Tensor:
     norm = _norm(op, g)
     centred = _centred(g, norm)
     variance = g.op("ReduceMean", g.mul(centred, centred), axes=norm.axes, keepdims=1)
-    return norm.finished(g, g.mul(centred, g.op("Reciprocal", g.op("Sqrt", g.add(variance, norm.epsilon)))))
+    return norm.finished(g, g.mul(centred, g.op("Reciprocal", g.op("Sqrt", plus_epsilon(g, variance, norm.epsilon)))))
 
 
 @rewrite(*_ANY_FORM, grade=Grade.ROUNDING, needs_evidence=True)
@@ -94,7 +104,7 @@ def norm_within_range(op: Op, g: Builder) -> Tensor:
     norm = _norm(op, g, even_our_own=True)
     centred = _centred(g, norm)
     # No smaller than the root of epsilon, so that epsilon's share is at most 1 and is not lost as a subnormal.
-    floor = max(math.sqrt(norm.epsilon), _TINY)
+    floor = max(math.sqrt(norm.epsilon), FLOAT16_TINY)
     peak = g.op("Max", g.op("ReduceMax", g.op("Abs", centred), axes=norm.axes, keepdims=1), floor)
     unit, guard = g.op("Div", centred, peak), g.op("Div", math.sqrt(norm.epsilon), peak)
     variance = g.op("ReduceMean", g.mul(unit, unit), axes=norm.axes, keepdims=1)
@@ -123,13 +133,35 @@ def unfuse_skip_norm(op: Op, g: Builder) -> list[Tensor]:
     used = [index for index, name in enumerate(op.node.outputs) if name and op.graph.is_used(name)]
     require(not {1, 2} & set(used), "its statistics are read too")
     total = affine(g, g.add(op.inputs[0], op.inputs[1]), offset=op.input(4 if is_centred else 3))
-    last, epsilon, bias = total.rank - 1, op.attrs.get("epsilon", 1e-12), op.input(3) if is_centred else None
-    if is_centred and g.opset >= 17:
-        result = g.op("LayerNormalization", total, op.inputs[2], bias, axis=-1, epsilon=epsilon)
-    else:
-        centred = g.op("Sub", total, g.op("ReduceMean", total, axes=[last], keepdims=1)) if is_centred else total
-        result = affine(g, _divided_by_rms(g, centred, epsilon), op.inputs[2], bias)
+    result = _fused_tail(op, g, total, op.inputs[2], op.input(3) if is_centred else None, is_centred=is_centred)
     return [total if index == 3 else result for index, name in enumerate(op.node.outputs) if name]
+
+
+@rewrite("EmbedLayerNormalization", grade=Grade.ROUNDING)
+def unfuse_embed_norm(op: Op, g: Builder) -> list[Tensor]:
+    """EmbedLayerNormalization = the normalisation of the sum of the Gathered word, position and segment rows"""
+    words, segments, word_rows, position_rows, segment_rows, scale, bias, mask, positions = map(op.input, range(9))
+    if not (words and word_rows and position_rows and scale):
+        raise Declined("it lacks an operand")
+    batch, length = words.shape
+    total = g.add(g.op("Gather", word_rows, words), g.op("Gather", position_rows, positions or np.arange(length)))
+    if segments and segment_rows:
+        total = g.add(total, g.op("Gather", segment_rows, segments))
+    if mask:
+        unmasked = g.op("ReduceSum", cast(g, g.op("Equal", mask, 1), mask.dtype), axes=[1], keepdims=0)
+    else:
+        unmasked = g.constant(np.zeros(batch, np.int32))
+    results = _fused_tail(op, g, total, scale, bias, is_centred=True), unmasked, total
+    return [result for result, name in zip(results, op.node.outputs) if name]
+
+
+def _fused_tail(op: Op, g: Builder, x: Tensor, scale: Tensor, bias: Tensor | None, *, is_centred: bool) -> Tensor:
+    """The normalisation over the last axis in which ONNX Runtime's fused operators end."""
+    epsilon = op.attrs.get("epsilon", 1e-12)
+    if is_centred and g.opset >= 17:
+        return g.op("LayerNormalization", x, scale, bias, axis=-1, epsilon=epsilon)
+    centred = g.op("Sub", x, g.op("ReduceMean", x, axes=[x.rank - 1], keepdims=1)) if is_centred else x
+    return affine(g, _divided_by_rms(g, centred, epsilon), scale, bias)
 
 
 def _norm(op: Op, g: Builder, *, even_our_own: bool = False) -> _Norm:
@@ -197,4 +229,4 @@ def _centred(g: Builder, norm: _Norm) -> Tensor:
 
 def _divided_by_rms(g: Builder, x: Tensor, epsilon: float) -> Tensor:
     variance = g.op("ReduceMean", g.op("Pow", x, 2), axes=[x.rank - 1], keepdims=1)
-    return g.op("Div", x, g.op("Sqrt", g.add(variance, epsilon)))
+    return g.op("Div", x, g.op("Sqrt", plus_epsilon(g, variance, epsilon)))

@@ -1,13 +1,14 @@
 """Pad, in every mode and with negative amounts."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
 from npufit.graph import Array, Op, Tensor
 from npufit.rewrites.builder import Builder
-from npufit.rewrites.identities.axes import gather, image_view, pad, take, with_length
-from npufit.rewrites.identities.axis_maps import map_axis_by_matmul, selection
+from npufit.rewrites.identities.algebra import require_unmasked
+from npufit.rewrites.identities.axes import AlongAxis, along_axes, gather, image_view, pad, take, with_length
+from npufit.rewrites.identities.axis_maps import take_by_matmul
 from npufit.rewrites.registry import Grade, found, require, rewrite
 
 
@@ -32,8 +33,7 @@ def pad_to_gather(op: Op, g: Builder) -> Tensor:
 @rewrite("Pad", grade=Grade.ROUNDING)
 def pad_to_matmul(op: Op, g: Builder) -> Tensor:
     """Pad = a product with a matrix of 0 and 1 along each axis, plus the constant on the border"""
-    x = _by_indices(op, g, lambda g, x, axis, indices: map_axis_by_matmul(g, x, axis, selection(x, axis, indices)))
-    return _with_border(op, g, x)
+    return _with_border(op, g, _by_indices(op, g, take_by_matmul))
 
 
 @rewrite("Pad", grade=Grade.ROUNDING)
@@ -42,6 +42,7 @@ def pad_to_conv(op: Op, g: Builder) -> Tensor:
     x, pads = op.inputs[0], op.attrs["pads"]
     require(op.attrs["mode"] == "constant" and x.is_float, "it does not pad real numbers with a constant")
     require(x.rank == 4 and _is_spatial(op), "it does not just enlarge the height and width")
+    require_unmasked(x)
     weight = np.zeros((x.shape[1], 1, 3, 3), x.dtype)
     weight[..., 1, 1] = 1
     return _with_border(op, g, g.conv(x, weight, group=x.shape[1], pads=[side + 1 for side in pads[2:4] + pads[6:]]))
@@ -80,7 +81,7 @@ def pad_on_height(op: Op, g: Builder) -> Tensor:
 def pad_into_conv(op: Op, g: Builder) -> Tensor:
     """Conv(Pad(x, 0)) = a Conv with more padding"""
     conv = found(op.only_consumer, "no Conv is its only reader")
-    require(conv.type == "Conv" and len(conv.variables) == 1, "no Conv is its only reader")
+    require(conv.type == "Conv" and all(one.is_constant for one in conv.inputs[1:]), "no Conv is its only reader")
     require(op.attrs["mode"] == "constant" and not op.attrs["value"] and _is_spatial(op), "it is not zero padding")
     g.absorb(conv)
     pads, rank = op.attrs["pads"], op.output.rank
@@ -109,11 +110,9 @@ def _sources(op: Op, axis: int, before: int, after: int) -> Array:
     return np.asarray(np.pad(kept, sides, op.attrs["mode"]))
 
 
-def _by_indices(op: Op, g: Builder, pick: Callable[[Builder, Tensor, int, Array], Tensor]) -> Tensor:
-    x = op.inputs[0]
-    for axis, before, after in _amounts(op):
-        x = pick(g, x, axis, _sources(op, axis, before, after))
-    return x
+def _by_indices(op: Op, g: Builder, pick: AlongAxis) -> Tensor:
+    by_axis = [(axis, _sources(op, axis, before, after)) for axis, before, after in _amounts(op)]
+    return along_axes(g, op.inputs[0], by_axis, pick)
 
 
 def _with_border(op: Op, g: Builder, padded_with_zeros: Tensor) -> Tensor:

@@ -13,7 +13,9 @@ from npufit.rewrites.identities.algebra import (
     negated,
     real_input,
     require_finite,
+    require_unmasked,
     uniform_value,
+    why_unbounded,
 )
 from npufit.rewrites.registry import Declined, Grade, found, require, rewrite
 
@@ -49,12 +51,15 @@ def clip_to_relus(op: Op, g: Builder) -> Tensor:
     require(x.is_float, "it works on integers")
     require(all(abs(bound) <= FLOAT16_MAX or math.isinf(bound) for bound in (low, high)), "a bound is huge")
     # Going by way of the bound is right for any x, however large, but rounds x as coarsely as the bound. That would
-    # spoil a small x next to a large bound, or the tiny lower bound that guards a Log.
-    if high < _TINY_BOUND or (high <= _SMALL_BOUND and not 0 < low < _TINY_BOUND):
+    # spoil a small x next to a large bound, or the tiny lower bound that guards a Log. Taking the excess off x keeps
+    # those, but rounds the bound as coarsely as x, and gives NaN for an infinite one.
+    unbounded, is_guard = why_unbounded([x]), 0 < low < _TINY_BOUND <= high
+    require(not (unbounded and is_guard and high < math.inf), str(unbounded))
+    if high < math.inf and not is_guard and (high <= _SMALL_BOUND or unbounded):
         x = affine(g, g.op("Relu", affine(g, x, -1, high)), -1, high)
     elif high < math.inf:
         x = minus(g, x, g.op("Relu", g.add(x, -high)))
-    if low >= -_SMALL_BOUND:
+    if low > -math.inf and (low >= -_SMALL_BOUND or unbounded):
         x = affine(g, g.op("Relu", affine(g, x, offset=-low)), offset=low)
     elif low > -math.inf:
         x = g.add(x, g.op("Relu", minus(g, low, x)))
@@ -81,6 +86,7 @@ def clip_plain_bounds(op: Op, g: Builder) -> Tensor:
 @rewrite("Relu", grade=Grade.ROUNDING)
 def relu_to_abs(op: Op, g: Builder) -> Tensor:
     """Relu(x) = h + |h|, with h = x / 2"""
+    require_unmasked(op.inputs[0])
     half = g.mul(real_input(op), 0.5)
     return g.add(half, g.op("Abs", half))
 
@@ -106,6 +112,7 @@ def leaky_to_max(op: Op, g: Builder) -> Tensor:
 def leaky_to_prelu(op: Op, g: Builder) -> Tensor:
     """LeakyRelu, Relu and Abs = PRelu with one slope"""
     slope = op.attrs.get("alpha", 0 if op.type == "Relu" else -1)
+    require_unmasked(op.inputs[0])
     return g.op("PRelu", real_input(op), np.full(1, slope, float))
 
 

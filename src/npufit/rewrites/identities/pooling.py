@@ -10,7 +10,7 @@ import numpy as np
 
 from npufit.graph import Array, Op, Tensor
 from npufit.rewrites.builder import Builder
-from npufit.rewrites.identities.axes import take, with_length
+from npufit.rewrites.identities.axes import AlongAxis, take, with_length
 from npufit.rewrites.identities.axis_maps import MAX_AXIS_LENGTH, map_axis_by_conv, map_axis_by_matmul
 from npufit.rewrites.identities.broadcast import NEAREST
 from npufit.rewrites.identities.windows import (
@@ -101,12 +101,12 @@ def maxpool_to_disjoint_pools(op: Op, g: Builder) -> Tensor:
     require(0 < halvings <= 3, "its window is a single point, or larger than 8x8")
     is_plain = all((one.kernel, one.stride, one.dilation, one.first) == (2, 2, 1, 0) for one in windows)
     require(not is_plain or any(one.overhang > 0 for one in windows), "it is in that form already")
+    side, twos = 2**halvings, (2,) * len(windows)
     for window in windows:
-        x = take(g, x, window.axis, _real_taps(window)[:, np.arange(2**halvings) * window.kernel >> halvings].ravel())
+        taps = np.arange(side) * window.kernel // side  # some twice, which leaves a maximum as it is
+        x = take(g, x, window.axis, _real_taps(window)[:, taps].ravel())
     for _ in range(halvings):
-        x = g.op(
-            "MaxPool", x, kernel_shape=(2,) * len(windows), strides=(2,) * len(windows), pads=(0, 0) * len(windows)
-        )
+        x = g.op("MaxPool", x, kernel_shape=twos, strides=twos, pads=(0, 0) * len(windows))
     return x
 
 
@@ -231,7 +231,7 @@ def lppool_to_conv(op: Op, g: Builder) -> Tensor:
     return g.op("Pow", _box(g, g.op("Pow", g.op("Abs", x), power), windows_of(op), 1), 1 / power)
 
 
-def _by_matrices(op: Op, g: Builder, apply: Callable[[Builder, Tensor, int, Array], Tensor]) -> Tensor:
+def _by_matrices(op: Op, g: Builder, apply: AlongAxis) -> Tensor:
     x = op.inputs[0]
     for window, divisors in _divided_windows(op):
         require(window.length <= MAX_AXIS_LENGTH, "the pooled axis is too long")

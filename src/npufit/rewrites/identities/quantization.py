@@ -112,8 +112,8 @@ def _on_own_grid(tensor: Tensor, g: Builder) -> Tensor:
         return tensor
     if tensor.quant.step * WIPED_OUT_BELOW_STEPS < 1:
         return tensor
-    chain = [found(tensor.producer, "")]
+    chain = [found(tensor.producer, "no operator computes its scores")]
     while chain[0] is not first:
-        chain.insert(0, found(chain[0].inputs[0].producer, ""))
+        chain.insert(0, found(chain[0].inputs[0].producer, "no operator computes its scores"))
     require(all(len(op.outputs) == 1 for op in chain), "its scores are wiped out before they reach it")
     return _repeat(chain, g, {})[0]

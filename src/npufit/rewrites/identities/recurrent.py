@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import helper
 
 from npufit.graph import Array, Op, Tensor
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.activation_names import Activation, recurrent_activations
-from npufit.rewrites.identities.algebra import minus, permuted, pieces
+from npufit.rewrites.identities.algebra import cast, minus, permuted, pieces
 from npufit.rewrites.registry import Grade, require, rewrite
 
 MAX_STEPS = 512
@@ -204,7 +203,7 @@ def _masks(op: Op, layout: _Layout) -> list[Tensor]:
     g, lengths = layout.g, op.input(4)
     if lengths is None or (lengths.is_constant and (lengths.value == layout.steps).all()):
         return []
-    real = g.op("Cast", lengths, to=helper.np_dtype_to_tensor_dtype(op.inputs[0].dtype))
+    real = cast(g, lengths, op.inputs[0].dtype)
     column = g.reshape(real, (1, 1, 1, -1) if layout.is_planar else (-1, 1))
     left = g.add(column, layout.per_feature(-np.arange(layout.steps, dtype=float)))
     return pieces(g, g.op("Clip", left, min=0, max=1), 1, layout.steps)

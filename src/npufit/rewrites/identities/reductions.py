@@ -7,10 +7,20 @@ import numpy as np
 from npufit.graph import Op, Tensor
 from npufit.graph.parameters import REDUCTIONS
 from npufit.rewrites.builder import Builder
-from npufit.rewrites.identities.algebra import FLOAT16_MAX, Lines, affine, minus, negated, plane, real_input
+from npufit.rewrites.identities.algebra import (
+    FLOAT16_MAX,
+    Lines,
+    affine,
+    minus,
+    negated,
+    plane,
+    real_input,
+    require_unmasked,
+)
 from npufit.rewrites.registry import Grade, require, rewrite
 
 _PAIRWISE = {"ReduceSum": "Add", "ReduceMean": "Add", "ReduceProd": "Mul", "ReduceMax": "Max", "ReduceMin": "Min"}
+_LONGEST_TRIANGLE = 2048
 _COMPOSITE = ("ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSum", "ReduceLogSumExp")
 
 
@@ -147,7 +157,8 @@ def drop_trivial_reduction(op: Op, g: Builder) -> Tensor:
 def cumsum_to_matmul(op: Op, g: Builder) -> Tensor:
     """CumSum(x) = x @ a triangle of ones"""
     lines = Lines(g, real_input(op), [op.attrs["axis"]])
-    require(lines.length <= 2048, f"a triangle for {lines.length:,} values would be too large")
+    require(lines.length <= _LONGEST_TRIANGLE, f"a triangle for {lines.length:,} values would be too large")
+    require_unmasked(lines.x)
     triangle = np.triu(np.ones((lines.length, lines.length)), op.attrs["exclusive"])
     return lines.restored(g.op("MatMul", lines.as_matrix(), triangle.T if op.attrs["reverse"] else triangle))
 

@@ -22,7 +22,11 @@ _MAX_MEMBERS = 48
 class Region(Generic[V]):
     source: Tensor
     members: list[Op]  # in running order; only the last one's result is read from outside
-    value: V
+    values: Mapping[str, V]  # of the source and of each member's result, by tensor root
+
+    @property
+    def value(self) -> V:
+        return self.values[self.members[-1].output.root]
 
     def require_original(self) -> None:
         """Fusing again what a rewrite has just spelt out would only lead the search in a circle."""
@@ -60,11 +64,10 @@ def regions(op: Op, source: Tensor, start: V, step: Step[V], is_wanted: Callable
                 waiting += one.consumers[:_MAX_MEMBERS]
     ordered = list(reached.values())
     for index in reversed(range(len(ordered)) if op.node in reached else ()):
-        value = values[ordered[index].output.root]
-        if is_wanted(value):
+        if is_wanted(values[ordered[index].output.root]):
             members = _needed_for_last(ordered[: index + 1])
             if any(one.node is op.node for one in members) and _is_sealed(members):
-                yield Region(source, members, value)
+                yield Region(source, members, values)
 
 
 def _needed_for_last(ops: list[Op]) -> list[Op]:

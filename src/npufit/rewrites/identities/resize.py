@@ -1,6 +1,5 @@
 """Resize in every mode, as a plainer Resize, as copies, as filters and as matrices."""
 
-from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
@@ -8,7 +7,8 @@ import numpy as np
 
 from npufit.graph import Array, Op, Tensor
 from npufit.rewrites.builder import Builder
-from npufit.rewrites.identities.axes import gather, take, take_by_runs
+from npufit.rewrites.identities.algebra import require_unmasked
+from npufit.rewrites.identities.axes import AlongAxis, gather, take, take_by_maxpool, take_by_runs
 from npufit.rewrites.identities.axis_maps import (
     fractions,
     map_axis_by_conv,
@@ -19,8 +19,6 @@ from npufit.rewrites.identities.broadcast import NEAREST
 from npufit.rewrites.identities.resize_weights import Filter, are_alike, as_filter, resize_indices, resize_matrices
 from npufit.rewrites.registry import Grade, require, rewrite
 
-# Does something along one axis, by indices or by a matrix.
-AlongAxis = Callable[[Builder, Tensor, int, Array], Tensor]
 _MAX_TAPS = 16
 
 
@@ -93,14 +91,13 @@ def resize_to_gather(op: Op, g: Builder) -> Tensor:
 @rewrite("Resize", grade=Grade.EXACT)
 def resize_to_maxpool(op: Op, g: Builder) -> Tensor:
     """A nearest Resize that keeps every k-th row and column = Slice, then a 1x1 MaxPool with stride k"""
-    x, strides = op.inputs[0], [1] * 4
+    x, kept = op.inputs[0], {}
     require(x.rank == 4 and x.is_float, "it is not a real-valued tensor of rank 4")
     for axis, indices in resize_indices(op).items():
         steps = set(np.diff(indices).tolist()) or {1}
         require(axis >= 2 and len(steps) == 1 and min(steps) > 0, "it does not keep every k-th row and column")
-        strides[axis] = steps.pop()
-        x = g.slice(x, axis, int(indices[0]), min(int(indices[-1]) + strides[axis], x.shape[axis]))
-    return g.op("MaxPool", x, kernel_shape=(1, 1), strides=strides[2:], pads=(0,) * 4) if max(strides) > 1 else x
+        kept[axis] = range(int(indices[0]), int(indices[-1]) + 1, steps.pop())
+    return take_by_maxpool(g, x, kept)
 
 
 @rewrite("Resize", grade=Grade.ROUNDING)
@@ -136,6 +133,7 @@ def resize_to_weighted_gathers(op: Op, g: Builder) -> Tensor:
     """An interpolating Resize = along each axis, the sum over its taps of a Gather times that tap's weights"""
     require(op.attrs["mode"] != "nearest", "it does not interpolate")
     require(not op.is_quantized, "every term would be rounded")
+    require_unmasked(op.inputs[0])
 
     def weighted(g: Builder, x: Tensor, axis: int, matrix: Array) -> Tensor:
         count = max(int(np.count_nonzero(matrix, 1).max()), 1)
@@ -197,6 +195,7 @@ def _filtered_plane(op: Op, g: Builder) -> tuple[Tensor, list[Filter]]:
     """The filters of the height and the width, and the input with as much of its edges repeated as they read."""
     x, matrices, filters = op.inputs[0], resize_matrices(op), []
     require(x.rank == 4 and matrices and min(matrices) >= 2, "it does not resize the planes of a rank-4 tensor")
+    require_unmasked(x)
     for axis in (2, 3):
         filters.append(as_filter(op, axis, matrices[axis]) if axis in matrices else Filter(np.ones((1, 1))))
         x = take(g, x, axis, filters[-1].sources(x.shape[axis], op.output.shape[axis]))

@@ -7,8 +7,19 @@ import numpy as np
 
 from npufit.graph import Op, Tensor
 from npufit.rewrites.builder import Builder
-from npufit.rewrites.identities.axes import cut, gather, image_view, join, take, with_length
-from npufit.rewrites.identities.axis_maps import map_axis_by_matmul, map_axis_by_shared_conv, selection
+from npufit.rewrites.identities.axes import (
+    MAX_PARTS,
+    AlongAxis,
+    along_axes,
+    cut,
+    gather,
+    image_view,
+    join,
+    take,
+    take_by_maxpool,
+    with_length,
+)
+from npufit.rewrites.identities.axis_maps import take_by_conv, take_by_matmul
 from npufit.rewrites.registry import Grade, require, rewrite
 
 
@@ -38,13 +49,11 @@ def slice_steps_to_reshapes(op: Op, g: Builder) -> Tensor:
 @rewrite("Slice", grade=Grade.EXACT)
 def slice_steps_to_maxpool(op: Op, g: Builder) -> Tensor:
     """x[a::k] over height and width = x[a:], then a 1x1 MaxPool with stride k"""
-    x, ranges = op.inputs[0], op.attrs["ranges"]
-    steps = [kept.step if len(kept) > 1 else 1 for kept in ranges]
+    x, cuts = op.inputs[0], dict(_cuts(op))
+    stepped = {axis: kept.step for axis, kept in cuts.items() if kept.step != 1}
     require(x.is_float and x.rank == 4, "it is not a real-valued tensor of rank 4")
-    require(min(steps) > 0 and steps[:2] == [1, 1] and max(steps) > 1, "it does not step forward over a plane")
-    for axis, kept in _cuts(op):
-        x = g.slice(x, axis, kept.start, min(kept.start + len(kept) * steps[axis], x.shape[axis]))
-    return g.op("MaxPool", x, kernel_shape=(1, 1), strides=steps[2:], pads=(0, 0, 0, 0))
+    require(stepped and min(stepped) >= 2 and min(stepped.values()) > 0, "it does not step forward over a plane")
+    return take_by_maxpool(g, x, cuts)
 
 
 @rewrite("Slice", grade=Grade.EXACT)
@@ -61,25 +70,13 @@ def slice_to_split(op: Op, g: Builder) -> Tensor:
 @rewrite("Slice", "Split", grade=Grade.EXACT)
 def slice_to_gather(op: Op, g: Builder) -> list[Tensor]:
     """x[a:b:k] = Gather with the constant indices a, a + k, ..."""
-    results = []
-    for cuts in _cuts_of_each_result(op):
-        x = op.inputs[0]
-        for axis, kept in cuts:
-            x = gather(g, x, axis, kept)
-        results.append(x)
-    return results
+    return _each_result(op, g, gather)
 
 
 @rewrite("Slice", "Split", grade=Grade.ROUNDING)
 def slice_to_conv(op: Op, g: Builder) -> list[Tensor]:
     """x[a:b:k] = a 1x1 Conv whose weights of 0 and 1 pick those positions, with the axis on the channels"""
-    results = []
-    for cuts in _cuts_of_each_result(op):
-        x = op.inputs[0]
-        for axis, kept in cuts:
-            x = map_axis_by_shared_conv(g, x, axis, selection(x, axis, np.array(kept)))
-        results.append(x)
-    return results
+    return _each_result(op, g, take_by_conv)
 
 
 @rewrite("Split", grade=Grade.EXACT)
@@ -98,7 +95,7 @@ def concat_to_pairs(op: Op, g: Builder) -> Tensor:
 @rewrite("Concat", grade=Grade.EXACT)
 def concat_to_small_concats(op: Op, g: Builder) -> Tensor:
     """Concat of many inputs = a tree of Concats with at most 16 inputs each"""
-    require(len(op.inputs) > 16, "it has no more than 16 inputs")
+    require(len(op.inputs) > MAX_PARTS, f"it has no more than {MAX_PARTS} inputs")
     return join(g, _parts(op), op.attrs["axis"])
 
 
@@ -130,7 +127,7 @@ def concat_to_matmul_add(op: Op, g: Builder) -> Tensor:
     """Concat(a, b) = a @ [I 0] + b @ [0 I]"""
     axis, terms = op.attrs["axis"], []
     for start, x in _placed_parts(op):
-        terms.append(map_axis_by_matmul(g, x, axis, selection(x, axis, np.arange(op.output.shape[axis]) - start)))
+        terms.append(take_by_matmul(g, x, axis, np.arange(op.output.shape[axis]) - start))
     return _disjoint_sum(op, g, terms)
 
 
@@ -152,7 +149,7 @@ def _parts(op: Op) -> list[Tensor]:
 def _placed_parts(op: Op) -> Iterator[tuple[int, Tensor]]:
     parts = _parts(op)
     require(op.output.is_float, "its values are not real numbers")
-    require(1 < len(parts) <= 16, "it joins only one tensor, or more than 16")
+    require(1 < len(parts) <= MAX_PARTS, f"it joins only one tensor, or more than {MAX_PARTS}")
     return zip(itertools.accumulate((x.shape[op.attrs["axis"]] for x in parts), initial=0), parts)
 
 
@@ -170,3 +167,8 @@ def _cuts_of_each_result(op: Op) -> list[list[tuple[int, range]]]:
     require(all(op.attrs["split"]), "one of its parts is empty")
     bounds = itertools.pairwise(itertools.accumulate(op.attrs["split"], initial=0))
     return [[(op.attrs["axis"], range(start, end))] for start, end in bounds]
+
+
+def _each_result(op: Op, g: Builder, pick: AlongAxis) -> list[Tensor]:
+    indices = ([(axis, np.array(kept)) for axis, kept in cuts] for cuts in _cuts_of_each_result(op))
+    return [along_axes(g, op.inputs[0], by_axis, pick) for by_axis in indices]

@@ -7,11 +7,13 @@ import numpy as np
 
 from npufit.graph import Array, Op, Shape, Tensor
 from npufit.rewrites.builder import Builder
+from npufit.rewrites.identities.algebra import require_unmasked
 from npufit.rewrites.identities.axes import MAX_PARTS, cut, join, merge_axes, merged_shape, split
 from npufit.rewrites.registry import Grade, found, require, rewrite
 
 _DEPTH_MOVES = ("DepthToSpace", "SpaceToDepth")
 _MAX_INDICES = 2**20
+_MAX_CHANNELS = 2048  # the weights are their square
 
 
 @rewrite("Transpose", *_DEPTH_MOVES, grade=Grade.EXACT)
@@ -71,7 +73,8 @@ def depth_move_to_conv(op: Op, g: Builder) -> Tensor:
     x, block = op.inputs[0], op.attrs["blocksize"]
     require(x.is_float, "its values are not real numbers")
     deep = max(x.shape[1], op.output.shape[1])
-    require(deep <= 2048, "it has too many channels")
+    require(deep <= _MAX_CHANNELS, "it has too many channels")
+    require_unmasked(x)
     weight: Array = np.eye(deep, dtype=x.dtype)
     if op.attrs.get("mode") == "CRD":
         weight = weight.reshape(deep, -1, block, block)
@@ -95,7 +98,8 @@ def depth_to_space_other_mode(op: Op, g: Builder) -> Tensor:
 def depth_to_space_after_conv(op: Op, g: Builder) -> Tensor:
     """DepthToSpace = a 1x1 Conv that sorts the channels, then DepthToSpace in DCR order, which importers fuse"""
     x, block, producer = op.inputs[0], op.attrs["blocksize"], op.inputs[0].producer
-    require(x.is_float and x.shape[1] <= 2048, "its values are not real numbers, or it has too many channels")
+    require(x.is_float and x.shape[1] <= _MAX_CHANNELS, "its values are not real numbers, or it has too many channels")
+    require_unmasked(x)
     order = np.arange(x.shape[1])
     if op.attrs.get("mode") == "CRD":
         order = order.reshape(-1, block**2).T.reshape(-1)
@@ -169,7 +173,7 @@ def _rotate_by_slices(g: Builder, x: Tensor, first: int, end: int) -> Tensor:
     dealt, other = (1, 2) if rows <= columns else (2, 1)
     length = min(rows, columns)
     x = g.reshape(x, (outer, rows, columns))
-    factors = small_factors(length)
+    factors = _small_factors(length)
     if math.prod(factors) > length:
         # Copies of its own values fill it up to a length that has small factors.
         x = join(g, [x, cut(g, x, dealt, 0, math.prod(factors) - length)], dealt)
@@ -177,17 +181,16 @@ def _rotate_by_slices(g: Builder, x: Tensor, first: int, end: int) -> Tensor:
     for factor in factors:
         view = (1, outer, factor, -1) if dealt == 1 else (1, outer, -1, factor)
         parts = split(g, g.reshape(x, view), dealt + 1, factor)
-        x = join(
-            g, [g.reshape(part, (1, outer, -1, 1) if dealt == 1 else (1, outer, 1, -1)) for part in parts], other + 1
-        )
+        line = (1, outer, -1, 1) if dealt == 1 else (1, outer, 1, -1)
+        x = join(g, [g.reshape(part, line) for part in parts], other + 1)
     return cut(g, g.reshape(x, swapped), other, 0, length)
 
 
-def small_factors(length: int) -> list[int]:
+def _small_factors(length: int) -> list[int]:
     """Factors that one Split can take, of `length` or else of the next number that has only such."""
     factors, rest = [], length
     for factor in range(MAX_PARTS, 1, -1):
         while rest % factor == 0:
             factors.append(factor)
             rest //= factor
-    return factors if rest == 1 else small_factors(length + 1)
+    return factors if rest == 1 else _small_factors(length + 1)

@@ -16,6 +16,7 @@ from npufit.rewrites.registry import Grade, require, rewrite
 
 POOLS = ("MaxPool", "AveragePool")
 _MAX_BRANCHES = 64
+_MAX_COPIED_WEIGHTS = 2**22
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,10 @@ class Window:
     def inside(self) -> Array:
         return (self.taps >= 0) & (self.taps < self.length)
 
+    def padded(self, g: Builder, x: Tensor) -> Tensor:
+        """`x` joined with the zeros that these windows read on either side."""
+        return pad(g, x, self.axis, -self.first, max(self.overhang, 0))
+
 
 def windows_of(op: Op) -> list[Window]:
     """Of a Conv or a pool. `ceil_mode` and `auto_pad` are resolved into where the windows lie."""
@@ -83,14 +88,12 @@ def placed(
     return x, settings | {"pads": begins + ends} | ({"dilations": dilations} if max(dilations) > 1 else {})
 
 
-def slide(
-    g: Builder, op: Op, x: Tensor, windows: Sequence[Window], weight: Array | None = None, **changes: Any
-) -> Tensor:
+def slide(g: Builder, op: Op, x: Tensor, windows: Sequence[Window], weight: Array | None = None) -> Tensor:
     """`op` over other windows. For an AveragePool, see `require_plain_average` first."""
     x, settings = placed(g, x, windows, same_pads=True)
     if op.type == "Conv":
         weights = op.inputs[1] if weight is None else weight
-        return g.conv(x, weights, op.input(2), **(settings | {"group": op.attrs["group"]} | changes))
+        return g.conv(x, weights, op.input(2), group=op.attrs["group"], **settings)
     require(np.less(settings["pads"], settings["kernel_shape"] * 2).all(), "it would pad further than its window")
     return g.op(op.type, x, **settings, count_include_pad=counts_padding(op) or None)
 
@@ -175,7 +178,7 @@ def padding_to_concat(op: Op, g: Builder) -> Tensor:
             require(window.dilation == 1, "its taps may skip the edge value")
             x = take(g, x, window.axis, np.arange(window.first, window.last + window.span).clip(0, window.length - 1))
         else:
-            x = pad(g, x, window.axis, -window.first, max(window.overhang, 0))
+            x = window.padded(g, x)
     return slide(g, op, x, [replace(window, first=0, length=x.shape[window.axis]) for window in windows])
 
 
@@ -225,7 +228,7 @@ def batch_to_channels(op: Op, g: Builder) -> Tensor:
     x, batch = op.inputs[0], op.inputs[0].shape[0]
     require(batch > 1, "its batch is 1")
     require(len(op.outputs) == 1, "it also gives the indices of its maxima")
-    require(all(batch * one.size <= 2**22 for one in op.inputs[1:]), "it would need too many weights")
+    require(all(batch * one.size <= _MAX_COPIED_WEIGHTS for one in op.inputs[1:]), "it would need too many weights")
     weights = [np.concatenate([one.value] * batch) for one in op.inputs[1:]]
     groups = {"group": batch * op.attrs["group"]} if weights else {}
     return g.reshape(g.like(op, g.reshape(x, (1, -1, *x.shape[2:])), *weights, **groups), op.output.shape)
