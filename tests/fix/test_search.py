@@ -179,3 +179,15 @@ def test_the_json_holds_two_checks_and_the_rewrites(tmp_path):
         ("neg-to-mul", "culprit", "bit-exact")
     ]
     assert "your sample data" in document["equivalence"]["detail"]
+
+
+def test_a_fourier_transform_written_as_a_conv_is_cured_cheaply():
+    text = "(float[1,1,1280] x) => (y) { y = Conv<kernel_shape=[512], strides=[160]>(x, w) }"
+    result = fix(graph(text, 13, w=(64, 1, 512)), resolve("tda4vh", "10.1"))[1]
+    assert result.after.whole and result.operations_after < 4 * result.operations_before
+
+
+def test_a_rewrite_that_would_make_a_huge_constant_is_declined(only):
+    only({("huge", "Neg"): lambda op, g: g.mul(op.inputs[0], np.broadcast_to(np.float32(-1), (2**30, 8)))})
+    result = fix(graph("(float[8] x) => (y) { y = Neg(x) }"), refusing("Neg"))[1]
+    assert "a tensor of more than" in result.left[0].reasons["huge"]

@@ -20,7 +20,8 @@ from npufit.rewrites.registry import Declined, require
 # A plain number or array becomes a constant of the same type as the tensors next to it.
 Operand = Tensor | Array | float | None
 MAX_NEW_NODES = 8192
-MAX_NEW_ELEMENTS = 2**26
+# In one tensor, unless the operators that are replaced hold a quarter as many.
+MAX_NEW_ELEMENTS, MAX_NEW_WEIGHTS = 2**26, 2**23
 _TYPED_LIKE_DATA = frozenset({"min", "max", "value"})
 _FLOAT_PARAMETERS = frozenset({"scales", "roi", "ratio"})
 
@@ -57,6 +58,7 @@ class Builder:
         return tensor
 
     def constant(self, value: Array | float | Sequence[float], dtype: Any = None) -> Tensor:
+        self._require_room(np.asarray(value).size, MAX_NEW_WEIGHTS)
         name = self.draft.fresh_name("c")
         self.draft.add_weight(name, Weight(np.asarray(value, dtype)))
         return Tensor(self.draft, name)
@@ -181,6 +183,11 @@ class Builder:
             return self.sources[name].value if self.sources[name].is_constant else None
         return self.draft.value(name) if name in self.draft.weights else None
 
+    def _require_room(self, elements: int, limit: int) -> None:
+        if elements > limit:
+            sizes = (tensor.type.size or 0 for op in self.covered for tensor in (*op.inputs, *op.outputs))
+            require(elements <= 4 * max(sizes, default=0), f"it would need a tensor of more than {limit:,} elements")
+
     def _is_constant(self, name: str) -> bool:
         return self.sources[name].is_constant if name in self.sources else name in self.draft.weights
 
@@ -206,11 +213,8 @@ class Builder:
         except (InputError, RunError) as error:
             raise Declined(f"the {node.op} that it needs is not valid for these operands") from error
         results = [Tensor(self.draft, name) for name in node.outputs]
-        largest = max((tensor.type.size or 0 for op in self.covered for tensor in (*op.inputs, *op.outputs)), default=0)
-        require(
-            all((tensor.type.size or 0) <= max(MAX_NEW_ELEMENTS, 4 * largest) for tensor in results),
-            f"it would need a tensor of more than {MAX_NEW_ELEMENTS:,} elements",
-        )
+        for tensor in results:
+            self._require_room(tensor.type.size or 0, MAX_NEW_ELEMENTS)
         return results
 
 

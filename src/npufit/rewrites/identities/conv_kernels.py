@@ -109,7 +109,9 @@ def conv_stride_to_channels(op: Op, g: Builder) -> Tensor:
 @rewrite("Conv", grade=Grade.ROUNDING)
 def conv_stride_to_transpose(op: Op, g: Builder) -> Tensor:
     """A Conv with stride k = Transposes that put each k x k block on the channels, then a smaller Conv at stride 1"""
-    x, weight, windows = op.inputs[0], op.inputs[1], windows_of(op)
+    x, weight = op.inputs[:2]
+    # The stride of a lone window means nothing, and a block as long would be mostly zeros.
+    windows = [one if one.count > 1 else replace(one, stride=min(one.stride, one.kernel)) for one in windows_of(op)]
     require(any(min(one.stride, one.kernel) > 1 for one in windows), "it has no stride along its kernel")
     require(max(op.attrs["dilations"]) == 1, "it is dilated")
     blocks = []
