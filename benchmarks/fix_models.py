@@ -16,7 +16,7 @@ from pathlib import Path
 from npufit.api.quantizing import fit
 from npufit.check.result import CheckResult
 from npufit.check.summary import check
-from npufit.confirm.accuracy import list_models
+from npufit.confirm.manifest import list_models
 from npufit.errors import InputError, ToolchainError, first_line
 from npufit.fix.workflow import fix
 from npufit.graph import Array, Graph, load

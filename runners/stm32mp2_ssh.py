@@ -3,23 +3,24 @@
 
     npufit compare model.onnx -t stm32mp25 --runner 'python3 stm32mp2_ssh.py root@BOARD {model} {inputs} {outputs}'
 
-It compiles the model with `stedgeai` on this PC, and runs the .nb file with `stai_mpu` on the board. Copy it and
-change what your board needs. It has met only stand-ins for ssh, stedgeai and stai_mpu.
+It compiles the model with `stedgeai` on this PC, and runs the .nb file with `stai_mpu` on the board. Copy it with
+board.py and change what your board needs. It has met only stand-ins for ssh, stedgeai and stai_mpu.
 """
 
-import argparse
-import io
-import shlex
 import subprocess
 import sys
-import tarfile
-import tempfile
-from pathlib import Path
+
+import board
 
 # A .nb file keeps no tensor names, so everything goes by position. npufit writes the inputs in the model's order.
 ON_BOARD = """
-import numpy as np
-from stai_mpu import stai_mpu_network
+import sys
+try:
+    import numpy as np
+    from stai_mpu import stai_mpu_network
+except ImportError as error:
+    print("The board lacks a module: %s" % error, file=sys.stderr)
+    sys.exit(3)
 
 def grid(info):
     kind = str(info.get_qtype())
@@ -47,43 +48,18 @@ np.savez("outputs.npz", *outputs)
 """
 
 
-def run_on_board(board, files):
-    """One connection: the files go in as a tar archive, and outputs.npz comes back. Nothing stays on the board."""
-    archive = io.BytesIO()
-    with tarfile.open(fileobj=archive, mode="w", dereference=True) as tar:
-        for name, path in files.items():
-            tar.add(path, name)
-    script = (
-        'folder=$(mktemp -d) && trap \'rm -rf "$folder"\' EXIT && cd "$folder" && tar xf - && '
-        f"python3 -c {shlex.quote(ON_BOARD)} >&2 && cat outputs.npz"
-    )
-    command = ["ssh", "-o", "BatchMode=yes", "--", board, script]
-    return subprocess.run(command, input=archive.getvalue(), stdout=subprocess.PIPE, check=True).stdout
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("board", help="user@host, or a name from ~/.ssh/config")
-    for name in ("model", "inputs", "outputs"):
-        parser.add_argument(name, type=Path)
-    parser.add_argument("--stedgeai", default="stedgeai", help="ST Edge AI Core 2.0 or 2.2")
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        folders = ["--output", f"{folder}/output", "--workspace", f"{folder}/workspace"]
-        generate = [arguments.stedgeai, "generate", "-m", arguments.model, "--target", "stm32mp25", *folders]
-        subprocess.run(generate, check=True)
-        binary = next(Path(folder).rglob("*.nb"), None)
-        if binary is None:
-            sys.exit("error: stedgeai wrote no .nb file")
-        outputs = run_on_board(arguments.board, {"model.nb": binary, "inputs.npz": arguments.inputs})
-    arguments.outputs.write_bytes(outputs)
+def run(arguments, scratch):
+    folders = ["--output", scratch / "output", "--workspace", scratch / "workspace"]
+    generate = [arguments.stedgeai, "generate", "-m", arguments.model, "--target", "stm32mp25", *folders]
+    subprocess.run(generate, check=True)
+    binary = next(scratch.rglob("*.nb"), None)
+    if binary is None:
+        sys.exit("error: stedgeai wrote no .nb file")
+    files = {"model.nb": binary, "inputs.npz": arguments.inputs}
+    return board.run_on_board(arguments.board, files, ["python3", "-c", ON_BOARD])
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except subprocess.CalledProcessError as error:
-        # ssh ends with 255 when it cannot connect. That is not the model's fault, so leave npufit no outputs to read.
-        sys.exit(0 if error.cmd[0] == "ssh" and error.returncode == 255 else 1)
-    except FileNotFoundError as error:
-        print(f"Cannot find {error.filename}", file=sys.stderr)
+    parser = board.argument_parser(__doc__)
+    parser.add_argument("--stedgeai", default="stedgeai", help="ST Edge AI Core 2.0 or 2.2")
+    board.serve(run, parser.parse_args())

@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from npufit.confirm.accuracy import read_manifest
+from npufit.confirm.manifest import read_manifest
 from npufit.errors import InputError, ToolchainError
 from npufit.targets.target import resolve
 from npufit.toolchains.selection import open_toolchain

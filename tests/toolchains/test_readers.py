@@ -16,6 +16,7 @@ from npufit.toolchains.messages import catalogue, find_messages
 from npufit.toolchains.stedgeai import reports as st_reports
 from npufit.toolchains.tidl import artifacts
 from npufit.toolchains.tidl import reports as tidl_reports
+from npufit.toolchains.tidl.timings import read_timings
 from tests.toolchains import synthetic
 
 
@@ -101,7 +102,28 @@ def test_a_list_of_allowed_nodes_that_is_cut_off_is_refused():
 def test_cycles_are_read_by_their_header(cycles, order):
     rows = [("Layer", "Layer Cycles", "kernelOnlyCycles"), *((layer, count, 1) for layer, count in cycles.items())]
     text = "\n".join(",".join(f"{row[at]:>18}" for at in order) for row in rows) + "\n Sum of Layer Cycles 5"
-    assert {layer: step.cycles for layer, step in artifacts.read_timings(text).items()} == cycles
+    assert {layer: step.cycles for layer, step in read_timings(text).items()} == cycles
+
+
+@pytest.mark.parametrize(
+    ("cycles", "estimate", "separator"),
+    [
+        ("104329", "1234.5", "\t"),
+        ('"104,329"', '"1,234.5"', ","),
+        ("104.329", "1.234,5", ";"),
+        ("104 329", "1234,5", ";"),
+        ("1.04329E+05", "1.2345E+03", ","),
+    ],
+)
+def test_timings_that_went_through_a_spreadsheet(cycles, estimate, separator):
+    assert read_timings(f"Layer{separator}Layer Cycles\n7{separator}{cycles}")[7].cycles == 104329
+    assert read_timings(f"lyrNum{separator}procTime(us)\n7.0{separator}{estimate}")[7].milliseconds == 1.2345
+
+
+@pytest.mark.parametrize(("cycles", "platform"), [(0, "emulator"), (815, "board")])
+def test_only_a_board_counts_cycles(cycles, platform):
+    log = f"TIDL Process with REF_ONLY FLOW\nNetwork Cycles {cycles}\nLayer, Layer Cycles\n1, {cycles}\n"
+    assert tidl_reports.read_file("log", log).account.platform == platform
 
 
 @pytest.mark.parametrize("log", LOGS, ids=range(len(LOGS)))

@@ -81,6 +81,11 @@ def test_a_board_out_of_reach_is_not_the_models_fault(replay, tmp_path):
         call("stm32mp2_ssh.py")
 
 
+def test_a_board_without_the_runtime_is_not_the_models_fault(replay):
+    with pytest.raises(ToolchainError, match="stai_mpu"):
+        call("stm32mp2_ssh.py")
+
+
 def test_a_failed_build_is_a_crash(replay):
     replay.add("generate.log", "E010(InvalidModelError): Error during NBG compilation")
     replay.add("generate.status", "255")

@@ -1,8 +1,6 @@
 """Measures how often the rules alone agree with a real toolchain, over a folder of models."""
 
-import csv
-import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
@@ -10,17 +8,12 @@ from msgspec import Struct
 
 from npufit.check.result import CheckResult
 from npufit.check.summary import check
+from npufit.confirm.manifest import Shapes, list_models
 from npufit.errors import InputError, ToolchainError
-from npufit.files import read_text
 from npufit.graph import Graph, load
 from npufit.targets.schema import Placement
 from npufit.targets.target import Target
 from npufit.toolchains.seam import Outcome, Platform, Toolchain
-
-Shapes = Mapping[str, Sequence[int]]
-MANIFEST = "MANIFEST.tsv"
-_SHAPE_COLUMNS = ("shapes", "shapes_to_test")
-_SHAPE = re.compile(r"(.+)\[([0-9,x ]{0,200})\]")
 
 
 class Miss(Struct):
@@ -95,54 +88,6 @@ def measure(
         nodes_agreeing=sum(model.nodes - len(model.misses) for model in models),
         models=models,
     )
-
-
-def list_models(folder: Path, manifest: Path | None = None) -> dict[str, Shapes]:
-    """Every model's path within the folder, with the input shapes that the manifest gives it."""
-    files = [path.relative_to(folder).as_posix() for path in _find_models(folder)]
-    if manifest is None and (folder / MANIFEST).is_file():
-        manifest = folder / MANIFEST
-    shapes = read_manifest(manifest) if manifest else {}
-    return {file: shapes.get(file, {}) for file in files}
-
-
-def read_manifest(path: Path) -> dict[str, Shapes]:
-    """A table with the columns `file` and `shapes`, the latter written like `x[1,3,224,224]; rate[]`."""
-    lines = read_text(path).splitlines()
-    for start, line in enumerate(lines):
-        for separator in "\t,;":
-            header = [cell.strip(' "').lower() for cell in line.split(separator)]
-            column = next((name for name in _SHAPE_COLUMNS if name in header), None)
-            if "file" in header and column:
-                rows = csv.DictReader(lines[start + 1 :], header, restkey="", restval="", delimiter=separator)
-                try:
-                    return {_file(row["file"]): _parse_shapes(row[column], path) for row in rows if row["file"]}
-                except csv.Error as error:
-                    raise InputError(f"{path} is not a readable table ({error}). Save it with tabs.") from error
-    raise InputError(f"{path} has no header with the columns file and shapes. See docs/accuracy.md.")
-
-
-def _file(cell: str) -> str:
-    return Path(cell.strip().replace("\\", "/")).as_posix()
-
-
-def _parse_shapes(cell: str, path: Path) -> Shapes:
-    shapes = {}
-    for entry in filter(str.strip, cell.split(";")):
-        match = _SHAPE.fullmatch(entry.strip())
-        if not match:
-            raise InputError(f"{path} has the shape {entry.strip()[:80]!r}. Write it like input[1,3,224,224].")
-        shapes[match[1].strip()] = [int(size) for size in re.findall("[0-9]+", match[2])]
-    return shapes
-
-
-def _find_models(folder: Path) -> list[Path]:
-    if not folder.is_dir():
-        raise InputError(f"{folder} is not a folder. Name one that holds .onnx files; for one model, use check --run.")
-    paths = sorted(path for path in folder.rglob("*") if path.suffix.lower() == ".onnx" and path.is_file())
-    if not paths:
-        raise InputError(f"{folder} holds no .onnx file. Check the path.")
-    return paths
 
 
 def _load(path: Path, shared: Shapes, own: Shapes) -> Graph:

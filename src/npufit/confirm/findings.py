@@ -2,10 +2,16 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
+
+from msgspec.structs import replace
 
 from npufit.check.result import Finding
+from npufit.targets.schema import Kind
 from npufit.toolchains.account import Account, Accuracy, Doubt, Message, Placed
 
+_MOST_NAMES, _MOST_SUBJECTS = 10, 4
+_SHOWN_METRICS = ("cos", "l2r", "rmse")
 _PLATFORMS = {"board": "on a board", "emulator": "on an emulator", "compiler": "compiler only", "runner": ""}
 # Healthy int8 networks reach cos 0.997 on a board, and one fed noise as its state 0.84. Reported faults: 0.61, -0.86.
 _WRONG_BELOW_COS, _SUSPECT_BELOW_COS, _SUSPECT_ABOVE_L2R, _WRONG_ABOVE_L2R = 0.7, 0.95, 0.3, 1.0
@@ -18,37 +24,40 @@ def witness(account: Account) -> str:
     return f"{' '.join(filter(None, (account.tool, account.version)))}, {_PLATFORMS[account.platform]}"
 
 
+def _measured(account: Account, rule: str, kind: Kind, message: str, advice: str = "") -> Finding:
+    return Finding(f"toolchain-{rule}", kind, "measured", message, witness(account), advice=advice)
+
+
+def _some(names: Sequence[str], most: int = _MOST_NAMES) -> str:
+    return ", ".join(names[:most]) + (" ..." if len(names) > most else "")
+
+
 def fallback(account: Account, placed: Placed) -> Finding:
-    seen = {"reason": placed.reason} if placed.reason else {}
-    message = "The toolchain runs it on the CPU."
+    rule, message = "fallback", "The toolchain runs it on the CPU."
     if placed.basis == "likely":
+        rule = "fallback-likely"
         message = "The toolchain runs such an operator on the CPU without naming it, and this node fits best."
-    rule = "toolchain-fallback" if placed.basis == "stated" else "toolchain-fallback-likely"
-    return Finding(rule, "fallback", "measured", message, witness(account), seen=seen)
+    seen = {"reason": placed.reason} if placed.reason else {}
+    return replace(_measured(account, rule, "fallback", message), seen=seen)
 
 
 def unnamed_fallback(account: Account, doubts: list[Doubt]) -> list[Finding]:
     parts = []
     for doubt in (doubt for doubt in doubts if doubt.placement == "cpu"):
-        among = ", ".join(doubt.candidates[:10]) + (" ..." if len(doubt.candidates) > 10 else "")
-        parts.append(f"{doubt.count} {doubt.op or 'more'}" + (f" (among {among})" if among and doubt.op else ""))
-    if not parts:
-        return []
+        among = f" (among {_some(doubt.candidates)})" if doubt.candidates and doubt.op else ""
+        parts.append(f"{doubt.count} {doubt.op or 'more'}{among}")
     message = f"The toolchain runs operators on the CPU that its output does not tie to a node: {'; '.join(parts)}."
     advice = "Give --log the whole output folder, whose other files name the nodes."
-    return [Finding("toolchain-fallback-unnamed", "fallback", "measured", message, witness(account), advice=advice)]
+    return [_measured(account, "fallback-unnamed", "fallback", message, advice)] if parts else []
 
 
 def fallback_without_model(account: Account) -> list[Finding]:
-    ops = Counter(step.op or "other" for step in account.steps if step.placement == "cpu" and not step.conversion)
-    listed = sum(step.placement == "cpu" for step in account.steps)
-    if account.counts.get("cpu", 0) > listed:
-        ops["other"] += account.counts["cpu"] - listed
-    if not ops:
-        return []
+    on_cpu = [step for step in account.steps if step.placement == "cpu"]
+    ops = Counter(step.op or "other" for step in on_cpu if not step.conversion)
+    ops += Counter(other=max(account.counts.get("cpu", 0) - len(on_cpu), 0))
     message = f"The toolchain runs these on the CPU: {', '.join(f'{number} {op}' for op, number in ops.most_common())}."
     advice = "Give the model as well, to see them by node name and with the rule behind each."
-    return [Finding("toolchain-fallback", "fallback", "measured", message, witness(account), advice=advice)]
+    return [_measured(account, "fallback", "fallback", message, advice)] if ops else []
 
 
 def conversions(account: Account) -> list[Finding]:
@@ -56,18 +65,28 @@ def conversions(account: Account) -> list[Finding]:
     on_cpu = [step for step in account.steps if step.placement == "cpu"]
     if not on_cpu or not all(step.conversion for step in on_cpu):
         return []
-    message = f"The CPU converts between float and int8 in {', '.join(step.label for step in on_cpu[:8])}."
+    message = f"The CPU converts between float and int8 in {_some([step.label for step in on_cpu])}."
     advice = "Keep inputs and outputs in int8, which is the default without --input-data-type and --output-data-type."
-    return [Finding("toolchain-conversions", "slow", "measured", message, witness(account), advice=advice)]
+    return [_measured(account, "conversions", "slow", message, advice)]
 
 
-def from_message(message: Message, suspects: list[str] | None = None) -> Finding:
+def split(account: Account) -> Finding:
+    message = f"The toolchain splits the model into {account.partitions} subgraphs, with the CPU between them."
+    return _measured(account, "split", "fallback", message)
+
+
+def wrong_output(account: Account, message: str, seen: dict[str, str], advice: str, *, is_sure: bool) -> Finding:
+    finding = _measured(account, "wrong-output" if is_sure else "odd-output", "wrong-result", message, advice)
+    return replace(finding, seen=seen, evidence="measured" if is_sure else "inferred")
+
+
+def from_message(message: Message, suspects: Sequence[str] = ()) -> Finding:
     assert message.kind
     seen = {"log": message.text}
     if message.subjects and not message.nodes:
-        seen["names"] = ", ".join(message.subjects[:4]) + (" ..." if len(message.subjects) > 4 else "")
+        seen["names"] = _some(message.subjects, _MOST_SUBJECTS)
     if suspects:
-        seen["suspects"] = ", ".join(suspects[:10]) + (" ..." if len(suspects) > 10 else "")
+        seen["suspects"] = _some(suspects)
     return Finding(
         message.id, message.kind, message.evidence, message.meaning, message.source, seen=seen, advice=message.advice
     )
@@ -79,27 +98,14 @@ def from_accuracy(account: Account) -> list[Finding]:
 
 def _judged(account: Account, output: Accuracy) -> Finding | None:
     cos, l2r = output.metrics.get("cos", 1.0), output.metrics.get("l2r", 0.0)
-    is_exact = output.metrics.get("rmse") == 0
+    is_exact, is_constant = output.metrics.get("rmse") == 0, output.constant is not None
     is_off = cos < _SUSPECT_BELOW_COS or l2r > _SUSPECT_ABOVE_L2R or math.isnan(cos + l2r)
-    if is_exact or not (is_off or output.constant is not None):
+    if is_exact or not (is_off or is_constant):
         return None
-    is_wrong = (
-        cos < _WRONG_BELOW_COS or l2r > _WRONG_ABOVE_L2R or math.isnan(l2r) or (is_off and output.constant is not None)
-    )
+    is_sure = cos < _WRONG_BELOW_COS or l2r > _WRONG_ABOVE_L2R or math.isnan(l2r) or (is_off and is_constant)
     message = f"Output {output.output} is further from the reference than quantisation usually takes it."
-    if output.constant is not None:
+    if is_constant:
         message = f"Output {output.output} is {output.constant:g} everywhere, whatever the input."
-    return Finding(
-        "toolchain-wrong-output" if is_wrong else "toolchain-odd-output",
-        "wrong-result",
-        "measured" if is_wrong else "inferred",
-        message,
-        witness(account),
-        seen={name: f"{output.metrics[name]:.4g}" for name in ("cos", "l2r", "rmse") if name in output.metrics},
-        advice="`npufit compare MODEL --outputs network_val_io.npz` looks for the node.",
-    )
-
-
-def split(account: Account) -> Finding:
-    message = f"The toolchain splits the model into {account.partitions} subgraphs, with the CPU between them."
-    return Finding("toolchain-split", "fallback", "measured", message, witness(account))
+    seen = {name: f"{output.metrics[name]:.4g}" for name in _SHOWN_METRICS if name in output.metrics}
+    advice = "`npufit compare MODEL --outputs network_val_io.npz` looks for the node."
+    return wrong_output(account, message, seen, advice, is_sure=is_sure)

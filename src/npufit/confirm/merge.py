@@ -128,9 +128,10 @@ class Merger:
                 self.disagreements.append(Disagreement(None, f"{what}: predicted {expected}, really {doubt.count}."))
 
     def _add_messages(self) -> None:
-        names = TensorNames(self.graph) if self.account.messages else None
+        if not self.account.messages:
+            return
+        names = TensorNames(self.graph)
         for message in self.account.messages:
-            assert names
             suspects = blame(self.graph, message, self.nodes, names)
             if message.kind is None:
                 continue
@@ -156,10 +157,7 @@ class Merger:
             one for one in self.predicted.findings if is_disproved(one) or (one.kind == "fallback" and is_offloaded)
         ]
         if was_tidied and about_file:
-            self.notes.insert(
-                0,
-                _TIDIED,
-            )
+            self.notes.insert(0, _TIDIED)
         else:
             self._drop(None, self.findings, about_file)
 

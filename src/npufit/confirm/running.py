@@ -15,6 +15,7 @@ from npufit.numerics.samples import random_inputs
 from npufit.targets.schema import Precision
 from npufit.targets.target import Target
 from npufit.toolchains.account import Account, Located, Message, Placed
+from npufit.toolchains.matching import node_called
 from npufit.toolchains.messages import known_messages
 from npufit.toolchains.seam import Outcome, Toolchain
 from npufit.toolchains.steps import ReadOutcome
@@ -26,6 +27,7 @@ _FAILURES = {
 }
 # End to end, a deep network's noise has long tails, so only an error well beyond it is proof.
 _DEEP_FROM_OPERATORS, _SURE_FROM_SCORE = 12, 3
+_MOST_OUTPUTS = 8
 
 
 def confirm_by_run(
@@ -59,15 +61,12 @@ def confirm_by_run(
 
 def _read(graph: Graph, target: Target, predicted: CheckResult, outcome: Outcome) -> tuple[Account, Located]:
     if isinstance(outcome, ReadOutcome) and outcome.reading:
-        account, located = (
-            outcome.reading.account,
-            outcome.reading.locate(graph, predicted_placements(graph, predicted)),
-        )
+        account = outcome.reading.account
+        located = outcome.reading.locate(graph, predicted_placements(graph, predicted))
     else:
-        account, located = Account(tool="", partitions=outcome.partitions), Located()
-        strangers = []
+        account, located, strangers = Account(tool="", partitions=outcome.partitions), Located(), []
         for name, placement in (outcome.placement or {}).items():
-            if node := graph.node(name) or graph.producers.get(name):
+            if node := node_called(graph, name):
                 located.nodes[node.name] = Placed(placement, reason=outcome.reasons.get(name, ""))
             else:
                 strangers.append(name)
@@ -102,17 +101,10 @@ def _judge(
     if not wrong:
         return checks, []
     is_sure = sum(1 for _ in graph.ops()) < _DEEP_FROM_OPERATORS or any(one.score > _SURE_FROM_SCORE for one in wrong)
-    return checks, [
-        Finding(
-            "toolchain-wrong-output" if is_sure else "toolchain-odd-output",
-            "wrong-result",
-            "measured" if is_sure else "inferred",
-            f"Outputs differ from ONNX Runtime's by more than {wrong[0].precision} explains.",
-            findings.witness(account),
-            seen={one.name: _describe(outcome.outputs[one.name], one.error) for one in wrong[:8]},
-            advice="`npufit compare` with the same --run or --runner names the first wrong node.",
-        )
-    ]
+    message = f"Outputs differ from ONNX Runtime's by more than {wrong[0].precision} explains."
+    seen = {one.name: _describe(outcome.outputs[one.name], one.error) for one in wrong[:_MOST_OUTPUTS]}
+    advice = "`npufit compare` with the same --run or --runner names the first wrong node."
+    return checks, [findings.wrong_output(account, message, seen, advice, is_sure=is_sure)]
 
 
 def _describe(values: Array, error: float) -> str:

@@ -10,6 +10,7 @@ from msgspec import structs
 from PIL import Image
 
 from npufit.errors import InputError
+from npufit.files import output_folder
 from npufit.graph import Array, Graph
 from npufit.graph.operators import is_glue
 from npufit.numerics.data.arrays import write_npz
@@ -22,7 +23,7 @@ from npufit.reduce import forum, vendors
 from npufit.reduce.candidate import Candidate, is_plain_array, plain_arrays
 from npufit.reduce.device import diagnosis_of, setup_with, worst_output
 from npufit.reduce.faults import Observation, write_candidate
-from npufit.reduce.folder import check_folder, created, publish
+from npufit.reduce.folder import check_folder, publish
 from npufit.reduce.journal import Answer, FaultKind
 from npufit.reduce.messages import Vocabulary
 from npufit.reduce.naming import neutral_names
@@ -78,7 +79,7 @@ def write_shown(folder: Path, shown: Shown, history: History, setup: Setup, targ
     wrong = max((one for one in verdicts.values() if one.is_wrong), key=lambda one: one.score, default=None)
     vendor = vendors.vendor_of(target)
     try:
-        with created(folder), tempfile.TemporaryDirectory(prefix=".npufit-", dir=folder) as scratch:
+        with output_folder(folder), tempfile.TemporaryDirectory(prefix=".npufit-", dir=folder) as scratch:
             draft = Path(scratch)
             write_candidate(candidate, draft)
             vendors.write_inputs(vendor, candidate, draft)

@@ -2,9 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from itertools import takewhile
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
@@ -42,24 +40,6 @@ def check_folder(folder: Path, inputs: Iterable[Path] = ()) -> list[Path]:
             )
         earlier.append(path)
     return earlier
-
-
-@contextmanager
-def created(folder: Path) -> Iterator[None]:
-    """The folder exists within the block. Afterwards, what was created for it and has stayed empty is removed."""
-    new = list(takewhile(lambda path: not os.path.lexists(path), (folder, *folder.parents)))
-    try:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"Cannot create {folder}: {error.strerror}. Choose another folder.") from error
-        if not os.access(folder, os.W_OK | os.X_OK):
-            raise InputError(f"The folder {folder} is read-only. Choose another one.")
-        yield
-    finally:
-        for path in new:
-            with suppress(OSError):
-                path.rmdir()
 
 
 def publish(draft: Path, folder: Path) -> list[str]:

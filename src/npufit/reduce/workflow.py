@@ -8,6 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from npufit.errors import InputError
+from npufit.files import output_folder
 from npufit.graph import Graph
 from npufit.numerics.reference import Feeds
 from npufit.numerics.samples import random_inputs
@@ -16,7 +17,7 @@ from npufit.reduce.branches import opened
 from npufit.reduce.bundle import write_shown
 from npufit.reduce.candidate import Candidate
 from npufit.reduce.faults import CheckCommand, Fault, Observation
-from npufit.reduce.folder import check_folder, created
+from npufit.reduce.folder import check_folder
 from npufit.reduce.journal import Journal
 from npufit.reduce.messages import Vocabulary, with_names_replaced
 from npufit.reduce.naming import neutral_names, renamed
@@ -67,7 +68,7 @@ def reduce(
     fault.prepare(parts)
     settings = (target.name, target.tools, options.shrink, options.anonymize, options.repeat)
     run = repr((parts.whole().digest, fault.identity, *settings))
-    with created(folder):
+    with output_folder(folder):
         journal = Journal(folder, hashlib.sha256(run.encode()).hexdigest(), tell, restart=options.restart)
         reduction = _Reduction(parts, Trials(fault, journal, tell, options.repeat), target, options)
         try:

@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, fields
+from typing import Literal, Self
 
 from msgspec import Struct
 
@@ -13,6 +13,7 @@ from npufit.toolchains.seam import Platform
 
 # How a placement is known: the vendor's output says so of this node, or the node is the best fit for what it says.
 Basis = Literal["stated", "likely"]
+_CLOSEST_LAST: tuple[Platform, ...] = ("compiler", "emulator", "board")
 
 
 class Step(Struct, omit_defaults=True):
@@ -74,6 +75,15 @@ class Account(Struct, kw_only=True):
     accuracy: list[Accuracy] = []
     notes: list[str] = []
 
+    def absorb(self, other: "Account") -> None:
+        """Add what another file of the same build says. Where both speak, this one counts."""
+        self.files += other.files
+        self.notes += other.notes
+        self.messages += [message for message in other.messages if message not in self.messages]
+        for key in self.__struct_fields__:
+            _fill(self, other, key)
+        self.platform = max(self.platform, other.platform, key=_CLOSEST_LAST.index)
+
 
 class Placed(Struct, frozen=True):
     placement: Placement
@@ -105,6 +115,11 @@ class Reading(ABC):
     account: Account
     assumed_version: str = ""  # a release that fits the wording, for a log that states none
 
+    def absorb(self, other: Self) -> None:
+        self.account.absorb(other.account)
+        for one in fields(self):
+            _fill(self, other, one.name)
+
     @property
     @abstractmethod
     def is_complete(self) -> bool:
@@ -116,3 +131,10 @@ class Reading(ABC):
 
         Raises InputError when the account is of another model.
         """
+
+
+def _fill(own: object, other: object, key: str) -> None:
+    """None is unknown, while 0 and an empty list can be answers."""
+    value = getattr(other, key)
+    if getattr(own, key) is None or (value and not getattr(own, key)):
+        setattr(own, key, value)

@@ -5,10 +5,10 @@ import json
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from pathlib import Path
 
 from npufit.errors import InputError
+from npufit.files import read_bytes
 from npufit.toolchains.account import Reading
 from npufit.toolchains.stedgeai import reports as st
 from npufit.toolchains.tidl import reports as tidl
@@ -17,6 +17,7 @@ MAX_LOG_BYTES = 256 << 20
 MAX_FOLDER_ENTRIES = 100_000
 _TEXT_SUFFIXES = frozenset({".txt", ".log", ".json", ".csv", ".out"})
 _BINARY_SUFFIXES = frozenset({".onnx", ".tflite", ".bin", ".nb", ".y", ".npz", ".npy"})
+_SIGNATURE = re.compile(r"0x[0-9a-f]{32}")
 _READS = "It reads TIDL logs and artifacts, and ST Edge AI's reports and c_info.json"
 
 
@@ -28,6 +29,8 @@ def read_logs(paths: Sequence[Path], model: Path | None = None, sdk: str | None 
             from_st.append(one)
         elif other := tidl.read_file(name, text):
             from_ti.append(other)
+        elif is_named and not text.strip():
+            raise InputError(f"{'The paste' if name == '-' else name} is empty. Capture the log again, with 2>&1.")
         elif is_named:
             raise _unreadable(Path(name))
     if from_st and from_ti:
@@ -54,13 +57,9 @@ def _documents(paths: Sequence[Path]) -> Iterator[tuple[str, str, bool]]:
 
 def _read(path: Path) -> str:
     """Logs are ASCII at heart. A guesser of character sets would take their colour codes for binary data."""
-    try:
-        with nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as stream:
-            data = stream.read(MAX_LOG_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    data = sys.stdin.buffer.read(MAX_LOG_BYTES + 1) if str(path) == "-" else read_bytes(path, MAX_LOG_BYTES)
     if len(data) > MAX_LOG_BYTES:
-        raise InputError(f"{path} is larger than {MAX_LOG_BYTES >> 20} MiB. Cut it down to one run.")
+        raise InputError(f"The paste is larger than {MAX_LOG_BYTES >> 20} MiB. Cut it down to one run.")
     return data.decode(json.detect_encoding(data), errors="replace")
 
 
@@ -68,9 +67,9 @@ def _name_table_beside(path: Path) -> list[Path]:
     """A c_info.json needs the _Q.json of its own build, which has the same signature."""
     if "c_info" not in path.name or not path.is_file():
         return []
-    signatures = set(re.findall(r"0x[0-9a-f]{32}", _read(path)))
+    signatures = set(_SIGNATURE.findall(_read(path)))
     tables = sorted(path.parent.glob("*_Q.json"))
-    return [one for one in tables if signatures & set(re.findall(r"0x[0-9a-f]{32}", _read(one)))][:1]
+    return [one for one in tables if signatures & set(_SIGNATURE.findall(_read(one)))][:1]
 
 
 def _text_files(folder: Path) -> list[Path]:

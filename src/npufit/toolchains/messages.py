@@ -13,6 +13,7 @@ from npufit.targets.schema import Conditions, Evidence, Kind
 from npufit.toolchains.account import Message
 from npufit.toolchains.text import LONGEST_LINE, tidy
 
+_LONGEST_QUOTE = 300
 _MOST_UNEXPLAINED = 3  # one fault sets off a cascade of errors
 
 
@@ -60,17 +61,18 @@ def known_messages(log: str, vendor: str) -> list[Message]:
     """In the log of a call whose exit status is known, a line that merely looks like an error adds nothing."""
     if not files("npufit.toolchains").joinpath(vendor, "messages.toml").is_file():
         return []
-    return [message for message in find_messages(tidy(log), vendor) if is_explained(message, vendor)]
+    return explained(find_messages(tidy(log), vendor), vendor)
 
 
-def is_explained(message: Message, vendor: str) -> bool:
-    return any(known.id == message.id and not known.generic for known, _ in catalogue(vendor))
+def explained(messages: list[Message], vendor: str) -> list[Message]:
+    generic = {known.id for known, _ in catalogue(vendor) if known.generic}
+    return [message for message in messages if message.id not in generic]
 
 
 def _message(known: Known, text: str) -> Message:
     return Message(
         known.id,
-        text[:300],
+        text[:_LONGEST_QUOTE],
         known.meaning,
         known.evidence,
         known.source,

@@ -1,5 +1,6 @@
 """--runner: any command that reads a model and an .npz of inputs, and writes an .npz of outputs."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import cast, get_args
@@ -63,8 +64,8 @@ def read_placement(path: Path) -> dict[str, Placement] | None:
     if not path.exists():
         return None
     try:
-        stated = msgspec.json.decode(path.read_text("utf-8-sig"), type=dict[str, str])
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        stated = msgspec.convert(json.loads(path.read_bytes()), dict[str, str])  # in any Unicode encoding
+    except (ValueError, msgspec.ValidationError, RecursionError) as error:
         raise ToolchainError(f"The runner's {{placement}} file is not valid: {first_line(error)}. Check it.") from error
     places = {name: place.strip().lower() for name, place in stated.items()}
     if unknown := set(places.values()) - set(get_args(Placement)):

@@ -3,10 +3,11 @@
 import shutil
 import time
 from abc import abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 from npufit.errors import InputError, ToolchainError
 from npufit.graph import Array, Graph
@@ -14,6 +15,8 @@ from npufit.targets.schema import Placement
 from npufit.toolchains.account import Reading
 from npufit.toolchains.process import Finished, run_process
 from npufit.toolchains.seam import Outcome, Toolchain
+
+Own = TypeVar("Own", bound=Reading)
 
 
 @dataclass(frozen=True)
@@ -29,17 +32,9 @@ class ReadOutcome(Outcome):
         located = deepcopy(reading).locate(graph, {})
         placement: dict[str, Placement] = {name: "unknown" for one in located.doubts for name in one.candidates}
         placement |= {name: placed.placement for name, placed in located.nodes.items()}
-        return cls(
-            outcome.status,
-            outcome.message,
-            outcome.signal,
-            outcome.outputs,
-            placement or None,
-            reading.account.partitions,
-            {name: placed.reason for name, placed in located.nodes.items() if placed.reason},
-            outcome.layers,
-            reading=reading,
-        )
+        reasons = {name: placed.reason for name, placed in located.nodes.items() if placed.reason}
+        whole = cls(**vars(outcome), reading=reading)
+        return replace(whole, placement=placement or None, partitions=reading.account.partitions, reasons=reasons)
 
 
 class StepFailedError(Exception):
@@ -87,6 +82,22 @@ class SteppedToolchain(Toolchain):
 
     @abstractmethod
     def _steps(self, graph: Graph, feeds: Mapping[str, Array] | None, steps: Steps, dump_layers: bool) -> Outcome: ...
+
+
+def read_build(
+    texts: Mapping[str, str], read_file: Callable[[str, str], Own | None], combine: Callable[[list[Own]], Own]
+) -> Own | None:
+    """The files of a build that we started, by name. If they make no sense, the fault is not the user's."""
+    try:
+        readings = [reading for name, text in texts.items() if (reading := read_file(name, text))]
+        return combine(readings) if readings else None
+    except InputError as error:
+        cause = str(error).rpartition(". ")[0]
+        raise ToolchainError(f"The toolchain's reports cannot be read. {cause}. Check its version.") from error
+
+
+def texts_of(paths: Iterable[Path]) -> dict[str, str]:
+    return {path.name: path.read_text("utf-8", errors="replace") for path in paths}
 
 
 def in_own_shape(graph: Graph, name: str, array: Array) -> Array:

@@ -27,6 +27,8 @@ from npufit.toolchains.steps import (
     check_options,
     find_program,
     in_own_shape,
+    read_build,
+    texts_of,
 )
 from npufit.toolchains.text import tidy
 
@@ -76,10 +78,8 @@ class StEdgeAi(SteppedToolchain):
         save(graph, steps.folder / "model.onnx")
         self._build(steps, for_board=feeds is not None)
         # Up to 2.2 `validate` writes over c_info.json, so it is read now.
-        files = sorted(
-            path for pattern in ("*_report.txt", "*.json") for path in (steps.folder / _OUTPUT).glob(pattern)
-        )
-        texts = {path.name: path.read_text(errors="replace") for path in files}
+        output = steps.folder / _OUTPUT
+        texts = texts_of(sorted([*output.glob("*_report.txt"), *output.glob("*.json")]))
         outcome = Outcome("ok")
         if feeds is not None:
             self._load(steps)
@@ -135,11 +135,7 @@ class StEdgeAi(SteppedToolchain):
         return outputs
 
     def _read(self, texts: Mapping[str, str]) -> reports.StReading | None:
-        try:
-            readings = [reading for name, text in texts.items() if (reading := reports.read_file(name, text))]
-            reading = reports.combine(readings, None, None) if readings else None
-        except InputError as error:
-            raise ToolchainError(f"stedgeai's reports cannot be read. {error}") from error
+        reading = read_build(texts, reports.read_file, reports.combine)
         if reading:
             reading.is_own = True
             reading.account.accuracy = []  # the outputs themselves are at hand
@@ -170,7 +166,8 @@ class NeuralArt(StEdgeAi):
         try:
             loaded = steps.attempt(python, loader, *arguments, folder=loader.parent)
             failure = loaded.failure(self.time_limit)
-            cause = failure.message if failure else "it says so" if "did not achieve" in loaded.log else None
+            admission = "the loader says so" if "did not achieve" in loaded.log else None
+            cause = failure.message if failure else admission
         except StepFailedError as late:
             cause = late.outcome.message
         if cause:

@@ -10,6 +10,7 @@ import numpy as np
 from npufit.graph import Graph, Op, UnknownError
 from npufit.targets.schema import Placement
 from npufit.toolchains.account import Basis, Doubt, Located, Placed, Step
+from npufit.toolchains.matching import first_of_length
 
 _POOLS = ("globalaveragepool", "averagepool", "reducemean")
 # The operators that an epoch's operator has been seen to come from, besides itself.
@@ -35,6 +36,7 @@ _COMPOSITE = frozenset({
 })  # fmt: skip
 # One node can give several epochs of these, and the compiler adds the last three by itself.
 _UNCOUNTABLE = frozenset({"conv", "transpose", "concat", "split"})
+_LONGEST_HEAD = 19  # of a name that ST has shortened: the characters before its `..`
 _SPELLINGS = {"conv2d": "conv", "dense": "gemm"}
 
 
@@ -46,7 +48,7 @@ def spelled(name: str) -> str:
 def count_known(graph: Graph, layers: Sequence[str]) -> int:
     """How many layers are named after a tensor or node of the graph. ST may add a suffix, and shortens the middle."""
     names = {spelled(name) for name in (*graph.types, *(node.name for node in graph.nodes))}
-    starts = {name[:length] for name in names for length in range(1, 20)}
+    starts = {name[:length] for name in names for length in range(1, _LONGEST_HEAD + 1)}
 
     def is_known(layer: str) -> bool:
         head, shortened, _ = layer.partition("..")
@@ -119,22 +121,19 @@ class _Finder:
         everyone = sorted((op for family in families for op in family), key=lambda op: self.graph.positions[op.node])
         floats = [op for op in everyone if not _is_all_integer(op)] if all(one[0].in_float for one in alike) else []
         foreseen = [op for op in everyone if self.predicted.get(op.name) == placement]
-        chosen = next((ops for ops in (everyone, floats, foreseen, *families) if len(ops) == len(alike)), None)
+        chosen = first_of_length(len(alike), everyone, floats, foreseen, *families)
         if chosen is None and len(everyone) == 1:
             chosen = everyone
         if chosen is None and (kind == "conv" or any(op.type.lower() in _COMPOSITE for op in foreseen)):
             chosen = foreseen if foreseen and len(alike) % len(foreseen) == 0 else None
+        self.runners_up.update(op.name for op in everyone)
         if chosen is None:
-            names = (
-                [op.name for op in floats or everyone] if len(floats) >= len(alike) else [op.name for op in everyone]
-            )
-            self.runners_up.update(op.name for op in everyone)
+            names = [op.name for op in (floats if len(floats) >= len(alike) else everyone)]
             self.located.doubts.append(Doubt(placement, alike[0][0].op, len(alike), names))
             return
         is_sure = chosen is everyone and (has_names or len(chosen) == 1 or kind not in _UNCOUNTABLE)
         for index, epochs in enumerate(alike):
             self._place(chosen[index * len(chosen) // len(alike)], epochs, "stated" if is_sure else "likely")
-        self.runners_up.update(op.name for op in everyone)
 
     def finish(self) -> Located:
         """What no software or hybrid epoch can have come from is on the NPU."""

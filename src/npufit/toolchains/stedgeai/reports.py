@@ -9,11 +9,13 @@ from npufit.graph import Graph
 from npufit.targets.schema import Placement
 from npufit.targets.versions import compare, parse_version
 from npufit.toolchains.account import Account, Located, Reading, Step
-from npufit.toolchains.messages import is_explained
+from npufit.toolchains.matching import different_builds, other_format, other_model
+from npufit.toolchains.messages import explained
 from npufit.toolchains.stedgeai import c_info, console, nodes
 from npufit.toolchains.text import tidy
 
 _FORM_OF_ERRORS = re.compile(r"E\d{3}\(\w{1,40}\):|TOOL ERROR:|INTERNAL ERROR:|NOT IMPLEMENTED:")
+_MOST_UNLISTED = 10_000  # a damaged total can be any number
 
 
 @dataclass
@@ -44,13 +46,10 @@ class StReading(Reading):
     def _check_names(self, graph: Graph) -> None:
         account = self.account
         if account.model and not account.model.lower().endswith(".onnx"):
-            raise InputError(f"The report is of {account.model}, not of an ONNX model. Leave out MODEL to read it.")
+            raise other_format(account.model)
         known = nodes.count_known(graph, self.layers)
         if 2 * known < len(self.layers):
-            raise InputError(
-                f"The report is of another model: only {known} of its {len(self.layers)} layer names are in this one. "
-                "Give the model that was built, or leave out MODEL."
-            )
+            raise other_model(f"only {known} of its {len(self.layers)} layer names are in this one")
         evidence = f"{known} of its {len(self.layers)} layer names fit" if self.layers else "nothing else identifies it"
         account.notes.append(f"The report has no signature of its model; {evidence}.")
 
@@ -67,29 +66,21 @@ def read_file(name: str, text: str) -> StReading | None:
     reading = StReading(
         account, console.version_by_compiler(text), console.read_timings(text), console.layer_names(text)
     )
-    is_known = any(is_explained(message, "stedgeai") for message in account.messages) or _FORM_OF_ERRORS.search(text)
+    is_known = explained(account.messages, "stedgeai") or _FORM_OF_ERRORS.search(text)
     has_facts = account.version or account.built or account.accuracy or account.signatures or reading.timings
     return reading if has_facts or is_known else None
 
 
-def combine(readings: Sequence[StReading], signature: str | None, sdk: str | None) -> StReading:
+def combine(readings: Sequence[StReading], signature: str | None = None, sdk: str | None = None) -> StReading:
     """`signature` is the MD5 of the user's model. Files of other models and releases are left out."""
     kept = _of_one_release(_of_one_model(readings, signature), sdk)
     tables = sorted((one for one in kept if one.account.built), key=lambda one: not one.names_nodes)
     if len({tuple(step.op for step in _off_npu(one)) for one in tables if one.is_complete}) > 1:
-        files = ", ".join(one.account.files[0] for one in tables)
-        raise InputError(f"These are of different builds: {files}. Give --log the files of one.")
+        raise different_builds(*(one.account.files[0] for one in tables))
     whole = StReading(Account(tool=console.TOOL))
     account = whole.account
     for one in (*tables, *(one for one in kept if not one.account.built)):
-        for key in ("version", "device", "model", "signatures", "counts", "milliseconds", "steps", "accuracy", "built"):
-            setattr(account, key, getattr(account, key) or getattr(one.account, key))
-        for key in ("assumed_version", "timings", "layers", "tensors", "names_nodes"):
-            setattr(whole, key, getattr(whole, key) or getattr(one, key))
-        account.platform = "board" if "board" in (account.platform, one.account.platform) else "compiler"
-        account.files += one.account.files
-        account.notes += one.account.notes
-        account.messages += [message for message in one.account.messages if message not in account.messages]
+        whole.absorb(one)
     if left_out := [one.account.files[0] for one in readings if one not in kept]:
         account.notes.append(f"Left out, as being of another model or release: {', '.join(left_out)}.")
     for step in account.steps:
@@ -100,7 +91,7 @@ def combine(readings: Sequence[StReading], signature: str | None, sdk: str | Non
     if unknown := [step.label for step in account.steps if step.placement == "unknown"]:
         account.notes.append(f"ST does not say where these run, nor count them as software: {', '.join(unknown[:8])}.")
     if whole.unlisted:
-        account.steps += [Step("an unlisted epoch", "cpu") for _ in range(min(whole.unlisted, 10_000))]
+        account.steps += [Step("an unlisted epoch", "cpu") for _ in range(min(whole.unlisted, _MOST_UNLISTED))]
         account.notes.append("The epoch table is cut short: its totals count software epochs that have no row.")
     return whole
 
@@ -118,13 +109,12 @@ def _of_one_model(readings: Sequence[StReading], signature: str | None) -> list[
     matching = [one for one in readings if one.account.signatures == [signature]]
     if not matching:
         built = next(one.account for one in readings if one.account.signatures)
-        raise InputError(
-            f"The report is of another model: its signature is 0x{stated[0]} ({built.model or 'unnamed'}), and this "
-            f"model's MD5 is 0x{signature}. Give the model that was built, or leave out MODEL."
+        raise other_model(
+            f"its signature is 0x{stated[0]} ({built.model or 'unnamed'}), and this model's MD5 is 0x{signature}"
         )
-    names = {one.account.model for one in matching} - {
-        one.account.model for one in readings if one not in matching and one.account.signatures
-    }
+    # A file without a signature is kept if it names a model file that only the matching ones name.
+    strangers = {one.account.model for one in readings if one.account.signatures and one not in matching}
+    names = {one.account.model for one in matching} - strangers
     return [one for one in readings if one in matching or (not one.account.signatures and one.account.model in names)]
 
 

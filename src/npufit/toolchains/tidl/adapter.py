@@ -11,7 +11,7 @@ from npufit.numerics.samples import random_inputs
 from npufit.targets.target import Target
 from npufit.toolchains.messages import known_messages
 from npufit.toolchains.seam import Outcome
-from npufit.toolchains.steps import StepFailedError, SteppedToolchain
+from npufit.toolchains.steps import StepFailedError, SteppedToolchain, read_build, texts_of
 from npufit.toolchains.tidl import console, reports
 from npufit.toolchains.tidl.traces import read_traces
 
@@ -53,22 +53,14 @@ class Tidl(SteppedToolchain):
 
     def calibration_frames(self, graph: Graph, feeds: Mapping[str, Array] | None) -> list[Mapping[str, Array]]:
         """The user's calibration data fits only the whole model; a part of it is calibrated on its own inputs."""
-        if self._calibration and graph.source.files and _has_own_inputs(graph):
+        if self._calibration and _has_own_inputs(graph):
             return list(read_inputs(graph, [self._calibration]))
         return [random_inputs(graph) if feeds is None else feeds]
 
-    def read_build(self, log: str, folder: Path) -> reports.TidlReading | None:
-        texts = {"the log": log} | {
-            path.name: path.read_text(errors="replace") for name in _LISTINGS for path in folder.rglob(name)
-        }
-        readings = [reading for name, text in texts.items() if (reading := reports.read_file(name, text))]
-        if not readings:
-            return None
-        try:
-            reading = reports.combine(readings)
-        except InputError as error:
-            raise ToolchainError("TIDL's log and its artifacts contradict each other. Check its version.") from error
-        self.version = reading.account.version or self.version
+    def read_reports(self, log: str, folder: Path) -> reports.TidlReading | None:
+        texts = {"the log": log} | texts_of(path for name in _LISTINGS for path in folder.rglob(name))
+        if reading := read_build(texts, reports.read_file, reports.combine):
+            self.version = reading.account.version or self.version
         return reading
 
     def read_layers(self, graph: Graph, traces: Path, artifacts: Path) -> dict[str, Array]:
@@ -85,6 +77,5 @@ class Tidl(SteppedToolchain):
 
 
 def _has_own_inputs(graph: Graph) -> bool:
-    return set(graph.inputs) == {value.name for value in graph.source.header.graph.input} - set(
-        graph.source.listed_weights
-    )
+    stated = {value.name for value in graph.source.header.graph.input}
+    return set(graph.inputs) == stated - set(graph.source.listed_weights)

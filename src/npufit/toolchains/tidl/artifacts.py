@@ -1,11 +1,9 @@
-"""The text files of an artifacts folder, and the tables of cycles per layer. All take tidy text."""
+"""The text files of an artifacts folder. All readers take tidy text."""
 
 import re
-from contextlib import suppress
 from typing import NamedTuple
 
 from npufit.errors import InputError
-from npufit.toolchains.account import Step
 
 NET_LOG_NAME_LENGTH = 50  # it keeps only the end of a longer name
 _NUMBER = re.compile(r"\d{1,9}", re.ASCII)
@@ -62,24 +60,3 @@ def read_graphviz(text: str) -> dict[int, GraphvizNode]:
 
 def read_net_log(text: str) -> dict[int, Layer]:
     return {int(index): Layer(tensor, kind) for index, kind, tensor in _NET_LOG_ROW.findall(text)}
-
-
-def read_timings(text: str) -> dict[int, Step]:
-    """By layer: the cycles that a board measured, or the time that the compiler estimates. Columns vary by release."""
-    steps: dict[int, Step] = {}
-    header: list[str] = []
-    for line in text.split("\n"):
-        cells = [cell.strip(' "').lower() for cell in re.split("[,;]", line)]
-        if "layer cycles" in cells or "proctime(us)" in cells:
-            header = cells
-        elif header:
-            row = dict(zip(header, cells))
-            with suppress(KeyError, ValueError):  # the row of sums, and whatever follows the table
-                index = int(row.get("layer") or row["lyrnum"])
-                step = Step(f"layer {index}", "npu")
-                if "layer cycles" in row:
-                    step.cycles = int(row["layer cycles"])
-                else:
-                    step.milliseconds, step.reason = float(row["proctime(us)"]) / 1000, "estimated"
-                steps[index] = step
-    return steps

@@ -31,7 +31,7 @@ _BUILT = log_pattern(
     r"ALL MODEL CHECK PASSED|\d WARNINGS? 0 ERRORS?|Subgraph Compiled (?:Successfully|with \d{1,4} Warnings and 0 E)"
 )
 _EMULATED = log_pattern(r"REF_ONLY FLOW|PC emulation mode")
-_ON_BOARD = log_pattern(r"\[C7x_\d ?\]|Network Cycles \d|Layer Cycles|APP: Init")
+_ON_BOARD = log_pattern(r"\[C7x_\d ?\]|(?:Network|Sum of Layer) Cycles [1-9]|APP: Init")
 _TIMES = log_pattern(r"Total time ?: ?(\d{1,9}\.?\d{0,9}), ?Offload Time ?: ?(\d{1,9}\.?\d{0,9})")
 _OTHER_SIGNS = log_pattern(
     r"TIDL Process with|\[TIDL Import\]|TIDL Network File|Running float import|Preliminary subgraphs created"

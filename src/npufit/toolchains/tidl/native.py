@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from npufit.errors import InputError, ToolchainError
+from npufit.errors import InputError, ToolchainError, first_line
 from npufit.graph import Array, Graph, save
 from npufit.targets.schema import Placement
 from npufit.targets.target import Target
@@ -36,7 +36,7 @@ class NativeTidl(Tidl):
         save(graph, folder / "model.onnx")
         _write_raw(graph, folder / "calibration.bin", frames)
         imported = steps.attempt(self._importer, "import.txt", env=self.env)
-        reading = self.read_build(imported.log, folder)
+        reading = self.read_reports(imported.log, folder)
         if failure := self._import_failure(imported, folder):
             return ReadOutcome.of(graph, failure, reading)
         placement: dict[str, Placement] = {op.name: "npu" for op in graph.ops()}
@@ -99,7 +99,7 @@ class NativeTidl(Tidl):
         if not failure and not has_errors and (folder / "tidl_net.bin").exists():
             return None
         if (refusal := _REFUSAL.search(imported.log)) and not (failure and failure.signal):
-            return Outcome("refused", refusal[0].strip()[:300])
+            return Outcome("refused", first_line(refusal[0]))
         return failure or Outcome("refused", "the importer wrote no usable network")
 
 

@@ -4,16 +4,16 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
-from npufit.errors import InputError
 from npufit.graph import Graph, Node
 from npufit.graph.operators import is_glue
 from npufit.targets.schema import Placement
 from npufit.toolchains.account import Account, Basis, Doubt, Located, Placed, Step
+from npufit.toolchains.matching import first_of_length, node_called, other_model
 from npufit.toolchains.tidl.artifacts import NET_LOG_NAME_LENGTH, GraphvizNode, Layer
 
 _ADDED_SUFFIX = re.compile(r"(?:_netFormat|_original|__\d+|_TIDL_\d+|_flatten|_det|_pad_\d*|_crop_layer)$")
+_PASSIVE_LAYERS = ("Data", "DataConvert")  # they carry a tensor that another layer or the CPU computed
 _LEAST_KNOWN_SHARE = 0.2  # ONNX Runtime renames the nodes that it fuses, but not this many
-_OTHER_MODEL = "The log is of another model: {}. Give the model that was built, or leave out MODEL."
 
 
 def reason_of(node: GraphvizNode) -> str:
@@ -29,46 +29,29 @@ class Finder:
         self.verdicts = [step for step in account.steps if not step.label.startswith("layer ")]
         self.is_listed = False
 
-    def node(self, name: str) -> Node | None:
-        """An unnamed node goes by its first output."""
-        return self.graph.node(name) or self.graph.producers.get(name)
-
     def by_name(self) -> None:
-        named = [(step, self.node(step.name)) for step in self.verdicts if step.name]
+        named = [(step, node_called(self.graph, step.name)) for step in self.verdicts if step.name]
         known = [(step, node) for step, node in named if node and step.op.lower() in ("", node.op.lower())]
         if named and len(known) < _LEAST_KNOWN_SHARE * len(named):
-            raise InputError(_OTHER_MODEL.format(f"this one has no {named[0][0].op} node called {named[0][0].name!r}"))
+            raise other_model(f"this one has no {named[0][0].op} node called {named[0][0].name!r}")
         for step, node in known:
             self._place(node, step, "stated")
 
     def by_index(self, groups: list[list[int]], names: Mapping[int, GraphvizNode], count: int | None) -> None:
         """The indices count the nodes of the graph that ONNX Runtime handed over."""
-        basis: Basis = "stated"
-        listed: Sequence[Node | None]
-        if names:
-            found = {index: self.node(one.name) for index, one in names.items()}
-            listed = [found.get(index) for index in range(len(names))]
-            if len(names) == len(self.seen):
-                listed = [
-                    node or (own if own.op == names.get(at, own).op else None)
-                    for at, (node, own) in enumerate(zip(listed, self.seen))
-                ]
-            if sum(node is not None for node in listed) < _LEAST_KNOWN_SHARE * len(names):
-                raise InputError(_OTHER_MODEL.format("the nodes of graphvizInfo.txt are not in this one"))
-        else:
-            highest = max((index for group in groups for index in group), default=-1)
-            if max(highest + 1, count or 0) > len(self.graph.nodes):
-                raise InputError(_OTHER_MODEL.format(f"it counts more nodes than this one's {len(self.graph.nodes)}"))
-            count = count or (sum(self.account.counts.values()) if self.account.built else None)
-            if count not in (None, len(self.seen), len(self.graph.nodes)):
-                self.account.notes.append(
-                    f"TIDL saw {count} nodes and the model has {len(self.seen)}, so allowedNode.txt cannot be matched. "
-                    "Add tempDir/graphvizInfo.txt, or compile with ORT_DISABLE_ALL."
-                )
-                return
-            listed = self.graph.nodes if count == len(self.graph.nodes) or highest >= len(self.seen) else self.seen
-            basis = "stated" if count else "likely"
         offloaded = {index for group in groups for index in group}
+        listed: Sequence[Node | None] | None
+        if names:
+            listed, is_sure = self._listed_by_name(names), True
+        else:
+            highest = max(offloaded, default=-1)
+            if max(highest + 1, count or 0) > len(self.graph.nodes):
+                raise other_model(f"it counts more nodes than this one's {len(self.graph.nodes)}")
+            count = count or (sum(self.account.counts.values()) if self.account.built else None)
+            listed, is_sure = self._listed_by_count(highest, count), bool(count)
+        if listed is None:
+            return
+        basis: Basis = "stated" if is_sure else "likely"
         for index, node in enumerate(listed):
             if node and index in offloaded:
                 self.located.nodes[node.name] = Placed("npu", basis)
@@ -78,22 +61,40 @@ class Finder:
         self.located.groups = [[node.name for node in group if node] for group in members]
         self.is_listed = True
 
+    def _listed_by_name(self, names: Mapping[int, GraphvizNode]) -> list[Node | None]:
+        listed = [node_called(self.graph, names[at].name) if at in names else None for at in range(len(names))]
+        if len(names) == len(self.seen):  # then an unnamed node is the one at its place, if the operator fits
+            for at, own in enumerate(self.seen):
+                if listed[at] is None and own.op == names.get(at, own).op:
+                    listed[at] = own
+        if sum(node is not None for node in listed) < _LEAST_KNOWN_SHARE * len(names):
+            raise other_model("the nodes of graphvizInfo.txt are not in this one")
+        return listed
+
+    def _listed_by_count(self, highest: int, count: int | None) -> Sequence[Node] | None:
+        """The model's nodes with or without its Constants, whichever fits. None when neither does."""
+        nodes = self.graph.nodes
+        if count in (None, len(self.seen), len(nodes)):
+            return nodes if count == len(nodes) or highest >= len(self.seen) else self.seen
+        self.account.notes.append(
+            f"TIDL saw {count} nodes and the model has {len(self.seen)}, so allowedNode.txt cannot be matched. "
+            "Add tempDir/graphvizInfo.txt, or compile with ORT_DISABLE_ALL."
+        )
+        return None
+
     def by_layers(self, networks: Sequence[Mapping[int, Layer]]) -> None:
         """A subgraph holds the nodes that lie between its layers' tensors, the fused ones included."""
-        tensors = {name[-NET_LOG_NAME_LENGTH:]: name for name in self.graph.types} | {
-            name: name for name in self.graph.types
-        }
+        tensors = {name[-NET_LOG_NAME_LENGTH:]: name for name in self.graph.types}
+        tensors |= {name: name for name in self.graph.types}
         for step in self.account.steps:
             tensor = _tensor(step.tensors[0], tensors) if step.tensors else None
-            if tensor in self.graph.producers and step.op not in ("Data", "DataConvert"):
+            if tensor in self.graph.producers and step.op not in _PASSIVE_LAYERS:
                 step.nodes = [self.graph.producers[tensor].name]
         for layers in networks:
             found = {tensor for layer in layers.values() if (tensor := _tensor(layer.tensor, tensors))}
             if not found and not self.located.nodes:
-                raise InputError(_OTHER_MODEL.format("none of its layers is named after a tensor of this one"))
-            computed = {
-                _tensor(one.tensor, tensors) for one in layers.values() if one.kind not in ("Data", "DataConvert")
-            }
+                raise other_model("none of its layers is named after a tensor of this one")
+            computed = {_tensor(one.tensor, tensors) for one in layers.values() if one.kind not in _PASSIVE_LAYERS}
             for node in _between(self.graph, found, {name for name in computed if name}):
                 self.located.nodes.setdefault(node.name, Placed("npu", "likely"))
 
@@ -104,7 +105,7 @@ class Finder:
             if step.placement != "cpu" or step.name:
                 continue
             # The checker's reason starts with the name of the layer.
-            node = self.node(step.reason.partition(" ")[0].rstrip(":"))
+            node = node_called(self.graph, step.reason.partition(" ")[0].rstrip(":"))
             if node and node.op.lower() == step.op.lower():
                 self._place(node, step, "stated")
             else:
@@ -112,11 +113,11 @@ class Finder:
         for op, steps in unnamed.items():
             alike = [node for node in self.seen if node.op.lower() == op]
             if not alike and not self.located.nodes and len(unnamed) == 1:
-                raise InputError(_OTHER_MODEL.format(f"this one has no {steps[0].op} node"))
+                raise other_model(f"this one has no {steps[0].op} node")
             named = {name for step in self.verdicts for name in step.nodes}
             left = [node for node in alike if node.name not in named and self._may_be_on_cpu(node)]
             foreseen = [node for node in left if self.predicted.get(node.name) == "cpu"]
-            chosen = next((some for some in (left, foreseen) if len(some) == len(steps)), None)
+            chosen = first_of_length(len(steps), left, foreseen)
             for node, step in zip(chosen or (), steps):
                 self._place(node, step, "stated" if chosen is left else "likely")
             if chosen is None and not self.is_listed:
@@ -137,9 +138,8 @@ class Finder:
             self._explain(missing, rest)
             return located
         doubted = {name for doubt in located.doubts for name in doubt.candidates}
-        basis: Basis = (
-            "likely" if strangers or any(located.nodes[name].basis == "likely" for name in denied) else "stated"
-        )
+        is_unsure = strangers or any(located.nodes[name].basis == "likely" for name in denied)
+        basis: Basis = "likely" if is_unsure else "stated"
         located.nodes |= {node.name: Placed("npu", basis) for node in rest if node.name not in doubted}
         return located
 
@@ -147,7 +147,7 @@ class Finder:
         """The totals count more nodes on the CPU than the log names."""
         located = self.located
         foreseen = [node for node in rest if self.predicted.get(node.name) == "cpu"]
-        chosen = next((some for some in (rest, foreseen) if len(some) == missing and not located.doubts), None)
+        chosen = None if located.doubts else first_of_length(missing, rest, foreseen)
         if chosen is not None:
             located.nodes |= {node.name: Placed("npu", "likely") for node in rest}
             located.nodes |= {node.name: Placed("cpu", "stated" if chosen is rest else "likely") for node in chosen}

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
-from npufit.errors import ToolchainError
+from npufit.errors import InputError, ToolchainError
 from npufit.graph import Array, Graph, save
 from npufit.numerics.data.arrays import read_npz, write_npz
 from npufit.targets.target import Target
@@ -27,7 +27,9 @@ class OnnxRuntimeTidl(Tidl):
         super().__init__(target, time_limit, options)
         python = options.get("python") or os.environ.get("NPUFIT_TIDL_PYTHON") or "python3"
         self._python = find_program([python], f"{python!r} cannot be run. Name TI's with --tool-option python=PATH.")
-        self._trace_folder = Path(options.get("trace-folder", "/tmp"))
+        self._trace_folder = Path(options.get("trace-folder", "/tmp")).expanduser()
+        if "trace-folder" in options and not self._trace_folder.is_dir():
+            raise InputError(f"The trace-folder {self._trace_folder} does not exist. Name the one that TIDL writes to.")
         # The installed tools may be of another release than the assumed one, and know their own default.
         is_default = not target.release or target.firmware in ("", *target.release.firmware[:1])
         self._firmware = {} if is_default else {"advanced_options:c7x_firmware_version": target.firmware}
@@ -39,11 +41,11 @@ class OnnxRuntimeTidl(Tidl):
         frames = self.calibration_frames(graph, feeds)
         options = self._options(graph, artifacts, len(frames))
         compiled = self._run(graph, steps, "TIDLCompilationProvider", {"debug_level": _VERDICTS} | options, frames)
-        reading = self.read_build(compiled.log, artifacts)
+        reading = self.read_reports(compiled.log, artifacts)
         failure = compiled.failure(self.time_limit)
         # 10.0 crashes on its way out, after the last subgraph is written.
         written = len(list(artifacts.glob("*_tidl_net.bin")))
-        is_written = compiled.status and compiled.status < 0 and reading and 0 < written == reading.account.partitions
+        is_written = failure and failure.signal and reading and 0 < written == reading.account.partitions
         if failure and not (is_written and (steps.folder / "outputs.npz").exists()):
             return ReadOutcome.of(graph, failure, reading)
         if feeds is None:
@@ -53,9 +55,8 @@ class OnnxRuntimeTidl(Tidl):
         options |= {"debug_level": _FLOAT_TRACES if dump_layers else 0}
         try:
             with _collecting(self._trace_folder, traces) if dump_layers else nullcontext():
-                self.require_network(
-                    steps.require(self._run(graph, steps, "TIDLExecutionProvider", options, [feeds])).log
-                )
+                emulated = self._run(graph, steps, "TIDLExecutionProvider", options, [feeds])
+            self.require_network(steps.require(emulated).log)
         except StepFailedError as failed:
             return ReadOutcome.of(graph, failed.outcome, reading)
         arrays = read_npz(steps.folder / "outputs.npz")

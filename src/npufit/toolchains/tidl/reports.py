@@ -4,15 +4,17 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
+from typing import Self
 
-from npufit.errors import InputError
 from npufit.graph import Graph
 from npufit.targets.schema import Placement
 from npufit.toolchains.account import Account, Located, Reading, Step
-from npufit.toolchains.messages import is_explained
+from npufit.toolchains.matching import different_builds, other_format
+from npufit.toolchains.messages import explained
 from npufit.toolchains.text import tidy
 from npufit.toolchains.tidl import artifacts, console, nodes
 from npufit.toolchains.tidl.artifacts import GraphvizNode, Layer
+from npufit.toolchains.tidl.timings import read_timings
 from npufit.toolchains.tidl.traces import parse_layer_info
 
 
@@ -24,13 +26,19 @@ class TidlReading(Reading):
     networks: dict[str, dict[int, Layer]] = field(default_factory=dict)  # the layers of each subgraph
     timings: dict[str, dict[int, Step]] = field(default_factory=dict)  # by file
 
+    def absorb(self, other: Self) -> None:
+        self.timings |= other.timings
+        for network, layers in other.networks.items():
+            self.networks[network] = _merged(self.networks.get(network, {}), layers)
+        super().absorb(other)
+
     @property
     def is_complete(self) -> bool:
         return "cpu" in self.account.counts
 
     def locate(self, graph: Graph, predicted: Mapping[str, Placement]) -> Located:
         if self.account.model.lower().endswith(".tflite"):
-            raise InputError(f"The log is of {self.account.model}, not of an ONNX model. Leave out MODEL to read it.")
+            raise other_format(self.account.model)
         finder = nodes.Finder(graph, self.account, predicted)
         finder.by_name()
         if self.groups is not None:
@@ -40,9 +48,9 @@ class TidlReading(Reading):
         return finder.finish()
 
 
-def read_file(name: str, text: str) -> TidlReading | None:
+def read_file(name: str, raw: str) -> TidlReading | None:
     """None when it is not TIDL's."""
-    text, file = tidy(text), PurePath(name).name
+    text, file = tidy(raw), PurePath(name).name
     account = console.read_console(text)
     account.files = [name]
     reading = TidlReading(account, console.version_by_wording(text), node_count=artifacts.read_node_count(text))
@@ -52,11 +60,13 @@ def read_file(name: str, text: str) -> TidlReading | None:
         reading.graphviz, account.steps, account.messages = graphviz, [], []
     if layers := artifacts.read_net_log(text) or _layer_info(file, text):
         reading.networks = {re.sub(r"(?i)(\.layer_info|_netLog)?\.txt$", "", file): layers}
-    if timings := artifacts.read_timings(text):
+    if timings := read_timings(raw):
         reading.timings = {file: timings}
+    if any(step.cycles for step in timings.values()):  # the PC emulation prints the table too, full of zeros
+        account.platform = "board"
     has_facts = account.version or account.counts or account.steps or account.built or console.is_tidl(text)
     has_files = reading.groups is not None or reading.node_count or reading.graphviz or layers or timings
-    is_known = any(is_explained(message, "tidl") for message in account.messages) or "VX_ZONE_ERROR" in text
+    is_known = explained(account.messages, "tidl") or "VX_ZONE_ERROR" in text
     return reading if has_facts or has_files or is_known else None
 
 
@@ -71,23 +81,10 @@ def combine(readings: Sequence[TidlReading]) -> TidlReading:
     builds = {(one.account.partitions, *one.account.counts.values()): one for one in readings if one.account.counts}
     lists = [one for one in readings if one.groups is not None]
     if len(builds) > 1 or any(one.groups != lists[0].groups for one in lists):
-        files = ", ".join(one.account.files[0] for one in (builds.values() if len(builds) > 1 else lists))
-        raise InputError(f"These are of different builds: {files}. Give --log the files of one.")
-    whole = TidlReading(Account(tool=console.TOOL), groups=lists[0].groups if lists else None)
-    account = whole.account
+        raise different_builds(*(one.account.files[0] for one in (builds.values() if len(builds) > 1 else lists)))
+    whole = TidlReading(Account(tool=console.TOOL))
     for one in sorted(readings, key=lambda one: -len(one.account.steps)):
-        for key in ("version", "firmware", "device", "model", "built", "counts", "milliseconds", "steps"):
-            setattr(account, key, getattr(account, key) or getattr(one.account, key))
-        for key in ("assumed_version", "node_count", "graphviz"):
-            setattr(whole, key, getattr(whole, key) or getattr(one, key))
-        account.partitions = one.account.partitions if account.partitions is None else account.partitions
-        account.platform = max(account.platform, one.account.platform, key=("compiler", "emulator", "board").index)
-        account.files += one.account.files
-        account.notes += one.account.notes
-        account.messages += [message for message in one.account.messages if message not in account.messages]
-        whole.timings |= one.timings
-        for network, layers in one.networks.items():
-            whole.networks[network] = _merged(whole.networks.get(network, {}), layers)
+        whole.absorb(one)
     _add_listed_nodes(whole)
     _add_layers(whole)
     return whole
@@ -111,12 +108,10 @@ def _add_listed_nodes(reading: TidlReading) -> None:
             if is_denied and node.name not in named:
                 account.steps.append(Step(node.name, "cpu", node.op, node.name, nodes.reason_of(node)))
         return
-    offloaded, total = (
-        {index for group in reading.groups for index in group},
-        reading.node_count or len(reading.graphviz),
-    )
+    offloaded = {index for group in reading.groups for index in group}
+    total = reading.node_count or len(reading.graphviz)
     if account.counts and (account.partitions, account.counts.get("npu")) != (len(reading.groups), len(offloaded)):
-        raise InputError("The log and allowedNode.txt are of different builds. Give --log the files of one.")
+        raise different_builds("the log", "allowedNode.txt")
     account.partitions = len(reading.groups)
     # Without a total, the gaps between the indices are the least that is on the CPU.
     left = max(total, max(offloaded, default=-1) + 1) - len(offloaded)
@@ -132,11 +127,9 @@ def _add_listed_nodes(reading: TidlReading) -> None:
 
 def _add_layers(reading: TidlReading) -> None:
     """Each layer becomes a step, with its time when there is one."""
-    timings = {file: dict(steps) for file, steps in reading.timings.items()}
-    is_measured = any(step.cycles is not None for steps in timings.values() for step in steps.values())
-    timings = {
-        file: steps for file, steps in timings.items() if not is_measured or any(s.cycles for s in steps.values())
-    }
+    # Measured cycles outrank the compiler's estimate.
+    measured = {file: steps for file, steps in reading.timings.items() if any(one.cycles for one in steps.values())}
+    timings = {file: dict(steps) for file, steps in (measured or reading.timings).items()}
     for network, layers in reading.networks.items():
         subgraph = re.search(r"subgraph_\d+_", network)
         is_only = len(reading.networks) == len(timings) == 1
