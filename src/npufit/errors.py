@@ -1,5 +1,8 @@
 """The errors that reach the user as one line: the cause, then what to do."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class NpufitError(Exception):
     exit_status = 2
@@ -19,3 +22,19 @@ def first_line(error: BaseException | str, limit: int = 300) -> str:
     """Another library's message, cut down to fit in one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:limit].rstrip(". ") if lines else type(error).__name__
+
+
+@contextmanager
+def system_errors_as_ours() -> Iterator[None]:
+    """For what can happen anywhere, such as a full disk under a scratch folder."""
+    try:
+        yield
+    except BrokenPipeError:  # the reader has left, as `head` does, and there is nobody to tell
+        raise
+    except MemoryError as error:
+        raise InputError(
+            "This model needs more memory than there is. Use smaller shapes or a larger machine."
+        ) from error
+    except OSError as error:
+        cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or error
+        raise InputError(f"{cause}. Check the paths, and the free space there and in TMPDIR.") from error

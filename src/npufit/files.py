@@ -1,8 +1,9 @@
-"""Writing files without ever leaving half of one."""
+"""Reading users' files within limits, and writing files without ever leaving half of one."""
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import BinaryIO
 
@@ -26,6 +27,24 @@ def check_destination(path: Path, inputs: Iterable[Path] = ()) -> None:
         raise InputError(f"The folder {path.parent} does not exist. Create it or choose another output path.")
     if path.exists() and any(source.exists() and path.samefile(source) for source in inputs):
         raise InputError(f"{path} is also an input, and inputs are never changed. Choose another output path.")
+
+
+@contextmanager
+def output_folder(folder: Path) -> Iterator[None]:
+    """The folder exists within the block. Afterwards, what was created for it and has stayed empty is removed."""
+    new = list(takewhile(lambda path: not os.path.lexists(path), (folder, *folder.parents)))
+    try:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"Cannot create {folder}: {error.strerror}. Choose another folder.") from error
+        if not os.access(folder, os.W_OK | os.X_OK):
+            raise InputError(f"The folder {folder} is read-only. Choose another one.")
+        yield
+    finally:
+        for path in new:
+            with suppress(OSError):
+                path.rmdir()
 
 
 @contextmanager

@@ -127,6 +127,41 @@ def test_bad_input_raises_our_error(options, words):
         npufit.check(**{"model": example(), **options})
 
 
+PATHS = {
+    "check": ["model", "profile", "log", "html", "netron", "model_explorer"],
+    "fix": ["inputs", "output", "html"],
+    "compare": ["traces", "outputs"],
+    "probe": ["export", "import_from"],
+    "quantize": ["inputs"],
+    "split": ["output"],
+}
+
+
+@pytest.mark.parametrize("path", ["a\0b", Path("a\0b"), "long" * 100])
+@pytest.mark.parametrize(("name", "keyword"), [(name, keyword) for name in PATHS for keyword in PATHS[name]])
+def test_an_impossible_path_raises_our_error(name, keyword, path, tmp_path):
+    with pytest.raises(npufit.InputError):
+        getattr(npufit, name)(**{"model": None if name == "probe" else example(), "target": "stm32n6", keyword: path})
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("fix", {"max_added_compute": float("nan")}),
+        ("fix", {"max_calls": 0}),
+        ("check", {"timeout": -1}),
+        ("compare", {"max_calls": 0}),
+        ("probe", {"pack": 0}),
+        ("probe", {"on": "desk"}),
+        ("reduce", {"repeat": 0, "output": "small"}),
+    ],
+)
+def test_a_value_that_the_command_line_refuses(name, options):
+    with pytest.raises(npufit.InputError, match=next(iter(options)).replace("_", "-")):
+        getattr(npufit, name)(example(), runner=RUNNER, **options)
+
+
 def test_the_examples_of_the_manual_run(tmp_path):
     saved(tmp_path)
     manual = (Path(__file__).parents[2] / "docs/api.md").read_text("utf-8")

@@ -1,5 +1,7 @@
 import ast
+import errno
 import json
+import os
 import shlex
 
 import numpy as np
@@ -218,3 +220,14 @@ def test_a_file_of_the_users_is_never_overwritten(saved, is_input):
     assert result.exit_code == 2
     assert theirs.read_bytes() == saved.read_bytes()
     assert not saved.with_name("head.onnx").exists()
+
+
+def test_a_failed_write_leaves_no_folder(tmp_path, monkeypatch):
+    def full_disk(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    onnx.save(model(DETECTOR, **WEIGHTS), tmp_path / "model.onnx")
+    monkeypatch.setattr(os, "fsync", full_disk)
+    done = run_cli("split", tmp_path / "model.onnx", "-o", tmp_path / "new/parts")
+    assert done.exit_code == 2 and f"Cannot write {tmp_path / 'new/parts/head.onnx'}: No space" in done.stderr
+    assert list(tmp_path.iterdir()) == [tmp_path / "model.onnx"]

@@ -5,7 +5,18 @@ from pathlib import Path
 from typing import Any, Unpack, overload
 
 from npufit.api.report import Report, refuse_other_page
-from npufit.api.request import File, Files, ModelOptions, Names, Request, RunOptions, listed, paths, separated
+from npufit.api.request import (
+    File,
+    Files,
+    ModelOptions,
+    Names,
+    Request,
+    RunOptions,
+    entry_point,
+    listed,
+    paths,
+    separated,
+)
 from npufit.check import summary
 from npufit.check.policy import Policy
 from npufit.check.result import CheckResult
@@ -83,6 +94,7 @@ def check(
     firmware: str | None = None,
     **options: Unpack[CheckOptions],
 ) -> Logged: ...
+@entry_point
 def check(
     model: ModelSource | None = None,
     target: str | Several | None = None,

@@ -7,7 +7,18 @@ from typing import Unpack
 from msgspec.structs import replace
 
 from npufit.api.report import Report, refuse_other_page
-from npufit.api.request import Data, File, Files, Options, Request, listed, optional_path, paths, silent
+from npufit.api.request import (
+    Data,
+    File,
+    Files,
+    Options,
+    Request,
+    entry_point,
+    listed,
+    paths,
+    require_at_least,
+    silent,
+)
 from npufit.compare import CompareResult, compare_outputs, compare_run, compare_traces
 from npufit.compare.examination import Progress
 from npufit.compare.pictures import check_folder, write_heat_maps
@@ -31,6 +42,7 @@ class Compared(Report, CompareResult, dict=True):
         return as_json(replace(self, culprits=[replace(one, pictures=None) for one in self.culprits])).decode()
 
 
+@entry_point
 def compare(
     model: ModelSource,
     target: str | None = None,
@@ -53,16 +65,17 @@ def compare(
         raise InputError(
             "compare needs one source of device results. Give one of --traces, --outputs, --run, --runner."
         )
+    require_at_least(1, max_calls=max_calls)
     chosen, graph = request.resolve(required=False), request.graph
-    request.check_outputs(html=html, heatmaps=heatmaps)
-    refuse_other_page(
-        html, paths(layer_info) + ([] if traces is None or isinstance(traces, Mapping) else [Path(traces)])
-    )
+    request.check_outputs(html=html)
+    request.claim(heatmaps=heatmaps)
+    read = paths(layer_info) + ([] if traces is None or isinstance(traces, Mapping) else [Path(traces)])
+    refuse_other_page(html, read)
+    request.other_paths += read
     if heatmaps:
         check_folder(Path(heatmaps))
     samples = request.samples
     if traces is not None:
-        request.other_paths += [] if isinstance(traces, Mapping) else [Path(traces)]
         tensors = traces if isinstance(traces, Mapping) else open_traces(graph, Path(traces), paths(layer_info))
         result = compare_traces(graph, samples, tensors, chosen, progress)
     elif outputs:
@@ -76,5 +89,5 @@ def compare(
             result.notes.append(f"The first of the {len(samples)} samples was run.")
     compared = Compared.of(result, request).with_page(html)
     if heatmaps:
-        write_heat_maps(compared.culprits, optional_path(heatmaps))
+        write_heat_maps(compared.culprits, Path(heatmaps))
     return compared

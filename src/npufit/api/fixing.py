@@ -5,7 +5,17 @@ from typing import Unpack
 
 from npufit.api.checking import node_names
 from npufit.api.report import WithModel, refuse_other_page
-from npufit.api.request import File, Names, Options, Request, listed, optional_path, separated
+from npufit.api.request import (
+    File,
+    Names,
+    Options,
+    Request,
+    entry_point,
+    listed,
+    optional_path,
+    require_at_least,
+    separated,
+)
 from npufit.check.policy import Policy
 from npufit.fix import workflow
 from npufit.fix.options import FixOptions
@@ -21,6 +31,7 @@ class Fixed(WithModel, FixResult, dict=True):
         print_fix(self, self._written, verbose=verbose)
 
 
+@entry_point
 def fix(
     model: ModelSource,
     target: str | None = None,
@@ -47,8 +58,11 @@ def fix(
     """
     request, policy = Request(model, target, **options), Policy(separated(fail_on), listed(accept))
     request.refuse_without_toolchain(max_calls=max_calls, learn=learn, reproducers=reproducers, restart=restart)
+    require_at_least(0, max_added_compute=max_added_compute)
+    require_at_least(1, max_calls=max_calls)
     chosen, graph = request.resolve(required=not request.is_run), request.graph
-    request.check_outputs(output=output, html=html, learn=learn, reproducers=reproducers)
+    request.check_outputs(output=output, html=html)
+    request.claim(learn=learn, reproducers=reproducers)
     refuse_other_page(html)
     allowed = FixOptions(listed(use), listed(forbid), listed(keep), max_added_compute, approximate, suspicions)
     result: Fixed

@@ -49,7 +49,7 @@ class Loop:
             state = output.with_name(f".{output.name}.npufit-state")
         if reproducers and not next(one for one in (reproducers, *reproducers.parents) if one.exists()).is_dir():
             raise InputError(f"{reproducers} is a file, or lies under one. Name a folder with --reproducers.")
-        request.check_outputs(learn=self.learn, reproducers=reproducers)
+        request.claim(reproducers=reproducers)
         if self.learn:
             existing_profile(self.learn, request.data_files)
         identity = repr((request.runner, request.tool_option, Path.cwd(), target.name, target.tools, target.precision))

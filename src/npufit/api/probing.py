@@ -4,7 +4,18 @@ from pathlib import Path
 from typing import Any, Literal, Unpack, overload
 
 from npufit.api.report import Report, refuse_other_page
-from npufit.api.request import File, Names, Options, Request, optional_path, separated, silent
+from npufit.api.request import (
+    File,
+    Names,
+    Options,
+    Request,
+    entry_point,
+    optional_path,
+    paths,
+    require_at_least,
+    separated,
+    silent,
+)
 from npufit.errors import InputError
 from npufit.graph import ModelSource
 from npufit.probe import workflow
@@ -54,6 +65,7 @@ def probe(
 def probe(
     model: ModelSource | None = None, target: str | None = None, *, export: File, **options: Unpack[ProbeOptions]
 ) -> Exported: ...
+@entry_point
 def probe(
     model: ModelSource | None = None,
     target: str | None = None,
@@ -89,12 +101,15 @@ def probe(
         raise InputError("--export measures nothing yet. Give -o and --html later, with --import.")
     if on and request.run and request.runner is None:
         raise InputError("--on goes with --runner or --import. A built-in toolchain knows where it runs.")
+    if on not in (None, "board", "emulator"):
+        raise InputError(f"--on is {on!r}. Choose board or emulator.")
+    require_at_least(0, seed=seed)
+    require_at_least(1, pack=pack)
     chosen = request.resolve(required=False)
+    request.claim(output=output, export=export)
     request.check_outputs(html=html)
-    if html and profile and Path(html).resolve() == profile.resolve():
-        raise InputError("-o and --html need a path each. Choose different ones.")
     refuse_other_page(html)
-    request.other_paths += [Path(one) for one in (output, import_from) if one]
+    request.other_paths += paths(import_from or ())
     if profile:
         existing_profile(profile, request.data_files)
     settings = workflow.Options(

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Unpack
 
 from npufit.api.report import WithModel
-from npufit.api.request import File, Names, OfflineOptions, Request, listed
+from npufit.api.request import File, Names, OfflineOptions, Request, entry_point, listed
 from npufit.errors import InputError
 from npufit.fix import workflow as fixing
 from npufit.fix.options import FixOptions
@@ -25,6 +25,7 @@ class Quantized(WithModel, QuantizeResult, dict=True):
         print_quantize(self, self._written, verbose=verbose)
 
 
+@entry_point
 def quantize(
     model: ModelSource,
     target: str | None = None,

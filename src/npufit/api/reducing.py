@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Unpack, get_args
 
 from npufit.api.report import Report
-from npufit.api.request import File, Options, Request
+from npufit.api.request import File, Options, Request, entry_point, require_at_least
 from npufit.errors import InputError
 from npufit.graph import ModelSource
 from npufit.reduce import workflow
@@ -24,6 +24,7 @@ class Reduced(Report, ReduceResult, dict=True):
         print_reduce(self, Path(self._written))
 
 
+@entry_point
 def reduce(
     model: ModelSource,
     target: str | None = None,
@@ -54,6 +55,9 @@ def reduce(
         raise InputError("--fault goes with --run or --runner. With --check, tell faults apart with --match.")
     if fault not in (None, *get_args(FaultKind)):
         raise InputError(f"There is no fault {fault!r}. `npufit reduce --help` lists them.")
+    require_at_least(1, repeat=repeat)
+    require_at_least(4, max_calls=max_calls)
+    request.claim(output=output)
     chosen, graph, samples = request.resolve(required=False), request.graph, request.samples
     if len(samples) > 1:
         request.tell(f"Using the first of {len(samples)} samples.")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from msgspec import Struct, structs
 
-from npufit.api.request import File, Request
+from npufit.api.request import File, Request, entry_point
 from npufit.errors import InputError
 from npufit.files import write_text
 from npufit.graph import Graph, save, to_proto
@@ -75,6 +75,7 @@ class WithModel(Report):
         """The new model, as a fresh copy each time."""
         return to_proto(self._graphs[-1])
 
+    @entry_point
     def save(self, file: File) -> None:
         """Write the new model, with external data if it needs that. It refuses the path of the original."""
         save(self._graphs[-1], Path(file))

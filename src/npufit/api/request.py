@@ -4,11 +4,12 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, wraps
+from numbers import Integral
 from pathlib import Path
-from typing import TYPE_CHECKING, TypedDict, get_args
+from typing import TYPE_CHECKING, ParamSpec, TypedDict, TypeVar, get_args
 
-from npufit.errors import InputError
+from npufit.errors import InputError, system_errors_as_ours
 from npufit.files import check_destination
 from npufit.graph import Array, Graph, ModelSource, load
 from npufit.targets.schema import Precision
@@ -23,7 +24,9 @@ Files = File | Sequence[File]
 Names = str | Sequence[str]
 Data = Files | Mapping[str, Array]
 
-_CHECKED_BY_THEIR_WRITERS = ("learn", "reproducers", "heatmaps")  # folders, and a profile that may be an input too
+_LONGEST_TIMEOUT = 1_000_000  # seconds; the system calls that wait take little more
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 class ModelOptions(TypedDict, total=False):
@@ -52,6 +55,36 @@ class OfflineOptions(ModelOptions, Versions, total=False):
 
 class Options(ModelOptions, Versions, RunOptions, total=False):
     pass
+
+
+def entry_point(function: Callable[P, R]) -> Callable[P, R]:
+    """Gives a caller in Python the errors that the command line gives."""
+
+    @wraps(function)
+    def guarded(*arguments: P.args, **keywords: P.kwargs) -> R:
+        for value in (*arguments, *keywords.values()):
+            _refuse_nul(value)
+        with system_errors_as_ours():
+            return function(*arguments, **keywords)
+
+    return guarded
+
+
+def _refuse_nul(value: object) -> None:
+    if isinstance(value, str | os.PathLike) and "\0" in (text := os.fsdecode(value)):
+        raise InputError(f"{text!r} holds a NUL byte, which no path or command can. Take it out.")
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ():
+        _refuse_nul(item)
+
+
+def require_at_least(lowest: int, **numbers: float | None) -> None:
+    for name, number in numbers.items():
+        if number is not None and not number >= lowest:  # NaN too
+            raise InputError(f"{_option(name)} is {number}. Give a number of at least {lowest}.")
+
+
+def _option(keyword: str) -> str:
+    return "-o" if keyword == "output" else f"--{keyword.replace('_', '-')}"
 
 
 def silent(*_: object) -> None:
@@ -92,6 +125,7 @@ class Request:
     tool_option: Mapping[str, str] | None = None
     tell: Callable[[str], None] = silent
     other_paths: list[Path] = field(default_factory=list, init=False)  # for a page to hide, like those in `files`
+    _claims: dict[str, str] = field(default_factory=dict, init=False)  # each output's real path, with its option
 
     def __post_init__(self) -> None:
         if self.precision not in (None, *get_args(Precision)):
@@ -100,8 +134,10 @@ class Request:
             )
         if not all(isinstance(one, str | None) for one in (self.target, self.sdk, self.firmware)):
             raise InputError('target, sdk and firmware are one string each, as in sdk="9.2".')
-        if not all(size > 0 for sizes in (self.shape or {}).values() for size in sizes):
+        if not all(isinstance(size, Integral) and size > 0 for sizes in (self.shape or {}).values() for size in sizes):
             raise InputError("shape takes sizes above 0, as in shape={'input': (1, 3, 224, 224)}.")
+        if self.timeout is not None and not self.timeout > 0:
+            raise InputError(f"--timeout is {self.timeout}. Give a number of seconds above 0.")
         if self.target and "@" in self.target:
             self.target, _, self.sdk = self.target.partition("@")
 
@@ -111,7 +147,7 @@ class Request:
 
     @property
     def time_limit(self) -> float:
-        return self.timeout or DEFAULT_TIME_LIMIT
+        return min(self.timeout or DEFAULT_TIME_LIMIT, _LONGEST_TIMEOUT)
 
     def resolve(self, *, required: bool = True) -> Target:
         if required and self.target is None and not self.profile:
@@ -154,24 +190,31 @@ class Request:
     def refuse_without_toolchain(self, **given: object) -> None:
         for name, value in {**given, "tool_option": self.tool_option}.items():
             if value and not self.is_run:
-                raise InputError(f"--{name.replace('_', '-')} is for a real toolchain. Add --run or --runner.")
+                raise InputError(f"{_option(name)} is for a real toolchain. Add --run or --runner.")
 
     def check_outputs(self, **outputs: File | None) -> None:
-        """Refuses, before the work, two outputs at one path and an output that would land on an input."""
-        taken: dict[Path, str] = {}
-        for name, file in outputs.items():
-            if file is None or (Path(file).exists() and not Path(file).is_file() and not Path(file).is_dir()):
+        """Refuses, before the work, a file that cannot be written or that would land on an input or another output."""
+        for option, path in self.claim(**outputs).items():
+            check_destination(path, self.files)
+            if not os.access(path.resolve().parent, os.W_OK):
+                raise InputError(f"The folder of {path} cannot be written to. Choose another path for {option}.")
+
+    def claim(self, **outputs: File | None) -> dict[str, Path]:
+        """Refuses two outputs at one path. Alone it suits a folder, or a profile, which may be an input too."""
+        claimed = {}
+        for keyword, file in outputs.items():
+            if file is None:
                 continue
-            option, path = "-o" if name == "output" else f"--{name.replace('_', '-')}", Path(file)
+            option, path = _option(keyword), Path(file)
+            if path.exists() and not path.is_file() and not path.is_dir():
+                continue  # a device such as /dev/null takes anything
             if os.fspath(file).startswith("--") or os.fspath(file) == "-":
                 raise InputError(f"{option} needs a file name, and got {os.fspath(file)}. Add one.")
-            self.other_paths.append(path)
-            if (other := taken.setdefault(Path(os.path.realpath(path)), option)) != option:
+            if (other := self._claims.setdefault(os.path.realpath(path), option)) != option:
                 raise InputError(f"{other} and {option} need a path each. Choose different ones.")
-            if name not in _CHECKED_BY_THEIR_WRITERS:
-                check_destination(path, self.files)
-                if not os.access(path.resolve().parent, os.W_OK):
-                    raise InputError(f"The folder of {path} cannot be written to. Choose another path for {option}.")
+            self.other_paths.append(path)
+            claimed[option] = path
+        return claimed
 
     @contextmanager
     def toolchain(self, target: Target) -> Iterator[Toolchain]:

@@ -6,7 +6,7 @@ from typing import Unpack
 import onnx
 
 from npufit.api.report import Report
-from npufit.api.request import File, Names, OfflineOptions, Request, listed
+from npufit.api.request import File, Names, OfflineOptions, Request, entry_point, listed
 from npufit.graph import ModelSource, to_proto
 from npufit.report.split import print_split
 from npufit.split import workflow
@@ -27,6 +27,7 @@ class Parted(Report, SplitResult, dict=True):
         print_split(self, verbose=verbose)
 
 
+@entry_point
 def split(
     model: ModelSource,
     target: str | None = None,
@@ -38,6 +39,7 @@ def split(
     """Cut a model into an NPU head and a CPU tail. The keywords are the options of `npufit split`."""
     request = Request(model, target, **options)
     chosen, graph = request.resolve(required=False), request.graph
+    request.claim(output=output)
     files = None if output is None else destinations(Path(output), request.files)
     parts = workflow.split(graph, chosen if target or request.profile else None, listed(at), request.samples)
     if files:

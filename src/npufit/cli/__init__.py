@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from npufit.errors import NpufitError, first_line
+from npufit.errors import NpufitError, first_line, system_errors_as_ours
 from npufit.report.terminal import tell
 
 _SHARED_MODULES = {"options"}
@@ -30,7 +30,8 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with system_errors_as_ours():
+                return super().invoke(ctx)
         except NpufitError as error:
             tell(f"Error: {error}")
             ctx.exit(error.exit_status)
@@ -38,17 +39,10 @@ class _Commands(click.Group):
             message = " ".join(error.format_message().split())
             tell(f"Error: {message} See `{error.ctx.command_path if error.ctx else 'npufit'} --help`.")
             ctx.exit(2)
-        except MemoryError:
-            tell("Error: This model needs more memory than there is. Use smaller shapes or a larger machine.")
-            ctx.exit(2)
         except BrokenPipeError:
             # The reader has left, as `head` does. Click would answer with 1, which here means a finding.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             ctx.exit(_BROKEN_PIPE)
-        except OSError as error:  # such as a full disk under a scratch folder or under standard output
-            subject = f"{error.filename}: " if error.filename else ""
-            tell(f"Error: {subject}{error.strerror or error}. Check the paths, and the free space there and in TMPDIR.")
-            ctx.exit(2)
         except KeyboardInterrupt:
             tell("Interrupted.")
             ctx.exit(_INTERRUPTED)

@@ -44,9 +44,9 @@ def command(as_json: bool, verbose: bool, **options: Any) -> None:
     """
     from npufit.api.comparing import compare
     from npufit.compare.pictures import write_heat_maps
-    from npufit.report.compare import progress_bar
+    from npufit.report.progress import compare_progress
 
-    with progress_bar() as progress:
+    with compare_progress() as progress:
         result = compare(**options, progress=progress)
     if not options["heatmaps"]:
         write_heat_maps(result.culprits, None)

@@ -59,8 +59,8 @@ def command(as_json: bool, verbose: bool, **options: Any) -> None:
       npufit check model.onnx --profile board.toml
     """
     from npufit.api.probing import probe
-    from npufit.report.probe import progress_bar
+    from npufit.report.progress import probe_progress
 
-    with progress_bar() as progress:
+    with probe_progress() as progress:
         result = probe(**options, progress=progress, tell=tell)
     finish(result, as_json, verbose, options["html"])

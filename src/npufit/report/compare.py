@@ -1,35 +1,14 @@
 """The result of `compare` as text."""
 
 import math
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
-from npufit.compare.examination import Progress
 from npufit.compare.result import CompareResult, Culprit, Layer
-from npufit.report.terminal import clean, count, percent, say, some, table, tell
+from npufit.report.findings import print_notes
+from npufit.report.terminal import count, percent, say, some, table
 
 _SHOWN = 10
 _PLATFORMS = {"emulator": "on an emulator, not a board", "board": "on a board", "runner": "", "compiler": ""}
-
-
-@contextmanager
-def progress_bar() -> Iterator[Progress]:
-    """A bar on a terminal. A log gets one line for each toolchain call."""
-    if not sys.stderr.isatty():
-        yield lambda task, done, total: tell(task) if (done, total) == (0, 1) and ":" in task else None
-        return
-    from rich import progress
-    from rich.console import Console
-
-    columns = (
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
-        progress.TimeElapsedColumn(),
-    )
-    with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
-        line = bar.add_task("Reading", total=None)
-        yield lambda task, done, total: bar.update(line, description=clean(task), completed=done, total=total)
 
 
 def print_compare(result: CompareResult, *, verbose: bool = False) -> None:
@@ -61,10 +40,7 @@ def print_compare(result: CompareResult, *, verbose: bool = False) -> None:
             say(f"{trace.name}: {trace.reason}", indent=2)
         if len(result.unmatched) > _SHOWN and not verbose:
             say("-v shows all.", "faint", 2)
-    if result.notes:
-        say()
-    for note in result.notes:
-        say(note, "faint", label="Note: ")
+    print_notes(result.notes)
 
 
 def _print_headline(result: CompareResult) -> None:

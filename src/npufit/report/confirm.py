@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 from npufit.confirm.findings import witness
 from npufit.confirm.result import ConfirmedNode, ConfirmedResult, LogResult
-from npufit.report.check import (
+from npufit.report.findings import (
+    PLACES,
     Group,
     grouped_findings,
-    print_group,
+    print_groups,
     print_notes,
     right_answer,
     target_label,
@@ -19,7 +20,6 @@ from npufit.toolchains.account import Account, Step
 
 _MAX_ROWS = 25
 _SLOWEST_LAYERS = 5
-_PLACES = {"npu": "NPU", "cpu": "CPU", "gpu": "GPU"}
 
 
 def print_confirmed(result: ConfirmedResult, *, verbose: bool = False) -> None:
@@ -33,9 +33,7 @@ def print_confirmed(result: ConfirmedResult, *, verbose: bool = False) -> None:
     say(*_right(result))
     _print_disagreements(result, operators, verbose)
     _print_nodes(account, nodes if verbose else operators, verbose)
-    for group in grouped_findings(result):
-        say()
-        print_group(group, verbose=verbose)
+    print_groups(grouped_findings(result), verbose=verbose)
     _print_measurements(account, verbose)
     for output in result.outputs[: None if verbose else _MAX_ROWS]:
         verdict = "within noise" if output.within_noise else "beyond noise"
@@ -50,22 +48,15 @@ def print_log(result: LogResult, *, verbose: bool = False) -> None:
         say("The log does not show whether the model runs whole.", "warn")
     else:
         parts = "" if result.partitions is None else f" {count(result.partitions, 'NPU partition')}."
-        say(
-            *(
-                ("Whole: nothing falls back to the CPU." + parts, "good")
-                if result.whole
-                else ("Not whole." + parts, "bad")
-            )
-        )
+        answer = "Whole: nothing falls back to the CPU." if result.whole else "Not whole."
+        say(answer + parts, "good" if result.whole else "bad")
     if any(finding.fails and finding.kind != "fallback" for finding in result.findings):
         say("Not right: the log shows a failure or a wrong result.", "bad")
     elif account.built:
         say("The build reached its end.")
     if account.counts:
-        say(
-            ", ".join(f"{number:,} {_PLACES.get(what, what)}" for what, number in account.counts.items()),
-            label="Totals: ",
-        )
+        totals = (f"{number:,} {PLACES.get(what, what)}" for what, number in account.counts.items())
+        say(", ".join(totals), label="Totals: ")
     if result.whole is None and result.partitions is not None:
         say(str(result.partitions), label="NPU partitions: ")
     if kinds := Counter(step.op for step in account.steps if step.label.startswith("layer ")):
@@ -76,9 +67,7 @@ def print_log(result: LogResult, *, verbose: bool = False) -> None:
         (one.label, one.placement, one.op, _cost(account, one.milliseconds, one.cycles), _about(one)) for one in steps
     ]
     _print_rows(("step", "confirmed", "op", "time", "about"), rows, verbose)
-    for finding in result.findings:
-        say()
-        print_group(Group([finding], []), verbose=verbose)
+    print_groups((Group([finding], []) for finding in result.findings), verbose=verbose)
     _print_measurements(account, verbose)
     print_notes([*_harmless(account), *result.notes])
 
@@ -86,9 +75,8 @@ def print_log(result: LogResult, *, verbose: bool = False) -> None:
 def _print_source(account: Account, *, is_confirmed: bool) -> None:
     say(f"Confirmed by {witness(account)}" if is_confirmed else f"Nothing is confirmed by {witness(account)}", "strong")
     if account.files:
-        say(
-            some(account.files, 3) + (f"; a build of {account.model}" if account.model else ""), "faint", label="Read: "
-        )
+        build = f"; a build of {account.model}" if account.model else ""
+        say(some(account.files, 3) + build, "faint", label="Read: ")
 
 
 def _whole(result: ConfirmedResult, operators: list[ConfirmedNode]) -> tuple[str, Tone]:
@@ -140,23 +128,20 @@ def _print_nodes(account: Account, nodes: list[ConfirmedNode], verbose: bool) ->
     if not verbose:
         nodes = [node for node in nodes if {node.predicted, node.placement} & {"cpu", "gpu", "hybrid"}]
         nodes.sort(key=lambda node: (-(node.milliseconds or 0), node.placement != "cpu"))
-    rows: list[tuple[str, ...]] = [
-        (
-            node.predicted,
-            (node.confirmed or "-") + (" (likely)" if node.basis == "likely" else ""),
-            node.op,
-            _cost(account, node.milliseconds, node.cycles),
-            node.name
-            + (f"  [{details}]" if (details := "; ".join(filter(None, (_span(node.steps), node.reason)))) else ""),
-        )
-        for node in nodes
-    ]
+    rows = [_node_row(account, node) for node in nodes]
     loose = [step for step in account.steps if step.placement in ("cpu", "hybrid") and not step.nodes]
     rows += [
         ("", step.placement, step.op, _cost(account, step.milliseconds, step.cycles), f"?  [{step.label}]")
         for step in loose
     ]
     _print_rows(("predicted", "confirmed", "op", "time", "node"), rows, verbose)
+
+
+def _node_row(account: Account, node: ConfirmedNode) -> tuple[str, ...]:
+    confirmed = (node.confirmed or "-") + (" (likely)" if node.basis == "likely" else "")
+    details = "; ".join(filter(None, (_span(node.steps), node.reason)))
+    name = f"{node.name}  [{details}]" if details else node.name
+    return node.predicted, confirmed, node.op, _cost(account, node.milliseconds, node.cycles), name
 
 
 def _span(labels: list[str]) -> str:
@@ -183,9 +168,8 @@ def _about(step: Step) -> str:
 def _cost(account: Account, milliseconds: float | None, cycles: int | None) -> str:
     if milliseconds is None:
         return f"{cycles:,} cycles" if cycles else ""
-    return f"{milliseconds:.3f} ms" + (
-        f" {percent(milliseconds / account.milliseconds)}" if account.milliseconds else ""
-    )
+    share = f" {percent(milliseconds / account.milliseconds)}" if account.milliseconds else ""
+    return f"{milliseconds:.3f} ms{share}"
 
 
 def _print_measurements(account: Account, verbose: bool) -> None:
@@ -196,11 +180,10 @@ def _print_measurements(account: Account, verbose: bool) -> None:
         spent: dict[str, float] = defaultdict(float)
         for step in timed:
             spent[step.placement] += step.milliseconds or 0
-        shares = (f"{_PLACES.get(place, place)} {_cost(account, time, None)}" for place, time in spent.items())
+        shares = (f"{PLACES.get(place, place)} {_cost(account, time, None)}" for place, time in spent.items())
         say(f"{account.milliseconds:g} ms an inference: {', '.join(shares)}", label="Time: ")
-    layers = sorted(
-        (step for step in timed if step.label.startswith("layer")), key=lambda s: -(s.cycles or s.milliseconds or 0)
-    )
+    layers = [step for step in timed if step.label.startswith("layer")]
+    layers.sort(key=lambda step: -(step.cycles or step.milliseconds or 0))
     if layers:
         say("Slowest layers on the NPU:")
         rows = [

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from npufit.fix.result import AppliedRewrite, FixResult, LeftOver
-from npufit.report.check import (
+from npufit.report.findings import (
     grouped_findings,
     print_group,
     print_notes,
@@ -27,24 +27,19 @@ def print_fix(result: FixResult, written: str, *, verbose: bool = False) -> None
         say(right, right_tone if is_after else "plain", len(label))
     say()
     print_changes(result, verbose)
-    is_sure = result.equivalence.status in ("identical", "rounding")
-    say(result.equivalence.detail, "plain" if is_sure else "warn", label="Equivalent: " if is_sure else "Checked: ")
-    print_loss(result.equivalence.loss)
     left = {entry.node: entry for entry in result.left}
     for group in grouped_findings(result.after):
         if verbose or group.findings[0].kind != "slow":
             say()
             print_group(group, verbose=verbose, rewrites_tried=True)
             _print_reasons([left[node.name] for node in group.nodes if node.name in left], verbose)
-    if result.advice:
-        say()
-    for line in result.advice:
-        say(line, wrap=not line.startswith(" "))
+    print_advice(result)
     print_notes(result.after.notes)
     say_written(written)
 
 
 def print_changes(result: FixResult, verbose: bool) -> None:
+    """Each rewrite with its cost, and how the new model compares with the old."""
     alike: dict[tuple[str, ...], list[AppliedRewrite]] = defaultdict(list)
     for applied in result.rewrites:
         alike[*applied.chain, applied.grade].append(applied)
@@ -67,6 +62,16 @@ def print_changes(result: FixResult, verbose: bool) -> None:
         say(f"{count(nodes_after, 'node')} (before: {nodes_before:,}), {growth} compute.", label="In all: ")
     else:
         say("No operator was rewritten.")
+    is_sure = result.equivalence.status in ("identical", "rounding")
+    say(result.equivalence.detail, "plain" if is_sure else "warn", label="Equivalent: " if is_sure else "Checked: ")
+    print_loss(result.equivalence.loss)
+
+
+def print_advice(result: FixResult) -> None:
+    if result.advice:
+        say()
+    for line in result.advice:
+        say(line, wrap=not line.startswith(" "))  # an indented one is to be pasted
 
 
 def _growth(added: int, total: int) -> str:

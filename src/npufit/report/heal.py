@@ -6,9 +6,8 @@ from npufit.check.result import CheckResult
 from npufit.confirm.findings import witness
 from npufit.confirm.result import ConfirmedResult
 from npufit.heal.result import FaultReport, HealResult
-from npufit.report.check import grouped_findings, print_group, whole_answer
-from npufit.report.fix import print_changes
-from npufit.report.loss import print_loss
+from npufit.report.findings import grouped_findings, print_group, whole_answer
+from npufit.report.fix import print_advice, print_changes
 from npufit.report.terminal import count, say, say_written, some
 
 _MAX_FAULTS, _MAX_FORMS = 12, 4
@@ -50,11 +49,7 @@ def print_heal(result: HealResult, written: str, *, verbose: bool = False) -> No
             print_group(group, verbose=verbose, rewrites_tried=True)
     say()
     print_changes(result, verbose)
-    is_sure = result.equivalence.status in ("identical", "rounding")
-    say(result.equivalence.detail, "plain" if is_sure else "warn", label="Equivalent: " if is_sure else "Checked: ")
-    print_loss(result.equivalence.loss)
-    for line in result.advice:
-        say(line, wrap=not line.startswith(" "))
+    print_advice(result)
     if result.learned:
         say(some(result.learned), label="Learned: ")
     say_written(written)

@@ -2,41 +2,17 @@
 
 from __future__ import annotations
 
-import sys
-import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from npufit.report import compare
-from npufit.report.terminal import count, say, some, table, tell
+from npufit.report.terminal import count, say, some, table
 from npufit.targets.describe import show_limit, show_pattern, show_subject
 
 if TYPE_CHECKING:
-    from npufit.probe.measuring import Progress
     from npufit.probe.result import Comparison, ExportResult, Learned, ProbeResult, Status
 
-_SECONDS_A_LINE = 10
 _SHOWN = 20
 _PLATFORMS = {"board": "on a board", "emulator": "on an emulator, not a board", "compiler": "on a compiler alone"}
-
-
-@contextmanager
-def progress_bar() -> Iterator[Progress]:
-    """A bar on a terminal. A log gets a line for each stage, and one now and then."""
-    if sys.stderr.isatty():
-        with compare.progress_bar() as bar:
-            yield lambda task, done, total: bar(f"{task} {done:,}/{total:,}", done, total)
-        return
-    last_task, last_time = "", 0.0
-
-    def log(task: str, done: int, total: int) -> None:
-        nonlocal last_task, last_time
-        if task != last_task or time.monotonic() - last_time > _SECONDS_A_LINE:
-            last_task, last_time = task, time.monotonic()
-            tell(f"{task}: {done:,} of {total:,}")
-
-    yield log
 
 
 def print_export(result: ExportResult) -> None:

@@ -3,7 +3,12 @@
 from collections import defaultdict
 
 from npufit.quantize.result import QuantizeResult
-from npufit.report.check import grouped_findings, print_group, print_notes, right_answer, target_label, whole_answer
+from npufit.report.findings import (
+    grouped_findings,
+    print_groups,
+    print_notes,
+    print_prediction,
+)
 from npufit.report.loss import print_loss
 from npufit.report.terminal import count, say, say_written, some
 
@@ -21,13 +26,9 @@ def print_quantize(result: QuantizeResult, written: str, *, verbose: bool = Fals
         places = [f"{one.node} ({one.op}, down to {one.snr_db_after:.0f} dB)" for one in result.noise_sources]
         say(f"{', '.join(places)}. --keep-float NODE or --precision int16 spares them.", label="Most is lost at: ")
     say()
-    say(f"Predicted for {target_label(result.after)}", "faint")
-    say(*whole_answer(result.after))
-    say(*right_answer(result.after))
-    for group in grouped_findings(result.after):
-        if verbose or group.findings[0].kind != "slow":
-            say()
-            print_group(group, verbose=verbose)
+    print_prediction(result.after)
+    groups = grouped_findings(result.after)
+    print_groups((group for group in groups if verbose or group.findings[0].kind != "slow"), verbose=verbose)
     if not result.after.ok:
         say()
         say("On the new model, `npufit fix` tells why each of these is left, and `npufit split` cuts off a CPU tail.")

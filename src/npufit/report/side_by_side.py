@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from npufit.check.result import CheckResult
 from npufit.check.side_by_side import SideBySide
-from npufit.report.check import (
+from npufit.report.findings import (
     Group,
     grouped_findings,
     harm,

@@ -3,7 +3,12 @@
 from collections.abc import Sequence
 
 from npufit.check.cut_options import VendorOption
-from npufit.report.check import grouped_findings, print_group, print_notes, right_answer, target_label, whole_answer
+from npufit.report.findings import (
+    grouped_findings,
+    print_groups,
+    print_notes,
+    print_prediction,
+)
 from npufit.report.terminal import count, percent, say, size, some, table
 from npufit.split.result import BoundaryTensor, SplitResult
 
@@ -13,9 +18,8 @@ def print_split(result: SplitResult, *, verbose: bool = False) -> None:
         facts = (part.path, count(part.operators, "operator"), f"{percent(part.compute_share)} of the compute")
         say(", ".join(filter(None, facts)), label=label)
     if result.equivalent:
-        say(
-            f"Equivalent: together they equal the original on ONNX Runtime ({count(result.samples, 'sample')}).", "good"
-        )
+        samples = count(result.samples, "sample")
+        say(f"Equivalent: together they equal the original on ONNX Runtime ({samples}).", "good")
     else:
         say("Not checked against the original; see the note below.", "warn")
     say()
@@ -26,18 +30,14 @@ def print_split(result: SplitResult, *, verbose: bool = False) -> None:
         say(some(causes, len(causes) if verbose else 4), label="The head ends before: ")
     if check := result.head_check:
         say()
-        say(f"The head, predicted for {target_label(check)}", "faint")
-        say(*whole_answer(check))
-        say(*right_answer(check))
-        for group in grouped_findings(check):
-            if verbose or group.findings[0].fails:
-                say()
-                print_group(group, verbose=verbose)
-    print_options(result.options)
+        print_prediction(check, "The head, predicted")
+        groups = grouped_findings(check)
+        print_groups((group for group in groups if verbose or group.findings[0].fails), verbose=verbose)
+    _print_options(result.options)
     print_notes([*result.notes, *(check.notes if check else ())])
 
 
-def print_options(options: Sequence[VendorOption]) -> None:
+def _print_options(options: Sequence[VendorOption]) -> None:
     for option in options:
         say()
         say(f"{option.purpose}:")

@@ -140,7 +140,9 @@ def size(byte_count: int | None) -> str:
 
 def percent(share: float) -> str:
     """Never rounds to all or nothing, which would hide the very thing that the user is looking for."""
-    return ">99.9%" if 0.999 < share < 1 - 1e-12 else "<0.1%" if 0 < share < 0.001 else f"{share:.1%}".replace(".0", "")
+    if 0.999 < share < 1 - 1e-12:
+        return ">99.9%"
+    return "<0.1%" if 0 < share < 0.001 else f"{share:.1%}".replace(".0", "")
 
 
 def _styled(line: str, tone: Tone) -> str:

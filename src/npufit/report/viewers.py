@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from functools import partial
 from os import PathLike
 from pathlib import Path
 
@@ -11,8 +12,8 @@ from npufit.check.result import NodeResult
 from npufit.errors import InputError
 from npufit.files import write_text
 from npufit.graph import Graph, save
+from npufit.graph.marks import is_marked, mark
 from npufit.graph.saving import without_large_weights
-from npufit.graph.storage import Storage
 
 _MARK = "npufit.placement"
 _NAME = "npufit placement"
@@ -22,7 +23,7 @@ _FOLDED, _FAULTY = "#eeeeee", "#ffb3b3"
 
 def refuse_other_export(netron: str | PathLike[str] | None, explorer: str | PathLike[str] | None) -> None:
     """An export replaces only an earlier one: the path next to a model is easily that of another model."""
-    for file, is_ours in ((netron, _is_annotated), (explorer, _is_node_data)):
+    for file, is_ours in ((netron, partial(is_marked, key=_MARK)), (explorer, _is_node_data)):
         if file and Path(file).is_file() and Path(file).stat().st_size and not is_ours(Path(file)):
             raise InputError(f"{file} exists and is not an earlier export, so it is left alone. Choose another path.")
 
@@ -31,8 +32,7 @@ def write_for_netron(graph: Graph, nodes: Sequence[NodeResult], path: Path) -> N
     """A copy of the model. Netron shows a node's doc_string as its description."""
 
     def annotate(model: onnx.ModelProto) -> None:
-        if all(entry.key != _MARK for entry in model.metadata_props):
-            model.metadata_props.add(key=_MARK, value="1")
+        mark(model, _MARK, "1")
         for proto, node in zip(model.graph.node, nodes):
             place = node.placement + ("" if node.partition is None else f", partition {node.partition}")
             findings = [f"{one.kind} {one.rule} ({one.evidence}): {one.message}" for one in node.findings]
@@ -63,13 +63,6 @@ def _explorer_ids(graph: Graph) -> list[str]:
         proto.name = node.proto.name
     model.graph.input.extend(onnx.ValueInfoProto(name=name) for name in large)
     return [str(node.name) for node in NameFixPass()(onnx_ir.from_proto(model)).model.graph]
-
-
-def _is_annotated(path: Path) -> bool:
-    try:
-        return any(entry.key == _MARK for entry in Storage(path).read_model(path).metadata_props)
-    except InputError:
-        return False
 
 
 def _is_node_data(path: Path) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from npufit.check.boundary import Boundary, boundary_around
 from npufit.errors import InputError
 from npufit.graph import Graph, Node, Patch
+from npufit.graph.cutting import ancestors
 from npufit.graph.operators import is_glue
 
 
@@ -16,13 +17,7 @@ def boundary_at(graph: Graph, names: Sequence[str], code_types: Collection[str] 
     graph = graph.copy()
     for tensor in tensors:
         _keep_quantized(graph, tensor)
-    needed, pending = set(), [graph.producers[tensor] for tensor in tensors]
-    while pending:
-        node = pending.pop()
-        if node not in needed:
-            needed.add(node)
-            earlier = (name for name in node.reads if name in graph.producers and name not in graph.constants)
-            pending += [graph.producers[name] for name in earlier]
+    needed = {node for node in ancestors(graph, tensors) if not graph.is_constant(node)}
     operators = {node for node in needed if not is_glue(graph, node)}
     if not operators:
         raise InputError(f"No operator comes before {tensors[0]!r}, so the head would be empty. Name a later tensor.")
@@ -36,8 +31,8 @@ def boundary_at(graph: Graph, names: Sequence[str], code_types: Collection[str] 
     running = [node for node in graph.nodes if not graph.is_constant(node)]
     tail = [node for node in running if node not in head]
     read = {name for node in tail for name in node.reads} | graph.output_set
-    others = [name for node in running if node in head for name in node.outputs if name in read]
     ordered = [node for node in running if node in head]
+    others = [name for node in ordered for name in node.outputs if name in read]
     return graph, replace(around, head=ordered, tail=tail, tensors=list(dict.fromkeys([*tensors, *others])))
 
 

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-import onnx
-
 from npufit.errors import InputError
-from npufit.files import check_destination
+from npufit.files import check_destination, output_folder
 from npufit.graph import save
-from npufit.graph.storage import Storage
+from npufit.graph.marks import is_marked, mark
 from npufit.split.workflow import Split
+from npufit.toolchains.process import interruptions_held
 
 _MARK = "npufit.split"
 
@@ -27,36 +26,24 @@ def destinations(output: Path, inputs: Sequence[Path]) -> tuple[Path, Path]:
     for path in paths:
         if path.parent.exists() or path.parent != output:
             check_destination(path, inputs)
-        if path.exists() and not _is_ours(path):
+        if path.exists() and not is_marked(path, _MARK):
             raise InputError(f"{path} exists and is not from an earlier split. Move it or choose another output path.")
     return paths
 
 
 def write(split: Split, paths: tuple[Path, Path]) -> None:
     folder = paths[0].parent
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".npufit-", dir=folder) as scratch:
-            for role, part, path in zip(("head", "tail"), (split.head, split.tail), paths):
-                save(part, Path(scratch, path.name), edit=partial(_mark, role=role))
-            drafts = sorted(Path(scratch).iterdir(), reverse=True)  # external data before the model that needs it
-            for final in (folder / draft.name for draft in drafts):
-                if final not in paths and final.exists():
-                    raise InputError(f"{final} exists already. Move it or choose another output path.")
+    with output_folder(folder), tempfile.TemporaryDirectory(prefix=".npufit-", dir=folder) as scratch:
+        for role, part, path in zip(("head", "tail"), (split.head, split.tail), paths):
+            try:
+                save(part, Path(scratch, path.name), edit=partial(mark, key=_MARK, value=role))
+            except InputError as error:  # it names the draft, which the user knows nothing of
+                raise InputError(str(error).replace(str(Path(scratch)), str(folder))) from error
+        drafts = sorted(Path(scratch).iterdir(), reverse=True)  # external data before the model that needs it
+        for final in (folder / draft.name for draft in drafts):
+            if final not in paths and final.exists():
+                raise InputError(f"{final} exists already. Move it or choose another output path.")
+        with interruptions_held():
             for draft in drafts:
                 draft.replace(folder / draft.name)
-    except OSError as error:
-        raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another output path.") from error
     split.result.head.path, split.result.tail.path = map(str, paths)
-
-
-def _mark(model: onnx.ModelProto, role: str) -> None:
-    entries = {entry.key: entry.value for entry in model.metadata_props}
-    onnx.helper.set_model_props(model, entries | {_MARK: role})
-
-
-def _is_ours(path: Path) -> bool:
-    try:
-        return path.is_file() and any(entry.key == _MARK for entry in Storage(path).read_model(path).metadata_props)
-    except InputError:
-        return False

@@ -11,7 +11,7 @@ from npufit.compare.result import CompareResult
 from npufit.confirm.result import ConfirmedNode
 from npufit.graph import Graph, Node, Tensor
 from npufit.graph.operators import is_glue
-from npufit.report.check import Group, harm, print_group
+from npufit.report.findings import Group, harm, print_group
 from npufit.report.terminal import Line, clean, percent, record
 
 Row = tuple[str, str]

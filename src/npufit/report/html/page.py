@@ -16,7 +16,7 @@ from npufit.check.side_by_side import SideBySide
 from npufit.compare.result import CompareResult, Culprit
 from npufit.fix.result import FixResult
 from npufit.graph import Graph
-from npufit.report.check import grouped_findings, print_group
+from npufit.report.findings import grouped_findings, print_group
 from npufit.report.html.maps import Maps
 from npufit.report.html.paths import path_hider
 from npufit.report.html.plot import plot
@@ -41,8 +41,8 @@ def render(
     command: str, result: object, text: Sequence[Line | Table], graphs: Sequence[Graph], files: Sequence[Path]
 ) -> str:
     """`graphs` holds the user's model and what was made of it. `files` tells which folders must not show."""
-    notes = [part for part in text if isinstance(part, Line) and part.label == "Note: "]
-    answer, *cards = _cards(part for part in text if not (isinstance(part, Line) and part.label == "Note: "))
+    notes = [part for part in text if _is_note(part)]
+    answer, *cards = _cards(part for part in text if not _is_note(part))
     answer.parts[:0] = [answer.title] if answer.title else []
     if isinstance(result, SideBySide):
         answer.parts += cards.pop(0).parts
@@ -79,6 +79,10 @@ def render(
         script_hash=_base64(hashlib.sha256(script.encode()).digest()),
         version=version("npufit"),
     )
+
+
+def _is_note(part: Line | Table) -> bool:
+    return isinstance(part, Line) and part.label == "Note: "
 
 
 def _maps(result: object, graphs: Sequence[Graph]) -> Maps:
