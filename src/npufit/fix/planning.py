@@ -131,7 +131,12 @@ class Planner:
 
     def _stranded(self, plan: Plan) -> set[str]:
         """Cures that only make a small partition of their own between operators on the CPU."""
-        was_on_cpu = {op.name for op in self.baseline.on_cpu}
+        # An operator that was only beyond the limit on partitions would make its partition with or without the cure.
+        over_limit = self.judge.target.partitioning.over_limit_rule
+        verdicts = self.baseline.prediction.verdicts
+        was_on_cpu = {
+            op.name for op in self.baseline.on_cpu if all(rule.id != over_limit for rule in verdicts[op.node].rules)
+        }
         groups = sorted(
             plan.prediction.groups, key=lambda group: -sum(operations(plan.graph.op(node)) for node in group)
         )
