@@ -3,10 +3,8 @@
 import re
 from collections.abc import Collection
 
-import numpy as np
-
 from npufit.errors import ToolchainError
-from npufit.graph import Graph, Node, Op, TensorType
+from npufit.graph import Graph, Op
 from npufit.heal.device import Device
 from npufit.heal.faults import Kind, Proof, Symptom, kind_of, ops_at, sizes_of
 from npufit.numerics.reference import Feeds
@@ -15,6 +13,7 @@ from npufit.reduce.parts import Parts
 from npufit.reduce.priors import prior
 from npufit.reduce.search import Search
 from npufit.reduce.synthetic import secrets, with_synthetic
+from npufit.reduce.trust import control_model
 from npufit.toolchains.seam import Outcome
 
 _MOST_TOGETHER = 8  # a crash that needs more operators is about the model's size, which no form of one cures
@@ -102,10 +101,9 @@ class CrashSearch:
     def _refuse_broken_toolchain(self, needed: list[int]) -> None:
         if self._device.passed_kinds:
             return
-        op = "Abs" if any(self._parts.operators[number].op == "Relu" for number in needed) else "Relu"
-        ones = np.ones((1, 4, 4, 4), np.float32)
-        control = Graph([Node.make("control", op, ["x"], ["y"])], {"x": TensorType.of_array(ones)}, ["y"], {}, {"": 13})
-        if (outcome := self._device.ask(control, {"x": ones}, f"a lone {op}, as a control")).status != "ok":
+        control = control_model({self._parts.operators[number].op for number in needed}, self._parts.graph.opset)
+        op = control.graph.nodes[0].op
+        if (outcome := self._device.ask(control.graph, control.feeds, f"a lone {op}, as a control")).status != "ok":
             raise BrokenToolchainError(
                 f"The toolchain also fails on a model of one {op}: {outcome.message}. Try it by hand."
             )

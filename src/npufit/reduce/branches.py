@@ -22,7 +22,7 @@ def opened(candidate: Candidate) -> Iterator[tuple[str, Candidate]]:
             is_then = bool(reference.run(graph, candidate.feeds, node.inputs)[node.inputs[0]].all())
         except RunError:
             continue
-        for key in ("then_branch", "else_branch")[:: 1 if is_then else -1]:
+        for key in ("then_branch", "else_branch") if is_then else ("else_branch", "then_branch"):
             nodes, weights = _inlined(graph.copy(), node, node.attributes[key])
             at = graph.nodes.index(node)
             nodes = [*graph.nodes[:at], *nodes, *graph.nodes[at + 1 :]]

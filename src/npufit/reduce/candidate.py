@@ -121,8 +121,8 @@ def _weight_digest(weight: Weight) -> bytes:
 
 def _array_digest(array: Array) -> bytes:
     digest = hashlib.sha256(repr((array.dtype, array.shape)).encode())
-    is_text = array.dtype.kind == "O"
-    digest.update(
-        repr(array.tolist()).encode() if is_text else np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-    )
+    if array.dtype.kind == "O":  # text
+        digest.update(repr(array.tolist()).encode())
+    else:
+        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     return digest.digest()

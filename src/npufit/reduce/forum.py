@@ -45,10 +45,8 @@ def report(result: ReduceResult, candidate: Candidate, wrong: OutputVerdict | No
     blocks.append(f"This very model was seen to fail {_SEEN[setup.platform]}. {tally_in_words(result)}")
     if result.flaky:
         blocks.append("The fault is flaky: it does not show on every run.")
-    blocks += [
-        "## Setup",
-        "\n".join(f"- {key}: {value}" for key, value in _setup_rows(result, candidate.graph) if value),
-    ]
+    rows = _setup_rows(result, candidate.graph)
+    blocks += ["## Setup", "\n".join(f"- {key}: {value}" for key, value in rows if value)]
     blocks += ["## The model", _fenced(*_graph_as_text(candidate))]
     if result.depends_on:
         blocks += ["## What the fault depends on", _fenced(*result.depends_on)]
@@ -129,11 +127,9 @@ def _graph_as_text(candidate: Candidate) -> list[str]:
         operands = ", ".join([*(name or "_" for name in node.inputs), *settings])
         lines.append(f"node    {node.name}: {', '.join(node.outputs)} = {node.op}({operands})")
     lines += [f"output  {name}: {_type(graph.type(name))}" for name in graph.outputs]
-    return (
-        lines
-        if len(lines) <= _MOST_LINES
-        else [*lines[:_MOST_LINES], f"... and {len(lines) - _MOST_LINES:,} more lines"]
-    )
+    if len(lines) > _MOST_LINES:
+        lines[_MOST_LINES:] = [f"... and {len(lines) - _MOST_LINES:,} more lines"]
+    return lines
 
 
 def _numbers(candidate: Candidate, wrong: OutputVerdict | None) -> Iterator[str]:
@@ -149,9 +145,8 @@ def _numbers(candidate: Candidate, wrong: OutputVerdict | None) -> Iterator[str]
         return
     expected, actual = (np.atleast_1d(array).astype(np.float64) for array in (wrong.seen.expected, wrong.seen.actual))
     with np.errstate(invalid="ignore"):
-        errors = np.where(
-            np.isnan(expected) | (expected == actual), 0, np.nan_to_num(np.abs(actual - expected), nan=np.inf)
-        )
+        errors = np.nan_to_num(np.abs(actual - expected), nan=np.inf)
+    errors[np.isnan(expected) | (expected == actual)] = 0
     rows = ["| Index | Expected | Actual |", "|---|---|---|"]
     for flat in np.argsort(-errors, axis=None, kind="stable")[: min(_MOST_VALUES, np.count_nonzero(errors))]:
         index = ", ".join(str(at) for at in np.unravel_index(flat, errors.shape))

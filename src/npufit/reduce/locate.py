@@ -32,8 +32,7 @@ class Locator:
     def wrong_fusion(self) -> Piece:
         """The fewest connected operators that are wrong together."""
         parts = self._parts
-        graph = parts.graph
-        ends = [number for number, node in enumerate(parts.operators) if not graph.is_constant(node)]
+        ends = [number for number, node in enumerate(parts.operators) if not parts.graph.is_constant(node)]
         windows = [window for window in map(self._window, ends) if len(window) > 1]
         for batch in self._batches(windows):
             if window := self._first_wrong(batch):

@@ -12,7 +12,8 @@ from typing import Protocol, TypeVar
 
 Item = TypeVar("Item")
 _NEAR, _LIKELY, _ANY = 0.3, 0.1, 0.6  # where the next operator is expected: near a find, by its prior, or anywhere
-_NEAR_STEPS = 4
+_NEAR_STEPS, _NEAR_DECAY = 4, 0.3  # how far nearness reaches, and what each step leaves of it
+_NONE_MORE, _ALL_OF_THEM = 0.5, 2.0  # the odds that no further operator is needed, or the last in line again
 _ALWAYS_SWEPT = 4  # up to this many finds, leaving out each in turn is cheap
 _USUAL_SIZE = 2  # most faults need no more operators than this
 
@@ -80,10 +81,10 @@ class Search:
         if self._ask.is_irregular():
             steps = self._steps_from_needed(len(self._neighbours))
             line.sort(key=lambda number: steps.get(number, len(self._neighbours)))
-        weights = [0.5, *(chances[number] for number in line)]
+        weights = [_NONE_MORE, *(chances[number] for number in line)]
         is_large = len(self._needed) > _USUAL_SIZE
         if is_large and self._last_was_needed:  # as with a fault that needs a number of operators, whichever they are
-            weights[-1] += 2.0
+            weights[-1] += _ALL_OF_THEM
         found = self._bisect(line, weights, shortest=0 if is_large else 1)
         if found is not None and not set(self._neighbours[found]).isdisjoint(self._needed):
             self._credit += 2
@@ -121,7 +122,7 @@ class Search:
                         self._credit += 1
 
     def _nearness(self) -> dict[int, float]:
-        return {number: 0.3**steps for number, steps in self._steps_from_needed(_NEAR_STEPS).items()}
+        return {number: _NEAR_DECAY**steps for number, steps in self._steps_from_needed(_NEAR_STEPS).items()}
 
     def _steps_from_needed(self, limit: int) -> dict[int, int]:
         steps = dict.fromkeys(self._needed, 0)

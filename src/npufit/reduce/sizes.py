@@ -14,7 +14,8 @@ from npufit.reduce.trials import Trials
 
 MAX_PARTNERS = 48
 _LEAST_SIDE = 4  # of a wrong result's picture: in fewer values no pattern can be told from another
-_STEPS = (1, 2, 3, 4, 5, 6, 7, *(size << shift for shift in range(2, 30) for size in (2, 3)))
+_STEPS = (*range(1, 8), *(size << shift for shift in range(2, 30) for size in (2, 3)))  # 1 to 8, 12, 16, 24, 32, ...
+_MOST_BETWEEN_STEPS = 4096
 _SIZE_ATTRIBUTES = ("group", "hidden_size", "split")
 _SIZE_OPERANDS = ("shape", "sizes", "split", "ends", "k")
 
@@ -58,7 +59,7 @@ def _shrink_one(trials: Trials, start: Candidate, dimension: list[Place]) -> tup
                 lost, is_gone = size, trials.was_healthy
             untried = [other for other in untried if lost < other < shown]
         if not untried and lost and not is_exact:  # between two steps lies the limit that the vendor will ask for
-            untried, is_exact = list(range(lost + 1, min(shown, lost + 1 + 4096))), True
+            untried, is_exact = list(range(lost + 1, min(shown, lost + 1 + _MOST_BETWEEN_STEPS))), True
     finding = Dependence(
         f"Shows when axis {dimension[0].index} of", dimension[0].owner, f" is {shown}, and not when it is {lost}."
     )

@@ -1,6 +1,6 @@
 """Calls that are spent on the check itself: is it flaky, and does it look at the model at all?"""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -46,18 +46,23 @@ def second_opinions(
     return again
 
 
+def control_model(avoided: Collection[str], opset: int) -> Candidate:
+    """One plain operator, of none of the `avoided` types, that any working toolchain builds."""
+    op = next((one for one in ("Relu", "Abs", "Softsign") if one not in avoided), "Softplus")
+    feeds = {"control_input": np.ones((1, 4, 4, 4), np.float32)}
+    node = Node.make("control", op, list(feeds), ["control_output"])
+    inputs = {name: TensorType.of_array(array) for name, array in feeds.items()}
+    return Candidate(Graph([node], inputs, node.outputs, {}, {"": opset}), feeds)
+
+
 def refuse_blind_check(trials: Trials) -> None:
     """A command that fails on everything, or at random, would make any operator look guilty."""
     assert trials.first and trials.best
     if trials.fault.is_manual or trials.first.kind in ("wrong-result", "fallback"):
         return
     graph = trials.best.candidate.graph
-    used = {node.op for node in graph.nodes}
-    op = next((one for one in ("Relu", "Abs", "Softsign") if one not in used), "Softplus")
-    feeds = {"control_input": np.ones((1, 4, 4, 4), np.float32)}
-    node = Node.make("control", op, list(feeds), ["control_output"])
-    inputs = {name: TensorType.of_array(array) for name, array in feeds.items()}
-    control = Candidate(Graph([node], inputs, node.outputs, {}, {"": graph.opset}), feeds)
+    control = control_model({node.op for node in graph.nodes}, graph.opset)
+    op = control.graph.nodes[0].op
     for _ in range(_FLAKY_CONTROLS if trials.is_flaky else 1):
         if trials.once(control, f"a lone {op}, as a control").answer.verdict == "shows":
             said = ", ".join(filter(None, (trials.first.message, trials.first.ending)))

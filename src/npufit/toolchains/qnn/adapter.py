@@ -11,11 +11,10 @@ from pathlib import Path
 import msgspec
 import numpy as np
 import onnx
-from onnx import helper
 
 from npufit.errors import InputError, ToolchainError, first_line
 from npufit.graph import Array, Graph, save
-from npufit.graph.features.lowering import overridable_weights
+from npufit.graph.saving import undo_tidying
 from npufit.targets.schema import Placement
 from npufit.targets.target import Target
 from npufit.toolchains.qnn.child import Child, Group
@@ -108,18 +107,10 @@ class Qnn(Toolchain):
 
 
 def _prepare(graph: Graph, model: onnx.ModelProto) -> None:
-    """Undo the tidying of `save` wherever it would change the compiler's answer about the user's own file."""
-    body, source = model.graph, graph.source
+    undo_tidying(graph, model)
     # ONNX Runtime decorates the names of the nodes that it changes, so each gets an alias that can be found again.
-    for index, node in enumerate(body.node):
+    for index, node in enumerate(model.graph.node):
         node.name = f"npufit{index}node"
-    listed = (name for name in overridable_weights(graph) if name in graph.weights and graph.is_used(name))
-    body.input.extend(helper.make_value_info(name, graph.types[name].to_proto()) for name in listed)
-    if source.stored_shapes is not None:
-        stated = source.stored_shapes & source.declared.keys()
-        stored = [info.name for info in body.value_info if info.name in stated]
-        del body.value_info[:]
-        body.value_info.extend(helper.make_value_info(name, source.declared[name].to_proto()) for name in stored)
 
 
 def _with_names(graph: Graph, text: str) -> str:
