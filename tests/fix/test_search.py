@@ -6,11 +6,12 @@ import numpy as np
 import onnx
 import pytest
 
+from npufit.check.summary import check
 from npufit.errors import InputError
 from npufit.examples import build, examples
 from npufit.fix.options import FixOptions
 from npufit.fix.workflow import fix
-from npufit.graph import load
+from npufit.graph import load, to_proto
 from npufit.rewrites import registry
 from npufit.rewrites.registry import Grade, Rewrite
 from npufit.targets.schema import Profile, Rule
@@ -191,3 +192,14 @@ def test_a_rewrite_that_would_make_a_huge_constant_is_declined(only):
     only({("huge", "Neg"): lambda op, g: g.mul(op.inputs[0], np.broadcast_to(np.float32(-1), (2**30, 8)))})
     result = fix(graph("(float[8] x) => (y) { y = Neg(x) }"), refusing("Neg"))[1]
     assert "a tensor of more than" in result.left[0].reasons["huge"]
+
+
+def test_clean_ups_that_would_only_add_partitions_are_left_out():
+    """ONNX infers no shape behind an old GreaterOrEqual, so the HTP takes nothing there until the shapes are stored."""
+    text = """(float[64,64] x) => (y) {
+        a = MatMul(x, w) b = GreaterOrEqual(a, x) c = Cast<to=1>(b) d = Relu(c) e = Shrink(d) f = Relu(e) y = Shrink(f)
+    }"""
+    original, target = load(model(text, 13, w=(64, 64))), resolve("sm8650")
+    fixed, result = fix(original, target, FixOptions(keep=["e", "y"]))
+    assert result.after.partitions == result.before.partitions == check(load(to_proto(fixed)), target).partitions
+    assert "does harm" in result.cleanups[-1]

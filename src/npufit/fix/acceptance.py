@@ -9,6 +9,7 @@ from npufit.fix.search import NEEDS_INPUTS, Cure
 from npufit.graph import Graph
 from npufit.rewrites.registry import Grade
 
+UNCHANGED = Equivalence("identical", "No node changed.", 0.0)
 _AMPLIFIED = "Each rewrite keeps its grade on that data; the layers after it magnify the difference."
 
 
@@ -18,7 +19,7 @@ def accepted_plan(original: Graph, planner: Planner, compare: Comparison) -> tup
     while True:
         plan = planner.plan(dropped)
         if set(plan.graph.nodes) == set(original.nodes):
-            return plan, Equivalence("identical", "No node changed.", 0.0)
+            return plan, UNCHANGED
         equivalence, rejected = _judged(plan, planner, compare)
         if rejected.keys() <= dropped.keys():
             return plan, equivalence

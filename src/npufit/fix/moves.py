@@ -11,7 +11,7 @@ from npufit.rewrites.registry import Declined
 from npufit.targets.schema import Limit, Rule
 
 
-def past_opset_faults(graph: Graph, judge: Judge, options: FixOptions) -> tuple[Graph, str] | None:
+def past_opset_faults(graph: Graph, judge: Judge, options: FixOptions) -> tuple[Graph, list[str]] | None:
     """Some faults strike only up to an opset."""
     tests = (rule.when.get("model.opset") for rule in _failing_rules(graph, judge))
     opset = max((int(test.max) + 1 for test in tests if isinstance(test, Limit) and test.max), default=0)
@@ -22,10 +22,10 @@ def past_opset_faults(graph: Graph, judge: Judge, options: FixOptions) -> tuple[
         moved = convert_opset(graph, opset)
     except Declined:
         return None
-    return (moved, f"moved on to opset {opset}, past a fault of older ones") if _helps(graph, moved, judge) else None
+    return (moved, [f"moved on to opset {opset}, past a fault of older ones"]) if _helps(graph, moved, judge) else None
 
 
-def to_native_codes(graph: Graph, judge: Judge, options: FixOptions) -> tuple[Graph, str] | None:
+def to_native_codes(graph: Graph, judge: Judge, options: FixOptions) -> tuple[Graph, list[str]] | None:
     """A chip may take more operators on uint8 codes than on int8 ones, or the other way round."""
     is_about_codes = any(key.endswith(".code_type") for rule in _failing_rules(graph, judge) for key in rule.when)
     kept = (graph.op(node) for node in map(graph.node, options.keep) if node)
@@ -37,7 +37,7 @@ def to_native_codes(graph: Graph, judge: Judge, options: FixOptions) -> tuple[Gr
     except Declined:
         return None
     words = f"moved the activations to {scheme.activations} codes, which changes no value"
-    return (moved, words) if _helps(graph, moved, judge) else None
+    return (moved, [words]) if _helps(graph, moved, judge) else None
 
 
 def _failing_rules(graph: Graph, judge: Judge) -> list[Rule]:

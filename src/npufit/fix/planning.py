@@ -19,7 +19,7 @@ from npufit.graph.work import operations
 from npufit.rewrites.style import Style
 
 MAX_ROUNDS = 6
-_WORTH_A_PARTITION = 0.1
+WORTH_A_PARTITION = 0.1  # as a share of the model's compute
 _ADDS_A_PARTITION = "curing it would add a partition, since the operators around it stay on the CPU"
 
 
@@ -143,7 +143,7 @@ class Planner:
         stranded: set[str] = set()
         for group in groups[1:]:
             work = sum(operations(plan.graph.op(node)) for node in group)
-            is_affordable = work >= _WORTH_A_PARTITION * self.work and plan.partitions <= self.baseline.partitions
+            is_affordable = work >= WORTH_A_PARTITION * self.work and plan.partitions <= self.baseline.partitions
             if not is_affordable and was_on_cpu.issuperset(map(plan.root, group)):
                 stranded.update(map(plan.root, group))
         return stranded & self._optional(plan)

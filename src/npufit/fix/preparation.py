@@ -1,4 +1,6 @@
-"""The clean-ups that come before the search, chosen for the target."""
+"""The clean-ups that come before the search, chosen for the target. Each way to clean up is a start for a search."""
+
+from dataclasses import dataclass, replace
 
 from npufit.check.judge import Judge
 from npufit.check.prediction import own_verdicts
@@ -6,48 +8,61 @@ from npufit.fix.moves import past_opset_faults, to_native_codes
 from npufit.fix.options import FixOptions
 from npufit.graph import Graph, Op
 from npufit.rewrites.cleanup import convert_opset, drop_no_ops, make_static, toward_opset, with_ir_version
+from npufit.rewrites.cleanup.folding import with_pinned_inputs
 from npufit.rewrites.registry import Declined
 
 OLDEST_USEFUL_OPSET = 11  # the first whose Resize, Pad and Slice can say what the rewrites need
 _LAST_WITH_AXES_ATTRIBUTE = 17
-_NORM_PARTS = {
-    "LayerNormalization",
-    "InstanceNormalization",
-    "LpNormalization",
-    "ReduceMean",
-    "ReduceL2",
-    "Sqrt",
-    "Pow",
-}
+_NORMS = ("LayerNormalization", "InstanceNormalization", "LpNormalization")
+_NORM_PARTS = frozenset({*_NORMS, "ReduceMean", "ReduceL2", "Sqrt", "Pow"})
 
 
-def prepare(graph: Graph, judge: Judge, options: FixOptions) -> tuple[Graph, list[str]]:
-    """The cleaned graph, and what was done in words."""
-    graph, done = make_static(graph)
+@dataclass(frozen=True)
+class Start:
+    graph: Graph
+    cleanups: tuple[str, ...] = ()  # what was done, in words
+
+    def then(self, graph: Graph, cleanups: list[str]) -> "Start":
+        return Start(graph, (*self.cleanups, *cleanups))
+
+
+def prepare(graph: Graph, judge: Judge, options: FixOptions) -> tuple[Start, Start]:
+    """A modest start that keeps the opset and the code types, and one that suits them to the target."""
+    modest = Start(graph).then(*make_static(graph))
     release, opset = judge.target.release, graph.opset
-    verdicts = (verdict for _, verdict in own_verdicts(graph, judge))
+    verdicts = (verdict for _, verdict in own_verdicts(modest.graph, judge))
     if options.use or any(verdict.findings or verdict.placement == "unknown" for verdict in verdicts):
-        graph, dropped = drop_no_ops(graph, options.keep)
-        done += dropped
+        modest = modest.then(*drop_no_ops(modest.graph, options.keep))
         opset = max(opset, OLDEST_USEFUL_OPSET)
     opset = min(opset, release.newest_opset or opset) if release else opset
-    graph, moved = toward_opset(graph, opset)
-    done += moved
-    if release and release.newest_ir and (older := with_ir_version(graph, release.newest_ir)) is not graph:
-        done.append(f"moved from IR version {graph.source.header.ir_version} to {older.source.header.ir_version}")
-        graph = older
+    suited = modest.then(*toward_opset(modest.graph, opset))
+    if (
+        release
+        and release.newest_ir
+        and (older := with_ir_version(suited.graph, release.newest_ir)) is not suited.graph
+    ):
+        versions = f"{graph.source.header.ir_version} to {older.source.header.ir_version}"
+        suited = suited.then(older, [f"moved from IR version {versions}"])
     for move in (past_opset_faults, to_native_codes):
-        if made := move(graph, judge, options):
-            graph, words = made
-            done.append(words)
-    return graph, done
+        if moved := move(suited.graph, judge, options):
+            suited = suited.then(*moved)
+    return modest, suited
 
 
-def at_opset_of_norm_patterns(graph: Graph, on_cpu: list[Op]) -> Graph | None:
-    """A second start to try, since an importer may know a spelt-out norm only while its axes are attributes."""
-    if graph.opset <= _LAST_WITH_AXES_ATTRIBUTE or not any(op.type in _NORM_PARTS for op in on_cpu):
+def at_opset_of_norm_patterns(start: Start, on_cpu: list[Op]) -> Start | None:
+    """Another start to try, since an importer may know a spelt-out norm only while its axes are attributes."""
+    opset = _LAST_WITH_AXES_ATTRIBUTE
+    if start.graph.opset <= opset or not any(op.type in _NORM_PARTS for op in on_cpu):
         return None
     try:
-        return convert_opset(graph, _LAST_WITH_AXES_ATTRIBUTE)
+        older = convert_opset(start.graph, opset)
     except Declined:
         return None
+    return start.then(older, [f"moved on to opset {opset}, at which the importer recognises a layer norm"])
+
+
+def untouched(graph: Graph) -> Start:
+    """The last resort. Stored shapes alone can add partitions, by letting the NPU take lone operators."""
+    source, pinned = with_pinned_inputs(graph)
+    why = "left the constants and the stored shapes alone, since tidying them does harm"
+    return Start(graph.copy(source=replace(source, is_verbatim=True)), (*pinned, why))

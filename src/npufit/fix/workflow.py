@@ -4,22 +4,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from npufit.check.judge import Judge
-from npufit.check.prediction import predict
 from npufit.check.summary import check
 from npufit.errors import InputError
-from npufit.fix.acceptance import accepted_plan
 from npufit.fix.advice import advise
+from npufit.fix.choice import best_outcome
 from npufit.fix.equivalence import Comparison
 from npufit.fix.options import FixOptions
-from npufit.fix.planning import Plan, Planner
-from npufit.fix.preparation import at_opset_of_norm_patterns, prepare
-from npufit.fix.result import AppliedRewrite, Equivalence, FixResult, LeftOver
+from npufit.fix.planning import Plan
+from npufit.fix.result import AppliedRewrite, FixResult, LeftOver
 from npufit.fix.search import Cure
 from npufit.graph import Graph
 from npufit.graph.work import operations
 from npufit.numerics.reference import Feeds
 from npufit.rewrites.calibration import Calibration
-from npufit.rewrites.cleanup import make_static
 from npufit.rewrites.registry import all_rewrites, rewrites_for
 from npufit.rewrites.style import Style
 from npufit.targets.target import Target
@@ -32,29 +29,9 @@ def fix(
     options = options or FixOptions()
     options.validate(graph)
     judge = Judge(target, graph)
-    compare = Comparison(graph, samples)
-    cleaned, cleanups = prepare(graph, judge, options)
     style = replace(Style.of(judge.target.scheme), calibration=Calibration(samples) if samples else None)
-
-    def planned(start: Graph) -> tuple[Plan, Equivalence]:
-        return accepted_plan(graph, Planner(start, judge, options, style), compare)
-
-    plan, equivalence = planned(cleaned)
-    if older := at_opset_of_norm_patterns(cleaned, plan.on_cpu):
-        other_plan, other_equivalence = planned(older)
-        if other_equivalence.status != "differs" and plan.is_worse_than(other_plan):
-            plan, equivalence = other_plan, other_equivalence
-            cleanups.append(f"moved on to opset {older.opset}, at which the importer recognises a layer norm")
-    if equivalence.status == "differs" or plan.is_worse_than(Plan(graph, predict(graph, judge))):
-        # The clean-ups are to blame, most likely a move between opsets or code types.
-        static, fewer_cleanups = make_static(graph)
-        other_plan, other_equivalence = planned(static)
-        if equivalence.status == "differs" or plan.is_worse_than(other_plan):
-            hint = " without --inputs" if plan.measured_losses > other_plan.measured_losses and not samples else ""
-            cleanups = [*fewer_cleanups, f"kept the opset and the code types, since moving them does harm{hint}"]
-            plan, equivalence = other_plan, other_equivalence
-    if equivalence.status == "differs":
-        raise InputError(f"Folding this model's constants changes it, so nothing was written. {equivalence.detail}")
+    outcome = best_outcome(graph, judge, options, style, Comparison(graph, samples))
+    plan, cleanups = outcome.plan, list(outcome.cleanups)
     for node, rewrite in options.forced.items():
         if not any(cure.node.name == node for cure in plan.cures):
             reason = next(iter(plan.reasons.get(node, {}).values()), "that node computes nothing at run time")
@@ -67,7 +44,7 @@ def fix(
         rewrites=[applied(cure) for cure in plan.cures],
         cleanups=cleanups,
         left=_left_over(plan),
-        equivalence=equivalence,
+        equivalence=outcome.equivalence,
         operations_before=sum(map(operations, graph.ops())),
         operations_after=sum(map(operations, plan.graph.ops())),
         advice=advise(plan.graph, judge, plan.prediction),

@@ -73,6 +73,8 @@ def without_large_weights(graph: Graph, *, store_shapes: bool = True) -> tuple[o
     if store_shapes and not has_scalar_nonzero:
         inner = (name for node in graph.nodes for name in node.outputs if name and name not in graph.output_set)
         body.value_info.extend(_value_info(graph, name, None) for name in inner if graph.types[name].element)
+        if graph.source.is_verbatim:
+            undo_tidying(graph, model)
     large = {}
     for name, weight in graph.weights.items():
         if not graph.is_used(name):
@@ -85,6 +87,18 @@ def without_large_weights(graph: Graph, *, store_shapes: bool = True) -> tuple[o
         else:
             body.initializer.append(numpy_helper.from_array(weight.content, name))
     return model, large
+
+
+def undo_tidying(graph: Graph, model: onnx.ModelProto) -> None:
+    """List the weights as inputs, and store the shapes, just as the user's file does. Compilers answer otherwise."""
+    body, source = model.graph, graph.source
+    listed = (name for name in source.overridable_weights if name in graph.weights and graph.is_used(name))
+    body.input.extend(helper.make_value_info(name, graph.types[name].to_proto()) for name in listed)
+    if source.stored_shapes is not None:
+        stated = source.stored_shapes & source.declared.keys()
+        stored = [info.name for info in body.value_info if info.name in stated]
+        del body.value_info[:]
+        body.value_info.extend(helper.make_value_info(name, source.declared[name].to_proto()) for name in stored)
 
 
 def _value_info(graph: Graph, name: str, stated: onnx.ValueInfoProto | None) -> onnx.ValueInfoProto:

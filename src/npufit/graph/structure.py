@@ -50,6 +50,12 @@ class Source:
     pinned_inputs: tuple[str, ...] = ()  # inputs that are static only thanks to --shape
     declared: Mapping[str, TensorType] = field(default_factory=dict)  # the last resort of shape inference
     notes: tuple[str, ...] = ()
+    is_verbatim: bool = False  # saving must not tidy it
+
+    @property
+    def overridable_weights(self) -> tuple[str, ...]:
+        """From IR 4 on, a weight that is also listed as an input is only that input's default."""
+        return self.listed_weights if self.header.ir_version >= 4 else ()
 
 
 class Graph:

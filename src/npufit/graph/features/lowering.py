@@ -21,19 +21,14 @@ _LONGEST_LOOK_BACK = 16
 _KEEPS_LAYOUT = (*BROADCASTING, "Relu", "LeakyRelu", "Clip", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Concat")
 
 
-def overridable_weights(graph: Graph) -> tuple[str, ...]:
-    """From IR 4 on, a weight that is also listed as an input is only that input's default."""
-    return graph.source.listed_weights if graph.source.header.ir_version >= 4 else ()
-
-
 @tensor_feature
 def overridable(tensor: Tensor) -> bool:
     """Whether it is, or is computed from, a weight that the file also lists as an input, so that nothing folds it."""
     graph = tensor.graph
-    if not tensor.is_constant or not overridable_weights(graph):
+    if not tensor.is_constant or not graph.source.overridable_weights:
         return False
     if "overridable" not in graph.memo:
-        graph.memo["overridable"] = frozenset(overridable_weights(graph))
+        graph.memo["overridable"] = frozenset(graph.source.overridable_weights)
     shapes = (node.inputs[0] for node in ancestors(graph, [tensor.name]) if node.op in ("Shape", "Size"))
     nodes = ancestors(graph, [tensor.name], stop_at=shapes)
     read = (name for node in nodes if node.op not in ("Shape", "Size") for name in node.reads)

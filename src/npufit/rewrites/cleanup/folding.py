@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from npufit.graph import Graph, Node, Op, UnknownError, Weight
 from npufit.graph.cutting import ancestors
+from npufit.graph.structure import Source
 from npufit.graph.work import MOVES
 from npufit.rewrites.cleanup.branches import inline_constant_branches
 from npufit.rewrites.wiring import bypass
@@ -14,10 +15,7 @@ _MAX_EXPANDED_ELEMENTS = 2**24
 
 def make_static(graph: Graph) -> tuple[Graph, list[str]]:
     """The graph as it would read back from a file that we saved, and what had to be done, in words."""
-    source, done = graph.source, []
-    for name in (*source.pinned_inputs, *source.dynamic_inputs):
-        if shape := graph.inputs[name].shape:
-            done.append(f"pinned input {name} to {'x'.join(map(str, shape))}")
+    source, done = with_pinned_inputs(graph)
     if source.listed_weights:
         done.append(f"took {len(source.listed_weights):,} weights off the list of inputs")
     graph, branches = inline_constant_branches(graph)
@@ -33,9 +31,18 @@ def make_static(graph: Graph) -> tuple[Graph, list[str]]:
     inner = (name for node in nodes for name in node.outputs if name and graph.types[name].dims is not None)
     if source.stored_shapes is not None and not source.stored_shapes.issuperset(inner):
         done.append("stored the inferred shapes")
-    still_dynamic = tuple(name for name, known in graph.inputs.items() if known.shape is None)
-    settled = replace(source, stored_shapes=None, listed_weights=(), pinned_inputs=(), dynamic_inputs=still_dynamic)
+    settled = replace(source, stored_shapes=None, listed_weights=())
     return graph.copy(nodes=nodes, weights=weights, source=settled), done
+
+
+def with_pinned_inputs(graph: Graph) -> tuple[Source, list[str]]:
+    """The graph's source once a file states the input shapes that were chosen for it, and that in words."""
+    source, done = graph.source, []
+    for name in (*source.pinned_inputs, *source.dynamic_inputs):
+        if shape := graph.inputs[name].shape:
+            done.append(f"pinned input {name} to {'x'.join(map(str, shape))}")
+    still_dynamic = tuple(name for name, known in graph.inputs.items() if known.shape is None)
+    return replace(source, pinned_inputs=(), dynamic_inputs=still_dynamic), done
 
 
 def drop_no_ops(graph: Graph, keep: Collection[str] = ()) -> tuple[Graph, list[str]]:

@@ -1,0 +1,60 @@
+"""Searches from the likeliest start, and from the others where that leaves something wrong. Keeps the best outcome."""
+
+from dataclasses import dataclass, replace
+
+from npufit.check.judge import Judge
+from npufit.check.prediction import predict
+from npufit.errors import InputError
+from npufit.fix.acceptance import UNCHANGED, accepted_plan
+from npufit.fix.equivalence import Comparison
+from npufit.fix.options import FixOptions
+from npufit.fix.planning import WORTH_A_PARTITION, Plan, Planner
+from npufit.fix.preparation import Start, at_opset_of_norm_patterns, prepare, untouched
+from npufit.fix.result import Equivalence
+from npufit.graph import Graph
+from npufit.graph.work import operations
+from npufit.rewrites.style import Style
+
+
+@dataclass(frozen=True)
+class Outcome:
+    cleanups: tuple[str, ...]
+    plan: Plan
+    equivalence: Equivalence
+
+    @property
+    def differs(self) -> bool:
+        return self.equivalence.status == "differs"
+
+    def gives_way_to(self, other: "Outcome") -> bool:
+        return not other.differs and (self.differs or self.plan.is_worse_than(other.plan))
+
+
+def best_outcome(graph: Graph, judge: Judge, options: FixOptions, style: Style, compare: Comparison) -> Outcome:
+    def searched(start: Start) -> Outcome:
+        return Outcome(start.cleanups, *accepted_plan(graph, Planner(start.graph, judge, options, style), compare))
+
+    modest, suited = prepare(graph, judge, options)
+    best, original = searched(suited), Plan(graph, predict(graph, judge))
+    if (older := at_opset_of_norm_patterns(suited, best.plan.on_cpu)) and best.gives_way_to(other := searched(older)):
+        best = other
+    does_harm = best.differs or best.plan.is_worse_than(original)
+    if does_harm and modest.graph is not suited.graph and best.gives_way_to(other := searched(modest)):
+        lacks_data = best.plan.measured_losses > other.plan.measured_losses and style.calibration is None
+        why = "kept the opset and the code types, since moving them does harm" + " without --inputs" * lacks_data
+        best = replace(other, cleanups=(*other.cleanups, why))
+    if best.differs:
+        detail = best.equivalence.detail
+        raise InputError(f"Folding this model's constants changes it, so nothing was written. {detail}")
+    if best.plan.is_worse_than(original) and not options.forced and not _is_worth_it(best.plan, original):
+        start = untouched(graph)
+        reasons = {node.name: {"": "the model as a whole would get worse"} for node in graph.nodes}
+        return Outcome(start.cleanups, Plan(start.graph, predict(start.graph, judge), reasons=reasons), UNCHANGED)
+    return best
+
+
+def _is_worth_it(plan: Plan, original: Plan) -> bool:
+    """Clean-ups may cost partitions if they mend the model as a whole, or give the NPU much of the CPU's work."""
+    before, after = (sum(rule.fails for rule in one.prediction.model_rules) for one in (original, plan))
+    spared = sum(map(operations, original.on_cpu)) - sum(map(operations, plan.on_cpu))
+    return after < before or spared > WORTH_A_PARTITION * sum(map(operations, original.graph.ops()))
