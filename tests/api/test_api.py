@@ -119,12 +119,25 @@ def test_quantize_and_split_hand_back_their_models(tmp_path):
         ({"target": "tda4vh", "precision": "fp16"}, "no precision"),
         ({"target": "tda4vh", "shape": {"x": (0, 8, 24, 40)}}, "above 0"),
         ({"target": "tda4vh", "model": b"bytes"}, "No model"),
+        ({"target": "tda4vh", "inputs": np.zeros((1, 8, 24, 40))}, "as a dictionary"),
         ({}, "No target"),
     ],
 )
 def test_bad_input_raises_our_error(options, words):
     with pytest.raises(npufit.InputError, match=words):
         npufit.check(**{"model": example(), **options})
+
+
+def test_none_and_numpy_numbers_are_taken():
+    result = npufit.check(
+        example(), "tda4vh", shape={"x": np.array([1, 8, 24, 40])}, log=None, accept=None, profile=None
+    )
+    assert json.loads(result.to_json())["partitions"] == 1
+
+
+def test_split_does_not_pretend_to_run():
+    with pytest.raises(npufit.InputError, match="asks no toolchain"):
+        npufit.split(example(), "tda4vh", sdk="9.2", runner=RUNNER)
 
 
 PATHS = {

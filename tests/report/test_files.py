@@ -110,3 +110,11 @@ def test_a_forgotten_file_name_does_not_swallow_the_next_option(tmp_path, monkey
     monkeypatch.chdir(tmp_path)
     done = run_cli("check", saved(tmp_path), *GATE, "--html", "--json")
     assert done.exit_code == 2 and "needs a file name" in done.stderr
+
+
+def test_an_example_replaces_only_an_example(tmp_path):
+    path = tmp_path / "m.onnx"
+    assert [run_cli("example", name, "-o", path).exit_code for name in ("n6_neg", "n6_sub")] == [0, 0]
+    path.write_bytes(b"mine")
+    assert run_cli("example", "n6_neg", "-o", path).exit_code == 2
+    assert path.read_bytes() == b"mine"

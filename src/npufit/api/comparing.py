@@ -13,8 +13,8 @@ from npufit.api.request import (
     Files,
     Options,
     Request,
+    as_data,
     entry_point,
-    listed,
     paths,
     require_at_least,
     silent,
@@ -60,7 +60,7 @@ def compare(
 
     The keywords are the options of `npufit compare`. `traces`, `outputs` and `inputs` may also be arrays by name.
     """
-    request = Request(model, target, **options)
+    request, outputs = Request(model, target, **options), as_data(outputs)
     if (traces is not None) + bool(outputs) + request.is_run != 1:
         raise InputError(
             "compare needs one source of device results. Give one of --traces, --outputs, --run, --runner."
@@ -79,8 +79,7 @@ def compare(
         tensors = traces if isinstance(traces, Mapping) else open_traces(graph, Path(traces), paths(layer_info))
         result = compare_traces(graph, samples, tensors, chosen, progress)
     elif outputs:
-        source = outputs if isinstance(outputs, Mapping) else listed(outputs)
-        result = compare_outputs(graph, samples, source, chosen, progress)
+        result = compare_outputs(graph, samples, outputs, chosen, progress)
     else:
         with request.toolchain(chosen) as toolchain:
             feeds = samples[0] if samples else random_inputs(graph)

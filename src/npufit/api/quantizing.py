@@ -38,6 +38,7 @@ def quantize(
 ) -> Quantized:
     """Quantise a float model in the target's scheme. The keywords are the options of `npufit quantize`."""
     request = Request(model, target, **options)
+    request.refuse_toolchain("quantize")
     if request.inputs and random_inputs:
         raise InputError("Give either --inputs or --random-inputs, not both.")
     if not request.inputs and not random_inputs:

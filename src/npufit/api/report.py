@@ -58,6 +58,11 @@ class Report:
             write_text(Path(file), self.to_html())
         return self
 
+    def _made(self) -> Sequence[Graph]:
+        if not self._graphs:
+            raise InputError("A pickled or copied result holds no models. Take them from the original result.")
+        return self._graphs[1:]
+
     def _repr_html_(self) -> str:
         # A frame of its own keeps the page's styles and script apart from the notebook's.
         style, page = "width:100%;height:720px;border:0", html.escape(self.to_html())
@@ -73,12 +78,12 @@ class WithModel(Report):
     @property
     def model(self) -> "onnx.ModelProto":
         """The new model, as a fresh copy each time."""
-        return to_proto(self._graphs[-1])
+        return to_proto(self._made()[-1])
 
     @entry_point
     def save(self, file: File) -> None:
         """Write the new model, with external data if it needs that. It refuses the path of the original."""
-        save(self._graphs[-1], Path(file))
+        save(self._made()[-1], Path(file))
 
 
 def refuse_other_page(file: File | None, read: Sequence[Path] = ()) -> None:

@@ -91,9 +91,16 @@ def silent(*_: object) -> None:
     pass
 
 
-def listed(values: Files) -> list[str]:
-    """One value may stand for a list of them."""
-    return [os.fspath(one) for one in ([values] if isinstance(values, str | os.PathLike) else values)]
+def listed(values: Files | None) -> list[str]:
+    """One value may stand for a list of them, and None for an empty one."""
+    items = [] if values is None else [values] if isinstance(values, str | os.PathLike) else list(values)
+    if odd := [type(one).__name__ for one in items if not isinstance(one, str | os.PathLike)]:
+        raise InputError(f"Expected a name or a path, and got {odd[0]}. Give arrays as a dictionary by tensor name.")
+    return [os.fspath(one) for one in items]
+
+
+def as_data(values: Data) -> Mapping[str, Array] | list[str]:
+    return values if isinstance(values, Mapping) else listed(values)
 
 
 def separated(values: Names) -> list[str]:
@@ -136,6 +143,8 @@ class Request:
             raise InputError('target, sdk and firmware are one string each, as in sdk="9.2".')
         if not all(isinstance(size, Integral) and size > 0 for sizes in (self.shape or {}).values() for size in sizes):
             raise InputError("shape takes sizes above 0, as in shape={'input': (1, 3, 224, 224)}.")
+        self.shape = {name: tuple(map(int, sizes)) for name, sizes in (self.shape or {}).items()}
+        self.inputs = as_data(self.inputs)
         if self.timeout is not None and not self.timeout > 0:
             raise InputError(f"--timeout is {self.timeout}. Give a number of seconds above 0.")
         if self.target and "@" in self.target:
@@ -168,7 +177,7 @@ class Request:
             return []
         from npufit.numerics.data.inputs import read_inputs
 
-        return read_inputs(self.graph, self.inputs if isinstance(self.inputs, Mapping) else listed(self.inputs))
+        return read_inputs(self.graph, as_data(self.inputs))
 
     @cached_property
     def data_files(self) -> list[Path]:
@@ -191,6 +200,10 @@ class Request:
         for name, value in {**given, "tool_option": self.tool_option}.items():
             if value and not self.is_run:
                 raise InputError(f"{_option(name)} is for a real toolchain. Add --run or --runner.")
+
+    def refuse_toolchain(self, command: str) -> None:
+        if self.is_run:
+            raise InputError(f"{command} asks no toolchain. Run check with --run or --runner on its result.")
 
     def check_outputs(self, **outputs: File | None) -> None:
         """Refuses, before the work, a file that cannot be written or that would land on an input or another output."""

@@ -20,7 +20,7 @@ class Parted(Report, SplitResult, dict=True):
     @property
     def models(self) -> tuple[onnx.ModelProto, onnx.ModelProto]:
         """The head and the tail."""
-        _, head, tail = self._graphs
+        head, tail = self._made()
         return to_proto(head), to_proto(tail)
 
     def show(self, *, verbose: bool = False) -> None:
@@ -38,6 +38,7 @@ def split(
 ) -> Parted:
     """Cut a model into an NPU head and a CPU tail. The keywords are the options of `npufit split`."""
     request = Request(model, target, **options)
+    request.refuse_toolchain("split")
     chosen, graph = request.resolve(required=False), request.graph
     request.claim(output=output)
     files = None if output is None else destinations(Path(output), request.files)

@@ -18,7 +18,7 @@ def command(name: str | None, output: Path | None) -> None:
     Example:
       npufit example n6_neg
     """
-    from npufit.examples import build, examples, find
+    from npufit.examples import build, examples, find, is_example
     from npufit.files import atomic_write, check_destination
 
     if name is None:
@@ -28,8 +28,8 @@ def command(name: str | None, output: Path | None) -> None:
     name, example = find(name)
     path, content = output or Path(f"{name}.onnx"), build(example).SerializeToString()
     check_destination(path)
-    if output is None and path.exists() and path.read_bytes() != content:
-        raise InputError(f"{path} exists and is another model. Choose a path with -o.")
+    if path.is_file() and path.stat().st_size and not is_example(path):
+        raise InputError(f"{path} exists and is another model. Choose a new path with -o.")
     with atomic_write(path) as stream:
         stream.write(content)
     say(example.story)

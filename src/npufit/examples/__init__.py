@@ -38,6 +38,12 @@ def find(name: str) -> tuple[str, Example]:
     raise InputError(f"There is no example {name!r}. Choose one of {', '.join(known)}.")
 
 
+def is_example(path: Path) -> bool:
+    """Whether a file is just what `build` gives for one of them, so that replacing it loses nothing."""
+    contents = (build(example).SerializeToString() for example in examples().values())
+    return any(path.stat().st_size == len(content) and path.read_bytes() == content for content in contents)
+
+
 def build(example: Example) -> onnx.ModelProto:
     import numpy as np
     import onnx
