@@ -13,7 +13,7 @@ import numpy as np
 
 from benchmarks.compare_device import CODES, FAULTS, Device, Settings, frame, spoiler
 from npufit.cli.options import parse_shapes
-from npufit.compare.recorded import compare_traces, open_traces
+from npufit.compare import compare_traces, open_traces
 from npufit.graph import load
 from npufit.targets.target import Target
 

@@ -4,7 +4,7 @@ import pytest
 from benchmarks.compare_device import FAULTS
 from benchmarks.compare_simulated import trials
 from npufit.compare import compare_traces
-from npufit.numerics.layers import judge
+from npufit.numerics.layers import walk
 from npufit.numerics.noise import judge_outputs
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
@@ -139,12 +139,12 @@ def test_outputs_in_another_shape_are_wrong():
 
 
 def test_the_device_is_not_blamed_when_the_second_reference_sides_with_it(monkeypatch):
-    real = judge.execute
+    real = walk.execute
 
     def flawed(subject, node, given):
         return [result * (2 if node.name == "pool" else 1) for result in real(subject, node, given)]
 
-    monkeypatch.setattr(judge, "execute", flawed)
+    monkeypatch.setattr(walk, "execute", flawed)
     monkeypatch.setattr("npufit.numerics.noise.trials.execute", flawed)
     result = compared(net(), tensors_of(net()))
     assert result.verdict == "match"

@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from benchmarks.compare_device import Device, Settings
-from npufit.compare import compare_outputs, compare_traces
-from npufit.compare.recorded import open_traces
+from npufit.compare import compare_outputs, compare_traces, open_traces
 from npufit.graph import load, save
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs

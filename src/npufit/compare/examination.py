@@ -1,23 +1,25 @@
 """One pass over a device's tensors, boiled down to what a report and a search need."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from npufit.compare.result import Culprit, Layer, Mistake
 from npufit.errors import InputError, first_line
 from npufit.graph import Array, Graph
 from npufit.graph.runtime import RunError
-from npufit.numerics.alignment import Scales
-from npufit.numerics.diagnosis import heat_maps
+from npufit.numerics.alignment import Layout
+from npufit.numerics.diagnosis import Diagnosis, heat_maps
 from npufit.numerics.layers import LayerJudge, LayerVerdict
 from npufit.numerics.noise import Precision
 from npufit.numerics.runs import WEIGHTED, Run
+from npufit.numerics.scales import Scales
 
 # Told what is going on, how much of it is done, and how much there is.
 Progress = Callable[[str, int, int], None]
 MOST_PICTURED = 24
-_MOST_FUSED = 12  # operators; no compiler fuses more into one layer
+LONGEST_FUSION = 12  # operators; no compiler fuses more into one layer
 
 
 def silent(task: str, done: int, total: int) -> None:
@@ -31,7 +33,11 @@ class Examination:
     harness: list[Mistake] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     evidence: dict[str, LayerVerdict] = field(default_factory=dict)  # of the first culprits and of the outputs
-    rearranged: dict[str, str] = field(default_factory=dict)  # tensor to "permuted" or "padded"
+    rearranged: dict[str, Layout] = field(default_factory=dict)  # by tensor
+
+    @property
+    def has_judged(self) -> bool:
+        return any(layer.status in ("ok", "wrong", "disputed") for layer in self.layers)
 
     @property
     def is_clean(self) -> bool:
@@ -47,7 +53,8 @@ def examine(
 ) -> Examination:
     scales = Scales()
     try:
-        found = _collect(graph, LayerJudge(graph, feeds, tensors, precision, scales), len(tensors), progress)
+        learning = LayerJudge(graph, feeds, tensors, precision, scales)
+        found = _collect(graph, takewhile(lambda _: not scales.has_learned_enough, learning), len(tensors), progress)
         if scales.settle():
             found = _collect(graph, LayerJudge(graph, feeds, tensors, precision, scales), len(tensors), progress)
     except RunError as error:
@@ -60,20 +67,21 @@ def examine(
     return found
 
 
-def culprit_of(run: Run, code: str, words: str, error: float, node: str | None = None) -> Culprit:
-    weighted = sum(op.type in WEIGHTED for op in run.ops)
-    is_located = node is not None or (weighted <= 1 and len(run.ops) <= _MOST_FUSED)
-    # Where nothing points to one node, name the one at which the error was seen.
-    lead = next((op for op in run.ops if op.name == node), run.lead if is_located else run.ops[-1])
-    nodes = [op.name for op in run.ops]
-    if node is not None and node not in nodes and (earlier := run.graph.node(node)):
-        lead, nodes, is_located = run.graph.op(earlier), [node, *nodes], False
+def culprit_of(run: Run, diagnosis: Diagnosis, error: float) -> Culprit:
+    graph, nodes = run.graph, [op.name for op in run.ops]
+    is_one_layer = sum(op.type in WEIGHTED for op in run.ops) <= 1 and len(run.ops) <= LONGEST_FUSION
+    if named := graph.node(diagnosis.node or ""):
+        lead, is_located = graph.op(named), not diagnosis.suspects
+    else:
+        # Where nothing points to one node, name the one at which the error was seen.
+        lead, is_located = run.lead if is_one_layer else run.ops[-1], is_one_layer
+    earlier = sorted(filter(None, map(graph.node, set(diagnosis.suspects))), key=graph.positions.__getitem__)
     return Culprit(
         node=lead.name,
         op=lead.type,
-        diagnosis=words,
-        code=code,
-        nodes=nodes,
+        diagnosis=diagnosis.words,
+        code=diagnosis.code,
+        nodes=[node.name for node in earlier] + nodes,
         tensor=run.tensor,
         error=error,
         located=is_located,
@@ -86,7 +94,8 @@ def in_graph_order(graph: Graph, culprits: Iterable[Culprit]) -> list[Culprit]:
 
 def _collect(graph: Graph, verdicts: Iterable[LayerVerdict], total: int, progress: Progress) -> Examination:
     found, first_broken = Examination(), None
-    for verdict in _counted(verdicts, total, progress):
+    for done, verdict in enumerate(verdicts, 1):
+        progress("Judging layers", done, total)
         run = verdict.run
         found.layers.append(_layer(verdict))
         if first_broken is None and _is_broken(verdict):
@@ -97,8 +106,7 @@ def _collect(graph: Graph, verdicts: Iterable[LayerVerdict], total: int, progres
         if is_pictured or run.tensor in graph.output_set or verdict.status == "misfit":
             found.evidence[run.tensor] = verdict
         if verdict.diagnosis and verdict.seen:
-            diagnosis = verdict.diagnosis
-            culprit = culprit_of(run, diagnosis.code, diagnosis.words, verdict.local_error, diagnosis.node)
+            culprit = culprit_of(run, verdict.diagnosis, verdict.local_error)
             culprit.second_reference = verdict.is_confirmed
             culprit.pictures = heat_maps(verdict.seen.expected, verdict.seen.actual) if is_pictured else None
             found.culprits.append(culprit)
@@ -106,7 +114,7 @@ def _collect(graph: Graph, verdicts: Iterable[LayerVerdict], total: int, progres
     if first_broken and not found.culprits and any(map(_is_broken, ends)):
         # No layer miscomputes, yet a result that is NaN cannot be called a match.
         words = "NaN or infinite values start here: its input is only rounded, but enough to leave it without a result."
-        found.culprits.append(culprit_of(first_broken.run, "nan", words, math.inf))
+        found.culprits.append(culprit_of(first_broken.run, Diagnosis("nan", words), math.inf))
         next(layer for layer in found.layers if layer.tensor == first_broken.run.tensor).status = "wrong"
     found.layers.sort(key=lambda layer: graph.positions[graph.producers[layer.tensor]])
     found.culprits = in_graph_order(graph, found.culprits)
@@ -124,15 +132,9 @@ def _is_broken(verdict: LayerVerdict) -> bool:
     )
 
 
-def _counted(verdicts: Iterable[LayerVerdict], total: int, progress: Progress) -> Iterator[LayerVerdict]:
-    for done, verdict in enumerate(verdicts, 1):
-        progress("Judging layers", done, total)
-        yield verdict
-
-
 def _layer(verdict: LayerVerdict) -> Layer:
     run = verdict.run
-    lead = run.lead if len(run.ops) <= _MOST_FUSED else run.ops[-1]
+    lead = run.lead if len(run.ops) <= LONGEST_FUSION else run.ops[-1]
     return Layer(
         node=lead.name,
         op=lead.type,

@@ -4,45 +4,24 @@ Each usual mistake is made on purpose in the reference. One that reproduces the 
 """
 
 from collections import ChainMap
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from itertools import combinations
 
 import numpy as np
 
 from npufit.compare.examination import Examination, Progress, examine, silent
+from npufit.compare.input_mistakes import mistaken_feeds
 from npufit.compare.result import Mistake
 from npufit.graph import Array, Graph
 from npufit.graph.runtime import RunError
-from npufit.numerics.alignment import Scales, align
-from npufit.numerics.data.preparation import channel_axis
-from npufit.numerics.grids import in_real_numbers, stated_grid
+from npufit.numerics.alignment import error_of
 from npufit.numerics.layers import LayerVerdict
-from npufit.numerics.measures import is_real, peak, relative_error, rms
 from npufit.numerics.noise import Precision
 from npufit.numerics.reference import Feeds
 
 _EXPLAINED = 0.3  # of the error may be left
 _SUSPICIOUS = 0.1  # error at which even an output that passes is worth a look
 _FEWEST_VALUES = 5  # among some twenty guesses, one fits fewer values by chance
-_IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-_RESCALINGS = {
-    "times 255": (255, 0),
-    "divided by 255": (1 / 255, 0),
-    "times 128": (128, 0),
-    "divided by 128": (1 / 128, 0),
-    "mapped from 0..1 to -1..1": (2, -1),
-    "mapped from -1..1 to 0..1": (0.5, 0.5),
-    "mapped from 0..255 to -1..1": (1 / 127.5, -1),
-    "mapped from -1..1 to 0..255": (127.5, 127.5),
-    "less 128": (1, -128),
-    "plus 128": (1, 128),
-}
-ANOTHER_INPUT = Mistake(
-    "another-input",
-    "The device's data comes from another input than the one given. Give the frame that it ran last: "
-    "each frame's traces overwrite those before.",
-)
 
 
 def examine_fairly(
@@ -56,7 +35,7 @@ def examine_fairly(
         harness.append(Mistake("swapped-outputs", f"The outputs are swapped: {pairs}. Check their order."))
         tensors = ChainMap({name: tensors[other] for name, other in swapped.items()}, tensors)  # type: ignore[arg-type]
         found = examine(graph, feeds, tensors, precision, progress)
-    if guess := _mistaken_feeds(graph, feeds, tensors, found):
+    if guess := _explaining_mistake(graph, feeds, tensors, found):
         again = examine(graph, guess[1], tensors, precision, progress)
         if len(again.culprits) < len(found.culprits) or again.is_clean:
             harness.append(guess[0])
@@ -71,107 +50,27 @@ def examine_fairly(
 
 
 def layout_mistakes(found: Examination, *, harmless: bool) -> list[Mistake]:
-    words = {
-        "permuted": ("layout", "have their axes in another order, such as NHWC against NCHW"),
-        "padded": ("padded-buffers", "are padded buffers, larger than their tensors"),
-    }
+    padded = [name for name, layout in found.rearranged.items() if layout == "padded"]
+    reordered = [name for name in found.rearranged if name not in padded]
+    # A single array whose shape does not say so may be the device's error, or be misread by the application.
+    is_habit = len(reordered) > 1 or "permuted" in found.rearranged.values()
+    kinds = (
+        ("layout", reordered, "have their axes in another order, such as NHWC against NCHW", harmless and is_habit),
+        ("padded-buffers", padded, "are padded buffers, larger than their tensors", harmless),
+    )
     mistakes = []
-    for kind, (code, what) in words.items():
-        if names := [name for name, layout in found.rearranged.items() if layout == kind]:
+    for code, names, what, is_harmless in kinds:
+        if names:
             message = f"{len(names)} of the device's arrays {what}; the first is {names[0]!r}. npufit allowed for that."
-            mistakes.append(Mistake(code, message, harmless))
+            mistakes.append(Mistake(code, message, is_harmless))
     return mistakes
 
 
-def check_input(graph: Graph, name: str, feeds: Feeds, traced: Array) -> tuple[Array | None, Mistake | None]:
-    """The input as the device saw it, or None when that cannot be told; and how it differs from the given one."""
-    grid = stated_grid(graph, name)
-
-    def read_as(given: Array) -> Array | None:
-        """The trace, if it is `given` but for rounding and a few clipped values."""
-        expected = in_real_numbers(given, grid)
-        aligned = align(traced, expected, grid, Scales())
-        if aligned is None:
-            return None
-        held = np.clip(expected, aligned.values.min(), aligned.values.max())
-        slack = 1.5 * max(peak(expected) / 127, grid.step if grid else 0) if is_real(expected) else 0
-        is_same = rms(aligned.values - held) <= slack and relative_error(expected, held) < 0.25
-        return _as_fed(graph, name, aligned.values, given) if is_same else None
-
-    if (own := read_as(feeds[name])) is not None:
-        return own, None
-    for mistake, wrong in mistaken_feeds(graph, feeds):
-        if wrong[name] is not feeds[name] and (own := read_as(wrong[name])) is not None:
-            return own, mistake
-    given = in_real_numbers(feeds[name], grid)
-    aligned = align(traced, given, grid, Scales())
-    if aligned is None or aligned.fitted_step:
-        return None, ANOTHER_INPUT
-    return _as_fed(graph, name, aligned.values, feeds[name]), _rescaling(name, given, aligned.values) or ANOTHER_INPUT
-
-
-def mistaken_feeds(graph: Graph, feeds: Feeds) -> Iterator[tuple[Mistake, Feeds]]:
-    """Each mistake made on all inputs, as a harness would, and then on each alone."""
-    groups = [list(feeds), *([name] for name in feeds if 1 < len(feeds) <= 8)]
-    for names in groups:
-        changed: dict[tuple[str, str], Feeds] = {}
-        for name in names:
-            for code, words, array in _misreadings(graph, name, feeds[name]):
-                # A flat input would explain any flat output.
-                if np.ptp(array) and not np.array_equal(array, feeds[name]):
-                    changed.setdefault((code, words), {})[name] = np.ascontiguousarray(array, feeds[name].dtype)
-        for (code, words), arrays in changed.items():
-            yield Mistake(code, f"The device got input {', '.join(map(repr, arrays))} {words}."), feeds | arrays
-    for first, second in combinations(list(feeds)[:8], 2):
-        if (feeds[first].shape, feeds[first].dtype) == (feeds[second].shape, feeds[second].dtype):
-            mistake = Mistake("swapped-inputs", f"The device got the inputs {first!r} and {second!r} swapped.")
-            yield mistake, feeds | {first: feeds[second], second: feeds[first]}
-
-
-def _misreadings(graph: Graph, name: str, given: Array) -> Iterator[tuple[str, str, Array]]:
-    if given.dtype.kind not in "iuf" or given.size < 2:
-        return
-    axis = channel_axis(given.shape)
-    has_colours = axis is not None and given.shape[axis] == 3
-    if has_colours:
-        yield "bgr", "with red and blue swapped: BGR against RGB", np.flip(given, axis)
-    if given.ndim > 2:
-        for source, place in ((1, -1), (-1, 1)):
-            words = "in another layout: NHWC against NCHW"
-            moved = np.moveaxis(given, source, place)
-            yield "layout", f"{words}, with channels {'last' if source == 1 else 'first'}", moved.reshape(given.shape)
-            if (source == 1) == (axis == 1):
-                yield (
-                    "layout",
-                    f"{words}, transposed once too often",
-                    np.moveaxis(given.reshape(moved.shape), place, source),
-                )
-        if has_colours and axis == 1:
-            yield (
-                "layout",
-                "as BGR and NHWC, against RGB and NCHW",
-                np.moveaxis(given, 1, -1)[..., ::-1].reshape(given.shape),
-            )
-    if given.dtype in ("int8", "uint8"):
-        yield "input-type", "with the wrong sign: int8 against uint8", (given.view(np.uint8) ^ 128).view(given.dtype)
-    if not is_real(given) or not peak(given) < 1e6:
-        return
-    for words, (gain, bias) in _RESCALINGS.items():
-        yield "input-scale", f"at another scale: {words}", given * gain + bias
-    if has_colours and axis is not None:
-        mean, std = (np.reshape(row, (3,) + (1,) * (given.ndim - 1 - axis)) for row in (_IMAGENET_MEAN, _IMAGENET_STD))
-        yield "input-scale", "at another scale: with ImageNet's mean and std applied", (given - mean) / std
-        yield "input-scale", "at another scale: without ImageNet's mean and std", given * std + mean
-        yield "input-scale", "at another scale: as pixels, without ImageNet's mean and std", (given * std + mean) * 255
-    whole = given.astype(np.int64)
-    yield "input-type", "as another type: cut to whole numbers", whole
-    yield "input-type", "as another type: int8 where uint8 was meant", whole.astype(np.int8)
-    yield "input-type", "as another type: uint8 where signed values were meant", whole.astype(np.uint8)
-
-
-def _mistaken_feeds(
+def _explaining_mistake(
     graph: Graph, feeds: Feeds, tensors: Mapping[str, Array], found: Examination
 ) -> tuple[Mistake, Feeds] | None:
+    # A flat trace of an input does not say in which order it holds the axes.
+    unsure = {name for name in feeds if name not in tensors or np.ndim(tensors[name]) == 1 < feeds[name].ndim}
     suspects = [
         verdict
         for verdict in found.evidence.values()
@@ -179,7 +78,7 @@ def _mistaken_feeds(
         and (verdict.status == "wrong" or verdict.local_error > _SUSPICIOUS)
         and verdict.seen.actual.size >= _FEWEST_VALUES
         and verdict.seen.actual.min() < verdict.seen.actual.max()
-        and any(name in feeds and name not in tensors for name in verdict.run.inputs)
+        and not unsure.isdisjoint(verdict.run.inputs)
     ]
     if not suspects:
         return None
@@ -192,7 +91,7 @@ def _mistaken_feeds(
                 expected = replace(suspect.run, inputs=inputs).replay()
             except RunError:
                 continue
-            error = _error(graph, suspect.run.tensor, expected, tensors[suspect.run.tensor])
+            error = error_of(graph, suspect.run.tensor, expected, tensors[suspect.run.tensor])
             if error < least:
                 best, least = (mistake, wrong), 0.8 * error
     return best
@@ -210,7 +109,7 @@ def _swapped_outputs(found: Examination, tensors: Mapping[str, Array]) -> dict[s
     for verdict in suspects if len(suspects) > 1 else ():
         if (expected := _expected(verdict)) is not None:
             graph, name = verdict.run.graph, verdict.run.tensor
-            errors = {one.run.tensor: _error(graph, name, expected, tensors[one.run.tensor]) for one in suspects}
+            errors = {one.run.tensor: error_of(graph, name, expected, tensors[one.run.tensor]) for one in suspects}
             best = min(errors, key=errors.__getitem__)
             if errors[best] < _EXPLAINED * min(errors[name], 1.5):
                 swapped[name] = best
@@ -222,27 +121,3 @@ def _expected(verdict: LayerVerdict) -> Array | None:
         return verdict.seen.expected if verdict.seen else verdict.run.replay()
     except (RunError, KeyError):
         return None
-
-
-def _error(graph: Graph, name: str, expected: Array, raw: Array) -> float:
-    grid = stated_grid(graph, name)
-    expected = in_real_numbers(expected, grid)
-    aligned = align(raw, expected, grid, Scales())
-    return np.inf if aligned is None else relative_error(expected, aligned.values)
-
-
-def _as_fed(graph: Graph, name: str, values: Array, like: Array) -> Array:
-    grid = stated_grid(graph, name)
-    return grid.quantize(values) if grid and not is_real(like) else values.astype(like.dtype)
-
-
-def _rescaling(name: str, given: Array, own: Array) -> Mistake | None:
-    """Whether each channel is the given one with a gain and a bias."""
-    axis = channel_axis(given.shape)
-    rows = [array.reshape(1, -1) if axis is None else np.moveaxis(array, axis, 0) for array in (given, own)]
-    fits = []
-    for x, y in ((x.reshape(-1).astype(np.float64), y.reshape(-1).astype(np.float64)) for x, y in zip(*rows)):
-        if x.size < 8 or not x.std() or not y.std() or not np.corrcoef(x, y)[0, 1] > 0.98:
-            return None
-        fits.append("{:.4g} x {:+.4g}".format(*np.polyfit(x, y, 1)))
-    return Mistake("input-scale", f"The device got input {name!r} at another scale: {', '.join(dict.fromkeys(fits))}.")

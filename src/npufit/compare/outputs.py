@@ -1,137 +1,128 @@
-"""A device's final outputs (--outputs), from files that may state neither name, shape nor type."""
+"""--outputs: compares a model with the final outputs that a device has written."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Sequence
 
 import numpy as np
 
-from npufit.errors import InputError
+from npufit.compare.examination import Examination, Progress, silent
+from npufit.compare.harness import examine_fairly, layout_mistakes
+from npufit.compare.output_files import OutputSource, by_sample, read_outputs
+from npufit.compare.result import CompareResult
+from npufit.compare.summary import output_metrics, summarize
+from npufit.errors import InputError, first_line
 from npufit.graph import Array, Graph
-from npufit.numerics.alignment import Scales, align
-from npufit.numerics.data.arrays import TYPED_SUFFIXES, read_array, read_bytes, read_npz
-from npufit.numerics.data.inputs import split_name
-from npufit.numerics.data.names import Names
-from npufit.numerics.data.paths import matching_paths, visible
+from npufit.graph.runtime import RunError
+from npufit.numerics.alignment import align, arrangements, error_of
+from npufit.numerics.data.inputs import read_inputs
 from npufit.numerics.grids import in_real_numbers, stated_grid
 from npufit.numerics.measures import relative_error
-from npufit.toolchains.stedgeai.validation import Validation, holds_validation, is_validation_file, read_validation
+from npufit.numerics.noise import Precision
+from npufit.numerics.reference import Feeds, Reference
+from npufit.targets.target import Target
+from npufit.toolchains.stedgeai.validation import Validation
 
-OutputSource = Sequence[str] | Mapping[str, Array]
-_RAW_TYPES = ("<f4", "<f2", "u1", "<i2", "<i4", "<f8")
-
-
-@dataclass(frozen=True)
-class Stored:
-    label: str
-    array: Array
-    is_raw: bool = False  # bytes of an unknown type
-    name: str | None = None  # the output that it is tied to
+MOST_JUDGED_SAMPLES = 10
 
 
-@dataclass
-class StoredOutputs:
-    entries: list[Stored] = field(default_factory=list)
-    validation: Validation | None = None
+def compare_outputs(
+    graph: Graph, samples: Sequence[Feeds], source: OutputSource, target: Target, progress: Progress = silent
+) -> CompareResult:
+    """`samples` may be empty when ST's validation files hold the inputs."""
+    stored = read_outputs(graph, source)
+    if not samples and stored.validation:
+        samples = _validation_inputs(graph, stored.validation)
+    if not samples:
+        raise InputError("--outputs needs the inputs that the device ran on. Give them with --inputs.")
+    references = _reference_outputs(graph, samples)
+    actuals = by_sample(graph, stored.entries, references[0], len(samples))
+    found = _judge_samples(graph, samples, references, actuals, target.precision, progress)
+    _name_stuck_outputs(found, references, actuals)
+    if missing := [name for name in graph.outputs if name not in actuals[0]]:
+        found.notes.append(f"Not judged, for lack of data: output {', '.join(map(repr, missing))}.")
+    if any(not culprit.located for culprit in found.culprits):
+        found.notes.append("Final outputs cannot show which layer is wrong. Layer traces or --run can.")
+    found.harness += layout_mistakes(found, harmless=True)
+    result = summarize(graph, found, target, "outputs")
+    if stored.validation and len(stored.validation.m_outputs) == len(graph.outputs):
+        references = _host_outputs(graph, stored.validation, references, result)
+    result.outputs = output_metrics(graph, references, actuals)
+    return result
 
 
-def read_outputs(graph: Graph, source: OutputSource) -> StoredOutputs:
-    names, stored = Names(graph.outputs), StoredOutputs()
-    if isinstance(source, Mapping):
-        return StoredOutputs([Stored(key, np.asarray(array), name=names.find(key)) for key, array in source.items()])
-    for text in source:
-        name, place = split_name(text, graph.outputs, "output")
-        for path in _files(place):
-            suffix, owner = path.suffix.lower(), name or names.find(path.stem)
-            arrays = read_npz(path) if suffix == ".npz" else {}
-            if is_validation_file(path) or holds_validation(arrays):
-                stored.validation = read_validation(path)
-            elif suffix == ".npz":
-                stored.entries += [
-                    Stored(f"{path}:{key}", array, name=name or names.find(key)) for key, array in arrays.items()
-                ]
-            elif suffix in TYPED_SUFFIXES:
-                stored.entries.append(Stored(str(path), read_array(path), name=owner))
-            else:
-                stored.entries.append(Stored(str(path), read_bytes(path), is_raw=True, name=owner))
-    if run := stored.validation:
-        stored.entries = [Stored(f"c_outputs_{at}", array) for at, array in enumerate(run.c_outputs, 1)]
-    return stored
+def _judge_samples(
+    graph: Graph,
+    samples: Sequence[Feeds],
+    references: list[Feeds],
+    actuals: list[Feeds],
+    precision: Precision | None,
+    progress: Progress,
+) -> Examination:
+    """That of the first sample which is wrong. Of many samples, those furthest from the reference are judged."""
+
+    def distance(index: int) -> float:
+        return max(error_of(graph, name, references[index][name], raw) for name, raw in actuals[index].items())
+
+    chosen = list(range(len(samples)))
+    if len(chosen) > MOST_JUDGED_SAMPLES:
+        chosen = sorted(sorted(chosen, key=distance, reverse=True)[:MOST_JUDGED_SAMPLES])
+    for done, index in enumerate(chosen):
+        progress("Judging samples", done, len(chosen))
+        found = examine_fairly(graph, samples[index], actuals[index], precision)
+        if misfit := next((layer for layer in found.layers if layer.status == "misfit"), None):
+            raise InputError(f"The array for output {misfit.tensor!r} does not fit: {misfit.reason}. Check the file.")
+        if not found.has_judged:
+            reason = found.layers[0].reason if found.layers else "no node computes them"
+            raise InputError(f"The outputs cannot be judged, since {reason}. Use --traces or --run.")
+        if found.culprits or not all(mistake.harmless for mistake in found.harness):
+            found.notes += [f"This is sample {index + 1} of {len(samples)}."] if len(samples) > 1 else []
+            return found
+    if len(samples) > len(chosen):
+        found.notes.append(f"The {len(chosen)} samples with most error were judged. The metrics cover all of them.")
+    return found
 
 
-def by_sample(graph: Graph, entries: list[Stored], expected: Mapping[str, Array], count: int) -> list[dict[str, Array]]:
-    """For each of `count` samples, the arrays by output name. `expected` is the reference for the first sample."""
-    tied: dict[str, list[Stored]] = {}
-    for entry in entries:
-        if entry.name:
-            tied.setdefault(entry.name, []).append(entry)
-    loose, open_names = (
-        [entry for entry in entries if not entry.name],
-        [name for name in graph.outputs if name not in tied],
-    )
-    if len(loose) == 1 and loose[0].is_raw and len(open_names) > 1:
-        loose = _cut_apart(loose[0], [expected[name].size for name in open_names], count)
-    if loose and open_names and len(loose) not in (len(open_names), len(open_names) * count):
+def _reference_outputs(graph: Graph, samples: Sequence[Feeds]) -> list[Feeds]:
+    try:
+        reference = Reference(graph)
+        return [reference(feeds) for feeds in samples]
+    except RunError as error:
+        raise InputError(f"ONNX Runtime cannot run the model ({first_line(error)}). Check --inputs.") from error
+
+
+def _validation_inputs(graph: Graph, run: Validation) -> list[Feeds]:
+    arrays = run.m_inputs or run.c_inputs
+    if arrays and len(arrays) != len(graph.inputs):
         raise InputError(
-            f"{len(loose)} unnamed arrays do not fit the model's {len(open_names)} outputs. Write each as NAME=FILE."
+            f"ST's files hold {len(arrays)} inputs, and the model has {len(graph.inputs)}. Check the model."
         )
-    for at, name in enumerate(open_names if loose else ()):
-        tied[name] = loose[at :: len(open_names)]
-    if not tied:
-        raise InputError("--outputs holds no arrays. Check the path.")
-    columns = {name: _samples(graph, name, parts, expected[name], count) for name, parts in tied.items()}
-    return [{name: column[at] for name, column in columns.items()} for at in range(count)]
+    fitted = {}
+    for name, array in zip(graph.inputs, arrays):
+        # ST saves the data channels-last when the model was compiled that way.
+        shape = (len(array), *(graph.type(name).shape or array.shape)[1:])
+        layout, moved = next(arrangements(array, shape), ("", array))
+        fitted[name] = moved if layout == "permuted" else array
+    return read_inputs(graph, fitted) if fitted else []
 
 
-def _files(place: str) -> list[Path]:
-    paths = matching_paths(place)
-    files = [one for path in paths for one in (visible(path) if path.is_dir() else [path]) if not one.is_dir()]
-    # ST's folder holds the same run several times over, among its reports.
-    of_validation = [one for one in files if is_validation_file(one)]
-    return sorted(of_validation, key=lambda one: one.suffix != ".npz")[:1] or files
+def _host_outputs(graph: Graph, run: Validation, ours: list[Feeds], result: CompareResult) -> list[Feeds]:
+    """ST's metrics set the device against ST's own run of the model."""
+    theirs = [dict(sample) for sample in ours]
+    for name, arrays in zip(graph.outputs, run.m_outputs):
+        grid = stated_grid(graph, name)
+        for sample, array in zip(theirs, arrays):
+            expected = in_real_numbers(sample[name], grid)
+            aligned = align(array, expected, grid)
+            sample[name] = sample[name] if aligned is None else aligned.values
+        if relative_error(in_real_numbers(ours[0][name], grid), in_real_numbers(theirs[0][name], grid)) > 0.25:
+            result.notes.append(f"ST's own run on the host also differs from this model at {name!r}. Is it the same?")
+    return theirs
 
 
-def _cut_apart(whole: Stored, sizes: list[int], count: int) -> list[Stored]:
-    """All outputs back to back, frame after frame."""
-    width, rest = divmod(whole.array.size, sum(sizes) * count)
-    if rest or width not in (1, 2, 4, 8):
-        return [whole]
-    parts = np.split(whole.array.reshape(count, -1), np.cumsum(sizes[:-1]) * width, axis=1)
-    return [Stored(whole.label, part.reshape(-1), is_raw=True) for part in parts]
-
-
-def _samples(graph: Graph, name: str, parts: list[Stored], expected: Array, count: int) -> list[Array]:
-    first = parts[0]
-    if len(parts) == count:
-        arrays = [part.array for part in parts]
-    elif len(parts) == 1 and first.array.ndim and len(first.array) % count == 0:
-        arrays = np.split(first.array, count)
-    else:
-        raise InputError(f"{first.label} does not hold {count} samples of {name!r}, as --inputs does. Give as many.")
-    if first.is_raw:
-        dtype = _raw_type(graph, name, arrays[0], expected)
-        if dtype is None or any(array.size != arrays[0].size for array in arrays):
-            raise InputError(
-                f"{first.label} has {arrays[0].size:,} bytes a sample, which fit the {expected.size:,} values of "
-                f"{name!r} in no type or padding. Check the file, and give one sample of --inputs for each."
-            )
-        arrays = [np.ascontiguousarray(array).view(dtype) for array in arrays]
-    # An added axis of samples would hide that the rest is padded.
-    return [array[0] if array.ndim > expected.ndim and len(array) == 1 else array for array in arrays]
-
-
-def _raw_type(graph: Graph, name: str, data: Array, expected: Array) -> np.dtype[np.generic] | None:
-    grid = stated_grid(graph, name)
-    wanted = in_real_numbers(expected, grid)
-
-    def readings() -> Iterator[tuple[float, np.dtype[np.generic]]]:
-        for dtype in (expected.dtype, *map(np.dtype, _RAW_TYPES)):
-            aligned = None if data.size % dtype.itemsize else align(data.view(dtype), wanted, grid, Scales())
-            if aligned:
-                error = relative_error(wanted, aligned.values)
-                # Any bytes make a padded buffer or codes of some scale, so those count only where they fit.
-                is_bold = aligned.layout == "padded" or (dtype.kind == "i" and wanted.dtype.kind == "f" and not grid)
-                if error < (0.1 if dtype.kind == "i" else 0.5) or not is_bold:
-                    yield min(error, 1.0), dtype
-
-    return min(readings(), key=lambda reading: reading[0], default=(0, None))[1]
+def _name_stuck_outputs(found: Examination, references: list[Feeds], actuals: list[dict[str, Array]]) -> None:
+    for culprit in found.culprits:
+        name = culprit.tensor
+        is_same = all(np.array_equal(sample[name], actuals[0][name]) for sample in actuals)
+        should_differ = any(relative_error(sample[name], references[0][name]) > 0.1 for sample in references)
+        if is_same and should_differ and culprit.code not in ("all-zeros", "constant", "nan"):
+            culprit.code = "input-independent"
+            culprit.diagnosis = f"The output is independent of the input: all {len(actuals)} samples give the same."

@@ -7,14 +7,16 @@ from pathlib import Path
 
 from npufit.compare.result import Culprit
 from npufit.errors import InputError
-from npufit.files import atomic_write
+from npufit.files import atomic_write, output_folder
 from npufit.numerics.data.names import bare
+from npufit.numerics.data.paths import exists
+from npufit.numerics.diagnosis import HeatMaps
 
-_LONGEST_STEM = 80
+_LONGEST_STEM = 55  # letters, of up to four bytes each
 
 
 def check_folder(folder: Path) -> None:
-    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    existing = next(path for path in (folder, *folder.absolute().parents) if exists(path))
     if not existing.is_dir():
         raise InputError(f"{existing} is a file, and the heat maps need a folder. Choose another path.")
 
@@ -26,20 +28,24 @@ def write_heat_maps(culprits: Sequence[Culprit], folder: Path | None) -> None:
         return
     try:
         folder = folder or Path(tempfile.mkdtemp(prefix="npufit-heatmaps-"))
-        folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise InputError(f"Cannot create {error.filename}: {error.strerror}. Choose another --heatmaps.") from error
-    for culprit, maps in pictured:
-        images = {"reference": maps.reference, "device": maps.device, "difference": maps.difference}
-        stem = bare(culprit.node)[-_LONGEST_STEM:] or "node"
-        for serial in itertools.count(1):
-            paths = {kind: folder / f"{stem}{f'-{serial}' if serial > 1 else ''}.{kind}.png" for kind in images}
-            if all(_is_free(path, images[kind]) for kind, path in paths.items()):
-                break
-        for kind, path in paths.items():
-            with atomic_write(path) as stream:
-                stream.write(images[kind])
-        culprit.heat_maps = {kind: str(path) for kind, path in paths.items()}
+        raise InputError(f"Cannot create a temporary folder: {error.strerror}. Name one with --heatmaps.") from error
+    with output_folder(folder):
+        for culprit, maps in pictured:
+            culprit.heat_maps = _write(folder, bare(culprit.node)[-_LONGEST_STEM:] or "node", maps)
+
+
+def _write(folder: Path, stem: str, maps: HeatMaps) -> dict[str, str]:
+    images = {"reference": maps.reference, "device": maps.device, "difference": maps.difference}
+    for serial in itertools.count(1):
+        numbered = f"{stem}-{serial}" if serial > 1 else stem
+        paths = {kind: folder / f"{numbered}.{kind}.png" for kind in images}
+        if all(_is_free(path, images[kind]) for kind, path in paths.items()):
+            break
+    for kind, path in paths.items():
+        with atomic_write(path) as stream:
+            stream.write(images[kind])
+    return {kind: str(path) for kind, path in paths.items()}
 
 
 def _is_free(path: Path, content: bytes) -> bool:

@@ -5,14 +5,16 @@ A healthy model and a plain fault take two calls: the model as it is, and the mo
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from npufit.compare.examination import Examination, Progress, culprit_of, examine, silent
-from npufit.compare.exposure import every_tensor, exposing, layer_inputs
+from npufit.compare.exposure import all_layers, exposing, layer_inputs, results_within
 from npufit.compare.harness import examine_fairly, layout_mistakes
-from npufit.compare.result import CompareResult
+from npufit.compare.result import CompareResult, Culprit
 from npufit.compare.search import Device, Search
-from npufit.compare.summary import output_metrics, summarize
+from npufit.compare.summary import summarize, traced_metrics
 from npufit.graph import Array, Graph
+from npufit.numerics.diagnosis import Diagnosis
 from npufit.numerics.noise import Precision, coarsest
 from npufit.numerics.reference import Feeds
 from npufit.targets.target import Target
@@ -39,22 +41,16 @@ def compare_run(
     outcome = outcome or device.run(graph, feeds, "the model as it is", dump_layers=True)
     source = f"{toolchain.name} {toolchain.version}".strip()
     if outcome.status == "ok":
-        tensors = {**(outcome.layers or {}), **outcome.outputs}
         precision = target.precision or toolchain.float_precision
-        plain = examine_fairly(
-            graph, feeds, {k: v for k, v in tensors.items() if k in graph.producers}, precision, progress
-        )
+        shown = {**(outcome.layers or {}), **outcome.outputs}
+        tensors = {name: array for name, array in shown.items() if name in graph.producers}
+        plain = examine_fairly(graph, feeds, tensors, precision, progress)
         is_settled = bool(outcome.layers) or (bool(plain.harness) and plain.is_clean)
-        found = plain if is_settled else _look_inside(graph, feeds, device, precision, outcome.outputs, plain)
+        found = plain if is_settled else _Inspection(graph, feeds, device, precision, tensors).look_inside(plain)
         _blame_shapes(found, is_dumped=bool(outcome.layers))
         found.notes += device.notes + _placement_notes(outcome)
         result = summarize(graph, found, target, source)
-        references = {
-            name: one.plain
-            for name, one in plain.evidence.items()
-            if name in graph.output_set and one.plain is not None
-        }
-        result.outputs = output_metrics(graph, [references], [{name: outcome.outputs[name] for name in references}])
+        result.outputs = traced_metrics(graph, plain)
     else:
         failure = f"{outcome.status}: {outcome.message}"
         result = CompareResult(verdict="crash", source=source, target=target.name, sdk=target.sdk, failure=failure)
@@ -62,68 +58,88 @@ def compare_run(
     return result
 
 
-def _look_inside(
-    graph: Graph,
-    feeds: Feeds,
-    device: Device,
-    precision: Precision | None,
-    outputs: Mapping[str, Array],
-    plain: Examination,
-) -> Examination:
-    names = every_tensor(graph)
-    if not names:
-        return plain
-    tensors = device.try_run(exposing(graph, names), feeds, "with every tensor exposed")
-    exposed = tensors and examine_fairly(graph, feeds, tensors, precision, device.progress)
-    if exposed and sum(layer.status == "misfit" for layer in exposed.layers) <= 0.25 * len(exposed.layers) + 1:
+@dataclass
+class _Inspection:
+    """Builds of the model with inner tensors exposed."""
+
+    graph: Graph
+    feeds: Feeds
+    device: Device
+    precision: Precision | None
+    outputs: Mapping[str, Array]  # of the model as it is
+
+    def look_inside(self, plain: Examination) -> Examination:
+        graph, notes = self.graph, self.device.notes
+        names = all_layers(graph)
+        if not names:
+            return self._closer(plain, names)
+        exposed = self._exposed(names, "with its tensors exposed")
+        if exposed is None:
+            if not self.device.is_spent:
+                notes.append(
+                    "The toolchain fails when all tensors are exposed, so layers were judged in larger groups."
+                )
+            return self._hidden_faults(len(names), [])
         if exposed.culprits and plain.is_clean and _is_worse(graph, exposed, plain):
             nodes = ", ".join(culprit.node for culprit in exposed.culprits)
-            device.notes.append(f"{nodes} went wrong only with all tensors exposed. The model as it is runs right.")
+            notes.append(f"{nodes} went wrong only with all tensors exposed. The model as it is runs right.")
             return plain
         if not _is_worse(graph, plain, exposed):
-            return exposed
-        device.notes.append("Exposing the tensors changed the result, so the compiler fuses nodes differently then.")
-        measured: list[Precision] = [layer.precision for layer in exposed.layers if layer.status == "ok"]
+            return self._closer(exposed, names)
+        notes.append("Exposing the tensors changed the result, so the compiler fuses nodes differently then.")
         # Fusing can bring a float32 device down to float16, but hardly further.
-        precision = precision or coarsest("float16", *measured)
-        return _merge(exposed, _hidden_faults(graph, feeds, device, precision, outputs, names, exposed))
-    if not device.is_spent:
-        device.notes.append("The toolchain fails when all tensors are exposed, so layers were judged in larger groups.")
-    return _hidden_faults(graph, feeds, device, precision, outputs, names, None)
+        self.precision = self.precision or coarsest("float16", _precision_of(exposed))
+        return _merge(exposed, self._hidden_faults(len(names), exposed.culprits))
+
+    def _exposed(self, names: list[str], task: str) -> Examination | None:
+        """None when that breaks the build, or brings the tensors back in a muddle."""
+        tensors = self.device.try_run(exposing(self.graph, names), self.feeds, task)
+        if not tensors:
+            return None
+        found = examine_fairly(self.graph, self.feeds, tensors, self.precision, self.device.progress)
+        misfits = sum(layer.status == "misfit" for layer in found.layers)
+        return found if misfits <= 0.25 * len(found.layers) + 1 else None
+
+    def _closer(self, found: Examination, names: list[str]) -> Examination:
+        """Within the culprits, also expose the tensors that were left out for their size."""
+        suspects = {node for culprit in found.culprits for node in culprit.nodes}
+        more = list(dict.fromkeys([*names, *results_within(self.graph, suspects)]))
+        closer = self._exposed(more, "with the culprits' large tensors too") if len(more) > len(names) else None
+        return closer if closer and len(closer.culprits) >= len(found.culprits) else found
+
+    def _hidden_faults(self, exposed_count: int, known_culprits: list[Culprit]) -> Examination:
+        graph, device = self.graph, self.device
+        search = Search(graph, self.feeds, device, self.precision)
+        found = examine(graph, self.feeds, self.outputs, self.precision)
+        sparse = self._sparse(found, exposed_count)
+        if sparse is None:
+            blind_calls = _BLIND_CALLS if _output_error(graph, found) > _NEGLIGIBLE["int8"] else 0
+            found = search.bisect(dict(self.outputs), found, blind_calls)
+        else:
+            found = sparse
+        known = {node for culprit in known_culprits for node in culprit.nodes}
+        fresh = [culprit for culprit in found.culprits if known.isdisjoint(culprit.nodes)]
+        groups = [search.fused_group(culprit, is_whole=sparse is not None) for culprit in fresh]
+        found.culprits = list({group.node: group for group in groups}.values())
+        if device.is_spent and found.culprits:
+            device.notes.append(f"The search stopped at its limit of {device.budget} toolchain calls.")
+        return found
+
+    def _sparse(self, plain: Examination, exposed_count: int) -> Examination | None:
+        """With only the heavy operators' inputs exposed; None unless what is wrong with `plain` stays wrong then."""
+        graph, names = self.graph, layer_inputs(self.graph)
+        is_suspect = not plain.is_clean or _output_error(graph, plain) > _NEGLIGIBLE["float16"]
+        if not is_suspect or not 0 < len(names) < exposed_count:
+            return None
+        tensors = self.device.try_run(exposing(graph, names), self.feeds, "with fewer tensors exposed")
+        if not tensors:
+            return None
+        sparse = examine(graph, self.feeds, tensors, self.precision)
+        return sparse if not _is_worse(graph, plain, sparse) and (sparse.culprits or plain.is_clean) else None
 
 
-def _hidden_faults(
-    graph: Graph,
-    feeds: Feeds,
-    device: Device,
-    precision: Precision | None,
-    outputs: Mapping[str, Array],
-    all_names: list[str],
-    exposed: Examination | None,
-) -> Examination:
-    search, known = Search(graph, feeds, device, precision), dict(outputs)
-    found = examine(graph, feeds, known, precision)
-    seen_already = {node for culprit in (exposed.culprits if exposed else ()) for node in culprit.nodes}
-    names = layer_inputs(graph)
-    is_suspect = not found.is_clean or _output_error(graph, found) > _NEGLIGIBLE["float16"]
-    tensors = (
-        is_suspect
-        and 0 < len(names) < len(all_names)
-        and device.try_run(exposing(graph, names), feeds, "with fewer tensors exposed")
-    )
-    sparse = examine(graph, feeds, tensors, precision) if tensors else None
-    is_whole = sparse is not None and not _is_worse(graph, found, sparse) and (bool(sparse.culprits) or found.is_clean)
-    if sparse and is_whole:
-        found = sparse
-    else:
-        found = search.bisect(known, found, _BLIND_CALLS if _output_error(graph, found) > _NEGLIGIBLE["int8"] else 0)
-    fresh = [culprit for culprit in found.culprits if seen_already.isdisjoint(culprit.nodes)]
-    found.culprits = list(
-        {group.node: group for group in (search.fused_group(one, is_whole=is_whole) for one in fresh)}.values()
-    )
-    if device.is_spent and found.culprits:
-        device.notes.append(f"The search stopped at its limit of {device.budget} toolchain calls.")
-    return found
+def _precision_of(found: Examination) -> Precision:
+    return coarsest("float32", *(layer.precision for layer in found.layers if layer.status == "ok"))
 
 
 def _merge(exposed: Examination, hidden: Examination) -> Examination:
@@ -149,7 +165,7 @@ def _output_errors(graph: Graph, found: Examination) -> dict[str, float]:
 def _is_worse(graph: Graph, first: Examination, second: Examination) -> bool:
     """Whether one build's outputs are further from the reference than the other's noise makes likely."""
     others = _output_errors(graph, second)
-    level = coarsest("float32", *(layer.precision for layer in second.layers if layer.status == "ok"))
+    level = _precision_of(second)
     factor = 1.5 if first.culprits and second.is_clean else 3
     errors = _output_errors(graph, first).items()
     return any(error > factor * others.get(name, math.inf) + _NEGLIGIBLE[level] for name, error in errors)
@@ -165,9 +181,8 @@ def _blame_shapes(found: Examination, *, is_dumped: bool) -> None:
         verdict = found.evidence.get(layer.tensor)
         if verdict and not (is_dumped and layer.tensor not in verdict.run.graph.output_set):
             reason = layer.reason or f"it is {found.rearranged[layer.tensor]}"
-            found.culprits.append(
-                culprit_of(verdict.run, "wrong-shape", f"The output has the wrong shape: {reason}.", math.inf)
-            )
+            diagnosis = Diagnosis("wrong-shape", f"The output has the wrong shape: {reason}.")
+            found.culprits.append(culprit_of(verdict.run, diagnosis, math.inf))
             layer.status = "wrong"
             break  # the later ones follow from it
 

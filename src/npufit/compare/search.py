@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from npufit.compare.examination import Examination, Progress, examine
+from npufit.compare.examination import LONGEST_FUSION, Examination, Progress, examine
 from npufit.compare.exposure import result_of
 from npufit.compare.result import Culprit
 from npufit.errors import ToolchainError
@@ -13,8 +13,6 @@ from npufit.numerics.noise import Precision
 from npufit.numerics.reference import Feeds
 from npufit.numerics.reference import run as run_reference
 from npufit.toolchains.seam import Outcome, Toolchain
-
-LONGEST_FUSION = 12  # operators
 
 
 @dataclass
@@ -88,7 +86,7 @@ class Search:
         tensor = best.tensor
         best = self._trim(best, lambda ops, count: self._alone(ops[count:], tensor))
         if is_whole:
-            best = self._trim(best, lambda ops, count: self._alone(ops[:-count], *result_of(ops[-count - 1])[:1]))
+            best = self._trim(best, lambda ops, count: self._alone(ops[:-count]))
         return best
 
     def _trim(self, best: Culprit, without: Callable[[list[Op], int], Culprit | None]) -> Culprit:
@@ -104,7 +102,8 @@ class Search:
         return best
 
     def _alone(self, ops: Sequence[Op], tensor: str = "") -> Culprit | None:
-        """Run `ops` as a model of their own, on the reference's values."""
+        """Run `ops` as a model of their own, on the reference's values, for `tensor` or the last one's result."""
+        tensor = tensor or next(iter(result_of(ops[-1])), "")
         if not tensor or self._device.is_spent:
             return None
         graph, chosen = self._graph, {node for op in ops for node in op.nodes}

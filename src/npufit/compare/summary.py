@@ -9,10 +9,11 @@ import numpy as np
 
 from npufit.check.findings import Explainer
 from npufit.check.judge import Judge
+from npufit.check.result import Finding
 from npufit.compare.examination import Examination, in_graph_order
 from npufit.compare.result import CompareResult, Culprit, Layer, Output, QuantizationLoss
 from npufit.graph import Array, Graph
-from npufit.numerics.alignment import Scales, align
+from npufit.numerics.alignment import align
 from npufit.numerics.grids import in_real_numbers, stated_grid
 from npufit.numerics.noise import coarsest
 from npufit.targets.schema import Family, Precision
@@ -55,12 +56,21 @@ def output_metrics(
         pairs: list[tuple[Array, Array]] = []
         for reference, sample in zip(references, samples):
             expected = in_real_numbers(np.asarray(reference[name]), grid)
-            aligned = align(sample[name], expected, grid, Scales()) if expected.dtype.kind in "biuf" else None
+            aligned = align(sample[name], expected, grid)
             if aligned and expected.size and (not pairs or pairs[0][0].shape == expected.shape):
                 pairs.append((expected, aligned.values))
         if pairs:
             outputs.append(Output(name, metrics(*(np.stack(side) for side in zip(*pairs)))))
     return outputs
+
+
+def traced_metrics(graph: Graph, found: Examination) -> list[Output]:
+    """Of the outputs among the examined tensors."""
+    references, actuals = {}, {}
+    for name, verdict in found.evidence.items():
+        if name in graph.output_set and verdict.seen and verdict.plain is not None:
+            references[name], actuals[name] = verdict.plain, verdict.seen.actual
+    return output_metrics(graph, [references], [actuals])
 
 
 def _common_precision(layers: Iterable[Layer]) -> Precision | None:
@@ -76,7 +86,10 @@ def _link_defects(graph: Graph, culprits: list[Culprit], target: Target) -> None
     for culprit in culprits:
         ops = [graph.op(node) for name in culprit.nodes if (node := graph.node(name))]
         known = [(op, rule) for op in ops for rule in judge(op).rules if rule.kind == "wrong-result"]
-        culprit.known_defects = list({rule.id: explainer.finding(rule, op) for op, rule in known[::-1]}.values())[::-1]
+        findings: dict[str, Finding] = {}
+        for op, rule in known:
+            findings.setdefault(rule.id, explainer.finding(rule, op))
+        culprit.known_defects = list(findings.values())
         suspects = {op for op, rule in known if rule.fails}
         if len(suspects) == 1 and (op := suspects.pop()).name != culprit.node and not culprit.located:
             culprit.node, culprit.op = op.name, op.type

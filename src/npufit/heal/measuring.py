@@ -7,7 +7,7 @@ from itertools import accumulate
 
 from npufit.check.result import Finding
 from npufit.compare.examination import examine
-from npufit.compare.exposure import every_tensor, exposing, result_of
+from npufit.compare.exposure import all_layers, exposing, result_of
 from npufit.compare.result import CompareResult
 from npufit.compare.running import compare_run
 from npufit.confirm.findings import witness
@@ -104,7 +104,7 @@ class Meter:
         if measured.is_examined or measured.has_crashed or not measured.result.outputs:
             return measured
         graph, device = measured.graph, self._device
-        is_seen = bool(measured.outcome.layers) or not every_tensor(graph)
+        is_seen = bool(measured.outcome.layers) or not all_layers(graph)
         if not is_seen:
             measured.is_examined = device.left > 0 and self._passes_a_spot_check(measured)
             if measured.is_examined or not device.left:
@@ -145,7 +145,7 @@ class Meter:
     def _passes_a_spot_check(self, measured: Measurement) -> bool:
         """Exposing large tensors can slow a compiler down tenfold. In float, the small ones between them will do."""
         graph, outputs = measured.graph, measured.outcome.outputs
-        sizes = {name: graph.type(name).size or 0 for name in every_tensor(graph)}
+        sizes = {name: graph.type(name).size or 0 for name in all_layers(graph)}
         precision = self._bench.precision or ("float16" if all(map(fits_half, outputs.values())) else "int8")
         is_quiet = precision.startswith("float") and all(output.within_noise for output in measured.result.outputs)
         is_quantized = any(op.is_quantized for op in graph.ops())
@@ -165,7 +165,7 @@ class Meter:
 
     def _may_hide_a_fusion(self, measured: Measurement) -> bool:
         graph = measured.graph
-        exposed = self._device(exposing(graph, every_tensor(graph)), self._feeds)  # compare has asked that already
+        exposed = self._device(exposing(graph, all_layers(graph)), self._feeds)  # compare has asked that already
         noise = _FLOAT_NOISE if self._bench.precision in ("float32", "float16") else 0
         return exposed.status != "ok" or _change(measured, exposed) > noise
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -36,8 +37,13 @@ def rms(values: Array) -> float:
 def sample(values: Array, count: int = SAMPLE_SIZE) -> Array:
     """The same scattered positions of every tensor of one size."""
     flat = values.reshape(-1)
+    return flat if flat.size <= count else flat[_scattered(flat.size, count)]
+
+
+@lru_cache(maxsize=8)
+def _scattered(size: int, count: int) -> Array:
     # A step of the golden ratio never falls in with a row or a channel.
-    return flat if flat.size <= count else flat[(np.arange(count) * 0.6180339887 % 1 * flat.size).astype(np.intp)]
+    return (np.arange(count) * 0.6180339887 % 1 * size).astype(np.intp)
 
 
 def likeness(values: Array, wanted: Array) -> float:

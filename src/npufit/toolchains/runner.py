@@ -3,18 +3,20 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import cast, get_args
+from typing import TypeVar, cast, get_args
 
 import msgspec
 
 from npufit.errors import InputError, ToolchainError, first_line
 from npufit.graph import Array, Graph, save
-from npufit.numerics.data.arrays import read_npz, write_npz
+from npufit.numerics.data.arrays import LazyArrays, lasting_npz_readers, write_npz
 from npufit.numerics.samples import random_inputs
 from npufit.targets.schema import Placement
 from npufit.targets.target import Target
 from npufit.toolchains.process import CommandTemplate, run_process
 from npufit.toolchains.seam import Outcome, Toolchain
+
+Item = TypeVar("Item")  # an array, or what reads it
 
 
 class Runner(Toolchain):
@@ -37,17 +39,16 @@ class Runner(Toolchain):
         if failure := finished.failure(self.time_limit):
             return failure
         try:
-            arrays = read_npz(outputs)
+            readers = lasting_npz_readers(outputs)
         except InputError as error:
             said = "".join(f" It said: {first_line(line)}." for line in finished.log.strip().splitlines()[-1:])
             message = f"The runner ended well but left no readable .npz at {{outputs}}.{said} Check it."
             raise ToolchainError(message) from error
-        return Outcome(
-            "ok", outputs=match_outputs(graph, arrays), placement=read_placement(placement), log=finished.log
-        )
+        arrays = LazyArrays(match_outputs(graph, readers))
+        return Outcome("ok", outputs=arrays, placement=read_placement(placement), log=finished.log)
 
 
-def match_outputs(graph: Graph, arrays: Mapping[str, Array]) -> dict[str, Array]:
+def match_outputs(graph: Graph, arrays: Mapping[str, Item]) -> dict[str, Item]:
     """By name where the names are the model's, and the rest by position."""
     matched = {name: arrays[name] for name in graph.outputs if name in arrays}
     missing = [name for name in graph.outputs if name not in matched]

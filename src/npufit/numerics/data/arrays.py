@@ -1,10 +1,14 @@
-"""Arrays in files: .npz, .npy, an ONNX TensorProto, comma-separated text, or raw bytes."""
+"""Arrays in files: .npz, .npy, an ONNX TensorProto, text, or raw bytes."""
 
-import math
-import re
+import shutil
+import tempfile
+import tokenize
+import weakref
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,31 +19,87 @@ from onnx import numpy_helper
 from npufit.errors import InputError, first_line
 from npufit.files import read_text
 from npufit.graph import Array
+from npufit.numerics.data.tables import parse_table
 
-TYPED_SUFFIXES = frozenset({".npy", ".pb", ".csv"})  # these state their own shape or type
+TEXT_SUFFIXES = frozenset({".csv", ".tsv", ".txt", ".tensor"})  # the last is Acuity's
+TYPED_SUFFIXES = frozenset({".npy", ".pb", *TEXT_SUFFIXES})  # these state their own shape or type
 MAX_FILE_BYTES = 2**33
+_HELD_BYTES = 2**24
 # RuntimeError is zipfile's for a password or an unknown compression, and MemoryError a header's wild promise.
-_DAMAGE = (OSError, ValueError, TypeError, EOFError, RuntimeError, MemoryError, zipfile.BadZipFile, zlib.error)
+_DAMAGE = (
+    *(OSError, ValueError, TypeError, KeyError, EOFError, RuntimeError, MemoryError, OverflowError, SyntaxError),
+    *(zipfile.BadZipFile, zlib.error, tokenize.TokenError, DecodeError),
+)
+
+Reader = Callable[[], Array]
+
+
+class LazyArrays(Mapping[str, Array]):
+    """Arrays by name, each read when it is asked for and not kept."""
+
+    def __init__(self, readers: Mapping[str, Reader], unmatched: Mapping[str, str] | None = None) -> None:
+        self._readers = readers
+        self.unmatched = unmatched or {}  # the files or keys that stand for no tensor, each with the reason
+
+    def __getitem__(self, name: str) -> Array:
+        return self._readers[name]()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._readers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._readers)
+
+    def __len__(self) -> int:
+        return len(self._readers)
+
+
+def is_typed(path: Path) -> bool:
+    """Whether `read_array` reads it. An .npy file under another name must not pass for raw data."""
+    return path.suffix.lower() in TYPED_SUFFIXES or _is_npy(path)
 
 
 def read_array(path: Path) -> Array:
-    """The array of a file with one of `TYPED_SUFFIXES`."""
-    readers = {".npy": _read_npy, ".pb": _read_proto, ".csv": _read_table}
-    try:
-        array = readers[path.suffix.lower()](path)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    except (ValueError, TypeError, KeyError, EOFError, DecodeError) as error:
-        raise InputError(f"Cannot read {path} as an array ({cause_of(error)}). Save it again.") from error
-    return array
+    with _reading(path, "an array", "Save it again."):
+        if _is_npy(path):
+            # Mapped first, so that a header which promises terabytes fails at once.
+            return np.array(np.load(path, mmap_mode="r", allow_pickle=False))
+        if path.suffix.lower() in TEXT_SUFFIXES:
+            return parse_table(read_text(path))
+        if path.suffix.lower() != ".pb":
+            raise ValueError("it is not an .npy file")
+        tensor = onnx.TensorProto.FromString(path.read_bytes())
+        if tensor.data_location == onnx.TensorProto.EXTERNAL or not tensor.data_type:
+            raise ValueError("it holds no tensor of its own")
+        return numpy_helper.to_array(tensor)
+
+
+def read_bytes(path: Path) -> Array:
+    with _reading(path, "raw data", "Give a smaller file."):
+        _require_room(path, path.stat().st_size)
+        return np.fromfile(path, np.uint8)
 
 
 def read_npz(path: Path) -> dict[str, Array]:
-    try:
-        with np.load(path, allow_pickle=False) as archive:
-            return {name: member for name, member in archive.items() if isinstance(member, np.ndarray)}
-    except _DAMAGE as error:
-        raise InputError(f"Cannot read {path} as an .npz file ({cause_of(error)}). Save it with np.savez.") from error
+    return {name: read() for name, read in npz_readers(path).items()}
+
+
+def npz_readers(path: Path) -> dict[str, Reader]:
+    with _reading_npz(path):
+        return _member_readers(path, zipfile.ZipFile(path))
+
+
+def lasting_npz_readers(path: Path) -> dict[str, Reader]:
+    """The same for a file that is about to be deleted. A large one stays on disk, as a copy with no name."""
+    with _reading_npz(path):
+        if path.stat().st_size <= _HELD_BYTES:
+            return {name: partial(np.asarray, array) for name, array in read_npz(path).items()}
+        copy = tempfile.TemporaryFile()  # noqa: SIM115  (closed with the archive)
+        with path.open("rb") as stream:
+            shutil.copyfileobj(stream, copy)
+        archive = zipfile.ZipFile(copy)
+        weakref.finalize(archive, copy.close)
+        return _member_readers(path, archive)
 
 
 def write_npz(path: Path, arrays: Mapping[str, Array]) -> None:
@@ -50,51 +110,37 @@ def write_npz(path: Path, arrays: Mapping[str, Array]) -> None:
                 np.lib.format.write_array(stream, np.asarray(array), allow_pickle=False)
 
 
-def cause_of(error: BaseException) -> str:
-    """NumPy's own words would have the user turn unpickling on."""
-    if "allow_pickle" in str(error) or "Python objects" in str(error):
-        return "it holds pickled objects or other data, not arrays of numbers"
-    return first_line(error)
+def _member_readers(path: Path, archive: zipfile.ZipFile) -> dict[str, Reader]:
+    def read(member: zipfile.ZipInfo) -> Array:
+        _require_room(path, member.file_size)
+        with _reading_npz(path), archive.open(member) as stream:
+            return np.lib.format.read_array(stream, allow_pickle=False)
+
+    members = (one for one in archive.infolist() if one.filename.endswith(".npy") and "__MACOSX/" not in one.filename)
+    return {member.filename.removesuffix(".npy"): partial(read, member) for member in members}
 
 
-def read_bytes(path: Path) -> Array:
+def _is_npy(path: Path) -> bool:
+    with _reading(path, "an array", "Check the path."), path.open("rb") as stream:
+        return stream.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX
+
+
+def _require_room(path: Path, byte_count: int) -> None:
+    if byte_count > MAX_FILE_BYTES:
+        raise InputError(f"{path} holds more than {MAX_FILE_BYTES >> 30} GiB. Give fewer samples.")
+
+
+@contextmanager
+def _reading(path: Path, kind: str, advice: str) -> Iterator[None]:
     try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise InputError(f"{path} is larger than {MAX_FILE_BYTES >> 30} GiB. Give fewer samples.")
-        return np.fromfile(path, np.uint8)
-    except OSError as error:
+        yield
+    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except _DAMAGE as error:
+        # NumPy's own words would have the user turn unpickling on.
+        is_pickled = "allow_pickle" in str(error) or "Python objects" in str(error)
+        cause = "it holds pickled objects or other data, not arrays of numbers" if is_pickled else first_line(error)
+        raise InputError(f"Cannot read {path} as {kind} ({cause}). {advice}") from error
 
 
-def _read_npy(path: Path) -> Array:
-    with path.open("rb") as stream:
-        if stream.read(6) != np.lib.format.MAGIC_PREFIX:
-            raise ValueError("it is not an .npy file")
-    # Mapped first, so that a header which promises terabytes fails at once.
-    return np.array(np.load(path, mmap_mode="r", allow_pickle=False))
-
-
-def _read_proto(path: Path) -> Array:
-    tensor = onnx.TensorProto.FromString(path.read_bytes())
-    if tensor.data_location == onnx.TensorProto.EXTERNAL or not tensor.data_type:
-        raise ValueError("it holds no tensor of its own")
-    return numpy_helper.to_array(tensor)
-
-
-def _read_table(path: Path) -> Array:
-    """A row of numbers a line. Comments, blank lines and titles above the numbers are passed over."""
-    rows: list[list[float]] = []
-    for number, line in enumerate(read_text(path).splitlines(), 1):
-        line = line.replace('"', "").strip(" ,;\t")
-        if not line or line.startswith("#"):
-            continue
-        # Where something else parts the cells, a comma is a spreadsheet's decimal point.
-        cells = re.split("[;\t]", line.replace(",", ".")) if re.search("[;\t]", line) else line.split(",")
-        try:
-            rows.append([float(cell) for cell in cells])
-        except ValueError:
-            if rows or sum(bool(re.fullmatch(r"[-+.\deE ]+", cell)) for cell in cells) > len(cells) / 2:
-                raise ValueError(f"line {number} holds something other than numbers") from None
-    if len({len(row) for row in rows}) > 1:
-        raise ValueError("its lines differ in length")
-    return np.array(rows).reshape(len(rows), math.prod(np.shape(rows)[1:]))
+_reading_npz = partial(_reading, kind="an .npz file", advice="Save it with np.savez.")

@@ -9,7 +9,7 @@ import numpy as np
 
 from npufit.errors import InputError
 from npufit.graph import Array, Graph
-from npufit.numerics.data.arrays import TYPED_SUFFIXES, read_array, read_bytes, read_npz
+from npufit.numerics.data.arrays import TEXT_SUFFIXES, TYPED_SUFFIXES, is_typed, read_array, read_bytes, read_npz
 from npufit.numerics.data.names import Names
 from npufit.numerics.data.paths import exists, matching_paths, visible
 from npufit.numerics.data.preparation import IMAGE_SUFFIXES, Preparation, read_image, split_settings
@@ -21,8 +21,9 @@ MAX_SAMPLES = 100_000
 # Keys that go by position: ST's validation data, and np.savez without names. Each with its first index.
 _NUMBERED_KEYS = (("m_inputs_{}", 1), ("c_inputs_{}", 1), ("in_{}", 0), ("arr_{}", 0), ("input_{}", 0))
 _SOLE_KEYS = ("x_test", "inputs", "m_inputs")
-_RAW_SUFFIXES = frozenset({"", ".bin", ".raw", ".dat", ".y", ".yuv", ".rgb", ".tensor"})
-_DATA_SUFFIXES = {".npz", *TYPED_SUFFIXES, *IMAGE_SUFFIXES, *_RAW_SUFFIXES}
+_RAW_SUFFIXES = frozenset({".bin", ".raw", ".dat", ".y", ".yuv", ".rgb"})
+_DATA_SUFFIXES = frozenset({".npz", *TYPED_SUFFIXES, *IMAGE_SUFFIXES, *_RAW_SUFFIXES})
+_LIKELIEST_SAMPLES = (_DATA_SUFFIXES - TEXT_SUFFIXES, TEXT_SUFFIXES - {".txt"}, {".txt"})
 
 Columns = dict[str, list[Array]]  # input name to its samples
 
@@ -73,11 +74,10 @@ def _parse(graph: Graph, text: str) -> tuple[str | None, list[Path], Preparation
 def _data_files(folder: Path) -> list[Path]:
     """Beside images or arrays, a README or a list of labels is not a sample."""
     files = [path for path in visible(folder) if path.is_file()]
-    known = [path for path in files if path.suffix and path.suffix.lower() in _DATA_SUFFIXES]
-    typed = [path for path in known if path.suffix.lower() != ".csv"]
     if not files:
         raise InputError(f"The folder {folder} holds no sample files. Check the path.")
-    return typed or known or files
+    kinds = ([path for path in files if path.suffix.lower() in suffixes] for suffixes in _LIKELIEST_SAMPLES)
+    return next(filter(None, kinds), files)
 
 
 def _read_unnamed(graph: Graph, names: list[str], given: list[tuple[Path, Preparation]]) -> Columns:
@@ -87,15 +87,13 @@ def _read_unnamed(graph: Graph, names: list[str], given: list[tuple[Path, Prepar
     for path, preparation in given:
         if not path.is_dir():
             files.append((path, preparation))
-        elif any(entry.is_file() and entry.suffix.lower() in _DATA_SUFFIXES - {""} for entry in visible(path)):
-            found = _data_files(path)
-            # ONNX's test data sets keep the expected outputs in the same folder.
-            files += [(file, preparation) for file in found if not re.fullmatch(r"output_\d+\.pb", file.name)]
-        else:
-            inner = [entry for entry in visible(path) if entry.is_dir() and not entry.is_symlink()]
-            for folder in inner:
+        elif folders := _sample_folders(path):
+            for folder in folders:
                 _extend(columns, _read_unnamed(graph, names, [(folder, preparation)]))
-            files += [] if inner else [(file, preparation) for file in _data_files(path)]
+        else:
+            # ONNX's test data sets keep the expected outputs in the same folder.
+            own = [file for file in _data_files(path) if not re.fullmatch(r"output_\d+\.pb", file.name)]
+            files += [(file, preparation) for file in own]
     if files and not names:
         raise InputError(f"Every input already has its data, so {files[0][0]} is left over. Write it as NAME=FILE.")
     for path, preparation in files:
@@ -104,11 +102,19 @@ def _read_unnamed(graph: Graph, names: list[str], given: list[tuple[Path, Prepar
             _extend(columns, _from_archive(graph, read_npz(path), preparation, str(path), names))
         elif owner:
             _extend(columns, {owner: _read_for(graph, owner, path, preparation)})
-        elif path.suffix.lower() in TYPED_SUFFIXES | IMAGE_SUFFIXES:
+        elif is_typed(path) or path.suffix.lower() in IMAGE_SUFFIXES:
             raise InputError(f"The model has several inputs, and {path} is named after none. Write it as NAME=FILE.")
         else:
             _extend(columns, _from_raw(graph, names, path, preparation))
     return columns
+
+
+def _sample_folders(folder: Path) -> list[Path]:
+    """The folders within, unless it holds samples itself."""
+    entries = visible(folder)
+    if any(entry.is_file() and entry.suffix.lower() in _DATA_SUFFIXES - {".txt"} for entry in entries):
+        return []
+    return [entry for entry in entries if entry.is_dir() and not entry.is_symlink()]
 
 
 def _owner(names: list[str], path: Path) -> str | None:
@@ -126,12 +132,20 @@ def _read_for(graph: Graph, name: str, path: Path, preparation: Preparation) -> 
         return _from_archive(graph, read_npz(path), preparation, str(path), [name])[name]
     if suffix in IMAGE_SUFFIXES:
         return [_typed(graph, name, read_image(path, name, graph.type(name), preparation), str(path))]
-    if suffix not in TYPED_SUFFIXES:
+    if not is_typed(path):
         return _from_raw(graph, [name], path, preparation)[name]
     array, shape = read_array(path), graph.type(name).shape
-    if suffix == ".csv" and shape is not None and array.size and array.size % math.prod(shape) == 0:
-        array = array.reshape(-1, *preparation.stored_shape(shape))
+    if suffix in TEXT_SUFFIXES and shape is not None and array.ndim == 2:
+        array = _shaped_table(array, preparation.stored_shape(shape))
     return _samples(graph, name, array, preparation, str(path))
+
+
+def _shaped_table(table: Array, shape: tuple[int, ...]) -> Array:
+    """One sample in any rows, or several in rows that fit. `1,5` on each line may be one number and not two."""
+    size, columns = math.prod(shape), table.shape[1]
+    row_sizes = {math.prod(shape[axis:]) for axis in range(len(shape) + 1)}
+    is_regular = table.size == size or columns in row_sizes or len(table) == 1
+    return table.reshape(-1, *shape) if size and table.size and table.size % size == 0 and is_regular else table
 
 
 def _from_archive(

@@ -23,8 +23,8 @@ class Names:
 
     def find(self, text: str) -> str | None:
         """None also when it could be either of two."""
-        if text in self._exact:
-            return text
+        if not text or text in self._exact:
+            return text or None
         fitting = self._by_file_name.get(text) or self._by_bare.get(bare(text), [])
         return fitting[0] if len(fitting) == 1 else None
 

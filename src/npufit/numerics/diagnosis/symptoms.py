@@ -19,7 +19,8 @@ EXPLAINED = 0.3  # an explanation must leave at most this share of the error
 class Diagnosis:
     code: str  # docs/compare.md lists them
     words: str
-    node: str | None = None  # when the evidence singles out one node of a fused group
+    node: str | None = None  # when the evidence singles out one node of a fused group, or one before it
+    suspects: tuple[str, ...] = ()  # nodes before the group that can be the cause
 
 
 def describe(expected: Array, actual: Array, found: Assessment) -> Diagnosis:

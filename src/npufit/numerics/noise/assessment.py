@@ -16,8 +16,13 @@ from npufit.numerics.measures import is_real, relative_error
 from npufit.numerics.noise.allowances import clipping_bounds, comparable, device_step, fused_activation, noise_floor
 from npufit.numerics.noise.observation import Assessment, Observation
 from npufit.numerics.noise.precision import Precision, coarsest
-from npufit.numerics.noise.spread import OUTLIER, Spread
+from npufit.numerics.noise.spread import OUTLIER, DetailSpread, Spread
 from npufit.numerics.noise.trials import Trials
+from npufit.numerics.runs import WEIGHTED
+
+# Most layers pass at once. Trials are spent only on the doubtful, and the more the closer the call.
+# Each round: the trials in all, and the scores below and above which it is not needed.
+_ROUNDS = ((2, 0.5, math.inf), (8, 0.6, math.inf), (32, 0.85, 3.0))
 
 
 def precision_for(seen: Observation, stated: Precision | None) -> Precision:
@@ -44,34 +49,54 @@ def _assess_values(seen: Observation, precision: Precision) -> Assessment:
     if not math.isfinite(seen.error) and not np.isfinite(actual).all():
         return Assessment(math.inf, OUTLIER * floor, step)
     bottom, top = fused_activation(seen, expected, actual, step)
-    expected = np.clip(expected, bottom, top) if bottom > -math.inf else expected
+    if bottom > -math.inf:
+        expected = np.clip(expected, bottom, top)
     low, high = clipping_bounds(seen, expected, actual, precision, step)
-    clipped, excess = 0.0, 0.0
+    clipped = clipping_score = 0.0
     if low > -math.inf or high < math.inf:
-        held = np.clip(expected, low, high)
-        count = int(np.count_nonzero(np.abs(held - expected) > 2 * step))
-        clipped = count / expected.size
-        if count >= 16 and not seen.is_downstream and not stated_grid(seen.run.graph, seen.run.tensor):
-            # Calibration gives up a few outliers on purpose. Losing much of a tensor is a fault.
-            excess = min(clipped / 0.05, relative_error(expected, held) / (0.5 if seen.clips_elsewhere else 0.2))
-        expected = held
-    low, high = max(low, bottom), min(high, top)
+        unclipped, expected = expected, np.clip(expected, low, high)
+        clipped, clipping_score = _clipping(seen, unclipped, expected, step)
+    bounds = max(low, bottom), min(high, top)
+
     is_on_grid = precision != "int8" or stated_grid(seen.run.graph, seen.run.tensor) or seen.found_grid[0]
     trials = Trials(seen.run, precision, keeps_zeros=bool(is_on_grid))
     if trials.can_jump:
         return _assess_flips(replace(seen, expected=expected, actual=actual), precision, OUTLIER * floor)
-    spread = Spread(expected, actual - expected, floor, step, len(seen.run.ops))
-    score = spread.score()
-    # Most layers pass at once. Trials are spent only on the doubtful, and the more the closer the call.
-    for count, harmless, hopeless in ((2, 0.5, math.inf), (8, 0.6, math.inf), (32, 0.85, 3.0)):
+    spread = Spread(expected, actual - expected, floor, len(seen.run.ops))
+    spreads, score = [spread], spread.score()
+    for count, harmless, hopeless in _ROUNDS:
         if score <= harmless or score > hopeless or (count > 8 and spread.is_deep):
             break
+        if not spread.count and _has_rounded_weights(seen, precision) and DetailSpread.applies_to(expected):
+            spreads.append(DetailSpread(expected, actual - expected, floor, len(seen.run.ops)))
         while spread.count < count:
-            spread.add(np.clip(_trial(trials, seen), low, high))
-        score = spread.score()
+            trial = np.clip(_trial(trials, seen), *bounds)
+            for one in spreads:
+                one.add(trial)
+        score = max(one.score() for one in spreads)
     if _is_flat(actual) and spread.count and spread.least_range > 16 * float(np.max(floor)):
         score = max(score, 2.0)  # however loud the noise, it does not flatten a tensor
-    return Assessment(max(score, excess), OUTLIER * spread.deviation(), step, clipped, (low, high))
+    # Where only the detail is wrong, the wider tolerance would leave the diagnosis nothing to see.
+    telling = spreads[-1] if score > 1 and spread.score() <= 1 else spread
+    return Assessment(max(score, clipping_score), OUTLIER * telling.deviation(), step, clipped, bounds)
+
+
+def _clipping(seen: Observation, expected: Array, held: Array, step: float) -> tuple[float, float]:
+    """The share of values that are clipped, and its score.
+
+    Calibration gives up a few outliers on purpose. Losing much of a tensor is a fault.
+    """
+    count = int(np.count_nonzero(np.abs(held - expected) > 2 * step))
+    share = count / expected.size
+    if count < 16 or seen.is_downstream or stated_grid(seen.run.graph, seen.run.tensor):
+        return share, 0.0
+    return share, min(share / 0.05, relative_error(expected, held) / (0.5 if seen.clips_elsewhere else 0.2))
+
+
+def _has_rounded_weights(seen: Observation, precision: Precision) -> bool:
+    """Whether this is one layer whose float weights the device has taken to 8 bits."""
+    weighted = [op for op in seen.run.ops if op.type in WEIGHTED]
+    return precision == "int8" and len(weighted) == 1 and not weighted[0].is_quantized and bool(seen.found_grid[0])
 
 
 def _trial(trials: Trials, seen: Observation) -> Array:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from npufit.graph import Array, Graph
-from npufit.numerics.alignment import Scales, align
+from npufit.numerics.alignment import align
 from npufit.numerics.grids import in_real_numbers, stated_grid
 from npufit.numerics.noise.assessment import assess, precision_for
 from npufit.numerics.noise.observation import Assessment, Observation
@@ -43,7 +43,7 @@ def judge_outputs(
             continue
         grid = stated_grid(graph, name)
         expected = in_real_numbers(np.asarray(reference), grid)
-        aligned = align(actual[name], expected, grid, Scales())
+        aligned = align(actual[name], expected, grid)
         if aligned is None or aligned.layout:
             verdicts[name] = OutputVerdict(name, True, math.inf, math.inf, reference, precision or "float32")
             continue

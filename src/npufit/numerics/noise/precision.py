@@ -30,3 +30,7 @@ ROUNDING: dict[Precision, Rounding] = {
 
 def coarsest(*precisions: Precision) -> Precision:
     return max(precisions, key=FINEST_FIRST.index)
+
+
+def coarser_than(precision: Precision) -> tuple[Precision, ...]:
+    return FINEST_FIRST[FINEST_FIRST.index(precision) + 1 :]

@@ -1,4 +1,4 @@
-"""The statistics that set an error against noise."""
+"""The statistics that set an error against noise. Each score is 1 at the most that noise explains."""
 
 import math
 
@@ -10,22 +10,23 @@ from npufit.numerics.measures import peak, rms
 OUTLIER = 6.0  # standard deviations
 _LEAST_LINE = 1.6  # standard deviations, over a whole row or column
 _DEEP_FROM = 12  # operators; beyond that, errors have long tails that a few trials do not show
+_SMALLEST_PLANE = 16  # values
 
 
 class Spread:
     """The device's error beside the errors of the trials."""
 
-    def __init__(self, expected: Array, error: Array, floor: Array | float, step: float, depth: int) -> None:
-        self._expected, self._error, self._floor, self._step = expected, error, floor, step
+    def __init__(self, expected: Array, error: Array, floor: Array | float, depth: int) -> None:
+        self._expected, self._error, self._floor = expected, error, floor
         self.is_deep = depth >= _DEEP_FROM
+        self.count, self.least_range = 0, math.inf
         self._unit = peak(expected) or 1.0  # keeps squares within float32
         self._squares: Array | float = 0.0
         self._sizes: list[float] = []
         self._gains: list[float] = []
         self._biases: list[float] = []
-        self.count, self.least_range = 0, math.inf
         # Values within a few steps of zero are rounded by a large share of themselves, and say nothing of the gain.
-        self._lever = np.where(np.abs(expected) > 6 * floor, expected / self._unit, 0).reshape(-1)
+        self._lever = np.where(np.abs(expected) > OUTLIER * floor, expected / self._unit, 0).reshape(-1)
         self._leverage = float(self._lever @ self._lever) * self._unit
 
     def add(self, trial: Array) -> None:
@@ -52,24 +53,38 @@ class Spread:
         sizes = np.array(self._sizes)
         variation = float(sizes.std() / sizes.mean()) if sizes.any() else 0.0
         limit = (3.0 if self.is_deep else 2.0) + 3 * variation + 4 / math.sqrt(squares.size)
-        scores = [math.sqrt(squares.mean()) / limit, self._gain_score(), self._bias_score()]
-        share, extreme = (0.02, 60) if self.is_deep else (0.002, 20)
         largest = math.sqrt(squares.max())
-        scores.append(largest / extreme)
-        if largest > OUTLIER:
-            rank = squares.size - 1 - int(share * squares.size)
-            scores.append(math.sqrt(np.partition(squares.reshape(-1), rank)[rank]) / OUTLIER)
-        for axis, length in enumerate(squares.shape if largest > _LEAST_LINE else ()):
-            if 1 < length <= squares.size / 8:
-                lines = squares.mean(axis=tuple(other for other in range(squares.ndim) if other != axis))
-                # One channel shares its weights, so its errors rise and fall together.
-                is_shared = axis == 1 or squares.ndim < 4
-                line_limit = OUTLIER if is_shared else limit + 4 / math.sqrt(squares.size / length)
-                if not is_shared and squares.shape[1] >= 8 and squares.size >= 64 * length:
+        return max(
+            math.sqrt(squares.mean()) / limit,
+            self._gain_score(),
+            self._bias_score(),
+            self._outlier_score(squares, largest),
+            self._line_score(squares, limit) if largest > _LEAST_LINE else 0.0,
+        )
+
+    def _outlier_score(self, squares: Array, largest: float) -> float:
+        """One extreme value, or more than a small share of outliers."""
+        share, extreme = (0.02, 60) if self.is_deep else (0.002, 20)
+        if largest <= OUTLIER:
+            return largest / extreme
+        rank = squares.size - 1 - int(share * squares.size)
+        return max(largest / extreme, math.sqrt(np.partition(squares.reshape(-1), rank)[rank]) / OUTLIER)
+
+    def _line_score(self, squares: Array, overall_limit: float) -> float:
+        """The worst row, column or channel."""
+        worst = 0.0
+        for axis, length in enumerate(squares.shape):
+            if not 1 < length <= squares.size / 8:
+                continue
+            lines = squares.mean(axis=tuple(other for other in range(squares.ndim) if other != axis))
+            limit = OUTLIER  # one channel shares its weights, so its errors rise and fall together
+            if axis != 1 and squares.ndim >= 4:
+                limit = overall_limit + 4 / math.sqrt(squares.size / length)
+                if squares.shape[1] >= 8 and squares.size >= 64 * length:
                     # Over many channels, every row of a healthy layer is about as noisy as the others.
-                    line_limit = min(line_limit, max(_LEAST_LINE, 3 * math.sqrt(np.median(lines))))
-                scores.append(math.sqrt(lines.max()) / line_limit / (2 if self.is_deep else 1))
-        return max(scores)
+                    limit = min(limit, max(_LEAST_LINE, 3 * math.sqrt(np.median(lines))))
+            worst = max(worst, math.sqrt(lines.max()) / limit)
+        return worst / (2 if self.is_deep else 1)
 
     def _gain(self, error: Array) -> float:
         return float(self._lever @ error.reshape(-1)) / self._leverage if self._leverage else 0.0
@@ -86,3 +101,28 @@ class Spread:
         floor = float(np.mean(self._floor))
         chance = math.hypot(floor / math.sqrt(self._error.size), rms(np.array(self._biases)))
         return abs(float(self._error.mean())) / (2.2 * floor + 0.02 * rms(self._expected) + 5 * chance)
+
+
+class DetailSpread(Spread):
+    """The same for what varies within each channel of a picture.
+
+    Rounded weights move a whole channel up or down, in a flat picture by far more than they disturb its detail. That
+    allowance would otherwise cover a wrong row.
+    """
+
+    def __init__(self, expected: Array, error: Array, floor: Array | float, depth: int) -> None:
+        super().__init__(expected, _detail(error), floor, depth)
+
+    @staticmethod
+    def applies_to(expected: Array) -> bool:
+        return expected.ndim >= 4 and math.prod(expected.shape[2:]) >= _SMALLEST_PLANE
+
+    def add(self, trial: Array) -> None:
+        super().add(self._expected + _detail(trial - self._expected))
+
+    def _gain_score(self) -> float:
+        return 0.0
+
+
+def _detail(error: Array) -> Array:
+    return np.asarray(error - error.mean(axis=tuple(range(2, error.ndim)), keepdims=True))

@@ -40,8 +40,12 @@ def jumps(op: Op) -> bool:
 
 def likely_range(run: Run, name: str, values: Array) -> float:
     """The magnitude that a fixed-point device has probably made room for."""
+    return max(peak(values), calibrated_range(run, name))
+
+
+def calibrated_range(run: Run, name: str) -> float:
     producer = run.graph.producers.get(name)
-    return max(peak(values), run.peaks.get(name, 0.0), 1.0 if producer and producer.op in _UNIT_RANGE else 0.0)
+    return max(run.peaks.get(name, 0.0), 1.0 if producer and producer.op in _UNIT_RANGE else 0.0)
 
 
 class Trials:

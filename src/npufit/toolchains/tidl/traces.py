@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +12,9 @@ import numpy as np
 from npufit.errors import InputError
 from npufit.files import read_text
 from npufit.graph import Array, Graph
-from npufit.numerics.data.arrays import read_bytes
+from npufit.numerics.data.arrays import LazyArrays, read_bytes
 from npufit.numerics.data.names import TensorNames
-from npufit.numerics.data.paths import in_natural_order, is_clutter
+from npufit.numerics.data.paths import files_under
 
 LAYER_INFO = "layer_info.txt"
 _ENDING = r"_(\d{5,})x(\d{5,})(_float\.bin|\.y|_paded\.y)"
@@ -23,7 +24,18 @@ _FORMS = [
     for sizes in (r"_\d{4,5}_\d{4,5}_\d{5,}_\d{5,}", r"_\d{5,}_\d{5,}", r"_\d{5,}")
 ]
 _ITEM_SIZES = {"_float.bin": (4,), ".y": (1, 2)}
+_COLOURS = re.compile(r"\x1b\[[\d;]*[mK]|\ufeff")
 _RENAMED = re.compile(r"(.+?)(_netFormat|_original|__\d+|_TIDL_\d+|_flatten|_det|_pad_|_crop_layer)")
+
+
+class _Claim(IntEnum):
+    """How sure it is that a layer holds a tensor's value. The surest one is read."""
+
+    MISSHAPEN = 0
+    RENAMED = 1
+    CONVERTED = 2  # to or from the device's format
+    NAMESAKE = 3
+    CONVERTED_INPUT = 4  # the first layers read an input after its conversion
 
 
 @dataclass(frozen=True)
@@ -48,24 +60,8 @@ class TraceFile:
         return read_bytes(self.path).view(dtype).reshape(self.shape)
 
 
-class Traces(Mapping[str, Array]):
-    """Tensor name to array, read from its file when asked for."""
-
-    def __init__(self, files: Mapping[str, TraceFile], unmatched: Mapping[str, str]) -> None:
-        self.files = files
-        self.unmatched = unmatched  # file name to the reason
-
-    def __getitem__(self, name: str) -> Array:
-        return self.files[name].read()
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.files
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.files)
-
-    def __len__(self) -> int:
-        return len(self.files)
+class Traces(LazyArrays):
+    """Tensor name to array."""
 
 
 def parse_trace_name(path: Path) -> TraceFile | None:
@@ -80,7 +76,7 @@ def parse_trace_name(path: Path) -> TraceFile | None:
 
 def parse_layer_info(text: str) -> dict[int, str]:
     """Data id, by which traces are numbered, to name."""
-    rows = [line.split() for line in text.splitlines()]
+    rows = [line.split() for line in _COLOURS.sub("", text).splitlines()]
     rows = [row for row in rows if len(row) >= 3 and row[0].isdecimal() and row[1].isdecimal()]
     has_core_mode = all(len(row) > 3 and row[2].lstrip("-").isdecimal() for row in rows)
     names: dict[int, str] = {}
@@ -91,14 +87,13 @@ def parse_layer_info(text: str) -> dict[int, str]:
 
 
 def find_traces(folder: Path) -> list[TraceFile]:
-    return [trace for path in _files_in([folder]) if (trace := parse_trace_name(path))]
+    return [trace for path in files_under(folder) if (trace := parse_trace_name(path))]
 
 
 def read_traces(graph: Graph, folder: Path, layer_info: Sequence[Path] = ()) -> Traces:
     """The traces under `folder`. `layer_info` lists such files or folders that hold them; the default is `folder`."""
-    listings = [
-        path for path in _files_in(layer_info or [folder]) if path.name.endswith(LAYER_INFO) or path in layer_info
-    ]
+    nearby = files_under(*layer_info or [folder])
+    listings = [path for path in nearby if path.name.endswith(LAYER_INFO) or path in layer_info]
     tables = {path: table for path in listings if (table := parse_layer_info(read_text(path)))}
     if not tables:
         raise InputError(
@@ -107,32 +102,30 @@ def read_traces(graph: Graph, folder: Path, layer_info: Sequence[Path] = ()) -> 
         )
     names = TensorNames(graph)
     unmatched: dict[str, str] = {}
-    candidates: dict[str, list[tuple[tuple[int, int], TraceFile]]] = {}
+    rivals: dict[str, list[tuple[_Claim, TraceFile]]] = {}
     for base, traces in _by_subgraph(find_traces(folder), unmatched).items():
         table = tables[max(tables, key=lambda path: _fitness(graph, names, base, traces, path, tables[path]))]
         for trace in traces:
             stated = table.get(trace.data_id)
-            tensor, rank = _tensor_behind(graph, names, stated) if stated else (None, 0)
-            if tensor is None:
-                reason = f"the model has no tensor {stated!r}" if stated else f"{LAYER_INFO} has no id {trace.data_id}"
-                unmatched[trace.path.name] = reason
-            elif graph.type(tensor).size not in (None, math.prod(trace.shape)) and rank < 2:
-                unmatched[trace.path.name] = f"{stated!r} is a layer that the importer added"
+            tensor, claim = _tensor_behind(graph, names, stated or "")
+            if stated is None:
+                unmatched[trace.path.name] = f"{LAYER_INFO} has no id {trace.data_id}"
+            elif tensor is None:
+                unmatched[trace.path.name] = f"the model has no tensor {stated!r}"
+            elif graph.type(tensor).size in (None, math.prod(trace.shape)):
+                rivals.setdefault(tensor, []).append((claim, trace))
+            elif claim >= _Claim.NAMESAKE:
+                rivals.setdefault(tensor, []).append((_Claim.MISSHAPEN, trace))
             else:
-                is_sized = graph.type(tensor).size in (None, math.prod(trace.shape))
-                candidates.setdefault(tensor, []).append(((rank if is_sized else -1, trace.data_id), trace))
-    files = {}
-    for tensor, rivals in candidates.items():
-        files[tensor] = max(rivals, key=lambda rival: rival[0])[1]
-        _refuse_two_runs(files[tensor], [trace for _, trace in rivals])
-        added = [trace for (rank, _), trace in rivals if rank < 1 and trace is not files[tensor]]
+                unmatched[trace.path.name] = f"{stated!r} is a layer that the importer added"
+    readers = {}
+    for tensor, claims in rivals.items():
+        chosen = max(claims, key=lambda rival: (rival[0], rival[1].data_id))[1]
+        _refuse_two_runs(chosen, [trace for _, trace in claims])
+        readers[tensor] = chosen.read
+        added = [trace for claim, trace in claims if claim < _Claim.CONVERTED and trace is not chosen]
         unmatched.update({trace.path.name: f"the importer added this layer next to {tensor!r}" for trace in added})
-    return Traces(files, unmatched)
-
-
-def _files_in(places: Iterable[Path]) -> list[Path]:
-    found = (path for place in places for path in (place.rglob("*") if place.is_dir() else [place]))
-    return in_natural_order(path for path in found if path.is_file() and not is_clutter(path))
+    return Traces(readers, unmatched)
 
 
 def _by_subgraph(traces: list[TraceFile], unmatched: dict[str, str]) -> dict[Path, list[TraceFile]]:
@@ -162,21 +155,20 @@ def _fitness(
     return is_named, sized, listing.is_relative_to(base.parent)
 
 
-def _tensor_behind(graph: Graph, names: TensorNames, stated: str) -> tuple[str | None, int]:
-    """The tensor, and how sure it is that this layer holds its value. A renamed layer serves when no other does."""
+def _tensor_behind(graph: Graph, names: TensorNames, stated: str) -> tuple[str | None, _Claim]:
     # `a__1` must not be taken for a tensor `a_1`.
     renamed = None if stated in graph.types else _RENAMED.fullmatch(stated)
     if not (renamed and renamed[2].startswith("__")) and (tensor := names.find(stated)):
-        return tensor, 2
+        return tensor, _Claim.NAMESAKE
     suffixes = []
     while renamed:
         suffixes.append(renamed[2])
         if tensor := names.find(renamed[1]):
-            # The first layers read an input after its conversion.
-            is_converted = set(suffixes) <= {"_netFormat", "_original"}
-            return tensor, 3 if suffixes == ["_netFormat"] and tensor in graph.inputs else int(is_converted)
+            if suffixes == ["_netFormat"] and tensor in graph.inputs:
+                return tensor, _Claim.CONVERTED_INPUT
+            return tensor, _Claim.CONVERTED if set(suffixes) <= {"_netFormat", "_original"} else _Claim.RENAMED
         renamed = _RENAMED.fullmatch(renamed[1])
-    return None, 0
+    return None, _Claim.RENAMED
 
 
 def _refuse_two_runs(chosen: TraceFile, rivals: list[TraceFile]) -> None:
