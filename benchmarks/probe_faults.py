@@ -1,13 +1,17 @@
-"""Probes stand-in devices with one seeded fault each, then tests the profile on cases that the probe never ran.
+"""Probes SYNTHETIC devices with one planted fault each, then tests the profile on cases that the probe never ran.
 
 python -m benchmarks.probe_faults [WORD ...]
+python -m benchmarks.probe_faults drawn [FIRST_SEED [COUNT]]
 python -m benchmarks.probe_faults healthy [int8 | float16 | 'power of two' | gaussian ...]
+
+`drawn` makes each fault of one to three conditions at random. Many of those cannot be said in a rule's features.
 """
 
+import random
 import sys
 import time
-
-import numpy as np
+from collections import Counter
+from dataclasses import replace
 
 from npufit.check.judge import Judge
 from npufit.probe.families import FAMILIES, Sizes
@@ -49,6 +53,60 @@ FAULTS = [
 ]
 
 
+ANY_OPERATOR = {
+    "quantised": lambda op: op.is_quantized,
+    "float": lambda op: not op.is_quantized,
+    "a batch": lambda op: shape(op)[0] > 1,
+    "rank 4": lambda op: len(shape(op)) == 4,
+    "rank below 4": lambda op: len(shape(op)) < 4,
+    "wider than 12": lambda op: shape(op)[-1] > 12,
+    "odd width": lambda op: shape(op)[-1] % 2,
+    "size a multiple of 3": lambda op: op.output.size % 3 == 0,
+    "widest last": lambda op: shape(op)[-1] == max(shape(op)),
+}
+WINDOW = {
+    "strided": lambda op: max(op.attrs["strides"]) > 1,
+    "padded": lambda op: any(op.attrs["pads"]),
+    "even kernel": lambda op: op.attrs["kernel_shape"][-1] % 2 == 0,
+    "kernel above 3": lambda op: max(op.attrs["kernel_shape"]) > 3,
+    "stride reaches kernel": lambda op: op.attrs["strides"][-1] >= op.attrs["kernel_shape"][-1],
+    "pad reaches stride": lambda op: op.attrs["pads"][-1] >= op.attrs["strides"][-1],
+}
+AXIS = {
+    "last axis": lambda op: op.attrs["axis"] % op.inputs[0].rank == op.inputs[0].rank - 1,
+    "long axis": lambda op: op.inputs[0].shape[op.attrs["axis"]] > 8,
+}
+PAIR = {
+    "broadcast": lambda op: op.inputs[0].shape != op.inputs[1].shape,
+    "a constant": lambda op: len(op.variables) == 1,
+}
+CONDITIONS = {
+    "Conv": WINDOW | {"grouped": lambda op: op.attrs["group"] > 1},
+    **dict.fromkeys(("ConvTranspose", "MaxPool", "AveragePool"), WINDOW),
+    **dict.fromkeys(("Concat", "Split", "Gather", "ArgMax"), AXIS),
+    **dict.fromkeys(("Sub", "Div", "MatMul"), PAIR),
+    "Resize": {
+        "linear": lambda op: op.attrs["mode"] == "linear",
+        "grows": lambda op: op.output.size > op.inputs[0].size,
+    },
+    "Pad": {"mirrors": lambda op: op.attrs["mode"] == "reflect", "pads the end": lambda op: op.attrs["pads"][-1] > 0},
+}
+
+
+def shape(op):
+    return op.inputs[0].shape or (1,)
+
+
+def drawn_fault(seed):
+    generator = random.Random(seed)
+    op = generator.choice(list(CONDITIONS))
+    known = CONDITIONS[op] | ANY_OPERATOR
+    names = [generator.choice(list(CONDITIONS[op])), *generator.sample(list(known), generator.randint(0, 2))]
+    effect = generator.choice(["zeros", "zeros", "cpu", "crash"])
+    fault = Fault(op, effect, lambda one: all(known[name](one) for name in names))
+    return f"{op} {effect} when {' and '.join(dict.fromkeys(names))}", fault, []
+
+
 def held_out(ops, wanted):
     """Other draws, at sizes that the suite does not have."""
     suite = Suite(Selection(ops, seed=99), Scheme())
@@ -56,28 +114,36 @@ def held_out(ops, wanted):
         sizes = {name: Sizes((6, 11, 14, 20, 24, 0)) for name, one in family.options.items() if isinstance(one, Sizes)}
         if "channels" in sizes:
             sizes["channels"] = Sizes((6, 12, 20, 48, 96, 0))
-        other = type(family)(family.name, family.ops, family.build, {**family.options, **sizes}, 0)
+        other = replace(family, options={**family.options, **sizes})
         yield from suite.drawn(other, HELD_OUT if family is FAMILIES.get(wanted) else 4)
 
 
 def score(name, fault, others, noise):
+    """Counts the held-out cases by whether they are faulty, and by the strongest evidence that flags them."""
     device, started = StandIn(fault, noise=noise, places=fault.effect == "cpu"), time.process_time()
     result = probe(device, Target(), None, Options(Selection([fault.op, *others])))
     seconds, rules = time.process_time() - started, [one.rule for one in result.rules]
-    exact, counts = StandIn(fault, places=True), np.zeros((2, 2), int)
+    exact, counts = StandIn(fault, places=True), Counter(calls=result.toolchain_calls)
     for case in held_out([fault.op, *others], fault.op):
         outcome = exact(case.graph, case.feeds)
         status = classify(case, outcome, None).status if outcome.status == "ok" else "crash"
         judge = Judge(Target(profiles=(Profile(rule=rules),)), case.graph)
+        flags = [rule.evidence for op in case.ops for rule in judge(op).findings]
         if status != "unclear":
-            counts[int(status != "right"), int(any(judge(op).fails for op in case.ops))] += 1
-    print(
-        f"{name} ({noise}): {len(result.cases)} cases, {result.toolchain_calls} calls, {seconds:.0f} CPU s; "
-        f"flags {counts[1, 1]} of {counts[1].sum()} faulty and {counts[0, 1]} of {counts[0].sum()} healthy"
-    )
-    for rule in (rule for rule in rules if rule.kind):
-        print("   ", rule.kind, rule.evidence, *rule.ops, *show_pattern(rule), show_limit(rule), flush=True)
+            counts["healthy" if status == "right" else "faulty", max(flags, default=None)] += 1
+    print(f"{name} ({noise}): {len(result.cases)} cases, {seconds:.0f} CPU s, {summary(counts)}")
+    for rule in [rule for rule in rules if rule.fails][:4]:
+        print("   ", rule.kind, *rule.ops, *show_pattern(rule), show_limit(rule), flush=True)
     return counts
+
+
+def summary(counts):
+    parts = [f"{counts['calls']} calls"]
+    for truth in ("faulty", "healthy"):
+        measured, inferred = counts[truth, "measured"], counts[truth, "inferred"]
+        total = measured + inferred + counts[truth, None]
+        parts.append(f"of {total} {truth} cases, {measured} flagged as measured and {inferred} as inferred")
+    return "; ".join(parts)
 
 
 def healthy(noises):
@@ -92,11 +158,13 @@ def healthy(noises):
 def main(words):
     if words[:1] == ["healthy"]:
         return healthy(words[1:])
-    chosen = [row for row in FAULTS if not words or any(word in row[0] for word in words)]
-    total = sum(score(*row, ("int8", "float16")[FAULTS.index(row) % 2]) for row in chosen)
-    return print(
-        f"Flagged {total[1, 1]} of {total[1].sum()} faulty and {total[0, 1]} of {total[0].sum()} healthy cases."
-    )
+    if words[:1] == ["drawn"]:
+        first, count = int(words[1]) if words[1:] else 0, int(words[2]) if words[2:] else 30
+        chosen = [(seed, drawn_fault(seed)) for seed in range(first, first + count)]
+    else:
+        chosen = [(at, row) for at, row in enumerate(FAULTS) if not words or any(word in row[0] for word in words)]
+    total = sum((score(*row, ("int8", "float16")[at % 2]) for at, row in chosen), Counter())
+    return print(f"In all: {summary(total)}.")
 
 
 if __name__ == "__main__":

@@ -1,54 +1,61 @@
-"""Tries to refute a lesson, with fresh cases that it says will fail and that differ in all that it leaves free."""
+"""Tries to refute a lesson with fresh cases that, by its word, must fail.
+
+The likeliest to pass are healthy cases that one change has moved just inside the lesson. Failing cases at other sizes
+make up the number.
+"""
 
 import math
-import random
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
+from npufit.check.learning.literals import Literal
 from npufit.probe.case import Case
 from npufit.probe.families import FAMILIES, Sizes
-from npufit.probe.faults import Fault, is_healthy
+from npufit.probe.faults import Fault, Measured, is_healthy
 from npufit.probe.measuring import Measurer
-from npufit.probe.suite import Suite
+from npufit.probe.suite import Choices, Suite
 
-_LARGEST_SIZE = 128  # of one axis; as in the inner layers of a real model
+_LARGEST_SIZE = 96  # of one axis, as in the inner layers of a real model
 _LARGEST_PLAIN_SIZE = 32  # in a family that has only a few small sizes
-_LEAST_TRIED, _PLAINEST = 0.5, 0.25  # the chances that an option takes such a value; otherwise it stays
-_SPARE_CASES = 1.3  # some will show nothing, as when they run on the CPU
-_TRIES_A_CASE = 2
+_MOST_ELEMENTS = 60_000  # of a case that is given other sizes
+_MOST_NEAR_MISSES = 48
+_AXES = ("channels", "height", "width")
+_SPARE_CASES = 1.25  # some will show nothing, as when the reference is in doubt
+_HIDDEN_BY = {"wrong-result": ("crash", "fallback"), "fallback": ("crash",), "crash": ()}
 
 
-def challenge(faults: Sequence[Fault], suite: Suite, measurer: Measurer) -> tuple[list[Case], list[Fault]]:
+def challenge(
+    faults: Sequence[Fault], cases: Sequence[Case], suite: Suite, measurer: Measurer
+) -> tuple[list[Case], list[Fault]]:
     """The new cases, all measured, and the faults that have foretold enough of them."""
-    measured = measurer.measured
-    drawn: dict[int, list[Case]] = {}
-    for index, fault in enumerate(faults):
-        if _is_due(fault):
-            measurer.progress("Testing rules", index, len(faults))
-            parents = [case for case in fault.cases if not measured[case.name].presumed]
-            fresh = _challengers(suite, parents, _test_for(fault, faults), _needed(fault))
-            if fault.kind == "crash":  # each takes a call of its own
-                drawn[index] = measurer.measure_until_one_runs(islice(fresh, _needed(fault)))
-            else:
-                drawn[index] = list(islice(fresh, math.ceil(_SPARE_CASES * _needed(fault))))
-    cases = sorted((case for some in drawn.values() for case in some), key=lambda case: len(case.ops))
-    measurer.measure(cases, "Testing rules")
+    drawn: list[tuple[Fault, list[Case]]] = []
+    due = [fault for fault in faults if _is_due(fault, measurer.measured)]
+    for index, fault in enumerate(due):
+        measurer.progress("Testing rules", index, len(due))
+        challenger, needed = _Challenger(fault, faults, suite, measurer.measured), _needed(fault)
+        if fault.kind == "crash":  # each takes a call of its own
+            drawn.append((fault, measurer.measure_until_one_runs(challenger.cases(cases, needed))))
+        else:
+            drawn.append((fault, list(challenger.cases(cases, math.ceil(_SPARE_CASES * needed)))))
+    fresh = sorted((case for _, some in drawn for case in some), key=lambda case: len(case.ops))
+    measurer.measure(fresh, "Testing rules")
     tested = []
-    for index, some in drawn.items():
-        fault, found = faults[index], [measured[case.name] for case in some]
+    for fault, some in drawn:
+        found = [measurer.measured[case.name] for case in some]
         foretold = sum(one.kind == fault.kind and not one.presumed for one in found)
         if foretold >= _needed(fault) and not any(is_healthy(one, fault.kind) for one in found):
             tested.append(replace(fault, lesson=replace(fault.lesson, is_tested=True)))
-    return cases, tested
+    return fresh, tested
 
 
-def _is_due(fault: Fault) -> bool:
-    """An operator that always crashes has already been run in its least alike cases."""
+def _is_due(fault: Fault, measured: Measured) -> bool:
     lesson = fault.lesson
-    return lesson.is_testable and not lesson.is_tested and (bool(lesson.borders) or fault.kind != "crash")
+    if fault.kind == "crash" and not lesson.borders:  # its least alike cases have been run already
+        return False
+    return lesson.is_testable and not lesson.is_tested and any(not measured[case.name].presumed for case in fault.cases)
 
 
 def _needed(fault: Fault) -> int:
@@ -56,51 +63,98 @@ def _needed(fault: Fault) -> int:
     return math.ceil((2 + fault.lesson.cost) * (1 if fault.kind == "crash" else 2))
 
 
-def _test_for(fault: Fault, faults: Sequence[Fault]) -> Callable[[Case], bool]:
-    """Whether a case can show the fault. A crash would hide any other, and a fallback a wrong result."""
-    hiding = {"wrong-result": ("crash", "fallback"), "fallback": ("crash",)}.get(fault.kind, ())
-    types = {op.type for case in fault.cases for op in case.ops}
-    others = [one for one in faults if one.kind in hiding and one.lesson.links[-1].op in types]
-    if len(fault.lesson.links) > 1:  # fused, an operator may run on the NPU that would not alone
-        others = [one for one in others if not any(map(one.explains, fault.cases))]
-    return lambda case: (
-        fault.explains(case) and not case.has_rare_data and not any(one.explains(case) for one in others)
-    )
+class _Challenger:
+    def __init__(self, fault: Fault, faults: Sequence[Fault], suite: Suite, measured: Measured) -> None:
+        self._fault, self._suite, self._measured = fault, suite, measured
+        self._failing = [case for case in fault.cases if not measured[case.name].presumed]
+        self._random = suite.generator(self._failing[0].name, len(self._failing))
+        self._tries = Counter(setting for case in self._failing for setting in _settings(case.choices))
+        # Only those that are seen to hide it: fused, an operator may run on the NPU that would not alone.
+        hiding = (one for one in faults if one.kind in _HIDDEN_BY[fault.kind])
+        self._hiding = [one for one in hiding if not any(map(one.explains, self._failing))]
 
+    def cases(self, known: Sequence[Case], count: int) -> Iterator[Case]:
+        families = dict.fromkeys(case.family for case in self._failing)
+        entering = chain.from_iterable(self._from_healthy(family, known) for family in families)
+        from_healthy = islice((case for case in entering if self._suite.hand_out(case.name)), count * 2 // 3 + 1)
+        resized = (self._resized(self._random.choice(self._failing)) for _ in range(3 * count))
+        return islice(chain(from_healthy, (case for case in resized if self._suite.hand_out(case.name))), count)
 
-def _challengers(suite: Suite, parents: Sequence[Case], can_show: Callable[[Case], bool], count: int) -> Iterator[Case]:
-    """Each is a failing case with one option after the other changed, as far as the lesson still holds for it."""
-    if not parents:
-        return
-    generator = suite.generator(parents[0].name, len(parents))
-    tries = Counter((case.family, name, repr(value)) for case in parents for name, value in case.choices.items())
-    for _ in range(math.ceil(count * _SPARE_CASES * _TRIES_A_CASE)):
-        case = generator.choice(parents)
-        family = FAMILIES[case.family]
-        options = suite.options(family)
-        # Sizes come last, since a small case is quicker to build.
-        for name in sorted(options, key=lambda name: (_is_size(name, options[name]), generator.random())):
-            values, chance = options[name], generator.random()
-            if chance >= _LEAST_TRIED + _PLAINEST:
-                continue
-            if _is_size(name, values):
-                value = _any_size(values, generator)
-            elif chance < _LEAST_TRIED:
-                value = min(values, key=lambda one: (tries[family.name, name, repr(one)], generator.random()))
-            else:
-                value = values[0]
-            tries[family.name, name, repr(value)] += 1
-            changed = value != case.choices[name] and suite.build(family, {**case.choices, name: value})
-            if changed and can_show(changed):
+    def _from_healthy(self, family: str, known: Sequence[Case]) -> Iterator[Case]:
+        """Those with settings that the fewest failing cases have come first."""
+        wanted = list(self._one_change_away(family, known))
+        self._random.shuffle(wanted)
+        while wanted:
+            wanted.sort(key=self._novelty)
+            case = None
+            while wanted and case is None:
+                case = self._built(family, wanted.pop())
+            if case:
+                self._tries.update(_settings(case.choices))
+                yield self._resized(case) if self._random.random() < 0.5 else case
+
+    def _one_change_away(self, family: str, known: Sequence[Case]) -> Iterator[Choices]:
+        """Healthy cases that break just one condition, each with every change that may mend it."""
+        lesson, options = self._fault.lesson, self._suite.options(FAMILIES[family])
+        own = (case for case in known if case.family == family and not case.has_rare_data)
+        healthy = [case for case in own if is_healthy(self._measured[case.name], self._fault.kind)]
+        broken = [(case, [one for one in lesson.conditions if not one.holds(case.example)]) for case in healthy]
+        near_misses = [
+            (case, some[0]) for case, some in broken if len(some) == 1 and case.example.links == lesson.links
+        ]
+        near_misses.sort(key=lambda miss: -self._novelty(miss[0].choices))
+        inside = next(case for case in self._failing if case.family == family)
+        levers = self._levers(inside) if near_misses else {}
+        for case, condition in near_misses[:_MOST_NEAR_MISSES]:
+            for name in levers[condition]:
+                values = _usual(options[name])
+                values += [inside.choices[name]] if inside.choices[name] not in values else []
+                yield from ({**case.choices, name: value} for value in values)
+
+    def _levers(self, inside: Case) -> dict[Literal, list[str]]:
+        """For each condition, the options that change its feature."""
+        family, conditions = FAMILIES[inside.family], self._fault.lesson.conditions
+        levers: dict[Literal, list[str]] = {condition: [] for condition in conditions}
+        for name, values in self._suite.options(family).items():
+            built = (self._suite.build(family, {**inside.choices, name: value}) for value in _usual(values))
+            examples = [case.example for case in built if case]
+            for condition in conditions:
+                if any(one.values.get(condition.key) != inside.example.values.get(condition.key) for one in examples):
+                    levers[condition].append(name)
+        return levers
+
+    def _resized(self, case: Case) -> Case:
+        """With each size drawn anew, as far as the lesson still holds."""
+        most_elements = max(_MOST_ELEMENTS, case.elements)
+        sizes = [item for item in FAMILIES[case.family].options.items() if _is_size(*item)]
+        for name, known in self._random.sample(sizes, len(sizes)):
+            largest = min(max(known), _LARGEST_SIZE) if isinstance(known, Sizes) else _LARGEST_PLAIN_SIZE
+            size = round(math.exp(self._random.uniform(math.log(min(known)), math.log(largest))))
+            changed = self._built(case.family, {**case.choices, name: size})
+            if changed and changed.elements <= most_elements:
                 case = changed
-        if suite.hand_out(case.name):
-            yield case
+        return case
+
+    def _built(self, family: str, choices: Choices) -> Case | None:
+        """None also when the case could not show the fault."""
+        case = self._suite.build(FAMILIES[family], choices)
+        if case is None or case.has_rare_data or not self._fault.explains(case):
+            return None
+        return None if any(one.explains(case) for one in self._hiding) else case
+
+    def _novelty(self, choices: Choices) -> float:
+        return sum(1 / (1 + self._tries[setting]) ** 2 for setting in _settings(choices))
+
+
+def _settings(choices: Choices) -> list[tuple[str, str]]:
+    return [(name, repr(value)) for name, value in choices.items() if name not in _AXES]
+
+
+def _usual(values: Sequence[Any]) -> list[Any]:
+    """Each once, and without the extreme size."""
+    usual = values[:-1] if isinstance(values, Sizes) else values
+    return list({repr(value): value for value in usual}.values())
 
 
 def _is_size(name: str, values: Sequence[Any]) -> bool:
-    return isinstance(values, Sizes) or name in ("channels", "height", "width")
-
-
-def _any_size(known: Sequence[int], generator: random.Random) -> int:
-    largest = min(max(known), _LARGEST_SIZE) if isinstance(known, Sizes) else _LARGEST_PLAIN_SIZE
-    return round(math.exp(generator.uniform(math.log(min(known)), math.log(largest))))
+    return isinstance(values, Sizes) or name in _AXES

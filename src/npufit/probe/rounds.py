@@ -11,7 +11,7 @@ from npufit.probe.result import Measurement
 from npufit.probe.suite import Suite
 from npufit.probe.verdicts import allow_for_loud_noise
 
-_CLOSER_ROUNDS, _TESTING_ROUNDS = 3, 4
+_CLOSER_ROUNDS, _TESTING_ROUNDS = 3, 3
 _NEIGHBOURS = {"wrong-result": 32, "crash": 16, "fallback": 8}  # new cases a round, around each such fault
 _MOST_A_FAMILY = 64
 
@@ -26,7 +26,7 @@ class Rounds:
         self._look_closer(1 if is_quick else _CLOSER_ROUNDS)
         for _ in range(_TESTING_ROUNDS):
             faults = find_faults(self.cases, self._measured, self.tested)
-            fresh, passed = challenge(faults, self._suite, self._measurer)
+            fresh, passed = challenge(faults, self.cases, self._suite, self._measurer)
             self.tested = [*(fault for fault in faults if fault.lesson.is_tested), *passed]
             if not fresh:
                 return

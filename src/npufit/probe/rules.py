@@ -27,6 +27,8 @@ def _fault_rules(fault: Fault, measured: Measured, origin: Origin) -> list[Learn
     detail = f"In the case {example.name!r}: {seen.detail.rstrip('.')}." if seen.detail else ""
     only_on_npu = fault.kind == "wrong-result" and bool(seen.placements)
     rules = rules_of(fault.lesson, PREFIX, fault.kind, detail=detail, only_on_npu=only_on_npu, **origin)
+    if fault.lesson.is_guess and example.family:  # no real model has just the shapes of the suite's cases
+        rules = [rule for rule in rules if rule.evidence == "inferred"]
     return [Learned(rule, len(fault.cases), example.name) for rule in rules]
 
 

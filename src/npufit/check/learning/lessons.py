@@ -12,8 +12,8 @@ from npufit.targets.schema import Limit
 
 FEW_EXAMPLES = 4
 # Enough conditions fit any examples by chance. These are the most that conditions may cost and still be believed:
-_PLAUSIBLE_COST = 6.0  # as they stand
-_TESTABLE_COST = 9.0  # once they have foretold fresh cases
+_PLAUSIBLE_COST = 4.5  # as they stand
+_TESTABLE_COST = 8.5  # once they have foretold fresh cases
 _ALWAYS_KEPT = ("quantized", "in0.static", "out0.static")
 _FORMS = ("in0.rank", "in1.rank", "in0.constant", "in1.constant", "in0.dtype", "attr.mode")
 _OPEN_ENDED = ("attr.coordinate_transformation_mode", "attr.equation")  # they have more values than any suite tries
@@ -47,22 +47,25 @@ class Lesson:
     def is_testable(self) -> bool:
         return self.is_certain and self.cost <= _TESTABLE_COST
 
+    @property
+    def is_guess(self) -> bool:
+        """Whether it may well fit its examples by chance."""
+        blames_size = any(cost_of(border.key[1]) >= SIZE for border in self.borders)
+        is_thin = blames_size and len(self.failing) < FEW_EXAMPLES
+        return not self.is_tested and (self.cost > _PLAUSIBLE_COST or is_thin or self.is_local)
+
     def holds(self, example: Example) -> bool:
         return example.links == self.links and all(condition.holds(example) for condition in self.conditions)
 
     def evidence_bounds(self) -> list[Literal]:
         """Further conditions, within which it counts as measured."""
         bounds = self._seen(_OPEN_ENDED) if self.healthy else []
-        if self.is_tested:
-            return bounds
-        blames_size = any(cost_of(border.key[1]) >= SIZE for border in self.borders)
-        is_guess = self.is_local or self.cost > _PLAUSIBLE_COST or (blames_size and len(self.failing) < FEW_EXAMPLES)
-        if is_guess or len(self.borders) > 1:
+        if self.is_guess or len(self.borders) > 1:
             # A form that only healthy examples have may be the real reason for their health.
             tested = {condition.key for condition in self.conditions}
             forms = (form for form in self._seen(_FORMS) if form.key not in tested)
             bounds += [form for form in forms if not all(map(form.holds, self.healthy))]
-        if is_guess:
+        if self.is_guess:
             ends = ((0, "in0.shape"), (len(self.links) - 1, "out0.shape"))
             bounds += filter(None, (spanning(key, self.failing) for key in ends))
         return bounds
