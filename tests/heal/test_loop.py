@@ -14,13 +14,14 @@ from benchmarks.heal_device import (
     wrong_fusion,
 )
 from benchmarks.heal_networks import BLOCKS, network
+from npufit.check.summary import check
 from npufit.errors import ToolchainError
 from npufit.fix.options import FixOptions
 from npufit.heal.workflow import HealOptions, heal
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
 from npufit.targets.schema import Profile, Rule
-from npufit.targets.target import Target
+from npufit.targets.target import Target, resolve
 from npufit.toolchains.seam import Outcome
 from tests.support import graph
 
@@ -97,15 +98,26 @@ def test_a_like_node_is_cured_though_this_input_hides_its_fault():
     assert "LeakyRelu" not in types(fixed)
 
 
-def test_values_beyond_float16_are_rescaled():
+def test_values_beyond_float16_are_rescaled_and_say_little_of_other_models(tmp_path):
     text = """(float[1,4,8,8] x) => (y) {
         a = Mul(x, loud)  b = Mul(a, a)  c = ReduceMean<axes=[1]>(b)  y = Sqrt(c) }"""
     model = graph(text, loud=300.0)
-    fixed, result = healed(model, noise="half")
+    fixed, result = heal(model, Target(), StandIn(noise="half"), HealOptions(15, learn=tmp_path / "board.toml"))
+    learned = resolve(None, profiles=[tmp_path / "board.toml"])
+    assert check(graph(text.replace("8,8", "9,9"), loud=1.0), learned).ok
     feeds = random_inputs(model)
     actual = StandIn(noise="half")(fixed, feeds).outputs["y"]
     np.testing.assert_allclose(actual, run(model, feeds)["y"], rtol=0.01)
     assert result.confirmed
+
+
+def test_a_fault_that_only_the_whole_model_shows_is_learned_as_measured_for_its_shapes_alone(tmp_path):
+    crowded = Planted("fallback", "", lambda whole, node: node.name == "leaky" and whole.node("gate"))
+    heal(graph(LEAKY), Target(), StandIn(crowded, places=True), HealOptions(15, learn=tmp_path / "board.toml"))
+    learned = resolve(None, profiles=[tmp_path / "board.toml"])
+    for size, evidence in (("8,8", "measured"), ("9,9", "inferred")):
+        _, leaky = check(graph(LEAKY.replace("8,8", size)), learned).nodes
+        assert [finding.evidence for finding in leaky.findings] == [evidence]
 
 
 def test_a_fallback_is_cured_by_a_form_that_is_on_the_npu():
@@ -176,6 +188,27 @@ def test_a_toolchain_that_fails_on_everything_is_broken(tmp_path):
     with pytest.raises(ToolchainError, match="no route to the board"):
         heal(graph(LEAKY), Target(), Dead(), HealOptions(15, state=tmp_path / "state"))
     assert not list(tmp_path.iterdir())
+
+
+def test_a_board_that_drops_out_is_not_blamed_on_the_model_and_the_run_resumes(tmp_path):
+    class Unplugged(StandIn):
+        def _call(self, *arguments):
+            return Outcome("crash", "no route to the board") if self.calls > 3 else super()._call(*arguments)
+
+    options = HealOptions(30, state=tmp_path / "state", learn=tmp_path / "board.toml")
+    with pytest.raises(ToolchainError, match="stopped working"):
+        heal(graph(LEAKY), Target(), Unplugged(IGNORES_ALPHA), options)
+    assert not options.learn.exists()
+    _, result = heal(graph(LEAKY), Target(), StandIn(IGNORES_ALPHA), options)
+    assert result.confirmed and result.resumed_calls == 3
+
+
+def test_an_output_that_drowns_in_noise_is_no_fault_and_is_not_confirmed():
+    model = graph("(float[1,4,8,8] x) => (y) { a = Tanh(x)  b = Mul(a, nearly_one)  y = Sub(a, b) }", nearly_one=0.99)
+    fixed, result = healed(model, noise="added")
+    assert fixed is model and result.ok and not result.faults
+    assert not result.confirmed and not result.confirmed_right
+    assert "output 'y'" in result.unconfirmed[0]
 
 
 def test_an_interrupted_run_resumes_and_a_finished_one_does_not(tmp_path):

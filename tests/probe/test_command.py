@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
+import npufit
 from npufit.graph import load, to_proto
 from npufit.numerics.data.arrays import read_npz
 from npufit.probe.case import packed
@@ -28,7 +29,7 @@ def test_every_family_builds_valid_models():
 
 def test_a_runner_without_a_target_gives_a_profile_that_check_and_fix_obey(tmp_path):
     profile, path, fixed = tmp_path / "p.toml", tmp_path / "m.onnx", tmp_path / "fixed.onnx"
-    done = run_cli("probe", "--runner", RUNNER, "--op", "leakyrelu,Abs", "--quick", "-o", profile)
+    done = run_cli("probe", "--runner", RUNNER, "--op", "leakyrelu,Abs", "--quick", "--form", "float", "-o", profile)
     assert done.exit_code == 0
     assert "WRONG-RESULT  LeakyRelu" in done.stdout and "FALLBACK  Abs" in done.stdout
     onnx.save(model("(float[1,9,31,31] x) => (float[1,9,31,31] y) { y = LeakyRelu<alpha=0.3>(x) }"), path)
@@ -55,6 +56,16 @@ def test_an_exported_suite_is_split_until_the_failure_is_found(tmp_path):
     rules = [one["rule"] for one in result["rules"]]
     assert [(rule["ops"], rule["kind"]) for rule in rules] == [(["Abs"], "wrong-result"), (["Cos"], "crash")]
     assert "Kernel panic" in profile.read_text()
+
+
+def test_an_interrupted_export_leaves_nothing(tmp_path):
+    def progress(task, done, total):
+        if task == "Writing" and done:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        npufit.probe(export=tmp_path / "suite", op="Abs", pack=2, progress=progress)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+import numpy as np
+
 from npufit.check.learning import Example, learn, rules_of
 from npufit.targets.schema import Profile
 from tests.support import graph, verdicts
@@ -6,7 +8,7 @@ from tests.support import graph, verdicts
 def conv(size=8, channels=4, kernel=3, dilations="1,1", strides="1,1", then=""):
     last = f"y = {then}(c)" if then else ""
     text = f"""(float[1,{channels},{size},{size}] x) => ({"y" if then else "c"}) {{
-        [conv] c = Conv<dilations=[{dilations}], strides=[{strides}]>(x, w) {last} }}"""
+        [it] c = Conv<dilations=[{dilations}], strides=[{strides}]>(x, w) {last} }}"""
     return graph(text, w=(4, channels, kernel, kernel))
 
 
@@ -14,9 +16,13 @@ def example(subject):
     return Example(*subject.ops())
 
 
+def evidence(lessons, subject):
+    rules = [rule for one in lessons for rule in rules_of(one, "learned", "wrong-result", source="a test")]
+    return [finding.evidence for finding in verdicts(subject, None, profiles=[Profile(rule=rules)])["it"].findings]
+
+
 def flags(lessons, subject):
-    profile = Profile(rule=[rule for one in lessons for rule in rules_of(one, "learned", "wrong-result", source="a test")])
-    return bool(verdicts(subject, None, profiles=[profile])["conv"].findings)
+    return evidence(lessons, subject) == ["measured"]
 
 
 def test_a_setting_is_blamed_rather_than_the_sizes_that_came_with_it():
@@ -41,6 +47,47 @@ def test_a_limit_on_size_is_learned_when_nothing_else_explains_it():
     )
     assert flags(lessons, conv(20, 300))
     assert not flags(lessons, conv(20, 48))
+
+
+def test_a_size_that_one_example_blames_is_measured_only_there():
+    lessons = learn([example(conv(channels=128))], [example(conv(channels=64))])
+    assert evidence(lessons, conv(channels=128)) == ["measured"]
+    assert evidence(lessons, conv(20, channels=256)) == ["inferred"]
+    assert not evidence(lessons, conv(channels=32))
+
+
+def test_a_form_that_only_healthy_examples_have_is_no_more_than_suspected():
+    def gather(shape, axis, picks):
+        return graph(f"(float[{shape}] x) => (y) {{ [it] y = Gather<axis={axis}>(x, i) }}", i=np.zeros(picks, int))
+
+    failing = [gather(f"2,3,4,5,{width}", 0, 3) for width in range(6, 10)]
+    healthy = [gather(f"2,3,4,5,{width}", axis, picks) for width in (6, 9) for axis, picks in ((1, 3), (2, ()))]
+    healthy += [gather(f"2,3,4,{width}", 0, picks) for width in (6, 9) for picks in (3, ())]
+    healthy += [gather(f"1,3,4,5,{width}", 0, 3) for width in (6, 9)]
+    lessons = learn(list(map(example, failing)), list(map(example, healthy)))
+    assert flags(lessons, gather("2,3,4,5,20", 0, 3))
+    assert evidence(lessons, gather("2,3,4,5,20", 0, ())) == ["inferred"]
+
+
+def test_a_mode_that_was_never_run_is_no_more_than_suspected():
+    def resize(mode):
+        text = f'(float[1,2,4,4] x) => (y) {{ [it] y = Resize<coordinate_transformation_mode="{mode}">(x, "", s) }}'
+        return graph(text, s=[1, 1, 1.0, 1])
+
+    failing = [resize(mode) for mode in ("asymmetric", "align_corners", "pytorch_half_pixel")] * 2
+    lessons = learn(list(map(example, failing)), [example(resize("half_pixel"))])
+    assert flags(lessons, resize("asymmetric"))
+    assert evidence(lessons, resize("tf_half_pixel_for_nn")) == ["inferred"]
+
+
+def test_a_setting_without_a_default_is_blamed_and_the_weights_are_not():
+    def gru(seed, clip=""):
+        w, r = np.random.default_rng(seed).normal(size=(2, 1, 12, 4))
+        return graph(f"(float[2,1,4] x) => (y) {{ [it] y = GRU<hidden_size=4{clip}>(x, w, r) }}", w=w, r=r)
+
+    lessons = learn([example(gru(seed, ", clip=0.5")) for seed in range(4)], [example(gru(seed)) for seed in (4, 5)])
+    assert flags(lessons, gru(6, ", clip=2.0"))
+    assert not any(evidence(lessons, gru(seed)) for seed in range(4))
 
 
 def test_several_operators_give_a_pattern():

@@ -11,8 +11,8 @@ from tests.probe.standin import Fault, StandIn
 from tests.support import graph, verdicts
 
 
-def run(device, *ops, output=None, target=None, quick=False, **options):
-    return probe(device, target or Target(), output, Options(Selection(ops, is_quick=quick), **options))
+def run(device, *ops, output=None, target=None, quick=False, forms=(), **options):
+    return probe(device, target or Target(), output, Options(Selection(ops, forms, is_quick=quick), **options))
 
 
 def node(result, text, *profiles, **weights):
@@ -48,6 +48,29 @@ def test_a_limit_on_size_is_found_between_the_sizes_of_the_suite():
     result = run(StandIn(Fault("Relu", "zeros", lambda op: op.inputs[0].shape[-1] > 256)), "Relu")
     assert kinds(result, unary("Relu", "1,2,3,257"))
     assert not kinds(result, unary("Relu", "1,20,30,256"))
+
+
+def test_a_rule_that_fits_by_chance_is_refuted():
+    """No feature relates a pad to its kernel, and in the first cases only faulty ones have wide pads."""
+
+    def is_faulty(op):
+        return op.attrs["pads"][-1] >= op.attrs["kernel_shape"][-1] and max(op.attrs["strides"]) == 1
+
+    result = run(StandIn(Fault("Conv", "zeros", is_faulty)), "Conv", quick=True, forms=["float"])
+    text = "(float[1,8,20,20] x) => (y) {{ [it] y = Conv<pads=[{0},{0},{0},{0}]>(x, w) }}"
+    assert node(result, text.format(3), w=(8, 8, 3, 3)).findings
+    for kernel in (3, 5, 7):
+        assert not kinds(result, text.format(kernel // 2), w=(8, 8, kernel, kernel))
+
+
+def test_a_board_that_drops_out_for_a_moment_draws_no_rule():
+    class Hiccup(StandIn):
+        def _call(self, *arguments):
+            self.faults = [Fault("*", "crash")] if 1 < self.calls <= 6 else []
+            return super()._call(*arguments)
+
+    result = run(Hiccup(), "Tanh", pack_size=8)
+    assert set(result.totals) == {"right"} and not result.rules
 
 
 def test_a_wrong_fusion_becomes_a_pattern():

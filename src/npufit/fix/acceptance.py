@@ -1,6 +1,7 @@
 """Plans, compares the whole model, and plans again without the cures that change its results."""
 
 import math
+from collections.abc import Callable
 
 from npufit.fix.equivalence import Comparison
 from npufit.fix.planning import Plan, Planner
@@ -20,38 +21,47 @@ def accepted_plan(original: Graph, planner: Planner, compare: Comparison) -> tup
         plan = planner.plan(dropped)
         if set(plan.graph.nodes) == set(original.nodes):
             return plan, UNCHANGED
-        equivalence, rejected = _judged(plan, planner, compare)
+        equivalence, rejected = judge_cures(compare, planner.graph, plan.graph, plan.cures, _is_optional)
         if rejected.keys() <= dropped.keys():
             return plan, equivalence
         dropped |= rejected
 
 
-def _judged(plan: Plan, planner: Planner, compare: Comparison) -> tuple[Equivalence, dict[str, str]]:
-    """How the plan compares with the original, and the operators to leave alone next time, with the reason."""
-    equivalence = compare(plan.graph)
+def judge_cures(
+    compare: Comparison, uncured: Graph, cured: Graph, cures: list[Cure], is_optional: Callable[[Cure], bool]
+) -> tuple[Equivalence, dict[str, str]]:
+    """How `cured` compares with the original, and the operators to leave alone next time, with the reason.
+
+    Without sample data, new noise is a fair price only for a cure that is not optional.
+    """
+    equivalence = compare(cured)
     differs = equivalence.status == "differs"
     is_measurable = equivalence.largest_difference not in (None, math.inf)
     # A step here and there is within each grade, but it is new noise once it shows in the outputs.
-    noisy = [cure for cure in plan.cures if cure.chain.grade is Grade.NOISE or (differs and _shifts_codes(cure))]
-    if noisy and planner.style.calibration is None:
-        if optional := [cure for cure in noisy if cure.chain.change.faults >= 0 or cure.chain.grade is Grade.NOISE]:
+    noisy = [cure for cure in cures if cure.chain.grade is Grade.NOISE or (differs and _shifts_codes(cure))]
+    if noisy and not compare.has_samples:
+        if optional := list(filter(is_optional, noisy)):
             known_to_shift = [cure for cure in optional if cure.agreement.largest_error]
             return equivalence, _because(known_to_shift or optional, NEEDS_INPUTS)
     elif noisy and is_measurable:
-        equivalence = compare.noise(plan.graph)
+        equivalence = compare.noise(cured)
         noisy.sort(key=lambda cure: cure.agreement.largest_error)
         worse_half = noisy[len(noisy) // 2 :] if any(loss.is_lost for loss in equivalence.loss) else []
         return equivalence, _because(worse_half, "its quantisation noise drowned an output of the model")
-    if not differs or not plan.cures:
+    if not differs or not cures:
         return equivalence, {}
-    if (of_cleanups := compare(planner.graph)).status == "differs":
+    if (of_cleanups := compare(uncured)).status == "differs":
         return of_cleanups, {}
-    if failures := compare.wrong_cures(planner.graph, plan.graph, plan.cures):
+    if failures := compare.wrong_cures(uncured, cured, cures):
         return equivalence, failures
-    inexact = [cure for cure in plan.cures if cure.chain.grade is not Grade.EXACT]
+    inexact = [cure for cure in cures if cure.chain.grade is not Grade.EXACT]
     if inexact and is_measurable:
         return Equivalence("amplified", f"{equivalence.detail} {_AMPLIFIED}", equivalence.largest_difference), {}
-    return equivalence, _because(inexact or plan.cures, "the whole model's outputs changed with it")
+    return equivalence, _because(inexact or cures, "the whole model's outputs changed with it")
+
+
+def _is_optional(cure: Cure) -> bool:
+    return cure.chain.change.faults >= 0 or cure.chain.grade is Grade.NOISE
 
 
 def _shifts_codes(cure: Cure) -> bool:

@@ -25,7 +25,7 @@ class Comparison:
         self._original = original
         self._data = "your sample data" if samples else "seeded random data"
         self._samples = list(samples[:MAX_SAMPLES])
-        self._all_samples = samples
+        self._all_samples, self.has_samples = samples, bool(samples)
         self._expected: list[Feeds] = []
         self._obstacle = "the model has random operators" if is_random(original) else ""
 

@@ -1,5 +1,6 @@
 """Many small graphs side by side in one model, so that one toolchain call answers for them all."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
@@ -15,14 +16,16 @@ Value = TypeVar("Value")
 class Pack:
     """The pieces share no tensor, so a compiler can fuse nothing across them. They must agree on their opsets."""
 
-    def __init__(self, pieces: Sequence[Graph]) -> None:
+    def __init__(self, pieces: Sequence[Graph], *, renames: bool = True) -> None:
+        """Pieces whose names differ already may keep them."""
         self._pieces = pieces
+        self._prefixes = [f"p{index}_" if renames else "" for index in range(len(pieces))]
         ir_version = max(piece.source.header.ir_version for piece in pieces)
         declared = self.joined([piece.source.declared for piece in pieces])
         self.graph = Graph(
-            [_prefixed(node, _prefix(index)) for index, piece in enumerate(pieces) for node in piece.nodes],
+            [_prefixed(node, prefix) for prefix, piece in zip(self._prefixes, pieces) for node in piece.nodes],
             self.joined([piece.inputs for piece in pieces]),
-            [_prefix(index) + name for index, piece in enumerate(pieces) for name in piece.outputs],
+            [prefix + name for prefix, piece in zip(self._prefixes, pieces) for name in piece.outputs],
             self.joined([piece.weights for piece in pieces]),
             {domain: version for piece in pieces for domain, version in piece.opsets.items()},
             Source(onnx.ModelProto(ir_version=ir_version), declared=declared),
@@ -30,17 +33,18 @@ class Pack:
 
     def joined(self, by_piece: Sequence[Mapping[str, Value]]) -> dict[str, Value]:
         """One mapping for each piece, such as its inputs, under the names of the packed model."""
-        return {_prefix(index) + name: value for index, own in enumerate(by_piece) for name, value in own.items()}
+        return {prefix + name: value for prefix, own in zip(self._prefixes, by_piece) for name, value in own.items()}
 
     def share(self, index: int, by_name: Mapping[str, Value]) -> dict[str, Value]:
         """What a mapping of the packed model's nodes or outputs says of one piece, under that piece's own names."""
-        piece, prefix = self._pieces[index], _prefix(index)
+        piece, prefix = self._pieces[index], self._prefixes[index]
         names = (*piece.outputs, *(name for node in piece.nodes for name in (node.name, *node.outputs[:1])))
         return {name: by_name[prefix + name] for name in names if prefix + name in by_name}
 
-
-def _prefix(index: int) -> str:
-    return f"p{index}_"
+    def named_in(self, message: str) -> list[int]:
+        """The renamed pieces whose nodes or tensors a toolchain's message names."""
+        found = set(re.findall(r"\bp[0-9]+_", message))
+        return [index for index, prefix in enumerate(self._prefixes) if prefix in found]
 
 
 def _prefixed(node: Node, prefix: str) -> Node:

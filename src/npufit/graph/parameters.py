@@ -17,7 +17,7 @@ read from there. Beyond that:
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -59,6 +59,26 @@ def parameter_positions(op: str, opset: int) -> dict[int, str]:
         return {}
     formals = list(enumerate(schema.inputs))[_FIRST_PARAMETER[op] :]
     return {index: _CANONICAL_NAMES.get(formal.name, formal.name) for index, formal in formals}
+
+
+def with_settings(
+    op: str, opset: int, operands: Sequence[str], settings: Mapping[str, Any], as_input: Callable[[str, Any], str]
+) -> tuple[list[str], dict[str, Any]]:
+    """A node's inputs and attributes, with each setting where the opset wants it. None leaves one out.
+
+    `as_input` stores a setting's value, and returns that tensor's name.
+    """
+    positions = {key: index for index, key in parameter_positions(op, opset).items()}
+    inputs, attributes = list(operands), {}
+    for key, value in settings.items():
+        if value is not None and key in positions:
+            inputs += [""] * (positions[key] + 1 - len(inputs))
+            inputs[positions[key]] = as_input(key, value)
+        elif value is not None:
+            attributes[key] = value
+    while inputs and not inputs[-1]:
+        inputs.pop()
+    return inputs, attributes
 
 
 def input_parameters(node: Node, opset: int) -> dict[int, str]:

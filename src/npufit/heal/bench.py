@@ -11,7 +11,10 @@ from npufit.reduce.candidate import Candidate
 from npufit.targets.schema import Precision
 from npufit.toolchains.seam import Outcome
 
-MAX_PIECES, MAX_NODES, MAX_ELEMENTS = 192, 1000, 2**25  # of one call
+# Of one call:
+_MAX_PIECES = 192
+_MAX_NODES = 1000
+MAX_ELEMENTS = 2**25
 _MOST_CALLS = 7  # for one question
 
 
@@ -57,7 +60,7 @@ class Bench:
             elif len(batch) == 1:
                 self.answers[batch[0]] = Answer(outcome)
             else:
-                queue[:0] = self._split(batch, outcome.message)
+                queue[:0] = self._split(batch, pack, outcome.message)
 
     def _judged(self, piece: Candidate, pack: Pack, index: int, packed: Outcome) -> Answer:
         placement = pack.share(index, packed.placement or {})
@@ -71,12 +74,12 @@ class Bench:
         wrong = max((one for one in verdicts if one.is_wrong), key=lambda one: one.score, default=None)
         return Answer(outcome, max(one.error for one in verdicts), wrong, on_cpu)
 
-    def _split(self, batch: list[Candidate], message: str) -> list[list[Candidate]]:
+    def _split(self, batch: list[Candidate], pack: Pack, message: str) -> list[list[Candidate]]:
         """The pieces that are likely to pass, then the others. Plain halving is the last resort."""
         passed, words = {kind.type for kind in self.device.passed_kinds}, set(re.findall(r"[A-Za-z0-9]+", message))
         types = {piece: {op.type for op in piece.graph.ops()} for piece in batch}
         for suspects in (
-            [piece for index, piece in enumerate(batch) if re.search(rf"\bp{index}_", message)],
+            [batch[index] for index in pack.named_in(message)],
             [piece for piece in batch if types[piece] & words - passed],
             [piece for piece in batch if types[piece] - passed],
             [piece for piece in batch if types[piece] & words],
@@ -90,10 +93,10 @@ class Bench:
 def _fitting(pieces: Sequence[Candidate]) -> Iterator[Candidate]:
     """As many from the front as one call should hold, and at least one."""
     nodes = elements = 0
-    for index, piece in enumerate(pieces[:MAX_PIECES]):
+    for index, piece in enumerate(pieces[:_MAX_PIECES]):
         graph = piece.graph
         nodes += len(graph.nodes)
         elements += sum(graph.type(name).size or 0 for name in (*graph.inputs, *graph.weights, *graph.producers))
-        if index and (nodes > MAX_NODES or elements > MAX_ELEMENTS):
+        if index and (nodes > _MAX_NODES or elements > MAX_ELEMENTS):
             return
         yield piece

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Collection
 
-from npufit.errors import ToolchainError
 from npufit.graph import Graph, Op
 from npufit.heal.device import Device
 from npufit.heal.faults import Kind, Proof, Symptom, kind_of, ops_at, sizes_of
@@ -13,14 +12,9 @@ from npufit.reduce.parts import Parts
 from npufit.reduce.priors import prior
 from npufit.reduce.search import Search
 from npufit.reduce.synthetic import secrets, with_synthetic
-from npufit.reduce.trust import control_model
 from npufit.toolchains.seam import Outcome
 
 _MOST_TOGETHER = 8  # a crash that needs more operators is about the model's size, which no form of one cures
-
-
-class BrokenToolchainError(ToolchainError):
-    """It fails on every model, so its answers say nothing."""
 
 
 class _NoCulpritError(Exception):
@@ -44,17 +38,14 @@ class CrashSearch:
             needed = sorted(Search(chances, parts.neighbours(), self).run(range(len(parts.operators))))
         except _NoCulpritError:
             return [Symptom("crash", (), self._outcome.message)]
-        self._refuse_broken_toolchain(needed)
+        if not self._device.passes:
+            self._device.prove_alive({parts.operators[number].op for number in needed}, parts.graph.opset)
         if not self.shows_as_final(needed):
             self.shows(needed)
         proof = self._proofs.get(frozenset(needed))
         message = (proof.outcome if proof else self._outcome).message
         found = Symptom("crash", tuple(parts.operators[number].name for number in needed), message, proof=proof)
-        first, *others = culprits = ops_at(parts.graph, found.site)
-        like = [] if others else [[op] for op in self._kin(first, ops)]
-        if len(others) == 1 and first in others[0].producers:
-            pairs = ([one, op] for op in ops if op.type == others[0].type for one in op.producers)
-            like = [pair for pair in pairs if pair[0].type == first.type and pair != culprits]
+        like = self._like_sites(ops_at(parts.graph, found.site), ops)
         return [found, *(Symptom("crash", tuple(op.name for op in site), message) for site in like)]
 
     def shows(self, operators: Collection[int]) -> bool:
@@ -80,6 +71,15 @@ class CrashSearch:
             self._proofs[frozenset(operators)] = Proof(piece, outcome)
         return outcome.status != "ok"
 
+    def _like_sites(self, culprits: list[Op], ops: list[Op]) -> list[list[Op]]:
+        first, last = culprits[0], culprits[-1]
+        if len(culprits) == 1:
+            return [[op] for op in self._kin(first, ops)]
+        if len(culprits) > 2 or first not in last.producers:
+            return []
+        pairs = ([before, op] for op in ops if op.type == last.type for before in op.producers)
+        return [pair for pair in pairs if pair[0].type == first.type and pair != culprits]
+
     def _kin(self, culprit: Op, ops: list[Op]) -> list[Op]:
         """Finding each of them by a search of its own would take several calls."""
         kinds = {op: kind_of(op) for op in ops if op.type == culprit.type}
@@ -97,13 +97,3 @@ class CrashSearch:
 
     def _passed(self, op_type: str) -> list[Kind]:
         return [kind for kind in self._device.passed_kinds if kind.type == op_type]
-
-    def _refuse_broken_toolchain(self, needed: list[int]) -> None:
-        if self._device.passed_kinds:
-            return
-        control = control_model({self._parts.operators[number].op for number in needed}, self._parts.graph.opset)
-        op = control.graph.nodes[0].op
-        if (outcome := self._device.ask(control.graph, control.feeds, f"a lone {op}, as a control")).status != "ok":
-            raise BrokenToolchainError(
-                f"The toolchain also fails on a model of one {op}: {outcome.message}. Try it by hand."
-            )

@@ -2,23 +2,24 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 
-from npufit.errors import InputError
+from npufit.errors import InputError, ToolchainError
 from npufit.files import atomic_write
 from npufit.graph import Array, Graph
 from npufit.heal.faults import Kind, kind_of
 from npufit.numerics.data.arrays import read_npz, write_npz
 from npufit.reduce.candidate import Candidate
+from npufit.reduce.trust import control_model
 from npufit.toolchains.seam import Outcome, Toolchain
 
 FORMAT = 1
-_OWN_FILE = re.compile(r"[0-9a-f]{64}\.(json|outputs\.npz|layers\.npz)")
+_OWN_FILE = re.compile(r"([0-9a-f]{64})\.(json|outputs\.npz|layers\.npz)")
 
 
 class OutOfCallsError(Exception):
@@ -47,12 +48,18 @@ class Device(Toolchain):
         self.runs = toolchain.platform != "compiler"
         self._toolchain, self._folder, self._identity, self._tell = toolchain, folder, identity, tell
         self._answers: dict[str, Outcome] = {}
+        self.passes = 0  # calls that ended well
+        self._latest_failures: list[str] = []  # the keys of the calls since the last of those
         self._passed: list[Graph] = []
         self._passed_kinds: set[Kind] = set()
 
     @property
     def left(self) -> int:
         return self.limit - self.calls
+
+    @property
+    def has_just_failed(self) -> bool:
+        return bool(self._latest_failures)
 
     @property
     def passed_kinds(self) -> set[Kind]:
@@ -70,7 +77,7 @@ class Device(Toolchain):
         key = hashlib.sha256((self._identity + Candidate(graph, given or {}).digest).encode()).hexdigest()
         if key in self._answers:
             return self._with_arrays(key, self._answers[key])
-        if not self.left:
+        if self.left <= 0:
             raise OutOfCallsError
         self.calls += 1
         if outcome := self._saved(key):
@@ -84,15 +91,33 @@ class Device(Toolchain):
         self._answers[key] = replace(outcome, outputs={}, layers=None)
         if outcome.status == "ok":
             self._passed.append(graph)
+            self.passes, self._latest_failures = self.passes + 1, []
+        else:
+            self._latest_failures.append(key)
         return outcome
+
+    def prove_alive(self, avoided: Collection[str], opset: int) -> None:
+        """Raises ToolchainError if a plain operator fails too, and then keeps none of the failures before it."""
+        control = control_model(avoided, opset)
+        op = control.graph.nodes[0].op
+        feeds = {name: array * (1 + self.passes) for name, array in control.feeds.items()}  # or it is not asked again
+        outcome = self.ask(control.graph, feeds, f"a lone {op}, as a control")
+        if outcome.status == "ok":
+            return
+        self.forget(self._latest_failures)
+        if self.passes:
+            raise ToolchainError(
+                f"The toolchain has stopped working: {outcome.message}. Mend it; the same command resumes."
+            )
+        raise ToolchainError(f"The toolchain also fails on a model of one {op}: {outcome.message}. Try it by hand.")
 
     def _call(self, graph: Graph, feeds: Mapping[str, Array] | None, scratch: Path, dump_layers: bool) -> Outcome:
         return self(graph, feeds, dump_layers=dump_layers)
 
-    def forget(self) -> None:
-        """Delete the saved answers, and nothing else that may be in their folder."""
+    def forget(self, keys: Collection[str] | None = None) -> None:
+        """Delete those saved answers, or all, and nothing else that may be in their folder."""
         for path in self._folder.iterdir() if self._folder.is_dir() else ():
-            if _OWN_FILE.fullmatch(path.name):
+            if (found := _OWN_FILE.fullmatch(path.name)) and (keys is None or found[1] in keys):
                 path.unlink()
         with suppress(OSError):
             self._folder.rmdir()

@@ -81,13 +81,8 @@ class Workshop:
         found: dict[object, Draft] = {}
         for anchor, op in enumerate(ops_at(self.graph, fault.sites[0])):
             for name in self._offered(op, fault, anchor):
-                draft = None
-                for avoided in (frozenset[str](), frozenset({op.type}), frozenset({op.type, *distrusted})):
-                    is_needless = draft is None or draft.form.avoided == avoided or not draft.types & avoided
-                    if avoided and (is_needless or (draft and (draft.form.is_barrier or draft.form.rescales))):
-                        continue
-                    draft = self._draft(fault, Form(anchor, name, avoided), parts)
-                    if draft and not draft.is_defective and draft.piece.graph.inputs:
+                for draft in self._variants(fault, Form(anchor, name), parts, op.type, distrusted):
+                    if not draft.is_defective and draft.piece.graph.inputs:
                         found.setdefault(_structure(draft.piece.graph), draft)
         # Rescaling can part a fusion as well, but only by chance.
         preferred = self._options.preferred
@@ -113,16 +108,29 @@ class Workshop:
         options, last = self._options, len(fault.sites[0]) - 1
         for rewrite in rewrites_for(op.type):
             # A barrier at the edge of a site helps only if the fault needs a neighbour that could not be found.
-            is_at_edge = rewrite.id.startswith(
-                ("barrier-before",) * (anchor == 0) + ("barrier-after",) * (anchor == last)
-            )
-            if is_at_edge and (last or not fault.is_deepened):
+            is_before = anchor == 0 and rewrite.id.startswith("barrier-before")
+            is_after = anchor == last and rewrite.id.startswith("barrier-after")
+            if (is_before or is_after) and (last or not fault.is_deepened):
                 continue
             is_allowed = (
                 rewrite.grade is not Grade.APPROXIMATE or options.approximate or rewrite.id in options.preferred
             )
             if is_allowed and rewrite.id not in options.forbid:
                 yield rewrite.id
+
+    def _variants(
+        self, fault: Fault, form: Form, parts: Parts, own_type: str, distrusted: Collection[str]
+    ) -> Iterator[Draft]:
+        """The form as it is, then without the culprit's own type, then without any type that has failed."""
+        draft = self._draft(fault, form, parts)
+        for avoided in (frozenset({own_type}), frozenset({own_type, *distrusted})):
+            if draft is None or form.is_barrier or form.rescales:
+                break
+            if draft.types & avoided and draft.form.avoided != avoided:
+                yield draft
+                draft = self._draft(fault, replace(form, avoided=avoided), parts)
+        if draft:
+            yield draft
 
     def _draft(self, fault: Fault, form: Form, parts: Parts) -> Draft | None:
         if form.avoided not in self._scratches:

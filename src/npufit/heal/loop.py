@@ -1,23 +1,24 @@
 """Measure, find forms, rebuild, and measure again, until the model is right or the forms or the calls run out."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from npufit.fix.acceptance import judge_cures
+from npufit.fix.equivalence import Comparison
 from npufit.fix.result import Equivalence
 from npufit.graph import Graph, Op
 from npufit.heal.crashes import CrashSearch
-from npufit.heal.device import Device, OutOfCallsError
+from npufit.heal.device import OutOfCallsError
 from npufit.heal.faults import Fault, Kind, Site, Symptom, kind_of, ops_at, sizes_of
 from npufit.heal.forms import Change, Workshop
 from npufit.heal.measuring import Measurement, Meter
 from npufit.heal.study import Study
-from npufit.numerics.reference import Feeds
 from npufit.numerics.runs import WEIGHTED
 
-_CALLS_OF_A_MEASUREMENT = 2
+CALLS_OF_A_MEASUREMENT = 2
 _MOST_SETBACKS = 4  # of one fault in the whole model
 
 
@@ -35,16 +36,12 @@ class Attempt:
         return next(made, None) or next(missed, None)
 
 
-# How a changed model compares with the one before on ONNX Runtime, and the changes that spoil it.
-EquivalenceCheck = Callable[[Graph, Sequence[Change]], tuple[Equivalence, list[Change]]]
-
-
 class Loop:
-    def __init__(
-        self, device: Device, meter: Meter, workshop: Workshop, study: Study, feeds: Feeds, check: EquivalenceCheck
-    ) -> None:
-        self._device, self._meter, self._workshop, self._study = device, meter, workshop, study
-        self._graph, self._feeds, self._check = workshop.graph, feeds, check
+    def __init__(self, meter: Meter, workshop: Workshop, compare: Comparison) -> None:
+        """`compare` holds the results of the workshop's graph, from which the loop starts."""
+        self._meter, self._workshop, self._compare = meter, workshop, compare
+        self._graph, self._feeds, self._device = workshop.graph, meter.feeds, meter.bench.device
+        self._study = Study(workshop, meter.feeds, meter.bench)
         self.faults: list[Fault] = []
         self._setbacks: dict[Fault, int] = defaultdict(int)
         self._built: set[Hashable] = set()
@@ -56,10 +53,13 @@ class Loop:
         with suppress(OutOfCallsError):
             while latest:
                 self._locate_crash(latest, has_run=not best.measured.has_crashed)
-                self._study.run(self._take_in(latest), _CALLS_OF_A_MEASUREMENT)
+                self._study.run(self._take_in(latest), CALLS_OF_A_MEASUREMENT)
                 latest = self._next(latest, start)
                 if latest and latest.measured.is_better_than(best.measured):
                     best = latest
+            if self._device.has_just_failed:  # or a board that has dropped out would be blamed on the model
+                crashing = (op.type for one in self.faults for op in ops_at(self._graph, one.sites[0]))
+                self._device.prove_alive(set(crashing), self._graph.opset)
         return best
 
     def _next(self, latest: Attempt, start: Measurement) -> Attempt | None:
@@ -69,10 +69,10 @@ class Loop:
             return attempt
         seen = {(symptom.kind, symptom.site) for symptom in latest.measured.symptoms}
         stuck = [one for one in self.faults if (one.kind, one.sites[0]) in seen and not one.is_deepened]
-        self._study.deepen([one for one in stuck if not one.forms and not self._setbacks[one]], _CALLS_OF_A_MEASUREMENT)
+        self._study.deepen([one for one in stuck if not one.forms and not self._setbacks[one]], CALLS_OF_A_MEASUREMENT)
         if attempt := self._attempt(self.faults):
             return attempt
-        if self._device.left > _CALLS_OF_A_MEASUREMENT + 1 and self._meter.look_closer(latest.measured):
+        if self._device.left > CALLS_OF_A_MEASUREMENT + 1 and self._meter.look_closer(latest.measured):
             return latest
         # An operator that is won for the NPU between two on the CPU only adds a partition.
         is_split = latest.measured.result.partitions > max(1, start.result.partitions)
@@ -80,25 +80,31 @@ class Loop:
 
     def _attempt(self, faults: Sequence[Fault]) -> Attempt | None:
         """Build and measure the model with the best forms that are left. None when that is nothing new."""
-        while self._device.left >= _CALLS_OF_A_MEASUREMENT:
+        while self._device.left >= CALLS_OF_A_MEASUREMENT:
             graph, changes = self._workshop.build([fault for fault in faults if fault.forms])
             recipe = tuple((change.site, change.form) for change in changes)
             if not changes or recipe in self._built:
                 return None
             self._built.add(recipe)
-            equivalence, spoilers = self._check(graph, changes)
-            if not spoilers:
+            equivalence, rejected = self._judge(graph, changes)
+            if not rejected and equivalence.status != "differs":
                 measured = self._meter.examine(self._meter.run(graph, "the whole model with the new forms"))
                 return Attempt(measured, changes, equivalence)
-            for change in spoilers:
-                self._reject(change, "it changes the whole model's outputs on ONNX Runtime")
+            for change in changes:
+                if reason := rejected.get(change.cure.root):
+                    self._reject(change, f"on ONNX Runtime, {reason}")
         return None
+
+    def _judge(self, graph: Graph, changes: Sequence[Change]) -> tuple[Equivalence, dict[str, str]]:
+        optional = {change.cure.root for change in changes if change.fault.kind == "fallback"}
+        cures = [change.cure for change in changes]
+        return judge_cures(self._compare, self._graph, graph, cures, lambda cure: cure.root in optional)
 
     def _locate_crash(self, attempt: Attempt, *, has_run: bool) -> None:
         measured, changes = attempt.measured, attempt.changes
         if not measured.has_crashed:
             return
-        if has_run and len({change.fault for change in changes}) == 1:
+        if has_run and len({change.fault for change in changes}) == 1:  # then its form is to blame
             measured.note([Symptom("crash", changes[0].cure.added or changes[0].site, measured.outcome.message)])
             return
         crashing = {op.type for one in self.faults if one.kind == "crash" for op in ops_at(self._graph, one.sites[0])}

@@ -11,7 +11,7 @@ from npufit.compare.exposure import all_layers, exposing, result_of
 from npufit.compare.result import CompareResult
 from npufit.compare.running import compare_run
 from npufit.confirm.findings import witness
-from npufit.confirm.result import ConfirmedNode, ConfirmedResult
+from npufit.confirm.result import ConfirmedNode, ConfirmedResult, OutputCheck
 from npufit.confirm.running import confirm_by_run
 from npufit.graph import Graph
 from npufit.heal.bench import Bench
@@ -26,8 +26,13 @@ from npufit.targets.target import Target
 from npufit.toolchains.seam import Outcome
 
 _FLOAT_NOISE = 3e-3  # two builds in float16 differ by about this much
-_CALLS_OF_A_BISECTION, _CALLS_OF_A_PRECAUTION = 6, 3
-_CHEAP_TO_EXPOSE, _SPOTS = 2**21, 2**19  # elements
+_MOST_CONFIRMED_ERROR = 0.1  # of an output; whatever noise explains, one that is further off is not called right
+_ALL_NOISE = 0.5  # the error of an output that holds nothing else, as when it is near zero
+_WORSE_IF_RIGHT, _WORSE_IF_WRONG = 2.0, 1.05  # times an output's earlier error
+_CALLS_OF_A_BISECTION = 6
+_CALLS_OF_A_PRECAUTION = 3
+_CHEAP_TO_EXPOSE = 2**21  # elements
+_SPOT_CHECKED = 2**19  # elements
 
 
 @dataclass
@@ -48,6 +53,14 @@ class Measurement:
         return _is_wrong(self.result.findings) or any(_is_wrong(node.findings) for node in self.result.nodes)
 
     @property
+    def doubtful_outputs(self) -> list[OutputCheck]:
+        return [one for one in self.result.outputs if not one.within_noise or one.error > _MOST_CONFIRMED_ERROR]
+
+    @property
+    def is_confirmed_right(self) -> bool:
+        return self.is_examined and not self.is_wrong and not self.doubtful_outputs
+
+    @property
     def rank(self) -> tuple[int, ...]:
         """Worst first. What our rules know from boards counts as well, since an emulator cannot clear it."""
         if self.has_crashed:  # a change that leaves it crashing has proved nothing
@@ -64,8 +77,10 @@ class Measurement:
 
     def is_further_off_than(self, other: "Measurement") -> bool:
         """A right output may be somewhat noisier than it was with a fault that hardly showed in it."""
-        pairs = zip(self.result.outputs, other.result.outputs)
-        return any(new.error > (2.0 if new.within_noise else 1.05) * old.error + _FLOAT_NOISE for new, old in pairs)
+        return any(
+            new.error > (_WORSE_IF_RIGHT if new.within_noise else _WORSE_IF_WRONG) * old.error + _FLOAT_NOISE
+            for new, old in zip(self.result.outputs, other.result.outputs)
+        )
 
     def note(self, symptoms: Iterable[Symptom]) -> None:
         """Add them, also as findings on their nodes."""
@@ -87,12 +102,12 @@ def _is_wrong(findings: Iterable[Finding]) -> bool:
 
 class Meter:
     def __init__(self, target: Target, feeds: Feeds, bench: Bench) -> None:
-        self._target, self._feeds, self._bench, self._device = target, feeds, bench, bench.device
+        self._target, self.feeds, self.bench, self._device = target, feeds, bench, bench.device
 
     def run(self, graph: Graph, task: str) -> Measurement:
         """One call, which shows a crash, the fallbacks and how far off the outputs are."""
-        outcome = self._device.ask(graph, self._feeds, task, dump_layers=True)
-        measured = Measurement(graph, outcome, confirm_by_run(graph, self._target, self._device, self._feeds))
+        outcome = self._device.ask(graph, self.feeds, task, dump_layers=True)
+        measured = Measurement(graph, outcome, confirm_by_run(graph, self._target, self._device, self.feeds))
         operators = {op.name for op in graph.ops()}
         for node, one in zip(graph.nodes, measured.result.nodes):
             if isinstance(one, ConfirmedNode) and one.confirmed == "cpu" and node.name in operators:
@@ -110,15 +125,15 @@ class Meter:
             if measured.is_examined or not device.left:
                 return measured
         compared = self._compare(measured, 1)
-        if self._bench.precision is None and compared.precision:
+        if self.bench.precision is None and compared.precision:
             # A form may be computed in float16 where the model was not.
-            self._bench.precision = coarsest("float16", compared.precision)
+            self.bench.precision = coarsest("float16", compared.precision)
         # A long run that has tensors to expose was wrong only without them, and its culprits are yet to be found.
         found: list[Symptom] | None = [one for one in _located(compared) if is_seen or _is_one_layer(graph, one.site)]
         is_off = not compared.ok or _is_wrong(one for one in measured.result.findings if "toolchain" in one.rule)
         if not found and not is_seen and (is_off or self._may_hide_a_fusion(measured)):
             spared = 0 if is_off else max(0, device.left - _CALLS_OF_A_PRECAUTION)
-            found = wrong_windows(Parts(graph, self._feeds, records_all=True), self._bench, spared=spared)
+            found = wrong_windows(Parts(graph, self.feeds, records_all=True), self.bench, spared=spared)
             if found is None and spared:  # every layer is right, and so are the outputs with all their fusions
                 found, measured.has_untried_fusions = [], True
             if not found and is_off:
@@ -137,7 +152,7 @@ class Meter:
         known = [set(one.site) for one in measured.symptoms if one.kind == "wrong-result"]
         if measured.outcome.layers or not any(known) or not self._may_hide_a_fusion(measured):
             return False
-        found = wrong_windows(Parts(measured.graph, self._feeds, records_all=True), self._bench) or []
+        found = wrong_windows(Parts(measured.graph, self.feeds, records_all=True), self.bench) or []
         fresh = [one for one in found if len(one.site) > 1 and not any(site <= set(one.site) for site in known)]
         measured.note(fresh)
         return bool(fresh)
@@ -146,33 +161,35 @@ class Meter:
         """Exposing large tensors can slow a compiler down tenfold. In float, the small ones between them will do."""
         graph, outputs = measured.graph, measured.outcome.outputs
         sizes = {name: graph.type(name).size or 0 for name in all_layers(graph)}
-        precision = self._bench.precision or ("float16" if all(map(fits_half, outputs.values())) else "int8")
+        precision = self.bench.precision or ("float16" if all(map(fits_half, outputs.values())) else "int8")
         is_quiet = precision.startswith("float") and all(output.within_noise for output in measured.result.outputs)
         is_quantized = any(op.is_quantized for op in graph.ops())
         if not is_quiet or is_quantized or sum(sizes.values()) <= _CHEAP_TO_EXPOSE:
             return False
         ranked = sorted(sizes, key=sizes.__getitem__)
-        names = [name for name, total in zip(ranked, accumulate(map(sizes.__getitem__, ranked))) if total <= _SPOTS]
-        outcome = self._device.ask(exposing(graph, names), self._feeds, "the same with its smaller tensors exposed")
+        names = [
+            name for name, total in zip(ranked, accumulate(map(sizes.__getitem__, ranked))) if total <= _SPOT_CHECKED
+        ]
+        outcome = self._device.ask(exposing(graph, names), self.feeds, "the same with its smaller tensors exposed")
         if outcome.status != "ok" or _change(measured, outcome) > _FLOAT_NOISE:
             return False
-        return examine(graph, self._feeds, outcome.outputs, precision).is_clean
+        return examine(graph, self.feeds, outcome.outputs, precision).is_clean
 
     def _compare(self, measured: Measurement, calls: int) -> CompareResult:
         self._device.task = "the same with its tensors exposed"
         graph, outcome = measured.graph, measured.outcome
-        return compare_run(graph, self._feeds, self._device, self._target, budget=calls, outcome=outcome)
+        return compare_run(graph, self.feeds, self._device, self._target, budget=calls, outcome=outcome)
 
     def _may_hide_a_fusion(self, measured: Measurement) -> bool:
         graph = measured.graph
-        exposed = self._device(exposing(graph, all_layers(graph)), self._feeds)  # compare has asked that already
-        noise = _FLOAT_NOISE if self._bench.precision in ("float32", "float16") else 0
+        exposed = self._device(exposing(graph, all_layers(graph)), self.feeds)  # compare has asked that already
+        noise = _FLOAT_NOISE if self.bench.precision in ("float32", "float16") else 0
         return exposed.status != "ok" or _change(measured, exposed) > noise
 
 
 def _change(measured: Measurement, exposed: Outcome) -> float:
     """How far exposing tensors moves the outputs. One that is all noise, being near zero, says nothing."""
-    names = [one.name for one in measured.result.outputs if one.error < 0.5 or not one.within_noise]
+    names = [one.name for one in measured.result.outputs if one.error < _ALL_NOISE or not one.within_noise]
     plain = measured.outcome.outputs
     return max((relative_error(exposed.outputs[name], plain[name]) for name in names), default=math.inf)
 

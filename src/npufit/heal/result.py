@@ -23,8 +23,8 @@ class FaultReport(Struct, kw_only=True):
 class HealResult(FixResult, kw_only=True):
     """`before` and `after` are as in `check --run`."""
 
-    confirmed: bool  # every layer of the written model was right, and no fault of any kind remains
-    confirmed_right: bool  # the first half of that, which a fallback does not spoil
+    confirmed: bool  # `confirmed_right`, and no fault of any kind remains
+    confirmed_right: bool  # every layer of the written model was right, and every output close to the reference
     toolchain: str
     platform: str  # emulator, board, compiler or runner
     unconfirmed: list[str]  # what this run could not show

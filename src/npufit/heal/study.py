@@ -17,8 +17,13 @@ from npufit.reduce.synthetic import secrets, with_synthetic
 _MOST_BLIND_FORMS = 2
 _FIRST_WAVE_OPERATORS = 200  # for each fault
 _FAR_CHEAPER = 3
-_NOISIER, _NOISE_FLOOR = 3, 4e-3  # an error beyond this many times another's, plus the floor, is of another order
+_FIRST_WAVE_FORMS = 3  # at least
+_NOISIER = 3  # an error beyond this many times another's, plus the floor, is of another order
+_NOISE_FLOOR = 4e-3
+_CLEARLY_LESS = 0.7  # of the faulty original's error
+_CRASHING_KIND = 100  # the risk of a form that keeps an operator just like one that crashes
 _TOLERATED_ERROR = 0.06  # for a form that gets an operator off the CPU, or does without it
+_TOLERATED_AFTER_A_CRASH = 0.24  # which leaves no original to compare with
 
 
 @dataclass
@@ -109,7 +114,9 @@ class Study:
         passed = self._bench.device.passed_kinds
         doubtful = [kind for kind in map(kind_of, draft.piece.graph.ops()) if kind not in passed]
         pairs = [(kind, other) for kind in doubtful for other in crashing if kind.type == other.type]
-        return max((100 if one == other else 1 + len(one.traits & other.traits) for one, other in pairs), default=0)
+        return max(
+            (_CRASHING_KIND if one == other else 1 + len(one.traits & other.traits) for one, other in pairs), default=0
+        )
 
     def _is_on_cpu(self, draft: Draft) -> bool:
         answer = self._bench.answers[draft.piece]
@@ -126,9 +133,9 @@ class Study:
         if control and control.wrong:
             # More operators are allowed more noise, which can cover the very same fault.
             is_another = not draft.types & {op.type for op in ops_at(self._workshop.graph, case.fault.sites[0])}
-            limit = max(0.7 * control.error, _TOLERATED_ERROR if is_another else 0)
+            limit = max(_CLEARLY_LESS * control.error, _TOLERATED_ERROR if is_another else 0)
         else:
-            limit = max(_NOISIER * control.error, _TOLERATED_ERROR) if control else 4 * _TOLERATED_ERROR
+            limit = max(_NOISIER * control.error, _TOLERATED_ERROR) if control else _TOLERATED_AFTER_A_CRASH
         return f"it is {answer.error:.1%} off" if answer.error > limit else None
 
     def _cures(self, case: _Case) -> list[Draft]:
@@ -167,7 +174,9 @@ def _first_wave(drafts: Sequence[Draft]) -> list[Draft]:
     ranked = sorted(drafts, key=lambda one: (one.form.is_on_cpu, one not in cheapest.values(), not one.form.is_barrier))
     totals = accumulate(sum(1 for _ in one.piece.graph.ops()) for one in ranked)
     return [
-        one for index, (one, total) in enumerate(zip(ranked, totals)) if index < 3 or total <= _FIRST_WAVE_OPERATORS
+        one
+        for index, (one, total) in enumerate(zip(ranked, totals))
+        if index < _FIRST_WAVE_FORMS or total <= _FIRST_WAVE_OPERATORS
     ]
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from npufit.check.learning import Example
 from npufit.graph import Graph, Op
+from npufit.graph.packing import Pack
 from npufit.numerics.reference import Feeds
 
 MAX_PACK_ELEMENTS = 8_000_000
@@ -55,16 +56,8 @@ def prefix_for(name: str) -> str:
 
 
 def packed(cases: Sequence[Case]) -> tuple[Graph, Feeds]:
-    """No two cases share a tensor, so the compiler has nothing to fuse or merge between them."""
-    graphs = [case.graph for case in cases]
-    graph = Graph(
-        [node for one in graphs for node in one.nodes],
-        {name: known for one in graphs for name, known in one.inputs.items()},
-        [name for one in graphs for name in one.outputs],
-        {name: weight for one in graphs for name, weight in one.weights.items()},
-        {domain: version for one in graphs for domain, version in one.opsets.items()},
-    )
-    return graph, {name: array for case in cases for name, array in case.feeds.items()}
+    pack = Pack([case.graph for case in cases], renames=False)
+    return pack.graph, pack.joined([case.feeds for case in cases])
 
 
 def next_pack(cases: Iterable[Case], size: int) -> list[Case]:

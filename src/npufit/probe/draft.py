@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from npufit.graph import Array, Graph, Node, Shape, TensorType, Weight
-from npufit.graph.parameters import parameter_positions
+from npufit.graph.parameters import with_settings
 from npufit.graph.shapes import schema_of
 from npufit.numerics.reference import Feeds
 from npufit.probe.case import prefix_for
@@ -90,19 +90,8 @@ class Draft:
     def multi(self, op_type: str, count: int, *operands: str, **settings: Any) -> list[str]:
         """Each setting becomes an attribute or an input, as the opset wants. None leaves it out."""
         schema = schema_of(op_type, "", self.graph.opset)
-        if schema is None:
-            raise ImpossibleError
-        positions = {key: index for index, key in parameter_positions(op_type, self.graph.opset).items()}
-        inputs, attributes = list(operands), {}
-        for key, value in settings.items():
-            if value is not None and key in positions:
-                inputs += [""] * (positions[key] + 1 - len(inputs))
-                inputs[positions[key]] = self.constant(value, np.float32 if key in _FLOAT_SETTINGS else np.int64)
-            elif value is not None:
-                require(key in schema.attributes)
-                attributes[key] = value
-        while not inputs[-1]:
-            inputs.pop()
+        inputs, attributes = with_settings(op_type, self.graph.opset, operands, settings, self._setting)
+        require(schema and schema.attributes.keys() >= attributes.keys())
         outputs = [self._name("y") for _ in range(count)]
         node = Node.make(self._name(op_type), op_type, inputs, outputs, attributes)
         self.graph.add(node, (len(self.graph.positions),))
@@ -112,6 +101,9 @@ class Draft:
 
     def finished(self, outputs: Sequence[str]) -> Graph:
         return self.graph.copy(outputs=outputs)
+
+    def _setting(self, key: str, value: Any) -> str:
+        return self.constant(value, np.float32 if key in _FLOAT_SETTINGS else np.int64)
 
     def _name(self, stem: str) -> str:
         return self.graph.fresh_name(self._prefix + stem)

@@ -1,6 +1,8 @@
 """The suite as files, for a board that no command can reach: export it, run it by any means, import the outputs."""
 
-from collections.abc import Sequence
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
@@ -8,7 +10,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from npufit.errors import InputError, ToolchainError, first_line
-from npufit.files import read_text, write_text
+from npufit.files import output_folder, read_text, write_text
 from npufit.graph import cut, load, save
 from npufit.numerics.data.arrays import read_npz, write_npz
 from npufit.probe.case import Case, next_pack, packed, prefix_for
@@ -56,12 +58,13 @@ def export_suite(folder: Path, target: Target, options: Options, progress: Progr
         raise InputError(f"{folder} exists and is not an empty folder. Choose another.")
     cases, _, notes = first_cases(target, options, progress)
     manifest, pending = _Manifest(FORMAT, options.is_thorough, []), cases
-    while pack := next_pack(pending, options.pack_size):
-        progress("Writing", len(cases) - len(pending), len(cases))
-        _add_pack(folder, manifest, pack)
-        pending = [case for case in pending if case not in pack]
-    write_text(folder / "README.txt", _README)
-    write_versioned(folder / MANIFEST, manifest)
+    with output_folder(folder), _emptied_on_failure(folder):
+        while pack := next_pack(pending, options.pack_size):
+            progress("Writing", len(cases) - len(pending), len(cases))
+            _add_pack(folder, manifest, pack)
+            pending = [case for case in pending if case not in pack]
+        write_text(folder / "README.txt", _README)
+        write_versioned(folder / MANIFEST, manifest)
     return ExportResult(str(folder), len(cases), [_name(index) for index in range(len(manifest.packs))], notes)
 
 
@@ -102,6 +105,18 @@ def import_suite(
     result = conclude(survey, target, output if cases else None)
     result.pending = pending
     return result
+
+
+@contextmanager
+def _emptied_on_failure(folder: Path) -> Iterator[None]:
+    """Half a suite cannot be imported, and would stand in the way of the next export."""
+    try:
+        yield
+    except BaseException:
+        for place in folder.glob("[0-9]" * 4):
+            shutil.rmtree(place, ignore_errors=True)
+        (folder / "README.txt").unlink(missing_ok=True)
+        raise
 
 
 def _name(index: int) -> str:

@@ -23,7 +23,9 @@ _FAILURES_BEFORE_DOUBT = 10  # in a row; then the toolchain must show that it st
 _PATIENCE = 8  # times the slowest call that ended well, and more for a larger pack than any so far
 _SHORTEST_LIMIT = 20.0
 _REPEATED_A_SUBJECT = 12
+_FEW_CRASHES = 2  # of one subject; they may be chance
 _SHRINKING = 4  # of the packs, each time that their size is seen to change the placement
+_CALLS_BEFORE_GROWING = 8
 _ALONE = 3  # cases that are run alone before packing is blamed for all that are like them
 
 
@@ -91,23 +93,39 @@ class Measurer:
             del self.measured[case.name]
         self.measure(cleared, task)
 
-    def second_look(self, cases: Sequence[Case], *statuses: Status) -> None:
-        """Packing can change placement and fusions. Run some of what failed in other company, and some alone."""
-        if self._is_packing and "wrong" in statuses:
+    def confirm_placement(self, cases: Sequence[Case]) -> None:
+        """A limit on partitions sends any operator to the CPU. Where that shows, go on in ever smaller packs."""
+        size, wanted = self._pack_size, [group[0] for group in self._by_subject(cases, "fallback")]
+        while wanted and self._is_packing:
+            has_changed = self._repeat(wanted, size)
+            left = [case for case in cases if self.measured[case.name].status == "fallback"]
+            sample = left[:: -max(1, len(left) // _ALONE)][:_ALONE]
+            has_changed |= size > 1 and self._repeat(sample, 1)
+            if not has_changed or size == 1:
+                return
+            wanted = [case for case in left if self.measured[case.name].status == "fallback"]
+            size = self._largest_pack = self._pack_size = max(1, size // _SHRINKING)
+
+    def confirm_all(self, cases: Sequence[Case]) -> None:
+        """Packing can change placement and fusions, and a board can drop out for a call or two."""
+        for group in self._by_subject(cases, "crash", "refused"):
+            if len(group) <= _FEW_CRASHES:
+                self._repeat([case for case in group if self.measured[case.name].builds == 1], 1)
+        if self._is_packing:
             self._confirm_wrong_results(self._by_subject(cases, "wrong"))
-        if self._is_packing and "fallback" in statuses:
-            self._confirm_fallbacks(cases)
+        self.confirm_placement(cases)
         if self._failures_in_a_row:
             self._prove_alive()
 
-    def _by_subject(self, cases: Sequence[Case], status: Status) -> list[list[Case]]:
+    def _by_subject(self, cases: Sequence[Case], *statuses: Status) -> list[list[Case]]:
         groups = defaultdict(list)
         for case in sorted(cases, key=lambda case: prefix_for(case.name)):  # shuffled, and the same each time
-            if self.measured[case.name].status == status:
+            if self.measured[case.name].status in statuses:
                 groups[case.subject].append(case)
         return list(groups.values())
 
     def _confirm_wrong_results(self, groups: list[list[Case]]) -> None:
+        """Run some in other company, and some alone."""
         mixed = [case for row in islice(zip_longest(*groups), _REPEATED_A_SUBJECT) for case in row if case]
         self._repeat([case for case in mixed if self.measured[case.name].builds < 2], self._pack_size)
         singles = {group[0].subject for group in groups}
@@ -118,18 +136,6 @@ class Measurer:
             if all(self._repeat([case], 1) for case in still[:_ALONE]):
                 self.measured.update({case.name: _not_alone(self.measured[case.name]) for case in still})
 
-    def _confirm_fallbacks(self, cases: Sequence[Case]) -> None:
-        """A limit on partitions sends any operator to the CPU. Where that shows, go on in ever smaller packs."""
-        size, wanted = self._pack_size, [group[0] for group in self._by_subject(cases, "fallback")]
-        while wanted:
-            has_changed = self._repeat(wanted, size)
-            left = [case for case in cases if self.measured[case.name].status == "fallback"]
-            has_changed |= size > 1 and self._repeat(left[:: -max(1, len(left) // _ALONE)][:_ALONE], 1)
-            wanted = [case for case in left if self.measured[case.name].status == "fallback"]
-            if not has_changed or size == 1:
-                return
-            size = self._largest_pack = self._pack_size = max(1, size // _SHRINKING)
-
     def _repeat(self, cases: Sequence[Case], size: int) -> bool:
         """Returns whether any came out otherwise this time."""
         pending, has_changed = list(cases), False
@@ -139,11 +145,12 @@ class Measurer:
             outcome = self._call(pack)
             for case in pack if outcome.status == "ok" else ():
                 before, now = self.measured[case.name], classify(case, outcome, self._precision)
-                if before.status == "wrong" != now.status and len(pack) > 1:
+                if before.status == "wrong" and now.status != "wrong" and len(pack) > 1:
                     alone = self._call([case])
                     now = classify(case, alone, self._precision) if alone.status == "ok" else before
                 has_changed |= now.status != before.status
-                now = _not_alone(now) if before.status == "wrong" != now.status else now
+                if before.status == "wrong" and now.status != "wrong":
+                    now = _not_alone(now)
                 self.measured[case.name] = replace(now, builds=before.builds + 1)
         return has_changed
 
@@ -161,12 +168,16 @@ class Measurer:
             if is_proven:
                 guilty, outcome, smallest = part, attempt, len(part)
             elif not (guilty := [case for case in guilty if case not in part]):
-                # They fail only together, as when a toolchain limits the inputs or the memory of a model.
-                self._pack_size = max(1, min(self._pack_size, max(smallest, self._pack_size // 2) * 2 // 3))
-                self._grows_at = 2 * self._successes + 8
+                self._shrink_packs(smallest)
                 return
         self.measured[guilty[0].name] = failed(outcome)
         self._suspicions.revise(guilty[0].subject)
+
+    def _shrink_packs(self, failing_size: int) -> None:
+        """Cases have failed only together, as when a toolchain limits the inputs or the memory of a model."""
+        smaller = max(failing_size, self._pack_size // 2) * 2 // 3
+        self._pack_size = max(1, min(self._pack_size, smaller))
+        self._grows_at = 2 * self._successes + _CALLS_BEFORE_GROWING
 
     def _try_suspect(self, pending: Sequence[Case]) -> None:
         suspicion = self._suspicions.about(pending[0])

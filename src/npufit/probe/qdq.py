@@ -7,6 +7,7 @@ import numpy as np
 from npufit.graph import Array, Graph, Node, Op, Quant, Weight
 from npufit.graph.work import MOVES
 from npufit.numerics.reference import Feeds
+from npufit.rewrites.weight_grids import bias_grid
 
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _WITH_BIAS = ("Conv", "ConvTranspose", "Gemm", "BatchNormalization", "InstanceNormalization", "LayerNormalization")
@@ -55,8 +56,7 @@ class _Wrapper:
     def _constant_grid(self, op: Op, slot: int, value: Array) -> Quant:
         if slot == 2 and op.type in _WITH_BIAS:
             data, weight = (self.grids[tensor.name] for tensor in op.inputs[:2])
-            scale = np.asarray(data.scale * weight.scale)
-            return Quant(scale, np.zeros(scale.shape, np.int32), weight.axis)
+            return bias_grid(data, weight)
         if slot != 1 or op.type not in _PRODUCTS:
             return self._covering(value)
         axis = 0 if op.type == "Conv" and self._per_channel and len(value) > 1 else None

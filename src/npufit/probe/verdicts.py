@@ -26,7 +26,12 @@ from npufit.toolchains.seam import Outcome
 # does not explain is still no fault: table-driven activations are off by 2-3%.
 _PLAINLY_RIGHT = 0.004
 _PLAINLY_WRONG = 0.05
+_PLAINLY_WRONG_NORM = 0.15  # the same for the norm of the whole error
+_FEW_VALUES = 4
+_ONE_STEP = 1.01
+_FAR_CLOSER = 0.3  # of the distance to ONNX Runtime's result
 _HIGHEST_SCORE = 1000.0
+_TIMES_THE_USUAL = 4
 _LOUDEST_NOISE = 12.0  # as a score
 _SUBJECTS_FOR_A_HABIT = 5
 _LOCAL = re.compile(r"c[0-9a-f]{10}_|(?<![\w.])/\S*/")  # a case's prefix, and the folders of a path
@@ -61,8 +66,9 @@ def allow_for_loud_noise(cases: Sequence[Case], measured: dict[str, Measurement]
             if measured[case.name].status in ("right", "wrong", "unclear"):
                 scores[case.subject].append(measured[case.name].score)
         usual = median(map(median, scores.values())) if len(scores) >= _SUBJECTS_FOR_A_HABIT else 0.0
+        loudest = min(_TIMES_THE_USUAL * usual, _LOUDEST_NOISE)
         for case in ran:
-            if (found := measured[case.name]).status == "wrong" and found.score < min(4 * usual, _LOUDEST_NOISE):
+            if (found := measured[case.name]).status == "wrong" and found.score < loudest:
                 measured[case.name] = replace(found, status="unclear", detail="Most operators are about as far off.")
 
 
@@ -75,7 +81,9 @@ def _judged(case: Case, outcome: Outcome, precision: Precision | None) -> Measur
     found = [_weighed(verdict, actual[verdict.name]) for verdict in verdicts if verdict.is_wrong]
     score = float(np.nan_to_num(min(max(verdict.score for verdict in verdicts), _HIGHEST_SCORE), nan=_HIGHEST_SCORE))
     if not found:
-        return Measurement("right", is_faint=any(verdict.error > _PLAINLY_WRONG for verdict in verdicts), score=score)
+        # A few values can be read in too many ways to count against a fault: a lone zero passes for a raw code.
+        is_faint = any(one.error > _PLAINLY_WRONG or actual[one.name].size < _FEW_VALUES for one in verdicts)
+        return Measurement("right", is_faint=is_faint, score=score)
     status, detail = min(found, key=lambda one: one[0] != "wrong")
     return Measurement(status, _LOCAL.sub("", detail), score=score)
 
@@ -84,7 +92,7 @@ def _is_plainly_right(case: Case, name: str, expected: Array, actual: Array) -> 
     if expected.shape != actual.shape or not is_real(expected) or not is_real(actual):
         return bool(np.array_equal(expected, actual))
     grid = stated_grid(case.graph, name)
-    slack = 1.01 * grid.step if grid else _PLAINLY_RIGHT * peak(expected)
+    slack = _ONE_STEP * grid.step if grid else _PLAINLY_RIGHT * peak(expected)
     with np.errstate(all="ignore"):
         return bool(np.all(np.abs(actual - expected) <= slack))
 
@@ -96,9 +104,9 @@ def _weighed(verdict: OutputVerdict, raw: Array) -> tuple[Status, str]:
     if is_real(seen.expected):
         with np.errstate(all="ignore"):
             share = float(np.abs(seen.actual - seen.expected).max()) / (peak(seen.expected) or 1.0)
-        if share < _PLAINLY_WRONG and seen.error < 3 * _PLAINLY_WRONG:
+        if share < _PLAINLY_WRONG and seen.error < _PLAINLY_WRONG_NORM:
             return "unclear", f"Off by up to {share:.1%} of the largest value."
     second = second_opinion(seen.run)
-    if second is not None and relative_error(np.asarray(second), seen.actual) < 0.3 * seen.error:
+    if second is not None and relative_error(np.asarray(second), seen.actual) < _FAR_CLOSER * seen.error:
         return "unclear", "It differs from ONNX Runtime, but agrees with ONNX's own reference."
     return "wrong", diagnose(seen, found).words

@@ -91,11 +91,11 @@ def probe(
     allow_for_loud_noise(cases, measurer.measured)
     tested: list[Fault] = []
     if suite:
-        measurer.second_look(cases, "fallback")  # or the rounds would chase a limit on partitions
+        measurer.confirm_placement(cases)  # or the rounds would chase a limit on partitions
         rounds = Rounds(suite, measurer, cases)
         rounds.run(is_quick=options.selection.is_quick)
         cases, tested = rounds.cases, rounds.tested
-    measurer.second_look(cases, "wrong", "fallback")
+    measurer.confirm_all(cases)
     own_name = (
         "a runner" if toolchain.name == "runner" else f"{toolchain.name} {toolchain.version or journal.state.version}"
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from onnx import AttributeProto, helper
 from npufit.errors import InputError
 from npufit.graph import Array, Graph, Node, Op, Quant, Tensor, TensorType, Weight
 from npufit.graph.constants import run_node
-from npufit.graph.parameters import parameter_positions
+from npufit.graph.parameters import parameter_positions, with_settings
 from npufit.graph.runtime import RunError
 from npufit.graph.shapes import schema_of
 from npufit.rewrites.registry import Declined, require
@@ -74,21 +75,11 @@ class Builder:
         require(len(self.draft.positions) < MAX_NEW_NODES, f"it would take more than {MAX_NEW_NODES:,} nodes")
         dtypes = [operand.dtype for operand in operands if isinstance(operand, Tensor)]
         dtype = next((one for one in dtypes if one.kind != "b"), np.dtype(np.float32))
-        inputs = [self._name(operand, dtype) for operand in operands]
-        positions = {key: index for index, key in parameter_positions(op_type, self.opset).items()}
-        attributes = {}
-        for key, value in settings.items():
-            if value is None:
-                continue
-            if key in positions:
-                inputs += [""] * (positions[key] + 1 - len(inputs))
-                inputs[positions[key]] = self._parameter(key, value, dtype)
-            elif key in schema.attributes:
-                attributes[key] = _as_attribute(value, schema.attributes[key].type)
-            else:
-                raise Declined(f"{op_type} has no {key} at opset {self.opset}")
-        while inputs and not inputs[-1]:
-            inputs.pop()
+        names = [self._name(operand, dtype) for operand in operands]
+        inputs, attributes = with_settings(op_type, self.opset, names, settings, partial(self._parameter, dtype=dtype))
+        for key, value in attributes.items():
+            require(key in schema.attributes, f"{op_type} has no {key} at opset {self.opset}")
+            attributes[key] = _as_attribute(value, schema.attributes[key].type)
         outputs = [self.draft.fresh_name("t") for _ in range(count)]
         return self._add(Node.make(outputs[0], op_type, inputs, outputs, attributes))
 

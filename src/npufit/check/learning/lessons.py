@@ -28,7 +28,7 @@ class Lesson:
     healthy: tuple[Example, ...]  # of the same operators
     is_certain: bool = True  # False when a healthy example looks the same, so that the data or chance decides
     is_tested: bool = False  # it has foretold fresh cases that were made to refute it
-    is_local: bool = False  # the fault depends on more than a rule can see, such as how large the values are
+    is_local: bool = False  # the fault depends on more than a rule can see, such as the rest of the model
 
     @property
     def conditions(self) -> tuple[Literal, ...]:

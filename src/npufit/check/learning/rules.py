@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from npufit.check.learning.examples import step_name
 from npufit.check.learning.lessons import Lesson
 from npufit.check.learning.literals import Literal, stated
-from npufit.targets.schema import Conditions, Kind, Limit, Rule, Step
+from npufit.targets.schema import Conditions, Evidence, Kind, Limit, Rule, Step
 
 _OUTCOMES = {"wrong-result": "gives a wrong result", "crash": "makes the toolchain fail", "fallback": "runs on the CPU"}
 
@@ -22,14 +22,13 @@ def rules_of(lesson: Lesson, prefix: str, kind: Kind | None, *, detail: str = ""
     `detail` ends the message. `fields` are further keys of the rule, such as `source`.
     """
 
-    def rule(evidence: str, bounds: Sequence[Literal], remark: str = "", **more: Any) -> Rule:
+    def rule(evidence: Evidence, bounds: Sequence[Literal], remark: str = "", **more: Any) -> Rule:
         if kind:
             subject = "This {op}" if len(lesson.links) == 1 else " > ".join(link.op for link in lesson.links)
             more["message"] = f"{subject} {_OUTCOMES[kind]}{remark}. {detail}".strip()
         if kind == "fallback":
             more["placement"] = "cpu"
-        content = _conditions(lesson, bounds) | more | fields | {"evidence": evidence}
-        return named(Rule(id="", kind=kind, **content), prefix)
+        return named(Rule(id="", kind=kind, evidence=evidence, **_conditions(lesson, bounds), **more, **fields), prefix)
 
     if not lesson.is_certain:
         return [rule("inferred", [], " at times")]

@@ -92,7 +92,6 @@ _RECURRENT: dict[str, Any] = {
     "bias": (True, False),
     "state": (False, True),
     "clip": (None, None, 0.5),
-    "is_quantizable": False,
 }
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from npufit.graph import Shape
+from npufit.numerics.runs import RECURRENT
 
 Build = Callable[..., str | list[str]]
 B = TypeVar("B", bound=Build)
@@ -22,7 +23,11 @@ class Family:
     options: Mapping[str, Sequence[Any]]  # the first value of each makes the plainest case
     draws: int  # how many random combinations to try
     is_brief: bool = False  # its options are varied only once it has failed
-    is_quantizable: bool = True
+
+    @property
+    def is_quantizable(self) -> bool:
+        """Static quantisers leave recurrent layers in float."""
+        return RECURRENT.isdisjoint(self.ops)
 
 
 FAMILIES: dict[str, Family] = {}
@@ -36,9 +41,7 @@ ANY_RANK = {"rank": (4, 1, 2, 3, 5), **SIZES}
 WITH_CHANNELS = {"rank": (4, 3, 5), **SIZES}
 
 
-def family(
-    ops: str, *, draws: int, opset: Sequence[int] = (13,), is_quantizable: bool = True, **options: Sequence[Any]
-) -> Callable[[B], B]:
+def family(ops: str, *, draws: int, opset: Sequence[int] = (13,), **options: Sequence[Any]) -> Callable[[B], B]:
     """Register a builder for each of the operators in `ops`. It is called with a Draft, the operator and the options.
 
     The options rank, batch, channels, height and width reach it as one `shape`.
@@ -47,9 +50,7 @@ def family(
     def register(build: B) -> B:
         for op in ops.split():
             name = f"{op} {build.__name__.replace('_', ' ')}" if op in FAMILIES else op
-            FAMILIES[name] = Family(
-                name, (op,), build, {**options, "opset": opset}, draws, is_quantizable=is_quantizable
-            )
+            FAMILIES[name] = Family(name, (op,), build, {**options, "opset": opset}, draws)
         return build
 
     return register

@@ -1,39 +1,15 @@
-"""What a run leaves behind besides the model: a reproducer for each fault, and rules for next time."""
+"""The rules that `--learn` saves."""
 
-import itertools
-import re
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, get_args
 
 from npufit.check.learning import Example, learn, rules_of
-from npufit.errors import InputError
 from npufit.graph import Graph
-from npufit.heal.faults import Fault, FaultKind, Proof, ops_at
+from npufit.heal.faults import Fault, FaultKind, ops_at
 from npufit.heal.forms import Change
 from npufit.heal.measuring import Measurement
-from npufit.reduce.bundle import write_bundle
-from npufit.reduce.folder import check_folder
 from npufit.targets.schema import Rule
-from npufit.targets.target import Target
-from npufit.toolchains.seam import Toolchain
-
-
-def write_reproducer(root: Path, fault: Fault, proof: Proof, toolchain: Toolchain, target: Target) -> Path:
-    """Named after its content, so that it replaces nothing but an untouched copy of itself."""
-    piece = proof.piece
-    words = [*(op.type for op in itertools.islice(piece.graph.ops(), 3)), fault.kind, piece.digest[:6]]
-    stem = re.sub(r"[^a-z0-9]+", "-", "-".join(words).lower())
-    for serial in itertools.count():
-        folder = root / (f"{stem}-{serial}" if serial else stem)
-        with suppress(InputError):
-            check_folder(folder)
-            break
-    kind = "hang" if proof.outcome.status == "timeout" else fault.kind
-    write_bundle(folder, piece.graph, piece.feeds, kind, proof.outcome, toolchain, target, synthetic=piece.synthetic)
-    return folder
 
 
 def learned_rules(
@@ -49,8 +25,7 @@ def learned_rules(
             covered = [failing[example] for example in lesson.failing]
             own = list(dict.fromkeys(fault for fault, _ in covered))
             cures = _cures(own, [change for change in changes if (change.fault, change.site) in covered])
-            # Values that leave float16's range, or a fault that only the whole model shows, may be this model's own.
-            is_local = any(not one.is_shown_in_small or (one.forms and one.forms[0].rescales) for one in own)
+            is_local = not all(fault.is_shown_in_small for fault in own)
             learned = rules_of(replace(lesson, is_local=is_local), "learned", kind, rewrites=cures, **fields)
             rules |= {rule.id: rule for rule in learned}
     return list(rules.values())
