@@ -8,7 +8,8 @@ import numpy as np
 from npufit.graph import Array, Graph, Op, Tensor
 from npufit.graph.features.ranges import NATURAL_RANGES, Range
 from npufit.graph.work import MOVES
-from npufit.numerics.reference import Feeds, Reference
+from npufit.numerics.reference import Feeds
+from npufit.numerics.streaming import Stream
 from npufit.quantize.coverage import moves_to_outputs
 
 _EVERYTHING = (-math.inf, math.inf)
@@ -16,18 +17,19 @@ _SOFTMAX_DEPTH = 16.0  # a logit this far below its row's largest has a share of
 
 
 def calibrate(graph: Graph, names: Collection[str], samples: Sequence[Feeds], bits: int) -> dict[str, Range]:
-    softmaxes = [op for op in graph.ops() if op.type == "Softmax" and op.inputs[0].name in names]
+    softmaxes: dict[str, list[Op]] = {}  # by their input
+    for op in graph.ops():
+        if op.type == "Softmax" and op.inputs[0].name in names:
+            softmaxes.setdefault(op.inputs[0].name, []).append(op)
     seen = dict.fromkeys(names, (0.0, 0.0))
-    lowest_winners = dict.fromkeys(softmaxes, math.inf)
-    run = Reference(graph, list(names))
+    lowest_winners = {op: math.inf for readers in softmaxes.values() for op in readers}
+    stream = Stream(graph, names)
     for feeds in samples:
-        values = run(feeds)
-        for name, (low, high) in seen.items():
-            lowest, highest = _finite_range(values[name])
-            seen[name] = min(low, lowest), max(high, highest)
-        for op in softmaxes:
-            winners = values[op.inputs[0].name].max(op.attrs["axes"], initial=-math.inf)
-            lowest_winners[op] = min(lowest_winners[op], _finite_range(winners)[0])
+        for name, values in stream(feeds):
+            seen[name] = _hull([seen[name], _finite_range(values)])
+            for op in softmaxes.get(name, ()):
+                winners = values.max(op.attrs["axes"], initial=-math.inf)
+                lowest_winners[op] = min(lowest_winners[op], _finite_range(winners)[0])
     for op in graph.ops():
         if op.type in NATURAL_RANGES:
             seen[op.output.name] = _widened(op, seen.get(op.output.name, NATURAL_RANGES[op.type]))
@@ -38,8 +40,10 @@ def calibrate(graph: Graph, names: Collection[str], samples: Sequence[Feeds], bi
 
 
 def _finite_range(values: Array) -> Range:
-    finite = values if np.isfinite(values).all() else values[np.isfinite(values)]
-    return (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
+    if not values.size:
+        return 0.0, 0.0
+    low, high = float(values.min()), float(values.max())
+    return (low, high) if math.isfinite(low + high) else _finite_range(values[np.isfinite(values)])
 
 
 def _widened(op: Op, reach: Range) -> Range:

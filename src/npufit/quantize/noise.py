@@ -1,8 +1,9 @@
 """Where in a quantised model the signal is lost."""
 
-from npufit.graph import Graph
+from npufit.graph import Array, Graph
 from npufit.numerics.loss import Tally
-from npufit.numerics.reference import Feeds, run
+from npufit.numerics.reference import Feeds
+from npufit.numerics.streaming import Stream
 from npufit.quantize.result import NoiseSource
 
 _GOOD_DB = 25.0  # about what 8 bits leave of a tensor with outliers; a fall to here is nobody's fault
@@ -12,11 +13,7 @@ _SATURATING = frozenset({"Relu", "Clip", "Sigmoid", "Tanh", "Softmax"})
 
 def noise_sources(original: Graph, quantized: Graph, sample: Feeds) -> list[NoiseSource]:
     """Worst first. Tensors are matched by name, so an operator that was rewritten is judged as a whole."""
-    shared = [name for name in original.producers if name in quantized.producers and name not in original.constants]
-    names = [name for name in shared if original.type(name).dtype == "float32"]
-    if not names:
-        return []
-    expected, actual = run(original, sample, names), run(quantized, sample, names)
+    measured = _ratios(original, quantized, sample)
     ratios: dict[str, float] = {}
     falls: list[tuple[float, NoiseSource]] = []
     for op in original.ops():
@@ -24,7 +21,7 @@ def noise_sources(original: Graph, quantized: Graph, sample: Feeds) -> list[Nois
         for name in filter(None, op.node.outputs):
             # A result that is clipped to what a Relu or a Sigmoid can tell apart has lost nothing.
             is_clipped = any(reader.type in _SATURATING for reader in op.consumers)
-            after = _snr_db(expected, actual, name) if name in expected and not is_clipped else before
+            after = before if is_clipped else measured.get(name, before)
             if after is not None:
                 ratios[name] = after
                 fall = min(_GOOD_DB, _GOOD_DB if before is None else before) - after
@@ -33,7 +30,16 @@ def noise_sources(original: Graph, quantized: Graph, sample: Feeds) -> list[Nois
     return [source for _, source in sorted(falls, key=lambda pair: -pair[0])]
 
 
-def _snr_db(expected: Feeds, actual: Feeds, name: str) -> float | None:
-    tally = Tally()
-    tally.add(expected[name], actual[name])
-    return tally.snr_db
+def _ratios(original: Graph, quantized: Graph, sample: Feeds) -> dict[str, float | None]:
+    """Signal to noise, of each tensor that both graphs compute."""
+    shared = (name for name in original.producers if name in quantized.producers and name not in original.constants)
+    names = [name for name in shared if original.type(name).dtype == "float32" and name not in quantized.constants]
+    # Both run in much the same order, so few tensors wait for their twin.
+    actual, waiting, ratios = Stream(quantized, names)(sample), dict[str, Array](), {}
+    for name, expected in Stream(original, names)(sample):
+        while name not in waiting:
+            waiting.update([next(actual)])
+        tally = Tally()
+        tally.add(expected, waiting.pop(name))
+        ratios[name] = tally.snr_db
+    return ratios
