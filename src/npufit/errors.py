@@ -1,7 +1,8 @@
 """The errors that reach the user as one line: the cause, then what to do."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from difflib import get_close_matches
 
 
 class NpufitError(Exception):
@@ -22,6 +23,11 @@ def first_line(error: BaseException | str, limit: int = 300) -> str:
     """Another library's message, cut down to fit in one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:limit].rstrip(". ") if lines else type(error).__name__
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence and a space, or nothing when no known name is close."""
+    return "".join(f"Did you mean {close!r}? " for close in get_close_matches(name, known, 1))
 
 
 @contextmanager

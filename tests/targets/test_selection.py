@@ -103,6 +103,7 @@ def test_a_bound_takes_in_its_patch_releases():
 def test_a_profile_saved_on_windows_reads_the_same(profile):
     clean = read_profile(profile())
     assert read_profile(profile(PROFILE.replace("\n", "\r\n"), "utf-8-sig")) == clean
+    assert read_profile(profile(PROFILE.replace("\n", "\r\n"), "utf-16")) == clean
 
 
 @pytest.mark.parametrize(
@@ -115,7 +116,7 @@ def test_a_profile_saved_on_windows_reads_the_same(profile):
         (PROFILE.replace('["Tanh"]', "[Tanh]"), "utf-8", "not valid TOML.*line 4"),
         (PROFILE.replace("format = 1", "format = 2"), "utf-8", "Upgrade npufit"),
         (PROFILE + 'sdk = { since = "new" }', "utf-8", "'new' is not a version"),
-        (PROFILE, "utf-16", "not UTF-8"),
+        (PROFILE + "# caf\u00e9 board", "cp1252", "not UTF-8"),
     ],
 )
 def test_a_mistake_in_a_profile_is_named(profile, text, encoding, cause):

@@ -7,7 +7,7 @@ from npufit.check.judge import Verdict
 from npufit.check.prediction import Prediction
 from npufit.graph import Graph, Node
 from npufit.graph.constants import RANDOM_OPS
-from npufit.graph.features.lowering import overridable
+from npufit.graph.features.inference import overridable
 from npufit.graph.node import bodies
 from npufit.graph.operators import Tensor
 

@@ -1,7 +1,6 @@
 """What fails a run in CI. It changes the exit status only, never a placement or the answers `whole` and `right`."""
 
-import difflib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import get_args
@@ -9,7 +8,7 @@ from typing import get_args
 from msgspec.structs import replace
 
 from npufit.check.result import Finding, Findings
-from npufit.errors import InputError
+from npufit.errors import InputError, did_you_mean
 from npufit.targets import catalog
 from npufit.targets.schema import Kind
 from npufit.targets.target import Target
@@ -34,16 +33,19 @@ class Policy:
 
     def require_rules(self, target: Target) -> None:
         """Another chip's rule passes, so that one list can serve several."""
+        if not self.accept:
+            return
         known = {rule.id for profile in target.profiles for rule in profile.rule}
+        known.update(rule.id for family in catalog.families() for rule in catalog.built_in_rules(family))
         for rule, _, _ in (entry.partition("@") for entry in self.accept):
-            known.update(one.id for family in catalog.families() for one in catalog.built_in_rules(family))
             if rule not in known:
-                raise InputError(f"--accept names no rule: {rule!r}. {_hint(rule, known)}`npufit check` prints ids.")
+                hint = did_you_mean(rule, known)
+                raise InputError(f"--accept names no rule: {rule!r}. {hint}`npufit check` prints ids.")
 
     def require_nodes(self, names: Collection[str]) -> None:
         for _, _, pattern in (entry.partition("@") for entry in self.accept):
             if pattern and not any(_matches(name, pattern) for name in names):
-                hint = _hint(pattern, names)
+                hint = did_you_mean(pattern, names)
                 raise InputError(f"--accept names no node: {pattern!r}. {hint}`npufit check --verbose` lists them.")
 
     def apply(self, results: Sequence[Findings]) -> None:
@@ -86,8 +88,3 @@ def _covers(entry: str, finding: Finding, node: str | None) -> bool:
 def _matches(name: str, pattern: str) -> bool:
     """Only * is special, since exporters put brackets and question marks in names."""
     return name == pattern or ("*" in pattern and fnmatchcase(name, pattern.replace("[", "[[]").replace("?", "[?]")))
-
-
-def _hint(name: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(name, known, 1)
-    return f"Did you mean {close[0]!r}? " if close else ""

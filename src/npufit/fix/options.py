@@ -1,11 +1,11 @@
 """What the user lets `fix` do."""
 
-import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from npufit.errors import InputError
+from npufit.errors import InputError, did_you_mean
 from npufit.graph import Graph
+from npufit.graph.validation import require_nodes
 from npufit.rewrites.registry import all_rewrites
 
 
@@ -36,16 +36,8 @@ class FixOptions:
         for name in (*used, *self.forbid):
             if name not in all_rewrites():
                 raise InputError(
-                    f"There is no rewrite {name!r}. {_hint(name, all_rewrites())}docs/rewrites.md lists them."
+                    f"There is no rewrite {name!r}. {did_you_mean(name, all_rewrites())}docs/rewrites.md lists them."
                 )
-        for name in (*self.keep, *self.forced):
-            if graph.node(name) is None:
-                hint = _hint(name, [node.name for node in graph.nodes])
-                raise InputError(f"The model has no node {name!r}. {hint}`npufit check --verbose` lists them.")
+        require_nodes(graph, (*self.keep, *self.forced))
         if both := {*used} & {*self.forbid} or {*self.keep} & {*self.forced}:
             raise InputError(f"{min(both)!r} is both asked for with --use and ruled out. Drop one of the two.")
-
-
-def _hint(name: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(name, known, 1)
-    return f"Did you mean {close[0]!r}? " if close else ""

@@ -1,10 +1,10 @@
-"""What the loader asks of a model besides its wiring: sizes that can be held, and shapes that agree."""
+"""What is asked of a model besides its wiring: sizes that can be held, shapes that agree, nodes that options name."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import onnx
 
-from npufit.errors import InputError
+from npufit.errors import InputError, did_you_mean
 from npufit.graph.constants import require_room
 from npufit.graph.node import TensorType
 from npufit.graph.structure import Graph
@@ -17,6 +17,13 @@ def require_sizes(graph: Graph) -> None:
         if (known.size or 0) > MAX_TENSOR_ELEMENTS and name not in graph.weights:
             raise InputError(f"Tensor {name!r} has the shape {list(known.dims or ())}, too large to hold. Check it.")
     require_room(graph, [node for node in graph.nodes if graph.is_constant(node)])
+
+
+def require_nodes(graph: Graph, names: Iterable[str]) -> None:
+    for name in names:
+        if graph.node(name) is None:
+            hint = did_you_mean(name, [node.name for node in graph.nodes])
+            raise InputError(f"The model has no node {name!r}. {hint}`npufit check --verbose` lists them.")
 
 
 def stale_shapes(graph: Graph, proto: onnx.ModelProto, stated: Mapping[str, TensorType]) -> list[str]:

@@ -1,6 +1,5 @@
 """`quantize` from start to end: clean up, make it fit, calibrate, quantise, make it fit again, measure."""
 
-import difflib
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
@@ -8,8 +7,9 @@ from dataclasses import dataclass, replace
 
 from npufit.check.summary import check
 from npufit.errors import InputError, first_line
-from npufit.graph import Graph, Node
+from npufit.graph import Graph, Node, Op
 from npufit.graph.runtime import RunError
+from npufit.graph.validation import require_nodes
 from npufit.numerics.loss import Loss, measure_loss
 from npufit.numerics.reference import Feeds
 from npufit.numerics.samples import random_inputs
@@ -32,6 +32,7 @@ _FEW_SAMPLES = 8
 _NOISY_DB = 20.0
 _WORTH_A_FALLBACK_DB = 6.0
 _SOURCES_SHOWN = 5
+_ORDERINGS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,9 @@ class _Attempts:
 
     def _attempt(self, held: Collection[str]) -> _Attempt:
         """Rewriting comes first, while weights are exact. Some rules speak only of quantised models, so it recurs."""
-        real, earlier = self._fitted(self.prepared, [*held, *self.keep_float, *self.wiping])
+        # These have an exact cure once their operand is on a grid, which one in float would forestall.
+        thresholds = [op.name for op in self.prepared.ops() if _is_threshold(op)]
+        real, earlier = self._fitted(self.prepared, [*held, *self.keep_float, *self.wiping, *thresholds])
         quantized, in_float = _quantized(real, self.style, self.samples, self.keep_float)
         quantized, later = self._fitted(quantized, [*held, *(node.name for node in in_float)])
         return _Attempt(quantized, in_float, earlier + later, measure_loss(self.original, quantized, self.samples))
@@ -96,7 +99,9 @@ def quantize(
 ) -> tuple[Graph, QuantizeResult]:
     """With None for `samples` the ranges come from random data, which serves only to try the placement."""
     refuse_unless_float(graph)
-    _validate(graph, target, keep_float)
+    require_nodes(graph, keep_float)
+    if target.precision not in (None, "int8", "int16"):
+        raise InputError(f"--precision {target.precision} needs no quantisation. Give int8 or int16.")
     target = replace(target, precision=target.precision or "int8")
     style = Style.of(target.scheme, 16 if target.precision == "int16" else 8)
     data = [random_inputs(graph, seed) for seed in range(_RANDOM_SAMPLES)] if samples is None else samples
@@ -131,6 +136,10 @@ def quantize(
     )
 
 
+def _is_threshold(op: Op) -> bool:
+    return op.type in _ORDERINGS and [tensor.type.dtype for tensor in op.variables] == ["float32"]
+
+
 def _quantized(
     graph: Graph, style: Style, samples: Sequence[Feeds], keep_float: Collection[str]
 ) -> tuple[Graph, dict[Node, str]]:
@@ -159,16 +168,6 @@ def _guard_concats(graph: Graph, style: Style, samples: Sequence[Feeds]) -> tupl
     ranges = calibrate(graph, names, samples[:_FEW_SAMPLES], 8 * style.activations.itemsize) if names else {}
     wiping = [node.name for node in wiping_concats(graph, in_float, ranges, style)]
     return wiping, balance(graph, [op.name for op in inner], ranges)
-
-
-def _validate(graph: Graph, target: Target, keep_float: Collection[str]) -> None:
-    if target.precision not in (None, "int8", "int16"):
-        raise InputError(f"--precision {target.precision} needs no quantisation. Give int8 or int16.")
-    for name in keep_float:
-        if graph.node(name) is None:
-            close = difflib.get_close_matches(name, [node.name for node in graph.nodes], 1)
-            hint = f"Did you mean {close[0]!r}?" if close else "`npufit check --verbose` lists them."
-            raise InputError(f"The model has no node {name!r}. {hint}")
 
 
 def _data_notes(samples: Sequence[Feeds] | None) -> list[str]:

@@ -1,11 +1,10 @@
 """A boundary at the tensors or nodes that the user names."""
 
-import difflib
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from npufit.check.boundary import Boundary, boundary_around
-from npufit.errors import InputError
+from npufit.errors import InputError, did_you_mean
 from npufit.graph import Graph, Node, Patch
 from npufit.graph.cutting import ancestors
 from npufit.graph.operators import is_glue
@@ -48,9 +47,8 @@ def _tensors_called(graph: Graph, name: str) -> list[str]:
     parts = [part.strip() for part in name.split(",")]
     if len(parts) > 1 and all(parts):  # a list, as the vendors' options take it
         return [tensor for part in parts for tensor in _tensors_called(graph, part)]
-    close = difflib.get_close_matches(name, [one for one in graph.producers if one not in graph.constants], 1)
-    hint = f"Did you mean {close[0]!r}?" if close else "`npufit check -v` lists the nodes."
-    raise InputError(f"The model has no tensor or node called {name!r}. {hint}")
+    hint = did_you_mean(name, graph.producers.keys() - graph.constants)
+    raise InputError(f"The model has no tensor or node called {name!r}. {hint}`npufit check -v` lists the nodes.")
 
 
 def _keep_quantized(graph: Graph, tensor: str) -> None:

@@ -1,5 +1,6 @@
 """Reads the built-in data and users' profiles."""
 
+import json
 import re
 import tomllib
 from functools import cache
@@ -36,11 +37,18 @@ def read_profile(path: Path) -> Profile:
     return _convert(content, Profile, path)
 
 
-def _read(path: Path) -> dict[str, Any]:
+def profile_text(path: Path) -> str:
+    """In any Unicode encoding, such as UTF-16. A code page is never guessed, since the text may be written back."""
+    content = read_bytes(path, MAX_PROFILE_BYTES)
     try:
-        return tomllib.loads(read_bytes(path, MAX_PROFILE_BYTES).decode("utf-8-sig"))
+        return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text, as TOML must be. Save it as UTF-8.") from error
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(profile_text(path))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {first_line(error)}. Correct that line.") from error
 

@@ -16,7 +16,7 @@ import tomlkit
 
 from npufit.errors import InputError
 from npufit.files import check_destination, write_text
-from npufit.targets.catalog import MAX_PROFILE_BYTES, read_profile
+from npufit.targets.catalog import MAX_PROFILE_BYTES, profile_text, read_profile
 from npufit.targets.schema import PROFILE_FORMAT, Profile, Rule
 
 _MARK = "# From `npufit {author}` ({checksum}). Once you edit this rule, npufit leaves it alone."
@@ -51,9 +51,9 @@ def merge_profile(
     `author` is the command, such as "probe". Its earlier rules go when they have the id of a new one, or are outdated.
     A new rule gives way to one of the user's with the same id.
     """
-    is_new = existing_profile(path) is None
-    text = "" if is_new else path.read_text(encoding="utf-8-sig").rstrip("\n") + "\n"
-    line_end = "\r\n" if not is_new and b"\r\n" in path.read_bytes() else "\n"
+    stored = None if existing_profile(path) is None else profile_text(path)
+    line_end = "\r\n" if "\r\n" in (stored or "") else "\n"
+    text = "" if stored is None else stored.replace("\r\n", "\n").rstrip("\n") + "\n"
     new_ids = {rule.id for rule in rules}
 
     def unless_replaced(block: re.Match[str]) -> str:

@@ -3,10 +3,12 @@
 from npufit.graph.features import (  # noqa: F401  (they register)
     elementwise,
     geometry,
+    inference,
     layout,
     lowering,
     model,
     operator,
+    padding,
     precision,
     ranges,
     resizing,
