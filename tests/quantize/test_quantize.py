@@ -240,3 +240,9 @@ def test_an_input_is_never_overwritten(folder, name):
         "quantize", folder / "model.onnx", "-t", "n6", "--inputs", folder / "data.npz", "-o", folder / name
     )
     assert (result.exit_code, (folder / name).read_bytes()) == (2, before)
+
+
+def test_a_threshold_needs_no_boolean_and_no_cpu():
+    text = "(float[1,8,16,16] x) => (y) { a = Conv(x, w) c = Greater(a, k) b = Tanh(a) y = Where(c, a, b) }"
+    result = quantize(graph(text, 17, w=(8, 8, 1, 1), k=0.3), resolve("stm32n6"), None, fit=fit)[1]
+    assert result.after.whole and result.loss[0].snr_db > 25

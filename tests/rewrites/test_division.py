@@ -36,4 +36,4 @@ def test_softmax_without_div(shape, opset, data):
 
 
 def test_a_long_softmax_is_declined():
-    declined(graph("(float[1,1000] x) => (y) { [culprit] y = Softmax(x) }"), "softmax-without-div", "over 256")
+    declined(graph("(float[1,5000] x) => (y) { [culprit] y = Softmax(x) }"), "softmax-without-div", "over 4096")

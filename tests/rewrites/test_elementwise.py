@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.rewrites.arithmetic import assert_same_on, briefly, broadcastable, opsets, replaced, shapes
-from tests.rewrites.harness import declined, op_types
+from tests.rewrites.harness import declined, op_types, quantized
 from tests.support import dims, graph
 
 
@@ -146,6 +146,28 @@ def test_comparisons_without_booleans(comparison, reader, logic, shape, opset):
     assert all(op.output.is_float for op in result.ops())
     a, b = np.random.default_rng(0).integers(0, 3, (2, *shape)).astype(np.float32) / 2
     assert_same_on(original, result, a=a, b=b)
+
+
+@given(
+    st.sampled_from(["Less", "Greater", "LessOrEqual", "GreaterOrEqual"]),
+    st.sampled_from(["a, k", "k, a", "a, t"]),
+    st.sampled_from(["Where(c, a, b)", "Where(c, k, b)", "Cast<to=1>(c)"]),
+    st.sampled_from([0.0, 0.3, -50.0]),
+    st.sampled_from([np.int8, np.uint8]),
+    st.integers(12, 20),
+    st.sampled_from([16, 18, 21]),
+)
+def test_quantised_comparisons_without_booleans(comparison, operands, reader, k, dtype, side, opset):
+    body = f"t = Transpose(a) [culprit] c = {comparison}({operands}) y = {reader}"
+    original = quantized(choice(body, [side, side], opset, k=k), dtype)
+    result = replaced(original, "comparison-to-hard-sigmoid")
+    assert all(op.is_quantized and op.output.is_float for op in result.ops())
+
+
+def test_a_comparison_across_grids_keeps_its_boolean():
+    original = choice("[culprit] c = Less(a, b) y = Cast<to=1>(c)", [8, 8])
+    declined(quantized(original), "comparison-to-hard-sigmoid", "one grid")
+    declined(original, "comparison-to-hard-sigmoid", "not quantised")
 
 
 @given(shapes, st.data(), opsets)

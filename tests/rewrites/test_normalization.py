@@ -78,6 +78,15 @@ def spelt_out(body, shape, axes, outputs="y"):
     return graph(text, 17, e=0.1, two=2.0, zero=0.0, tiny=1e-12, count=count, s=shape[-1:], b=shape[-1:])
 
 
+@pytest.mark.parametrize(("back", "longest"), [([1, 5, 6, 4], 6), ([1, 6, 5, 4], 30)])
+def test_rows_that_were_merged_for_a_norm_are_left_apart(back, longest):
+    text = """(float[1,5,6,4] x) => (y) {
+        f = Reshape(x, merged) [culprit] m = ReduceMean<axes=[0,2,3]>(f) d = Sub(f, m) q = Mul(d, d)
+        v = ReduceMean<axes=[0,2,3]>(q) w = Add(v, e) r = Sqrt(w) n = Div(d, r) y = Reshape(n, back) }"""
+    result = replaced(graph(text, 17, merged=[1, 30, 4, 1], back=back, e=0.1), "norm-to-products")
+    assert max(max(op.output.shape) for op in result.ops()) == longest
+
+
 @pytest.mark.parametrize("body", SPELT_OUT)
 @briefly
 @given(images, st.sampled_from([[3], [2], [2, 3], [1, 3]]))

@@ -70,6 +70,18 @@ def test_products_of_two_tensors(rewrite_id, batch, rows, depth, columns, opset)
     replaced(product(a, b, opset), rewrite_id, in_qdq=True)
 
 
+@given(stacks, sizes, sizes, sizes, opsets)
+def test_matmul_to_mul_conv(batch, rows, depth, columns, opset):
+    a, b = zip((1, 1), *batch, (rows, depth), (depth, columns))
+    result = replaced(product(a, b, opset), "matmul-to-mul-conv")
+    assert all(len(op.variables) == 1 for op in result.ops() if op.type == "MatMul")
+
+
+def test_many_products_are_made_in_blocks_of_rows():
+    result = replaced(product([2, 40, 128], [2, 128, 128]), "matmul-to-mul-conv")
+    assert [op.output.shape[2] for op in result.ops() if op.type == "Mul"] == [32, 8]
+
+
 @pytest.mark.parametrize(("a", "b"), [([5], [5]), ([5], [2, 5, 3]), ([2, 3, 5], [5])])
 def test_vectors_become_matrices(a, b):
     replaced(product(a, b), "matmul-to-rank-3")
@@ -144,6 +156,7 @@ def test_near_misses():
     declined(layer, "matmul-to-rank-3", "already")
     declined(layer, "matmul-by-matrices", "pairs")
     declined(layer, "matmul-transposed", "already")
+    declined(layer, "matmul-to-mul-conv", "constant")
     declined(layer, "matmul-to-einsum", "constant")
     declined(layer, "matmul-of-negated", "unsigned")
     declined(layer, "split-projection", "no Split")

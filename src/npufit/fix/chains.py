@@ -26,6 +26,7 @@ class Chain:
     rewrites: tuple[Rewrite, ...]
     change: Cost
     obstacles: tuple[str, ...]  # the troubled operators that it makes and does not cure
+    leftover: Cost  # theirs
     needs_data: bool = False  # it adds quantisation noise, which only the user's samples can judge
     is_calibrated: bool = False
 

@@ -22,7 +22,8 @@ _LONGEST_CHAIN, _LONGEST_CHAIN_FOR_A_SUSPICION = 4, 2
 _PATIENCE, _PATIENCE_WITH_SUSPICIONS = 6, 2
 _MOST_COPIES_OF_A_TROUBLE = 16
 _MOST_FOLLOWED_IN_A_CHAIN = 6
-_FLOOD_ELEMENTS, _FLOOD_FACTOR = 2**23, 3
+# A cure may write this many more values, or this many for each value or each operation that it takes from the CPU.
+_FREE_WRITES, _WRITES_A_VALUE, _WRITES_AN_OPERATION = 2**23, 8, 3
 _OBSTACLES_SHOWN = 3
 
 
@@ -90,6 +91,9 @@ class Grower:
             # A form that meets the same refusal again is a step sideways, and there are many of those: they go last.
             queue.sort(key=lambda chain: (trouble.label in chain.obstacles, trouble.rank(chain)))
             chain = queue.pop(0)
+            if self._floods_memory(chain):
+                reasons[chain.first.rewrite.id] = f"it writes {chain.change.elements:,} more values to memory"
+                continue
             if is_nearly_cured and trouble.label in chain.obstacles:
                 return
             if chain.first.rewrite not in followed and self._is_worth_following(chain, trouble, len(followed)):
@@ -112,12 +116,9 @@ class Grower:
                 )
                 require(is_small or not trouble.is_only_suspected, "it is too large for a mere suspicion")
                 require(self._can_afford(candidate), "the search has reached its limit; --use tries it all the same")
-                chain = self._follow(candidate, trouble.place, goes_on=False)
-                require(not self._floods_memory(chain), f"it writes {chain.change.elements:,} more values to memory")
+                yield self._follow(candidate, trouble.place, goes_on=False)
             except Declined as reason:
                 reasons[rewrite.id] = str(reason)
-            else:
-                yield chain
 
     def _is_worth_following(self, chain: Chain, trouble: Trouble, followed: int) -> bool:
         depth = len(trouble.place.used) + 1
@@ -168,6 +169,7 @@ class Grower:
             rewrites=(candidate.rewrite, *(rewrite for link in links for rewrite in link.rewrites)),
             change=change,
             obstacles=tuple(obstacles),
+            leftover=Cost.total([stuck, *(link.leftover for link in links)]),
             needs_data=candidate.needs_data or any(link.needs_data for link in links),
         )
 
@@ -188,7 +190,8 @@ class Grower:
         """Then the NPU would be slower than the CPU that it spares. Only a fault is worth that."""
         before = Cost.total(self.ledger.cost(one.node) for one in chain.first.covered)
         is_optional = not before.faults and chain.first.rewrite.id not in self.options.named
-        return is_optional and chain.change.elements > max(_FLOOD_ELEMENTS, _FLOOD_FACTOR * before.elements)
+        allowed = max(_FREE_WRITES, _WRITES_A_VALUE * before.elements, _WRITES_AN_OPERATION * before.work)
+        return is_optional and chain.change.elements > allowed
 
     def _can_afford(self, candidate: Candidate) -> bool:
         is_asked_for = candidate.rewrite.id in self.options.named

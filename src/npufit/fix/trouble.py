@@ -60,7 +60,8 @@ class Trouble:
         is_named = chain.first.rewrite.id in (*self.known_cures, *self._options.preferred)
         if is_named and not self.is_only_suspected:
             left = left._replace(doubts=0)
-        return max(left.harm) <= 0
+        # Curing its neighbours too can outweigh in the sum what the chain itself leaves wrong.
+        return max(left.harm) <= 0 and not (chain.leftover.faults or chain.leftover.off_npu)
 
     def rank(self, chain: Chain) -> tuple[int, ...]:
         """Lower is better."""

@@ -15,7 +15,7 @@ from npufit.rewrites.registry import Grade, require, rewrite
 
 _SMALLEST_ARGUMENT = 16  # from here the estimate is within 0.1%, and so the result within 1e-6
 _SMALLEST_DIVISOR = 1e-12
-_LONGEST_SOFTMAX = 256  # 8 bits cannot tell a longer row's sum of 1 from a sum of 2
+_LONGEST_SOFTMAX = 4096  # in 8 bits, the shares of a longer row mostly round to zero
 _DEEPEST_LOOK = 16
 _KEEP_A_BOUND = MOVES | {"ReduceMean", "ReduceSum", "GlobalAveragePool"}
 

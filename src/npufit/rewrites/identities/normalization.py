@@ -174,10 +174,12 @@ def _norm(op: Op, g: Builder, *, even_our_own: bool = False) -> _Norm:
         if found.is_centred and not even_our_own:  # an RMS norm is also spelt out when the opset is lowered
             region.require_original()
         g.absorb(*region.members)
-        x = region.source
+        x, axes = region.source, found.axes
+        if found.scale.size == found.bias.size == 1:
+            x, axes = _before_merging(g, x, axes)
         scale = None if (found.scale == 1).all() else g.constant(found.scale, x.dtype)
         bias = g.constant(found.bias, x.dtype) if found.bias.any() else None
-        return _Norm(x, found.axes, found.epsilon, found.is_centred, x.shape, scale, bias)
+        return _Norm(x, axes, found.epsilon, found.is_centred, x.shape, scale, bias)
     require(len(op.outputs) == 1, "it gives its statistics too")
     x, epsilon, weights = op.inputs[0], op.attrs.get("epsilon", 1e-5), [op.input(1), op.input(2)]
     require(x.size and (x.rank > 2 or op.type != "InstanceNormalization"), "the tensor is empty, or has no plane")
@@ -190,6 +192,20 @@ def _norm(op: Op, g: Builder, *, even_our_own: bool = False) -> _Norm:
     scale, bias = (one and g.reshape(one, (channels, *(1,) * (x.rank - 2))) for one in columns)
     view = g.reshape(x, (1, x.shape[0], groups, -1)) if groups else x
     return _Norm(view, (3,) if groups else tuple(range(2, x.rank)), epsilon, True, x.shape, scale, bias)
+
+
+def _before_merging(g: Builder, x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, tuple[int, ...]]:
+    """Keras merges all rows into one axis for a layer norm, which importers find too long. Absorbs both Reshapes."""
+    merging, parting = x.producer, g.last.only_consumer
+    if not (merging and parting and merging.type == parting.type == "Reshape"):
+        return x, axes
+    source = merging.inputs[0]
+    long_axes = [axis for axis in range(x.rank) if x.shape[axis] > 1]
+    is_last_axis = [axis for axis in long_axes if axis in axes] == long_axes[-1:] and x.size > 1
+    if not is_last_axis or source.shape[-1:] != (x.shape[long_axes[-1]],) or parting.output.shape != source.shape:
+        return x, axes
+    g.absorb(merging, parting)
+    return source, (source.rank - 1,)
 
 
 def _squared_terms(g: Builder, total: Tensor) -> list[Tensor]:

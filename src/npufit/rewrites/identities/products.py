@@ -45,6 +45,23 @@ def matmul_to_mul_sum(op: Op, g: Builder) -> Tensor:
 
 
 @rewrite("MatMul", grade=Grade.ROUNDING)
+def matmul_to_mul_conv(op: Op, g: Builder) -> Tensor:
+    """A @ B = a 1x1 Conv of ones over the planes A[:, k] * B[k, :], with only B broadcast, in blocks of rows"""
+    require(len(op.variables) == 2, "one operand is constant, which a Conv or Gemm handles far more cheaply")
+    left, right = _stacks(op, g)
+    count, depth, columns = right.shape
+    require(right.size <= MAX_PRODUCT_ELEMENTS, "one row of its result takes too many products")
+    a = g.reshape(g.transpose(g.reshape(left, (1, *left.shape)), (0, 1, 3, 2)), (1, count * depth, -1, 1))
+    b = g.reshape(right, (1, count * depth, 1, columns))
+    copying, summing = g.constant(np.ones((1, columns)), a.dtype), g.constant(np.ones((count, depth, 1, 1)), a.dtype)
+    strips = []
+    for rows in _blocks(g, a, 2, MAX_PRODUCT_ELEMENTS // right.size):
+        spread = g.on_grid(g.op("MatMul", rows, copying), op.inputs[0].quant)
+        strips.append(g.conv(g.mul(spread, b), summing, group=count))
+    return g.reshape(g.concat(strips, 2), op.output.shape)
+
+
+@rewrite("MatMul", grade=Grade.ROUNDING)
 def matmul_to_rank_3(op: Op, g: Builder) -> Tensor:
     """Any MatMul = one of two matrices, or of two equal stacks of matrices"""
     left, right = _stacks(op, g)

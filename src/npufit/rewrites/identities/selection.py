@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper
 
-from npufit.graph import Op, Tensor
+from npufit.graph import Op, Quant, Tensor
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.algebra import (
     affine,
@@ -98,6 +98,47 @@ def comparison_to_floor(op: Op, g: Builder) -> Tensor:
     g.absorb(reader)
     mask = _mask(g, reader.inputs[0], reader.output.dtype, _DEEPEST_LOGIC)
     return _blend(g, reader, mask) if reader.type == "Where" else mask
+
+
+@rewrite("Where", "Cast", *_MIRRORED, grade=Grade.ROUNDING)
+def comparison_to_hard_sigmoid(op: Op, g: Builder) -> Tensor:
+    """A quantised a < b, for a Where or a Cast = a HardSigmoid so steep that it rises between two codes"""
+    reader = _reader(op, "Where", "Cast")
+    comparison = found(reader.inputs[0].producer, "no comparison comes before it")
+    require(comparison.type in _MIRRORED, "no comparison comes before it")
+    result_grid = found(reader.output.quant, "its result is not quantised")
+    g.absorb(comparison, reader)
+    x, edge, slope = _edge_between_codes(g, comparison)
+    # Holds 0 and 1 exactly in any scheme.
+    mask_grid = Quant(np.array(1 / 64, np.float32), np.zeros((), result_grid.dtype))
+
+    def mask(slope: float) -> Tensor:
+        return g.on_grid(g.op("HardSigmoid", x, alpha=slope, beta=0.5 - slope * edge), mask_grid)
+
+    if reader.type == "Cast":
+        return mask(slope)
+    sides = [(side, mask(sign * slope)) for side, sign in zip(reader.inputs[1:], (1, -1)) if uniform_value(side) != 0]
+    require(sides, "both sides are zero")
+    terms = [g.on_grid(g.mul(share, side), result_grid) for side, share in sides]
+    return stretched(g, g.add(*terms) if len(terms) == 2 else terms[0], reader.output.shape)
+
+
+def _edge_between_codes(g: Builder, comparison: Op) -> tuple[Tensor, float, float]:
+    """x, edge and slope, such that the comparison holds where slope * (x - edge) >= 1, and fails where it is <= -1."""
+    a, b = comparison.inputs
+    is_less, is_strict = comparison.type.startswith("Less"), not comparison.type.endswith("OrEqual")
+    if a.is_constant:
+        a, b, is_less = b, a, not is_less
+    grid, threshold = found(a.quant, "it does not compare quantised values"), uniform_value(b)
+    require(grid.axis is None and grid.dtype.itemsize == 1, "its operand is not on one grid of 8 bits")
+    if threshold is None:
+        require(grid.same_as(b.quant), "it compares neither with one number nor on one grid")
+        middle = np.array(np.iinfo(grid.dtype).min + 128, grid.dtype)
+        grid, threshold = Quant(grid.scale, middle), 0.0  # a large difference saturates, and keeps its sign
+        a = g.on_grid(g.op("Sub", a, b), grid)
+    levels = grid.dequantize(np.arange(256) + np.iinfo(grid.dtype).min)
+    below = np.count_nonzero(levels < threshold if is_less == is_strict else levels <= threshold)
+    return a, float(levels[0]) + (below - 0.5) * grid.step, (-2 if is_less else 2) / grid.step
 
 
 @rewrite("Equal", "Cast", "MatMul", grade=Grade.ROUNDING)
