@@ -17,6 +17,7 @@ from tests.fix.random_graphs import random_graph
 from tests.rewrites.harness import quantized
 
 GRAPHS = int(os.environ.get("NPUFIT_GRAPHS", 12))  # for each target
+SEEDS_A_TARGET = 100_000
 TARGETS = [
     *(("tda4vm", "8.0"), ("tda4vm", "9.2"), ("tda4vl", "10.0"), ("tda4vh", "10.1"), ("am62a", "9.1"), ("am67a", None)),
     *(("stm32n6", "2.2"), ("stm32n6", None), ("stm32mp25", None), ("stm32mp23", None), ("sm8650", None)),
@@ -64,17 +65,22 @@ def exercise(seed, name, sdk):
     assert not fix(saved, target)[1].rewrites
 
 
-def test_an_opset_is_not_lowered_at_the_cost_of_placement():
-    exercise(100, "tda4vm", "8.0")
+ONCE_WRONG = {
+    "an opset lowered at the cost of placement": 100,
+    "the nodes that a clean-up made of one, dropped together": 267,
+    "harmless cures blamed for the step that a fault's cure moves": 100_497,
+    "a partition of loose Q and DQ nodes": 1_000_695,
+}
 
 
-def test_nodes_that_a_clean_up_made_of_one_are_cured_or_left_each_by_itself():
-    exercise(267, "tda4vm", "8.0")
+@pytest.mark.parametrize("seed", ONCE_WRONG.values(), ids=ONCE_WRONG)
+def test_hard_graphs(seed):
+    exercise(seed, *TARGETS[seed // SEEDS_A_TARGET])
 
 
 @pytest.mark.parametrize(("name", "sdk"), TARGETS)
 def test_random_graphs(name, sdk):
-    first = TARGETS.index((name, sdk)) * 100_000
+    first = TARGETS.index((name, sdk)) * SEEDS_A_TARGET
     for seed in range(first, first + GRAPHS):
         try:
             exercise(seed, name, sdk)

@@ -1,29 +1,31 @@
 """Q and DQ nodes that belong to no quantised operator. A runtime that offloads them can make partitions of them."""
 
+from collections.abc import Mapping
+
+from npufit.check.judge import Verdict, placed
 from npufit.check.partitions import by_dependency
-from npufit.check.prediction import Prediction
 from npufit.graph import Graph, Node
 from npufit.graph.operators import is_glue
 
 
-def with_conversions(graph: Graph, prediction: Prediction) -> tuple[list[list[Node]], set[Node]]:
+def with_conversions(
+    graph: Graph, verdicts: Mapping[Node, Verdict], groups: list[list[Node]]
+) -> tuple[list[list[Node]], set[Node]]:
     """The partitions once these nodes count, and those of them that the NPU runs. One alone makes no partition."""
-    loose = _loose_conversions(graph, prediction)
+    loose = _loose_conversions(graph, verdicts)
     if not loose:
-        return prediction.groups, set()
-    on_cpu = {node for node, verdict in prediction.verdicts.items() if verdict.placement == "cpu"}
-    removed = {node for node, verdict in prediction.verdicts.items() if verdict.placement == "folded"}
-    levels = by_dependency(graph, on_cpu, removed, also=loose)
+        return groups, set()
+    levels = by_dependency(graph, placed(verdicts, "cpu"), placed(verdicts, "folded"), also=loose)
     groups = [group for group in levels if len(group) > 1 or group[0] not in loose]
     offloaded = {node for group in groups for node in group if node in loose}
     return [[node for node in group if node not in loose] or group for group in groups], offloaded
 
 
-def _loose_conversions(graph: Graph, prediction: Prediction) -> set[Node]:
+def _loose_conversions(graph: Graph, verdicts: Mapping[Node, Verdict]) -> set[Node]:
     def takes_wrappers(node: Node | None) -> bool:
-        if node is None or node not in prediction.verdicts:
+        if node is None or node not in verdicts:
             return False
-        verdict = prediction.verdicts[node]
+        verdict = verdicts[node]
         if verdict.placement != "cpu":
             return True
         is_known = not any(rule.leaves_wrappers or rule.integer_kernel for rule in verdict.rules)

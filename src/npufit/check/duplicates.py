@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import replace
 
-from npufit.check.judge import Verdict
+from npufit.check.judge import Verdict, placed
 from npufit.check.prediction import Prediction
 from npufit.graph import Graph, Node
 from npufit.graph.constants import RANDOM_OPS
@@ -16,7 +16,7 @@ _LARGEST_SHARED_CONSTANT = 8  # elements; equal constants above that stay two te
 
 def fold_duplicates(graph: Graph, prediction: Prediction) -> Prediction:
     """Only one copy of a refused operator runs. This is for reports: a cure must still take in every copy."""
-    refused = {node for node, verdict in prediction.verdicts.items() if verdict.placement == "cpu"}
+    refused = placed(prediction.verdicts, "cpu")
     if len(refused) < 2:
         return prediction
     folded = dict.fromkeys(refused & _duplicates(graph), Verdict("folded"))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from itertools import islice
@@ -13,7 +13,7 @@ import onnx
 from npufit.check.conditions import Clause, Read
 from npufit.check.patterns import Pattern
 from npufit.errors import InputError
-from npufit.graph import Graph, Op
+from npufit.graph import Graph, Node, Op
 from npufit.graph.features import reader
 from npufit.graph.features.paths import model_reader
 from npufit.graph.runtime import operator_names
@@ -36,6 +36,10 @@ class Verdict:
     @property
     def fails(self) -> bool:
         return any(rule.fails for rule in self.rules)
+
+
+def placed(verdicts: Mapping[Node, Verdict], placement: Placement) -> set[Node]:
+    return {node for node, verdict in verdicts.items() if verdict.placement == placement}
 
 
 class CompiledRule:

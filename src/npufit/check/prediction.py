@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import cast
 
-from npufit.check.judge import Judge, Verdict
+from npufit.check.conversions import with_conversions
+from npufit.check.judge import Judge, Verdict, placed
 from npufit.check.partitions import partition
 from npufit.graph import Graph, Node
 from npufit.graph.operators import is_glue
@@ -16,7 +17,9 @@ _FOLDED = Verdict("folded")
 @dataclass
 class Prediction:
     verdicts: dict[Node, Verdict]  # of operators and computed constants; Q/DQ wrappers follow their operators
-    groups: list[list[Node]]
+    groups: list[list[Node]]  # of operators
+    partitions: list[list[Node]]  # the same, and those that loose Q and DQ nodes make
+    offloaded: set[Node]  # those Q and DQ nodes
     model_rules: list[Rule]
 
 
@@ -47,13 +50,14 @@ def _known_verdicts(graph: Graph, judge: Judge) -> dict[Node, Verdict]:
 
 def predict(graph: Graph, judge: Judge) -> Prediction:
     verdicts = dict(own_verdicts(graph, judge))
-    on_cpu = {node for node, verdict in verdicts.items() if verdict.placement == "cpu"}
-    removed = {node for node, verdict in verdicts.items() if verdict.placement == "folded"}
-    partitions = partition(graph, on_cpu, judge.target.partitioning, removed)
+    settings = judge.target.partitioning
+    partitions = partition(graph, placed(verdicts, "cpu"), settings, placed(verdicts, "folded"))
     for node, rule_id in partitions.demoted.items():
         kept = tuple(rule for rule in verdicts[node].rules if not rule.placement)
         verdicts[node] = Verdict("cpu", (judge.by_id[rule_id].rule, *kept) if rule_id in judge.by_id else kept)
-    return Prediction(verdicts, partitions.groups, judge.model_rules(graph))
+    groups = partitions.groups
+    counted, offloaded = with_conversions(graph, verdicts, groups) if settings.offloads_conversions else (groups, set())
+    return Prediction(verdicts, groups, counted, offloaded, judge.model_rules(graph))
 
 
 def is_judged(graph: Graph, node: Node) -> bool:

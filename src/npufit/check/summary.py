@@ -2,7 +2,6 @@
 
 from collections import Counter
 
-from npufit.check.conversions import with_conversions
 from npufit.check.duplicates import fold_duplicates
 from npufit.check.findings import Explainer
 from npufit.check.judge import Judge, Verdict
@@ -17,14 +16,11 @@ from npufit.targets.target import Target
 def check(graph: Graph, target: Target) -> CheckResult:
     judge = Judge(target, graph)
     target, prediction, explainer = judge.target, predict(graph, judge), Explainer(graph, judge)
-    groups, offloaded = prediction.groups, set[Node]()
-    if target.partitioning.offloads_conversions:
-        groups, offloaded = with_conversions(graph, prediction)
     if target.partitioning.merges_duplicates:
         prediction = fold_duplicates(graph, prediction)
-    verdicts = all_verdicts(graph, prediction) | dict.fromkeys(offloaded, Verdict("folded"))
+    verdicts = all_verdicts(graph, prediction) | dict.fromkeys(prediction.offloaded, Verdict("folded"))
     all_on_cpu = any(rule.placement == "cpu" and rule.fails for rule in prediction.model_rules)
-    groups = [] if all_on_cpu else groups
+    groups = [] if all_on_cpu else prediction.partitions
     group_of = {node: index for index, group in enumerate(groups) for node in group}
 
     findings: dict[Node, list[Finding]] = {}

@@ -22,6 +22,8 @@ def accepted_plan(original: Graph, planner: Planner, compare: Comparison) -> tup
         if set(plan.graph.nodes) == set(original.nodes):
             return plan, UNCHANGED
         equivalence, rejected = judge_cures(compare, planner.graph, plan.graph, plan.cures, _is_optional)
+        if NEEDS_INPUTS in rejected.values() and _only_cures_of_faults_shift(plan, planner, compare, dropped):
+            equivalence, rejected = judge_cures(compare, planner.graph, plan.graph, plan.cures, _adds_noise)
         if rejected.keys() <= dropped.keys():
             return plan, equivalence
         dropped |= rejected
@@ -38,7 +40,7 @@ def judge_cures(
     differs = equivalence.status == "differs"
     is_measurable = equivalence.largest_difference not in (None, math.inf)
     # A step here and there is within each grade, but it is new noise once it shows in the outputs.
-    noisy = [cure for cure in cures if cure.chain.grade is Grade.NOISE or (differs and _shifts_codes(cure))]
+    noisy = [cure for cure in cures if _adds_noise(cure) or (differs and _shifts_codes(cure))]
     if noisy and not compare.has_samples:
         if optional := list(filter(is_optional, noisy)):
             known_to_shift = [cure for cure in optional if cure.agreement.largest_error]
@@ -60,8 +62,22 @@ def judge_cures(
     return equivalence, _because(inexact or cures, "the whole model's outputs changed with it")
 
 
+def _only_cures_of_faults_shift(plan: Plan, planner: Planner, compare: Comparison, dropped: dict[str, str]) -> bool:
+    """Those stay in any case, and the other cures are not to blame for what they change."""
+    shifting = list(filter(_shifts_codes, plan.cures))
+    optional = list(filter(_is_optional, shifting))
+    if len(optional) in (0, len(shifting)):
+        return False
+    without = planner.plan(dropped | _because(optional, NEEDS_INPUTS))
+    return compare.between(without.graph, plan.graph).status != "differs"
+
+
 def _is_optional(cure: Cure) -> bool:
-    return cure.chain.change.faults >= 0 or cure.chain.grade is Grade.NOISE
+    return cure.chain.change.faults >= 0 or _adds_noise(cure)
+
+
+def _adds_noise(cure: Cure) -> bool:
+    return cure.chain.grade is Grade.NOISE
 
 
 def _shifts_codes(cure: Cure) -> bool:

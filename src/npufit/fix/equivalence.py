@@ -53,6 +53,10 @@ class Comparison:
         detail = f"ONNX Runtime gives the same outputs up to rounding, on {self._data}: {amount}."
         return Equivalence("rounding", detail, worst.largest)
 
+    def between(self, first: Graph, second: Graph) -> Equivalence:
+        """Two other graphs, on the same data."""
+        return Comparison(first, self._all_samples)(second)
+
     def noise(self, changed: Graph) -> Equivalence:
         loss = measure_loss(self._original, changed, self._all_samples)
         largest = max((one.largest_error for one in loss), default=0.0)

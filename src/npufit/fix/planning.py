@@ -47,7 +47,7 @@ class Plan:
 
     @property
     def partitions(self) -> int:
-        return max(1, len(self.prediction.groups))
+        return max(1, len(self.prediction.partitions))
 
     @cached_property
     def on_cpu(self) -> list[Op]:
