@@ -1,5 +1,7 @@
 """Seeded random networks over the operators that real models use, with awkward sizes and attributes."""
 
+import math
+
 import numpy as np
 
 from npufit.errors import InputError
@@ -15,12 +17,12 @@ UNARY = ("Relu", "Sigmoid", "Tanh", "Neg", "Abs", "Erf", "Softplus", "Softsign",
 MAX_ELEMENTS = 20_000
 
 
-def random_graph(seed):
-    graph = _Network(np.random.default_rng(seed)).build()
+def random_graph(seed, with_rare_layers=False):
+    graph = (_OddNetwork if with_rare_layers else _Network)(np.random.default_rng(seed)).build()
     try:
         run(graph, random_inputs(graph))
     except RunError:  # valid ONNX that ONNX Runtime has no kernel for, such as a pool over four axes
-        return random_graph(seed + 1_000_003)
+        return random_graph(seed + 1_000_003, with_rare_layers)
     return graph
 
 
@@ -34,12 +36,15 @@ class _Network:
     def pick(self, *options):
         return options[self.random.integers(len(options))]
 
+    def layers(self):
+        weighted = (self.conv, self.pool, self.unary, self.binary, self.resize, self.reduce, self.dense)
+        return (*weighted, self.move, self.index, self.normalize)
+
     def build(self):
-        layers = (self.conv, self.pool, self.unary, self.binary, self.resize, self.reduce, self.dense, self.move)
         wanted = self.random.integers(2, 9)
         while len(self.tensors) <= wanted:
             x = self.pick(*self.tensors[-2:], self.tensors[-1])
-            self.pick(*layers, self.index, self.normalize)(x, self.graph.type(x).shape)
+            self.pick(*self.layers())(x, self.graph.type(x).shape)
         outputs = list(dict.fromkeys([self.tensors[-1], self.pick(*self.tensors[1:])]))
         return self.graph.copy(nodes=ancestors(self.graph, outputs), outputs=outputs)
 
@@ -49,8 +54,10 @@ class _Network:
         self.graph.add_weight(name, Weight(np.asarray(array)))
         return name
 
-    def add(self, op, *inputs, **settings):
-        """Settings that are not valid for the shapes at hand are simply skipped."""
+    def add(self, op, *inputs, results=1, **settings):
+        """Settings that are not valid for the shapes at hand are simply skipped. Returns the result, or None."""
+        if None in inputs:
+            return None
         inputs, name = list(inputs), self.graph.fresh_name(op.lower())
         for index, key in parameter_positions(op, self.graph.opset).items():
             value = settings.pop(key, () if key == "roi" else None)
@@ -58,15 +65,16 @@ class _Network:
             inputs.insert(index, given)
         while not inputs[-1]:
             inputs.pop()
-        node = Node.make(name, op, inputs, [f"{name}_out"], settings)
+        node = Node.make(name, op, inputs, [f"{name}_out", *(f"{name}_out{at}" for at in range(1, results))], settings)
         try:
             self.graph.copy().add(node, (len(self.graph.positions),))
         except InputError:
-            return
+            return None
         self.graph.add(node, (len(self.graph.positions),))
         result = self.graph.type(node.outputs[0])
-        if result.dims and 0 < result.size <= MAX_ELEMENTS:
-            self.tensors.append(node.outputs[0])
+        if result.dims and result.dtype == "float32" and 0 < result.size <= MAX_ELEMENTS:
+            self.tensors += node.outputs[::-1]
+        return node.outputs[0] if result.element else None
 
     def window(self, shape, largest):
         kernel = [int(self.random.integers(1, min(size, largest) + 1)) for size in shape[2:]]
@@ -156,3 +164,75 @@ class _Network:
             self.add(op, x, pads=pads, mode=self.pick("constant", "edge", "reflect"), value=self.pick(None, 1.5))
         else:
             self.add(op, x, repeats=[self.pick(1, 1, 2) for _ in shape])
+
+
+class _OddNetwork(_Network):
+    """Half of its layers are of the kinds that exporters write less often."""
+
+    def layers(self):
+        rare = (self.activation, self.quotient, self.choice, self.gemm, self.shuffle, self.split, self.attention)
+        return (*super().layers(), *rare, self.recurrent, self.statistics, self.gate)
+
+    def activation(self, x, shape):
+        op = self.pick("HardSwish", "Gelu", "Mish", "Selu", "Celu", "Sin", "Exp", "ThresholdedRelu", "Sum", "Mean")
+        operands = [x, self.pick(*self.tensors), x] if op in ("Sum", "Mean") else [x]
+        self.add(op, *([self.add("Tanh", x)] if op in ("Exp", "Sin") else operands))
+
+    def quotient(self, x, shape):
+        positive = self.add("Add", self.add(self.pick("Abs", "Sigmoid"), x), self.weight(np.float32(0.5)))
+        op = self.pick("Div", "Div", "Sqrt", "Log", "Reciprocal")
+        self.add(op, *([self.pick(x, self.weight(shape[-1:]))] if op == "Div" else []), positive)
+
+    def choice(self, x, shape):
+        """On the model's input alone, since a rounding error before a comparison may flip it."""
+        mask = self.add(self.pick("Less", "Greater"), "x", self.weight(np.float32(self.pick(0, 0.3))))
+        if self.pick(0, 1):
+            self.add("Where", mask, x, self.pick(self.weight(()), *self.tensors))
+        else:
+            self.add("Mul", x, self.add("Cast", mask, to=1))
+
+    def gemm(self, x, shape):
+        axis, columns, flipped = int(self.random.integers(len(shape))), self.pick(1, 4, 7), self.pick(0, 1)
+        weight = self.weight((math.prod(shape[axis:]), columns)[:: 1 - 2 * flipped])
+        flat = self.add("Flatten", x, axis=axis)
+        self.add("Gemm", flat, weight, self.weight((columns,)), transB=flipped, alpha=self.pick(1.0, 1.0, 0.5))
+
+    def shuffle(self, x, shape):
+        if len(shape) == 4 and shape[1] % 4 == 0:
+            self.add("DepthToSpace", x, blocksize=2, mode=self.pick("DCR", "CRD"))
+        elif len(shape) == 4 and shape[2] % 2 == shape[3] % 2 == 0:
+            self.add("SpaceToDepth", x, blocksize=2)
+        elif 1 in shape and self.pick(0, 1):
+            self.add("Squeeze", x, axes=[shape.index(1)])
+        elif 1 in shape:
+            self.add("Expand", x, shape=[3 if size == 1 else size for size in shape])
+
+    def split(self, x, shape):
+        axis = int(self.random.integers(len(shape)))
+        if shape[axis] > 1:
+            self.add("Split", x, results=2, axis=axis, split=[1, shape[axis] - 1])
+
+    def attention(self, x, shape):
+        if len(shape) > 1:
+            keys = self.add("Transpose", x, perm=[*range(len(shape) - 2), len(shape) - 1, len(shape) - 2])
+            scores = self.add("MatMul", self.add("Tanh", x), self.add("Tanh", keys))
+            self.add("MatMul", self.add("Softmax", scores, axis=len(shape) - 1), x)
+
+    def recurrent(self, x, shape):
+        if len(shape) == 3:
+            (op, gates), hidden, ways = self.pick(("RNN", 1), ("GRU", 3), ("LSTM", 4)), self.pick(2, 5), self.pick(1, 2)
+            sizes = [(gates * hidden, shape[2]), (gates * hidden, hidden), (2 * gates * hidden,)]
+            weights = [self.weight((ways, *size)) for size in sizes]
+            self.add(op, x, *weights, hidden_size=hidden, direction=("forward", "bidirectional")[ways - 1])
+
+    def statistics(self, x, shape):
+        if len(shape) > 2 and math.prod(shape[2:]) > 3 and self.pick(0, 1):
+            self.add("InstanceNormalization", x, self.weight(shape[1:2]), self.weight(shape[1:2]), epsilon=0.01)
+        elif len(shape) == 4:
+            self.add("LRN", x, size=3, alpha=0.1)
+        else:
+            self.add("CumSum", x, axis=int(self.random.integers(len(shape))), reverse=self.pick(0, 1))
+
+    def gate(self, x, shape):
+        if len(shape) > 2:
+            self.add("Mul", x, self.add("Sigmoid", self.add("GlobalAveragePool", x)))

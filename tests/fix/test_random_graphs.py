@@ -44,7 +44,7 @@ def assert_same_outputs(original, fixed):
 
 
 def exercise(seed, name, sdk):
-    original, target = random_graph(seed), resolve(name, sdk)
+    original, target = random_graph(seed, with_rare_layers=seed % 4 == 2), resolve(name, sdk)
     if seed % 3 == 0 or (name == "stm32n6" and seed % 3 == 1):
         original = quantized(original)
     original = load(to_proto(original))
