@@ -1,4 +1,4 @@
-"""A SYNTHETIC 8-bit device that writes traces in TIDL's format. It is our own model of such a device, not TI's.
+"""A SYNTHETIC fixed-point device that writes traces in TIDL's format. It is our own model of such a device, not TI's.
 
 It folds BatchNormalization into Conv, fuses activations, rounds weights and activations, calibrates on other frames
 than the one it runs, saturates, and looks activations up in a table. It shares no code with npufit's noise model.
@@ -43,17 +43,19 @@ class Settings:
     name_fields: int = 6
     raw: bool = False  # .y files in place of floats
     subgraphs: int = 1
+    bits: int = 8
+    asymmetric: bool = False  # with a zero point for each tensor
 
     @classmethod
-    def drawn(cls, random, *, raw=False):
+    def drawn(cls, random, **fixed):
         return cls(
-            power_of_two=bool(random.integers(2)),
+            power_of_two=bool(random.integers(2)) and not fixed.get("asymmetric"),
             per_channel=bool(random.integers(2)),
             truncates=random.random() < 0.2,
             percentile=float(random.choice([100, 100, 99.99])),
             name_fields=int(random.choice([3, 4, 6])),
-            raw=raw,
             subgraphs=int(random.integers(1, 4)),
+            **fixed,
         )
 
 
@@ -76,13 +78,12 @@ class Device:
         self.graph, self.settings = graph, settings
         self.layers = self._fuse()  # the name of each layer's result to its nodes
         self.grids = {}
+        self.weight_codes = 127 if settings.bits == 8 else 4095  # also the length of a table
         seen = [self.run(feeds) for feeds in calibration]
         for name in seen[0]:
             values = np.concatenate([tensors[name].reshape(-1) for tensors in seen])
             if values.dtype == np.float32 and values.size:
-                codes = (0, 255) if values.min() >= 0 else (-128, 127)
-                reach = np.percentile(np.abs(values), settings.percentile) or 1.0
-                self.grids[name] = (self._step(reach, codes[1]), *codes)
+                self.grids[name] = self._calibrated(values)
 
     def run(self, feeds, fault=None):
         """All the tensors that it stores. `fault` is a layer's result and a function that spoils it."""
@@ -118,7 +119,7 @@ class Device:
             elif node.op in ("Conv", "ConvTranspose", "Gemm", "MatMul") and node.inputs[1] in graph.constants:
                 given[1] = self._weights(given[1])
             elif node.op in _LOOKED_UP and self.grids:
-                entry = np.float32(np.abs(given[0]).max() / 127 or 1)
+                entry = np.float32(np.abs(given[0]).max() / self.weight_codes or 1)
                 given[0] = np.rint(given[0] / entry) * entry
             values.update(zip(filter(None, node.outputs), run_node(node, given, graph.opsets)))
         return values
@@ -128,7 +129,7 @@ class Device:
         for subgraph, part in enumerate(np.array_split(np.array(names, object), self.settings.subgraphs)):
             rows = []
             for data_id, name in enumerate(part):
-                values, step = tensors[name], self.grids[name][0]
+                values, (step, lowest, _) = tensors[name], self.grids[name]
                 *outer, height, width = (1,) * (6 - values.ndim) + values.shape
                 fields = {
                     3: f"{math.prod(outer):05d}",
@@ -137,7 +138,8 @@ class Device:
                 }[self.settings.name_fields]
                 stem = f"tidl_trace_subgraph_{subgraph}_{data_id:04d}_{fields}_{width:05d}x{height:05d}"
                 if self.settings.raw:
-                    np.rint(values / step).astype(np.int16).astype(np.uint8).tofile(folder / f"{stem}.y")
+                    codes = np.rint(values / step).astype(np.int32) - (lowest if self.settings.asymmetric else 0)
+                    codes.astype(f"<u{self.settings.bits // 8}").tofile(folder / f"{stem}.y")
                 else:
                     values.tofile(folder / f"{stem}_float.bin")
                 suffix = "_netFormat" if name in self.graph.inputs or name in self.graph.output_set else ""
@@ -155,6 +157,16 @@ class Device:
             layers[node.outputs[0]] = [*(layers.pop(source) if is_private and (is_folded or is_fused) else []), node]
         return layers
 
+    def _calibrated(self, values):
+        """The step, and the lowest and the highest multiple of it."""
+        count, share = 2**self.settings.bits, self.settings.percentile
+        if self.settings.asymmetric:
+            low, high = min(np.percentile(values, 100 - share), 0), max(np.percentile(values, share), 0)
+            step = self._step(high - low, count - 1)
+            return step, round(low / step), round(low / step) + count - 1
+        codes = (0, count - 1) if values.min() >= 0 else (-count // 2, count // 2 - 1)
+        return self._step(np.percentile(np.abs(values), share) or 1.0, codes[1]), *codes
+
     def _step(self, reach, codes):
         step = np.maximum(reach, 1e-12) / codes
         return np.float32(2.0 ** np.ceil(np.log2(step)) if self.settings.power_of_two else step)
@@ -163,7 +175,7 @@ class Device:
         if not self.grids:
             return weight.astype(np.float32)
         axes = tuple(range(1, weight.ndim)) if self.settings.per_channel else None
-        step = self._step(np.abs(weight).max(axes, keepdims=True), 127)
+        step = self._step(np.abs(weight).max(axes, keepdims=True), self.weight_codes)
         return (np.rint(weight / step) * step).astype(np.float32)
 
     def _stored(self, name, values):

@@ -1,4 +1,4 @@
-"""Plants faults in a SYNTHETIC 8-bit device and counts how often `compare` blames that layer and no other.
+"""Plants faults in a SYNTHETIC fixed-point device and counts how often `compare` blames that layer and no other.
 
 python -m benchmarks.compare_simulated MODEL[:INPUT=1x3x96x96]... [--rounds 2] [--raw]
 """
@@ -38,15 +38,15 @@ class Trial:
         return self.is_found and (not self.planted or self.culprits[0].code in CODES[self.kind])
 
 
-def trials(graph, seed, kinds=("clean", *FAULTS), *, raw=False):
+def trials(graph, seed, kinds=("clean", *FAULTS), **settings):
     random = np.random.default_rng(seed)
-    device = Device(graph, Settings.drawn(random, raw=raw), [frame(graph, random) for _ in range(3)])
+    device = Device(graph, Settings.drawn(random, **settings), [frame(graph, random) for _ in range(3)])
     for kind in kinds:
         feeds = frame(graph, random)
         planted, tensors = [], device.run(feeds)
         if kind != "clean":
             planted, tensors = _plant(kind, device, feeds, tensors, np.random.default_rng([seed, FAULTS.index(kind)]))
-        if tensors is None or (raw and kind == "nan"):
+        if tensors is None or (device.settings.raw and kind == "nan"):
             continue
         with tempfile.TemporaryDirectory() as folder:
             device.write(tensors, Path(folder))
@@ -72,14 +72,17 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--kinds", nargs="+", default=["clean", "clean", "clean", *FAULTS])
     parser.add_argument("--raw", action="store_true", help="write .y files in place of floats")
+    parser.add_argument("--bits", type=int, choices=(8, 16), default=8)
+    parser.add_argument("--asymmetric", action="store_true", help="give each tensor a zero point")
     options = parser.parse_args()
+    fixed = {"raw": options.raw, "bits": options.bits, "asymmetric": options.asymmetric}
     runs, found, named, others = Counter(), Counter(), Counter(), Counter()
     for index, text in enumerate(options.models):
         path, *shapes = text.split(":")
         graph = load(path, parse_shapes(tuple(shapes)))
         for turn in range(options.rounds):
             seed = options.seed + 100 * index + turn
-            for trial, settings in trials(graph, seed, options.kinds, raw=options.raw):
+            for trial, settings in trials(graph, seed, options.kinds, **fixed):
                 for key in {trial.kind, "all faults" if trial.planted else "clean"}:
                     runs[key] += 1
                     found[key] += trial.is_found

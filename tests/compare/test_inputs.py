@@ -1,3 +1,6 @@
+from contextlib import suppress
+from pathlib import Path
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -6,7 +9,9 @@ from onnx import numpy_helper
 from PIL import Image
 
 from npufit.errors import InputError
+from npufit.numerics.data import arrays
 from npufit.numerics.data.inputs import read_inputs
+from npufit.numerics.data.tables import parse_table
 from npufit.toolchains.stedgeai.validation import read_csv
 from tests.support import graph
 
@@ -35,6 +40,10 @@ def files(tmp_path, monkeypatch):
     CHROMA.tofile("planes/chroma.bin")
     (tmp_path / "planes/.DS_Store").write_text("clutter")
     (tmp_path / "frames.bin").write_bytes((LUMA.tobytes() + CHROMA.tobytes()) * 2)
+    np.savetxt("x.txt", X.reshape(-1, 6))
+    np.savetxt("x.tensor", X.reshape(-1))
+    (tmp_path / "renamed.bin").write_bytes((tmp_path / "x.npy").read_bytes())
+    (tmp_path / "commas.csv").write_text("1,5\n" * X.size)
     (tmp_path / "broken.npy").write_text("text")
 
 
@@ -48,6 +57,9 @@ def files(tmp_path, monkeypatch):
         "x.pb",
         "x.bin",
         "x.csv",
+        "x.txt",
+        "x.tensor",
+        "renamed.bin",
         "pixels.bin",
         "short.bin,dtype=int16",
         "last.npy,nhwc",
@@ -102,6 +114,8 @@ def test_a_folder_or_a_stack_holds_samples_in_order(tmp_path):
         (PICTURE, "broken.npy", "Cannot read"),
         (PICTURE, "image=x.npy", "no input of the model"),
         (PICTURE, "missing.npy", "no such file"),
+        (PICTURE, "~nobody-of-this-name/x.npy", "no such file"),
+        (PICTURE, "commas.csv", "needs the shape"),
         (PLANES, "luma=planes/luma.bin", "no sample data for input 'chroma'"),
         (PLANES, "luma=planes/luma.bin,scale=-1", "cannot hold"),
     ],
@@ -123,3 +137,49 @@ def test_sts_csv_reads_back_however_it_was_saved(tmp_path_factory, rows, marks, 
     path.write_bytes("\r\n".join(header + lines).encode(encoding))
     array, grid = read_csv(path)
     assert (array[:, 0].tolist(), array.dtype, grid.step, int(grid.zero_point)) == (rows, np.int8, 0.5, -128)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "0.5 -1 2\n3 4 5.5",
+        "Run 3\na;b;c\n;;\n0,5;-1;2;\n3;4;5,5;",
+        '"0,5","-1","2"\n"3","4","5,5"',
+        "0,1,2\n0.5,-1,2\n3,4,5.5",
+        ",0,1,2\n0,0.5,-1,2\n1,3,4,5.5",
+        "```\n[[0.5, -1, 2],\n [3, 4, 5.5]]\n```",
+        "\x1b[32m0.5\t\N{MINUS SIGN}1\t2\x1b[0m\n3\t4\t5.5",
+    ],
+)
+def test_a_table_as_people_save_it(text):
+    assert parse_table(text).tolist() == [[0.5, -1, 2], [3, 4, 5.5]]
+
+
+@pytest.mark.parametrize(
+    "text", ["#DIV/0!,1,2\n3,4,5", "n/a,1,2\n3,4,5", "1,,2\n3,4,5", "1,2,3\n4,5", "1;2\n1.280,5;2"]
+)
+def test_no_row_with_a_bad_cell_is_dropped(text):
+    with pytest.raises(ValueError, match="line"):
+        parse_table(text)
+
+
+@given(st.text('01.,;-e"#[ \t\nx', max_size=30))
+def test_any_text_is_a_table_or_is_refused(text):
+    with suppress(ValueError):
+        assert parse_table(text).ndim == 2
+
+
+@given(st.sampled_from(["x.npz", "x.npy", "x.pb"]), st.integers(0, 200), st.binary(min_size=1, max_size=3))
+def test_a_damaged_file_is_read_or_refused(name, position, damage):
+    content = bytearray(Path(name).read_bytes())
+    content[position : position + len(damage)] = damage
+    Path(f"damaged-{name}").write_bytes(content)
+    with suppress(InputError):
+        assert read_inputs(PICTURE, [f"damaged-{name}"])[0]["x"].shape == X.shape
+
+
+def test_a_large_archive_is_read_after_its_file_is_gone(monkeypatch):
+    monkeypatch.setattr(arrays, "_HELD_BYTES", 0)
+    readers = arrays.lasting_npz_readers(Path("x.npz"))
+    Path("x.npz").unlink()
+    np.testing.assert_array_equal(readers["x"](), X)

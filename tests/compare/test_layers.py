@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from benchmarks.compare_device import FAULTS
+from benchmarks.compare_device import Device, Settings
 from benchmarks.compare_simulated import trials
-from npufit.compare import compare_traces
+from npufit.compare import compare_traces, open_traces
 from npufit.numerics.layers import walk
 from npufit.numerics.noise import judge_outputs
 from npufit.numerics.reference import run
@@ -23,9 +23,7 @@ def blamed(result):
 
 @pytest.mark.parametrize(("seed", "raw"), [(0, False), (1, False), (2, False), (0, True)])
 def test_the_synthetic_8_bit_device_gives_up_each_planted_layer_and_no_other(seed, raw):
-    # In so short a network, a gain in raw codes spreads to too many layers to tell which scales are right.
-    kinds = ["clean", *(kind for kind in FAULTS if not (raw and kind == "gain"))]
-    outcomes = [trial for trial, _ in trials(net(), seed, kinds, raw=raw)]
+    outcomes = [trial for trial, _ in trials(net(), seed, raw=raw)]
     assert len(outcomes) >= 12
     assert [(trial.kind, trial.planted, trial.culprits) for trial in outcomes if not trial.is_found] == []
     assert sum(trial.is_named for trial in outcomes) >= len(outcomes) - (4 if raw else 1)
@@ -62,10 +60,37 @@ def test_independent_faults_are_all_named_and_their_heirs_are_not():
     assert heir.local_error < 0.05 < 0.5 < heir.accumulated_error
 
 
-def test_a_gain_in_raw_codes_of_a_free_scale_is_seen_later_and_said_to_be_so():
-    ((trial, settings),) = trials(net(), 1, ["gain"], raw=True)
-    assert not settings.power_of_two
-    assert [(culprit.code, culprit.located) for culprit in trial.culprits] == [("gain", False)]
+@pytest.mark.parametrize("habits", [{"asymmetric": True}, {"bits": 16}])
+def test_raw_codes_of_other_devices(habits):
+    outcomes = [trial for trial, _ in trials(net(), 2, ["clean", "clean", "row", "shift"], raw=True, **habits)]
+    assert [trial.is_found for trial in outcomes] == [True] * 4
+
+
+@pytest.mark.parametrize("gain", [0.8, 1.2])
+@pytest.mark.parametrize("planted", ["first", "turn", "pool"])
+def test_a_gain_in_raw_codes_of_a_free_scale_is_traced_back_through_linear_layers(planted, gain, tmp_path):
+    subject = graph(
+        """(float[1,8,16,16] x) => (y) { [first] a = Conv(x, w, bias) [turn] b = Transpose<perm=[0,1,3,2]>(a)
+        [pool] c = MaxPool<kernel_shape=[2,2]>(b) [reader] y = Conv(c, w, bias) }""",
+        w=(8, 8, 1, 1),
+        bias=np.linspace(-8, 8, 8),
+    )
+    feeds = random_inputs(subject)
+    device = Device(subject, Settings(power_of_two=False, raw=True), [feeds])
+    device.write(device.run(feeds, (subject.node(planted).outputs[0], lambda values, _: values * gain)), tmp_path)
+    (culprit,) = compared(subject, open_traces(subject, tmp_path)).culprits
+    assert (culprit.node, culprit.code, culprit.located, culprit.nodes[-1]) == (planted, "gain", False, "reader")
+
+
+def test_the_noise_of_whole_channels_does_not_cover_a_wrong_row():
+    subject = graph("(float[1,64,12,12] x) => (y) { [wide] y = Conv(x, w) }", w=(16, 64, 1, 1))
+    feeds = {"x": 10 + random_inputs(subject)["x"] / 10}
+    right = run(subject, feeds)["y"]
+    step = np.abs(right).max() / 127
+    drifted = right + np.linspace(-2, 2, 16, dtype=np.float32).reshape(16, 1, 1) * step
+    assert blamed(compared(subject, {"y": eight_bit(drifted)}, feeds=feeds)) == []
+    drifted[:, :, 5] += 2.2 * step
+    assert blamed(compared(subject, {"y": eight_bit(drifted)}, feeds=feeds)) == [("wide", "region-wrong")]
 
 
 def test_a_faulty_node_without_a_trace_is_blamed_once():

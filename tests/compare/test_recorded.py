@@ -9,6 +9,7 @@ from PIL import Image
 
 from benchmarks.compare_device import Device, Settings
 from npufit.compare import compare_outputs, compare_traces, open_traces
+from npufit.errors import InputError
 from npufit.graph import load, save
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
@@ -96,6 +97,46 @@ def test_outputs_that_ignore_their_input():
     stale = np.concatenate([tensors_of(net(), samples[0])["y"]] * 3)
     (culprit,) = compare_outputs(net(), samples, {"y": stale}, Target()).culprits
     assert (culprit.code, culprit.located) == ("input-independent", False)
+
+
+def test_a_fault_in_a_late_sample_is_found():
+    samples = [random_inputs(net(), seed) for seed in range(12)]
+    outputs = np.concatenate([tensors_of(net(), feeds)["y"] for feeds in samples])
+    outputs[11] = 0
+    result = compare_outputs(net(), samples, {"y": outputs}, Target())
+    assert (result.culprits[0].code, result.notes[0]) == ("all-zeros", "This is sample 12 of 12.")
+
+
+def test_a_constant_output_is_judged_too():
+    subject = graph("(float[4,4] x) => (y, anchors) { y = Relu(x) [grid] anchors = Mul(w, w) }", w=(4, 4))
+    feeds = random_inputs(subject)
+    right = run(subject, feeds)
+    assert compare_outputs(subject, [feeds], right, Target()).ok
+    (culprit,) = compare_outputs(subject, [feeds], right | {"anchors": right["anchors"] * 2}, Target()).culprits
+    assert (culprit.node, culprit.code) == ("grid", "gain")
+
+
+def test_traces_of_another_shape_are_no_match():
+    feeds, tensors = [random_inputs(net())], tensors_of(net())
+    (culprit,) = compare_traces(net(), feeds, tensors | {"y": tensors["y"][:, :2]}, Target()).culprits
+    assert (culprit.node, culprit.code) == ("head", "wrong-shape")
+    smaller = {name: array[..., :3] for name, array in tensors.items()}
+    with pytest.raises(InputError, match="Most traces do not fit"):
+        compare_traces(net(), feeds, smaller | {"a": tensors["a"]}, Target())
+
+
+@pytest.mark.parametrize("is_flat", [False, True])
+@pytest.mark.parametrize("faults", [{}, {"relu": lambda values: np.roll(values, 1, -1)}])
+def test_dumps_whose_shape_does_not_show_that_their_channels_come_last(is_flat, faults):
+    subject = graph(
+        "(float[1,3,8,8] x) => (y) { cube = Conv(x, w) [relu] b = Relu(cube) y = Conv(b, v) }",
+        w=(8, 3, 1, 1),
+        v=(6, 8, 1, 1),
+    )
+    dumps = {name: array.transpose(0, 2, 3, 1) for name, array in tensors_of(subject, **faults).items()}
+    dumps = {name: array.reshape(-1) if is_flat else array for name, array in dumps.items()}
+    result = compare_traces(subject, [random_inputs(subject)], dumps, Target())
+    assert ([culprit.node for culprit in result.culprits], result.ok) == (list(faults), not faults)
 
 
 def test_tidl_traces_need_no_inputs_and_the_unmatched_are_listed(case, tmp_path):

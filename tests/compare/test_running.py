@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from npufit.compare import compare_run
+from npufit.compare import compare_run, exposure
 from npufit.graph import save
 from npufit.numerics.samples import random_inputs
 from npufit.targets.target import Target
@@ -53,6 +53,19 @@ def test_the_budget_holds_and_the_culprit_then_covers_the_fault():
     result = compared(StandIn(half, {"swish": shift}, most_outputs=1), budget=3)
     assert result.toolchain_calls == 3
     assert "swish" in result.culprits[0].nodes
+
+
+def test_a_large_tensor_is_kept_with_its_activation_unless_they_go_wrong(monkeypatch):
+    monkeypatch.setattr(exposure, "LARGE", 1000)
+    healthy, faulty = compared(StandIn(half)), compared(StandIn(half, {"relu": shift}))
+    assert (healthy.layers[0].nodes, healthy.toolchain_calls) == (["stem", "norm", "relu"], 2)
+    assert ([culprit.nodes for culprit in faulty.culprits], faulty.toolchain_calls) == ([["relu"]], 3)
+
+
+def test_exposure_keeps_to_its_budget_and_still_finds_the_layer(monkeypatch):
+    monkeypatch.setattr(exposure, "MOST_EXPOSED", 8000)
+    assert 5000 < sum(net().type(name).size for name in exposure.all_layers(net())) <= 8000
+    assert [culprit.nodes for culprit in compared(StandIn(half, {"gate": shift})).culprits] == [["gate"]]
 
 
 def test_a_runner_that_feeds_bgr_is_a_harness_mistake():

@@ -39,6 +39,12 @@ class Examination:
     def has_judged(self) -> bool:
         return any(layer.status in ("ok", "wrong", "disputed") for layer in self.layers)
 
+    def blame_shape(self, layer: Layer) -> None:
+        reason = layer.reason or f"it is {self.rearranged[layer.tensor]}"
+        diagnosis = Diagnosis("wrong-shape", f"The output has the wrong shape: {reason}.")
+        self.culprits.append(culprit_of(self.evidence[layer.tensor].run, diagnosis, math.inf))
+        layer.status = "wrong"
+
     @property
     def is_clean(self) -> bool:
         return not self.culprits and all(layer.status != "misfit" for layer in self.layers)
@@ -62,7 +68,7 @@ def examine(
             f"ONNX Runtime cannot run the model as the reference ({first_line(error)}). "
             "Check --shape, and give valid data with --inputs."
         ) from error
-    if scales.fits and not scales.are_powers_of_two:
+    if scales.is_used and not scales.are_powers_of_two:
         found.notes.append("Raw codes state no scale, so it was fitted, and a wrong gain can hide. Prefer float data.")
     return found
 

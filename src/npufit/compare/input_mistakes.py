@@ -42,15 +42,15 @@ class InputCheck(NamedTuple):
 
 def check_input(graph: Graph, name: str, feeds: Feeds, traced: Array) -> InputCheck:
     grid = stated_grid(graph, name)
+    if traced.dtype == feeds[name].dtype and np.array_equal(traced, feeds[name], equal_nan=is_real(traced)):
+        return InputCheck(feeds[name], None)
 
     def read_as(given: Array) -> Array | None:
         """The trace, if it is `given` but for rounding and a few clipped values."""
         expected = in_real_numbers(given, grid)
         aligned = align(traced, expected, grid)
-        if aligned is None:
-            return None
-        if not expected.size:
-            return given
+        if aligned is None or not expected.size:
+            return None if aligned is None else given
         held = np.clip(expected, aligned.values.min(), aligned.values.max())
         slack = 1.5 * max(peak(expected) / 127, grid.step if grid else 0) if is_real(expected) else 0
         is_same = rms(aligned.values.astype(np.float64) - held) <= slack and relative_error(expected, held) < 0.25
@@ -78,7 +78,8 @@ def mistaken_feeds(graph: Graph, feeds: Feeds) -> Iterator[tuple[Mistake, Feeds]
             for code, words, array in _misreadings(graph, name, feeds[name]):
                 # A flat input would explain any flat output.
                 if np.ptp(array) and not np.array_equal(array, feeds[name]):
-                    changed.setdefault((code, words), {})[name] = np.ascontiguousarray(array, feeds[name].dtype)
+                    with np.errstate(over="ignore"):
+                        changed.setdefault((code, words), {})[name] = np.ascontiguousarray(array, feeds[name].dtype)
         for (code, words), arrays in changed.items():
             yield Mistake(code, f"The device got input {', '.join(map(repr, arrays))} {words}."), feeds | arrays
     for first, second in combinations(list(feeds)[:_MOST_INPUTS], 2):
@@ -98,8 +99,9 @@ def _misreadings(graph: Graph, name: str, given: Array) -> Iterator[tuple[str, s
         yield from (("layout", words, array) for words, array in _other_layouts(given, axis))
     if given.dtype in ("int8", "uint8"):
         yield "input-type", "with the wrong sign: int8 against uint8", (given.view(np.uint8) ^ 128).view(given.dtype)
-    if not is_real(given) or not peak(given) < 1e6:
+    if not is_real(given) or not float(np.abs(given).max()) < 1e6:
         return
+    given = given.astype(np.float32)
     for words, (gain, bias) in _RESCALINGS.items():
         yield "input-scale", f"at another scale: {words}", given * gain + bias
     if has_colours and axis is not None:

@@ -7,14 +7,13 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from npufit.compare.examination import Examination, Progress, culprit_of, examine, silent
+from npufit.compare.examination import Examination, Progress, examine, silent
 from npufit.compare.exposure import all_layers, exposing, layer_inputs, results_within
 from npufit.compare.harness import examine_fairly, layout_mistakes
 from npufit.compare.result import CompareResult, Culprit
 from npufit.compare.search import Device, Search
 from npufit.compare.summary import summarize, traced_metrics
 from npufit.graph import Array, Graph
-from npufit.numerics.diagnosis import Diagnosis
 from npufit.numerics.noise import Precision, coarsest
 from npufit.numerics.reference import Feeds
 from npufit.targets.target import Target
@@ -47,7 +46,7 @@ def compare_run(
         plain = examine_fairly(graph, feeds, tensors, precision, progress)
         is_settled = bool(outcome.layers) or (bool(plain.harness) and plain.is_clean)
         found = plain if is_settled else _Inspection(graph, feeds, device, precision, tensors).look_inside(plain)
-        _blame_shapes(found, is_dumped=bool(outcome.layers))
+        _blame_shapes(graph, found, is_dumped=bool(outcome.layers))
         found.notes += device.notes + _placement_notes(outcome)
         result = summarize(graph, found, target, source)
         result.outputs = traced_metrics(graph, plain)
@@ -171,20 +170,16 @@ def _is_worse(graph: Graph, first: Examination, second: Examination) -> bool:
     return any(error > factor * others.get(name, math.inf) + _NEGLIGIBLE[level] for name, error in errors)
 
 
-def _blame_shapes(found: Examination, *, is_dumped: bool) -> None:
+def _blame_shapes(graph: Graph, found: Examination, *, is_dumped: bool) -> None:
     """A toolchain answers in the model's own shapes. One other shape is a fault, and many are the runner's habit."""
     odd = [layer for layer in found.layers if layer.status == "misfit" or layer.tensor in found.rearranged]
     if is_dumped or len(found.rearranged) >= min(2, len(found.layers)):
         found.harness += layout_mistakes(found, harmless=is_dumped)
         odd = [layer for layer in odd if layer.status == "misfit"]
-    for layer in odd:
-        verdict = found.evidence.get(layer.tensor)
-        if verdict and not (is_dumped and layer.tensor not in verdict.run.graph.output_set):
-            reason = layer.reason or f"it is {found.rearranged[layer.tensor]}"
-            diagnosis = Diagnosis("wrong-shape", f"The output has the wrong shape: {reason}.")
-            found.culprits.append(culprit_of(verdict.run, diagnosis, math.inf))
-            layer.status = "wrong"
-            break  # the later ones follow from it
+    known = (layer for layer in odd if layer.tensor in found.evidence)
+    # The later ones follow from the first.
+    if first := next((layer for layer in known if not is_dumped or layer.tensor in graph.output_set), None):
+        found.blame_shape(first)
 
 
 def _placement_notes(outcome: Outcome) -> list[str]:

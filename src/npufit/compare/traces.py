@@ -41,6 +41,7 @@ def compare_traces(
     if not found.has_judged and not before.harness:
         reason = found.layers[0].reason
         raise InputError(f"No layer can be judged; for the first, {reason}. Give the device's input with --inputs.")
+    _weigh_misfits(graph, traces, found)
     _excuse_another_input(graph, traces, found)
     found.harness += before.harness + layout_mistakes(found, harmless=True)
     found.notes += before.notes
@@ -89,6 +90,20 @@ def _as_input(graph: Graph, name: str, raw: Array) -> Array | None:
         is_stated = grid is not None and grid.dtype.itemsize == raw.itemsize
         return grid.dequantize(arranged[1].view(grid.dtype)) if grid and is_stated else None
     return np.array(arranged[1], dtype, order="C")
+
+
+def _weigh_misfits(graph: Graph, traces: Mapping[str, Array], found: Examination) -> None:
+    """A few inner arrays may be a compiler's own. Most of them, or an output, must not pass as a match."""
+    misfits = [layer for layer in found.layers if layer.status == "misfit"]
+    if 2 * len(misfits) > len(found.layers):
+        raise InputError(
+            f"Most traces do not fit the model; for {misfits[0].tensor!r}, {misfits[0].reason}. "
+            "Check the model and --shape."
+        )
+    for layer in misfits:
+        states_its_shape = np.ndim(traces[layer.tensor]) == len(graph.type(layer.tensor).dims or ())
+        if layer.tensor in graph.output_set and states_its_shape:
+            found.blame_shape(layer)
 
 
 def _excuse_another_input(graph: Graph, traces: Mapping[str, Array], found: Examination) -> None:

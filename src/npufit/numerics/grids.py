@@ -8,6 +8,7 @@ from npufit.graph.quantization import quant_of
 from npufit.graph.work import MOVES
 from npufit.numerics.measures import SAMPLE_SIZE, sample
 
+ENOUGH_LEVELS = 8  # different values, to show a grid
 _MOST_CODES = 70_000
 
 

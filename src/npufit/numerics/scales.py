@@ -1,7 +1,8 @@
 """Recovers the sign, scale and zero point of raw codes from the values that they should stand for."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
@@ -10,89 +11,126 @@ from npufit.numerics.measures import likeness, rms, sample
 
 FEWEST_FITTED = 16  # values
 _MOST_FITTED = 2**14
-_HABIT_FROM, _CERTAIN_FROM = 3, 12  # tensors
+_HABIT_FROM, _CERTAIN_FROM = 3, 10  # tensors
 _NEAR_POWER = 0.025  # of the step
-_NEAR_ZERO = 1.5  # codes
 _RAILS = (-128, 127, 255, -32768, 32767, 65535)
+_Zero = Literal["centred", "free", "unknown"]  # the device's zero points
 
 
 @dataclass(frozen=True)
 class Decoded:
     values: Array
     step: float
-    is_guess: bool  # False where the step is known to be a power of two, and which one
+    is_guess: bool  # False where the habits leave no doubt of step and zero point
 
 
 @dataclass(frozen=True)
 class _Fit:
-    step: float  # 0 when the codes are all zero
+    step: float  # 0 when the codes do not show it
     zero_point: float
     is_clear: bool  # whether the codes follow the values closely
 
 
 class Scales:
-    """A free fit would absorb a wrong gain or bias. So this learns whether the device keeps to powers of two and to a
-    zero point of 0, and then holds every tensor to that.
+    """Learns a device's habits, and then holds every tensor to them: powers of two, and a zero point of 0.
+
+    A free fit of each tensor would absorb a wrong gain or bias.
     """
 
     def __init__(self) -> None:
-        self.fits = self._powers = self._centred = 0
-        self._settled: tuple[bool, bool] | None = None
+        self._fits = self._powers = self._off_centre = self._signed = self._signed_off_centre = 0  # counts of tensors
+        self._settled: tuple[bool, _Zero] | None = None
         self._assumed_powers: set[bool] = set()
-        self._assumed_centred: set[bool] = set()  # where it made a difference
+        self._assumed_zeros: set[_Zero] = set()  # where it made a difference
+
+    @property
+    def is_used(self) -> bool:
+        return bool(self._assumed_powers)
 
     @property
     def are_powers_of_two(self) -> bool:
-        return self._settled[0] if self._settled else self._powers >= max(_HABIT_FROM, 0.5 * self.fits)
+        return self._settled[0] if self._settled else self._powers >= max(_HABIT_FROM, 0.5 * self._fits)
 
     @property
-    def are_centred(self) -> bool:
-        return self._settled[1] if self._settled else self._centred >= max(_HABIT_FROM, 0.7 * self.fits)
+    def has_zero_points(self) -> bool:
+        return self._zero == "free"
 
     @property
     def has_learned_enough(self) -> bool:
-        """Powers of two call for a second pass anyway, so the first need not go on."""
-        is_certain = min(self._powers, self._centred) >= max(_CERTAIN_FROM, 0.8 * self.fits)
+        """These habits call for a second pass anyway, so the first need not go on."""
+        is_certain = self._signed >= _CERTAIN_FROM and self._powers >= 0.8 * self._fits
         return is_certain and self._settled is None
 
     def settle(self) -> bool:
         """Fix the habits. True when some tensor was read by other ones, so that a second pass is due."""
-        powers, centred = self._settled = self.are_powers_of_two, self.are_centred
-        return (not powers) in self._assumed_powers or (not centred) in self._assumed_centred
+        powers, zero = self._settled = self.are_powers_of_two, self._zero
+        is_misread = bool(self._assumed_zeros - {zero}) or zero == "free"
+        return is_misread or (not powers) in self._assumed_powers
 
     def decode(self, codes: Array, expected: Array, reach: float) -> Decoded:
-        """`reach` is the magnitude that the device has made room for, which serves when the codes are all zero."""
+        """`reach` is the magnitude that the device has made room for, which serves when the codes are all alike."""
         wanted = np.nan_to_num(sample(expected, _MOST_FITTED).astype(np.float64), posinf=0, neginf=0)
-        codes = _with_right_sign(codes, wanted)
+        codes = _with_right_sign(codes, expected)
         seen = sample(codes, _MOST_FITTED).astype(np.float64)
         fit = _fit(seen, wanted, through_zero=False)
-        is_centred = abs(fit.zero_point) < _NEAR_ZERO
-        self.fits += fit.is_clear
-        self._centred += fit.is_clear and is_centred
-        exact = fit
-        if is_centred or not fit.is_clear:
+        is_centred = abs(fit.zero_point) < max(1.5, 0.006 * np.ptp(seen))
+        if fit.is_clear:
+            self._count(fit, is_centred=is_centred, is_signed=wanted.min() < 0)
+        if not fit.is_clear or not is_centred:
+            self._assumed_zeros.add(self._zero)
+        is_through_zero = not self.has_zero_points and (is_centred or not fit.is_clear)
+        if is_through_zero and not seen.any():
+            fit = _Fit(0.0, 0.0, is_clear=False)
+        elif is_through_zero:
             # A device that truncates gives codes half a step low, which would pass for a larger step.
-            truncation = float(np.clip(fit.zero_point, -0.5, 0))
-            exact = _fit(seen - truncation, wanted, through_zero=True) if seen.any() else _Fit(0.0, 0.0, is_clear=False)
+            truncation = float(np.clip(fit.zero_point, -0.5, 0)) if is_centred else 0.0
+            fit = replace(_fit(seen - truncation, wanted, through_zero=True), is_clear=fit.is_clear)
 
-        step = exact.step or max(reach, 1e-30) / (2 ** (8 * min(codes.itemsize, 2) - 1) - 1)
-        power = 2.0 ** round(math.log2(step))
-        self._powers += fit.is_clear and abs(step / power - 1) < _NEAR_POWER
+        step = fit.step or max(reach, 1e-30) / (2 ** (8 * min(codes.itemsize, 2) - 1) - 1)
+        # It seems half a step low on a device that truncates.
+        zero_point = 0.0 if is_through_zero or self._zero == "centred" else fit.zero_point + 0.25
         self._assumed_powers.add(self.are_powers_of_two)
-        if self.are_powers_of_two:
-            step = power
-        zero_point = round(exact.zero_point)
-        if zero_point:
-            self._assumed_centred.add(self.are_centred)
-        values = (codes.astype(np.float32) - np.float32(0 if self.are_centred else zero_point)) * np.float32(step)
-        return Decoded(np.asarray(values), step, is_guess=not (self.are_powers_of_two and fit.is_clear))
+        if self.are_powers_of_two and (fit.is_clear or not self.has_zero_points):
+            step = _nearest_power(step)
+        if self.has_zero_points and np.mean(wanted == 0) > 0.05:
+            zero_point = float(np.median(seen[wanted == 0]))
+        values = (codes.astype(np.float32) - np.float32(round(zero_point))) * np.float32(step)
+        is_known = self.are_powers_of_two and fit.is_clear and not self.has_zero_points
+        return Decoded(np.asarray(values), step, is_guess=not is_known)
+
+    @property
+    def _zero(self) -> _Zero:
+        if self._settled:
+            return self._settled[1]
+        # What is never negative starts at code 0 under either habit.
+        is_free = self._signed_off_centre >= max(_HABIT_FROM, 0.4 * self._signed)
+        if is_free or self._off_centre >= max(_HABIT_FROM, 0.4 * self._fits):
+            return "free"
+        return "centred" if self._fits - self._off_centre >= max(_HABIT_FROM, 0.7 * self._fits) else "unknown"
+
+    def _count(self, fit: _Fit, *, is_centred: bool, is_signed: bool) -> None:
+        self._fits += 1
+        self._powers += abs(fit.step / _nearest_power(fit.step) - 1) < _NEAR_POWER
+        self._off_centre += not is_centred
+        self._signed += is_signed
+        self._signed_off_centre += is_signed and not is_centred
 
 
-def _with_right_sign(codes: Array, wanted: Array) -> Array:
+def _nearest_power(step: float) -> float:
+    return 2.0 ** round(math.log2(step))
+
+
+def _with_right_sign(codes: Array, expected: Array) -> Array:
+    """The codes that have their top bit set are the highest when unsigned, and the lowest when signed."""
     if codes.itemsize > 2:
         return codes
-    readings = [codes.view(f"{kind}{codes.itemsize}") for kind in ("iu" if wanted.min() < 0 else "ui")]
-    return max(readings, key=lambda one: round(likeness(sample(one, _MOST_FITTED), wanted), 2))
+    signed, wanted = codes.view(f"i{codes.itemsize}"), sample(expected)
+    has_top_bit, is_signed = signed < 0, wanted.min() < 0
+    if has_top_bit.any() and not has_top_bit.all():
+        with np.errstate(all="ignore"):
+            gap = sample(expected[has_top_bit]).mean() - sample(expected[~has_top_bit]).mean()
+            is_signed = gap < 0 if abs(gap) > 0.7 * wanted.std() else is_signed
+    return signed if is_signed else codes.view(f"u{codes.itemsize}")
 
 
 def _fit(codes: Array, wanted: Array, *, through_zero: bool) -> _Fit:
@@ -117,4 +155,11 @@ def _fit(codes: Array, wanted: Array, *, through_zero: bool) -> _Fit:
     if is_clear or (slope > 0 and likeness(codes, wanted) > 0.9):
         return _Fit(1 / slope, zero_point, bool(is_clear))
     # Misplaced values keep their size, though they follow nothing.
-    return _Fit(rms(wanted) / rms(codes) if codes.any() else 0.0, 0.0, is_clear=False)
+    if through_zero:
+        return _Fit(rms(wanted) / rms(codes) if codes.any() else 0.0, 0.0, is_clear=False)
+    if np.ptp(codes) and np.ptp(wanted):
+        step = float(wanted.std() / codes.std())
+        return _Fit(step, float(codes.mean() - wanted.mean() / step), is_clear=False)
+    # Codes that are all alike stand for the one value that is due, or else most likely for zero.
+    step = float(np.abs(wanted).max()) / 127 if np.ptp(wanted) < 0.02 * np.abs(wanted).max() else 0.0
+    return _Fit(step, float(codes.mean() - (wanted.mean() / step if step else 0)), is_clear=False)

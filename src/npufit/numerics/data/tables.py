@@ -9,6 +9,8 @@ from npufit.graph import Array
 
 _DECORATION = re.compile(r"\x1b\[[\d;]*m|[\[\]\ufeff\u200b\x1a]")  # colours, a pasted list's brackets, stray marks
 _SIGNS = str.maketrans({"\N{MINUS SIGN}": "-", "\N{NO-BREAK SPACE}": " "})
+# Nothing, a Markdown fence, or a comment. A spreadsheet's #DIV/0! or #N/A is none.
+_NO_CONTENT = re.compile(r"$|```|#(?!N/A|[A-Z/0]+[!?])")
 _NUMBER_LIKE = re.compile(r"[-+(]?[.,]?\d[-+.,\deE %)]*")
 
 
@@ -43,7 +45,7 @@ def parse_table(text: str) -> Array:
 def _content(text: str) -> list[tuple[int, str]]:
     """Each line that holds anything, with its number."""
     lines = enumerate(_DECORATION.sub("", text).translate(_SIGNS).splitlines(), 1)
-    return [(number, line) for number, line in lines if line.strip(' ,;\t"')[:1] not in ("", "#")]
+    return [(number, line) for number, line in lines if not _NO_CONTENT.match(line.strip(' ,;\t"'))]
 
 
 def _separator(line: str) -> str | None:

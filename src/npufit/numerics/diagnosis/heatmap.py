@@ -26,7 +26,7 @@ class HeatMaps:
 
 
 def heat_maps(expected: Array, actual: Array) -> HeatMaps:
-    expected, actual = (as_planes(array).astype(np.float32) for array in (expected, actual))
+    expected, actual = (_as_planes(array).astype(np.float32) for array in (expected, actual))
     with np.errstate(all="ignore"):
         difference = actual - expected
         energy = np.square(difference, dtype=np.float64).sum(axis=(-2, -1))
@@ -36,10 +36,14 @@ def heat_maps(expected: Array, actual: Array) -> HeatMaps:
     return HeatMaps(channel, _png(expected, reach), _png(actual, reach), _png(difference, gap), reach, gap)
 
 
-def as_planes(array: Array) -> Array:
+def has_channels_last(shape: tuple[int, ...]) -> bool:
+    return len(shape) == 4 and shape[3] <= 4 < min(shape[1:3])
+
+
+def _as_planes(array: Array) -> Array:
     """The array with its picture in the last two axes."""
-    if array.ndim == 4 and array.shape[3] <= 4 < min(array.shape[1:3]):
-        return array.transpose(0, 3, 1, 2)  # channels last
+    if has_channels_last(array.shape):
+        return array.transpose(0, 3, 1, 2)
     while array.ndim > 2 and array.shape[-2:] == (1, 1):
         array = array[..., 0]
     return np.atleast_2d(array)

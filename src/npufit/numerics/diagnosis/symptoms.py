@@ -8,6 +8,7 @@ from itertools import product
 import numpy as np
 
 from npufit.graph import Array
+from npufit.numerics.diagnosis.heatmap import has_channels_last
 from npufit.numerics.measures import is_real, peak, relative_error, rms
 from npufit.numerics.noise.observation import Assessment
 from npufit.numerics.noise.precision import HALF_MAX
@@ -40,6 +41,8 @@ def describe(expected: Array, actual: Array, found: Assessment) -> Diagnosis:
 
 
 class _View:
+    """Both tensors, where they differ, and which of their axes are rows, columns and channels."""
+
     def __init__(self, expected: Array, actual: Array, found: Assessment) -> None:
         self.found, self.is_real = found, is_real(expected)
         self.unclipped = np.atleast_1d(expected).astype(expected.dtype if self.is_real else np.float64)
@@ -48,7 +51,7 @@ class _View:
         self.expected = np.clip(self.unclipped, *found.bounds)
         self.wrong = ~(np.abs(self.actual - self.expected) <= found.tolerance)
         shape = self.expected.shape
-        is_last = len(shape) == 4 and shape[3] <= 4 < min(shape[1:3])
+        is_last = has_channels_last(shape)
         axes = (1, 2) if is_last else range(max(len(shape) - 2, 0), len(shape))
         self.sides = {axis: noun for axis, noun in zip(reversed(axes), ("column", "row")) if shape[axis] > 1}
         self.channel_axis = 3 if is_last else 1 if len(shape) > 3 else None
@@ -143,7 +146,7 @@ def _shifted(view: _View) -> Diagnosis | None:
     return Diagnosis("shifted", f"The output is shifted by {' and '.join(parts)}.")
 
 
-def _region(view: _View) -> Diagnosis | None:
+def _flat_or_copied_lines(view: _View) -> Diagnosis | None:
     """Whole rows, columns or channels that are zeroed or copied."""
     for axis, lines in _confined(view):
         if axis in view.sides and list(lines) == [0, view.actual.shape[axis] - 1]:
@@ -161,27 +164,37 @@ def _region(view: _View) -> Diagnosis | None:
             if np.abs(part - view.actual.take([source], axis)).max() <= 1.01 * view.found.step + 1e-3 * peak(part):
                 words = f"A region repeats one {view.noun(axis)}: {view.noun(axis)} {source} is repeated in {where}."
                 return Diagnosis("region-repeated", words)
+    return None
+
+
+def _repeated_to_the_end(view: _View) -> Diagnosis | None:
+    """The copies may lie close to the truth in places, and then the wrong lines do not mark them out."""
     for axis, noun in view.sides.items():
-        # The copies may lie close to the truth in places, and then the wrong lines do not mark them out.
         moves = np.flatnonzero(view.across(np.abs(np.diff(view.actual, axis=axis)), axis))
         should_move = view.across(np.abs(np.diff(view.expected, axis=axis)), axis) > view.found.step / 2
         source = int(moves[-1]) + 1 if moves.size else 0
         if should_move[source:].sum() >= 2 and view.wrong.take(range(source), axis).sum() <= 0.002 * view.wrong.size:
             where = _name_lines(noun, np.arange(source + 1, view.actual.shape[axis]))
             return Diagnosis("region-repeated", f"A region repeats one {noun}: {noun} {source} is repeated in {where}.")
-    if view.wrong.sum() >= 4 and not view.actual[view.wrong].any():
-        spans = [(axis, np.flatnonzero(view.across(view.wrong, axis))) for axis in view.wrong_lines]
-        box = tuple(slice(index.min(), index.max() + 1) for index in np.nonzero(view.wrong))
-        if not view.actual[box].any():
-            named = [
-                _name_lines(view.noun(axis), lines) for axis, lines in spans if lines.size < view.actual.shape[axis]
-            ]
-            return Diagnosis("region-zeroed", f"A region is zeroed: {', '.join(named)}.")
     return None
 
 
+def _zeroed_box(view: _View) -> Diagnosis | None:
+    if view.wrong.sum() < 4:
+        return None
+    box = tuple(slice(index.min(), index.max() + 1) for index in np.nonzero(view.wrong))
+    if view.actual[box].any():
+        return None
+    spans = {axis: np.flatnonzero(view.across(view.wrong, axis)) for axis in view.wrong_lines}
+    named = [
+        _name_lines(view.noun(axis), lines) for axis, lines in spans.items() if lines.size < view.actual.shape[axis]
+    ]
+    return Diagnosis("region-zeroed", f"A region is zeroed: {', '.join(named)}.")
+
+
 def _border(view: _View) -> Diagnosis | None:
-    if not view.sides or view.actual.ndim < 3:
+    # A few stray values lie on the rim of a small picture by chance.
+    if not view.sides or view.actual.ndim < 3 or 0 < view.wrong.sum() < 3 < view.wrong.size / 32:
         return None
     squares = np.square((view.actual - view.expected) / np.maximum(view.found.tolerance, 1e-30))
     for width in (1, 2, 3):
@@ -253,9 +266,8 @@ def _per_channel(view: _View) -> Diagnosis | None:
     others = tuple(axis for axis in range(view.actual.ndim) if axis != view.channel_axis)
     if view.explains(view.expected + (view.actual - view.expected).mean(others, keepdims=True)):
         return Diagnosis("bias", "Each channel has a bias of its own.")
-    gains = (view.actual * view.expected).sum(others, keepdims=True) / np.square(view.expected).sum(
-        others, keepdims=True
-    )
+    energies = np.square(view.expected).sum(others, keepdims=True)
+    gains = (view.actual * view.expected).sum(others, keepdims=True) / energies
     if view.explains(view.expected * np.nan_to_num(gains)):
         return Diagnosis("gain", "Each channel has a wrong gain of its own.")
     return None
@@ -271,9 +283,21 @@ def _unrelated(view: _View) -> Diagnosis | None:
     return None
 
 
+# The first that fits is the diagnosis.
 _TESTS: tuple[Callable[[_View], Diagnosis | None], ...] = (
-    *(_not_finite, _flat, _region, _gain_or_bias, _saturated, _shifted, _border, _rearranged, _lines),
-    *(_per_channel, _unrelated),
+    _not_finite,
+    _flat,
+    _flat_or_copied_lines,
+    _repeated_to_the_end,
+    _zeroed_box,
+    _gain_or_bias,
+    _saturated,
+    _shifted,
+    _border,
+    _rearranged,
+    _lines,
+    _per_channel,
+    _unrelated,
 )
 
 

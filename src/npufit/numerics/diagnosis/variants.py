@@ -35,7 +35,7 @@ class Variant:
 
 
 def variants(op: Op) -> Iterator[Variant]:
-    if op.form:
+    if op.form or not op.inputs:
         return
     try:
         for changes in _other_settings(op):

@@ -1,71 +1,63 @@
-"""Finds a wrong gain in raw codes, where it passes for another scale.
+"""Tells a wrong gain or bias in raw codes from the error of their estimated scale and zero point.
 
-It shows only at a later layer that is not linear or that adds something else, as an input that seems too small or too
-large. The linear layers before that one are then all suspects. Two things tell them apart: what each made of its own
-input, and at which one the values start to overfill or underfill the range that the device calibrated.
+Either shows only at a later layer that is not linear or that adds something else, as an input that seems too small or
+too large. The linear layers before that one are then all suspects. Two things tell them apart: what each made of its
+own input, and at which one the values start to overfill or underfill the range that the device calibrated.
 """
 
 import copy
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from npufit.graph import Array
 from npufit.graph.runtime import RunError
 from npufit.graph.work import MOVES
 from npufit.numerics.diagnosis import Diagnosis
-from npufit.numerics.measures import likeness, peak, rms, sample
+from npufit.numerics.layers.rescaling import Change, Hint, best_changes, changed, channel_axis, hint, misfit
+from npufit.numerics.measures import peak
 from npufit.numerics.noise import Precision
 from npufit.numerics.noise.assessment import assess
 from npufit.numerics.noise.observation import Observation
-from npufit.numerics.runs import TABLES, Run
+from npufit.numerics.runs import TABLES, WEIGHTED, Run
 from npufit.numerics.scales import FEWEST_FITTED, Scales
 
-_LEAST_GAIN = 0.11  # estimated scales can be off by less in a healthy device
-_GAINS = (0.25, 0.5, 2 / 3, 0.8, 0.9, 1.1, 1.2, 1.3, 1.5, 2, 4)
-_PROBE = 0.1  # the change of gain that an input is tried with
+_LEAST_GAIN = 0.14  # estimated scales can be off by less in a healthy device
+_LEAST_DRIFT = 0.015  # that is worth mending
+_GAINS = (1, 0.9, 1.1, 0.8, 1.2, 1.3, 2 / 3, 1.5, 0.5, 2, 0.25, 4)
+_ZERO_POINT_ERROR = 0.015  # of the largest value
 _SIGNIFICANT = 5.0  # standard errors
-_FEWEST_CHANNELS = 4
-_MOST_SUSPECTS = 24
+_MOST_SUSPECTS, _MOST_INPUTS = 24, 16
 _FILL_SPREAD, _MOVED_FILL_SPREAD = 0.12, 0.04  # from a healthy layer's input to its output, as a logarithm
-
-
-@dataclass(frozen=True)
-class _Hint:
-    """What a layer's result says of the scale of one of its inputs."""
-
-    excess: float = 0.0  # the input's gain, less 1
-    uncertainty: float = math.inf
-    is_linear: bool = False  # so that a gain passes through unseen
-    passes_on: float = 1.0  # the share of a gain that reaches the scale of the result
-
-    def support(self, gain: float) -> float:
-        """How much likelier `gain` is than none, as a logarithm."""
-        return _support(self.excess, gain - 1, math.hypot(self.uncertainty, 0.04))
 
 
 @dataclass(frozen=True)
 class _Layer:
     node: str
     fill: float | None  # the logarithm of the share of its codes' range that it needs
-    is_move: bool
+    keeps_range: bool
     is_table: bool
-    hints: dict[str, _Hint]
+    hints: dict[str, Hint]  # by input
     drift: float  # the standard error of its estimated scale
+
+    @property
+    def leeway(self) -> float:
+        """How far its scale can be off with no fault."""
+        return min(0.75, max(_LEAST_GAIN, 4 * self.drift))
 
 
 @dataclass(frozen=True)
-class HiddenGain:
-    gain: float
-    mended: Observation  # the layer that showed it, with the gain allowed for
-    suspects: dict[str, float]  # tensor to the evidence that the gain arose there
-    is_drift: bool  # no more than the error of the estimates
+class Mending:
+    """A layer that is right once its inputs are read with another scale or zero point."""
+
+    mended: Observation
+    fault: Change | None = None  # of one input; None when the estimates were merely off
+    suspects: dict[str, float] = field(default_factory=dict)  # tensor to the evidence that the fault arose there
 
     @property
     def evidence(self) -> float:
-        return max(self.suspects.values())
+        return max(self.suspects.values(), default=0.0)
 
 
 class GainWatch:
@@ -78,96 +70,144 @@ class GainWatch:
 
     def note(self, seen: Observation) -> None:
         run = seen.run
-        hints = {name: _hint(seen, name) for name in sorted(run.fitted)}
-        is_table = any(op.type in TABLES for op in run.ops)
-        is_move = all(op.type in MOVES or op.type == "MaxPool" for op in run.ops) and len(run.inputs) == 1
-        # A layer that is not linear would have shown an input that is much further off.
-        inherited = [
-            hint.passes_on * min(self._layers[name].drift, abs(hint.excess) + hint.uncertainty)
-            for name, hint in hints.items()
-        ]
-        drift = min(1.0, math.hypot(_own_drift(seen), *inherited))
-        self._layers[run.tensor] = _Layer(run.lead.name, _fill(seen), is_move, is_table, hints, drift)
+        names = sorted(run.fitted)[:_MOST_INPUTS] if seen.expected.dtype == np.float32 else []
+        hints = {name: hint(seen, name, but_for_bias=self._scales.has_zero_points) for name in names}
+        self._layers[run.tensor] = _Layer(
+            node=run.lead.name,
+            fill=self._fill(seen),
+            keeps_range=_keeps_range(seen),
+            is_table=any(op.type in TABLES for op in run.ops),
+            hints=hints,
+            drift=self._drift(seen, hints),
+        )
 
     def distrust(self, tensor: str) -> None:
         """Its layer could not be judged, so its scale may be anything."""
-        if tensor in self._layers:
-            self._layers[tensor] = replace(self._layers[tensor], drift=1.0)
+        self._layers[tensor] = replace(self._layers[tensor], drift=1.0)
 
-    def is_linear_in(self, run: Run, name: str) -> bool:
-        return run.tensor in self._layers and self._layers[run.tensor].hints.get(name, _Hint()).is_linear
+    def depends_on_scale(self, run: Run, name: str) -> bool:
+        """Whether the shape of the result changes with the estimates for this input."""
+        return self._scales.has_zero_points or not self._layers[run.tensor].hints.get(name, Hint()).is_linear
 
-    def follows_a_gain(self, run: Run) -> bool:
+    def follows_a_fault(self, run: Run) -> bool:
         return bool(self._spoiled) and any(not self._spoiled.isdisjoint(self._suspects(name, 1)) for name in run.fitted)
 
-    def find(self, seen: Observation, precision: Precision, *, is_wrong: bool) -> HiddenGain | None:
-        """A gain of one input that makes a wrong layer right, or that a layer within its noise shows beyond doubt."""
+    def mend(self, seen: Observation, precision: Precision, *, is_wrong: bool) -> Mending | None:
+        """For a wrong layer, and for one within its noise that shows beyond doubt that an input's scale is off."""
         layer = self._layers.get(seen.run.tensor)
-        if layer is None or seen.expected.dtype != np.float32:
+        if layer is None:
             return None
-        names = [name for name, hint in layer.hints.items() if not hint.is_linear]
-        if not is_wrong:
-            # A table's own error looks like a gain.
-            names = [name for name in names if not layer.is_table and _is_telling(layer.hints[name])]
-        found = [one for name in names if (one := self._try(seen, name, precision))]
-        closest = min((_misfit(one.mended) for one in found), default=0.0)
-        # In a sum, a gain of one input looks like the opposite gain of the other.
-        rivals = [one for one in found if _misfit(one.mended) <= 1.3 * closest]
-        return max(rivals, key=lambda one: (one.is_drift, one.evidence), default=None)
+        names = [name for name in layer.hints if self.depends_on_scale(seen.run, name)]
+        hints = [layer.hints[name] for name in names]
+        shown = max((abs(one.excess) for one in hints if abs(one.excess) > _SIGNIFICANT * one.uncertainty), default=0)
+        if not names or not (is_wrong or shown > _LEAST_DRIFT):
+            return None
+        # A table's own error looks like a gain.
+        may_be_fault = is_wrong or (shown > _LEAST_GAIN and not layer.is_table)
+        with suppress(RunError):
+            leeways = {name: self._layers[name].leeway for name in names}
+            drifted = self._refitted(seen, self._best(seen, dict.fromkeys(names, Change()), leeways))
+            if may_be_fault and (fault := self._likeliest_fault(names, seen, drifted, precision)):
+                return fault
+            is_closer = is_wrong or self._misfit(drifted) < 0.8 * self._misfit(seen)
+            if is_closer and not assess(drifted, precision).is_wrong:
+                return Mending(drifted)
+        return None
 
-    def blame(self, found: HiddenGain) -> Diagnosis:
-        likeliest = max(found.suspects, key=found.suspects.__getitem__)
-        self._spoiled.add(likeliest)
-        self._spoiled.add(next(iter(found.suspects)))
-        words = (
-            f"The gain is wrong: {found.mended.run.lead.name} reads {found.gain:.2f} times what it should. "
-            "Raw codes state no scale, so the fault may also lie in another linear layer before that one."
+    def blame(self, found: Mending, fault: Change) -> Diagnosis:
+        read, likeliest = next(iter(found.suspects)), max(found.suspects, key=found.suspects.__getitem__)
+        self._spoiled |= {read, likeliest}
+        reader = found.mended.run.lead.name
+        code, words = "gain", f"The gain is wrong: {reader} reads {fault.gain:.2f} times what it should."
+        if abs(fault.gain - 1) < 2 * abs(fault.bias):
+            code, words = "bias", f"There is a bias: what {reader} reads is off by {fault.bias:+.0%} of its peak."
+        words += " Raw codes state no scale, so the fault may also lie in another linear layer before that one."
+        return Diagnosis(
+            code, words, self._layers[likeliest].node, tuple(self._layers[at].node for at in found.suspects)
         )
-        others = tuple(self._layers[name].node for name in found.suspects)
-        return Diagnosis("gain", words, self._layers[likeliest].node, others)
 
-    def _try(self, seen: Observation, name: str, precision: Precision) -> HiddenGain | None:
-        try:
-            gain = min(_GAINS, key=lambda gain: _misfit(_scaled(seen, name, gain)))
-            gain = min(gain * np.linspace(0.86, 1.14, 15), key=lambda gain: _misfit(_scaled(seen, name, gain)))
-            guess = _scaled(seen, name, gain)
-        except RunError:
+    def _likeliest_fault(
+        self, names: list[str], seen: Observation, drifted: Observation, precision: Precision
+    ) -> Mending | None:
+        faults = [fault for name in names if (fault := self._fault_in(name, seen, drifted, precision))]
+        closest = min((self._misfit(fault.mended) for fault in faults), default=0.0)
+        # In a sum, a gain of one input looks like the opposite gain of the other.
+        rivals = [fault for fault in faults if self._misfit(fault.mended) <= 1.3 * closest]
+        return max(rivals, key=lambda fault: fault.evidence, default=None)
+
+    def _fault_in(self, name: str, seen: Observation, drifted: Observation, precision: Precision) -> Mending | None:
+        start = min(_GAINS, key=lambda gain: round(self._misfit(changed(seen, {name: Change(gain)})), 4))
+        fault = self._best(seen, {name: Change(start)}, {name: 0.4 * start})[name]
+        leeway = self._layers[name].leeway
+        if abs(math.log(fault.gain)) < leeway and abs(fault.bias) < leeway / 2:
             return None
-        codes = np.rint(seen.actual / seen.fitted_step).astype(np.int32)
-        refitted = copy.deepcopy(self._scales).decode(codes, guess.expected, peak(guess.expected))
-        guess = replace(guess, actual=refitted.values, fitted_step=refitted.step, is_downstream=True)
-        suspects = self._suspects(name, gain)
-        if not suspects or _misfit(guess) > 0.7 * _misfit(seen) or assess(guess, precision).is_wrong:
+        # The device clips what the fault has made too large.
+        mended = replace(self._refitted(seen, {name: fault}), is_downstream=True)
+        left = self._misfit(mended)
+        if left > min(0.7 * self._misfit(seen), self._misfit(drifted)) or assess(mended, precision).is_wrong:
             return None
-        is_drift = abs(math.log(gain)) < max(_LEAST_GAIN, 4 * self._layers[name].drift)
-        found = HiddenGain(float(gain), guess, suspects, is_drift)
+        found = Mending(mended, fault, self._suspects(name, fault.gain))
         # With one channel or one added number, a bias of this layer's own would look the same.
-        is_only_bias = _misfit(guess, but_for_bias=True) > 0.7 * _misfit(seen, but_for_bias=True)
-        return None if is_only_bias and found.evidence < 0 and not is_drift else found
+        is_only_bias = misfit(mended, but_for_bias=True) > 0.7 * misfit(seen, but_for_bias=True)
+        return None if is_only_bias and found.evidence < 0 else found
+
+    def _best(self, seen: Observation, start: dict[str, Change], limits: dict[str, float]) -> dict[str, Change]:
+        return best_changes(seen, start, limits, with_biases=self._scales.has_zero_points)
+
+    def _misfit(self, seen: Observation) -> float:
+        return misfit(seen, but_for_bias=self._scales.has_zero_points)
+
+    def _refitted(self, seen: Observation, changes: dict[str, Change]) -> Observation:
+        guess, codes = changed(seen, changes), np.rint(seen.actual / seen.fitted_step).astype(np.int32)
+        decoded = copy.deepcopy(self._scales).decode(codes, guess.expected, peak(guess.expected))
+        return replace(guess, actual=decoded.values, fitted_step=decoded.step)
+
+    def _drift(self, seen: Observation, hints: dict[str, Hint]) -> float:
+        if seen.actual.size < FEWEST_FITTED:
+            errors = [max(0.02, self._misfit(seen))]
+        else:
+            errors = [self._misfit(seen) / math.sqrt(min(seen.actual.shape[channel_axis(seen)], 64))]
+        for name, one in hints.items():
+            # A layer that is not linear would have shown an input that is much further off.
+            errors.append(one.passes_on * min(self._layers[name].drift, abs(one.excess) + one.uncertainty))
+            source = seen.run.inputs[name]
+            if self._scales.has_zero_points and source.size > seen.actual.size and seen.run.lead.type not in WEIGHTED:
+                # A mean keeps the error of a zero point whole, in a range that is much smaller.
+                errors.append(_ZERO_POINT_ERROR * peak(source) / (peak(seen.expected) or math.inf))
+        return min(1.0, math.hypot(*errors))
+
+    def _fill(self, seen: Observation) -> float | None:
+        low, high = float(seen.expected.min()), float(seen.expected.max())
+        needed = max(high, 0) - min(low, 0) if self._scales.has_zero_points or low >= 0 else 2 * max(high, -low)
+        if seen.expected.size < FEWEST_FITTED or not 0 < needed < math.inf:
+            return None
+        codes = 2**8 if peak(seen.actual) < 300 * seen.fitted_step else 2**16
+        return math.log(needed / seen.fitted_step / codes)
 
     def _suspects(self, name: str, gain: float) -> dict[str, float]:
         """The tensors from which a gain can have come to `name` unseen, each with the evidence for it."""
         suspects: dict[str, float] = {}
         pending = [(name, 0.0)]
         for tensor, evidence in pending:
-            layer = self._layers.get(tensor)
-            if layer is None or tensor in suspects or len(suspects) >= _MOST_SUSPECTS:
+            if tensor in suspects or len(suspects) >= _MOST_SUSPECTS:
                 continue
+            layer = self._layers[tensor]
             suspects[tensor] = evidence + self._fill_support(layer, gain)
-            for source, hint in layer.hints.items():
-                if (support := hint.support(gain)) > -2:
+            for source, one in layer.hints.items():
+                support = _support(one.excess, gain - 1, math.hypot(one.uncertainty, 0.04))
+                if support > -2:
                     # A layer that is not linear weakens a gain that it lets pass.
-                    pending.append((source, evidence + support - (0.0 if hint.is_linear else 0.5)))
+                    pending.append((source, evidence + support - (0.0 if one.is_linear else 0.5)))
         return suspects
 
     def _fill_support(self, layer: _Layer, gain: float) -> float:
         if layer.fill is None:
             return -1.0
         # A table's range hardly follows that of its input.
-        sources = [] if layer.is_table else [self._layers[name] for name in layer.hints if name in self._layers]
+        sources = [] if layer.is_table else [self._layers[name] for name in layer.hints]
         before = [source.fill for source in sources if source.fill is not None]
         change = layer.fill - (float(np.mean(before)) if before else 0.0)
-        return _support(change, math.log(gain), _MOVED_FILL_SPREAD if layer.is_move and before else _FILL_SPREAD)
+        return _support(change, math.log(gain), _MOVED_FILL_SPREAD if layer.keeps_range and before else _FILL_SPREAD)
 
 
 def _support(measured: float, predicted: float, spread: float) -> float:
@@ -175,91 +215,7 @@ def _support(measured: float, predicted: float, spread: float) -> float:
     return float(np.clip((measured**2 - (measured - predicted) ** 2) / (2 * spread**2), -4, 4))
 
 
-def _is_telling(hint: _Hint) -> bool:
-    return abs(hint.excess) > max(_LEAST_GAIN, _SIGNIFICANT * hint.uncertainty)
-
-
-def _own_drift(seen: Observation) -> float:
-    if seen.actual.size < FEWEST_FITTED:
-        return max(0.02, _misfit(seen))
-    return _misfit(seen) / math.sqrt(min(seen.actual.shape[_channel_axis(seen)], 64))
-
-
-def _fill(seen: Observation) -> float | None:
-    needed = peak(seen.expected) / seen.fitted_step
-    if seen.expected.size < FEWEST_FITTED or not needed:
-        return None
-    codes = 2**8 if peak(seen.actual) < 300 * seen.fitted_step else 2**16
-    return math.log(needed / (codes if seen.expected.min() >= 0 else codes / 2))
-
-
-def _scaled(seen: Observation, name: str, gain: float) -> Observation:
-    run = replace(seen.run, inputs={**seen.run.inputs, name: seen.run.inputs[name] * np.float32(gain)})
-    return replace(seen, run=run, expected=run.replay())
-
-
-def _unclipped(actual: Array) -> Array:
-    return np.asarray((actual < actual.max()) & ((actual > actual.min()) | (actual == 0)))
-
-
-def _misfit(seen: Observation, *, but_for_bias: bool = False) -> float:
-    """The share of the result that no scale of the reference accounts for."""
-    expected, actual = sample(seen.expected).astype(np.float64), sample(seen.actual).astype(np.float64)
-    kept = _unclipped(actual)
-    if kept.sum() >= FEWEST_FITTED:
-        expected, actual = expected[kept], actual[kept]
-    cosine = float(expected @ actual) / (expected.size * rms(expected) * rms(actual) or math.inf)
-    if but_for_bias:
-        return math.sqrt(max(0.0, 1 - likeness(expected, actual) ** 2)) * float(actual.std()) / (rms(actual) or 1)
-    return math.sqrt(max(0.0, 1 - cosine**2))
-
-
-def _hint(seen: Observation, name: str) -> _Hint:
-    """Fits the result as a mix of the reference and of how that changes with the input's gain.
-
-    The rounding of weights moves a whole channel at once, so the uncertainty comes from leaving out each in turn.
-    """
-    try:
-        probed = _scaled(seen, name, 1 + _PROBE).expected
-    except RunError:
-        return _Hint()
-    if probed.shape != seen.expected.shape or probed.dtype != np.float32:
-        return _Hint()
-    before, after = sample(seen.expected).astype(np.float64), sample(probed).astype(np.float64)
-    if not 0 < before @ before < math.inf or not np.isfinite(after).all():
-        return _Hint(passes_on=0.0)
-    growth = float(before @ after / (before @ before))
-    passes_on, reshaped = abs(growth - 1) / _PROBE, rms(after - growth * before) / seen.fitted_step
-    if reshaped < 0.4:  # of a step: a device that truncates does as much
-        return _Hint(is_linear=reshaped < 0.05 and passes_on > 0.5, passes_on=passes_on)
-    with np.errstate(all="ignore"):
-        plain, slope, actual = _by_channel(seen, (seen.expected, (probed - seen.expected) / _PROBE, seen.actual))
-        pairs = ((plain, plain), (plain, slope), (slope, slope), (plain, actual), (slope, actual))
-        sums = np.array([np.einsum("ij,ij->i", *pair, dtype=np.float64) for pair in pairs])
-        total = sums.sum(axis=1, keepdims=True)
-        excess, others = float(_excess(total)[0]), _excess(total - sums)
-        uncertainty = float(others.std() * math.sqrt(others.size - 1))
-    if others.size < _FEWEST_CHANNELS or not math.isfinite(excess + uncertainty):
-        return _Hint(passes_on=passes_on)
-    return _Hint(excess, uncertainty, passes_on=passes_on)
-
-
-def _channel_axis(seen: Observation) -> int:
-    return 1 if seen.actual.ndim > 3 or (seen.actual.ndim == 3 and seen.run.lead.type == "Conv") else -1
-
-
-def _by_channel(seen: Observation, arrays: tuple[Array, ...]) -> Iterator[Array]:
-    """A row for each channel, with zeros where the device has clipped."""
-    kept = _unclipped(seen.actual)
-    for array in arrays:
-        rows = np.moveaxis(np.atleast_1d(array * kept), _channel_axis(seen), 0)
-        yield rows.reshape(len(rows), -1)
-
-
-def _excess(sums: Array) -> Array:
-    """Solves the normal equations of `actual = a * (plain + excess * slope)`, for each column."""
-    plain_plain, plain_slope, slope_slope, plain_actual, slope_actual = sums
-    return np.asarray(
-        (plain_plain * slope_actual - plain_slope * plain_actual)
-        / (slope_slope * plain_actual - plain_slope * slope_actual)
-    )
+def _keeps_range(seen: Observation) -> bool:
+    run = seen.run
+    is_whole = [array.size <= seen.expected.size or run.lead.type == "MaxPool" for array in run.inputs.values()]
+    return is_whole == [True] and all(op.type in MOVES or op.type == "MaxPool" for op in run.ops)

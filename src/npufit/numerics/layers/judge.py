@@ -11,7 +11,7 @@ from npufit.graph import Array, Graph, Node
 from npufit.numerics.alignment import Aligned, align, is_cube, is_permuted
 from npufit.numerics.diagnosis import diagnose
 from npufit.numerics.diagnosis.second_opinion import second_opinion
-from npufit.numerics.grids import in_real_numbers, stated_grid
+from npufit.numerics.grids import ENOUGH_LEVELS, in_real_numbers, stated_grid
 from npufit.numerics.layers.hidden_gain import GainWatch
 from npufit.numerics.layers.precision_vote import PrecisionVote, Undecided
 from npufit.numerics.layers.verdict import LayerVerdict
@@ -50,7 +50,8 @@ class LayerJudge:
         self._scales = scales or Scales()
         self._walk, self._vote, self._gains = Walk(graph, feeds), PrecisionVote(), GainWatch(self._scales)
         self._blamed: set[Node] = set()
-        self._closer_to_own = self._clipping = self._channels_last = 0  # counts of layers
+        self._closer_to_own = self._clipping = 0  # counts of layers
+        self._has_met_channels_last = False
 
     def __iter__(self) -> Iterator[LayerVerdict]:
         for value in self._walk:
@@ -100,10 +101,12 @@ class LayerJudge:
         return computed if isinstance(computed, np.ndarray) and computed.dtype.kind in "biuf" else None
 
     def _align(self, run: Run, raw: Array, expected: Array) -> Aligned | None:
-        is_last = self._channels_last >= 2 or (is_cube(expected.shape) and raw.ndim > 1 and self._has_permuted_arrays)
+        is_last = self._has_met_channels_last or (
+            is_cube(expected.shape) and raw.ndim > 1 and self._has_permuted_arrays
+        )
         grid, reach = stated_grid(self._graph, run.tensor), calibrated_range(run, run.tensor)
         aligned = align(raw, expected, grid, self._scales, reach=reach, channels_last=is_last)
-        self._channels_last += aligned is not None and aligned.layout in ("permuted", "interleaved")
+        self._has_met_channels_last |= aligned is not None and aligned.layout in ("permuted", "interleaved")
         return aligned
 
     @cached_property
@@ -143,7 +146,7 @@ class LayerJudge:
         steps = self._walk.steps
         if verdict.seen and (verdict.precision in ("int8", "int16") or steps) and dtype.kind == "f":
             step, levels = verdict.seen.found_grid
-            if step and (levels >= 8 or (verdict.assessment and step == verdict.assessment.step)):
+            if step and (levels >= ENOUGH_LEVELS or (verdict.assessment and step == verdict.assessment.step)):
                 steps[value.name] = step
 
     def _judge(self, verdict: LayerVerdict, seen: Observation, doubt: str) -> LayerVerdict | None:
@@ -157,12 +160,13 @@ class LayerJudge:
             return replace(verdict, status="unchecked", precision=precision, reason=doubt)
         found = assess(seen, precision)
         strict = replace(verdict, precision=precision, assessment=found)
-        may_be_gain = not doubt and not self._lacks_scale(seen)
-        if may_be_gain and (gain := self._gains.find(seen, precision, is_wrong=found.is_wrong)):
-            if not gain.is_drift:
-                return replace(strict, status="wrong", diagnosis=self._gains.blame(gain))
-            # Going on from the mended scale keeps the drift from growing.
-            return replace(strict, seen=gain.mended, assessment=Assessment(0.0, step=gain.mended.fitted_step))
+        has_scale = not doubt and not self._lacks_scale(seen)
+        if has_scale and (mending := self._gains.mend(seen, precision, is_wrong=found.is_wrong)):
+            if mending.fault:
+                return replace(strict, status="wrong", diagnosis=self._gains.blame(mending, mending.fault))
+            # Going on from the mended scales keeps the drift from growing.
+            self._walk.correct(mending.mended.run.inputs)
+            return replace(strict, seen=mending.mended, assessment=Assessment(0.0, step=mending.mended.fitted_step))
         if not found.is_wrong:
             self._clipping += found.clipped > 0
             if self._stated is None:
@@ -207,9 +211,6 @@ class LayerJudge:
 
     def _is_due_to_scales(self, seen: Observation, code: str) -> bool:
         """Whether wrongly estimated scales could give a healthy layer this symptom."""
-        # The drift of one input has been tried and ruled out, but not that of several at once.
-        if len(seen.run.fitted) > 1 and code in ("gain", "bias") and seen.error < 0.15:
-            return True
         # Where several inputs meet, a wrong scale of one can flatten its share of the result.
         certain = _SEEN_AT_ANY_SCALE if len(seen.run.inputs) == 1 or not seen.run.fitted else ("all-zeros", "shifted")
         return self._lacks_scale(seen) and code not in certain
@@ -219,5 +220,5 @@ class LayerJudge:
         if not seen.fitted_step:
             return False
         run = seen.run
-        sizes = [run.inputs[name].size for name in run.fitted if not self._gains.is_linear_in(run, name)]
-        return min([seen.actual.size, *sizes]) < FEWEST_FITTED or seen.is_downstream or self._gains.follows_a_gain(run)
+        sizes = [run.inputs[name].size for name in run.fitted if self._gains.depends_on_scale(run, name)]
+        return min([seen.actual.size, *sizes]) < FEWEST_FITTED or seen.is_downstream or self._gains.follows_a_fault(run)

@@ -35,6 +35,7 @@ class Walk:
 
     def __init__(self, graph: Graph, feeds: Mapping[str, Array]) -> None:
         self._graph, self._feeds = graph, feeds
+        self._live: dict[str, Value] = {}
         # These fill the fields of the same names in each Run.
         self.peaks: dict[str, float] = {}
         self.floors: dict[str, float] = {}
@@ -42,9 +43,9 @@ class Walk:
 
     def __iter__(self) -> Iterator[Value]:
         graph = self._graph
-        nodes = [node for node in graph.nodes if not graph.is_constant(node)]
+        nodes = [node for node in graph.nodes if not graph.is_constant(node) or graph.output_set & set(node.outputs)]
         readers = Counter(name for node in nodes for name in set(node.reads))
-        values = {name: self._input(name) for name in graph.inputs}
+        values = self._live = {name: self._input(name) for name in graph.inputs}
         for node in nodes:
             parents = tuple(values[name] for name in variables(graph, dict.fromkeys(node.reads)))
             for value in self._compute(node, parents):
@@ -58,6 +59,11 @@ class Walk:
                     parent.plain = None
                     if parent.node:  # a shown one is still the input of a run
                         parent.local = None
+
+    def correct(self, shown: Mapping[str, Array]) -> None:
+        """Better readings of shown tensors, for the nodes that have yet to read them."""
+        for name in shown.keys() & self._live.keys():
+            self._live[name].local = shown[name]
 
     def run_to(self, value: Value) -> Run:
         """The nodes between `value` and the tensors that the device has shown."""

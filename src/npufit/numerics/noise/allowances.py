@@ -5,12 +5,14 @@ import math
 import numpy as np
 
 from npufit.graph import Array
-from npufit.numerics.grids import stated_grid
+from npufit.numerics.grids import ENOUGH_LEVELS, stated_grid
 from npufit.numerics.measures import MASK_VALUE, peak, rms
 from npufit.numerics.noise.observation import Observation
 from npufit.numerics.noise.precision import HALF_MAX, ROUNDING, Precision
 from npufit.numerics.noise.trials import likely_range
 from npufit.numerics.runs import WEIGHTED, Run
+
+_UNBOUNDED = (-math.inf, math.inf)
 
 
 def comparable(seen: Observation, precision: Precision) -> tuple[Array, Array]:
@@ -33,9 +35,9 @@ def device_step(seen: Observation, expected: Array, precision: Precision) -> flo
         return 0.0
     step, levels = seen.found_grid
     reach = likely_range(run, run.tensor, expected)
-    if step and (levels >= 8 or step <= 8 * reach / codes):
+    if step and (levels >= ENOUGH_LEVELS or step <= 8 * reach / codes):
         return step
-    if levels >= 8:
+    if levels >= ENOUGH_LEVELS:
         return 1.5 * reach / codes
     # Too few values to show the grid. Without weights, a result often stays on the grid of its input.
     is_weighted = any(op.type in WEIGHTED for op in run.ops)
@@ -58,37 +60,34 @@ def clipping_bounds(
     seen: Observation, expected: Array, actual: Array, precision: Precision, step: float
 ) -> tuple[float, float]:
     """The range to which a healthy device may have clipped the result."""
-    graph, name = seen.run.graph, seen.run.tensor
-    lowest, highest = float(actual.min()), float(actual.max())
-    low, high = -math.inf, math.inf
-    if grid := stated_grid(graph, name):
-        if grid.range[0] - step <= lowest and highest <= grid.range[1] + step:
-            low, high = grid.range
-    elif ROUNDING[precision].codes:
-        found, levels = seen.found_grid
-        ends = (127, 128, 255) if precision == "int8" else (32767, 32768, 65535)
-        is_full = bool(found) and levels >= 8 and (highest - lowest) / found > 0.8 * ends[-1]
-        room = seen.run.peaks.get(name, 0.0)
+    run, lowest, highest = seen.run, float(actual.min()), float(actual.max())
+    if grid := stated_grid(run.graph, run.tensor):
+        return grid.range if grid.range[0] - step <= lowest and highest <= grid.range[1] + step else _UNBOUNDED
+    if not ROUNDING[precision].codes:
+        return _UNBOUNDED
+    found, levels = seen.found_grid
+    ends = (127, 128, 255) if precision == "int8" else (32767, 32768, 65535)
+    is_full = bool(found) and levels >= ENOUGH_LEVELS and (highest - lowest) / found > 0.8 * ends[-1]
 
-        def is_rail(value: float) -> bool:
-            if seen.is_downstream and abs(value) > 0.4 * room > 0:
+    def is_end_of_range(value: float) -> bool:
+        if seen.is_downstream and abs(value) > 0.4 * run.peaks.get(run.tensor, 0.0) > 0:
+            return True
+        # With a zero point, the codes can end anywhere near what the reference reaches.
+        if levels > 1 and value / (expected.max() if value > 0 else expected.min()) > 0.6:
+            return True
+        if levels >= ENOUGH_LEVELS:
+            if is_full or not found:
                 return True
-            # With a zero point, the codes can end anywhere near what the reference reaches.
-            if levels > 1 and value / (expected.max() if value > 0 else expected.min()) > 0.6:
-                return True
-            if levels >= 8 and found and lowest >= 0 and _goes_unsigned(seen.run):
-                return is_full
-            if levels >= 8:
-                return is_full or not found or round(abs(value) / found) in ends
-            # Too few values to show the grid, so ask whether they fit one that ends here.
-            codes = np.unique(actual) / abs(value) * np.array(ends)[:, np.newaxis]
-            return levels > 1 and bool((np.abs(codes - np.rint(codes)).max(axis=1) < 0.01).any()) and actual.size < 64
+            return round(abs(value) / found) in ends and not (lowest >= 0 and _goes_unsigned(run))
+        # Too few values to show the grid, so ask whether they fit one that ends here.
+        codes = np.unique(actual) / abs(value) * np.array(ends)[:, np.newaxis]
+        return levels > 1 and bool((np.abs(codes - np.rint(codes)).max(axis=1) < 0.01).any()) and actual.size < 64
 
-        # Unsigned codes end at zero, which is right for all that calibration saw.
-        is_unsigned = lowest == 0 and name in seen.run.floors and seen.run.floors[name] >= -2 * step
-        low = lowest if is_unsigned or ((lowest < 0 or is_full) and is_rail(lowest)) else low
-        high = highest if (highest > 0 or is_full) and is_rail(highest) else high
-    return low, high
+    # Unsigned codes end at zero, which is right for all that calibration saw.
+    is_unsigned = lowest == 0 and run.floors.get(run.tensor, -math.inf) >= -2 * step
+    clips_low = is_unsigned or ((lowest < 0 or is_full) and is_end_of_range(lowest))
+    clips_high = (highest > 0 or is_full) and is_end_of_range(highest)
+    return lowest if clips_low else -math.inf, highest if clips_high else math.inf
 
 
 def _goes_unsigned(run: Run) -> bool:
@@ -105,4 +104,4 @@ def fused_activation(seen: Observation, expected: Array, actual: Array, step: fl
         bottom, top = settings.get("min", 0.0), settings.get("max", math.inf)
         if expected.min() < bottom <= actual.min() and actual.max() <= top + step:
             return bottom, top
-    return -math.inf, math.inf
+    return _UNBOUNDED

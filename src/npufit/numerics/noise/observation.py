@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from npufit.graph import Array
-from npufit.numerics.grids import fits_half, found_step, stated_grid
+from npufit.numerics.grids import ENOUGH_LEVELS, fits_half, found_step, stated_grid
 from npufit.numerics.measures import is_real, peak, relative_error
 from npufit.numerics.noise.precision import Precision
 from npufit.numerics.runs import Run
@@ -56,10 +56,12 @@ class Observation:
         if not is_real(self.actual) or not self.actual.size:
             return "float32"
         step, levels = self.found_grid
-        is_half = graph.type(self.run.tensor).dtype == np.float16 or (levels >= 8 and fits_half(self.actual))
+        is_half = graph.type(self.run.tensor).dtype == np.float16 or (
+            levels >= ENOUGH_LEVELS and fits_half(self.actual)
+        )
         # float16 values of one magnitude lie on an even grid too, but on a finer one than 8 bits can make.
         if is_half and not self.fitted_step and peak(self.actual) > 300 * step:
             return "float16"
-        if step and levels >= 8 and (self.fitted_step or not found_step(self.expected)[0]):
+        if step and levels >= ENOUGH_LEVELS and (self.fitted_step or not found_step(self.expected)[0]):
             return "int8" if np.ptp(self.actual[np.isfinite(self.actual)]) < 256.5 * step else "int16"
         return "float16" if is_half else "float32"
