@@ -2,18 +2,18 @@
 
 from npufit.graph.features import (  # noqa: F401  (they register)
     elementwise,
-    geometry,
+    idle,
     inference,
     layout,
-    lowering,
     model,
     operator,
     padding,
     precision,
+    products,
     ranges,
     resizing,
-    spatial,
     tensor,
+    windows,
 )
 from npufit.graph.features.paths import AnyOf, Reader, reader
 from npufit.graph.features.registry import MODEL_FEATURES, OP_FEATURES, TENSOR_FEATURES, FeatureValue

@@ -1,5 +1,9 @@
 """Features of operators that broadcast their operands."""
 
+import math
+
+import numpy as np
+
 from npufit.graph.features.registry import op_feature
 from npufit.graph.operators import Op, Tensor
 
@@ -8,6 +12,7 @@ BROADCASTING = (
     *("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "And", "Or", "Xor"),
 )
 _AXIS_LETTERS = "WHCN"
+_CONSTANT_TOLERANCE = 1e-3  # exporters write sqrt(2) with as few as four digits
 
 
 def axis_letters(axes_from_end: list[int]) -> str:
@@ -59,3 +64,36 @@ def small_operand_axes(op: Op) -> str:
 def small_operand_elements(op: Op) -> int:
     """Number of values in the smallest operand."""
     return smallest_operand(op).size
+
+
+@op_feature(*BROADCASTING)
+def small_operand_is_constant(op: Op) -> bool:
+    """Whether the smallest operand is a constant."""
+    return any(tensor.is_constant and tensor.size == smallest_operand(op).size for tensor in op.inputs)
+
+
+def _other_operand(op: Op | None, tensor: Tensor) -> Tensor | None:
+    return next((one for one in op.inputs if one.root != tensor.root), None) if op else None
+
+
+def _is_about(tensor: Tensor | None, number: float) -> bool:
+    return tensor is not None and tensor.is_constant and np.allclose(tensor.value, number, rtol=_CONSTANT_TOLERANCE)
+
+
+@op_feature("Erf")
+def spells_gelu(op: Op) -> bool:
+    """Whether the nodes around it compute x * (Erf(x / sqrt(2)) + 1) * 0.5, in any order of the factors."""
+    scaling, addition = op.inputs[0].producer, op.only_consumer
+    product = addition.only_consumer if addition else None
+    if scaling is None or addition is None or product is None or not scaling.variables:
+        return False
+    x, half = scaling.variables[0], _other_operand(product, addition.output)
+    if half is not None and half.root == x.root:
+        half = _other_operand(product.only_consumer, product.output)
+    elif half is not None and not half.is_constant:
+        half = _other_operand(half.producer, x)
+    return (
+        _is_about(_other_operand(scaling, x), math.sqrt(2 if scaling.type == "Div" else 0.5))
+        and _is_about(_other_operand(addition, op.output), 1)
+        and _is_about(half, 0.5)
+    )

@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from npufit.graph.features.registry import op_feature
 from npufit.graph.operators import Op
 from npufit.graph.parameters import REDUCTIONS, SOFTMAXES
@@ -48,3 +50,52 @@ def moves_batch(op: Op) -> bool:
 def changes_batch(op: Op) -> bool:
     """Whether the size of the first axis changes."""
     return op.inputs[0].shape[:1] != op.output.shape[:1]
+
+
+@op_feature("ScatterND")
+def update_rank(op: Op) -> int:
+    """Number of axes in one update: 0 for single elements, 1 for whole lines."""
+    return op.inputs[0].rank - op.inputs[1].shape[-1]
+
+
+@op_feature(*WITH_AXES)
+def first_axis_from_end(op: Op) -> int | None:
+    """The outermost axis that it works on, as a negative number."""
+    return min(axes_from_end(op), default=None)
+
+
+@op_feature(*WITH_AXES)
+def long_axis_count(op: Op) -> int:
+    """Number of axes that it works on and that are longer than 1."""
+    return sum(op.inputs[0].shape[axis] > 1 for axis in axes_from_end(op))
+
+
+@op_feature("Transpose")
+def last_axis_goes_to(op: Op) -> int:
+    """Where the last axis ends up, as a negative number."""
+    perm = op.attrs["perm"]
+    return int(perm.index(len(perm) - 1)) - len(perm) if perm else -1
+
+
+@op_feature("Transpose")
+def undoes_producer(op: Op) -> bool:
+    """Whether it is the only reader of a Transpose, and restores the order from before that one."""
+    before = op.inputs[0].producer
+    if before is None or before.type != "Transpose" or before.only_consumer is None:
+        return False
+    return all(before.attrs["perm"][axis] == index for index, axis in enumerate(op.attrs["perm"]))
+
+
+@op_feature("Transpose")
+def keeps_unit_axis(op: Op) -> bool:
+    """Whether an axis of size 1 stays in its place, so that the same move works at a lower rank."""
+    return any(axis == index and op.inputs[0].shape[axis] == 1 for index, axis in enumerate(op.attrs["perm"]))
+
+
+@op_feature("Gather")
+def splits_axis(op: Op) -> bool:
+    """Whether constant indices take each element once, row by row or column by column, as a Reshape would."""
+    indices, length = op.inputs[1], op.inputs[0].shape[op.attrs["axis"]]
+    if not indices.is_constant or indices.size != length:
+        return False
+    return any(np.array_equal(indices.value.ravel(order), np.arange(length)) for order in ("C", "F"))

@@ -77,3 +77,9 @@ def unused_outputs(op: Op) -> int:
 def operations(op: Op) -> int:
     """Multiply-accumulates, or elements touched where there are none."""
     return work.operations(op)
+
+
+@op_feature()
+def highest_rank(op: Op) -> int:
+    """The highest rank among its data operands and results."""
+    return max(tensor.rank for tensor in (*op.inputs, *op.outputs))

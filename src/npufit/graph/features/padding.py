@@ -91,3 +91,23 @@ def last_axis_pad(op: Op) -> int:
     """The larger of the two pads on the last axis."""
     pads = op.attrs["pads"]
     return int(max(pads[op.inputs[0].rank - 1], pads[-1]))
+
+
+@op_feature(*WINDOWED)
+def width_pad(op: Op) -> int:
+    """The larger of the left and right pad."""
+    pads = op.attrs["pads"]
+    return int(max(pads[len(pads) // 2 - 1], pads[-1]))
+
+
+@op_feature(*WINDOWED)
+def pad_exceeds_width(op: Op) -> bool:
+    """Whether the left or right pad is wider than the input."""
+    return width_pad(op) > 0 and width_pad(op) > op.inputs[0].shape[-1]
+
+
+@op_feature(*WINDOWED)
+def end_pad_is_smaller(op: Op) -> bool:
+    """Whether some axis is padded less at its end than at its beginning."""
+    pads = op.attrs["pads"]
+    return any(end < begin for begin, end in zip(pads, pads[len(pads) // 2 :]))

@@ -4,7 +4,10 @@ import numpy as np
 
 from npufit.graph.features.registry import op_feature, tensor_feature
 from npufit.graph.operators import Op, Tensor
+from npufit.graph.quantization import integer_form
+from npufit.graph.work import MOVES
 
+_LONGEST_LOOK_BACK = 16
 _CLAMPS = ("Relu", "Clip")
 _FLOAT16_MAX = 65504
 
@@ -44,3 +47,37 @@ def exceeds_float16(tensor: Tensor) -> bool:
     if values.min() >= -_FLOAT16_MAX and values.max() <= _FLOAT16_MAX:
         return False
     return bool(np.any(np.isfinite(values) & (np.abs(values) > _FLOAT16_MAX)))
+
+
+@tensor_feature
+def moved_codes(tensor: Tensor) -> bool:
+    """Whether it holds the codes of a Q node or a QOperator, as they are or after moves that know no scale."""
+    graph, name = tensor.graph, tensor.name
+    for _ in range(_LONGEST_LOOK_BACK):
+        node = graph.producers.get(name)
+        if node is None or node.op not in MOVES:
+            return node is not None and (node.op == "QuantizeLinear" or integer_form(node) is not None)
+        name = node.inputs[0]
+    return False
+
+
+@op_feature()
+def float64_io(op: Op) -> bool:
+    """Whether it reads a float64 model input or writes a float64 model output."""
+    if not any(tensor.type.dtype == np.float64 for tensor in (*op.inputs, *op.outputs)):
+        return False
+    results = [*op.outputs, *(reader.output for reader in op.consumers if reader.type == "Identity")]
+    ends = [*(one for one in op.inputs if one.is_graph_input), *(one for one in results if one.is_graph_output)]
+    return any(tensor.type.dtype == np.float64 for tensor in ends)
+
+
+@op_feature()
+def beside_inner_float64(op: Op) -> bool:
+    """Whether it shares a static float64 tensor with a standard operator of which `float64_io` does not hold."""
+
+    def is_static_float64(tensor: Tensor) -> bool:
+        return tensor.type.dtype == np.float64 and tensor.type.shape is not None
+
+    before = (tensor.producer for tensor in filter(is_static_float64, op.inputs))
+    after = (reader for tensor in filter(is_static_float64, op.outputs) for reader in tensor.consumers)
+    return any(other and not other.node.domain and not float64_io(other) for other in (*before, *after))

@@ -1,4 +1,4 @@
-"""Features that tell which of a Resize's settings matter, since kernels tend to ignore some."""
+"""Features of Resize: its ratios, and which of its settings matter, since kernels tend to ignore some."""
 
 import math
 
@@ -81,3 +81,33 @@ def picks_like_centres(op: Op) -> bool | None:
 def picks_like_corners(op: Op) -> bool | None:
     """Whether a nearest Resize reads the element nearest to i * (in - 1) / (out - 1), ties going up."""
     return _picks_like(op, "align_corners", "round_prefer_ceil")
+
+
+@op_feature("Resize")
+def plane_only(op: Op) -> bool:
+    """Whether only the last two axes change."""
+    return all(scale == 1 for scale in op.attrs["scales"][:-2])
+
+
+@op_feature("Resize")
+def ratios(op: Op) -> tuple[float, ...]:
+    """The ratios of the last two axes."""
+    return tuple(op.attrs["scales"][-2:])
+
+
+@op_feature("Resize")
+def equal_ratios(op: Op) -> bool:
+    """Whether the last two axes change by the same ratio."""
+    return len(set(ratios(op))) == 1
+
+
+@op_feature("Resize")
+def power_of_two_ratios(op: Op) -> bool:
+    """Whether the ratios of the last two axes are 1, 2, 4 and so on."""
+    return all(ratio >= 1 and math.log2(ratio).is_integer() for ratio in ratios(op))
+
+
+@op_feature("Resize")
+def whole_ratios(op: Op) -> bool:
+    """Whether every axis grows by a whole factor or stays."""
+    return all(scale.is_integer() for scale in op.attrs["scales"])

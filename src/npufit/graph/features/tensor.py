@@ -3,6 +3,8 @@
 import itertools
 import math
 
+import numpy as np
+
 from npufit.graph.features.registry import tensor_feature
 from npufit.graph.node import Shape
 from npufit.graph.operators import Tensor
@@ -185,3 +187,15 @@ def readers(tensor: Tensor) -> int:
 def name_length(tensor: Tensor) -> int:
     """Characters in its name."""
     return len(tensor.name)
+
+
+@tensor_feature
+def empty(tensor: Tensor) -> bool:
+    """Whether one of its dimensions is known to be 0."""
+    return 0 in (tensor.type.dims or ())
+
+
+@tensor_feature
+def counts_up(tensor: Tensor) -> bool:
+    """Whether it is a constant run of consecutive numbers, such as 3, 4, 5."""
+    return tensor.is_constant and bool(np.all(np.diff(tensor.value.reshape(-1)) == 1))

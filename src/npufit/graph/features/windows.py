@@ -1,6 +1,4 @@
-"""Features of convolutions, pools and Resize."""
-
-import math
+"""Features of convolutions and pools."""
 
 from npufit.graph.features.registry import op_feature
 from npufit.graph.features.tensor import is_prime
@@ -74,31 +72,14 @@ def prime_input_channels(op: Op) -> bool:
     return is_prime(input_channels(op) // op.attrs.get("group", 1))
 
 
-@op_feature("Resize")
-def plane_only(op: Op) -> bool:
-    """Whether only the last two axes change."""
-    return all(scale == 1 for scale in op.attrs["scales"][:-2])
+@op_feature(*WINDOWED)
+def strides_divide_input(op: Op) -> bool:
+    """Whether each side of the input is a multiple of its stride."""
+    return all(size % stride == 0 for size, stride in zip(op.inputs[0].shape[2:], op.attrs["strides"]))
 
 
-@op_feature("Resize")
-def ratios(op: Op) -> tuple[float, ...]:
-    """The ratios of the last two axes."""
-    return tuple(op.attrs["scales"][-2:])
-
-
-@op_feature("Resize")
-def equal_ratios(op: Op) -> bool:
-    """Whether the last two axes change by the same ratio."""
-    return len(set(ratios(op))) == 1
-
-
-@op_feature("Resize")
-def power_of_two_ratios(op: Op) -> bool:
-    """Whether the ratios of the last two axes are 1, 2, 4 and so on."""
-    return all(ratio >= 1 and math.log2(ratio).is_integer() for ratio in ratios(op))
-
-
-@op_feature("Resize")
-def whole_ratios(op: Op) -> bool:
-    """Whether every axis grows by a whole factor or stays."""
-    return all(scale.is_integer() for scale in op.attrs["scales"])
+@op_feature("Conv")
+def depthwise_like(op: Op) -> bool:
+    """Whether each group has one output channel, and reads one input channel or as many as there are groups."""
+    outputs, inputs_per_group = op.inputs[1].shape[:2]
+    return outputs == op.attrs["group"] and inputs_per_group in (1, outputs)
