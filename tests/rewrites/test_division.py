@@ -22,9 +22,20 @@ def test_divide_by_asinh(shape, opset, divisor, call, exponent):
         np.testing.assert_allclose(run(result, feeds)["y"], run(original, feeds)["y"], rtol=1e-5)
 
 
+@given(SHAPES, OPSETS, st.sampled_from(DIVISORS), st.integers(-9, -1))
+def test_log_by_asinh(shape, opset, operand, exponent):
+    original = graph(f"(float[{dims(shape)}] x) => (y) {{ {operand} [culprit] y = Log(b) }}", opset, e=10.0**exponent)
+    result = rewritten(original, "log-by-asinh")
+    assert "Log" not in op_types(result)
+    for size in (0, 1e-6, 1e9):
+        feeds = {"x": np.full(shape, size, np.float32)}
+        np.testing.assert_allclose(run(result, feeds)["y"], run(original, feeds)["y"], atol=1e-5)
+
+
 @pytest.mark.parametrize("divisor", ["b = Add(x, e)", "b = Abs(x)", "s = Abs(x) t = Mul(s, x) b = Add(t, e)"])
 def test_a_divisor_that_can_reach_zero_is_declined(divisor):
     declined(graph(f"(float[4] x) => (y) {{ {divisor} [culprit] y = Div(x, b) }}", e=1.0), "divide-by-asinh", "zero")
+    declined(graph(f"(float[4] x) => (y) {{ {divisor} [culprit] y = Log(b) }}", e=1.0), "log-by-asinh", "zero")
 
 
 @given(SHAPES, OPSETS, st.data())

@@ -1,4 +1,4 @@
-"""Division for a chip that has activation tables and multipliers, but no Div, Reciprocal, Pow or Log.
+"""Division and Log for a chip that has activation tables and multipliers, but no Div, Reciprocal, Pow or Log.
 
 For large u, Asinh(u) approaches log(2u), so 2K * Exp(-Asinh(K * b)) is close to 1 / b. One step of Newton's method
 then squares its error, and in 8 bits also takes out most of what rounding did to the logarithm.
@@ -14,6 +14,7 @@ from npufit.rewrites.builder import Builder
 from npufit.rewrites.registry import Grade, require, rewrite
 
 _SMALLEST_ARGUMENT = 16  # from here the estimate is within 0.1%, and so the result within 1e-6
+_SMALLEST_ARGUMENT_OF_A_LOG = 512  # from here Asinh is within 1e-6 of it, with no second step
 _SMALLEST_DIVISOR = 1e-12
 _LONGEST_SOFTMAX = 4096  # in 8 bits, the shares of a longer row mostly round to zero
 _DEEPEST_LOOK = 16
@@ -30,6 +31,17 @@ def divide_by_asinh(op: Op, g: Builder) -> Tensor:
     estimate = _estimate(g, b, lowest)
     reciprocal = g.mul(estimate, _two_minus(g, g.mul(b, estimate)))
     return g.mul(op.inputs[0], reciprocal) if op.type == "Div" else reciprocal
+
+
+@rewrite("Log", grade=Grade.ROUNDING)
+def log_by_asinh(op: Op, g: Builder) -> Tensor:
+    """Log(b) = Asinh(K * b) - log(2K), for a b that is provably above zero"""
+    b = op.inputs[0]
+    require(b.dtype == "float32", "it is not in float32")
+    lowest = _lower_bound(g, b)
+    require(lowest >= _SMALLEST_DIVISOR, "its operand is not known to stay above zero")
+    gain = 2.0 ** math.ceil(math.log2(_SMALLEST_ARGUMENT_OF_A_LOG / lowest))
+    return g.add(g.op("Asinh", g.mul(b, gain)), -math.log(2 * gain))
 
 
 @rewrite("Softmax", grade=Grade.ROUNDING)

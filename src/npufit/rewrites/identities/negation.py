@@ -1,5 +1,7 @@
 """Subtraction, negation and every other x * a + b with constant a and b, such as the `1 - x` of a GRU."""
 
+import math
+
 import numpy as np
 
 from npufit.graph import Array, Op, Tensor
@@ -38,15 +40,25 @@ def affine_to_depthwise(op: Op, g: Builder) -> Tensor:
 
 @rewrite(*_AFFINE, grade=Grade.ROUNDING)
 def affine_into_producer(op: Op, g: Builder) -> Tensor:
-    """Conv(x, W, B) * a + b = Conv(x, W * a, B * a + b), which costs nothing at run time"""
-    result, gain, offset = _affine_chain(op, g)
-    conv = found(result.producer, "no Conv comes before it")
-    require(conv.type == "Conv" and conv.only_consumer, "no Conv comes before it, or others read that Conv too")
-    x, weight, *bias = conv.inputs
+    """Conv(x, W, B) * a + b = Conv(x, W * a, B * a + b), and likewise ConvTranspose and Gemm, at no cost"""
+    result, gain, offset = _affine_chain(op, g, only_per_channel=True)
+    layer = found(result.producer, "no Conv or Gemm comes before it")
+    require(layer.type in ("Conv", "ConvTranspose", "Gemm"), "no Conv or Gemm comes before it")
+    require(layer.only_consumer, f"others read the {layer.type} before it too")
+    x, weight, *bias = layer.inputs
+    is_plain = layer.attrs.get("beta", 1) == 1 and all(one.shape == result.shape[1:2] for one in bias)
+    require(is_plain and not x.is_constant, "the Gemm before it is no plain dense layer")
     gain, offset = _per_channel(gain, result), _per_channel(offset, result)
-    g.absorb(conv)
-    scaled = weight.value * gain.reshape(-1, *(1,) * (weight.rank - 1))
-    return g.like(conv, x, scaled, (bias[0].value if bias else 0) * gain + offset)
+    g.absorb(layer)
+    if layer.type == "ConvTranspose":
+        groups = layer.attrs["group"]
+        scaled = weight.value.reshape(groups, -1, weight.shape[1], math.prod(weight.shape[2:]))
+        scaled = scaled * gain.reshape(groups, 1, -1, 1)
+    elif layer.type == "Conv" or layer.attrs["transB"]:
+        scaled = weight.value.reshape(len(gain), -1) * gain[:, None]
+    else:
+        scaled = weight.value * gain
+    return g.like(layer, x, scaled.reshape(weight.shape), (bias[0].value if bias else 0) * gain + offset)
 
 
 @rewrite(*_AFFINE, grade=Grade.ROUNDING)
@@ -120,12 +132,14 @@ def _require_inference(op: Op) -> None:
     require(op.attrs.get("spatial", 1), "it has statistics for each pixel")
 
 
-def _affine_chain(op: Op, g: Builder) -> tuple[Tensor, Array, Array]:
+def _affine_chain(op: Op, g: Builder, *, only_per_channel: bool = False) -> tuple[Tensor, Array, Array]:
     """(x, a, b) such that `op` and the like operators right after it give x * a + b. Absorbs those operators."""
     x, gain, offset = _affine(op)
     while following := op.only_consumer:
         try:
             _, next_gain, next_offset = _affine(following)
+            if only_per_channel:
+                _per_channel(next_gain + next_offset, x)
         except Declined:
             break
         g.absorb(op := following)
@@ -166,5 +180,5 @@ def _varying_axes(gain: Array, offset: Array) -> list[int]:
 
 
 def _per_channel(value: Array, like: Tensor) -> Array:
-    require(value.size == value.shape[1], "its constants vary along more than the channel axis")
+    require(value.ndim > 1 and value.size == value.shape[1], "its constants vary along more than the channel axis")
     return np.broadcast_to(value.reshape(-1), like.shape[1])
