@@ -12,6 +12,7 @@ import onnx
 
 from npufit.errors import InputError, first_line
 from npufit.graph.node import Node, TensorType, captured_names
+from npufit.graph.pinning import pin_inputs
 from npufit.graph.storage import Storage
 from npufit.graph.structure import Graph, Source
 from npufit.graph.validation import require_sizes, stale_shapes
@@ -43,7 +44,7 @@ def load(model: ModelSource, shapes: Mapping[str, Sequence[int]] | None = None) 
 
     weights = {tensor.name: storage.weight(tensor) for tensor in body.initializer}
     given = [value for value in body.input if value.name not in weights]
-    inputs = _pin_inputs(given, shapes or {})
+    inputs = pin_inputs(given, shapes or {})
     dynamic = [value.name for value in given if TensorType.from_proto(value.type).shape is None]
     nodes, given_names = _read_nodes(body, storage)
     outputs = [value.name for value in body.output]
@@ -115,37 +116,6 @@ def _light_fields(proto: onnx.ModelProto | onnx.GraphProto) -> dict[str, Any]:
 
 def _rank_only(known: TensorType) -> TensorType:
     return known._replace(dims=known.dims and (None,) * len(known.dims))
-
-
-def _pin_inputs(given: list[onnx.ValueInfoProto], shapes: Mapping[str, Sequence[int]]) -> dict[str, TensorType]:
-    inputs = {value.name: TensorType.from_proto(value.type) for value in given}
-    symbols = {value.name: [str(dim.dim_param) for dim in value.type.tensor_type.shape.dim] for value in given}
-    for name, known in inputs.items():
-        if not known.container and known.element not in onnx.TensorProto.DataType.values()[1:]:
-            raise InputError(f"Input {name!r} has no valid type. Export the model again.")
-    bound: dict[str, int] = {}
-    for name, shape in shapes.items():
-        if name not in inputs:
-            known_names = ", ".join(map(repr, inputs))
-            raise InputError(
-                f"--shape names {name!r}, but the model's inputs are {known_names}. Give one --shape each."
-            )
-        dims = inputs[name].dims
-        if dims is not None and (len(dims) != len(shape) or any(a not in (None, 0, b) for a, b in zip(dims, shape))):
-            stated = "x".join("?" if dim is None else str(dim) for dim in dims)
-            raise InputError(f"--shape {name!r} does not fit the model's {stated}. Only a ? can be chosen.")
-        inputs[name] = inputs[name]._replace(dims=tuple(shape))
-        bound.update(zip(symbols[name], shape))
-    for name, names in symbols.items():
-        if name not in shapes and names:
-            bound.setdefault(names[0], 1)
-    # "?" and the like are placeholders, not one size that several axes share.
-    bound = {symbol: size for symbol, size in bound.items() if any(map(str.isalpha, symbol)) and symbol != "None"}
-    for name, known in inputs.items():
-        if known.dims and None in known.dims:
-            sizes = [bound.get(symbol) if dim is None else dim for dim, symbol in zip(known.dims, symbols[name])]
-            inputs[name] = known._replace(dims=(1 if sizes[0] is None else sizes[0], *sizes[1:]))
-    return inputs
 
 
 def _read_nodes(body: onnx.GraphProto, storage: Storage) -> tuple[list[Node], dict[str, str]]:
