@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from npufit.errors import InputError
-from npufit.targets.catalog import read_profile
+from npufit.targets.catalog import families, read_profile
 from npufit.targets.schema import Span
 from npufit.targets.target import resolve
 from npufit.targets.versions import parse_version
@@ -65,12 +65,15 @@ def test_sdk_spellings(chip, spelling, sdk, tools):
     assert (target.sdk, target.tools) == (sdk, tools)
 
 
+NEWEST_TIDL = families()["tidl"].release[-1].version
+
+
 @pytest.mark.parametrize(
     ("chip", "sdk", "words"),
     [
-        ("tda4vm", None, "newest known is assumed: 11.2"),
+        ("tda4vm", None, f"newest known is assumed: {NEWEST_TIDL}"),
         ("tda4vm", "8.0", "those of 8.6 stand in"),
-        ("tda4vm", "12.0", "rules of 11.2 stand in"),
+        ("tda4vm", "99.0", f"rules of {NEWEST_TIDL} stand in"),
         ("am62a", "11.0", "rules of 10.1 stand in"),
         ("am67a", "8.6", "rules of 9.2 stand in"),
         ("stm32mp25", "3.0", "rules of 2.2 stand in"),
