@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from npufit.errors import ToolchainError
+from npufit.probe import rounds
 from npufit.probe.suite import Selection
 from npufit.probe.workflow import Options, probe
 from npufit.targets.catalog import read_profile
@@ -11,8 +12,8 @@ from tests.probe.standin import Fault, StandIn
 from tests.support import graph, verdicts
 
 
-def run(device, *ops, output=None, target=None, quick=False, forms=(), **options):
-    return probe(device, target or Target(), output, Options(Selection(ops, forms, is_quick=quick), **options))
+def run(device, *ops, output=None, target=None, quick=False, **options):
+    return probe(device, target or Target(), output, Options(Selection(ops, is_quick=quick), **options))
 
 
 def node(result, text, *profiles, **weights):
@@ -50,17 +51,22 @@ def test_a_limit_on_size_is_found_between_the_sizes_of_the_suite():
     assert not kinds(result, unary("Relu", "1,20,30,256"))
 
 
-def test_a_rule_that_fits_by_chance_is_refuted():
-    """No feature relates a pad to its kernel, and in the first cases only faulty ones have wide pads."""
+def test_a_rule_is_refuted_by_a_healthy_case_that_is_moved_inside_it(monkeypatch):
+    monkeypatch.setattr(rounds, "_CLOSER_ROUNDS", 0)
+    fault = Fault("LeakyRelu", "zeros", lambda op: op.attrs["alpha"] > 1 and op.inputs[0].rank > 1)
+    result = run(StandIn(fault), "LeakyRelu")
+    assert kinds(result, unary("LeakyRelu<alpha=1.5>"))
+    assert not kinds(result, unary("LeakyRelu<alpha=1.5>", "50"))
 
-    def is_faulty(op):
-        return op.attrs["pads"][-1] >= op.attrs["kernel_shape"][-1] and max(op.attrs["strides"]) == 1
 
-    result = run(StandIn(Fault("Conv", "zeros", is_faulty)), "Conv", quick=True, forms=["float"])
-    text = "(float[1,8,20,20] x) => (y) {{ [it] y = Conv<pads=[{0},{0},{0},{0}]>(x, w) }}"
-    assert node(result, text.format(3), w=(8, 8, 3, 3)).findings
-    for kernel in (3, 5, 7):
-        assert not kinds(result, text.format(kernel // 2), w=(8, 8, kernel, kernel))
+def test_a_rule_on_a_setting_and_a_size_is_measured_once_it_has_foretold_fresh_cases():
+    fault = Fault("LeakyRelu", "zeros", lambda op: op.attrs["alpha"] < 0.3 and op.inputs[0].shape[-1] > 12)
+    assert kinds(run(StandIn(fault), "LeakyRelu"), unary("LeakyRelu<alpha=0.1>", "1,9,9,40"))
+
+
+def test_a_fault_that_follows_no_feature_is_only_suspected():
+    result = run(StandIn(Fault("Abs", "zeros", lambda op: sum(op.inputs[0].shape) % 3 == 1)), "Abs")
+    assert result.totals["wrong"] and {one.rule.evidence for one in result.rules} == {"inferred"}
 
 
 def test_a_board_that_drops_out_for_a_moment_draws_no_rule():

@@ -11,6 +11,7 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
+from npufit.check.learning.examples import SIZE
 from npufit.check.learning.literals import Literal
 from npufit.probe.case import Case
 from npufit.probe.families import FAMILIES, Sizes
@@ -60,7 +61,8 @@ def _is_due(fault: Fault, measured: Measured) -> bool:
 
 def _needed(fault: Fault) -> int:
     """The longer a lesson, the likelier it fits by chance, and the more it must foretell."""
-    return math.ceil((2 + fault.lesson.cost) * (1 if fault.kind == "crash" else 2))
+    doubt = SIZE if fault.lesson.is_local else fault.lesson.cost
+    return math.ceil((2 + doubt) * (1 if fault.kind == "crash" else 2))
 
 
 class _Challenger:

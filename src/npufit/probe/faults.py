@@ -10,10 +10,11 @@ from npufit.probe.result import Measurement
 from npufit.targets.schema import Kind
 
 _KINDS: tuple[Kind, ...] = ("wrong-result", "crash", "fallback")
+_PLAIN_FORMS_A_SUBJECT = 6
 Measured = Mapping[str, Measurement]  # by the case's name
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Fault:
     kind: Kind
     lesson: Lesson
@@ -46,6 +47,27 @@ def find_faults(cases: Sequence[Case], measured: Measured, tested: Sequence[Faul
             found.append(replace(fault, lesson=replace(fault.lesson, is_certain=False)))
         groups = _unexplained([case for case in failing if len(case.ops) > 1], found, kind)
         found += _learned(kind, {case: blamed[case] for case in groups}, healthy)
+    return found
+
+
+def plainest_forms(faults: Sequence[Fault], cases: Sequence[Case], measured: Measured) -> list[Fault]:
+    """Where only guesses or sizes explain wrong results: lessons that keep all settings of the plainest such cases.
+
+    Real models mostly have those settings. Each of these lessons is a guess too, until it is tested at other sizes.
+    """
+    wrong = [fault for fault in faults if fault.kind == "wrong-result" and fault.lesson.is_certain]
+    trusted = [fault for fault in wrong if not fault.lesson.is_guess and not fault.lesson.blames_size]
+    guessed = dict.fromkeys(case for fault in wrong if fault not in trusted for case in fault.cases)
+    found: list[Fault] = []
+    for case in sorted(guessed, key=lambda case: (len(case.example.traits), len(case.name))):
+        has_enough = sum(fault.cases[0].subject == case.subject for fault in found) >= _PLAIN_FORMS_A_SUBJECT
+        if has_enough or any(fault.explains(case) for fault in (*trusted, *found)):
+            continue
+        (lesson,) = learn([case.example], [])
+        alike = (one for one in cases if one.subject == case.subject)
+        healthy = [one.example for one in alike if is_healthy(measured[one.name], "wrong-result")]
+        if not any(map(lesson.holds, healthy)):
+            found.append(Fault("wrong-result", replace(lesson, healthy=tuple(healthy), is_local=True), [case]))
     return found
 
 

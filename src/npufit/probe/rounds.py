@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from npufit.probe.case import Case
 from npufit.probe.challenges import challenge
-from npufit.probe.faults import Fault, find_faults
+from npufit.probe.faults import Fault, find_faults, plainest_forms
 from npufit.probe.measuring import Measurer
 from npufit.probe.result import Measurement
 from npufit.probe.suite import Suite
@@ -25,12 +25,20 @@ class Rounds:
     def run(self, *, is_quick: bool) -> None:
         self._look_closer(1 if is_quick else _CLOSER_ROUNDS)
         for _ in range(_TESTING_ROUNDS):
-            faults = find_faults(self.cases, self._measured, self.tested)
-            fresh, passed = challenge(faults, self.cases, self._suite, self._measurer)
-            self.tested = [*(fault for fault in faults if fault.lesson.is_tested), *passed]
-            if not fresh:
-                return
-            self._add(fresh, "Testing rules")
+            if not self._test(find_faults(self.cases, self._measured, self.tested)):
+                break
+        faults = find_faults(self.cases, self._measured, self.tested)
+        if narrow := plainest_forms(faults, self.cases, self._measured):
+            self._test(
+                [*(fault for fault in faults if fault.kind != "wrong-result" or fault.lesson.is_tested), *narrow]
+            )
+
+    def _test(self, faults: Sequence[Fault]) -> bool:
+        """Returns whether there was anything new to run."""
+        fresh, passed = challenge(faults, self.cases, self._suite, self._measurer)
+        self.tested = [*(fault for fault in faults if fault.lesson.is_tested), *passed]
+        self._add(fresh, "Testing rules")
+        return bool(fresh)
 
     def _look_closer(self, rounds: int) -> None:
         """More cases around each fault, for as long as its lesson fails to predict them."""

@@ -28,7 +28,7 @@ class Lesson:
     healthy: tuple[Example, ...]  # of the same operators
     is_certain: bool = True  # False when a healthy example looks the same, so that the data or chance decides
     is_tested: bool = False  # it has foretold fresh cases that were made to refute it
-    is_local: bool = False  # the fault depends on more than a rule can see, such as the rest of the model
+    is_local: bool = False  # the fault may depend on more than a rule can see, such as the rest of the model
 
     @property
     def conditions(self) -> tuple[Literal, ...]:
@@ -48,10 +48,13 @@ class Lesson:
         return self.is_certain and self.cost <= _TESTABLE_COST
 
     @property
+    def blames_size(self) -> bool:
+        return any(cost_of(border.key[1]) >= SIZE for border in self.borders)
+
+    @property
     def is_guess(self) -> bool:
         """Whether it may well fit its examples by chance."""
-        blames_size = any(cost_of(border.key[1]) >= SIZE for border in self.borders)
-        is_thin = blames_size and len(self.failing) < FEW_EXAMPLES
+        is_thin = self.blames_size and len(self.failing) < FEW_EXAMPLES
         return not self.is_tested and (self.cost > _PLAUSIBLE_COST or is_thin or self.is_local)
 
     def holds(self, example: Example) -> bool:
