@@ -82,9 +82,9 @@ def test_a_default_speaks_only_where_nothing_else_places():
 
 
 def test_a_users_placement_outranks_a_built_in_one():
-    subject = graph("(float[4] x) => (y) { y = IsNaN(x) }")
+    subject = graph("(float[4] x) => (y) { y = Hardmax(x) }")
     assert placements(subject, target="tda4vm") == ["cpu"]
-    assert placements(subject, 'ops = ["IsNaN"]\nplacement = "npu"', target="tda4vm") == ["npu"]
+    assert placements(subject, 'ops = ["Hardmax"]\nplacement = "npu"', target="tda4vm") == ["npu"]
 
 
 def test_a_suspicion_is_shown_but_places_nothing_on_the_cpu():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -12,6 +12,7 @@ from npufit.fix.fixed_point import require_sound_in
 from npufit.fix.growing import Grower
 from npufit.fix.ledger import Entry, Ledger
 from npufit.fix.options import FixOptions
+from npufit.fix.signature import structure
 from npufit.graph import Graph, Node, Op
 from npufit.graph.features.ranges import WIPES_OUT, would_wipe_out
 from npufit.graph.work import RELABELS
@@ -150,18 +151,21 @@ class Search:
         calibration = self.style.calibration if chain.is_calibrated else None
         samples = calibration.values(self.graph, before.inputs) if calibration else None
         entries = list(map(self.ledger.apply, chain.patches))
-        key = (*chain.first.nodes, *chain.rewrites, chain.is_calibrated)
+        checks = self.lessons.checks
         try:
             after = after_graph(self.graph, before)
-            if key not in self.lessons.checks:
+            key: Hashable = (*chain.first.nodes, *chain.rewrites, chain.is_calibrated)
+            # Repeated blocks without trained weights of their own are the very same check.
+            twin = key if samples or key in checks else (structure(before), structure(after), *chain.rewrites)
+            if twin not in checks:
                 agreement = verify(before, after, chain.grade, samples)
                 if chain.grade is not Grade.EXACT and chain.first.rewrite.id not in self.options.named:
                     require_sound_in(self.ledger.judge.target.precision, before, after, self._fused(after))
-                self.lessons.checks[key] = agreement
+                checks[twin] = agreement
         except Declined:
             self.ledger.revert(entries)
             raise
-        return _Checked(entries, before, after, self.lessons.checks[key])
+        return _Checked(entries, before, after, checks.setdefault(key, checks[twin]))
 
     def _fused(self, part: Graph) -> set[str]:
         """Its nodes that the vendor merges with their neighbours."""

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import numpy as np
 
 from npufit.graph import Array, Shape, Tensor
-from npufit.rewrites.builder import Builder
+from npufit.rewrites.builder import MAX_NEW_NODES, Builder
 from npufit.rewrites.registry import require
 
 MAX_SLICES = 512
@@ -124,8 +124,10 @@ def pad(g: Builder, x: Tensor, axis: int, before: int, after: int, value: float 
 
 def take_by_runs(g: Builder, x: Tensor, axis: int, indices: Array) -> Tensor:
     """x[indices], with one Slice for each run of consecutive indices."""
+    too_many = f"it would take more than {MAX_SLICES} Slices"
+    require(_count_runs(indices) <= MAX_NEW_NODES, too_many)  # before a long list is made of them
     runs = _runs(indices)
-    require(len(set(runs)) <= MAX_SLICES, f"it would take more than {MAX_SLICES} Slices")
+    require(len(set(runs)) <= MAX_SLICES, too_many)
     view, at = _plain_view(g, x, axis)
     whole = g.reshape(x, view)
     slices = {run: g.slice(whole, at, *run) for run in dict.fromkeys(runs)}
