@@ -38,6 +38,11 @@ def test_a_divisor_that_can_reach_zero_is_declined(divisor):
     declined(graph(f"(float[4] x) => (y) {{ {divisor} [culprit] y = Log(b) }}", e=1.0), "log-by-asinh", "zero")
 
 
+def test_a_clip_with_a_bound_at_run_time_proves_nothing():
+    text = "(float[4] x, float low) => (y) { c = Clip(x, low) b = Add(c, e) [culprit] y = Div(x, b) }"
+    declined(graph(text, e=30.0), "divide-by-asinh", "zero")
+
+
 @given(SHAPES, OPSETS, st.data())
 def test_softmax_without_div(shape, opset, data):
     axis = data.draw(st.integers(-len(shape), len(shape) - 1))

@@ -191,6 +191,13 @@ def test_softmax_mask_to_add(rows, length, opset):
     declined(original, "where-to-arithmetic", "infinite in fp16")
 
 
+@pytest.mark.parametrize("test", ["c = IsNaN(a)", "d = IsInf(a) c = Not(d)", "c = Equal(a, a)", "c = Greater(a, k)"])
+def test_a_where_that_replaces_nan_or_infinity_is_left(test):
+    original = choice(f"{test} [culprit] y = Where(c, b, a)", k=1e30)
+    declined(original, "where-to-arithmetic", "not finite")
+    declined(original, "comparison-to-floor", "not finite|infinite|no comparison")
+
+
 def one_hot(classes, shape=(2, 3), opset=13):
     text = f"(int32[{dims(shape)},1] i) => (y) {{ [culprit] e = Equal(i, c) h = Cast<to=1>(e) y = MatMul(h, w) }}"
     return graph(text, opset, c=np.int32(classes), w=(len(classes), 4))

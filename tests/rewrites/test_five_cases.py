@@ -139,3 +139,5 @@ def test_softmax_near_misses():
     declined(other_axis, "softmax-by-rows", "65 rows")
     declined(other_axis, "softmax-to-sigmoid", "two classes")
     declined(other_axis, "drop-softmax-before-argmax", "along its axis")
+    flattening = graph("(float[1,2,2] x) => (y) { [culprit] p = Softmax<axis=1>(x) y = ArgMax<axis=1>(p) }", 11)
+    declined(flattening, "drop-softmax-before-argmax", "other axes")

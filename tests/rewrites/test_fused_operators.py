@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.rewrites.arithmetic import briefly, flags, opsets, replaced
+from npufit.numerics.samples import random_inputs
+from tests.rewrites.arithmetic import assert_same_on, briefly, flags, largest_value, opsets, replaced
 from tests.rewrites.harness import declined, op_types
 from tests.support import dims, graph
 
@@ -75,6 +76,16 @@ def test_runtime_attention(node, is_causal, mask, opset):
     text = f"(float[2,3,8] x) => (float[2,3,8] y) {{ [culprit] y = com.microsoft.{node} }}"
     weights = {"w": np.random.default_rng(0).normal(0, 0.2, (8, 24)), "b": (24,), "m": np.int32(mask or 0)}
     replaced(graph(text, opset, **weights), "attention-to-primitives", node.partition("<")[0])
+
+
+def test_the_mask_value_of_an_optimised_bert_stays_inside_fp16():
+    node = "com.microsoft.Attention<num_heads=2, mask_filter_value=-3.4028234e38>(x, w, b, mask)"
+    text = f"(float[2,3,8] x, int32[2,3] mask) => (y) {{ [culprit] y = {node} }}"
+    original = graph(text, w=np.random.default_rng(0).normal(0, 0.2, (8, 24)), b=(24,))
+    result = replaced(original, "attention-to-primitives")
+    feeds = random_inputs(original) | {"mask": np.int32([[1, 0, 1], [0, 0, 0]])}
+    assert_same_on(original, result, **feeds)
+    assert largest_value(result, **feeds) < 65504
 
 
 ROTARY_FORMS = ["rotary-to-slices", "rotary-to-matmul"]

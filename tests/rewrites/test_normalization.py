@@ -197,6 +197,14 @@ def test_softmax(rewrite_id, op_type, shape, data, opset):
     assert_same_on(original, result, 1e-4, x=np.resize(np.float32([300, -300, 0]), shape))
 
 
+@briefly
+@given(images, st.sampled_from(["Softmax", "LogSoftmax"]), opsets)
+def test_softmax_channels_to_height(shape, op_type, opset):
+    result = replaced(single(f"{op_type}<axis=-1>", shape, opset), "softmax-channels-to-height")
+    assert [op.output.shape[:2] for op in result.ops() if op.type == op_type] == [(1, 1)]
+    declined(single(f"{op_type}<axis=1>", shape, opset), "softmax-channels-to-height", "not over the width")
+
+
 SOFTMAX = "m = ReduceMax<axes={0}>(x) d = Sub(x, m) [culprit] e = Exp(d) s = ReduceSum<axes={1}>(e) y = Div(e, s)"
 
 

@@ -1,11 +1,11 @@
 """ArgMax, ArgMin and Hardmax."""
 
 import numpy as np
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
 from npufit.graph import Op, Tensor
 from npufit.rewrites.builder import Builder
-from npufit.rewrites.identities.algebra import Lines, minus, negated, real_input
+from npufit.rewrites.identities.algebra import Lines, cast, minus, negated, real_input
 from npufit.rewrites.registry import Grade, require, rewrite
 
 _EXACT_FLOAT16_HALVES = 1024
@@ -57,10 +57,10 @@ def hardmax_to_argmax(op: Op, g: Builder) -> Tensor:
     lines = Lines(g, op.inputs[0], op.attrs["axes"])
     index = g.op("ArgMax", lines.along_channels(), axis=1, keepdims=1)
     chosen = g.op("Equal", index, np.arange(lines.length).reshape(-1, 1, 1))
-    return lines.restored(g.op("Cast", chosen, to=helper.np_dtype_to_tensor_dtype(op.output.dtype)))
+    return lines.restored(cast(g, chosen, op.output.dtype))
 
 
 def _peaks(g: Builder, x: Tensor, reduction: str) -> Tensor:
     """1 where a value is the extreme of its column, else 0."""
     is_peak = g.op("Equal", x, g.op(reduction, x, axes=[2], keepdims=1))
-    return g.op("Cast", is_peak, to=helper.np_dtype_to_tensor_dtype(x.dtype))
+    return cast(g, is_peak, x.dtype)

@@ -3,12 +3,11 @@
 import math
 
 import numpy as np
-from onnx import helper
 
 from npufit.graph import Array, Op, Tensor
 from npufit.rewrites.builder import Builder
-from npufit.rewrites.identities.algebra import affine, minus, stretched, uniform_value
-from npufit.rewrites.identities.linear import flipped
+from npufit.rewrites.identities.algebra import FLOAT16_MAX, affine, cast, minus, stretched, uniform_value
+from npufit.rewrites.identities.linear import flipped, is_flip
 from npufit.rewrites.identities.products import MAX_MATRICES, matrices
 from npufit.rewrites.registry import Declined, Grade, require, rewrite
 
@@ -60,16 +59,11 @@ def attention_to_usual_layout(op: Op, g: Builder) -> Tensor:
         return g.slice(swapped[split.name], x.rank - 1, start, start + x.shape[-2])
 
     query, turn = scores.inputs[0], scores.inputs[0].producer
-    if turn and _is_flip(turn):
+    if turn and is_flip(turn):
         g.absorb(turn)
         query = by_tokens(turn.inputs[0])
     logits = g.op("MatMul", affine(g, query, gain), flipped(g, by_tokens(scores.inputs[1])))
     return flipped(g, g.op("MatMul", g.op("Softmax", logits, axis=logits.rank - 1), by_tokens(mix.inputs[0])))
-
-
-def _is_flip(op: Op) -> bool:
-    rank = op.output.rank
-    return op.type == "Transpose" and op.attrs["perm"] == (*range(rank - 2), rank - 1, rank - 2)
 
 
 def _block(op: Op, g: Builder) -> tuple[Op, float, Op, Op]:
@@ -86,7 +80,7 @@ def _block(op: Op, g: Builder) -> tuple[Op, float, Op, Op]:
             if factor and (before.type == "Mul" or before.inputs[1].is_constant):
                 members.append(before)
                 gain, before = factor if before.type == "Mul" else 1 / factor, before.variables[0].producer
-        if after and _is_flip(after):
+        if after and is_flip(after):
             members.append(after)
             after = after.only_consumer
         if before and after and before.type == after.type == "MatMul" and softmax.attrs["axes"] == (rank - 1,):
@@ -131,7 +125,7 @@ def _masked_softmax(g: Builder, scores: Tensor, bias: Tensor) -> Tensor:
     if is_open.is_constant and is_open.value.all():
         return g.op("Softmax", g.add(scores, bias), axis=3)
     weights = g.op("Softmax", g.add(scores, g.op("Where", is_open, bias, 0)), axis=3)
-    return g.mul(weights, g.op("Cast", is_open, to=helper.np_dtype_to_tensor_dtype(scores.dtype)))
+    return g.mul(weights, cast(g, is_open, scores.dtype))
 
 
 def _runtime_attention(op: Op, g: Builder) -> list[Tensor]:
@@ -145,9 +139,13 @@ def _runtime_attention(op: Op, g: Builder) -> list[Tensor]:
     if mask:
         batch, keys = key.shape[0], key.shape[2]
         require(mask.shape in ((batch,), (batch, keys)), "its mask is neither lengths nor one flag a key")
-        kept = g.op("Cast", g.reshape(mask, (batch, 1, 1, -1)), to=helper.np_dtype_to_tensor_dtype(query.dtype))
+        kept = cast(g, g.reshape(mask, (batch, 1, 1, -1)), query.dtype)
         kept = g.add(kept, -np.arange(keys, dtype=float)) if mask.rank == 1 else kept
-        scores = g.add(scores, g.mul(minus(g, 1, g.op("Clip", kept, min=0, max=1)), masked))
+        kept = g.op("Clip", kept, min=0, max=1)
+        if masked < -FLOAT16_MAX:
+            # In fp16, 0 times such a value is not 0. It swallows the score that it is added to, so take that out.
+            scores, masked = g.mul(scores, kept), -FLOAT16_MAX / 2
+        scores = g.add(scores, g.mul(minus(g, 1, kept), masked))
     if op.attrs.get("unidirectional"):
         scores = g.add(scores, _causal(scores, 0))
     return [_from_heads(g, g.op("MatMul", g.op("Softmax", scores, axis=3), value))]
@@ -189,7 +187,6 @@ def _from_heads(g: Builder, x: Tensor) -> Tensor:
 def _repeated(g: Builder, x: Tensor, heads: int) -> Tensor:
     """Keys or values that several heads share, once for each."""
     batch, groups = x.shape[:2]
-    copies = stretched(
-        g, g.reshape(x, (batch, groups, 1, -1)), (batch, groups, heads // groups, x.size // batch // groups)
-    )
+    grouped = g.reshape(x, (batch, groups, 1, -1))
+    copies = stretched(g, grouped, (batch, groups, heads // groups, grouped.shape[3]))
     return g.reshape(copies, (batch, heads, *x.shape[2:]))

@@ -19,6 +19,7 @@ _SMALLEST_DIVISOR = 1e-12
 _LONGEST_SOFTMAX = 4096  # in 8 bits, the shares of a longer row mostly round to zero
 _DEEPEST_LOOK = 16
 _KEEP_A_BOUND = MOVES | {"ReduceMean", "ReduceSum", "GlobalAveragePool"}
+_CHANGE_A_BOUND = frozenset({"Relu", "Clip", "Sqrt", "Add", "Max", "Mul", "Div", "Conv", "MatMul", "AveragePool"})
 
 
 @rewrite("Div", "Reciprocal", grade=Grade.ROUNDING)
@@ -77,18 +78,8 @@ def _lower_bound(g: Builder, tensor: Tensor, depth: int = _DEEPEST_LOOK) -> floa
     if is_square or is_even_power or op.type in ("Abs", "Exp", "Sigmoid", "ReduceSumSquare", "ReduceL1", "ReduceL2"):
         g.absorb(op)
         return 0.0
-    if op.type not in _KEEP_A_BOUND | {
-        "Relu",
-        "Clip",
-        "Sqrt",
-        "Add",
-        "Max",
-        "Mul",
-        "Div",
-        "Conv",
-        "MatMul",
-        "AveragePool",
-    }:
+    has_run_time_bounds = op.type == "Clip" and not op.attrs.keys() >= {"min", "max"}
+    if op.type not in _KEEP_A_BOUND | _CHANGE_A_BOUND or has_run_time_bounds:
         return -math.inf
     g.absorb(op)
     # Each further run-time operand halves the depth, which keeps a chain of residual Adds from taking exponential time.

@@ -6,8 +6,13 @@ import numpy as np
 
 from npufit.graph import Array, Op, Tensor
 from npufit.rewrites.builder import Builder
+from npufit.rewrites.identities.algebra import holds_huge_constant
 from npufit.rewrites.identities.axes import cut, gather, join, take, with_length
-from npufit.rewrites.identities.axis_maps import MAX_AXIS_LENGTH, map_axis_by_matmul, map_axis_by_shared_conv, selection
+from npufit.rewrites.identities.axis_maps import (
+    MAX_AXIS_LENGTH,
+    take_by_conv,
+    take_by_matmul,
+)
 from npufit.rewrites.identities.transpose import permute
 from npufit.rewrites.registry import Grade, require, rewrite
 
@@ -26,7 +31,7 @@ def gather_to_slices(op: Op, g: Builder) -> Tensor:
 def gather_to_conv(op: Op, g: Builder) -> Tensor:
     """Gather with constant indices = a 1x1 Conv whose weights of 0 and 1 pick them, with the axis on the channels"""
     x, axis = op.inputs[0], op.attrs["axis"]
-    return g.reshape(map_axis_by_shared_conv(g, x, axis, selection(x, axis, constant_indices(op))), op.output.shape)
+    return g.reshape(take_by_conv(g, x, axis, constant_indices(op)), op.output.shape)
 
 
 @rewrite("Gather", grade=Grade.ROUNDING)
@@ -34,9 +39,9 @@ def gather_to_matmul(op: Op, g: Builder) -> Tensor:
     """Gather = a product with the one-hot form of the indices, which a comparison makes if they are not constant"""
     (x, indices), axis = op.inputs, op.attrs["axis"]
     if indices.is_constant:
-        return g.reshape(map_axis_by_matmul(g, x, axis, selection(x, axis, constant_indices(op))), op.output.shape)
+        return g.reshape(take_by_matmul(g, x, axis, constant_indices(op)), op.output.shape)
     require(x.is_constant and x.is_float and axis == 0, "it does not look up rows of a constant table")
-    require(np.isfinite(x.value).all(), "its table holds infinities")
+    require(not holds_huge_constant(x), "its table holds values that are infinities in fp16")
     require(x.shape[0] <= MAX_AXIS_LENGTH, "its table is too long")
     require(not op.output.is_quantized, "the one-hot form would not be quantised")
     column = g.reshape(_from_the_start(g, indices, x.shape[0]), (-1, 1))

@@ -110,6 +110,12 @@ def flipped(g: Builder, x: Tensor) -> Tensor:
     return g.transpose(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2))
 
 
+def is_flip(op: Op) -> bool:
+    """Whether it is a Transpose that exchanges the last two axes."""
+    rank = op.output.rank
+    return op.type == "Transpose" and op.attrs["perm"] == (*range(rank - 2), rank - 1, rank - 2)
+
+
 def dense_layer(op: Op, g: Builder, *, takes_bias: bool = True) -> tuple[Tensor, Tensor, Tensor | None]:
     """(x, W [depth, columns], b [columns]) of a dense layer. Absorbs the Add that holds a MatMul's bias."""
     x, weight = real_input(op), op.inputs[1]

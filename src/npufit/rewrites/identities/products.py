@@ -7,7 +7,7 @@ import numpy as np
 from npufit.graph import Op, Tensor
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.algebra import negated, pieces, stretched
-from npufit.rewrites.identities.linear import flipped
+from npufit.rewrites.identities.linear import flipped, is_flip
 from npufit.rewrites.registry import Grade, require, rewrite
 
 MAX_PRODUCT_ELEMENTS = 2**20
@@ -19,13 +19,13 @@ def matmul_to_mul_sum(op: Op, g: Builder) -> Tensor:
     """(A @ B)[m, n] = sum over k of A[m, k] * B[k, n], in blocks of at most 2^20 products"""
     a, b = op.inputs
     require(len(op.variables) == 2, "one operand is constant, which a Conv or Gemm handles far more cheaply")
+    require(a.size and b.size, "the tensor is empty")
     rows, depth = (1, *a.shape)[-2:]
     columns = b.shape[-1] if b.rank > 1 else 1
     batches = op.output.size // (rows * columns)
     flip = b.producer
-    swap = (*range(b.rank - 2), b.rank - 1, b.rank - 2)
     # With B = Transpose(Y), both operands already end in k, and the Transpose can go.
-    is_flipped = flip is not None and flip.type == "Transpose" and flip.attrs["perm"] == swap and not flip.is_quantized
+    is_flipped = flip is not None and is_flip(flip) and not flip.is_quantized
     if flip and is_flipped:
         g.absorb(flip)
         b = flip.inputs[0]

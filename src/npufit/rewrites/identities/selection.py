@@ -3,12 +3,14 @@
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
 from npufit.graph import Op, Quant, Tensor
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.algebra import (
     affine,
+    cast,
+    holds_huge_constant,
     minus,
     negated,
     real_input,
@@ -23,6 +25,7 @@ _COMPARISONS = (*_MIRRORED, "Equal")
 _LOGIC = ("Not", "And", "Or", "Xor")
 _DEEPEST_LOGIC = 4
 _BLOCKED = -1e4
+_EXACT_FLOAT16_INTEGERS = 2048
 
 
 @rewrite("Where", *_MIRRORED, grade=Grade.EXACT)
@@ -45,7 +48,7 @@ def where_to_arithmetic(op: Op, g: Builder) -> Tensor:
     condition, a, b = op.inputs
     require(a.dtype.kind in "fi", "it does not choose between signed numbers")
     if not condition.is_constant:
-        return _blend(g, op, _cast(g, condition, a.dtype))
+        return _blend(g, op, cast(g, condition, a.dtype))
     chosen = condition.value
     if chosen.all() or not chosen.any():
         return stretched(g, a if chosen.all() else b, op.output.shape)
@@ -84,7 +87,7 @@ def softmax_mask_to_add(op: Op, g: Builder) -> Tensor:
     if softmax is None or softmax.type != "Softmax" or sum(_is_blocking(x) for x in (a, b)) != 1:
         raise Declined("it does not mask the scores of a Softmax")
     g.absorb(softmax)
-    mask = _cast(g, condition, a.dtype)
+    mask = cast(g, condition, a.dtype)
     scores, blocked = (b, mask) if _is_blocking(a) else (a, minus(g, 1, mask))
     return g.like(softmax, stretched(g, g.add(scores, g.mul(blocked, _BLOCKED)), op.output.shape))
 
@@ -145,16 +148,16 @@ def _edge_between_codes(g: Builder, comparison: Op) -> tuple[Tensor, float, floa
 def one_hot_product_to_gather(op: Op, g: Builder) -> Tensor:
     """Cast(i == 0, 1, 2, ...) @ W = Gather(W, i), with a row of zeros for an i that is out of range"""
     product = _reader(op, "MatMul", through=("Equal", "Cast"))
-    cast = product.inputs[0].producer
-    equal = cast.inputs[0].producer if cast and cast.type == "Cast" else None
-    if cast is None or equal is None or equal.type != "Equal" or len(equal.variables) != 1:
+    to_real = product.inputs[0].producer
+    equal = to_real.inputs[0].producer if to_real and to_real.type == "Cast" else None
+    if to_real is None or equal is None or equal.type != "Equal" or len(equal.variables) != 1:
         raise Declined("it does not multiply a one-hot tensor")
     index, table = equal.variables[0], product.inputs[1]
     classes = next(tensor for tensor in equal.inputs if tensor.is_constant)
     require(index.dtype in (np.int32, np.int64) and index.shape[-1:] == (1,), "it does not compare an index")
     is_ramp = classes.shape[-1:] == (classes.size,) and (classes.value == np.arange(classes.size)).all()
     require(is_ramp and table.is_constant and table.rank == 2, "it does not look rows up in a constant table")
-    g.absorb(equal, cast, product)
+    g.absorb(equal, to_real, product)
     rows = g.add(g.op("Clip", g.reshape(index, (-1,)), min=-1, max=classes.size), 1)
     return g.reshape(g.op("Gather", g.constant(np.pad(table.value, ((1, 1), (0, 0)))), rows), product.output.shape)
 
@@ -190,7 +193,7 @@ def logic_by_opposite(op: Op, g: Builder) -> Tensor:
 @rewrite(*_LOGIC, grade=Grade.EXACT)
 def logic_to_arithmetic(op: Op, g: Builder) -> Tensor:
     """a and b = (a * b > 0.5) on masks of 0 and 1, and likewise or, xor and not"""
-    masks = [_cast(g, x, np.dtype(np.float32)) for x in op.inputs]
+    masks = [cast(g, x, np.dtype(np.float32)) for x in op.inputs]
     return g.op("Greater", _combined(g, op.type, masks), 0.5)
 
 
@@ -235,24 +238,32 @@ def _identity(x: Tensor) -> object:
     return x.root if value is None else value
 
 
-def _cast(g: Builder, x: Tensor, dtype: np.dtype[Any]) -> Tensor:
-    return x if x.dtype == dtype else g.op("Cast", x, to=helper.np_dtype_to_tensor_dtype(dtype))
+def _require_no_test_for_nan(condition: Tensor) -> None:
+    """A Where that replaces NaN or infinity, as nan_to_num does, must not multiply it by 0."""
+    tests = [condition]
+    for test in tests:
+        if (op := test.producer) is None or len(tests) > 2**_DEEPEST_LOGIC:
+            continue
+        tests += [x for x in op.inputs if x.dtype.kind == "b"]
+        is_self_test = len(op.inputs) > len({x.root for x in op.inputs})
+        is_comparing = op.type in _COMPARISONS and (is_self_test or any(map(holds_huge_constant, op.inputs)))
+        require(not is_comparing and op.type not in ("IsNaN", "IsInf"), "it looks for values that are not finite")
 
 
 def _mask(g: Builder, condition: Tensor, dtype: np.dtype[Any], depth: int) -> Tensor:
     op = condition.producer
     if op is None or not depth or op.type not in (*_COMPARISONS, *_LOGIC):
         require(depth < _DEEPEST_LOGIC, "no comparison comes before it")
-        return _cast(g, condition, dtype)
+        return cast(g, condition, dtype)
     g.absorb(op)
     if op.type in _LOGIC:
         return _combined(g, op.type, [_mask(g, x, dtype, depth - 1) for x in op.inputs])
     require_finite(list(op.inputs))
     a, b = op.inputs if op.type in ("Less", "GreaterOrEqual", "Equal") else op.inputs[::-1]
     # Integers turn into reals in order, and stay apart from a constant that reals hold exactly.
-    is_small = any(x.is_constant and (np.abs(x.value) < 2048).all() for x in op.inputs)
+    is_small = any(x.is_constant and (np.abs(x.value) < _EXACT_FLOAT16_INTEGERS).all() for x in op.inputs)
     require(a.dtype == dtype or (a.dtype.kind in "iu" and is_small), "it compares values of another type")
-    a, b = _cast(g, a, dtype), _cast(g, b, dtype)
+    a, b = cast(g, a, dtype), cast(g, b, dtype)
     difference = affine(g, a, offset=-b.value) if b.is_constant else g.add(negated(g, b), a)
     if op.type == "Equal" and not op.inputs[0].is_float:
         return g.op("Relu", minus(g, 1, g.op("Abs", difference)))
@@ -272,8 +283,9 @@ def _combined(g: Builder, logic: str, masks: list[Tensor]) -> Tensor:
 
 
 def _blend(g: Builder, where: Op, mask: Tensor) -> Tensor:
-    a, b = where.inputs[1:]
+    condition, a, b = where.inputs
     require_finite([a, b])
+    _require_no_test_for_nan(condition)
     sides = [(a, mask), (b, minus(g, 1, mask))]
     terms = [g.mul(share, x) if x.is_constant else g.mul(x, share) for x, share in sides if uniform_value(x) != 0]
     require(terms, "both sides are zero")

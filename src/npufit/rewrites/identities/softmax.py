@@ -46,6 +46,8 @@ def drop_softmax_before_argmax(op: Op, g: Builder) -> Tensor:
     """ArgMax(Softmax(x)) = ArgMax(x)"""
     pick = found(op.only_consumer, "the probabilities themselves are needed")
     require(pick.type == "ArgMax" and pick.attrs["axis"] in op.attrs["axes"], "no ArgMax along its axis follows")
+    others = [op.output.shape[axis] for axis in op.attrs["axes"] if axis != pick.attrs["axis"]]
+    require(math.prod(others) == 1, "it spans other axes too, where a large score could turn a whole line into zeros")
     require(not op.output.is_quantized, "quantised probabilities can tie where the scores do not")
     g.absorb(pick)
     return g.like(pick, op.inputs[0])
@@ -58,6 +60,14 @@ def softmax_along_width(op: Op, g: Builder) -> Tensor:
     require((x.rank, op.given.get("axis")) not in ((4, 3), (4, -1)) or x.shape[0] > 1, "it has that form already")
     lines = Lines(g, x, op.attrs["axes"])
     return lines.restored(g.op(op.type, lines.along_width(), axis=3))
+
+
+@rewrite("Softmax", "LogSoftmax", grade=Grade.ROUNDING, needs_evidence=True)
+def softmax_channels_to_height(op: Op, g: Builder) -> Tensor:
+    """A Softmax over the width of many channels = the same on one channel that holds all their rows"""
+    x = op.inputs[0]
+    require(x.rank == 4 and op.attrs["axes"] == (3,) and x.shape[1] > 1, "it is not over the width of several channels")
+    return g.reshape(g.op(op.type, g.reshape(x, (1, 1, -1, x.shape[3])), axis=3), x.shape)
 
 
 @rewrite("Softmax", "LogSoftmax", grade=Grade.ROUNDING)
