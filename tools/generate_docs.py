@@ -1,5 +1,4 @@
-"""Writes docs/features.md and docs/targets/<family>.md from the features' docstrings and the rule data,
-and docs/schemas/ from the result classes.
+"""Writes the reference pages under docs/ from the features, rewrites, rule data and result classes.
 
 Run `python tools/generate_docs.py` after changing any of them. A test fails while the pages are stale.
 """
@@ -7,8 +6,10 @@ Run `python tools/generate_docs.py` after changing any of them. A test fails whi
 import inspect
 import json
 import re
+import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from itertools import groupby
 from pathlib import Path
 
 import msgspec
@@ -96,22 +97,30 @@ def _with_null_numbers(schema: object) -> object:
 
 
 def _rewrites_page() -> str:
-    families: dict[str, list[Rewrite]] = defaultdict(list)
+    by_module: dict[str, list[Rewrite]] = defaultdict(list)
     for rewrite in all_rewrites().values():
-        families[rewrite.identity.__module__.rpartition(".")[2]].append(rewrite)
+        by_module[rewrite.identity.__module__].append(rewrite)
     blocks = []
-    for family, rewrites in sorted(families.items()):
-        rows = (
-            (f"`{one.id}`" + " \N{DAGGER}" * one.needs_evidence, _some(one.ops), one.grade, _code(_doc(one.identity)))
-            for one in rewrites
-        )
-        blocks += [f"## {family.replace('_', ' ').capitalize()}", _table(("Id", "For", "Grade", "Identity"), rows)]
+    for family, modules in groupby(sorted(by_module), key=lambda module: module.rpartition(".")[0]):
+        blocks += [f"## {_title(family)}", _doc(sys.modules[family])]
+        for module in modules:
+            rows = map(_rewrite_row, by_module[module])
+            blocks += [f"### {_title(module)}", _table(("Id", "For", "Grade", "Identity"), rows)]
     return _page(
         "# Rewrites",
         "[`fix`](fix.md) chooses among these by itself. Name one with `--use` or `--forbid`. Those marked \N{DAGGER} "
         "answer faults that only a real toolchain shows, so they are tried only for a measured fault or by name.",
         *blocks,
     )
+
+
+def _title(module: str) -> str:
+    return module.rpartition(".")[2].replace("_", " ").capitalize()
+
+
+def _rewrite_row(one: Rewrite) -> Sequence[str]:
+    name = f"`{one.id}`" + (" \N{DAGGER}" if one.needs_evidence else "")
+    return name, _some(one.ops), one.grade, _code(_doc(one.identity))
 
 
 def _some(ops: Sequence[str]) -> str:
@@ -226,8 +235,8 @@ def _code(text: str) -> str:
     return f"`{text}`" if text else ""
 
 
-def _doc(function: Callable[..., object]) -> str:
-    return " ".join((inspect.getdoc(function) or "").split())
+def _doc(source: object) -> str:
+    return " ".join((inspect.getdoc(source) or "").split())
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -15,8 +15,9 @@ opsets = st.sampled_from([11, 13, 18, 21])
 fewer = settings(max_examples=max(settings().max_examples // 3, 1))
 
 
-def rewrites_in(*modules):
-    return [name for name, one in all_rewrites().items() if one.identity.__module__.rpartition(".")[2] in modules]
+def rewrites_in(*places):
+    """Those of some folders or files under identities/."""
+    return [name for name, one in all_rewrites().items() if set(places) & set(one.identity.__module__.split("."))]
 
 
 def single(shape, call, opset=13, **weights):

@@ -13,7 +13,7 @@ from tests.rewrites.families import check_all, fewer, ints, opsets, rewrites_in,
 from tests.rewrites.harness import op_types, rewritten
 from tests.support import dims, graph
 
-NAMES = rewrites_in("transpose", "slicing", "padding", "indexing", "reshaping", "low_rank", "broadcast")
+NAMES = [name for name in rewrites_in("layout") if name not in rewrites_in("resize")]
 shapes = st.lists(st.integers(1, 5), min_size=1, max_size=6) | st.lists(st.integers(1, 40), min_size=1, max_size=2)
 
 
@@ -227,6 +227,7 @@ def drawn_examples(draw):
         ),
         "chain-at-rank-4": (head, (1, c * k, h, w), {"v": ints(1, c, k, h, w), "c": (k, 1, w), "r": ints(1, -1, w)}),
         "reshape-to-squeeze": ("[culprit] y = Reshape(x, s)", image, {"s": ints(c, h, 1, w)}),
+        "reshape-to-gather": ("[culprit] y = Reshape(x, s)", image, {"s": ints(h, 1, -1)}),
         "reshape-to-flatten": ("[culprit] y = Reshape(x, s)", image, {"s": ints(c, -1)}),
         "slice-steps-to-maxpool": ("[culprit] y = Slice(x, s, e, a, t)", (1, c, h, w + 1), steps),
         "concat-to-small-concats": (f"[culprit] y = Concat<axis={k - 2}>({', '.join('x' * (15 + k))})", image, {}),
@@ -307,6 +308,12 @@ TABLE = {
         body("[culprit] y, z = Split<axis=1>(x, s)", s=ints(4, 0)),
         "empty",
     ),
+    "concat-drop-empty": (
+        body("[culprit] e = Slice(x, z, z) y = Concat<axis=0>(x, e, x)", z=ints(0)),
+        "Concat",
+        PAIR,
+        "have elements",
+    ),
     "concat-to-pairs": (MANY, "Concat", PAIR, "no more than two"),
     "concat-to-small-concats": (MANY, "Concat", PAIR, "no more than 16"),
     "concat-on-channels": (PAIR, "Transpose Concat", MANY, "already"),
@@ -350,6 +357,12 @@ TABLE = {
     "scatter-to-gather": (scattered((3, 0)), "Concat Gather", scattered((1, 2), "add"), "combines"),
     "relabel-to-reshape": (one("Flatten(x)"), "", SWAP, "changes the order"),
     "reshape-to-squeeze": (one("Reshape(x, s)", s=ints(4, 6, 1, 6)), "Squeeze Unsqueeze", REGROUPED, "regroups"),
+    "reshape-to-gather": (
+        REGROUPED,
+        "Flatten Squeeze Gather",
+        one("Reshape(x, s)", (2048, 1024), s=ints(-1)),
+        "between 1 and",
+    ),
     "reshape-to-flatten": (one("Reshape(x, s)", s=ints(4, -1)), "Flatten", REGROUPED, "does not flatten"),
     "merge-reshapes": (body("t = Flatten(x) [culprit] y = Unsqueeze(t, a)", a=ints(0)), "", REGROUPED, "no other"),
     "moves-to-one-transpose": (

@@ -13,7 +13,7 @@ from tests.rewrites.families import check_all, fewer, opsets, rewrites_in, singl
 from tests.rewrites.harness import assert_same_results, op_types, quantized, rewritten
 from tests.support import dims, graph
 
-NAMES = rewrites_in("windows", "conv_kernels", "conv_channels", "conv_transpose", "pooling", "global_pooling")
+NAMES = rewrites_in("convolutions", "pools")
 RESOLVE_CEIL_MODE = [name for name in NAMES if not name.startswith(("batch-", "window-"))]
 ROUNDS_TWICE = {"conv-split-input-channels", "averagepool-to-cascade", "global-pool-in-two-stages"}
 ROUNDS_TWICE |= {"conv-to-conv-transpose", "lppool-to-conv", "averagepool-to-matmul", "averagepool-axis-to-conv"}

@@ -83,8 +83,8 @@ def found(value: T | None, reason: str) -> T:
 def all_rewrites() -> dict[str, Rewrite]:
     from npufit.rewrites import identities
 
-    for module in pkgutil.iter_modules(identities.__path__):
-        importlib.import_module(f"{identities.__name__}.{module.name}")
+    for module in pkgutil.walk_packages(identities.__path__, f"{identities.__name__}."):
+        importlib.import_module(module.name)
     return dict(sorted(_REWRITES.items()))
 
 

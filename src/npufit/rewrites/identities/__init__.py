@@ -1,1 +1,1 @@
-"""One module per operator family. Every module here is found and imported by itself."""
+"""A folder for each family of operators. Every module in them is found and imported by itself."""

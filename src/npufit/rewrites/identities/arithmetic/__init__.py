@@ -1,0 +1,1 @@
+"""Element-wise operators of several operands, comparisons and Cast."""

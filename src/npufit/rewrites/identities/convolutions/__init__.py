@@ -1,0 +1,1 @@
+"""Conv and ConvTranspose, and what pools have in common with them."""

@@ -1,0 +1,1 @@
+"""Contrib operators, QOperator form and the gaps in a QDQ model."""

@@ -1,0 +1,1 @@
+"""Pools over windows and over whole planes."""

@@ -1,0 +1,211 @@
+"""GRU, LSTM and RNN, unrolled. The input is projected once for all steps, so that each step is as small as can be."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from npufit.graph import Array, Op, Tensor
+from npufit.rewrites.builder import Builder
+from npufit.rewrites.identities.shared.activation_names import Activation, recurrent_activations
+from npufit.rewrites.identities.shared.arithmetic import cast, minus
+from npufit.rewrites.identities.shared.axes import pieces
+from npufit.rewrites.identities.shared.permuting import permute_into
+from npufit.rewrites.registry import Grade, require, rewrite
+
+MAX_STEPS = 512
+_RECURRENT = ("GRU", "LSTM", "RNN")
+State = Tensor | None  # None stands for zeros, which cost no nodes
+
+
+@rewrite(*_RECURRENT, grade=Grade.ROUNDING)
+def unroll_to_gemm(op: Op, g: Builder) -> list[Tensor]:
+    """A recurrent layer = Gemm, activations, Mul and Add for each step; a GRU blends as n + z * (h - n)"""
+    return _unroll(op, _Layout(g, op, is_planar=False))
+
+
+@rewrite(*_RECURRENT, grade=Grade.ROUNDING)
+def unroll_to_conv(op: Op, g: Builder) -> list[Tensor]:
+    """A recurrent layer = 1x1 Conv, activations, Mul and Add for each step, on 4-D tensors and with no Sub"""
+    return _unroll(op, _Layout(g, op, is_planar=True))
+
+
+class _Layout:
+    """Features lie on axis 1, of [batch, features] or [1, features, 1, batch]. So do the steps of a sequence."""
+
+    def __init__(self, g: Builder, op: Op, *, is_planar: bool) -> None:
+        self.g, self.is_planar = g, is_planar
+        self.is_batch_first = bool(op.attrs.get("layout"))
+        self.steps, self.batch = op.inputs[0].shape[1::-1] if self.is_batch_first else op.inputs[0].shape[:2]
+
+    def dense(self, x: Tensor, weight: Array, bias: Array | None = None) -> Tensor:
+        if self.is_planar:
+            return self.g.conv(x, weight[:, :, None, None], bias)
+        # Always with a bias: ST's importer fuses a bare product with the Add after it, and then fails on the result.
+        return self.g.op("Gemm", x, weight, np.zeros(len(weight)) if bias is None else bias, transB=1)
+
+    def per_feature(self, values: Array) -> Array:
+        return values.reshape((1, -1, 1, 1) if self.is_planar else (1, -1))
+
+    def packed(self, x: Tensor) -> Tensor:
+        """From [steps, batch, features], or [batch, steps, features] where the layer has its batch first."""
+        steps, batch = (2, 1) if self.is_batch_first else (1, 2)
+        stacked = self.g.reshape(x, (1, *x.shape))
+        if self.is_planar:
+            return permute_into(self.g, stacked, (0, steps, 3, batch), (1, -1, 1, self.batch))
+        return permute_into(self.g, stacked, (0, batch, steps, 3), (self.batch, -1))
+
+    def unpacked(self, parts: list[Tensor], shape: tuple[int, ...]) -> Tensor:
+        """The reverse, for a list of steps."""
+        joined, count = self.g.concat(parts, 1), len(parts)
+        if self.is_planar:
+            stacked, steps, batch, features = self.g.reshape(joined, (1, count, -1, self.batch)), 1, 3, 2
+        else:
+            stacked, steps, batch, features = self.g.reshape(joined, (1, self.batch, count, -1)), 2, 1, 3
+        order = (batch, steps) if self.is_batch_first else (steps, batch)
+        return permute_into(self.g, stacked, (0, *order, features), shape)
+
+    def projected(self, x: Tensor, weight: Array, bias: Array) -> list[Tensor]:
+        """x @ weight + bias in one operator, cut into steps."""
+        g, shape = self.g, (*x.shape[:2], len(weight))
+        if self.is_planar:
+            planes = self.dense(g.transpose(g.reshape(x, (1, *x.shape)), (0, 3, 1, 2)), weight, bias)
+            steps, batch = (3, 2) if self.is_batch_first else (2, 3)
+            sequence = permute_into(g, planes, (0, steps, 1, batch), (1, -1, 1, self.batch))
+        else:
+            sequence = self.packed(g.reshape(self.dense(g.reshape(x, (-1, x.shape[2])), weight, bias), shape))
+        return pieces(g, sequence, 1, self.steps)
+
+
+@dataclass(frozen=True)
+class _Cell:
+    """One direction of a layer. Weights hold their gates in ONNX's order: z r h, or i o f c."""
+
+    op: Op
+    layout: _Layout
+    weight: Array
+    recurrence: Array
+    input_bias: Array
+    state_bias: Array
+    peepholes: Array | None
+    activations: list[Activation]
+
+    def inputs(self) -> list[tuple[Tensor, ...]]:
+        """What the input adds to the gates, for each step."""
+        x, size = self.op.inputs[0], self.recurrence.shape[1]
+        bias = self.input_bias + self.state_bias
+        if self.op.type != "GRU":
+            return list(zip(self.layout.projected(x, self.weight, bias)))
+        gates = self.layout.projected(x, self._gate_rows(self.weight), self._gate_rows(bias))
+        candidate_bias = self.input_bias if self.op.attrs.get("linear_before_reset") else bias
+        return list(zip(gates, self.layout.projected(x, self.weight[2 * size :], candidate_bias[2 * size :])))
+
+    def step(self, inputs: tuple[Tensor, ...], states: list[State]) -> list[Tensor]:
+        if self.op.type == "LSTM":
+            return self._lstm(inputs[0], *states)
+        if self.op.type == "GRU":
+            return [self._gru(inputs[0], inputs[1], states[0])]
+        return [self._activate(0, self._with_state(inputs[0], states[0], self.recurrence))]
+
+    def _lstm(self, x: Tensor, hidden: State, cell: State) -> list[Tensor]:
+        g = self.layout.g
+
+        def gate(index: int, seen: State) -> Tensor:
+            if self.peepholes is None or seen is None:
+                return self._activate(0, sums[index])
+            peephole = self.layout.per_feature(np.split(self.peepholes, 3)[index])
+            return self._activate(0, g.add(sums[index], g.mul(seen, peephole)))
+
+        sums = pieces(g, self._with_state(x, hidden, self.recurrence), 1, 4)
+        admit = gate(0, cell)
+        new_cell = g.mul(admit, self._activate(1, sums[3]))
+        if cell:
+            keep = minus(g, 1, admit) if self.op.attrs.get("input_forget") else gate(2, cell)
+            new_cell = g.add(g.mul(keep, cell), new_cell)
+        return [g.mul(gate(1, new_cell), self.activations[2].apply(g, new_cell)), new_cell]
+
+    def _gru(self, gate_input: Tensor, candidate: Tensor, hidden: State) -> Tensor:
+        g, size = self.layout.g, self.recurrence.shape[1]
+        gates = self._activate(0, self._with_state(gate_input, hidden, self._gate_rows(self.recurrence)))
+        keep, reset, *rest = pieces(g, gates, 1, gates.shape[1] // size)
+        recurrence, bias = self.recurrence[2 * size :], self.state_bias[2 * size :]
+        if self.op.attrs.get("linear_before_reset"):
+            recalled = self.layout.dense(hidden, recurrence, bias) if hidden else self.layout.per_feature(bias)
+            candidate = g.add(candidate, g.mul(reset, recalled))
+        elif hidden:
+            candidate = self._with_state(candidate, g.mul(reset, hidden), recurrence)
+        candidate = self._activate(1, candidate)
+        if hidden and not self.layout.is_planar:
+            change = minus(g, hidden, candidate) if hidden.is_constant else g.op("Sub", hidden, candidate)
+            return g.add(candidate, g.mul(keep, change))
+        admitted = g.mul(rest[0] if rest else minus(g, 1, keep), candidate)
+        return g.add(admitted, g.mul(keep, hidden)) if hidden else admitted
+
+    def _gate_rows(self, rows: Array) -> Array:
+        """A GRU's z and r. Since 1 - Sigmoid(s) = Sigmoid(-s), a third gate gives 1 - z without a subtraction."""
+        keep, reset, _ = np.split(rows, 3)
+        has_third = self.layout.is_planar and self.activations[0].name == "Sigmoid"
+        return np.concatenate([keep, reset, -keep] if has_third else [keep, reset])
+
+    def _with_state(self, x: Tensor, state: State, recurrence: Array) -> Tensor:
+        return self.layout.g.add(x, self.layout.dense(state, recurrence)) if state else x
+
+    def _activate(self, index: int, x: Tensor) -> Tensor:
+        g, limit = self.layout.g, self.op.attrs.get("clip")
+        return self.activations[index].apply(g, g.op("Clip", x, min=-limit, max=limit) if limit else x)
+
+
+def _unroll(op: Op, layout: _Layout) -> list[Tensor]:
+    require(op.inputs[0].size, "the tensor is empty")
+    require(layout.steps <= MAX_STEPS, f"it has {layout.steps:,} steps, and more than {MAX_STEPS} make a huge graph")
+    g, cells, masks = layout.g, list(_cells(op, layout)), _masks(op, layout)
+    slots = (5, 6) if op.type == "LSTM" else (5,)
+    starts = [_initial_states(op.input(slot), layout, len(cells)) for slot in slots]
+    sequences, finals = [], []
+    for direction, cell in enumerate(cells):
+        states = [start[direction] for start in starts]
+        inputs, outputs, latest = cell.inputs(), {}, []
+        is_backward = direction == 1 or op.attrs["direction"] == "reverse"
+        for step in reversed(range(layout.steps)) if is_backward else range(layout.steps):
+            latest = cell.step(inputs[step], states)
+            if masks:
+                latest = [g.mul(state, masks[step]) for state in latest]
+            outputs[step] = latest[0]
+            if masks:  # past the end of its sequence, a state stays as it was
+                idle = minus(g, 1, masks[step])
+                latest = [g.add(new, g.mul(old, idle)) if old else new for new, old in zip(latest, states)]
+            states = list(latest)
+        sequences.append([outputs[step] for step in range(layout.steps)])
+        # ONNX Runtime ends an empty sequence with zeros.
+        finals.append([g.mul(state, masks[0]) for state in latest] if masks else latest)
+    results = [[part for step in zip(*sequences) for part in step], *map(list, zip(*finals))]
+    named = [parts for parts, name in zip(results, op.node.outputs) if name]
+    return [layout.unpacked(parts, tensor.shape) for parts, tensor in zip(named, op.outputs)]
+
+
+def _cells(op: Op, layout: _Layout) -> Iterator[_Cell]:
+    constants = [op.input(slot) for slot in (1, 2, 3, 7)]
+    require(all(one is None or one.is_constant for one in constants), "its weights are computed at run time")
+    weight, recurrence = op.inputs[1].value, op.inputs[2].value
+    bias, peepholes = (one.value if one else None for one in constants[2:])
+    for index, activations in enumerate(recurrent_activations(op, len(weight))):
+        biases = np.zeros((2, weight.shape[1]), weight.dtype) if bias is None else bias[index].reshape(2, -1)
+        own_peepholes = None if peepholes is None else peepholes[index]
+        yield _Cell(op, layout, weight[index], recurrence[index], biases[0], biases[1], own_peepholes, activations)
+
+
+def _initial_states(given: Tensor | None, layout: _Layout, directions: int) -> list[State]:
+    if given is None or (given.is_constant and not given.value.any()):
+        return [None] * directions
+    return list(pieces(layout.g, layout.packed(given), 1, directions))
+
+
+def _masks(op: Op, layout: _Layout) -> list[Tensor]:
+    """For each step, 1 for the sequences that are still running and 0 for the rest. Empty when all run to the end."""
+    g, lengths = layout.g, op.input(4)
+    if lengths is None or (lengths.is_constant and (lengths.value == layout.steps).all()):
+        return []
+    real = cast(g, lengths, op.inputs[0].dtype)
+    column = g.reshape(real, (1, 1, 1, -1) if layout.is_planar else (-1, 1))
+    left = g.add(column, layout.per_feature(-np.arange(layout.steps, dtype=float)))
+    return pieces(g, g.op("Clip", left, min=0, max=1), 1, layout.steps)

@@ -1,0 +1,1 @@
+"""Reductions, and the normalisations and Softmax that are built on them."""

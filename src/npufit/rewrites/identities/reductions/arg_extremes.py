@@ -1,0 +1,67 @@
+"""ArgMax, ArgMin and Hardmax."""
+
+import numpy as np
+from onnx import TensorProto
+
+from npufit.graph import Op, Tensor
+from npufit.rewrites.builder import Builder
+from npufit.rewrites.identities.shared.arithmetic import cast, minus, negated, real_input
+from npufit.rewrites.identities.shared.lines import Lines
+from npufit.rewrites.registry import Grade, require, rewrite
+
+_EXACT_FLOAT16_HALVES = 1024
+
+
+@rewrite("ArgMax", "ArgMin", grade=Grade.EXACT)
+def arg_along_channels(op: Op, g: Builder) -> Tensor:
+    """An ArgMax over any axis = one over the channels of a 4-D view, with keepdims"""
+    x = op.inputs[0]
+    require((x.rank, op.given.get("axis"), op.attrs["keepdims"]) != (4, 1, 1), "it has that form already")
+    picked = g.like(op, Lines(g, x, [op.attrs["axis"]]).along_channels(), axis=1, keepdims=1)
+    return g.reshape(picked, op.output.shape)
+
+
+@rewrite("ArgMax", "ArgMin", grade=Grade.EXACT)
+def arg_by_opposite(op: Op, g: Builder) -> Tensor:
+    """ArgMin(x) = ArgMax(-x), and the reverse"""
+    return g.op("ArgMin" if op.type == "ArgMax" else "ArgMax", negated(g, real_input(op)), **op.attrs)
+
+
+@rewrite("ArgMax", "ArgMin", grade=Grade.EXACT)
+def arg_last_to_first(op: Op, g: Builder) -> Tensor:
+    """The last index of an extreme = n - 1 - its first index in the reversed line"""
+    require(op.attrs.get("select_last_index"), "it takes the first index already")
+    x, axis = op.inputs[0], op.attrs["axis"]
+    last = x.shape[axis] - 1
+    backwards = g.op("Gather", x, np.arange(last, -1, -1), axis=axis)
+    return g.op("Sub", last, g.like(op, backwards, select_last_index=None))
+
+
+@rewrite("ArgMax", "ArgMin", grade=Grade.EXACT, needs_evidence=True)
+def arg_to_reductions(op: Op, g: Builder) -> Tensor:
+    """ArgMax(x) = the place of the first value that equals ReduceMax(x), found by a second ReduceMax over a ramp"""
+    lines = Lines(g, real_input(op), [op.attrs["axis"]])
+    require(lines.length <= _EXACT_FLOAT16_HALVES, f"fp16 cannot count to {lines.length:,}")
+    x = lines.along_height()
+    ramp = np.arange(lines.length, dtype=float).reshape(-1, 1)
+    is_last = op.attrs.get("select_last_index")
+    scores = g.mul(_peaks(g, x, "ReduceMax" if op.type == "ArgMax" else "ReduceMin"), ramp if is_last else ramp[::-1])
+    best = g.op("ReduceMax", scores, axes=[2], keepdims=1)
+    # The half keeps the Cast, which truncates, from turning a device's 2.999 into 2.
+    index = g.reshape(g.add(best, 0.5) if is_last else minus(g, lines.length - 0.5, best), op.output.shape)
+    return g.op("Cast", index, to=TensorProto.INT64)
+
+
+@rewrite("Hardmax", grade=Grade.EXACT)
+def hardmax_to_argmax(op: Op, g: Builder) -> Tensor:
+    """Hardmax(x) = (ArgMax(x) == 0, 1, 2, ...)"""
+    lines = Lines(g, op.inputs[0], op.attrs["axes"])
+    index = g.op("ArgMax", lines.along_channels(), axis=1, keepdims=1)
+    chosen = g.op("Equal", index, np.arange(lines.length).reshape(-1, 1, 1))
+    return lines.restored(cast(g, chosen, op.output.dtype))
+
+
+def _peaks(g: Builder, x: Tensor, reduction: str) -> Tensor:
+    """1 where a value is the extreme of its column, else 0."""
+    is_peak = g.op("Equal", x, g.op(reduction, x, axes=[2], keepdims=1))
+    return cast(g, is_peak, x.dtype)

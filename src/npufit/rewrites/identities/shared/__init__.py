@@ -1,0 +1,1 @@
+"""What identities of several families are built from. No rewrite is defined here."""

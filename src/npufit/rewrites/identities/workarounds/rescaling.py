@@ -1,0 +1,124 @@
+"""Keeps squares, sums and products inside fp16's range, by a power of two that is taken off early and put back late."""
+
+import math
+
+from npufit.graph import Op, Tensor
+from npufit.graph.work import MOVES
+from npufit.rewrites.builder import Builder
+from npufit.rewrites.identities.shared.arithmetic import uniform_value
+from npufit.rewrites.registry import Grade, require, rewrite
+
+# f(c * x) = c * f(x) for a positive c
+_PROPORTIONAL = (MOVES - {"Split", "Dropout"}) | {
+    *("Relu", "LeakyRelu", "PRelu", "Abs", "Neg", "CumSum", "AveragePool", "GlobalAveragePool"),
+    *("ReduceSum", "ReduceMean", "ReduceL1", "ReduceL2", "Div"),
+}
+_ADDITIVE = ("Add", "Sub", "Sum", "Mean", "Max", "Min", "Concat")
+_PRODUCTS = ("Mul", "MatMul", "Gemm", "Conv", "ConvTranspose")
+_POWERS = ("Pow", "Sqrt", "ReduceSumSquare")
+_SCALABLE = (*sorted(_PROPORTIONAL), *_ADDITIVE, *_PRODUCTS, *_POWERS)
+_GROWING = (*_PRODUCTS, "Pow", "Add", "Sub", "Sum", "Mean", "ReduceSum", "ReduceSumSquare")
+_AVERAGING = ("ReduceMean", "ReduceL2", "AveragePool", "GlobalAveragePool", "Mean")
+_STARTS = tuple(dict.fromkeys((*_GROWING, *_AVERAGING, "Sqrt")))
+_LONGEST_CHAIN = 10
+_EARLIER_OPERATORS = 3
+_LARGEST_STEP = 12  # 2^12 and 2^-12 are normal numbers in fp16
+
+
+@rewrite(*_STARTS, grade=Grade.ROUNDING, needs_evidence=True)
+def rescale_by_16(op: Op, g: Builder) -> Tensor:
+    """Sqrt(sum(x * x)) = 16 * Sqrt(sum(x / 16 * x / 16)), and so for any chain that grows and then shrinks"""
+    return _rescaled(op, g, -4)
+
+
+@rewrite(*_STARTS, grade=Grade.ROUNDING, needs_evidence=True)
+def rescale_by_256(op: Op, g: Builder) -> Tensor:
+    """The same with 256"""
+    return _rescaled(op, g, -8)
+
+
+@rewrite(*_STARTS, grade=Grade.ROUNDING, needs_evidence=True)
+def rescale_by_4096(op: Op, g: Builder) -> Tensor:
+    """The same with 4096"""
+    return _rescaled(op, g, -12)
+
+
+@rewrite(*_STARTS, grade=Grade.ROUNDING, needs_evidence=True)
+def rescale_up_by_256(op: Op, g: Builder) -> Tensor:
+    """Sqrt(sum(x * x)) = Sqrt(sum(256 * x * 256 * x)) / 256, for values so small that fp16 loses their squares"""
+    return _rescaled(op, g, 8)
+
+
+def _rescaled(op: Op, g: Builder, exponent: int) -> Tensor:
+    require(op.output.is_float and not op.output.is_quantized, "it is not computed in floating point")
+    require(_passes_factor(op), "a factor does not pass through it")
+    chain = [op]
+    while len(chain) < _LONGEST_CHAIN and (following := chain[-1].only_consumer) and _passes_factor(following):
+        if following.type not in (*_ADDITIVE, *_PRODUCTS) and following.inputs[0].root != chain[-1].output.root:
+            break
+        chain.append(following)
+    # The factor is put back where the values are back in range: after the first root, or else the last average.
+    roots = [index for index, one in enumerate(chain) if (_power(one) or 1) < 1 or one.type == "ReduceL2"]
+    ends = roots[:1] or [index for index, one in enumerate(chain) if _shrinks(one)]
+    require(ends, "nothing after it makes the values smaller again")
+    chain = chain[: ends[-1] + 1]
+    return _times(g, _scaled_result(g, chain[-1], exponent, chain, _EARLIER_OPERATORS), -exponent)
+
+
+def _scaled(g: Builder, x: Tensor, exponent: float, chain: list[Op], depth: int) -> Tensor:
+    """x * 2^exponent, with the factor applied as early as it can be."""
+    op = x.producer
+    if op is None or not exponent or x.is_quantized:
+        return _times(g, x, exponent)
+    if op in chain:
+        return _scaled_result(g, op, exponent, chain, depth)
+    # The other square of re * re + im * im overflows as well.
+    is_source = op.type in _GROWING and not (op.type in _PRODUCTS[1:] and chain[0].type != "Add")
+    if depth and is_source and op.only_consumer and _passes_factor(op):
+        return _scaled_result(g, op, exponent, chain, depth - 1)
+    return _times(g, x, exponent)
+
+
+def _scaled_result(g: Builder, op: Op, exponent: float, chain: list[Op], depth: int) -> Tensor:
+    g.absorb(op)
+    shares = [0.0] * len(op.inputs)
+    if op.type in _ADDITIVE:
+        shares = [exponent] * len(shares)
+    elif op.type in _PRODUCTS:
+        factors = [index for index, x in enumerate(op.inputs[:2]) if not x.is_constant]
+        carried = [index for index in factors if op.inputs[index].producer in chain] or factors
+        shares = [exponent / len(carried) if index in carried else 0 for index in range(2)] + [exponent]
+    else:
+        shares[0] = exponent / (_power(op) or 1)
+    made: dict[tuple[str, float], Tensor] = {}
+    for x, share in zip(op.inputs, shares):
+        if (x.name, share) not in made:
+            made[x.name, share] = _scaled(g, x, share, chain, depth)
+    return g.like(op, *(made[x.name, share] for x, share in zip(op.inputs, shares)))
+
+
+def _times(g: Builder, x: Tensor, exponent: float) -> Tensor:
+    require(abs(exponent) <= 4 * _LARGEST_STEP, "its factor would be too large")
+    steps = 1 if x.is_constant else math.ceil(abs(exponent) / _LARGEST_STEP)
+    for _ in range(steps if exponent else 0):
+        x = g.mul(x, 2.0 ** (exponent / steps))
+    return x
+
+
+def _power(op: Op) -> float | None:
+    """The p of f(c * x) = c^p * f(x)."""
+    if op.type == "Pow":
+        return uniform_value(op.inputs[1])
+    return {"Sqrt": 0.5, "ReduceSumSquare": 2}.get(op.type, 1)
+
+
+def _passes_factor(op: Op) -> bool:
+    is_plain = op.type in _SCALABLE and not op.node.domain and len(op.outputs) == 1 and not op.output.is_quantized
+    is_first_only = op.type in (*_ADDITIVE, *_PRODUCTS) or all(x.root != op.inputs[0].root for x in op.inputs[1:])
+    return is_plain and is_first_only and (_power(op) or 0) > 0
+
+
+def _shrinks(op: Op) -> bool:
+    if op.type == "Mul":
+        return any(x.is_constant and abs(x.value).max() < 1 for x in op.inputs)
+    return op.type in (*_AVERAGING, "Div", *_PRODUCTS, "Sub")
