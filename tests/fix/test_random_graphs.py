@@ -25,11 +25,12 @@ TARGETS = [
 
 
 def harm(result):
+    """Faults, partitions, and operators on the CPU. Ahead of a quantiser, those that will still be there after it."""
     nodes = [node for node in result.nodes if not node.wrapper]
     faults = sum(any(one.fails and one.kind != "fallback" for one in node.findings) for node in nodes)
-    on_cpu = sum((node.placement_once_cured or node.placement) == "cpu" for node in nodes)
-    is_all_on_cpu = any(node.placement_once_cured for node in nodes)
-    return faults, 1 if is_all_on_cpu else max(1, result.partitions), on_cpu, is_all_on_cpu
+    is_ahead = result.precision == "int8" and "n6-float-model" in [one.rule for one in result.findings]
+    on_cpu = sum((node.placement_once_cured if is_ahead else node.placement) == "cpu" for node in nodes)
+    return faults, max(1, result.partitions), on_cpu, is_ahead
 
 
 def assert_same_outputs(original, fixed):
@@ -44,8 +45,10 @@ def assert_same_outputs(original, fixed):
 
 
 def exercise(seed, name, sdk):
-    original, target = random_graph(seed, with_rare_layers=seed % 4 == 2), resolve(name, sdk)
-    if seed % 3 == 0 or (name == "stm32n6" and seed % 3 == 1):
+    original = random_graph(seed, with_rare_layers=seed % 4 == 2)
+    needs_codes = name == "stm32n6"
+    target = resolve(name, sdk, precision="int8" if needs_codes and seed % 2 else None)
+    if seed % 3 == 0 or (needs_codes and seed % 3 == 1):
         original = quantized(original)
     original = load(to_proto(original))
     fixed, result = fix(original, target)
@@ -61,7 +64,8 @@ def exercise(seed, name, sdk):
     else:
         assert_same_outputs(original, saved)
     assert after == harm(check(saved, target))
-    assert after[:3] <= before[:3] or before[3]
+    comparable = 1 if before[3] else 3  # the partitions that a quantiser will leave are not reported
+    assert after[:comparable] <= before[:comparable]
     assert not fix(saved, target)[1].rewrites
 
 

@@ -203,3 +203,10 @@ def test_clean_ups_that_would_only_add_partitions_are_left_out():
     fixed, result = fix(original, target, FixOptions(keep=["e", "y"]))
     assert result.after.partitions == result.before.partitions == check(load(to_proto(fixed)), target).partitions
     assert "does harm" in result.cleanups[-1]
+
+
+def test_a_model_that_stays_on_the_cpu_gets_no_more_operators_there():
+    original = graph("(float[1,8] x) => (y) { [culprit] y = Sub(one, x) }", one=1.0)
+    result = fix(original, resolve("stm32n6"))[1]
+    assert not result.rewrites and "--precision int8" in result.left[0].reasons[""]
+    assert fix(original, resolve("stm32n6", precision="int8"))[1].rewrites

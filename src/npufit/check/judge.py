@@ -37,6 +37,11 @@ class Verdict:
     def fails(self) -> bool:
         return any(rule.fails for rule in self.rules)
 
+    @property
+    def is_faulty(self) -> bool:
+        """Whether a wrong result or a crash is predicted."""
+        return any(rule.fails and rule.kind != "fallback" for rule in self.rules)
+
 
 def placed(verdicts: Mapping[Node, Verdict], placement: Placement) -> set[Node]:
     return {node for node, verdict in verdicts.items() if verdict.placement == placement}

@@ -37,8 +37,7 @@ class Plan:
 
     @cached_property
     def faults(self) -> int:
-        verdicts = self.prediction.verdicts.values()
-        return sum(any(rule.fails and rule.kind != "fallback" for rule in verdict.rules) for verdict in verdicts)
+        return sum(verdict.is_faulty for verdict in self.prediction.verdicts.values())
 
     @cached_property
     def measured_losses(self) -> int:
@@ -69,9 +68,11 @@ class Planner:
         self.baseline = Plan(graph, predict(graph, judge))
         self.work = sum(map(operations, graph.ops()))
         self._lessons = Lessons()
+        self._not_worth_curing = self._on_cpu_in_any_case()
 
     def plan(self, left_alone: Mapping[str, str]) -> Plan:
         """`left_alone` names operators that must not be touched, each with the reason."""
+        left_alone = {**self._not_worth_curing, **left_alone}
         plan = self._attempt(left_alone)
         if plan.on_cpu and (stranded := self._stranded(plan)):
             left_alone = {**dict.fromkeys(stranded, _ADDS_A_PARTITION), **left_alone}
@@ -85,6 +86,18 @@ class Planner:
             reasons = {cure.node.name: {"": "the model as a whole would get worse"} for cure in plan.cures}
             return self._ordered(Plan(self.graph, self.baseline.prediction, reasons=plan.reasons | reasons))
         return plan
+
+    def _on_cpu_in_any_case(self) -> dict[str, str]:
+        """Where a finding about the model keeps all of it on the CPU, a cure for placement only adds work there."""
+        holding = [rule for rule in self.baseline.prediction.model_rules if rule.placement == "cpu" and rule.fails]
+        wants_codes = all(rule.when.get("model.quantized") is False for rule in holding)
+        will_have_codes = self.judge.target.precision in ("int8", "int16")
+        if not holding or self.options.use or (wants_codes and will_have_codes):
+            return {}
+        way_out = "; --precision int8 rewrites it for a quantiser of your own" if wants_codes else ""
+        reason = f"the whole model stays on the CPU in any case ({holding[0].id}){way_out}"
+        verdicts = self.baseline.prediction.verdicts
+        return {node.name: reason for node, verdict in verdicts.items() if not verdict.is_faulty}
 
     def _attempt(self, left_alone: Mapping[str, str]) -> Plan:
         graph = self.graph.copy()
