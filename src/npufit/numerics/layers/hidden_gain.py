@@ -54,6 +54,7 @@ class Mending:
     mended: Observation
     fault: Change | None = None  # of one input; None when the estimates were merely off
     suspects: dict[str, float] = field(default_factory=dict)  # tensor to the evidence that the fault arose there
+    corrects_inputs: bool = False  # whether their other readers should go by the mended ones too
 
     @property
     def evidence(self) -> float:
@@ -111,7 +112,7 @@ class GainWatch:
                 return fault
             is_closer = is_wrong or self._misfit(drifted) < 0.8 * self._misfit(seen)
             if is_closer and not assess(drifted, precision).is_wrong:
-                return Mending(drifted)
+                return Mending(drifted, corrects_inputs=is_wrong or not layer.is_table)
         return None
 
     def blame(self, found: Mending, fault: Change) -> Diagnosis:
@@ -144,7 +145,7 @@ class GainWatch:
         # The device clips what the fault has made too large.
         mended = replace(self._refitted(seen, {name: fault}), is_downstream=True)
         left = self._misfit(mended)
-        if left > min(0.7 * self._misfit(seen), self._misfit(drifted)) or assess(mended, precision).is_wrong:
+        if left > min(0.7 * self._misfit(seen), 1.3 * self._misfit(drifted)) or assess(mended, precision).is_wrong:
             return None
         found = Mending(mended, fault, self._suspects(name, fault.gain))
         # With one channel or one added number, a bias of this layer's own would look the same.

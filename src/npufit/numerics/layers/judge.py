@@ -165,7 +165,8 @@ class LayerJudge:
             if mending.fault:
                 return replace(strict, status="wrong", diagnosis=self._gains.blame(mending, mending.fault))
             # Going on from the mended scales keeps the drift from growing.
-            self._walk.correct(mending.mended.run.inputs)
+            if mending.corrects_inputs:
+                self._walk.correct(mending.mended.run.inputs)
             return replace(strict, seen=mending.mended, assessment=Assessment(0.0, step=mending.mended.fitted_step))
         if not found.is_wrong:
             self._clipping += found.clipped > 0
@@ -211,6 +212,8 @@ class LayerJudge:
 
     def _is_due_to_scales(self, seen: Observation, code: str) -> bool:
         """Whether wrongly estimated scales could give a healthy layer this symptom."""
+        if seen.fitted_step and seen.is_downstream and seen.actual.size < FEWEST_FITTED:
+            return True
         # Where several inputs meet, a wrong scale of one can flatten its share of the result.
         certain = _SEEN_AT_ANY_SCALE if len(seen.run.inputs) == 1 or not seen.run.fitted else ("all-zeros", "shifted")
         return self._lacks_scale(seen) and code not in certain
