@@ -17,6 +17,7 @@ import pytest
 from npufit.check.summary import check
 from npufit.cli.options import parse_shapes
 from npufit.errors import InputError
+from npufit.files import read_text
 from npufit.graph import load
 from npufit.report.terminal import as_json
 from npufit.rewrites.cleanup import make_static
@@ -254,3 +255,9 @@ def test_a_closed_pipe_is_no_finding(tmp_path):
     with child:
         assert not child.stderr.read()
     assert child.returncode == 128 + signal.SIGPIPE
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+def test_short_unicode_text_is_never_taken_for_a_code_page(tmp_path, encoding):
+    (tmp_path / "values.csv").write_text(text := "1.0,\u22122.0\n", encoding)
+    assert read_text(tmp_path / "values.csv") == text

@@ -1,5 +1,6 @@
 """Reading users' files within limits, and writing files without ever leaving half of one."""
 
+import json
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -103,9 +104,13 @@ def _without_waiting(path: str, flags: int) -> int:
 
 def read_text(path: Path) -> str:
     """A text file in whatever encoding it was saved."""
+    content = read_bytes(path, MAX_TEXT_BYTES)
+    # Valid Unicode is never guessed at: in a short file the guesser takes a lone minus sign for a code page.
+    with suppress(UnicodeDecodeError):
+        return content.decode(json.detect_encoding(content))
     from charset_normalizer import from_bytes
 
-    decoded = from_bytes(read_bytes(path, MAX_TEXT_BYTES)).best()
+    decoded = from_bytes(content).best()
     if decoded is None:
         raise InputError(f"{path} is not a text file. Check the path.")
     return str(decoded)

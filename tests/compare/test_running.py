@@ -6,12 +6,14 @@ import sys
 import numpy as np
 import pytest
 
+import npufit
 from npufit.compare import compare_run, exposure
+from npufit.errors import InputError
 from npufit.graph import save
 from npufit.numerics.samples import random_inputs
 from npufit.targets.target import Target
 from tests.compare.standins import StandIn, eight_bit, exact, half, hiss, net
-from tests.support import SHARED, needs_shared, run_cli
+from tests.support import SHARED, model, needs_shared, run_cli
 
 NOISES = [exact, half, eight_bit, hiss]
 
@@ -102,3 +104,9 @@ def test_the_faults_of_qualcomms_emulator(name, words, tmp_path):
     assert (done.exit_code, culprit["node"]) == (1, "culprit")
     assert words in culprit["diagnosis"]
     assert culprit["known_defects"]
+
+
+def test_a_model_of_which_nothing_can_be_judged_is_no_match():
+    noise = model("(float[4,8] x) => (float[4,8] y) { y = RandomNormalLike(x) }")
+    with pytest.raises(InputError, match="random numbers"):
+        npufit.compare(noise, runner="sh -c 'cp $1 $2' {model} {inputs} {outputs}")

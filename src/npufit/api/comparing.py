@@ -83,6 +83,9 @@ def compare(
         with request.toolchain(chosen) as toolchain:
             feeds = samples[0] if samples else random_inputs(graph)
             result = compare_run(graph, feeds, toolchain, chosen, budget=max_calls, progress=progress)
+    if result.ok and not result.judged:
+        reason = next((layer.reason for layer in result.layers), "no node computes an output")
+        raise InputError(f"No layer can be judged, since {reason}. Compare a part of the model, cut by `npufit split`.")
         if len(samples) > 1:
             result.notes.append(f"The first of the {len(samples)} samples was run.")
     compared = Compared.of(result, request).with_page(html)

@@ -37,7 +37,7 @@ class Examination:
 
     @property
     def has_judged(self) -> bool:
-        return any(layer.status in ("ok", "wrong", "disputed") for layer in self.layers)
+        return any(layer.is_judged for layer in self.layers)
 
     def blame_shape(self, layer: Layer) -> None:
         reason = layer.reason or f"it is {self.rearranged[layer.tensor]}"

@@ -38,6 +38,10 @@ class Layer(Struct, kw_only=True):
     clipped: float = 0.0  # the share of its values that fell outside the device's range
     reason: str = ""
 
+    @property
+    def is_judged(self) -> bool:
+        return self.status in ("ok", "wrong", "disputed")
+
 
 class Mistake(Struct, frozen=True):
     """Something that the harness around the device does, and not the device."""
@@ -85,3 +89,7 @@ class CompareResult(Struct, kw_only=True):
     @property
     def ok(self) -> bool:
         return self.verdict == "match"
+
+    @property
+    def judged(self) -> int:
+        return sum(layer.is_judged for layer in self.layers)

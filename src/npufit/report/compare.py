@@ -44,7 +44,7 @@ def print_compare(result: CompareResult, *, verbose: bool = False) -> None:
 
 
 def _print_headline(result: CompareResult) -> None:
-    judged = sum(layer.status in ("ok", "wrong", "disputed") for layer in result.layers)
+    judged = result.judged
     subject = count(judged, "output" if result.source == "outputs" else "layer")
     if result.verdict == "crash":
         say(f"The toolchain gave no result ({result.failure}). `npufit reduce` finds the nodes that cause it.", "bad")
@@ -52,8 +52,6 @@ def _print_headline(result: CompareResult) -> None:
         say(f"Mismatch: {count(len(result.culprits), 'culprit')} among {subject}.", "bad")
     elif not result.ok:
         say("Mismatch, but the harness explains everything. No layer is to blame.", "warn")
-    elif not judged:
-        say("Nothing could be judged, so no mismatch was found.", "warn")
     else:
         left = f" {len(result.layers) - judged:,} more could not be judged." if len(result.layers) > judged else ""
         say(f"Match: {subject} within the noise of {result.precision}.{left}", "warn" if left else "good")
