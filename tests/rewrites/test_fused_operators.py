@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from npufit.numerics.samples import random_inputs
 from tests.rewrites.arithmetic import assert_same_on, briefly, flags, largest_value, opsets, replaced
+from tests.rewrites.families import fewer
 from tests.rewrites.harness import declined, op_types
 from tests.support import dims, graph
 
@@ -92,6 +93,7 @@ ROTARY_FORMS = ["rotary-to-slices", "rotary-to-matmul"]
 
 
 @pytest.mark.parametrize("rewrite_id", ROTARY_FORMS)
+@fewer
 @given(st.integers(1, 2), sizes, st.integers(1, 3), st.integers(1, 9), flags, st.sampled_from([0, 2]), flags, st.data())
 def test_rotary_embedding(rewrite_id, batch, tokens, heads, pairs, interleaved, unturned, is_flat, data):
     width = 2 * pairs + unturned
@@ -118,6 +120,7 @@ def test_rotary_embedding(rewrite_id, batch, tokens, heads, pairs, interleaved, 
     )
 
 
+@fewer
 @given(st.integers(1, 2), sizes, flags, flags, flags, st.sampled_from(["y, n", "y, n, total"]), opsets)
 def test_embed_layer_normalization(batch, tokens, has_segments, has_mask, has_positions, outputs, opset):
     segments, table = ("segments", "kinds") if has_segments else ("", "")

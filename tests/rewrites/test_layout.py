@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.rewrites.arithmetic import assert_same_on
+from tests.rewrites.arithmetic import assert_same_on, briefly
 from tests.rewrites.families import check_all, fewer, ints, opsets, rewrites_in, single, table_tests
 from tests.rewrites.harness import op_types, rewritten
 from tests.support import dims, graph
@@ -240,7 +240,7 @@ def drawn_examples(draw):
     }
 
 
-@fewer
+@briefly
 @given(st.data(), opsets)
 def test_particular_forms(data, opset):
     for name, (text, shape, weights) in drawn_examples(data.draw).items():

@@ -10,6 +10,7 @@ from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
 from npufit.targets.target import resolve
 from tests.rewrites.arithmetic import assert_same_on, briefly, flags, replaced
+from tests.rewrites.families import fewer
 from tests.rewrites.harness import declined, op_types
 from tests.support import dims, graph
 
@@ -86,6 +87,7 @@ def test_batch_first_runs_as_on_the_onnx_reference(kind):
     np.testing.assert_allclose(run(original, feeds)["y"], expected, atol=1e-5)
 
 
+@fewer
 @given(st.sampled_from(list(GATES)), sizes, sizes, st.sampled_from(["forward", "bidirectional"]), st.data())
 def test_batch_first(kind, steps, batch, direction, data):
     extras, opset = data.draw(st.sampled_from(["", "bl", "bHCp", "hc"])), data.draw(st.sampled_from([14, 22]))

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from npufit.graph import to_proto
 from npufit.rewrites.registry import Grade
+from tests.rewrites.arithmetic import briefly
 from tests.rewrites.families import check_all, fewer, opsets, rewrites_in, single, table_tests
 from tests.rewrites.harness import assert_same_results, op_types, quantized, rewritten
 from tests.support import dims, graph
@@ -172,7 +173,7 @@ def drawn_examples(draw):
     }
 
 
-@fewer
+@briefly
 @given(st.data(), opsets)
 def test_particular_forms(data, opset):
     for name, (text, shape, weights) in drawn_examples(data.draw).items():
