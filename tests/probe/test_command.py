@@ -9,6 +9,7 @@ import pytest
 import npufit
 from npufit.graph import load, to_proto
 from npufit.numerics.data.arrays import read_npz
+from npufit.probe import rounds
 from npufit.probe.case import packed
 from npufit.probe.suite import Selection, Suite
 from npufit.targets.schema import Scheme
@@ -27,7 +28,8 @@ def test_every_family_builds_valid_models():
         onnx.checker.check_model(to_proto(packed(cases)[0]), full_check=True)
 
 
-def test_a_runner_without_a_target_gives_a_profile_that_check_and_fix_obey(tmp_path):
+def test_a_runner_without_a_target_gives_a_profile_that_check_and_fix_obey(tmp_path, monkeypatch):
+    monkeypatch.setattr(rounds, "_TESTING_ROUNDS", 0)  # each call starts a Python
     profile, path, fixed = tmp_path / "p.toml", tmp_path / "m.onnx", tmp_path / "fixed.onnx"
     done = run_cli("probe", "--runner", RUNNER, "--op", "leakyrelu,Abs", "--quick", "--form", "float", "-o", profile)
     assert done.exit_code == 0

@@ -12,8 +12,8 @@ from tests.probe.standin import Fault, StandIn
 from tests.support import graph, verdicts
 
 
-def run(device, *ops, output=None, target=None, quick=False, **options):
-    return probe(device, target or Target(), output, Options(Selection(ops, is_quick=quick), **options))
+def run(device, *ops, output=None, target=None, quick=False, forms=(), **options):
+    return probe(device, target or Target(), output, Options(Selection(ops, forms, is_quick=quick), **options))
 
 
 def node(result, text, *profiles, **weights):
@@ -46,7 +46,7 @@ def test_an_ignored_attribute_is_flagged_at_other_sizes_and_values():
 
 
 def test_a_limit_on_size_is_found_between_the_sizes_of_the_suite():
-    result = run(StandIn(Fault("Relu", "zeros", lambda op: op.inputs[0].shape[-1] > 256)), "Relu")
+    result = run(StandIn(Fault("Relu", "zeros", lambda op: op.inputs[0].shape[-1] > 256)), "Relu", forms=["float"])
     assert kinds(result, unary("Relu", "1,2,3,257"))
     assert not kinds(result, unary("Relu", "1,20,30,256"))
 
@@ -54,14 +54,14 @@ def test_a_limit_on_size_is_found_between_the_sizes_of_the_suite():
 def test_a_rule_is_refuted_by_a_healthy_case_that_is_moved_inside_it(monkeypatch):
     monkeypatch.setattr(rounds, "_CLOSER_ROUNDS", 0)
     fault = Fault("LeakyRelu", "zeros", lambda op: op.attrs["alpha"] > 1 and op.inputs[0].rank > 1)
-    result = run(StandIn(fault), "LeakyRelu")
+    result = run(StandIn(fault), "LeakyRelu", forms=["float"])
     assert kinds(result, unary("LeakyRelu<alpha=1.5>"))
     assert not kinds(result, unary("LeakyRelu<alpha=1.5>", "50"))
 
 
 def test_a_rule_on_a_setting_and_a_size_is_measured_once_it_has_foretold_fresh_cases():
     fault = Fault("LeakyRelu", "zeros", lambda op: op.attrs["alpha"] < 0.3 and op.inputs[0].shape[-1] > 12)
-    assert kinds(run(StandIn(fault), "LeakyRelu"), unary("LeakyRelu<alpha=0.1>", "1,9,9,40"))
+    assert kinds(run(StandIn(fault), "LeakyRelu", forms=["float"]), unary("LeakyRelu<alpha=0.1>", "1,9,9,40"))
 
 
 def test_a_fault_that_follows_no_feature_is_only_suspected():

@@ -25,10 +25,6 @@ class Answer:
     wrong: OutputVerdict | None = None
     on_cpu: frozenset[str] = frozenset()  # operator types
 
-    @property
-    def is_right(self) -> bool:
-        return self.outcome.status == "ok" and self.wrong is None
-
 
 class Bench:
     def __init__(self, device: Device, precision: Precision | None) -> None:

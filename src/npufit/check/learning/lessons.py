@@ -88,12 +88,12 @@ def learn(failing: Sequence[Example], healthy: Sequence[Example], *, few: float 
         by_links[example.links].append(example)
     lessons = []
     for links, bad in by_links.items():
-        good = [example for example in healthy if example.links == links]
-        for found in cover(bad, good):
+        good = tuple(example for example in healthy if example.links == links)
+        for found in cover(tuple(bad), good):
             covered = [example for index, example in enumerate(bad) if found.mask >> index & 1]
             traits = _shared_traits(covered, found.conditions, few) if few else []
             is_certain = not found.mask >> len(bad)
-            lessons.append(Lesson(links, found.conditions, tuple(traits), tuple(covered), tuple(good), is_certain))
+            lessons.append(Lesson(links, found.conditions, tuple(traits), tuple(covered), good, is_certain))
     return lessons
 
 

@@ -3,6 +3,7 @@
 A set of examples is an integer with a bit for each. The failing ones come first.
 """
 
+from functools import lru_cache
 from heapq import nlargest
 from typing import NamedTuple
 
@@ -43,7 +44,8 @@ class _Growth(NamedTuple):
     literal: Literal
 
 
-def cover(bad: list[Example], good: list[Example]) -> list[Conjunction]:
+@lru_cache(maxsize=256)  # from one round of a probe to the next, most operators keep their examples
+def cover(bad: tuple[Example, ...], good: tuple[Example, ...]) -> list[Conjunction]:
     """Together they hold for all of `bad`. One holds for some of `good` only where nothing tells those apart."""
     failing, everything = (1 << len(bad)) - 1, (1 << len(bad) + len(good)) - 1
     offered = literals([*bad, *good], failing) if good else []
@@ -78,13 +80,16 @@ def _best(offered: list[Literal], everything: int, failing: int, left: int) -> C
         grown: dict[int, _Growth] = {}  # by mask
         for parent in beam:
             remaining, admitted = parent.mask & left, parent.mask & healthy
+            tested = {condition.key for condition in parent.conditions}
             for literal in useful:
                 if not literal.mask & remaining or literal.mask & admitted == admitted:
                     continue
                 mask = parent.mask & literal.mask
                 worth = worth_of(mask, parent.cost + literal.cost)
                 # More conditions only lower the worth.
-                if worth <= best_worth or (mask in grown and worth <= grown[mask].worth) or not parent.admits(literal):
+                if worth <= best_worth or (mask in grown and worth <= grown[mask].worth):
+                    continue
+                if literal.key in tested and not parent.admits(literal):
                     continue
                 if mask & healthy:
                     purity = (mask & failing).bit_count() / mask.bit_count()
