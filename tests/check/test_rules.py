@@ -131,3 +131,8 @@ def test_a_finding_about_a_pattern_stands_on_every_node_of_it():
     subject = graph("(float[4] x) => (y) { s = Sigmoid(x) m = Mul(x, s) y = Relu(m) }")
     nodes = judged(subject, SWISH % "" + 'kind = "crash"\nmessage = "It hangs."')
     assert [len(node.findings) for node in nodes] == [1, 1, 0]
+
+
+def test_a_learned_rule_may_name_an_operator_that_looks_misspelt():
+    rule = {"id": "r", "evidence": "measured", "source": "npufit probe on a board", "ops": ["GlobalAvgPool"]}
+    assert check(CONV, resolve(None, profiles=[msgspec.convert({"rule": [rule]}, Profile)])).nodes

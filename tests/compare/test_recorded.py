@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+import npufit
 from benchmarks.compare_device import Device, Settings
 from npufit.compare import compare_outputs, compare_traces, open_traces
 from npufit.errors import InputError
@@ -17,7 +18,7 @@ from npufit.targets.target import Target
 from npufit.toolchains.stedgeai.validation import metrics
 from npufit.toolchains.tidl.traces import parse_layer_info, parse_trace_name
 from tests.compare.standins import eight_bit, half, net, tensors_of
-from tests.support import SHARED, graph, needs_shared, run_cli
+from tests.support import SHARED, graph, model, needs_shared, run_cli
 
 MISTAKES = {
     "bgr": lambda x: x[:, ::-1],
@@ -264,3 +265,10 @@ def test_the_resize_case(name, axis, noun):
     (culprit,) = compare_traces(subject, [random_inputs(subject)], tensors, Target()).culprits
     assert (culprit.node, culprit.code) == ("culprit", "region-repeated")
     assert f"{noun} 8 is repeated in {noun}s 9 to 15" in culprit.diagnosis
+
+
+def test_float_zeros_do_not_pass_for_the_code_zero():
+    text = "(float[1] x) => (float[1] y) { s = Sigmoid(x) q = QuantizeLinear(s, k, z) y = DequantizeLinear(q, k, z) }"
+    scorer = model(text, k=1 / 256, z=np.int8(-128))
+    zero = np.zeros(1, np.float32)
+    assert npufit.compare(scorer, inputs={"x": zero}, outputs={"y": zero}).verdict == "mismatch"

@@ -55,7 +55,8 @@ class CompiledRule:
         self._unless = [Clause(conditions, self.reader, rule.id) for conditions in rule.unless]
         self.pattern = Pattern(rule) if rule.pattern else None
         self.ops = frozenset(rule.ops or (op for step in rule.pattern for op in step.ops))
-        for op in self.ops if is_users else ():
+        is_typed = is_users and not rule.source.startswith("npufit ")  # a learned rule names what a model held
+        for op in self.ops if is_typed else ():
             _refuse_misspelt(op, rule.id)
 
     def subject(self, op: Op) -> Op | None:

@@ -5,11 +5,13 @@ from collections.abc import Collection
 import numpy as np
 
 from npufit.graph import Array, Graph, Node
+from npufit.graph.node import FLOAT16_MAX
 from npufit.graph.runtime import RunError
 from npufit.graph.work import MOVES
 from npufit.numerics.measures import is_real, peak, relative_error
 from npufit.numerics.runs import Arguments, execute, run_to
 from npufit.numerics.samples import Pattern, random_inputs
+from npufit.numerics.streaming import Stream
 from npufit.rewrites.registry import require
 from npufit.targets.schema import Precision
 
@@ -24,7 +26,11 @@ def require_sound_in(precision: Precision | None, before: Graph, after: Graph, f
     """Raises Declined when simulated rounding spoils `after`. The results of `fused` nodes are never stored."""
     bits = _BITS.get(precision or "")
     stored = [op for op in after.ops() if op.type not in MOVES and op.type != "Concat" and op.name not in fused]
-    if bits is None or len(stored) < _FEWEST_RISKY_TENSORS or any(op.is_quantized for op in after.ops()):
+    if len(stored) < _FEWEST_RISKY_TENSORS or any(op.is_quantized for op in after.ops()):
+        return
+    if precision == "float16":
+        require(not _overflows(after) or _overflows(before), "its new tensors would leave the range of float16")
+    if bits is None:
         return
     # The kinder input decides: one kind may lie outside what the operator is meant for, such as a divisor near zero.
     errors = []
@@ -36,6 +42,12 @@ def require_sound_in(precision: Precision | None, before: Graph, after: Graph, f
         errors.append(error)
     way_out = "; --precision int16 may allow it" if bits == 8 else ""
     require(False, f"its {len(stored)} new tensors, rounded to {bits} bits, leave it {min(errors):.0%} off{way_out}")
+
+
+def _overflows(graph: Graph) -> bool:
+    names = [tensor.name for op in graph.ops() for tensor in op.outputs if tensor.type.dtype == "float32"]
+    tensors = Stream(graph, names)(random_inputs(graph, 0, "wide"))
+    return any(peak(values) > FLOAT16_MAX for _, values in tensors)
 
 
 def _error(graph: Graph, feeds: dict[str, Array], bits: int, fused: Collection[str]) -> float:

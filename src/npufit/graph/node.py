@@ -17,6 +17,7 @@ from npufit.errors import InputError, first_line
 
 Array = npt.NDArray[Any]
 Shape = tuple[int, ...]
+FLOAT16_MAX = 65504.0
 ELEMENTS = frozenset(onnx.TensorProto.DataType.values())
 
 

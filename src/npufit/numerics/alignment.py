@@ -149,8 +149,10 @@ def _likeness_of_any_sign(array: Array, expected: Array) -> float:
 
 
 def _could_be_codes(array: Array, grid: Quant) -> bool:
+    """Floats that are all zero are a known fault, and must not pass for the code 0."""
     limits = np.iinfo(grid.dtype)
-    return np.array_equal(array, np.rint(array)) and limits.min <= array.min() and array.max() <= limits.max
+    is_whole = array.any() and np.array_equal(array, np.rint(array))
+    return bool(is_whole and limits.min <= array.min() and array.max() <= limits.max)
 
 
 def _dequantized(array: Array, expected: Array, grid: Quant) -> Array:

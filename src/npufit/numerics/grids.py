@@ -3,6 +3,7 @@
 import numpy as np
 
 from npufit.graph import Array, Graph, Quant
+from npufit.graph.node import FLOAT16_MAX
 from npufit.graph.operators import is_glue
 from npufit.graph.quantization import quant_of
 from npufit.graph.work import MOVES
@@ -59,7 +60,7 @@ def found_step(values: Array) -> tuple[float, int]:
 def fits_half(values: Array) -> bool:
     """Whether every value is a float16."""
     some = sample(values)
-    some = some[np.abs(some) < 65504]
+    some = some[np.abs(some) < FLOAT16_MAX]
     return bool(some.any()) and np.array_equal(some.astype(np.float16), some)
 
 

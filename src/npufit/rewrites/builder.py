@@ -91,7 +91,8 @@ class Builder:
         schema = schema_of(op.type, "", self.opset)
         known = {*(schema.attributes if schema else ()), *parameter_positions(op.type, self.opset).values()}
         require(all(one.is_constant for one in op.parameter_inputs.values()), "its settings are computed at run time")
-        kept = {key: value for key, value in op.attrs.items() if key in known and value not in (np.inf, -np.inf)}
+        open_ends = [("min", -np.inf), ("max", np.inf)]
+        kept = {key: value for key, value in op.attrs.items() if key in known and (key, value) not in open_ends}
         return self.op(op.type, *operands, **(kept | changes))
 
     def same(self, op: Op, exchanged: Mapping[Tensor, Tensor] | None = None) -> list[Tensor]:

@@ -3,13 +3,13 @@
 import numpy as np
 
 from npufit.graph.features.registry import op_feature, tensor_feature
+from npufit.graph.node import FLOAT16_MAX
 from npufit.graph.operators import Op, Tensor
 from npufit.graph.quantization import integer_form
 from npufit.graph.work import MOVES
 
 _LONGEST_LOOK_BACK = 16
 _CLAMPS = ("Relu", "Clip")
-_FLOAT16_MAX = 65504
 
 
 def _shares_grid_with_clamp(op: Op) -> bool:
@@ -44,9 +44,9 @@ def exceeds_float16(tensor: Tensor) -> bool:
     if not tensor.is_constant or tensor.is_quantized or not tensor.is_float or not tensor.size:
         return False
     values = tensor.value
-    if values.min() >= -_FLOAT16_MAX and values.max() <= _FLOAT16_MAX:
+    if values.min() >= -FLOAT16_MAX and values.max() <= FLOAT16_MAX:
         return False
-    return bool(np.any(np.isfinite(values) & (np.abs(values) > _FLOAT16_MAX)))
+    return bool(np.any(np.isfinite(values) & (np.abs(values) > FLOAT16_MAX)))
 
 
 @tensor_feature

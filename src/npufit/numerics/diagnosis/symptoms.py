@@ -8,10 +8,10 @@ from itertools import product
 import numpy as np
 
 from npufit.graph import Array
+from npufit.graph.node import FLOAT16_MAX
 from npufit.numerics.diagnosis.heatmap import has_channels_last
 from npufit.numerics.measures import is_real, peak, relative_error, rms
 from npufit.numerics.noise.observation import Assessment
-from npufit.numerics.noise.precision import HALF_MAX
 
 EXPLAINED = 0.3  # an explanation must leave at most this share of the error
 
@@ -81,7 +81,7 @@ class _View:
 
 def _not_finite(view: _View) -> Diagnosis | None:
     broken = ~np.isfinite(view.actual)
-    too_large = np.abs(view.unclipped) > HALF_MAX
+    too_large = np.abs(view.unclipped) > FLOAT16_MAX
     if too_large.any() and view.wrong[too_large].mean() > 0.5 and view.wrong[~too_large].sum() <= broken.sum():
         words = f"fp16 overflow: the true values reach {peak(view.unclipped):.3g}, and float16 ends at 65504."
         return Diagnosis("overflow", words)

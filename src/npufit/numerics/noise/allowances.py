@@ -5,10 +5,11 @@ import math
 import numpy as np
 
 from npufit.graph import Array
+from npufit.graph.node import FLOAT16_MAX
 from npufit.numerics.grids import ENOUGH_LEVELS, stated_grid
 from npufit.numerics.measures import MASK_VALUE, peak, rms
 from npufit.numerics.noise.observation import Observation
-from npufit.numerics.noise.precision import HALF_MAX, ROUNDING, Precision
+from npufit.numerics.noise.precision import ROUNDING, Precision
 from npufit.numerics.noise.trials import likely_range
 from npufit.numerics.runs import WEIGHTED, Run
 
@@ -18,11 +19,11 @@ _UNBOUNDED = (-math.inf, math.inf)
 def comparable(seen: Observation, precision: Precision) -> tuple[Array, Array]:
     """Both sides with zeros wherever any result will do."""
     expected, actual = np.atleast_1d(seen.expected, seen.actual)
-    if max(-expected.min(), expected.max()) < HALF_MAX:
+    if max(-expected.min(), expected.max()) < FLOAT16_MAX:
         return expected.reshape(seen.expected.shape), actual.reshape(seen.expected.shape)
     free = ~np.isfinite(expected) | ((expected <= MASK_VALUE) & (actual < -1e4))
     if seen.is_downstream and precision == "float16":
-        free |= np.abs(expected) > HALF_MAX
+        free |= np.abs(expected) > FLOAT16_MAX
     shape = seen.expected.shape
     return np.where(free, 0, expected).reshape(shape), np.where(free, 0, actual).reshape(shape)
 

@@ -8,8 +8,6 @@ Precision = Literal["float32", "float16", "int16", "int8"]
 
 FINEST_FIRST: tuple[Precision, ...] = ("float32", "float16", "int16", "int8")
 
-HALF_MAX = 65504.0
-
 
 @dataclass(frozen=True)
 class Rounding:

@@ -5,8 +5,9 @@ import math
 import numpy as np
 
 from npufit.graph import Op, Tensor
+from npufit.graph.node import FLOAT16_MAX
 from npufit.rewrites.builder import Builder
-from npufit.rewrites.identities.shared.arithmetic import FLOAT16_MAX, affine, minus, negated, real_input, uniform_value
+from npufit.rewrites.identities.shared.arithmetic import affine, minus, negated, real_input, uniform_value
 from npufit.rewrites.identities.shared.infinities import require_finite, require_unmasked, why_unbounded
 from npufit.rewrites.registry import Declined, Grade, found, require, rewrite
 

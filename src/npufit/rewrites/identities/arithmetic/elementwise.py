@@ -6,9 +6,9 @@ from functools import reduce
 import numpy as np
 
 from npufit.graph import Op, Tensor
+from npufit.graph.node import FLOAT16_MAX
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.shared.arithmetic import (
-    FLOAT16_MAX,
     affine,
     compacted,
     minus,

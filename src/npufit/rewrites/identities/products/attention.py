@@ -5,9 +5,10 @@ import math
 import numpy as np
 
 from npufit.graph import Array, Op, Tensor
+from npufit.graph.node import FLOAT16_MAX
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.products.matmul import MAX_MATRICES, matrices
-from npufit.rewrites.identities.shared.arithmetic import FLOAT16_MAX, affine, cast, minus, stretched, uniform_value
+from npufit.rewrites.identities.shared.arithmetic import affine, cast, minus, stretched, uniform_value
 from npufit.rewrites.identities.shared.permuting import flipped, is_flip
 from npufit.rewrites.registry import Declined, Grade, require, rewrite
 

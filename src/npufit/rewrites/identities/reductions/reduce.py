@@ -5,9 +5,10 @@ import math
 import numpy as np
 
 from npufit.graph import Op, Tensor
+from npufit.graph.node import FLOAT16_MAX
 from npufit.graph.parameters import REDUCTIONS
 from npufit.rewrites.builder import Builder
-from npufit.rewrites.identities.shared.arithmetic import FLOAT16_MAX, affine, minus, negated, real_input
+from npufit.rewrites.identities.shared.arithmetic import affine, minus, negated, real_input
 from npufit.rewrites.identities.shared.infinities import require_unmasked
 from npufit.rewrites.identities.shared.lines import Lines, plane
 from npufit.rewrites.registry import Grade, require, rewrite

@@ -11,7 +11,6 @@ from npufit.graph import Array, Op, Tensor
 from npufit.rewrites.builder import Builder, Operand
 from npufit.rewrites.registry import require
 
-FLOAT16_MAX = 65504.0
 FLOAT16_TINY = 2.0**-14  # the smallest normal number
 
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from npufit.graph import Tensor
-from npufit.rewrites.identities.shared.arithmetic import FLOAT16_MAX, uniform_value
+from npufit.graph.node import FLOAT16_MAX
+from npufit.rewrites.identities.shared.arithmetic import uniform_value
 from npufit.rewrites.registry import Declined, require
 
 # These make infinities or NaN of ordinary inputs, which is often just what a Where or a Clip is there to hide.
