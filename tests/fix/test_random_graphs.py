@@ -73,6 +73,7 @@ ONCE_WRONG = {
     "an opset lowered at the cost of placement": 100,
     "the nodes that a clean-up made of one, dropped together": 267,
     "harmless cures blamed for the step that a fault's cure moves": 100_497,
+    "a second run that allowed itself another step": 700_162,
     "a partition of loose Q and DQ nodes": 1_000_695,
 }
 

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
+from npufit.fix.drift import left_for_noise, noting_left_for_noise
 from npufit.fix.equivalence import Comparison
 from npufit.fix.planning import Plan, Planner
 from npufit.fix.result import Equivalence
@@ -16,7 +18,8 @@ _AMPLIFIED = "Each rewrite keeps its grade on that data; the layers after it mag
 
 def accepted_plan(original: Graph, planner: Planner, compare: Comparison) -> tuple[Plan, Equivalence]:
     """The status is "differs" only when the clean-ups before the search are to blame."""
-    dropped: dict[str, str] = {}
+    noted = () if compare.has_samples else left_for_noise(original)
+    dropped = {name: NEEDS_INPUTS for name in noted if name not in planner.options.forced}
     while True:
         plan = planner.plan(dropped)
         if set(plan.graph.nodes) == set(original.nodes):
@@ -25,8 +28,12 @@ def accepted_plan(original: Graph, planner: Planner, compare: Comparison) -> tup
         if NEEDS_INPUTS in rejected.values() and _only_cures_of_faults_shift(plan, planner, compare, dropped):
             equivalence, rejected = judge_cures(compare, planner.graph, plan.graph, plan.cures, _adds_noise)
         if rejected.keys() <= dropped.keys():
-            return plan, equivalence
+            break
         dropped |= rejected
+    too_noisy = [name for name, reason in dropped.items() if reason == NEEDS_INPUTS]
+    if too_noisy and any(map(_shifts_codes, plan.cures)):
+        plan = replace(plan, graph=noting_left_for_noise(plan.graph, too_noisy))
+    return plan, equivalence
 
 
 def judge_cures(

@@ -1,4 +1,4 @@
-"""A key in a model's metadata, by which a command knows the files that it wrote and so may replace."""
+"""A key in a model's metadata, by which a command knows the files that it wrote."""
 
 from pathlib import Path
 
