@@ -74,6 +74,8 @@ ONCE_WRONG = {
     "the nodes that a clean-up made of one, dropped together": 267,
     "harmless cures blamed for the step that a fault's cure moves": 100_497,
     "a second run that allowed itself another step": 700_162,
+    "a cure dropped before the one that makes it fit": 500_450,
+    "cures dropped in bulk": 100_966,
     "a partition of loose Q and DQ nodes": 1_000_695,
 }
 

@@ -76,7 +76,7 @@ def _only_cures_of_faults_shift(plan: Plan, planner: Planner, compare: Compariso
     if len(optional) in (0, len(shifting)):
         return False
     without = planner.plan(dropped | _because(optional, NEEDS_INPUTS))
-    return compare.between(without.graph, plan.graph).status != "differs"
+    return compare.starting_from(without.graph)(plan.graph).status != "differs"
 
 
 def _is_optional(cure: Cure) -> bool:

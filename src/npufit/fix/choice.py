@@ -15,6 +15,8 @@ from npufit.graph import Graph
 from npufit.graph.work import operations
 from npufit.rewrites.style import Style
 
+_MAX_FURTHER_PASSES = 3
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -31,6 +33,27 @@ class Outcome:
 
 
 def best_outcome(graph: Graph, judge: Judge, options: FixOptions, style: Style, compare: Comparison) -> Outcome:
+    """Goes on from its own result where a second run of `fix` might find more to do."""
+    outcome = _one_pass(graph, judge, options, style, compare)
+    # Those two options speak of the user's own model.
+    is_repeatable = not options.forced and options.max_added_compute is None
+    for _ in range(_MAX_FURTHER_PASSES if is_repeatable else 0):
+        plan = outcome.plan
+        if not plan.is_provisional or not plan.cures:
+            break
+        further = _one_pass(plan.graph, judge, options, style, compare.starting_from(plan.graph))
+        if not further.plan.cures:
+            break
+        equivalence = outcome.equivalence if further.equivalence.status == "identical" else compare(further.plan.graph)
+        if equivalence.status == "differs":
+            break
+        cures, is_reordered = plan.cures + further.plan.cures, plan.is_reordered or further.plan.is_reordered
+        joined = replace(further.plan, cures=cures, is_reordered=is_reordered)
+        outcome = Outcome(tuple(dict.fromkeys(outcome.cleanups + further.cleanups)), joined, equivalence)
+    return outcome
+
+
+def _one_pass(graph: Graph, judge: Judge, options: FixOptions, style: Style, compare: Comparison) -> Outcome:
     def searched(start: Start) -> Outcome:
         return Outcome(start.cleanups, *accepted_plan(graph, Planner(start.graph, judge, options, style), compare))
 

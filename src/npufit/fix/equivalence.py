@@ -53,9 +53,9 @@ class Comparison:
         detail = f"ONNX Runtime gives the same outputs up to rounding, on {self._data}: {amount}."
         return Equivalence("rounding", detail, worst.largest)
 
-    def between(self, first: Graph, second: Graph) -> Equivalence:
-        """Two other graphs, on the same data."""
-        return Comparison(first, self._all_samples)(second)
+    def starting_from(self, other: Graph) -> "Comparison":
+        """With another original, on the same data."""
+        return Comparison(other, self._all_samples)
 
     def noise(self, changed: Graph) -> Equivalence:
         loss = measure_loss(self._original, changed, self._all_samples)

@@ -20,6 +20,7 @@ from npufit.rewrites.style import Style
 
 MAX_ROUNDS = 6
 WORTH_A_PARTITION = 0.1  # as a share of the model's compute
+_NODES_WORTH_ANOTHER_PASS = 1000  # a larger model gets one only on a sign that it will gain
 _ADDS_A_PARTITION = "curing it would add a partition, since the operators around it stay on the CPU"
 
 
@@ -31,6 +32,7 @@ class Plan:
     reasons: dict[str, dict[str, str]] = field(default_factory=dict)  # by node name, then by rewrite
     roots: dict[str, str] = field(default_factory=dict)  # see Cure.root
     is_reordered: bool = False
+    is_provisional: bool = False  # cures were dropped for their partitions, and some may fit beside the others
 
     def root(self, node: Node) -> str:
         return self.roots.get(node.name, node.name)
@@ -76,12 +78,15 @@ class Planner:
         plan = self._attempt(left_alone)
         if plan.on_cpu and (stranded := self._stranded(plan)):
             left_alone = {**dict.fromkeys(stranded, _ADDS_A_PARTITION), **left_alone}
+            was_stuck = {op.name for op in plan.on_cpu} & plan.reasons.keys()
             plan = self._attempt(left_alone)
+            is_small = len(plan.graph.nodes) <= _NODES_WORTH_ANOTHER_PASS
+            plan.is_provisional = is_small or any(cure.root in was_stuck for cure in plan.cures)
         for narrower in (self._partly_cured, self._optional):
             if plan.partitions > self.baseline.partitions and (dropped := narrower(plan)):
                 retried = self._attempt(held := {**dict.fromkeys(dropped, _ADDS_A_PARTITION), **left_alone})
                 if retried.faults <= plan.faults and retried.partitions < plan.partitions:
-                    plan, left_alone = retried, held
+                    plan, left_alone = replace(retried, is_provisional=True), held
         if plan.is_worse_than(self.baseline) and not self.options.forced:
             reasons = {cure.node.name: {"": "the model as a whole would get worse"} for cure in plan.cures}
             return self._ordered(Plan(self.graph, self.baseline.prediction, reasons=plan.reasons | reasons))
