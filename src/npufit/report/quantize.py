@@ -24,7 +24,10 @@ def print_quantize(result: QuantizeResult, written: str, *, verbose: bool = Fals
     print_loss(result.loss)
     if result.noise_sources:
         places = [f"{one.node} ({one.op}, down to {one.snr_db_after:.0f} dB)" for one in result.noise_sources]
-        say(f"{', '.join(places)}. --keep-float NODE or --precision int16 spares them.", label="Most is lost at: ")
+        say(
+            f"{', '.join(places)}. --keep-float NODE spares them, or --precision int16 on a chip that has it.",
+            label="Most is lost at: ",
+        )
     say()
     print_prediction(result.after)
     groups = grouped_findings(result.after)
