@@ -76,6 +76,7 @@ ONCE_WRONG = {
     "a second run that allowed itself another step": 700_162,
     "a cure dropped before the one that makes it fit": 500_450,
     "cures dropped in bulk": 100_966,
+    "a trouble given up on for the defeats of its kind": 398,
     "a partition of loose Q and DQ nodes": 1_000_695,
 }
 

@@ -54,4 +54,5 @@ class Lessons:
     checks: dict[Hashable, Agreement] = field(default_factory=dict)  # of the chains that passed
     defeats: Counter[Hashable] = field(default_factory=Counter)  # by the kind of trouble
     successes: Counter[Hashable] = field(default_factory=Counter)
+    has_given_up: bool = False  # on a trouble, for the defeats of its kind
     wasted_effort: int = 0  # on operators that were not cured

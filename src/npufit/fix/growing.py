@@ -38,6 +38,7 @@ class Grower:
         trouble, lessons = Trouble(op, place, self.ledger, self.options), self.lessons
         patience = _PATIENCE_WITH_SUSPICIONS if trouble.is_only_suspected else _PATIENCE
         if place.used and lessons.defeats[trouble.kind] >= patience * (1 + lessons.successes[trouble.kind]):
+            lessons.has_given_up = True
             return
         key = (signature(op, self.options.keep), trouble.kind, place.used, place.check_link is None)
         remembered = lessons.winners.get(key)

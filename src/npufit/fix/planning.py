@@ -32,7 +32,7 @@ class Plan:
     reasons: dict[str, dict[str, str]] = field(default_factory=dict)  # by node name, then by rewrite
     roots: dict[str, str] = field(default_factory=dict)  # see Cure.root
     is_reordered: bool = False
-    is_provisional: bool = False  # cures were dropped for their partitions, and some may fit beside the others
+    is_provisional: bool = False  # cures were dropped or given up on, and some may work beside the others
 
     def root(self, node: Node) -> str:
         return self.roots.get(node.name, node.name)
@@ -76,11 +76,11 @@ class Planner:
         """`left_alone` names operators that must not be touched, each with the reason."""
         left_alone = {**self._not_worth_curing, **left_alone}
         plan = self._attempt(left_alone)
+        is_small = len(plan.graph.nodes) <= _NODES_WORTH_ANOTHER_PASS
         if plan.on_cpu and (stranded := self._stranded(plan)):
             left_alone = {**dict.fromkeys(stranded, _ADDS_A_PARTITION), **left_alone}
             was_stuck = {op.name for op in plan.on_cpu} & plan.reasons.keys()
             plan = self._attempt(left_alone)
-            is_small = len(plan.graph.nodes) <= _NODES_WORTH_ANOTHER_PASS
             plan.is_provisional = is_small or any(cure.root in was_stuck for cure in plan.cures)
         for narrower in (self._partly_cured, self._optional):
             if plan.partitions > self.baseline.partitions and (dropped := narrower(plan)):
@@ -90,6 +90,7 @@ class Planner:
         if plan.is_worse_than(self.baseline) and not self.options.forced:
             reasons = {cure.node.name: {"": "the model as a whole would get worse"} for cure in plan.cures}
             return self._ordered(Plan(self.graph, self.baseline.prediction, reasons=plan.reasons | reasons))
+        plan.is_provisional |= is_small and bool(plan.on_cpu) and self._lessons.has_given_up
         return plan
 
     def _on_cpu_in_any_case(self) -> dict[str, str]:
