@@ -67,16 +67,16 @@ class Search:
 
     def cure(self, op: Op, veto: Veto, forced: str | None = None) -> Cure | None:
         """`veto` may turn a chain down for what it does to the model as a whole."""
-        neighbours = set(self.ledger.around([op.node]))
-        if not forced and self._failed_among.get(op.node) == neighbours:
+        has_failed = not forced and op.node in self._failed_among
+        if has_failed and self._failed_among[op.node] == set(self.ledger.around([op.node])):
             return None
         start = self.ledger.effort
         is_patient = self.lessons.wasted_effort < _WASTE_ALLOWED or self.ledger.cost(op.node).faults
         self._grower.effort_limit = start + (_EFFORT_FOR_ONE if is_patient else _EFFORT_WHEN_TIRED)
         cure = self._first_that_passes(op, veto, forced)
-        if cure is None:
+        if cure is None and self.ledger.effort > start:
             self.lessons.wasted_effort += self.ledger.effort - start
-            self._failed_among[op.node] = neighbours
+            self._failed_among[op.node] = set(self.ledger.around([op.node]))
         return cure
 
     def _first_that_passes(self, op: Op, veto: Veto, forced: str | None) -> Cure | None:
