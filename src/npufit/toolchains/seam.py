@@ -2,7 +2,7 @@
 
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -48,8 +48,40 @@ class Toolchain(ABC):
         with tempfile.TemporaryDirectory(prefix="npufit-") as scratch:
             return self._call(graph, feeds, Path(scratch), dump_layers and self.dumps_layers)
 
+    def run_samples(
+        self, graph: Graph, samples: Sequence[Mapping[str, Array]], *, dump_layers: bool = False
+    ) -> Iterator[Outcome]:
+        """An outcome for each sample in turn, up to the first that is not "ok". Here each sample costs a call."""
+        for feeds in samples:
+            yield (outcome := self(graph, feeds, dump_layers=dump_layers))
+            if outcome.status != "ok":
+                return
+
     @abstractmethod
     def _call(self, graph: Graph, feeds: Mapping[str, Array] | None, scratch: Path, dump_layers: bool) -> Outcome: ...
 
     def close(self) -> None:  # noqa: B027  (most adapters keep nothing between calls)
         """End any child process that is kept between calls."""
+
+
+class OneBuildToolchain(Toolchain):
+    """Runs any number of samples on one build, which counts as one call."""
+
+    def run_samples(
+        self, graph: Graph, samples: Sequence[Mapping[str, Array]], *, dump_layers: bool = False
+    ) -> Iterator[Outcome]:
+        self.calls += 1
+        with tempfile.TemporaryDirectory(prefix="npufit-") as scratch:
+            yield from self._build_and_run(graph, samples, Path(scratch), dump_layers and self.dumps_layers)
+
+    def _call(self, graph: Graph, feeds: Mapping[str, Array] | None, scratch: Path, dump_layers: bool) -> Outcome:
+        return next(self._build_and_run(graph, [] if feeds is None else [feeds], scratch, dump_layers))
+
+    @abstractmethod
+    def _build_and_run(
+        self, graph: Graph, samples: Sequence[Mapping[str, Array]], scratch: Path, dump_layers: bool
+    ) -> Iterator[Outcome]:
+        """An outcome for each sample, up to the first failure. With no samples, the outcome of the build alone.
+
+        Each states the placement and the log. Its arrays must outlast `scratch`.
+        """
