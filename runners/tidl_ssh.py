@@ -33,7 +33,8 @@ settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISAB
 if provider in onnxruntime.get_available_providers():
     providers = [provider, "CPUExecutionProvider"]
     session = onnxruntime.InferenceSession("model.onnx", settings, providers=providers, provider_options=[options, {}])
-if provider not in onnxruntime.get_available_providers() or provider not in session.get_providers():
+# A session that compiles lists the execution provider too.
+if provider not in onnxruntime.get_available_providers() or "TIDLExecutionProvider" not in session.get_providers():
     print("This ONNX Runtime has no working " + provider, file=sys.stderr)
     sys.exit(3)
 session.disable_fallback()  # the CPU's perfect results must not pass for the NPU's

@@ -26,7 +26,7 @@ class Session:
             print(log.read_text(), flush=True)
 
     def get_providers(self):
-        return self.providers
+        return ["TIDLExecutionProvider", "CPUExecutionProvider"]  # TI's one class serves both names
 
     def disable_fallback(self):
         pass

@@ -25,7 +25,8 @@ def main(provider: str, options: str, *archives: str) -> None:
         provider_options=[json.loads(options), {}],
     )
     # After an error ONNX Runtime would go on with the CPU alone, whose perfect results would pass for TIDL's.
-    if provider not in session.get_providers():
+    # A session that compiles lists the execution provider too: TI's one class serves both names.
+    if "TIDLExecutionProvider" not in session.get_providers():
         sys.exit(MISSING)
     session.disable_fallback()
     for archive in archives:
