@@ -24,6 +24,16 @@ _GRACE_SECONDS = 2  # for a program that was asked to end, such as `docker run`,
 # No handler of ours runs on SIGKILL. This one waits for our end of its pipe to close, then ends the process group $0.
 _WATCHDOG = f'read line; kill -s TERM -- "-$0" && sleep {_GRACE_SECONDS} && kill -s KILL -- "-$0"'
 
+# The pieces of a command in which a backslash or a quote matters. The first two are Windows paths.
+_PIECE = re.compile(
+    r"""
+      "(?P<quoted>(?:[^"]*[\s=])?(?:[A-Za-z]:\\|\\\\[\w.?]|\.\.?\\)[^"]*)"(?!\S)  # with a drive, a server or a dot
+    | (?<![^\s"'])(?P<bare>[^\s"']*(?:\\[\w.{]|\b[A-Za-z]:\\)[^\s"]*)  # with a backslash that no shell needs
+    | '[^']*' | "(?:\\.|[^"\\])*" | \\.?
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+
 
 @dataclass(frozen=True)
 class Finished:
@@ -141,14 +151,29 @@ def interruptions_held() -> Iterator[None]:
             signal.raise_signal(number)
 
 
+def split_command(text: str, option: str) -> list[str]:
+    """The words of a command as a POSIX shell parts them, except that a Windows path stays as it was typed.
+
+    `option` names the text's origin in an error.
+    """
+
+    def protected(piece: re.Match[str]) -> str:
+        if path := piece["quoted"] or piece["bare"]:
+            return shlex.quote(path)
+        is_separator = os.name == "nt" and piece[0] in ("\\", "\\ ")  # Windows escapes no blank
+        return piece[0].replace("\\", "\\\\") if is_separator else piece[0]
+
+    try:
+        return shlex.split(_PIECE.sub(protected, text))
+    except ValueError as error:
+        raise InputError(f"{option} cannot be split into words: {first_line(error)}. Check its quotes.") from error
+
+
 class CommandTemplate:
     """A user's command with {placeholders}. It is split into words once, so a path can never become shell syntax."""
 
     def __init__(self, text: str, option: str, required: Sequence[str]) -> None:
-        try:
-            self.words = shlex.split(text.replace("\\", "\\\\") if os.name == "nt" else text)
-        except ValueError as error:
-            raise InputError(f"{option} cannot be split into words: {first_line(error)}. Check its quotes.") from error
+        self.words = split_command(text, option)
         if missing := [name for name in required if not self.uses(name)]:
             raise InputError(f"{option} has no {{{missing[0]}}}. Put it where the command takes that file.")
 
