@@ -10,6 +10,7 @@ from npufit.errors import InputError
 from npufit.fix import workflow as fixing
 from npufit.fix.options import FixOptions
 from npufit.graph import Graph, ModelSource, save
+from npufit.graph.checker import checked
 from npufit.numerics.reference import Feeds
 from npufit.quantize import workflow
 from npufit.quantize.preparation import refuse_unless_float
@@ -51,6 +52,7 @@ def quantize(
     request.check_outputs(output=output)
     samples = None if random_inputs else request.samples
     quantized, result = workflow.quantize(graph, chosen, samples, listed(keep_float), fit if fix else None)
+    quantized = checked(quantized, graph)
     if output is not None:
         save(quantized, Path(output))
     return Quantized.of(result, request, quantized, written=output)

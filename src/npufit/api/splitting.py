@@ -1,5 +1,6 @@
 """`npufit.split`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
@@ -8,6 +9,7 @@ import onnx
 from npufit.api.report import Report
 from npufit.api.request import File, Names, OfflineOptions, Request, entry_point, listed
 from npufit.graph import ModelSource, to_proto
+from npufit.graph.checker import checked
 from npufit.report.split import print_split
 from npufit.split import workflow
 from npufit.split.result import SplitResult
@@ -43,6 +45,7 @@ def split(
     request.claim(output=output)
     files = None if output is None else destinations(Path(output), request.files)
     parts = workflow.split(graph, chosen if target or request.profile else None, listed(at), request.samples)
+    parts = replace(parts, head=checked(parts.head, graph), tail=checked(parts.tail, graph))
     if files:
         write(parts, files)
     return Parted.of(parts.result, request, parts.head, parts.tail)

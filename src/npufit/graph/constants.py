@@ -13,7 +13,7 @@ from onnx import helper
 
 from npufit.errors import InputError, first_line
 from npufit.graph.node import Array, Node, TensorType, bodies
-from npufit.graph.runtime import RunError, Session, ir_version_for
+from npufit.graph.runtime import NoKernelError, RunError, Session, ir_version_for
 
 if TYPE_CHECKING:
     from npufit.graph.structure import Graph
@@ -25,6 +25,7 @@ RANDOM_OPS = frozenset(
     {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
 )
 QUANTIZE_OPS = frozenset({"QuantizeLinear", "DequantizeLinear"})
+_SIGNS_OF_NO_KERNEL = ("NOT_IMPLEMENTED", "Numpy type", "Numpy_type")
 _READS_ONLY_SHAPE = frozenset({"Shape", "Size"})
 _LITERAL_TYPES = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
 
@@ -105,7 +106,7 @@ def _compute(graph: Graph, node: Node) -> list[Array]:
         return run_node(node, arguments, graph.opsets)
     except RunError as error:
         cause = first_line(error)
-        if "NOT_IMPLEMENTED" in cause or "Numpy type" in cause or "Numpy_type" in cause:
+        if isinstance(error, NoKernelError) or any(sign in cause for sign in _SIGNS_OF_NO_KERNEL):
             with suppress(Exception):  # its errors share no base class, and ONNX Runtime's cause is the clearer one
                 return _run_without_kernel(graph, node, arguments)
         raise InputError(

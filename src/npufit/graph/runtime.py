@@ -1,10 +1,14 @@
 """The one place that starts ONNX Runtime."""
 
 import os
+from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
 import onnx
+
+from npufit.graph.versions import all_nodes, change_of_meaning
 
 # Telemetry is on by default, and this is read when the library loads. Child processes inherit it.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -20,6 +24,10 @@ class RunError(Exception):
 
     def __init__(self, message: str) -> None:
         super().__init__("there is not enough memory" if "bad_alloc" in message else message)
+
+
+class NoKernelError(RunError):
+    """The graph may be valid, but this ONNX Runtime does not know one of its operators as it is defined."""
 
 
 def ir_version_for(opset: int) -> int:
@@ -47,10 +55,8 @@ class Session:
         options.log_severity_level = 4
         options.enable_cpu_mem_arena = False
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        model = _at_runnable_opset(model)
         model.ir_version = min(model.ir_version, NEWEST_RUNNABLE_IR)
-        for opset in model.opset_import:
-            if not opset.domain:
-                opset.version = min(opset.version, NEWEST_RUNNABLE_OPSET)
         if any(map(_is_batch_first, model.graph.node)):
             _put_steps_first(model.graph)
         try:
@@ -65,6 +71,37 @@ class Session:
             return list(self._session.run(outputs, feeds))
         except Exception as error:
             raise RunError(str(error)) from error
+
+
+def _at_runnable_opset(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The model with each operator that is newer than ONNX Runtime spelt out, by ONNX's own function for it."""
+    opset = next((one.version for one in model.opset_import if not one.domain), 0)
+    if opset <= NEWEST_RUNNABLE_OPSET:
+        return model
+    import onnx.inliner
+
+    def newer(nodes: Iterable[onnx.NodeProto]) -> list[onnx.NodeProto]:
+        known = (node for node in all_nodes(nodes) if not node.domain and onnx.defs.has(node.op_type, opset))
+        return [
+            node for node in known if onnx.defs.get_schema(node.op_type, opset).since_version > NEWEST_RUNNABLE_OPSET
+        ]
+
+    if names := {("", node.op_type) for node in newer(model.graph.node)}:
+        # A function may depend on its operands' types, and the inliner does not look at the weights for them.
+        model.graph.value_info.extend(
+            onnx.helper.make_tensor_value_info(one.name, one.data_type, one.dims) for one in model.graph.initializer
+        )
+        with suppress(RuntimeError, onnx.checker.ValidationError):  # what is left is judged below
+            model = onnx.inliner.inline_selected_functions(model, sorted(names), inline_schema_functions=True)
+    for node in newer([*model.graph.node, *(node for function in model.functions for node in function.node)]):
+        if not onnx.defs.has(node.op_type, NEWEST_RUNNABLE_OPSET):
+            raise NoKernelError(f"ONNX Runtime has no {node.op_type}")
+        if change := change_of_meaning(node, opset, NEWEST_RUNNABLE_OPSET):
+            raise NoKernelError(f"ONNX Runtime runs no opset above {NEWEST_RUNNABLE_OPSET}, and {change}")
+    for entry in (*model.opset_import, *(one for function in model.functions for one in function.opset_import)):
+        if not entry.domain:
+            entry.version = min(entry.version, NEWEST_RUNNABLE_OPSET)
+    return model
 
 
 def _is_batch_first(node: onnx.NodeProto) -> bool:

@@ -1,7 +1,7 @@
 """A Graph back to ONNX, with every known shape stored, as the vendors' importers need."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import numpy as np
@@ -55,8 +55,10 @@ def save(graph: Graph, path: Path, *, edit: Callable[[onnx.ModelProto], None] | 
         stream.flush()
 
 
-def without_large_weights(graph: Graph, *, store_shapes: bool = True) -> tuple[onnx.ModelProto, dict[str, Array]]:
-    """The model, and apart from it the weights that are too large to copy lightly."""
+def without_large_weights(
+    graph: Graph, *, store_shapes: bool = True, omitted: Collection[str] = ()
+) -> tuple[onnx.ModelProto, dict[str, Array]]:
+    """The model, and apart from it the weights that are too large to copy lightly. Those `omitted` are in neither."""
     model = onnx.ModelProto()
     model.CopyFrom(graph.source.header)
     model.ir_version = max(model.ir_version, ir_version_for(graph.opset))
@@ -77,7 +79,7 @@ def without_large_weights(graph: Graph, *, store_shapes: bool = True) -> tuple[o
             undo_tidying(graph, model)
     large = {}
     for name, weight in graph.weights.items():
-        if not graph.is_used(name):
+        if name in omitted or not graph.is_used(name):
             continue
         if isinstance(weight.content, onnx.TensorProto):
             body.initializer.append(weight.content)
@@ -106,6 +108,8 @@ def _value_info(graph: Graph, name: str, stated: onnx.ValueInfoProto | None) -> 
     known, info = graph.type(name), onnx.ValueInfoProto(name=name)
     if stated is not None:
         info.CopyFrom(stated)
+    if name in graph.source.disputed:
+        known = known._replace(dims=known.dims and (None,) * len(known.dims))
     dims = info.type.tensor_type.shape.dim
     if dims and known.dims is not None and len(dims) == len(known.dims):
         for dim, size in zip(dims, known.dims):

@@ -20,7 +20,7 @@ from npufit.graph.runtime import operator_names
 if TYPE_CHECKING:
     from npufit.graph.structure import Graph
 
-_MAX_SHAPE_OPERAND = 4096
+LARGEST_SETTING = 4096  # elements; no shape depends on the values of a larger constant
 _MAX_REMEMBERED = 20_000
 # These take sizes from operands that need not be int64.
 _SIZED_BY_VALUES = frozenset({"Resize", "Upsample", "Range", "OneHot", "Slice", "Pad", "STFT", "DFT", "CenterCropPad"})
@@ -56,7 +56,7 @@ def infer(graph: Graph, node: Node) -> None:
         types = _infer_types(graph, node, values)
         if len(_remembered) > _MAX_REMEMBERED:
             _remembered.clear()
-        if len(key[3]) < _MAX_SHAPE_OPERAND:
+        if len(key[3]) < LARGEST_SETTING:
             _remembered[key] = types
     for name, inferred in zip(node.outputs, types):
         if name:
@@ -83,7 +83,7 @@ def _size_operands(graph: Graph, node: Node) -> dict[int, Array]:
         if name in graph.constants:
             known = graph.types[name]
             is_size = known.element == onnx.TensorProto.INT64 or node.op in _SIZED_BY_VALUES
-            if is_size and len(known.dims or ()) <= 1 and (known.size or 0) <= _MAX_SHAPE_OPERAND:
+            if is_size and len(known.dims or ()) <= 1 and (known.size or 0) <= LARGEST_SETTING:
                 # ONNX Runtime, unlike ONNX's inference, lets a Range take lists of one number.
                 is_scalar = node.op == "Range" and known.size == 1
                 values[index] = graph.value(name).reshape(()) if is_scalar else graph.value(name)

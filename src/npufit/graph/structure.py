@@ -10,6 +10,7 @@ from typing import Any
 
 import onnx
 
+from npufit.errors import InputError
 from npufit.graph import constants, shapes
 from npufit.graph.node import UNKNOWN_TYPE, Array, Node, TensorType, Weight
 from npufit.graph.operators import Op, is_glue
@@ -51,6 +52,7 @@ class Source:
     declared: Mapping[str, TensorType] = field(default_factory=dict)  # the last resort of shape inference
     notes: tuple[str, ...] = ()
     is_verbatim: bool = False  # saving must not tidy it
+    disputed: frozenset[str] = frozenset()  # tensors that ONNX and ONNX Runtime size differently; saving states no size
 
     @property
     def overridable_weights(self) -> tuple[str, ...]:
@@ -178,12 +180,19 @@ class Graph:
         self.constants.add(name)
 
     def apply(self, patch: Patch) -> Patch:
-        """Apply a patch and drop the nodes and weights that it leaves unused. Returns the patch that undoes it."""
+        """Apply a patch and drop the nodes and weights that it leaves unused. Returns the patch that undoes it.
+
+        Raises InputError, with the graph as it was, when a new node is not valid.
+        """
         taken = {node: self._remove(node) for node in patch.removed}
         for name, weight in patch.weights.items():
             self.add_weight(name, weight)
-        for node, position in sorted(patch.added.items(), key=lambda item: item[1]):
-            self.add(node, position)
+        try:
+            for node, position in sorted(patch.added.items(), key=lambda item: item[1]):
+                self.add(node, position)
+        except InputError:
+            self._take_back(patch, taken)
+            raise
         dropped: dict[str, Weight] = {}
         suspects = [name for node in taken for name in node.reads]
         suspects += [name for node in patch.added for name in node.outputs] + list(patch.weights)
@@ -218,6 +227,16 @@ class Graph:
         if not changes:
             twin.until_patched.update(self.until_patched)
         return twin
+
+    def _take_back(self, patch: Patch, taken: Mapping[Node, Position]) -> None:
+        """Undo a patch that was applied in part."""
+        for node in [node for node in patch.added if node in self.positions]:
+            self._remove(node)
+        for node, position in sorted(taken.items(), key=lambda item: item[1]):
+            self.add(node, position)
+        for name in [name for name in patch.weights if not self.is_used(name)]:
+            del self.weights[name]
+            self.constants.discard(name)
 
     def _note_change(self) -> None:
         self._order = None

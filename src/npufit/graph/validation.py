@@ -28,7 +28,7 @@ def require_nodes(graph: Graph, names: Iterable[str]) -> None:
 
 def stale_shapes(graph: Graph, proto: onnx.ModelProto, stated: Mapping[str, TensorType]) -> list[str]:
     """The tensors whose stored type is not what their node gives. On an output that is refused: callers rely on it."""
-    stale = [name for name, known in stated.items() if _contradicts(known, graph.type(name))]
+    stale = [name for name, known in stated.items() if contradicts(known, graph.type(name))]
     outputs = [name for name in stale if name in graph.output_set]
     # We follow ONNX Runtime's kernels where ONNX's inference differs, and a file may hold either's answer.
     if outputs and not _is_valid_to_onnx(proto):
@@ -40,7 +40,7 @@ def stale_shapes(graph: Graph, proto: onnx.ModelProto, stated: Mapping[str, Tens
     return stale
 
 
-def _contradicts(stated: TensorType, inferred: TensorType) -> bool:
+def contradicts(stated: TensorType, inferred: TensorType) -> bool:
     if stated.element and inferred.element and stated.element != inferred.element:
         return True
     # Tools write no dimensions, or a 0, for what they do not know.

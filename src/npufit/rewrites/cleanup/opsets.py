@@ -3,67 +3,82 @@
 onnx.version_converter cannot lower most operators, and raises Resize to opset 11 with the wrong coordinate rule.
 """
 
+from collections.abc import Iterable
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
-import numpy as np
 import onnx
+from onnx import numpy_helper
 
 from npufit.errors import InputError
-from npufit.graph import Graph, Node, Op, UnknownError, Weight
-from npufit.graph.node import attribute_value, bodies
-from npufit.graph.parameters import SOFTMAXES, parameter_positions
+from npufit.graph import Graph, Node, Op, TensorType, UnknownError, Weight
+from npufit.graph.node import attribute_value, bodies, captured_names
+from npufit.graph.parameters import parameter_positions
 from npufit.graph.runtime import ir_version_for
-from npufit.graph.shapes import schema_of
+from npufit.graph.shapes import LARGEST_SETTING, schema_of
+from npufit.graph.versions import all_nodes, change_of_meaning
 from npufit.rewrites.builder import parameter_array
+from npufit.rewrites.cleanup.restating import restated, with_attributes
 from npufit.rewrites.registry import Declined, Grade, require, rewrites_for
 from npufit.rewrites.verify import after_graph, before_graph, verify
 from npufit.rewrites.wiring import propose
 
+OLDEST_USEFUL_OPSET = 11  # the first with negative axes, and whose Resize, Pad and Slice say what the rewrites need
 _RENAMED = {"Upsample": "Resize", "Scatter": "ScatterElements"}
-# At these opsets the operator's meaning changed in a way that no setting undoes.
-_BREAKS = {"GroupNormalization": 21, "DFT": 20, "Scan": 9}
-_GRID_MODES = {"bilinear": "linear", "bicubic": "cubic"}
+# ONNX Runtime has these at every opset, with the meaning that ONNX gave them later or never.
+_AT_EVERY_OPSET = frozenset({"LayerNormalization", "SimplifiedLayerNormalization", "ThresholdedRelu"})
 _DEEPEST_EXPANSION = 3
 
 
 def convert_opset(graph: Graph, opset: int) -> Graph:
-    """Raises Declined, naming the node, when some operator has no form at `opset`."""
+    """Raises Declined, naming the node, when some operator is not known to have a form at `opset`."""
     if opset == graph.opset:
         return graph
-    graph = graph.copy()
-    for node in list(graph.nodes):
-        if node in graph.positions and (reason := _obstacle(graph.op(node), opset)):
-            require(_expand(graph.op(node), opset, _DEEPEST_EXPANSION), f"node {node.name!r}: {reason}")
-    weights = dict(graph.weights)
-    nodes = [_converted(graph.op(node), opset, weights) for node in graph.nodes]
-    used = {*graph.outputs, *(name for node in nodes for name in node.reads)}
-    weights = {name: weight for name, weight in weights.items() if name in used}
+    require(opset >= OLDEST_USEFUL_OPSET, f"npufit moves no model to an opset below {OLDEST_USEFUL_OPSET}")
+    for function in graph.source.header.functions:
+        is_same = not _changes(function.node, graph.opset, opset)
+        require(is_same, f"the function {function.name!r} has operators that differ at opset {opset}")
     try:
+        graph = graph.copy()
+        for node in list(graph.nodes):
+            if node in graph.positions and (reason := _obstacle(graph.op(node), opset)):
+                require(_expand(graph.op(node), opset, _DEEPEST_EXPANSION), f"node {node.name!r}: {reason}")
+        weights = dict(graph.weights)
+        nodes = [_with_converted_bodies(graph, _converted(graph.op(one), opset, weights), opset) for one in graph.nodes]
+        used = {*graph.outputs, *(name for node in nodes for name in node.reads)}
+        weights = {name: weight for name, weight in weights.items() if name in used}
         return graph.copy(nodes=nodes, weights=weights, opsets=graph.opsets | {"": opset})
     except InputError as error:
         raise Declined(str(error).partition(". Check")[0]) from error
 
 
-def toward_opset(graph: Graph, opset: int) -> tuple[Graph, list[str]]:
-    """The graph at `opset` where that can be done, and what came of it in words."""
-    if opset == graph.opset:
-        return graph, []
-    try:
-        return convert_opset(graph, opset), [f"moved from opset {graph.opset} to {opset}"]
-    except Declined as reason:
-        return graph, [f"stayed at opset {graph.opset}, not {opset}: {reason}"]
+def toward_opset(
+    graph: Graph, opset: int, newest_opset: int | None = None, newest_ir: int | None = None
+) -> tuple[Graph, list[str]]:
+    """The graph as near to `opset` as a toolchain's limits allow, and what came of it in words.
 
-
-def with_ir_version(graph: Graph, newest: int) -> Graph:
-    """The same graph in a file format no newer than `newest`, as far as its opset allows."""
-    version = max(newest, ir_version_for(graph.opset))
-    if graph.source.header.ir_version <= version:
-        return graph
-    header = onnx.ModelProto()
-    header.CopyFrom(graph.source.header)
-    header.ir_version = version
-    return graph.copy(source=replace(graph.source, header=header))
+    An opset that the IR version can hold comes first, then the newest that the toolchain reads.
+    """
+    readable = min(opset, newest_opset or opset)
+    fitting = max(one for one in range(readable + 1) if not newest_ir or ir_version_for(one) <= newest_ir)
+    moved, done = graph, []
+    for wanted in dict.fromkeys((fitting, readable)):
+        if wanted == graph.opset:
+            break
+        try:
+            moved, done = convert_opset(graph, wanted), [f"moved from opset {graph.opset} to {wanted}"]
+            break
+        except Declined as reason:
+            done = [f"stayed at opset {graph.opset}, not {wanted}: {reason}"]
+    stated = moved.source.header.ir_version
+    if newest_ir and (version := max(newest_ir, ir_version_for(moved.opset))) < stated:
+        header = onnx.ModelProto()
+        header.CopyFrom(moved.source.header)
+        header.ir_version = version
+        moved = moved.copy(source=replace(moved.source, header=header))
+        done.append(f"moved from IR version {stated} to {version}")
+    return moved, done
 
 
 def _obstacle(op: Op, opset: int) -> str | None:
@@ -85,7 +100,10 @@ def _expand(op: Op, opset: int, depth: int, used: tuple[str, ...] = ()) -> bool:
             continue
     for candidate in sorted(candidates, key=lambda one: len(one.patch.added)):
         before = before_graph(candidate)
-        undo = graph.apply(candidate.patch)
+        try:
+            undo = graph.apply(candidate.patch)
+        except InputError:
+            continue
         try:
             verify(before, after_graph(graph, before), candidate.rewrite.grade)
             blocked = [node for node in undo.removed if _obstacle(graph.op(node), opset)]
@@ -100,94 +118,118 @@ def _expand(op: Op, opset: int, depth: int, used: tuple[str, ...] = ()) -> bool:
 
 
 def _converted(op: Op, opset: int, weights: dict[str, Weight]) -> Node:
+    """The node at `opset`, its bodies aside. Settings that become inputs are added to `weights`."""
     node, graph = op.node, op.graph
-    old, name = schema_of(node.op, "", graph.opset), _RENAMED.get(node.op, node.op) if opset >= 11 else node.op
-    if node.domain or old is None:
+    if node.domain:
         return node
-    _require_portable_bodies(node.proto, graph.opset, opset)
-    new = schema_of(name, "", opset)
+    name = _RENAMED.get(node.op, node.op)
+    old, new = schema_of(node.op, "", graph.opset), schema_of(name, "", opset)
+    if old is None:
+        # Opset 10 removed the experimental operators. What has no definition on either side belongs to a vendor.
+        is_same = node.op in _AT_EVERY_OPSET or (new is None and graph.opset >= 10)
+        require(is_same, f"opset {graph.opset} does not define {node.op}")
+        return node
     if new is None:
         raise Declined(f"opset {opset} has no {name}")
     if (new.name, new.since_version) == (old.name, old.since_version):
         return node
-    low, high = sorted((graph.opset, opset))
-    require(not low < _BREAKS.get(name, 0) <= high, f"{name} means something else at opset {opset}")
+    if change := change_of_meaning(node.to_proto(), graph.opset, opset):
+        raise Declined(change)
 
     configuring = parameter_positions(node.op, graph.opset)
     inputs = [tensor for index, tensor in enumerate(node.inputs) if index not in configuring]
     positions = {key: index for index, key in parameter_positions(name, opset).items()}
-    settings: dict[str, Any] = {key: op.given.get(key) for key in op.parameter_inputs} | op.given
-    attributes = {}
-    for key, value in (settings | _restated(op, opset)).items():
+    changed: dict[str, Any] = {key: op.given.get(key) for key in op.parameter_inputs} | restated(op, opset)
+    attributes: dict[str, Any] = {}
+    for key, value in (op.given | changed).items():
         tensor = op.parameter_inputs.get(key)
         if key in positions and (tensor or value is not None):
             inputs += [""] * (positions[key] + 1 - len(inputs))
             inputs[positions[key]] = tensor.name if tensor else graph.fresh_name(f"{node.name}_{key}")
             if tensor is None:
                 weights[inputs[positions[key]]] = Weight(parameter_array(key, value, op.inputs[0].dtype))
+            attributes[key] = None
             continue
         require(tensor is None or tensor.is_constant, f"its {key} is computed at run time")
-        if value is not None and key in new.attributes:
-            attributes[key] = float(value) if key in ("min", "max") else value
-        elif value is not None:
+        if value is not None and key not in new.attributes:
             default = old.attributes[key].default_value if key in old.attributes else None
             is_default = default is not None and default.type and attribute_value(default) == value
             require(is_default, f"{name} has no {key} at opset {opset}")
-    require(len(inputs) <= new.max_input, f"{name} takes fewer inputs at opset {opset}")
-    return Node.make(node.name, name, inputs, node.outputs, attributes, origin=node.origin)
+            attributes[key] = None
+        elif key in changed:
+            attributes[key] = value
+    while len(inputs) > new.min_input and not inputs[-1]:
+        inputs.pop()
+    require(new.min_input <= len(inputs) <= new.max_input, f"{name} takes other inputs at opset {opset}")
+    _require_types(graph, inputs, name, opset, is_input=True)
+    _require_types(graph, node.outputs, name, opset, is_input=False)
+    return replace(with_attributes(node, attributes), op=name, inputs=tuple(inputs))
 
 
-def _restated(op: Op, opset: int) -> dict[str, Any]:
-    """Settings that must be spelt out, or dropped with None, to mean at `opset` what they mean now."""
-    if op.type in SOFTMAXES:
-        rank, axes = op.inputs[0].rank, op.attrs["axes"]
-        if axes == (rank - 1,):
-            return {"axis": rank - 1}
-        long_axes = [axis for axis in range(axes[0], rank) if op.inputs[0].shape[axis] > 1]
-        is_same = len(long_axes) <= 1 if opset >= 13 > op.graph.opset else opset >= 13 or {*long_axes} <= {*axes}
-        require(is_same, f"{op.type} spans other axes at opset {opset}")
-        return {"axis": long_axes[0] if len(axes) > 1 and long_axes else axes[0]}
-    if op.type == "Resize" and op.graph.opset < 11 <= opset:
-        modes = {key: op.attrs[key] for key in ("mode", "coordinate_transformation_mode", "nearest_mode")}
-        return modes | ({"roi": ()} if opset < 13 else {})
-    if op.type == "Resize":
-        require(
-            opset >= 19 or op.attrs["coordinate_transformation_mode"] != "half_pixel_symmetric", "its mode is newer"
-        )
-        return {key: () for key in ("roi", "scales") if opset < 13 and key not in op.parameter_inputs}
-    if op.type == "Pad":
-        require(opset >= 19 or op.attrs["mode"] != "wrap", "its mode is newer")
-        return {"value": op.given.get("value") or None}
-    if op.type == "Split" and not op.parameter_inputs:
-        return {"split": op.attrs["split"], "num_outputs": None}
-    if op.type == "Reshape" and op.given.get("allowzero") and 0 not in op.attrs["shape"]:
-        return {"allowzero": None}
-    if op.type == "GridSample":
-        modes = _GRID_MODES if opset >= 20 else {new: old for old, new in _GRID_MODES.items()}
-        return {"mode": modes.get(op.attrs["mode"], op.attrs["mode"])}
-    if op.type == "RoiAlign" and min(opset, op.graph.opset) < 16 <= max(opset, op.graph.opset):
-        stated = op.attrs.get("coordinate_transformation_mode", "output_half_pixel")
-        require(stated == "output_half_pixel", f"RoiAlign has no half_pixel at opset {opset}")
-        return {"coordinate_transformation_mode": stated if opset >= 16 else None}
-    if op.type in ("QuantizeLinear", "DequantizeLinear") and opset < 13:
-        require(op.inputs[1].size == 1, "per-channel scales need opset 13")
-        return {"axis": None}
-    if op.type == "Dropout" and opset < 12:
-        require(not np.any(op.given.get("training_mode")), "it is in training mode")
-        return {"training_mode": None, "seed": None}
-    return {}
+def _require_types(graph: Graph, tensors: Iterable[str], op: str, opset: int, *, is_input: bool) -> None:
+    formals = _allowed_types(op, opset, is_input)
+    for index, name in enumerate(tensors):
+        if formals and (known := _type_name(graph.type(name))):
+            is_allowed = known in formals[min(index, len(formals) - 1)]  # the last may be variadic
+            require(is_allowed, f"{op} {'takes' if is_input else 'gives'} no {known} at opset {opset}")
 
 
-def _require_portable_bodies(node: onnx.NodeProto, old_opset: int, opset: int) -> None:
-    """Bodies are not converted, so each of their operators must read the same at both opsets."""
-    for inner in (inner for body in bodies(node) for inner in body.node if not inner.domain):
-        old, new = schema_of(inner.op_type, "", old_opset), schema_of(inner.op_type, "", opset)
-        if old is not None and (new is None or new.since_version != old.since_version):
-            is_same = (
-                new is not None
-                and inner.op_type not in (*SOFTMAXES, *_BREAKS, "Resize", "RoiAlign", "GridSample", "Split")
-                and all(attribute.name in new.attributes for attribute in inner.attribute)
-                and new.min_input <= len(inner.input) <= new.max_input
-            )
-            require(is_same, f"its body has a {inner.op_type}, which differs at opset {opset}")
-        _require_portable_bodies(inner, old_opset, opset)
+@cache
+def _allowed_types(op: str, opset: int, is_input: bool) -> list[set[str]]:
+    schema = onnx.defs.get_schema(op, opset)
+    return [set(formal.types) for formal in (schema.inputs if is_input else schema.outputs)]
+
+
+def _type_name(known: TensorType) -> str | None:
+    """As schemas spell it, such as seq(tensor(float)). None when it is not known."""
+    if not known.container:
+        return f"tensor({onnx.TensorProto.DataType.Name(known.element).lower()})" if known.element else None
+    proto = known.to_proto()
+    for word, field in (("seq", "sequence_type"), ("optional", "optional_type")):
+        if proto.WhichOneof("value") == field:
+            inner = _type_name(TensorType.from_proto(getattr(proto, field).elem_type))
+            return inner and f"{word}({inner})"
+    return None
+
+
+def _changes(nodes: Iterable[onnx.NodeProto], old: int, new: int) -> bool:
+    """Whether any of these nodes, or of their bodies, has another definition at the other opset."""
+    ops = {node.op_type for node in all_nodes(nodes) if node.domain in ("", "ai.onnx")}
+    schemas = ([schema_of(op, "", opset) for opset in (old, new)] for op in ops)
+    return any(not one or not other or one.since_version != other.since_version for one, other in schemas)
+
+
+def _with_converted_bodies(graph: Graph, node: Node, opset: int) -> Node:
+    if not _changes((inner for body in bodies(node.proto) for inner in body.node), graph.opset, opset):
+        return node
+    proto = node.to_proto()
+    for index, body in enumerate(bodies(proto)):
+        try:
+            _convert_body(graph, node, body, f"{node.name}_{index}", opset)
+        except Declined as reason:
+            raise Declined(f"in the body of {node.name!r}, {reason}") from reason
+    return replace(node, proto=proto, captures=captured_names(proto))
+
+
+def _convert_body(outer: Graph, holder: Node, body: onnx.GraphProto, prefix: str, opset: int) -> None:
+    """Changes `body`, by converting it as a graph whose inputs include what it reads from outside."""
+    inputs = {name: outer.type(name) for name in holder.captures}
+    settings = [name for name in inputs if name in outer.constants and (inputs[name].size or 0) <= LARGEST_SETTING]
+    outside = {name: Weight(outer.value(name)) for name in settings}
+    inputs |= {value.name: TensorType.from_proto(value.type) for value in body.input}
+    weights = outside | {tensor.name: Weight(tensor) for tensor in body.initializer}
+    # New tensors are named after their node, and must not take a name from outside the body.
+    named = {f"{prefix}_{place}_{proto.name or proto.op_type}": proto for place, proto in enumerate(body.node)}
+    nodes = [
+        Node(name, one.op_type, tuple(one.input), tuple(one.output), one.domain, one, name, captured_names(one))
+        for name, one in named.items()
+    ]
+    variables = {name: known for name, known in inputs.items() if name not in weights}
+    moved = convert_opset(Graph(nodes, variables, [one.name for one in body.output], weights, outer.opsets), opset)
+    protos = [
+        replace(one, name=named[one.name].name if one.name in named else one.name).to_proto() for one in moved.nodes
+    ]
+    added = [numpy_helper.from_array(one.array, name) for name, one in moved.weights.items() if name not in weights]
+    del body.node[:]
+    body.node.extend(protos)
+    body.initializer.extend(added)
