@@ -102,6 +102,8 @@ def quantize(
     require_nodes(graph, keep_float)
     if target.precision not in (None, "int8", "int16"):
         raise InputError(f"--precision {target.precision} needs no quantisation. Give int8 or int16.")
+    if target.precision == "int16" and (remedy := target.family.quantized_models.instead_of_int16):
+        raise InputError(f"{target.family.title} imports no model with 16-bit codes. {remedy}")
     target = replace(target, precision=target.precision or "int8")
     style = Style.of(target.scheme, 16 if target.precision == "int16" else 8)
     data = [random_inputs(graph, seed) for seed in range(_RANDOM_SAMPLES)] if samples is None else samples
@@ -165,7 +167,7 @@ def _guard_concats(graph: Graph, style: Style, samples: Sequence[Feeds]) -> tupl
     inner = [op for op in concats if feeds_only_weights(op)]
     endings = [op for op in concats if moves_to_outputs(op, in_float)]
     names = {tensor.name for op in (*inner, *endings) for tensor in real_tensors(op)}
-    ranges = calibrate(graph, names, samples[:_FEW_SAMPLES], 8 * style.activations.itemsize) if names else {}
+    ranges = calibrate(graph, names, samples, 8 * style.activations.itemsize) if names else {}
     wiping = [node.name for node in wiping_concats(graph, in_float, ranges, style)]
     return wiping, balance(graph, [op.name for op in inner], ranges)
 

@@ -144,6 +144,7 @@ class Release(Data, frozen=True):
     note: str = ""  # shown with every result, for example that a neighbour's rules stand in
     newest_opset: int | None = None
     newest_ir: int | None = None
+    onnxruntime: str = ""  # the release of ONNX Runtime that its tools are built on
 
 
 class Partitioning(Data, frozen=True):
@@ -171,6 +172,14 @@ class Scheme(Data, frozen=True):
     devices: list[str] = []
 
 
+class QuantizedModels(Data, frozen=True):
+    """What the toolchain asks of a model that is quantised already."""
+
+    note: str = ""  # shown with every result on such a model, for example the option that it needs
+    sdk: Span | None = None  # the releases that the note is for
+    instead_of_int16: str = ""  # what to do, when the toolchain imports no 16-bit codes
+
+
 class CutOption(Data, frozen=True):
     """An option of the vendor's tools that leaves a model's tail to the CPU."""
 
@@ -193,6 +202,7 @@ class Family(Data, frozen=True):
     release: list[Release] = []  # oldest first
     partitioning: list[Partitioning] = []
     scheme: list[Scheme] = []
+    quantized_models: QuantizedModels = QuantizedModels()
     cut_option: list[CutOption] = []
     boundary_codes: list[str] | None = None  # the code types that may cross a cut; None for all
 

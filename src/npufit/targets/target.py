@@ -54,6 +54,12 @@ class Target:
     def scheme(self) -> Scheme:
         return next((one for one in self.family.scheme if not one.devices or self.name in one.devices), Scheme())
 
+    @property
+    def quantized_note(self) -> str:
+        """What the user of a model that is quantised already must know, or nothing."""
+        models = self.family.quantized_models
+        return models.note if not models.sdk or models.sdk.holds(parse_version(self.tools)) else ""
+
     @cached_property
     def profile_rules(self) -> tuple[Rule, ...]:
         return tuple(rule for profile in self.profiles for rule in profile.rule if self.covers(rule))
