@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from npufit.graph.cutting import ancestors
+from npufit.graph.defaults import is_overridable
 from npufit.graph.features.registry import tensor_feature
 from npufit.graph.node import Node
 from npufit.graph.operators import Tensor
@@ -13,15 +13,7 @@ from npufit.graph.structure import Graph
 @tensor_feature
 def overridable(tensor: Tensor) -> bool:
     """Whether it is, or is computed from, a weight that the file also lists as an input, so that nothing folds it."""
-    graph = tensor.graph
-    if not tensor.is_constant or not graph.source.overridable_weights:
-        return False
-    if "overridable" not in graph.memo:
-        graph.memo["overridable"] = frozenset(graph.source.overridable_weights)
-    shapes = (node.inputs[0] for node in ancestors(graph, [tensor.name]) if node.op in ("Shape", "Size"))
-    nodes = ancestors(graph, [tensor.name], stop_at=shapes)
-    read = (name for node in nodes if node.op not in ("Shape", "Size") for name in node.reads)
-    return not graph.memo["overridable"].isdisjoint((tensor.name, *read))
+    return is_overridable(tensor.graph, tensor.name)
 
 
 def _shaping_inputs(graph: Graph, node: Node) -> tuple[str, ...]:
