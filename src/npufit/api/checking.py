@@ -139,10 +139,10 @@ def check(
     elif request.is_run:
         from npufit.confirm.running import confirm_by_run
 
-        graph, feeds = request.graph, next(iter(request.samples), None)
+        graph, samples = request.graph, request.samples
         with request.toolchain(chosen) as toolchain:
             request.tell(f"Asking {'the runner' if request.runner else toolchain.name} ...")
-            result = Confirmed.of(confirm_by_run(graph, chosen, toolchain, feeds), request)
+            result = Confirmed.of(confirm_by_run(graph, chosen, toolchain, samples).result, request)
     else:
         policy.require_rules(chosen)
         result = Checked.of(summary.check(request.graph, chosen), request)

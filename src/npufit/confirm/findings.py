@@ -1,20 +1,23 @@
 """Findings that rest on the toolchain's own output."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from itertools import islice
 
 from msgspec.structs import replace
 
 from npufit.check.result import Finding
+from npufit.numerics.noise.outputs import Answer, OutputVerdict
+from npufit.numerics.usability import grade_of
 from npufit.targets.schema import Kind
 from npufit.toolchains.account import Account, Accuracy, Doubt, Message, Placed
 
 _MOST_NAMES, _MOST_SUBJECTS = 10, 4
 _SHOWN_METRICS = ("cos", "l2r", "rmse")
 _PLATFORMS = {"board": "on a board", "emulator": "on an emulator", "compiler": "compiler only", "runner": ""}
-# Healthy int8 networks reach cos 0.997 on a board, and one fed noise as its state 0.84. Reported faults: 0.61, -0.86.
-_WRONG_BELOW_COS, _SUSPECT_BELOW_COS, _SUSPECT_ABOVE_L2R, _WRONG_ABOVE_L2R = 0.7, 0.95, 0.3, 1.0
+_MOST_OUTPUTS = 8
+_LOCATE = "`npufit compare` with the same --run or --runner names the first wrong node."
 
 
 def witness(account: Account) -> str:
@@ -75,9 +78,37 @@ def split(account: Account) -> Finding:
     return _measured(account, "split", "fallback", message)
 
 
-def wrong_output(account: Account, message: str, seen: dict[str, str], advice: str, *, is_sure: bool) -> Finding:
-    finding = _measured(account, "wrong-output" if is_sure else "odd-output", "wrong-result", message, advice)
-    return replace(finding, seen=seen, evidence="measured" if is_sure else "inferred")
+def from_verdicts(account: Account, verdicts: Sequence[OutputVerdict]) -> list[Finding]:
+    """One finding for each way in which outputs have failed."""
+    seen: dict[Answer, dict[str, str]] = defaultdict(dict)
+    for one in verdicts:
+        is_ruined = one.usability.grade == "ruined"
+        if is_ruined or one.answer not in ("noise", "uncompared"):
+            seen["noise" if one.answer == "uncompared" else one.answer][one.name] = (
+                one.usability.remark or f"is {one.error:.2%} off"
+            )
+    found = []
+    for answer, outputs in seen.items():
+        precision = next(one.precision for one in verdicts if one.name in outputs)
+        beyond = f"Outputs differ from ONNX Runtime's by more than {precision} explains."
+        rule, message, advice = {
+            "fault": ("wrong-output", beyond, _LOCATE),
+            "slight": ("odd-output", beyond, _LOCATE),
+            "guessed": ("wrong-output", beyond, f"If the device computes in 8 bits, add --precision int8. {_LOCATE}"),
+            "noise": (
+                "ruined-output",
+                f"Outputs are too far from ONNX Runtime's to be used, though {precision} can be this noisy here.",
+                "`npufit compare` with the same --run or --runner shows whether a node is at fault, or only noise.",
+            ),
+        }[answer]
+        shown = dict(islice(outputs.items(), _MOST_OUTPUTS))
+        found.append(_wrong_output(account, rule, message, shown, advice))
+    return found
+
+
+def _wrong_output(account: Account, rule: str, message: str, seen: dict[str, str], advice: str) -> Finding:
+    finding = _measured(account, rule, "wrong-result", message, advice)
+    return replace(finding, seen=seen, evidence="inferred" if rule == "odd-output" else "measured")
 
 
 def from_message(message: Message, suspects: Sequence[str] = ()) -> Finding:
@@ -97,15 +128,17 @@ def from_accuracy(account: Account) -> list[Finding]:
 
 
 def _judged(account: Account, output: Accuracy) -> Finding | None:
-    cos, l2r = output.metrics.get("cos", 1.0), output.metrics.get("l2r", 0.0)
-    is_exact, is_constant = output.metrics.get("rmse") == 0, output.constant is not None
-    is_off = cos < _SUSPECT_BELOW_COS or l2r > _SUSPECT_ABOVE_L2R or math.isnan(cos + l2r)
-    if is_exact or not (is_off or is_constant):
+    """A vendor's metrics say whether the output is usable, and nothing of the cause."""
+    cos, is_constant = output.metrics.get("cos", 1.0), output.constant is not None
+    # No result at that angle to the reference can be closer to it than this.
+    errors = (output.metrics.get("l2r", 0.0), 1.0 if cos <= 0 else math.sqrt(abs(1 - cos * cos)))
+    grade = grade_of(math.inf if math.isnan(sum(errors)) else max(errors))
+    if output.metrics.get("rmse") == 0 or (grade == "close" and not is_constant):
         return None
-    is_sure = cos < _WRONG_BELOW_COS or l2r > _WRONG_ABOVE_L2R or math.isnan(l2r) or (is_off and is_constant)
+    is_ruined = grade == "ruined" or (is_constant and grade != "close")
     message = f"Output {output.output} is further from the reference than quantisation usually takes it."
     if is_constant:
         message = f"Output {output.output} is {output.constant:g} everywhere, whatever the input."
     seen = {name: f"{output.metrics[name]:.4g}" for name in _SHOWN_METRICS if name in output.metrics}
     advice = "`npufit compare MODEL --outputs network_val_io.npz` looks for the node."
-    return wrong_output(account, message, seen, advice, is_sure=is_sure)
+    return _wrong_output(account, "wrong-output" if is_ruined else "odd-output", message, seen, advice)

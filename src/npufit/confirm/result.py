@@ -33,8 +33,10 @@ class Predicted(Struct):
 
 class OutputCheck(Struct):
     name: str
-    error: float  # the norm of the difference from ONNX Runtime, over the norm of its result
+    error: float  # the norm of the difference from ONNX Runtime, over the norm of its result, on the worst sample
     within_noise: bool
+    usable: bool | None = True  # None: it was not compared
+    remark: str = ""  # completes "The output ...", unless it is close to the reference in every part
 
 
 class ConfirmedResult(CheckResult, kw_only=True):
@@ -42,6 +44,13 @@ class ConfirmedResult(CheckResult, kw_only=True):
     toolchain: Account
     disagreements: list[Disagreement]
     outputs: list[OutputCheck] = field(default_factory=list)  # empty unless the toolchain ran the model
+    samples: int = 0  # how many it ran
+
+    @property
+    def ok(self) -> bool:
+        """An output that was run and not compared is no pass, unless --fail-on leaves wrong results out."""
+        is_weighed = self.fail_on is UNSET or not {"wrong-result", "unknown"}.isdisjoint(self.fail_on)
+        return super().ok and not (is_weighed and any(one.usable is None for one in self.outputs))
 
 
 class LogResult(Struct, kw_only=True):

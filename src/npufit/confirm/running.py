@@ -1,18 +1,20 @@
-"""check --run and check --runner: one call of the toolchain."""
+"""check --run and check --runner: one build, run on every sample."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from npufit.check.result import CheckResult, Finding
+from npufit.check.result import CheckResult
 from npufit.check.summary import check
 from npufit.confirm import findings
 from npufit.confirm.merge import Merger, predicted_placements
 from npufit.confirm.result import ConfirmedResult, OutputCheck
-from npufit.graph import Array, Graph
+from npufit.errors import first_line
+from npufit.graph import Graph
 from npufit.graph.runtime import RunError
-from npufit.numerics.noise import judge_outputs
+from npufit.numerics.noise import OutputJudge, OutputVerdict, worst_of
+from npufit.numerics.noise.outputs import sample_limit_notes
+from npufit.numerics.reference import Feeds
 from npufit.numerics.samples import random_inputs
-from npufit.targets.schema import Precision
 from npufit.targets.target import Target
 from npufit.toolchains.account import Account, Located, Message, Placed
 from npufit.toolchains.matching import node_called
@@ -25,38 +27,63 @@ _FAILURES = {
     "crash": "The toolchain crashed on the model.",
     "timeout": "The toolchain did not finish: it hangs on the model, or needs a longer --timeout.",
 }
-# End to end, a deep network's noise has long tails, so only an error well beyond it is proof.
-_DEEP_FROM_OPERATORS, _SURE_FROM_SCORE = 12, 3
-_MOST_OUTPUTS = 8
 
 
-def confirm_by_run(
-    graph: Graph, target: Target, toolchain: Toolchain, feeds: Mapping[str, Array] | None = None
-) -> ConfirmedResult:
-    """Without `feeds` the model is only built. A runner always runs it, and then gets seeded random inputs."""
+@dataclass(frozen=True)
+class ToolchainRun:
+    """What a toolchain made of a model, and how its outputs were judged."""
+
+    result: ConfirmedResult
+    sample: int  # the one that went worst, counted from 0
+    verdicts: list[OutputVerdict]
+
+
+def confirm_by_run(graph: Graph, target: Target, toolchain: Toolchain, samples: Sequence[Feeds] = ()) -> ToolchainRun:
+    """Without `samples` the model is only built. A runner always runs it, and then gets seeded random inputs."""
     predicted = check(graph, target)
-    if feeds is None and toolchain.platform == "runner":
-        feeds = random_inputs(graph)
-    is_run = feeds is not None and toolchain.platform != "compiler"
-    outcome = toolchain(graph, feeds if is_run else None)
+    if not samples and toolchain.platform == "runner":
+        samples = [random_inputs(graph)]
+    is_run = bool(samples) and toolchain.platform != "compiler"
+    outcomes = list(toolchain.run_samples(graph, samples)) if is_run else [toolchain(graph, None)]
+    outcome, sample = outcomes[-1], len(outcomes) - 1
     account, located = _read(graph, target, predicted, outcome)
     account.tool, account.version = toolchain.name, toolchain.version
     account.platform = toolchain.platform if is_run else "compiler"
     account.built, account.files = outcome.status == "ok", []
     checks: list[OutputCheck] = []
-    extra: list[Finding] = []
+    verdicts: list[OutputVerdict] = []
     if outcome.status != "ok":
         _add_failure(account, outcome)
-    elif feeds is not None and is_run:
-        checks, extra = _judge(graph, feeds, outcome, target.precision or toolchain.float_precision, account)
+        account.notes += [f"It failed on sample {sample + 1} of {len(samples)}."] if sample else []
+    elif is_run:
+        try:
+            judge = OutputJudge(graph)
+            for feeds, one in zip(samples, outcomes):
+                judge.add(feeds, one.outputs)
+            precision = target.precision or toolchain.float_precision
+            verdicts = list(judge.verdicts(precision, target.usual_precision).values())
+        except RunError as error:
+            remark = f"was not compared, since ONNX Runtime cannot run the model ({first_line(error, 160)})"
+            checks = [OutputCheck(name, 0.0, False, None, remark) for name in graph.outputs]
+        else:
+            checks, worst = list(map(_check_of, verdicts)), worst_of(verdicts)
+            sample = worst.sample if worst.answer != "noise" else judge.furthest_samples()[0]
+            account.notes += sample_limit_notes(len(samples))
     else:
         account.notes.append("The model was built but not run. `npufit compare --run` checks its results.")
     if outcome.status == "ok" and not located.nodes:
         account.notes.append("The toolchain does not say where nodes run, so their placement is only predicted.")
     merger = Merger(graph, replace(target, precision=predicted.precision), predicted, account, located)
-    result = merger.merge(extra, was_tidied=_was_tidied(graph))
-    result.outputs = checks
-    return result
+    result = merger.merge(findings.from_verdicts(account, verdicts), was_tidied=_was_tidied(graph))
+    result.outputs, result.samples = checks, len(outcomes) if is_run else 0
+    if result.right and any(one.usable is None for one in checks):
+        result.right = None
+    return ToolchainRun(result, sample, verdicts)
+
+
+def _check_of(verdict: OutputVerdict) -> OutputCheck:
+    usability = verdict.usability
+    return OutputCheck(verdict.name, verdict.error, verdict.answer == "noise", usability.is_usable, usability.remark)
 
 
 def _read(graph: Graph, target: Target, predicted: CheckResult, outcome: Outcome) -> tuple[Account, Located]:
@@ -86,31 +113,6 @@ def _add_failure(account: Account, outcome: Outcome) -> None:
         account.messages.append(
             Message(f"toolchain-{outcome.status}", outcome.message, meaning, "measured", source, "crash", advice)
         )
-
-
-def _judge(
-    graph: Graph, feeds: Mapping[str, Array], outcome: Outcome, precision: Precision | None, account: Account
-) -> tuple[list[OutputCheck], list[Finding]]:
-    try:
-        verdicts = list(judge_outputs(graph, feeds, outcome.outputs, precision).values())
-    except RunError as error:
-        account.notes.append(f"The outputs could not be checked. {error}")
-        return [], []
-    checks = [OutputCheck(one.name, one.error, not one.is_wrong) for one in verdicts]
-    wrong = [one for one in verdicts if one.is_wrong]
-    if not wrong:
-        return checks, []
-    is_sure = sum(1 for _ in graph.ops()) < _DEEP_FROM_OPERATORS or any(one.score > _SURE_FROM_SCORE for one in wrong)
-    message = f"Outputs differ from ONNX Runtime's by more than {wrong[0].precision} explains."
-    seen = {one.name: _describe(outcome.outputs[one.name], one.error) for one in wrong[:_MOST_OUTPUTS]}
-    advice = "`npufit compare` with the same --run or --runner names the first wrong node."
-    return checks, [findings.wrong_output(account, message, seen, advice, is_sure=is_sure)]
-
-
-def _describe(values: Array, error: float) -> str:
-    if values.size > 1 and values.dtype.kind in "biuf" and values.min() == values.max():
-        return f"is {values.flat[0]:g} everywhere" if values.any() else "is all zeros"
-    return f"is {error:.1%} off" if error < float("inf") else "has another shape, or is not finite"
 
 
 def _was_tidied(graph: Graph) -> bool:

@@ -107,7 +107,7 @@ class Meter:
     def run(self, graph: Graph, task: str) -> Measurement:
         """One call, which shows a crash, the fallbacks and how far off the outputs are."""
         outcome = self._device.ask(graph, self.feeds, task, dump_layers=True)
-        measured = Measurement(graph, outcome, confirm_by_run(graph, self._target, self._device, self.feeds))
+        measured = Measurement(graph, outcome, confirm_by_run(graph, self._target, self._device, [self.feeds]).result)
         operators = {op.name for op in graph.ops()}
         for node, one in zip(graph.nodes, measured.result.nodes):
             if isinstance(one, ConfirmedNode) and one.confirmed == "cpu" and node.name in operators:

@@ -9,12 +9,9 @@ from msgspec import Struct
 from npufit.graph import Array, Graph
 from npufit.graph.operators import is_glue
 from npufit.graph.quantization import quant_of
+from npufit.numerics.grids import in_real_numbers, stated_grid
 from npufit.numerics.reference import Feeds, Reference
-
-# At this ratio the error is half as large as the signal. An error of a few steps is excused, since it is all that
-# is left of an output that stays near zero.
-_LOST_BELOW_DB = 6.0
-_EXCUSED_STEPS = 3
+from npufit.numerics.usability import OutputTally, Usability
 
 
 class Loss(Struct):
@@ -27,11 +24,12 @@ class Loss(Struct):
     step: float | None  # of the output's own grid
     top1_agreement: float | None  # for an output that is one vector a sample
     incomparable: int  # samples in which the shapes differ, or a value is finite on one side only
+    usability: Usability  # of its worst part
 
     @property
     def is_lost(self) -> bool:
-        is_noisy = self.snr_db is not None and self.snr_db < _LOST_BELOW_DB
-        return is_noisy and self.largest_error > _EXCUSED_STEPS * (self.step or 0)
+        """Ruined, or not compared."""
+        return not self.usability.is_usable
 
 
 class Tally:
@@ -69,23 +67,28 @@ class Tally:
     def rmse(self) -> float:
         return math.sqrt(self.noise / (self.values or 1))
 
-    def loss(self, output: str, step: float | None) -> Loss:
+    def loss(self, output: str, step: float | None, usability: Usability) -> Loss:
         norms = math.sqrt(self.signal * self.other)
         cosine = self.product / norms if norms else float(not self.noise)
         top1 = self.agreeing / self.vectors if self.vectors else None
-        return Loss(output, self.snr_db, cosine, self.rmse, self.largest, self.peak, step, top1, self.incomparable)
+        sizes = self.rmse, self.largest, self.peak
+        return Loss(output, self.snr_db, cosine, *sizes, step, top1, self.incomparable, usability)
 
 
 def measure_loss(original: Graph, changed: Graph, samples: Sequence[Feeds]) -> list[Loss]:
     """Of each numeric output. Raises RunError when ONNX Runtime cannot run one of the two."""
     dtypes = {name: changed.type(name).dtype for name in original.outputs}
     tallies = {name: Tally() for name, dtype in dtypes.items() if dtype is not None and dtype.kind in "biuf"}
+    graded = {name: OutputTally(original, name) for name in tallies}
     run_original, run_changed = Reference(original), Reference(changed)
     for feeds in samples:
         expected, actual = run_original(feeds), run_changed(feeds)
         for name, tally in tallies.items():
             tally.add(expected[name], actual[name])
-    return [tally.loss(name, grid_step(changed, name)) for name, tally in tallies.items()]
+            wanted = in_real_numbers(np.asarray(expected[name]), stated_grid(original, name))
+            got = in_real_numbers(np.asarray(actual[name]), stated_grid(original, name))
+            graded[name].add(feeds, wanted, got if got.shape == wanted.shape else None)
+    return [tally.loss(name, grid_step(changed, name), graded[name].on_average()) for name, tally in tallies.items()]
 
 
 def grid_step(graph: Graph, output: str) -> float | None:

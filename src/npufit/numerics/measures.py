@@ -19,6 +19,11 @@ def is_real(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind == "f"
 
 
+def is_flat(values: Array) -> bool:
+    """Whether it holds one value only."""
+    return bool(values.size and values.min() == values.max())
+
+
 def peak(values: Array) -> float:
     """The largest finite magnitude."""
     largest = max(float(values.max(initial=0)), -float(values.min(initial=0)))

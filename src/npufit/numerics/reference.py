@@ -7,7 +7,7 @@ import onnx
 from onnx import helper
 
 from npufit.errors import InputError
-from npufit.graph import Array, Graph
+from npufit.graph import Array, Graph, Node
 from npufit.graph.constants import RANDOM_OPS
 from npufit.graph.node import bodies
 from npufit.graph.runtime import Session
@@ -44,13 +44,14 @@ def run(graph: Graph, feeds: Mapping[str, Array], outputs: Sequence[str] | None 
     return Reference(graph, outputs)(feeds)
 
 
-def is_random(graph: Graph) -> bool:
-    """Whether two runs on the same inputs can differ."""
+def is_random(graph: Graph, nodes: Sequence[Node] | None = None) -> bool:
+    """Whether two runs of the graph, or of those nodes, can differ on the same inputs."""
+    nodes = graph.nodes if nodes is None else nodes
 
     def draws(op: str, proto: onnx.NodeProto) -> bool:
         return op in RANDOM_OPS or any(draws(inner.op_type, inner) for body in bodies(proto) for inner in body.node)
 
-    training = (node for node in graph.nodes if node.op == "Dropout" and any(node.inputs[2:]))
-    return any(draws(node.op, node.proto) for node in graph.nodes) or any(
+    training = (node for node in nodes if node.op == "Dropout" and any(node.inputs[2:]))
+    return any(draws(node.op, node.proto) for node in nodes) or any(
         graph.op(node).attrs.get("training_mode", True) for node in training
     )

@@ -29,6 +29,14 @@ TABLES = RECURRENT | {
 # What a compiler folds into the operator before.
 FOLDED = frozenset({"Relu", "Clip", "LeakyRelu", "PRelu", "BatchNormalization", "Cast"})
 ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div", "Neg"})
+# A small change of the input can flip the result of these.
+_JUMPS = frozenset(
+    {
+        *("ArgMax", "ArgMin", "TopK", "Hardmax", "NonMaxSuppression", "NonZero", "Unique", "Floor", "Ceil", "Round"),
+        *("Sign", "Mod", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal", "ThresholdedRelu", "Shrink"),
+        *("DynamicQuantizeLinear", "QuantizeLinear", "If", "Loop"),
+    }
+)
 
 
 @dataclass(frozen=True)
@@ -81,6 +89,17 @@ def run_to(graph: Graph, tensor: str, known: Mapping[str, Array]) -> Run:
             inputs.update({name: known[name] for name in node.reads if name in known})
             pending += [graph.producers[name] for name in variables(graph, node.reads) if name not in known]
     return Run(graph, sorted(nodes, key=graph.positions.__getitem__), inputs, tensor)
+
+
+def jumps(op: Op) -> bool:
+    """Whether a small change of its input can flip its result."""
+    if op.type == "Cast":
+        source, result = op.inputs[0].type.dtype, op.output.type.dtype
+        return source is not None and result is not None and source.kind == "f" and result.kind != "f"
+    if op.type == "MaxPool":
+        return len(op.outputs) > 1
+    is_exact = not op.node.captures and all(tensor.type.dtype in ("int32", "int64", "bool") for tensor in op.inputs)
+    return op.type in _JUMPS and not is_exact and not is_glue(op.graph, op.node)
 
 
 def variables(graph: Graph, names: Iterable[str]) -> list[str]:

@@ -11,7 +11,8 @@ def print_loss(losses: Sequence[Loss]) -> None:
         table(("SNR", "cosine", "largest error", "largest value", "same top 1", "output"), map(_row, losses))
     for loss in losses:
         if loss.is_lost:
-            say(f"Output {loss.output!r} is lost: its error is over half as large as its signal.", "bad")
+            lost = "is lost: it " if loss.usability.grade == "ruined" else ""
+            say(f"Output {loss.output!r} {lost}{loss.usability.remark}.", "bad")
         if loss.incomparable:
             samples = count(loss.incomparable, "sample")
             say(f"In {samples}, {loss.output!r} has another shape, or is not finite where it was.", "warn")

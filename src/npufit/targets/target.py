@@ -46,6 +46,11 @@ class Target:
         return catalog.families()[self.family_name] if self.family_name else _NO_FAMILY
 
     @property
+    def usual_precision(self) -> Precision | None:
+        """What the chip computes a float model in, unless told otherwise. None with no -t."""
+        return self.family.float_precision if self.family_name else None
+
+    @property
     def partitioning(self) -> Partitioning:
         fitting = (way for way in self.family.partitioning if not way.sdk or way.sdk.holds(parse_version(self.tools)))
         return next(fitting, Partitioning())

@@ -47,6 +47,7 @@ class _View:
         self.found, self.is_real = found, is_real(expected)
         self.unclipped = np.atleast_1d(expected).astype(expected.dtype if self.is_real else np.float64)
         self.actual = np.atleast_1d(actual).astype(self.unclipped.dtype)
+        self.lost_infinities = int(np.count_nonzero(np.isinf(self.unclipped) & np.isfinite(self.actual)))
         self.unclipped = np.where(np.isfinite(self.unclipped), self.unclipped, np.nan_to_num(self.actual))
         self.expected = np.clip(self.unclipped, *found.bounds)
         self.wrong = ~(np.abs(self.actual - self.expected) <= found.tolerance)
@@ -91,6 +92,8 @@ def _not_finite(view: _View) -> Diagnosis | None:
         return Diagnosis(
             "overflow", f"{broken.sum():,} of {broken.size:,} values are infinite, as in an fp16 overflow."
         )
+    if view.lost_infinities and math.isinf(view.found.score):
+        return Diagnosis("mismatch", f"{view.lost_infinities:,} values should be infinite, as in a mask, and are not.")
     return None
 
 

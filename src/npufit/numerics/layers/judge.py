@@ -21,8 +21,8 @@ from npufit.numerics.noise import Precision, coarsest
 from npufit.numerics.noise.assessment import assess, precision_for
 from npufit.numerics.noise.observation import Assessment, Observation
 from npufit.numerics.noise.precision import coarser_than
-from npufit.numerics.noise.trials import calibrated_range, jumps
-from npufit.numerics.runs import Run
+from npufit.numerics.noise.trials import calibrated_range
+from npufit.numerics.runs import Run, jumps
 from npufit.numerics.scales import FEWEST_FITTED, Scales
 
 _NO_SCALE = "the scale of the raw codes could not be recovered there"

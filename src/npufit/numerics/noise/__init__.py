@@ -1,6 +1,7 @@
 """What error a precision explains, and whether a result lies beyond it."""
 
-from npufit.numerics.noise.outputs import OutputVerdict, judge_outputs
-from npufit.numerics.noise.precision import Precision, coarsest
+from npufit.numerics.noise.outputs import OutputJudge, OutputVerdict, judge_outputs, worst_of
+from npufit.numerics.noise.precision import coarsest, is_above
+from npufit.numerics.tolerances import Precision
 
-__all__ = ["OutputVerdict", "Precision", "coarsest", "judge_outputs"]
+__all__ = ["OutputJudge", "OutputVerdict", "Precision", "coarsest", "is_above", "judge_outputs", "worst_of"]

@@ -9,9 +9,10 @@ from npufit.graph.node import FLOAT16_MAX
 from npufit.numerics.grids import ENOUGH_LEVELS, stated_grid
 from npufit.numerics.measures import MASK_VALUE, peak, rms
 from npufit.numerics.noise.observation import Observation
-from npufit.numerics.noise.precision import ROUNDING, Precision
 from npufit.numerics.noise.trials import likely_range
+from npufit.numerics.parts import Part
 from npufit.numerics.runs import WEIGHTED, Run
+from npufit.numerics.tolerances import FLOAT16_FLUSHED, ROUNDING, Precision
 
 _UNBOUNDED = (-math.inf, math.inf)
 
@@ -21,7 +22,12 @@ def comparable(seen: Observation, precision: Precision) -> tuple[Array, Array]:
     expected, actual = np.atleast_1d(seen.expected, seen.actual)
     if max(-expected.min(), expected.max()) < FLOAT16_MAX:
         return expected.reshape(seen.expected.shape), actual.reshape(seen.expected.shape)
-    free = ~np.isfinite(expected) | ((expected <= MASK_VALUE) & (actual < -1e4))
+    free = np.isnan(expected) | ((expected <= MASK_VALUE) & (actual < -1e4))
+    if np.isinf(expected).any():
+        # A device may put a large number in the place of infinity. In fixed point that is where its range ends.
+        finite, codes = expected[np.isfinite(expected)], ROUNDING[precision].codes
+        beyond = np.where(expected > 0, actual > finite.max(initial=0), actual < finite.min(initial=0))
+        free |= np.isinf(expected) & (beyond | bool(codes))
     if seen.is_downstream and precision == "float16":
         free |= np.abs(expected) > FLOAT16_MAX
     shape = seen.expected.shape
@@ -51,10 +57,21 @@ def noise_floor(seen: Observation, expected: Array, precision: Precision, step: 
     relative = ROUNDING[precision].relative
     if precision == "int8" or stated_grid(seen.run.graph, seen.run.tensor):
         return max(math.hypot(0.5 * step, 3 * relative * rms(expected)), 1e-30)
-    # float16 loses digits below 6e-5, and some devices flush such values to zero.
-    tiny = 3e-5 if precision == "float16" else 1e-30
-    typical = min(peak(expected), 8 * rms(expected))
+    tiny = FLOAT16_FLUSHED if precision == "float16" else 1e-30
+    typical: Array | float = _typical_size(expected)
+    if len(parts := own_scale_parts(seen, precision)) > 1:
+        sizes = [_typical_size(part.of(expected)) for part in parts]
+        typical = np.select([np.asarray(part.mask) for part in parts], sizes).astype(expected.dtype)
     return np.asarray(relative * np.abs(expected) + (0.5 * relative * typical + 0.5 * step + tiny))
+
+
+def own_scale_parts(seen: Observation, precision: Precision) -> list[Part]:
+    """In floating point each part is as exact as its own size allows. Codes share one step, whatever that does."""
+    return [] if precision == "int8" or stated_grid(seen.run.graph, seen.run.tensor) else seen.parts
+
+
+def _typical_size(values: Array) -> float:
+    return min(peak(values), 8 * rms(values))
 
 
 def clipping_bounds(

@@ -12,17 +12,28 @@ import numpy as np
 from npufit.graph import Array
 from npufit.graph.runtime import RunError
 from npufit.numerics.grids import in_real_numbers, stated_grid
-from npufit.numerics.measures import is_real, relative_error
-from npufit.numerics.noise.allowances import clipping_bounds, comparable, device_step, fused_activation, noise_floor
+from npufit.numerics.measures import is_real, relative_error, rms
+from npufit.numerics.noise.allowances import (
+    clipping_bounds,
+    comparable,
+    device_step,
+    fused_activation,
+    noise_floor,
+    own_scale_parts,
+)
 from npufit.numerics.noise.observation import Assessment, Observation
-from npufit.numerics.noise.precision import Precision, coarsest
-from npufit.numerics.noise.spread import OUTLIER, DetailSpread, Spread
+from npufit.numerics.noise.precision import coarsest
+from npufit.numerics.noise.spread import DetailSpread, Flips, PartSpread, Spread
 from npufit.numerics.noise.trials import Trials
+from npufit.numerics.parts import Part
 from npufit.numerics.runs import WEIGHTED
+from npufit.numerics.tolerances import OUTLIER, Precision
 
 # Most layers pass at once. Trials are spent only on the doubtful, and the more the closer the call.
 # Each round: the trials in all, and the scores below and above which it is not needed.
 _ROUNDS = ((2, 0.5, math.inf), (8, 0.6, math.inf), (32, 0.85, 3.0))
+_TRIALS_FOR_FLIPS = 8
+_FLATTENED_SCORE = 2.0  # however loud the noise, it does not flatten a tensor
 
 
 def precision_for(seen: Observation, stated: Precision | None) -> Precision:
@@ -46,7 +57,7 @@ def _assess_values(seen: Observation, precision: Precision) -> Assessment:
     expected, actual = comparable(seen, precision)
     step = device_step(seen, expected, precision)
     floor = noise_floor(seen, expected, precision, step)
-    if not math.isfinite(seen.error) and not np.isfinite(actual).all():
+    if not math.isfinite(rms(expected) + seen.error) and not (np.isfinite(expected) & np.isfinite(actual)).all():
         return Assessment(math.inf, OUTLIER * floor, step)
     bottom, top = fused_activation(seen, expected, actual, step)
     if bottom > -math.inf:
@@ -63,7 +74,9 @@ def _assess_values(seen: Observation, precision: Precision) -> Assessment:
     if trials.can_jump:
         return _assess_flips(replace(seen, expected=expected, actual=actual), precision, OUTLIER * floor)
     spread = Spread(expected, actual - expected, floor, len(seen.run.ops))
-    spreads, score = [spread], spread.score()
+    parts = [part for part in own_scale_parts(seen, precision) if part.mask is not None]
+    spreads = [spread, *(PartSpread(part, expected, actual, floor, len(seen.run.ops)) for part in parts)]
+    score = max(one.score() for one in spreads)
     for count, harmless, hopeless in _ROUNDS:
         if score <= harmless or score > hopeless or (count > 8 and spread.is_deep):
             break
@@ -74,10 +87,10 @@ def _assess_values(seen: Observation, precision: Precision) -> Assessment:
             for one in spreads:
                 one.add(trial)
         score = max(one.score() for one in spreads)
-    if _is_flat(actual) and spread.count and spread.least_range > 16 * float(np.max(floor)):
-        score = max(score, 2.0)  # however loud the noise, it does not flatten a tensor
+    if any(one.is_flattened for one in spreads):
+        score = max(score, _FLATTENED_SCORE)
     # Where only the detail is wrong, the wider tolerance would leave the diagnosis nothing to see.
-    telling = spreads[-1] if score > 1 and spread.score() <= 1 else spread
+    telling = spreads[-1] if isinstance(spreads[-1], DetailSpread) and spread.score() <= 1 < score else spread
     return Assessment(max(score, clipping_score), OUTLIER * telling.deviation(), step, clipped, bounds)
 
 
@@ -110,27 +123,15 @@ def _trial(trials: Trials, seen: Observation) -> Array:
 
 def _assess_flips(seen: Observation, precision: Precision, tolerance: Array | float) -> Assessment:
     """Indices, masks and whatever follows them: a value may flip where rounding can flip it, and hardly elsewhere."""
-    expected = seen.expected
-
-    def differs(values: Array) -> Array:
-        return np.asarray(~(np.abs(values - expected) <= tolerance) if is_real(expected) else values != expected)
-
-    wrong, shaky = differs(seen.actual), np.zeros(expected.shape, bool)
+    parts = own_scale_parts(seen, precision) or [Part("", "plain")]
+    flips = [Flips(part, seen.expected, seen.actual, tolerance) for part in parts]
     trials = Trials(seen.run, precision)
-    error, loudest, is_ever_flat = relative_error(expected, seen.actual), 0.0, _is_flat(expected)
-    for _ in range(8):
-        if not wrong.any() or (not (wrong & ~shaky).any() and error <= 2 * loudest and not _is_flat(seen.actual)):
+    for _ in range(_TRIALS_FOR_FLIPS):
+        if all(one.is_explained for one in flips):
             return Assessment(0.0, tolerance)
         trial = _trial(trials, seen)
-        shaky |= differs(trial)
-        loudest, is_ever_flat = max(loudest, relative_error(expected, trial)), is_ever_flat or _is_flat(trial)
-    unexplained, allowed = np.count_nonzero(wrong & ~shaky), 0.5 * np.count_nonzero(shaky) + 0.5
-    if unexplained <= allowed and np.count_nonzero(wrong) >= 8:
-        # After many layers every value is shaky, and then only the size of the error tells.
-        is_flattened = _is_flat(seen.actual) and not is_ever_flat
-        return Assessment(2.0 if is_flattened else error / (5 * loudest or math.inf), tolerance)
-    return Assessment(float(unexplained / allowed), np.where(shaky, np.inf, tolerance))
-
-
-def _is_flat(values: Array) -> bool:
-    return bool(values.min() == values.max())
+        for one in flips:
+            one.add(trial)
+    worst = max(flips, key=Flips.score)
+    score = _FLATTENED_SCORE if any(one.is_flattened for one in flips) else 0.0
+    return Assessment(max(score, worst.score()), worst.tolerance_for_diagnosis())

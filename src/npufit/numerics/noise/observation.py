@@ -9,8 +9,9 @@ import numpy as np
 from npufit.graph import Array
 from npufit.numerics.grids import ENOUGH_LEVELS, fits_half, found_step, stated_grid
 from npufit.numerics.measures import is_real, peak, relative_error
-from npufit.numerics.noise.precision import Precision
+from npufit.numerics.parts import Part, parts_of
 from npufit.numerics.runs import Run
+from npufit.numerics.tolerances import Precision
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,10 @@ class Observation:
     @cached_property
     def error(self) -> float:
         return relative_error(self.expected, self.actual)
+
+    @cached_property
+    def parts(self) -> list[Part]:
+        return parts_of(self.run.graph, self.run.tensor, self.expected)
 
     @cached_property
     def found_grid(self) -> tuple[float, int]:

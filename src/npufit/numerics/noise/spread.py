@@ -5,12 +5,13 @@ import math
 import numpy as np
 
 from npufit.graph import Array
-from npufit.numerics.measures import peak, rms
+from npufit.numerics.measures import is_flat, is_real, peak, relative_error, rms
+from npufit.numerics.parts import Part
+from npufit.numerics.tolerances import DEEP_FROM_OPERATORS, NUMERICAL_ZERO, OUTLIER
 
-OUTLIER = 6.0  # standard deviations
 _LEAST_LINE = 1.6  # standard deviations, over a whole row or column
-_DEEP_FROM = 12  # operators; beyond that, errors have long tails that a few trials do not show
 _SMALLEST_PLANE = 16  # values
+_WIDE_RANGE = 16  # times the rounding of one value
 
 
 class Spread:
@@ -18,7 +19,7 @@ class Spread:
 
     def __init__(self, expected: Array, error: Array, floor: Array | float, depth: int) -> None:
         self._expected, self._error, self._floor = expected, error, floor
-        self.is_deep = depth >= _DEEP_FROM
+        self.is_deep = depth >= DEEP_FROM_OPERATORS
         self.count, self.least_range = 0, math.inf
         self._unit = peak(expected) or 1.0  # keeps squares within float32
         self._squares: Array | float = 0.0
@@ -37,6 +38,12 @@ class Spread:
         self._sizes.append(rms(error))
         self._gains.append(self._gain(error))
         self._biases.append(float(error.mean()))
+
+    @property
+    def is_flattened(self) -> bool:
+        """Whether the device gives one value, where every trial gives a wide range of them."""
+        is_wide = bool(self.count) and self.least_range > _WIDE_RANGE * float(np.max(self._floor))
+        return is_wide and float(np.ptp(self._expected + self._error)) <= NUMERICAL_ZERO * self._unit
 
     def deviation(self) -> Array | float:
         if not self.count:
@@ -103,6 +110,18 @@ class Spread:
         return abs(float(self._error.mean())) / (2.2 * floor + 0.02 * rms(self._expected) + 5 * chance)
 
 
+class PartSpread(Spread):
+    """The same for one part of the tensor, whose errors would drown among those of larger values."""
+
+    def __init__(self, part: Part, expected: Array, actual: Array, floor: Array | float, depth: int) -> None:
+        self._part = part
+        own_floor = part.of(np.broadcast_to(floor, expected.shape))
+        super().__init__(part.of(expected), part.of(actual) - part.of(expected), own_floor, depth)
+
+    def add(self, trial: Array) -> None:
+        super().add(self._part.of(trial))
+
+
 class DetailSpread(Spread):
     """The same for what varies within each channel of a picture.
 
@@ -120,9 +139,62 @@ class DetailSpread(Spread):
     def add(self, trial: Array) -> None:
         super().add(self._expected + _detail(trial - self._expected))
 
+    @property
+    def is_flattened(self) -> bool:
+        return False
+
     def _gain_score(self) -> float:
         return 0.0
 
 
 def _detail(error: Array) -> Array:
     return np.asarray(error - error.mean(axis=tuple(range(2, error.ndim)), keepdims=True))
+
+
+class Flips:
+    """The values of one part that the device has changed, beside those that the trials change."""
+
+    def __init__(self, part: Part, expected: Array, actual: Array, tolerance: Array | float) -> None:
+        self._part, self._whole, self._tolerance = part, expected, tolerance
+        self._wrong, self._shaky = part.of(self._differs(actual)), np.zeros(expected.shape, bool)
+        self._error, self._loudest = relative_error(part.of(expected), part.of(actual)), 0.0
+        self._is_flat = is_flat(part.of(actual)) and not is_flat(part.of(expected))
+
+    def add(self, trial: Array) -> None:
+        self._shaky |= self._differs(trial)
+        self._loudest = max(self._loudest, relative_error(self._part.of(self._whole), self._part.of(trial)))
+        self._is_flat &= not is_flat(self._part.of(trial))
+
+    @property
+    def is_explained(self) -> bool:
+        """Whether more trials are needless."""
+        is_usual = not self._unexplained and self._error <= 2 * self._loudest and not self._is_flat
+        return is_usual or not self._wrong.any()
+
+    @property
+    def is_flattened(self) -> bool:
+        return self._is_flat and self._is_all_shaky
+
+    def score(self) -> float:
+        if self._is_all_shaky:  # as after many layers, and then only the size of the error tells
+            return self._error / (5 * self._loudest or math.inf)
+        return self._unexplained / self._allowed
+
+    def tolerance_for_diagnosis(self) -> Array | float:
+        return self._tolerance if self._is_all_shaky else np.where(self._shaky, np.inf, self._tolerance)
+
+    @property
+    def _unexplained(self) -> int:
+        return int(np.count_nonzero(self._wrong & ~self._part.of(self._shaky)))
+
+    @property
+    def _allowed(self) -> float:
+        return 0.5 * int(np.count_nonzero(self._part.of(self._shaky))) + 0.5
+
+    @property
+    def _is_all_shaky(self) -> bool:
+        return self._unexplained <= self._allowed and int(np.count_nonzero(self._wrong)) >= 8
+
+    def _differs(self, values: Array) -> Array:
+        expected = self._whole
+        return np.asarray(~(np.abs(values - expected) <= self._tolerance) if is_real(expected) else values != expected)

@@ -13,29 +13,11 @@ from npufit.graph.operators import is_glue
 from npufit.graph.work import MOVES
 from npufit.numerics.grids import stated_grid
 from npufit.numerics.measures import is_real, peak
-from npufit.numerics.noise.precision import ROUNDING, Precision
-from npufit.numerics.runs import RECURRENT, TABLES, WEIGHTED, Arguments, Run, execute
+from npufit.numerics.runs import RECURRENT, TABLES, WEIGHTED, Arguments, Run, execute, jumps
+from npufit.numerics.tolerances import ROUNDING, Precision
 
-# A small change of the input can flip the result of these.
-_JUMPS = frozenset(
-    {
-        *("ArgMax", "ArgMin", "TopK", "Hardmax", "NonMaxSuppression", "NonZero", "Unique", "Floor", "Ceil", "Round"),
-        *("Sign", "Mod", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal", "ThresholdedRelu", "Shrink"),
-        *("DynamicQuantizeLinear", "QuantizeLinear", "If", "Loop"),
-    }
-)
 # Devices give these a fixed range, however small the values are.
 _UNIT_RANGE = frozenset({"Sigmoid", "Softmax", "Tanh", "HardSigmoid", "Erf"})
-
-
-def jumps(op: Op) -> bool:
-    if op.type == "Cast":
-        source, result = op.inputs[0].type.dtype, op.output.type.dtype
-        return source is not None and result is not None and source.kind == "f" and result.kind != "f"
-    if op.type == "MaxPool":
-        return len(op.outputs) > 1
-    is_exact = not op.node.captures and all(tensor.type.dtype in ("int32", "int64", "bool") for tensor in op.inputs)
-    return op.type in _JUMPS and not is_exact and not is_glue(op.graph, op.node)
 
 
 def likely_range(run: Run, name: str, values: Array) -> float:

@@ -3,7 +3,7 @@
 import importlib.util
 import platform
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,7 +18,7 @@ from npufit.graph.saving import undo_tidying
 from npufit.targets.schema import Placement
 from npufit.targets.target import Target
 from npufit.toolchains.qnn.child import Child, Group
-from npufit.toolchains.seam import Outcome, Toolchain
+from npufit.toolchains.seam import OneBuildToolchain, Outcome, Toolchain
 from npufit.toolchains.text import without_colours
 
 # Without a SoC the emulator computes in float32, which no chip does. The second keeps the outer Q and DQ on the NPU.
@@ -44,7 +44,7 @@ class _Trace(msgspec.Struct):
     unsupported_nodes: list[_Refusal] = []
 
 
-class Qnn(Toolchain):
+class Qnn(OneBuildToolchain):
     """ONNX Runtime optimises at its default level, as it does in the user's application."""
 
     name = "onnxruntime-qnn"
@@ -61,11 +61,25 @@ class Qnn(Toolchain):
             self._child.close()
             self._child = None
 
-    def _call(self, graph: Graph, feeds: Mapping[str, Array] | None, scratch: Path, dump_layers: bool) -> Outcome:
+    def _build_and_run(
+        self, graph: Graph, samples: Sequence[Mapping[str, Array]], scratch: Path, dump_layers: bool
+    ) -> Iterator[Outcome]:
         save(graph, scratch / "model.onnx", edit=partial(_prepare, graph))
-        if feeds is not None:
+        for number, feeds in enumerate(samples):
             for index, name in enumerate(graph.inputs):
-                np.save(scratch / f"in{index}.npy", feeds[name], allow_pickle=False)
+                np.save(scratch / f"in{number}_{index}.npy", feeds[name], allow_pickle=False)
+        outcome = self._ask(graph, len(samples), scratch)
+        done = sum((scratch / f"done{number}").exists() for number in range(len(samples)))
+        if outcome.status != "ok":
+            done = min(done, max(0, len(samples) - 1))
+        for number in range(done):
+            outputs = {name: np.load(scratch / f"out{number}_{at}.npy") for at, name in enumerate(graph.outputs)}
+            yield replace(outcome, status="ok", message="", signal=None, outputs=outputs)
+        if outcome.status != "ok" or not samples:
+            yield outcome
+
+    def _ask(self, graph: Graph, samples: int, scratch: Path) -> Outcome:
+        """How the build and all its runs ended, without their outputs."""
         if self._child is None or not self._child.is_alive:
             self.close()
             self._child = Child()
@@ -74,7 +88,8 @@ class Qnn(Toolchain):
             "folder": str(scratch),
             "level": self._level,
             "options": self._options,
-            "inputs": None if feeds is None else list(graph.inputs),
+            "samples": samples,
+            "inputs": list(graph.inputs),
             "outputs": graph.outputs,
         }
         reply, finished = self._child.ask(request, self.time_limit)
@@ -100,10 +115,7 @@ class Qnn(Toolchain):
             reasons=_reasons(graph, placement, scratch / "qnn_op_trace.json"),
             log=log,
         )
-        if reply.error is not None:
-            return replace(outcome, status="crash", message=message)
-        names = () if feeds is None else graph.outputs
-        return replace(outcome, outputs={name: np.load(scratch / f"out{at}.npy") for at, name in enumerate(names)})
+        return outcome if reply.error is None else replace(outcome, status="crash", message=message)
 
 
 def _prepare(graph: Graph, model: onnx.ModelProto) -> None:

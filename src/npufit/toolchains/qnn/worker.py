@@ -44,13 +44,14 @@ class Provider:
             {"on_npu": group.ep_name == self._plugin.EP_NAME, "nodes": [(n.name, n.op_type) for n in group.get_nodes()]}
             for group in session.get_provider_graph_assignment_info()
         ]
-        if request["inputs"] is not None:
-            feeds = {name: np.load(folder / f"in{index}.npy") for index, name in enumerate(request["inputs"])}
+        for number in range(request["samples"]):
+            feeds = {name: np.load(folder / f"in{number}_{index}.npy") for index, name in enumerate(request["inputs"])}
             try:
                 for index, array in enumerate(session.run(request["outputs"], feeds)):
-                    np.save(folder / f"out{index}.npy", array, allow_pickle=False)
+                    np.save(folder / f"out{number}_{index}.npy", array, allow_pickle=False)
             except Exception as error:
                 return {"groups": groups, "error": str(error)}
+            (folder / f"done{number}").touch()  # a crash on a later sample leaves no reply
         return {"groups": groups}
 
     def _compile(self, folder: Path, level: str, provider_options: dict[str, str]) -> Any:

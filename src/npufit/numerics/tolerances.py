@@ -1,0 +1,64 @@
+"""Every limit that decides whether a result is right, each with its reason. Commands have none of their own.
+
+An error is the norm of a difference over the norm of the reference, unless it says otherwise.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Precision = Literal["float32", "float16", "int16", "int8"]
+
+# Is the output usable? These hold whatever the precision, for each part of an output by itself.
+
+CLOSE_ERROR = 0.1  # 20 dB, which is what a good 8-bit model keeps
+# 6 dB. Healthy 8-bit networks can end a quarter off, and all zeros are 100% off.
+RUINED_ERROR = 0.5
+# No usual threshold on a score is as low, so a probability that moves by less changes no decision.
+NEGLIGIBLE_PROBABILITY = 0.05
+# A quantised reference is itself no more exact than its step, and two healthy kernels differ by up to this many.
+NEGLIGIBLE_STEPS = 3
+# Values that differ by less than this share are a near tie, and either choice between them is usable.
+NEAR_TIE = 0.05
+
+# What counts as a part of a tensor.
+
+PART_SCALE_GAP = 8  # beside values this many times larger, others keep 5 of their 8 bits at most
+FEWEST_IN_PART = 4  # fewer values are that much smaller than the rest by chance
+NUMERICAL_ZERO = 1e-6  # of the tensor's peak: what float32 leaves of a sum that should be zero
+
+
+# Is a layer at fault? Its error is set against what its precision explains.
+
+
+@dataclass(frozen=True)
+class Rounding:
+    relative: float  # of each value
+    table: float  # the error of an approximated function, as a share of its largest result
+    negligible: float  # an error that any short run of layers has, and that so tells nothing
+    codes: int = 0  # from zero to the largest value, in fixed point
+    weight_codes: int = 0
+
+
+ROUNDING: dict[Precision, Rounding] = {
+    "float32": Rounding(1e-5, 1e-4, 1e-4),  # a sum of thousands of terms, in another order
+    "float16": Rounding(1e-3, 4e-3, 4e-3),  # its last bit is worth 2^-10
+    # 16-bit kernels give up some bits of their weights, so that sums do not overflow.
+    "int16": Rounding(1e-3, 5e-3, 4e-3, 2**14, 2**11),
+    "int8": Rounding(1e-3, 1e-2, 0.03, 127, 127),
+}
+FLOAT16_FLUSHED = 3e-5  # float16 loses digits below 6e-5, and some devices flush such values to zero
+OUTLIER = 6.0  # standard deviations, which noise reaches in one of 500 million values
+DEEP_FROM_OPERATORS = 12  # from here on errors have long tails, which a few trials do not show
+SURE_FROM_SCORE = 3  # times the most that the trials explain: those tails stay below it
+# The test replays the model many times. Of more samples it takes those furthest off, and the result says so.
+MOST_JUDGED_SAMPLES = 32
+FEWEST_WITNESSES = 3  # layers whose noise shows a precision. Fewer may as well be faults
+
+# Is one error larger than another?
+
+CLEARLY_MORE = 1.5  # times: more than the same error varies by, when the layers around it change
+FAR_MORE = 3  # times: more than the noise of two healthy builds of one model differs by
+# Does a second reference agree with the device? Then it leaves at most this share of the error.
+SECOND_OPINION_LEAVES = 0.3
+# Past this many times the reference's largest value, or this far below it, a device has made no room for a tensor.
+OUT_OF_RANGE = 8
