@@ -158,6 +158,7 @@ class Partitioning(Data, frozen=True):
     max_quantized_nodes: int | None = None
     needs_more_than: list[str] = []  # a group made only of these operators goes to the CPU
     trivial_rule: str = ""
+    outer_tensor_rule: str = ""  # an If whose branches read a tensor that the CPU computes goes to the CPU too
     merges_duplicates: bool = False  # of several nodes that compute the same, only one reaches the partitioner
     offloads_conversions: bool = False  # Q and DQ nodes without a quantised operator run on the NPU by themselves
 
