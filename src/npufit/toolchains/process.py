@@ -5,27 +5,26 @@ import re
 import shlex
 import signal
 import subprocess
-import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import psutil
 
 from npufit.errors import InputError, ToolchainError, first_line
+from npufit.toolchains.capture import Capture
 from npufit.toolchains.seam import Outcome
 from npufit.toolchains.text import lines_of, telling_line
 
-MAX_LOG_BYTES = 64 << 20
 _GRACE_SECONDS = 2  # for a program that was asked to end, such as `docker run`, to end what it started elsewhere
 # No handler of ours runs on SIGKILL. This one waits for our end of its pipe to close, then ends the process group $0.
 _WATCHDOG = f'read line; kill -s TERM -- "-$0" && sleep {_GRACE_SECONDS} && kill -s KILL -- "-$0"'
 
 # The pieces of a command in which a backslash or a quote matters. The first two are Windows paths.
-_PIECE = re.compile(
+COMMAND_PIECE = re.compile(
     r"""
       "(?P<quoted>(?:[^"]*[\s=])?(?:[A-Za-z]:\\|\\\\[\w.?]|\.\.?\\)[^"]*)"(?!\S)  # with a drive, a server or a dot
     | (?<![^\s"'])(?P<bare>[^\s"']*(?:\\[\w.{]|\b[A-Za-z]:\\)[^\s"]*)  # with a backslash that no shell needs
@@ -63,19 +62,13 @@ def run_process(
     folder: Path | None = None,
     env: Mapping[str, str] | None = None,
 ) -> Finished:
-    settings = {"cwd": folder, "env": os.environ | dict(env or {}), "stdin": subprocess.DEVNULL}
-    # A file rather than a pipe: a grandchild that keeps a pipe open would block us past the limit.
-    with tempfile.TemporaryFile() as log:
+    settings: dict[str, Any] = {"cwd": folder, "env": os.environ | dict(env or {}), "stdin": subprocess.DEVNULL}
+    with closing(Capture()) as log:
         status = None
-        with started(arguments, stdout=log, stderr=log, **settings) as child, suppress(subprocess.TimeoutExpired):
+        settings |= {"stdout": log.stream, "stderr": log.stream}
+        with started(arguments, **settings) as child, suppress(subprocess.TimeoutExpired):
             status = child.wait(time_limit)
-        return Finished(status, read_log(log))
-
-
-def read_log(log: IO[bytes]) -> str:
-    """Of a very long log, the end."""
-    log.seek(max(0, log.seek(0, os.SEEK_END) - MAX_LOG_BYTES))
-    return log.read().decode(errors="replace")
+        return Finished(status, log.take())
 
 
 @contextmanager
@@ -164,7 +157,7 @@ def split_command(text: str, option: str) -> list[str]:
         return piece[0].replace("\\", "\\\\") if is_separator else piece[0]
 
     try:
-        return shlex.split(_PIECE.sub(protected, text))
+        return shlex.split(COMMAND_PIECE.sub(protected, text))
     except ValueError as error:
         raise InputError(f"{option} cannot be split into words: {first_line(error)}. Check its quotes.") from error
 

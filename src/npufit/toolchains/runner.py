@@ -1,6 +1,7 @@
 """--runner: any command that reads a model and an .npz of inputs, and writes an .npz of outputs."""
 
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeVar, cast, get_args
@@ -10,6 +11,7 @@ import msgspec
 from npufit.errors import InputError, ToolchainError, first_line
 from npufit.graph import Array, Graph, save
 from npufit.numerics.data.arrays import LazyArrays, lasting_npz_readers, write_npz
+from npufit.numerics.data.names import Names
 from npufit.numerics.samples import random_inputs
 from npufit.targets.schema import Placement
 from npufit.targets.target import Target
@@ -17,6 +19,7 @@ from npufit.toolchains.process import CommandTemplate, run_process
 from npufit.toolchains.seam import Outcome, Toolchain
 
 Item = TypeVar("Item")  # an array, or what reads it
+_NUMBERED = re.compile(r"(arr|out|output)?_?\d*")  # a key that says no more than a position
 
 
 class Runner(Toolchain):
@@ -49,16 +52,28 @@ class Runner(Toolchain):
 
 
 def match_outputs(graph: Graph, arrays: Mapping[str, Item]) -> dict[str, Item]:
-    """By name where the names are the model's, and the rest by position."""
-    matched = {name: arrays[name] for name in graph.outputs if name in arrays}
-    missing = [name for name in graph.outputs if name not in matched]
-    spare = [array for name, array in arrays.items() if name not in matched]
+    """By name, also where it was made safe for a file. By position only where no key says that it is something else."""
+    names = Names(graph.outputs)
+    keys = {name: key for key in sorted(arrays, key=lambda key: key in graph.outputs) if (name := names.find(key))}
+    missing, used = [name for name in dict.fromkeys(graph.outputs) if name not in keys], set(keys.values())
+    spare = [key for key in arrays if key not in used]
     if missing and len(spare) != len(missing):
         raise ToolchainError(
-            f"The toolchain gave {len(arrays)} outputs for a model with {len(graph.outputs)}. It must give them all."
+            f"The toolchain gave {len(arrays)} outputs for a model with {len(graph.outputs)}, and none is called "
+            f"{missing[0]!r}. It must give them all."
         )
-    matched.update(zip(missing, spare))
-    return {name: matched[name] for name in graph.outputs}
+    if all(map(_NUMBERED.fullmatch, spare)):
+        spare.sort(key=lambda key: (len(key), key))
+    for name, key in zip(missing, spare):
+        # Beside keys that are names, only np.savez's own for an array without one goes by position.
+        is_position = key.startswith("arr_") if used else _NUMBERED.fullmatch(key) or key not in graph.types
+        if not is_position:
+            raise ToolchainError(
+                f"The toolchain gave no output {name!r}, and {key!r} is the name of something else. "
+                "Key every output by its name, or none."
+            )
+        keys[name] = key
+    return {name: arrays[keys[name]] for name in graph.outputs}
 
 
 def read_placement(path: Path) -> dict[str, Placement] | None:

@@ -1,11 +1,11 @@
 """The parent's end of the worker: one request at a time, under a time limit."""
 
+import json
 import os
 import sys
-import tempfile
 import threading
 import weakref
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from subprocess import PIPE
 from typing import Any
@@ -13,7 +13,8 @@ from typing import Any
 import msgspec
 
 from npufit.errors import ToolchainError, first_line
-from npufit.toolchains.process import Finished, read_log, started, stop
+from npufit.toolchains.capture import Capture
+from npufit.toolchains.process import Finished, started, stop
 
 _SCRIPT = Path(__file__).with_name("worker.py")
 _START_SECONDS = 120.0
@@ -35,9 +36,9 @@ class Child:
     def __init__(self) -> None:
         resources = ExitStack()
         self.close = weakref.finalize(self, resources.close)
-        self._log = resources.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
+        self._log = resources.enter_context(closing(Capture()))
         command = [sys.executable, "-P", str(_SCRIPT)]  # -P keeps the script's own folder off the import path
-        self._process = resources.enter_context(started(command, stdin=PIPE, stdout=PIPE, stderr=self._log))
+        self._process = resources.enter_context(started(command, stdin=PIPE, stdout=PIPE, stderr=self._log.stream))
         resources.enter_context(suppress(BrokenPipeError))  # from a request that a dead worker never read
         for pipe in filter(None, (self._process.stdin, self._process.stdout)):
             resources.enter_context(pipe)
@@ -56,10 +57,8 @@ class Child:
     def ask(self, request: dict[str, Any], time_limit: float) -> tuple[Reply | None, Finished]:
         """The reply, or None when the worker died or hung; `Finished` then says which."""
         assert self._process.stdin
-        self._log.seek(0)  # the worker shares this position
-        self._log.truncate()
         with suppress(OSError):  # a dead worker shows itself by not answering
-            self._process.stdin.write(msgspec.json.encode(request) + b"\n")
+            self._process.stdin.write(json.dumps(request).encode() + b"\n")  # ASCII, whatever its locale
             self._process.stdin.flush()
         answer = self._wait(time_limit)
         if not self.is_alive or not hasattr(os, "fork"):  # without forks, a worker serves a single request
@@ -79,8 +78,8 @@ class Child:
                 stop(self._process)
                 reader.join()
         if is_late:
-            return None, Finished(None, read_log(self._log))
+            return None, Finished(None, self._log.take())
         if not lines[0].endswith(b"\n"):
-            return None, Finished(self._process.wait() or 1, read_log(self._log))
+            return None, Finished(self._process.wait() or 1, self._log.take())
         reply = msgspec.json.decode(lines[0], type=Reply)
-        return None if reply.status else reply, Finished(reply.status, read_log(self._log))
+        return None if reply.status else reply, Finished(reply.status, self._log.take())
