@@ -1,8 +1,10 @@
 """Reading users' files within limits, and writing files without ever leaving half of one."""
 
+import io
 import json
 import os
-from collections.abc import Iterable, Iterator
+import stat
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import takewhile
 from pathlib import Path
@@ -14,8 +16,11 @@ MAX_TEXT_BYTES = 1 << 30
 _CHUNK_BYTES = 1 << 22
 
 
-def check_destination(path: Path, inputs: Iterable[Path] = ()) -> None:
-    """Refuse, before any work is done, a path that cannot be written or that is one of the user's inputs."""
+def check_destination(path: Path, inputs: Iterable[Path] = (), is_ours: Callable[[Path], bool] | None = None) -> None:
+    """Refuse a path that cannot be written, is an input, or holds what `is_ours` does not know.
+
+    Call it before the work. A link counts as what it leads to. An empty file holds nothing to lose.
+    """
     try:
         path.stat()
     except (FileNotFoundError, NotADirectoryError):
@@ -28,19 +33,50 @@ def check_destination(path: Path, inputs: Iterable[Path] = ()) -> None:
         raise InputError(f"The folder {path.parent} does not exist. Create it or choose another output path.")
     if path.exists() and any(source.exists() and path.samefile(source) for source in inputs):
         raise InputError(f"{path} is also an input, and inputs are never changed. Choose another output path.")
+    require_writable(path)
+    if is_ours and path.is_file() and path.stat().st_size and not is_ours(path):
+        raise InputError(
+            f"Cannot write {path}: it exists and is no earlier output of this kind, so it is left alone. "
+            "Remove it or choose another output path."
+        )
+
+
+def require_writable(path: Path) -> None:
+    """Refuse a file or folder that is read-only, and one that would have to be put into a read-only folder."""
+    real = Path(os.path.realpath(path))
+    if os.path.exists(path) and not path.is_file() and not path.is_dir():  # noqa: PTH110  (pathlib's can raise)
+        return  # a device or a pipe
+    folder = next(one for one in (real, *real.parents) if os.path.isdir(one) or one == one.parent)  # noqa: PTH112
+    if os.path.isfile(real) and _is_read_only(real):  # noqa: PTH113
+        raise InputError(f"{path} is read-only, so it is left alone. Make it writable or choose another output path.")
+    if _is_read_only(folder):
+        raise InputError(f"The folder {folder} is read-only. Make it writable or choose another output path.")
+
+
+def _is_read_only(path: Path) -> bool:
+    """The system lets root write anything, so the mode counts too."""
+    # A folder's mode means nothing on Windows, and Red Hat ships / and /root without the bit.
+    is_exempt = path.is_dir() and (os.name == "nt" or str(path) in ("/", "/root"))
+    return not os.access(path, os.W_OK) or not (is_exempt or path.stat().st_mode & stat.S_IWUSR)
+
+
+def read_start(path: Path, size: int) -> bytes:
+    """The first bytes of a file, or none if it cannot be read."""
+    with suppress(OSError), path.open("rb") as stream:
+        return stream.read(size)
+    return b""
 
 
 @contextmanager
 def output_folder(folder: Path) -> Iterator[None]:
     """The folder exists within the block. Afterwards, what was created for it and has stayed empty is removed."""
     new = list(takewhile(lambda path: not os.path.lexists(path), (folder, *folder.parents)))
+    require_writable(folder)
     try:
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"Cannot create {folder}: {error.strerror}. Choose another folder.") from error
-        if not os.access(folder, os.W_OK | os.X_OK):
-            raise InputError(f"The folder {folder} is read-only. Choose another one.")
         yield
     finally:
         for path in new:
@@ -51,6 +87,7 @@ def output_folder(folder: Path) -> Iterator[None]:
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """A stream whose content replaces `path` only once it is complete."""
+    require_writable(path)
     # A device or a pipe, such as /dev/null, must be written to and never replaced.
     is_special = path.exists() and not path.is_file()
     final = path if is_special else path.resolve()
@@ -73,7 +110,7 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 
 def write_text(path: Path, text: str) -> None:
     with atomic_write(path) as stream:
-        stream.write(text.encode())
+        stream.write(text.encode(errors="backslashreplace"))  # a path may not be Unicode
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
@@ -91,6 +128,40 @@ def read_bytes(path: Path, limit: int) -> bytes:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     raise InputError(f"{path} is larger than {limit >> 20} MiB. Give a smaller file.")
+
+
+class StableFile:
+    """A file that is read in parts. Each part is of the file as it first was, or the reading fails.
+
+    It is not mapped, since a mapping follows later writes and kills the process if the file shrinks. Nor is it kept
+    open, which on Windows would keep others from replacing it.
+    """
+
+    def __init__(self, path: Path, pipe_limit: int) -> None:
+        self._label, self._path = path, path.absolute()
+        self._piped = None if os.path.isfile(path) else read_bytes(path, pipe_limit)  # noqa: PTH113
+        self._stamp = self._current_stamp()
+        self.size = self._stamp[0] if self._piped is None else len(self._piped)
+
+    @contextmanager
+    def opened(self) -> Iterator[io.BufferedReader | io.BytesIO]:
+        try:
+            with self._path.open("rb") if self._piped is None else io.BytesIO(self._piped) as stream:
+                yield stream
+        except OSError as error:
+            raise InputError(f"Cannot read {self._label}: {error.strerror}. Check the path.") from error
+        finally:
+            self.require_unchanged()  # the true cause of any other error too
+
+    def require_unchanged(self) -> None:
+        if self._piped is None and self._current_stamp() != self._stamp:
+            raise InputError(f"{self._label} was changed or removed while it was being read. Try again.")
+
+    def _current_stamp(self) -> tuple[int, ...]:
+        with suppress(OSError):
+            found = self._path.stat()
+            return found.st_size, found.st_ino, found.st_mtime_ns, found.st_ctime_ns
+        return (0,)
 
 
 def _without_waiting(path: str, flags: int) -> int:

@@ -155,9 +155,7 @@ def test_a_table_as_people_save_it(text):
     assert parse_table(text).tolist() == [[0.5, -1, 2], [3, 4, 5.5]]
 
 
-@pytest.mark.parametrize(
-    "text", ["#DIV/0!,1,2\n3,4,5", "n/a,1,2\n3,4,5", "1,,2\n3,4,5", "1,2,3\n4,5", "1;2\n1.280,5;2"]
-)
+@pytest.mark.parametrize("text", ["#DIV/0!,1,2\n3,4,5", "n/a,1,2\n3,4,5", "1,,2\n3,4,5", "1,2,3\n4,5", "1;2\n1.28,5;2"])
 def test_no_row_with_a_bad_cell_is_dropped(text):
     with pytest.raises(ValueError, match="line"):
         parse_table(text)

@@ -71,7 +71,9 @@ def test_a_damaged_file_loads_or_is_refused(tmp_path_factory, data):
 @given(st.lists(st.integers(0, 3 * wire.LARGE_WEIGHT_BYTES // 4), max_size=4))
 def test_the_wire_format_agrees_with_protobuf(sizes):
     proto = model("(float[2] x) => (y) { y = Relu(x) }", **{f"w{index}": (size,) for index, size in enumerate(sizes)})
-    light, large = wire.parse(memoryview(proto.SerializeToString()))
+    content = proto.SerializeToString()
+    light, spans = wire.parse(lambda span: content[span.start : span.stop], len(content))
+    large = {name: content[span.start : span.stop] for name, span in spans.items()}
     headers = [tensor for tensor in light.graph.initializer if tensor.name in large]
     rest = onnx.ModelProto.FromString(light.SerializeToString())
     del rest.graph.initializer[:]
@@ -173,3 +175,14 @@ def test_inferred_types_are_those_that_onnx_runtime_gives(path, shapes):
     for name, array in run(loaded, random_inputs(loaded), list(loaded.producers)).items():
         known = loaded.type(name)
         assert known.shape in (None, array.shape) and known.dtype == array.dtype, name
+
+
+@pytest.mark.parametrize(("opset", "ops"), [(17, ["Softmax"]), (11, ["Scores"])])
+def test_a_function_of_another_opset_is_inlined_if_its_operators_are_the_same(opset, ops):
+    proto = onnx.parser.parse_model(f"""<ir_version: 8, opset_import: ["" : 18, "own" : 1]>
+        test (float[2,3] x) => (float[2,3] y) {{ y = own.Scores(x) }}
+        <domain: "own", opset_import: ["" : {opset}]> Scores (a) => (b) {{ b = Softmax(a) }}""")
+    loaded = load(proto)
+    assert [node.op for node in loaded.nodes] == ops
+    assert bool(loaded.source.notes) == (ops == ["Softmax"])
+    assert proto.functions[0].opset_import[0].version == opset

@@ -1,9 +1,10 @@
 """The one loader: a file or a ModelProto becomes a checked Graph with pinned inputs."""
 
+import copy
 import heapq
 import os
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import onnx
 
 from npufit.errors import InputError, first_line
-from npufit.graph.node import Node, TensorType, captured_names
+from npufit.graph.node import Node, TensorType, Weight, bodies, captured_names
 from npufit.graph.pinning import pin_inputs
 from npufit.graph.storage import Storage
 from npufit.graph.structure import Graph, Source
@@ -23,8 +24,11 @@ MAX_NODES = 1_000_000
 _PLAIN_ATTRIBUTES = frozenset({1, 2, 3, 6, 7, 8})  # numbers, text and lists of them
 
 
-def load(model: ModelSource, shapes: Mapping[str, Sequence[int]] | None = None) -> Graph:
-    """Read a model. `shapes` pins dynamic inputs; a symbolic batch that is left counts as 1."""
+def load(model: ModelSource, shapes: Mapping[str, Sequence[int]] | None = None, *, lazily: bool = False) -> Graph:
+    """Read a model. `shapes` pins dynamic inputs; a symbolic batch that is left counts as 1.
+
+    With `lazily` a large weight is read when it is first asked for, which fails if its file has changed by then.
+    """
     if isinstance(model, onnx.ModelProto):
         storage, proto, label = Storage(None), model, "The model"
     else:
@@ -35,7 +39,8 @@ def load(model: ModelSource, shapes: Mapping[str, Sequence[int]] | None = None) 
     if proto.functions:
         proto = _inline_functions(proto)
         opsets = _opsets(proto, label)
-        notes.append("The model's local functions were inlined, as the vendors' importers do.")
+        if not proto.functions:
+            notes.append("The model's local functions were inlined, as the vendors' importers do.")
     body = proto.graph
     if body.sparse_initializer:
         raise InputError(f"{label} has sparse weights, which no target reads. Export it with dense weights.")
@@ -46,7 +51,11 @@ def load(model: ModelSource, shapes: Mapping[str, Sequence[int]] | None = None) 
     given = [value for value in body.input if value.name not in weights]
     inputs = pin_inputs(given, shapes or {})
     dynamic = [value.name for value in given if TensorType.from_proto(value.type).shape is None]
-    nodes, given_names = _read_nodes(body, storage)
+    # The caller's own messages may change after the call.
+    nodes, given_names = _read_nodes(onnx.GraphProto(node=body.node) if proto is model else body, storage)
+    if not lazily:
+        weights = {name: Weight(weight.content) for name, weight in weights.items()}
+    storage.require_unchanged()
     outputs = [value.name for value in body.output]
     nodes = _in_running_order(nodes, {*inputs, *weights}, outputs)
     stated = {value.name: TensorType.from_proto(value.type) for value in (*body.value_info, *body.output)}
@@ -94,10 +103,29 @@ def _is_text(*names: str | bytes) -> bool:
 def _inline_functions(proto: onnx.ModelProto) -> onnx.ModelProto:
     import onnx.inliner
 
+    proto = copy.deepcopy(proto)  # it may be the caller's
+    versions = {entry.domain: entry.version for entry in proto.opset_import}
+    # The inliner passes over a function of another opset, even if its operators are the same in both.
+    for function in proto.functions:
+        for entry in function.opset_import:
+            both = (entry.version, versions.get(entry.domain, entry.version))
+            if all(len({_since(op, entry.domain, at) for at in both}) == 1 for op in _operators(function.node)):
+                entry.version = both[1]
     try:
         return onnx.inliner.inline_local_functions(proto)
     except (RuntimeError, onnx.checker.ValidationError) as error:
         raise InputError(f"The model's functions are not valid ({first_line(error)}). Export it again.") from error
+
+
+def _operators(nodes: Iterable[onnx.NodeProto]) -> Iterator[str]:
+    for node in nodes:
+        yield node.op_type
+        yield from _operators(inner for body in bodies(node) for inner in body.node)
+
+
+def _since(op: str, domain: str, opset: int) -> int | None:
+    """The opset in which an operator got the definition that it has in `opset`."""
+    return onnx.defs.get_schema(op, opset, domain).since_version if onnx.defs.has(op, opset, domain) else None
 
 
 def _header(proto: onnx.ModelProto) -> onnx.ModelProto:

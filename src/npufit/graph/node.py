@@ -72,7 +72,7 @@ UNKNOWN_TYPE = TensorType()
 
 
 class Weight:
-    """A stored tensor. A large one is a view of its file, so it costs no memory until it is read."""
+    """A stored tensor. A large one is an array, which is never copied on its way to ONNX Runtime or to a file."""
 
     def __init__(self, content: Array | onnx.TensorProto) -> None:
         self.content = content

@@ -1,22 +1,23 @@
 """Gets a model's bytes off the disk: the file itself, and external data from inside its folder only."""
 
-import errno
+import copy
 import math
-import mmap
 import os
 import sys
 from collections.abc import Iterator
+from functools import cached_property, partial
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from npufit.errors import InputError
-from npufit.files import read_bytes
+from npufit.files import StableFile
 from npufit.graph import wire
-from npufit.graph.node import ELEMENTS, Weight, bodies
+from npufit.graph.node import ELEMENTS, Array, TensorType, Weight, bodies
 
 _MAX_PROTOBUF_BYTES = 2**31
 # (offset, signature, what it is and what to do)
@@ -37,54 +38,75 @@ _OTHER_FORMATS = (
 )
 
 
+class _StoredWeight(Weight):
+    """A weight that stays in its file until its values are asked for."""
+
+    def __init__(self, header: onnx.TensorProto, file: StableFile, span: wire.Span) -> None:
+        self.type, self._file, self._span = TensorType(header.data_type, tuple(header.dims)), file, span
+
+    @cached_property
+    def content(self) -> Array:  # type: ignore[override]
+        array = read_span(self._file, self._span)
+        array.flags.writeable = False
+        return array.view(helper.tensor_dtype_to_np_dtype(self.type.element)).reshape(self.type.shape)
+
+
 class Storage:
-    """The files of one model."""
+    """The files of one model. No weight that it gives depends on what happens later to a file or a ModelProto."""
 
     def __init__(self, path: Path | None) -> None:
         self.path = path
-        self.files: dict[Path, memoryview] = {}
-        self._embedded: dict[str, memoryview] = {}
+        self.files: dict[Path, StableFile] = {}
+        self._embedded: dict[str, tuple[StableFile, wire.Span]] = {}
 
     def read_model(self, path: Path) -> onnx.ModelProto:
-        data = self._map(path)
-        if not data:
+        file = self.files[path.absolute()] = StableFile(path, _MAX_PROTOBUF_BYTES)
+        if not file.size:
             raise InputError(f"{path} is empty. Export or download the model again.")
-        for offset, signature, what in _OTHER_FORMATS:
-            if data[offset : offset + len(signature)] == signature:
-                raise InputError(f"{path} is {what}.")
-        try:
-            model, self._embedded = wire.parse(data)
-        except (ValueError, DecodeError) as error:
-            raise InputError(f"{path} is cut short or is not an ONNX model. Export or download it again.") from error
+        with file.opened() as stream:
+            start = stream.read(64)
+            for offset, signature, what in _OTHER_FORMATS:
+                if start.startswith(signature, offset):
+                    raise InputError(f"{path} is {what}.")
+            try:
+                model, spans = wire.parse(partial(_read, stream), file.size)
+            except (ValueError, DecodeError) as error:
+                message = f"{path} is cut short or is not an ONNX model. Export or download it again."
+                raise InputError(message) from error
+        self._embedded = {name: (file, span) for name, span in spans.items()}
         return model
 
     def weight(self, tensor: onnx.TensorProto) -> Weight:
         _require_header(tensor)
         is_external = tensor.data_location == onnx.TensorProto.EXTERNAL
-        raw = self._external(tensor) if is_external else self._embedded.get(tensor.name)
-        if raw is None:
+        place = self._external(tensor) if is_external else self._embedded.get(tensor.name)
+        if place is None:
             _require_content(tensor)
-            return Weight(tensor)
+            return Weight(tensor) if self.path else _copied(tensor)
         dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
         if not _is_plain(dtype):
-            return Weight(_filled(tensor, raw))
-        if len(raw) != math.prod(tensor.dims) * dtype.itemsize:
-            raise InputError(
-                f"Weight {tensor.name!r} has {len(raw)} bytes, which do not fit its shape. Export it again."
-            )
-        return Weight(np.frombuffer(raw, dtype).reshape(tuple(tensor.dims)))
+            return Weight(_filled(tensor, *place))
+        if (size := len(place[1])) != math.prod(tensor.dims) * dtype.itemsize:
+            raise InputError(f"Weight {tensor.name!r} has {size} bytes, which do not fit its shape. Export it again.")
+        return _StoredWeight(tensor, *place)
+
+    def require_unchanged(self) -> None:
+        """Refuse a model that was exported again between the reading of two of its files."""
+        for file in self.files.values():
+            file.require_unchanged()
 
     def embed_attribute_data(self, node: onnx.NodeProto) -> None:
         """Pull in external tensors of attributes and bodies, so that no path outlives the loader's check."""
         for tensor in _tensors_in(node):
             _require_header(tensor)
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
-                tensor.CopyFrom(_filled(tensor, self._external(tensor)))
+                tensor.CopyFrom(_filled(tensor, *self._external(tensor)))
             _require_content(tensor)
 
-    def _external(self, tensor: onnx.TensorProto) -> memoryview:
+    def _external(self, tensor: onnx.TensorProto) -> tuple[StableFile, wire.Span]:
         entries = {entry.key: entry.value for entry in tensor.external_data}
-        location = os.fsdecode(entries.get("location", ""))
+        stated = entries.get("location", "")
+        location = os.fsdecode(stated.encode() if isinstance(stated, str) else stated)  # UTF-8 in any locale
         if self.path is None:
             raise InputError(f"Weight {tensor.name!r} is in the file {location!r}. Pass the model's path instead.")
         folder = self.path.absolute().parent.resolve()
@@ -95,30 +117,16 @@ class Storage:
             raise InputError(f"External data {location!r} is missing. Copy it next to the model.")
         if file.stat().st_nlink > 1:
             raise InputError(f"External data {location!r} is a hard link, which may lead anywhere. Use a plain copy.")
-        data = self.files[file] if file in self.files else self._map(file)
+        data = self.files[file] = self.files.get(file) or StableFile(file, _MAX_PROTOBUF_BYTES)
         dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
         offset, length = str(entries.get("offset", 0))[:20], str(entries.get("length", 0))[:20]
         if offset.isdecimal() and length.isdecimal():
             size = int(length) or (
-                math.prod(tensor.dims) * dtype.itemsize if _is_plain(dtype) else len(data) - int(offset)
+                math.prod(tensor.dims) * dtype.itemsize if _is_plain(dtype) else data.size - int(offset)
             )
-            if int(offset) + size <= len(data):
-                return data[int(offset) : int(offset) + size]
+            if int(offset) + size <= data.size:
+                return data, range(int(offset), int(offset) + size)
         raise InputError(f"External data {location!r} is too short for weight {tensor.name!r}. Copy it again.")
-
-    def _map(self, path: Path) -> memoryview:
-        try:
-            if not path.is_file() or not path.stat().st_size:
-                content: bytes | mmap.mmap = read_bytes(path, _MAX_PROTOBUF_BYTES)
-            else:
-                with path.open("rb") as stream:
-                    content = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
-        except OSError as error:
-            if error.errno == errno.ENOMEM:
-                raise MemoryError from error
-            raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-        self.files[path] = memoryview(content)
-        return self.files[path]
 
 
 def _require_header(tensor: onnx.TensorProto) -> None:
@@ -143,8 +151,31 @@ def _is_plain(dtype: np.dtype[np.generic]) -> bool:
     return dtype.isbuiltin == 1 and dtype.kind in "biuf" and sys.byteorder == "little"
 
 
-def _filled(tensor: onnx.TensorProto, raw: memoryview) -> onnx.TensorProto:
-    return onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims, raw_data=bytes(raw))
+def read_span(file: StableFile, span: wire.Span) -> Array:
+    """As bytes, in memory that is aligned for any type."""
+    array = np.empty(len(span), np.uint8)
+    with file.opened() as stream:
+        stream.seek(span.start)
+        stream.readinto(array.data)
+    return array
+
+
+def _read(stream: BinaryIO, span: wire.Span) -> bytes:
+    stream.seek(span.start)
+    return stream.read(len(span))
+
+
+def _filled(tensor: onnx.TensorProto, file: StableFile, span: wire.Span) -> onnx.TensorProto:
+    with file.opened() as stream:
+        raw = _read(stream, span)
+    return onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims, raw_data=raw)
+
+
+def _copied(tensor: onnx.TensorProto) -> Weight:
+    """A large one becomes an array, as from a file, so that it is copied only this once."""
+    dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+    is_large = _is_plain(dtype) and math.prod(tensor.dims) * dtype.itemsize >= wire.LARGE_WEIGHT_BYTES
+    return Weight(numpy_helper.to_array(tensor) if is_large else copy.deepcopy(tensor))
 
 
 def _tensors_in(node: onnx.NodeProto) -> Iterator[onnx.TensorProto]:

@@ -1,38 +1,42 @@
-"""Reads and writes a model's large weights in place. Protobuf's own parser would copy each of them twice."""
+"""Reads around a model's large weights, and writes them from where they are. Protobuf would copy each of them twice."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import onnx
 
 LARGE_WEIGHT_BYTES = 1 << 14
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # field numbers in ModelProto, GraphProto and TensorProto
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
+_LONGEST_VARINT = 10
 
 Chunk = bytes | memoryview
+Span = range  # of offsets in a file
+Read = Callable[[Span], bytes]
 
 
-def parse(data: memoryview) -> tuple[onnx.ModelProto, dict[str, memoryview]]:
-    """The model without the bytes of its large weights, and those bytes by name. Raises ValueError on a broken file."""
+def parse(read: Read, size: int) -> tuple[onnx.ModelProto, dict[str, Span]]:
+    """The model without the bytes of its large weights, and where those are. Raises ValueError on a broken file."""
     model, large = onnx.ModelProto(), {}
-    for number, whole, payload in _fields(data):
+    for number, whole, payload in _fields(read, range(size)):
         if number != _GRAPH or len(payload) < LARGE_WEIGHT_BYTES:
-            model.MergeFromString(bytes(whole))
+            model.MergeFromString(read(whole))
             continue
         kept: list[Chunk] = []
-        for inner_number, inner_whole, tensor in _fields(payload):
+        taken = payload.start
+        for inner_number, inner_whole, tensor in _fields(read, payload):
             if inner_number != _INITIALIZER or len(tensor) < LARGE_WEIGHT_BYTES:
-                kept.append(inner_whole)
                 continue
-            raw, header = None, []
-            for tensor_number, tensor_whole, content in _fields(tensor):
+            kept.append(read(range(taken, inner_whole.start)))
+            taken, raw, header = inner_whole.stop, None, []
+            for tensor_number, tensor_whole, content in _fields(read, tensor):
                 if tensor_number == _RAW_DATA:
                     raw = content
                 else:
-                    header.append(tensor_whole)
+                    header.append(read(tensor_whole))
             if raw is not None:
                 large[onnx.TensorProto.FromString(b"".join(header)).name] = raw
             kept += _delimited(_INITIALIZER, header)
-        model.graph.MergeFromString(b"".join(kept))
+        model.graph.MergeFromString(b"".join([*kept, read(range(taken, payload.stop))]))
     return model, large
 
 
@@ -42,35 +46,37 @@ def serialize(model: onnx.ModelProto, large: Iterable[tuple[onnx.TensorProto, me
     for header, raw in large:
         graph += _delimited(_INITIALIZER, [header.SerializeToString(), *_delimited(_RAW_DATA, [raw])])
     pieces: list[Chunk] = []
-    for number, whole, _ in _fields(memoryview(model.SerializeToString())):
-        pieces += _delimited(_GRAPH, graph) if number == _GRAPH else [whole]
+    light = model.SerializeToString()
+    for number, whole, _ in _fields(lambda span: light[span.start : span.stop], range(len(light))):
+        pieces += _delimited(_GRAPH, graph) if number == _GRAPH else [light[whole.start : whole.stop]]
     return pieces
 
 
-def _fields(data: memoryview) -> Iterator[tuple[int, memoryview, memoryview]]:
-    """Each field's number, its bytes with the key, and its bytes without."""
-    end, size = 0, len(data)
-    while end < size:
+def _fields(read: Read, message: Span) -> Iterator[tuple[int, Span, Span]]:
+    """Each field's number, its place with the key, and its place without."""
+    end = message.start
+    while end < message.stop:
         start = end
-        key, content = _read_varint(data, start)
+        head = read(range(start, min(start + 2 * _LONGEST_VARINT, message.stop)))
+        key, content = _read_varint(head, 0)
         kind = key & 7
         if kind == _DELIMITED:
-            length, content = _read_varint(data, content)
-            end = content + length
+            length, content = _read_varint(head, content)
         elif kind == _VARINT:
-            end = _read_varint(data, content)[1]
+            length = _read_varint(head, content)[1] - content
         elif kind in (_FIXED64, _FIXED32):
-            end = content + (8 if kind == _FIXED64 else 4)
+            length = 8 if kind == _FIXED64 else 4
         else:
             raise ValueError("not a protobuf message")
-        if end > size or key < 8:
+        end = start + content + length
+        if end > message.stop or key < 8:
             raise ValueError("a field runs past the end")
-        yield key >> 3, data[start:end], data[content:end]
+        yield key >> 3, range(start, end), range(start + content, end)
 
 
-def _read_varint(data: memoryview, offset: int) -> tuple[int, int]:
+def _read_varint(data: bytes, offset: int) -> tuple[int, int]:
     value = shift = 0
-    for byte in data[offset : offset + 10]:
+    for byte in data[offset : offset + _LONGEST_VARINT]:
         value |= (byte & 0x7F) << shift
         shift += 7
         if byte < 0x80:

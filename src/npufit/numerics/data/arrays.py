@@ -17,8 +17,10 @@ from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from npufit.errors import InputError, first_line
-from npufit.files import read_text
+from npufit.files import StableFile, read_text
 from npufit.graph import Array
+from npufit.graph.storage import read_span
+from npufit.numerics.data.numbers import AmbiguousNumberError, Decimal
 from npufit.numerics.data.tables import parse_table
 
 TEXT_SUFFIXES = frozenset({".csv", ".tsv", ".txt", ".tensor"})  # the last is Acuity's
@@ -59,16 +61,20 @@ def is_typed(path: Path) -> bool:
     return path.suffix.lower() in TYPED_SUFFIXES or _is_npy(path)
 
 
-def read_array(path: Path) -> Array:
-    with _reading(path, "an array", "Save it again."):
+def read_array(path: Path, decimal: Decimal | None = None) -> Array:
+    """`decimal` is that of a text file, if the user has stated it."""
+    with _reading(path, "an array", "Save it again."), StableFile(path, MAX_FILE_BYTES).opened() as stream:
         if _is_npy(path):
-            # Mapped first, so that a header which promises terabytes fails at once.
-            return np.array(np.load(path, mmap_mode="r", allow_pickle=False))
+            _require_room(path, path.stat().st_size)
+            array: Array = np.lib.format.read_array(stream, allow_pickle=False)
+            if stream.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX:
+                raise ValueError("it holds several arrays, one after the other, and not one stack of them")
+            return array
         if path.suffix.lower() in TEXT_SUFFIXES:
-            return parse_table(read_text(path))
+            return parse_table(read_text(path), decimal)
         if path.suffix.lower() != ".pb":
             raise ValueError("it is not an .npy file")
-        tensor = onnx.TensorProto.FromString(path.read_bytes())
+        tensor = onnx.TensorProto.FromString(stream.read())
         if tensor.data_location == onnx.TensorProto.EXTERNAL or not tensor.data_type:
             raise ValueError("it holds no tensor of its own")
         return numpy_helper.to_array(tensor)
@@ -76,8 +82,9 @@ def read_array(path: Path) -> Array:
 
 def read_bytes(path: Path) -> Array:
     with _reading(path, "raw data", "Give a smaller file."):
-        _require_room(path, path.stat().st_size)
-        return np.fromfile(path, np.uint8)
+        file = StableFile(path, MAX_FILE_BYTES)
+        _require_room(path, file.size)
+        return read_span(file, range(file.size))
 
 
 def read_npz(path: Path) -> dict[str, Array]:
@@ -136,6 +143,10 @@ def _reading(path: Path, kind: str, advice: str) -> Iterator[None]:
         yield
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except AmbiguousNumberError as error:
+        raise InputError(
+            f"In {path}, {error}. Save it without separators, or in --inputs add ,decimal=point or ,decimal=comma."
+        ) from error
     except _DAMAGE as error:
         # NumPy's own words would have the user turn unpickling on.
         is_pickled = "allow_pickle" in str(error) or "Python objects" in str(error)

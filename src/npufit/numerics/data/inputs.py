@@ -4,15 +4,18 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from npufit.errors import InputError
 from npufit.graph import Array, Graph
-from npufit.numerics.data.arrays import TEXT_SUFFIXES, TYPED_SUFFIXES, is_typed, read_array, read_bytes, read_npz
+from npufit.numerics.data.arrays import TEXT_SUFFIXES, is_typed, read_array, read_bytes, read_npz
+from npufit.numerics.data.folders import UNREAD_PICTURES, folder_samples
 from npufit.numerics.data.names import Names
-from npufit.numerics.data.paths import exists, matching_paths, visible
+from npufit.numerics.data.paths import exists, matching_paths
 from npufit.numerics.data.preparation import IMAGE_SUFFIXES, Preparation, read_image, split_settings
+from npufit.numerics.data.raw import doubt, looks_signed
 from npufit.numerics.grids import stated_grid
 from npufit.numerics.reference import Feeds
 
@@ -21,9 +24,7 @@ MAX_SAMPLES = 100_000
 # Keys that go by position: ST's validation data, and np.savez without names. Each with its first index.
 _NUMBERED_KEYS = (("m_inputs_{}", 1), ("c_inputs_{}", 1), ("in_{}", 0), ("arr_{}", 0), ("input_{}", 0))
 _SOLE_KEYS = ("x_test", "inputs", "m_inputs")
-_RAW_SUFFIXES = frozenset({".bin", ".raw", ".dat", ".y", ".yuv", ".rgb"})
-_DATA_SUFFIXES = frozenset({".npz", *TYPED_SUFFIXES, *IMAGE_SUFFIXES, *_RAW_SUFFIXES})
-_LIKELIEST_SAMPLES = (_DATA_SUFFIXES - TEXT_SUFFIXES, TEXT_SUFFIXES - {".txt"}, {".txt"})
+_LIKELY_RAW_TYPES = ("uint8", "int8", "float16", "int16", "float32", "int32", "float64", "int64")
 
 Columns = dict[str, list[Array]]  # input name to its samples
 
@@ -40,7 +41,7 @@ def read_inputs(graph: Graph, source: InputSource) -> list[Feeds]:
             if name is None:
                 unnamed.append((path, preparation))
             else:
-                for file in _data_files(path) if path.is_dir() else [path]:
+                for file in _sample_files(graph, [name], path, preparation):
                     _extend(columns, {name: _read_for(graph, name, file, preparation)})
     _extend(columns, _read_unnamed(graph, [name for name in graph.inputs if name not in columns], unnamed))
     return _as_feeds(graph, columns) if source else []
@@ -71,35 +72,39 @@ def _parse(graph: Graph, text: str) -> tuple[str | None, list[Path], Preparation
     return name, matching_paths(place), preparation
 
 
-def _data_files(folder: Path) -> list[Path]:
-    """Beside images or arrays, a README or a list of labels is not a sample."""
-    files = [path for path in visible(folder) if path.is_file()]
-    if not files:
-        raise InputError(f"The folder {folder} holds no sample files. Check the path.")
-    kinds = ([path for path in files if path.suffix.lower() in suffixes] for suffixes in _LIKELIEST_SAMPLES)
-    return next(filter(None, kinds), files)
+def _sample_files(graph: Graph, names: list[str], path: Path, preparation: Preparation) -> list[Path]:
+    """The files that a path stands for. What a folder holds besides them must not be a sample of `names` too."""
+    if not path.is_dir():
+        return [path]
+    files, others = folder_samples(path)
+    for other in others:
+        if other.suffix.lower() in UNREAD_PICTURES or any(_fits(graph, name, other, preparation) for name in names):
+            raise InputError(
+                f"{other} looks like a sample too, but is of another kind or folder than {files[0]}. "
+                f"Name those to read by patterns, such as '{files[0].parent / ('*' + files[0].suffix)}'."
+            )
+    return files
+
+
+def _fits(graph: Graph, name: str, path: Path, preparation: Preparation) -> bool:
+    try:
+        return bool(_read_for(graph, name, path, preparation))
+    except InputError:
+        return False
 
 
 def _read_unnamed(graph: Graph, names: list[str], given: list[tuple[Path, Preparation]]) -> Columns:
     """Files that the user did not tie to an input. `names` are the inputs that still have no data."""
     columns: Columns = {}
-    files = []
-    for path, preparation in given:
-        if not path.is_dir():
-            files.append((path, preparation))
-        elif folders := _sample_folders(path):
-            for folder in folders:
-                _extend(columns, _read_unnamed(graph, names, [(folder, preparation)]))
-        else:
-            # ONNX's test data sets keep the expected outputs in the same folder.
-            own = [file for file in _data_files(path) if not re.fullmatch(r"output_\d+\.pb", file.name)]
-            files += [(file, preparation) for file in own]
+    files = [(file, settings) for path, settings in given for file in _sample_files(graph, names, path, settings)]
     if files and not names:
         raise InputError(f"Every input already has its data, so {files[0][0]} is left over. Write it as NAME=FILE.")
     for path, preparation in files:
-        owner = names[0] if len(names) == 1 else _owner(names, path)
+        owner = _owner(list(graph.inputs), path) or (names[0] if len(names) == 1 else None)
         if path.suffix.lower() == ".npz":
             _extend(columns, _from_archive(graph, read_npz(path), preparation, str(path), names))
+        elif owner and owner not in names:
+            raise InputError(f"{path} is named after input {owner!r}, which has its data. Write it as NAME=FILE.")
         elif owner:
             _extend(columns, {owner: _read_for(graph, owner, path, preparation)})
         elif is_typed(path) or path.suffix.lower() in IMAGE_SUFFIXES:
@@ -107,14 +112,6 @@ def _read_unnamed(graph: Graph, names: list[str], given: list[tuple[Path, Prepar
         else:
             _extend(columns, _from_raw(graph, names, path, preparation))
     return columns
-
-
-def _sample_folders(folder: Path) -> list[Path]:
-    """The folders within, unless it holds samples itself."""
-    entries = visible(folder)
-    if any(entry.is_file() and entry.suffix.lower() in _DATA_SUFFIXES - {".txt"} for entry in entries):
-        return []
-    return [entry for entry in entries if entry.is_dir() and not entry.is_symlink()]
 
 
 def _owner(names: list[str], path: Path) -> str | None:
@@ -134,15 +131,21 @@ def _read_for(graph: Graph, name: str, path: Path, preparation: Preparation) -> 
         return [_typed(graph, name, read_image(path, name, graph.type(name), preparation), str(path))]
     if not is_typed(path):
         return _from_raw(graph, [name], path, preparation)[name]
-    array, shape = read_array(path), graph.type(name).shape
+    array, shape = read_array(path, preparation.decimal), graph.type(name).shape
     if suffix in TEXT_SUFFIXES and shape is not None and array.ndim == 2:
-        array = _shaped_table(array, preparation.stored_shape(shape))
+        array = _shaped_table(array, preparation.stored_shape(shape), path)
     return _samples(graph, name, array, preparation, str(path))
 
 
-def _shaped_table(table: Array, shape: tuple[int, ...]) -> Array:
+def _shaped_table(table: Array, shape: tuple[int, ...], path: Path) -> Array:
     """One sample in any rows, or several in rows that fit. `1,5` on each line may be one number and not two."""
     size, columns = math.prod(shape), table.shape[1]
+    core = [length for length in shape if length != 1]
+    if len(core) == 2 and columns == core[0] != core[1] and len(table) % core[1] == 0:
+        raise InputError(
+            f"{path} has {len(table)} rows of {columns}, and the input {core[0]} of {core[1]}. "
+            "Transpose it, or write each sample on one line."
+        )
     row_sizes = {math.prod(shape[axis:]) for axis in range(len(shape) + 1)}
     is_regular = table.size == size or columns in row_sizes or len(table) == 1
     return table.reshape(-1, *shape) if size and table.size and table.size % size == 0 and is_regular else table
@@ -158,7 +161,15 @@ def _from_archive(
     if not any(name in keys for name in names):
         series = [[form.format(at) for at in range(first, first + len(names))] for form, first in _NUMBERED_KEYS]
         series += [[key] for key in _SOLE_KEYS if len(names) == 1]
-        keys.update(zip(names, next((row for row in series if all(key in arrays for key in row)), [])))
+        chosen = next((row for row in series if all(key in arrays for key in row)), [])
+        keys.update(zip(names, chosen))
+        for form, first in _NUMBERED_KEYS:
+            further = form.format(first + len(names))
+            if form.format(first) in chosen and np.shape(arrays.get(further, 0)) == np.shape(arrays[chosen[0]]) != ():
+                raise InputError(
+                    f"{label} holds more numbered arrays than there are inputs, and {further!r} would be left out. "
+                    "Stack the samples in one array, keyed by input name."
+                )
     if missing := [name for name in names if name not in keys]:
         held = ", ".join(map(repr, list(arrays)[:8])) or "nothing"
         raise InputError(
@@ -189,7 +200,26 @@ def _from_raw(graph: Graph, names: list[str], path: Path, preparation: Preparati
             "State its type, as in FILE,dtype=uint8, or give each input its own NAME=FILE."
         )
     records = data.view(frame)
+    for at, name in enumerate(() if preparation.dtype else names):
+        _require_evident_type(graph, name, records[f"f{at}"], preparation, path)
     return {name: _samples(graph, name, records[f"f{at}"], preparation, str(path)) for at, name in enumerate(names)}
+
+
+def _require_evident_type(graph: Graph, name: str, frames: Array, preparation: Preparation, path: Path) -> None:
+    """Refuse raw data whose type the user has not stated, if it may well be another."""
+    reason, own, grid = doubt(frames, len(frames)), graph.type(name).dtype, stated_grid(graph, name)
+    if frames.dtype != own:  # one byte for each value, taken for pixels
+        if looks_signed(frames):
+            reason = "they look like int8"
+        elif grid and grid.dtype == np.int8 and not preparation.normalises:
+            reason = "they may as well be the int8 codes that the model makes of it"
+    if reason:
+        counts = {kind: divmod(frames.nbytes, frames[0].size * np.dtype(kind).itemsize) for kind in _LIKELY_RAW_TYPES}
+        fitting = ", ".join(f"{count:,} of {kind}" for kind, (count, rest) in counts.items() if not rest)
+        raise InputError(
+            f"The type of the raw data in {path} is ambiguous: as {frames.dtype} values for input {name!r}, {reason}. "
+            f"Its size fits these numbers of frames: {fitting}. State the type, as in '{path},dtype=uint8'."
+        )
 
 
 def _samples(graph: Graph, name: str, array: Array, preparation: Preparation, label: str) -> list[Array]:
@@ -228,16 +258,39 @@ def _unstacked(array: Array, dims: tuple[int | None, ...] | None) -> Iterator[Ar
 def _typed(graph: Graph, name: str, array: Array, label: str) -> Array:
     dtype, grid = graph.type(name).dtype, stated_grid(graph, name)
     if dtype is None or dtype.kind not in "biuf":
-        return array
+        return array.copy()
     if grid and dtype.kind == "f" and array.dtype == grid.dtype == np.int8:
         return grid.dequantize(array).astype(dtype)  # the device's own codes; uint8 would be pixels
-    if grid and dtype.kind in "iu" and array.dtype.kind == "f" and not np.array_equal(array, np.rint(array)):
-        return grid.quantize(array)
+    if grid and dtype.kind in "iu" and array.dtype.kind == "f":
+        return array.copy()  # codes or real values: `_as_codes` decides for all samples at once
+    return _cast(name, array, dtype, label)
+
+
+def _cast(name: str, array: Array, dtype: np.dtype[Any], label: str) -> Array:
     with np.errstate(all="ignore"):
         typed = np.array(array, dtype, order="C")
     if not np.array_equal(*((np.isfinite(typed), np.isfinite(array)) if dtype.kind == "f" else (typed, array))):
         raise InputError(f"Input {name!r} is {dtype}, which cannot hold the values in {label}. Convert them first.")
+    if dtype.kind != "f" and array.dtype == np.float64 and np.abs(array).max(initial=0) >= 2**53:
+        raise InputError(f"{label} has integers too large to be exact as text or float64. Save them as {dtype}.")
     return typed
+
+
+def _as_codes(graph: Graph, name: str, samples: list[Array]) -> list[Array]:
+    """Floats for a quantised input are real values if any sample has a fraction, and else codes."""
+    dtype, grid = graph.type(name).dtype, stated_grid(graph, name)
+    if grid is None or dtype is None or dtype.kind not in "iu":
+        return samples
+    floats = [sample for sample in samples if sample.dtype.kind == "f"]
+    if all(np.array_equal(sample, np.rint(sample)) for sample in floats):
+        return [_cast(name, sample, dtype, "the sample data") for sample in samples]
+    low, high = (grid.dequantize(np.array(code, dtype)) for code in (np.iinfo(dtype).min, np.iinfo(dtype).max))
+    if any(np.isnan(one).any() or (np.abs(one - np.clip(one, low, high)) > high - low).mean() > 0.5 for one in floats):
+        raise InputError(
+            f"Input {name!r} holds {low.min():.3g} to {high.max():.3g}, and a sample has NaN or lies far outside that. "
+            "Scale it, as in FILE,scale=1/255."
+        )
+    return [grid.quantize(sample) if sample.dtype.kind == "f" else sample for sample in samples]
 
 
 def _extend(columns: Columns, more: Columns) -> None:
@@ -252,4 +305,5 @@ def _as_feeds(graph: Graph, columns: Columns) -> list[Feeds]:
     count = max(map(len, columns.values()), default=1)
     if short := [name for name, samples in columns.items() if len(samples) not in (1, count)]:
         raise InputError(f"Input {short[0]!r} has {len(columns[short[0]])} samples, and another {count}. Give as many.")
+    columns = {name: _as_codes(graph, name, samples) for name, samples in columns.items()}
     return [{name: columns[name][at % len(columns[name])] for name in graph.inputs} for at in range(count)]

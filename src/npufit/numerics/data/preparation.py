@@ -4,16 +4,17 @@ import re
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import numpy as np
 
 from npufit.errors import InputError, first_line
 from npufit.graph import Array, TensorType
+from npufit.numerics.data.numbers import Decimal
 from npufit.numerics.data.paths import exists
 
-IMAGE_SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".webp"})
-_SETTING = re.compile(r",\s*(?=(?:mean|scale|std|dtype)\s*=|(?:bgr|rgb|nhwc)\s*(?:,|$))", re.IGNORECASE)
+IMAGE_SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".webp", ".gif", ".jfif"})
+_SETTING = re.compile(r",\s*(?=(?:mean|scale|std|dtype|decimal)\s*=|(?:bgr|rgb|nhwc)\s*(?:,|$))", re.IGNORECASE)
 _DTYPES = ("uint8", "int8", "uint16", "int16", "int32", "int64", "float16", "float32", "float64")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 Size = TypeVar("Size")
@@ -29,6 +30,7 @@ class Preparation:
     bgr: bool = False  # the model takes the channels in the other order
     nhwc: bool = False  # the file has its channels last, and the model has them first
     dtype: np.dtype[Any] | None = None  # of raw data
+    decimal: Decimal | None = None  # of text
 
     @property
     def normalises(self) -> bool:
@@ -70,6 +72,10 @@ def split_settings(text: str) -> tuple[str, Preparation]:
             if value not in _DTYPES:
                 raise InputError(f"dtype={value} is not known. Choose one of {', '.join(_DTYPES)}.")
             settings[key] = np.dtype(value)
+        elif key == "decimal":
+            if value not in get_args(Decimal):
+                raise InputError(f"decimal={value} is not known. Choose point or comma.")
+            settings[key] = value
         elif key != "rgb":
             settings[key] = key in ("bgr", "nhwc") or _numbers(key, value)
     return place, Preparation(**settings)
@@ -96,6 +102,8 @@ def read_image(path: Path, name: str, wanted: TensorType, preparation: Preparati
         with Image.open(path) as stored:
             if stored.mode.startswith(("I", "F")):
                 raise ValueError("it has more than 8 bits a channel")
+            if stored.format != "MPO" and getattr(stored, "n_frames", 1) > 1:  # a camera's further frames are previews
+                raise ValueError("it holds several pictures, and each needs a file")
             image = ImageOps.exif_transpose(stored).convert(_MODES[planes[axis]])
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise InputError(f"Cannot read the image {path} ({first_line(error)}). Save it again, or as .npy.") from error

@@ -2,19 +2,25 @@
 
 import csv
 import re
+from itertools import dropwhile
 
 import numpy as np
 
 from npufit.graph import Array
+from npufit.numerics.data.numbers import Decimal, Row, number, numbers
 
 _DECORATION = re.compile(r"\x1b\[[\d;]*m|[\[\]\ufeff\u200b\x1a]")  # colours, a pasted list's brackets, stray marks
-_SIGNS = str.maketrans({"\N{MINUS SIGN}": "-", "\N{NO-BREAK SPACE}": " "})
+_SIGNS = str.maketrans({"\N{MINUS SIGN}": "-"})
 # Nothing, a Markdown fence, or a comment. A spreadsheet's #DIV/0! or #N/A is none.
 _NO_CONTENT = re.compile(r"$|```|#(?!N/A|[A-Z/0]+[!?])")
-_NUMBER_LIKE = re.compile(r"[-+(]?[.,]?\d[-+.,\deE %)]*")
+_NUMBER_LIKE = re.compile(r"[-+(]?[.,]?\d[-+.,\deE %)]*|#?n/?a|null|none|[-?]|#[A-Z/0]+[!?]", re.IGNORECASE)
+_PLAIN = re.compile(r"[^, ]+")
+# What commas that part the cells would misread: 1,050 and 0,5 100,5.
+_CUT_NUMBER = re.compile(r"(?<![\w.])[1-9]\d?,0\d\d(?!\d)|\d+ \d{3}(?!\d)")
+_NONE = "\n"  # the separator of a single column
 
 
-def parse_table(text: str) -> Array:
+def parse_table(text: str, decimal: Decimal | None = None) -> Array:
     """A row of numbers a line. Comments, blank rows, titles, column heads and pandas' index are passed over.
 
     Raises ValueError, with words for the user.
@@ -22,22 +28,25 @@ def parse_table(text: str) -> Array:
     lines = _content(text)
     if not lines:
         return np.empty((0, 0))
-    separator = _separator(lines[-1][1])
-    rows: list[list[float]] = []
+    separator = _separator([line for _, line in lines])
+    rows: list[Row] = []
     heads: list[str] = []
-    for number, line in lines:
+    for place, line in lines:
         cells = _cells(line, separator)
         filled = [at for at, cell in enumerate(cells) if cell]
-        numbers = [_number(cell) for cell in cells[filled[0] : filled[-1] + 1]] if filled else []
-        if None not in numbers and not (not rows and _is_pandas_head(cells, lines)):
-            rows += [[one for one in numbers if one is not None]] if numbers else []
-        elif None in numbers and (rows or 2 * sum(bool(_NUMBER_LIKE.fullmatch(one)) for one in cells) > len(filled)):
-            raise ValueError(f"line {number} holds {cells[filled[0] + numbers.index(None)]!r}, which is no number")
-        else:
+        if not rows and (_is_head(cells) or _is_pandas_head(cells, lines)):
             heads = cells
-    if len({len(row) for row in rows}) > 1:
-        raise ValueError("its lines differ in length")
-    table = np.array(rows).reshape(len(rows), len(rows[0]) if rows else 0)
+        elif filled:
+            rows.append((place, cells[filled[0] : filled[-1] + 1]))
+            if separator == "," and (found := _CUT_NUMBER.search(_unquoted(line))):
+                raise ValueError(f"line {place} holds {found[0]!r}, which may have a thousands separator")
+    values = numbers(rows, separator, decimal)
+    if odd := next((row for row in rows if len(row[1]) != len(rows[0][1])), None):
+        raise ValueError(
+            f"line {odd[0]} has {len(odd[1])} numbers and line {rows[0][0]} has {len(rows[0][1])}; "
+            "a decimal comma or a thousands separator may have parted one"
+        )
+    table = np.array(values).reshape(len(rows), len(values[0]) if rows else 0)
     is_headless_first = len(heads) == table.shape[1] > 1 and not heads[0]
     return table[:, 1:] if is_headless_first and np.array_equal(table[:, 0], range(len(table))) else table
 
@@ -45,30 +54,43 @@ def parse_table(text: str) -> Array:
 def _content(text: str) -> list[tuple[int, str]]:
     """Each line that holds anything, with its number."""
     lines = enumerate(_DECORATION.sub("", text).translate(_SIGNS).splitlines(), 1)
-    return [(number, line) for number, line in lines if not _NO_CONTENT.match(line.strip(' ,;\t"'))]
+    return [(place, line) for place, line in lines if not _NO_CONTENT.match(line.strip(' \xa0,;\t"'))]
 
 
-def _separator(line: str) -> str | None:
-    """None stands for blanks."""
-    unquoted = re.sub(r'"[^"]*"', "", line)
-    return next((mark for mark in ";\t|," if mark in unquoted), None)
+def _separator(lines: list[str]) -> str | None:
+    """None stands for blanks. A column of single numbers has no separator, whatever marks they hold."""
+    column = list(dropwhile(lambda cell: _is_head([cell]) and _is_head(re.split(r"[\s,;|]", cell)), map(_bare, lines)))
+    if all(number(cell) is not None for cell in column) and any(_PLAIN.fullmatch(cell) for cell in column):
+        return _NONE
+    return next((mark for mark in ";\t|," if mark in _unquoted(lines[-1])), None)
+
+
+def _bare(line: str) -> str:
+    return line.strip().removeprefix('"').removesuffix('"')
+
+
+def _unquoted(line: str) -> str:
+    return re.sub(r'"[^"]*"', '""', line)
 
 
 def _cells(line: str, separator: str | None) -> list[str]:
+    if separator == _NONE:
+        return [_bare(line)]
     if separator is None:
-        return line.replace('"', "").split()
+        # A no-break space stands within a number, or else between two that were pasted from a web page.
+        words = map(_bare, re.findall(r'"[^"]*"|[^ \t"]+', line))
+        return [cell for word in words for cell in (word.split() if number(word) is None else [word])]
     try:
         return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
     except csv.Error as error:
         raise ValueError(str(error)) from error
 
 
-def _number(cell: str) -> float | None:
-    """A comma that does not part the cells is a spreadsheet's decimal point."""
-    try:
-        return float(cell.replace(",", "."))
-    except ValueError:
-        return None
+def _is_head(cells: list[str]) -> bool:
+    """Whether a line is a title or the columns' names. One with mostly numbers, or gaps for them, is data."""
+    filled = [cell for cell in cells if cell]
+    data = sum(number(cell) is not None or bool(_NUMBER_LIKE.fullmatch(cell)) for cell in filled)
+    return bool(filled) and 2 * data <= len(filled)
 
 
 def _is_pandas_head(cells: list[str], lines: list[tuple[int, str]]) -> bool:
