@@ -10,8 +10,9 @@ from msgspec import Struct, structs
 
 from npufit.api.request import File, Request, entry_point
 from npufit.errors import InputError
-from npufit.files import write_text
+from npufit.files import check_destination, read_start, write_text
 from npufit.graph import Graph, save, to_proto
+from npufit.graph.marks import is_marked
 from npufit.report.terminal import as_json, as_text, record
 
 if TYPE_CHECKING:
@@ -55,6 +56,7 @@ class Report:
     def with_page(self, file: File | None) -> Self:
         """Write the page, if there is a `file` for it."""
         if file is not None:
+            refuse_other_page(file)  # it may have appeared during the work
             write_text(Path(file), self.to_html())
         return self
 
@@ -82,20 +84,12 @@ class WithModel(Report):
 
     @entry_point
     def save(self, file: File) -> None:
-        """Write the new model, with external data if it needs that. It refuses the path of the original."""
+        """Write the new model, with external data if it needs that. It replaces only a model that npufit wrote."""
+        check_destination(Path(file), self._made()[-1].source.files, is_marked)
         save(self._made()[-1], Path(file))
 
 
 def refuse_other_page(file: File | None, read: Sequence[Path] = ()) -> None:
-    """A page replaces only a page, and among the files and folders in `read` only one of ours."""
-    path = Path(file or "")
-    if file is None or not path.is_file() or not path.stat().st_size:
-        return
-    try:
-        with path.open("rb") as stream:
-            is_ours = stream.read(len(_PAGE_START)) == _PAGE_START
-    except OSError as error:
-        raise InputError(f"Cannot replace {path}: {error.strerror}. Choose another path.") from error
-    is_read = any(path.resolve().is_relative_to(one.resolve()) for one in read)
-    if not is_ours and (is_read or path.suffix.lower() not in (".html", ".htm")):
-        raise InputError(f"{path} exists and is not an earlier report, so it is left alone. Choose another --html.")
+    """A page replaces only an earlier page of ours, and none of the files in `read`."""
+    if file is not None:
+        check_destination(Path(file), read, lambda path: read_start(path, len(_PAGE_START)) == _PAGE_START)

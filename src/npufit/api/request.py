@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ParamSpec, TypedDict, TypeVar, get_args
 
 from npufit.errors import InputError, system_errors_as_ours
-from npufit.files import check_destination
+from npufit.files import check_destination, require_writable
 from npufit.graph import Array, Graph, ModelSource, load
+from npufit.graph.marks import WRITER, is_marked, mark
 from npufit.targets.schema import Precision
 from npufit.targets.target import Target, resolve
 from npufit.toolchains.seam import DEFAULT_TIME_LIMIT, Toolchain
@@ -131,6 +132,7 @@ class Request:
     timeout: float | None = None
     tool_option: Mapping[str, str] | None = None
     tell: Callable[[str], None] = silent
+    only_predicts: bool = field(default=False, init=False)  # so that most weights need never be read
     other_paths: list[Path] = field(default_factory=list, init=False)  # for a page to hide, like those in `files`
     _claims: dict[str, str] = field(default_factory=dict, init=False)  # each output's real path, with its option
 
@@ -141,7 +143,8 @@ class Request:
             )
         if not all(isinstance(one, str | None) for one in (self.target, self.sdk, self.firmware)):
             raise InputError('target, sdk and firmware are one string each, as in sdk="9.2".')
-        if not all(isinstance(size, Integral) and size > 0 for sizes in (self.shape or {}).values() for size in sizes):
+        given: list[object] = [size for sizes in (self.shape or {}).values() for size in sizes]
+        if not all(isinstance(size, Integral) and int(size) > 0 for size in given):
             raise InputError("shape takes sizes above 0, as in shape={'input': (1, 3, 224, 224)}.")
         self.shape = {name: tuple(map(int, sizes)) for name, sizes in (self.shape or {}).items()}
         self.inputs = as_data(self.inputs)
@@ -169,7 +172,9 @@ class Request:
 
         if not isinstance(self.model, str | os.PathLike | onnx.ModelProto):
             raise InputError("No model given. Name an ONNX file, or in Python pass a path or an onnx.ModelProto.")
-        return load(self.model, self.shape)
+        graph = load(self.model, self.shape, lazily=self.only_predicts)
+        mark(graph.source.header, WRITER, "1")  # whatever is made of it inherits the header
+        return graph
 
     @cached_property
     def samples(self) -> "list[Feeds]":
@@ -206,14 +211,15 @@ class Request:
             raise InputError(f"{command} asks no toolchain. Run check with --run or --runner on its result.")
 
     def check_outputs(self, **outputs: File | None) -> None:
-        """Refuses, before the work, a file that cannot be written or that would land on an input or another output."""
+        """Refuses, before the work, a file that cannot be written or that would land on an input or another output.
+
+        `output` is a model, and replaces only one that npufit wrote.
+        """
         for option, path in self.claim(**outputs).items():
-            check_destination(path, self.files)
-            if not os.access(path.resolve().parent, os.W_OK):
-                raise InputError(f"The folder of {path} cannot be written to. Choose another path for {option}.")
+            check_destination(path, self.files, is_marked if option == "-o" else None)
 
     def claim(self, **outputs: File | None) -> dict[str, Path]:
-        """Refuses two outputs at one path. Alone it suits a folder, or a profile, which may be an input too."""
+        """Refuses a read-only path, and two outputs at one. Alone it suits a folder, or a profile to add to."""
         claimed = {}
         for keyword, file in outputs.items():
             if file is None:
@@ -225,6 +231,7 @@ class Request:
                 raise InputError(f"{option} needs a file name, and got {os.fspath(file)}. Add one.")
             if (other := self._claims.setdefault(os.path.realpath(path), option)) != option:
                 raise InputError(f"{other} and {option} need a path each. Choose different ones.")
+            require_writable(path)
             self.other_paths.append(path)
             claimed[option] = path
         return claimed

@@ -4,7 +4,6 @@ from pathlib import Path
 import click
 
 from npufit.cli.options import FILE
-from npufit.errors import InputError
 from npufit.report.terminal import say, table
 
 
@@ -27,9 +26,7 @@ def command(name: str | None, output: Path | None) -> None:
         return
     name, example = find(name)
     path, content = output or Path(f"{name}.onnx"), build(example).SerializeToString()
-    check_destination(path)
-    if path.is_file() and path.stat().st_size and not is_example(path):
-        raise InputError(f"{path} exists and is another model. Choose a new path with -o.")
+    check_destination(path, is_ours=is_example)
     with atomic_write(path) as stream:
         stream.write(content)
     say(example.story)

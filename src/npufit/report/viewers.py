@@ -9,8 +9,7 @@ from pathlib import Path
 import onnx
 
 from npufit.check.result import NodeResult
-from npufit.errors import InputError
-from npufit.files import write_text
+from npufit.files import check_destination, read_start, write_text
 from npufit.graph import Graph, save
 from npufit.graph.marks import is_marked, mark
 from npufit.graph.saving import without_large_weights
@@ -24,8 +23,8 @@ _FOLDED, _FAULTY = "#eeeeee", "#ffb3b3"
 def refuse_other_export(netron: str | PathLike[str] | None, explorer: str | PathLike[str] | None) -> None:
     """An export replaces only an earlier one: the path next to a model is easily that of another model."""
     for file, is_ours in ((netron, partial(is_marked, key=_MARK)), (explorer, _is_node_data)):
-        if file and Path(file).is_file() and Path(file).stat().st_size and not is_ours(Path(file)):
-            raise InputError(f"{file} exists and is not an earlier export, so it is left alone. Choose another path.")
+        if file:
+            check_destination(Path(file), is_ours=is_ours)
 
 
 def write_for_netron(graph: Graph, nodes: Sequence[NodeResult], path: Path) -> None:
@@ -66,8 +65,4 @@ def _explorer_ids(graph: Graph) -> list[str]:
 
 
 def _is_node_data(path: Path) -> bool:
-    try:
-        with path.open("rb") as stream:
-            return _NAME.encode() in stream.read(64)
-    except OSError:
-        return False
+    return _NAME.encode() in read_start(path, 64)

@@ -25,9 +25,9 @@ def destinations(output: Path, inputs: Sequence[Path]) -> tuple[Path, Path]:
         paths = output / "head.onnx", output / "tail.onnx"
     for path in paths:
         if path.parent.exists() or path.parent != output:
-            check_destination(path, inputs)
-        if path.exists() and not is_marked(path, _MARK):
-            raise InputError(f"{path} exists and is not from an earlier split. Move it or choose another output path.")
+            check_destination(path, inputs, partial(is_marked, key=_MARK))
+        if path.is_symlink() or (path.exists() and not path.is_file()):  # a finished draft is moved over it
+            raise InputError(f"{path} is a link or a device, so it is left alone. Choose another output path.")
     return paths
 
 

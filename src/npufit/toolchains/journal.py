@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from npufit.errors import InputError
-from npufit.files import atomic_write, read_bytes
+from npufit.files import atomic_write, read_bytes, require_writable
 
 FORMAT = 1
 MAX_STATE_BYTES = 64 << 20
@@ -38,6 +38,8 @@ class StateFile(Generic[S]):
     def __init__(self, path: Path | None, empty: S, tell: Callable[[str], None], *, restart: bool = False) -> None:
         """`state` is that of the interrupted run if it was the same run, or else `empty`. No path saves nothing."""
         self._path, self.state = path, empty
+        if path:
+            require_writable(path)
         if path is None or restart or not path.exists():
             return
         found = read_versioned(path, type(empty), "Add --restart to begin again.")
