@@ -13,7 +13,7 @@ class Capture:
 
     def __init__(self) -> None:
         source, sink = os.pipe()
-        self.stream = open(sink, "wb", buffering=0)  # noqa: SIM115
+        self.stream = os.fdopen(sink, "wb", buffering=0)
         # The pipe need never end, as a daemon that the program started may hold it. So `take` sends a marker through.
         self._marker = os.urandom(16)
         self._texts: queue.SimpleQueue[str] = queue.SimpleQueue()
