@@ -7,8 +7,8 @@ It compiles the model with `stedgeai` on this PC, and runs the .nb file with `st
 board.py and change what your board needs. It has met only stand-ins for ssh, stedgeai and stai_mpu.
 """
 
+import errno
 import subprocess
-import sys
 
 import board
 
@@ -30,6 +30,8 @@ def grid(info):
 
 network = stai_mpu_network(model_path="model.nb", use_hw_acceleration=True)
 inputs = np.load("inputs.npz")
+if network.get_num_inputs() != len(inputs.files):
+    sys.exit("error: the .nb file takes %d inputs for the model's %d" % (network.get_num_inputs(), len(inputs.files)))
 for index, (name, info) in enumerate(zip(inputs.files, network.get_input_infos())):
     array, dtype = inputs[name], np.dtype(info.get_dtype())
     if array.dtype.kind == "f" and dtype.kind in "iu" and grid(info):
@@ -54,7 +56,7 @@ def run(arguments, scratch):
     subprocess.run(generate, check=True)
     binary = next(scratch.rglob("*.nb"), None)
     if binary is None:
-        sys.exit("error: stedgeai wrote no .nb file")
+        raise FileNotFoundError(errno.ENOENT, "not written", "the .nb file, though stedgeai ended well")
     files = {"model.nb": binary, "inputs.npz": arguments.inputs}
     return board.run_on_board(arguments.board, files, ["python3", "-c", ON_BOARD])
 

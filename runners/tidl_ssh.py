@@ -44,9 +44,10 @@ np.savez("outputs.npz", *session.run(None, dict(np.load("inputs.npz"))))
 
 def compile_model(folder, bits):
     (folder / "artifacts").mkdir()
+    tools = Path(os.environ.get("TIDL_TOOLS_PATH", "")).absolute()
     options = {
-        "tidl_tools_path": os.environ.get("TIDL_TOOLS_PATH", ""),
-        "artifacts_folder": str(folder / "artifacts"),
+        "tidl_tools_path": str(tools),
+        "artifacts_folder": "artifacts",
         "tensor_bits": bits,
         "accuracy_level": 0,
         "advanced_options:calibration_frames": 1,
@@ -55,8 +56,10 @@ def compile_model(folder, bits):
     }
     if b"DequantizeLinear" in (folder / "model.onnx").read_bytes():
         options["advanced_options:prequantized_model"] = 1
-    command = [sys.executable, "-c", SESSION, "TIDLCompilationProvider", json.dumps(options)]
+    command = [sys.executable, "-u", "-c", SESSION, "TIDLCompilationProvider", json.dumps(options)]
     compiled = subprocess.run(command, cwd=folder)
+    if compiled.returncode not in (0, board.NOT_SET_UP):
+        (tools / "tidl_model_import_onnx.so").stat()  # without it the provider crashes on any model
     # 10.0 crashes on its way out, after everything is written.
     if compiled.returncode >= 0 or not (folder / "outputs.npz").exists():
         compiled.check_returncode()
@@ -64,12 +67,14 @@ def compile_model(folder, bits):
 
 def placement(artifacts):
     """allowedNode.txt lists each subgraph's node indices after their count, and graphvizInfo.txt names them."""
-    numbers = [int(word) for word in (artifacts / "allowedNode.txt").read_text().split()][1:]
+    numbers = [int(word) for word in (artifacts / "allowedNode.txt").read_text("utf-8").split()][1:]
     offloaded = set()
     while numbers:
         offloaded.update(numbers[1 : 1 + numbers[0]])
         del numbers[: 1 + numbers[0]]
-    rows = [line.split() for line in (artifacts / "tempDir/graphvizInfo.txt").read_text().splitlines()]
+    rows = [
+        line.split() for line in (artifacts / "tempDir/graphvizInfo.txt").read_text("utf-8", "replace").splitlines()
+    ]
     named = (row for row in rows if row[3:4] == ["outputAdjNodes"])
     return {row[1]: "npu" if int(row[0]) in offloaded else "cpu" for row in named}
 
@@ -79,12 +84,13 @@ def run(arguments, scratch):
     shutil.copy(arguments.inputs, scratch / "inputs.npz")
     compile_model(scratch, arguments.bits)
     artifacts = scratch / "artifacts"
+    (artifacts / "allowedNode.txt").stat()  # without it the board would run all of the model on its CPU, and end well
     if arguments.placement and (artifacts / "tempDir/graphvizInfo.txt").exists():
-        arguments.placement.write_text(json.dumps(placement(artifacts)))
+        arguments.placement.write_text(json.dumps(placement(artifacts)), "utf-8")
     shutil.rmtree(artifacts / "tempDir", ignore_errors=True)  # large, and of no use on the board
     files = {name: scratch / name for name in ("model.onnx", "inputs.npz", "artifacts")}
     options = json.dumps({"artifacts_folder": "artifacts", "tidl_tools_path": ""})
-    command = ["env", "TIDL_RT_ONNX_VARDIM=1", "python3", "-c", SESSION, "TIDLExecutionProvider", options]
+    command = ["env", "TIDL_RT_ONNX_VARDIM=1", "python3", "-u", "-c", SESSION, "TIDLExecutionProvider", options]
     return board.run_on_board(arguments.board, files, command)
 
 

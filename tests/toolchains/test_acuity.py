@@ -77,6 +77,17 @@ def test_its_engines_are_the_predicted_ones():
 
 
 @needs_acuity
+@pytest.mark.parametrize(("precision", "tolerance"), [("float16", 0.02), ("int8", 0.15)])
+def test_every_sample_runs_on_one_build_that_is_calibrated_on_all(precision, tolerance):
+    subject = graph("(float[1,4,6,6] x) => (y) { y = Relu(x) }")
+    samples = [{"x": np.linspace(-top, top, 144, dtype="f").reshape(1, 4, 6, 6)} for top in (1, 10, 3)]
+    acuity = open_toolchain(resolve("stm32mp25", precision=precision))
+    for feeds, outcome in zip(samples, acuity.run_samples(subject, samples), strict=True):
+        np.testing.assert_allclose(outcome.outputs["y"], run(subject, feeds)["y"], atol=tolerance)
+    assert acuity.calls == 1
+
+
+@needs_acuity
 def test_the_matmul_cure_emulates_right():
     target, original = resolve("stm32mp25"), graph(MATMUL)
     cured, feeds = fix(original, target)[0], random_inputs(original)

@@ -13,7 +13,7 @@ from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
 from npufit.toolchains.runner import Runner
 from tests.toolchains import synthetic
-from tests.toolchains.standins import HERE, Replay, install
+from tests.toolchains.standins import Replay, install
 
 RUNNERS = Path(__file__).parents[2] / "runners"
 STAI_MPU = """
@@ -21,15 +21,17 @@ import numpy as np
 
 class Info:
     def __init__(self, shape, dtype, qtype):
-        self.get_shape, self.get_dtype, self.get_qtype = lambda: shape, lambda: dtype, lambda: qtype
+        self.get_shape, self.get_dtype, self.get_qtype = lambda: shape, lambda: np.dtype(dtype), lambda: qtype
         self.get_scale, self.get_zero_point = lambda: 0.05, lambda: -3
 
 class stai_mpu_network:
     def __init__(self, model_path, use_hw_acceleration):
         assert open(model_path).read() == "VPMN"
         self.inputs = {}
+    def get_num_inputs(self):
+        return 2
     def get_input_infos(self):
-        return [Info((1, 4, 6, 6), "int8", "staticAffine"), Info((1, 4, 1, 1), np.float16, "none")]
+        return [Info((1, 4, 6, 6), "int8", "staticAffine"), Info((1, 4, 1, 1), "float16", "float")]
     def get_output_infos(self):
         return [Info((1, 4, 6, 6), "int8", "staticAffine")]
     def set_input(self, index, array):
@@ -66,13 +68,24 @@ def test_stm32mp2(replay, monkeypatch):
     np.testing.assert_allclose(outcome.outputs["y"], expected["y"], atol=0.1)
 
 
-def test_tidl(replay, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(HERE))
-    for name, text in synthetic.TIDL_ARTIFACTS.items():
-        replay.add(f"artifacts/{name}", text)
+def test_tidl(replay):
+    replay.install_tidl().add("exit.crash", "")
     outcome, expected = call("tidl_ssh.py", "--placement {placement}")
     np.testing.assert_array_equal(outcome.outputs["y"].ravel(), expected["y"].ravel())
     assert outcome.placement == {"first": "npu", "gate": "cpu", "last": "npu"}
+
+
+@pytest.mark.parametrize("file", ["artifacts/allowedNode.txt", "tools/tidl_model_import_onnx.so"])
+def test_tidl_that_is_broken_is_not_the_models_fault(replay, file):
+    (replay.install_tidl().folder / file).unlink()
+    with pytest.raises(ToolchainError, match="Cannot find"):
+        call("tidl_ssh.py")
+
+
+def test_a_build_that_leaves_nothing_is_not_the_models_fault(replay):
+    (replay.folder / "generate/model.nb").unlink()
+    with pytest.raises(ToolchainError, match=r"Cannot find the \.nb"):
+        call("stm32mp2_ssh.py")
 
 
 def test_a_board_out_of_reach_is_not_the_models_fault(replay, tmp_path):

@@ -3,7 +3,7 @@
 import shutil
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,9 +14,10 @@ from npufit.graph import Array, Graph
 from npufit.targets.schema import Placement
 from npufit.toolchains.account import Reading
 from npufit.toolchains.process import Finished, run_process
-from npufit.toolchains.seam import Outcome, Toolchain
+from npufit.toolchains.seam import OneBuildToolchain, Outcome
 
 Own = TypeVar("Own", bound=Reading)
+Samples = Sequence[Mapping[str, Array]]
 
 
 @dataclass(frozen=True)
@@ -43,12 +44,20 @@ class StepFailedError(Exception):
 
 
 class Steps:
-    """Programs that share one scratch folder, one time limit and one log."""
+    """Programs that share one scratch folder. Each sample has a time limit, which the first shares with the build."""
 
     def __init__(self, folder: Path, time_limit: float) -> None:
         self.folder, self.time_limit = folder, time_limit
         self.log = ""
+        self.reading: Reading | None = None  # of the build's reports; every outcome carries it
         self._deadline = time.monotonic() + time_limit
+
+    def each(self, samples: Samples) -> Iterator[Mapping[str, Array]]:
+        """The samples in turn, each with the log as the build left it."""
+        built = self.log
+        for feeds in samples:
+            yield feeds
+            self.log, self._deadline = built, time.monotonic() + self.time_limit
 
     def attempt(
         self, *arguments: str | Path, env: Mapping[str, str] | None = None, folder: Path | None = None
@@ -70,18 +79,23 @@ class Steps:
         return finished
 
 
-class SteppedToolchain(Toolchain):
-    def _call(self, graph: Graph, feeds: Mapping[str, Array] | None, scratch: Path, dump_layers: bool) -> Outcome:
+class SteppedToolchain(OneBuildToolchain):
+    def _build_and_run(self, graph: Graph, samples: Samples, scratch: Path, dump_layers: bool) -> Iterator[Outcome]:
         steps = Steps(scratch, self.time_limit)
+
+        def completed(outcome: Outcome) -> Outcome:
+            # The same failure must read the same in the next call's folder.
+            outcome = replace(outcome, message=outcome.message.replace(f"{scratch}/", ""), log=steps.log)
+            return ReadOutcome.of(graph, outcome, steps.reading)
+
         try:
-            outcome = self._steps(graph, feeds, steps, dump_layers)
+            yield from map(completed, self._steps(graph, samples, steps, dump_layers))
         except StepFailedError as failed:
-            outcome = failed.outcome
-        # The same failure must read the same in the next call's folder.
-        return replace(outcome, message=outcome.message.replace(f"{scratch}/", ""), log=steps.log)
+            yield completed(failed.outcome)
 
     @abstractmethod
-    def _steps(self, graph: Graph, feeds: Mapping[str, Array] | None, steps: Steps, dump_layers: bool) -> Outcome: ...
+    def _steps(self, graph: Graph, samples: Samples, steps: Steps, dump_layers: bool) -> Iterator[Outcome]:
+        """Yield an "ok" outcome for each sample, or one for the build alone. A failure raises StepFailedError."""
 
 
 def read_build(

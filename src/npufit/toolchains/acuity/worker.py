@@ -20,18 +20,19 @@ def export(job: dict[str, Any]) -> None:
         sys.exit(MISSING)
     sdk = Path(acuitylib.__file__).parent / "vsi_sdk/prebuilt-sdk/x86_64_linux"
     model = OnnxLoader("model.onnx").load()
-    if job["quantize"]:
-        with np.load("inputs.npz") as archive:
-            feeds = dict(archive)
+    if archives := job["calibration"]:
         Quantization(model).quantize(
-            input_generator_func=lambda: iter([feeds]), quantizer="asymmetric_affine", qtype="uint8", iteration=1
+            input_generator_func=lambda: (dict(np.load(archive)) for archive in archives),
+            quantizer="asymmetric_affine",
+            qtype="uint8",
+            iterations=len(archives),
         )
     OvxlibExporter(model).export("case/net")
     # The driver and the emulator are unpacked only by the first export of a binary.
     if job["binary"] or not sdk.is_dir():
         OvxlibExporter(model).export("binary/net", pack_nbg_only=True)
     layers = [{"name": layer.name, "op": layer.op} for layer in model.get_layers().values()]
-    Path("exported.json").write_text(json.dumps({"sdk": str(sdk), "layers": layers}))
+    Path("exported.json").write_text(json.dumps({"sdk": str(sdk), "layers": layers}), "utf-8")
 
 
 if __name__ == "__main__":

@@ -2,25 +2,25 @@
 
 import os
 import re
-import shlex
 import sys
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from npufit.errors import InputError, ToolchainError, first_line
+from npufit.errors import InputError, ToolchainError
 from npufit.graph import Array, Graph, save
 from npufit.numerics.data.arrays import write_npz
 from npufit.numerics.grids import in_real_numbers, stated_grid
 from npufit.toolchains.messages import find_messages
+from npufit.toolchains.process import split_command
 from npufit.toolchains.seam import Outcome
 from npufit.toolchains.stedgeai import console, reports
 from npufit.toolchains.stedgeai.validation import read_validation
 from npufit.toolchains.steps import (
-    ReadOutcome,
+    Samples,
     StepFailedError,
     SteppedToolchain,
     Steps,
@@ -30,11 +30,12 @@ from npufit.toolchains.steps import (
     read_build,
     texts_of,
 )
-from npufit.toolchains.text import tidy
+from npufit.toolchains.text import last_match, tidy
 
 _OUTPUT = "st_ai_output"
 _SYSTEM = {"win32": "windows", "darwin": "mac*"}.get(sys.platform, "linux")
 _NO_BOARD = re.compile(r"HwIOError|E801|Invalid firmware|could not open port|Unable to bind", re.IGNORECASE)
+_LOADED = re.compile(r"operation (achieved|did not achieve)")
 
 
 class StEdgeAi(SteppedToolchain):
@@ -55,13 +56,14 @@ class StEdgeAi(SteppedToolchain):
         self.root = Path(root).absolute() if root else self.program.resolve().parent.parent.parent
         self.options, self.board = options, options.get("board")
         self.platform = "board" if self.board else "compiler"
-        try:
-            self.extra = shlex.split(options.get("arguments", ""))
-        except ValueError as error:
-            raise InputError(f"--tool-option arguments: {first_line(error)}. Check its quotes.") from error
+        self.extra = split_command(options.get("arguments", ""), "--tool-option arguments")
 
     @abstractmethod
-    def _build(self, steps: Steps, *, for_board: bool) -> None: ...
+    def _command(self, *, for_board: bool) -> str: ...
+
+    @abstractmethod
+    def _lacking(self, steps: Steps) -> str | None:
+        """What a finished build always leaves, and this one did not."""
 
     @abstractmethod
     def _target_arguments(self) -> list[str]: ...
@@ -69,25 +71,29 @@ class StEdgeAi(SteppedToolchain):
     def _load(self, steps: Steps) -> None:
         """Put what was built on the board, where `validate` does not do so itself."""
 
-    def _steps(self, graph: Graph, feeds: Mapping[str, Array] | None, steps: Steps, dump_layers: bool) -> Outcome:
-        if feeds is not None and not self.board:
+    def _steps(self, graph: Graph, samples: Samples, steps: Steps, dump_layers: bool) -> Iterator[Outcome]:
+        if samples and not self.board:
             raise ToolchainError(
                 "stedgeai runs a model only on a board. Name one with --tool-option board=..., "
                 f"as docs/toolchains.md shows.{self.setup}"
             )
         save(graph, steps.folder / "model.onnx")
-        self._build(steps, for_board=feeds is not None)
+        self.call(steps, self._command(for_board=bool(samples)))
         # Up to 2.2 `validate` writes over c_info.json, so it is read now.
         output = steps.folder / _OUTPUT
         texts = texts_of(sorted([*output.glob("*_report.txt"), *output.glob("*.json")]))
-        outcome = Outcome("ok")
-        if feeds is not None:
-            self._load(steps)
-            try:
-                outcome = Outcome("ok", outputs=self._validate(graph, feeds, steps))
-            except StepFailedError as failed:
-                outcome = failed.outcome
-        return ReadOutcome.of(graph, outcome, self._read(texts | {"the log": steps.log}))
+        steps.reading = self._read(texts | {"the log": steps.log})
+        if lacking := self._lacking(steps):
+            raise ToolchainError(f"stedgeai ended well but wrote no {lacking}. Check its version.")
+        if not samples:
+            yield Outcome("ok")
+            return
+        self._load(steps)
+        outputs = self._validate(graph, samples, steps)
+        steps.reading = reading = self._read(texts | {"the log": steps.log})
+        if reading and reading.timed_another_build:  # which may well give the same outputs
+            raise ToolchainError("The epochs that the board ran are not those that were built. Load it again.")
+        yield from (Outcome("ok", outputs=one) for one in outputs)
 
     def call(self, steps: Steps, command: str, *arguments: str) -> None:
         folders = ("--name", "network", "--output", _OUTPUT, "--workspace", "st_ai_ws")
@@ -109,11 +115,10 @@ class StEdgeAi(SteppedToolchain):
             failure = replace(failure, status="crash" if is_crash else "refused", message=causes[0].text)
         raise StepFailedError(failure)
 
-    def _validate(self, graph: Graph, feeds: Mapping[str, Array], steps: Steps) -> dict[str, Array]:
-        # ST's first axis counts the samples, in the place of a batch of 1.
-        arrays = (np.asarray(feeds[name]) for name in graph.inputs)
-        samples = [array if array.shape[:1] == (1,) else array[None] for array in arrays]
-        write_npz(steps.folder / "inputs.npz", {f"m_inputs_{at}": array for at, array in enumerate(samples, 1)})
+    def _validate(self, graph: Graph, samples: Samples, steps: Steps) -> list[dict[str, Array]]:
+        """Run all samples as one batch, and return the outputs of each."""
+        batches = [_batch([np.asarray(feeds[name]) for feeds in samples]) for name in graph.inputs]
+        write_npz(steps.folder / "inputs.npz", {f"m_inputs_{at}": array for at, array in enumerate(batches, 1)})
         self.call(steps, "validate", "--mode", "target", "-d", str(self.board), "-vi", "inputs.npz")
         try:
             saved = read_validation(steps.folder / _OUTPUT / "network_val_io.npz")
@@ -123,15 +128,16 @@ class StEdgeAi(SteppedToolchain):
             raise ToolchainError(
                 f"The board gave {len(saved.c_outputs)} outputs for {len(graph.outputs)}. Load it again."
             )
-        outputs = {}
+        outputs: list[dict[str, Array]] = [{} for _ in samples]
         for name, array in zip(graph.outputs, saved.c_outputs):
-            is_real = (graph.type(name).dtype or np.dtype(np.float32)).kind == "f"
-            grid = stated_grid(graph, name)
-            if is_real:
-                array = in_real_numbers(array, grid)
-            elif grid and array.dtype.kind == "f":  # the reader has applied the scale in ST's CSV header
-                array = grid.quantize(array)
-            outputs[name] = in_own_shape(graph, name, array)
+            size = graph.type(name).size
+            if len(array) % len(samples) or (size is not None and array.size != size * len(samples)):
+                raise ToolchainError(
+                    f"The board's {name!r} has the shape {array.shape}, which does not fit {len(samples)} samples of "
+                    "this model. Load it again, and leave -b out of --tool-option arguments."
+                )
+            for own, part in zip(outputs, np.split(_as_stated(graph, name, array), len(samples))):
+                own[name] = in_own_shape(graph, name, part)
         return outputs
 
     def _read(self, texts: Mapping[str, str]) -> reports.StReading | None:
@@ -153,8 +159,11 @@ class NeuralArt(StEdgeAi):
         profile = f"{name}@{Path(file).expanduser().absolute()}" if separator else name
         return ["--target", "stm32n6", "--st-neural-art", *filter(None, [profile])]
 
-    def _build(self, steps: Steps, *, for_board: bool) -> None:
-        self.call(steps, "generate" if for_board else "analyze")
+    def _command(self, *, for_board: bool) -> str:
+        return "generate" if for_board else "analyze"
+
+    def _lacking(self, steps: Steps) -> str | None:
+        return None if steps.reading and steps.reading.is_complete else "whole table of epochs"
 
     def _load(self, steps: Steps) -> None:
         loader = Path(self.options.get("loader", self.root / "scripts/N6_scripts/n6_loader.py")).expanduser().absolute()
@@ -166,7 +175,8 @@ class NeuralArt(StEdgeAi):
         try:
             loaded = steps.attempt(python, loader, *arguments, folder=loader.parent)
             failure = loaded.failure(self.time_limit)
-            admission = "the loader says so" if "did not achieve" in loaded.log else None
+            # It may try twice, and reports on each attempt.
+            admission = "the loader says so" if last_match(_LOADED, loaded.log) == "did not achieve" else None
             cause = failure.message if failure else admission
         except StepFailedError as late:
             cause = late.outcome.message
@@ -186,5 +196,22 @@ class Stm32Mpu(StEdgeAi):
     def _target_arguments(self) -> list[str]:
         return ["--target", "stm32mp25"]
 
-    def _build(self, steps: Steps, *, for_board: bool) -> None:
-        self.call(steps, "generate")
+    def _command(self, *, for_board: bool) -> str:
+        return "generate"
+
+    def _lacking(self, steps: Steps) -> str | None:
+        return None if any(path.stat().st_size for path in steps.folder.rglob("*.nb")) else ".nb file"
+
+
+def _batch(arrays: list[Array]) -> Array:
+    """ST's first axis counts the samples, in the place of a batch of 1."""
+    return np.concatenate(arrays) if arrays[0].shape[:1] == (1,) else np.stack(arrays)
+
+
+def _as_stated(graph: Graph, name: str, array: Array) -> Array:
+    """Real numbers or codes, whichever the model's output holds."""
+    grid = stated_grid(graph, name)
+    if (graph.type(name).dtype or np.dtype(np.float32)).kind == "f":
+        return in_real_numbers(array, grid)
+    # The reader has applied the scale in ST's CSV header.
+    return grid.quantize(array) if grid and array.dtype.kind == "f" else array

@@ -25,6 +25,7 @@ class StReading(Reading):
     tensors: Mapping[str, list[str]] = field(default_factory=dict)
     names_nodes: bool = False  # its steps come from c_info.json
     is_own: bool = False  # of a build that we started ourselves
+    timed_another_build: bool = False
 
     @property
     def unlisted(self) -> int:
@@ -138,6 +139,7 @@ def _add_timings(reading: StReading) -> None:
             "Its timings and accuracy are left out; load the board again."
         )
         account.milliseconds, account.accuracy, account.platform = None, [], "compiler"
+        reading.timed_another_build = True
         return
     for step in account.steps:
         step.milliseconds = timed[step.label].milliseconds if step.label in timed else None

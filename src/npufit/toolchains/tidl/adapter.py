@@ -1,6 +1,7 @@
 """What both ways into TIDL share: the tools folder, the bit width, calibration data and reading the build."""
 
 import os
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from npufit.numerics.samples import random_inputs
 from npufit.targets.target import Target
 from npufit.toolchains.messages import known_messages
 from npufit.toolchains.seam import Outcome
-from npufit.toolchains.steps import StepFailedError, SteppedToolchain, read_build, texts_of
+from npufit.toolchains.steps import Samples, StepFailedError, SteppedToolchain, read_build, texts_of
 from npufit.toolchains.tidl import console, reports
 from npufit.toolchains.tidl.traces import read_traces
 
@@ -51,11 +52,11 @@ class Tidl(SteppedToolchain):
         self.passed_on = {key: value for key, value in options.items() if key not in _OWN_OPTIONS}
         self._calibration = options.get("calibration")
 
-    def calibration_frames(self, graph: Graph, feeds: Mapping[str, Array] | None) -> list[Mapping[str, Array]]:
+    def calibration_frames(self, graph: Graph, samples: Samples) -> Samples:
         """The user's calibration data fits only the whole model; a part of it is calibrated on its own inputs."""
         if self._calibration and _has_own_inputs(graph):
             return list(read_inputs(graph, [self._calibration]))
-        return [random_inputs(graph) if feeds is None else feeds]
+        return samples or [random_inputs(graph)]
 
     def read_reports(self, log: str, folder: Path) -> reports.TidlReading | None:
         texts = {"the log": log} | texts_of(path for name in _LISTINGS for path in folder.rglob(name))
@@ -63,17 +64,30 @@ class Tidl(SteppedToolchain):
             self.version = reading.account.version or self.version
         return reading
 
-    def read_layers(self, graph: Graph, traces: Path, artifacts: Path) -> dict[str, Array]:
+    def take_layers(self, graph: Graph, traces: Path, artifacts: Path) -> dict[str, Array]:
+        """Read the traces of one sample, and delete them so that none can pass for the next sample's."""
         try:
-            return dict(read_traces(graph, traces, [artifacts]))
+            layers = dict(read_traces(graph, traces, [artifacts]))
         except InputError as error:
             raise ToolchainError(f"TIDL's layer traces cannot be read. {error}") from error
+        if not layers:
+            raise ToolchainError(
+                "TIDL ended well but left no layer trace of this model. Check the room on the disk, and "
+                "--tool-option trace-folder."
+            )
+        shutil.rmtree(traces)
+        return layers
 
     def require_network(self, log: str) -> None:
         """When the network cannot be created the run goes on, ends well, and gives values near zero."""
         for message in known_messages(log, "tidl"):
             if message.id == "tidl-log-not-created":
                 raise StepFailedError(Outcome("crash", message.text))
+
+
+def is_prequantized(graph: Graph) -> bool:
+    """TIDL refuses every DequantizeLinear unless it is told so, even one that serves only a weight."""
+    return any(node.op == "DequantizeLinear" for node in graph.nodes) or any(op.is_quantized for op in graph.ops())
 
 
 def _has_own_inputs(graph: Graph) -> bool:

@@ -1,7 +1,7 @@
 """TIDL-RT without ONNX Runtime: TI's importer and PC inference programs. There is no CPU to fall back to."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,12 +13,13 @@ from npufit.targets.schema import Placement
 from npufit.targets.target import Target
 from npufit.toolchains.process import Finished
 from npufit.toolchains.seam import Outcome
-from npufit.toolchains.steps import ReadOutcome, Steps, find_program
-from npufit.toolchains.tidl.adapter import Tidl
+from npufit.toolchains.steps import Samples, StepFailedError, Steps, find_program
+from npufit.toolchains.tidl.adapter import Tidl, is_prequantized
 
 _ELEMENT_TYPES = {"uint8": 0, "int8": 1, "uint16": 2, "int16": 3, "float32": 6}
 _AXES = ("numBatches", "inDIM1", "inDIM2", "inNumChannels", "inHeight", "inWidth")
 _ONNX, _RAW, _FLOAT_TRACES, _FLOAT_OUTPUT, _CONVERT_BOTH_ENDS = 2, 1, 3, 2, 3
+_NETWORK, _BUFFERS = "tidl_net.bin", "tidl_io_1.bin"
 _REFUSAL = re.compile(r"^.*(?:not sup+orted|unsupported).*$", re.IGNORECASE | re.MULTILINE)
 
 
@@ -30,25 +31,34 @@ class NativeTidl(Tidl):
             for name in ("tidl_model_import.out", "PC_dsp_test_dl_algo.out")
         )
 
-    def _steps(self, graph: Graph, feeds: Mapping[str, Array] | None, steps: Steps, dump_layers: bool) -> Outcome:
-        folder, frames = steps.folder, self.calibration_frames(graph, feeds)
+    def _steps(self, graph: Graph, samples: Samples, steps: Steps, dump_layers: bool) -> Iterator[Outcome]:
+        folder, frames = steps.folder, self.calibration_frames(graph, samples)
         _write_config(folder / "import.txt", self._import_settings(graph, len(frames)))
         save(graph, folder / "model.onnx")
         _write_raw(graph, folder / "calibration.bin", frames)
         imported = steps.attempt(self._importer, "import.txt", env=self.env)
         reading = self.read_reports(imported.log, folder)
         if failure := self._import_failure(imported, folder):
-            return ReadOutcome.of(graph, failure, reading)
+            steps.reading = reading
+            raise StepFailedError(failure)
         placement: dict[str, Placement] = {op.name: "npu" for op in graph.ops()}
-        outcome = Outcome("ok", placement=placement, partitions=1)
-        if feeds is None:
-            return outcome
+        built = Outcome("ok", placement=placement, partitions=1)
+        if not samples:
+            yield built
+        # A process for each sample: every frame writes its traces under the same names.
+        for feeds in steps.each(samples):
+            outputs = self._emulate(graph, feeds, steps, dump_layers)
+            layers = self.take_layers(graph, folder / "traces", folder) if dump_layers else None
+            yield replace(built, outputs=outputs, layers=layers)
 
+    def _emulate(self, graph: Graph, feeds: Mapping[str, Array], steps: Steps, dump_layers: bool) -> dict[str, Array]:
+        folder = steps.folder
         _write_raw(graph, folder / "inputs.bin", [feeds])
-        (folder / "traces").mkdir()
+        (folder / "outputs.bin").unlink(missing_ok=True)  # the program can give up with exit status 0
+        (folder / "traces").mkdir(exist_ok=True)
         settings = {
-            "netBinFile": "tidl_net.bin",
-            "ioConfigFile": "tidl_io_1.bin",
+            "netBinFile": _NETWORK,
+            "ioConfigFile": _BUFFERS,
             "inData": "inputs.bin",
             "outData": "outputs.bin",
             "inFileFormat": _RAW,
@@ -60,8 +70,7 @@ class NativeTidl(Tidl):
         }
         _write_config(folder / "infer.txt", settings)
         self.require_network(steps.run(self._emulator, "s:infer.txt", env=self.env).log)
-        layers = self.read_layers(graph, folder / "traces", folder) if dump_layers else None
-        return replace(outcome, outputs=_read_outputs(graph, folder / "outputs.bin"), layers=layers)
+        return _read_outputs(graph, folder / "outputs.bin")
 
     def _import_settings(self, graph: Graph, frames: int) -> dict[str, object]:
         shapes = [_six_axes(graph, name) for name in graph.inputs]
@@ -76,6 +85,7 @@ class NativeTidl(Tidl):
             "rawDataInElementType": _element_types(graph),
             "inDataNorm": 0,
             **({} if self.bits == 32 else {"addDataConvertToNet": _CONVERT_BOTH_ENDS}),
+            **({"preQuantizedModel": 1} if is_prequantized(graph) else {}),
             **sizes,
             "tidlStatsTool": f'"{self._emulator}"',
             "perfSimTool": f'"{self.tools / "ti_cnnperfsim.out"}"',
@@ -83,8 +93,8 @@ class NativeTidl(Tidl):
             "perfSimConfig": f'"{self.tools / "device_config.cfg"}"',
             **self.passed_on,
             "inputNetFile": "model.onnx",
-            "outputNetFile": "tidl_net.bin",
-            "outputParamsFile": "tidl_io_",
+            "outputNetFile": _NETWORK,
+            "outputParamsFile": _BUFFERS.removesuffix("1.bin"),
             "inDataNamesList": _name_list(list(graph.inputs)),
             "outDataNamesList": _name_list(list(graph.outputs)),
             "inData": "calibration.bin",
@@ -96,7 +106,7 @@ class NativeTidl(Tidl):
         """The importer can give up with exit status 0, so its files decide too."""
         failure = imported.failure(self.time_limit)
         has_errors = re.search(r"\b[1-9]\d* ERRORS", imported.log, re.IGNORECASE)
-        if not failure and not has_errors and (folder / "tidl_net.bin").exists():
+        if not failure and not has_errors and all((folder / name).exists() for name in (_NETWORK, _BUFFERS)):
             return None
         if (refusal := _REFUSAL.search(imported.log)) and not (failure and failure.signal):
             return Outcome("refused", first_line(refusal[0]))
@@ -125,10 +135,10 @@ def _name_list(names: list[str]) -> str:
 
 
 def _write_config(path: Path, settings: Mapping[str, object]) -> None:
-    path.write_text("".join(f"{key} = {value}\n" for key, value in settings.items()))
+    path.write_text("".join(f"{key} = {value}\n" for key, value in settings.items()), "utf-8", "surrogateescape")
 
 
-def _write_raw(graph: Graph, path: Path, frames: list[Mapping[str, Array]]) -> None:
+def _write_raw(graph: Graph, path: Path, frames: Samples) -> None:
     """One file: all inputs of the first frame back to back, then those of the next."""
     with path.open("wb") as stream:
         for frame in frames:

@@ -2,12 +2,13 @@
 
 import json
 import sys
+from pathlib import Path
 
 MISSING = 3  # the exit status when TI's providers are not there
 
 
-def main(provider: str, options: str, *archives: str) -> None:
-    """One inference for each archive of inputs. The last one's outputs are kept, by position."""
+def main(provider: str, *archives: str) -> None:
+    """Run one inference for each archive of inputs. The last one's outputs are kept, by position."""
     try:
         import numpy as np
         import onnxruntime
@@ -18,11 +19,12 @@ def main(provider: str, options: str, *archives: str) -> None:
     settings = onnxruntime.SessionOptions()
     # TIDL's node indices are those of the graph after ONNX Runtime's optimisers.
     settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options = json.loads(Path("options.json").read_text("utf-8"))
     session = onnxruntime.InferenceSession(
         "model.onnx",
         sess_options=settings,
         providers=[provider, "CPUExecutionProvider"],
-        provider_options=[json.loads(options), {}],
+        provider_options=[options, {}],
     )
     # After an error ONNX Runtime would go on with the CPU alone, whose perfect results would pass for TIDL's.
     # A session that compiles lists the execution provider too: TI's one class serves both names.
@@ -32,7 +34,7 @@ def main(provider: str, options: str, *archives: str) -> None:
     for archive in archives:
         with np.load(archive) as inputs:
             outputs = session.run(None, dict(inputs))
-        np.savez("outputs.npz", *outputs)
+    np.savez("outputs.npz", *outputs)
 
 
 if __name__ == "__main__":
