@@ -12,8 +12,9 @@ from npufit.graph import TensorType, load, to_proto, versions
 from npufit.graph.parameters import SOFTMAXES, parameter_positions
 from npufit.graph.runtime import RunError
 from npufit.numerics.reference import run
-from npufit.rewrites.cleanup import convert_opset, toward_opset
+from npufit.rewrites.cleanup import convert_opset, settle_shapes, toward_opset
 from npufit.rewrites.registry import Declined
+from npufit.targets.target import resolve
 from tests.rewrites.harness import assert_same_results
 from tests.support import graph, model
 
@@ -171,7 +172,33 @@ def test_a_window_in_the_padding_counts_for_nobody(pool, opset):
 
 
 def test_an_opset_that_the_ir_version_holds_comes_before_the_newest():
+    release = resolve("tda4vh", "10.1").release
     relu = load(model("(float[2] x) => (y) { y = Relu(x) }", 21))
-    assert toward_opset(relu, 21, 19, 8)[1] == ["moved from opset 21 to 18", "moved from IR version 10 to 8"]
+    assert toward_opset(relu, 21, release)[1] == ["moved from opset 21 to 18", "moved from IR version 10 to 8"]
     wrap = load(model('(float[1,N] x, int64[4] p) => (y) { y = Pad<mode="wrap">(x, p) }', 21))
-    assert toward_opset(wrap, 21, 19, 8)[1] == ["moved from opset 21 to 19", "moved from IR version 10 to 9"]
+    moved = "moved from opset 21 to 19, not 18: node 'y': Pad has no mode 'wrap' at opset 18"
+    assert toward_opset(wrap, 21, release)[1] == [moved, "moved from IR version 10 to 9"]
+
+
+def test_a_model_that_cannot_reach_the_validated_opset_stops_at_one_that_loads():
+    original = model("(float[2,2] x, int64[2,1] at) => (float[2] y) { y = GatherND<batch_dims=1>(x, at) }", 17)
+    moved, _ = toward_opset(load(original), 17, resolve("tda4vm", "8.6").release)
+    assert (moved.opset, to_proto(moved).ir_version) == (12, 7)
+
+
+@pytest.mark.parametrize(
+    ("target", "landing"),
+    [("tda4vm@8.6", (11, 7)), ("tda4vh@9.2", (18, 8)), ("tda4vh@11.2", (18, 8)), ("stm32n6@2.2", (20, 9))],
+)
+def test_a_recent_export_lands_within_the_sdk(target, landing):
+    original = model("(float[1,2,4,4] x) => (float[1,3,4,4] y) { y = Conv(x, w) }", 21, w=(3, 2, 1, 1))
+    for result in (npufit.fix(original, target), npufit.quantize(original, target, random_inputs=True)):
+        assert (result.model.opset_import[0].version, result.model.ir_version) == landing
+        assert not [one.rule for one in result.after.findings if "-above-" in one.rule]
+
+
+def test_the_indices_of_a_scalar_get_one_size():
+    text = "(float x) => (int64[N] y) { n = NonZero(x) t = Transpose(n) y = Squeeze(t, second) }"
+    fixed = to_proto(settle_shapes(load(model(text, second=[1])))[0])
+    onnx.checker.check_model(fixed, full_check=True)
+    assert run(load(fixed), {"x": np.float32(2)})["y"].tolist() == [0]

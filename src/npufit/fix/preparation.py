@@ -7,9 +7,9 @@ from npufit.check.prediction import own_verdicts
 from npufit.fix.moves import past_opset_faults, to_native_codes
 from npufit.fix.options import FixOptions
 from npufit.graph import Graph, Op
-from npufit.rewrites.cleanup import convert_opset, drop_empty_windows, drop_no_ops, make_static, toward_opset
+from npufit.rewrites.cleanup import convert_opset, drop_no_ops, make_static, settle_shapes, toward_opset
 from npufit.rewrites.cleanup.folding import with_pinned_inputs
-from npufit.rewrites.cleanup.opsets import OLDEST_USEFUL_OPSET
+from npufit.rewrites.cleanup.opsets import OLDEST_USEFUL_OPSET, within_ir_version
 from npufit.rewrites.registry import Declined
 
 _LAST_WITH_AXES_ATTRIBUTE = 17
@@ -29,14 +29,15 @@ class Start:
 def prepare(graph: Graph, judge: Judge, options: FixOptions) -> tuple[Start, Start]:
     """A modest start that keeps the opset and the code types, and one that suits them to the target."""
     modest = Start(graph).then(*make_static(graph))
-    modest = modest.then(*drop_empty_windows(modest.graph, options.keep))
+    modest = modest.then(*settle_shapes(modest.graph, options.keep))
     release, opset = judge.target.release, graph.opset
     verdicts = (verdict for _, verdict in own_verdicts(modest.graph, judge))
     if options.use or any(verdict.findings or verdict.placement == "unknown" for verdict in verdicts):
         modest = modest.then(*drop_no_ops(modest.graph, options.keep))
         opset = max(opset, OLDEST_USEFUL_OPSET)
-    limits = (release.newest_opset, release.newest_ir) if release else ()
-    suited = modest.then(*toward_opset(modest.graph, opset, *limits))
+    suited = modest.then(*toward_opset(modest.graph, opset, release))
+    is_same_opset = suited.graph.opset == modest.graph.opset
+    modest = suited if is_same_opset else modest.then(*within_ir_version(modest.graph, release))
     for move in (past_opset_faults, to_native_codes):
         if moved := move(suited.graph, judge, options):
             suited = suited.then(*moved)

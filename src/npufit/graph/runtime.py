@@ -34,6 +34,10 @@ def ir_version_for(opset: int) -> int:
     return next(version for since, version in _IR_SINCE_OPSET if opset >= since)
 
 
+def newest_opset_for(ir_version: int) -> int:
+    return max(opset for opset in range(NEWEST_RUNNABLE_OPSET + 1) if ir_version_for(opset) <= ir_version)
+
+
 @cache
 def operator_names(domain: str | None = None) -> set[str]:
     """ONNX's operators and ONNX Runtime's own."""

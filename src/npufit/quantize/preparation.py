@@ -7,7 +7,7 @@ from dataclasses import replace
 from npufit.errors import InputError
 from npufit.graph import Graph, Patch
 from npufit.graph.features.paths import model_reader
-from npufit.rewrites.cleanup import drop_empty_windows, drop_no_ops, make_static, toward_opset
+from npufit.rewrites.cleanup import drop_no_ops, make_static, settle_shapes, toward_opset
 from npufit.rewrites.registry import Declined, all_rewrites, require
 from npufit.rewrites.wiring import Candidate, propose
 from npufit.targets.target import Target
@@ -34,11 +34,10 @@ def refuse_unless_float(graph: Graph) -> None:
 def prepare(graph: Graph, target: Target, kept: Collection[str]) -> tuple[Graph, list[str]]:
     """The graph, and what was done in words."""
     graph, done = make_static(graph)
-    for clean_up in (drop_no_ops, drop_empty_windows):
+    for clean_up in (drop_no_ops, settle_shapes):
         graph, dropped = clean_up(graph, kept)
         done += dropped
-    limits = (target.release.newest_opset, target.release.newest_ir) if target.release else ()
-    graph, moved = toward_opset(graph, max(graph.opset, _OPSET_WITH_CHANNEL_SCALES), *limits)
+    graph, moved = toward_opset(graph, max(graph.opset, _OPSET_WITH_CHANNEL_SCALES), target.release)
     done += moved
     if graph.opset < _OPSET_WITH_QUANTIZE:
         raise InputError(f"Opset {graph.opset} has no QuantizeLinear, and the model {moved[0]}. Export at opset 13.")

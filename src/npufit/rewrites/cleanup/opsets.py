@@ -15,7 +15,7 @@ from npufit.errors import InputError
 from npufit.graph import Graph, Node, Op, TensorType, UnknownError, Weight
 from npufit.graph.node import attribute_value, bodies, captured_names
 from npufit.graph.parameters import parameter_positions
-from npufit.graph.runtime import ir_version_for
+from npufit.graph.runtime import ir_version_for, newest_opset_for
 from npufit.graph.shapes import LARGEST_SETTING, schema_of
 from npufit.graph.versions import all_nodes, change_of_meaning
 from npufit.rewrites.builder import parameter_array
@@ -23,6 +23,7 @@ from npufit.rewrites.cleanup.restating import restated, with_attributes
 from npufit.rewrites.registry import Declined, Grade, require, rewrites_for
 from npufit.rewrites.verify import after_graph, before_graph, verify
 from npufit.rewrites.wiring import propose
+from npufit.targets.schema import Release
 
 OLDEST_USEFUL_OPSET = 11  # the first with negative axes, and whose Resize, Pad and Slice say what the rewrites need
 _RENAMED = {"Upsample": "Resize", "Scatter": "ScatterElements"}
@@ -53,32 +54,38 @@ def convert_opset(graph: Graph, opset: int) -> Graph:
         raise Declined(str(error).partition(". Check")[0]) from error
 
 
-def toward_opset(
-    graph: Graph, opset: int, newest_opset: int | None = None, newest_ir: int | None = None
-) -> tuple[Graph, list[str]]:
-    """The graph as near to `opset` as a toolchain's limits allow, and what came of it in words.
+def toward_opset(graph: Graph, opset: int, release: Release | None = None) -> tuple[Graph, list[str]]:
+    """The graph as near to `opset` as an SDK allows, and what came of it in words.
 
-    An opset that the IR version can hold comes first, then the newest that the toolchain reads.
+    First comes an opset within both of the SDK's limits, then the later ones that are within one of them.
     """
-    readable = min(opset, newest_opset or opset)
-    fitting = max(one for one in range(readable + 1) if not newest_ir or ir_version_for(one) <= newest_ir)
-    moved, done = graph, []
-    for wanted in dict.fromkeys((fitting, readable)):
-        if wanted == graph.opset:
-            break
+    limits = [release.newest_opset, release.newest_ir and newest_opset_for(release.newest_ir)] if release else []
+    allowed = [min(opset, limit) for limit in limits if limit] or [opset]
+    best, moved, done, obstacle = min(allowed), graph, [], ""
+    for wanted in range(best, max(allowed) + 1):
         try:
-            moved, done = convert_opset(graph, wanted), [f"moved from opset {graph.opset} to {wanted}"]
+            moved = convert_opset(graph, wanted)
             break
         except Declined as reason:
-            done = [f"stayed at opset {graph.opset}, not {wanted}: {reason}"]
-    stated = moved.source.header.ir_version
-    if newest_ir and (version := max(newest_ir, ir_version_for(moved.opset))) < stated:
-        header = onnx.ModelProto()
-        header.CopyFrom(moved.source.header)
-        header.ir_version = version
-        moved = moved.copy(source=replace(moved.source, header=header))
-        done.append(f"moved from IR version {stated} to {version}")
-    return moved, done
+            obstacle = obstacle or f", not {best}: {reason}"
+    if moved is not graph:
+        done.append(f"moved from opset {graph.opset} to {moved.opset}{obstacle}")
+    elif obstacle:
+        done.append(f"stayed at opset {graph.opset}{obstacle}")
+    moved, lowered = within_ir_version(moved, release)
+    return moved, done + lowered
+
+
+def within_ir_version(graph: Graph, release: Release | None) -> tuple[Graph, list[str]]:
+    """The same graph in a file format that the SDK reads, as far as its opset allows, and that in words."""
+    stated = graph.source.header.ir_version
+    version = max((release and release.newest_ir) or stated, ir_version_for(graph.opset))
+    if stated <= version:
+        return graph, []
+    header = onnx.ModelProto()
+    header.CopyFrom(graph.source.header)
+    header.ir_version = version
+    return graph.copy(source=replace(graph.source, header=header)), [f"moved from IR version {stated} to {version}"]
 
 
 def _obstacle(op: Op, opset: int) -> str | None:

@@ -1,13 +1,14 @@
 """What must be spelt out, or must hold, for an operator to mean at another opset what it means now."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import onnx
 
-from npufit.graph import Graph, Node, Op, UnknownError
+from npufit.graph import Graph, Node, Op, UnknownError, Weight
 from npufit.graph.parameters import REDUCTIONS, SOFTMAXES
 from npufit.graph.versions import crosses
 from npufit.rewrites.registry import Declined, require
@@ -65,20 +66,25 @@ def restated(op: Op, opset: int) -> dict[str, Any]:
     return {}
 
 
-def drop_empty_windows(graph: Graph, keep: Collection[str] = ()) -> tuple[Graph, list[str]]:
-    """Restate each pool whose size ONNX gives otherwise than ONNX Runtime, so that every importer finds the same."""
-    changed = {}
-    for node in graph.nodes if graph.opset < 22 else ():
-        if node.op in _POOLS and not node.domain and node.name not in keep and node.attributes.get("ceil_mode"):
-            try:
+def settle_shapes(graph: Graph, keep: Collection[str] = ()) -> tuple[Graph, list[str]]:
+    """Restate the nodes to which ONNX gives another size than ONNX Runtime, so that every importer finds the same."""
+    changed: dict[Node, list[Node]] = {}
+    weights = dict(graph.weights)
+    for node in (node for node in graph.nodes if not node.domain and node.name not in keep):
+        if node.op in _POOLS and graph.opset < 22 and node.attributes.get("ceil_mode"):
+            with suppress(Declined, UnknownError):
                 if settings := _without_empty_windows(graph.op(node)):
-                    changed[node] = with_attributes(node, settings)
-            except (Declined, UnknownError):
-                continue
+                    changed[node] = [with_attributes(node, settings)]
+        elif node.op == "NonZero" and graph.type(node.inputs[0]).dims == ():  # it runs as a list of one
+            name, shape, listed = (graph.fresh_name(f"{node.name}_{role}") for role in ("Reshape", "shape", "list"))
+            weights[shape] = Weight(np.ones(1, np.int64))
+            reshape = Node.make(name, "Reshape", [node.inputs[0], shape], [listed], origin=node.origin)
+            changed[node] = [reshape, replace(node, inputs=(listed,))]
     if not changed:
         return graph, []
-    words = f"gave {len(changed):,} pools a padding in place of a ceil_mode that importers read in two ways"
-    return graph.copy(nodes=[changed.get(node, node) for node in graph.nodes]), [words]
+    nodes = [one for node in graph.nodes for one in changed.get(node, [node])]
+    words = f"restated {len(changed):,} nodes whose size importers work out in two ways"
+    return graph.copy(nodes=nodes, weights=weights), [words]
 
 
 def with_attributes(node: Node, attributes: dict[str, Any]) -> Node:
