@@ -120,6 +120,7 @@ def test_bytes_for_a_model_that_quantises_to_int8_may_be_pixels_or_codes():
         ("1\xa0250\n2\xa0500", [1250, 2500]),
         ("1 250", [1, 250]),
         ("3\n0,5", [3, 0.5]),
+        ("gain\n-\n\uff10\uff0e\uff15\n2", [0.5, 2]),
     ],
 )
 def test_the_file_settles_its_separators(text, values):
@@ -172,6 +173,9 @@ def test_a_spreadsheets_numbers_are_right_or_refused(whole, marks, decimals, sep
     [
         ("float", "1,2,3", "1,2\n3,4\n5,6", "Transpose"),
         ("float", "3", "n/a,n/a,2\n3,4,5", "line 1 holds 'n/a'"),
+        ("float", "1", "gain\nabout 5\n6", "line 2 holds 'about 5'"),
+        ("float", "1", "5,checked\n6,checked", "neither names nor numbers"),
+        ("float", "1", "gain", "no line of numbers"),
         ("int64", "2", "9007199254740993,1", "too large"),
     ],
 )

@@ -132,6 +132,8 @@ def _read_for(graph: Graph, name: str, path: Path, preparation: Preparation) -> 
     if not is_typed(path):
         return _from_raw(graph, [name], path, preparation)[name]
     array, shape = read_array(path, preparation.decimal), graph.type(name).shape
+    if suffix in TEXT_SUFFIXES and not array.size:
+        raise InputError(f"{path} has no line of numbers alone. Take out any column of text, or check the path.")
     if suffix in TEXT_SUFFIXES and shape is not None and array.ndim == 2:
         array = _shaped_table(array, preparation.stored_shape(shape), path)
     return _samples(graph, name, array, preparation, str(path))
@@ -218,7 +220,7 @@ def _require_evident_type(graph: Graph, name: str, frames: Array, preparation: P
         fitting = ", ".join(f"{count:,} of {kind}" for kind, (count, rest) in counts.items() if not rest)
         raise InputError(
             f"The type of the raw data in {path} is ambiguous: as {frames.dtype} values for input {name!r}, {reason}. "
-            f"Its size fits these numbers of frames: {fitting}. State the type, as in '{path},dtype=uint8'."
+            f"Its size fits these numbers of frames: {fitting}. State which it is: '{path},dtype=TYPE'."
         )
 
 

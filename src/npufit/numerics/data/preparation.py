@@ -99,7 +99,7 @@ def read_image(path: Path, name: str, wanted: TensorType, preparation: Preparati
     is_last = axis == len(planes) - 1
     height, width = planes[-3:-1] if is_last else planes[-2:]
     try:
-        with Image.open(path) as stored:
+        with path.open("rb") as stream, Image.open(stream) as stored:  # given a name, Pillow maps the file
             if stored.mode.startswith(("I", "F")):
                 raise ValueError("it has more than 8 bits a channel")
             if stored.format != "MPO" and getattr(stored, "n_frames", 1) > 1:  # a camera's further frames are previews

@@ -10,10 +10,10 @@ from npufit.graph import Array
 from npufit.numerics.data.numbers import Decimal, Row, number, numbers
 
 _DECORATION = re.compile(r"\x1b\[[\d;]*m|[\[\]\ufeff\u200b\x1a]")  # colours, a pasted list's brackets, stray marks
-_SIGNS = str.maketrans({"\N{MINUS SIGN}": "-"})
+_SIGNS = {0x2212: ord("-")} | {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)}  # a true minus, and full width
 # Nothing, a Markdown fence, or a comment. A spreadsheet's #DIV/0! or #N/A is none.
 _NO_CONTENT = re.compile(r"$|```|#(?!N/A|[A-Z/0]+[!?])")
-_NUMBER_LIKE = re.compile(r"[-+(]?[.,]?\d[-+.,\deE %)]*|#?n/?a|null|none|[-?]|#[A-Z/0]+[!?]", re.IGNORECASE)
+_NUMBER_LIKE = re.compile(r"[-+(]?[.,]?\d[-+.,\deE %)]*|#?n/?a|null|none|#[A-Z/0]+[!?]", re.IGNORECASE)
 _PLAIN = re.compile(r"[^, ]+")
 # What commas that part the cells would misread: 1,050 and 0,5 100,5.
 _CUT_NUMBER = re.compile(r"(?<![\w.])[1-9]\d?,0\d\d(?!\d)|\d+ \d{3}(?!\d)")
@@ -35,6 +35,10 @@ def parse_table(text: str, decimal: Decimal | None = None) -> Array:
         cells = _cells(line, separator)
         filled = [at for at, cell in enumerate(cells) if cell]
         if not rows and (_is_head(cells) or _is_pandas_head(cells, lines)):
+            # Under a row of names as wide as itself, "about 5" is a spoilt sample and no further head.
+            has_number = any(number(word) is not None for cell in cells for word in cell.split())
+            if has_number and len(filled) == sum(map(bool, heads)) and _is_head(cells):
+                raise ValueError(f"line {place} holds {line.strip()[:40]!r}, which is neither names nor numbers")
             heads = cells
         elif filled:
             rows.append((place, cells[filled[0] : filled[-1] + 1]))
@@ -44,7 +48,7 @@ def parse_table(text: str, decimal: Decimal | None = None) -> Array:
     if odd := next((row for row in rows if len(row[1]) != len(rows[0][1])), None):
         raise ValueError(
             f"line {odd[0]} has {len(odd[1])} numbers and line {rows[0][0]} has {len(rows[0][1])}; "
-            "a decimal comma or a thousands separator may have parted one"
+            "a cell may be empty, or parted by a decimal comma or a thousands separator"
         )
     table = np.array(values).reshape(len(rows), len(values[0]) if rows else 0)
     is_headless_first = len(heads) == table.shape[1] > 1 and not heads[0]
