@@ -104,10 +104,10 @@ def test_an_old_checkers_error_is_the_reason_for_a_fallback(check):
     ran = check(
         TWO_SOFTMAXES, "ERROR: [TIDL_SoftMaxLayer] y too wide\nUnsupported (TIDL check) TIDL layer type --- Softmax"
     )
-    assert (ran.nodes["planes"]["reason"], ran.nodes["flat"]["confirmed"], ran.json["right"]) == (
+    assert (ran.nodes["planes"]["reason"], ran.nodes["flat"]["confirmed"], ran.json["right_because"]) == (
         "y too wide",
         None,
-        True,
+        "not-run",
     )
 
 

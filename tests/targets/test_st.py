@@ -133,4 +133,4 @@ def test_the_cure_for_a_float_matmul_runs_on_the_gpu():
     body = "a = Unsqueeze(x, two) c = Unsqueeze(b, one) m = Mul(a, c) y = ReduceSum<keepdims=0>(m, last)"
     result = checked(one("1,16,12; float[1,8,12] b", body, one=ints(1), two=ints(2), last=ints(3)), "stm32mp25 2.2")
     assert [node.placement for node in result.nodes[2:]] == ["gpu", "gpu"]
-    assert (result.ok, result.whole) == (True, True)
+    assert (result.ok, result.whole, result.whole_because) == (True, False, "on-gpu")

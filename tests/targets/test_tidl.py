@@ -99,7 +99,6 @@ TABLE = [
     ("fusion-only-operator", "tda4vh 10.1", gelu(1.5), gelu(np.sqrt(2))),
     ("fusion-only-operator", "tda4vh 10.1", gelu(np.sqrt(2), outputs="y, e"), gelu(np.sqrt(2))),
     ("fusion-only-operator", "tda4vh 9.2", layernorm(1), layernorm(-1)),
-    ("lone-erf-as-identity", "tda4vh 9.2", gelu(1.5), gelu(np.sqrt(2))),
     ("rank-above-4", "tda4vm 8.6", shuffle(between="other = Relu(x)"), shuffle()),
     ("slice-step", "tda4vh 10.1", patch_merging("Concat<axis=1>"), patch_merging("Concat<axis=3>")),
     ("computed-constant", "tda4vh 10.1", SHAPED, reshape(1, 8, 16, 16)),
@@ -210,3 +209,10 @@ def test_a_symbolic_batch_fails_until_it_is_pinned(sdk, rule):
 def test_missing_shapes_fail_only_where_that_was_seen(sdk, is_ok):
     result = check(load(one(IMAGE, "a = Relu(x) y = Relu(a)", 11)), resolve("tda4vm", sdk))
     assert ([one.kind for one in result.findings], result.ok) == (["crash"], is_ok)
+
+
+def test_a_lone_erf_is_suspected_only_if_the_importer_lets_it_through():
+    erf = next(node for node in checked(gelu(1.5), "tda4vh 9.2").nodes if node.op == "Erf")
+    assert [one.kind for one in erf.findings] == ["fallback"]
+    assert "deny_list" in erf.findings[0].advice
+    assert [one.rule for one in erf.findings_on_npu] == ["tidl-lone-erf-as-identity"]

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from npufit.check.judge import Verdict, placed
 from npufit.check.partitions import by_dependency
+from npufit.check.verdict import Verdict, placed
 from npufit.graph import Graph, Node
 from npufit.graph.operators import is_glue
 

@@ -3,13 +3,12 @@
 from collections.abc import Hashable
 from dataclasses import replace
 
-from npufit.check.judge import Verdict, placed
 from npufit.check.prediction import Prediction
+from npufit.check.verdict import Verdict, placed
 from npufit.graph import Graph, Node
 from npufit.graph.constants import RANDOM_OPS
-from npufit.graph.features.inference import overridable
+from npufit.graph.defaults import is_overridable
 from npufit.graph.node import bodies
-from npufit.graph.operators import Tensor
 
 _LARGEST_SHARED_CONSTANT = 8  # elements; equal constants above that stay two tensors
 
@@ -47,7 +46,7 @@ def _duplicates(graph: Graph) -> set[Node]:
 def _identity(graph: Graph, name: str) -> Hashable:
     known = graph.type(name)
     is_small = name in graph.constants and known.size is not None and known.size <= _LARGEST_SHARED_CONSTANT
-    return (known, graph.value(name).tobytes()) if is_small and not overridable(Tensor(graph, name)) else name
+    return (known, graph.value(name).tobytes()) if is_small and not is_overridable(graph, name) else name
 
 
 def _depth_first(graph: Graph) -> list[Node]:

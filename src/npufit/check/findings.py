@@ -1,16 +1,29 @@
 """Turns a rule that spoke into a finding: the values seen, and the nearest upgrade that cures it."""
 
 import re
+from collections.abc import Iterable
 from functools import cached_property
+
+from msgspec import UNSET
+from msgspec.structs import replace
 
 from npufit.check.judge import Judge
 from npufit.check.result import Finding
+from npufit.check.verdict import Site
 from npufit.errors import InputError
 from npufit.graph import Graph, Op, UnknownError
+from npufit.graph.bodies import HOLDER
 from npufit.targets.describe import show_limit, show_value
 from npufit.targets.schema import Rule
 
 _PLACEHOLDER = re.compile(r"\{([\w.]+)\}")
+
+
+def inside(finding: Finding, path: str, op: str) -> Finding:
+    """The finding on the node at `path` in a body, as it stands on the body's holder."""
+    if finding.inner is not UNSET:  # it is about a node deeper down, which its message names already
+        return replace(finding, inner=f"{path}/{finding.inner}")
+    return replace(finding, inner=path, message=f"In {path} ({op}): {finding.message}")
 
 
 class Explainer:
@@ -18,6 +31,17 @@ class Explainer:
         self._graph, self._judge = graph, judge
         self._upgrades: dict[tuple[object, ...], str | None] = {}
         self._limits: dict[str, str] = {}
+
+    def findings(self, sites: Iterable[Site], op: Op) -> list[Finding]:
+        """Those on an operator, its bodies included."""
+        found = []
+        for rule, inner, path in sites:
+            finding = self.finding(rule, inner or op)
+            if inner:  # no rewrite reaches into a body, but `fix` inlines a branch that is always taken
+                is_reached = inner.graph.memo[HOLDER] is None
+                finding = inside(replace(finding, rewrites=rule.rewrites * is_reached), path, inner.node.op)
+            found.append(finding)
+        return found
 
     def finding(self, rule: Rule, op: Op | None) -> Finding:
         """`op` is None for a rule about the model."""
@@ -57,7 +81,7 @@ class Explainer:
         return [(label, Judge(target, self._graph)) for label, target in self._judge.target.upgrades()]
 
     def _upgrade(self, rule: Rule, op: Op | None) -> str | None:
-        key = (rule.id, op and (op.type, op.node.attribute_key, *map(self._graph.type, op.node.inputs)))
+        key = (rule.id, op and (op.type, op.node.attribute_key, *map(op.graph.type, op.node.inputs)))
         if key not in self._upgrades:
             curing = (label for label, judge in self._later_judges if self._is_cured(judge, rule, op))
             self._upgrades[key] = next(curing, None)

@@ -2,49 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from difflib import get_close_matches
 from itertools import islice
 from typing import Any
 
 import onnx
 
+from npufit.check.bodies import judge_body, with_bodies
 from npufit.check.conditions import Clause, Read
 from npufit.check.patterns import Pattern
+from npufit.check.verdict import Site, Verdict, worst
 from npufit.errors import InputError
-from npufit.graph import Graph, Node, Op
+from npufit.graph import Graph, Op
+from npufit.graph.bodies import Body, has_bodies, live_bodies
 from npufit.graph.features import reader
 from npufit.graph.features.paths import model_reader
 from npufit.graph.runtime import operator_names
-from npufit.targets.schema import Placement, Precision, Rule
+from npufit.targets.schema import Precision, Rule
 from npufit.targets.target import Target
 
-_WORST_FIRST: tuple[Placement, ...] = ("cpu", "unknown", "hybrid", "gpu", "folded", "npu")
-
-
-@dataclass(frozen=True, slots=True)
-class Verdict:
-    placement: Placement
-    rules: tuple[Rule, ...] = ()  # all that speak, with or without a finding
-    undecided: tuple[Rule, ...] = ()  # failing rules that need a shape or value known only at run time
-
-    @property
-    def findings(self) -> list[Rule]:
-        return [rule for rule in self.rules if rule.kind]
-
-    @property
-    def fails(self) -> bool:
-        return any(rule.fails for rule in self.rules)
-
-    @property
-    def is_faulty(self) -> bool:
-        """Whether a wrong result or a crash is predicted."""
-        return any(rule.fails and rule.kind != "fallback" for rule in self.rules)
-
-
-def placed(verdicts: Mapping[Node, Verdict], placement: Placement) -> set[Node]:
-    return {node for node, verdict in verdicts.items() if verdict.placement == placement}
+__all__ = ["Judge", "Verdict"]
 
 
 class CompiledRule:
@@ -109,6 +88,7 @@ class Judge:
         self.rules += map(_built_in, self.target.rules[users:])
         self.by_id = {compiled.rule.id: compiled for compiled in self.rules}
         self._index: dict[tuple[str, bool], list[CompiledRule]] = {}
+        self._bodies: dict[Graph | None, Verdict] = {}
 
     def model_rules(self, graph: Graph) -> list[Rule]:
         spoken = [one.rule for one in self.rules if one.rule.scope == "model" and one.speaks(graph)]
@@ -116,6 +96,17 @@ class Judge:
         return [rule for rule in spoken if rule.id not in silenced]
 
     def __call__(self, op: Op) -> Verdict:
+        verdict = self.without_bodies(op)
+        if not has_bodies(op.node):
+            return verdict
+        return with_bodies(verdict, list(map(self._body, live_bodies(op.graph, op.node))))
+
+    def _body(self, body: Body) -> Verdict:
+        if body.graph not in self._bodies:
+            self._bodies[body.graph] = judge_body(body, self)
+        return self._bodies[body.graph]
+
+    def without_bodies(self, op: Op) -> Verdict:
         is_constant = op.graph.is_constant(op.node)
         spoken, undecided, defaults = [], [], []
         for compiled in self._rules_for(op.type, is_constant):
@@ -130,7 +121,10 @@ class Judge:
         if not may_accept and not any(one.rule.placement and one.rule.id not in lifted for one in spoken):
             spoken += islice((one for one in defaults if one.speaks(op)), 1)
         rules = _prevailing(spoken)
-        if any(rule.placement in ("cpu", "folded") for rule in rules):
+        dormant: tuple[Site, ...] = ()
+        if any(rule.placement == "folded" or (rule.placement == "cpu" and rule.fails) for rule in rules):
+            dormant = tuple(Site(rule) for rule in rules if rule.only_on_npu and rule.kind)
+            rules = tuple(rule for rule in rules if not rule.only_on_npu)
             undecided = [one for one in undecided if not one.rule.only_on_npu]
         silenced = {rule_id for rule in rules for rule_id in rule.overrides} if undecided else ()
         open_rules = tuple(one.rule for one in undecided if one.rule.fails and one.rule.id not in silenced)
@@ -138,8 +132,8 @@ class Judge:
         placements = {"unknown" if rule.placement == "cpu" and not rule.fails else rule.placement for rule in rules}
         if any(rule.placement for rule in open_rules):
             placements.add("unknown")
-        unplaced: Placement = "folded" if is_constant else "unknown"
-        return Verdict(next((one for one in _WORST_FIRST if one in placements), unplaced), rules, open_rules)
+        placement = worst(placements, "folded" if is_constant else "unknown")
+        return Verdict(placement, rules, open_rules, dormant=dormant if placement == "cpu" else ())
 
     def _rules_for(self, op_type: str, is_constant: bool) -> list[CompiledRule]:
         key, scope = (op_type, is_constant), "constant" if is_constant else "op"
@@ -165,6 +159,4 @@ def _prevailing(spoken: list[CompiledRule]) -> tuple[Rule, ...]:
         placing = [one for one in placing if one.is_users] or placing
         placing = [one for one in placing if one.pattern] or placing
         spoken = [one for one in spoken if one in placing or not one.rule.placement]
-        if any(one.rule.placement in ("cpu", "folded") for one in placing):
-            spoken = [one for one in spoken if not one.rule.only_on_npu]
     return tuple(one.rule for one in spoken)

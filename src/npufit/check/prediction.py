@@ -4,10 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import cast
 
+from npufit.check.bodies import cut_off
 from npufit.check.conversions import with_conversions
-from npufit.check.judge import Judge, Verdict, placed
+from npufit.check.judge import Judge
 from npufit.check.partitions import partition
+from npufit.check.verdict import Verdict, placed
 from npufit.graph import Graph, Node
+from npufit.graph.bodies import Inlined, inline_branches
 from npufit.graph.operators import is_glue
 from npufit.targets.schema import Rule
 
@@ -21,6 +24,11 @@ class Prediction:
     partitions: list[list[Node]]  # the same, and those that loose Q and DQ nodes make
     offloaded: set[Node]  # those Q and DQ nodes
     model_rules: list[Rule]
+
+
+def as_imported(graph: Graph, judge: Judge) -> Inlined:
+    """The graph that the toolchain partitions: an If that the rules fold gives way to its branch."""
+    return inline_branches(graph, lambda op: judge.without_bodies(op).placement == "folded")
 
 
 def own_verdicts(graph: Graph, judge: Judge) -> Iterator[tuple[Node, Verdict]]:
@@ -51,10 +59,11 @@ def _known_verdicts(graph: Graph, judge: Judge) -> dict[Node, Verdict]:
 def predict(graph: Graph, judge: Judge) -> Prediction:
     verdicts = dict(own_verdicts(graph, judge))
     settings = judge.target.partitioning
+    if refusal := judge.by_id.get(settings.outer_tensor_rule):
+        verdicts |= {node: verdicts[node].sent_to_cpu(refusal.rule) for node in cut_off(graph, verdicts)}
     partitions = partition(graph, placed(verdicts, "cpu"), settings, placed(verdicts, "folded"))
     for node, rule_id in partitions.demoted.items():
-        kept = tuple(rule for rule in verdicts[node].rules if not rule.placement)
-        verdicts[node] = Verdict("cpu", (judge.by_id[rule_id].rule, *kept) if rule_id in judge.by_id else kept)
+        verdicts[node] = verdicts[node].sent_to_cpu(judge.by_id[rule_id].rule if rule_id in judge.by_id else None)
     groups = partitions.groups
     counted, offloaded = with_conversions(graph, verdicts, groups) if settings.offloads_conversions else (groups, set())
     return Prediction(verdicts, groups, counted, offloaded, judge.model_rules(graph))
@@ -68,7 +77,7 @@ def wrapper_verdicts(graph: Graph, prediction: Prediction) -> dict[Node, Verdict
     """The run-time Q and DQ nodes that the CPU must execute because their operator runs there in float."""
     wrappers = {}
     for node, verdict in prediction.verdicts.items():
-        causes = [rule for rule in verdict.rules if rule.placement == "cpu" and rule.fails]
+        causes = [rule for rule in verdict.own if rule.placement == "cpu" and rule.fails]
         if causes and not all(rule.integer_kernel for rule in causes):
             for wrapper in graph.op(node).nodes:
                 if wrapper is not node and not graph.is_constant(wrapper):

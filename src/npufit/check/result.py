@@ -1,11 +1,27 @@
 """What `check` returns. These objects are also its JSON."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Literal, Protocol
 
 from msgspec import UNSET, Struct, UnsetType
 
 from npufit.targets.schema import FAILING_KINDS, Evidence, Kind, Placement, Precision
+
+# Why `whole` and `right` are what they are. docs/check.md explains each.
+Wholeness = Literal["on-npu", "fallback", "split", "on-gpu", "unknown", "not-built"]
+Rightness = Literal[
+    "no-defect",
+    "outputs-agree",
+    "outputs-noisy",
+    "suspected",
+    "accuracy",
+    "fault",
+    "undecided",
+    "not-covered",
+    "no-target",
+    "not-run",
+    "not-compared",
+]
 
 
 class Finding(Struct, frozen=True):
@@ -20,6 +36,7 @@ class Finding(Struct, frozen=True):
     upgrade: str | None = None  # the nearest firmware or SDK predicted to cure it
     advice: str = ""
     accepted: bool | UnsetType = UNSET  # true when --accept names it
+    inner: str | UnsetType = UNSET  # the node in a body that it is about, such as then_branch/pool
 
     @property
     def fails(self) -> bool:
@@ -36,7 +53,9 @@ class NodeResult(Struct, omit_defaults=True):
     wrapper: bool = False  # a Q or DQ node that belongs to its neighbour
     placement_once_cured: Placement | None = None  # when a finding about the model keeps everything on the CPU
     undecided: list[str] = []  # rules that need a shape or value known only at run time
+    undecided_defect: bool = False  # one of them is a wrong result or a crash
     units: dict[str, int] = {}
+    findings_on_npu: list[Finding] = []  # of a node on the CPU: the defects that it would meet on the NPU
 
 
 class Crossing(Struct):
@@ -62,8 +81,10 @@ class CheckResult(Struct, kw_only=True):
     sdk: str | None
     firmware: str | None
     precision: Precision | None
-    whole: bool | None  # None: cannot tell
-    right: bool | None
+    whole: bool | None = None  # None: cannot tell
+    whole_because: Wholeness = "unknown"
+    right: bool | None = None
+    right_because: Rightness = "undecided"
     partitions: int
     compute_share: dict[Placement, float]
     findings: list[Finding]
@@ -76,7 +97,8 @@ class CheckResult(Struct, kw_only=True):
     @property
     def ok(self) -> bool:
         """False when a fallback, crash or wrong result is predicted, unless --fail-on or --accept say otherwise."""
-        return passes(self, [self.whole, self.right, *(None for node in self.nodes if node.placement == "unknown")])
+        is_open = any(node.placement == "unknown" or node.undecided_defect for node in self.nodes)
+        return passes(self, [self.whole, None if is_open or self.right_because == "not-compared" else True])
 
 
 class Findings(Protocol):

@@ -2,12 +2,16 @@
 
 from collections import Counter
 
+from npufit.check.answers import conclude
+from npufit.check.branches import onto_holders
 from npufit.check.duplicates import fold_duplicates
 from npufit.check.findings import Explainer
-from npufit.check.judge import Judge, Verdict
-from npufit.check.prediction import all_verdicts, predict
+from npufit.check.judge import Judge
+from npufit.check.prediction import all_verdicts, as_imported, predict
 from npufit.check.result import CheckResult, Crossing, Finding, NodeResult, Subgraph, UnitUse
+from npufit.check.verdict import Verdict
 from npufit.graph import Graph, Node
+from npufit.graph.features.paths import model_reader
 from npufit.graph.work import operations, stored_bytes
 from npufit.targets.schema import Placement
 from npufit.targets.target import Target
@@ -15,17 +19,28 @@ from npufit.targets.target import Target
 
 def check(graph: Graph, target: Target) -> CheckResult:
     judge = Judge(target, graph)
+    imported = as_imported(graph, judge)
+    result = _check(imported.graph, Judge(target, imported.graph) if imported.count else judge)
+    if imported.count:
+        onto_holders(graph, imported, result)
+    conclude(result)
+    return result
+
+
+def _check(graph: Graph, judge: Judge) -> CheckResult:
     target, prediction, explainer = judge.target, predict(graph, judge), Explainer(graph, judge)
     if target.partitioning.merges_duplicates:
         prediction = fold_duplicates(graph, prediction)
     verdicts = all_verdicts(graph, prediction) | dict.fromkeys(prediction.offloaded, Verdict("folded"))
     all_on_cpu = any(rule.placement == "cpu" and rule.fails for rule in prediction.model_rules)
+    # `fix` goes by the prediction, which keeps the defects that a node meets once the model is offloaded.
+    shown = {node: verdict.on_cpu() for node, verdict in verdicts.items()} if all_on_cpu else verdicts
     groups = [] if all_on_cpu else prediction.partitions
     group_of = {node: index for index, group in enumerate(groups) for node in group}
 
     findings: dict[Node, list[Finding]] = {}
     for node, verdict in prediction.verdicts.items():
-        findings[node] = [explainer.finding(rule, graph.op(node)) for rule in verdict.findings]
+        findings[node] = explainer.findings(shown[node].sites, graph.op(node))
         for wrapper in graph.op(node).nodes if verdict.placement == "cpu" else ():
             if wrapper is not node and verdicts[wrapper].placement == "cpu":
                 findings.setdefault(
@@ -45,8 +60,10 @@ def check(graph: Graph, target: Target) -> CheckResult:
                 partition=group_of.get(node),
                 wrapper=node not in prediction.verdicts and node.op != "Constant",
                 placement_once_cured=verdict.placement if all_on_cpu else None,
-                undecided=[rule.id for rule in verdict.undecided],
+                undecided=[rule.id for rule in shown[node].undecided],
+                undecided_defect=any(rule.kind != "fallback" for rule in shown[node].undecided),
                 units={} if is_moved else _units(verdict),
+                findings_on_npu=explainer.findings(dormant, graph.op(node)) if (dormant := shown[node].dormant) else [],
             )
         )
 
@@ -56,9 +73,6 @@ def check(graph: Graph, target: Target) -> CheckResult:
     for node, amount in work.items():
         shares["cpu" if all_on_cpu else verdicts[node].placement] += amount
     model_findings = [explainer.finding(rule, None) for rule in prediction.model_rules if rule.kind]
-    failing = {one.kind for some in (model_findings, *findings.values()) for one in some if one.fails}
-    is_unsure = any(verdict.placement == "unknown" for verdict in verdicts.values())
-    is_unchecked = any(rule.kind != "fallback" for verdict in verdicts.values() for rule in verdict.undecided)
     uses = sum((Counter(node.units) for node in nodes if node.units), Counter[str]())
     on_chip = target.device.units if target.device else {}
     return CheckResult(
@@ -66,8 +80,6 @@ def check(graph: Graph, target: Target) -> CheckResult:
         sdk=target.sdk,
         firmware=target.firmware or None,
         precision=target.precision,
-        whole=False if "fallback" in failing or len(groups) > 1 else None if is_unsure else True,
-        right=False if failing - {"fallback"} else None if is_unchecked else True,
         partitions=len(groups),
         compute_share={placement: amount / total for placement, amount in shares.most_common() if amount},
         findings=model_findings,
@@ -81,7 +93,7 @@ def check(graph: Graph, target: Target) -> CheckResult:
 
 
 def _units(verdict: Verdict) -> dict[str, int]:
-    counted = [rule.units for rule in verdict.rules if rule.units]
+    counted = [rule.units for rule in verdict.own if rule.units]
     return counted[0] if counted and verdict.placement in ("npu", "hybrid") else {}
 
 
@@ -107,4 +119,6 @@ def _notes(graph: Graph, target: Target) -> list[str]:
             notes.append(f"The symbolic batch of input {name!r} counts as 1.")
     if graph.source.pinned_inputs:
         notes.append("--shape pins the inputs for this prediction only; `npufit fix` writes a model that has them.")
+    if target.quantized_note and model_reader("model.quantized")(graph):
+        notes.append(target.quantized_note)
     return [*notes, target.family.caveat] if target.family.caveat else notes

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from msgspec import UNSET
 from msgspec.structs import asdict
 
 from npufit.check.result import CheckResult, Finding, NodeResult
@@ -11,6 +12,7 @@ from npufit.confirm.blame import blame
 from npufit.confirm.result import ConfirmedNode, ConfirmedResult, Disagreement, Predicted
 from npufit.confirm.totals import add_up
 from npufit.graph import Graph, Node
+from npufit.graph.bodies import is_decided
 from npufit.numerics.data.names import TensorNames
 from npufit.targets.schema import Placement
 from npufit.targets.target import Target
@@ -41,27 +43,31 @@ class Merger:
         self.notes = [*account.notes, *predicted.notes]
         self.disagreements: list[Disagreement] = []
         self.nodes: dict[str, ConfirmedNode] = {}
+        self._is_offloaded = bool(account.counts.get("npu")) or any(
+            placed.placement not in ("cpu", "folded") for placed in located.nodes.values()
+        )
         self._platforms = {rule.id: rule.seen_on or "anywhere" for rule in target.rules}
+        self._npu_only = {rule.id for rule in target.rules if rule.only_on_npu}
+        # A profile need not say so, since the toolchain's word on the placement is at hand.
+        self._npu_only.update(one.id for one in target.profile_rules if one.kind != "crash" or one.seen_on == "board")
 
     def merge(self, extra: Sequence[Finding] = (), *, was_tidied: bool = False) -> ConfirmedResult:
         """`was_tidied`: the toolchain saw the model with shapes that the user's file lacks."""
-        is_offloaded = any(placed.placement not in ("cpu", "folded") for placed in self.located.nodes.values())
-        is_offloaded = is_offloaded or bool(self.account.counts.get("npu"))
         for node, result in zip(self.graph.nodes, self.predicted.nodes):
-            self.nodes[node.name] = self._node(node, result, is_offloaded)
+            self.nodes[node.name] = self._node(node, result)
         self._follow_wrappers()
         self._add_costs()
         self._add_doubts()
         self._add_messages()
         self.findings += [*extra, *findings.from_accuracy(self.account), *findings.conversions(self.account)]
-        self._drop_disproved(is_offloaded, was_tidied)
+        self._drop_disproved(was_tidied)
         return self._result()
 
-    def _node(self, node: Node, result: NodeResult, is_offloaded: bool) -> ConfirmedNode:
+    def _node(self, node: Node, result: NodeResult) -> ConfirmedNode:
         placed = self.located.nodes.get(node.name)
         placed = None if placed is None or placed.placement == "unknown" else placed
         # A model that is offloaded at all has not met the fault that would keep all of it on the CPU.
-        expected = (result.placement_once_cured if is_offloaded else None) or result.placement
+        expected = (result.placement_once_cured if self._is_offloaded else None) or result.placement
         merged = ConfirmedNode(
             **asdict(result),
             predicted=result.placement,
@@ -70,19 +76,27 @@ class Merger:
             reason=placed.reason if placed else "",
         )
         merged.placement, merged.findings = expected, list(result.findings)
-        merged.placement_once_cured = None if is_offloaded else merged.placement_once_cured
+        merged.placement_once_cured = None if self._is_offloaded else merged.placement_once_cured
         is_free = expected == "folded" or self.graph.is_constant(node)
         if placed and not (is_free and placed.placement == "npu" and expected != "cpu"):
-            self._move(merged, placed)
+            self._move(merged, placed, is_inlined=is_decided(self.graph, node))
+        if merged.placement != "cpu":
+            merged.findings, merged.findings_on_npu = merged.findings + merged.findings_on_npu, []
         return merged
 
-    def _move(self, node: ConfirmedNode, placed: Placed) -> None:
+    def _move(self, node: ConfirmedNode, placed: Placed, *, is_inlined: bool) -> None:
+        """`is_inlined`: an If whose branch may be partly on the NPU, although the If counts as on the CPU."""
         expected, node.placement = node.placement, placed.placement
         if placed.placement == "cpu":
             # The NPU's defects do not touch a node that it never sees, but the importer's crashes may.
-            refuted = [one for one in node.findings if one.kind not in ("fallback", "crash")]
-            refuted += [one for one in node.findings if one.kind == "crash" and self._seen_on(one) == "board"]
-            node.findings = [one for one in node.findings if one not in refuted]
+            spared = [
+                one
+                for one in node.findings
+                if one.kind != "fallback"
+                and (one.rule in self._npu_only or one.kind == "slow" if one.inner is UNSET else not is_inlined)
+            ]
+            node.findings = [one for one in node.findings if one not in spared]
+            node.findings_on_npu = node.findings_on_npu + spared
             if not any(one.kind == "fallback" and one.fails for one in node.findings):
                 node.findings = [one for one in node.findings if one.kind != "fallback"]
                 node.findings.insert(0, findings.fallback(self.account, placed))
@@ -94,8 +108,12 @@ class Merger:
             node.findings = [one for one in node.findings if one not in refuted]
         if _disagree(expected, placed.placement) and not node.wrapper:
             hedge = "probably " if placed.basis == "likely" else ""
-            message = f"{node.op}: predicted {_WHERE[expected]}, {hedge}really {_WHERE[placed.placement]}."
-            self.disagreements.append(Disagreement(node.name, message, [one.rule for one in refuted]))
+            # Where nothing at all is offloaded, the cause is one and lies in no operator.
+            subject = node.op if self._is_offloaded or self.account.partitions != 0 else "Nothing is offloaded"
+            message = f"{subject}: predicted {_WHERE[expected]}, {hedge}really {_WHERE[placed.placement]}."
+            self.disagreements.append(
+                Disagreement(node.name, message, list(dict.fromkeys(one.rule for one in refuted)))
+            )
 
     def _follow_wrappers(self) -> None:
         """A Q or DQ node that the vendor does not list leaves the CPU when its operator does."""
@@ -144,7 +162,7 @@ class Merger:
                     node.findings.append(finding)
                     node.wrapper = False
 
-    def _drop_disproved(self, is_offloaded: bool, was_tidied: bool) -> None:
+    def _drop_disproved(self, was_tidied: bool) -> None:
         has_failed = any(one.kind == "crash" and one.fails for one in self._all_findings() if not self._seen_on(one))
         cleared = _DISPROVED_BY.get(self.account.platform, ()) if self.account.built and not has_failed else ()
 
@@ -154,7 +172,9 @@ class Merger:
         for node in self.nodes.values():
             self._drop(node.name, node.findings, [one for one in node.findings if is_disproved(one)])
         about_file = [
-            one for one in self.predicted.findings if is_disproved(one) or (one.kind == "fallback" and is_offloaded)
+            one
+            for one in self.predicted.findings
+            if is_disproved(one) or (one.kind == "fallback" and self._is_offloaded)
         ]
         if was_tidied and about_file:
             self.notes.insert(0, _TIDIED)

@@ -3,14 +3,16 @@
 from collections import Counter
 from collections.abc import Mapping
 
+from npufit.check import answers
 from npufit.check.partitions import partition
-from npufit.check.result import NodeResult
+from npufit.check.result import NodeResult, Rightness
 from npufit.check.summary import describe_subgraph
 from npufit.confirm import findings
 from npufit.confirm.result import ConfirmedResult, Disagreement
 from npufit.graph import Graph, Node
 from npufit.graph.work import operations
 from npufit.targets.schema import Partitioning, Placement
+from npufit.toolchains.account import Account
 
 
 def add_up(
@@ -36,14 +38,35 @@ def add_up(
         shares[nodes[operator.name].placement] += amount
     result.compute_share = {placement: amount / total for placement, amount in shares.most_common() if amount}
 
-    everywhere = (*result.findings, *(finding for node in result.nodes for finding in node.findings))
-    failing = {finding.kind for finding in everywhere if finding.fails}
-    if stated and stated > 1 and "fallback" not in failing:
+    if stated and stated > 1 and answers.wholeness(result) != "fallback":
         result.findings.append(findings.split(result.toolchain))
-    is_unsure = any(node.placement == "unknown" for node in result.nodes)
-    result.whole = False if "fallback" in failing or result.partitions > 1 else None if is_unsure else True
-    result.right = False if failing - {"fallback"} else None if result.predicted.right is None else True
+    conclude(result)
     return result
+
+
+def conclude(result: ConfirmedResult) -> None:
+    """Sets `whole` and `right` from the findings, and from how far the toolchain got."""
+    is_unbuilt = has_failed(result.toolchain) and answers.wholeness(result) in ("on-npu", "unknown")
+    answers.conclude(result, "not-built" if is_unbuilt else None, _rightness(result))
+
+
+def has_failed(account: Account) -> bool:
+    """Whether the toolchain stopped before it had a build that works."""
+    crashes = (one for one in account.messages if one.kind == "crash" and one.evidence != "inferred")
+    return not account.built and any(crashes)
+
+
+def _rightness(result: ConfirmedResult) -> Rightness:
+    predicted, account = answers.rightness(result), result.toolchain
+    if predicted in ("fault", "undecided"):
+        return predicted
+    if any(output.usable is None for output in result.outputs):
+        return "not-compared"
+    if not result.outputs and not account.accuracy and (account.platform == "compiler" or account.files):
+        return "not-run"
+    is_doubted = any(one.kind == "wrong-result" and one.rule.startswith("toolchain-") for one in result.findings)
+    is_doubted |= any(output.remark or not output.within_noise for output in result.outputs)
+    return "outputs-noisy" if is_doubted else "outputs-agree"
 
 
 def _groups(

@@ -65,7 +65,7 @@ def live_bodies(graph: Graph, node: Node) -> list[Body]:
     reads = [(graph.type(name), name in graph.constants) for name in node.reads]
     known = graph.memo.setdefault("bodies", {})
     if (key := (node, *reads)) not in known:
-        known[key] = [_body(graph, node, label, proto) for label, proto in _live(graph, node)]
+        known[key] = [body_of(graph, node, label, proto) for label, proto in _live(graph, node)]
     return cast(list[Body], known[key])
 
 
@@ -106,7 +106,8 @@ def _live(graph: Graph, node: Node) -> Iterator[tuple[str, onnx.GraphProto]]:
                 yield attribute.name, proto
 
 
-def _body(graph: Graph, holder: Node, label: str, proto: onnx.GraphProto) -> Body:
+def body_of(graph: Graph, holder: Node, label: str, proto: onnx.GraphProto) -> Body:
+    """One body of `holder`, typed by the tensors that reach it."""
     try:
         inputs = _input_types(graph, holder, proto)
         body = _as_graph(graph, holder, label, proto, inputs)

@@ -3,8 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from npufit.check.answers import all_findings
 from npufit.confirm.findings import witness
-from npufit.confirm.result import ConfirmedNode, ConfirmedResult, LogResult
+from npufit.confirm.result import ConfirmedNode, ConfirmedResult, LogResult, OutputCheck
 from npufit.report.findings import (
     PLACES,
     Group,
@@ -26,7 +27,8 @@ def print_confirmed(result: ConfirmedResult, *, verbose: bool = False) -> None:
     account = result.toolchain
     nodes = [node for node in result.nodes if isinstance(node, ConfirmedNode)]
     operators = [node for node in nodes if not node.wrapper and {node.predicted, node.placement} != {"folded"}]
-    _print_source(account, is_confirmed=result.claim == "confirmed")
+    has_failure = False in (result.whole, result.right) or result.right_because == "not-compared"
+    _print_source(account, has_failure=has_failure, has_spoken=result.claim == "confirmed")
     if result.target:
         say(f"Predicted for {target_label(result)}", "faint")
     say(*_whole(result, operators))
@@ -36,14 +38,13 @@ def print_confirmed(result: ConfirmedResult, *, verbose: bool = False) -> None:
     print_groups(grouped_findings(result), verbose=verbose)
     _print_measurements(account, verbose)
     for output in result.outputs[: None if verbose else _MAX_ROWS]:
-        verdict = "within noise" if output.within_noise else "beyond noise"
-        say(f"{output.name} is {output.error:.2%} from ONNX Runtime, {verdict}", label="Output: ")
+        say(*_output(output), label="Output: ")
     print_notes([*_harmless(account), *result.notes])
 
 
 def print_log(result: LogResult, *, verbose: bool = False) -> None:
     account = result.toolchain
-    _print_source(account, is_confirmed=True)
+    _print_source(account, has_failure=result.whole is False or any(finding.fails for finding in result.findings))
     if result.whole is None:
         say("The log does not show whether the model runs whole.", "warn")
     else:
@@ -72,8 +73,10 @@ def print_log(result: LogResult, *, verbose: bool = False) -> None:
     print_notes([*_harmless(account), *result.notes])
 
 
-def _print_source(account: Account, *, is_confirmed: bool) -> None:
-    say(f"Confirmed by {witness(account)}" if is_confirmed else f"Nothing is confirmed by {witness(account)}", "strong")
+def _print_source(account: Account, *, has_failure: bool, has_spoken: bool = True) -> None:
+    """A reader takes "Confirmed" for a pass, so it never heads a failure."""
+    heading = "Nothing is confirmed by" if not has_spoken else "Checked with" if has_failure else "Confirmed by"
+    say(f"{heading} {witness(account)}", "strong")
     if account.files:
         build = f"; a build of {account.model}" if account.model else ""
         say(some(account.files, 3) + build, "faint", label="Read: ")
@@ -94,18 +97,35 @@ def _whole(result: ConfirmedResult, operators: list[ConfirmedNode]) -> tuple[str
 
 
 def _right(result: ConfirmedResult) -> tuple[str, Tone]:
-    seen = {message.id for message in result.toolchain.messages} | {"toolchain-wrong-output"}
-    first = (group.findings[0] for group in grouped_findings(result))
-    kinds = {one.kind for one in first if one.rule in seen and one.fails}
+    """As for a prediction, but it says what the toolchain itself has shown, and on how many samples."""
+    told = {message.id for message in result.toolchain.messages}
+    kinds = {
+        one.kind
+        for one in all_findings(result)
+        if one.fails and (one.rule in told or one.rule.startswith("toolchain-"))
+    }
+    samples = count(result.samples, "sample")
     if "crash" in kinds:
         return "Not right: the toolchain fails, or warns that the board will.", "bad"
     if "wrong-result" in kinds:
-        return "Not right: the toolchain's output shows a wrong result.", "bad"
-    if result.outputs and result.right and all(output.within_noise for output in result.outputs):
-        return "Right on this input: the outputs match ONNX Runtime within noise.", "good"
-    if not result.target and result.right:
-        return "Cannot tell if it runs right: without -t no defect rule is applied.", "warn"
+        seen = f" on {samples}" if result.samples else ""
+        return f"Not right: the toolchain's output shows a wrong result{seen}.", "bad"
+    if result.outputs and result.right_because == "outputs-agree":
+        return f"Right on {samples}: the outputs match ONNX Runtime within noise.", "good"
+    if result.outputs and result.right_because == "outputs-noisy":
+        worst = max(result.outputs, key=lambda one: (not one.within_noise, bool(one.remark), one.error))
+        return f"Usable on {samples}, but {worst.name} {worst.remark or 'is beyond the usual noise'}.", "warn"
     return right_answer(result)
+
+
+def _output(output: OutputCheck) -> tuple[str, Tone]:
+    if output.usable is None:
+        return f"{output.name} {output.remark}", "warn"
+    noise = "within noise" if output.within_noise else "beyond noise"
+    use = "" if output.usable else f", {'but' if output.within_noise else 'and'} not usable"
+    remark = f". It {output.remark}" if output.remark else ""
+    tone: Tone = "bad" if not output.usable else "plain" if output.within_noise and not remark else "warn"
+    return f"{output.name} is {output.error:.2%} from ONNX Runtime, {noise}{use}{remark}", tone
 
 
 def _print_disagreements(result: ConfirmedResult, operators: list[ConfirmedNode], verbose: bool) -> None:

@@ -6,11 +6,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import get_args
 
+from msgspec import UNSET
+
+from npufit.check.bodies import NOT_JUDGED
 from npufit.check.result import CheckResult, Finding, NodeResult
-from npufit.report.terminal import Tone, count, say, say_nodes
+from npufit.report.terminal import Tone, count, percent, say, say_nodes, some
 from npufit.targets.schema import Kind
 
 PLACES = {"npu": "NPU", "cpu": "CPU", "gpu": "GPU"}
+_FAULTS = {"wrong-result": "wrong result", "crash": "crash"}
 _MAX_LIMIT_LENGTH = 240
 _ADDRESS = re.compile(r"https?://(github\.com/[^/\s]+/[^/\s]+|[^/\s]+)\S*")
 
@@ -52,12 +56,20 @@ def target_label(result: CheckResult) -> str:
 
 def whole_answer(result: CheckResult) -> tuple[str, Tone]:
     placed = Counter[str](node.placement for node in result.nodes if not node.wrapper)
-    if result.whole is None:
-        unknown = count(placed["unknown"], "operator")
-        return f"Cannot tell if it runs whole: the placement of {unknown} is unknown.", "warn"
-    if not result.whole:
-        partitions = count(result.partitions, "NPU partition")
-        return f"Not whole: {partitions}, {count(placed['cpu'], 'operator')} on the CPU.", "bad"
+    partitions = count(result.partitions, "NPU partition")
+    match result.whole_because:
+        case "fallback":
+            return f"Not whole: {partitions}, {count(placed['cpu'], 'operator')} on the CPU.", "bad"
+        case "split":
+            return f"Not whole: {partitions}, though no operator is known to fall back.", "warn"
+        case "on-gpu":
+            share = percent(result.compute_share["gpu"])
+            return f"Not whole: {share} of the compute is on the GPU, which is slower than the NPU.", "warn"
+        case "unknown":
+            unknown = count(placed["unknown"], "operator")
+            return f"Cannot tell if it runs whole: the placement of {unknown} is unknown.", "warn"
+        case "not-built":
+            return "Cannot tell if it runs whole: the toolchain failed on it.", "warn"
     helped = [
         f"{placed[place]:,} {words}" for place, words in (("gpu", "on the GPU"), ("hybrid", "hybrid")) if placed[place]
     ]
@@ -65,20 +77,51 @@ def whole_answer(result: CheckResult) -> tuple[str, Tone]:
 
 
 def right_answer(result: CheckResult) -> tuple[str, Tone]:
-    serious = [group for group in grouped_findings(result) if group.findings[0].kind in ("wrong-result", "crash")]
-    known = Counter(group.findings[0].kind for group in serious for finding in group.findings if finding.fails)
-    if known:
-        words = {"wrong-result": "wrong result", "crash": "crash"}
-        return f"Not right: {' and '.join(count(n, words[kind]) for kind, n in known.items())} predicted.", "bad"
-    if result.right is None:
-        return "Cannot tell if it runs right: some defect rules need shapes known only at run time.", "warn"
-    if serious:
-        return f"No known defect applies, but {len(serious)} {'are' if serious[1:] else 'is'} suspected.", "warn"
-    if not result.target:
-        return "No defect rule applies, but without -t only a profile's rules were checked.", "warn"
-    if unknown := sum(node.placement == "unknown" for node in result.nodes if not node.wrapper):
-        return f"No defect rule applies, but the rules do not cover {count(unknown, 'operator')}.", "warn"
-    return "Right, as far as is known: no defect rule applies.", "good"
+    groups = grouped_findings(result)
+    faults = [group for group in groups if group.findings[0].kind in _FAULTS]
+    doubts = faults or [group for group in groups if group.findings[0].kind == "accuracy"]
+    named = some([_with_count(group) for group in doubts], 3)
+    doubt = f"{named} {'are' if doubts[1:] else 'is'} suspected" if faults else f"accuracy is at risk from {named}"
+    aside = f" Besides, {doubt}." if doubts else ""
+    match result.right_because:
+        case "fault":
+            return f"Not right: {_faults([group for group in faults if group.findings[0].fails])} predicted.", "bad"
+        case "suspected" | "accuracy":
+            return f"No known defect applies, but {doubt}.", "warn"
+        case "no-defect":
+            return "Right, as far as is known: no defect rule applies.", "good"
+        case "outputs-agree":
+            return f"Right on the data that was run: the outputs agree with the reference.{aside}", "good"
+        case "outputs-noisy":
+            return f"Usable on the data that was run, but far from the reference.{aside}", "warn"
+        case "undecided" if any(NOT_JUDGED.id in node.undecided for node in result.nodes):
+            why = "a body of an If, Loop or Scan could not be judged"
+        case "undecided":
+            why = "some defect rules need shapes known only at run time"
+        case "no-target":
+            why = "without -t only a profile's rules were checked"
+        case "not-covered":
+            unknown = sum(node.placement == "unknown" for node in result.nodes if not node.wrapper)
+            why = f"the rules do not cover {count(unknown, 'operator')}"
+        case "not-run":
+            why = "no output of the toolchain was compared" + ", and no known defect applies" * bool(result.target)
+        case "not-compared":
+            why = "an output could not be compared"
+    return f"Cannot tell if it runs right: {why}.{aside}", "warn"
+
+
+def _faults(groups: list[Group]) -> str:
+    """Each rule is one cause, however many nodes it stands on."""
+    parts = []
+    for kind, words in _FAULTS.items():
+        if causes := [group for group in groups if group.findings[0].kind == kind]:
+            nodes = sum(len(group.nodes) for group in causes)
+            parts.append(count(len(causes), words) + f" (at {nodes:,} nodes)" * (nodes > len(causes)))
+    return " and ".join(parts)
+
+
+def _with_count(group: Group) -> str:
+    return group.findings[0].rule + f" (at {len(group.nodes):,} nodes)" * (len(group.nodes) > 1)
 
 
 def print_prediction(result: CheckResult, heading: str = "Predicted") -> None:
@@ -106,7 +149,10 @@ def print_group(group: Group, *, verbose: bool = False, rewrites_tried: bool = F
     tone: Tone = "strong" if first.accepted is True else "bad" if first.fails else "warn"
     say(f"{title.upper() if title == first.kind else title}  {first.rule}", tone)
     if group.nodes:
-        say_nodes([(node.name, node.op) for node in group.nodes], "at:       ", verbose=verbose)
+        holders = {node.output: (node.name, node.op) for node in group.nodes}
+        say_nodes(list(holders.values()), "at:       ", verbose=verbose)
+    if len(inner := [one.inner for one in group.findings if one.inner is not UNSET]) > 1:
+        say(some(inner, len(inner) if verbose else 4), indent=2, label="inside:   ")
     say(first.message, indent=2, label="why:      ")
     seen = dict.fromkeys(", ".join(f"{key} {value}" for key, value in one.seen.items()) for one in group.findings)
     say_each([values for values in seen if values][: None if verbose else 3], "seen:     ")

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from npufit.check.answers import all_findings
 from npufit.check.result import CheckResult
 from npufit.check.side_by_side import SideBySide
 from npufit.report.findings import (
@@ -16,7 +17,6 @@ from npufit.report.findings import (
 )
 from npufit.report.terminal import percent, say, some, table
 
-_ANSWERS = {"good": "yes", "bad": "NO", "warn": "?"}
 _MOST_COLUMNS = 10
 _ONCE_FOR_ALL = {
     "No --sdk given": "Where no SDK was named, the newest known is assumed.",
@@ -35,12 +35,14 @@ def labels(result: SideBySide) -> list[str]:
 
 def print_side_by_side(result: SideBySide, *, verbose: bool = False) -> None:
     names = labels(result)
-    fitting = [name for name, one in zip(names, result.checks) if one.whole and right_answer(one)[1] == "good"]
+    fitting = [name for name, one in zip(names, result.checks) if _answers(one) == ("yes", "yes")]
     say("Predicted. Right: no known defect applies. CPU, GPU, unknown: operators.", "faint")
     if fitting:
         say(f"Whole and right on {len(fitting)} of {len(names)}: {some(fitting, 8)}.", "good")
     else:
         say(f"Not known to be whole and right on any of the {len(names)}.", "warn" if result.ok else "bad")
+    if curable := [name for name, one in zip(names, result.checks) if _has_cures(one)]:
+        say(f"`npufit fix` knows a rewrite for every failure on {some(curable, 8)}.")
     say()
     rows = [(number, name, *_totals(one)) for number, (name, one) in enumerate(zip(names, result.checks), 1)]
     table(("#", "target", "whole", "right", "partitions", "CPU", "GPU", "unknown", "NPU work"), rows, indent=0)
@@ -63,11 +65,22 @@ def print_side_by_side(result: SideBySide, *, verbose: bool = False) -> None:
     print_notes(list(dict.fromkeys(_with_subject(note, held, len(names), verbose) for note, held in holders.items())))
 
 
+def _answers(result: CheckResult) -> tuple[str, str]:
+    """A "yes" is a headline without any doubt."""
+    pairs = ((result.whole, whole_answer(result)[1]), (result.right, right_answer(result)[1]))
+    whole, right = ("NO" if answer is False else "yes" if tone == "good" else "?" for answer, tone in pairs)
+    return whole, right
+
+
+def _has_cures(result: CheckResult) -> bool:
+    failing = [finding for finding in all_findings(result) if finding.fails]
+    return bool(failing) and all(finding.rewrites for finding in failing)
+
+
 def _totals(result: CheckResult) -> tuple[object, ...]:
     placed: list[str] = [node.placement for node in result.nodes if not node.wrapper]
-    answers = (_ANSWERS[tone] for _, tone in (whole_answer(result), right_answer(result)))
     share = percent(result.compute_share.get("npu", 0))
-    return *answers, result.partitions, *map(placed.count, ("cpu", "gpu", "unknown")), share
+    return *_answers(result), result.partitions, *map(placed.count, ("cpu", "gpu", "unknown")), share
 
 
 def _print_matrix(ranked: list[tuple[tuple[str, str], dict[int, Group]]], total: int) -> None:

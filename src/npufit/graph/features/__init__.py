@@ -1,6 +1,7 @@
 """Named facts about an operator, its tensors, its neighbours and its model. Rules are written in these names."""
 
 from npufit.graph.features import (  # noqa: F401  (they register)
+    control_flow,
     elementwise,
     idle,
     inference,
@@ -12,6 +13,7 @@ from npufit.graph.features import (  # noqa: F401  (they register)
     products,
     ranges,
     resizing,
+    results,
     tensor,
     windows,
 )

@@ -217,7 +217,7 @@ function describeGroup(members) {
   const partitions = new Set(working.map((node) => node.partition));
   const [[state], [partition]] = [states[0], [...partitions]];
   const isMixed = states.length > 1 || partitions.size > 1;
-  const where = partition === null || partition === undefined ? stateName(state) : `NPU partition ${partition}`;
+  const where = partition === null || partition === undefined || state !== "npu" ? stateName(state) : `NPU partition ${partition}`;
   const shares = states.slice(0, 2).map(([one, number]) => `${number} ${stateName(one)}`);
   return [`${members.length} operators`, isMixed ? shares.join(", ") : where, ["group", states.length > 1 ? "mixed" : state]];
 }

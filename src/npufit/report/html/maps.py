@@ -116,6 +116,7 @@ def _facts(node: NodeResult) -> list[Row]:
     facts = {
         "once cured": node.placement_once_cured,
         "undecided": ", ".join(node.undecided),
+        "on the NPU": ", ".join(dict.fromkeys(f"would meet {one.rule}" for one in node.findings_on_npu)),
         "units": ", ".join(f"{number} {unit}" for unit, number in node.units.items()),
     }
     if isinstance(node, ConfirmedNode):

@@ -40,7 +40,7 @@ function addLine(parent, label, text, isProse = false) {
 function describe(parent, map, node) {
   const article = add(parent, "article", "");
   add(article, "h2", "", `${node.name} (${node.op})`);
-  const place = stateName(node.state) + (node.partition === null ? "" : `, partition ${node.partition}`);
+  const place = stateName(node.state) + (node.partition === null || node.state === "gpu" ? "" : `, partition ${node.partition}`);
   addLine(article, maps.length > 1 ? map.title : map.title === "Layers" ? "status" : "runs on", place);
   if (node.origin) addLine(article, "replaces", node.origin);
   for (const [label, tensors] of [["in", node.inputs], ["out", node.outputs]]) {
