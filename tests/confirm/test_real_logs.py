@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from npufit.toolchains.logs import read_logs
 from tests.support import SHARED, needs_shared, run_cli
 
 pytestmark = needs_shared
@@ -60,7 +61,6 @@ def test_failures(file, rules):
         ("logs/compile-tflite-mobilenetv1.txt", 1, {"npu": 34, "cpu": 0}, 0),
         ("logs/import-9.0-resnet18-onnx.txt", 1, {"cpu": 0}, 0),
         ("logs/infer-9.0-resnet18-onnx.txt", None, {}, 0),
-        ("logs/excerpt-10.0-version-table.txt", None, {}, 0),
         ("logs/excerpt-8.0-per-node-verdicts.txt", None, {}, 3),
         ("logs/excerpt-8.x-deny-list.txt", 1, {"npu": 48, "cpu": 7}, 1),
         ("logs/layer-cycles-table.txt", None, {}, 8),
@@ -105,3 +105,24 @@ def test_reports_with_their_models(pair, log, on_cpu, costs):
 def test_a_report_of_another_model_is_refused(log):
     ran = run_cli("check", SAMPLES / "st-pairs/mobilenet_v2_224/model.onnx", "--log", SAMPLES / "st-pairs" / log)
     assert (ran.exit_code, "another model" in ran.stderr) == (2, True)
+
+
+def test_a_report_that_ends_before_its_epochs_is_cut_short(tmp_path):
+    lines = (SAMPLES / "st/generate-3.0.0.txt").read_bytes().splitlines(keepends=True)
+    (tmp_path / "cut.txt").write_bytes(b"".join(lines[:400]))
+    for log in (tmp_path / "cut.txt", SAMPLES / "tidl/logs/excerpt-10.0-version-table.txt"):
+        ran = run_cli("check", "--log", log)
+        assert (ran.exit_code, ran.stdout, "cut short" in ran.stderr) == (2, "", True)
+
+
+def test_no_whole_log_is_taken_for_a_partial_one():
+    patterns = ("samples/st*/**/*.txt", "vendor-results/*-builds/**/*.txt", "vendor-results/*/logs/*.txt")
+    logs = [log for pattern in patterns for log in SHARED.glob(pattern) if "perf_sim" not in log.name]
+    assert len(logs) > 100
+    assert [log for log in logs if read_logs([log]).account.gap] == []
+
+
+def test_every_build_that_failed_shows_a_crash():
+    logs = [*SHARED.glob("vendor-results/*/logs/*.failed.txt")]
+    logs.append(SHARED / "vendor-results/n6-builds/baseline_conv2d_32f_7x7_int8/4.0_report.txt")
+    assert [log for log in logs if not read_logs([log]).account.shows_crash] == []

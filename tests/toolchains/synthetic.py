@@ -19,6 +19,7 @@ Supported TIDL layer type ---            Relu -- last
 Preliminary subgraphs created = 2
 Final number of subgraphs created are : 2, - Offloaded Nodes - 2, Total Nodes - 3
 **                ALL MODEL CHECK PASSED          **
+**                ALL MODEL CHECK PASSED          **
 """
 
 TIDL_10 = """\
@@ -38,6 +39,7 @@ TIDL_10 = """\
 ============================= [Parsing Completed] =============================
 | Layer          | Nodes before optimization | Nodes after optimization |
 | TIDL_ReLULayer |                         1 |                        0 |
+======================== Subgraph Compiled Successfully ========================
 ======================== Subgraph Compiled Successfully ========================
 """
 

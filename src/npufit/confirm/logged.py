@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from npufit.check.result import Finding
 from npufit.check.summary import check
 from npufit.confirm import findings
 from npufit.confirm.merge import Merger, predicted_placements
@@ -14,7 +15,14 @@ from npufit.targets import catalog
 from npufit.targets.schema import Precision
 from npufit.targets.target import Target, find_device, resolve
 from npufit.targets.versions import compare, parse_version
-from npufit.toolchains.account import Reading
+from npufit.toolchains.account import Account, GapKind, Reading
+
+_LACKS: dict[GapKind, str] = {
+    "end": "stops before the tool has finished",
+    "rows": "has a table with fewer rows than it counts",
+    "middle": "has lines left out",
+    "excerpt": "shows no finished build or run for an NPU",
+}
 
 
 def target_of(
@@ -47,23 +55,46 @@ def target_of(
 
 
 def confirm_by_log(graph: Graph, target: Target, reading: Reading) -> ConfirmedResult:
+    account = reading.account
+    _admit(account)
     predicted = check(graph, target)
     located = reading.locate(graph, predicted_placements(graph, predicted))
-    return Merger(graph, replace(target, precision=predicted.precision), predicted, reading.account, located).merge()
+    result = Merger(graph, replace(target, precision=predicted.precision), predicted, account, located).merge()
+    result.whole = None if result.whole and account.gap else result.whole
+    return result
 
 
 def read_alone(target: Target, reading: Reading) -> LogResult:
     account = reading.account
-    on_cpu = findings.fallback_without_model(account)
-    if not on_cpu and (account.partitions or 0) > 1:
-        on_cpu = [findings.split(account)]
+    _admit(account)
+    on_cpu = _fallbacks(account)
     explained = [findings.from_message(message) for message in account.messages if message.kind]
+    is_whole = reading.is_complete and not account.gap and (account.built or not account.shows_crash)
     return LogResult(
         target=target.name,
         sdk=target.sdk if account.version else None,
-        whole=False if on_cpu else True if reading.is_complete else None,
+        whole=False if on_cpu else True if is_whole else None,
         partitions=account.partitions,
         findings=[*explained, *findings.from_accuracy(account), *on_cpu, *findings.conversions(account)],
         toolchain=account,
         notes=account.notes,
     )
+
+
+def _fallbacks(account: Account) -> list[Finding]:
+    is_split = (account.partitions or 0) > 1
+    return findings.fallback_without_model(account) or ([findings.split(account)] if is_split else [])
+
+
+def _admit(account: Account) -> None:
+    """Note that a log is partial, or refuse it when what is left has nothing to tell."""
+    if account.gap is None:
+        return
+    file = {"-": "the paste", "": "it"}.get(account.gap.file, account.gap.file)
+    lack = f"{file} {_LACKS[account.gap.kind]}"
+    is_profile = not account.counts and any(step.cycles for step in account.steps)
+    shows_fault = any(one.kind for one in account.messages) or findings.from_accuracy(account) or _fallbacks(account)
+    if not (shows_fault or is_profile):
+        raise InputError(f"The log is cut short: {lack}. Give --log all that the tool printed, or its output folder.")
+    account.built = False  # so that it clears no predicted crash
+    account.notes.insert(0, f"The log is partial: {lack}. What it does not show is not confirmed.")

@@ -13,6 +13,8 @@ from npufit.toolchains.seam import Platform
 
 # How a placement is known: the vendor's output says so of this node, or the node is the best fit for what it says.
 Basis = Literal["stated", "likely"]
+# What a partial log lacks: its end, rows that a table counts, lines marked as left out, or all but a few lines.
+GapKind = Literal["end", "rows", "middle", "excerpt"]
 _CLOSEST_LAST: tuple[Platform, ...] = ("compiler", "emulator", "board")
 
 
@@ -57,6 +59,11 @@ class Accuracy(Struct, omit_defaults=True):
     constant: float | None = None  # the one value that the device gave everywhere
 
 
+class Gap(Struct, frozen=True):
+    kind: GapKind
+    file: str = ""
+
+
 class Account(Struct, kw_only=True):
     tool: str
     version: str = ""
@@ -67,6 +74,7 @@ class Account(Struct, kw_only=True):
     model: str = ""  # the name of the file that was built
     signatures: list[str] = []  # its MD5
     built: bool = False  # the compiler reached its end
+    gap: Gap | None = None  # the log is partial, and so never a pass
     partitions: int | None = None
     counts: dict[str, int] = {}  # of nodes or epochs, by placement, as the vendor totals them
     milliseconds: float | None = None  # one inference
@@ -74,6 +82,10 @@ class Account(Struct, kw_only=True):
     messages: list[Message] = []
     accuracy: list[Accuracy] = []
     notes: list[str] = []
+
+    @property
+    def shows_crash(self) -> bool:
+        return any(one.kind == "crash" and one.evidence != "inferred" for one in self.messages)
 
     def absorb(self, other: "Account") -> None:
         """Add what another file of the same build says. Where both speak, this one counts."""

@@ -104,10 +104,13 @@ def read_build(
     """The files of a build that we started, by name. If they make no sense, the fault is not the user's."""
     try:
         readings = [reading for name, text in texts.items() if (reading := read_file(name, text))]
-        return combine(readings) if readings else None
+        whole = combine(readings) if readings else None
     except InputError as error:
         cause = str(error).rpartition(". ")[0]
         raise ToolchainError(f"The toolchain's reports cannot be read. {cause}. Check its version.") from error
+    if whole:
+        whole.account.gap = None  # how it ended is known from its exit status and its files
+    return whole
 
 
 def texts_of(paths: Iterable[Path]) -> dict[str, str]:

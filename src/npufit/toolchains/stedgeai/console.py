@@ -1,10 +1,13 @@
 """What `stedgeai` prints and writes into its text reports: the epoch table, timings and the evaluation report."""
 
+import math
 import re
+from collections import Counter
 from contextlib import suppress
 
 from npufit.targets.schema import Placement
 from npufit.toolchains.account import Account, Accuracy, Step
+from npufit.toolchains.gaps import Stage
 from npufit.toolchains.messages import find_messages
 from npufit.toolchains.text import last_match, log_pattern
 
@@ -40,6 +43,19 @@ _HEADER = log_pattern(r"Output((?: [a-z0-9]{2,4}){3,12}) tensor")
 _CROSS = log_pattern(rf"X-cross #(\d{{1,4}})((?: (?:n\.a\.|-?nan|-?inf|{_NUMBER}%?)){{3,12}})(?: '([^'\n]{{1,200}})')?")
 _INLINE = log_pattern(r"(?m)^acc=.*\brmse=.*$")
 _OUTPUT_RANGE = log_pattern(rf"\bO\.(\d{{1,4}}) \d{{1,9}} \S{{1,80}} ({_NUMBER}) ({_NUMBER}) ")
+_BLOBS = log_pattern(r"implemented in (\d{1,9}) epoch controller")
+_BLOB_ROW = log_pattern(r"[\d>] (?:\| ?)?EC\b")
+_TIMED_NODES = log_pattern(r"\bn_nodes ?: ?(\d{1,9})")
+_OUTPUTS = log_pattern(r"\bO\[\d{1,4}/(\d{1,4})\]|Cross accuracy report #(\d{1,4})")
+
+_EXIT, _JUDGED = r"elapsed time ?\(", r"X-cross #\d[^\n']{1,300}'|rmse ?: ?Root"
+STAGES = (
+    Stage(r"ST Edge AI Core v\d", rf"Total number of epochs|compiled to NBG|\bc_outputs_\d|{_JUDGED}|{_EXIT}"),
+    Stage(r"EXECUTING NEURAL ART COMPILER", _EXIT),
+    Stage(r"Requested memory size by section", r"rt/total"),
+    Stage(r"stedgeai\S{0,5} validate|Setting validation data", r"\bc_outputs_\d"),
+    Stage(r"\bm_outputs_\d|Computing the metrics|Evaluation report", rf"{_JUDGED}|{_EXIT}"),
+)
 
 
 def release(version: str) -> str:
@@ -107,6 +123,28 @@ def read_timings(text: str) -> list[Step]:
         step = steps.setdefault(label, Step(label, _PLACES.get(kind.lower(), "npu"), milliseconds=0.0))
         step.milliseconds = round((step.milliseconds or 0.0) + float(duration), 6)
     return list(steps.values())
+
+
+def lacks_rows(text: str, account: Account, timings: list[Step]) -> bool:
+    """Whether the table of epochs, of their times or of the outputs' metrics is shorter than the log counts it."""
+    if ("epochs" in account.counts or account.steps) and _lacks_epochs(text, account):
+        return True
+    if "inference time per node" in text.lower() and len(timings) < int(last_match(_TIMED_NODES, text) or 0):
+        return True
+    judged = sum(bool(one.metrics) for one in account.accuracy)
+    outputs = max((int("".join(found)) for found in _OUTPUTS.findall(text)), default=0)
+    return bool(judged or _HEADER.search(text)) and judged < outputs
+
+
+def _lacks_epochs(text: str, account: Account) -> bool:
+    """A row of the epoch controller can span numbers that no epoch has, so each kind of row is counted too."""
+    rows = Counter(step.placement for step in account.steps)
+    spans = (re.findall(r"\d+", step.label) for step in account.steps)
+    return (
+        sum(int(span[-1]) - int(span[0]) + 1 for span in spans) < account.counts.get("epochs", math.inf)
+        or any(rows[placement] < account.counts.get(placement, 0) for placement in ("cpu", "hybrid"))
+        or len(_BLOB_ROW.findall(text)) < int(last_match(_BLOBS, text) or 0)
+    )
 
 
 def _label(first: str, last: str = "") -> str:

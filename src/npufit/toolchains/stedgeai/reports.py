@@ -9,6 +9,7 @@ from npufit.graph import Graph
 from npufit.targets.schema import Placement
 from npufit.targets.versions import compare, parse_version
 from npufit.toolchains.account import Account, Located, Reading, Step
+from npufit.toolchains.gaps import mark_gap, require_substance
 from npufit.toolchains.matching import different_builds, other_format, other_model
 from npufit.toolchains.messages import explained
 from npufit.toolchains.stedgeai import c_info, console, nodes
@@ -25,6 +26,7 @@ class StReading(Reading):
     tensors: Mapping[str, list[str]] = field(default_factory=dict)
     names_nodes: bool = False  # its steps come from c_info.json
     is_own: bool = False  # of a build that we started ourselves
+    is_validation: bool = False  # it holds a run of `validate` from its start
     timed_another_build: bool = False
 
     @property
@@ -42,7 +44,9 @@ class StReading(Reading):
     def locate(self, graph: Graph, predicted: Mapping[str, Placement]) -> Located:
         if not self.account.signatures and not self.is_own:
             self._check_names(graph)
-        return nodes.locate(graph, self.account.steps, predicted, is_complete=self.is_complete)
+        # ST names no node of the NPU. They are known only as the rest, which a partial log cannot tell.
+        is_complete = self.is_complete and not self.account.gap
+        return nodes.locate(graph, self.account.steps, predicted, is_complete=is_complete)
 
     def _check_names(self, graph: Graph) -> None:
         account = self.account
@@ -60,13 +64,17 @@ def read_file(name: str, text: str) -> StReading | None:
     if c_info.is_json(text):
         account, tensors = c_info.read_json(text, name)
         account.files = [name]
-        return StReading(account, tensors=tensors, names_nodes=bool(account.steps))
+        return StReading(
+            account, tensors=tensors, names_nodes=bool(account.steps), is_validation=bool(account.accuracy)
+        )
     text = tidy(text)
     account = console.read_console(text)
     account.files = [name]
     reading = StReading(
         account, console.version_by_compiler(text), console.read_timings(text), console.layer_names(text)
     )
+    reading.is_validation = "setting validation data" in text.lower()
+    mark_gap(account, text, console.STAGES, lacks_rows=console.lacks_rows(text, account, reading.timings))
     is_known = explained(account.messages, "stedgeai") or _FORM_OF_ERRORS.search(text)
     has_facts = account.version or account.built or account.accuracy or account.signatures or reading.timings
     return reading if has_facts or is_known else None
@@ -76,7 +84,7 @@ def combine(readings: Sequence[StReading], signature: str | None = None, sdk: st
     """`signature` is the MD5 of the user's model. Files of other models and releases are left out."""
     kept = _of_one_release(_of_one_model(readings, signature), sdk)
     tables = sorted((one for one in kept if one.account.built), key=lambda one: not one.names_nodes)
-    if len({tuple(step.op for step in _off_npu(one)) for one in tables if one.is_complete}) > 1:
+    if len({tuple(step.op for step in _off_npu(one)) for one in tables if one.is_complete and not one.account.gap}) > 1:
         raise different_builds(*(one.account.files[0] for one in tables))
     whole = StReading(Account(tool=console.TOOL))
     account = whole.account
@@ -93,7 +101,8 @@ def combine(readings: Sequence[StReading], signature: str | None = None, sdk: st
         account.notes.append(f"ST does not say where these run, nor count them as software: {', '.join(unknown[:8])}.")
     if whole.unlisted:
         account.steps += [Step("an unlisted epoch", "cpu") for _ in range(min(whole.unlisted, _MOST_UNLISTED))]
-        account.notes.append("The epoch table is cut short: its totals count software epochs that have no row.")
+        account.notes.append("The totals count software epochs that have no row.")
+    require_substance(account, has_substance=bool(account.built or whole.is_validation or whole.tensors))
     return whole
 
 
@@ -132,7 +141,12 @@ def _add_timings(reading: StReading) -> None:
         account.steps = reading.timings
         return
     listed = {step.label for step in _off_npu(reading)}
-    if timed and reading.is_complete and listed != {label for label, one in timed.items() if one.placement != "npu"}:
+    if (
+        timed
+        and reading.is_complete
+        and not account.gap
+        and listed != {label for label, one in timed.items() if one.placement != "npu"}
+    ):
         # `validate` measures whatever the board holds.
         account.notes.append(
             "The epochs that were timed are not those that were built, so the board probably held another build. "

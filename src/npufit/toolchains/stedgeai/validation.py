@@ -18,6 +18,7 @@ _KEY = re.compile(r"([mc]_(?:in|out)puts)_(\d+)")
 _FILE = re.compile(rf"(.*_val_){_KEY.pattern}\.(?:csv|npy)", re.IGNORECASE)
 _HEADER = re.compile(r"\(([\d,; ]+)\)/(u?int8|u?int16|int32|float16|float32|float64|bool)")
 _GRID = re.compile(r"scale=\[?(\d+(?:\.\d*)?(?:[eE][-+]?\d+)?)\]? zp=\[?(-?\d+)")
+_SAVED = re.compile(r" - (\d{1,9})/\d")  # how many of the samples the file holds
 _EPSILON = 2.0**-23
 
 
@@ -127,6 +128,8 @@ def read_csv(path: Path) -> tuple[Array | None, Quant | None]:
         grid = Quant(np.array(stated[1], np.float32), np.array(int(stated[2])).astype(dtype))
     if not table.size:
         return None, grid
+    if (saved := _SAVED.search(comments)) and len(table) < int(saved[1]):
+        raise InputError(f"{path} is cut short: it holds {len(table)} of {saved[1]} samples. Give it as ST wrote it.")
     if table.shape[1] != np.prod(shape[1:]) or (dtype.kind in "iu" and not np.array_equal(table.astype(dtype), table)):
         raise InputError(
             f"The numbers in {path} do not fit the {header[0]} in its header. Give the file as ST wrote it."

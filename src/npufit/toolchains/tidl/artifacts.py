@@ -1,6 +1,7 @@
 """The text files of an artifacts folder. All readers take tidy text."""
 
 import re
+from collections.abc import Collection
 from typing import NamedTuple
 
 from npufit.errors import InputError
@@ -11,6 +12,8 @@ _GRAPHVIZ_ROW = re.compile(
     r"^(\d{1,9}) (?:(.{1,600}?) )?(\w{1,60}) outputAdjNodes (?:.{0,2000}?diagInfo ?(.*))?", re.M | re.A
 )
 _NET_LOG_ROW = re.compile(r"^(\d{1,9}) ?\| ?TIDL_(\w{1,60}?)(?:Layer)? ?\| ?([^|\n]{0,600}?) ?\|", re.M | re.A | re.I)
+_ROW_NUMBER = re.compile(r"^(\d{1,9})(?: \d| ?\|)", re.M | re.A)
+_LAYER_COUNT = re.compile(r"Num of Layer Detected ?: ?(\d{1,9})", re.A | re.I)
 
 
 class GraphvizNode(NamedTuple):
@@ -33,7 +36,7 @@ def read_allowed_nodes(name: str, text: str) -> list[list[int]]:
     numbers = [line for line in text.split("\n") if _NUMBER.fullmatch(line)] if "\n" in text else text.split()
     groups = _groups(numbers)
     if groups is None:
-        raise InputError(f"{name} does not hold the subgraphs that it counts. Give the file as TIDL wrote it.")
+        raise InputError(f"{name} is cut short: it does not hold the subgraphs that it counts. Give all of the file.")
     return groups
 
 
@@ -60,3 +63,12 @@ def read_graphviz(text: str) -> dict[int, GraphvizNode]:
 
 def read_net_log(text: str) -> dict[int, Layer]:
     return {int(index): Layer(tensor, kind) for index, kind, tensor in _NET_LOG_ROW.findall(text)}
+
+
+def lacks_rows(text: str, graphviz: Collection[int], layers: Collection[int]) -> bool:
+    """Both listings number their rows from 0. graphvizInfo.txt and the netLog state first how many there are."""
+    if graphviz:
+        return text.partition("\n")[0] != str(text.count("outputAdjNodes"))
+    numbers = {int(number) for number in _ROW_NUMBER.findall(text)} if layers else set()
+    stated = _LAYER_COUNT.search(text)
+    return len(numbers) < (int(stated[1]) if stated else max(numbers, default=-1) + 1)

@@ -4,6 +4,7 @@ import re
 
 from npufit.targets.schema import Placement
 from npufit.toolchains.account import Account, Step
+from npufit.toolchains.gaps import Stage
 from npufit.toolchains.messages import find_messages
 from npufit.toolchains.text import last_match, log_pattern
 
@@ -36,6 +37,14 @@ _TIMES = log_pattern(r"Total time ?: ?(\d{1,9}\.?\d{0,9}), ?Offload Time ?: ?(\d
 _OTHER_SIGNS = log_pattern(
     r"TIDL Process with|\[TIDL Import\]|TIDL Network File|Running float import|Preliminary subgraphs created"
 )
+
+_NATIVE = log_pattern(r"\[Optimization started\]")  # from 10.0, when it no longer names the model
+_PARTITIONED = log_pattern(r"Subgraph Information Summary|Number of Subgraphs ?\||\bC7x \| \d|\bPreliminary ")
+_IN_FLOAT = log_pattern(r"tensor_bits ?= ?32")
+_CHECKED = r"ALL MODEL CHECK PASSED|\d WARNINGS? \d{1,4} ERRORS?|Subgraph Compiled"
+_OPTIMIZED = r"Optimization (?:for \S{1,600} )?Completed"
+_RUN = log_pattern(r"TIDL Process with")
+_CALIBRATION = log_pattern(r"PC emulation mode to collect|Calibration iteration|Frame index")
 
 _NODE = r"(?P<name>\S.*?)"
 _CURRENT = log_pattern(rf"^Layer \d+ -+ layer name -+ {_NODE}$")
@@ -78,7 +87,8 @@ def read_console(text: str) -> Account:
     account.version = last_match(_TOOLS, whole) or last_match(_INSTALLED, whole)
     account.firmware, account.device = last_match(_FIRMWARE, whole), last_match(_DEVICE, whole).lower()
     account.model, account.built = last_match(_MODEL, text), bool(_BUILT.search(text))
-    if account.model and account.built and not totals:  # the TIDL-RT importer builds all of a model or nothing
+    is_native = not totals and (account.model or _NATIVE.search(text))
+    if is_native and account.built:  # the TIDL-RT importer builds all of a model or nothing
         account.partitions, account.counts = 1, {"cpu": 0}
     account.platform = "board" if _ON_BOARD.search(text) else "emulator" if _EMULATED.search(text) else "compiler"
     account.messages = find_messages(text, "tidl")
@@ -92,6 +102,35 @@ def read_console(text: str) -> Account:
             outside = float(total) - float(offloaded)
             account.notes.append(f"Of {float(total):g} ms an inference, {outside:.2f} ms are spent outside the C7x.")
     return account
+
+
+def stages(text: str) -> list[Stage]:
+    end = _end_of_subgraph(text)
+    return [
+        Stage(r"Model Compilation Started|Parsing Started", rf"Parsing Completed|{_OPTIMIZED}|{_CHECKED}"),
+        Stage(r"Optimization (?:for \S{1,600} )?Started|Calibration (?:for \S{1,600} Started|iteration)", end),
+        Stage(r"Model \((?:Proto|Flatbuf)\) File|Running (?:float inference|fixed point mode)", _CHECKED),
+        Stage(r"Running float import", r"Running (?:float inference|fixed point mode)"),
+        Stage(_RUN.pattern, r"\bT ?\d"),
+        Stage(r"Network Cycles [1-9]", r"Sum of Layer Cycles"),
+    ]
+
+
+def lacks_subgraphs(text: str, account: Account) -> bool:
+    """Whether a build has stated its subgraphs and does not finish each. Inference states them too."""
+    *before, after = _PARTITIONED.split(re.split("(?i)libtidl_onnxrt_EP loaded", text)[0])
+    finished = len(re.findall(_end_of_subgraph(text), after, re.IGNORECASE))
+    return bool(before) and (account.partitions is None or finished < account.partitions)
+
+
+def is_run(text: str) -> bool:
+    """Whether it is a log of TIDL-RT's inference program, which never says where nodes run."""
+    return bool(_RUN.search(text)) and not _CALIBRATION.search(text)
+
+
+def _end_of_subgraph(text: str) -> str:
+    """From 10.0 a build in float prints no verdict of the model check."""
+    return rf"{_CHECKED}|{_OPTIMIZED}" if _IN_FLOAT.search(text) else _CHECKED
 
 
 def is_tidl(text: str) -> bool:

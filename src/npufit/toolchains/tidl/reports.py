@@ -8,13 +8,14 @@ from typing import Self
 
 from npufit.graph import Graph
 from npufit.targets.schema import Placement
-from npufit.toolchains.account import Account, Located, Reading, Step
+from npufit.toolchains.account import Account, Gap, Located, Placed, Reading, Step
+from npufit.toolchains.gaps import mark_gap, require_substance
 from npufit.toolchains.matching import different_builds, other_format
 from npufit.toolchains.messages import explained
 from npufit.toolchains.text import tidy
 from npufit.toolchains.tidl import artifacts, console, nodes
+from npufit.toolchains.tidl import timings as cycles
 from npufit.toolchains.tidl.artifacts import GraphvizNode, Layer
-from npufit.toolchains.tidl.timings import read_timings
 from npufit.toolchains.tidl.traces import parse_layer_info
 
 
@@ -25,6 +26,7 @@ class TidlReading(Reading):
     graphviz: dict[int, GraphvizNode] = field(default_factory=dict)
     networks: dict[str, dict[int, Layer]] = field(default_factory=dict)  # the layers of each subgraph
     timings: dict[str, dict[int, Step]] = field(default_factory=dict)  # by file
+    is_run: bool = False
 
     def absorb(self, other: Self) -> None:
         self.timings |= other.timings
@@ -45,7 +47,10 @@ class TidlReading(Reading):
             finder.by_index(self.groups, self.graphviz, self.node_count)
         finder.by_layers(list(self.networks.values()))
         finder.by_operator()
-        return finder.finish()
+        located = finder.finish()
+        if self.account.gap:  # what was left out may well name them
+            located.nodes = {name: one for name, one in located.nodes.items() if one != Placed("npu", "likely")}
+        return located
 
 
 def read_file(name: str, raw: str) -> TidlReading | None:
@@ -60,10 +65,13 @@ def read_file(name: str, raw: str) -> TidlReading | None:
         reading.graphviz, account.steps, account.messages = graphviz, [], []
     if layers := artifacts.read_net_log(text) or _layer_info(file, text):
         reading.networks = {re.sub(r"(?i)(\.layer_info|_netLog)?\.txt$", "", file): layers}
-    if timings := read_timings(raw):
+    if timings := cycles.read_timings(raw):
         reading.timings = {file: timings}
     if any(step.cycles for step in timings.values()):  # the PC emulation prints the table too, full of zeros
         account.platform = "board"
+    reading.is_run = console.is_run(text)
+    lacks_rows = artifacts.lacks_rows(text, graphviz, layers) or cycles.lacks_rows(raw)
+    mark_gap(account, text, console.stages(text), lacks_rows=lacks_rows, stops=console.lacks_subgraphs(text, account))
     has_facts = account.version or account.counts or account.steps or account.built or console.is_tidl(text)
     has_files = reading.groups is not None or reading.node_count or reading.graphviz or layers or timings
     is_known = explained(account.messages, "tidl") or "VX_ZONE_ERROR" in text
@@ -87,6 +95,8 @@ def combine(readings: Sequence[TidlReading]) -> TidlReading:
         whole.absorb(one)
     _add_listed_nodes(whole)
     _add_layers(whole)
+    has_listings = whole.node_count or whole.graphviz or whole.networks or whole.timings
+    require_substance(whole.account, has_substance=bool(whole.account.counts or has_listings or whole.is_run))
     return whole
 
 
@@ -110,6 +120,9 @@ def _add_listed_nodes(reading: TidlReading) -> None:
         return
     offloaded = {index for group in reading.groups for index in group}
     total = reading.node_count or len(reading.graphviz)
+    # A file that ends within a number: the total is then too low, or the last index is that of an earlier node.
+    if 0 < total <= max(offloaded, default=-1) or any(set(last[-1:]) & set(last[:-1]) for last in reading.groups[-1:]):
+        account.gap = account.gap or Gap("rows")
     if account.counts and (account.partitions, account.counts.get("npu")) != (len(reading.groups), len(offloaded)):
         raise different_builds("the log", "allowedNode.txt")
     account.partitions = len(reading.groups)

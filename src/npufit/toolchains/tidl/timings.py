@@ -10,6 +10,7 @@ from npufit.toolchains.text import tidy
 
 _CYCLES, _ESTIMATE = "layer cycles", "proctime(us)"
 _GROUPED_DIGITS = re.compile(r"\d{1,3}([,. ]\d{3})+")
+_SUM = re.compile(r"Sum of Layer Cycles +(\d{1,20})", re.IGNORECASE | re.ASCII)
 
 
 def read_timings(text: str) -> dict[int, Step]:
@@ -28,6 +29,12 @@ def read_timings(text: str) -> dict[int, Step]:
                 step.milliseconds, step.reason = _number(cells[_ESTIMATE], separator) / 1000, "estimated"
             steps[index] = step
     return steps
+
+
+def lacks_rows(text: str) -> bool:
+    """Whether the rows of the last table of cycles add up to less than the sum below them."""
+    *tables, _ = _SUM.split(text)
+    return bool(tables) and sum(step.cycles or 0 for step in read_timings(tables[-2]).values()) < int(tables[-1])
 
 
 def _count(cell: str) -> int:
