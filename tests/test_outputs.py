@@ -10,6 +10,8 @@ import onnx
 import pytest
 
 import npufit
+from npufit.numerics.data.names import Names
+from npufit.targets.profiles import merge_profile
 from tests.report.cases import RUNNER
 from tests.support import model, run_cli
 
@@ -96,6 +98,13 @@ def test_a_result_is_saved_over_an_earlier_one_only():
     with pytest.raises(npufit.InputError, match="left alone"):
         fixed.save("m.onnx")
     assert onnx.load("m.onnx") == small()
+
+
+def test_a_label_and_a_file_name_that_the_locale_left_undecoded():
+    undecoded = "é".encode().decode("ascii", "surrogateescape")
+    merge_profile(Path("out.toml"), [], "probe", toolchain=undecoded)
+    assert 'toolchain = "é"' in Path("out.toml").read_text("utf-8")
+    assert Names(["é", "e"]).find(undecoded) == "é"
 
 
 def test_names_and_paths_beyond_ascii_in_an_ascii_locale(tmp_path):

@@ -173,6 +173,11 @@ def _without_waiting(path: str, flags: int) -> int:
     return descriptor
 
 
+def as_unicode(text: str) -> str:
+    """Text from a path or an argument. Python leaves the bytes that its locale lacks undecoded; they are UTF-8."""
+    return text.encode(errors="surrogateescape").decode(errors="replace")
+
+
 def read_text(path: Path) -> str:
     """A text file in whatever encoding it was saved."""
     content = read_bytes(path, MAX_TEXT_BYTES)

@@ -15,7 +15,7 @@ import msgspec
 import tomlkit
 
 from npufit.errors import InputError
-from npufit.files import check_destination, write_text
+from npufit.files import as_unicode, check_destination, write_text
 from npufit.targets.catalog import MAX_PROFILE_BYTES, profile_text, read_profile
 from npufit.targets.schema import PROFILE_FORMAT, Profile, Rule
 
@@ -97,13 +97,13 @@ def _inline(value: Any) -> Any:
         array = tomlkit.array()
         array.extend(map(_inline, value))
         return array
-    return tomlkit.item(value)
+    return tomlkit.item(as_unicode(value) if isinstance(value, str) else value)
 
 
 def _with_header(text: str, **stated: str) -> str:
     document = tomlkit.parse(text)
     document.setdefault("format", PROFILE_FORMAT)
-    document.update({key: value for key, value in stated.items() if value})
+    document.update({key: as_unicode(value) for key, value in stated.items() if value})
     return document.as_string()
 
 

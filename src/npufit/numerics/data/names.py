@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from urllib.parse import unquote
 
+from npufit.files import as_unicode
 from npufit.graph import Graph
 
 
@@ -23,6 +24,7 @@ class Names:
 
     def find(self, text: str) -> str | None:
         """None also when it could be either of two."""
+        text = as_unicode(text)
         if not text or text in self._exact:
             return text or None
         fitting = self._by_file_name.get(text) or self._by_bare.get(bare(text), [])
