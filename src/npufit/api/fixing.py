@@ -21,6 +21,7 @@ from npufit.fix import workflow
 from npufit.fix.options import FixOptions
 from npufit.fix.result import FixResult
 from npufit.graph import ModelSource, save
+from npufit.graph.checker import checked
 from npufit.report.fix import print_fix
 
 
@@ -74,6 +75,7 @@ def fix(
     else:
         policy.require_rules(chosen)
         fixed, account = workflow.fix(graph, chosen, allowed, request.samples)
+        fixed = checked(fixed, graph)
         policy.require_nodes([*node_names(graph), *node_names(fixed)])
         if output is not None:
             save(fixed, Path(output))

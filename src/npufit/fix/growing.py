@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from npufit.errors import first_line
+from npufit.errors import InputError, first_line
 from npufit.fix.chains import INTERNAL_ERROR, Chain, Lessons, Place, Reasons
 from npufit.fix.ledger import NOTHING, Cost, Entry, Ledger
 from npufit.fix.objections import MAX_NODES_FOR_A_SUSPICION
@@ -144,7 +144,10 @@ class Grower:
         """Apply a candidate, cure what it makes if it `goes_on`, and take it all back."""
         ledger = self.ledger
         at_stake = Cost.total(ledger.cost(one.node) for one in candidate.covered)
-        entries = [ledger.apply(candidate.patch)]
+        try:
+            entries = [ledger.apply(candidate.patch)]
+        except InputError as error:
+            raise Declined(f"{INTERNAL_ERROR} ({first_line(error)})") from error
         made = entries[0].undo.removed
         deeper = replace(place, used=(*place.used, candidate.rewrite.id), own=set(made))
         links, stuck, obstacles = [], NOTHING, {}

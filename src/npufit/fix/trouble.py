@@ -36,7 +36,8 @@ class Trouble:
         has_evidence = not self.place.used and any(rule.kind in ("wrong-result", "crash") for rule in measured)
         # Another form of the same computation would lose the same accuracy, and merely escape the rule.
         is_only_loss = self._cost.losses and not any(self._cost._replace(losses=0).harm)
-        needs_known_cure = is_only_loss and (self.known_cures or not measured)
+        is_wiped_out = any(rule.fails and "narrowest_input_steps" in rule.when for rule in self._findings)
+        needs_known_cure = is_wiped_out or (is_only_loss and (self.known_cures or not measured))
         offered = []
         for rewrite in rewrites_for(self.op.type):
             is_named = rewrite.id in self.known_cures or rewrite.id in preferred

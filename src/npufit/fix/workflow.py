@@ -14,6 +14,7 @@ from npufit.fix.planning import Plan
 from npufit.fix.result import AppliedRewrite, FixResult, LeftOver
 from npufit.fix.search import Cure
 from npufit.graph import Graph
+from npufit.graph.bodies import inline_branches
 from npufit.graph.work import operations
 from npufit.numerics.reference import Feeds
 from npufit.rewrites.calibration import Calibration
@@ -45,7 +46,7 @@ def fix(
         cleanups=cleanups,
         left=_left_over(plan),
         equivalence=outcome.equivalence,
-        operations_before=sum(map(operations, graph.ops())),
+        operations_before=sum(map(operations, inline_branches(graph).graph.ops())),
         operations_after=sum(map(operations, plan.graph.ops())),
         advice=advise(plan.graph, judge, plan.prediction),
     )

@@ -93,6 +93,7 @@ class _Wiring:
         edges = [*entering, *leaving]
         has_codes = any(tensor.is_quantized for op in covered for tensor in (*op.variables, *leaving))
         self.is_quantized = builder.quantizes_edges or (has_codes and all(tensor.is_quantized for tensor in edges))
+        require(not self.is_quantized or all(one.dtype == "float32" for one in edges), "its scales are not float32")
         self.released: list[Node] = []
         self.known = [tensor.quant for op in covered for tensor in op.inputs if tensor.is_constant and tensor.quant]
         self.nodes: list[Node] = []

@@ -4,10 +4,10 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from npufit.graph import Graph, Node, Op, UnknownError, Weight
+from npufit.graph.bodies import inline_branches
 from npufit.graph.cutting import ancestors
 from npufit.graph.structure import Source
 from npufit.graph.work import MOVES
-from npufit.rewrites.cleanup.branches import inline_constant_branches
 from npufit.rewrites.wiring import bypass
 
 _MAX_EXPANDED_ELEMENTS = 2**24
@@ -18,7 +18,8 @@ def make_static(graph: Graph) -> tuple[Graph, list[str]]:
     source, done = with_pinned_inputs(graph)
     if source.listed_weights:
         done.append(f"took {len(source.listed_weights):,} weights off the list of inputs")
-    graph, branches = inline_constant_branches(graph)
+    inlined = inline_branches(graph)
+    graph, branches = inlined.graph, inlined.count
     if branches:
         done.append(f"replaced {branches:,} If nodes by the branch that they always take")
 
