@@ -131,7 +131,7 @@ NET_LOG = "Num of Layer Detected : 3\n0|TIDL_DataLayer |x |\n1|TIDL_ReLULayer |a
         {"log.txt": COMPILED},
         {"log.txt": tidl_11(COMPILED) + tidl_11("")},
         {"allowedNode.txt": "1\n3\n0\n1\n"},
-        {"allowedNode.txt": "1\n3\n1\n11\n1"},
+        {"allowedNode.txt": "1\n3\n0\n1\n1"},
         {"allowedNode.txt": "1\n2\n0\n1\n", "onnxrtMetaData.txt": "numGraphNodes=1"},
         {"allowedNode.txt": "1\n1\n0\n", "graphvizInfo.txt": GRAPHVIZ.partition("\n1 gate")[0]},
         {"net.bin_netLog.txt": NET_LOG},
