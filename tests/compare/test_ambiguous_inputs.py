@@ -93,6 +93,20 @@ def test_ordinary_raw_data_needs_no_type(kind, values):
     np.testing.assert_array_equal(read(taking(kind), "x.bin"), stored, strict=True)
 
 
+@pytest.mark.parametrize("kind", ["uint8", "float"])
+def test_six_raw_planes_need_no_type(kind):
+    names = [f"{plane}{camera}" for camera in (0, 1) for plane in "yuv"]
+    inputs = ", ".join(f"{kind}[1,1,8,8] {name}" for name in names)
+    subject = graph(f"({inputs}) => (out) {{ out = Concat<axis=1>({', '.join(names)}) }}")
+    frames = (NOISE.reshape(2, 6, 1, 1, 8, 8) * 9 + 128).astype(np.uint8).astype(subject.type("y0").dtype)
+    frames.tofile("all.bin")
+    Path("planes").mkdir()
+    for at, name in enumerate(names):
+        frames[:, at].tofile(f"planes/{name}.bin")
+    for text in ("all.bin", "planes"):
+        np.testing.assert_array_equal([list(feeds.values()) for feeds in read_inputs(subject, [text])], frames)
+
+
 def test_bytes_for_a_model_that_quantises_to_int8_may_be_pixels_or_codes():
     subject = graph("(float[1,3,8,8] x) => (y) { y = QuantizeLinear(x, s, z) }", s=np.float32(0.5), z=np.int8(0))
     PIXELS[0].astype(np.uint8).tofile("x.bin")

@@ -9,6 +9,7 @@ import pytest
 from npufit.errors import ToolchainError
 from npufit.toolchains import capture
 from npufit.toolchains.process import run_process
+from npufit.toolchains.qnn import child
 from npufit.toolchains.runner import match_outputs
 from tests.support import graph
 
@@ -61,6 +62,15 @@ def test_a_program_that_prints_without_end_runs_out_of_time():
     finished = run_process(["yes"], 0.3)
     assert finished.status is None
     assert len(finished.log) < 2 * capture.KEPT_BYTES + 100
+
+
+def test_a_qnn_worker_that_prints_without_end_runs_out_of_time(tmp_path, monkeypatch):
+    script = tmp_path / "worker.py"
+    script.write_text("import sys\nprint('{}', flush=True)\ninput()\nwhile True: sys.stderr.write('x' * 9999)", "utf-8")
+    monkeypatch.setattr(child, "_SCRIPT", script)
+    monkeypatch.setattr(capture, "KEPT_BYTES", 1000)
+    reply, finished = child.Child().ask({"folder": "\udcc3"}, 1)
+    assert (reply, finished.status, "left out" in finished.log, len(finished.log) < 2100) == (None, None, True, True)
 
 
 @posix_only

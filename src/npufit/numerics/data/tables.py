@@ -17,6 +17,7 @@ _NUMBER_LIKE = re.compile(r"[-+(]?[.,]?\d[-+.,\deE %)]*|#?n/?a|null|none|#[A-Z/0
 _PLAIN = re.compile(r"[^, ]+")
 # What commas that part the cells would misread: 1,050 and 0,5 100,5.
 _CUT_NUMBER = re.compile(r"(?<![\w.])[1-9]\d?,0\d\d(?!\d)|\d+ \d{3}(?!\d)")
+_MAYBE_CUT = re.compile(r",0\d\d| \d{3}")  # much quicker to search for
 _NONE = "\n"  # the separator of a single column
 
 
@@ -42,7 +43,7 @@ def parse_table(text: str, decimal: Decimal | None = None) -> Array:
             heads = cells
         elif filled:
             rows.append((place, cells[filled[0] : filled[-1] + 1]))
-            if separator == "," and (found := _CUT_NUMBER.search(_unquoted(line))):
+            if separator == "," and _MAYBE_CUT.search(line) and (found := _CUT_NUMBER.search(_unquoted(line))):
                 raise ValueError(f"line {place} holds {found[0]!r}, which may have a thousands separator")
     values = numbers(rows, separator, decimal)
     if odd := next((row for row in rows if len(row[1]) != len(rows[0][1])), None):
