@@ -21,9 +21,9 @@ from npufit.numerics.samples import random_inputs
 from npufit.reduce.faults import Fault, Observation, setup_of
 from npufit.reduce.journal import Answer
 from npufit.reduce.parts import Parts
-from npufit.reduce.priors import prior
+from npufit.reduce.priors import RARE, prior
 from npufit.reduce.search import Search
-from npufit.reduce.trust import second_opinions
+from npufit.reduce.trust import PROOF_CALLS
 from npufit.reduce.workflow import Options, reduce
 
 # File, input shapes, and whether to quantise it to QDQ first.
@@ -38,7 +38,6 @@ MODELS = [
     ("fastestdet", {}, True),
     ("yunet_s_dynamic", {"input": (1, 3, 160, 160)}, True),
 ]
-RARE = 5  # operators of one type
 SEARCHED_PAIRS = 150
 
 
@@ -78,13 +77,10 @@ class Counted:
     def is_irregular(self):
         return False
 
-    def calls(self, found, neighbours):
-        """With the whole model's call, the control, the second opinions and the repeat."""
+    def calls(self):
+        """With the whole model's call and the proof."""
         self.shows_as_final(self.needed)
-        denied = [operators for (operators, _), shows in self.answers.items() if not shows]
-        calls = 1 + len(self.answers) + self.repeats + (not denied)
-        again = second_opinions(found, denied, neighbours, calls)
-        return calls + len(again) + (found not in again)
+        return 1 + len(self.answers) + self.repeats + PROOF_CALLS
 
 
 def quantized(graph, path):
@@ -129,7 +125,7 @@ def measure(graph, scratch, samples, validate):
             questions = Counted(needed, with_constants)
             found = Search(chances, neighbours, questions).run(set(chances))
             assert set(found) == set(needed)
-            calls[needed] = questions.calls(found, neighbours)
+            calls[needed] = questions.calls()
         # The costliest faults are also reduced for real, which must take no more calls than counted.
         for needed in sorted(calls, key=calls.get, reverse=True)[:samples]:
             names = {parts.operators[number].name for number in needed}

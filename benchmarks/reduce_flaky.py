@@ -1,9 +1,9 @@
-"""What `npufit reduce --no-shrink` hands over when its check is flaky.
+"""What `npufit reduce` hands over when its check fails at random, and when a real fault comes and goes.
 
-    python benchmarks/reduce_flaky.py [--runs N]
+    python benchmarks/reduce_flaky.py [--runs N] [--runs-with-fault N]
 
-The fault is one operator of a chain of 150, picked at random. The check either misses it now and then, or fails
-healthy models with the very same message. The first call, on the whole model, always shows the fault.
+The check runs in this process, and its false alarms have the fault's own message. The first call, on the whole
+model, always fails, which is the worst case.
 """
 
 import argparse
@@ -20,20 +20,33 @@ from npufit.reduce.faults import Fault, Observation, setup_of
 from npufit.reduce.journal import Answer
 from npufit.reduce.workflow import Options, reduce
 
-TYPES = ["Relu", "Tanh", "Abs"] * 47 + ["Neg", "Sin", "Cos", "Erf", "Elu", "Selu", "Sigmoid", "Softsign", "Floor"]
+NO_SHRINK = Options(shrink=False)
+# Title, operators, options, the chance that a call fails, and the chance that it is interrupted.
+WITHOUT_FAULT = [
+    ("Default options", 12, Options(), 0.5, 0),
+    ("`--no-shrink`", 12, NO_SHRINK, 0.5, 0),
+    ("One operator", 1, NO_SHRINK, 0.5, 0),
+    ("`--max-calls 4`", 12, Options(max_calls=4), 0.5, 0),
+    ("`--repeat 3 --anonymize`", 4, Options(shrink=False, repeat=3, anonymize=True), 0.5, 0),
+    ("Interrupted and resumed", 4, NO_SHRINK, 0.5, 0.1),
+    *(("`--no-shrink`", 4, NO_SHRINK, chance, 0) for chance in (0.05, 0.3, 0.7, 0.95)),
+]
 # The chance of a miss, and that of a false alarm.
-CHECKS = [(0.1, 0), (0.3, 0), (0.5, 0), (0, 0.05), (0, 0.2), (0.5, 0.5)]
-OUTCOMES = ("Exact", "Exact, called flaky", "Too large", "Refused", "Without the fault")
+WITH_FAULT = [(0.1, 0), (0.3, 0), (0.5, 0), (0, 0.05), (0, 0.2)]
+OUTCOMES = ("Exact", "Too large", "Refused", "Without the fault", "With a false condition")
 
 
 class Flaky(Fault):
     identity, advice, sees_inputs = "flaky", "", False
 
-    def __init__(self, name, miss, false_alarm, generator):
+    def __init__(self, generator, false_alarm, interruption=0, name="", miss=0):
         super().__init__()
-        self.name, self.miss, self.false_alarm, self.generator = name, miss, false_alarm, generator
+        self.generator, self.false_alarm, self.interruption = generator, false_alarm, interruption
+        self.name, self.miss = name, miss
 
     def observe(self, candidate, first):
+        if self.generator.random() < self.interruption:
+            raise InterruptedError
         chance = 1 - self.miss if candidate.graph.node(self.name) else self.false_alarm
         return Observation(Answer("shows" if first is None or self.generator.random() < chance else "gone"))
 
@@ -41,33 +54,48 @@ class Flaky(Fault):
         return setup_of(target, "check")
 
 
-def chain():
-    nodes = " ".join(f"[n{at}] t{at + 1} = {op}(t{at})" for at, op in enumerate(TYPES))
-    header = f'<ir_version: 8, opset_import: ["" : 13]> chain (float[4] t0) => (float[4] t{len(TYPES)})'
+def chain(size):
+    """Each operator has an attribute that the fault could seem to depend on."""
+    types = ("LeakyRelu <alpha=0.5>", "Elu <alpha=0.5>", "Softmax <axis=0>", "HardSigmoid <beta=0.25>")
+    nodes = " ".join(f"[n{at}] t{at + 1} = {types[at % len(types)]} (t{at})" for at in range(size))
+    header = f'<ir_version: 8, opset_import: ["" : 13]> chain (float[4] t0) => (float[4] t{size})'
     return load(onnx.parser.parse_model(f"{header} {{ {nodes} }}"))
 
 
-def outcome(graph, fault):
+def outcome(graph, fault, options):
     with tempfile.TemporaryDirectory() as folder:
-        try:
-            result = reduce(graph, fault, Path(folder), options=Options(shrink=False))
-        except NpufitError:
-            return "Refused"
+        while True:
+            try:
+                result = reduce(graph, fault, Path(folder), options=options)
+                break
+            except InterruptedError:
+                continue
+            except NpufitError:
+                return "Refused"
     kept = [node.name for node in result.operators]
-    if kept == [fault.name]:
-        return "Exact, called flaky" if result.flaky else "Exact"
-    return "Too large" if fault.name in kept else "Without the fault"
+    if fault.name not in kept:
+        return "Without the fault"
+    return "With a false condition" if result.depends_on else "Exact" if len(kept) == 1 else "Too large"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=100)
-    runs, graph = parser.parse_args().runs, chain()
-    print(f"| Misses | False alarms | {' | '.join(OUTCOMES)} |\n{'|---' * (2 + len(OUTCOMES))}|")
-    for miss, false_alarm in CHECKS:
+    parser.add_argument("--runs", type=int, default=1000)
+    parser.add_argument("--runs-with-fault", type=int, default=200)
+    arguments = parser.parse_args()
+    print("| No fault | Operators | Calls that fail | Reproducers |\n|---|---|---|---|")
+    for row, (title, size, options, chance, interruption) in enumerate(WITHOUT_FAULT):
+        faults = (Flaky(random.Random(f"{row} {run}"), chance, interruption) for run in range(arguments.runs))
+        graph = chain(size)
+        false = sum(outcome(graph, fault, options) != "Refused" for fault in faults)
+        print(f"| {title} | {size} | {chance:.0%} | {false} of {arguments.runs:,} |", flush=True)
+    print(f"\n| Misses | False alarms | {' | '.join(OUTCOMES)} |\n{'|---' * (2 + len(OUTCOMES))}|")
+    graph = chain(40)
+    for miss, false_alarm in WITH_FAULT:
         counts = Counter()
-        for generator in map(random.Random, range(runs)):
-            counts[outcome(graph, Flaky(generator.choice(graph.nodes).name, miss, false_alarm, generator))] += 1
+        for generator in map(random.Random, range(arguments.runs_with_fault)):
+            fault = Flaky(generator, false_alarm, name=generator.choice(graph.nodes).name, miss=miss)
+            counts[outcome(graph, fault, Options())] += 1
         print(f"| {miss:.0%} | {false_alarm:.0%} | {' | '.join(str(counts[one]) for one in OUTCOMES)} |", flush=True)
 
 

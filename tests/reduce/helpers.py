@@ -1,11 +1,16 @@
 """Faults that are planted in this process, so that a test costs no child processes."""
 
+import subprocess
+import sys
+
 import onnx
 
 from npufit.graph import to_proto
+from npufit.numerics import reference
 from npufit.reduce.faults import Fault, Observation, setup_of
 from npufit.reduce.journal import Answer
 from npufit.reduce.workflow import Options, reduce
+from npufit.toolchains.seam import Outcome, Toolchain
 from tests import support
 
 
@@ -25,10 +30,30 @@ class Planted(Fault):
         self.seen.append(candidate.digest)
         if not result:
             return Observation(Answer("gone"))
-        return Observation(self._failure("check", "exit status 1", "" if result is True else result, candidate, first))
+        return Observation(
+            self._failure("check", "exit status 1", result if isinstance(result, str) else "", candidate, first)
+        )
 
     def setup(self, target):
         return setup_of(target, "check")
+
+
+class Device(Toolchain):
+    """Runs the reference, except that `spoil(graph)` may give an outcome or another graph to run."""
+
+    name, platform, float_precision = "test", "emulator", "float32"
+
+    def __init__(self, spoil):
+        super().__init__()
+        self.spoil = spoil
+
+    def _call(self, graph, feeds, scratch, dump_layers):
+        spoiled = self.spoil(graph) or graph
+        return spoiled if isinstance(spoiled, Outcome) else Outcome("ok", outputs=reference.run(spoiled, feeds))
+
+
+def script(folder, *arguments):
+    return subprocess.run([sys.executable, folder / "repro.py", *arguments], capture_output=True, text=True)
 
 
 def has(*names):
@@ -41,7 +66,9 @@ def has_type(op):
 
 def reduced(graph, test, folder, *, feeds=None, sees_inputs=False, must_run=True, **options):
     fault = Planted(test, sees_inputs=sees_inputs, must_run=must_run)
-    return reduce(graph, fault, folder, feeds=feeds, options=Options(**{"shrink": False} | options))
+    return reduce(
+        graph, fault, folder, samples=[feeds] if feeds else [], options=Options(**{"shrink": False} | options)
+    )
 
 
 def kept(result):

@@ -118,7 +118,7 @@ def test_weights_in_attributes_are_replaced(tmp_path, node):
     proto = model(f"(float[1,2] x, bool flag) => (float[1,2] y) {{ [n] {node} }}")
     proto.opset_import.extend(onnx.helper.make_opsetid(domain, 1) for domain in ("ai.onnx.ml", "com.owner"))
     result = reduced(load(proto), has("n"), tmp_path, must_run=False)
-    assert not result.original_data
+    assert {one.role for one in result.original_data} <= {"number", "setting"}
     assert np.float32(0.731947).tobytes() not in everything_in(tmp_path)
     assert b"0.7319" not in everything_in(tmp_path)
 
@@ -136,19 +136,6 @@ def test_a_trained_scalar_is_replaced_and_a_textbook_one_is_not(tmp_path):
     small, _ = stored(tmp_path)
     assert small.value("root") == np.float32(2**0.5)
     assert small.value("gain") != np.float32(0.731947)
-
-
-def test_what_the_fault_needs_stays_and_is_declared(tmp_path):
-    original = load(network())
-    needed = original.value("w2")
-
-    def test(candidate):
-        return "w2" in candidate.graph.weights and np.array_equal(candidate.graph.value("w2"), needed)
-
-    result = reduced(original, test, tmp_path)
-    assert [one.name for one in result.original_data] == ["w2"]
-    assert np.array_equal(stored(tmp_path)[0].value("w2"), needed)
-    assert "w2 [6, 6, 3, 3]" in (tmp_path / "report.md").read_text()
 
 
 def test_anonymize_leaves_no_name(tmp_path):

@@ -1,8 +1,6 @@
 import errno
 import importlib.util
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,16 +11,16 @@ from click.testing import CliRunner
 from npufit.cli import npufit
 from npufit.errors import InputError
 from npufit.graph import load
-from npufit.numerics import reference
 from npufit.numerics.samples import random_inputs
 from npufit.reduce.bundle import write_bundle
 from npufit.reduce.device import DeviceFault
 from npufit.reduce.journal import FILE_NAME
+from npufit.reduce.trust import PROOF_CALLS
 from npufit.reduce.workflow import Options, reduce
 from npufit.targets.target import Target, resolve
-from npufit.toolchains.seam import Outcome, Toolchain
-from tests.reduce.helpers import Planted, has, kept, network, reduced
-from tests.support import SHARED, graph, needs_shared, run_cli
+from npufit.toolchains.seam import Outcome
+from tests.reduce.helpers import Device, Planted, has, kept, network, reduced, script
+from tests.support import SHARED, graph, model, needs_shared, run_cli
 
 NO_SHRINK = Options(shrink=False)
 FINDS_POOL = "sh -c '! grep -q AveragePool \"$0\"' {model}"
@@ -32,24 +30,6 @@ FINDS_POOL = "sh -c '! grep -q AveragePool \"$0\"' {model}"
 def model_file(tmp_path):
     onnx.save(network(3), tmp_path / "net.onnx")
     return tmp_path / "net.onnx"
-
-
-def script(folder, *arguments):
-    return subprocess.run([sys.executable, folder / "repro.py", *arguments], capture_output=True, text=True)
-
-
-class Device(Toolchain):
-    """Runs the reference, except that `spoil(graph)` may give an outcome or another graph to run."""
-
-    name, platform, float_precision = "test", "emulator", "float32"
-
-    def __init__(self, spoil):
-        super().__init__()
-        self.spoil = spoil
-
-    def _call(self, graph, feeds, scratch, dump_layers):
-        spoiled = self.spoil(graph) or graph
-        return spoiled if isinstance(spoiled, Outcome) else Outcome("ok", outputs=reference.run(spoiled, feeds))
 
 
 def on_device(spoil, folder, kind=None):
@@ -93,9 +73,10 @@ def test_refusals_leave_nothing(model_file, tmp_path, arguments, status, words):
 
 
 def test_interactive_resumes_after_the_input_ends(model_file, tmp_path):
+    onnx.save(model("(float[4] x) => (float[4] y) { y = Neg(x) }"), model_file)
     arguments = ["reduce", str(model_file), "--interactive", "--no-shrink", "-o", str(tmp_path / "out")]
     assert CliRunner().invoke(npufit, arguments, input="y\ny\n").exit_code == 130
-    result = CliRunner().invoke(npufit, arguments, input="y\n" * 9)
+    result = CliRunner().invoke(npufit, arguments, input="n\n" + "y\nn\n" * 3)
     assert (result.exit_code, "Resuming after 2" in result.stderr) == (0, True)
 
 
@@ -138,6 +119,24 @@ def test_only_our_own_unchanged_files_are_replaced(tmp_path):
     assert ((tmp_path / "notes.txt").read_text(), (tmp_path / "report.md").read_text()) == ("mine", "edited")
 
 
+@pytest.mark.parametrize("name", ["report.md", "model.onnx", "reproducer.json"])
+def test_a_read_only_file_of_an_earlier_bundle_stays(tmp_path, name):
+    reduced(load(network(1)), has("pool"), tmp_path)
+    (tmp_path / name).chmod(0o444)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(InputError, match="read-only"):
+        reduced(load(network(1)), pytest.fail, tmp_path)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+@pytest.mark.parametrize("name", ["reproducer.json", FILE_NAME])
+def test_nothing_is_written_through_a_link(tmp_path, name):
+    (tmp_path / "mine.json").write_text('{"npufit_reproducer": 1}')
+    (tmp_path / name).symlink_to("mine.json")
+    with pytest.raises(InputError, match="is a link"):
+        reduced(load(network(1)), pytest.fail, tmp_path, restart=True)
+
+
 def test_a_full_disk_harms_no_earlier_bundle_and_leaves_no_new_folder(tmp_path, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -164,7 +163,7 @@ def test_a_wrong_fusion_is_found_without_a_rule(tmp_path):
         return graph.copy(nodes=nodes)
 
     result = on_device(drops_fused_relu, tmp_path)
-    assert (kept(result), result.fault, result.calls) == (["conv1", "relu1"], "wrong-result", 5)
+    assert (kept(result), result.fault, result.calls) == (["conv1", "relu1"], "wrong-result", 5 + PROOF_CALLS)
     assert "heatmap.png" in result.files
     assert script(tmp_path, "--outputs", tmp_path / "actual.npz").returncode == 1
     assert script(tmp_path, "--outputs", tmp_path / "expected.npz").returncode == 0
@@ -178,12 +177,12 @@ def test_a_crash_keeps_its_signal(tmp_path):
     assert kept(on_device(crashes, tmp_path)) == ["add1"]
 
 
-def test_a_fallback_takes_two_calls(tmp_path):
+def test_a_fallback_needs_no_search(tmp_path):
     def places(graph):
         return Outcome("ok", placement={node.name: "cpu" if node.name == "relu2" else "npu" for node in graph.nodes})
 
     result = on_device(places, tmp_path, "fallback")
-    assert (kept(result), result.calls) == (["relu2"], 2)
+    assert (kept(result), result.calls) == (["relu2"], 2 + PROOF_CALLS)
 
 
 @pytest.mark.parametrize(
@@ -209,10 +208,10 @@ def test_a_bundle_without_calls_in_the_vendors_terms(tmp_path, target, file, com
 @pytest.mark.skipif(not importlib.util.find_spec("onnxruntime_qnn"), reason="needs npufit[qnn]")
 @pytest.mark.parametrize(("case", "operators"), [("ceil_pool", 1), ("nearest_down", 1), ("gelu_like", 5)])
 def test_real_miscompiles(tmp_path, case, operators):
-    model = SHARED / f"cases/qnn-faults/{case}.onnx"
+    file = SHARED / f"cases/qnn-faults/{case}.onnx"
     result = json.loads(
-        run_cli("reduce", model, "-t", "sm8650", "--run", "--no-shrink", "-o", tmp_path, "--json").stdout
+        run_cli("reduce", file, "-t", "sm8650", "--run", "--no-shrink", "-o", tmp_path, "--json").stdout
     )
     assert len(result["operators"]) == operators
-    assert result["calls"] <= 5
+    assert result["calls"] <= 4 + PROOF_CALLS
     assert "FAULT: the results are wrong" in script(tmp_path).stdout

@@ -36,6 +36,7 @@ def reduce(
     match: str | None = None,
     shrink: bool = True,
     anonymize: bool = False,
+    keep_values: bool = False,
     repeat: int = 1,
     max_calls: int | None = None,
     restart: bool = False,
@@ -59,9 +60,7 @@ def reduce(
     require_at_least(4, max_calls=max_calls)
     request.claim(output=output)
     chosen, graph, samples = request.resolve(required=False), request.graph, request.samples
-    if len(samples) > 1:
-        request.tell(f"Using the first of {len(samples)} samples.")
-    settings = workflow.Options(shrink, anonymize, repeat, max_calls, restart, request.files)
+    settings = workflow.Options(shrink, anonymize, repeat, max_calls, restart, keep_values, request.files)
     with ExitStack() as stack:
         witness: Fault
         if check is not None:
@@ -71,8 +70,7 @@ def reduce(
         else:
             toolchain = stack.enter_context(request.toolchain(chosen))
             witness = DeviceFault(toolchain, chosen, fault, match, request.tool_option, request.runner)
-        feeds = next(iter(samples), None)
         result = workflow.reduce(
-            graph, witness, Path(output), feeds=feeds, target=chosen, options=settings, tell=request.tell
+            graph, witness, Path(output), samples=samples, target=chosen, options=settings, tell=request.tell
         )
     return Reduced.of(result, request, written=output)

@@ -26,6 +26,7 @@ from npufit.report.terminal import tell
 @inputs_option
 @click.option("--no-shrink", is_flag=True, help="Leave tensor sizes and attributes alone.")
 @click.option("--anonymize", is_flag=True, help="Rename every node and tensor.")
+@click.option("--keep-values", is_flag=True, help="Write the reproducer even if the fault needs your weights or data.")
 @click.option(
     "--repeat",
     type=click.IntRange(1),
@@ -33,13 +34,19 @@ from npufit.report.terminal import tell
     metavar="N",
     help="For a fault that comes and goes: tries before a candidate counts as healthy.",
 )
-@click.option("--max-calls", type=click.IntRange(4), metavar="N", help="Stop searching and write the best so far.")
+@click.option(
+    "--max-calls",
+    type=click.IntRange(4),
+    metavar="N",
+    help="Stop searching and write the best so far. The 8 calls that prove it are never left out.",
+)
 @click.option("--restart", is_flag=True, help="Do not resume an interrupted run.")
 @json_option
 def command(interactive: bool, no_shrink: bool, as_json: bool, **options: Any) -> None:
     """A minimal reproducer of a fault, ready to be posted.
 
-    Weights and data are replaced with synthetic values wherever the fault survives it.
+    Weights and data are replaced with synthetic values. If the fault needs yours, nothing is written
+    without --keep-values.
     After an interruption, the same command goes on where it stopped.
 
     \b

@@ -175,6 +175,7 @@ def captured_names(node: onnx.NodeProto) -> tuple[str, ...]:
     captured: dict[str, None] = {}
     for body in bodies(node):
         local = {"", *(value.name for value in body.input), *(tensor.name for tensor in body.initializer)}
+        local.update(sparse.values.name for sparse in body.sparse_initializer)
         local.update(name for inner in body.node for name in inner.output)
         read = [name for inner in body.node for name in (*inner.input, *captured_names(inner))]
         captured.update((name, None) for name in (*read, *(value.name for value in body.output)) if name not in local)

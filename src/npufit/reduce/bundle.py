@@ -17,19 +17,19 @@ from npufit.numerics.data.arrays import write_npz
 from npufit.numerics.diagnosis import heat_maps
 from npufit.numerics.grids import stated_grid
 from npufit.numerics.measures import peak
-from npufit.numerics.noise import OutputVerdict, judge_outputs
+from npufit.numerics.noise import OutputVerdict
 from npufit.numerics.reference import Feeds
 from npufit.reduce import forum, vendors
 from npufit.reduce.candidate import Candidate, is_plain_array, plain_arrays
-from npufit.reduce.device import diagnosis_of, setup_with, worst_output
+from npufit.reduce.device import diagnosis_of, setup_with, verdicts_of, worst_wrong
 from npufit.reduce.faults import Observation, write_candidate
 from npufit.reduce.folder import check_folder, publish
 from npufit.reduce.journal import Answer, FaultKind
 from npufit.reduce.messages import Vocabulary
-from npufit.reduce.naming import neutral_names
+from npufit.reduce.naming import custom_operators, neutral_names
 from npufit.reduce.parts import Parts
 from npufit.reduce.result import History, KeptNode, Original, ReduceResult, Setup
-from npufit.reduce.synthetic import originals
+from npufit.reduce.stored import originals
 from npufit.reduce.trials import Shown
 from npufit.targets.target import Target
 from npufit.toolchains.seam import Outcome, Toolchain
@@ -63,9 +63,9 @@ def write_bundle(
         message = next(iter(outcome.reasons.values()), "")
     elif kind == "wrong-result":
         outputs = dict(outcome.outputs)
-        wrong = worst_output(candidate, outputs, setup.precision)
+        wrong = worst_wrong(verdicts_of(candidate, outputs, setup.precision, target.usual_precision))
         message = diagnosis_of(wrong).words if wrong else ""
-    answer = Answer("shows", kind, message=Vocabulary(graph).scrubbed(message))
+    answer = Answer("shows", kind, message=message)
     history = History(operators_before=len(_operators(graph)))
     return write_shown(folder, Shown(candidate, Observation(answer, outputs)), history, setup, target)
 
@@ -74,9 +74,8 @@ def write_shown(folder: Path, shown: Shown, history: History, setup: Setup, targ
     """Stores the very candidate that last showed the fault."""
     candidate, actual = shown.candidate, shown.observation.outputs
     result = _result(shown, history, setup)
-    has_numbers = actual is not None and candidate.expected is not None
-    verdicts = judge_outputs(candidate.graph, candidate.feeds, actual or {}, setup.precision) if has_numbers else {}
-    wrong = max((one for one in verdicts.values() if one.is_wrong), key=lambda one: one.score, default=None)
+    verdicts = verdicts_of(candidate, actual, setup.precision, target.usual_precision) if actual else {}
+    wrong = worst_wrong(verdicts)
     vendor = vendors.vendor_of(target)
     try:
         with output_folder(folder), tempfile.TemporaryDirectory(prefix=".npufit-", dir=folder) as scratch:
@@ -99,16 +98,18 @@ def write_shown(folder: Path, shown: Shown, history: History, setup: Setup, targ
 def _result(shown: Shown, history: History, setup: Setup) -> ReduceResult:
     candidate, answer = shown.candidate, shown.observation.answer
     graph = candidate.graph
-    has_both = answer.message and answer.ending
+    # A wrong result is told in npufit's own words. Any other message may come from an earlier release's saved state.
+    message = answer.message if answer.kind == "wrong-result" else Vocabulary(graph).scrubbed(answer.message)
     return ReduceResult(
         **structs.asdict(history),
         fault=answer.kind,
-        message=f"{answer.message} ({answer.ending})" if has_both else answer.message or answer.ending,
+        message=f"{message} ({answer.ending})" if message and answer.ending else message or answer.ending,
         setup=setup,
         operators=_operators(graph),
         inputs={name: list(array.shape) for name, array in candidate.feeds.items()},
-        original_data=[Original(one.name, one.role, list(one.array.shape)) for one in originals(candidate)],
+        original_data=[Original(one.label, one.role, list(one.array.shape)) for one in originals(candidate)],
         original_names=[name for name in neutral_names(graph) if name not in candidate.old_names],
+        custom_operators=custom_operators(graph),
         anonymized=bool(candidate.old_names),
     )
 

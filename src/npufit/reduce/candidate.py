@@ -17,6 +17,7 @@ from npufit.graph.structure import Source
 from npufit.numerics import reference
 from npufit.numerics.reference import Feeds
 
+INSIDE = "\x1f"  # between a node's output and the way to values within that node, in `Candidate.synthetic`
 _weight_digests: WeakKeyDictionary[Weight, bytes] = WeakKeyDictionary()
 
 

@@ -1,8 +1,7 @@
 """A fault that npufit sees for itself through --run or --runner: a wrong result, a crash, a hang or a fallback."""
 
-import re
 import signal
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -14,18 +13,18 @@ from npufit.numerics.noise import OutputVerdict, Precision, judge_outputs
 from npufit.reduce.candidate import Candidate
 from npufit.reduce.faults import Fault, Observation, setup_of
 from npufit.reduce.journal import Answer, FaultKind
+from npufit.reduce.redaction import is_public_option
 from npufit.reduce.result import Setup
 from npufit.targets.target import Target
-from npufit.toolchains.seam import Outcome, Toolchain
+from npufit.toolchains.seam import OneBuildToolchain, Outcome, Toolchain
 
 # These say little, and change with the size of the tensor.
 _VAGUE_PATTERNS = ("mismatch", "scattered", "input-independent", "region-wrong")
-# A report gives only the tool options that name no path or host.
-_PLAIN_VALUE = re.compile(r"\w+|-?\d+\.\d+")
 _LOCAL_OPTIONS = ("acuity", "board", "calibration", "loader", "python", "stedgeai", "tools", "trace-folder")
 
 
 class DeviceFault(Fault):
+    noun = "toolchain"
     advice = "The toolchain builds it, and its outputs are within the noise of its precision. Try other --inputs."
 
     def __init__(
@@ -41,7 +40,8 @@ class DeviceFault(Fault):
         super().__init__(match)
         self.toolchain, self.kind = toolchain, kind
         self.precision: Precision | None = target.precision or toolchain.float_precision
-        self._settings = dict(settings or {})
+        self.runs_many_samples = isinstance(toolchain, OneBuildToolchain)
+        self._settings, self._usual = dict(settings or {}), target.usual_precision
         self.identity = repr(
             (toolchain.name, command, Path.cwd(), toolchain.time_limit, kind, match, settings, self.precision)
         )
@@ -49,29 +49,49 @@ class DeviceFault(Fault):
             self.advice = f"The toolchain reports no {kind}. Leave out --fault to take any kind."
 
     def observe(self, candidate: Candidate, first: Answer | None) -> Observation:
+        is_fallback = (first.kind if first else self.kind) == "fallback"
+        return self._judge(self.toolchain(candidate.graph, None if is_fallback else candidate.feeds), candidate, first)
+
+    def survey(self, wholes: Sequence[Candidate]) -> Answer:
+        """A fallback is the same for every sample, and a later one may show worse."""
+        found = Answer("gone")
+        outcomes = self.toolchain.run_samples(wholes[0].graph, [whole.feeds for whole in wholes])
+        for sample, (whole, outcome) in enumerate(zip(wholes, outcomes)):
+            answer = replace(self._judge(outcome, whole, None).answer, sample=sample)
+            if answer.verdict == "shows" and answer.kind != "fallback":
+                return answer
+            if answer.verdict == "other" and found.verdict == "gone":
+                found = answer
+        return found
+
+    def verdicts(self, candidate: Candidate, actual: Mapping[str, Array]) -> dict[str, OutputVerdict]:
+        return verdicts_of(candidate, actual, self.precision, self._usual)
+
+    def setup(self, target: Target) -> Setup:
+        return setup_with(self.toolchain, target, self._settings)
+
+    def _judge(self, outcome: Outcome, candidate: Candidate, first: Answer | None) -> Observation:
         wanted = first.kind if first else self.kind
-        outcome = self.toolchain(candidate.graph, None if wanted == "fallback" else candidate.feeds)
         if outcome.status != "ok":
             kind: FaultKind = "hang" if outcome.status == "timeout" else "crash"
             answer = self._crash(kind, outcome, candidate, first)
             return Observation(answer if wanted in (None, kind) else replace(answer, verdict="other"))
-        if wanted in (None, "wrong-result"):
-            if wanted and not first and candidate.expected is None:
-                raise InputError("ONNX Runtime cannot run this model, so its results cannot be judged. Use --check.")
-            if wrong := worst_output(candidate, outcome.outputs, self.precision):
-                found = diagnosis_of(wrong)
-                pattern = "" if found.code in _VAGUE_PATTERNS else found.code
-                is_same = first is None or first.pattern in ("", pattern)
-                answer = Answer("shows" if is_same else "other", "wrong-result", "", found.words, pattern)
-                return Observation(answer, dict(outcome.outputs))
+        verdicts = self.verdicts(candidate, outcome.outputs) if wanted in (None, "wrong-result") else {}
+        if wrong := worst_wrong(verdicts):
+            found = diagnosis_of(wrong)
+            pattern = "" if found.code in _VAGUE_PATTERNS else found.code
+            is_same = first is None or first.pattern in ("", pattern)
+            answer = Answer("shows" if is_same else "other", "wrong-result", "", found.words, pattern)
+            return Observation(answer, dict(outcome.outputs))
         if wanted == "fallback" and outcome.placement is None:
             raise InputError("This toolchain does not say where nodes run. A runner can, by writing {placement}.")
+        answer = Answer("gone")
         if wanted in (None, "fallback") and outcome.placement:
-            return Observation(self._fallback(outcome, candidate, first))
-        return Observation(Answer("gone"))
-
-    def setup(self, target: Target) -> Setup:
-        return setup_with(self.toolchain, target, self._settings)
+            answer = self._fallback(outcome, candidate, first)
+        is_clean = wanted in (None, "wrong-result") and answer.verdict == "gone"
+        if is_clean and (doubt := _doubt(verdicts, is_whole=first is None)):
+            answer = Answer("other", "wrong-result", message=doubt, is_undecided=True)
+        return Observation(answer)
 
     def _crash(self, kind: FaultKind, outcome: Outcome, candidate: Candidate, first: Answer | None) -> Answer:
         if kind == "hang":
@@ -105,14 +125,38 @@ class DeviceFault(Fault):
         return Answer("shows" if is_same else "other", "fallback", message=reason, operators=(number,))
 
 
-def worst_output(
-    candidate: Candidate, actual: Mapping[str, Array], precision: Precision | None
-) -> OutputVerdict | None:
-    """The output that lies furthest beyond the noise, if any does."""
+def verdicts_of(
+    candidate: Candidate, actual: Mapping[str, Array], precision: Precision | None, usual: Precision | None
+) -> dict[str, OutputVerdict]:
+    """None at all when ONNX Runtime cannot run the candidate."""
     if candidate.expected is None:
-        return None
-    verdicts = judge_outputs(candidate.graph, candidate.feeds, actual, precision).values()
-    return max((one for one in verdicts if one.is_wrong), key=lambda one: one.score, default=None)
+        return {}
+    return judge_outputs(candidate.graph, candidate.feeds, actual, precision, usual)
+
+
+def worst_wrong(verdicts: Mapping[str, OutputVerdict]) -> OutputVerdict | None:
+    """The output that lies furthest beyond the noise, if any does."""
+    return max((one for one in verdicts.values() if one.is_wrong), key=lambda one: one.score, default=None)
+
+
+def _doubt(verdicts: Mapping[str, OutputVerdict], *, is_whole: bool) -> str:
+    """Why results without a fault cannot be called right, and what to do. Noise matters only in the whole model."""
+    if not verdicts:
+        return "ONNX Runtime cannot run this model, so its results were not compared. Use --check."
+    for name, verdict in verdicts.items():
+        if verdict.answer == "uncompared":
+            return f"The output {name} {verdict.usability.remark}. Try other --inputs, or use --check."
+        if is_whole and verdict.answer == "guessed":
+            return (
+                f"The output {name} is beyond the noise of {verdict.precision}. If the device computes in 8 bits, "
+                f"that is noise; if not, add --precision {verdict.precision}."
+            )
+        if is_whole and not verdict.is_right:
+            return (
+                f"The output {name} {verdict.usability.remark}, and the device's noise explains that. "
+                "`npufit compare` shows where the error grows."
+            )
+    return ""
 
 
 def diagnosis_of(wrong: OutputVerdict) -> Diagnosis:
@@ -122,9 +166,7 @@ def diagnosis_of(wrong: OutputVerdict) -> Diagnosis:
 
 
 def setup_with(toolchain: Toolchain, target: Target, settings: Mapping[str, str]) -> Setup:
-    plain = {
-        key: value for key, value in settings.items() if key not in _LOCAL_OPTIONS and _PLAIN_VALUE.fullmatch(value)
-    }
+    plain = {key: one for key, one in settings.items() if key not in _LOCAL_OPTIONS and is_public_option(key, one)}
     return replace(
         setup_of(target, toolchain.platform),
         toolchain=toolchain.name,

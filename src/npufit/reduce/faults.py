@@ -3,7 +3,7 @@
 import re
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,7 +35,9 @@ class Observation:
 class Fault(ABC):
     identity: str  # what a resumed run must share with the interrupted one
     advice: str  # for when the whole model does not show it
+    noun = "check"
     sees_inputs = True
+    runs_many_samples = False  # in one call
     is_manual = False
 
     def __init__(self, match: str | None = None) -> None:
@@ -50,6 +52,10 @@ class Fault(ABC):
     @abstractmethod
     def observe(self, candidate: Candidate, first: Answer | None) -> Observation:
         """One call. `first` is the whole model's answer, which says what the same fault is."""
+
+    def survey(self, wholes: Sequence[Candidate]) -> Answer:
+        """One call on the whole model, with a sample each. There are several only if `runs_many_samples`."""
+        return self.observe(wholes[0], None).answer
 
     @abstractmethod
     def setup(self, target: Target) -> Setup: ...
@@ -79,6 +85,7 @@ class Fault(ABC):
 class CheckCommand(Fault):
     """The user's command, which exits non-zero while the fault is there."""
 
+    noun = "command"
     advice = "The check command exits with 0, and must exit non-zero while the fault is there."
 
     def __init__(self, command: str, time_limit: float, match: str | None = None) -> None:

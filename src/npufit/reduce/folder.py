@@ -8,6 +8,8 @@ from pathlib import Path
 import msgspec
 
 from npufit.errors import InputError
+from npufit.files import require_writable
+from npufit.reduce import journal
 from npufit.toolchains.process import interruptions_held
 
 FORMAT = 1
@@ -27,6 +29,10 @@ def check_folder(folder: Path, inputs: Iterable[Path] = ()) -> list[Path]:
     """Refuse a folder that cannot take a bundle without loss. Returns the files of an earlier bundle in it."""
     if os.path.lexists(folder) and not folder.is_dir():
         raise InputError(f"{folder} is a file. Give a folder for the reproducer.")
+    for path in (folder / MANIFEST, folder / journal.FILE_NAME):
+        if path.is_symlink():
+            raise InputError(f"{path} is a link, and would be overwritten. Move it, or choose another folder.")
+        require_writable(path)
     recorded, earlier = _recorded(folder), []
     sources = [path for path in inputs if path.exists()]
     for path in (folder / name for name in FILE_NAMES):
@@ -38,6 +44,7 @@ def check_folder(folder: Path, inputs: Iterable[Path] = ()) -> list[Path]:
             raise InputError(
                 f"{path} would be overwritten, and npufit did not write it as it is. Move it, or choose another folder."
             )
+        require_writable(path)
         earlier.append(path)
     return earlier
 

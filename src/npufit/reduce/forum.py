@@ -11,8 +11,8 @@ from npufit.numerics.noise import OutputVerdict
 from npufit.reduce.candidate import Candidate
 from npufit.reduce.folder import FORMAT
 from npufit.reduce.result import Original, ReduceResult
-from npufit.reduce.synthetic import SECRET_ROLES, originals
-from npufit.reduce.vendors import Vendor, commands
+from npufit.reduce.stored import SECRET_ROLES, originals
+from npufit.reduce.vendors import Vendor, commands, remarks
 
 _MOST_LINES, _MOST_VALUES, _MOST_NAMES = 120, 8, 12
 _FAULTS = {
@@ -31,9 +31,8 @@ _SEEN = {
     "person": "by the author, who tried each model by hand",
 }
 _HARMLESS = {
-    "scale": "quantisation scales and zero points",
     "setting": "shapes and settings",
-    "number": "single numbers",
+    "number": "round numbers",
 }
 
 
@@ -51,7 +50,7 @@ def report(result: ReduceResult, candidate: Candidate, wrong: OutputVerdict | No
     if result.depends_on:
         blocks += ["## What the fault depends on", _fenced(*result.depends_on)]
     blocks += ["## Expected against actual", *_numbers(candidate, wrong)]
-    blocks += ["## To reproduce", _fenced(*commands(vendor, setup).splitlines()), vendor.remark]
+    blocks += ["## To reproduce", _fenced(*commands(vendor, setup).splitlines()), *remarks(vendor, candidate.graph)]
     blocks.append("`repro.py` needs no npufit. It exits with 1 while the fault is there; its first lines say more.")
     if not vendor.tried:
         blocks.append("These commands follow the vendor's documentation, and were not run to make this report.")
@@ -84,17 +83,25 @@ def original_data_in_words(result: ReduceResult, most: int | None = _MOST_NAMES)
             "The expected and actual outputs derive from them."
         )
     else:
-        sentences.append("No trained weights and no recorded data remain: all such values are synthetic.")
+        sentences.append(
+            "No trained weights and no recorded data remain: all such values are synthetic, "
+            "and keep only a tensor's sign and rough size."
+        )
     for role, noun in _HARMLESS.items():
         if tensors := [one for one in result.original_data if one.role == role]:
             sentences.append(f"Original {noun}: {listed(tensors)}.")
     if not result.anonymized:
         names = "Node and tensor names are original."
     elif result.original_names:
-        names = f"The fault needs these original names: {', '.join(result.original_names[:most])}."
+        names = f"The fault was not seen without these original names: {', '.join(result.original_names[:most])}."
     else:
-        names = "All names were replaced."
-    return [*sentences, f"Operator types and attributes are original. {names} Metadata was dropped."]
+        names = "All node and tensor names were replaced."
+    if result.custom_operators:
+        names += (
+            f" Custom operators keep their names and those of their attributes: {', '.join(result.custom_operators)}."
+        )
+    structure = "Operator types, their connections, and attributes that are shapes, axes or modes are original."
+    return [*sentences, f"{structure} {names} Metadata was dropped."]
 
 
 def _setup_rows(result: ReduceResult, graph: Graph) -> list[tuple[str, str | None]]:

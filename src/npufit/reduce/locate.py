@@ -4,17 +4,19 @@ First every layer is judged on the device's own inputs. Exposing the layers can 
 next many small pieces of the model go side by side into one model, each with its own inputs, and are judged apart.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from npufit.graph.packing import Pack
 from npufit.graph.runtime import RunError
 from npufit.numerics.layers import LayerJudge
 from npufit.numerics.runs import WEIGHTED
-from npufit.reduce.device import DeviceFault, worst_output
+from npufit.reduce.candidate import Candidate
+from npufit.reduce.device import DeviceFault, worst_wrong
 from npufit.reduce.faults import Observation
 from npufit.reduce.journal import Answer
 from npufit.reduce.parts import Parts
 from npufit.reduce.trials import Trials
+from npufit.toolchains.seam import Outcome
 
 LARGEST_FUSION = 8  # operators
 MAX_PIECES = 256
@@ -26,8 +28,11 @@ class Locator:
     def __init__(self, parts: Parts, trials: Trials, fault: DeviceFault) -> None:
         self._parts, self._trials, self._fault = parts, trials, fault
 
-    def wrong_layer(self) -> Piece:
-        return self._call("every layer on its own inputs", self._judge_layers)
+    def wrong_layer(self, wholes: Sequence[Candidate]) -> Answer:
+        """The first wrong layer and the sample that shows it. `wholes` are one model with different samples."""
+        label = "every layer on its own inputs"
+        question = label if wholes[0].digest == self._parts.whole().digest else f"{label} {wholes[0].digest}"
+        return self._trials.call(question, label, lambda: Observation(self._judge_layers(wholes))).answer
 
     def wrong_fusion(self) -> Piece:
         """The fewest connected operators that are wrong together."""
@@ -40,30 +45,26 @@ class Locator:
                 return self._first_wrong(smaller) or window
         return ()
 
-    def _call(self, label: str, find: Callable[[], Piece]) -> Piece:
-        def observe() -> Observation:
-            found = find()
-            return Observation(Answer("shows" if found else "gone", "wrong-result", operators=found))
-
-        return self._trials.call(label, label, observe).answer.operators
-
-    def _judge_layers(self) -> Piece:
+    def _judge_layers(self, wholes: Sequence[Candidate]) -> Answer:
         parts, toolchain = self._parts, self._fault.toolchain
-        whole = parts.whole()
-        graph = whole.graph
+        graph = wholes[0].graph
         if not toolchain.dumps_layers:
             inner = (tensor.aliases[-1] for op in graph.ops() for tensor in op.outputs if parts.can_cut(tensor.name))
             graph = graph.copy(outputs=list(dict.fromkeys([*graph.outputs, *inner])))
-        outcome = toolchain(graph, whole.feeds, dump_layers=True)
-        if outcome.status != "ok":
-            return ()
-        tensors = {**(outcome.layers or {}), **outcome.outputs}
+        outcomes = toolchain.run_samples(graph, [whole.feeds for whole in wholes], dump_layers=True)
+        for sample, (whole, outcome) in enumerate(zip(wholes, outcomes)):
+            if outcome.status == "ok" and (layer := self._first_wrong_layer(whole, outcome)):
+                return Answer("shows", "wrong-result", operators=layer, sample=sample)
+        return Answer("gone", "wrong-result")
+
+    def _first_wrong_layer(self, whole: Candidate, outcome: Outcome) -> Piece:
+        numbers, tensors = self._parts.numbers, {**(outcome.layers or {}), **outcome.outputs}
         try:
             verdicts = LayerJudge(whole.graph, whole.feeds, tensors, self._fault.precision)
             wrong = next((verdict for verdict in verdicts if verdict.status == "wrong"), None)
         except RunError:
             return ()
-        return tuple(parts.numbers[op.name] for op in wrong.run.ops if op.name in parts.numbers) if wrong else ()
+        return tuple(numbers[op.name] for op in wrong.run.ops if op.name in numbers) if wrong else ()
 
     def _window(self, end: int) -> Piece:
         """An operator with its nearest ancestors. No fusion reaches through a layer with weights."""
@@ -96,13 +97,14 @@ class Locator:
         return batches
 
     def _first_wrong(self, pieces: Sequence[Piece]) -> Piece:
-        def find() -> Piece:
+        def observe() -> Observation:
             copies = [self._parts.candidate(piece) for piece in pieces]
             pack = Pack([copy.graph for copy in copies])
             outcome = self._fault.toolchain(pack.graph, pack.joined([copy.feeds for copy in copies]))
             for index, piece in enumerate(pieces) if outcome.status == "ok" else ():
-                if worst_output(copies[index], pack.share(index, outcome.outputs), self._fault.precision):
-                    return piece
-            return ()
+                if worst_wrong(self._fault.verdicts(copies[index], pack.share(index, outcome.outputs))):
+                    return Observation(Answer("shows", "wrong-result", operators=piece))
+            return Observation(Answer("gone", "wrong-result"))
 
-        return self._call(f"{len(pieces)} pieces side by side", find) if pieces else ()
+        label = f"{len(pieces)} pieces side by side"
+        return self._trials.call(label, label, observe).answer.operators if pieces else ()

@@ -1,17 +1,14 @@
-"""Tells one failure from another by what the toolchain printed, and makes that line fit to be posted."""
+"""Tells one failure from another by what the toolchain printed."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from npufit.graph import Graph
+from npufit.reduce.redaction import CODE, HIDDEN, WORD, redacted
 
-_WORD = re.compile(r"[^\s'\"`(),\[\]{}<>;=]*[^\s'\"`(),\[\]{}<>;=.:!?]")
-_PRIVATE = re.compile(r"[/\\].*[/\\]|^([/~]|[A-Za-z]:\\)\w|\w[/\\].*\.\w+(:\d+)*$|\w@\w|^\d+\.\d+\.\d+\.\d+(:\d+)?$")
 _BEFORE_CODE = frozenset({"code", "errno", "error", "err", "status", "bug", "fault", "assertion", "signal"})
-_CODE = re.compile(r"[A-Z]{1,6}[-_]?\d{1,5}|#\d+")
 _INTEGER = re.compile(r"-?\d+|0x[0-9a-fA-F]{1,8}")
-HIDDEN = "<local>"
 
 
 @dataclass(frozen=True)
@@ -39,7 +36,7 @@ class Vocabulary:
     def gist(self, line: str, old_names: Mapping[str, str]) -> Gist:
         words, names, types = [], set(), set()
         previous = ""
-        for word in _WORD.findall(self.scrubbed(line)):
+        for word in WORD.findall(self.scrubbed(line)):
             word = old_names.get(word, word)
             if word in self._types:
                 types.add(word)
@@ -47,7 +44,7 @@ class Vocabulary:
                 names.update({word} & self._nodes)
             elif word == HIDDEN[1:-1]:
                 pass
-            elif _CODE.fullmatch(word) or (previous in _BEFORE_CODE and _INTEGER.fullmatch(word)):
+            elif CODE.fullmatch(word) or (previous in _BEFORE_CODE and _INTEGER.fullmatch(word)):
                 words.append(word)
             elif not any(map(str.isdigit, word)) and any(map(str.isalpha, word)):
                 words.append(word.removesuffix("s"))  # "1 node", "2 nodes"
@@ -55,12 +52,12 @@ class Vocabulary:
         return Gist(tuple(words), frozenset(names), frozenset(types))
 
     def scrubbed(self, line: str) -> str:
-        """Without paths, logins and addresses. PyTorch's node names look like paths, and stay."""
-        private = {word for word in _WORD.findall(line) if _PRIVATE.search(word)} - self.names
-        if private:  # a path with spaces falls into several words
-            private |= {word for word in _WORD.findall(line) if "/" in word or "\\" in word} - self.names
-        return with_names_replaced(line, dict.fromkeys(private, HIDDEN))
+        """Without paths, hosts, logins and credentials."""
+        return redacted(line, lambda word: word in self.names or word in self._types)
 
 
 def with_names_replaced(line: str, names: Mapping[str, str]) -> str:
-    return _WORD.sub(lambda word: names.get(word[0], word[0]), line)
+    """Also inside longer names, such as a toolchain derives from them."""
+    present = sorted((name for name in names if name in line), key=len, reverse=True)
+    pattern = rf"(?<![^\W_])(?:{'|'.join(map(re.escape, present))})(?![^\W_])"
+    return re.sub(pattern, lambda found: names[found[0]], line) if present else line

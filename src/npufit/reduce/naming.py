@@ -7,12 +7,15 @@ from dataclasses import replace
 import onnx
 from google.protobuf.message import Message
 
-from npufit.graph import Graph, Node, Weight
+from npufit.graph import Graph, Node, TensorType, Weight
 from npufit.graph.node import bodies
-from npufit.reduce.candidate import Candidate
+from npufit.reduce.candidate import INSIDE, Candidate
 
 # The fields of ONNX's messages that hold the user's words or paths, and that no computation reads.
-_NOTES = ("doc_string", "metadata_props", "denotation", "dim_param", "external_data", "device_configurations")
+_NOTES = (
+    *("doc_string", "metadata_props", "denotation", "dim_param", "external_data", "device_configurations"),
+    *("overload", "ref_attr_name"),
+)
 
 
 def inner_graphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
@@ -31,13 +34,27 @@ def without_metadata(node: Node) -> Node:
         del body.value_info[:]  # they would go stale when sizes change
         del body.quantization_annotation[:]
     _clear_notes(proto)
+    proto.DiscardUnknownFields()
     return replace(node, proto=proto)
 
 
+def type_without_metadata(known: TensorType) -> TensorType:
+    """A sequence's type keeps the names of its dimensions."""
+    if not known.container:
+        return known
+    proto = known.to_proto()
+    _clear_notes(proto)
+    return TensorType.from_proto(proto)
+
+
 def weight_without_metadata(weight: Weight) -> Weight:
-    content = weight.content
-    has_notes = isinstance(content, onnx.TensorProto) and any(field.name in _NOTES for field, _ in content.ListFields())
-    return Weight(weight.array) if has_notes else weight
+    if not isinstance(weight.content, onnx.TensorProto):
+        return weight
+    proto = onnx.TensorProto()
+    proto.CopyFrom(weight.content)
+    _clear_notes(proto)
+    proto.DiscardUnknownFields()
+    return Weight(proto)
 
 
 def _clear_notes(root: Message) -> None:
@@ -49,9 +66,19 @@ def _clear_notes(root: Message) -> None:
                 message.ClearField(field.name)
             elif field.message_type:
                 inner = [value] if isinstance(value, Message) else list(value)
-                for tensor in inner if field.name in ("t", "tensors") else ():
-                    tensor.ClearField("name")
+                for one in (
+                    inner if field.name in ("t", "tensors", "sparse_tensor", "sparse_tensors", "indices") else ()
+                ):
+                    (one.values if isinstance(one, onnx.SparseTensorProto) else one).ClearField("name")
                 messages += inner
+
+
+def custom_operators(graph: Graph) -> list[str]:
+    """Their names are the user's words, and no toolchain would know them by others."""
+    protos = [node.to_proto() for node in graph.nodes]
+    protos += [inner for proto in protos for body in inner_graphs(proto) for inner in body.node]
+    custom = (one for one in protos if one.domain not in ("", "ai.onnx", "ai.onnx.ml", "com.microsoft"))
+    return sorted({f"{one.domain}.{one.op_type}" for one in custom})
 
 
 def neutral_names(graph: Graph) -> dict[str, str]:
@@ -78,11 +105,15 @@ def _named_things(graph: Graph) -> Iterator[tuple[str, str]]:
         yield node.name, "n"
         yield from ((name, "t") for name in node.outputs)
         for body in inner_graphs(node.proto):
-            yield from ((tensor.name, "w") for tensor in body.initializer)
+            yield from ((tensor.name, "w") for tensor in _initializers(body))
             yield from ((value.name, "t") for value in body.input)
             for inner in body.node:
                 yield inner.name, "n"
                 yield from ((name, "t") for name in inner.output)
+
+
+def _initializers(body: onnx.GraphProto) -> list[onnx.TensorProto]:
+    return [*body.initializer, *(sparse.values for sparse in body.sparse_initializer)]
 
 
 def renamed_node(node: Node, names: Mapping[str, str]) -> Node:
@@ -93,7 +124,7 @@ def renamed_node(node: Node, names: Mapping[str, str]) -> Node:
         one.input[:] = [names.get(name, name) for name in one.input]
         one.output[:] = [names.get(name, name) for name in one.output]
     for body in inner:
-        for tensor in body.initializer:
+        for tensor in _initializers(body):
             tensor.name = names.get(tensor.name, tensor.name)
         for value in (*body.input, *body.output):
             value.name = names.get(value.name, value.name)
@@ -117,4 +148,5 @@ def renamed(candidate: Candidate, names: Mapping[str, str]) -> Candidate:
     )
     feeds = {new(name): array for name, array in candidate.feeds.items()}
     old_names = {**candidate.old_names, **{fresh: name for name, fresh in names.items()}}
-    return Candidate(copy, feeds, frozenset(map(new, candidate.synthetic)), old_names)
+    places = (name.partition(INSIDE) for name in candidate.synthetic)
+    return Candidate(copy, feeds, frozenset(new(owner) + mark + way for owner, mark, way in places), old_names)

@@ -8,13 +8,14 @@ from npufit.reduce.locate import Locator
 from npufit.reduce.parts import Parts
 from npufit.reduce.priors import prior
 from npufit.reduce.search import Search
+from npufit.reduce.stored import secrets
 from npufit.reduce.suspects import Flagged, flagged
-from npufit.reduce.synthetic import secrets, with_synthetic
-from npufit.reduce.trials import Trials
-from npufit.reduce.trust import second_opinions
+from npufit.reduce.synthetic import with_synthetic
+from npufit.reduce.trials import FlakyError, Trials
 from npufit.targets.target import Target
 
 _GROUPS_TRIED_ALONE = 2
+_MOST_DOUBTED = 4  # in a larger result, asking about each operator again costs too much
 
 
 class OperatorSearch:
@@ -23,14 +24,13 @@ class OperatorSearch:
     def __init__(self, parts: Parts, trials: Trials, target: Target) -> None:
         self._parts, self._trials, self._target = parts, trials, target
         self._accepted: list[Collection[int]] = [range(len(parts.operators))]
-        self._denied: list[frozenset[int]] = []  # one for each call that did not show the fault
         self._searched: list[int] = []  # the search's result; empty when the suspects settled it
         self.notes: list[str] = []
 
     def run(self) -> None:
         trials, parts = self._trials, self._parts
         assert trials.first
-        self.notes, self._denied, self._searched = [], [], []
+        self.notes, self._searched = [], []
         groups = flagged(parts, self._target, trials.first.kind)
         suspects = [*trials.first.operators, *(number for group in groups for number in group.operators)]
         is_unsearched = len(self._accepted[-1]) == len(parts.operators) > 1
@@ -40,38 +40,17 @@ class OperatorSearch:
         self._shows_in_any_form(needed)
         self._searched = needed
 
-    def repeat_doubtful(self) -> None:
-        """Repeat the weakest answers that the search's result rests on. Raises FlakyError when one changes."""
-        trials, needed = self._trials, self._searched
-        if not needed or trials.is_patient:
-            return
-        assert trials.best
-        best = trials.best.candidate
-        # One missed fault must never be the reason that trained weights are posted.
-        if (tensors := secrets(best)) and (hidden := with_synthetic(best, tensors)):
-            trials.repeat_denial(hidden, "synthetic values")
-        if trials.fault.is_manual:
-            return
-        for operators in second_opinions(needed, self._denied, self._parts.neighbours(), trials.calls):
-            if operators == needed:
-                trials.repeat_best()
-            else:
-                trials.repeat_denial(self._parts.candidate(operators), self._label(operators))
-
-    def find_masked_layer(self) -> bool:
-        """A wrong layer can drown in the noise of a deep model's outputs, and still be plain to see by itself."""
-        fault = self._trials.fault
-        if not isinstance(fault, DeviceFault) or fault.kind not in (None, "wrong-result") or self._parts.run_error:
-            return False
-        layer = Locator(self._parts, self._trials, fault).wrong_layer()
-        return bool(layer) and self.shows(layer)
+    def doubted(self) -> list[Candidate]:
+        """The result without each of its operators. One missed fault there makes an operator look needed."""
+        needed = self._searched if 1 < len(self._searched) <= _MOST_DOUBTED else []
+        return [self._parts.candidate(other for other in needed if other != number) for number in needed]
 
     def _try_suspects(self, fault: DeviceFault, groups: list[Flagged]) -> bool:
         """Whether they settle the matter. If they only narrow it down, the search goes on from there."""
         first = self._trials.first
         assert first
         if first.kind == "fallback":
-            return self._shows_as_pointed_out(first.operators)
+            return self._shows_in_any_form(first.operators)
         for group in groups[:_GROUPS_TRIED_ALONE]:
             if self.shows(group.operators):
                 if len(group.operators) > 1:
@@ -80,15 +59,9 @@ class OperatorSearch:
         if first.kind != "wrong-result":
             return False
         locator = Locator(self._parts, self._trials, fault)
-        if (layer := locator.wrong_layer()) and self._shows_as_pointed_out(layer):
+        if (layer := locator.wrong_layer([self._parts.whole()]).operators) and self._shows_in_any_form(layer):
             return len(layer) == 1
-        return bool(fusion := locator.wrong_fusion()) and self._shows_as_pointed_out(fusion)
-
-    def _shows_as_pointed_out(self, operators: Collection[int]) -> bool:
-        is_shown = self._shows_in_any_form(operators)
-        if is_shown:
-            self._trials.vouch_for_best()
-        return is_shown
+        return bool(fusion := locator.wrong_fusion()) and self._shows_in_any_form(fusion)
 
     def _shows_in_any_form(self, operators: Collection[int]) -> bool:
         return self.shows_as_final(operators) or self.shows(operators)
@@ -107,18 +80,13 @@ class OperatorSearch:
         return candidate is not None and self._ask(operators, candidate, f"{self._label(operators)}, synthetic values")
 
     def _ask(self, operators: Collection[int], candidate: Candidate, label: str) -> bool:
-        trials = self._trials
-        is_new = not trials.has_answered(candidate)
-        is_shown = trials.shows(candidate, label)
-        if is_shown:
+        if is_shown := self._trials.shows(candidate, label):
             self._accepted.append(list(operators))
-        elif is_new:
-            self._denied.append(frozenset(operators))
         return is_shown
 
     def repeat_last_success(self) -> None:
-        if not self._trials.is_patient:
-            self._trials.repeat_best()
+        if self._trials.tries == 1 and not self._trials.shows_again():
+            raise FlakyError
 
     def is_irregular(self) -> bool:
         trials = self._trials

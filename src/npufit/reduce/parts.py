@@ -14,7 +14,7 @@ from npufit.numerics import reference
 from npufit.numerics.reference import Feeds
 from npufit.numerics.samples import random_inputs
 from npufit.reduce.candidate import Candidate, bare_source, plain_arrays
-from npufit.reduce.naming import inner_graphs, weight_without_metadata, without_metadata
+from npufit.reduce.naming import inner_graphs, type_without_metadata, weight_without_metadata, without_metadata
 
 MAX_RECORDED_ELEMENTS = 2**22  # above this, values are computed again for each candidate instead of kept
 
@@ -28,7 +28,8 @@ class Parts:
         """`records_all` spends memory on every tensor, for a caller that cuts many candidates."""
         inputs = {name: TensorType.of_array(feeds[name]) for name in graph.inputs}
         nodes = [without_metadata(node) for node in graph.nodes]
-        source = bare_source(graph.source.header.ir_version, graph.source.declared)
+        declared = {name: type_without_metadata(known) for name, known in graph.source.declared.items()}
+        source = bare_source(graph.source.header.ir_version, declared)
         weights = {name: weight_without_metadata(weight) for name, weight in graph.weights.items()}
         self.graph = graph.copy(
             nodes=nodes, inputs=inputs, weights=weights, opsets=_used_opsets(graph, nodes), source=source

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from npufit.reduce.journal import FaultKind
-from npufit.reduce.synthetic import Role
+from npufit.reduce.stored import Role
 from npufit.targets.schema import Precision
 
 
@@ -13,7 +13,7 @@ class KeptNode(Struct):
 
 
 class Original(Struct):
-    """A tensor in the bundle that still has the user's values."""
+    """A tensor or an attribute in the bundle that still has the user's values."""
 
     name: str
     role: Role
@@ -56,5 +56,6 @@ class ReduceResult(History, kw_only=True):
     inputs: dict[str, list[int]]
     original_data: list[Original]
     original_names: list[str]  # of nodes and tensors
+    custom_operators: list[str] = []  # their names, and those of their attributes, are original
     anonymized: bool
     files: list[str] = []

@@ -1,6 +1,6 @@
 """Takes an operator's attributes back to their defaults. Those that the fault needs are what it depends on."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -13,8 +13,8 @@ from npufit.graph.cutting import ancestors
 from npufit.graph.node import attribute_value
 from npufit.graph.operators import is_glue
 from npufit.graph.shapes import schema_of
-from npufit.reduce.candidate import Candidate
-from npufit.reduce.synthetic import with_values
+from npufit.reduce.candidate import INSIDE, Candidate
+from npufit.reduce.stored import secrets, with_values
 from npufit.reduce.trials import Trials
 
 # Lists whose default, one entry an axis, is not in the schema.
@@ -36,6 +36,7 @@ class Dependence:
 
     before: str
     name: str
+    witness: Candidate  # lacks it, and did not show the fault
     after: str = "."
 
     def in_words(self, new_names: Mapping[str, str]) -> str:
@@ -44,7 +45,8 @@ class Dependence:
 
 def simplify(trials: Trials, start: Candidate) -> list[Dependence]:
     """Returns what the fault was seen to depend on. The plainest candidate is left in `trials.best`."""
-    steps = [step for op in start.graph.ops() for step in _simplifications(op)]
+    secret = {stored.name for stored in secrets(start)}
+    steps = [step for op in start.graph.ops() for step in _simplifications(op, secret)]
     plainest = start
     for step in steps:
         plainest = step.apply(plainest) or plainest
@@ -57,7 +59,7 @@ def simplify(trials: Trials, start: Candidate) -> list[Dependence]:
         if trials.shows(candidate, f"{step.node.name}, to see if it matters that {step.condition}"):
             current = candidate
         elif trials.was_healthy:
-            findings.append(Dependence(f"Only when {step.condition} on {step.node.op}", step.node.name))
+            findings.append(Dependence(f"Only when {step.condition} on {step.node.op}", step.node.name, candidate))
     return findings
 
 
@@ -83,7 +85,7 @@ def with_attributes(node: Node, changes: Mapping[str, Any]) -> Node:
     return replace(node, proto=proto)
 
 
-def _simplifications(op: Op) -> Iterator[Simplification]:
+def _simplifications(op: Op, secret: Collection[str]) -> Iterator[Simplification]:
     node = op.node
     schema = schema_of(node.op, node.domain, op.graph.opsets.get(node.domain, 1))
     for key, value in node.attributes.items():
@@ -91,6 +93,8 @@ def _simplifications(op: Op) -> Iterator[Simplification]:
         if formal is None or not isinstance(value, int | float | str | tuple):
             continue
         condition = f"{key}={list(value) if isinstance(value, tuple) else value}"
+        if f"{next(filter(None, node.outputs))}{INSIDE}{key}" in secret:  # it may yet be replaced
+            condition = f"{key} is given"
         if key == "kernel_shape":
             if set(value) != {1}:  # type: ignore[arg-type]
                 yield Simplification(condition, node, partial(_with_unit_kernel, node.name))

@@ -49,21 +49,19 @@ def _shrink_one(trials: Trials, start: Candidate, dimension: list[Place]) -> tup
     """The smallest size first, since most sizes do not matter; then by halves."""
     axis = f"axis {dimension[0].index} of {dimension[0].owner}"
     best, shown, lost = start, _sizes(start)[dimension[0]], 0
-    untried, is_exact, is_gone = _smaller_sizes(trials, start, dimension), False, False
+    untried, is_exact, witness = _smaller_sizes(trials, start, dimension), False, None
     while untried:
         size = untried.pop(len(untried) // 2 if lost else 0)
         if (candidate := _resized(start, dimension, size)) is not None:
             if trials.shows(candidate, f"{axis} cut to {size}"):
                 best, shown = candidate, size
             else:
-                lost, is_gone = size, trials.was_healthy
+                lost, witness = size, candidate if trials.was_healthy else None
             untried = [other for other in untried if lost < other < shown]
         if not untried and lost and not is_exact:  # between two steps lies the limit that the vendor will ask for
             untried, is_exact = list(range(lost + 1, min(shown, lost + 1 + _MOST_BETWEEN_STEPS))), True
-    finding = Dependence(
-        f"Shows when axis {dimension[0].index} of", dimension[0].owner, f" is {shown}, and not when it is {lost}."
-    )
-    return best, finding if lost and is_gone else None
+    before, after = f"Shows when axis {dimension[0].index} of", f" is {shown}, and not when it is {lost}."
+    return best, Dependence(before, dimension[0].owner, witness, after) if witness else None
 
 
 def _next_dimension(candidate: Candidate, done: set[Place]) -> list[Place] | None:

@@ -1,185 +1,150 @@
-"""Made-up values in the place of trained weights and recorded data, and a list of what is still the user's."""
+"""Made-up values in the place of the user's secrets. They keep a tensor's sign and rough size, and no more."""
 
 import math
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable
 from typing import Literal
 
 import numpy as np
-import onnx
-from onnx import AttributeProto, helper, numpy_helper
 
-from npufit.graph import Array, Graph, Node, Weight
-from npufit.graph.constants import QUANTIZE_OPS
-from npufit.graph.parameters import input_parameters
-from npufit.graph.quantization import integer_form
+from npufit.graph import Array, Graph
 from npufit.reduce.candidate import Candidate
-from npufit.reduce.naming import inner_graphs
+from npufit.reduce.stored import Stored, secrets, with_values
 
-Role = Literal["weight", "data", "scale", "setting", "number"]
-SECRET_ROLES = ("weight", "data")
-_GELU_CUBIC = 0.044715
-_LARGEST_TRAINED = 1e6  # above this a number is a mask or a limit
-_LONGEST_SHAPE = 16  # an integer vector up to this length is taken for a shape or a list of axes
-_PLAIN_TYPES: dict[int, type] = {
-    **dict.fromkeys((AttributeProto.FLOAT, AttributeProto.FLOATS), np.float32),
-    **dict.fromkeys((AttributeProto.INT, AttributeProto.INTS), np.int64),
-    **dict.fromkeys((AttributeProto.STRING, AttributeProto.STRINGS), object),
-}
-Holder = onnx.TensorProto | AttributeProto
+__all__ = ["FORMS", "Form", "secrets", "with_synthetic"]
+
+# In the order in which they are tried. "extreme" is for a fault that needs an overflow, a zero or a NaN. "zeros" is
+# for integers that are invalid when drawn at random, such as coordinates.
+Form = Literal["typical", "extreme", "zeros"]
+FORMS: tuple[Form, ...] = ("typical", "extreme", "zeros")
+_EXTREME_SHARE = 0.25
+_KEPT_BITS = 3  # of an extreme value, which is then known to within a quarter
 
 
-@dataclass(frozen=True)
-class Stored:
-    """A tensor whose values are in the bundle."""
-
-    name: str
-    role: Role
-    array: Array
-
-
-def originals(candidate: Candidate) -> list[Stored]:
-    """All that still hold the user's values: the inputs, then the constants from the smallest up."""
-    graph = candidate.graph
-    roles = _roles(graph)
-    inputs = [Stored(name, _role(roles.get(name), array, "data"), array) for name, array in candidate.feeds.items()]
-    arrays = {name: weight.array for name, weight in graph.weights.items() if graph.is_used(name)}
-    embedded = [(name, _array_of(holder)) for node in graph.nodes for name, holder in _embedded(node.proto)]
-    # Of several under one name the largest stands for all, since it is the likeliest to be trained.
-    arrays |= dict(sorted(embedded, key=lambda item: item[1].size))
-    constants = [Stored(name, _role(roles.get(name), array, "weight"), array) for name, array in arrays.items()]
-    constants.sort(key=lambda stored: stored.array.size)
-    return [stored for stored in (*inputs, *constants) if stored.name not in candidate.synthetic and stored.array.size]
+def with_synthetic(candidate: Candidate, tensors: Iterable[Stored], form: Form = "typical") -> Candidate | None:
+    """None when there are no such values, or they leave no sound model. Scales must be given all or none."""
+    values = {}
+    for stored in tensors:
+        if stored.constraint == "links":
+            return None
+        if form != "zeros" or (_is_integer(stored.array) and stored.role != "scale"):
+            made_up = _like(stored, form)
+            values[stored.name] = _like(stored, "typical") if np.array_equal(made_up, stored.array) else made_up
+    return with_values(candidate, values | _bias_scales(candidate.graph, values))
 
 
-def secrets(candidate: Candidate) -> list[Stored]:
-    return [stored for stored in originals(candidate) if stored.role in SECRET_ROLES]
-
-
-def with_synthetic(candidate: Candidate, tensors: Iterable[Stored]) -> Candidate | None:
-    return with_values(candidate, {stored.name: _like(stored) for stored in tensors})
-
-
-def with_values(candidate: Candidate, values: dict[str, Array]) -> Candidate | None:
-    """`values` are made up, for inputs and constants by name."""
-    if not values:
-        return candidate
-    graph = candidate.graph
-    return candidate.changed(
-        {name: values.get(name, array) for name, array in candidate.feeds.items()},
-        made_up=frozenset(values),
-        weights={name: Weight(values[name]) if name in values else weight for name, weight in graph.weights.items()},
-        nodes=[_with_embedded(node, values) for node in graph.nodes],
-    )
-
-
-def _like(stored: Stored) -> Array:
-    """Of the original only the sign and the order of magnitude are kept, so that later layers stay in range."""
+def _like(stored: Stored, form: Form) -> Array:
     array, generator = stored.array, np.random.default_rng(zlib.crc32(stored.name.encode()))
-    if array.dtype.kind == "b":
-        return np.asarray(generator.random(array.shape) < 0.5)
     if array.dtype.kind == "O":
         return np.array([f"text{index}" for index in range(array.size)], object).reshape(array.shape)
-    finite = array[np.isfinite(array)].astype(np.float64)
-    if not finite.size:
-        finite = np.zeros(1)
-    if "int" in array.dtype.name:  # codes and indices: the range that is known to be valid
-        codes = generator.integers(int(finite.min()), int(finite.max()), array.shape, endpoint=True)
-        return np.asarray(codes).astype(array.dtype)
-    spread = _power_of_two(float(finite.std() or np.abs(finite).max()))
-    centre = round(float(finite.mean()) / spread) * spread
-    values = centre + spread * generator.standard_normal(array.shape)
-    if finite.min() >= 0:  # a variance, or what a Sqrt or a Log reads
-        values = np.abs(values)
-    return np.asarray(values).astype(array.dtype)
-
-
-def _power_of_two(value: float) -> float:
-    return float(2.0 ** round(math.log2(value))) if value else 1.0
-
-
-def _role(by_use: Role | None, array: Array, secret: Role) -> Role:
-    if by_use in ("scale", "setting"):
-        return by_use
-    is_one_number = array.size and array.dtype.kind in "biuf" and (array == array.flat[0]).all()
-    if secret == "weight" and is_one_number and _is_textbook(array.flat[0]):
-        return "number"  # the 0.5 of a formula, or a block of zeros: fusions depend on them
-    is_wide_integer = array.dtype.kind in "iu" and array.dtype.itemsize >= 4
-    if is_wide_integer and by_use is None and array.ndim <= 1 and array.size <= _LONGEST_SHAPE:
-        return "setting"
-    return secret
-
-
-def _is_textbook(value: object) -> bool:
-    """Whether a person wrote this number, as opposed to training: it is round, or its inverse or its square is."""
-    if not isinstance(value, np.floating) or not 0 < abs(value) < _LARGEST_TRAINED:
-        return True
-    size, precision = abs(float(value)), 4 * float(np.finfo(np.float32 if value.itemsize > 2 else np.float16).eps)
-    forms = (size, 1 / size, size**2, size**-2, size**2 * math.pi, size / _GELU_CUBIC)
-    return any(math.isclose(form, float(f"{form:.3g}"), rel_tol=precision) for form in forms)
-
-
-def _roles(graph: Graph) -> dict[str, Role]:
-    """What their readers make of some tensors."""
-    roles: dict[str, Role] = {}
-    inner = [
-        Node(proto.name, proto.op_type, tuple(proto.input), tuple(proto.output), proto.domain, proto, proto.name)
-        for node in graph.nodes
-        for body in inner_graphs(node.proto)
-        for proto in body.node
-    ]
-    for node in (*graph.nodes, *inner):
-        if node.op in QUANTIZE_OPS:
-            roles |= dict.fromkeys(node.inputs[1:], "scale")
-            roles.setdefault(node.inputs[0], "weight")
-        elif form := integer_form(node):
-            for index, name in enumerate(node.inputs):
-                roles[name] = "weight" if index in (*form.operands, form.bias) else "scale"
+    if array.dtype.kind == "b":
+        return np.asarray(generator.random(array.shape) < 0.5)
+    if stored.constraint == "distinct":  # a sparse tensor's coordinates may be given as flat indices
+        return np.arange(len(np.atleast_1d(array)), dtype=array.dtype)
+    if form == "zeros":
+        return np.zeros_like(array)
+    real = array.real.astype(np.float64)
+    with np.errstate(all="ignore"):
+        if stored.role == "scale":
+            values = _zero_points(array, form) if _is_integer(array) else _scales(real, form)
+        elif stored.role == "weight" and real.min() == real.max():
+            values = np.full(array.shape, _rounded(real.max(), form))
+        elif _is_integer(array):
+            values = _integers(real, generator, is_code=array.itemsize == 1)
         else:
-            positions = input_parameters(node, graph.opset)
-            roles |= {name: "setting" for index, name in enumerate(node.inputs) if index in positions}
-    return roles
+            values = _reals(real, generator)
+        if form == "extreme" and stored.role != "scale":
+            values = _with_extremes(np.asarray(values, np.float64), real, generator)
+        return _fitted(np.asarray(values, np.float64), array.dtype)
 
 
-def _embedded(node: onnx.NodeProto) -> Iterator[tuple[str, Holder]]:
-    """The values inside a node: in its attributes, and in its If or Loop bodies. Several may share a name."""
-    graphs = inner_graphs(node)
-    for body in graphs:
-        tensors = (*body.initializer, *(sparse.values for sparse in body.sparse_initializer))
-        yield from ((tensor.name, tensor) for tensor in tensors)
-    for one in (node, *(inner for body in graphs for inner in body.node)):
-        name = next(filter(None, one.output), one.name)
-        yield from ((name, holder) for attribute in one.attribute for holder in _holders(one, attribute))
+def _reals(real: Array, generator: np.random.Generator) -> Array:
+    """Of the same order of magnitude, so that later layers stay in range."""
+    finite = real[np.isfinite(real)] if np.isfinite(real).any() else np.zeros(1)
+    # No narrower than this, or the centre would give away the values of a tensor that hardly varies.
+    spread = _rounded(max(finite.std(), abs(finite.mean()) / 4), "typical") or 1.0
+    values = spread * (np.round(finite.mean() / spread) + generator.standard_normal(real.shape))
+    # A variance, or what a Sqrt or a Log reads, must keep its sign.
+    return np.asarray(np.abs(values) if finite.min() >= 0 else -np.abs(values) if finite.max() <= 0 else values)
 
 
-def _holders(node: onnx.NodeProto, attribute: AttributeProto) -> Sequence[Holder]:
-    if attribute.HasField("t"):
-        return [attribute.t]
-    if attribute.HasField("sparse_tensor"):
-        return [attribute.sparse_tensor.values]
-    # Outside the standard domain a list of floats can be trained, as in ai.onnx.ml's regressors and trees.
-    if (node.op_type == "Constant" and attribute.type in _PLAIN_TYPES) or (node.domain and attribute.floats):
-        return [attribute]
-    return attribute.tensors
+def _integers(real: Array, generator: np.random.Generator, *, is_code: bool) -> Array:
+    """Between powers of two: around the range of codes, and within that of indices, which must stay valid."""
+
+    def bound(size: float) -> float:
+        return 0.0 if size < 1 else 2.0 ** (math.frexp(size)[1] - (not is_code)) - is_code
+
+    low = 1.0 if real.min() > 0 else -bound(-real.min())  # a divisor or a length is never 0
+    high = -1.0 if real.max() < 0 else bound(real.max())
+    return np.asarray(np.floor(generator.uniform(low, high + 1, real.shape)))
 
 
-def _array_of(holder: Holder) -> Array:
-    if isinstance(holder, AttributeProto):
-        return np.array(helper.get_attribute_value(holder), _PLAIN_TYPES[holder.type])
-    return Weight(holder).array
+def _with_extremes(values: Array, real: Array, generator: np.random.Generator) -> Array:
+    finite = real[np.isfinite(real)]
+    sizes = np.abs(finite[finite != 0])
+    ends = [finite.max(), finite.min(), finite[finite != 0][sizes.argmin()]] if sizes.size else []
+    special = [one for one in (0.0, np.inf, -np.inf) if one in real] + [np.nan] * bool(np.isnan(real).any())
+    extremes = list(dict.fromkeys([*(_rounded(end, "extreme") for end in ends), *special]))
+    places = generator.permutation(values.size)[: max(len(extremes), int(values.size * _EXTREME_SHARE))]
+    values.flat[places] = np.resize(extremes, len(places))
+    return values
 
 
-def _with_embedded(node: Node, values: dict[str, Array]) -> Node:
-    if not any(name in values for name, _ in _embedded(node.proto)):
-        return node
-    proto = node.to_proto()
-    for name, holder in _embedded(proto):
-        if name not in values or not (old := _array_of(holder)).size:
-            continue
-        fitted = np.resize(values[name], old.shape).astype(old.dtype)
-        if isinstance(holder, AttributeProto):
-            holder.CopyFrom(helper.make_attribute(holder.name, fitted.tolist()))
-        else:
-            holder.CopyFrom(numpy_helper.from_array(fitted, holder.name))
-    return replace(node, proto=proto)
+def _scales(real: Array, form: Form) -> Array:
+    """Equal scales stay equal, and channels still differ."""
+    factors = np.random.default_rng(real.size).uniform(0.5, 1.5, real.shape) if real.min() != real.max() else 1.0
+    return np.broadcast_to(_rounded(float(np.median(real)), form) * factors, real.shape)
+
+
+def _zero_points(array: Array, form: Form) -> Array:
+    middle = (sum(_limits(array.dtype)) + 1) // 2
+    return np.full(array.shape, middle if form == "typical" else _rounded(float(np.median(array.astype(float))), form))
+
+
+def _bias_scales(graph: Graph, values: dict[str, Array]) -> dict[str, Array]:
+    """Toolchains take a bias's scale to be the product of the operands' scales, whatever the model says."""
+    products = {}
+    for op in graph.ops() if values else ():
+        wrappers = [tensor.glue for tensor in op.inputs if tensor and tensor.glue]
+        names = [wrapper.inputs[1] for wrapper in wrappers]
+        if op.type in ("Conv", "ConvTranspose", "Gemm") and len(names) == 3 and _is_free(graph, names, values):
+            data, weights, bias = (values[name] if name in values else graph.value(name) for name in names)
+            if data.size == 1 and weights.size in (1, bias.size):
+                products[names[2]] = np.resize(data * weights, bias.shape).astype(bias.dtype)
+    return products
+
+
+def _is_free(graph: Graph, scales: list[str], replaced: Collection[str]) -> bool:
+    """Whether the last of these scales has to follow the others, and can."""
+    is_stored = all(name in graph.weights or graph.producers[name].op == "Constant" for name in scales)
+    return is_stored and scales[-1] not in scales[:-1] and any(name in replaced for name in scales)
+
+
+def _rounded(value: float, form: Form) -> float:
+    """The nearest power of two; or for "extreme" the next number of few bits away from 0."""
+    if not value or not math.isfinite(value):
+        return float(value)
+    if form == "typical":
+        return math.copysign(2.0 ** min(round(math.log2(abs(value))), 1023), value)
+    fraction, exponent = math.frexp(abs(value))
+    return math.copysign(float(np.ldexp(math.ceil(fraction * 2**_KEPT_BITS), exponent - _KEPT_BITS)), value)
+
+
+def _fitted(values: Array, dtype: np.dtype[np.generic]) -> Array:
+    """In this type, without overflow."""
+    if "int" in dtype.name:
+        low, high = _limits(dtype)
+        return np.asarray(np.clip(values, low, np.nextafter(high + 1.0, 0))).astype(dtype)
+    while (overflows := np.isfinite(values) & (values != 0) & ~np.isfinite(values.astype(dtype))).any():
+        values = np.where(overflows, np.trunc(values / 2), values)
+    return values.astype(dtype)
+
+
+def _limits(dtype: np.dtype[np.generic]) -> tuple[int, int]:
+    """np.iinfo knows no 4-bit types."""
+    codes = 1 << int(dtype.name.partition("int")[2])
+    return (0, codes - 1) if dtype.name.startswith("u") else (-codes // 2, codes // 2 - 1)
+
+
+def _is_integer(array: Array) -> bool:
+    return "int" in array.dtype.name

@@ -1,6 +1,6 @@
 """Every call goes through here: it is counted, saved for resuming, and never made twice without a reason."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -10,8 +10,10 @@ from npufit.reduce.candidate import Candidate
 from npufit.reduce.faults import Fault, Observation
 from npufit.reduce.journal import Answer, Journal
 
-# Once a check has contradicted itself, a candidate must fail twice, and has this many tries to do so.
-FLAKY_HITS, FLAKY_TRIES = 2, 7
+# Once a check has contradicted itself, a candidate is healthy only after this many passes. A fault that shows every
+# other time then slips through once in 128.
+FLAKY_TRIES = 7
+_HEALTHY_KEPT = 4
 _WORDS = {"shows": "fault shows", "gone": "no fault", "other": "fails in another way"}
 
 
@@ -40,28 +42,20 @@ class Trials:
         self.is_flaky = False
         self.has_passed = False
         self.other_failures = 0
+        self.tries = tries  # before a candidate counts as healthy
+        self.healthy: deque[Candidate] = deque(maxlen=_HEALTHY_KEPT)  # the last candidates that passed
         self._journal, self._tell = journal, tell
-        self._hits, self._tries = 1, tries
         self._known: dict[str, Answer] = {}
         self._asked, self._shown = Counter[str](), Counter[str]()  # calls on each candidate, and those that failed
-        self._vouched: set[str] = set()
-
-    @property
-    def is_patient(self) -> bool:
-        """Whether every candidate is asked about more than once anyway."""
-        return self._tries > 1
-
-    @property
-    def is_distrusted(self) -> bool:
-        return self._hits > 1
 
     @property
     def was_healthy(self) -> bool:
         """Whether the latest candidate passed, as opposed to failing in this way or another."""
         return self.latest is not None and self.latest.verdict == "gone"
 
-    def has_answered(self, candidate: Candidate) -> bool:
-        return self._key(candidate) in self._known
+    def is_known_healthy(self, candidate: Candidate) -> bool:
+        answer = self._known.get(self._key(candidate))
+        return answer is not None and answer.verdict == "gone"
 
     def tally(self, candidate: Candidate) -> tuple[int, int]:
         """How many calls on this very candidate showed the fault, and how many there were."""
@@ -72,6 +66,8 @@ class Trials:
         key = self._key(candidate)
         if key not in self._known:
             observation = self._settled(candidate, label)
+            if observation.answer.verdict == "gone":
+                self.healthy.append(candidate)
         elif self._known[key].verdict == "shows" and self.best and self._key(self.best.candidate) == key:
             observation = self.best.observation  # with the device's outputs
         else:
@@ -82,28 +78,13 @@ class Trials:
             self.first = self.first or replace(observation.answer, pattern="")
         return observation.answer.verdict == "shows"
 
-    def vouch_for_best(self) -> None:
-        """An earlier call's numbers or placement singled out these operators, so they have failed twice already."""
+    def shows_again(self, label: str = "the same again") -> bool:
+        """One fresh call on the best candidate."""
         assert self.best
-        self._vouched.add(self._key(self.best.candidate))
-
-    def confirm_best(self) -> None:
-        """No reproducer rests on a single answer. Raises FlakyError when the fault does not show again."""
-        assert self.best
-        key = self._key(self.best.candidate)
-        # A search over many candidates finds the one that a flaky check failed by chance. Only fresh calls tell.
-        if self.is_distrusted or (self._shown[key] < 2 and key not in self._vouched):
-            self.repeat_best()
-
-    def repeat_best(self) -> None:
-        assert self.best
-        if self._settled(self.best.candidate, "the same again").answer.verdict != "shows":
-            raise FlakyError
-
-    def repeat_denial(self, candidate: Candidate, label: str) -> None:
-        """Ask again about a candidate that did not show the fault. Raises FlakyError when it does now."""
-        if not self.is_patient and self.once(candidate, f"{label} again").answer.verdict == "shows":
-            raise FlakyError
+        observation = self.once(self.best.candidate, label)
+        if observation.answer.verdict == "shows":
+            self.best = Shown(self.best.candidate, observation)
+        return observation.answer.verdict == "shows"
 
     def shows_on_retry(self, candidate: Candidate, label: str) -> bool:
         del self._known[self._key(candidate)]
@@ -119,10 +100,9 @@ class Trials:
         self.first = self.first and replace(self.first, operators=())
 
     def distrust(self) -> None:
-        if not self.is_distrusted:
+        if self.tries < FLAKY_TRIES:
             self._tell("The check is flaky: one model got two different answers. From now on each is asked repeatedly.")
-        self.is_flaky = True
-        self._hits, self._tries = FLAKY_HITS, max(self._tries, FLAKY_TRIES)
+        self.is_flaky, self.tries = True, max(self.tries, FLAKY_TRIES)
         self._known.clear()
         self.first = self.first and replace(self.first, pattern="")
 
@@ -130,6 +110,7 @@ class Trials:
         """One call, whatever is known already."""
         key = self._key(candidate)
         observation = self.call(key, label, lambda: self.fault.observe(candidate, self.first))
+        self.latest = observation.answer
         self._asked[key] += 1
         self._shown[key] += observation.answer.verdict == "shows"
         self.has_passed |= observation.answer.verdict != "shows"
@@ -148,13 +129,12 @@ class Trials:
         return observation
 
     def _settled(self, candidate: Candidate, label: str) -> Observation:
-        hits: list[Observation] = []
-        misses: list[Observation] = []
-        while len(hits) < self._hits and len(misses) <= self._tries - self._hits:
+        for attempt in range(self.tries):
             observation = self.once(candidate, label)
-            (hits if observation.answer.verdict == "shows" else misses).append(observation)
-        self.is_flaky |= bool(hits and misses)
-        return hits[-1] if len(hits) == self._hits else misses[-1]
+            if observation.answer.verdict == "shows":
+                self.is_flaky |= attempt > 0
+                break
+        return observation
 
     def _key(self, candidate: Candidate) -> str:
         return candidate.digest if self.fault.sees_inputs else candidate.model_digest

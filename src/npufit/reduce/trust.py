@@ -1,18 +1,32 @@
-"""Calls that are spent on the check itself: is it flaky, and does it look at the model at all?"""
+"""The calls that tell a fault from chance. A search finds some model for any answers, so only fresh calls count.
+
+Say that the check fails every model with one chance p, whatever p is. Then its answers pass
+
+- the short proof with a chance of (p (1 - p))^4, which is at most 1/256. It is tried once in a run;
+- the long proof only if 8 failures fall on the reproducer before one falls on the control. The two take turns, so
+  each failure has at best an even chance of that, and all 8 at most 1/256. A failure of the control ends the run,
+  so this bound holds for all attempts together.
+
+That makes at most 1/128 for a run, whatever the model, the options and the interruptions. Where no control can
+pass, the reproducer must fail 8 times in a row, which holds a fair coin to 1/256.
+"""
 
 from collections.abc import Collection, Sequence
+from itertools import cycle
 
 import numpy as np
 
 from npufit.errors import NpufitError, ToolchainError
 from npufit.graph import Graph, Node, TensorType
 from npufit.reduce.candidate import Candidate
-from npufit.reduce.trials import Trials
+from npufit.reduce.trials import FlakyError, Trials
 
-_CALLS_FOR_TWO = 30  # what --no-shrink promises for two operators
-_FLAKY_CONTROLS = 10
-_REPEATS_OF_ODD_RESULT = 4
-_MOST_LEFT_OUT = 4  # in a larger result, asking about each operator again costs too much
+ROUNDS = 4
+PROOF_CALLS = 2 * ROUNDS
+_FAILURES_OF_LONG_PROOF = 8
+# A fault that shows with any chance q shows in the 4 rounds, and is missed the first time and these further times,
+# with a chance of q^4 (1 - q)^3, which is below 1/100.
+REPEATS_OF_CONDITION = 2
 
 
 class NothingToResumeError(NpufitError):
@@ -23,27 +37,56 @@ class UselessCheckError(NothingToResumeError, ToolchainError):
     """The check's answers say nothing about the model."""
 
 
-def second_opinions(
-    needed: list[int], denied: Sequence[frozenset[int]], neighbours: Sequence[Sequence[int]], calls: int
-) -> list[list[int]]:
-    """The sets of operators to ask about again. Whichever model is stored in the end is repeated anyway.
+def prove(trials: Trials, doubted: Sequence[Candidate]) -> None:
+    """Show that the best candidate fails because of what it is. Raises FlakyError when an answer changes.
 
-    `denied` holds the operators of each call that did not show the fault, and `calls` is the number made so far.
+    `doubted` are the healthy candidates on which the result rests most. They serve as controls.
     """
+    if trials.is_flaky:
+        _long_proof(trials)
+    else:
+        _short_proof(trials, doubted)
 
-    def denials(rest: list[int]) -> int:
-        return sum(operators.issuperset(rest) for operators in denied)
 
-    left_out = needed if 1 < len(needed) <= _MOST_LEFT_OUT else []
-    without_one = [[other for other in needed if other != number] for number in left_out]
-    # A single missed fault must not make an operator look needed.
-    again = [rest for rest in without_one if denials(rest) < 2]
-    if len(needed) > 2 or any(operators > set(needed) for operators in denied):  # the latter contradicts the result
-        return again + [needed] * _REPEATS_OF_ODD_RESULT
-    if len(needed) == 2 and needed[0] not in neighbours[needed[1]]:  # seldom a real fault, and often a flaky check's
-        spare = max(_CALLS_FOR_TWO - calls - len(again), 0)
-        again += [needed, min(without_one, key=denials), needed][:spare]
-    return again
+def _short_proof(trials: Trials, doubted: Sequence[Candidate]) -> None:
+    """In each round the reproducer must fail, and a control must not."""
+    controls = cycle(doubted or reversed(trials.healthy))
+    for _ in range(ROUNDS):
+        _require_fault(trials)
+        if _has_control(trials) and (control := next(controls, None)):
+            _require_healthy(trials, [control])
+        else:
+            refuse_blind_check(trials)
+        if not trials.was_healthy:  # a control that stops earlier, for another reason, tells nothing of chance
+            _require_fault(trials)
+    _require_healthy(trials, doubted[ROUNDS if _has_control(trials) else 0 :])
+
+
+def _long_proof(trials: Trials) -> None:
+    """For a fault that comes and goes. A model that passed may have it too, so the control is an unrelated one."""
+    failures = misses = 0
+    while failures < _FAILURES_OF_LONG_PROOF:
+        is_shown = trials.shows_again()
+        refuse_blind_check(trials)
+        failures, misses = (failures + 1, 0) if is_shown and trials.was_healthy else (failures, misses + 1)
+        if misses == 2 * trials.tries:
+            raise FlakyError
+
+
+def _has_control(trials: Trials) -> bool:
+    """A fallback is one operator's, so no model without that operator could show it."""
+    return trials.first is not None and trials.first.kind != "fallback"
+
+
+def _require_fault(trials: Trials) -> None:
+    if not trials.shows_again():
+        raise FlakyError
+
+
+def _require_healthy(trials: Trials, candidates: Sequence[Candidate]) -> None:
+    for candidate in candidates:
+        if trials.once(candidate, "a model that passed, as a control").answer.verdict == "shows":
+            raise FlakyError
 
 
 def control_model(avoided: Collection[str], opset: int) -> Candidate:
@@ -56,17 +99,17 @@ def control_model(avoided: Collection[str], opset: int) -> Candidate:
 
 
 def refuse_blind_check(trials: Trials) -> None:
-    """A command that fails on everything, or at random, would make any operator look guilty."""
+    """A check that fails on everything, or at random, would make any operator look guilty. One call."""
     assert trials.first and trials.best
-    if trials.fault.is_manual or trials.first.kind in ("wrong-result", "fallback"):
+    if not _has_control(trials):
         return
     graph = trials.best.candidate.graph
     control = control_model({node.op for node in graph.nodes}, graph.opset)
     op = control.graph.nodes[0].op
-    for _ in range(_FLAKY_CONTROLS if trials.is_flaky else 1):
-        if trials.once(control, f"a lone {op}, as a control").answer.verdict == "shows":
-            said = ", ".join(filter(None, (trials.first.message, trials.first.ending)))
-            how = "is flaky, and also fails" if trials.is_flaky else "fails in the same way"
-            raise UselessCheckError(
-                f"The command {how} on an unrelated model of one {op} ({said}). Try it by hand on a healthy model."
-            )
+    if trials.once(control, f"a lone {op}, as a control").answer.verdict == "shows":
+        said = ", ".join(filter(None, (trials.first.message, trials.first.ending)))
+        how = "is flaky, and also fails" if trials.is_flaky else "fails in the same way"
+        raise UselessCheckError(
+            f"The {trials.fault.noun} {how} on an unrelated model of one {op}{f' ({said})' * bool(said)}. "
+            "Try it by hand on a healthy model."
+        )

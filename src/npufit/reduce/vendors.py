@@ -12,11 +12,14 @@ from typing import Literal
 import msgspec
 import numpy as np
 
+from npufit.graph import Graph
+from npufit.graph.constants import QUANTIZE_OPS
 from npufit.numerics.data.arrays import write_npz
 from npufit.numerics.grids import stated_grid
 from npufit.reduce.candidate import Candidate, is_plain_array
 from npufit.reduce.result import ReduceResult, Setup
 from npufit.targets.target import Target
+from npufit.toolchains.process import COMMAND_PIECE
 from npufit.toolchains.seam import DEFAULT_TIME_LIMIT
 
 _BITS = {"float32": 32, "int16": 16}
@@ -28,6 +31,7 @@ class Vendor(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     device: str
     inputs: Literal["npz", "concatenated", "indexed"] = "npz"
     remark: str = ""
+    quantized_remark: str = ""  # for a model with Q/DQ nodes
     tried: bool = False  # whether these commands have been run against the vendor's tools
 
 
@@ -42,6 +46,10 @@ def vendor_of(target: Target) -> Vendor:
 
 def commands(vendor: Vendor, setup: Setup) -> str:
     return Template(vendor.commands).substitute(target=setup.target, bits=_bits(setup)).strip()
+
+
+def remarks(vendor: Vendor, graph: Graph) -> list[str]:
+    return [vendor.remark, vendor.quantized_remark if _has_qdq(graph) else ""]
 
 
 def write_inputs(vendor: Vendor, candidate: Candidate, folder: Path) -> None:
@@ -67,11 +75,18 @@ def script(vendor: Vendor, candidate: Candidate, result: ReduceResult, tolerance
         "outputs": outputs,
         "options": result.setup.options,
         "bits": _bits(result.setup),
-        "quantized": any(op.is_quantized for op in graph.ops()),
+        "quantized": _has_qdq(graph),
+        "flaky": result.flaky,
         "time_limit": result.setup.time_limit or DEFAULT_TIME_LIMIT,
     }
     template = Template((_TEMPLATES / "repro.py.txt").read_text("utf-8"))
-    return template.substitute(facts=repr(json.dumps(facts)), device=vendor.device.strip())
+    return template.substitute(
+        facts=repr(json.dumps(facts)), piece=repr(COMMAND_PIECE.pattern), device=vendor.device.strip()
+    )
+
+
+def _has_qdq(graph: Graph) -> bool:
+    return any(node.op in QUANTIZE_OPS for node in graph.nodes)
 
 
 def _bits(setup: Setup) -> int:

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -15,8 +16,8 @@ from npufit.numerics.samples import random_inputs
 from npufit.reduce import trust
 from npufit.reduce.branches import opened
 from npufit.reduce.bundle import write_shown
-from npufit.reduce.candidate import Candidate
-from npufit.reduce.faults import CheckCommand, Fault, Observation
+from npufit.reduce.candidate import INSIDE, Candidate
+from npufit.reduce.faults import Fault, Observation
 from npufit.reduce.folder import check_folder
 from npufit.reduce.journal import Journal
 from npufit.reduce.messages import Vocabulary, with_names_replaced
@@ -26,14 +27,17 @@ from npufit.reduce.parts import Parts
 from npufit.reduce.result import History, ReduceResult
 from npufit.reduce.search import apply_all_that_hold
 from npufit.reduce.settings import Dependence, simplify, with_plain_values
+from npufit.reduce.sighting import Sighting
 from npufit.reduce.sizes import shrink
-from npufit.reduce.synthetic import Stored, secrets, with_synthetic
-from npufit.reduce.trials import FLAKY_TRIES, FlakyError, OutOfCallsError, Shown, Trials
+from npufit.reduce.stored import Stored, secrets
+from npufit.reduce.synthetic import FORMS, Form, with_synthetic
+from npufit.reduce.trials import FlakyError, OutOfCallsError, Shown, Trials
 from npufit.reduce.trust import NothingToResumeError, UselessCheckError
 from npufit.targets.target import Target
 
 MAX_SHRUNK_OPERATORS = 40
-LEAST_CALLS = 4  # the whole model, synthetic values, neutral names and the repeat
+LEAST_CALLS = 4
+_MOST_NAMED = 5
 _ATTEMPTS = 3  # each after the first follows an answer that the check took back
 
 
@@ -44,6 +48,7 @@ class Options:
     repeat: int = 1  # tries before a candidate counts as free of the fault
     max_calls: int | None = None
     restart: bool = False
+    keep_values: bool = False  # write the bundle even if the fault needs some of the user's values
     protected: Collection[Path] = ()  # the user's input files, besides the model
 
     def __post_init__(self) -> None:
@@ -56,7 +61,7 @@ def reduce(
     fault: Fault,
     folder: Path,
     *,
-    feeds: Feeds | None = None,
+    samples: Sequence[Feeds] = (),
     target: Target | None = None,
     options: Options | None = None,
     tell: Callable[[str], None] = lambda _: None,
@@ -64,38 +69,52 @@ def reduce(
     """Write into `folder` the smallest model found that has the same fault as `graph`."""
     options, target = options or Options(), target or Target()
     check_folder(folder, [*graph.source.files, *options.protected])
-    parts = Parts(graph, feeds or random_inputs(graph), synthetic=() if feeds else graph.inputs)
+    parts = Parts(graph, samples[0] if samples else random_inputs(graph), synthetic=() if samples else graph.inputs)
     fault.prepare(parts)
     settings = (target.name, target.tools, options.shrink, options.anonymize, options.repeat)
-    run = repr((parts.whole().digest, fault.identity, *settings))
+    run = hashlib.sha256(repr((parts.whole().digest, fault.identity, *settings)).encode()).hexdigest()
+    names = Vocabulary(graph).names
     with output_folder(folder):
-        journal = Journal(folder, hashlib.sha256(run.encode()).hexdigest(), tell, restart=options.restart)
-        reduction = _Reduction(parts, Trials(fault, journal, tell, options.repeat), target, options)
+        journal = Journal(folder, run, names, tell, restart=options.restart)
+        trials = Trials(fault, journal, tell, options.repeat)
         try:
-            shown = reduction.run(graph.source.files)
+            sighting = Sighting(graph, parts, samples, trials, target)
+            reduction = _Reduction(sighting.run(), sighting.parts, trials, target, options)
+            shown = reduction.run()
         except NothingToResumeError:  # unlike a board that dropped out, whose answers stay saved
             journal.discard()
             raise
+        if not options.keep_values:
+            _refuse_secrets(shown.candidate, is_complete=reduction.history.complete)
+        if sighting.sample:
+            reduction.history.notes.append(f"The fault first showed on sample {sighting.sample + 1} of {len(samples)}.")
         setup = fault.setup(target)
         if options.anonymize:  # such as a deny list
-            names = Vocabulary(graph).names
             setup.options = {key: value for key, value in setup.options.items() if value not in names}
         result = write_shown(folder, shown, reduction.history, setup, target)
         journal.discard()
     return result
 
 
-class _NoFaultError(NothingToResumeError, InputError):
-    """The whole model does not show the fault."""
+def _refuse_secrets(candidate: Candidate, *, is_complete: bool) -> None:
+    if kept := secrets(candidate):
+        places = (stored.name.partition(INSIDE) for stored in kept[:_MOST_NAMED])
+        named = ", ".join(f"{candidate.old_names.get(name, name)}.{way}".rstrip(".") for name, _, way in places)
+        more = f" and {len(kept) - _MOST_NAMED:,} more" * (len(kept) > _MOST_NAMED)
+        hint = "" if is_complete else " Or raise --max-calls."
+        raise InputError(
+            f"No reproducer was written, since the fault was not seen without your own values in {named}{more}. "
+            f"If they may be shared, add --keep-values, which repeats no call.{hint}"
+        )
 
 
 class _Reduction:
-    def __init__(self, parts: Parts, trials: Trials, target: Target, options: Options) -> None:
-        self._parts, self._trials, self._options = parts, trials, options
+    def __init__(self, search: OperatorSearch, parts: Parts, trials: Trials, target: Target, options: Options) -> None:
+        self._search, self._parts, self._trials, self._options = search, parts, trials, options
         self._target = target
-        self._search = OperatorSearch(parts, trials, target)
+        # Of the latest attempt:
         self._findings: list[Dependence] = []
-        self._notes: list[str] = []  # of the latest attempt
+        self._notes: list[str] = []
         self.history = History(operators_before=len(parts.operators))
         if parts.run_error:
             self.history.notes.append(
@@ -107,24 +126,23 @@ class _Reduction:
         assert self._trials.best
         return self._trials.best.candidate
 
-    def run(self, files: Sequence[Path]) -> Shown:
+    def run(self) -> Shown:
         trials, history = self._trials, self.history
-        self._see_fault(files)
         self._find_reproducer()
         assert trials.best
+        is_wrong_result = trials.best.observation.answer.kind == "wrong-result"
+        # The saved state holds no values, so after a resume the device's outputs are fetched once more.
+        has_outputs = not is_wrong_result or trials.best.observation.outputs is not None
+        if not has_outputs and not any(trials.shows_again("its outputs again") for _ in range(trials.tries)):
+            raise UselessCheckError("The fault is gone since the run was interrupted. Run reduce again.")
         shown = trials.best
-        if shown.observation.answer.kind == "wrong-result" and shown.observation.outputs is None:
-            # The saved state holds no values, so after a resume the device's outputs are fetched once more.
-            shown = Shown(shown.candidate, trials.once(shown.candidate, "its outputs again"))
-            if shown.observation.answer.verdict != "shows":
-                raise UselessCheckError("The fault is gone since the run was interrupted. Run reduce again.")
         names = {old: new for new, old in shown.candidate.old_names.items()}
         history.depends_on = [finding.in_words(names) for finding in self._findings]
         shown = self._without_old_names(shown, names) if self._options.anonymize else shown
         history.notes += [*self._notes, *self._search.notes]
         history.calls, history.flaky = trials.calls, trials.is_flaky
         history.times_shown, history.times_tried = trials.tally(shown.candidate)
-        if trials.other_failures and shown.observation.answer.kind != "wrong-result":
+        if trials.other_failures and not is_wrong_result:
             history.notes.append(
                 f"{trials.other_failures} of the calls failed in another way, and did not count as this fault. "
                 "If they were this fault, say what it prints with --match."
@@ -132,80 +150,65 @@ class _Reduction:
         return shown
 
     def _find_reproducer(self) -> None:
-        """Leaves in `trials.best` a candidate that has shown the fault more than once."""
+        """Leaves in `trials.best` a candidate that has passed `trust.prove`."""
         trials = self._trials
         for _ in range(_ATTEMPTS):
             self._findings, self._notes = [], []
+            for _ in range(trials.tries * trials.is_flaky):  # spares a long search by a check that fails at random
+                trust.refuse_blind_check(trials)
             try:
                 self._make_small()
+                doubted = self._doubted()
                 if self._options.anonymize:
                     self._anonymize()
-                trials.confirm_best()
+                self._prove(doubted)
             except FlakyError:
-                self._distrust()
+                trials.distrust()
                 if not self._search.go_back():
                     break
             else:
-                if trials.is_flaky:  # asked often enough, a check with false alarms fails any model
-                    trust.refuse_blind_check(trials)
                 return
         raise UselessCheckError(
             "The check is too flaky: no model fails it reliably. Make it repeat the test by itself."
         )
 
-    def _distrust(self) -> None:
-        self._trials.distrust()
-        trust.refuse_blind_check(self._trials)
-
-    def _see_fault(self, files: Sequence[Path]) -> None:
-        trials, whole = self._trials, self._parts.whole()
-        fault = trials.fault
-        if trials.shows(whole, "the whole model"):
-            return
-        if not fault.is_manual and self._options.repeat == 1 and trials.shows_on_retry(whole, "the whole model again"):
-            self._distrust()
-            return
-        assert trials.latest
-        if trials.latest.verdict == "other":
-            seen = trials.latest.message or trials.latest.ending or trials.latest.kind
-            raise _NoFaultError(f"The model fails, but not in the way asked for: {seen}. Check --match and --fault.")
-        if self._search.find_masked_layer():
-            return
-        if isinstance(fault, CheckCommand) and files and fault.fails_on_file(files[0], whole):
-            trials.calls += 1
-            if any(trials.shows_on_retry(whole, "the whole model again") for _ in range(FLAKY_TRIES - 2)):
-                self._distrust()
-                return
-            raise _NoFaultError(
-                "The check fails on your file, but not on the same graph with pinned shapes and without metadata. "
-                "So one of those is the fault; `npufit check` may name it."
-            )
-        raise _NoFaultError(
-            f"The model does not show the fault, so there is nothing to reduce. {fault.advice} "
-            "If the fault comes and goes, add --repeat 5."
-        )
-
     def _make_small(self) -> None:
         trials, options = self._trials, self._options
-        held_back = 2 + options.anonymize  # for synthetic values, the repeat and neutral names
-        trials.call_limit = options.max_calls and options.max_calls - held_back
+        held_back = 1 + options.anonymize + trust.PROOF_CALLS  # for synthetic values, neutral names and the proof
+        trials.call_limit = None if options.max_calls is None else options.max_calls - held_back
         try:
             self._search.run()
             while options.shrink and self._open_branch():
                 self._search.run()
             self._hide_secrets()
-            if not trials.has_passed:
-                trust.refuse_blind_check(trials)
-            self._search.repeat_doubtful()
             if options.shrink:
+                if not trials.has_passed:
+                    trust.refuse_blind_check(trials)
                 self._shrink()
         except OutOfCallsError:
             self.history.complete = False
             self._notes.append("The limit on calls was reached, so a smaller reproducer may exist.")
             trials.call_limit = None
-            self._shows_with_synthetic(secrets(self._best))
+            self._shows_with_synthetic("typical", [secrets(self._best)])
         finally:
             trials.call_limit = None
+
+    def _doubted(self) -> list[Candidate]:
+        """The healthy candidates for whose sake an operator or the user's values stay."""
+        made_up = with_synthetic(self._best, secrets(self._best))
+        return [one for one in (made_up, *self._search.doubted()) if one and self._trials.is_known_healthy(one)]
+
+    def _prove(self, doubted: list[Candidate]) -> None:
+        """What the fault depends on is stated only if that has been tried again."""
+        trials, limit = self._trials, self._options.max_calls
+        if trials.is_flaky and self._findings:
+            self._findings = []
+            self._notes.append("What the fault depends on is not stated, since one pass of a flaky check shows little.")
+        if limit is not None:
+            spare = max(limit - trials.calls - trust.ROUNDS, trust.ROUNDS)
+            doubted = doubted[:spare]
+            self._findings = self._findings[: (spare - len(doubted)) // trust.REPEATS_OF_CONDITION]
+        trust.prove(trials, doubted + [finding.witness for finding in self._findings] * trust.REPEATS_OF_CONDITION)
 
     def _open_branch(self) -> bool:
         trials = self._trials
@@ -221,16 +224,16 @@ class _Reduction:
         return False
 
     def _hide_secrets(self) -> None:
-        tensors = secrets(self._best)
-        if not self._shows_with_synthetic(tensors):
-            for role in ("data", "weight"):
-                apply_all_that_hold([stored for stored in tensors if stored.role == role], self._shows_with_synthetic)
+        for form in FORMS:
+            tensors = secrets(self._best)
+            scales = [stored for stored in tensors if stored.role == "scale"]  # they must fit one another
+            groups = [[stored] for stored in tensors if stored.role != "scale"] + [scales] * bool(scales)
+            apply_all_that_hold(groups, partial(self._shows_with_synthetic, form))
 
-    def _shows_with_synthetic(self, tensors: Sequence[Stored]) -> bool:
-        if not tensors:
-            return True
-        candidate = with_synthetic(self._best, tensors)
-        label = "synthetic values" if len(tensors) > 1 else f"synthetic values in {tensors[0].name}"
+    def _shows_with_synthetic(self, form: Form, groups: Sequence[Sequence[Stored]]) -> bool:
+        tensors = [stored for group in groups for stored in group]
+        candidate = with_synthetic(self._best, tensors, form)
+        label = f"synthetic values in {tensors[0].label}" if len(tensors) == 1 else "synthetic values"
         return candidate is not None and self._trials.shows(candidate, label)
 
     def _shrink(self) -> None:
@@ -258,7 +261,7 @@ class _Reduction:
             return is_shown
 
         if lost := apply_all_that_hold(list(names), holds):
-            self._notes.append(f"The fault needs {len(lost)} of the original names, so they were kept.")
+            self._notes.append(f"The fault was not seen without {len(lost)} of the original names, so they were kept.")
 
     def _without_old_names(self, shown: Shown, names: dict[str, str]) -> Shown:
         """A check may print the user's names of its own accord."""

@@ -7,7 +7,7 @@ import click
 from npufit.reduce.forum import fault_in_words, original_data_in_words, tally_in_words
 from npufit.reduce.journal import Verdict
 from npufit.reduce.result import ReduceResult
-from npufit.reduce.synthetic import SECRET_ROLES
+from npufit.reduce.stored import SECRET_ROLES
 from npufit.report.terminal import count, say, table, tell
 
 _MOST_ROWS = 20

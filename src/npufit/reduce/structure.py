@@ -1,0 +1,143 @@
+"""The allow-list: the values that are known to be structure, and so may stay in a reproducer."""
+
+import math
+from collections.abc import Iterable, Mapping
+from functools import cache
+from typing import Literal
+
+import numpy as np
+import onnx
+
+from npufit.graph import Array, Node
+from npufit.graph.constants import QUANTIZE_OPS
+from npufit.graph.node import bodies
+from npufit.graph.parameters import REDUCTIONS
+from npufit.graph.quantization import integer_form
+from npufit.graph.runtime import operator_names
+
+# What a tensor is read as. Of several uses the first in this order counts.
+Use = Literal["setting", "setting's source", "scale"]
+_USES: tuple[Use, ...] = ("setting", "setting's source", "scale")
+_CONTRIB = "com.microsoft"  # ONNX Runtime's own operators
+
+# The operands that hold a shape, an axis, a count, a position or a switch.
+_SETTING_OPERANDS = {
+    **dict.fromkeys(("BlackmanWindow", "ConstantOfShape", "HammingWindow", "HannWindow", "If"), (0,)),
+    **dict.fromkeys((*REDUCTIONS, "AffineGrid", "CenterCropPad", "CumProd", "CumSum", "Expand", "OneHot"), (1,)),
+    **dict.fromkeys(("Reshape", "SequenceAt", "SequenceErase", "Split", "SplitToSequence", "Squeeze"), (1,)),
+    **dict.fromkeys(("TopK", "Trilu", "Unsqueeze", "Upsample"), (1,)),
+    **dict.fromkeys(("Dropout", "MaxUnpool", "NonMaxSuppression", "SequenceInsert"), (2,)),
+    **dict.fromkeys(("Col2Im", "DFT", "Tile"), (1, 2)),
+    **dict.fromkeys(("Pad", "STFT"), (1, 3)),
+    **dict.fromkeys(("Loop", "MelWeightMatrix"), (0, 1)),
+    "Range": (0, 1, 2),
+    "Resize": (1, 2, 3),
+    "Slice": (1, 2, 3, 4),
+}
+# Exporters compute settings with these.
+_SHAPE_ARITHMETIC = frozenset(
+    """Add Cast Ceil Concat Div Floor Gather Identity Max Min Mod Mul Neg Reshape Slice Squeeze Sub Transpose Unsqueeze
+    Where""".split()  # noqa: SIM905
+)
+# The attributes that hold a shape, an axis, a count, a type or a mode, in ONNX's operators and ONNX Runtime's.
+_SETTING_ATTRIBUTES = frozenset(
+    """K N accuracy_level activation activations aggregate_function align_corners allowzero antialias approximate
+    auto_pad axes axis batch_axis batch_dims bits block_size blocksize case_change_action cast_to ceil_mode
+    center_point_box channels_last coordinate_transformation_mode count_include_pad detect_negative detect_positive
+    dilations direction directions do_rotary dtype embed_mode end ends equation exclude_outside exclusive fmod
+    gather_axis group hidden_size input_forget inputdimensions interleaved inverse is_case_sensitive is_causal k
+    keep_aspect_ratio_policy keepdims kernel_shape kernel_type kv_num_heads largest layout linear_before_reset
+    main_context map_form max_gram_length max_skip_count min_gram_length mode multi_class n_supports n_targets
+    nearest_mode new_axis noop_with_empty_axes norm num_groups num_heads num_outputs num_scan_inputs offset_group
+    onesided opset output_datatype output_dtype output_height output_padding output_shape output_width padding_mode
+    pads periodic perm pixel_format pooled_shape post_transform precision q_num_heads qk_matmul_output_mode
+    qkv_hidden_sizes quantize_axis reduction reverse rotary_embedding_dim round_mode sample_size sampling_ratio saturate
+    scales scan_input_axes scan_input_directions scan_output_axes scan_output_directions select_last_index shape size
+    softmax_precision sorted spatial split start starts stash_type storage_order strides targets time_axis to
+    training_mode transA transB transBatchA transBatchB unidirectional upper""".split()  # noqa: SIM905
+)
+
+_POWERS_OF_TWO = 2.0 ** np.arange(-149, 128)
+_WHOLE = np.concatenate([np.arange(1.0, 10), 2.0 ** np.arange(1, 64), 2.0 ** np.arange(1, 64) - 1, [127.5]])
+_GELU = (0.044715, math.sqrt(2 / math.pi), 0.044715 * math.sqrt(2 / math.pi), 1.702)
+_NAMED = (*_GELU, 0.75, 1.5, math.pi / 2, math.pi, 2 * math.pi, math.e, math.log(2), math.log(10))
+_LIMITS = (0, math.inf, float(np.finfo(np.float16).max), float(np.finfo(np.float32).max))
+_ONE_DIGIT = np.outer(np.arange(1, 10), 10.0 ** np.arange(-12, 13)).ravel()
+_ROOTS = np.sqrt([2, 3, 8, 32, 128, 512])
+_TEXTBOOK = np.concatenate([_POWERS_OF_TWO, _WHOLE, 1 / _WHOLE, _ROOTS, 1 / _ROOTS, _ONE_DIGIT, _NAMED, _LIMITS])
+
+
+def uses(nodes: Iterable[Node]) -> dict[str, Use]:
+    """What `nodes`, which are in running order, read tensors as. A plain operand is left out."""
+    found: dict[str, Use] = {}
+    for node in reversed(list(nodes)):
+        read = [(name, _use(node, index, found)) for index, name in enumerate(node.inputs)]
+        for body in bodies(node.proto):
+            own = {*(tensor.name for tensor in body.initializer), *(value.name for value in body.input)}
+            own.update(name for inner in body.node for name in inner.output)
+            read += [(name, use) for name, use in uses(nodes_of(body)).items() if name not in own]
+        for name, use in read:
+            if name and use:
+                found[name] = min(use, found.get(name, use), key=_USES.index)
+    return found
+
+
+def nodes_of(body: onnx.GraphProto) -> list[Node]:
+    """They share their messages with `body`."""
+    nodes = []
+    for one in body.node:
+        domain = "" if one.domain == "ai.onnx" else one.domain
+        nodes.append(Node(one.name, one.op_type, tuple(one.input), tuple(one.output), domain, one, one.name))
+    return nodes
+
+
+def _use(node: Node, index: int, later: Mapping[str, Use]) -> Use | None:
+    if node.domain not in ("", _CONTRIB):
+        return None
+    if node.op in QUANTIZE_OPS:
+        return "scale" if index else None
+    if node.op in ("ConvInteger", "MatMulInteger"):
+        return "scale" if index > 1 else None
+    if form := integer_form(node):
+        return None if index in (*form.operands, form.bias) else "scale"
+    if node.domain:
+        return None
+    if index in _SETTING_OPERANDS.get(node.op, ()):
+        return "setting"
+    if node.op in _SHAPE_ARITHMETIC and later.get(node.outputs[0]) in ("setting", "setting's source"):
+        return "setting's source"
+    return None
+
+
+def is_setting(node: Node, attribute: onnx.AttributeProto) -> bool:
+    """Whether the operator's definition makes this attribute structure. A custom operator has none that we know."""
+    if node.domain == _CONTRIB:
+        return attribute.name in _SETTING_ATTRIBUTES and node.op in operator_names(_CONTRIB)
+    default = _attributes_by_operator().get((node.domain, node.op), {}).get(attribute.name)
+    return default is not None and (attribute.name in _SETTING_ATTRIBUTES or attribute.f == default != 0)
+
+
+@cache
+def _attributes_by_operator() -> dict[tuple[str, str], dict[str, float]]:
+    """Those of any version, each with its default if that is a float, and else 0."""
+    found: dict[tuple[str, str], dict[str, float]] = {}
+    for schema in onnx.defs.get_all_schemas_with_history():
+        defaults = {name: formal.default_value.f for name, formal in schema.attributes.items()}
+        found.setdefault((schema.domain, schema.name), {}).update(defaults)
+    return found
+
+
+def is_textbook(array: Array) -> bool:
+    """Whether every entry is one number that formulas are written with, such as 0.5, 6, 1e-5, 255 or the root of 2."""
+    if not (array == array.flat[0]).all():
+        return False
+    if array.dtype.kind == "O":
+        return not array.flat[0]
+    if array.dtype.kind == "c":
+        return False
+    size = abs(float(array.flat[0]))
+    if "float" not in array.dtype.name:
+        return size in _TEXTBOOK
+    with np.errstate(over="ignore"):
+        stored = _TEXTBOOK.astype(array.dtype).astype(np.float64)
+    return bool(np.isclose(size, stored, rtol=2 * float(np.finfo(np.float32).eps), atol=0).any())
