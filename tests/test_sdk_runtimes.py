@@ -1,6 +1,6 @@
 """What `fix` and `quantize` write loads and runs in the ONNX Runtime release that each SDK is built on.
 
-These are the stock releases on the CPU, and not the vendors' builds. docs/quantize.md tells how to set them up.
+These are the stock releases on the CPU, and not the vendors' builds. docs/opsets.md tells how to set them up.
 """
 
 import os

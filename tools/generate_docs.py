@@ -164,11 +164,14 @@ def _family_page(name: str, family: Family) -> str:
         )
         for device in family.device
     )
-    releases = ((one.version, ", ".join(one.tools), ", ".join(one.firmware), one.note) for one in family.release)
+    releases = (
+        (one.version, ", ".join(one.tools), ", ".join(one.firmware), one.onnxruntime, one.note)
+        for one in family.release
+    )
     fusions = [rule for rule in rules if rule.pattern and not rule.kind]
     sections = {
         "Chips": _table(("Target", "Chip", "Also accepted", "SDKs"), chips),
-        "Releases": _table(("SDK", "Builds", "Firmware, default first", "Note"), releases),
+        "Releases": _table(("SDK", "Builds", "Firmware, default first", "ONNX Runtime", "Note"), releases),
         "Operators": _table(("Operator", "Placement", "Limits and defects"), _operator_rows(rules)),
         "Fusions": _table(
             ("Rule", "Pattern", "Outcome", "Holds for", "Evidence"),

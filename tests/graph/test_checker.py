@@ -21,6 +21,7 @@ def test_a_size_on_which_onnx_and_its_runtime_differ_is_not_stated():
     with pytest.raises(onnx.shape_inference.InferenceError):
         onnx.checker.check_model(to_proto(load(original)), full_check=True)
     made = [
+        npufit.fix(original, "stm32n6").model,
         npufit.quantize(original, "stm32n6", random_inputs=True, fix=False).model,
         *npufit.split(original, at="r").models,
     ]

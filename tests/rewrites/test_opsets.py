@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper
+from onnx.reference import ReferenceEvaluator
 
 import npufit
 from npufit.graph import TensorType, load, to_proto, versions
@@ -202,3 +203,18 @@ def test_the_indices_of_a_scalar_get_one_size():
     fixed = to_proto(settle_shapes(load(model(text, second=[1])))[0])
     onnx.checker.check_model(fixed, full_check=True)
     assert run(load(fixed), {"x": np.float32(2)})["y"].tolist() == [0]
+
+
+def test_a_matrix_product_with_float16_scales_is_fixed_or_left():
+    scale, zero = np.array([0.01], np.float16), np.array([120], np.uint8)
+    weights = {"s": scale, "z": zero, "b": np.arange(100, 112, dtype=np.uint8).reshape(4, 3)}
+    original = model("(uint8[2,4] a) => (uint8[2,3] y) { y = QLinearMatMul(a, s, z, b, s, z, s, z) }", 21, **weights)
+    fixed = npufit.fix(original, "tda4vh@10.1").model
+    feeds = {"a": np.arange(0, 240, 30, dtype=np.uint8).reshape(2, 4)}
+    expected, actual = (ReferenceEvaluator(one).run(None, feeds)[0].astype(int) for one in (original, fixed))
+    assert np.abs(expected - actual).max() <= 1
+
+
+def test_the_axes_of_a_pad_may_be_int32():
+    padded = graph("(float[2,4] x) => (y) { y = Pad(x, p, , at) }", 18, p=[1, 2], at=np.array([-1], np.int32))
+    assert padded.type("y").shape == (2, 7)

@@ -87,6 +87,8 @@ def _size_operands(graph: Graph, node: Node) -> dict[int, Array]:
                 # ONNX Runtime, unlike ONNX's inference, lets a Range take lists of one number.
                 is_scalar = node.op == "Range" and known.size == 1
                 values[index] = graph.value(name).reshape(()) if is_scalar else graph.value(name)
+                if (node.op, index) == ("Pad", 3):  # the axes may be int32, which ONNX's inference cannot read
+                    values[index] = values[index].astype(np.int64)
     return values
 
 

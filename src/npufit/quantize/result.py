@@ -5,6 +5,8 @@ from msgspec import Struct
 from npufit.check.result import CheckResult
 from npufit.numerics.loss import Loss
 
+LOST_OUTPUT = "quantize-lost-output"  # the rule id of the finding for a ruined output
+
 
 class InFloat(Struct):
     node: str
@@ -39,4 +41,4 @@ class QuantizeResult(Struct, kw_only=True):
 
     @property
     def ok(self) -> bool:
-        return self.after.ok and not any(loss.is_lost for loss in self.loss)
+        return self.after.ok and self.after.right_because != "not-compared"

@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
+from npufit.check.answers import conclude, rightness
+from npufit.check.result import CheckResult, Finding
 from npufit.check.summary import check
 from npufit.errors import InputError, first_line
 from npufit.graph import Graph, Node, Op
@@ -20,7 +22,8 @@ from npufit.quantize.grids import plan, wiping_concats
 from npufit.quantize.noise import noise_sources
 from npufit.quantize.preparation import prepare, refuse_unless_float
 from npufit.quantize.quantizer import apply_plan
-from npufit.quantize.result import InFloat, QuantizeResult
+from npufit.quantize.result import LOST_OUTPUT, InFloat, QuantizeResult
+from npufit.rewrites.calibration import MAX_SAMPLES
 from npufit.rewrites.style import Style
 from npufit.targets.target import Target
 
@@ -41,11 +44,26 @@ class _Attempt:
     in_float: dict[Node, str]
     rewrites: list[str]
     loss: list[Loss]
+    has_late_rewrites: bool  # some came after quantising, and so chose ranges of their own
 
     @property
     def snr_db(self) -> float:
         """Of the worst output."""
         return min((loss.snr_db for loss in self.loss if loss.snr_db is not None), default=math.inf)
+
+    @property
+    def ruined(self) -> int:
+        return sum(loss.usability.grade == "ruined" for loss in self.loss)
+
+    @property
+    def is_noisy(self) -> bool:
+        """The ratio alone misses a part that is lost beside a larger one."""
+        return self.snr_db < _NOISY_DB or self.ruined > 0
+
+    def is_much_better_than(self, other: "_Attempt") -> bool:
+        if self.ruined != other.ruined:
+            return self.ruined < other.ruined
+        return self.snr_db > other.snr_db + _WORTH_A_FALLBACK_DB
 
 
 @dataclass(frozen=True)
@@ -62,16 +80,17 @@ class _Attempts:
     def best(self) -> tuple[_Attempt, list[str]]:
         """The fully rewritten model, unless the rewrites are what makes it noisy. With a note in that case."""
         best = self._attempt(())
-        if best.snr_db >= _NOISY_DB or not best.rewrites:
+        if not best.is_noisy or not best.rewrites:
             return best, []
         sources = noise_sources(self.prepared, best.graph, self.samples[0])
         suspects = [source.node for source in sources if best.graph.node(source.node) is None]
-        if suspects and (careful := self._attempt(suspects)).snr_db > best.snr_db + _WORTH_A_FALLBACK_DB:
+        if suspects and (careful := self._attempt(suspects)).is_much_better_than(best):
             names = ", ".join(dict.fromkeys(suspects[:_SOURCES_SHOWN]))
-            return careful, [f"Rewriting {names} would leave {best.snr_db:.0f} dB of signal, so that was not done."]
-        if any(loss.is_lost for loss in best.loss):
+            harm = "lose an output" if best.ruined else f"leave {best.snr_db:.0f} dB of signal"
+            return careful, [f"Rewriting {names} would {harm}, so that was not done."]
+        if best.ruined:
             plain = replace(self, fit=None)._attempt(())
-            if plain.snr_db > best.snr_db + _WORTH_A_FALLBACK_DB:
+            if plain.is_much_better_than(best):
                 return plain, ["The rewrites for this target would lose an output, so none was applied."]
         return best, []
 
@@ -82,7 +101,8 @@ class _Attempts:
         real, earlier = self._fitted(self.prepared, [*held, *self.keep_float, *self.wiping, *thresholds])
         quantized, in_float = _quantized(real, self.style, self.samples, self.keep_float)
         quantized, later = self._fitted(quantized, [*held, *(node.name for node in in_float)])
-        return _Attempt(quantized, in_float, earlier + later, measure_loss(self.original, quantized, self.samples))
+        loss = measure_loss(self.original, quantized, self.samples)
+        return _Attempt(quantized, in_float, earlier + later, loss, bool(later))
 
     def _fitted(self, graph: Graph, held: Collection[str]) -> tuple[Graph, list[str]]:
         if self.fit is None:
@@ -115,7 +135,7 @@ def quantize(
         wiping, raised = _guard_concats(prepared, style, data)
         cleanups += [f"scaled up {raised:,} narrow inputs of Concats, and their weights down"] if raised else []
         best, notes = _Attempts(graph, prepared, target, style, data, keep_float, wiping, fit).best()
-        sources = noise_sources(prepared, best.graph, data[0]) if best.snr_db < _NOISY_DB else []
+        sources = noise_sources(prepared, best.graph, data[0]) if best.is_noisy else []
     except RunError as error:
         raise InputError(
             f"ONNX Runtime cannot run this model on the data ({first_line(error)}). Check both."
@@ -133,9 +153,24 @@ def quantize(
         rewrites=dict(Counter(best.rewrites).most_common()),
         loss=best.loss,
         noise_sources=sources[:_SOURCES_SHOWN],
-        after=check(best.graph, target),
-        notes=[*_data_notes(samples), *notes],
+        after=_checked_with_loss(best, target),
+        notes=[*_data_notes(samples, best), *notes],
     )
+
+
+def _checked_with_loss(attempt: _Attempt, target: Target) -> CheckResult:
+    """The prediction for the target. No device gets an output right that the quantised model itself has lost."""
+    result = check(attempt.graph, target)
+    for loss in attempt.loss:
+        if loss.usability.grade == "ruined":
+            message = f"Quantised, the output {loss.output!r} {loss.usability.remark}."
+            advice = "Give more samples, or spare the nodes that lose most with --keep-float."
+            source = "ONNX Runtime, on the samples that gave the ranges"
+            result.findings.append(Finding(LOST_OUTPUT, "wrong-result", "measured", message, source, advice=advice))
+    usable = {loss.output for loss in attempt.loss if not loss.is_lost}
+    if usable != attempt.graph.output_set:
+        conclude(result, right="fault" if rightness(result) == "fault" else "not-compared")
+    return result
 
 
 def _is_threshold(op: Op) -> bool:
@@ -172,9 +207,11 @@ def _guard_concats(graph: Graph, style: Style, samples: Sequence[Feeds]) -> tupl
     return wiping, balance(graph, [op.name for op in inner], ranges)
 
 
-def _data_notes(samples: Sequence[Feeds] | None) -> list[str]:
+def _data_notes(samples: Sequence[Feeds] | None, attempt: _Attempt) -> list[str]:
     if samples is None:
         return ["The ranges come from random data. Use this model to try the placement, and do not ship it."]
     if len(samples) < _FEW_SAMPLES:
         return ["So few samples leave ranges too narrow, and real inputs will be clipped. Give some dozens or more."]
+    if attempt.has_late_rewrites and len(samples) > MAX_SAMPLES:
+        return [f"Rewrites after quantising read {MAX_SAMPLES} of the samples for their ranges. The loss covers all."]
     return []

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from npufit.quantize.result import QuantizeResult
+from npufit.quantize.result import LOST_OUTPUT, QuantizeResult
 from npufit.report.findings import (
     grouped_findings,
     print_groups,
@@ -25,14 +25,15 @@ def print_quantize(result: QuantizeResult, written: str, *, verbose: bool = Fals
     if result.noise_sources:
         places = [f"{one.node} ({one.op}, down to {one.snr_db_after:.0f} dB)" for one in result.noise_sources]
         say(
-            f"{', '.join(places)}. --keep-float NODE spares them, or --precision int16 on a chip that has it.",
+            f"{', '.join(places)}, on the first sample. "
+            "--keep-float NODE spares them, or --precision int16 on a chip that has it.",
             label="Most is lost at: ",
         )
     say()
     print_prediction(result.after)
     groups = grouped_findings(result.after)
     print_groups((group for group in groups if verbose or group.findings[0].kind != "slow"), verbose=verbose)
-    if not result.after.ok:
+    if any(group.findings[0].fails and group.findings[0].rule != LOST_OUTPUT for group in groups):
         say()
         say("On the new model, `npufit fix` tells why each of these is left, and `npufit split` cuts off a CPU tail.")
     print_notes(result.after.notes)

@@ -13,10 +13,11 @@ from onnx import numpy_helper
 
 from npufit.errors import InputError
 from npufit.graph import Graph, Node, Op, TensorType, UnknownError, Weight
+from npufit.graph.bodies import body_of, defined_in
 from npufit.graph.node import attribute_value, bodies, captured_names
 from npufit.graph.parameters import parameter_positions
 from npufit.graph.runtime import ir_version_for, newest_opset_for
-from npufit.graph.shapes import LARGEST_SETTING, schema_of
+from npufit.graph.shapes import schema_of
 from npufit.graph.versions import all_nodes, change_of_meaning
 from npufit.rewrites.builder import parameter_array
 from npufit.rewrites.cleanup.restating import restated, with_attributes
@@ -46,7 +47,7 @@ def convert_opset(graph: Graph, opset: int) -> Graph:
             if node in graph.positions and (reason := _obstacle(graph.op(node), opset)):
                 require(_expand(graph.op(node), opset, _DEEPEST_EXPANSION), f"node {node.name!r}: {reason}")
         weights = dict(graph.weights)
-        nodes = [_with_converted_bodies(graph, _converted(graph.op(one), opset, weights), opset) for one in graph.nodes]
+        nodes = [_with_converted_bodies(op, _converted(op, opset, weights), opset) for op in map(graph.op, graph.nodes)]
         used = {*graph.outputs, *(name for node in nodes for name in node.reads)}
         weights = {name: weight for name, weight in weights.items() if name in used}
         return graph.copy(nodes=nodes, weights=weights, opsets=graph.opsets | {"": opset})
@@ -206,37 +207,34 @@ def _changes(nodes: Iterable[onnx.NodeProto], old: int, new: int) -> bool:
     return any(not one or not other or one.since_version != other.since_version for one, other in schemas)
 
 
-def _with_converted_bodies(graph: Graph, node: Node, opset: int) -> Node:
-    if not _changes((inner for body in bodies(node.proto) for inner in body.node), graph.opset, opset):
+def _with_converted_bodies(op: Op, node: Node, opset: int) -> Node:
+    """`node` is what became of `op`."""
+    if not _changes((inner for body in bodies(node.proto) for inner in body.node), op.graph.opset, opset):
         return node
     proto = node.to_proto()
     for index, body in enumerate(bodies(proto)):
         try:
-            _convert_body(graph, node, body, f"{node.name}_{index}", opset)
+            _convert_body(op.graph, op.node, body, f"{node.name}_{index}", opset)
         except Declined as reason:
             raise Declined(f"in the body of {node.name!r}, {reason}") from reason
     return replace(node, proto=proto, captures=captured_names(proto))
 
 
-def _convert_body(outer: Graph, holder: Node, body: onnx.GraphProto, prefix: str, opset: int) -> None:
+def _convert_body(outer: Graph, holder: Node, body: onnx.GraphProto, label: str, opset: int) -> None:
     """Changes `body`, by converting it as a graph whose inputs include what it reads from outside."""
-    inputs = {name: outer.type(name) for name in holder.captures}
-    settings = [name for name in inputs if name in outer.constants and (inputs[name].size or 0) <= LARGEST_SETTING]
-    outside = {name: Weight(outer.value(name)) for name in settings}
-    inputs |= {value.name: TensorType.from_proto(value.type) for value in body.input}
-    weights = outside | {tensor.name: Weight(tensor) for tensor in body.initializer}
+    _, typed, own = body_of(outer, holder, label, body)
+    if typed is None:
+        raise Declined("the nodes do not fit the tensors that reach them")
     # New tensors are named after their node, and must not take a name from outside the body.
-    named = {f"{prefix}_{place}_{proto.name or proto.op_type}": proto for place, proto in enumerate(body.node)}
-    nodes = [
-        Node(name, one.op_type, tuple(one.input), tuple(one.output), one.domain, one, name, captured_names(one))
-        for name, one in named.items()
-    ]
-    variables = {name: known for name, known in inputs.items() if name not in weights}
-    moved = convert_opset(Graph(nodes, variables, [one.name for one in body.output], weights, outer.opsets), opset)
-    protos = [
-        replace(one, name=named[one.name].name if one.name in named else one.name).to_proto() for one in moved.nodes
-    ]
-    added = [numpy_helper.from_array(one.array, name) for name, one in moved.weights.items() if name not in weights]
+    named = {f"{label}_{place}_{node.name}": node for place, node in enumerate(own)}
+    nodes = [replace(node, name=name, origin=name) for name, node in named.items()]
+    local = {*typed.weights, *defined_in(body, nested=False)}
+    inputs = typed.inputs | {name: typed.type(name) for name in holder.captures if name not in local}
+    whole = typed.copy(nodes=nodes, inputs=inputs, outputs=[value.name for value in body.output])
+    moved = convert_opset(whole, opset)
+    given = {name: node.proto.name for name, node in named.items()}
+    protos = [replace(node, name=given.get(node.name, node.name)).to_proto() for node in moved.nodes]
     del body.node[:]
     body.node.extend(protos)
-    body.initializer.extend(added)
+    added = (name for name in moved.weights if name not in typed.weights)
+    body.initializer.extend(numpy_helper.from_array(moved.value(name), name) for name in added)

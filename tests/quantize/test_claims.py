@@ -1,0 +1,113 @@
+"""`quantize` calls no ruined output right, reads every sample, and writes only what the toolchain imports."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+
+import npufit
+from npufit.errors import InputError
+from tests.support import model, run_cli
+
+GENERATOR = np.random.default_rng(0)
+LAYER = "(float[1,4,6,6] x) => (float[1,3,6,6] y) { y = Conv(x, w) }"
+# The joined tensor passes an operator that computes, so the Concat cannot simply stay in float.
+DETECTOR = """(float[1,7,32] x) => (float[1,7,32] y) {
+    b, c = Split<axis=1>(x, parts) boxes = Mul(b, stride) scores = Sigmoid(c)
+    joined = Concat<axis=1>(boxes, scores) y = Mul(joined, gain) }"""
+RUINS = {
+    "scores beside boxes": (DETECTOR, {"parts": [4, 3], "stride": 300.0, "gain": 0.9}, False),
+    "a difference of large values": (
+        "(float[1,7,32] x) => (float[1,7,32] y) { a = Add(x, far) y = Sub(a, far) }",
+        {"far": 5000.0},
+        False,
+    ),
+    "NaN": (
+        "(float[1,7,32] x) => (float[1,7,32] y) { a = Sub(x, far) y = Sqrt(a) }",
+        {"far": 99.0},
+        None,
+    ),
+}
+
+
+def samples(count, *shape):
+    return {"x": GENERATOR.standard_normal((count, *shape), np.float32)}
+
+
+@pytest.mark.parametrize("target", ["stm32n6", "tda4vh@11.2"])
+@pytest.mark.parametrize(("text", "weights", "right"), RUINS.values(), ids=RUINS)
+def test_a_lost_output_is_never_right(text, weights, right, target, tmp_path):
+    onnx.save(model(text, **weights), tmp_path / "in.onnx")
+    np.savez(tmp_path / "in.npz", **samples(8, 1, 7, 32))
+    command = ["quantize", tmp_path / "in.onnx", "-t", target, "--inputs", tmp_path / "in.npz", "--no-fix"]
+    shown, written = (run_cli(*command, "-o", tmp_path / "out.onnx", *more) for more in ([], ["--json"]))
+    assert shown.exit_code == written.exit_code == 1
+    assert "Right" not in shown.stdout
+    assert json.loads(written.stdout)["after"]["right"] in (False, right)
+
+
+def test_an_output_that_holds_no_numbers_is_not_compared():
+    text = "(float[1,4] x) => (seq(float[1,4]) y) { a = Relu(x) y = SequenceConstruct(a) }"
+    result = npufit.quantize(model(text), "stm32mp25", inputs=samples(8, 1, 4), fix=False)
+    assert not result.after.right
+    assert not result.ok
+
+
+def test_a_healthy_model_is_right():
+    result = npufit.quantize(model(LAYER, w=(3, 4, 1, 1)), "stm32n6", inputs=samples(8, 1, 4, 6, 6))
+    assert result.ok
+    assert result.after.right
+
+
+def test_the_last_of_many_samples_counts():
+    data = samples(40, 1, 4, 6, 6)
+    data["x"][-1] *= 50
+    result = npufit.quantize(model(LAYER, w=(3, 4, 1, 1)), "stm32n6", inputs=data)
+    (loss,) = result.loss
+    assert result.samples == 40
+    assert loss.peak > 100
+    assert loss.largest_error < 0.05 * loss.peak
+
+
+def test_a_concat_is_balanced_by_every_sample():
+    text = """(float[1,2,4,4] x, float[1,2,4,4] late) => (float[1,3,4,4] y) {
+        a = Conv(x, v) b = Conv(late, v) joined = Concat<axis=1>(a, b) y = Conv(joined, w) }"""
+    data = samples(12, 1, 2, 4, 4) | {"late": samples(12, 1, 2, 4, 4)["x"]}
+    data["late"][:8] *= 1e-3
+    result = npufit.quantize(model(text, v=(2, 2, 1, 1), w=(3, 4, 1, 1)), "stm32n6", inputs=data)
+    assert not [words for words in result.cleanups if "scaled up" in words]
+    assert result.loss[0].snr_db > 30
+
+
+def test_16_bit_codes_are_not_written_for_a_toolchain_that_imports_none(tmp_path):
+    with pytest.raises(InputError, match=r"float model.*tensor_bits = 16"):
+        npufit.quantize(
+            model(LAYER, w=(3, 4, 1, 1)), "tda4vh", precision="int16", random_inputs=True, output=tmp_path / "out.onnx"
+        )
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("command", [npufit.check, npufit.fix])
+def test_16_bit_codes_from_elsewhere_are_a_crash(command):
+    wide = npufit.quantize(model(LAYER, w=(3, 4, 1, 1)), "sm8650", precision="int16", random_inputs=True).model
+    result = command(wide, "tda4vh@11.2")
+    assert not result.ok
+    assert "tidl-16-bit-codes" in result.to_text()
+
+
+def test_the_option_that_a_quantised_model_needs_is_named():
+    option, original = "advanced_options:prequantized_model", model(LAYER, w=(3, 4, 1, 1))
+    quantized = npufit.quantize(original, "tda4vh@11.2", random_inputs=True)
+    for result in (quantized, npufit.check(quantized.model, "tda4vh@11.2"), npufit.fix(quantized.model, "tda4vh@11.2")):
+        assert option in result.to_text()
+    for silent in (npufit.check(original, "tda4vh@11.2"), npufit.check(quantized.model, "tda4vh@8.6")):
+        assert option not in silent.to_text()
+
+
+@pytest.mark.parametrize(("sdk", "loads"), [("8.6", 7), ("9.1", 8), ("9.2", 8), ("10.0", 8), ("10.1", 9), ("11.2", 9)])
+def test_an_ir_version_that_the_runtime_refuses_fails_the_check(sdk, loads):
+    original = onnx.shape_inference.infer_shapes(model(LAYER, 11, w=(3, 4, 1, 1)))
+    for version in (loads, loads + 1):
+        original.ir_version = version
+        assert npufit.check(original, f"tda4vh@{sdk}").ok == (version == loads)
