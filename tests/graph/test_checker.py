@@ -78,3 +78,20 @@ def test_a_patch_that_is_not_valid_leaves_the_graph_as_it_was():
         subject.apply(Patch.at((0,), added, [first], {"whole": Weight(np.array([1, 2]))}))
     assert to_proto(subject) == before
     assert not subject.weights
+
+
+def test_a_pinned_shape_that_a_branch_cannot_take_is_refused():
+    text = """(bool c, float[1,N] x) => (float[1,M] y) { y = If<
+        then_branch = a () => (float[1,A] z) { z = MatMul(x, w) },
+        else_branch = b () => (float[1,B] z) { z = Relu(x) }>(c) }"""
+    original = model(text, w=(4, 3))
+    onnx.checker.check_model(npufit.fix(original, "sm8650", shape={"x": (1, 4)}).model, full_check=True)
+    with pytest.raises(InputError, match="--shape"):
+        npufit.fix(original, "sm8650", shape={"x": (1, 5)})
+
+
+def test_the_parts_of_a_split_are_restated_where_onnx_misjudges_a_size():
+    text = """(float[1,N] x) => (int64[K] y) {
+        r = Relu(x) s = Squeeze(r) n = NonZero(s) t = Transpose(n) y = Squeeze(t, second) }"""
+    for part in npufit.split(model(text, second=[1]), at="r", shape={"x": (1, 1)}).models:
+        onnx.checker.check_model(part, full_check=True)

@@ -10,10 +10,11 @@ from onnx.reference import ReferenceEvaluator
 
 import npufit
 from npufit.graph import TensorType, load, to_proto, versions
+from npufit.graph.disputes import settle_shapes
 from npufit.graph.parameters import SOFTMAXES, parameter_positions
 from npufit.graph.runtime import RunError
 from npufit.numerics.reference import run
-from npufit.rewrites.cleanup import convert_opset, settle_shapes, toward_opset
+from npufit.rewrites.cleanup import convert_opset, toward_opset
 from npufit.rewrites.registry import Declined
 from npufit.targets.target import resolve
 from tests.rewrites.harness import assert_same_results

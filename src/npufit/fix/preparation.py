@@ -7,7 +7,8 @@ from npufit.check.prediction import own_verdicts
 from npufit.fix.moves import past_opset_faults, to_native_codes
 from npufit.fix.options import FixOptions
 from npufit.graph import Graph, Op
-from npufit.rewrites.cleanup import convert_opset, drop_no_ops, make_static, settle_shapes, toward_opset
+from npufit.graph.disputes import settle_shapes
+from npufit.rewrites.cleanup import convert_opset, drop_no_ops, make_static, toward_opset
 from npufit.rewrites.cleanup.folding import with_pinned_inputs
 from npufit.rewrites.cleanup.opsets import OLDEST_USEFUL_OPSET, within_ir_version
 from npufit.rewrites.registry import Declined

@@ -6,6 +6,7 @@ import onnx
 from onnx import helper
 
 from npufit.errors import InputError, first_line
+from npufit.graph.disputes import settle_shapes
 from npufit.graph.node import TensorType, bodies
 from npufit.graph.saving import without_large_weights
 from npufit.graph.shapes import LARGEST_SETTING, schema_of
@@ -23,6 +24,7 @@ def checked(made: Graph, original: Graph) -> Graph:
     undefined = _undefined(made)
     if (undefined and undefined <= _undefined(original)) or not _complaint(_outline(made)):
         return made
+    made, _ = settle_shapes(made)
     made = made.copy(source=replace(made.source, disputed=_disputed(made)))
     complaint = _complaint(model := _outline(made))
     if not complaint or _complaint(_as_given(original)):
@@ -33,6 +35,8 @@ def checked(made: Graph, original: Graph) -> Graph:
                 f"The rank of {value.name!r} is not known, and ONNX needs it at the edge of a model. "
                 "Store its shape in the file, or cut elsewhere."
             )
+    if _complaint(_outline(original, store_shapes=False)):
+        raise InputError(f"At these input shapes the model is not valid ({complaint}). Give others with --shape.")
     raise InputError(f"The new model fails ONNX's checker ({complaint}), so it was not written. Report this as a bug.")
 
 
@@ -62,10 +66,11 @@ def _outline(graph: Graph, *, store_shapes: bool = True) -> onnx.ModelProto:
 
 
 def _as_given(graph: Graph) -> onnx.ModelProto:
-    """The user's model without the sizes that npufit worked out."""
+    """The user's model without the sizes that npufit pinned or worked out."""
     model = _outline(graph, store_shapes=False)
-    stated = {value.name: value for value in graph.source.header.graph.output}
-    for value in model.graph.output:
+    header = graph.source.header.graph
+    stated = {value.name: value for value in (*header.input, *header.output)}
+    for value in (*model.graph.input, *model.graph.output):
         value.CopyFrom(stated.get(value.name, value))
     return model
 

@@ -143,6 +143,16 @@ class Node:
         """This node with some of its inputs exchanged. Captured tensors stay as they are."""
         return replace(self, inputs=tuple(renames.get(name, name) for name in self.inputs))
 
+    def with_attributes(self, attributes: Mapping[str, Any]) -> Node:
+        """This node with these attributes set, or dropped for None. The others stay byte for byte."""
+        proto = onnx.NodeProto()
+        proto.CopyFrom(self.proto)
+        del proto.attribute[:]
+        proto.attribute.extend(one for one in self.proto.attribute if one.name not in attributes)
+        stated = {key: value for key, value in attributes.items() if value is not None}
+        proto.attribute.extend(Node.make("", "", (), (), stated).proto.attribute)
+        return replace(self, proto=proto)
+
     def to_proto(self) -> onnx.NodeProto:
         proto = onnx.NodeProto()
         proto.CopyFrom(self.proto)

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from npufit.errors import InputError
 from npufit.graph import Graph, Patch
+from npufit.graph.disputes import settle_shapes
 from npufit.graph.features.paths import model_reader
-from npufit.rewrites.cleanup import drop_no_ops, make_static, settle_shapes, toward_opset
+from npufit.rewrites.cleanup import drop_no_ops, make_static, toward_opset
 from npufit.rewrites.registry import Declined, all_rewrites, require
 from npufit.rewrites.wiring import Candidate, propose
 from npufit.targets.target import Target

@@ -3,6 +3,5 @@
 from npufit.rewrites.cleanup.codes import with_code_types
 from npufit.rewrites.cleanup.folding import drop_no_ops, make_static
 from npufit.rewrites.cleanup.opsets import convert_opset, toward_opset
-from npufit.rewrites.cleanup.restating import settle_shapes
 
-__all__ = ["convert_opset", "drop_no_ops", "make_static", "settle_shapes", "toward_opset", "with_code_types"]
+__all__ = ["convert_opset", "drop_no_ops", "make_static", "toward_opset", "with_code_types"]

@@ -20,7 +20,7 @@ from npufit.graph.runtime import ir_version_for, newest_opset_for
 from npufit.graph.shapes import schema_of
 from npufit.graph.versions import all_nodes, change_of_meaning
 from npufit.rewrites.builder import parameter_array
-from npufit.rewrites.cleanup.restating import restated, with_attributes
+from npufit.rewrites.cleanup.restating import restated
 from npufit.rewrites.registry import Declined, Grade, require, rewrites_for
 from npufit.rewrites.verify import after_graph, before_graph, verify
 from npufit.rewrites.wiring import propose
@@ -171,7 +171,7 @@ def _converted(op: Op, opset: int, weights: dict[str, Weight]) -> Node:
     require(new.min_input <= len(inputs) <= new.max_input, f"{name} takes other inputs at opset {opset}")
     _require_types(graph, inputs, name, opset, is_input=True)
     _require_types(graph, node.outputs, name, opset, is_input=False)
-    return replace(with_attributes(node, attributes), op=name, inputs=tuple(inputs))
+    return replace(node.with_attributes(attributes), op=name, inputs=tuple(inputs))
 
 
 def _require_types(graph: Graph, tensors: Iterable[str], op: str, opset: int, *, is_input: bool) -> None:

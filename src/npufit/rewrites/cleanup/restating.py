@@ -1,20 +1,17 @@
 """What must be spelt out, or must hold, for an operator to mean at another opset what it means now."""
 
-from collections.abc import Collection
-from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import onnx
 
-from npufit.graph import Graph, Node, Op, UnknownError, Weight
+from npufit.graph import Op
+from npufit.graph.disputes import POOLS, without_empty_windows
 from npufit.graph.parameters import REDUCTIONS, SOFTMAXES
 from npufit.graph.versions import crosses
 from npufit.rewrites.registry import Declined, require
 
 _GRID_MODES = {"bilinear": "linear", "bicubic": "cubic"}
-_POOLS = ("MaxPool", "AveragePool", "LpPool")
 _WITHOUT_INFINITY = (onnx.TensorProto.FLOAT8E4M3FNUZ, onnx.TensorProto.FLOAT8E5M2FNUZ)
 
 
@@ -61,41 +58,11 @@ def restated(op: Op, opset: int) -> dict[str, Any]:
     if kind == "ConvTranspose" and old < 11 and ("output_shape" in op.given or "SAME" in op.given.get("auto_pad", "")):
         # Opset 11 moved an odd padding to the other side.
         return {"auto_pad": None, "output_shape": None} | {key: op.attrs[key] for key in ("pads", "output_padding")}
-    if kind in _POOLS and op.given.get("ceil_mode") and crosses(22, old, opset):
-        return _without_empty_windows(op)
+    if kind in POOLS and op.given.get("ceil_mode") and crosses(22, old, opset):
+        if (settings := without_empty_windows(op)) is None:
+            raise Declined(f"{kind} has one more window before opset 22")
+        return settings
     return {}
-
-
-def settle_shapes(graph: Graph, keep: Collection[str] = ()) -> tuple[Graph, list[str]]:
-    """Restate the nodes to which ONNX gives another size than ONNX Runtime, so that every importer finds the same."""
-    changed: dict[Node, list[Node]] = {}
-    weights = dict(graph.weights)
-    for node in (node for node in graph.nodes if not node.domain and node.name not in keep):
-        if node.op in _POOLS and graph.opset < 22 and node.attributes.get("ceil_mode"):
-            with suppress(Declined, UnknownError):
-                if settings := _without_empty_windows(graph.op(node)):
-                    changed[node] = [with_attributes(node, settings)]
-        elif node.op == "NonZero" and graph.type(node.inputs[0]).dims == ():  # it runs as a list of one
-            name, shape, listed = (graph.fresh_name(f"{node.name}_{role}") for role in ("Reshape", "shape", "list"))
-            weights[shape] = Weight(np.ones(1, np.int64))
-            reshape = Node.make(name, "Reshape", [node.inputs[0], shape], [listed], origin=node.origin)
-            changed[node] = [reshape, replace(node, inputs=(listed,))]
-    if not changed:
-        return graph, []
-    nodes = [one for node in graph.nodes for one in changed.get(node, [node])]
-    words = f"restated {len(changed):,} nodes whose size importers work out in two ways"
-    return graph.copy(nodes=nodes, weights=weights), [words]
-
-
-def with_attributes(node: Node, attributes: dict[str, Any]) -> Node:
-    """The node with these attributes set, or dropped for None. The others stay byte for byte."""
-    proto = onnx.NodeProto()
-    proto.CopyFrom(node.proto)
-    del proto.attribute[:]
-    proto.attribute.extend(one for one in node.proto.attribute if one.name not in attributes)
-    stated = {key: value for key, value in attributes.items() if value is not None}
-    proto.attribute.extend(Node.make("", "", (), (), stated).proto.attribute)
-    return replace(node, proto=proto)
 
 
 def _require_shared_meaning(op: Op, opset: int) -> None:
@@ -119,22 +86,3 @@ def _require_shared_meaning(op: Op, opset: int) -> None:
         require(is_same, "a shift by the whole width is defined only from opset 28")
     if passes(29, "Gemm"):
         require(op.inputs[0].rank == 2, "Gemm takes more than matrices only from opset 29")
-
-
-def _without_empty_windows(op: Op) -> dict[str, Any]:
-    """Before opset 22, ONNX counts a last window that starts in the end padding. ONNX Runtime never does."""
-    attrs, sizes, results = op.attrs, op.inputs[0].shape[2:], op.output.shape[2:]
-    begins, ends = attrs["pads"][: len(sizes)], attrs["pads"][len(sizes) :]
-    spans = [(size - 1) * dilation + 1 for size, dilation in zip(attrs["kernel_shape"], attrs["dilations"])]
-    # How far the last window that counts reaches past the input.
-    reaches = [
-        (result - 1) * stride + span - size - begin
-        for result, stride, span, size, begin in zip(results, attrs["strides"], spans, sizes, begins)
-    ]
-    if "SAME" in op.given.get("auto_pad", "") or all(reach >= end for reach, end in zip(reaches, ends)):
-        return {}
-    needed = tuple(map(max, reaches, ends))
-    is_same = needed == ends or not attrs.get("count_include_pad")
-    is_valid = all(pad < size for pad, size in zip(needed, attrs["kernel_shape"]))
-    require(is_same and is_valid, f"{op.type} has one more window before opset 22")
-    return {"ceil_mode": None, "auto_pad": None, "pads": (*begins, *needed)}
