@@ -24,7 +24,7 @@ def main():
         try:
             graph = load(path, parse_shapes(tuple(shapes)))
             with closing(open_toolchain(target)) as toolchain:
-                result = compare_run(graph, random_inputs(graph), toolchain, target)
+                result = compare_run(graph, [random_inputs(graph)], toolchain, target)
         except NpufitError as error:
             print(f"{label}: {error}", flush=True)
             continue

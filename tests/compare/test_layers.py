@@ -172,7 +172,7 @@ def test_the_device_is_not_blamed_when_the_second_reference_sides_with_it(monkey
     monkeypatch.setattr(walk, "execute", flawed)
     monkeypatch.setattr("npufit.numerics.noise.trials.execute", flawed)
     result = compared(net(), tensors_of(net()))
-    assert result.verdict == "match"
+    assert (result.verdict, result.culprits) == ("incomplete", [])  # the two references end far apart
     assert [layer.node for layer in result.layers if layer.status == "disputed"] == ["pool"]
 
 

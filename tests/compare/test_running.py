@@ -23,7 +23,7 @@ def shift(values):
 
 
 def compared(device, **options):
-    result = compare_run(net(), random_inputs(net()), device, Target(), **options)
+    result = compare_run(net(), [random_inputs(net())], device, Target(), **options)
     assert result.toolchain_calls == device.calls
     return result
 

@@ -211,6 +211,14 @@ def test_an_output_that_drowns_in_noise_is_no_fault_and_is_not_confirmed():
     assert "output 'y'" in result.unconfirmed[0]
 
 
+def test_an_output_that_noise_ruins_blames_no_layer_and_is_not_right():
+    model = graph("(float[1,4,8,8] x) => (y) { a = Tanh(x)  b = Mul(a, nearly_one)  y = Sub(a, b) }", nearly_one=0.996)
+    fixed, result = healed(model, noise="added")
+    assert fixed is model and not result.ok and not result.confirmed_right
+    assert [(fault.nodes, fault.status) for fault in result.faults] == [([], "remains")]
+    assert [finding.rule for finding in result.after.findings] == ["toolchain-ruined-output"]
+
+
 def test_an_interrupted_run_resumes_and_a_finished_one_does_not(tmp_path):
     class Interrupted(StandIn):
         def _call(self, *arguments):

@@ -81,13 +81,11 @@ def compare(
         result = compare_outputs(graph, samples, outputs, chosen, progress)
     else:
         with request.toolchain(chosen) as toolchain:
-            feeds = samples[0] if samples else random_inputs(graph)
-            result = compare_run(graph, feeds, toolchain, chosen, budget=max_calls, progress=progress)
-    if result.ok and not result.judged:
+            samples = samples or [random_inputs(graph)]
+            result = compare_run(graph, samples, toolchain, chosen, budget=max_calls, progress=progress)
+    if result.verdict in ("match", "incomplete") and not result.judged:
         reason = next((layer.reason for layer in result.layers), "no node computes an output")
-        raise InputError(f"No layer can be judged, since {reason}. Compare a part of the model, cut by `npufit split`.")
-        if len(samples) > 1:
-            result.notes.append(f"The first of the {len(samples)} samples was run.")
+        raise InputError(f"No layer can be judged, since {reason}. Try other --inputs, or `npufit split`.")
     compared = Compared.of(result, request).with_page(html)
     if heatmaps:
         write_heat_maps(compared.culprits, Path(heatmaps))

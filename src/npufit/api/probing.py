@@ -115,7 +115,7 @@ def probe(
     settings = workflow.Options(
         selection=Selection(separated(op), separated(form), quick, seed),
         model=None if model is None else request.graph,
-        feeds=next(iter(request.samples), None),
+        samples=request.samples,
         pack_size=pack,
         platform=on,
         label=label,

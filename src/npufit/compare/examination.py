@@ -1,9 +1,12 @@
 """One pass over a device's tensors, boiled down to what a report and a search need."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import takewhile
+from typing import NamedTuple
 
 from npufit.compare.result import Culprit, Layer, Mistake
 from npufit.errors import InputError, first_line
@@ -24,6 +27,11 @@ LONGEST_FUSION = 12  # operators; no compiler fuses more into one layer
 
 def silent(task: str, done: int, total: int) -> None:
     pass
+
+
+class KnownPrecision(NamedTuple):
+    stated: Precision | None = None  # by the user, or by the toolchain
+    usual: Precision | None = None  # the target's, which values on a grid can overrule
 
 
 @dataclass
@@ -47,30 +55,40 @@ class Examination:
 
     @property
     def is_clean(self) -> bool:
-        return not self.culprits and all(layer.status != "misfit" for layer in self.layers)
+        return not self.culprits and all(layer.status not in ("misfit", "unsure") for layer in self.layers)
+
+    @property
+    def is_match(self) -> bool:
+        return self.is_clean and all(mistake.harmless for mistake in self.harness)
 
 
 def examine(
     graph: Graph,
     feeds: Mapping[str, Array],
     tensors: Mapping[str, Array],
-    precision: Precision | None,
+    precision: KnownPrecision,
     progress: Progress = silent,
 ) -> Examination:
     scales = Scales()
-    try:
-        learning = LayerJudge(graph, feeds, tensors, precision, scales)
-        found = _collect(graph, takewhile(lambda _: not scales.has_learned_enough, learning), len(tensors), progress)
+    judge = partial(LayerJudge, graph, feeds, tensors, precision.stated, scales, precision.usual)
+    with reference_errors_as_input():
+        found = _collect(graph, takewhile(lambda _: not scales.has_learned_enough, judge()), len(tensors), progress)
         if scales.settle():
-            found = _collect(graph, LayerJudge(graph, feeds, tensors, precision, scales), len(tensors), progress)
+            found = _collect(graph, judge(), len(tensors), progress)
+    if scales.is_used and not scales.are_powers_of_two:
+        found.notes.append("Raw codes state no scale, so it was fitted, and a wrong gain can hide. Prefer float data.")
+    return found
+
+
+@contextmanager
+def reference_errors_as_input() -> Iterator[None]:
+    try:
+        yield
     except RunError as error:
         raise InputError(
             f"ONNX Runtime cannot run the model as the reference ({first_line(error)}). "
             "Check --shape, and give valid data with --inputs."
         ) from error
-    if scales.is_used and not scales.are_powers_of_two:
-        found.notes.append("Raw codes state no scale, so it was fitted, and a wrong gain can hide. Prefer float data.")
-    return found
 
 
 def culprit_of(run: Run, diagnosis: Diagnosis, error: float) -> Culprit:
@@ -112,7 +130,7 @@ def _collect(graph: Graph, verdicts: Iterable[LayerVerdict], total: int, progres
         if is_pictured or run.tensor in graph.output_set or verdict.status == "misfit":
             found.evidence[run.tensor] = verdict
         if verdict.diagnosis and verdict.seen:
-            culprit = culprit_of(run, verdict.diagnosis, verdict.local_error)
+            culprit = culprit_of(run, verdict.diagnosis, verdict.part_error)
             culprit.second_reference = verdict.is_confirmed
             culprit.pictures = heat_maps(verdict.seen.expected, verdict.seen.actual) if is_pictured else None
             found.culprits.append(culprit)
@@ -148,7 +166,7 @@ def _layer(verdict: LayerVerdict) -> Layer:
         tensor=run.tensor,
         status=verdict.status,
         precision=verdict.precision,
-        local_error=verdict.local_error if verdict.status != "unchecked" else math.nan,
+        local_error=verdict.part_error if verdict.status != "unchecked" else math.nan,
         accumulated_error=verdict.accumulated_error,
         clipped=verdict.assessment.clipped if verdict.assessment else 0.0,
         reason=verdict.reason,

@@ -34,6 +34,11 @@ def results_within(graph: Graph, nodes: Collection[str]) -> list[str]:
     return _within_budget(graph, [op for op in graph.ops() if op.name in nodes])
 
 
+def most_samples(graph: Graph, names: list[str]) -> int:
+    """How many samples a build may run with those tensors exposed, since their values wait on disk."""
+    return max(1, MOST_EXPOSED // max(1, sum(graph.type(name).size or 0 for name in names)))
+
+
 def exposing(graph: Graph, names: list[str]) -> Graph:
     return graph.copy(outputs=list(dict.fromkeys([*graph.outputs, *names])))
 

@@ -9,14 +9,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from npufit.compare.examination import Examination, Progress, examine, silent
+from npufit.compare.examination import Examination, KnownPrecision, Progress, examine, silent
 from npufit.compare.input_mistakes import mistaken_feeds
 from npufit.compare.result import Mistake
 from npufit.graph import Array, Graph
 from npufit.graph.runtime import RunError
 from npufit.numerics.alignment import error_of
 from npufit.numerics.layers import LayerVerdict
-from npufit.numerics.noise import Precision
 from npufit.numerics.reference import Feeds
 
 _EXPLAINED = 0.3  # of the error may be left
@@ -25,7 +24,7 @@ _FEWEST_VALUES = 5  # among some twenty guesses, one fits fewer values by chance
 
 
 def examine_fairly(
-    graph: Graph, feeds: Feeds, tensors: Mapping[str, Array], precision: Precision | None, progress: Progress = silent
+    graph: Graph, feeds: Feeds, tensors: Mapping[str, Array], precision: KnownPrecision, progress: Progress = silent
 ) -> Examination:
     """`examine`, with whatever the harness explains taken off the device's account."""
     found = examine(graph, feeds, tensors, precision, progress)

@@ -4,24 +4,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from npufit.compare.examination import Examination, Progress, silent
+from npufit.compare.examination import Examination, KnownPrecision, Progress, reference_errors_as_input, silent
 from npufit.compare.harness import examine_fairly, layout_mistakes
 from npufit.compare.output_files import OutputSource, by_sample, read_outputs
 from npufit.compare.result import CompareResult
 from npufit.compare.summary import output_metrics, summarize
-from npufit.errors import InputError, first_line
+from npufit.errors import InputError
 from npufit.graph import Array, Graph
-from npufit.graph.runtime import RunError
-from npufit.numerics.alignment import align, arrangements, error_of
+from npufit.numerics.alignment import align, arrangements
 from npufit.numerics.data.inputs import read_inputs
 from npufit.numerics.grids import in_real_numbers, stated_grid
 from npufit.numerics.measures import relative_error
-from npufit.numerics.noise import Precision
-from npufit.numerics.reference import Feeds, Reference
+from npufit.numerics.noise import OutputJudge
+from npufit.numerics.reference import Feeds
 from npufit.targets.target import Target
 from npufit.toolchains.stedgeai.validation import Validation
-
-MOST_JUDGED_SAMPLES = 10
 
 
 def compare_outputs(
@@ -33,16 +30,18 @@ def compare_outputs(
         samples = _validation_inputs(graph, stored.validation)
     if not samples:
         raise InputError("--outputs needs the inputs that the device ran on. Give them with --inputs.")
-    references = _reference_outputs(graph, samples)
-    actuals = by_sample(graph, stored.entries, references[0], len(samples))
-    found = _judge_samples(graph, samples, references, actuals, target.precision, progress)
+    with reference_errors_as_input():
+        judge = OutputJudge(graph, allows_layout=True)
+        actuals = by_sample(graph, stored.entries, judge.reference(samples[0]), len(samples))
+        references = [judge.add(feeds, actual) for feeds, actual in zip(samples, actuals)]
+    precision, furthest = KnownPrecision(target.precision, target.usual_precision), judge.furthest_samples()
+    found = _judge_samples(graph, samples, furthest, actuals, precision, progress)
     _name_stuck_outputs(found, references, actuals)
-    if missing := [name for name in graph.outputs if name not in actuals[0]]:
-        found.notes.append(f"Not judged, for lack of data: output {', '.join(map(repr, missing))}.")
     if any(not culprit.located for culprit in found.culprits):
         found.notes.append("Final outputs cannot show which layer is wrong. Layer traces or --run can.")
     found.harness += layout_mistakes(found, harmless=True)
-    result = summarize(graph, found, target, "outputs")
+    result = summarize(graph, found, judge.usability(), target, "outputs")
+    result.samples, result.examined_samples = len(samples), len(furthest)
     if stored.validation and len(stored.validation.m_outputs) == len(graph.outputs):
         references = _host_outputs(graph, stored.validation, references, result)
     result.outputs = output_metrics(graph, references, actuals)
@@ -52,41 +51,23 @@ def compare_outputs(
 def _judge_samples(
     graph: Graph,
     samples: Sequence[Feeds],
-    references: list[Feeds],
+    chosen: Sequence[int],
     actuals: list[Feeds],
-    precision: Precision | None,
+    precision: KnownPrecision,
     progress: Progress,
 ) -> Examination:
-    """That of the first sample which is wrong. Of many samples, those furthest from the reference are judged."""
-
-    def distance(index: int) -> float:
-        return max(error_of(graph, name, references[index][name], raw) for name, raw in actuals[index].items())
-
-    chosen = list(range(len(samples)))
-    if len(chosen) > MOST_JUDGED_SAMPLES:
-        chosen = sorted(sorted(chosen, key=distance, reverse=True)[:MOST_JUDGED_SAMPLES])
+    """That of the first of the `chosen` samples which is no match, or else of the first that could be judged."""
+    match = Examination()
     for done, index in enumerate(chosen):
         progress("Judging samples", done, len(chosen))
         found = examine_fairly(graph, samples[index], actuals[index], precision)
         if misfit := next((layer for layer in found.layers if layer.status == "misfit"), None):
             raise InputError(f"The array for output {misfit.tensor!r} does not fit: {misfit.reason}. Check the file.")
-        if not found.has_judged:
-            reason = found.layers[0].reason if found.layers else "no node computes them"
-            raise InputError(f"The outputs cannot be judged, since {reason}. Use --traces or --run.")
-        if found.culprits or not all(mistake.harmless for mistake in found.harness):
+        if not found.is_match:
             found.notes += [f"This is sample {index + 1} of {len(samples)}."] if len(samples) > 1 else []
             return found
-    if len(samples) > len(chosen):
-        found.notes.append(f"The {len(chosen)} samples with most error were judged. The metrics cover all of them.")
-    return found
-
-
-def _reference_outputs(graph: Graph, samples: Sequence[Feeds]) -> list[Feeds]:
-    try:
-        reference = Reference(graph)
-        return [reference(feeds) for feeds in samples]
-    except RunError as error:
-        raise InputError(f"ONNX Runtime cannot run the model ({first_line(error)}). Check --inputs.") from error
+        match = match if match.has_judged else found
+    return match
 
 
 def _validation_inputs(graph: Graph, run: Validation) -> list[Feeds]:

@@ -7,6 +7,7 @@ from msgspec import Struct
 from npufit.check.result import Finding
 from npufit.numerics.diagnosis import HeatMaps
 from npufit.numerics.layers import Status
+from npufit.numerics.usability import Usability
 from npufit.targets.schema import Precision
 from npufit.toolchains.stedgeai.validation import Metrics
 
@@ -21,6 +22,7 @@ class Culprit(Struct, kw_only=True):
     error: float  # on the device's own inputs: the norm of the difference over that of the reference
     located: bool = True  # False when the fault is only known to lie somewhere in `nodes`
     second_reference: bool = False  # whether ONNX's own reference was asked, and agrees with ONNX Runtime
+    same_as: str | None = None  # an earlier culprit of the same operator, with the same diagnosis
     known_defects: list[Finding] = []
     heat_maps: dict[str, str] = {}  # reference, device and difference to the file, once they are written
     pictures: HeatMaps | None = None
@@ -40,7 +42,7 @@ class Layer(Struct, kw_only=True):
 
     @property
     def is_judged(self) -> bool:
-        return self.status in ("ok", "wrong", "disputed")
+        return self.status in ("ok", "wrong", "disputed", "unsure")
 
 
 class Mistake(Struct, frozen=True):
@@ -70,7 +72,7 @@ class QuantizationLoss(Struct):
 
 
 class CompareResult(Struct, kw_only=True):
-    verdict: Literal["match", "mismatch", "crash"]
+    verdict: Literal["match", "mismatch", "incomplete", "crash"]  # incomplete: an output was not compared
     culprits: list[Culprit] = []
     harness: list[Mistake] = []
     source: str  # "traces", "outputs", or the toolchain's name and version
@@ -80,6 +82,9 @@ class CompareResult(Struct, kw_only=True):
     precision: Precision | None = None
     toolchain_calls: int = 0
     failure: str = ""  # the toolchain's words when the verdict is "crash"
+    samples: int = 1  # on which the outputs were compared
+    examined_samples: int = 1  # those of them on which the layers were judged
+    usability: dict[str, Usability] = {}  # by output, whether or not a layer is at fault
     outputs: list[Output] = []
     quantization_loss: QuantizationLoss | None = None
     layers: list[Layer] = []

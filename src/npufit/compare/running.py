@@ -4,80 +4,135 @@ A healthy model and a plain fault take two calls: the model as it is, and the mo
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
-from npufit.compare.examination import Examination, Progress, examine, silent
-from npufit.compare.exposure import all_layers, exposing, layer_inputs, results_within
+from npufit.compare.examination import Examination, KnownPrecision, Progress, examine, reference_errors_as_input, silent
+from npufit.compare.exposure import all_layers, exposing, layer_inputs, most_samples, results_within
 from npufit.compare.harness import examine_fairly, layout_mistakes
 from npufit.compare.result import CompareResult, Culprit
 from npufit.compare.search import Device, Search
 from npufit.compare.summary import summarize, traced_metrics
 from npufit.graph import Array, Graph
-from npufit.numerics.noise import Precision, coarsest
+from npufit.numerics.noise import OutputJudge, Precision, coarsest, is_above
+from npufit.numerics.parts import worst_part_error
 from npufit.numerics.reference import Feeds
+from npufit.numerics.tolerances import CLEARLY_MORE, FAR_MORE
 from npufit.targets.target import Target
 from npufit.toolchains.seam import Outcome, Toolchain
 
 DEFAULT_BUDGET = 24
 _BLIND_CALLS = 4
-# An output's error below this says nothing, whatever the other build does.
-_NEGLIGIBLE: dict[Precision, float] = {"float32": 1e-4, "float16": 4e-3, "int16": 4e-3, "int8": 0.03}
+
+
+@dataclass
+class _Sample:
+    """What the model as it is gave on one sample."""
+
+    index: int
+    feeds: Feeds
+    tensors: Mapping[str, Array]
+    examine: Callable[[Feeds, Mapping[str, Array]], Examination]
+
+    @cached_property
+    def found(self) -> Examination:
+        return self.examine(self.feeds, self.tensors)
 
 
 def compare_run(
     graph: Graph,
-    feeds: Feeds,
+    samples: Sequence[Feeds],
     toolchain: Toolchain,
     target: Target,
     *,
     budget: int = DEFAULT_BUDGET,
-    outcome: Outcome | None = None,
+    outcomes: Iterable[Outcome] | None = None,
     progress: Progress = silent,
 ) -> CompareResult:
-    """At most `budget` calls. A caller that has just run `graph` on `feeds` saves one by passing that `outcome`."""
-    device = Device(toolchain, budget, progress)
-    outcome = outcome or device.run(graph, feeds, "the model as it is", dump_layers=True)
+    """Runs at most `budget` models. A caller that has just run `graph` saves one by passing those `outcomes`."""
+    device, calls_before = Device(toolchain, budget, progress), toolchain.calls
+    precision = KnownPrecision(target.precision or toolchain.float_precision, target.usual_precision)
+    inspection = _Inspection(graph, samples, device, precision)
+    failure = inspection.take(outcomes or device.run(graph, samples, "the model as it is", dump_layers=True))
     source = f"{toolchain.name} {toolchain.version}".strip()
-    if outcome.status == "ok":
-        precision = target.precision or toolchain.float_precision
-        shown = {**(outcome.layers or {}), **outcome.outputs}
-        tensors = {name: array for name, array in shown.items() if name in graph.producers}
-        plain = examine_fairly(graph, feeds, tensors, precision, progress)
-        is_settled = bool(outcome.layers) or (bool(plain.harness) and plain.is_clean)
-        found = plain if is_settled else _Inspection(graph, feeds, device, precision, tensors).look_inside(plain)
-        _blame_shapes(graph, found, is_dumped=bool(outcome.layers))
-        found.notes += device.notes + _placement_notes(outcome)
-        result = summarize(graph, found, target, source)
-        result.outputs = traced_metrics(graph, plain)
-    else:
-        failure = f"{outcome.status}: {outcome.message}"
+    if failure:
         result = CompareResult(verdict="crash", source=source, target=target.name, sdk=target.sdk, failure=failure)
-    result.platform, result.toolchain_calls = toolchain.platform, device.calls
+    else:
+        found = inspection.findings()
+        result = summarize(graph, found, inspection.judge.usability(), target, source)
+        result.outputs, result.examined_samples = traced_metrics(graph, inspection.sample.found), inspection.examined
+    result.platform, result.samples = toolchain.platform, len(samples)
+    result.toolchain_calls = toolchain.calls - calls_before
     return result
 
 
-@dataclass
 class _Inspection:
-    """Builds of the model with inner tensors exposed."""
+    """The model as it is on every sample, then builds of it with inner tensors exposed."""
 
-    graph: Graph
-    feeds: Feeds
-    device: Device
-    precision: Precision | None
-    outputs: Mapping[str, Array]  # of the model as it is
+    sample: _Sample  # the one that the search goes on with
 
-    def look_inside(self, plain: Examination) -> Examination:
+    def __init__(self, graph: Graph, samples: Sequence[Feeds], device: Device, precision: KnownPrecision) -> None:
+        self.graph, self.samples, self.device, self.precision = graph, samples, device, precision
+        self.examined = 0  # samples whose layers were judged
+        self._outputs: list[Mapping[str, Array]] = []
+        self._is_dumped = False
+
+    @cached_property
+    def judge(self) -> OutputJudge:
+        return OutputJudge(self.graph, allows_layout=True)
+
+    @property
+    def feeds(self) -> Feeds:
+        return self.sample.feeds
+
+    def take(self, outcomes: Iterable[Outcome]) -> str:
+        """Judge the outputs, and any layers that the toolchain dumps. Returns its failure, if it has one."""
+        for index, outcome in enumerate(outcomes):
+            if outcome.status != "ok":
+                return f"{outcome.status}{f' on sample {index + 1}' if index else ''}: {outcome.message}"
+            with reference_errors_as_input():
+                self.judge.add(self.samples[index], outcome.outputs)
+            self._outputs.append(outcome.outputs)
+            self.device.notes += [] if index else _placement_notes(outcome)
+            if outcome.layers and (not self._is_dumped or self.sample.found.is_match):
+                self.sample, self._is_dumped = self._sample(index, {**outcome.layers, **outcome.outputs}), True
+                self.examined += 1
+        return ""
+
+    def findings(self) -> Examination:
+        found = self.sample.found if self._is_dumped else self._look_inside()
+        _blame_shapes(self.graph, found, is_dumped=self._is_dumped)
+        if len(self.samples) > 1 and not found.is_match:
+            found.notes.append(f"This is sample {self.sample.index + 1} of {len(self.samples)}.")
+        found.notes += self.device.notes
+        return found
+
+    def _sample(self, index: int, shown: Mapping[str, Array]) -> _Sample:
+        tensors = {name: shown[name] for name in shown if name in self.graph.producers}
+        return _Sample(index, self.samples[index], tensors, self._examine)
+
+    def _examine(self, feeds: Feeds, tensors: Mapping[str, Array]) -> Examination:
+        return examine_fairly(self.graph, feeds, tensors, self.precision, self.device.progress)
+
+    def _look_inside(self) -> Examination:
         graph, notes = self.graph, self.device.notes
-        names = all_layers(graph)
-        if not names:
-            return self._closer(plain, names)
-        exposed = self._exposed(names, "with its tensors exposed")
+        suspects = [self._sample(index, self._outputs[index]) for index in self.judge.furthest_samples()]
+        self.sample = next((one for one in suspects if not one.found.is_match), suspects[0])
+        names, plain = all_layers(graph), self.sample.found
+        if not names or (plain.harness and plain.is_clean):
+            self.examined = len(suspects)
+            return plain if names else self._closer(plain, names)
+        suspects.sort(key=lambda one: one is not self.sample)
+        del suspects[most_samples(graph, names) :]
+        exposed = self._exposed_on(suspects, names)
+        plain = self.sample.found
         if exposed is None:
             if not self.device.is_spent:
                 notes.append(
                     "The toolchain fails when all tensors are exposed, so layers were judged in larger groups."
                 )
+            self.examined = 1
             return self._hidden_faults(len(names), [])
         if exposed.culprits and plain.is_clean and _is_worse(graph, exposed, plain):
             nodes = ", ".join(culprit.node for culprit in exposed.culprits)
@@ -87,15 +142,31 @@ class _Inspection:
             return self._closer(exposed, names)
         notes.append("Exposing the tensors changed the result, so the compiler fuses nodes differently then.")
         # Fusing can bring a float32 device down to float16, but hardly further.
-        self.precision = self.precision or coarsest("float16", _precision_of(exposed))
+        self.precision = KnownPrecision(self.precision.stated or coarsest("float16", _precision_of(exposed)))
         return _merge(exposed, self._hidden_faults(len(names), exposed.culprits))
 
+    def _exposed_on(self, suspects: list[_Sample], names: list[str]) -> Examination | None:
+        """Settles on the first sample on which a layer is wrong or exposing helps, or else on the first of all."""
+        first, feeds = None, [one.feeds for one in suspects]
+        results = self.device.try_samples(exposing(self.graph, names), feeds, "with its tensors exposed")
+        for sample, tensors in zip(suspects, results):
+            if (found := self._unless_muddled(sample.feeds, tensors)) is None:
+                break
+            self.examined += 1
+            is_telling = bool(found.culprits) or _is_worse(self.graph, sample.found, found)
+            if first is None or is_telling:
+                self.sample, first = sample, found
+            if is_telling:
+                break
+        return first
+
     def _exposed(self, names: list[str], task: str) -> Examination | None:
-        """None when that breaks the build, or brings the tensors back in a muddle."""
         tensors = self.device.try_run(exposing(self.graph, names), self.feeds, task)
-        if not tensors:
-            return None
-        found = examine_fairly(self.graph, self.feeds, tensors, self.precision, self.device.progress)
+        return self._unless_muddled(self.feeds, tensors) if tensors else None
+
+    def _unless_muddled(self, feeds: Feeds, tensors: Mapping[str, Array]) -> Examination | None:
+        """None when too many of the tensors have come back in a wrong shape."""
+        found = self._examine(feeds, tensors)
         misfits = sum(layer.status == "misfit" for layer in found.layers)
         return found if misfits <= 0.25 * len(found.layers) + 1 else None
 
@@ -109,11 +180,12 @@ class _Inspection:
     def _hidden_faults(self, exposed_count: int, known_culprits: list[Culprit]) -> Examination:
         graph, device = self.graph, self.device
         search = Search(graph, self.feeds, device, self.precision)
-        found = examine(graph, self.feeds, self.outputs, self.precision)
+        found = examine(graph, self.feeds, self.sample.tensors, self.precision)
         sparse = self._sparse(found, exposed_count)
         if sparse is None:
-            blind_calls = _BLIND_CALLS if _output_error(graph, found) > _NEGLIGIBLE["int8"] else 0
-            found = search.bisect(dict(self.outputs), found, blind_calls)
+            is_suspect = not found.is_clean or is_above(_output_error(graph, found), 0, "int8")
+            blind_calls = _BLIND_CALLS if is_suspect else 0
+            found = search.bisect(dict(self.sample.tensors), found, blind_calls)
         else:
             found = sparse
         known = {node for culprit in known_culprits for node in culprit.nodes}
@@ -127,7 +199,7 @@ class _Inspection:
     def _sparse(self, plain: Examination, exposed_count: int) -> Examination | None:
         """With only the heavy operators' inputs exposed; None unless what is wrong with `plain` stays wrong then."""
         graph, names = self.graph, layer_inputs(self.graph)
-        is_suspect = not plain.is_clean or _output_error(graph, plain) > _NEGLIGIBLE["float16"]
+        is_suspect = not plain.is_clean or is_above(_output_error(graph, plain), 0, "float16")
         if not is_suspect or not 0 < len(names) < exposed_count:
             return None
         tensors = self.device.try_run(exposing(graph, names), self.feeds, "with fewer tensors exposed")
@@ -156,18 +228,23 @@ def _output_error(graph: Graph, found: Examination) -> float:
 
 
 def _output_errors(graph: Graph, found: Examination) -> dict[str, float]:
-    ends = [layer for layer in found.layers if layer.tensor in graph.output_set]
-    errors = {layer.tensor: math.inf if layer.status == "misfit" else layer.accumulated_error for layer in ends}
-    return {name: error for name, error in errors.items() if not math.isnan(error)}
+    """Of each output's worst part, end to end."""
+    errors = {}
+    for name, verdict in found.evidence.items():
+        if name in graph.output_set and verdict.status == "misfit":
+            errors[name] = math.inf
+        elif name in graph.output_set and verdict.seen and verdict.plain is not None:
+            errors[name] = worst_part_error(graph, name, verdict.plain, verdict.seen.actual)
+    return errors
 
 
 def _is_worse(graph: Graph, first: Examination, second: Examination) -> bool:
     """Whether one build's outputs are further from the reference than the other's noise makes likely."""
     others = _output_errors(graph, second)
     level = _precision_of(second)
-    factor = 1.5 if first.culprits and second.is_clean else 3
+    times = CLEARLY_MORE if first.culprits and second.is_clean else FAR_MORE
     errors = _output_errors(graph, first).items()
-    return any(error > factor * others.get(name, math.inf) + _NEGLIGIBLE[level] for name, error in errors)
+    return any(is_above(error, others.get(name, math.inf), level, times) for name, error in errors)
 
 
 def _blame_shapes(graph: Graph, found: Examination, *, is_dumped: bool) -> None:

@@ -1,15 +1,15 @@
 """Finds a fault that exposing tensors hides or forbids, by running parts of the model that have one output each."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
-from npufit.compare.examination import LONGEST_FUSION, Examination, Progress, examine
+from npufit.compare.examination import LONGEST_FUSION, Examination, KnownPrecision, Progress, examine
 from npufit.compare.exposure import result_of
 from npufit.compare.result import Culprit
 from npufit.errors import ToolchainError
 from npufit.graph import Array, Graph, Op, TensorType, cut
 from npufit.graph.cutting import ancestors
-from npufit.numerics.noise import Precision
 from npufit.numerics.reference import Feeds
 from npufit.numerics.reference import run as run_reference
 from npufit.toolchains.seam import Outcome, Toolchain
@@ -29,22 +29,25 @@ class Device:
     def is_spent(self) -> bool:
         return self.calls >= self.budget
 
-    def run(self, graph: Graph, feeds: Mapping[str, Array], task: str, *, dump_layers: bool = False) -> Outcome:
+    def run(self, graph: Graph, samples: Sequence[Feeds], task: str, *, dump_layers: bool = False) -> Iterator[Outcome]:
+        """One model on any number of samples takes one call of the budget."""
         self.calls += 1
         self.progress(f"Toolchain call {self.calls}: {task}", 0, 1)
-        return self.toolchain(graph, {name: feeds[name] for name in graph.inputs}, dump_layers=dump_layers)
+        own = [{name: feeds[name] for name in graph.inputs} for feeds in samples]
+        return self.toolchain.run_samples(graph, own, dump_layers=dump_layers)
 
-    def try_run(self, graph: Graph, feeds: Mapping[str, Array], task: str) -> Mapping[str, Array] | None:
+    def try_samples(self, graph: Graph, samples: Sequence[Feeds], task: str) -> Iterator[Mapping[str, Array]]:
         """For a model of our making, which a toolchain that runs the user's may still choke on."""
-        try:
-            outcome = None if self.is_spent else self.run(graph, feeds, task)
-        except ToolchainError:
-            return None
-        return outcome.outputs if outcome and outcome.status == "ok" else None
+        with suppress(ToolchainError):
+            outcomes = () if self.is_spent else self.run(graph, samples, task)
+            yield from (outcome.outputs for outcome in outcomes if outcome.status == "ok")
+
+    def try_run(self, graph: Graph, feeds: Feeds, task: str) -> Mapping[str, Array] | None:
+        return next(self.try_samples(graph, [feeds], task), None)
 
 
 class Search:
-    def __init__(self, graph: Graph, feeds: Feeds, device: Device, precision: Precision | None) -> None:
+    def __init__(self, graph: Graph, feeds: Feeds, device: Device, precision: KnownPrecision) -> None:
         self._graph, self._feeds, self._device, self._precision = graph, feeds, device, precision
         self._tried: set[str] = set()
 

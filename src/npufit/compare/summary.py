@@ -16,6 +16,7 @@ from npufit.graph import Array, Graph
 from npufit.numerics.alignment import align
 from npufit.numerics.grids import in_real_numbers, stated_grid
 from npufit.numerics.noise import coarsest
+from npufit.numerics.usability import OutputTally, Usability
 from npufit.targets.schema import Family, Precision
 from npufit.targets.target import Target
 from npufit.toolchains.stedgeai.validation import metrics
@@ -25,23 +26,33 @@ _RANKED = 5
 
 
 def summarize(
-    graph: Graph, found: Examination, target: Target, source: str, family: Family | None = None
+    graph: Graph,
+    found: Examination,
+    usability: Mapping[str, Usability],
+    target: Target,
+    source: str,
+    family: Family | None = None,
 ) -> CompareResult:
     """`family` is the vendor that the files betray, for when there is no target."""
     precision = target.precision or _common_precision(found.layers)
     if found.culprits and target.rules:
         _link_defects(graph, found.culprits, replace(target, precision=precision))
     notes = [*found.notes, *_notes(found, target)]
-    is_fine = not found.culprits and all(mistake.harmless for mistake in found.harness)
+    usability = {name: _beside_disputes(found, one) for name, one in usability.items()}
+    usable = {one.is_usable for one in usability.values()}
+    is_off = bool(found.culprits) or False in usable or any(layer.status == "unsure" for layer in found.layers)
+    is_off |= not all(mistake.harmless for mistake in found.harness)
+    worst_error = max((one.error for one in usability.values()), default=0.0)
     return CompareResult(
-        verdict="match" if is_fine else "mismatch",
-        culprits=in_graph_order(graph, found.culprits),
+        verdict="mismatch" if is_off else "incomplete" if None in usable else "match",
+        culprits=_marking_repeats(in_graph_order(graph, found.culprits)),
+        usability=usability,
         harness=found.harness,
         source=source,
         target=target.name,
         sdk=target.sdk,
         precision=precision,
-        quantization_loss=_loss(graph, found, target.family if target.name else family or target.family),
+        quantization_loss=_loss(graph, found, worst_error, target.family if target.name else family or target.family),
         layers=found.layers,
         notes=notes,
     )
@@ -73,9 +84,42 @@ def traced_metrics(graph: Graph, found: Examination) -> list[Output]:
     return output_metrics(graph, [references], [actuals])
 
 
+def traced_usability(graph: Graph, feeds: Mapping[str, Array], found: Examination) -> dict[str, Usability]:
+    """Of the outputs that layers compute, from the examined tensors."""
+    usability = {}
+    for name in (name for name in graph.outputs if name in graph.producers):
+        tally, verdict = OutputTally(graph, name), found.evidence.get(name)
+        if verdict and verdict.seen and verdict.plain is not None:
+            is_same_shape = verdict.plain.shape == verdict.seen.actual.shape
+            tally.add(feeds, verdict.plain, verdict.seen.actual if is_same_shape else None)
+        elif verdict:
+            tally.skip(verdict.reason or "the inputs that the device ran on are not known")
+        elif name not in graph.constants:
+            tally.skip("it has no trace, and so the nodes after the last trace were not judged")
+        usability[name] = tally.on_worst_sample()
+    return usability
+
+
+def _beside_disputes(found: Examination, usability: Usability) -> Usability:
+    """An output cannot be called ruined by the word of a reference that another one contradicts."""
+    disputed = next((layer for layer in found.layers if layer.status == "disputed"), None)
+    if disputed is None or found.culprits or usability.grade != "ruined":
+        return usability
+    remark = f"{usability.remark}, but has no sure reference after {disputed.node}"
+    return Usability("uncompared", usability.error, remark, usability.sample)
+
+
+def _marking_repeats(culprits: list[Culprit]) -> list[Culprit]:
+    firsts: dict[tuple[str, str], Culprit] = {}
+    for culprit in culprits:
+        first = firsts.setdefault((culprit.op, culprit.code), culprit)
+        culprit.same_as = None if first is culprit else first.node
+    return culprits
+
+
 def _common_precision(layers: Iterable[Layer]) -> Precision | None:
     """The coarsest that more than a stray layer shows."""
-    counts = Counter(layer.precision for layer in layers if layer.status in ("ok", "wrong"))
+    counts = Counter(layer.precision for layer in layers if layer.status in ("ok", "wrong", "unsure"))
     common = [precision for precision, count in counts.items() if count >= 0.1 * counts.total()]
     return coarsest(*common) if common else None
 
@@ -95,12 +139,12 @@ def _link_defects(graph: Graph, culprits: list[Culprit], target: Target) -> None
             culprit.node, culprit.op = op.name, op.type
 
 
-def _loss(graph: Graph, found: Examination, family: Family) -> QuantizationLoss | None:
+def _loss(graph: Graph, found: Examination, part_error: float, family: Family) -> QuantizationLoss | None:
     measured = [layer for layer in found.layers if layer.status == "ok" and math.isfinite(layer.accumulated_error)]
     ends = [layer for layer in measured if layer.tensor in graph.output_set] or measured[-1:]
-    error = max((layer.accumulated_error for layer in ends), default=0.0)
+    error = max([part_error, *(layer.accumulated_error for layer in ends)])
     coarse = [layer for layer in measured if layer.precision == "int8" and layer.local_error]
-    if found.culprits or error < _NOTABLE_LOSS or not coarse:
+    if not found.is_match or not _NOTABLE_LOSS <= error < math.inf or not coarse:
         return None
     if len(found.layers) <= len(graph.outputs):
         return QuantizationLoss(

@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from npufit.compare.dumps import read_dumps
-from npufit.compare.examination import Examination, Progress, silent
+from npufit.compare.examination import Examination, KnownPrecision, Progress, silent
 from npufit.compare.harness import examine_fairly, layout_mistakes
 from npufit.compare.input_mistakes import ANOTHER_INPUT, InputCheck, check_input
 from npufit.compare.result import CompareResult, Unmatched
-from npufit.compare.summary import summarize, traced_metrics
+from npufit.compare.summary import summarize, traced_metrics, traced_usability
 from npufit.errors import InputError
 from npufit.graph import Array, Graph
 from npufit.numerics.alignment import arrangements
@@ -37,7 +37,7 @@ def compare_traces(
         raise InputError(f"No trace belongs to a layer of this model.{example} Check the model and the folder.")
     before = Examination()
     feeds = _own_feeds(graph, samples, traces, before)
-    found = examine_fairly(graph, feeds, traces, target.precision, progress)
+    found = examine_fairly(graph, feeds, traces, KnownPrecision(target.precision, target.usual_precision), progress)
     if not found.has_judged and not before.harness:
         reason = found.layers[0].reason
         raise InputError(f"No layer can be judged; for the first, {reason}. Give the device's input with --inputs.")
@@ -45,10 +45,8 @@ def compare_traces(
     _excuse_another_input(graph, traces, found)
     found.harness += before.harness + layout_mistakes(found, harmless=True)
     found.notes += before.notes
-    if unseen := [name for name in graph.outputs if name not in traces and name in graph.producers]:
-        found.notes.append(f"Output {unseen[0]!r} has no trace, so the nodes after the last trace were not judged.")
     family = catalog.families().get("tidl") if isinstance(traces, Traces) else None
-    result = summarize(graph, found, target, "traces", family)
+    result = summarize(graph, found, traced_usability(graph, feeds, found), target, "traces", family)
     result.unmatched = unmatched + [Unmatched(one.tensor, one.reason) for one in found.layers if one.status == "misfit"]
     result.outputs = traced_metrics(graph, found)
     return result

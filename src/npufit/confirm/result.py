@@ -33,7 +33,7 @@ class Predicted(Struct):
 
 class OutputCheck(Struct):
     name: str
-    error: float  # the norm of the difference from ONNX Runtime, over the norm of its result, on the worst sample
+    error: float  # the norm of the difference from ONNX Runtime, over that of its result, at its worst
     within_noise: bool
     usable: bool | None = True  # None: it was not compared
     remark: str = ""  # completes "The output ...", unless it is close to the reference in every part

@@ -11,7 +11,7 @@ from npufit.confirm.result import ConfirmedResult, OutputCheck
 from npufit.errors import first_line
 from npufit.graph import Graph
 from npufit.graph.runtime import RunError
-from npufit.numerics.noise import OutputJudge, OutputVerdict, worst_of
+from npufit.numerics.noise import OutputJudge, OutputVerdict, Precision, worst_of
 from npufit.numerics.noise.outputs import sample_limit_notes
 from npufit.numerics.reference import Feeds
 from npufit.numerics.samples import random_inputs
@@ -38,8 +38,13 @@ class ToolchainRun:
     verdicts: list[OutputVerdict]
 
 
-def confirm_by_run(graph: Graph, target: Target, toolchain: Toolchain, samples: Sequence[Feeds] = ()) -> ToolchainRun:
-    """Without `samples` the model is only built. A runner always runs it, and then gets seeded random inputs."""
+def confirm_by_run(
+    graph: Graph, target: Target, toolchain: Toolchain, samples: Sequence[Feeds] = (), shown: Precision | None = None
+) -> ToolchainRun:
+    """Without `samples` the model is only built. A runner always runs it, and then gets seeded random inputs.
+
+    `shown` is the precision that the device's layers have shown, in an earlier run.
+    """
     predicted = check(graph, target)
     if not samples and toolchain.platform == "runner":
         samples = [random_inputs(graph)]
@@ -61,7 +66,7 @@ def confirm_by_run(graph: Graph, target: Target, toolchain: Toolchain, samples: 
             for feeds, one in zip(samples, outcomes):
                 judge.add(feeds, one.outputs)
             precision = target.precision or toolchain.float_precision
-            verdicts = list(judge.verdicts(precision, target.usual_precision).values())
+            verdicts = list(judge.verdicts(precision, shown or target.usual_precision).values())
         except RunError as error:
             remark = f"was not compared, since ONNX Runtime cannot run the model ({first_line(error, 160)})"
             checks = [OutputCheck(name, 0.0, False, None, remark) for name in graph.outputs]

@@ -18,6 +18,12 @@ from npufit.reduce.folder import check_folder
 from npufit.reduce.synthetic import secrets
 from npufit.targets.target import Target
 
+_OF_OUTPUTS = ("toolchain-wrong-output", "toolchain-ruined-output")
+_LOUD_NOISE = (
+    " No layer is beyond the device's noise, but on this input that noise is loud enough to hide a fault or to spoil "
+    "the output. `npufit compare` shows where the error grows."
+)
+
 
 class Account:
     def __init__(self, start: Graph, best: Attempt, faults: list[Fault], device: Device, target: Target) -> None:
@@ -38,18 +44,16 @@ class Account:
     def unconfirmed(self, cured_rules: set[str]) -> Iterator[str]:
         """`cured_rules` are those whose findings were rewritten away before the toolchain was asked."""
         measured, device = self._best.measured, self._device
-        if not measured.has_crashed and not measured.result.outputs:
+        if not measured.has_crashed and not measured.verdicts:
             cause = "ONNX Runtime cannot run it as the reference" if device.runs else "this toolchain only builds"
             yield f"That the results are right: {cause}."
         elif not measured.has_crashed and not measured.is_examined:
             yield "That every layer is right: the calls did not suffice to try them all."
         elif not measured.is_wrong:
             for output in measured.doubtful_outputs:
-                yield (
-                    f"That the output {output.name!r} is right: it is {output.error:.0%} off. No layer is beyond the "
-                    "device's noise, but on this input that noise is loud enough to hide a fault or to spoil the "
-                    "output. Try typical data with --inputs; `npufit compare` shows where the error grows."
-                )
+                remark = output.usability.remark or f"is {output.error:.1%} off"
+                cause = "" if output.answer == "uncompared" else _LOUD_NOISE
+                yield f"That the output {output.name!r} is right: it {remark}.{cause} Try typical data with --inputs."
         if measured.has_untried_fusions:
             yield "That no wrong fusion hides in the outputs' noise: there were too many neighbours to run them all."
         if not measured.has_crashed and not measured.outcome.placement:
@@ -96,7 +100,7 @@ class Account:
         if measured.has_crashed and not measured.symptoms:
             symptoms.append(Symptom("crash", (), measured.outcome.message))
         elif not measured.is_examined:
-            seen = (one.message for one in measured.result.findings if one.rule == "toolchain-wrong-output")
+            seen = (one.message for one in measured.result.findings if one.rule in _OF_OUTPUTS)
             symptoms += [Symptom("wrong-result", (), message) for message in seen]
         for symptom in symptoms:
             ops = [op.type for op in ops_at(measured.graph, symptom.site)]

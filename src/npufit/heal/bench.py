@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from npufit.graph.packing import Pack
 from npufit.heal.device import Device
 from npufit.numerics.noise import OutputVerdict, judge_outputs
+from npufit.numerics.usability import Grade, grade_of
 from npufit.reduce.candidate import Candidate
 from npufit.targets.schema import Precision
 from npufit.toolchains.seam import Outcome
@@ -24,11 +25,12 @@ class Answer:
     error: float = 0.0  # of the worst output
     wrong: OutputVerdict | None = None
     on_cpu: frozenset[str] = frozenset()  # operator types
+    grade: Grade = "close"  # of the worst output
 
 
 class Bench:
-    def __init__(self, device: Device, precision: Precision | None) -> None:
-        self.device, self.precision = device, precision
+    def __init__(self, device: Device, precision: Precision | None, usual: Precision | None = None) -> None:
+        self.device, self.precision, self._usual = device, precision, usual
         self.answers: dict[Candidate, Answer] = {}
         self.crashes = 0  # since the latest question
 
@@ -66,9 +68,10 @@ class Bench:
         on_cpu = frozenset(op.type for op in ops if "cpu" in map(placement.get, (op.name, op.node.outputs[0])))
         if not self.device.runs or piece.expected is None:
             return Answer(outcome, on_cpu=on_cpu)
-        verdicts = judge_outputs(piece.graph, piece.feeds, outputs, self.precision).values()
+        verdicts = judge_outputs(piece.graph, piece.feeds, outputs, self.precision, self._usual).values()
         wrong = max((one for one in verdicts if one.is_wrong), key=lambda one: one.score, default=None)
-        return Answer(outcome, max(one.error for one in verdicts), wrong, on_cpu)
+        grade = grade_of(max(one.usability.error for one in verdicts))
+        return Answer(outcome, max(one.error for one in verdicts), wrong, on_cpu, grade)
 
     def _split(self, batch: list[Candidate], pack: Pack, message: str) -> list[list[Candidate]]:
         """The pieces that are likely to pass, then the others. Plain halving is the last resort."""

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -14,11 +14,13 @@ from npufit.files import atomic_write
 from npufit.graph import Array, Graph
 from npufit.heal.faults import Kind, kind_of
 from npufit.numerics.data.arrays import read_npz, write_npz
+from npufit.numerics.reference import Feeds
 from npufit.reduce.candidate import Candidate
 from npufit.reduce.trust import control_model
 from npufit.toolchains.seam import Outcome, Toolchain
 
 FORMAT = 1
+_Keyed = tuple[str, Feeds | None]  # a sample, with the key of its answer
 _OWN_FILE = re.compile(r"([0-9a-f]{64})\.(json|outputs\.npz|layers\.npz)")
 
 
@@ -44,7 +46,7 @@ class Device(Toolchain):
         super().__init__(toolchain.time_limit)
         self.name, self.platform, self.version = toolchain.name, toolchain.platform, toolchain.version
         self.float_precision, self.dumps_layers = toolchain.float_precision, toolchain.dumps_layers
-        self.limit, self.resumed, self.task = limit, 0, ""
+        self.limit, self.resumed, self.repeats, self.task = limit, 0, 0, ""
         self.runs = toolchain.platform != "compiler"
         self._toolchain, self._folder, self._identity, self._tell = toolchain, folder, identity, tell
         self._answers: dict[str, Outcome] = {}
@@ -73,28 +75,66 @@ class Device(Toolchain):
         return self(graph, feeds, dump_layers=dump_layers)
 
     def __call__(self, graph: Graph, feeds: Mapping[str, Array] | None, *, dump_layers: bool = False) -> Outcome:
-        given = {name: feeds[name] for name in graph.inputs} if feeds is not None and self.runs else None
-        key = hashlib.sha256((self._identity + Candidate(graph, given or {}).digest).encode()).hexdigest()
-        if key in self._answers:
-            return self._with_arrays(key, self._answers[key])
+        return next(self._outcomes(graph, [feeds], dump_layers))
+
+    def run_samples(
+        self, graph: Graph, samples: Sequence[Mapping[str, Array]], *, dump_layers: bool = False
+    ) -> Iterator[Outcome]:
+        """Takes one call of the limit. `repeats` counts what it costs a toolchain that builds for each sample."""
+        return self._outcomes(graph, samples, dump_layers)
+
+    def _outcomes(
+        self, graph: Graph, samples: Sequence[Mapping[str, Array] | None], dump_layers: bool
+    ) -> Iterator[Outcome]:
+        given = [
+            {name: one[name] for name in graph.inputs} if one is not None and self.runs else None for one in samples
+        ]
+        keys = [
+            hashlib.sha256((self._identity + Candidate(graph, one or {}).digest).encode()).hexdigest() for one in given
+        ]
+        if unknown := {key: feeds for key, feeds in self._before_failure(zip(keys, given)) if key not in self._answers}:
+            self._ask(graph, unknown, dump_layers)
+        for key, _ in self._before_failure(zip(keys, given)):
+            yield self._with_arrays(key, self._answers[key])
+
+    def _before_failure(self, keyed: Iterable[_Keyed]) -> Iterator[_Keyed]:
+        """Up to and with the first that is known to fail."""
+        for key, feeds in keyed:
+            yield key, feeds
+            if key in self._answers and self._answers[key].status != "ok":
+                return
+
+    def _ask(self, graph: Graph, unknown: Mapping[str, Feeds | None], dump_layers: bool) -> None:
         if self.left <= 0:
             raise OutOfCallsError
         self.calls += 1
-        if outcome := self._saved(key):
+        for key in unknown:
+            if outcome := self._saved(key):
+                self._remember(graph, key, outcome)
+        missing = {key: feeds for key, feeds in self._before_failure(unknown.items()) if key not in self._answers}
+        if not missing:
             self.resumed += 1
             self._tell(f"Call {self.calls}: {self.task} (answered before the interruption; --restart asks again)")
+            return
+        self._tell(f"Call {self.calls}: {self.task}")
+        toolchain, samples, before = self._toolchain, list(missing.values()), self._toolchain.calls
+        if samples[0] is not None:
+            outcomes = toolchain.run_samples(graph, [one or {} for one in samples], dump_layers=dump_layers)
         else:
-            self._tell(f"Call {self.calls}: {self.task}")
-            outcome = self._toolchain(graph, given, dump_layers=dump_layers)
-            self.version = self._toolchain.version
+            outcomes = iter([toolchain(graph, None)])
+        for key, outcome in zip(missing, outcomes):
+            self.version = toolchain.version
             self._save(key, outcome)
+            self._remember(graph, key, outcome)
+        self.repeats += toolchain.calls - before - 1
+
+    def _remember(self, graph: Graph, key: str, outcome: Outcome) -> None:
         self._answers[key] = replace(outcome, outputs={}, layers=None)
         if outcome.status == "ok":
             self._passed.append(graph)
             self.passes, self._latest_failures = self.passes + 1, []
         else:
             self._latest_failures.append(key)
-        return outcome
 
     def prove_alive(self, avoided: Collection[str], opset: int) -> None:
         """Raises ToolchainError if a plain operator fails too, and then keeps none of the failures before it."""

@@ -40,8 +40,8 @@ class Loop:
     def __init__(self, meter: Meter, workshop: Workshop, compare: Comparison) -> None:
         """`compare` holds the results of the workshop's graph, from which the loop starts."""
         self._meter, self._workshop, self._compare = meter, workshop, compare
-        self._graph, self._feeds, self._device = workshop.graph, meter.feeds, meter.bench.device
-        self._study = Study(workshop, meter.feeds, meter.bench)
+        self._graph, self._device = workshop.graph, meter.bench.device
+        self._study = Study(workshop, meter.bench)
         self.faults: list[Fault] = []
         self._setbacks: dict[Fault, int] = defaultdict(int)
         self._built: set[Hashable] = set()
@@ -53,6 +53,7 @@ class Loop:
         with suppress(OutOfCallsError):
             while latest:
                 self._locate_crash(latest, has_run=not best.measured.has_crashed)
+                self._study.feeds = latest.measured.feeds
                 self._study.run(self._take_in(latest), CALLS_OF_A_MEASUREMENT)
                 latest = self._next(latest, start)
                 if latest and latest.measured.is_better_than(best.measured):
@@ -111,7 +112,7 @@ class Loop:
         suspects = [op.name for op in measured.graph.ops() if op.type in crashing]
         suspects += [name for change in changes if has_run for name in change.cure.added]
         suspects += [node.name for node in measured.result.nodes if any(one.kind == "crash" for one in node.findings)]
-        search = CrashSearch(measured.graph, self._feeds, self._device, measured.outcome)
+        search = CrashSearch(measured.graph, measured.feeds, self._device, measured.outcome)
         measured.note(search.run(list(dict.fromkeys(suspects))))
 
     def _take_in(self, attempt: Attempt) -> list[Fault]:

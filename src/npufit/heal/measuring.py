@@ -1,34 +1,31 @@
 """Runs a whole model on the toolchain, and says what is wrong with it and where."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
 from npufit.check.result import Finding
-from npufit.compare.examination import examine
+from npufit.compare.examination import KnownPrecision, examine
 from npufit.compare.exposure import all_layers, exposing, result_of
 from npufit.compare.result import CompareResult
 from npufit.compare.running import compare_run
 from npufit.confirm.findings import witness
-from npufit.confirm.result import ConfirmedNode, ConfirmedResult, OutputCheck
-from npufit.confirm.running import confirm_by_run
+from npufit.confirm.result import ConfirmedNode, ConfirmedResult
+from npufit.confirm.running import ToolchainRun, confirm_by_run
 from npufit.graph import Graph
 from npufit.heal.bench import Bench
 from npufit.heal.faults import Site, Symptom, ops_at
 from npufit.heal.fusions import wrong_windows
 from npufit.numerics.grids import fits_half
-from npufit.numerics.measures import relative_error
-from npufit.numerics.noise import coarsest
+from npufit.numerics.noise import OutputVerdict, Precision, coarsest, is_above
+from npufit.numerics.parts import worst_part_error
 from npufit.numerics.reference import Feeds
+from npufit.numerics.tolerances import CLEARLY_MORE, RUINED_ERROR
 from npufit.reduce.parts import Parts
 from npufit.targets.target import Target
 from npufit.toolchains.seam import Outcome
 
-_FLOAT_NOISE = 3e-3  # two builds in float16 differ by about this much
-_MOST_CONFIRMED_ERROR = 0.1  # of an output; whatever noise explains, one that is further off is not called right
-_ALL_NOISE = 0.5  # the error of an output that holds nothing else, as when it is near zero
-_WORSE_IF_RIGHT, _WORSE_IF_WRONG = 2.0, 1.05  # times an output's earlier error
 _CALLS_OF_A_BISECTION = 6
 _CALLS_OF_A_PRECAUTION = 3
 _CHEAP_TO_EXPOSE = 2**21  # elements
@@ -40,6 +37,8 @@ class Measurement:
     graph: Graph
     outcome: Outcome
     result: ConfirmedResult
+    feeds: Feeds  # the sample that went worst, which `outcome` is of and on which layers are judged
+    verdicts: list[OutputVerdict]  # of each output, over all samples
     symptoms: list[Symptom] = field(default_factory=list)
     is_examined: bool = False  # layer by layer, since a fault can drown in the noise of the outputs
     has_untried_fusions: bool = False
@@ -53,8 +52,13 @@ class Measurement:
         return _is_wrong(self.result.findings) or any(_is_wrong(node.findings) for node in self.result.nodes)
 
     @property
-    def doubtful_outputs(self) -> list[OutputCheck]:
-        return [one for one in self.result.outputs if not one.within_noise or one.error > _MOST_CONFIRMED_ERROR]
+    def is_in_doubt(self) -> bool:
+        """Whether an output is right only if the device has 8 bits, which its layers can tell."""
+        return any(one.answer == "guessed" for one in self.verdicts)
+
+    @property
+    def doubtful_outputs(self) -> list[OutputVerdict]:
+        return [one for one in self.verdicts if one.answer != "noise" or one.usability.grade != "close"]
 
     @property
     def is_confirmed_right(self) -> bool:
@@ -78,8 +82,8 @@ class Measurement:
     def is_further_off_than(self, other: "Measurement") -> bool:
         """A right output may be somewhat noisier than it was with a fault that hardly showed in it."""
         return any(
-            new.error > (_WORSE_IF_RIGHT if new.within_noise else _WORSE_IF_WRONG) * old.error + _FLOAT_NOISE
-            for new, old in zip(self.result.outputs, other.result.outputs)
+            is_above(new.error, old.error, "float16", CLEARLY_MORE if new.answer == "noise" else 1)
+            for new, old in zip(self.verdicts, other.verdicts)
         )
 
     def note(self, symptoms: Iterable[Symptom]) -> None:
@@ -101,13 +105,16 @@ def _is_wrong(findings: Iterable[Finding]) -> bool:
 
 
 class Meter:
-    def __init__(self, target: Target, feeds: Feeds, bench: Bench) -> None:
-        self._target, self.feeds, self.bench, self._device = target, feeds, bench, bench.device
+    def __init__(self, target: Target, samples: Sequence[Feeds], bench: Bench) -> None:
+        self._target, self._samples, self.bench, self._device = target, samples, bench, bench.device
 
     def run(self, graph: Graph, task: str) -> Measurement:
         """One call, which shows a crash, the fallbacks and how far off the outputs are."""
-        outcome = self._device.ask(graph, self.feeds, task, dump_layers=True)
-        measured = Measurement(graph, outcome, confirm_by_run(graph, self._target, self._device, [self.feeds]).result)
+        self._device.task = task
+        next(self._device.run_samples(graph, self._samples, dump_layers=True))  # the rest read its saved answers
+        run = self._confirm(graph, "int8" if self.bench.precision == "int8" else None)
+        feeds = self._samples[run.sample]
+        measured = Measurement(graph, self._device(graph, feeds), run.result, feeds, run.verdicts)
         operators = {op.name for op in graph.ops()}
         for node, one in zip(graph.nodes, measured.result.nodes):
             if isinstance(one, ConfirmedNode) and one.confirmed == "cpu" and node.name in operators:
@@ -116,7 +123,7 @@ class Meter:
 
     def examine(self, measured: Measurement) -> Measurement:
         """Look for wrong layers. That takes one call, or two where exposing the tensors changes the outputs."""
-        if measured.is_examined or measured.has_crashed or not measured.result.outputs:
+        if measured.is_examined or measured.has_crashed or not measured.verdicts:
             return measured
         graph, device = measured.graph, self._device
         is_seen = bool(measured.outcome.layers) or not all_layers(graph)
@@ -128,12 +135,18 @@ class Meter:
         if self.bench.precision is None and compared.precision:
             # A form may be computed in float16 where the model was not.
             self.bench.precision = coarsest("float16", compared.precision)
+        is_noise = not compared.culprits and all(layer.status != "unsure" for layer in compared.layers)
+        if measured.is_in_doubt and (is_noise or self.bench.precision == "int8"):  # the layers have settled it
+            run = self._confirm(graph, "int8")
+            measured.result, measured.verdicts = run.result, run.verdicts
         # A long run that has tensors to expose was wrong only without them, and its culprits are yet to be found.
         found: list[Symptom] | None = [one for one in _located(compared) if is_seen or _is_one_layer(graph, one.site)]
-        is_off = not compared.ok or _is_wrong(one for one in measured.result.findings if "toolchain" in one.rule)
+        is_off = compared.verdict in ("mismatch", "crash") or any(
+            one.answer in ("fault", "guessed") for one in measured.verdicts
+        )
         if not found and not is_seen and (is_off or self._may_hide_a_fusion(measured)):
             spared = 0 if is_off else max(0, device.left - _CALLS_OF_A_PRECAUTION)
-            found = wrong_windows(Parts(graph, self.feeds, records_all=True), self.bench, spared=spared)
+            found = wrong_windows(Parts(graph, measured.feeds, records_all=True), self.bench, spared=spared)
             if found is None and spared:  # every layer is right, and so are the outputs with all their fusions
                 found, measured.has_untried_fusions = [], True
             if not found and is_off:
@@ -143,6 +156,7 @@ class Meter:
         measured.is_examined = found is not None
         if not found and is_off:
             causes = [*(one.message for one in compared.harness), *(one.diagnosis for one in compared.culprits)]
+            causes += [f"Output {name!r} {one.remark}." for name, one in compared.usability.items() if one.remark]
             found = [Symptom("wrong-result", (), next(iter(causes), "No layer is wrong, and yet the outputs are."))]
         measured.note(found or ())
         return measured
@@ -152,17 +166,20 @@ class Meter:
         known = [set(one.site) for one in measured.symptoms if one.kind == "wrong-result"]
         if measured.outcome.layers or not any(known) or not self._may_hide_a_fusion(measured):
             return False
-        found = wrong_windows(Parts(measured.graph, self.feeds, records_all=True), self.bench) or []
+        found = wrong_windows(Parts(measured.graph, measured.feeds, records_all=True), self.bench) or []
         fresh = [one for one in found if len(one.site) > 1 and not any(site <= set(one.site) for site in known)]
         measured.note(fresh)
         return bool(fresh)
+
+    def _confirm(self, graph: Graph, shown: Precision | None) -> ToolchainRun:
+        return confirm_by_run(graph, self._target, self._device, self._samples, shown)
 
     def _passes_a_spot_check(self, measured: Measurement) -> bool:
         """Exposing large tensors can slow a compiler down tenfold. In float, the small ones between them will do."""
         graph, outputs = measured.graph, measured.outcome.outputs
         sizes = {name: graph.type(name).size or 0 for name in all_layers(graph)}
         precision = self.bench.precision or ("float16" if all(map(fits_half, outputs.values())) else "int8")
-        is_quiet = precision.startswith("float") and all(output.within_noise for output in measured.result.outputs)
+        is_quiet = precision.startswith("float") and all(one.is_right for one in measured.verdicts)
         is_quantized = any(op.is_quantized for op in graph.ops())
         if not is_quiet or is_quantized or sum(sizes.values()) <= _CHEAP_TO_EXPOSE:
             return False
@@ -170,28 +187,31 @@ class Meter:
         names = [
             name for name, total in zip(ranked, accumulate(map(sizes.__getitem__, ranked))) if total <= _SPOT_CHECKED
         ]
-        outcome = self._device.ask(exposing(graph, names), self.feeds, "the same with its smaller tensors exposed")
-        if outcome.status != "ok" or _change(measured, outcome) > _FLOAT_NOISE:
+        outcome = self._device.ask(exposing(graph, names), measured.feeds, "the same with its smaller tensors exposed")
+        if outcome.status != "ok" or is_above(_change(measured, outcome), 0, "float16"):
             return False
-        return examine(graph, self.feeds, outcome.outputs, precision).is_clean
+        return examine(graph, measured.feeds, outcome.outputs, KnownPrecision(precision)).is_clean
 
     def _compare(self, measured: Measurement, calls: int) -> CompareResult:
         self._device.task = "the same with its tensors exposed"
         graph, outcome = measured.graph, measured.outcome
-        return compare_run(graph, self.feeds, self._device, self._target, budget=calls, outcome=outcome)
+        return compare_run(graph, [measured.feeds], self._device, self._target, budget=calls, outcomes=[outcome])
 
     def _may_hide_a_fusion(self, measured: Measurement) -> bool:
         graph = measured.graph
-        exposed = self._device(exposing(graph, all_layers(graph)), self.feeds)  # compare has asked that already
-        noise = _FLOAT_NOISE if self.bench.precision in ("float32", "float16") else 0
-        return exposed.status != "ok" or _change(measured, exposed) > noise
+        exposed = self._device(exposing(graph, all_layers(graph)), measured.feeds)  # compare has asked that already
+        if exposed.status != "ok":
+            return True
+        change = _change(measured, exposed)  # codes repeat exactly, unless something is fused in another way
+        return is_above(change, 0, "float16") if self.bench.precision in ("float32", "float16") else change > 0
 
 
 def _change(measured: Measurement, exposed: Outcome) -> float:
     """How far exposing tensors moves the outputs. One that is all noise, being near zero, says nothing."""
-    names = [one.name for one in measured.result.outputs if one.error < _ALL_NOISE or not one.within_noise]
+    names = [one.name for one in measured.verdicts if one.error < RUINED_ERROR or one.answer != "noise"]
     plain = measured.outcome.outputs
-    return max((relative_error(exposed.outputs[name], plain[name]) for name in names), default=math.inf)
+    changes = (worst_part_error(measured.graph, name, exposed.outputs[name], plain[name]) for name in names)
+    return max(changes, default=math.inf)
 
 
 def _is_one_layer(graph: Graph, site: Site) -> bool:

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import accumulate, zip_longest
 
 from npufit.heal.bench import Answer, Bench
 from npufit.heal.faults import Fault, Proof, kind_of, ops_at
 from npufit.heal.forms import Draft, Workshop
 from npufit.heal.fusions import wrong_windows
+from npufit.numerics.noise import is_above
 from npufit.numerics.reference import Feeds
+from npufit.numerics.tolerances import CLEARLY_MORE, FAR_MORE
 from npufit.reduce.candidate import Candidate
 from npufit.reduce.parts import Parts
 from npufit.reduce.synthetic import secrets, with_synthetic
@@ -18,12 +19,7 @@ _MOST_BLIND_FORMS = 2
 _FIRST_WAVE_OPERATORS = 200  # for each fault
 _FAR_CHEAPER = 3
 _FIRST_WAVE_FORMS = 3  # at least
-_NOISIER = 3  # an error beyond this many times another's, plus the floor, is of another order
-_NOISE_FLOOR = 4e-3
-_CLEARLY_LESS = 0.7  # of the faulty original's error
 _CRASHING_KIND = 100  # the risk of a form that keeps an operator just like one that crashes
-_TOLERATED_ERROR = 0.06  # for a form that gets an operator off the CPU, or does without it
-_TOLERATED_AFTER_A_CRASH = 0.24  # which leaves no original to compare with
 
 
 @dataclass
@@ -35,14 +31,18 @@ class _Case:
 
 
 class Study:
-    def __init__(self, workshop: Workshop, feeds: Feeds, bench: Bench) -> None:
-        self._workshop, self._feeds, self._bench = workshop, feeds, bench
+    def __init__(self, workshop: Workshop, bench: Bench) -> None:
+        self._workshop, self._bench = workshop, bench
+        self.feeds: Feeds = {}  # the sample that shows the faults
+        self._cut: tuple[Feeds, Parts] | None = None
         self._distrusted: set[str] = set()  # operator types that have failed in any way
         self._distrusted_then: dict[Fault, set[str]] = {}
 
-    @cached_property
+    @property
     def _parts(self) -> Parts:
-        return Parts(self._workshop.graph, self._feeds, records_all=True)
+        if self._cut is None or self._cut[0] is not self.feeds:
+            self._cut = self.feeds, Parts(self._workshop.graph, self.feeds, records_all=True)
+        return self._cut[1]
 
     def run(self, faults: Sequence[Fault], spared: int) -> None:
         """Fill in each fault's forms, what was tried, and its proof."""
@@ -133,10 +133,10 @@ class Study:
         if control and control.wrong:
             # More operators are allowed more noise, which can cover the very same fault.
             is_another = not draft.types & {op.type for op in ops_at(self._workshop.graph, case.fault.sites[0])}
-            limit = max(_CLEARLY_LESS * control.error, _TOLERATED_ERROR if is_another else 0)
-        else:
-            limit = max(_NOISIER * control.error, _TOLERATED_ERROR) if control else _TOLERATED_AFTER_A_CRASH
-        return f"it is {answer.error:.1%} off" if answer.error > limit else None
+            is_fine = CLEARLY_MORE * answer.error <= control.error or (is_another and answer.grade == "close")
+        else:  # a crash leaves no original to compare with
+            is_fine = answer.grade == "close" or control is None or not _is_far_above(answer.error, control.error)
+        return None if is_fine and answer.grade != "ruined" else f"it is {answer.error:.1%} off"
 
     def _cures(self, case: _Case) -> list[Draft]:
         """The best first: on the NPU, then about as accurate as any, then cheap."""
@@ -181,4 +181,4 @@ def _first_wave(drafts: Sequence[Draft]) -> list[Draft]:
 
 
 def _is_far_above(error: float, other: float) -> bool:
-    return error > _NOISIER * other + _NOISE_FLOOR
+    return is_above(error, other, "float16", FAR_MORE)

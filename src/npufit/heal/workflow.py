@@ -84,20 +84,20 @@ class _Healing:
         self, graph: Graph, target: Target, device: Device, options: FixOptions, samples: Sequence[Feeds]
     ) -> None:
         self._target, self._device = target, device
-        feeds = samples[0] if samples else random_inputs(graph)
         self._start, self._planned = fix(graph, target, options, samples)
         style = replace(Style.of(target.scheme), calibration=Calibration(samples) if samples else None)
         planned, cap = self._planned, options.max_added_compute
         room = None if cap is None else planned.operations_before * (1 + cap / 100) - planned.operations_after
         workshop = Workshop(self._start, target, options, style, room)
-        self.meter = Meter(target, feeds, Bench(device, target.precision or device.float_precision))
+        bench = Bench(device, target.precision or device.float_precision, target.usual_precision)
+        self.meter = Meter(target, samples or [random_inputs(graph)], bench)
         self._loop = Loop(self.meter, workshop, Comparison(self._start, samples))
 
     def improve(self, own: Measurement) -> Attempt:
         """The best attempt, which may be the user's `own` model."""
         meter = self.meter
         # A model that runs right, and that no rule would rewrite, needs none of the clean-ups either.
-        if not self._planned.rewrites and own.result.ok and meter.examine(own).result.ok:
+        if not self._planned.rewrites and (own.result.ok or own.is_in_doubt) and meter.examine(own).result.ok:
             return Attempt(own)
         is_same = Candidate(self._start, {}).model_digest == Candidate(own.graph, {}).model_digest
         try:
@@ -122,7 +122,7 @@ class _Healing:
             platform=device.platform,
             unconfirmed=list(account.unconfirmed({rule for one in fixed.rewrites for rule in one.cured})),
             faults=account.reports(options.reproducers),
-            calls=device.calls,
+            calls=device.calls + device.repeats,
             resumed_calls=device.resumed,
             learned=[],
         )

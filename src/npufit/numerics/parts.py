@@ -1,5 +1,6 @@
 """The parts of a tensor that have a scale of their own, such as a detector's scores beside its boxes."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Literal
@@ -8,7 +9,7 @@ import numpy as np
 
 from npufit.graph import Array, Graph, Tensor, UnknownError
 from npufit.graph.work import MOVES, RELABELS
-from npufit.numerics.measures import MASK_VALUE, is_real
+from npufit.numerics.measures import MASK_VALUE, is_real, relative_error
 from npufit.numerics.tolerances import FEWEST_IN_PART, NUMERICAL_ZERO, PART_SCALE_GAP
 
 # In the first two, a value near zero means "no", however far off it is as a share of itself.
@@ -44,6 +45,13 @@ def parts_of(graph: Graph, name: str, expected: Array) -> list[Part]:
         sizes = np.where(np.isfinite(expected) & (expected > MASK_VALUE), sizes, 0)
     joined = _joined_parts(tensor, sizes)
     return joined if len(joined) > 1 else _parts_by_scale(sizes, joined[0].kind)
+
+
+def worst_part_error(graph: Graph, name: str, expected: Array, actual: Array) -> float:
+    """The largest relative error of any part."""
+    if expected.shape != actual.shape:
+        return math.inf
+    return max(relative_error(part.of(expected), part.of(actual)) for part in parts_of(graph, name, expected))
 
 
 def _joined_parts(tensor: Tensor, sizes: Array) -> list[Part]:

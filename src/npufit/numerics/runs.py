@@ -28,6 +28,7 @@ TABLES = RECURRENT | {
 }
 # What a compiler folds into the operator before.
 FOLDED = frozenset({"Relu", "Clip", "LeakyRelu", "PRelu", "BatchNormalization", "Cast"})
+MAY_BE_EXACT = MOVES | FOLDED | {"Concat", "Pad", "Resize"}  # in any precision, so they speak against none
 ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div", "Neg"})
 # A small change of the input can flip the result of these.
 _JUMPS = frozenset(

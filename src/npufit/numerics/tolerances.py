@@ -53,6 +53,10 @@ SURE_FROM_SCORE = 3  # times the most that the trials explain: those tails stay 
 # The test replays the model many times. Of more samples it takes those furthest off, and the result says so.
 MOST_JUDGED_SAMPLES = 32
 FEWEST_WITNESSES = 3  # layers whose noise shows a precision. Fewer may as well be faults
+# A device may be noisier than its precision. Once this many kinds of operator have run, the noise that most of them
+# show is taken as its own, with room for those above the median, but never so much that it covers a plain fault.
+OPERATORS_FOR_USUAL_SCORE, TIMES_THE_USUAL_SCORE, LOUDEST_USUAL_SCORE = 5, 4, 12.0
+HIDES_A_FAULT = 0.05  # noise this loud would cover a small fault, so a pass with it is no evidence against a rule
 
 # Is one error larger than another?
 
@@ -60,5 +64,7 @@ CLEARLY_MORE = 1.5  # times: more than the same error varies by, when the layers
 FAR_MORE = 3  # times: more than the noise of two healthy builds of one model differs by
 # Does a second reference agree with the device? Then it leaves at most this share of the error.
 SECOND_OPINION_LEAVES = 0.3
-# Past this many times the reference's largest value, or this far below it, a device has made no room for a tensor.
-OUT_OF_RANGE = 8
+
+# Has garbage reached a layer? After a fault, its input or result is garbage beyond these multiples of the size that it
+# should have. No device has made room for much more, and far less is lost to its rounding.
+GARBAGE_BELOW, GARBAGE_ABOVE = 1 / 64, 4

@@ -24,6 +24,7 @@ class Case:
     has_rare_data: bool = False  # such as negative indices, which no feature of a model can show
     family: str = ""
     choices: Mapping[str, Any] = field(default_factory=dict)  # the family's options that built it
+    repeats: str = ""  # the case that it is a copy of, on another of the user's samples
 
     @cached_property
     def ops(self) -> list[Op]:

@@ -15,9 +15,10 @@ from npufit.graph import cut, load, save
 from npufit.numerics.data.arrays import read_npz, write_npz
 from npufit.probe.case import Case, next_pack, packed, prefix_for
 from npufit.probe.measuring import Progress
+from npufit.probe.model_cases import on_worst_samples
 from npufit.probe.result import ExportResult, Measurement, ProbeResult
 from npufit.probe.summary import Survey, conclude
-from npufit.probe.verdicts import allow_for_loud_noise, classify, failed
+from npufit.probe.verdicts import allow_for_loud_noise, classify, failed, settle_precision
 from npufit.probe.workflow import Options, first_cases
 from npufit.targets.target import Target
 from npufit.toolchains.journal import FORMAT, Versioned, read_versioned, write_versioned
@@ -41,6 +42,7 @@ That splits each folder that failed into smaller new ones. Run those, and import
 class _Entry(Struct):
     name: str
     has_rare_data: bool = False
+    repeats: str = ""
 
 
 class _Pack(Struct):
@@ -91,7 +93,9 @@ def import_suite(
         cases += some
         for case in some:
             is_ok = outcome.status == "ok"
-            measured[case.name] = classify(case, outcome, target.precision) if is_ok else failed(outcome)
+            measured[case.name] = (
+                classify(case, outcome, target.precision, target.usual_precision) if is_ok else failed(outcome)
+            )
     if not cases and not failures:
         raise InputError(f"No folder in {folder} has an outputs.npz or a failed.txt yet. Its README.txt says how.")
     for pack, some in failures:
@@ -99,6 +103,8 @@ def import_suite(
         pending += [_add_pack(folder, manifest, part) for part in _parts(some)]
     if failures:
         write_versioned(folder / MANIFEST, manifest)
+    settle_precision(cases, measured)
+    cases = on_worst_samples(cases, measured)
     allow_for_loud_noise(cases, measured)
     is_thorough = manifest.is_thorough and not pending
     survey = Survey(cases, measured, options.label or "an exported suite", options.platform or "runner", is_thorough)
@@ -126,7 +132,7 @@ def _name(index: int) -> str:
 def _add_pack(folder: Path, manifest: _Manifest, cases: Sequence[Case]) -> str:
     name = _name(len(manifest.packs))
     _write(folder / name, cases)
-    manifest.packs.append(_Pack([_Entry(case.name, case.has_rare_data) for case in cases]))
+    manifest.packs.append(_Pack([_Entry(case.name, case.has_rare_data, case.repeats) for case in cases]))
     return name
 
 
@@ -151,7 +157,8 @@ def _read_pack(place: Path, pack: _Pack) -> tuple[list[Case], Outcome]:
         part = cut(graph, nodes, outputs) if nodes and outputs else None
         if part is None or not feeds.keys() >= part.inputs.keys():
             raise InputError(f"The model or the inputs in {place} are not the exported ones. Restore them.")
-        cases.append(Case(entry.name, part, {name: feeds[name] for name in part.inputs}, entry.has_rare_data))
+        own = {name: feeds[name] for name in part.inputs}
+        cases.append(Case(entry.name, part, own, entry.has_rare_data, repeats=entry.repeats))
     if (note := place / "failed.txt").exists():
         if (place / "outputs.npz").exists():
             raise InputError(f"{place} has both outputs.npz and failed.txt. Remove the one that is out of date.")

@@ -52,6 +52,7 @@ class Measurer:
     ) -> None:
         """`controls` are plain cases. A toolchain that runs none of them is broken."""
         self._toolchain, self._journal, self._precision = toolchain, journal, precision
+        self.usual: Precision | None = None  # what float models are computed in, where no precision is stated
         self.measured, self.progress = journal.state.measured, progress
         self._controls, self._suspicions = list(controls), Suspicions(self.measured)
         self._largest_pack = self._pack_size = pack_size
@@ -144,10 +145,10 @@ class Measurer:
             pending = [case for case in pending if case not in pack]
             outcome = self._call(pack)
             for case in pack if outcome.status == "ok" else ():
-                before, now = self.measured[case.name], classify(case, outcome, self._precision)
+                before, now = self.measured[case.name], classify(case, outcome, self._precision, self.usual)
                 if before.status == "wrong" and now.status != "wrong" and len(pack) > 1:
                     alone = self._call([case])
-                    now = classify(case, alone, self._precision) if alone.status == "ok" else before
+                    now = classify(case, alone, self._precision, self.usual) if alone.status == "ok" else before
                 has_changed |= now.status != before.status
                 if before.status == "wrong" and now.status != "wrong":
                     now = _not_alone(now)
@@ -202,7 +203,7 @@ class Measurer:
     def _run(self, pack: Sequence[Case]) -> Outcome:
         outcome = self._call(pack)
         if outcome.status == "ok":
-            self.measured.update({case.name: classify(case, outcome, self._precision) for case in pack})
+            self.measured.update({case.name: classify(case, outcome, self._precision, self.usual) for case in pack})
             # Saved only now, so that failures are kept only once the toolchain has been seen to work after them.
             self._save()
         return outcome

@@ -1,6 +1,7 @@
 """A user's model as cases: each distinct operator at its real shapes, alone and with what may be fused with it."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,13 +15,16 @@ from npufit.numerics.reference import Feeds, is_random
 from npufit.numerics.reference import run as run_reference
 from npufit.numerics.runs import FOLDED, WEIGHTED
 from npufit.probe.case import Case, prefix_for
+from npufit.probe.result import Measurement, Status
 
 _LONGEST_CHAIN = 6
+_MOST_HELD_VALUES = 2**28  # the inputs of all cases together
+_WORST_LAST: tuple[Status, ...] = ("right", "unclear", "fallback", "wrong", "refused", "crash")
 _POINTWISE = {*BROADCASTING, *FOLDED, "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Erf", "Neg", "Sqrt", "Exp"}
 
 
-def model_cases(graph: Graph, feeds: Feeds, ops: Sequence[str] = ()) -> tuple[list[Case], list[str]]:
-    """The cases, and the names of the operators that cannot stand alone."""
+def model_cases(graph: Graph, samples: Sequence[Feeds], ops: Sequence[str] = ()) -> tuple[list[Case], list[str]]:
+    """A case for each operator on each sample, and notes on what was left out."""
     wanted = {op.lower() for op in ops}
     chosen = [op for op in graph.ops() if not wanted or op.type.lower() in wanted]
     usable = dict.fromkeys(op for op in chosen if _can_stand_alone(op))
@@ -28,7 +32,40 @@ def model_cases(graph: Graph, feeds: Feeds, ops: Sequence[str] = ()) -> tuple[li
     for group in _groups(usable):
         groups.setdefault(_signature(group), group)
     parts = [(group, _part(graph, group)) for group in sorted(groups.values(), key=len)]
-    needed = [name for _, part in parts for name in part.inputs if name not in feeds]
+    named = {" > ".join(op.name for op in group): part for group, part in parts if part.inputs and not is_random(part)}
+    cases, notes = _cases_on(graph, named, samples[0], 0), []
+    if not cases:
+        raise InputError("The model has no operator to probe. Check --op, and pin dynamic inputs with --shape.")
+    held = sum(array.size for case in cases for array in case.feeds.values())
+    count = min(len(samples), max(1, _MOST_HELD_VALUES // held))
+    cases += [case for index in range(1, count) for case in _cases_on(graph, named, samples[index], index)]
+    if count < len(samples):
+        notes.append(
+            f"Only the first {count} of the {len(samples)} samples were run, since more would not fit in memory."
+        )
+    if skipped := [op.name for op in chosen if op not in usable]:
+        notes.append(
+            f"{len(skipped)} operators have bodies or shapes known only at run time, and were left out; "
+            f"the first is {skipped[0]}."
+        )
+    return cases, notes
+
+
+def on_worst_samples(cases: Sequence[Case], measured: Mapping[str, Measurement]) -> list[Case]:
+    """One case for each operator. No feature tells its samples apart, so a rule could not either."""
+    copies = defaultdict(list)
+    for case in cases:
+        copies[case.repeats or case.name].append(case)
+    worst = []
+    for some in copies.values():
+        statuses = [measured[case.name].status for case in some]
+        worst.append(some[statuses.index(max(statuses, key=_WORST_LAST.index))])
+        worst[-1].has_rare_data |= "right" in statuses and "wrong" in statuses
+    return worst
+
+
+def _cases_on(graph: Graph, parts: Mapping[str, Graph], feeds: Feeds, sample: int) -> list[Case]:
+    needed = [name for part in parts.values() for name in part.inputs if name not in feeds]
     try:
         values = feeds | (run_reference(graph, feeds, needed) if needed else {})
     except RunError as error:
@@ -36,16 +73,14 @@ def model_cases(graph: Graph, feeds: Feeds, ops: Sequence[str] = ()) -> tuple[li
             f"ONNX Runtime cannot run the model ({first_line(error)}). Check it and its inputs."
         ) from error
     cases = []
-    for group, part in parts:
-        own = {name: np.asarray(values[name]) for name in part.inputs}
-        part = part.copy(inputs={name: TensorType.of_array(array) for name, array in own.items()})
-        name = " > ".join(op.name for op in group)
-        if part.inputs and not is_random(part) and all(array.size for array in own.values()):
-            cases.append(_renamed(name, part, own))
-    cases = [case for case in cases if case.ops]
-    if not cases:
-        raise InputError("The model has no operator to probe. Check --op, and pin dynamic inputs with --shape.")
-    return cases, [op.name for op in chosen if op not in usable]
+    for name, part in parts.items():
+        own = {key: np.asarray(values[key]) for key in part.inputs}
+        part = part.copy(inputs={key: TensorType.of_array(array) for key, array in own.items()})
+        if all(array.size for array in own.values()):
+            case = _renamed(f"{name}, on sample {sample + 1}" if sample else name, part, own)
+            case.repeats = name if sample else ""
+            cases.append(case)
+    return [case for case in cases if case.ops]
 
 
 def _can_stand_alone(op: Op) -> bool:

@@ -19,6 +19,8 @@ class Measurement(Struct, frozen=True, omit_defaults=True):
     is_faint: bool = False  # right only within noise so loud that it would hide a fault
     score: float = 0.0  # the error as a multiple of the most that the precision's noise explains
     builds: int = 1  # how many builds held it
+    shows_8_bits: bool = False  # in the grid of its values
+    is_guessed: bool = False  # only 8-bit noise explains it, and nothing in the case itself shows that
 
     @property
     def kind(self) -> Kind | None:

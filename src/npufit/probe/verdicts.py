@@ -13,27 +13,24 @@ from npufit.graph import Array
 from npufit.graph.runtime import RunError
 from npufit.numerics.diagnosis import diagnose
 from npufit.numerics.diagnosis.second_opinion import second_opinion
-from npufit.numerics.grids import stated_grid
-from npufit.numerics.measures import is_real, peak, relative_error
-from npufit.numerics.noise import OutputVerdict, judge_outputs
-from npufit.numerics.reference import run as run_reference
+from npufit.numerics.measures import relative_error
+from npufit.numerics.noise import OutputVerdict, is_above, judge_outputs, worst_of
+from npufit.numerics.runs import MAY_BE_EXACT
+from npufit.numerics.tolerances import (
+    FEWEST_WITNESSES,
+    HIDES_A_FAULT,
+    LOUDEST_USUAL_SCORE,
+    OPERATORS_FOR_USUAL_SCORE,
+    SECOND_OPINION_LEAVES,
+    TIMES_THE_USUAL_SCORE,
+)
 from npufit.probe.case import Case
 from npufit.probe.result import Measurement, Status
 from npufit.targets.schema import Placement, Precision
 from npufit.toolchains.seam import Outcome
 
-# Shares of the largest value. Up to the first, any precision explains an error. Below the second, an error that noise
-# does not explain is still no fault: table-driven activations are off by 2-3%.
-_PLAINLY_RIGHT = 0.004
-_PLAINLY_WRONG = 0.05
-_PLAINLY_WRONG_NORM = 0.15  # the same for the norm of the whole error
 _FEW_VALUES = 4
-_ONE_STEP = 1.01
-_FAR_CLOSER = 0.3  # of the distance to ONNX Runtime's result
 _HIGHEST_SCORE = 1000.0
-_TIMES_THE_USUAL = 4
-_LOUDEST_NOISE = 12.0  # as a score
-_SUBJECTS_FOR_A_HABIT = 5
 _LOCAL = re.compile(r"c[0-9a-f]{10}_|(?<![\w.])/\S*/")  # a case's prefix, and the folders of a path
 
 
@@ -41,7 +38,7 @@ def failed(outcome: Outcome) -> Measurement:
     return Measurement("refused" if outcome.status == "refused" else "crash", _LOCAL.sub("", outcome.message))
 
 
-def classify(case: Case, outcome: Outcome, precision: Precision | None) -> Measurement:
+def classify(case: Case, outcome: Outcome, precision: Precision | None, usual: Precision | None = None) -> Measurement:
     placements: tuple[Placement, ...] = ()
     if outcome.placement is not None:
         placements = tuple(outcome.placement.get(op.name, "unknown") for op in case.ops)
@@ -49,12 +46,30 @@ def classify(case: Case, outcome: Outcome, precision: Precision | None) -> Measu
     if "cpu" in placements and set(placements) <= {"cpu", "folded"}:
         return Measurement("fallback", _LOCAL.sub("", reason), placements)
     try:
-        found = _judged(case, outcome, precision)
+        found = _judged(case, outcome, precision, usual)
     except RunError as error:
         found = Measurement("unclear", f"The reference cannot run it: {first_line(error)}.")
     if found.status != "wrong" and "cpu" in placements:
         return Measurement("fallback", _LOCAL.sub("", reason), placements)
     return replace(found, placements=placements)
+
+
+def settle_precision(cases: Sequence[Case], measured: dict[str, Measurement]) -> Precision | None:
+    """What the device computes float models in, by most operators. Decides the cases that only 8 bits explain."""
+    ran = {case: measured[case.name] for case in cases if not case.is_quantized}
+    coarse = {case.subject for case, found in ran.items() if found.shows_8_bits or found.is_guessed}
+    computing = (case for case in ran if any(op.type not in MAY_BE_EXACT for op in case.ops))
+    quiet = {case.subject for case in computing if ran[case].status == "right"} - coarse
+    is_shown = len(coarse) >= FEWEST_WITNESSES or any(found.shows_8_bits for found in ran.values())
+    usual: Precision | None = "float16" if len(coarse) <= len(quiet) else "int8" if is_shown else None
+    for case, found in ran.items():
+        if found.is_guessed and usual == "int8":
+            measured[case.name] = replace(found, status="right", detail="", score=0.0)
+        elif found.is_guessed and usual is None:
+            measured[case.name] = replace(
+                found, status="unclear", detail="8-bit noise could explain it. Add --precision."
+            )
+    return usual
 
 
 def allow_for_loud_noise(cases: Sequence[Case], measured: dict[str, Measurement]) -> None:
@@ -65,48 +80,40 @@ def allow_for_loud_noise(cases: Sequence[Case], measured: dict[str, Measurement]
         for case in ran:
             if measured[case.name].status in ("right", "wrong", "unclear"):
                 scores[case.subject].append(measured[case.name].score)
-        usual = median(map(median, scores.values())) if len(scores) >= _SUBJECTS_FOR_A_HABIT else 0.0
-        loudest = min(_TIMES_THE_USUAL * usual, _LOUDEST_NOISE)
+        usual = median(map(median, scores.values())) if len(scores) >= OPERATORS_FOR_USUAL_SCORE else 0.0
+        loudest = min(TIMES_THE_USUAL_SCORE * usual, LOUDEST_USUAL_SCORE)
         for case in ran:
             if (found := measured[case.name]).status == "wrong" and found.score < loudest:
                 measured[case.name] = replace(found, status="unclear", detail="Most operators are about as far off.")
 
 
-def _judged(case: Case, outcome: Outcome, precision: Precision | None) -> Measurement:
-    actual = {name: np.asarray(outcome.outputs[name]) for name in case.graph.outputs}
-    expected = run_reference(case.graph, case.feeds)
-    if all(_is_plainly_right(case, name, expected[name], actual[name]) for name in actual):
-        return Measurement("right")
-    verdicts = judge_outputs(case.graph, case.feeds, actual, precision).values()
-    found = [_weighed(verdict, actual[verdict.name]) for verdict in verdicts if verdict.is_wrong]
+def _judged(case: Case, outcome: Outcome, precision: Precision | None, usual: Precision | None) -> Measurement:
+    verdicts = judge_outputs(case.graph, case.feeds, outcome.outputs, precision, usual).values()
+    worst = worst_of(verdicts)
     score = float(np.nan_to_num(min(max(verdict.score for verdict in verdicts), _HIGHEST_SCORE), nan=_HIGHEST_SCORE))
-    if not found:
-        # A few values can be read in too many ways to count against a fault: a lone zero passes for a raw code.
-        is_faint = any(one.error > _PLAINLY_WRONG or actual[one.name].size < _FEW_VALUES for one in verdicts)
-        return Measurement("right", is_faint=is_faint, score=score)
-    status, detail = min(found, key=lambda one: one[0] != "wrong")
-    return Measurement(status, _LOCAL.sub("", detail), score=score)
+    found = Measurement("right", score=score, shows_8_bits=worst.precision == "int8" and usual != "int8")
+    if worst.is_wrong or worst.answer == "guessed":
+        status, detail = _weighed(worst, np.asarray(outcome.outputs[worst.name]))
+        is_guessed = worst.answer == "guessed"
+        found = replace(found, status=status, detail=_LOCAL.sub("", detail), is_guessed=is_guessed)
+    elif unusable := next((one for one in verdicts if not one.is_right), None):
+        return replace(found, status="unclear", detail=_LOCAL.sub("", f"The output {unusable.usability.remark}."))
+    return replace(found, is_faint=any(map(_is_faint, verdicts))) if not worst.is_wrong else found
 
 
-def _is_plainly_right(case: Case, name: str, expected: Array, actual: Array) -> bool:
-    if expected.shape != actual.shape or not is_real(expected) or not is_real(actual):
-        return bool(np.array_equal(expected, actual))
-    grid = stated_grid(case.graph, name)
-    slack = _ONE_STEP * grid.step if grid else _PLAINLY_RIGHT * peak(expected)
-    with np.errstate(all="ignore"):
-        return bool(np.all(np.abs(actual - expected) <= slack))
+def _is_faint(verdict: OutputVerdict) -> bool:
+    # A few values can be read in too many ways to count against a fault: a lone zero passes for a raw code.
+    is_few = np.size(verdict.expected) < _FEW_VALUES and is_above(verdict.error, 0, "float16")
+    return is_few or verdict.error > HIDES_A_FAULT
 
 
 def _weighed(verdict: OutputVerdict, raw: Array) -> tuple[Status, str]:
     seen, found = verdict.seen, verdict.assessment
     if seen is None or found is None:
         return "wrong", f"The output has the shape {list(raw.shape)}, not {list(np.shape(verdict.expected))}."
-    if is_real(seen.expected):
-        with np.errstate(all="ignore"):
-            share = float(np.abs(seen.actual - seen.expected).max()) / (peak(seen.expected) or 1.0)
-        if share < _PLAINLY_WRONG and seen.error < _PLAINLY_WRONG_NORM:
-            return "unclear", f"Off by up to {share:.1%} of the largest value."
+    if verdict.is_marginal:
+        return "unclear", f"It is {verdict.error:.1%} off, which is barely beyond the noise."
     second = second_opinion(seen.run)
-    if second is not None and relative_error(np.asarray(second), seen.actual) < _FAR_CLOSER * seen.error:
+    if second is not None and relative_error(np.asarray(second), seen.actual) < SECOND_OPINION_LEAVES * seen.error:
         return "unclear", "It differs from ONNX Runtime, but agrees with ONNX's own reference."
     return "wrong", diagnose(seen, found).words

@@ -14,12 +14,12 @@ from npufit.numerics.samples import random_inputs
 from npufit.probe.case import Case
 from npufit.probe.faults import Fault
 from npufit.probe.measuring import Measurer, Progress, Saved
-from npufit.probe.model_cases import model_cases
+from npufit.probe.model_cases import model_cases, on_worst_samples
 from npufit.probe.result import ProbeResult
 from npufit.probe.rounds import Rounds
 from npufit.probe.suite import Selection, Suite, controls
 from npufit.probe.summary import Survey, conclude
-from npufit.probe.verdicts import allow_for_loud_noise
+from npufit.probe.verdicts import allow_for_loud_noise, settle_precision
 from npufit.targets.target import Target
 from npufit.toolchains.journal import FORMAT, StateFile
 from npufit.toolchains.seam import Toolchain
@@ -31,7 +31,7 @@ DEFAULT_PACK_SIZE = 64
 class Options:
     selection: Selection = field(default_factory=Selection)
     model: Graph | None = None
-    feeds: Feeds | None = None
+    samples: Sequence[Feeds] = ()
     pack_size: int = DEFAULT_PACK_SIZE
     platform: str | None = None  # what is behind a runner, in the user's word
     label: str = ""  # the toolchain's name and version, where it does not tell them itself
@@ -51,10 +51,9 @@ def _silent(*_: object) -> None:
 def first_cases(target: Target, options: Options, progress: Progress) -> tuple[list[Case], Suite | None, list[str]]:
     """The cases to begin with, the suite that can make more of them, and notes."""
     if options.model is not None:
-        feeds = options.feeds or random_inputs(options.model, options.selection.seed)
-        cases, skipped = model_cases(options.model, feeds, options.selection.ops)
-        note = f"{len(skipped)} operators have bodies or shapes known only at run time, and were left out"
-        return cases, None, [f"{note}; the first is {skipped[0]}."] if skipped else []
+        samples = options.samples or [random_inputs(options.model, options.selection.seed)]
+        cases, notes = model_cases(options.model, samples, options.selection.ops)
+        return cases, None, notes
     newest_opset = target.release.newest_opset if target.release else None
     suite, cases = Suite(options.selection, target.scheme, newest_opset), []
     for index, family in enumerate(suite.families):
@@ -87,7 +86,10 @@ def probe(
         adapts_time_limit=options.adapts_time_limit,
         progress=progress,
     )
+    measurer.usual = target.usual_precision
     measurer.measure(cases, "Probing")
+    measurer.usual = measurer.usual or settle_precision(cases, measurer.measured)
+    cases = on_worst_samples(cases, measurer.measured)
     allow_for_loud_noise(cases, measurer.measured)
     tested: list[Fault] = []
     if suite:

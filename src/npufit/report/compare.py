@@ -7,7 +7,7 @@ from npufit.compare.result import CompareResult, Culprit, Layer
 from npufit.report.findings import print_notes
 from npufit.report.terminal import count, percent, say, some, table
 
-_SHOWN = 10
+_SHOWN, _SHOWN_OUTPUTS = 10, 4
 _PLATFORMS = {"emulator": "on an emulator, not a board", "board": "on a board", "runner": "", "compiler": ""}
 
 
@@ -16,10 +16,11 @@ def print_compare(result: CompareResult, *, verbose: bool = False) -> None:
     for mistake in result.harness:
         say()
         say(mistake.message, "plain" if mistake.harmless else "warn", label="Harness: ")
-    for culprit in result.culprits if verbose else result.culprits[:_SHOWN]:
-        _print_culprit(culprit)
-    if len(result.culprits) > _SHOWN and not verbose:
-        say(f"And {count(len(result.culprits) - _SHOWN, 'more culprit')}; -v shows all.", "faint")
+    causes = causes_of(result)
+    for first, *repeats in causes if verbose else causes[:_SHOWN]:
+        _print_culprit(first, repeats, verbose=verbose)
+    if len(causes) > _SHOWN and not verbose:
+        say(f"And {count(len(causes) - _SHOWN, 'more cause')}; -v shows all.", "faint")
     if loss := result.quantization_loss:
         say()
         cause = "That is quantisation loss, not a miscompile" if loss.layers else "Quantisation can explain as much"
@@ -43,27 +44,64 @@ def print_compare(result: CompareResult, *, verbose: bool = False) -> None:
     print_notes(result.notes)
 
 
+def causes_of(result: CompareResult) -> list[list[Culprit]]:
+    """The culprits, with those that fail in the same way together."""
+    causes: dict[str, list[Culprit]] = {}
+    for culprit in result.culprits:
+        causes.setdefault(culprit.same_as or culprit.node, []).append(culprit)
+    return list(causes.values())
+
+
 def _print_headline(result: CompareResult) -> None:
     judged = result.judged
     subject = count(judged, "output" if result.source == "outputs" else "layer")
+    remarks = [f"Output {name!r} {one.remark}." for name, one in result.usability.items() if one.remark]
+    within = f"{subject} within the noise of {result.precision}{_sample_words(result)}."
+    unsure = [layer for layer in result.layers if layer.status == "unsure"]
     if result.verdict == "crash":
         say(f"The toolchain gave no result ({result.failure}). `npufit reduce` finds the nodes that cause it.", "bad")
     elif result.culprits:
-        say(f"Mismatch: {count(len(result.culprits), 'culprit')} among {subject}.", "bad")
-    elif not result.ok:
+        causes = len(causes_of(result))
+        alike = f", with {count(causes, 'cause')}" if causes < len(result.culprits) else ""
+        say(f"Mismatch: {count(len(result.culprits), 'culprit')} among {subject}{alike}.", "bad")
+    elif not all(mistake.harmless for mistake in result.harness):
         say("Mismatch, but the harness explains everything. No layer is to blame.", "warn")
+    elif result.verdict == "mismatch" and any(one.grade == "ruined" for one in result.usability.values()):
+        say("Mismatch: an output is too far off to be used.", "bad")
+        asked = "Whether a layer is at fault depends on the device's precision. State it with --precision."
+        say(asked if unsure else f"No culprit was found: {within}")
+    elif unsure:
+        error = _share(max(layer.local_error for layer in unsure))
+        say(f"Mismatch: up to {error} off, which is more than floating point explains.", "bad")
+        say("8-bit noise could. State what the device computes in with --precision, as in --precision int8.")
+    elif result.verdict == "incomplete":
+        say("No match, since an output was not compared.", "bad")
+        say(f"What was compared is right: {within}")
     else:
         left = f" {len(result.layers) - judged:,} more could not be judged." if len(result.layers) > judged else ""
-        say(f"Match: {subject} within the noise of {result.precision}.{left}", "warn" if left else "good")
+        say(f"Match: {within}{left}", "warn" if left or remarks else "good")
+    for remark in remarks[:_SHOWN_OUTPUTS]:
+        say(remark, "warn" if result.ok else "plain")
+    if len(remarks) > _SHOWN_OUTPUTS:
+        say(f"And {count(len(remarks) - _SHOWN_OUTPUTS, 'more output')}; --json lists all.", "faint")
     if result.platform:
         where = f"{result.source} {_PLATFORMS.get(result.platform, '')}".strip()
         say(f"Run with {where}; {count(result.toolchain_calls, 'toolchain call')}.", "faint")
 
 
-def _print_culprit(culprit: Culprit) -> None:
+def _sample_words(result: CompareResult) -> str:
+    if result.examined_samples < result.samples:
+        return f", on the {result.examined_samples} of {result.samples} samples that were furthest off"
+    return f", on all {result.samples} samples" if result.samples > 1 else ""
+
+
+def _print_culprit(culprit: Culprit, repeats: Sequence[Culprit], *, verbose: bool) -> None:
     say()
     say(f"{'' if culprit.located else 'At or before '}{culprit.node} ({culprit.op})", "strong")
     say(culprit.diagnosis, indent=2)
+    if repeats:
+        names = [one.node for one in repeats]
+        say(some(names, len(names) if verbose else 4), indent=2, label=f"Likewise {len(names):,} more: ")
     if len(culprit.nodes) > 1:
         say(some(culprit.nodes, 8), indent=2, label="Judged as one: " if culprit.located else "Somewhere in: ")
     witnesses = "ONNX Runtime and ONNX's own reference agree" if culprit.second_reference else "by ONNX Runtime alone"

@@ -11,7 +11,6 @@ from npufit.report.fix import print_advice, print_changes
 from npufit.report.terminal import count, say, say_written, some
 
 _MAX_FAULTS, _MAX_FORMS = 12, 4
-_NOTABLE_NOISE = 0.05
 _KINDS = {"wrong-result": "wrong result", "crash": "crash", "fallback": "fallback"}
 
 
@@ -22,7 +21,7 @@ def print_heal(result: HealResult, written: str, *, verbose: bool = False) -> No
     say(_state(result.before), label="Before: ")
     say(_state(result.after), "good" if result.ok else "bad", label="After:  ")
     if result.confirmed_right:
-        say("Confirmed on this input: the outputs and the layers behind them match ONNX Runtime within noise.", "good")
+        say(_confirmation(result.after.samples), "good")
     for doubt in result.unconfirmed:
         say(doubt, "warn", label="Not confirmed: ")
     untried = [one for one in result.faults if one.kind == "fallback" and not one.tried and not one.reproducer]
@@ -55,6 +54,15 @@ def print_heal(result: HealResult, written: str, *, verbose: bool = False) -> No
     say_written(written)
 
 
+def _confirmation(samples: int) -> str:
+    if samples == 1:
+        return "Confirmed on this input: the outputs and the layers behind them match ONNX Runtime within noise."
+    return (
+        f"Confirmed on all {samples} samples: the outputs match ONNX Runtime within noise. "
+        "So do the layers behind them, on the sample that was furthest off."
+    )
+
+
 def _is_placed(checked: CheckResult) -> bool:
     return any(getattr(node, "confirmed", None) for node in checked.nodes)
 
@@ -66,13 +74,14 @@ def _state(checked: CheckResult) -> str:
     findings = (group.findings[0] for group in grouped_findings(checked))
     rules = [one.rule for one in findings if one.fails and one.kind != "fallback"]
     words = ["Its outputs are within noise." if checked.outputs else "It builds."]
-    if (largest := max((output.error for output in checked.outputs), default=0.0)) > _NOTABLE_NOISE:
-        words = [f"Its outputs are within noise, but that noise reaches {largest:.0%} of one output."]
-    if errors := [output.error for output in checked.outputs if not output.within_noise]:
+    if remarked := next((one for one in checked.outputs if one.remark), None):
+        noise = ", within the noise of its precision" if remarked.within_noise else ""
+        words = [f"Output {remarked.name!r} {remarked.remark}{noise}."]
+    if errors := [one.error for one in checked.outputs if not one.within_noise and one.usable is not None]:
         words = [f"An output is {f'{max(errors):.1%} off' if max(errors) < math.inf else 'not finite, or misshapen'}."]
     if rules:
         is_seen = any(rule.startswith("toolchain-") for rule in rules)
-        seen = "Not right." if errors else "Yet a layer is wrong."
+        seen = "Not right." if errors or False in (one.usable for one in checked.outputs) else "Yet a layer is wrong."
         words.append(seen if is_seen else "Predicted to go wrong, though this run did not show it.")
     if _is_placed(checked) or checked.target:
         words.append(whole_answer(checked)[0] + ("" if _is_placed(checked) else " That is only predicted."))

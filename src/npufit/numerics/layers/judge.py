@@ -16,7 +16,7 @@ from npufit.numerics.layers.hidden_gain import GainWatch
 from npufit.numerics.layers.precision_vote import PrecisionVote, Undecided
 from npufit.numerics.layers.verdict import LayerVerdict
 from npufit.numerics.layers.walk import Value, Walk
-from npufit.numerics.measures import is_real, relative_error
+from npufit.numerics.measures import MASK_VALUE, is_flat, is_real, peak, relative_error, rms
 from npufit.numerics.noise import Precision, coarsest
 from npufit.numerics.noise.assessment import assess, precision_for
 from npufit.numerics.noise.observation import Assessment, Observation
@@ -24,11 +24,14 @@ from npufit.numerics.noise.precision import coarser_than
 from npufit.numerics.noise.trials import calibrated_range
 from npufit.numerics.runs import Run, jumps
 from npufit.numerics.scales import FEWEST_FITTED, Scales
+from npufit.numerics.tolerances import GARBAGE_ABOVE, GARBAGE_BELOW, RUINED_ERROR, SECOND_OPINION_LEAVES
+from npufit.numerics.usability import ALL_NAN
 
 _NO_SCALE = "the scale of the raw codes could not be recovered there"
 _NO_INPUTS = "the values that it reads are not known"
+_GARBAGE = "garbage from an earlier fault reached it"
+_UNDEFINED = "the reference has NaN in its input"
 _SEEN_AT_ANY_SCALE = frozenset({"all-zeros", "shifted", "region-zeroed", "region-repeated", "layout"})
-_HOPELESS = 0.5  # an error that is not worth assessing in a layer that cannot be blamed
 
 
 class LayerJudge:
@@ -45,10 +48,12 @@ class LayerJudge:
         tensors: Mapping[str, Array],
         precision: Precision | None = None,
         scales: Scales | None = None,
+        usual: Precision | None = None,
     ) -> None:
+        """`usual` is the target's precision, for when none is stated."""
         self._graph, self._tensors, self._stated = graph, tensors, precision
         self._scales = scales or Scales()
-        self._walk, self._vote, self._gains = Walk(graph, feeds), PrecisionVote(), GainWatch(self._scales)
+        self._walk, self._vote, self._gains = Walk(graph, feeds), PrecisionVote(usual), GainWatch(self._scales)
         self._blamed: set[Node] = set()
         self._closer_to_own = self._clipping = 0  # counts of layers
         self._has_met_channels_last = False
@@ -59,9 +64,12 @@ class LayerJudge:
                 if verdict := self._visit(value):
                     yield verdict
                 else:
-                    yield from self._vote.release()
-        yield from self._vote.release(is_final=True)
-        yield from (self._blame(layer.as_fault) for layer in self._vote.undecided)
+                    yield from self._decided()
+        yield from self._decided(is_final=True)
+
+    def _decided(self, *, is_final: bool = False) -> list[LayerVerdict]:
+        cleared, faults = self._vote.decide(is_final=is_final)
+        return [*cleared, *map(self._blame, faults)]
 
     def _visit(self, value: Value) -> LayerVerdict | None:
         """Judge the device's tensor, then let it stand in for the computed one. None when the verdict has to wait."""
@@ -87,8 +95,11 @@ class LayerJudge:
             self._gains.note(seen)
         if value.local is None:
             verdict: LayerVerdict | None = replace(unjudged, status="unchecked", seen=None, reason=_NO_INPUTS)
+        elif is_real(expected) and expected.size and np.isnan(expected).all():
+            verdict = replace(unjudged, status="unchecked", reason=value.doubt or ALL_NAN)
         else:
-            verdict = self._judge(unjudged, seen, value.doubt)
+            is_garbage = value.is_downstream and _is_out_of_range(expected, unjudged.plain)
+            verdict = self._judge(unjudged, seen, value.doubt or (_GARBAGE if is_garbage else ""))
         self._adopt(value, computed.dtype, aligned, verdict or unjudged)
         return verdict
 
@@ -137,12 +148,19 @@ class LayerJudge:
         is_sound = verdict.status in ("ok", "disputed")
         value.is_fitted, value.doubt = aligned.is_guess, ""
         # Too few values to fit a scale are no sign of a fault.
-        value.is_downstream |= not is_sound and verdict.reason != _NO_SCALE
+        value.is_downstream |= not is_sound and verdict.reason not in (_NO_SCALE, ALL_NAN)
         if aligned.is_guess and not is_sound:
             self._gains.distrust(value.name)
             value.doubt = _NO_SCALE
         elif not math.isfinite(verdict.local_error + (verdict.accumulated_error if value.is_downstream else 0)):
             value.doubt = "" if np.isfinite(aligned.values).all() else "its input holds NaN or infinite values"
+        if value.is_downstream and not value.doubt and verdict.plain is not None and verdict.plain.shape == shown.shape:
+            is_flattened = is_flat(shown) and not is_flat(verdict.plain)
+            value.doubt = _GARBAGE if is_flattened or _is_out_of_range(shown, verdict.plain) else ""
+        if math.isnan(
+            self._walk.floors.get(value.name, 0.0)
+        ):  # the device may put anything where the reference has NaN
+            value.doubt = value.doubt or _UNDEFINED
         steps = self._walk.steps
         if verdict.seen and (verdict.precision in ("int8", "int16") or steps) and dtype.kind == "f":
             step, levels = verdict.seen.found_grid
@@ -153,10 +171,10 @@ class LayerJudge:
         vote = self._vote
         vote.count(seen.run)
         if not seen.error and np.array_equal(seen.expected, seen.actual):
-            # Any precision copies exactly, so this says nothing of the device's.
+            vote.count_quiet(seen.run)
             return replace(verdict, precision=self._stated or vote.level, assessment=Assessment(0.0))
         precision = coarsest(precision_for(seen, self._stated), vote.level)
-        if doubt and seen.error > _HOPELESS:
+        if doubt and seen.error > RUINED_ERROR:  # it cannot be blamed, and no trial would clear it
             return replace(verdict, status="unchecked", precision=precision, reason=doubt)
         found = assess(seen, precision)
         strict = replace(verdict, precision=precision, assessment=found)
@@ -172,6 +190,7 @@ class LayerJudge:
             self._clipping += found.clipped > 0
             if self._stated is None:
                 vote.witness(seen.evident_precision)
+                vote.count_quiet(seen.run)
             return strict
         if doubt:
             return replace(strict, status="unchecked", reason=doubt)
@@ -180,12 +199,12 @@ class LayerJudge:
     def _blame_or_hold_back(self, strict: LayerVerdict, seen: Observation) -> LayerVerdict | None:
         """The precision is not stated, so a coarser one may yet explain the layer."""
         is_half = seen.evident_precision == self._vote.level == "float16"
-        levels = [level for level in coarser_than(strict.precision) if level != "int16" and not is_half]
+        levels = [level for level in self._vote.open_levels if level in coarser_than(strict.precision) and not is_half]
         found = None
         for level in levels:
             found = assess(seen, level)
             if not found.is_wrong:
-                self._vote.undecided.append(Undecided(replace(strict, precision=level, assessment=found), strict))
+                self._vote.hold_back(Undecided(replace(strict, precision=level, assessment=found), strict))
                 return None
         # Should the device prove coarse, the finer tolerance would blur the diagnosis.
         if found and seen.evident_precision == "float32" and not math.isinf(seen.error):
@@ -205,7 +224,7 @@ class LayerJudge:
         if second is not None and second.shape == seen.expected.shape:
             second = in_real_numbers(second, stated_grid(run.graph, run.tensor))
             is_confirmed = relative_error(seen.expected, second) < 0.1 * seen.error
-            if not is_confirmed and relative_error(second, seen.actual) < 0.3 * seen.error:
+            if not is_confirmed and relative_error(second, seen.actual) < SECOND_OPINION_LEAVES * seen.error:
                 return replace(verdict, status="disputed")
         self._blamed.update(op.node for op in run.ops)
         return replace(verdict, status="wrong", diagnosis=diagnosis, is_confirmed=is_confirmed)
@@ -225,3 +244,12 @@ class LayerJudge:
         run = seen.run
         sizes = [run.inputs[name].size for name in run.fitted if self._gains.depends_on_scale(run, name)]
         return min([seen.actual.size, *sizes]) < FEWEST_FITTED or seen.is_downstream or self._gains.follows_a_fault(run)
+
+
+def _is_out_of_range(values: Array, plain: Array | None) -> bool:
+    """Whether they are far larger or smaller than in the plain reference. An index may be off by any amount."""
+    if plain is None or plain.shape != values.shape or not is_real(plain):
+        return False
+    values, plain = (array[np.isfinite(plain) & (plain > MASK_VALUE)] for array in (values, plain))
+    ratios = (size(values) / size(plain) for size in (peak, rms) if size(plain))
+    return any(not GARBAGE_BELOW <= ratio <= GARBAGE_ABOVE for ratio in ratios)

@@ -9,11 +9,13 @@ from npufit.numerics.alignment import Layout
 from npufit.numerics.diagnosis import Diagnosis
 from npufit.numerics.noise import Precision
 from npufit.numerics.noise.observation import Assessment, Observation
+from npufit.numerics.parts import worst_part_error
 from npufit.numerics.runs import Run
 
 # disputed: ONNX Runtime differs, but ONNX's own reference agrees with the device.
+# unsure: beyond the noise of the likely precision. Only 8 bits explain it, and too few layers show them.
 # misfit: the device's array has a shape that this tensor cannot have.
-Status = Literal["ok", "wrong", "disputed", "unchecked", "misfit"]
+Status = Literal["ok", "wrong", "disputed", "unsure", "unchecked", "misfit"]
 
 
 @dataclass(frozen=True)
@@ -35,3 +37,10 @@ class LayerVerdict:
     @property
     def local_error(self) -> float:
         return self.seen.error if self.seen else math.nan
+
+    @property
+    def part_error(self) -> float:
+        """The same in its worst part, where it is wrong or joins tensors of different scales."""
+        if not self.seen or (self.status != "wrong" and all(op.type != "Concat" for op in self.run.ops)):
+            return self.local_error
+        return worst_part_error(self.run.graph, self.run.tensor, self.seen.expected, self.seen.actual)

@@ -14,6 +14,7 @@ from npufit.numerics.measures import relative_error
 from npufit.numerics.noise.assessment import assess, precision_for
 from npufit.numerics.noise.observation import Assessment, Observation
 from npufit.numerics.noise.precision import coarsest, likeliest
+from npufit.numerics.parts import worst_part_error
 from npufit.numerics.reference import Feeds, Reference, is_random
 from npufit.numerics.runs import Run, run_to
 from npufit.numerics.tolerances import DEEP_FROM_OPERATORS, MOST_JUDGED_SAMPLES, SURE_FROM_SCORE, Precision
@@ -31,7 +32,7 @@ class OutputVerdict:
     answer: Answer
     usability: Usability
     score: float  # the error as a multiple of the most that noise explains
-    error: float  # the norm of the difference over the norm of `expected`
+    error: float  # the norm of the difference over the norm of `expected`, in the worst part
     expected: Array  # as the reference gives it
     precision: Precision
     seen: Observation | None = None  # for `diagnosis.diagnose`; None when the shapes differ
@@ -66,14 +67,14 @@ class OutputJudge:
 
     def __init__(self, graph: Graph, *, allows_layout: bool = False) -> None:
         """`allows_layout` reads an array with padding or another order of axes as the tensor, and not as a fault."""
-        self._graph, self._allows_layout, self._reference = graph, allows_layout, Reference(graph)
+        self._graph, self._allows_layout, self.reference = graph, allows_layout, Reference(graph)
         self._tallies = {name: OutputTally(graph, name) for name in graph.outputs}
         self._is_random = is_random(graph)
         self._samples: list[_Sample] = []
 
     def add(self, feeds: Mapping[str, Array], actual: Mapping[str, Array]) -> Feeds:
         """Returns the reference's outputs."""
-        sample = _Sample(feeds, self._reference(feeds), {})
+        sample = _Sample(feeds, self.reference(feeds), {})
         for name, tally in self._tallies.items():
             if obstacle := self._obstacle(name, sample.reference[name], actual):
                 tally.skip(obstacle)
@@ -141,7 +142,8 @@ class OutputJudge:
         is_open = precision is None and chosen == "float32"
         chosen = coarsest(chosen, likely) if is_open else chosen
         found = assess(seen, chosen)
-        verdict = replace(verdict, score=found.score, error=seen.error, precision=chosen, seen=seen, assessment=found)
+        error = worst_part_error(self._graph, name, expected, aligned.values)
+        verdict = replace(verdict, score=found.score, error=error, precision=chosen, seen=seen, assessment=found)
         if not found.is_wrong:
             return verdict
         if is_open and usual is None and not assess(seen, "int8").is_wrong:
