@@ -108,5 +108,6 @@ def test_the_faults_of_qualcomms_emulator(name, words, tmp_path):
 
 def test_a_model_of_which_nothing_can_be_judged_is_no_match():
     noise = model("(float[4,8] x) => (float[4,8] y) { y = RandomNormalLike(x) }")
+    zeros = "import sys, numpy; numpy.savez(sys.argv[2], y=numpy.zeros((4, 8), 'f'))"
     with pytest.raises(InputError, match="random numbers"):
-        npufit.compare(noise, runner="sh -c 'cp $1 $2' {model} {inputs} {outputs}")
+        npufit.compare(noise, runner=shlex.join([sys.executable, "-c", zeros]) + " {model} {outputs}")

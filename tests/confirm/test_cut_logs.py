@@ -153,7 +153,6 @@ def test_a_partial_log_still_tells_its_fallback(tmp_path):
     assert json.loads(check(tmp_path, files, "--json").stdout)["toolchain"]["gap"]["kind"] == "end"
 
 
-@pytest.mark.xfail(strict=False, reason="the status does not yet follow the gap")
 @pytest.mark.parametrize(
     ("log", "options"),
     [

@@ -121,6 +121,7 @@ def check(
             raise InputError("--run, --runner, --log and the exports take one target and SDK. Name just one.")
         return _side_by_side(request, [listed(one or ()) for one in (target, sdk, firmware)], policy, html)
     request = Request(model, target, sdk, firmware, **options)
+    request.only_predicts = not request.is_run
     if logs and request.is_run:
         raise InputError("--log reads an earlier build, and --run makes a new one. Choose one of them.")
     request.refuse_without_toolchain(inputs=request.inputs)
@@ -159,6 +160,7 @@ def node_names(graph: Graph) -> list[str]:
 
 
 def _side_by_side(request: Request, names: list[list[str]], policy: Policy, html: File | None) -> CheckedSideBySide:
+    request.only_predicts = True
     request.refuse_without_toolchain(inputs=request.inputs)
     targets = [
         replace(request, target=name, sdk=sdk, firmware=firmware).resolve() for name, sdk, firmware in choices(*names)

@@ -8,6 +8,7 @@ from npufit.api.request import Request
 from npufit.errors import InputError
 from npufit.fix.options import FixOptions
 from npufit.graph import Graph, save
+from npufit.graph.checker import checked
 from npufit.heal.result import HealResult
 from npufit.heal.workflow import HealOptions, heal
 from npufit.report.heal import print_heal
@@ -33,12 +34,12 @@ class Loop:
     def run(self, request: Request, target: Target, allowed: FixOptions) -> Healed:
         def write(best: Graph) -> None:
             if self.output:
-                save(best, self.output)
+                save(checked(best, request.graph), self.output)
 
         settings, graph, samples = self._settings(request, target), request.graph, request.samples
         with request.toolchain(target) as toolchain:
             best, result = heal(graph, target, toolchain, settings, allowed, samples, write=write, tell=request.tell)
-        return Healed.of(result, request, best, written=self.output)
+        return Healed.of(result, request, checked(best, graph), written=self.output)
 
     def _settings(self, request: Request, target: Target) -> HealOptions:
         """Refuses, before any call is made, a path that would fail or destroy something at the end."""

@@ -1,6 +1,7 @@
 """Writes the culprits' heat maps. No file that is already there is ever replaced."""
 
 import itertools
+import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -32,7 +33,8 @@ def write_heat_maps(culprits: Sequence[Culprit], folder: Path | None) -> None:
         raise InputError(f"Cannot create a temporary folder: {error.strerror}. Name one with --heatmaps.") from error
     with output_folder(folder):
         for culprit, maps in pictured:
-            culprit.heat_maps = _write(folder, bare(culprit.node)[-_LONGEST_STEM:] or "node", maps)
+            stem = os.fsdecode(bare(culprit.node)[-_LONGEST_STEM:].encode())  # UTF-8 in any locale
+            culprit.heat_maps = _write(folder, stem or "node", maps)
 
 
 def _write(folder: Path, stem: str, maps: HeatMaps) -> dict[str, str]:

@@ -96,5 +96,11 @@ class CompareResult(Struct, kw_only=True):
         return self.verdict == "match"
 
     @property
+    def shows_a_fault(self) -> bool:
+        """Of the device or its harness, and not only an output that noise has ruined or that was not compared."""
+        is_unsure = any(layer.status == "unsure" for layer in self.layers)
+        return bool(self.culprits or self.failure) or is_unsure or not all(one.harmless for one in self.harness)
+
+    @property
     def judged(self) -> int:
         return sum(layer.is_judged for layer in self.layers)

@@ -40,11 +40,9 @@ def summarize(
     notes = [*found.notes, *_notes(found, target)]
     usability = {name: _beside_disputes(found, one) for name, one in usability.items()}
     usable = {one.is_usable for one in usability.values()}
-    is_off = bool(found.culprits) or False in usable or any(layer.status == "unsure" for layer in found.layers)
-    is_off |= not all(mistake.harmless for mistake in found.harness)
     worst_error = max((one.error for one in usability.values()), default=0.0)
-    return CompareResult(
-        verdict="mismatch" if is_off else "incomplete" if None in usable else "match",
+    result = CompareResult(
+        verdict="mismatch" if False in usable else "incomplete" if None in usable else "match",
         culprits=_marking_repeats(in_graph_order(graph, found.culprits)),
         usability=usability,
         harness=found.harness,
@@ -56,6 +54,8 @@ def summarize(
         layers=found.layers,
         notes=notes,
     )
+    result.verdict = "mismatch" if result.shows_a_fault else result.verdict
+    return result
 
 
 def output_metrics(
@@ -129,12 +129,14 @@ def _link_defects(graph: Graph, culprits: list[Culprit], target: Target) -> None
     explainer = Explainer(graph, judge)
     for culprit in culprits:
         ops = [graph.op(node) for name in culprit.nodes if (node := graph.node(name))]
-        known = [(op, rule) for op in ops for rule in judge(op).rules if rule.kind == "wrong-result"]
+        # A culprit has shown that it is wrong, so a defect counts even where the node was predicted on the CPU.
+        sites = {op: [*(verdict := judge(op)).sites, *verdict.dormant] for op in ops}
+        known = [(op, one) for op in ops for one in explainer.findings(sites[op], op) if one.kind == "wrong-result"]
         findings: dict[str, Finding] = {}
-        for op, rule in known:
-            findings.setdefault(rule.id, explainer.finding(rule, op))
+        for _, finding in known:
+            findings.setdefault(finding.rule, finding)
         culprit.known_defects = list(findings.values())
-        suspects = {op for op, rule in known if rule.fails}
+        suspects = {op for op, finding in known if finding.fails}
         if len(suspects) == 1 and (op := suspects.pop()).name != culprit.node and not culprit.located:
             culprit.node, culprit.op = op.name, op.type
 

@@ -23,6 +23,7 @@ class Disagreement(Struct):
     node: str | None  # None: about the model as a whole
     message: str
     rules: list[str] = []  # those that the toolchain refutes
+    nodes: list[str] = []  # every node with this cause; `node` is the first
 
 
 class Predicted(Struct):
@@ -48,9 +49,10 @@ class ConfirmedResult(CheckResult, kw_only=True):
 
     @property
     def ok(self) -> bool:
-        """An output that was run and not compared is no pass, unless --fail-on leaves wrong results out."""
+        """A partial log is no pass. Nor is an output that was not compared, unless --fail-on spares wrong results."""
         is_weighed = self.fail_on is UNSET or not {"wrong-result", "unknown"}.isdisjoint(self.fail_on)
-        return super().ok and not (is_weighed and any(one.usable is None for one in self.outputs))
+        is_unjudged = is_weighed and any(one.usable is None for one in self.outputs)
+        return super().ok and not is_unjudged and not self.toolchain.gap
 
 
 class LogResult(Struct, kw_only=True):
@@ -69,4 +71,4 @@ class LogResult(Struct, kw_only=True):
 
     @property
     def ok(self) -> bool:
-        return passes(self, [self.whole])
+        return passes(self, [self.whole]) and not self.toolchain.gap

@@ -8,6 +8,7 @@ from npufit.check.summary import check
 from npufit.confirm import findings
 from npufit.confirm.merge import Merger, predicted_placements
 from npufit.confirm.result import ConfirmedResult, OutputCheck
+from npufit.confirm.totals import conclude
 from npufit.errors import first_line
 from npufit.graph import Graph
 from npufit.graph.runtime import RunError
@@ -81,8 +82,7 @@ def confirm_by_run(
     merger = Merger(graph, replace(target, precision=predicted.precision), predicted, account, located)
     result = merger.merge(findings.from_verdicts(account, verdicts), was_tidied=_was_tidied(graph))
     result.outputs, result.samples = checks, len(outcomes) if is_run else 0
-    if result.right and any(one.usable is None for one in checks):
-        result.right = None
+    conclude(result)
     return ToolchainRun(result, sample, verdicts)
 
 

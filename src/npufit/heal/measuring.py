@@ -13,6 +13,7 @@ from npufit.compare.running import compare_run
 from npufit.confirm.findings import witness
 from npufit.confirm.result import ConfirmedNode, ConfirmedResult
 from npufit.confirm.running import ToolchainRun, confirm_by_run
+from npufit.confirm.totals import conclude
 from npufit.graph import Graph
 from npufit.heal.bench import Bench
 from npufit.heal.faults import Site, Symptom, ops_at
@@ -97,7 +98,7 @@ class Measurement:
                 nodes[name].findings.append(finding)
             if not symptom.site and not _is_wrong(result.findings):
                 result.findings.append(finding)
-            result.right = False
+        conclude(result)
 
 
 def _is_wrong(findings: Iterable[Finding]) -> bool:
@@ -135,15 +136,13 @@ class Meter:
         if self.bench.precision is None and compared.precision:
             # A form may be computed in float16 where the model was not.
             self.bench.precision = coarsest("float16", compared.precision)
-        is_noise = not compared.culprits and all(layer.status != "unsure" for layer in compared.layers)
+        is_noise = not compared.shows_a_fault
         if measured.is_in_doubt and (is_noise or self.bench.precision == "int8"):  # the layers have settled it
-            run = self._confirm(graph, "int8")
+            self.bench.precision, run = "int8", self._confirm(graph, "int8")
             measured.result, measured.verdicts = run.result, run.verdicts
         # A long run that has tensors to expose was wrong only without them, and its culprits are yet to be found.
         found: list[Symptom] | None = [one for one in _located(compared) if is_seen or _is_one_layer(graph, one.site)]
-        is_off = compared.verdict in ("mismatch", "crash") or any(
-            one.answer in ("fault", "guessed") for one in measured.verdicts
-        )
+        is_off = not is_noise or any(one.answer in ("fault", "guessed") for one in measured.verdicts)
         if not found and not is_seen and (is_off or self._may_hide_a_fusion(measured)):
             spared = 0 if is_off else max(0, device.left - _CALLS_OF_A_PRECAUTION)
             found = wrong_windows(Parts(graph, measured.feeds, records_all=True), self.bench, spared=spared)
@@ -156,8 +155,10 @@ class Meter:
         measured.is_examined = found is not None
         if not found and is_off:
             causes = [*(one.message for one in compared.harness), *(one.diagnosis for one in compared.culprits)]
-            causes += [f"Output {name!r} {one.remark}." for name, one in compared.usability.items() if one.remark]
             found = [Symptom("wrong-result", (), next(iter(causes), "No layer is wrong, and yet the outputs are."))]
+        ruined = (one for one in measured.verdicts if one.usability.grade == "ruined")
+        if not found and (output := next(ruined, None)):
+            found = [Symptom("wrong-result", (), f"No layer is wrong, but {output.name!r} {output.usability.remark}.")]
         measured.note(found or ())
         return measured
 

@@ -88,7 +88,7 @@ class Difference:
         return self.largest / self.peak if self.peak else math.inf if self.largest else 0.0
 
 
-def difference(expected: Array, actual: Array) -> Difference:
+def difference(expected: Array | list[Array], actual: Array | list[Array]) -> Difference:
     """Where the reference is NaN the result is undefined, and anything agrees with it."""
     if isinstance(expected, list):  # an ONNX sequence
         parts = [difference(*pair) for pair in zip(expected, actual)]

@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from npufit.errors import InputError, ToolchainError, first_line
-from npufit.files import output_folder, read_text, write_text
+from npufit.files import output_folder, read_text, require_writable, write_text
 from npufit.graph import cut, load, save
 from npufit.numerics.data.arrays import read_npz, write_npz
 from npufit.probe.case import Case, next_pack, packed, prefix_for
@@ -98,6 +98,8 @@ def import_suite(
             )
     if not cases and not failures:
         raise InputError(f"No folder in {folder} has an outputs.npz or a failed.txt yet. Its README.txt says how.")
+    if failures:
+        require_writable(folder)
     for pack, some in failures:
         pack.is_split = True
         pending += [_add_pack(folder, manifest, part) for part in _parts(some)]

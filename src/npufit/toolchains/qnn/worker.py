@@ -34,7 +34,8 @@ class Provider:
         self.version = f"{onnxruntime_qnn.__version__} (ONNX Runtime {onnxruntime.__version__})"
 
     def answer(self, request: dict[str, Any]) -> dict[str, Any]:
-        folder = Path(request["folder"])
+        os.chdir(request["folder"])  # ONNX Runtime takes no path that is not UTF-8
+        folder = Path()
         try:
             session = self._compile(folder, request["level"], request["options"])
         except Exception as error:  # ONNX Runtime's exceptions share no base class
