@@ -174,11 +174,8 @@ def test_every_family_flags_a_wiped_out_input(target, stride, is_wiped):
     assert flagged == ["culprit"] * is_wiped
 
 
-@pytest.mark.parametrize(
-    ("target", "use", "is_cured"),
-    [("sm8650", [], True), ("stm32n6", [], False), ("stm32n6", ["concat-in-float@culprit"], True)],
-)
-def test_fix_restores_the_scores_unless_that_costs_placement(target, use, is_cured):
+@pytest.mark.parametrize(("target", "use"), [("sm8650", []), ("stm32n6", []), ("stm32n6", ["concat-in-float@culprit"])])
+def test_fix_restores_the_scores_even_where_that_costs_placement(target, use):
     real = graph(DETECTOR, stride=np.float32(100))
     fixed, _ = fix(
         quantized(real, np.uint8 if target == "sm8650" else np.int8),
@@ -188,7 +185,7 @@ def test_fix_restores_the_scores_unless_that_costs_placement(target, use, is_cur
     )
     again, _ = fix(fixed, resolve(target), samples=samples_for(real))  # which must not close it as a gap
     feeds = random_inputs(real)
-    assert (np.abs(run(again, feeds)["y"] - run(real, feeds)["y"])[..., 4:].max() < 0.02) == is_cured
+    assert np.abs(run(again, feeds)["y"] - run(real, feeds)["y"])[..., 4:].max() < 0.02
 
 
 def test_scores_that_were_put_on_the_boxes_grid_get_their_own():
@@ -206,9 +203,15 @@ def test_scores_that_were_put_on_the_boxes_grid_get_their_own():
 @needs_shared
 @pytest.mark.parametrize(
     ("name", "left"),
-    [("mobilefacenet", set()), ("mobilenet_v2_224", set()), ("stft_tcnn", set()), ("yolov8n_224", {"Softmax"})],
+    [
+        ("mobilefacenet", set()),
+        ("mobilenet_v2_224", set()),
+        ("stft_tcnn", set()),
+        ("yolov8n_224", {"Softmax", "Concat"}),
+    ],
 )
 def test_sts_own_models_lose_their_avoidable_software_operators(name, left):
+    """The detector joins its boxes and scores in float, which is the price of keeping the scores."""
     original = load(SHARED / "samples/st-pairs" / name / "model.onnx")
     _, result = fix(original, N6, samples=samples_for(original)[:2])
     assert {node.op for node in result.after.nodes if node.placement == "cpu" and not node.wrapper} <= left

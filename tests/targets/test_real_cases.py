@@ -103,4 +103,6 @@ def test_cpu_operators_match_the_report_of_st(name, report, sdk, only_st, only_o
 @pytest.mark.parametrize("sdk", ["2.1", "4.0"])
 def test_a_deployed_model_draws_no_defect(name, sdk):
     drawn = findings(check(pair(name), resolve("stm32n6", sdk)))
-    assert [finding.rule for finding in drawn if finding.fails and finding.kind != "fallback"] == []
+    # Its scores reach 0.04 on a grid whose step is 1, so they are all 0, on any chip.
+    own_faults = ["n6-concat-wipes-out-input"] if name.startswith("yolov8n") else []
+    assert [finding.rule for finding in drawn if finding.fails and finding.kind != "fallback"] == own_faults

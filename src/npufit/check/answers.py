@@ -12,6 +12,7 @@ _WHOLE: dict[Wholeness, bool | None] = {
     "on-gpu": False,
     "unknown": None,
     "not-built": None,
+    "partial-log": None,
 }
 _RIGHT: dict[Rightness, bool | None] = {
     "no-defect": True,

@@ -8,7 +8,7 @@ from msgspec import UNSET, Struct, UnsetType
 from npufit.targets.schema import FAILING_KINDS, Evidence, Kind, Placement, Precision
 
 # Why `whole` and `right` are what they are. docs/check.md explains each.
-Wholeness = Literal["on-npu", "fallback", "split", "on-gpu", "unknown", "not-built"]
+Wholeness = Literal["on-npu", "fallback", "split", "on-gpu", "unknown", "not-built", "partial-log"]
 Rightness = Literal[
     "no-defect",
     "outputs-agree",

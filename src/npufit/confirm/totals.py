@@ -5,14 +5,13 @@ from collections.abc import Mapping
 
 from npufit.check import answers
 from npufit.check.partitions import partition
-from npufit.check.result import NodeResult, Rightness
+from npufit.check.result import NodeResult, Rightness, Wholeness
 from npufit.check.summary import describe_subgraph
 from npufit.confirm import findings
 from npufit.confirm.result import ConfirmedResult, Disagreement
 from npufit.graph import Graph, Node
 from npufit.graph.work import operations
 from npufit.targets.schema import Partitioning, Placement
-from npufit.toolchains.account import Account
 
 
 def add_up(
@@ -46,14 +45,14 @@ def add_up(
 
 def conclude(result: ConfirmedResult) -> None:
     """Sets `whole` and `right` from the findings, and from how far the toolchain got."""
-    is_unbuilt = has_failed(result.toolchain) and answers.wholeness(result) in ("on-npu", "unknown")
-    answers.conclude(result, "not-built" if is_unbuilt else None, _rightness(result))
+    answers.conclude(result, _wholeness(result), _rightness(result))
 
 
-def has_failed(account: Account) -> bool:
-    """Whether the toolchain stopped before it had a build that works."""
-    crashes = (one for one in account.messages if one.kind == "crash" and one.evidence != "inferred")
-    return not account.built and any(crashes)
+def _wholeness(result: ConfirmedResult) -> Wholeness:
+    placed, account = answers.wholeness(result), result.toolchain
+    if placed not in ("on-npu", "unknown"):
+        return placed
+    return "not-built" if account.shows_crash and not account.built else "partial-log" if account.gap else placed
 
 
 def _rightness(result: ConfirmedResult) -> Rightness:
@@ -62,6 +61,8 @@ def _rightness(result: ConfirmedResult) -> Rightness:
         return predicted
     if any(output.usable is None for output in result.outputs):
         return "not-compared"
+    if account.gap:
+        return "not-run"
     if not result.outputs and not account.accuracy and (account.platform == "compiler" or account.files):
         return "not-run"
     is_doubted = any(one.kind == "wrong-result" and one.rule.startswith("toolchain-") for one in result.findings)

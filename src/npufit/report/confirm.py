@@ -37,6 +37,8 @@ def print_confirmed(result: ConfirmedResult, *, verbose: bool = False) -> None:
     _print_nodes(account, nodes if verbose else operators, verbose)
     print_groups(grouped_findings(result), verbose=verbose)
     _print_measurements(account, verbose)
+    if result.outputs:
+        say()
     for output in result.outputs[: None if verbose else _MAX_ROWS]:
         say(*_output(output), label="Output: ")
     print_notes([*_harmless(account), *result.notes])
@@ -76,7 +78,7 @@ def print_log(result: LogResult, *, verbose: bool = False) -> None:
 def _print_source(account: Account, *, has_failure: bool, has_spoken: bool = True) -> None:
     """A reader takes "Confirmed" for a pass, so it never heads a failure."""
     heading = "Nothing is confirmed by" if not has_spoken else "Checked with" if has_failure else "Confirmed by"
-    say(f"{heading} {witness(account)}", "strong")
+    say(f"{'Read from a partial log of' if account.gap else heading} {witness(account)}", "strong")
     if account.files:
         build = f"; a build of {account.model}" if account.model else ""
         say(some(account.files, 3) + build, "faint", label="Read: ")
@@ -108,7 +110,7 @@ def _right(result: ConfirmedResult) -> tuple[str, Tone]:
     if "crash" in kinds:
         return "Not right: the toolchain fails, or warns that the board will.", "bad"
     if "wrong-result" in kinds:
-        seen = f" on {samples}" if result.samples else ""
+        seen = f", in a run of {samples}" if result.samples else ""
         return f"Not right: the toolchain's output shows a wrong result{seen}.", "bad"
     if result.outputs and result.right_because == "outputs-agree":
         return f"Right on {samples}: the outputs match ONNX Runtime within noise.", "good"

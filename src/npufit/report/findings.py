@@ -70,6 +70,8 @@ def whole_answer(result: CheckResult) -> tuple[str, Tone]:
             return f"Cannot tell if it runs whole: the placement of {unknown} is unknown.", "warn"
         case "not-built":
             return "Cannot tell if it runs whole: the toolchain failed on it.", "warn"
+        case "partial-log":
+            return "Cannot tell if it runs whole: the log is partial.", "warn"
     helped = [
         f"{placed[place]:,} {words}" for place, words in (("gpu", "on the GPU"), ("hybrid", "hybrid")) if placed[place]
     ]
@@ -104,7 +106,9 @@ def right_answer(result: CheckResult) -> tuple[str, Tone]:
             unknown = sum(node.placement == "unknown" for node in result.nodes if not node.wrapper)
             why = f"the rules do not cover {count(unknown, 'operator')}"
         case "not-run":
-            why = "no output of the toolchain was compared" + ", and no known defect applies" * bool(result.target)
+            why = "the toolchain has not shown that its outputs agree" + ", and no known defect applies" * bool(
+                result.target
+            )
         case "not-compared":
             why = "an output could not be compared"
     return f"Cannot tell if it runs right: {why}.{aside}", "warn"

@@ -42,7 +42,7 @@ def print_side_by_side(result: SideBySide, *, verbose: bool = False) -> None:
     else:
         say(f"Not known to be whole and right on any of the {len(names)}.", "warn" if result.ok else "bad")
     if curable := [name for name, one in zip(names, result.checks) if _has_cures(one)]:
-        say(f"`npufit fix` knows a rewrite for every failure on {some(curable, 8)}.")
+        say(f"`npufit fix` knows a rewrite for every failure on {some(curable, 8)}.", "faint")
     say()
     rows = [(number, name, *_totals(one)) for number, (name, one) in enumerate(zip(names, result.checks), 1)]
     table(("#", "target", "whole", "right", "partitions", "CPU", "GPU", "unknown", "NPU work"), rows, indent=0)

@@ -1,6 +1,7 @@
 """The data from which the page draws its maps: operators, their tensors' types, and a verdict on each. No weights."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +16,7 @@ from npufit.report.findings import Group, harm, print_group
 from npufit.report.terminal import Line, clean, percent, record
 
 Row = tuple[str, str]
-_STATUS = {"ok": "ok", "wrong": "wrong", "disputed": "unknown", "misfit": "unknown", "unchecked": "unjudged"}
+_STATUS = {"ok": "ok", "wrong": "wrong", "unchecked": "unjudged"}  # any other is drawn as unknown
 
 
 @dataclass
@@ -40,7 +41,10 @@ class Maps:
         for node, one in zip(graph.nodes, result.nodes):
             is_operator = not graph.is_constant(node) and not is_glue(graph, node)
             if is_operator or (one.findings and not one.wrapper):
-                numbers = [self._number(finding, is_fixed) for finding in sorted(one.findings, key=_harm)]
+                by_rule: dict[str, list[Finding]] = defaultdict(list)  # a body may meet one rule many times
+                for finding in sorted(one.findings, key=_harm):
+                    by_rule[finding.rule].append(finding)
+                numbers = [self._number(findings, is_fixed) for findings in by_rule.values()]
                 verdicts[node] = Verdict(one.placement, one.partition, _mark(one.findings), _facts(one), numbers)
         shares = [(place, share, percent(share)) for place, share in result.compute_share.items()]
         self._add(title, graph, verdicts, shares)
@@ -52,10 +56,14 @@ class Maps:
             facts = [(label, f"{error:.3%}") for label, error in errors if math.isfinite(error)]
             facts += [("judged with", ", ".join(layer.nodes))] if 1 < len(layer.nodes) <= 12 else []
             facts += [("why", layer.reason)] if layer.reason else []
-            named |= {name: Verdict(_STATUS[layer.status], facts=facts) for name in layer.nodes if name in named}
+            named |= {
+                name: Verdict(_STATUS.get(layer.status, "unknown"), facts=facts)
+                for name in layer.nodes
+                if name in named
+            }
         for culprit in (one for one in result.culprits if one.node in named):
             facts = [("diagnosis", culprit.diagnosis), *named[culprit.node].facts]
-            numbers = [self._number(finding, False) for finding in culprit.known_defects]
+            numbers = [self._number([finding], False) for finding in culprit.known_defects]
             named[culprit.node] = Verdict("wrong", None, "wrong-result", facts, numbers)
         self._add("Layers", graph, {op.node: named[op.name] for op in graph.ops()}, [])
 
@@ -67,11 +75,11 @@ class Maps:
         rows = [(one.state, one.partition, one.mark, one.facts, one.findings) for one in verdicts.values()]
         self.views.append({"title": title, "graph": self._drawn[nodes], "shares": shares, "verdicts": rows})
 
-    def _number(self, finding: Finding, is_fixed: bool) -> int:
-        key = repr((finding, is_fixed))
+    def _number(self, findings: list[Finding], is_fixed: bool) -> int:
+        key = repr((findings, is_fixed))
         if key not in self._numbers:
             self._numbers[key] = len(self.findings)
-            parts = record(partial(print_group, Group([finding], []), verbose=True, rewrites_tried=is_fixed))
+            parts = record(partial(print_group, Group(findings, []), verbose=True, rewrites_tried=is_fixed))
             self.findings.append([part for part in parts if isinstance(part, Line)])
         return self._numbers[key]
 
