@@ -190,6 +190,12 @@ def test_a_body_that_cannot_be_judged_is_no_pass(tmp_path):
     assert (ran.exit_code, "could not be judged" in ran.stdout) == (1, True)
 
 
+@pytest.mark.parametrize("condition", [{}, {"c": True}])
+def test_a_branch_out_of_order_is_no_pass(condition):
+    result = check(built(branch("@ = Neg(t) t = Relu(x)", NEG), **condition), QNN)
+    assert (result.nodes[0].undecided, result.right) == (["body-not-judged"], None)
+
+
 def test_each_operator_of_nested_bodies_is_judged_once(monkeypatch):
     body, depth, judged = NEG, 8, []
     for level in range(depth):

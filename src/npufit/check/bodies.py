@@ -14,7 +14,7 @@ NOT_JUDGED = Rule(
     id="body-not-judged",
     kind="wrong-result",
     only_on_npu=True,
-    message="A body does not fit the tensors that reach it, so no rule was applied to its operators.",
+    message="A body is malformed or does not fit its tensors, so no rule was applied to its operators.",
     evidence="documented",
     source="npufit",
 )

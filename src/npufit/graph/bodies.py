@@ -19,7 +19,7 @@ HOLDER = "holder"  # in a body's `memo`: the operator that runs it
 
 class Body(NamedTuple):
     label: str  # the attribute that holds it
-    graph: Graph | None  # None when it does not fit the tensors that reach it
+    graph: Graph | None  # None when it is malformed, or does not fit the tensors that reach it
     nodes: list[Node]  # its own, without what ties it to the outside
 
 
@@ -79,7 +79,8 @@ def inline_branches(graph: Graph, is_wanted: Callable[[Op], bool] = lambda _: Tr
     names = _Names(graph)
     while pending:
         node = pending.pop()
-        if (label := taken_branch(result, node)) and is_wanted(Op(result, node)):
+        label = taken_branch(result, node)
+        if label and _is_sound(node, node.attributes[label]) and is_wanted(Op(result, node)):
             top, path = owners.pop(node, Owner(node, ""))
             made = _branch_nodes(result, node, label, names)
             owners |= {one: Owner(top, "/".join(filter(None, (path, label, name)))) for one, name in made.items()}
@@ -95,6 +96,16 @@ def _flag(graph: Graph, name: str) -> bool | None:
     return bool(graph.value(name).item() > 0) if is_known else None
 
 
+def _is_sound(holder: Node, body: onnx.GraphProto) -> bool:
+    """Whether its nodes stand in an order in which they can run, and it has the results that an If needs."""
+    later = {name for node in body.node for name in node.output if name}
+    for node in body.node:
+        if not any(node.output) or not later.isdisjoint((*node.input, *captured_names(node))):
+            return False
+        later.difference_update(node.output)
+    return holder.op != "If" or len(body.output) == len(holder.outputs)
+
+
 def _live(graph: Graph, node: Node) -> Iterator[tuple[str, onnx.GraphProto]]:
     limits = node.inputs[:2] if node.op == "Loop" and not node.domain else ()
     if any(_flag(graph, name) is False and not is_overridable(graph, name) for name in limits):
@@ -108,6 +119,8 @@ def _live(graph: Graph, node: Node) -> Iterator[tuple[str, onnx.GraphProto]]:
 
 def body_of(graph: Graph, holder: Node, label: str, proto: onnx.GraphProto) -> Body:
     """One body of `holder`, typed by the tensors that reach it."""
+    if not _is_sound(holder, proto):
+        return Body(label, None, [])
     try:
         inputs = _input_types(graph, holder, proto)
         body = _as_graph(graph, holder, label, proto, inputs)
@@ -137,8 +150,6 @@ def _as_graph(graph: Graph, holder: Node, label: str, proto: onnx.GraphProto, in
     results = {f"{label} {at}": value.name for at, value in enumerate(proto.output)}
     ends = [Node.make(end, "Identity", [name], [end]) for end, name in results.items()]
     for node in (*nodes, *ends):
-        if not any(node.outputs) or not all(name in body.types for name in node.reads):
-            raise InputError(f"Node {node.name!r} in {holder.name!r} lacks an operand or a result.")
         body.add(node, (len(body.positions),))
     return Body(label, body, nodes)
 
