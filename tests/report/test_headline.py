@@ -60,7 +60,8 @@ def assert_consistent(result, lines):
     failing = {one.kind for one in found if one.fails}
     whole = next(line for line in lines if re.match("Whole|Not whole|Cannot tell if it runs whole", line.text))
     right = lines[lines.index(whole) + 1]
-    assert result.ok == (not failing and result.right_because != "not-compared")
+    is_cut_short = result.right_because == "not-compared" or result.whole_because == "partial-log"
+    assert result.ok == (not failing and not is_cut_short)
     assert whole.text.startswith({True: "Whole", False: "Not whole", None: "Cannot tell"}[result.whole])
     starts = {True: ("Right", "No known defect", "Usable"), False: "Not right", None: "Cannot tell"}
     assert right.text.startswith(starts[result.right])
@@ -170,6 +171,16 @@ def test_a_defect_waits_while_the_whole_model_is_on_the_cpu():
     assert (node.placement, node.findings, result.right) == ("cpu", [], True)
     assert [one.rule for one in node.findings_on_npu] == ["tidl-resize-asymmetric"]
     assert confirmed(subject, target, {node.name: "npu"})[0].right is False
+
+
+def test_one_cause_is_said_once_with_its_count():
+    subject, target = graph(POOLS), resolve("sm8650")
+    assert "Not right: 1 wrong result (at 2 nodes) predicted." in npufit.check(to_proto(subject), "sm8650").to_text()
+    result, lines = confirmed(subject, target, {"a": "cpu", "b": "cpu", "c": "npu"})
+    assert ([one.nodes for one in result.disagreements], result.right) == ([["a", "b"]], None)
+    assert any(line.text.startswith("2 nodes (a, b): AveragePool") for line in lines)
+    result, _ = confirmed(subject, target, dict.fromkeys("abc", "cpu"))
+    assert [one.nodes for one in result.disagreements if one.node] == [["a", "b", "c"]]
 
 
 def test_a_suspicion_is_named_so_that_before_and_after_can_be_told_apart():

@@ -34,6 +34,15 @@ def _disagree(predicted: Placement, real: Placement) -> bool:
     return len(both) > 1 and "unknown" not in both and ("cpu" in both or "folded" not in both)
 
 
+def _by_cause(disagreements: list[Disagreement]) -> list[Disagreement]:
+    """Those that say the same of several nodes become one."""
+    causes: dict[tuple[object, ...], Disagreement] = {}
+    for one in disagreements:
+        first = causes.setdefault((one.node is None, one.message, *one.rules), one)
+        first.nodes += [one.node] if one.node else []
+    return list(causes.values())
+
+
 class Merger:
     def __init__(
         self, graph: Graph, target: Target, predicted: CheckResult, account: Account, located: Located
@@ -201,7 +210,7 @@ class Merger:
             **asdict(predicted),
             predicted=Predicted(predicted.whole, predicted.right, predicted.partitions),
             toolchain=account,
-            disagreements=self.disagreements,
+            disagreements=_by_cause(self.disagreements),
         )
         if self.located.nodes or account.built or account.counts or account.accuracy or account.messages:
             result.claim = "confirmed"

@@ -61,9 +61,7 @@ def _rightness(result: ConfirmedResult) -> Rightness:
         return predicted
     if any(output.usable is None for output in result.outputs):
         return "not-compared"
-    if account.gap:
-        return "not-run"
-    if not result.outputs and not account.accuracy and (account.platform == "compiler" or account.files):
+    if account.gap or not (result.outputs or account.accuracy):
         return "not-run"
     is_doubted = any(one.kind == "wrong-result" and one.rule.startswith("toolchain-") for one in result.findings)
     is_doubted |= any(output.remark or not output.within_noise for output in result.outputs)

@@ -140,7 +140,8 @@ def _print_disagreements(result: ConfirmedResult, operators: list[ConfirmedNode]
     say(f"{count(len(result.disagreements), 'disagreement')} with the prediction; the toolchain's word counts", "warn")
     for one in result.disagreements[: None if verbose else _MAX_ROWS]:
         rules = f" ({', '.join(one.rules)})" if one.rules else ""
-        say(f"{one.node or 'model'}: {one.message}{rules}", indent=2)
+        where = f"{count(len(one.nodes), 'node')} ({some(one.nodes, 3)})" if one.nodes[1:] else one.node or "model"
+        say(f"{where}: {one.message}{rules}", indent=2)
     if len(result.disagreements) > _MAX_ROWS and not verbose:
         say(f"and {len(result.disagreements) - _MAX_ROWS} more; --verbose shows all", "faint", 2)
 

@@ -49,7 +49,7 @@ def render(
     if isinstance(result, FixResult):
         cards += _cured(result)
     if isinstance(result, CompareResult):
-        _attach(cards, result.culprits)
+        _attach(cards, [one for one in result.culprits if not one.same_as])
         answer.parts += [Line(clean(f"{one.node} ({one.op}): {one.diagnosis}")) for one in result.culprits[:1]]
     maps, hide = _maps(result, graphs), path_hider(files, graphs)
     for view in maps.views:
@@ -149,7 +149,7 @@ def _cured(result: FixResult) -> list[Card]:
 
 
 def _attach(cards: list[Card], culprits: Sequence[Culprit]) -> None:
-    """The text gives each culprit a heading, in their order."""
+    """The text gives each cause a heading, in their order."""
     for card, culprit in zip((card for card in cards if card.title), culprits):
         assert card.title
         card.culprit, card.kind, card.title = culprit, "wrong-result", card.title._replace(tone="bad")
