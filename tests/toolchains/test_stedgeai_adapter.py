@@ -125,6 +125,15 @@ def test_windows_paths_keep_their_backslashes(replay):
     assert {r"C:\ST\custom.json", r"D:\My Models\new.json"} < set(replay.calls[0]["arguments"])
 
 
+def test_a_scratch_folder_that_the_compiler_cannot_spell_is_not_the_models_fault(replay, tmp_path, monkeypatch):
+    (tmp_path / "\u00e9").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "\u00e9"))
+    replay.add("analyze.log", "  what():  wstring_convert::from_bytes\nInternal compiler error (signo=22)")
+    replay.add("analyze.status", "255")
+    with pytest.raises(ToolchainError, match="Set TMPDIR"):
+        stedgeai(replay)(softmax(), None)
+
+
 def test_set_up_errors(replay, monkeypatch):
     with pytest.raises(InputError, match="no --tool-option 'bord'"):
         stedgeai(replay, bord="serial")

@@ -109,6 +109,8 @@ class StEdgeAi(SteppedToolchain):
             raise ToolchainError(
                 f"stedgeai cannot reach the board {self.board}: {failure.message}. Check the connection."
             )
+        if "wstring_convert" in log and not str(steps.folder).isascii():
+            raise ToolchainError(f"ST's compiler cannot read the path {steps.folder}. Set TMPDIR to one in ASCII.")
         causes = [message for message in find_messages(log, "stedgeai") if message.kind == "crash"]
         if causes and not failure.signal:
             is_crash = command == "validate" or "signo=" in log

@@ -53,6 +53,7 @@ STAGES = (
     Stage(r"ST Edge AI Core v\d", rf"Total number of epochs|compiled to NBG|\bc_outputs_\d|{_JUDGED}|{_EXIT}"),
     Stage(r"EXECUTING NEURAL ART COMPILER", _EXIT),
     Stage(r"Requested memory size by section", r"rt/total"),
+    Stage(r"- Compiling build/|Preparing compiler (?:GCC|IAR)", r"Start operation|Setting validation data"),
     Stage(r"stedgeai\S{0,5} validate|Setting validation data", r"\bc_outputs_\d"),
     Stage(r"\bm_outputs_\d|Computing the metrics|Evaluation report", rf"{_JUDGED}|{_EXIT}"),
 )
