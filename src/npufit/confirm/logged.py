@@ -59,9 +59,7 @@ def confirm_by_log(graph: Graph, target: Target, reading: Reading) -> ConfirmedR
     _admit(account)
     predicted = check(graph, target)
     located = reading.locate(graph, predicted_placements(graph, predicted))
-    result = Merger(graph, replace(target, precision=predicted.precision), predicted, account, located).merge()
-    result.whole = None if result.whole and account.gap else result.whole
-    return result
+    return Merger(graph, replace(target, precision=predicted.precision), predicted, account, located).merge()
 
 
 def read_alone(target: Target, reading: Reading) -> LogResult:
