@@ -369,6 +369,13 @@ def test_structure_stays_and_is_listed(tmp_path):
     assert "Original shapes and settings: first [1], rest [2], scales [4]." in (tmp_path / "report.md").read_text()
 
 
+def test_data_is_no_setting_because_one_is_computed_from_it(tmp_path):
+    text = "(float[40] x, int64[3] ids) => (y) { [pick] n = Gather(ids, first) [cut] y = Slice(x, first, n) }"
+    feeds = {"x": np.ones(40, np.float32), "ids": np.array([20, 20011, 29871])}
+    reduced(graph(text, first=np.array([0])), has("pick", "cut"), tmp_path, feeds=feeds)
+    assert not np.isin([20011, 29871], np.load(tmp_path / "inputs.npz")["ids"]).any()
+
+
 def test_made_up_scales_still_fit_one_another(tmp_path):
     text = """(float[1,2,4,4] x) => (y) {
         q = QuantizeLinear(x, into, zero)  d = DequantizeLinear(q, back, zero)

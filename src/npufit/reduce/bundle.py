@@ -98,12 +98,15 @@ def write_shown(folder: Path, shown: Shown, history: History, setup: Setup, targ
 def _result(shown: Shown, history: History, setup: Setup) -> ReduceResult:
     candidate, answer = shown.candidate, shown.observation.answer
     graph = candidate.graph
-    # A wrong result is told in npufit's own words. Any other message may come from an earlier release's saved state.
-    message = answer.message if answer.kind == "wrong-result" else Vocabulary(graph).scrubbed(answer.message)
+    message = (
+        f"{answer.message} ({answer.ending})" if answer.message and answer.ending else answer.message or answer.ending
+    )
+    if answer.kind != "wrong-result":  # that is told in npufit's own words
+        message = Vocabulary(graph).scrubbed(message)
     return ReduceResult(
         **structs.asdict(history),
         fault=answer.kind,
-        message=f"{message} ({answer.ending})" if message and answer.ending else message or answer.ending,
+        message=message,
         setup=setup,
         operators=_operators(graph),
         inputs={name: list(array.shape) for name, array in candidate.feeds.items()},

@@ -9,6 +9,7 @@ from google.protobuf.message import Message
 
 from npufit.graph import Graph, Node, TensorType, Weight
 from npufit.graph.node import bodies
+from npufit.graph.runtime import operator_names
 from npufit.reduce.candidate import INSIDE, Candidate
 
 # The fields of ONNX's messages that hold the user's words or paths, and that no computation reads.
@@ -54,7 +55,7 @@ def weight_without_metadata(weight: Weight) -> Weight:
     proto.CopyFrom(weight.content)
     _clear_notes(proto)
     proto.DiscardUnknownFields()
-    return Weight(proto)
+    return weight if proto.ByteSize() == weight.content.ByteSize() else Weight(weight.array)
 
 
 def _clear_notes(root: Message) -> None:
@@ -77,8 +78,8 @@ def custom_operators(graph: Graph) -> list[str]:
     """Their names are the user's words, and no toolchain would know them by others."""
     protos = [node.to_proto() for node in graph.nodes]
     protos += [inner for proto in protos for body in inner_graphs(proto) for inner in body.node]
-    custom = (one for one in protos if one.domain not in ("", "ai.onnx", "ai.onnx.ml", "com.microsoft"))
-    return sorted({f"{one.domain}.{one.op_type}" for one in custom})
+    custom = (one for one in protos if one.op_type not in operator_names("" if one.domain == "ai.onnx" else one.domain))
+    return sorted({f"{one.domain}.{one.op_type}".lstrip(".") for one in custom})
 
 
 def neutral_names(graph: Graph) -> dict[str, str]:

@@ -23,7 +23,7 @@ _PRIVATE_PAIR = re.compile(
     rf"|--(?:{_SECRET_KEY}|{_PLACE_KEY})\s+|(?:bearer|password|passphrase)\s+(?:is\s+)?){_VALUE}",
     re.IGNORECASE,
 )
-_PAIR = re.compile(r"""(?<![\w.-])(?P<lead>(?P<key>[\w.-]+)(?:=| = )(?!=))(?P<value>"[^"]*"?|'[^']*'?|[^\s'"=,;&]+)""")
+_PAIR = re.compile(r"""(?<![\w.-])(?P<lead>(?P<key>[\w.-]+)(?:=| = )(?!=))(?P<value>"[^"]*"?|'[^']*'?|[^\s'"=,;&)]+)""")
 # The values of these keys tell the fault. Those of any other stay only if they are numbers or words of the model.
 _TELLING_KEY = re.compile(
     r"(.*[_.-])?(cause|code|d?type|err(no|or)?|format|kind|layout|message|mode|msg|op|pad|precision|reason|result"

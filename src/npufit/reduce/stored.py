@@ -94,7 +94,7 @@ def with_values(candidate: Candidate, values: Mapping[str, Array]) -> Candidate 
 
 
 def _role(array: Array, use: Use | None, *, is_input: bool) -> Role:
-    if use == "setting" or (use == "setting's source" and array.size <= _LONGEST_SHAPE):
+    if use == "setting" or (use == "setting's source" and not is_input and array.size <= _LONGEST_SHAPE):
         return "setting"
     # Fusions depend on the numbers of a formula. In data, such as a token, only all zeros or all ones tell nothing.
     if is_textbook(array) and (not is_input or array.flat[0] in (0, 1)):
