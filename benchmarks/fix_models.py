@@ -24,7 +24,7 @@ from npufit.graph.node import bodies
 from npufit.graph.runtime import RunError
 from npufit.graph.work import operations
 from npufit.numerics.data.inputs import read_inputs
-from npufit.numerics.measures import difference
+from npufit.numerics.equivalence import difference
 from npufit.numerics.noise import judge_outputs
 from npufit.numerics.reference import Feeds
 from npufit.numerics.samples import random_inputs

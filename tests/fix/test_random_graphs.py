@@ -28,6 +28,7 @@ def harm(result):
     """Faults, partitions, and operators on the CPU. Ahead of a quantiser, those that will still be there after it."""
     nodes = [node for node in result.nodes if not node.wrapper]
     faults = sum(any(one.fails and one.kind != "fallback" for one in node.findings) for node in nodes)
+    faults += sum(one.fails and one.kind != "fallback" for one in result.findings)
     is_ahead = result.precision == "int8" and "n6-float-model" in [one.rule for one in result.findings]
     on_cpu = sum((node.placement_once_cured if is_ahead else node.placement) == "cpu" for node in nodes)
     return faults, max(1, result.partitions), on_cpu, is_ahead

@@ -214,8 +214,8 @@ def test_a_model_that_stays_on_the_cpu_gets_no_more_operators_there():
 
 
 def test_a_form_that_would_overflow_float16_is_declined_there():
-    original = graph("(float[8] x) => (y) { s = Abs(x) b = Add(s, e) [culprit] y = Div(x, b) }", e=1e-5)
+    original = graph("(float[8] x) => (y) { s = Sigmoid(x) b = Add(s, e) [culprit] y = Div(x, b) }", e=1e-5)
     target = refusing("Div", "Reciprocal", "Pow", "Log", "ReduceLogSum")
     assert fix(original, target)[1].rewrites[0].rewrite == "divide-by-asinh"
     in_float16 = fix(original, replace(target, precision="float16"))[1]
-    assert "range of float16" in in_float16.left[0].reasons["divide-by-asinh"]
+    assert "in float16 on the NPU its result is out of range" in in_float16.left[0].reasons["divide-by-asinh"]

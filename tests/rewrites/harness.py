@@ -1,4 +1,4 @@
-"""Applies one rewrite to the node named `culprit`, and checks the result without the engine's own verifier."""
+"""Applies one rewrite to the node named `culprit`, and checks the result with and without the engine's verifier."""
 
 from collections import Counter, defaultdict
 
@@ -11,12 +11,44 @@ from npufit.graph import Node, Quant, Weight, load, to_proto
 from npufit.graph.work import MOVES
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
+from npufit.rewrites.bounds import Bounds
 from npufit.rewrites.registry import Declined, Grade, all_rewrites
-from npufit.rewrites.verify import after_graph, before_graph, verify
+from npufit.rewrites.verify import OutOfRange, Verifier, after_graph, before_graph
 from npufit.rewrites.wiring import propose
 
 # For audit.py: by rewrite id, the opset and input types of each drawn example; and the ids that declined a near miss.
 DRAWN, NEAR_MISSES = defaultdict(set), set()
+
+# The rewrites that are right only in a range, which `fix` must prove or see in the samples, each with a range that
+# it must hold in. Every other one is held to all values that a grade is promised for.
+FINITE, MODEST = Bounds(-1e12, 1e12, False), Bounds(-50, 50, False)
+RANGES = dict.fromkeys(("where-to-max",), Bounds(has_nan=False))
+RANGES |= dict.fromkeys(
+    (
+        *("comparison-to-floor", "where-to-arithmetic", "leaky-to-prelu", "relu-to-abs", "round-to-floor"),
+        *("concat-to-matmul-add", "depth-move-to-conv", "depth-to-space-after-conv", "gather-to-conv"),
+        *("gather-to-matmul", "pad-to-conv", "pad-to-matmul", "slice-to-conv", "resize-axis-to-conv"),
+        *("resize-to-conv-transpose", "resize-to-matmul", "resize-to-sliced-conv", "resize-to-transposed-conv"),
+        *("divide-by-asinh", "log-by-asinh", "erf-gate-to-gelu", "inverse-hyperbolic-to-log", "mod-to-division"),
+    ),
+    FINITE,
+)
+RANGES |= dict.fromkeys(
+    ("clip-to-relus", "max-to-relu", "fuse-activation", "reduce-axis-by-axis", "trigonometry-by-complement"), MODEST
+)
+# The first stands in for a mask beyond float16; in the others it is ONNX Runtime's running sum that goes astray.
+RANGES |= dict.fromkeys(("attention-to-primitives", "lrn-to-conv", "lrn-to-pool"), Bounds(-20, 20, False))
+
+
+def hold_to_grade(rewrite, before, after):
+    verifier = Verifier(before, after, rewrite.grade)
+    verifier.on_ordinary_values()
+    try:
+        verifier.on_hostile_values()
+    except OutOfRange:
+        if rewrite.id not in RANGES:
+            raise
+        verifier.on_hostile_values(dict.fromkeys(before.inputs, RANGES[rewrite.id]))
 
 
 def rewritten(original, rewrite_id, node="culprit"):
@@ -25,7 +57,7 @@ def rewritten(original, rewrite_id, node="culprit"):
     candidate = propose(rewrite, graph.op(graph.node(node)))
     before = before_graph(candidate)
     graph.apply(candidate.patch)
-    verify(before, after_graph(graph, before), rewrite.grade)
+    hold_to_grade(rewrite, before, after_graph(graph, before))
     proto = to_proto(graph)
     onnx.checker.check_model(proto, full_check=True)
     result = load(proto)

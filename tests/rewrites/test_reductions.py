@@ -30,6 +30,7 @@ def reduction(kind, shape, axes, keepdims=1, opset=13):
         ("reduce-by-halving", PAIRWISE, True, False),
         ("reduce-to-sum", COMPOSITE, True, False),
         ("sum-to-mean", ["Sum"], True, False),
+        ("log-sum-to-mean", ["LogSum"], True, False),
         ("reduce-by-opposite", ["Max", "Min"], True, False),
     ],
 )
@@ -123,6 +124,7 @@ def test_near_misses():
         "sum-to-mean",
     ):
         declined(reduction("Sum", [3, 1], [1]), rewrite_id, "no axis")
+    declined(reduction("LogSum", [3, 1], [1]), "log-sum-to-mean", "no axis")
     declined(reduction("Max", [3, 1], [1]), "reduce-by-opposite", "no axis")
     declined(reduction("Max", [1, 2, 3, 4], [2]), "reduce-along-height", "already")
     declined(reduction("Max", [2, 3], [1]), "reduce-axis-by-axis", "several")

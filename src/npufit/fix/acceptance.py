@@ -4,12 +4,16 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+from msgspec.structs import replace as replace_fields
+
 from npufit.fix.drift import left_for_noise, noting_left_for_noise
 from npufit.fix.equivalence import Comparison
+from npufit.fix.every_sample import ruined_by_moving, unsound_cures, wrong_cures
 from npufit.fix.planning import Plan, Planner
 from npufit.fix.result import Equivalence
 from npufit.fix.search import NEEDS_INPUTS, Cure
 from npufit.graph import Graph
+from npufit.graph.cutting import ancestors
 from npufit.rewrites.registry import Grade
 
 UNCHANGED = Equivalence("identical", "No node changed.", 0.0)
@@ -27,6 +31,10 @@ def accepted_plan(original: Graph, planner: Planner, compare: Comparison) -> tup
         equivalence, rejected = judge_cures(compare, planner.graph, plan.graph, plan.cures, _is_optional)
         if NEEDS_INPUTS in rejected.values() and _only_cures_of_faults_shift(plan, planner, compare, dropped):
             equivalence, rejected = judge_cures(compare, planner.graph, plan.graph, plan.cures, _adds_noise)
+        if not rejected and compare.has_samples and equivalence.status != "differs":
+            ruined = ruined_by_moving(original, plan, planner.judge, compare.samples)
+            rejected = _cures_that_move(plan, ruined)
+            plan.ruin = next(iter(ruined.values()), "")
         if rejected.keys() <= dropped.keys():
             break
         dropped |= rejected
@@ -43,9 +51,12 @@ def judge_cures(
 
     Without sample data, new noise is a fair price only for a cure that is not optional.
     """
-    equivalence = compare(cured)
+    compared = compare.in_detail(cured)
+    equivalence = compared.equivalence
+    if compare.has_samples and (unsound := unsound_cures(uncured, cures, compare.samples)):
+        return equivalence, unsound
     differs = equivalence.status == "differs"
-    is_measurable = equivalence.largest_difference not in (None, math.inf)
+    is_measurable = equivalence.status != "local-only" and equivalence.largest_difference != math.inf
     # A step here and there is within each grade, but it is new noise once it shows in the outputs.
     noisy = [cure for cure in cures if _adds_noise(cure) or (differs and _shifts_codes(cure))]
     if noisy and not compare.has_samples:
@@ -61,12 +72,24 @@ def judge_cures(
         return equivalence, {}
     if (of_cleanups := compare(uncured)).status == "differs":
         return of_cleanups, {}
-    if failures := compare.wrong_cures(uncured, cured, cures):
+    if failures := wrong_cures(uncured, cures, compare.samples):
         return equivalence, failures
-    inexact = [cure for cure in cures if cure.chain.grade is not Grade.EXACT]
-    if inexact and is_measurable:
-        return Equivalence("amplified", f"{equivalence.detail} {_AMPLIFIED}", equivalence.largest_difference), {}
-    return equivalence, _because(inexact or cures, "the whole model's outputs changed with it")
+    upstream = {node.name for node in ancestors(uncured, compared.differing)}
+    inexact = [cure for cure in cures if cure.chain.grade is not Grade.EXACT and cure.root in upstream]
+    if inexact and compared.is_close:
+        return replace_fields(equivalence, status="amplified", detail=f"{equivalence.detail} {_AMPLIFIED}"), {}
+    optional = list(filter(is_optional, inexact))
+    return equivalence, _because(optional or inexact or cures, "the whole model's outputs changed with it")
+
+
+def _cures_that_move(plan: Plan, ruined: dict[str, str]) -> dict[str, str]:
+    """The cures next to each of these operators, or else all that only place something, with the reason."""
+    optional = list(filter(_is_optional, plan.cures))
+    rejected: dict[str, str] = {}
+    for op in (plan.graph.op(node) for node in map(plan.graph.node, ruined) if node):
+        around = {plan.root(one.node) for one in (*op.producers, *op.consumers)}
+        rejected |= _because([cure for cure in optional if cure.root in around] or optional, ruined[op.name])
+    return rejected
 
 
 def _only_cures_of_faults_shift(plan: Plan, planner: Planner, compare: Comparison, dropped: dict[str, str]) -> bool:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from typing import Any
 
 from npufit.fix.ledger import Cost, Entry
 from npufit.graph import Node, Patch
 from npufit.rewrites.registry import Grade, Rewrite
-from npufit.rewrites.verify import Agreement
 from npufit.rewrites.wiring import Candidate
 
 INTERNAL_ERROR = "it met a case that it does not handle, which is a bug in npufit"
@@ -51,7 +51,7 @@ class Lessons:
     """What one search learns that spares the next some work. Models repeat their blocks."""
 
     winners: dict[Hashable, Rewrite | Reasons] = field(default_factory=dict)  # by the signature of an operator
-    checks: dict[Hashable, Agreement] = field(default_factory=dict)  # of the chains that passed
+    checks: dict[Hashable, Any] = field(default_factory=dict)  # their outcomes
     defeats: Counter[Hashable] = field(default_factory=Counter)  # by the kind of trouble
     successes: Counter[Hashable] = field(default_factory=Counter)
     has_given_up: bool = False  # on a trouble, for the defeats of its kind

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from npufit.check.judge import Judge
-from npufit.check.prediction import predict
+from npufit.check.prediction import as_imported, predict
 from npufit.errors import InputError
 from npufit.fix.acceptance import UNCHANGED, accepted_plan
 from npufit.fix.equivalence import Comparison
@@ -58,7 +58,8 @@ def _one_pass(graph: Graph, judge: Judge, options: FixOptions, style: Style, com
         return Outcome(start.cleanups, *accepted_plan(graph, Planner(start.graph, judge, options, style), compare))
 
     modest, suited = prepare(graph, judge, options)
-    best, original = searched(suited), Plan(graph, predict(graph, judge))
+    seen = as_imported(graph, judge).graph
+    best, original = searched(suited), Plan(seen, predict(seen, judge))
     if (older := at_opset_of_norm_patterns(suited, best.plan.on_cpu)) and best.gives_way_to(other := searched(older)):
         best = other
     does_harm = best.differs or best.plan.is_worse_than(original)
@@ -69,9 +70,10 @@ def _one_pass(graph: Graph, judge: Judge, options: FixOptions, style: Style, com
     if best.differs:
         detail = best.equivalence.detail
         raise InputError(f"Folding this model's constants changes it, so nothing was written. {detail}")
-    if best.plan.is_worse_than(original) and not options.forced and not _is_worth_it(best.plan, original):
+    is_worse = best.plan.is_worse_than(original) and (best.plan.ruin or not _is_worth_it(best.plan, original))
+    if is_worse and not options.forced:
         start = untouched(graph)
-        reasons = {node.name: {"": "the model as a whole would get worse"} for node in graph.nodes}
+        reasons = {node.name: {"": best.plan.ruin or "the model as a whole would get worse"} for node in graph.nodes}
         return Outcome(start.cleanups, Plan(start.graph, predict(start.graph, judge), reasons=reasons), UNCHANGED)
     return best
 

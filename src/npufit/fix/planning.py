@@ -33,6 +33,7 @@ class Plan:
     roots: dict[str, str] = field(default_factory=dict)  # see Cure.root
     is_reordered: bool = False
     is_provisional: bool = False  # cures were dropped or given up on, and some may work beside the others
+    ruin: str = ""  # how an operator that the clean-ups take from the CPU loses its result on the NPU
 
     def root(self, node: Node) -> str:
         return self.roots.get(node.name, node.name)
@@ -40,6 +41,11 @@ class Plan:
     @cached_property
     def faults(self) -> int:
         return sum(verdict.is_faulty for verdict in self.prediction.verdicts.values())
+
+    @cached_property
+    def model_faults(self) -> int:
+        """Those of the file as a whole, such as a version that the SDK cannot load."""
+        return sum(rule.fails and rule.kind != "fallback" for rule in self.prediction.model_rules)
 
     @cached_property
     def measured_losses(self) -> int:
@@ -55,6 +61,10 @@ class Plan:
         return [self.graph.op(node) for node, verdict in self.prediction.verdicts.items() if verdict.placement == "cpu"]
 
     def is_worse_than(self, other: Plan) -> bool:
+        if bool(self.ruin) != bool(other.ruin):
+            return bool(self.ruin)
+        if self.model_faults != other.model_faults:
+            return self.model_faults > other.model_faults
         if self.faults != other.faults:
             return self.faults > other.faults
         if self.measured_losses != other.measured_losses:
@@ -103,7 +113,7 @@ class Planner:
         way_out = "; --precision int8 rewrites it for a quantiser of your own" if wants_codes else ""
         reason = f"the whole model stays on the CPU in any case ({holding[0].id}){way_out}"
         verdicts = self.baseline.prediction.verdicts
-        return {node.name: reason for node, verdict in verdicts.items() if not verdict.is_faulty}
+        return {node.name: reason for node, verdict in verdicts.items() if not verdict.on_cpu().is_faulty}
 
     def _attempt(self, left_alone: Mapping[str, str]) -> Plan:
         graph = self.graph.copy()

@@ -8,6 +8,14 @@ from npufit.check.result import CheckResult
 from npufit.numerics.loss import Loss
 
 
+class Limit(Struct):
+    """The form is right only while this tensor stays in this range. Every sample stays well inside it."""
+
+    tensor: str
+    low: float | None  # None for no limit
+    high: float | None
+
+
 class AppliedRewrite(Struct):
     rewrite: str
     node: str
@@ -20,6 +28,7 @@ class AppliedRewrite(Struct):
     added_operations: int
     largest_error: float  # in its own check
     error_in_steps: bool
+    limits: list[Limit] = []  # none when it is right for every value that can reach it
 
 
 class LeftOver(Struct):
@@ -30,13 +39,15 @@ class LeftOver(Struct):
 
 
 class Equivalence(Struct):
-    # "amplified": every rewrite keeps its grade on the model's own data, but later layers magnify the rounding.
+    # "amplified": every rewrite keeps its grade on the model's own data, but later layers magnify the rounding,
+    # though not beyond what a good 8-bit model is off by.
     # "noise": a cure rounds tensors anew, and `loss` tells what that costs on the user's samples.
     # "differs" never describes a model that is written.
     status: Literal["identical", "rounding", "amplified", "noise", "local-only", "differs"]
     detail: str
     largest_difference: float | None = None
     loss: list[Loss] = []
+    compared: float = 1.0  # the share of the outputs' values; the others are NaN in the original
 
 
 class FixResult(Struct, kw_only=True):

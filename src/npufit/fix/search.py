@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from npufit.fix.chains import Chain, Lessons, Place, Reasons
-from npufit.fix.fixed_point import require_sound_in
+from npufit.fix.checking import Check
 from npufit.fix.growing import Grower
 from npufit.fix.ledger import Entry, Ledger
 from npufit.fix.options import FixOptions
-from npufit.fix.signature import structure
+from npufit.fix.precision import Device, Move, Placed
 from npufit.graph import Graph, Node, Op
 from npufit.graph.features.ranges import WIPES_OUT, would_wipe_out
 from npufit.graph.work import RELABELS
+from npufit.numerics.reference import Feeds
+from npufit.rewrites.bounds import Bounds
+from npufit.rewrites.readers import with_readers
 from npufit.rewrites.registry import Declined, Grade, Rewrite, all_rewrites, require, rewrites_for
 from npufit.rewrites.style import Style
-from npufit.rewrites.verify import Agreement, TooNoisy, after_graph, before_graph, verify
+from npufit.rewrites.verify import Agreement, OutOfRange, TooNoisy, after_graph, before_graph, verify
 from npufit.rewrites.wiring import bypass
 
 NEEDS_INPUTS = "the cure adds quantisation noise, so it needs sample data from --inputs"
@@ -34,6 +37,8 @@ class Cure:
     before: Graph
     after: Graph
     agreement: Agreement
+    limits: Mapping[str, Bounds]  # it is right only while these tensors stay inside, as the samples do
+    move: Move | None  # what the device's precision makes of it
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,8 @@ class _Checked:
     before: Graph
     after: Graph
     agreement: Agreement
+    limits: Mapping[str, Bounds]
+    move: Move | None
 
 
 # In nodes tried. After so much effort in vain, only small cures are still looked for, except for faults.
@@ -54,6 +61,7 @@ class Search:
     def __init__(self, ledger: Ledger, options: FixOptions, style: Style, lessons: Lessons) -> None:
         self.ledger, self.graph = ledger, ledger.graph
         self.options, self.style, self.lessons = options, style, lessons
+        self._device = Device(self.graph, ledger.judge, ((op.node, ledger.verdict(op.node)) for op in self.graph.ops()))
         self._grower = Grower(ledger, options, style, lessons)
         self.reasons: dict[Node, Reasons] = {}  # of the operators that were not cured
         self.roots: dict[str, str] = {}  # for each new node, by name
@@ -83,6 +91,7 @@ class Search:
         reasons = self.reasons[op.node] = {}
         chains = self._forced(op, forced, reasons) if forced else self._grower.helpful(op, Place(), reasons)
         noisy: dict[Rewrite, None] = {}
+        limited: dict[Rewrite, Chain] = {}
         for found in itertools.chain(chains, self._calibrated(op, noisy, reasons)):
             for chain in self._with_careful_retry(op, found):
                 if objection := veto(op, chain):
@@ -90,23 +99,34 @@ class Search:
                     break
                 try:
                     return self._accept(op, chain)
+                except OutOfRange as reason:
+                    reasons[chain.first.rewrite.id] = f"{reason}; --inputs can show that such values never reach it"
+                    limited.setdefault(chain.first.rewrite, chain)
                 except Declined as reason:
                     reasons[chain.first.rewrite.id] = str(reason)
                     if isinstance(reason, TooNoisy):
                         noisy[chain.first.rewrite] = None
+        # Only now, since a form that is right everywhere is better than a cheaper one that rests on the samples.
+        for chain in limited.values() if self.style.calibration else ():
+            try:
+                return self._accept(op, chain, may_limit=True)
+            except Declined as reason:
+                within = ", even within the range of your samples" if isinstance(reason, OutOfRange) else ""
+                reasons[chain.first.rewrite.id] = f"{reason}{within}"
         return None
 
-    def _accept(self, op: Op, chain: Chain) -> Cure:
+    def _accept(self, op: Op, chain: Chain, *, may_limit: bool = False) -> Cure:
         """Raises Declined when the chain fails its check."""
         cured = tuple(rule.id for rule in self.ledger.verdict(op.node).findings)
-        checked = self._apply_checked(chain)
+        checked = self._apply_checked(chain, may_limit=may_limit)
         added = [node.name for entry in checked.entries for node in entry.undo.removed]
         self._bypass_identities(added)
         del self.reasons[op.node]
         root = self.roots.get(op.name, op.name)
         self.roots.update(dict.fromkeys(added, root))
         remaining = tuple(filter(self.graph.node, added))
-        return Cure(op.node, root, chain, cured, remaining, checked.before, checked.after, checked.agreement)
+        found = checked.before, checked.after, checked.agreement, checked.limits, checked.move
+        return Cure(op.node, root, chain, cured, remaining, *found)
 
     def _forced(self, op: Op, name: str, reasons: Reasons) -> Iterator[Chain]:
         rewrite = all_rewrites()[name]
@@ -142,35 +162,47 @@ class Search:
                 if self._grower.is_gain(retried, careful):
                     yield retried
 
-    def _apply_checked(self, chain: Chain) -> _Checked:
+    def _apply_checked(self, chain: Chain, *, may_limit: bool = False) -> _Checked:
         # The error of a whole tensor does not show that its small part is gone.
         require(not chain.needs_data or not any(map(would_wipe_out, chain.first.covered)), WIPES_OUT)
         if chain.needs_data and not chain.is_calibrated:
             raise TooNoisy("it adds quantisation noise")
         before = before_graph(chain.first)
-        calibration = self.style.calibration if chain.is_calibrated else None
-        samples = calibration.values(self.graph, before.inputs) if calibration else None
+        if chain.is_calibrated and self.style.calibration:
+            return self._apply_measured(chain, before, self.style.calibration.values(self.graph, before.inputs))
+        wider = Placed.of(with_readers(self.graph, before), self.ledger.verdict)
         entries = list(map(self.ledger.apply, chain.patches))
-        checks = self.lessons.checks
         try:
             after = after_graph(self.graph, before)
-            key: Hashable = (*chain.first.nodes, *chain.rewrites, chain.is_calibrated)
-            # Repeated blocks without trained weights of their own are the very same check.
-            twin = key if samples or key in checks else (structure(before), structure(after), *chain.rewrites)
-            if twin not in checks:
-                agreement = verify(before, after, chain.grade, samples)
-                if chain.grade is not Grade.EXACT and chain.first.rewrite.id not in self.options.named:
-                    require_sound_in(self.ledger.judge.target.precision, before, after, self._fused(after))
-                checks[twin] = agreement
+            wider_after = after if wider.graph is before else after_graph(self.graph, wider.graph)
+            check = Check(self.graph, wider.graph, wider_after, before.outputs, chain.grade, self.lessons.checks)
+            agreement, limits = check.require_grade(self._few_samples(wider.graph) if may_limit else ())
+            is_asked_for = chain.first.rewrite.id in self.options.named
+            move = None if is_asked_for else self._device.move(wider, Placed.of(wider_after, self.ledger.verdict))
+            if move:
+                check.require_precision(move, self._few_samples(wider.graph))
         except Declined:
             self.ledger.revert(entries)
             raise
-        return _Checked(entries, before, after, checks.setdefault(key, checks[twin]))
+        return _Checked(entries, before, after, agreement, limits, move)
 
-    def _fused(self, part: Graph) -> set[str]:
-        """Its nodes that the vendor merges with their neighbours."""
-        nodes = (op.node for op in part.ops())
-        return {node.name for node in nodes if any(r.pattern and r.placement for r in self.ledger.verdict(node).rules)}
+    def _apply_measured(self, chain: Chain, before: Graph, samples: list[Feeds]) -> _Checked:
+        """A chain with new quantisation noise promises no more than what the samples show."""
+        entries = list(map(self.ledger.apply, chain.patches))
+        try:
+            after = after_graph(self.graph, before)
+            return _Checked(entries, before, after, verify(before, after, chain.grade, samples), {}, None)
+        except Declined:
+            self.ledger.revert(entries)
+            raise
+
+    def _few_samples(self, piece: Graph) -> list[Feeds]:
+        """Enough to choose a form by. The finished plan is held to all of them."""
+        is_computed = all(name in self.graph.producers or name in self.graph.inputs for name in piece.inputs)
+        if self.style.calibration and is_computed:
+            with suppress(Declined):
+                return self.style.calibration.few.values(self.graph, piece.inputs)
+        return []
 
     def _bypass_identities(self, names: list[str]) -> None:
         for name in names:

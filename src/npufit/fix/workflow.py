@@ -1,5 +1,6 @@
 """`fix` from start to end: clean up, search, check the whole, report."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -11,7 +12,7 @@ from npufit.fix.choice import best_outcome
 from npufit.fix.equivalence import Comparison
 from npufit.fix.options import FixOptions
 from npufit.fix.planning import Plan
-from npufit.fix.result import AppliedRewrite, FixResult, LeftOver
+from npufit.fix.result import AppliedRewrite, FixResult, LeftOver, Limit
 from npufit.fix.search import Cure
 from npufit.graph import Graph
 from npufit.graph.bodies import inline_branches
@@ -66,7 +67,12 @@ def applied(cure: Cure) -> AppliedRewrite:
         added_operations=chain.change.work,
         largest_error=cure.agreement.largest_error,
         error_in_steps=cure.agreement.in_steps,
+        limits=[Limit(name, _finite(one.low), _finite(one.high)) for name, one in cure.limits.items()],
     )
+
+
+def _finite(end: float) -> float | None:
+    return end if math.isfinite(end) else None
 
 
 def _left_over(plan: Plan) -> list[LeftOver]:

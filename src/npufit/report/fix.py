@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from npufit.fix.result import AppliedRewrite, FixResult, LeftOver
+from npufit.fix.result import AppliedRewrite, FixResult, LeftOver, Limit
 from npufit.report.findings import (
     grouped_findings,
     print_group,
@@ -15,7 +15,7 @@ from npufit.report.findings import (
 from npufit.report.loss import print_loss
 from npufit.report.terminal import count, percent, say, say_nodes, say_written
 
-_MAX_REASONS = 4
+_MAX_REASONS, _MAX_LIMITS = 4, 2
 
 
 def print_fix(result: FixResult, written: str, *, verbose: bool = False) -> None:
@@ -54,6 +54,7 @@ def print_changes(result: FixResult, verbose: bool) -> None:
         say(f"{nodes}, {work} compute", indent=2, label="cost:  ")
         error = f"{worst.largest_error:.2g}" + (" quantisation steps" if worst.error_in_steps else "")
         say(f"{f'at most {error}' if worst.largest_error else 'none'} when run alone", indent=2, label="error: ")
+        _print_limits([limit for applied in group for limit in applied.limits], verbose)
     if result.cleanups:
         say("; ".join(result.cleanups) + ".", label="Clean-ups: ")
     if result.rewrites:
@@ -72,6 +73,17 @@ def print_advice(result: FixResult) -> None:
         say()
     for line in result.advice:
         say(line, wrap=not line.startswith(" "))  # an indented one is to be pasted
+
+
+def _print_limits(limits: list[Limit], verbose: bool) -> None:
+    def end(value: float | None, missing: str) -> str:
+        return missing if value is None else f"{value:.3g}"
+
+    ranges = [f"{one.tensor!r} is a number from {end(one.low, '-inf')} to {end(one.high, 'inf')}" for one in limits]
+    if not verbose and ranges[_MAX_LIMITS:]:
+        ranges[_MAX_LIMITS:] = [f"likewise {count(len(ranges) - _MAX_LIMITS, 'more tensor')}"]
+    if ranges:
+        say(f"only while {', and '.join(ranges)}. Every sample stays well inside that.", "warn", 2, label="holds: ")
 
 
 def _growth(added: int, total: int) -> str:

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -11,19 +12,23 @@ from npufit.graph.runtime import RunError
 from npufit.numerics.reference import Feeds, Reference
 from npufit.rewrites.registry import Declined
 
-MAX_SAMPLES = 32
+MAX_SAMPLES, _FEW_SAMPLES = 32, 2
 _MAX_KEPT_BYTES = 2**29
 
 
 class Calibration:
     """Keeps what later operators will need, so that a walk through the model runs each part of it once."""
 
-    def __init__(self, samples: Sequence[Feeds]) -> None:
-        spread = np.linspace(0, len(samples) - 1, min(len(samples), MAX_SAMPLES)).round().astype(int)
+    def __init__(self, samples: Sequence[Feeds], most: int = MAX_SAMPLES) -> None:
+        spread = np.linspace(0, len(samples) - 1, min(len(samples), most)).round().astype(int)
         self._samples = [samples[index] for index in spread]
         # By producer as well as by name, since two attempts at a cure can give one name to different tensors.
         self._kept: OrderedDict[tuple[Node, str], list[Array]] = OrderedDict()
         self._kept_bytes = 0
+
+    @cached_property
+    def few(self) -> "Calibration":
+        return Calibration(self._samples, _FEW_SAMPLES)
 
     def values(self, graph: Graph, names: Iterable[str]) -> list[Feeds]:
         """Of run-time tensors, for each sample. Raises Declined when they cannot be computed."""

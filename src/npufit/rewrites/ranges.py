@@ -19,6 +19,7 @@ from npufit.graph.quantization import quant_of
 from npufit.graph.runtime import RunError
 from npufit.graph.work import MOVES
 from npufit.numerics.reference import Reference
+from npufit.rewrites.bounds import linear_reach
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.registry import Declined
 from npufit.rewrites.style import Style
@@ -177,7 +178,7 @@ class GridChooser:
         weight = self.builder.value_of(op.inputs[1].name)
         if weight is None:
             return np.multiply.outer(*bounds) * op.inputs[0].shape[-1] if op.type == "MatMul" else None
-        reach: Array = _linear_reach(op, weight, *bounds[0]) * op.attrs.get("alpha", 1)
+        reach: Array = linear_reach(op, weight, *bounds[0]) * op.attrs.get("alpha", 1)
         if len(bounds) < 3:
             return reach
         bias, beta = self.builder.value_of(op.inputs[2].name), op.attrs.get("beta", 1)
@@ -191,17 +192,3 @@ def grid_nearby(tensor: Tensor) -> Quant | None:
     graph = tensor.graph
     rounding = (node for node in graph.consumers(tensor.name) if node.op == "QuantizeLinear" and is_glue(graph, node))
     return origin_of(tensor).quant or next((quant_of(graph, node) for node in rounding), None)
-
-
-def _linear_reach(op: Op, weight: Array, low: float, high: float) -> Array:
-    """The lowest and highest sum of each output channel. Padding is covered, since every grid holds zero."""
-    if op.type == "ConvTranspose":
-        groups = op.attrs["group"]
-        weight = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1).swapaxes(1, 2)
-        rows = weight.reshape(groups * weight.shape[1], -1)
-    elif op.type == "Conv" or op.attrs.get("transB"):
-        rows = weight.reshape(len(weight), -1)
-    else:
-        rows = weight.reshape(1, -1) if weight.ndim == 1 else weight.swapaxes(-1, -2).reshape(-1, weight.shape[-2])
-    positive, negative = np.maximum(rows, 0).sum(1), np.minimum(rows, 0).sum(1)
-    return np.stack([positive * low + negative * high, positive * high + negative * low])

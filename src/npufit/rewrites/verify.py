@@ -1,7 +1,9 @@
 """Holds a rewrite to its grade, by running the nodes before and after it on ONNX Runtime."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -11,25 +13,51 @@ from npufit.graph.cutting import ancestors
 from npufit.graph.features.ranges import NATURAL_RANGES, origin_of
 from npufit.graph.runtime import RunError
 from npufit.graph.work import operations
+from npufit.numerics.equivalence import (
+    APPROXIMATION,
+    LONG_SUM,
+    NUDGE,
+    ONE_STEP,
+    TAIL_SHARE,
+    Difference,
+    difference,
+    rounding,
+    step_of,
+    typical_size,
+)
 from npufit.numerics.loss import grid_step
 from npufit.numerics.reference import Feeds, Reference
 from npufit.numerics.samples import Pattern, random_inputs
+from npufit.numerics.tolerances import CLOSE_ERROR
+from npufit.rewrites.bounds import Bounds, is_sum
+from npufit.rewrites.hostile import COMPOSITE, Hostile, Kind, only_copies, promised
+from npufit.rewrites.readers import has_jumps
 from npufit.rewrites.registry import Declined, Grade, require
 from npufit.rewrites.wiring import Candidate
 
 _PATTERNS: tuple[Pattern, ...] = ("normal", "positive", "wide", "negative")
-_ONE_SAMPLE_FROM_OPERATIONS = 20_000_000
-_MIN_COMPARED_VALUES = 256
-# Rounding as a share of a value plus the tensor's typical size, by bytes per value.
-_ROUNDING = {2: 8e-3, 4: 5e-5, 8: 1e-11}
-_NOISE_SHARE = 0.1  # of the signal, as root mean squares: 20 dB
-_APPROXIMATION = 0.1  # of the largest value; beyond this it is another function
+_LARGE_FROM_OPERATIONS = 20_000_000
+_MIN_COMPARED_VALUES, _MOST_REPEATS = 256, 16
+_NUDGES = 4
+_CHANCE_TIES = 0.01  # of its values, rounding may carry this share across a reader's jump
 
 
 @dataclass(frozen=True)
 class Agreement:
     largest_error: float
     in_steps: bool  # the error counts quantisation steps rather than real units
+
+
+class TooNoisy(Declined):
+    """A quantised result is off by more than a step, which narrower ranges may cure and sample data can judge."""
+
+
+class OutOfRange(Declined):
+    """A form is right for ordinary values, but not for all that can reach it."""
+
+
+class Undefined(Declined):
+    """The original gives NaN throughout, so nothing was compared."""
 
 
 def before_graph(candidate: Candidate) -> Graph:
@@ -53,30 +81,201 @@ def after_graph(graph: Graph, before: Graph) -> Graph:
 
 
 def verify(before: Graph, after: Graph, grade: Grade, samples: Sequence[Feeds] | None = None) -> Agreement:
-    """Raises Declined when the two disagree, or cannot be compared. Without `samples`, seeded ones are used."""
-    try:
-        run_before, run_after = Reference(before), Reference(after)
-        results = [(run_before(feeds), run_after(feeds)) for feeds in samples or _samples(before)]
-    except (RunError, InputError) as error:
-        raise Declined(f"it cannot be checked on ONNX Runtime ({first_line(error, 160)})") from error
-    agreements = []
-    for name in before.outputs:
-        pairs = [(np.asarray(expected[name]), np.asarray(actual[name])) for expected, actual in results]
-        require(all((a.shape, a.dtype) == (b.shape, b.dtype) for a, b in pairs), f"it changes the shape of {name!r}")
-        expected, actual = (np.concatenate([array.reshape(-1) for array in side]) for side in zip(*pairs))
-        producer = before.producers[name]
-        is_codes = producer.op.startswith(("Quantize", "QLinear", "QGemm"))
-        if grade is Grade.NOISE:
-            agreements.append(_noise(expected, actual, is_codes, _natural_step(after, name)))
-        elif (step := grid_step(before, name)) and not grid_step(after, name):  # it is no longer rounded
-            agreements.append(_within_a_step(expected, actual, step))
+    """Raises Declined when the two disagree, or cannot be compared. Without `samples`, they must for every input."""
+    verifier = Verifier(before, after, grade)
+    if samples:
+        return verifier.on(samples)
+    agreement = verifier.on_ordinary_values()
+    verifier.on_hostile_values()
+    return agreement
+
+
+class Verifier:
+    """Each method raises Declined when `after` misses its grade, or cannot be compared with `before`.
+
+    Both graphs may go on through readers of the results: `results` then tells the outputs that the grade is about.
+    """
+
+    def __init__(self, before: Graph, after: Graph, grade: Grade, results: Sequence[str] | None = None) -> None:
+        self.before, self.after, self.grade = before, after, grade
+        self._results = before.outputs if results is None else results
+
+    def on(self, samples: Iterable[Feeds]) -> Agreement:
+        trials = list(samples)
+        return self._agreement_in([self._run(feeds) for feeds in trials], trials)
+
+    def on_ordinary_values(self) -> Agreement:
+        return self._agreement_in(self._ordinary_runs)
+
+    def on_hostile_values(self, reaching: Mapping[str, Bounds] | None = None) -> None:
+        """`reaching` narrows what the inputs can hold. An approximation says itself where it is not close."""
+        if self.grade is Grade.APPROXIMATE or (only_copies(self.before) and only_copies(self.after)):
+            return
+        bounds = promised(self.before, self._results)
+        hostile = Hostile(self.before, {name: one & (reaching or {}).get(name, one) for name, one in bounds.items()})
+        repeats = min(_MOST_REPEATS, max(1, _MIN_COMPARED_VALUES // _fewest_results(self.before)))
+        for number, kind in enumerate(hostile.kinds(is_brief=_is_large(self.before))):
+            seeds = range(number * repeats, (number + 1) * repeats)
+            trials = [hostile.feeds(kind.draw, self._ordinary[seed % len(self._ordinary)], seed) for seed in seeds]
+            trials, runs = self._valid_runs(trials)
+            for name in self.before.outputs if runs else ():
+                self._hold_to_grade(name, kind, trials, runs)
+
+    @cached_property
+    def _ordinary(self) -> list[Feeds]:
+        try:
+            return list(_samples(self.before))
+        except InputError as error:
+            raise _unchecked(error) from error
+
+    @cached_property
+    def _ordinary_runs(self) -> list[tuple[Feeds, Feeds]]:
+        return [self._run(feeds) for feeds in self._ordinary]
+
+    @cached_property
+    def _ordinary_sizes(self) -> dict[str, float]:
+        """Of each real output, for inputs of about 1."""
+        runs = [expected for expected, _ in self._ordinary_runs[:2]]
+        reals = (name for name in self.before.outputs if runs[0][name].dtype.kind == "f")
+        return {name: max(typical_size(run[name]) for run in runs) for name in reals}
+
+    @cached_property
+    def _roundings(self) -> float:
+        terms = (operations(op) / (op.output.type.size or 1) for op in self.before.ops() if is_sum(op))
+        return math.sqrt(max([LONG_SUM, *terms]) / LONG_SUM)
+
+    @cached_property
+    def _is_composite(self) -> bool:
+        return any(node.op in COMPOSITE for node in self.before.nodes)
+
+    @cached_property
+    def _sessions(self) -> tuple[Reference, Reference]:
+        return Reference(self.before), Reference(self.after)
+
+    def _run(self, feeds: Feeds) -> tuple[Feeds, Feeds]:
+        try:
+            return self._sessions[0](feeds), self._sessions[1](feeds)
+        except (RunError, InputError) as error:
+            raise _unchecked(error) from error
+
+    def _valid_runs(self, trials: list[Feeds]) -> tuple[list[Feeds], list[tuple[Feeds, Feeds]]]:
+        """Without those that the original refuses, such as an index that a sum takes out of its table."""
+        valid, runs = [], []
+        for feeds in trials:
+            try:
+                expected = self._sessions[0](feeds)
+            except RunError:
+                continue
+            try:
+                runs.append((expected, self._sessions[1](feeds)))
+            except RunError as error:
+                raise OutOfRange(f"it refuses inputs that the original takes ({first_line(error, 120)})") from error
+            valid.append(feeds)
+        return valid, runs
+
+    def _agreement_in(self, runs: list[tuple[Feeds, Feeds]], samples: Sequence[Feeds] = ()) -> Agreement:
+        agreements = (self._agreement(name, *_joined(runs, name), samples) for name in self._results)
+        return max(agreements, key=lambda agreement: agreement.largest_error)
+
+    def _agreement(self, name: str, expected: Array, actual: Array, samples: Sequence[Feeds]) -> Agreement:
+        is_codes = expected.dtype.kind != "f" and bool(step_of(self.before, name))
+        if self.grade is Grade.NOISE:
+            return _noise(expected, actual, is_codes, _natural_step(self.after, name))
+        found, step = self._difference(name, expected, actual), self._lost_step(name)
+        if found.beyond and samples and expected.dtype.kind == "f":  # real data may well cancel
+            slack = self._share(expected) * typical_size(expected) + self._leeway(name, samples, expected)
+            found = self._difference(name, expected, actual, slack)
+        if found.values and not found.compared:
+            raise Undefined("its result is undefined for every test input")
+        if found.beyond:
+            amount = f"{found.largest / (step or 1):.3g}" + " quantisation steps" * bool(is_codes or step)
+            refusal = TooNoisy if is_codes else Declined
+            raise refusal(f"it failed its check: off by {amount}, which is more than '{self.grade}' allows")
+        return Agreement(found.largest / (step or 1), is_codes or bool(step))
+
+    def _hold_to_grade(self, name: str, kind: Kind, trials: list[Feeds], runs: list[tuple[Feeds, Feeds]]) -> None:
+        expected, actual = _joined(runs, name)
+        is_own, is_real = name in self._results, expected.dtype.kind == "f"
+        if is_real:
+            expected, actual = _saturated(expected), _saturated(actual)
+        if not is_own and has_jumps(self.before, name, self._results):
+            found = self._difference(name, expected, actual)
+            is_kept = not kind.is_plain or found.beyond <= _CHANCE_TIES * found.compared
+        elif (is_own and kind.is_plain) or not is_real or self.grade is Grade.EXACT:
+            is_kept = not (found := self._difference(name, expected, actual)).beyond
         else:
-            agreements.append(_agreement(expected, actual, grade, is_codes))
-    return max(agreements, key=lambda agreement: agreement.largest_error)
+            size = self._ordinary_sizes[name] if is_own else min(self._ordinary_sizes[name] or 1.0, 1.0)
+            size *= TAIL_SHARE if kind.is_fine and is_own else 1
+            floor = self._share(expected) * (size + (self._is_composite and typical_size(expected)))
+            if (found := self._difference(name, expected, actual, floor)).beyond:
+                leeway = self._leeway(name, trials, expected)
+                found = self._difference(name, expected, actual, floor + (leeway.max() if kind.is_even else leeway))
+            is_kept = not found.beyond
+        if not is_kept:
+            where = "" if is_own else f" after the {self.before.producers[name].op} that reads it"
+            if not is_real and step_of(self.before, name):
+                raise TooNoisy(f"it failed its check on {kind.words}: off by {found.largest:.3g} quantisation steps")
+            raise OutOfRange(f"it failed its check on {kind.words}: off by {found.largest:.3g}{where}")
+
+    def _difference(self, name: str, expected: Array, actual: Array, slack: Array | float | None = None) -> Difference:
+        """`slack` takes the place of the share of the typical size."""
+        if step := self._lost_step(name):
+            return difference(expected, actual, slack=ONE_STEP * step)
+        if self.grade is Grade.EXACT:
+            return difference(expected, actual)
+        if expected.dtype.kind != "f":
+            steps = APPROXIMATION * 2 ** (8 * expected.dtype.itemsize) if self.grade is Grade.APPROXIMATE else 1
+            return difference(expected, actual, slack=steps * step_of(self.before, name))
+        if slack is None:
+            return difference(expected, actual, self._share(expected))
+        return difference(expected, actual, self._share(expected), slack, typical=0.0)
+
+    def _share(self, expected: Array) -> float:
+        return APPROXIMATION if self.grade is Grade.APPROXIMATE else rounding(expected.dtype) * self._roundings
+
+    def _lost_step(self, name: str) -> float:
+        """Of a result that is no longer rounded to its grid."""
+        return 0.0 if grid_step(self.after, name) else grid_step(self.before, name) or 0.0
+
+    def _leeway(self, name: str, trials: Sequence[Feeds], expected: Array) -> Array:
+        """How far each value of the original moves when its inputs are rounded a little differently."""
+        random, leeway = np.random.default_rng(0), np.zeros(expected.shape, np.float32)
+        for _ in range(_NUDGES):
+            nudged = [{key: _nudged(value, random) for key, value in feeds.items()} for feeds in trials]
+            try:
+                moved = np.concatenate([np.ravel(self._sessions[0](feeds)[name]) for feeds in nudged])
+            except RunError:
+                continue
+            with np.errstate(all="ignore"):
+                moved = _saturated(moved)
+                distance = np.where(moved == expected, 0, np.abs(moved - expected))
+                leeway = np.maximum(leeway, _NUDGES * np.nan_to_num(distance, nan=np.inf, posinf=np.inf))
+        return leeway
 
 
-class TooNoisy(Declined):
-    """A quantised result is off by more than a step, which narrower ranges may cure and sample data can judge."""
+def _nudged(values: Array, random: np.random.Generator) -> Array:
+    if values.dtype.kind != "f":
+        return values
+    # Towards zero, so that the largest value stays finite.
+    reach = NUDGE * rounding(values.dtype)
+    return np.asarray(values * (1 - reach * random.random(values.shape)), values.dtype)
+
+
+def _saturated(values: Array) -> Array:
+    """An infinity counts as the same as the very largest numbers: a Clip or a MaxPool gives one for the other."""
+    largest = np.finfo(values.dtype).max / 4
+    return values.clip(-largest, largest)
+
+
+def _unchecked(error: Exception) -> Declined:
+    return Declined(f"it cannot be checked on ONNX Runtime ({first_line(error, 160)})")
+
+
+def _joined(runs: list[tuple[Feeds, Feeds]], name: str) -> tuple[Array, Array]:
+    pairs = [(np.asarray(expected[name]), np.asarray(actual[name])) for expected, actual in runs]
+    require(all((a.shape, a.dtype) == (b.shape, b.dtype) for a, b in pairs), f"it changes the shape of {name!r}")
+    expected, actual = (np.concatenate([array.reshape(-1) for array in side]) for side in zip(*pairs))
+    return expected, actual
 
 
 def _natural_step(graph: Graph, name: str) -> float | None:
@@ -91,51 +290,23 @@ def _noise(expected: Array, actual: Array, is_codes: bool, step: float | None) -
     if not errors.any():
         return Agreement(0.0, is_codes)
     noise, signal = float(np.sqrt(np.square(errors).mean())), float(expected[finite].std(dtype=np.float64))
-    is_kept = noise <= max(_NOISE_SHARE * signal, 1.0 if is_codes else step or 0.0)
+    is_kept = noise <= max(CLOSE_ERROR * signal, 1.0 if is_codes else step or 0.0)
     share = f"{noise / signal:.0%} of" if signal else "more than"
     require(is_kept, f"it failed its check: on the sample data its error is {share} the signal")
     return Agreement(float(errors.max()), is_codes)
 
 
-def _within_a_step(expected: Array, actual: Array, step: float) -> Agreement:
-    steps = float(np.abs(expected - actual).max(initial=0)) / step
-    require(steps <= 1.001, f"it failed its check: off by {steps:.3g} quantisation steps")
-    return Agreement(steps, True)
+def _is_large(graph: Graph) -> bool:
+    return sum(map(operations, graph.ops())) >= _LARGE_FROM_OPERATIONS
 
 
-def _agreement(expected: Array, actual: Array, grade: Grade, is_codes: bool) -> Agreement:
-    if expected.dtype.kind == "f":
-        defined = ~np.isnan(expected)
-        require(defined.any() or not expected.size, "its result is undefined for every test input")
-        expected, actual = expected[defined], actual[defined]
-    differs = expected != actual
-    if not differs.any():
-        return Agreement(0.0, is_codes)
-    reference = expected[differs].astype(np.float64)
-    errors = np.abs(reference - actual[differs])
-    largest = float(errors.max())
-    if grade is Grade.EXACT or not np.isfinite(largest):
-        is_kept = False
-    elif expected.dtype.kind != "f":
-        steps = 1 if grade is Grade.ROUNDING else _APPROXIMATION * 2 ** (8 * expected.dtype.itemsize)
-        is_kept = is_codes and largest <= steps
-    else:
-        sizes = np.abs(expected[np.isfinite(expected) & (expected != 0)][:: 1 + expected.size // 50_000])
-        typical = float(np.quantile(sizes, 0.9)) if sizes.size else 0.0
-        share = _ROUNDING[expected.dtype.itemsize] if grade is Grade.ROUNDING else _APPROXIMATION
-        is_kept = bool((errors <= share * (np.abs(reference) + typical)).all())
-    unit = " quantisation steps" if is_codes else ""
-    if not is_kept:
-        refusal = TooNoisy if is_codes else Declined
-        raise refusal(f"it failed its check: off by {largest:.3g}{unit}, which is more than '{grade}' allows")
-    return Agreement(largest, is_codes)
+def _fewest_results(graph: Graph) -> int:
+    return min(graph.type(name).size or _MIN_COMPARED_VALUES for name in graph.outputs)
 
 
 def _samples(graph: Graph) -> Iterator[Feeds]:
     """Several kinds of input, and more of them where the result is so small that one could agree by luck."""
-    is_large = sum(map(operations, graph.ops())) >= _ONE_SAMPLE_FROM_OPERATIONS
-    values = min(graph.type(name).size or _MIN_COMPARED_VALUES for name in graph.outputs)
-    count = 2 if is_large else min(64, max(len(_PATTERNS), _MIN_COMPARED_VALUES // values))
+    count = 2 if _is_large(graph) else min(64, max(len(_PATTERNS), _MIN_COMPARED_VALUES // _fewest_results(graph)))
     for seed in range(count):
         pattern = _PATTERNS[seed % len(_PATTERNS)]
         feeds = random_inputs(graph, seed, pattern)

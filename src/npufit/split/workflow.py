@@ -10,7 +10,7 @@ from npufit.check.summary import check
 from npufit.errors import InputError, first_line
 from npufit.graph import Graph, Node, Weight, cut
 from npufit.graph.runtime import RunError
-from npufit.numerics.measures import difference
+from npufit.numerics.equivalence import Difference, output_difference
 from npufit.numerics.reference import Feeds, Reference, is_random
 from npufit.numerics.samples import random_inputs
 from npufit.split.named import boundary_at
@@ -18,7 +18,6 @@ from npufit.split.result import BoundaryTensor, Obstacle, Part, SplitResult
 from npufit.targets.target import Target
 
 _SMALL_HEAD = 0.9
-_MAX_SAMPLES = 8
 
 
 @dataclass(frozen=True)
@@ -102,18 +101,21 @@ def _compare(graph: Graph, head: Graph, tail: Graph, samples: Sequence[Feeds]) -
     if is_random(graph):
         raise _NotComparableError("the model draws random numbers")
     try:
-        samples = samples[:_MAX_SAMPLES] or [random_inputs(graph, seed) for seed in range(2)]
+        samples = samples or [random_inputs(graph, seed) for seed in range(2)]
     except InputError as error:
         raise _NotComparableError(error) from error
     same_meaning = [name for name in head.outputs if head.producers[name] is graph.producers.get(name)]
     run_whole, run_head, run_tail = Reference(graph, [*graph.outputs, *same_meaning]), Reference(head), Reference(tail)
+    total = Difference()
     for feeds in samples:
         crossing = run_head(feeds)
         actual = crossing | run_tail(feeds | crossing)
         for name, expected in run_whole(feeds).items():
-            found = difference(expected, actual[name])
-            if found.largest > found.rounding:
+            total += output_difference(graph, name, expected, actual[name], is_network=False)
+            if total.beyond:
                 raise InputError(f"This cut would change {name!r}, so nothing was written. Name another with --at.")
+    if not total.compared:
+        raise _NotComparableError("its results are empty or NaN throughout")
     return len(samples)
 
 

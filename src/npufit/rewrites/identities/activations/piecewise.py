@@ -6,12 +6,13 @@ import numpy as np
 
 from npufit.graph import Op, Tensor
 from npufit.graph.node import FLOAT16_MAX
+from npufit.rewrites.bounds import bounds_of
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.shared.arithmetic import affine, minus, negated, real_input, uniform_value
-from npufit.rewrites.identities.shared.infinities import require_finite, require_unmasked, why_unbounded
+from npufit.rewrites.identities.shared.infinities import require_finite, require_unmasked
 from npufit.rewrites.registry import Declined, Grade, found, require, rewrite
 
-_TINY_BOUND, _SMALL_BOUND = 2.0**-6, 8.0
+_TINY_BOUND, _SMALL_BOUND, _MODEST_BOUND = 2.0**-6, 8.0, 256.0
 _BOUNDING = ("Clip", "Max", "Min")
 
 
@@ -45,13 +46,13 @@ def clip_to_relus(op: Op, g: Builder) -> Tensor:
     # Going by way of the bound is right for any x, however large, but rounds x as coarsely as the bound. That would
     # spoil a small x next to a large bound, or the tiny lower bound that guards a Log. Taking the excess off x keeps
     # those, but rounds the bound as coarsely as x, and gives NaN for an infinite one.
-    unbounded, is_guard = why_unbounded([x]), 0 < low < _TINY_BOUND <= high
-    require(not (unbounded and is_guard and high < math.inf), str(unbounded))
-    if high < math.inf and not is_guard and (high <= _SMALL_BOUND or unbounded):
+    reach, is_guard = bounds_of(x), 0 < low < _TINY_BOUND <= high
+    near = math.inf if reach.has_mask else _SMALL_BOUND if reach.peak <= FLOAT16_MAX else _MODEST_BOUND
+    if high < math.inf and not is_guard and high <= near:
         x = affine(g, g.op("Relu", affine(g, x, -1, high)), -1, high)
     elif high < math.inf:
         x = minus(g, x, g.op("Relu", g.add(x, -high)))
-    if low > -math.inf and (low >= -_SMALL_BOUND or unbounded):
+    if low > -math.inf and low >= -near:
         x = affine(g, g.op("Relu", affine(g, x, offset=-low)), offset=low)
     elif low > -math.inf:
         x = g.add(x, g.op("Relu", minus(g, low, x)))
@@ -143,7 +144,7 @@ def max_to_relu(op: Op, g: Builder) -> Tensor:
     """Max(a, b) = a + Relu(b - a), and Min(a, b) = a - Relu(a - b)"""
     require(len(op.inputs) == 2 and op.output.is_float, "it does not have two real operands")
     a, b = sorted(op.inputs, key=lambda tensor: tensor.is_constant)
-    require_finite([a, b])
+    require_finite(a, b)
     require(uniform_value(b) is None, "a single bound is a Clip")
     if op.type == "Max":
         return g.add(a, g.op("Relu", minus(g, b, a)))

@@ -118,9 +118,12 @@ def mish_to_sigmoid(op: Op, g: Builder) -> Tensor:
 
 @rewrite("Softplus", grade=Grade.ROUNDING)
 def softplus_to_exp(op: Op, g: Builder) -> Tensor:
-    """Softplus(x) = Relu(x) + Log(1 + Exp(-|x|)), which cannot overflow"""
+    """Softplus(x) = Relu(x) + Log(1 + e), with e = Exp(-|x|), plus the part of e that the sum 1 + e rounds away"""
     x = op.inputs[0]
-    return g.add(g.op("Relu", x), g.op("Log", g.add(g.op("Exp", negated(g, g.op("Abs", x))), 1)))
+    tail = g.op("Exp", negated(g, g.op("Abs", x)))
+    total = g.add(tail, 1)
+    result = g.add(g.op("Relu", x), g.op("Log", total))
+    return result if x.is_quantized else g.add(result, g.add(tail, minus(g, 1, total)))
 
 
 @rewrite("Softplus", grade=Grade.ROUNDING)

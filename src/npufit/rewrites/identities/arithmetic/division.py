@@ -14,7 +14,7 @@ from npufit.rewrites.builder import Builder
 from npufit.rewrites.registry import Grade, require, rewrite
 
 _SMALLEST_ARGUMENT = 16  # from here the estimate is within 0.1%, and so the result within 1e-6
-_SMALLEST_ARGUMENT_OF_A_LOG = 512  # from here Asinh is within 1e-6 of it, with no second step
+_SMALLEST_ARGUMENT_OF_A_LOG = 1024  # from here Asinh is as close to it as float32 can hold their difference
 _SMALLEST_DIVISOR = 1e-12
 _LONGEST_SOFTMAX = 4096  # in 8 bits, the shares of a longer row mostly round to zero
 _DEEPEST_LOOK = 16

@@ -6,6 +6,7 @@ import numpy as np
 from onnx import TensorProto
 
 from npufit.graph import Op, Quant, Tensor
+from npufit.rewrites.bounds import bounds_of
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.shared.arithmetic import (
     affine,
@@ -16,7 +17,7 @@ from npufit.rewrites.identities.shared.arithmetic import (
     stretched,
     uniform_value,
 )
-from npufit.rewrites.identities.shared.infinities import holds_huge_constant, require_finite
+from npufit.rewrites.identities.shared.infinities import require_finite
 from npufit.rewrites.registry import Declined, Grade, found, require, rewrite
 
 _MIRRORED = {"Greater": "Less", "Less": "Greater", "GreaterOrEqual": "LessOrEqual", "LessOrEqual": "GreaterOrEqual"}
@@ -51,7 +52,7 @@ def where_to_arithmetic(op: Op, g: Builder) -> Tensor:
     chosen = condition.value
     if chosen.all() or not chosen.any():
         return stretched(g, a if chosen.all() else b, op.output.shape)
-    require_finite(op.variables)
+    require_finite(*op.variables)
     terms = [
         g.constant(np.where(mask, x.value, 0), x.dtype) if x.is_constant else g.mul(x, g.constant(mask, x.dtype))
         for x, mask in sorted([(a, chosen), (b, ~chosen)], key=lambda pair: pair[0].is_constant)
@@ -245,7 +246,7 @@ def _require_no_test_for_nan(condition: Tensor) -> None:
             continue
         tests += [x for x in op.inputs if x.dtype.kind == "b"]
         is_self_test = len(op.inputs) > len({x.root for x in op.inputs})
-        is_comparing = op.type in _COMPARISONS and (is_self_test or any(map(holds_huge_constant, op.inputs)))
+        is_comparing = op.type in _COMPARISONS and (is_self_test or any(bounds_of(x).has_mask for x in op.inputs))
         require(not is_comparing and op.type not in ("IsNaN", "IsInf"), "it looks for values that are not finite")
 
 
@@ -257,7 +258,7 @@ def _mask(g: Builder, condition: Tensor, dtype: np.dtype[Any], depth: int) -> Te
     g.absorb(op)
     if op.type in _LOGIC:
         return _combined(g, op.type, [_mask(g, x, dtype, depth - 1) for x in op.inputs])
-    require_finite(list(op.inputs))
+    require_finite(*op.inputs)
     a, b = op.inputs if op.type in ("Less", "GreaterOrEqual", "Equal") else op.inputs[::-1]
     # Integers turn into reals in order, and stay apart from a constant that reals hold exactly.
     is_small = any(x.is_constant and (np.abs(x.value) < _EXACT_FLOAT16_INTEGERS).all() for x in op.inputs)
@@ -283,7 +284,7 @@ def _combined(g: Builder, logic: str, masks: list[Tensor]) -> Tensor:
 
 def _blend(g: Builder, where: Op, mask: Tensor) -> Tensor:
     condition, a, b = where.inputs
-    require_finite([a, b])
+    require_finite(a, b)
     _require_no_test_for_nan(condition)
     sides = [(a, mask), (b, minus(g, 1, mask))]
     terms = [g.mul(share, x) if x.is_constant else g.mul(x, share) for x, share in sides if uniform_value(x) != 0]

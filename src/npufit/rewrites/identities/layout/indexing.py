@@ -5,10 +5,10 @@ import math
 import numpy as np
 
 from npufit.graph import Array, Op, Tensor
+from npufit.rewrites.bounds import bounds_of
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.shared.axes import cut, gather, join, take, with_length
 from npufit.rewrites.identities.shared.axis_maps import MAX_AXIS_LENGTH, take_by_conv, take_by_matmul
-from npufit.rewrites.identities.shared.infinities import holds_huge_constant
 from npufit.rewrites.identities.shared.permuting import permute
 from npufit.rewrites.registry import Grade, require, rewrite
 
@@ -37,7 +37,7 @@ def gather_to_matmul(op: Op, g: Builder) -> Tensor:
     if indices.is_constant:
         return g.reshape(take_by_matmul(g, x, axis, constant_indices(op)), op.output.shape)
     require(x.is_constant and x.is_float and axis == 0, "it does not look up rows of a constant table")
-    require(not holds_huge_constant(x), "its table holds values that are infinities in fp16")
+    require(not bounds_of(x).has_mask, "its table holds values that are infinities in fp16")
     require(x.shape[0] <= MAX_AXIS_LENGTH, "its table is too long")
     require(not op.output.is_quantized, "the one-hot form would not be quantised")
     column = g.reshape(_from_the_start(g, indices, x.shape[0]), (-1, 1))

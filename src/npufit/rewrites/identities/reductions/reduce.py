@@ -120,6 +120,14 @@ def reduce_to_sum(op: Op, g: Builder) -> Tensor:
     return g.op("Sqrt", squares) if op.type == "ReduceL2" else squares
 
 
+@rewrite("ReduceLogSum", grade=Grade.ROUNDING)
+def log_sum_to_mean(op: Op, g: Builder) -> Tensor:
+    """ReduceLogSum(x) = Log(mean(x)) + log(n), in which no sum can leave fp16's range"""
+    length = _lines(op, g).length
+    mean = g.op("ReduceMean", op.inputs[0], axes=op.attrs["axes"], keepdims=op.attrs["keepdims"])
+    return g.add(g.op("Log", mean), math.log(length))
+
+
 @rewrite("ReduceSum", grade=Grade.ROUNDING)
 def sum_to_mean(op: Op, g: Builder) -> Tensor:
     """sum(x) = mean(x) * n"""

@@ -42,9 +42,9 @@ def softmax_to_sigmoid(op: Op, g: Builder) -> Tensor:
     return g.op("Sigmoid", g.add(x, g.mul(swapped, -1)))
 
 
-@rewrite("Softmax", "LogSoftmax", grade=Grade.EXACT)
+@rewrite("Softmax", "LogSoftmax", grade=Grade.APPROXIMATE)
 def drop_softmax_before_argmax(op: Op, g: Builder) -> Tensor:
-    """ArgMax(Softmax(x)) = ArgMax(x)"""
+    """ArgMax(Softmax(x)) = ArgMax(x), unless the best scores are so close that their probabilities tie"""
     pick = found(op.only_consumer, "the probabilities themselves are needed")
     require(pick.type == "ArgMax" and pick.attrs["axis"] in op.attrs["axes"], "no ArgMax along its axis follows")
     others = [op.output.shape[axis] for axis in op.attrs["axes"] if axis != pick.attrs["axis"]]
