@@ -13,9 +13,9 @@ import pytest
 import npufit
 from npufit.examples import build, examples
 from npufit.graph import load
-from npufit.numerics.loss import Tally
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
+from npufit.numerics.usability import OutputTally
 from npufit.targets.catalog import families
 from npufit.targets.target import releases_of
 from tests.support import model, shared_models
@@ -24,7 +24,7 @@ RUNTIMES = os.environ.get("NPUFIT_RUNTIMES")
 pytestmark = pytest.mark.skipif(not RUNTIMES, reason="needs old ONNX Runtimes; set NPUFIT_RUNTIMES to their folder")
 
 # Two releases round differently, and in a quantised model one code that flips moves the layers after it.
-LEAST_DB = {"fix": 60.0, "quantize": 20.0}
+LARGEST_ERROR = {"fix": 1e-3, "quantize": 0.1}
 RUN = """
 import sys, numpy, onnxruntime
 version, model, inputs, outputs = sys.argv[1:]
@@ -64,7 +64,7 @@ def models():
     return [pytest.param(*entry, id=name) for name, entry in found.items()]
 
 
-@pytest.mark.parametrize("command", LEAST_DB)
+@pytest.mark.parametrize("command", LARGEST_ERROR)
 @pytest.mark.parametrize(("target", "version"), targets())
 @pytest.mark.parametrize(("source", "shapes"), models() if RUNTIMES else [])
 def test_a_written_model_runs_in_the_sdk_s_runtime(source, shapes, target, version, command, tmp_path):
@@ -90,7 +90,7 @@ def test_a_written_model_runs_in_the_sdk_s_runtime(source, shapes, target, versi
     assert not child.returncode, child.stderr[-1000:]
     with np.load(outputs) as actual:
         for (name, expected), values in zip(run(written, feeds).items(), actual.values(), strict=True):
-            tally = Tally()
-            tally.add(expected, values)
-            assert not tally.incomparable, name
-            assert tally.snr_db is None or tally.snr_db > LEAST_DB[command], name
+            tally = OutputTally(written, name)
+            tally.add(feeds, expected, values if values.shape == expected.shape else None)
+            usability = tally.on_average()
+            assert usability.is_usable and usability.error <= LARGEST_ERROR[command], (name, usability)
