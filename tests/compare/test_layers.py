@@ -189,3 +189,10 @@ def test_quantisation_loss_is_ranked_with_the_vendors_option():
     assert result.verdict == "match"
     assert result.quantization_loss.layers[0].node == "skip"
     assert 'output_feature_16bit_names_list = "g, ' in result.quantization_loss.advice
+
+
+def test_a_layer_with_two_results_is_diagnosed():
+    subject = graph(
+        "(float[4,1,8] x) => (y) { a, h = GRU<hidden_size=8>(x, w, r) y = Neg(h) }", w=(1, 24, 8), r=(1, 24, 8)
+    )
+    assert blamed(compared(subject, {"y": np.roll(tensors_of(subject)["y"], 3)}, resolve("sm8650")))

@@ -15,7 +15,7 @@ from npufit.heal.loop import CALLS_OF_A_MEASUREMENT, Attempt
 from npufit.heal.result import FaultReport
 from npufit.reduce.bundle import write_bundle
 from npufit.reduce.folder import check_folder
-from npufit.reduce.synthetic import secrets
+from npufit.reduce.stored import secrets
 from npufit.targets.target import Target
 
 _OF_OUTPUTS = ("toolchain-wrong-output", "toolchain-ruined-output")
@@ -89,8 +89,9 @@ class Account:
             tried=fault.tried,
         )
         if root and fault.proof:
-            report.reproducer = str(self._write_reproducer(root, fault, fault.proof))
             report.reproducer_has_your_values = bool(secrets(fault.proof.piece))
+            if not report.reproducer_has_your_values:
+                report.reproducer = str(self._write_reproducer(root, fault, fault.proof))
         return report
 
     def _strays(self) -> Iterator[FaultReport]:

@@ -11,7 +11,8 @@ from npufit.reduce.candidate import Candidate
 from npufit.reduce.parts import Parts
 from npufit.reduce.priors import prior
 from npufit.reduce.search import Search
-from npufit.reduce.synthetic import secrets, with_synthetic
+from npufit.reduce.stored import secrets
+from npufit.reduce.synthetic import with_synthetic
 from npufit.toolchains.seam import Outcome
 
 _MOST_TOGETHER = 8  # a crash that needs more operators is about the model's size, which no form of one cures

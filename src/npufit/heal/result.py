@@ -17,7 +17,7 @@ class FaultReport(Struct, kw_only=True):
     cure: list[str] = []  # the chain of rewrites that the written model has there
     tried: dict[str, str] = {}  # each form that was run, and what became of it
     reproducer: str | None = None  # a folder
-    reproducer_has_your_values: bool = False  # synthetic ones did not show the fault
+    reproducer_has_your_values: bool = False  # it would: synthetic ones did not show the fault. None is written
 
 
 class HealResult(FixResult, kw_only=True):

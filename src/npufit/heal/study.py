@@ -13,7 +13,8 @@ from npufit.numerics.reference import Feeds
 from npufit.numerics.tolerances import CLEARLY_MORE, FAR_MORE
 from npufit.reduce.candidate import Candidate
 from npufit.reduce.parts import Parts
-from npufit.reduce.synthetic import secrets, with_synthetic
+from npufit.reduce.stored import secrets
+from npufit.reduce.synthetic import with_synthetic
 
 _MOST_BLIND_FORMS = 2
 _FIRST_WAVE_OPERATORS = 200  # for each fault

@@ -102,8 +102,6 @@ def kind_of(tensor: Tensor, depth: int = _LONGEST_LOOK_BACK) -> Kind:
     op = tensor.producer if depth > 0 else None
     if op is None or (op.type == "TopK" and tensor.type.dtype == np.int64):
         return "plain"
-    if op.type in _PROBABILITIES:
-        return "probability"
     if op.type in _KEEPS_KIND:
         return kind_of(op.inputs[0], depth - 1)
     if op.type in ("Mul", "Concat") and not op.is_hub:
@@ -112,7 +110,8 @@ def kind_of(tensor: Tensor, depth: int = _LONGEST_LOOK_BACK) -> Kind:
             return kinds.pop()
         if op.type == "Mul" and "probability" in kinds and len(op.variables) == 2:  # a gate, as in SiLU
             return "rectified"
-    return "rectified" if op.type in _RECTIFIERS else "plain"
+    activation = op.node.attributes.get("activation", op.type)  # of a FusedConv or FusedGemm
+    return "probability" if activation in _PROBABILITIES else "rectified" if activation in _RECTIFIERS else "plain"
 
 
 def _parts_by_scale(sizes: Array, kind: Kind) -> list[Part]:

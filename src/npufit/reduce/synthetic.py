@@ -9,9 +9,7 @@ import numpy as np
 
 from npufit.graph import Array, Graph
 from npufit.reduce.candidate import Candidate
-from npufit.reduce.stored import Stored, secrets, with_values
-
-__all__ = ["FORMS", "Form", "secrets", "with_synthetic"]
+from npufit.reduce.stored import Stored, with_values
 
 # In the order in which they are tried. "extreme" is for a fault that needs an overflow, a zero or a NaN. "zeros" is
 # for integers that are invalid when drawn at random, such as coordinates.

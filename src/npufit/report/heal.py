@@ -105,7 +105,8 @@ def _print_fault(fault: FaultReport, verbose: bool) -> None:
             say(f"and {count(len(tried) - _MAX_FORMS, 'more form')}; --verbose shows all", "faint", 14)
     if fault.reproducer:
         say(fault.reproducer, indent=2, label="reproducer: ", wrap=False)
+    elif fault.reproducer_has_your_values:
+        withheld = "none, since only your own weights or data show it; `npufit reduce --keep-values` writes one"
+        say(withheld, indent=2, label="reproducer: ")
     elif not is_cured:
-        say("none in small; `npufit reduce` searches for one", indent=2, label="reproducer: ")
-    if fault.reproducer and fault.reproducer_has_your_values:
-        say("It holds some of your weights or data, since synthetic values did not show the fault.", "warn", 14)
+        say("none yet; `npufit reduce` searches for one", indent=2, label="reproducer: ")

@@ -65,8 +65,9 @@ def match_outputs(graph: Graph, arrays: Mapping[str, Item]) -> dict[str, Item]:
     if all(map(_NUMBERED.fullmatch, spare)):
         spare.sort(key=lambda key: (len(key), key))
     for name, key in zip(missing, spare):
-        # Beside keys that are names, only np.savez's own for an array without one goes by position.
-        is_position = key.startswith("arr_") if used else _NUMBERED.fullmatch(key) or key not in graph.types
+        # Beside names, only a numbered key goes by position, and not where those names may be numbers off by one.
+        is_number = _NUMBERED.fullmatch(key) and (key.startswith("arr_") or not any(map(_NUMBERED.fullmatch, used)))
+        is_position = is_number or (not used and key not in graph.types)
         if not is_position:
             raise ToolchainError(
                 f"The toolchain gave no output {name!r}, and {key!r} is the name of something else. "

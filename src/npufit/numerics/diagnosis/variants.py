@@ -110,7 +110,7 @@ def _other_operands(op: Op) -> Iterator[Variant]:
                 f"a Gelu: the constant {op.inputs[index].value.item():g} of {op.name} was ignored and {root:.4f} used"
             )
             yield Variant("attribute-ignored", words, exchanged(index, partial(np.full_like, fill_value=root)), True)
-    if kind in FOLDED or op.inputs[0].type.size == op.output.type.size:
+    if len(op.outputs) == 1 and (kind in FOLDED or op.inputs[0].type.size == op.output.type.size):
         shape = op.output.shape
         words = f"the model with {kind} {op.name} skipped"
         yield Variant("operator-skipped", words, lambda _, given: [np.reshape(np.asarray(given[0]), shape)])
