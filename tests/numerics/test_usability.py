@@ -59,6 +59,7 @@ def test_scores_beside_boxes_of_their_own_size_are_a_part_too():
 def test_scores_near_zero_may_be_rounded_away_unless_their_grid_could_hold_none():
     alone = graph("(float[1,4,50] x) => (y) { n = Sub(x, shy) y = Sigmoid(n) }", shy=9.0)
     assert graded(alone, np.zeros_like).grade == "close"
+    assert graded(alone, np.negative).grade == "ruined"
     assert graded(detector(shy=9.0), eight_bit).grade == "ruined"
 
 

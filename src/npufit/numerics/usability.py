@@ -159,7 +159,8 @@ class OutputTally:
         noise = rms(difference) if np.isfinite(difference).all() else math.inf
         negligible = NEGLIGIBLE_STEPS * self._grid.step if self._grid else 0.0
         # Scores that share a coarse grid with boxes are lost, even on a picture with nothing in it.
-        if part.kind == "probability" and (flat_value is None or found_step(actual)[0] < NEGLIGIBLE_PROBABILITY):
+        is_probability = part.kind == "probability" and (got.max(initial=0) > 0 or not got.any())  # and not negated
+        if is_probability and (flat_value is None or found_step(actual)[0] < NEGLIGIBLE_PROBABILITY):
             negligible = max(negligible, NEGLIGIBLE_PROBABILITY)
         is_negligible = math.isfinite(noise) and peak(difference) <= negligible
         return _Gap(self._samples, part.name, rms(wanted), 0.0 if is_negligible else noise, flat_value, error)
