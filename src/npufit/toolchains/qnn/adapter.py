@@ -69,7 +69,7 @@ class Qnn(OneBuildToolchain):
             for index, name in enumerate(graph.inputs):
                 np.save(scratch / f"in{number}_{index}.npy", feeds[name], allow_pickle=False)
         outcome = self._ask(graph, len(samples), scratch)
-        done = sum((scratch / f"done{number}").exists() for number in range(len(samples)))
+        done = _samples_done(scratch)
         if outcome.status != "ok":
             done = min(done, max(0, len(samples) - 1))
         for number in range(done):
@@ -92,7 +92,7 @@ class Qnn(OneBuildToolchain):
             "inputs": list(graph.inputs),
             "outputs": graph.outputs,
         }
-        reply, finished = self._child.ask(request, self.time_limit)
+        reply, finished = self._child.ask(request, self.time_limit, partial(_samples_done, scratch))
         log = _with_names(graph, without_colours(finished.log))
         if reply is None:
             failure = replace(finished, log=_ROUTINE.sub("", log)).failure(self.time_limit)
@@ -116,6 +116,10 @@ class Qnn(OneBuildToolchain):
             log=log,
         )
         return outcome if reply.error is None else replace(outcome, status="crash", message=message)
+
+
+def _samples_done(scratch: Path) -> int:
+    return sum(1 for _ in scratch.glob("done*"))
 
 
 def _prepare(graph: Graph, model: onnx.ModelProto) -> None:

@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from subprocess import PIPE
@@ -54,24 +55,31 @@ class Child:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def ask(self, request: dict[str, Any], time_limit: float) -> tuple[Reply | None, Finished]:
-        """The reply, or None when the worker died or hung; `Finished` then says which."""
+    def ask(
+        self, request: dict[str, Any], time_limit: float, progress: Callable[[], int] = int
+    ) -> tuple[Reply | None, Finished]:
+        """The reply, or None when the worker died or hung; `Finished` then says which.
+
+        The time limit starts again whenever `progress` has grown within it.
+        """
         assert self._process.stdin
         with suppress(OSError):  # a dead worker shows itself by not answering
             self._process.stdin.write(json.dumps(request).encode() + b"\n")  # ASCII, whatever its locale
             self._process.stdin.flush()
-        answer = self._wait(time_limit)
+        answer = self._wait(time_limit, progress)
         if not self.is_alive or not hasattr(os, "fork"):  # without forks, a worker serves a single request
             self.close()
         return answer
 
-    def _wait(self, time_limit: float) -> tuple[Reply | None, Finished]:
+    def _wait(self, time_limit: float, progress: Callable[[], int] = int) -> tuple[Reply | None, Finished]:
         replies, lines = self._process.stdout, list[bytes]()
         assert replies
         reader = threading.Thread(target=lambda: lines.append(replies.readline()), daemon=True)
         reader.start()
         try:
-            reader.join(min(time_limit, threading.TIMEOUT_MAX))
+            done = -1
+            while not lines and done < (done := progress()):
+                reader.join(min(time_limit, threading.TIMEOUT_MAX))
         finally:
             is_late = not lines
             if is_late:  # also on Ctrl-C, since a late answer would be taken for the next call's
