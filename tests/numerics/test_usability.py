@@ -60,6 +60,9 @@ def test_scores_near_zero_may_be_rounded_away_unless_their_grid_could_hold_none(
     alone = graph("(float[1,4,50] x) => (y) { n = Sub(x, shy) y = Sigmoid(n) }", shy=9.0)
     assert graded(alone, np.zeros_like).grade == "close"
     assert graded(alone, np.negative).grade == "ruined"
+    assert graded(detector(shy=9.0), lambda values: half(without_scores(values))).grade == "close"
+    cut_out = detector("c = Concat<axis=1>(p, q) rest, y = Split<axis=1>(c)", shy=9.0)
+    assert graded(cut_out, np.zeros_like).grade == "close"
     assert graded(detector(shy=9.0), eight_bit).grade == "ruined"
 
 

@@ -7,9 +7,9 @@ from typing import Literal
 
 import numpy as np
 
-from npufit.graph import Array, Graph, Tensor, UnknownError
+from npufit.graph import Array, Graph, Op, Tensor, UnknownError
 from npufit.graph.work import MOVES, RELABELS
-from npufit.numerics.measures import MASK_VALUE, is_real, relative_error
+from npufit.numerics.measures import MASK_VALUE, is_real, peak, relative_error
 from npufit.numerics.tolerances import FEWEST_IN_PART, NUMERICAL_ZERO, PART_SCALE_GAP
 
 # In the first two, a value near zero means "no", however far off it is as a share of itself.
@@ -39,7 +39,7 @@ def parts_of(graph: Graph, name: str, expected: Array) -> list[Part]:
     """
     tensor = Tensor(graph, name)
     if not is_real(expected) or expected.size < 2:
-        return [Part("", kind_of(tensor))]
+        return [Part("", kind_of(tensor, peak(expected)) if is_real(expected) else "plain")]
     sizes = np.abs(expected)
     if not sizes.max() < -MASK_VALUE:
         sizes = np.where(np.isfinite(expected) & (expected > MASK_VALUE), sizes, 0)
@@ -61,13 +61,13 @@ def _joined_parts(tensor: Tensor, sizes: Array) -> list[Part]:
     except UnknownError:
         labels = None
     if labels is None or len(sources) < 2 or labels.shape != sizes.shape:
-        return [Part("", kind_of(tensor))]
+        return [Part("", kind_of(tensor, float(sizes.max())))]
     peaks = np.zeros(len(sources), sizes.dtype)
     np.maximum.at(peaks, labels.reshape(-1), sizes.reshape(-1))
     has_scale = np.bincount(labels.reshape(-1), minlength=len(sources)) >= FEWEST_IN_PART
     alike = defaultdict(list)
     for index, (source, rank) in enumerate(zip(sources, _scale_ranks(np.where(has_scale, peaks, 0), 0))):
-        alike[kind_of(source), rank].append(index)
+        alike[kind_of(source, peaks[index]), rank].append(index)
     if len(alike) == 1:
         return [Part("", next(iter(alike))[0])]
     return [
@@ -97,17 +97,25 @@ def _source_name(tensor: Tensor) -> str:
     return f"{tensor.producer.type} {tensor.producer.name}" if tensor.producer else repr(tensor.root)
 
 
-def kind_of(tensor: Tensor, depth: int = _LONGEST_LOOK_BACK) -> Kind:
-    """What its values are, by the operator that computed them."""
+def kind_of(tensor: Tensor, largest: float) -> Kind:
+    """What its values are, by the operators that computed them and by the `largest` of them."""
+    kind = _likely_kind(tensor, _LONGEST_LOOK_BACK, {})
+    return "plain" if kind == "probability" and largest > 1 else kind
+
+
+def _likely_kind(tensor: Tensor, depth: int, joined: dict[Op, set[Kind]]) -> Kind:
+    """`joined` holds the kinds that meet in each Mul and Concat, so that none is walked twice."""
     op = tensor.producer if depth > 0 else None
     if op is None or (op.type == "TopK" and tensor.type.dtype == np.int64):
         return "plain"
     if op.type in _KEEPS_KIND:
-        return kind_of(op.inputs[0], depth - 1)
+        return _likely_kind(op.inputs[0], depth - 1, joined)
     if op.type in ("Mul", "Concat") and not op.is_hub:
-        kinds = {kind_of(one, depth - 4) for one in op.inputs}
+        kinds = joined[op] = joined.get(op) or {_likely_kind(one, depth - 1, joined) for one in op.inputs}
         if len(kinds) == 1:
-            return kinds.pop()
+            return next(iter(kinds))
+        if op.type == "Concat" and "probability" in kinds:  # the scores may have been cut out of it again
+            return "probability"
         if op.type == "Mul" and "probability" in kinds and len(op.variables) == 2:  # a gate, as in SiLU
             return "rectified"
     activation = op.node.attributes.get("activation", op.type)  # of a FusedConv or FusedGemm

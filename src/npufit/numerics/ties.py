@@ -43,7 +43,7 @@ def _nudged(tensor: Tensor, value: Array | None, trial: int) -> Array | None:
     if value is None or not is_real(value) or tensor.is_constant or not value.size:
         return value
     sizes = np.nan_to_num(np.abs(value), posinf=0)
-    is_probability = kind_of(tensor) == "probability"
+    is_probability = kind_of(tensor, float(sizes.max())) == "probability"
     reach = NEGLIGIBLE_PROBABILITY if is_probability else NEAR_TIE * np.maximum(sizes, np.median(sizes))
     nudges = np.random.default_rng([trial // 2, *tensor.name.encode()]).uniform(-1, 1, value.shape)
     return np.asarray(value + (-1) ** trial * nudges * reach, value.dtype)

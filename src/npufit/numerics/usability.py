@@ -160,7 +160,13 @@ class OutputTally:
         negligible = NEGLIGIBLE_STEPS * self._grid.step if self._grid else 0.0
         # Scores that share a coarse grid with boxes are lost, even on a picture with nothing in it.
         is_probability = part.kind == "probability" and (got.max(initial=0) > 0 or not got.any())  # and not negated
-        if is_probability and (flat_value is None or found_step(actual)[0] < NEGLIGIBLE_PROBABILITY):
+        if is_probability and (flat_value is None or not _is_too_coarse_for_scores(actual)):
             negligible = max(negligible, NEGLIGIBLE_PROBABILITY)
         is_negligible = math.isfinite(noise) and peak(difference) <= negligible
         return _Gap(self._samples, part.name, rms(wanted), 0.0 if is_negligible else noise, flat_value, error)
+
+
+def _is_too_coarse_for_scores(values: Array) -> bool:
+    """Large float16 values lie on a coarse grid too, but span more than the 256 steps of 8 bits."""
+    step = found_step(values)[0]
+    return step >= NEGLIGIBLE_PROBABILITY and float(np.ptp(values)) < 256.5 * step
