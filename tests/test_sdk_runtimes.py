@@ -13,8 +13,10 @@ import pytest
 import npufit
 from npufit.examples import build, examples
 from npufit.graph import load
+from npufit.graph.features.paths import model_reader
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
+from npufit.numerics.tolerances import CLOSE_ERROR
 from npufit.numerics.usability import OutputTally
 from npufit.targets.catalog import families
 from npufit.targets.target import releases_of
@@ -24,7 +26,7 @@ RUNTIMES = os.environ.get("NPUFIT_RUNTIMES")
 pytestmark = pytest.mark.skipif(not RUNTIMES, reason="needs old ONNX Runtimes; set NPUFIT_RUNTIMES to their folder")
 
 # Two releases round differently, and in a quantised model one code that flips moves the layers after it.
-LARGEST_ERROR = {"fix": 1e-3, "quantize": 0.1}
+LARGEST_ERROR = {"fix": 1e-3, "quantize": CLOSE_ERROR}
 RUN = """
 import sys, numpy, onnxruntime
 version, model, inputs, outputs = sys.argv[1:]
@@ -88,9 +90,11 @@ def test_a_written_model_runs_in_the_sdk_s_runtime(source, shapes, target, versi
     if child.returncode and foreseen:
         pytest.xfail(f"as predicted by {foreseen}: {result.cleanups}")
     assert not child.returncode, child.stderr[-1000:]
+    # A last digit decides which of several equal scores a TopK takes, even between two runs of one release.
+    allowed = CLOSE_ERROR if model_reader("model.selects_boxes")(written) else LARGEST_ERROR[command]
     with np.load(outputs) as actual:
         for (name, expected), values in zip(run(written, feeds).items(), actual.values(), strict=True):
             tally = OutputTally(written, name)
             tally.add(feeds, expected, values if values.shape == expected.shape else None)
             usability = tally.on_average()
-            assert usability.is_usable and usability.error <= LARGEST_ERROR[command], (name, usability)
+            assert usability.is_usable and usability.error <= allowed, (name, usability)
