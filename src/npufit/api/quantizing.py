@@ -59,5 +59,5 @@ def quantize(
 
 
 def fit(graph: Graph, target: Target, samples: Sequence[Feeds], keep: Sequence[str]) -> tuple[Graph, list[str]]:
-    fixed, result = fixing.fix(graph, target, FixOptions(keep=keep), samples)
+    fixed, result = fixing.fix(graph, target, FixOptions(keep=keep, is_measured_later=True), samples)
     return fixed, [applied.rewrite for applied in result.rewrites]

@@ -31,7 +31,8 @@ def accepted_plan(original: Graph, planner: Planner, compare: Comparison) -> tup
         equivalence, rejected = judge_cures(compare, planner.graph, plan.graph, plan.cures, _is_optional)
         if NEEDS_INPUTS in rejected.values() and _only_cures_of_faults_shift(plan, planner, compare, dropped):
             equivalence, rejected = judge_cures(compare, planner.graph, plan.graph, plan.cures, _adds_noise)
-        if not rejected and compare.has_samples and equivalence.status != "differs":
+        is_simulated = compare.has_samples and not planner.options.is_measured_later
+        if is_simulated and not rejected and equivalence.status != "differs":
             ruined = ruined_by_moving(original, plan, planner.judge, compare.samples)
             rejected = _cures_that_move(plan, ruined)
             plan.ruin = next(iter(ruined.values()), "")

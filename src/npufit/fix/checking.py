@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property, reduce
 from typing import Any, TypeVar
 
-from npufit.fix.precision import Move
+from npufit.fix.precision import Move, Noisy
 from npufit.fix.signature import structure
 from npufit.graph import Graph, Tensor
 from npufit.graph.cutting import ancestors
@@ -51,9 +51,10 @@ class Check:
                     return agreement, limits
             raise
 
-    def require_precision(self, move: Move, samples: Sequence[Feeds]) -> None:
+    def require_precision(self, move: Move, samples: Sequence[Feeds], *, may_be_noisy: bool) -> None:
         for feeds in samples:
-            move.check(feeds)
+            with suppress(*[Noisy] * may_be_noisy):
+                move.check(feeds)
         if not samples:
             self._once((move.key, *self._proved.values()), lambda: move.check_without_samples(self._proved))
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -11,12 +11,13 @@ from npufit.check.judge import Judge
 from npufit.check.prediction import predict
 from npufit.errors import InputError
 from npufit.fix.planning import Plan
-from npufit.fix.precision import Device, Move, Placed, is_fused
+from npufit.fix.precision import Device, Imprecise, Move, Noisy, Placed, is_fused
 from npufit.fix.search import Cure
 from npufit.graph import Array, Graph, Node, cut
+from npufit.graph.cutting import ancestors
 from npufit.graph.runtime import RunError
 from npufit.numerics.equivalence import RANGE_MARGIN
-from npufit.numerics.reference import Feeds, run
+from npufit.numerics.reference import Feeds, Reference
 from npufit.numerics.streaming import Stream
 from npufit.numerics.usability import OutputTally
 from npufit.rewrites.bounds import Bounds
@@ -30,22 +31,62 @@ class _Watch:
     name: str  # of the node that answers for it
     subject: str  # for the reason
     inputs: tuple[str, ...]
-    check: Callable[[Feeds], None]  # raises Declined
-    matters: Callable[[Feeds, Feeds], bool] = lambda feeds, sample: True  # asked once the check has failed
+    check: Callable[[Feeds, Feeds], None]  # of its inputs and the sample that they come from; raises Declined
     is_needed: bool = False  # nothing else speaks for it, should the samples not run
+
+
+@dataclass
+class _Effect:
+    """Checks a move. An error of the `excusable` kind counts only if the model's outputs are as far off for it."""
+
+    graph: Graph
+    move: Move
+    results: Sequence[str]
+    excusable: type[Imprecise]
+
+    def __call__(self, feeds: Feeds, sample: Feeds) -> None:
+        try:
+            self.move.check(feeds)
+        except self.excusable:
+            if not self.graph.producers.keys() >= {*self.results} or self._shows(feeds, sample):
+                raise
+
+    def _shows(self, feeds: Feeds, sample: Feeds) -> bool:
+        run_whole, run_rest = self._sessions
+        known = sample | self.move.results(feeds)
+        actual = known | (run_rest(known) if run_rest else {})
+        for name, wanted in run_whole(sample).items():
+            if name in actual and isinstance(wanted, np.ndarray) and wanted.dtype.kind in "biuf":
+                tally = OutputTally(self.graph, name)
+                tally.add(sample, wanted, actual[name] if actual[name].shape == wanted.shape else None)
+                if tally.on_worst_sample().error > self.move.tolerated_in_outputs:
+                    return True
+        return False
+
+    @cached_property
+    def _sessions(self) -> tuple[Reference, Reference | None]:
+        """The model, and the model going on in float from the results."""
+        graph = self.graph
+        nodes = [node for node in ancestors(graph, graph.outputs, self.results) if not graph.is_constant(node)]
+        nodes = [node for node in nodes if set(node.outputs).isdisjoint(self.results)]
+        outputs = [name for name in graph.outputs if graph.producers.get(name) in nodes]
+        return Reference(graph), Reference(cut(graph, nodes, outputs)) if outputs else None
 
 
 def unsound_cures(uncured: Graph, cures: Sequence[Cure], samples: Iterable[Feeds]) -> dict[str, str]:
     """Those that a sample takes out of their range, or out of the device's precision, each with the reason."""
     watches = [_watch(cure, cure.limits, partial(_require_inside, cure.limits)) for cure in cures if cure.limits]
-    watches += [_watch(cure, cure.move.before.graph.inputs, cure.move.check) for cure in cures if cure.move]
+    for cure in cures:
+        if cure.move:
+            effect = _Effect(uncured, cure.move, cure.before.outputs, Noisy)
+            watches.append(_watch(cure, cure.move.before.graph.inputs, effect))
     return _failures(_with_made_tensors(uncured, cures, watches), watches, samples)
 
 
 def wrong_cures(uncured: Graph, cures: Sequence[Cure], samples: Iterable[Feeds]) -> dict[str, str]:
     """Those that miss their grade on the tensors that they really meet, each with the reason."""
 
-    def check(verifier: Verifier, feeds: Feeds) -> None:
+    def check(verifier: Verifier, feeds: Feeds, _: Feeds) -> None:
         with suppress(Undefined):
             verifier.on([feeds])
 
@@ -68,36 +109,20 @@ def ruined_by_moving(original: Graph, plan: Plan, judge: Judge, samples: Iterabl
             stayed = frozenset(node for node in after.on_npu if not was_on_cpu & {node.name, node.origin})
             if move := device.move(replace(after, on_npu=stayed), after, is_rewrite=False):
                 subject = f"{op.node.op} {op.name!r} would leave the CPU as well, and"
-                matters = partial(_shows_in_outputs, graph, op.node, move)
-                watches.append(_Watch(op.name, subject, tuple(after.graph.inputs), move.check, matters))
+                effect = _Effect(graph, move, [name for name in op.node.outputs if graph.is_used(name)], Imprecise)
+                watches.append(_Watch(op.name, subject, tuple(after.graph.inputs), effect))
     return _failures(graph, watches, samples)
 
 
-def _shows_in_outputs(graph: Graph, node: Node, move: Move, feeds: Feeds, sample: Feeds) -> bool:
-    """Whether the model is as far off, when it goes on in float from what the device makes of this one node."""
-    rest = cut(graph, (one for one in graph.nodes if one is not node and not graph.is_constant(one)), graph.outputs)
-    names = [name for name in graph.outputs if name in rest.producers]
-    known, expected = sample | move.results(feeds), run(graph, sample)
-    actual = known | (run(rest, known, names) if names else {})
-    for name, wanted in expected.items():
-        if name in actual and isinstance(wanted, np.ndarray) and wanted.dtype.kind in "biuf":
-            tally = OutputTally(graph, name)
-            tally.add(sample, wanted, actual[name] if actual[name].shape == wanted.shape else None)
-            if tally.on_worst_sample().error > move.tolerated:
-                return True
-    return False
-
-
-def _watch(cure: Cure, inputs: Iterable[str], check: Callable[[Feeds], None]) -> _Watch:
+def _watch(cure: Cure, inputs: Iterable[str], check: Callable[[Feeds, Feeds], None]) -> _Watch:
     return _Watch(cure.root, f"{cure.chain.first.rewrite.id}:", tuple(inputs), check, is_needed=bool(cure.limits))
 
 
-def _require_inside(limits: Mapping[str, Bounds], feeds: Feeds) -> None:
+def _require_inside(limits: Mapping[str, Bounds], feeds: Feeds, _: Feeds) -> None:
     for name, limit in limits.items():
         seen = Bounds.of(feeds[name])
-        require(
-            limit.holds(seen.widened(RANGE_MARGIN)), f"it needs {name!r} well inside {limit}, and that holds {seen}"
-        )
+        is_inside = limit.holds(seen.widened(RANGE_MARGIN))
+        require(is_inside, f"it needs {name!r} well inside {limit}, and that holds {seen}")
 
 
 def _with_made_tensors(uncured: Graph, cures: Sequence[Cure], watches: Sequence[_Watch]) -> Graph:
@@ -127,10 +152,9 @@ def _failures(graph: Graph, watches: Sequence[_Watch], samples: Iterable[Feeds])
         for number, sample in enumerate(samples, 1):
             for watch, feeds in _fed([watch for watch in watches if watch.name not in failures], stream(sample)):
                 try:
-                    watch.check(feeds)
+                    watch.check(feeds, sample)
                 except Declined as reason:
-                    if watch.matters(feeds, sample):
-                        failures.setdefault(watch.name, f"{watch.subject} {reason} (sample {number})")
+                    failures.setdefault(watch.name, f"{watch.subject} {reason} (sample {number})")
     except (RunError, InputError):
         return failures | {watch.name: "the samples do not all run up to it" for watch in watches if watch.is_needed}
     return failures

@@ -17,6 +17,7 @@ class FixOptions:
     max_added_compute: float | None = None  # in percent of the model's
     approximate: bool = False
     suspicions: bool = False  # also rewrite around defects that are only inferred
+    is_measured_later: bool = False  # `quantize` follows, and measures on the samples what 8 bits really do
 
     @property
     def preferred(self) -> list[str]:

@@ -20,7 +20,7 @@ from npufit.numerics.parts import parts_of
 from npufit.numerics.reference import Feeds
 from npufit.numerics.runs import FOLDED, WEIGHTED, arguments_of, execute
 from npufit.numerics.samples import random_inputs
-from npufit.numerics.tolerances import FEWEST_IN_PART, RUINED_ERROR, Precision
+from npufit.numerics.tolerances import CLOSE_ERROR, FEWEST_IN_PART, RUINED_ERROR, Precision
 from npufit.rewrites.bounds import Bounds
 from npufit.rewrites.hostile import Draw, Hostile, made_up
 from npufit.rewrites.registry import Declined
@@ -33,6 +33,10 @@ _FINEST_STEP = 1e-37  # float32 cannot divide by less
 
 class Imprecise(Declined):
     """A form is equal on ONNX Runtime, but not in the device's precision."""
+
+
+class Noisy(Imprecise):
+    """In fixed point it is further off than a form should be, but not ruined: the model's outputs may not show it."""
 
 
 @dataclass(frozen=True)
@@ -85,8 +89,9 @@ class Device:
         if held >= before.graph.inputs.keys() and all(op.type in MOVES for op in ops):
             return None
         # A whole network loses some accuracy in fixed point, and the user has chosen that for its own operators.
-        tolerated = MOVE_ERROR if is_rewrite or precision == "float16" else RUINED_ERROR
-        return Move(precision, before, after, frozenset(held), self._outputs, tolerated)
+        is_strict = is_rewrite or precision == "float16"
+        tolerated = (MOVE_ERROR, CLOSE_ERROR) if is_strict else (RUINED_ERROR, RUINED_ERROR)
+        return Move(precision, before, after, frozenset(held), self._outputs, *tolerated)
 
 
 @dataclass(frozen=True)
@@ -98,7 +103,8 @@ class Move:
     after: Placed
     held: frozenset[str]  # the inputs and outputs that are rounded in any case, by their other side
     model_outputs: frozenset[str]
-    tolerated: float
+    tolerated: float  # in its own results
+    tolerated_in_outputs: float  # of the model, where its own results are further off
 
     @cached_property
     def key(self) -> tuple[object, ...]:
@@ -108,7 +114,9 @@ class Move:
 
     def check(self, feeds: Feeds) -> None:
         """On one of the user's samples."""
-        self._require(self._error(feeds, FLOAT16_MAX / RANGE_MARGIN), "on your sample data")
+        if error := self._error(feeds, FLOAT16_MAX / RANGE_MARGIN):
+            refusal = Noisy if self.precision in _BITS and error < RUINED_ERROR else Imprecise
+            raise refusal(self._reason(error, "your sample data"))
 
     def check_without_samples(self, reaching: Mapping[str, Bounds]) -> None:
         """On values as large as pixels, and smaller ones. Integers, which may be ids, are larger."""
@@ -124,7 +132,8 @@ class Move:
             # A grid follows the values' size. The kinder sign decides: a divisor near zero may never come.
             worst = error(made_up(1, is_signed=True)) and error(made_up(1, is_signed=False))
             worst = math.inf if self._has_readers and error(made_up(8, is_signed=True)) == math.inf else worst
-        self._require(worst, "on made-up values", "; --inputs may show that yours are kinder")
+        if worst:
+            raise Imprecise(self._reason(worst, "made-up values; --inputs may show that yours are kinder"))
 
     @property
     def _has_readers(self) -> bool:
@@ -134,11 +143,10 @@ class Move:
         """As the device would give them."""
         return self._run(self.after, self._given(feeds), FLOAT16_MAX / RANGE_MARGIN)
 
-    def _require(self, error: float, data: str, way_out: str = "") -> None:
-        if error:
-            state = f"{error:.0%} off" if error < math.inf else "out of range"
-            way_out += "; --precision int16 may allow it" * (self.precision == "int8")
-            raise Imprecise(f"in {self.precision} on the NPU its result is {state}, {data}{way_out}")
+    def _reason(self, error: float, data: str) -> str:
+        state = f"{error:.0%} off" if error < math.inf else "out of range"
+        way_out = "; --precision int16 may allow it" * (self.precision == "int8")
+        return f"in {self.precision} on the NPU its result is {state}, on {data}{way_out}"
 
     def _error(self, feeds: Feeds, largest: float) -> float:
         """Of the worst output that is beyond what is tolerated, or else 0."""
@@ -151,7 +159,8 @@ class Move:
         if max(after) <= self.tolerated:
             return 0.0
         before = self._errors(self.before, given, expected, largest)
-        return max(new if new > max(self.tolerated, MOVE_FACTOR * old) else 0.0 for old, new in zip(before, after))
+        allowed = (max(self.tolerated, min(MOVE_FACTOR * old, old + RUINED_ERROR / 2)) for old in before)
+        return max(new if new > most else 0.0 for most, new in zip(allowed, after))
 
     def _given(self, feeds: Feeds) -> Feeds:
         given = {name: feeds[name] for name in self.before.graph.inputs}

@@ -12,7 +12,7 @@ from npufit.fix.checking import Check
 from npufit.fix.growing import Grower
 from npufit.fix.ledger import Entry, Ledger
 from npufit.fix.options import FixOptions
-from npufit.fix.precision import Device, Move, Placed
+from npufit.fix.precision import Device, Move, Noisy, Placed
 from npufit.graph import Graph, Node, Op
 from npufit.graph.features.ranges import WIPES_OUT, would_wipe_out
 from npufit.graph.work import RELABELS
@@ -53,6 +53,7 @@ class _Checked:
 
 # In nodes tried. After so much effort in vain, only small cures are still looked for, except for faults.
 _EFFORT_FOR_ONE, _WASTE_ALLOWED, _EFFORT_WHEN_TIRED = 30_000, 60_000, 600
+_NOISY_FORMS_TRIED = 2  # then the noise is more likely the operator's than the form's
 
 Veto = Callable[[Op, Chain], str | None]
 
@@ -91,7 +92,8 @@ class Search:
         reasons = self.reasons[op.node] = {}
         chains = self._forced(op, forced, reasons) if forced else self._grower.helpful(op, Place(), reasons)
         noisy: dict[Rewrite, None] = {}
-        limited: dict[Rewrite, Chain] = {}
+        doubtful: dict[Rewrite, Chain] = {}
+        imprecise = 0
         for found in itertools.chain(chains, self._calibrated(op, noisy, reasons)):
             for chain in self._with_careful_retry(op, found):
                 if objection := veto(op, chain):
@@ -101,24 +103,30 @@ class Search:
                     return self._accept(op, chain)
                 except OutOfRange as reason:
                     reasons[chain.first.rewrite.id] = f"{reason}; --inputs can show that such values never reach it"
-                    limited.setdefault(chain.first.rewrite, chain)
+                    doubtful.setdefault(chain.first.rewrite, chain)
                 except Declined as reason:
                     reasons[chain.first.rewrite.id] = str(reason)
                     if isinstance(reason, TooNoisy):
                         noisy[chain.first.rewrite] = None
+                    if isinstance(reason, Noisy):
+                        doubtful.setdefault(chain.first.rewrite, chain)
+                        imprecise += 1
+                        break
+            if imprecise == _NOISY_FORMS_TRIED:
+                break
         # Only now, since a form that is right everywhere is better than a cheaper one that rests on the samples.
-        for chain in limited.values() if self.style.calibration else ():
+        for chain in doubtful.values() if self.style.calibration else ():
             try:
-                return self._accept(op, chain, may_limit=True)
+                return self._accept(op, chain, rests_on_samples=True)
             except Declined as reason:
                 within = ", even within the range of your samples" if isinstance(reason, OutOfRange) else ""
                 reasons[chain.first.rewrite.id] = f"{reason}{within}"
         return None
 
-    def _accept(self, op: Op, chain: Chain, *, may_limit: bool = False) -> Cure:
+    def _accept(self, op: Op, chain: Chain, *, rests_on_samples: bool = False) -> Cure:
         """Raises Declined when the chain fails its check."""
         cured = tuple(rule.id for rule in self.ledger.verdict(op.node).findings)
-        checked = self._apply_checked(chain, may_limit=may_limit)
+        checked = self._apply_checked(chain, rests_on_samples=rests_on_samples)
         added = [node.name for entry in checked.entries for node in entry.undo.removed]
         self._bypass_identities(added)
         del self.reasons[op.node]
@@ -162,7 +170,7 @@ class Search:
                 if self._grower.is_gain(retried, careful):
                     yield retried
 
-    def _apply_checked(self, chain: Chain, *, may_limit: bool = False) -> _Checked:
+    def _apply_checked(self, chain: Chain, *, rests_on_samples: bool = False) -> _Checked:
         # The error of a whole tensor does not show that its small part is gone.
         require(not chain.needs_data or not any(map(would_wipe_out, chain.first.covered)), WIPES_OUT)
         if chain.needs_data and not chain.is_calibrated:
@@ -176,15 +184,16 @@ class Search:
             after = after_graph(self.graph, before)
             wider_after = after if wider.graph is before else after_graph(self.graph, wider.graph)
             check = Check(self.graph, wider.graph, wider_after, before.outputs, chain.grade, self.lessons.checks)
-            agreement, limits = check.require_grade(self._few_samples(wider.graph) if may_limit else ())
+            agreement, limits = check.require_grade(self._few_samples(wider.graph) if rests_on_samples else ())
             is_asked_for = chain.first.rewrite.id in self.options.named
             move = None if is_asked_for else self._device.move(wider, Placed.of(wider_after, self.ledger.verdict))
             if move:
-                check.require_precision(move, self._few_samples(wider.graph))
+                samples = [] if self.options.is_measured_later else self._few_samples(wider.graph)
+                check.require_precision(move, samples, may_be_noisy=rests_on_samples)
         except Declined:
             self.ledger.revert(entries)
             raise
-        return _Checked(entries, before, after, agreement, limits, move)
+        return _Checked(entries, before, after, agreement, limits, None if self.options.is_measured_later else move)
 
     def _apply_measured(self, chain: Chain, before: Graph, samples: list[Feeds]) -> _Checked:
         """A chain with new quantisation noise promises no more than what the samples show."""

@@ -9,9 +9,12 @@ from npufit.rewrites.hostile import COMPARISONS
 
 _STEEP = frozenset({"Log", "Reciprocal", "Sqrt", "LpNormalization", "IsInf", "IsNaN"})
 _JUMPING = COMPARISONS | {"Floor", "Ceil", "Round", "Sign", "Mod"}
-_PASSING = MOVES | {"Add", "Sub", "Mul", "Div", "Neg", "Abs", "Relu", "Clip", "Cast", "ReduceSum", "ReduceMean"}
+_PASSING = MOVES | {
+    *("Add", "Sub", "Mul", "Div", "Pow", "Neg", "Abs", "Relu", "Clip", "Cast", "Concat"),
+    *("ReduceSum", "ReduceMean", "AveragePool", "GlobalAveragePool"),
+}
 _LARGE_GAIN = 1000
-_FARTHEST, _MOST_LOOKED_AT = 4, 24
+_FARTHEST, _MOST_LOOKED_AT = 5, 24
 
 
 def with_readers(graph: Graph, piece: Graph) -> Graph:
@@ -24,7 +27,11 @@ def with_readers(graph: Graph, piece: Graph) -> Graph:
             if _magnifies(op, tensor):
                 nodes.update((*path, op.node))
                 ends[op.output.name] = None
-            elif op.type in _PASSING and len(path) + 1 < _FARTHEST and (len(op.variables) == 1 or op.type == "Mul"):
+            elif (
+                op.type in _PASSING
+                and len(path) + 1 < _FARTHEST
+                and (len(op.variables) == 1 or op.type in ("Mul", "Concat"))
+            ):
                 paths.append((op.output, (*path, op.node)))
     if not ends:
         return piece
@@ -42,7 +49,7 @@ def _plain_readers(tensor: Tensor) -> Iterable[Op]:
     for op in map(tensor.graph.op, tensor.graph.consumers(tensor.name)):
         is_known = all(one.type.shape is not None and one.type.dtype is not None for one in (*op.inputs, *op.outputs))
         is_plain = is_known and not op.form and all(one.is_constant for one in op.parameter_inputs.values())
-        if is_plain and op.type in _STEEP | _JUMPING | _PASSING | {"Pow"} and tensor.is_float:
+        if is_plain and op.type in _STEEP | _JUMPING | _PASSING and tensor.is_float:
             yield op
 
 
