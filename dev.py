@@ -38,7 +38,7 @@ def test() -> None:
     run("ruff", "format", "--check", ".")
     run("mypy")
     run("lint-imports")
-    run("pytest", "-q", "-n", "auto", "-rs")
+    run("pytest", "-q", "-n", "auto", "-rs", "--audit")
 
 
 if __name__ == "__main__":

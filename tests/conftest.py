@@ -2,6 +2,8 @@ import os
 
 from hypothesis import HealthCheck, settings
 
+pytest_plugins = ["tests.rewrites.audit"]
+
 # Seeded, so that a run can be repeated. NPUFIT_EXAMPLES=2000 searches harder.
 settings.register_profile(
     "npufit",

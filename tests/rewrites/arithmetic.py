@@ -11,7 +11,7 @@ shapes = st.lists(st.integers(1, 5), min_size=1, max_size=4)
 opsets = st.sampled_from([11, 13, 18, 21])
 flags = st.integers(0, 1)
 # For tests that run once for each row of a table.
-briefly = settings(max_examples=max(3, settings().max_examples // 8))
+briefly = settings(max_examples=max(4, settings().max_examples // 8))
 EDGES = np.array([0, 1e-6, 1e-3, 0.25, 0.5, 1, 1.5, 2.5, 3, 6, 17, 80, 1e4], np.float32)
 
 

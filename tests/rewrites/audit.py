@@ -1,33 +1,61 @@
-"""Lists the rewrites that lack a property test over shapes and opsets, or a near miss.
+"""A pytest plug-in that counts what the tests really put through each rewrite.
 
-Run it as `python -m tests.rewrites.audit`. It runs the tests and counts what they really put through each rewrite.
+A property test in which no rewrite fires always fails. With `--audit` the run also fails unless every rewrite had a
+property test over shapes and over opsets, and a near miss. `python dev.py test` runs the whole suite that way.
 """
 
-import os
-import sys
+from collections import Counter
 
 import pytest
 
 from npufit.rewrites.registry import all_rewrites
 
-TESTS = ["tests/rewrites", "tests/quantize/test_gaps.py", "tests/fix/test_qnn_cures.py"]
+# What was seen, as (rewrite id, sort, example): the sorts are "shapes", "opsets" and "near miss".
+SEEN = set()
+FIRED = []  # in the running test: for each graph that was offered to a family, whether one of its rewrites took it
+_NEEDED = {
+    "shapes": (2, "property test over shapes"),
+    "opsets": (2, "property test over opsets"),
+    "near miss": (1, "near miss"),
+}
 
 
-def gaps():
-    from tests.rewrites.harness import DRAWN, NEAR_MISSES
-
+def gaps(seen):
+    examples = Counter((rewrite_id, sort) for rewrite_id, sort, _ in seen)
     for rewrite_id in all_rewrites():
-        if len({types for _, types in DRAWN[rewrite_id]}) < 2:
-            yield f"{rewrite_id}: no property test over shapes"
-        elif len({opset for opset, _ in DRAWN[rewrite_id]}) < 2:
-            yield f"{rewrite_id}: no property test over opsets"
-        if rewrite_id not in NEAR_MISSES:
-            yield f"{rewrite_id}: no near miss"
+        yield from (
+            f"{rewrite_id}: no {what}" for sort, (least, what) in _NEEDED.items() if examples[rewrite_id, sort] < least
+        )
 
 
-if __name__ == "__main__":
-    os.environ.setdefault("NPUFIT_EXAMPLES", "80")
-    status = pytest.main(["-q", "-k", "not onnx_node_cases", *TESTS])
-    found = list(gaps())
-    print("\n".join(found) or f"All {len(all_rewrites())} rewrites have both.")
-    sys.exit(status or bool(found))
+def pytest_addoption(parser):
+    parser.addoption("--audit", action="store_true", help="fail if a rewrite lacks a property test or a near miss")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    FIRED.clear()
+    result = yield
+    assert any(FIRED) or not FIRED, "every rewrite declined every example, so nothing was tested"
+    return result
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node):
+    SEEN.update(map(tuple, getattr(node, "workeroutput", {}).get("audit", ())))
+
+
+def pytest_sessionfinish(session):
+    config = session.config
+    if hasattr(config, "workeroutput"):
+        config.workeroutput["audit"] = list(SEEN)
+    elif config.getoption("audit") and any(gaps(SEEN)):
+        session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if config.getoption("audit"):
+        terminalreporter.section("audit of the rewrites")
+        terminalreporter.line(
+            "\n".join(gaps(SEEN)) or f"All {len(all_rewrites())} have property tests and a near miss."
+        )

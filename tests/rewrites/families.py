@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from npufit.rewrites.registry import Declined, all_rewrites, rewrites_for
 from npufit.rewrites.wiring import propose
+from tests.rewrites.audit import FIRED
 from tests.rewrites.harness import declined, op_types, quantized, rewritten
 from tests.support import dims, graph
 
@@ -33,6 +34,7 @@ def check_all(original, names, is_quantized=False, rounds_twice=()):
     """Every one of `names` that takes the graph keeps its results. Those that round twice are tried in float only."""
     subject = quantized(original) if is_quantized else original
     op = subject.op(subject.node("culprit"))
+    FIRED.append(False)
     for rewrite in rewrites_for(op.type):
         if rewrite.id not in names or (is_quantized and rewrite.id in rounds_twice):
             continue
@@ -47,6 +49,7 @@ def check_all(original, names, is_quantized=False, rounds_twice=()):
         except Exception as error:
             error.add_note(f"in {rewrite.id}")
             raise
+        FIRED[-1] |= bool(rewrite.ops)  # one for every operator says nothing of this one's family
         assert all(one.is_quantized == is_quantized for one in result.ops()), rewrite.id
 
 

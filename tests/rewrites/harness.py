@@ -1,6 +1,6 @@
 """Applies one rewrite to the node named `culprit`, and checks the result with and without the engine's verifier."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 
 import numpy as np
 import onnx
@@ -12,12 +12,11 @@ from npufit.graph.work import MOVES
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
 from npufit.rewrites.bounds import Bounds
-from npufit.rewrites.registry import Declined, Grade, all_rewrites
+from npufit.rewrites.cleanup import convert_opset
+from npufit.rewrites.registry import Declined, Grade, all_rewrites, found
 from npufit.rewrites.verify import OutOfRange, Verifier, after_graph, before_graph
 from npufit.rewrites.wiring import propose
-
-# For audit.py: by rewrite id, the opset and input types of each drawn example; and the ids that declined a near miss.
-DRAWN, NEAR_MISSES = defaultdict(set), set()
+from tests.rewrites.audit import SEEN
 
 # The rewrites that are right only in a range, which `fix` must prove or see in the samples, each with a range that
 # it must hold in. Every other one is held to all values that a grade is promised for.
@@ -36,8 +35,7 @@ RANGES |= dict.fromkeys(
 RANGES |= dict.fromkeys(
     ("clip-to-relus", "max-to-relu", "fuse-activation", "reduce-axis-by-axis", "trigonometry-by-complement"), MODEST
 )
-# The first stands in for a mask beyond float16; in the others it is ONNX Runtime's running sum that goes astray.
-RANGES |= dict.fromkeys(("attention-to-primitives", "lrn-to-conv", "lrn-to-pool"), Bounds(-20, 20, False))
+RANGES["attention-to-primitives"] = Bounds(-20, 20, False)  # a smaller number stands in for a mask beyond float16
 
 
 def hold_to_grade(rewrite, before, after):
@@ -64,12 +62,27 @@ def rewritten(original, rewrite_id, node="culprit"):
     assert (result.inputs, result.outputs) == (original.inputs, original.outputs)
     assert_same_results(original, result, rewrite.grade)
     note_example(rewrite_id, original)
+    if currently_in_test_context() and sum(one[:2] == (rewrite_id, "opsets") for one in SEEN) == 1:
+        _at_another_opset(original, rewrite_id, node)
     return result
+
+
+def _at_another_opset(original, rewrite_id, node):
+    """A few drawn examples may all share one opset, so a rewrite's first example is moved to a second."""
+    for opset in {13, 18, 21, 23, 24} - {original.opset}:
+        try:
+            moved = convert_opset(original, opset)
+            propose(all_rewrites()[rewrite_id], moved.op(found(moved.node(node), "it was spelt out")))
+        except Declined:
+            continue
+        if moved.node(node).op == original.node(node).op:
+            rewritten(moved, rewrite_id, node)
+            return
 
 
 def note_example(rewrite_id, graph):
     if currently_in_test_context():
-        DRAWN[rewrite_id].add((graph.opset, tuple(graph.inputs.values())))
+        SEEN.update([(rewrite_id, "opsets", graph.opset), (rewrite_id, "shapes", str([*graph.inputs.values()]))])
 
 
 def assert_same_results(original, result, grade=Grade.ROUNDING):
@@ -92,7 +105,7 @@ def declined(graph, rewrite_id, reason, node="culprit"):
     """Assert that the rewrite declines, with a reason that matches the pattern."""
     with pytest.raises(Declined, match=reason):
         propose(all_rewrites()[rewrite_id], graph.op(graph.node(node)))
-    NEAR_MISSES.add(rewrite_id)
+    SEEN.add((rewrite_id, "near miss", ""))
 
 
 def op_types(graph):

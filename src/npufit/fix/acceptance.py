@@ -26,9 +26,11 @@ def accepted_plan(original: Graph, planner: Planner, compare: Comparison) -> tup
     dropped = {name: NEEDS_INPUTS for name in noted if name not in planner.options.forced}
     while True:
         plan = planner.plan(dropped)
+        rejected: dict[str, str] = {}
         if set(plan.graph.nodes) == set(original.nodes):
-            return plan, UNCHANGED
-        equivalence, rejected = judge_cures(compare, planner.graph, plan.graph, plan.cures, _is_optional)
+            equivalence = UNCHANGED
+        else:
+            equivalence, rejected = judge_cures(compare, planner.graph, plan.graph, plan.cures, _is_optional)
         if NEEDS_INPUTS in rejected.values() and _only_cures_of_faults_shift(plan, planner, compare, dropped):
             equivalence, rejected = judge_cures(compare, planner.graph, plan.graph, plan.cures, _adds_noise)
         is_simulated = compare.has_samples and not planner.options.is_measured_later

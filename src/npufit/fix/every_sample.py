@@ -16,6 +16,7 @@ from npufit.fix.search import Cure
 from npufit.graph import Array, Graph, Node, cut
 from npufit.graph.cutting import ancestors
 from npufit.graph.runtime import RunError
+from npufit.graph.work import MOVES
 from npufit.numerics.equivalence import RANGE_MARGIN
 from npufit.numerics.reference import Feeds, Reference
 from npufit.numerics.streaming import Stream
@@ -104,6 +105,10 @@ def ruined_by_moving(original: Graph, plan: Plan, judge: Judge, samples: Iterabl
     for op in graph.ops():
         verdict = now.verdicts[op.node]
         has_moved = was_on_cpu & {op.name, op.node.origin} and verdict.placement not in ("cpu", "folded")
+        # A copy of what the NPU has computed is as right as that, which is checked by itself.
+        sources = (now.verdicts[one.producer.node].placement if one.producer else "cpu" for one in op.variables)
+        if op.type in MOVES and "cpu" not in sources:
+            continue
         if has_moved and op.name not in made and not is_fused(verdict) and not op.node.captures:
             after = Placed.of(with_readers(graph, cut(graph, [op.node])), now.verdicts.__getitem__)
             stayed = frozenset(node for node in after.on_npu if not was_on_cpu & {node.name, node.origin})

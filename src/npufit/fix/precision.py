@@ -215,5 +215,9 @@ class Move:
             if not math.isfinite(reach):  # a grid holds neither an infinity nor NaN
                 reach = peak(values)
                 values = np.nan_to_num(values, posinf=reach, neginf=-reach)
-            step = reach / (2 ** (_BITS[self.precision] - int(values.min() < 0)) - 1)
-            return np.asarray(np.rint(values / step) * step, values.dtype) if step > _FINEST_STEP else values
+                low = float(values.min())
+            step = reach / (2 ** (_BITS[self.precision] - int(low < 0)) - 1)
+            if step < _FINEST_STEP:
+                return values
+            codes = np.asarray(values / step)
+            return np.asarray(np.multiply(np.rint(codes, out=codes), step, out=codes))

@@ -27,6 +27,7 @@ _TAKE_ANY_FIRST = MOVES | _RANKING | {"Div", "Mod", "Pad", "ReduceSum", "CumSum"
 # a square off a running sum, or leaves out an epsilon.
 COMPOSITE = ATTENTIONS | {"LSTM", "GRU", "RNN", "DFT", "STFT", "LRN", "MeanVarianceNormalization"}
 _MODEST_TERMS, _SMALLEST_COMPOSITE_TERM = Bounds(-1024.0, 1024.0, False), 1e-4  # also for any sum in float16
+_LARGEST_LRN_TERM = 100  # alpha times a square: what is left of it in the running sum stays below rounding
 _SMALLEST_TERM = 1e-9  # of other sums: a norm's epsilon stays far below its square
 _LARGEST_ID = 30_000
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -149,7 +150,7 @@ def promised(graph: Graph, results: Sequence[str]) -> dict[str, Bounds]:
         sources |= dict.fromkeys(node.outputs, set().union(*reaching))
         op = graph.op(node)
         if is_sum(op):  # an attention's mask is not among its terms
-            limit = _MODEST_TERMS if op.type in COMPOSITE else TERMS
+            limit = _terms_of(op)
             limited = reaching[:3] if op.type in ATTENTIONS else reaching
         elif _leaves_nan_open(op):
             limit, limited = Bounds(has_nan=False), reaching
@@ -162,6 +163,13 @@ def promised(graph: Graph, results: Sequence[str]) -> dict[str, Bounds]:
         for name in set().union(*limited):
             found[name] &= _MODEST_TERMS if is_sum(op) and graph.type(name).dtype == "float16" else limit
     return found
+
+
+def _terms_of(op: Op) -> Bounds:
+    if op.type == "LRN":
+        reach = math.sqrt(_LARGEST_LRN_TERM / (abs(op.attrs["alpha"]) or 1))
+        return _MODEST_TERMS & Bounds(-reach, reach)
+    return _MODEST_TERMS if op.type in COMPOSITE else TERMS
 
 
 def _is_power(op: Op) -> bool:
