@@ -16,6 +16,7 @@ from npufit.graph.work import operations
 from npufit.numerics.equivalence import (
     APPROXIMATION,
     LONG_SUM,
+    NETWORK_ROUNDINGS,
     NUDGE,
     ONE_STEP,
     TAIL_SHARE,
@@ -206,7 +207,9 @@ class Verifier:
         else:
             size = self._ordinary_sizes[name] if is_own else min(self._ordinary_sizes[name] or 1.0, 1.0)
             size *= TAIL_SHARE if kind.is_fine and is_own else 1
-            floor = self._share(expected) * (size + (self._is_composite and typical_size(expected)))
+            if self._is_composite:  # a small network in itself
+                size = NETWORK_ROUNDINGS * size + typical_size(expected)
+            floor = self._share(expected) * size
             if (found := self._difference(name, expected, actual, floor)).beyond:
                 leeway = self._leeway(name, trials, expected)
                 found = self._difference(name, expected, actual, floor + (leeway.max() if kind.is_even else leeway))
