@@ -12,8 +12,7 @@ import pytest
 
 import npufit
 from npufit.examples import build, examples
-from npufit.graph import load
-from npufit.graph.features.paths import model_reader
+from npufit.graph import load, save
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
 from npufit.numerics.tolerances import CLOSE_ERROR
@@ -91,10 +90,15 @@ def test_a_written_model_runs_in_the_sdk_s_runtime(source, shapes, target, versi
         pytest.xfail(f"as predicted by {foreseen}: {result.cleanups}")
     assert not child.returncode, child.stderr[-1000:]
     # A last digit decides which of several equal scores a TopK takes, even between two runs of one release.
-    allowed = CLOSE_ERROR if model_reader("model.selects_boxes")(written) else LARGEST_ERROR[command]
+    # So what enters it is compared, in place of the outputs.
+    if scores := [node.inputs[0] for node in written.nodes if node.op == "TopK"][:1]:
+        written = written.copy(outputs=scores)
+        path.unlink()
+        save(written, path)
+        subprocess.run(child.args, check=True)
     with np.load(outputs) as actual:
         for (name, expected), values in zip(run(written, feeds).items(), actual.values(), strict=True):
             tally = OutputTally(written, name)
             tally.add(feeds, expected, values if values.shape == expected.shape else None)
             usability = tally.on_average()
-            assert usability.is_usable and usability.error <= allowed, (name, usability)
+            assert usability.is_usable and usability.error <= LARGEST_ERROR[command], (name, usability)
