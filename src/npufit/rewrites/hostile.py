@@ -25,8 +25,9 @@ _TAKE_ANY_INTEGER = SELECTING | {"Cast", "Add", "Sub", "Mul", "Neg", "Abs", "Rel
 _TAKE_ANY_FIRST = MOVES | _RANKING | {"Div", "Mod", "Pad", "ReduceSum", "CumSum"}
 # Outside these sizes ONNX Runtime's own result for them is noise: it multiplies a state by an approximated gate, takes
 # a square off a running sum, or leaves out an epsilon.
-COMPOSITE = ATTENTIONS | {"LSTM", "GRU", "RNN", "DFT", "STFT", "LRN", "MeanVarianceNormalization"}
-_MODEST_TERMS, _SMALLEST_COMPOSITE_TERM = Bounds(-1024.0, 1024.0, False), 1e-4  # also for any sum in float16
+_COMPOSITE = ATTENTIONS | {"LSTM", "GRU", "RNN", "DFT", "STFT", "LRN", "MeanVarianceNormalization"}
+MODEST_TERM, _SMALLEST_COMPOSITE_TERM = 1024.0, 1e-4
+_MODEST_TERMS = Bounds(-MODEST_TERM, MODEST_TERM, False)  # also for any sum in float16
 _LARGEST_LRN_TERM = 100  # alpha times a square: what is left of it in the running sum stays below rounding
 _SMALLEST_TERM = 1e-9  # of other sums: a norm's epsilon stays far below its square
 _LARGEST_ID = 30_000
@@ -130,6 +131,12 @@ KINDS = (
 )
 
 
+def is_composite(graph: Graph) -> bool:
+    """Whether it holds one of those operators, or an attention that is spelt out."""
+    types = {node.op for node in graph.nodes}
+    return bool(types & _COMPOSITE) or types >= {"MatMul", "Softmax"}
+
+
 def only_copies(graph: Graph) -> bool:
     """Then it treats all values alike, and ordinary ones show any mistake."""
     is_real = all(known.dtype is not None and known.dtype.kind == "f" for known in graph.inputs.values())
@@ -147,7 +154,8 @@ def promised(graph: Graph, results: Sequence[str]) -> dict[str, Bounds]:
     sources = {name: {name} for name in graph.inputs}
     for node in nodes:
         reaching = [sources.get(name, set()) for name in node.reads]
-        sources |= dict.fromkeys(node.outputs, set().union(*reaching))
+        # A mask ends at its Softmax, and is no term of the sums after it.
+        sources |= dict.fromkeys(node.outputs, set() if node.op == "Softmax" else set().union(*reaching))
         op = graph.op(node)
         if is_sum(op):  # an attention's mask is not among its terms
             limit = _terms_of(op)
@@ -169,7 +177,7 @@ def _terms_of(op: Op) -> Bounds:
     if op.type == "LRN":
         reach = math.sqrt(_LARGEST_LRN_TERM / (abs(op.attrs["alpha"]) or 1))
         return _MODEST_TERMS & Bounds(-reach, reach)
-    return _MODEST_TERMS if op.type in COMPOSITE else TERMS
+    return _MODEST_TERMS if is_composite(op.graph) else TERMS
 
 
 def _is_power(op: Op) -> bool:
@@ -197,8 +205,8 @@ class Hostile:
         small = (graph.value(name) for name in graph.weights if (graph.type(name).size or 0) == 1)
         constants = [float(value.item()) for value in small if value.dtype.kind in "iuf"][:_MOST_CONSTANTS]
         tying = np.array([0.0, *filter(math.isfinite, constants)])
-        sums = [op.type for op in graph.ops() if is_sum(op)]
-        self._smallest = _SMALLEST_COMPOSITE_TERM if COMPOSITE.intersection(sums) else _SMALLEST_TERM * bool(sums)
+        has_sums = any(map(is_sum, graph.ops()))
+        self._smallest = _SMALLEST_COMPOSITE_TERM if is_composite(graph) else _SMALLEST_TERM * has_sums
         self._inputs = {}
         for name, known in graph.inputs.items():
             dtype = known.dtype

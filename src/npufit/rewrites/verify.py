@@ -15,8 +15,8 @@ from npufit.graph.runtime import RunError
 from npufit.graph.work import operations
 from npufit.numerics.equivalence import (
     APPROXIMATION,
+    FINEST_PROBABILITY,
     LONG_SUM,
-    NETWORK_ROUNDINGS,
     NUDGE,
     ONE_STEP,
     TAIL_SHARE,
@@ -27,11 +27,12 @@ from npufit.numerics.equivalence import (
     typical_size,
 )
 from npufit.numerics.loss import grid_step
+from npufit.numerics.measures import is_real, peak, sample
 from npufit.numerics.reference import Feeds, Reference
 from npufit.numerics.samples import Pattern, random_inputs
 from npufit.numerics.tolerances import CLOSE_ERROR
 from npufit.rewrites.bounds import Bounds, is_sum
-from npufit.rewrites.hostile import COMPOSITE, Hostile, Kind, only_copies, promised
+from npufit.rewrites.hostile import MODEST_TERM, Hostile, Kind, is_composite, only_copies, promised
 from npufit.rewrites.readers import has_jumps
 from npufit.rewrites.registry import Declined, Grade, require
 from npufit.rewrites.wiring import Candidate
@@ -136,9 +137,9 @@ class Verifier:
     @cached_property
     def _ordinary_sizes(self) -> dict[str, float]:
         """Of each real output, for inputs of about 1."""
-        runs = [expected for expected, _ in self._ordinary_runs[:2]]
-        reals = (name for name in self.before.outputs if runs[0][name].dtype.kind == "f")
-        return {name: max(typical_size(run[name]) for run in runs) for name in reals}
+        runs = [run for seed, (run, _) in enumerate(self._ordinary_runs) if _PATTERNS[seed % len(_PATTERNS)] != "wide"]
+        reals = (name for name in self.before.outputs if is_real(runs[0][name]))
+        return {name: typical_size(np.concatenate([sample(run[name]) for run in runs])) for name in reals}
 
     @cached_property
     def _roundings(self) -> float:
@@ -147,7 +148,7 @@ class Verifier:
 
     @cached_property
     def _is_composite(self) -> bool:
-        return any(node.op in COMPOSITE for node in self.before.nodes)
+        return is_composite(self.before)
 
     @cached_property
     def _sessions(self) -> tuple[Reference, Reference]:
@@ -196,27 +197,28 @@ class Verifier:
 
     def _hold_to_grade(self, name: str, kind: Kind, trials: list[Feeds], runs: list[tuple[Feeds, Feeds]]) -> None:
         expected, actual = _joined(runs, name)
-        is_own, is_real = name in self._results, expected.dtype.kind == "f"
-        if is_real:
+        is_own, is_float = name in self._results, expected.dtype.kind == "f"
+        if is_float:
             expected, actual = _saturated(expected), _saturated(actual)
         if not is_own and has_jumps(self.before, name, self._results):
             found = self._difference(name, expected, actual)
             is_kept = not kind.is_plain or found.beyond <= _CHANCE_TIES * found.compared
-        elif (is_own and kind.is_plain) or not is_real or self.grade is Grade.EXACT:
+        elif (is_own and kind.is_plain) or not is_float or self.grade is Grade.EXACT:
             is_kept = not (found := self._difference(name, expected, actual)).beyond
         else:
             size = self._ordinary_sizes[name] if is_own else min(self._ordinary_sizes[name] or 1.0, 1.0)
             size *= TAIL_SHARE if kind.is_fine and is_own else 1
-            if self._is_composite:  # a small network in itself
-                size = NETWORK_ROUNDINGS * size + typical_size(expected)
             floor = self._share(expected) * size
+            if self._is_composite:  # its gates multiply its largest terms
+                terms = max((peak(one) for feeds in trials for one in feeds.values() if is_real(one)), default=0)
+                floor += self._share(expected) * typical_size(expected) + FINEST_PROBABILITY * min(terms, MODEST_TERM)
             if (found := self._difference(name, expected, actual, floor)).beyond:
                 leeway = self._leeway(name, trials, expected)
                 found = self._difference(name, expected, actual, floor + (leeway.max() if kind.is_even else leeway))
             is_kept = not found.beyond
         if not is_kept:
             where = "" if is_own else f" after the {self.before.producers[name].op} that reads it"
-            if not is_real and step_of(self.before, name):
+            if not is_float and step_of(self.before, name):
                 raise TooNoisy(f"it failed its check on {kind.words}: off by {found.largest:.3g} quantisation steps")
             raise OutOfRange(f"it failed its check on {kind.words}: off by {found.largest:.3g}{where}")
 
@@ -244,7 +246,7 @@ class Verifier:
         """How far each value of the original moves when its inputs are rounded a little differently."""
         random, leeway = np.random.default_rng(0), np.zeros(expected.shape, np.float32)
         for _ in range(_NUDGES):
-            nudged = [{key: _nudged(value, random) for key, value in feeds.items()} for feeds in trials]
+            nudged = [{key: self._nudged(value, random) for key, value in feeds.items()} for feeds in trials]
             try:
                 moved = np.concatenate([np.ravel(self._sessions[0](feeds)[name]) for feeds in nudged])
             except RunError:
@@ -255,13 +257,14 @@ class Verifier:
                 leeway = np.maximum(leeway, _NUDGES * np.nan_to_num(distance, nan=np.inf, posinf=np.inf))
         return leeway
 
-
-def _nudged(values: Array, random: np.random.Generator) -> Array:
-    if values.dtype.kind != "f":
-        return values
-    # Towards zero, so that the largest value stays finite.
-    reach = NUDGE * rounding(values.dtype)
-    return np.asarray(values * (1 - reach * random.random(values.shape)), values.dtype)
+    def _nudged(self, values: Array, random: np.random.Generator) -> Array:
+        """Towards zero, so that the largest value stays finite."""
+        if values.dtype.kind != "f":
+            return values
+        # A gate is only exact to the last bits of 1, however small its input, and later steps may magnify that.
+        sizes = values + np.sign(values) * self._is_composite
+        shift = NUDGE * rounding(values.dtype) * random.random(values.shape) * np.nan_to_num(sizes, posinf=0, neginf=0)
+        return np.asarray(values - shift, values.dtype)
 
 
 def _saturated(values: Array) -> Array:
