@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from importlib.metadata import version
 from pathlib import Path
 
 from npufit.check.judge import Judge
@@ -25,6 +24,7 @@ from npufit.toolchains.journal import FORMAT, StateFile
 from npufit.toolchains.seam import Toolchain
 
 DEFAULT_PACK_SIZE = 64
+_IDENTITY_VERSION = "0.2.0"  # part of the saved state's format: with another, no interrupted run would resume
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ def _state_path(output: Path | None) -> Path | None:
 
 
 def _identity(toolchain: Toolchain, target: Target, options: Options, cases: Sequence[Case]) -> str:
-    setting = (version("npufit"), toolchain.name, target.name, target.tools, target.firmware, target.precision)
+    setting = (_IDENTITY_VERSION, toolchain.name, target.name, target.tools, target.firmware, target.precision)
     digest = hashlib.sha256(repr((setting, options.selection, options.command, options.label)).encode())
     for case in cases:
         digest.update(case.name.encode(errors="replace"))
