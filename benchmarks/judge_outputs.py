@@ -62,8 +62,9 @@ def main():
                     Path(path).stem, noise, "healthy:", [one.code for one in healthy.culprits], remarks[:2], flush=True
                 )
                 continue
-            for kind, spoil in FAULTS.items():
-                name = random.choice([name for name in graph.outputs if outputs[-1][name].dtype.kind == "f"])
+            reals = [name for name in graph.outputs if outputs[-1][name].dtype.kind == "f"]
+            for kind, spoil in FAULTS.items() if reals else ():
+                name = random.choice(reals)
                 values = outputs[-1][name]
                 spoiled = np.asarray(spoil(values, outputs[0][name], random), values.dtype)
                 with np.errstate(all="ignore"):
