@@ -8,12 +8,12 @@ from contextlib import closing
 from pathlib import Path
 
 from npufit.cli.options import parse_shapes
-from npufit.compare import compare_run
+from npufit.comparison import compare_run
 from npufit.errors import NpufitError
 from npufit.graph import load
 from npufit.numerics.samples import random_inputs
-from npufit.targets.target import resolve
-from npufit.toolchains.selection import open_toolchain
+from npufit.rules.target import resolve
+from npufit.toolchain.selection import open_toolchain
 
 
 def main():

@@ -13,9 +13,9 @@ import numpy as np
 
 from benchmarks.compare_device import CODES, FAULTS, Device, Settings, frame, spoiler
 from npufit.cli.options import parse_shapes
-from npufit.compare import compare_traces, open_traces
+from npufit.comparison import compare_traces, open_traces
 from npufit.graph import load
-from npufit.targets.target import Target
+from npufit.rules.target import Target
 
 # A fault that changes no stored value by more than this many steps is within the device's own rounding.
 VISIBLE_STEPS = 4

@@ -10,9 +10,9 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from npufit.confirm.logged import read_alone, target_of
+from npufit.confirmation.logged import read_alone, target_of
 from npufit.errors import InputError
-from npufit.toolchains.logs import read_logs
+from npufit.toolchain.logs import read_logs
 
 
 def claims(file: Path) -> set[str] | None:

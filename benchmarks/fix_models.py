@@ -14,11 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from npufit.api.quantizing import fit
-from npufit.check.result import CheckResult
-from npufit.check.summary import check
-from npufit.confirm.manifest import list_models
+from npufit.confirmation.manifest import list_models
 from npufit.errors import InputError, ToolchainError, first_line
-from npufit.fix.workflow import fix
 from npufit.graph import Array, Graph, load
 from npufit.graph.node import bodies
 from npufit.graph.runtime import RunError
@@ -28,10 +25,13 @@ from npufit.numerics.equivalence import difference
 from npufit.numerics.noise import judge_outputs
 from npufit.numerics.reference import Feeds
 from npufit.numerics.samples import random_inputs
-from npufit.quantize.workflow import quantize
-from npufit.targets.target import Target, resolve
-from npufit.toolchains.seam import Toolchain
-from npufit.toolchains.selection import open_toolchain
+from npufit.prediction.result import CheckResult
+from npufit.prediction.summary import check
+from npufit.quantization.workflow import quantize
+from npufit.rules.target import Target, resolve
+from npufit.search.workflow import fix
+from npufit.toolchain.seam import Toolchain
+from npufit.toolchain.selection import open_toolchain
 
 _REASONS_SHOWN = 3
 _PREDICTED = ("Model", "Partitions", "CPU operators", "Added compute", "Equivalence", "CPU seconds")

@@ -7,7 +7,7 @@ import numpy as np
 
 from npufit.graph import Node
 from npufit.graph.constants import run_node
-from npufit.toolchains.seam import Outcome, Toolchain
+from npufit.toolchain.seam import Outcome, Toolchain
 
 _WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _FUSED = ("Relu", "Clip")

@@ -18,13 +18,13 @@ import numpy as np
 from benchmarks.heal_networks import network
 from npufit.cli.options import parse_shapes
 from npufit.graph import load
-from npufit.heal.workflow import HealOptions, heal
 from npufit.numerics.data.arrays import read_npz, write_npz
 from npufit.numerics.samples import random_inputs
-from npufit.quantize.workflow import quantize
-from npufit.targets.schema import Profile
-from npufit.targets.target import Target, resolve
-from npufit.toolchains.selection import open_toolchain
+from npufit.quantization.workflow import quantize
+from npufit.repair.workflow import HealOptions, heal
+from npufit.rules.schema import Profile
+from npufit.rules.target import Target, resolve
+from npufit.toolchain.selection import open_toolchain
 
 _BACK = 'y = Resize<mode="linear">(a, "", "", whole)'
 _NEAREST = (

@@ -16,11 +16,11 @@ import numpy as np
 from benchmarks import heal_device as faults
 from benchmarks.heal_networks import BLOCKS, network
 from npufit.graph import load
-from npufit.heal.workflow import HealOptions, heal
 from npufit.numerics.measures import relative_error
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
-from npufit.targets.target import Target
+from npufit.repair.workflow import HealOptions, heal
+from npufit.rules.target import Target
 
 FAMILIES = ("attribute", "input", "padding", "fusion", "abort")
 VISIBLE = 0.03  # a planted fault must move the outputs by this much

@@ -13,14 +13,14 @@ import time
 from collections import Counter
 from dataclasses import replace
 
-from npufit.check.judge import Judge
-from npufit.probe.families import FAMILIES, Sizes
-from npufit.probe.suite import Selection, Suite
-from npufit.probe.verdicts import classify
-from npufit.probe.workflow import Options, probe
-from npufit.targets.describe import show_limit, show_pattern
-from npufit.targets.schema import Profile, Scheme
-from npufit.targets.target import Target
+from npufit.prediction.judge import Judge
+from npufit.probing.families import FAMILIES, Sizes
+from npufit.probing.suite import Selection, Suite
+from npufit.probing.verdicts import classify
+from npufit.probing.workflow import Options, probe
+from npufit.rules.describe import show_limit, show_pattern
+from npufit.rules.schema import Profile, Scheme
+from npufit.rules.target import Target
 from tests.probe.standin import Fault, StandIn
 
 HELD_OUT = 60

@@ -16,15 +16,15 @@ from pathlib import Path
 
 import onnx
 
+from npufit.device.minimize import Search
+from npufit.device.parts import Parts
+from npufit.device.priors import RARE, prior
 from npufit.graph import load, save, to_proto
 from npufit.numerics.samples import random_inputs
-from npufit.reduce.faults import Fault, Observation, setup_of
-from npufit.reduce.journal import Answer
-from npufit.reduce.parts import Parts
-from npufit.reduce.priors import RARE, prior
-from npufit.reduce.search import Search
-from npufit.reduce.trust import PROOF_CALLS
-from npufit.reduce.workflow import Options, reduce
+from npufit.reduction.faults import Fault, Observation, setup_of
+from npufit.reduction.journal import Answer
+from npufit.reduction.trust import PROOF_CALLS
+from npufit.reduction.workflow import Options, reduce
 
 # File, input shapes, and whether to quantise it to QDQ first.
 MODELS = [

@@ -16,9 +16,9 @@ import onnx
 
 from npufit.errors import NpufitError
 from npufit.graph import load
-from npufit.reduce.faults import Fault, Observation, setup_of
-from npufit.reduce.journal import Answer
-from npufit.reduce.workflow import Options, reduce
+from npufit.reduction.faults import Fault, Observation, setup_of
+from npufit.reduction.journal import Answer
+from npufit.reduction.workflow import Options, reduce
 
 NO_SHRINK = Options(shrink=False)
 # Title, operators, options, the chance that a call fails, and the chance that it is interrupted.

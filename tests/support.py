@@ -11,11 +11,11 @@ import pytest
 from click.testing import CliRunner
 from onnx import numpy_helper
 
-from npufit.check.summary import check
 from npufit.cli import npufit
 from npufit.graph import load
 from npufit.graph.runtime import ir_version_for
-from npufit.targets.target import resolve
+from npufit.prediction.summary import check
+from npufit.rules.target import resolve
 
 SHARED = Path(os.environ.get("NPUFIT_SHARED", Path(__file__).parents[2] / "shared"))
 needs_shared = pytest.mark.skipif(

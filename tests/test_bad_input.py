@@ -14,14 +14,14 @@ import numpy as np
 import onnx
 import pytest
 
-from npufit.check.summary import check
 from npufit.cli.options import parse_shapes
 from npufit.errors import InputError
 from npufit.files import read_text
 from npufit.graph import load
+from npufit.prediction.summary import check
 from npufit.report.terminal import as_json
 from npufit.rewrites.cleanup import make_static
-from npufit.targets.target import resolve
+from npufit.rules.target import resolve
 from tests.support import model, run_cli
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals, pipes and limits")

@@ -11,7 +11,7 @@ import pytest
 
 import npufit
 from npufit.numerics.data.names import Names
-from npufit.targets.profiles import merge_profile
+from npufit.rules.profiles import merge_profile
 from tests.report.cases import RUNNER
 from tests.support import model, run_cli
 

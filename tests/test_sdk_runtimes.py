@@ -17,8 +17,8 @@ from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
 from npufit.numerics.tolerances import CLOSE_ERROR
 from npufit.numerics.usability import OutputTally
-from npufit.targets.catalog import families
-from npufit.targets.target import releases_of
+from npufit.rules.catalog import families
+from npufit.rules.target import releases_of
 from tests.support import model, shared_models
 
 RUNTIMES = os.environ.get("NPUFIT_RUNTIMES")

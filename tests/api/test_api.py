@@ -45,15 +45,10 @@ def test_every_option_is_a_keyword(name):
 
 def test_the_import_is_light_and_subpackages_do_not_hide_the_functions():
     script = """
-import inspect, sys, npufit
+import inspect, pkgutil, sys, npufit
 assert not {"onnx", "numpy", "click", "msgspec"} & set(sys.modules)
-from npufit.check.summary import check as inner
-first = npufit.fix
-import npufit.fix.search, npufit.split.workflow
-from npufit import check, split
-from npufit.check import summary
-assert summary.check is inner is not check and first is npufit.fix
-assert all(map(inspect.isfunction, (check, split, first)))
+assert not {module.name for module in pkgutil.iter_modules(npufit.__path__)} & set(npufit.__all__)
+assert all(map(inspect.isfunction, (npufit.check, npufit.split, npufit.fix)))
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 

@@ -6,16 +6,16 @@ import numpy as np
 import onnx
 import pytest
 
-from npufit.check.judge import Judge
-from npufit.check.summary import check
-from npufit.fix.workflow import fix
 from npufit.graph import load
 from npufit.graph.bodies import inline_branches
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
-from npufit.targets.schema import Profile, Rule
-from npufit.targets.target import resolve
-from npufit.toolchains.qnn.adapter import connect
+from npufit.prediction.judge import Judge
+from npufit.prediction.summary import check
+from npufit.rules.schema import Profile, Rule
+from npufit.rules.target import resolve
+from npufit.search.workflow import fix
+from npufit.vendors.qnn.adapter import connect
 from tests.support import model, run_cli
 from tests.targets.test_qnn import needs_qnn
 

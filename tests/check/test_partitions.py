@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from npufit.check.partitions import partition
-from npufit.check.summary import check
-from npufit.targets.schema import Partitioning
-from npufit.targets.target import resolve
+from npufit.prediction.partitions import partition
+from npufit.prediction.summary import check
+from npufit.rules.schema import Partitioning
+from npufit.rules.target import resolve
 from tests.support import graph
 from tests.targets.cases import ints
 

@@ -5,11 +5,11 @@ import tomllib
 import msgspec
 import pytest
 
-from npufit.check.conditions import predicate
-from npufit.check.summary import check
 from npufit.errors import InputError
-from npufit.targets.schema import Limit, Profile
-from npufit.targets.target import resolve
+from npufit.prediction.conditions import predicate
+from npufit.prediction.summary import check
+from npufit.rules.schema import Limit, Profile
+from npufit.rules.target import resolve
 from tests.support import graph
 
 CONV = graph("(float[1,4,8,8] x) => (y) { y = Conv(x, w) }", w=(4, 4, 3, 3))

@@ -4,7 +4,7 @@ import numpy as np
 
 from npufit.graph.constants import run_node
 from npufit.numerics.samples import random_inputs
-from npufit.toolchains.seam import Outcome, Toolchain
+from npufit.toolchain.seam import Outcome, Toolchain
 from tests.support import graph
 
 NET = """(float[1,3,16,20] x) => (y) {

@@ -12,7 +12,7 @@ from npufit.errors import InputError
 from npufit.numerics.data import arrays
 from npufit.numerics.data.inputs import read_inputs
 from npufit.numerics.data.tables import parse_table
-from npufit.toolchains.stedgeai.validation import read_csv
+from npufit.vendors.stedgeai.validation import read_csv
 from tests.support import graph
 
 PICTURE = graph("(float[1,3,4,6] x) => (y) { y = Relu(x) }")

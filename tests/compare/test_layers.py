@@ -3,12 +3,12 @@ import pytest
 
 from benchmarks.compare_device import Device, Settings
 from benchmarks.compare_simulated import trials
-from npufit.compare import compare_traces, open_traces
+from npufit.comparison import compare_traces, open_traces
 from npufit.numerics.layers import walk
 from npufit.numerics.noise import judge_outputs
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
-from npufit.targets.target import Target, resolve
+from npufit.rules.target import Target, resolve
 from tests.compare.standins import eight_bit, exact, half, hiss, net, tensors_of
 from tests.support import graph
 

@@ -9,14 +9,14 @@ from PIL import Image
 
 import npufit
 from benchmarks.compare_device import Device, Settings
-from npufit.compare import compare_outputs, compare_traces, open_traces
+from npufit.comparison import compare_outputs, compare_traces, open_traces
 from npufit.errors import InputError
 from npufit.graph import load, save
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
-from npufit.targets.target import Target
-from npufit.toolchains.stedgeai.validation import metrics
-from npufit.toolchains.tidl.traces import parse_layer_info, parse_trace_name
+from npufit.rules.target import Target
+from npufit.vendors.stedgeai.validation import metrics
+from npufit.vendors.tidl.traces import parse_layer_info, parse_trace_name
 from tests.compare.standins import eight_bit, half, net, tensors_of
 from tests.support import SHARED, graph, model, needs_shared, run_cli
 

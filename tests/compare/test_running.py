@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import npufit
-from npufit.compare import compare_run, exposure
+from npufit.comparison import compare_run, exposure
 from npufit.errors import InputError
 from npufit.graph import save
 from npufit.numerics.samples import random_inputs
-from npufit.targets.target import Target
+from npufit.rules.target import Target
 from tests.compare.standins import StandIn, eight_bit, exact, half, hiss, net
 from tests.support import SHARED, model, needs_shared, run_cli
 

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 import npufit
-from npufit.compare import compare_outputs, compare_run, compare_traces
-from npufit.confirm.running import confirm_by_run
-from npufit.heal.workflow import HealOptions, heal
+from npufit.comparison import compare_outputs, compare_run, compare_traces
+from npufit.confirmation.running import confirm_by_run
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
-from npufit.probe.workflow import Options, probe
+from npufit.probing.workflow import Options, probe
+from npufit.repair.workflow import HealOptions, heal
 from npufit.report.compare import print_compare
-from npufit.targets.target import Target, resolve
+from npufit.rules.target import Target, resolve
 from tests.compare.standins import StandIn, eight_bit, exact, half, hiss, net, tensors_of
 from tests.probe.standin import StandIn as ProbedDevice
 from tests.support import graph, model

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from npufit.confirm.logged import confirm_by_log, read_alone, target_of
+from npufit.confirmation.logged import confirm_by_log, read_alone, target_of
 from npufit.errors import InputError
 from npufit.graph import save
-from npufit.toolchains.logs import read_logs
-from npufit.toolchains.stedgeai.validation import read_validation
+from npufit.toolchain.logs import read_logs
+from npufit.vendors.stedgeai.validation import read_validation
 from tests.support import run_cli
 from tests.toolchains import synthetic
 

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from npufit.toolchains.logs import read_logs
+from npufit.toolchain.logs import read_logs
 from tests.support import SHARED, needs_shared, run_cli
 
 pytestmark = needs_shared

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from npufit.examples import examples
-from npufit.fix.workflow import fix
 from npufit.graph import load
 from npufit.rewrites.identities.reductions.softmax import MAX_ROWS
-from npufit.targets.target import resolve
+from npufit.rules.target import resolve
+from npufit.search.workflow import fix
 from tests.rewrites.harness import assert_same_results, op_types, quantized
 from tests.support import SHARED, dims, graph, needs_shared, run_cli, verdicts
 

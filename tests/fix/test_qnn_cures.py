@@ -7,13 +7,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from npufit.fix.options import FixOptions
-from npufit.fix.workflow import fix
 from npufit.graph import load, to_proto
 from npufit.rewrites.cleanup import with_code_types
-from npufit.rewrites.registry import Declined, Grade
-from npufit.targets.target import resolve
-from npufit.toolchains.selection import open_toolchain
+from npufit.rewrites.reasons import Declined
+from npufit.rewrites.registry import Grade
+from npufit.rules.target import resolve
+from npufit.search.options import FixOptions
+from npufit.search.workflow import fix
+from npufit.toolchain.selection import open_toolchain
 from tests.rewrites.harness import assert_same_results, declined, op_types, quantized, rewritten
 from tests.support import dims, graph, model
 from tests.targets.cases import ints, one

@@ -6,13 +6,13 @@ import numpy as np
 import onnx
 import pytest
 
-from npufit.check.summary import check
-from npufit.fix.chains import INTERNAL_ERROR
-from npufit.fix.workflow import fix
 from npufit.graph import load, to_proto
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
-from npufit.targets.target import resolve
+from npufit.prediction.summary import check
+from npufit.rules.target import resolve
+from npufit.search.chains import INTERNAL_ERROR
+from npufit.search.workflow import fix
 from tests.fix.random_graphs import random_graph
 from tests.rewrites.harness import quantized
 

@@ -7,16 +7,16 @@ import numpy as np
 import onnx
 import pytest
 
-from npufit.check.summary import check
 from npufit.errors import InputError
 from npufit.examples import build, examples
-from npufit.fix.options import FixOptions
-from npufit.fix.workflow import fix
 from npufit.graph import load, to_proto
+from npufit.prediction.summary import check
 from npufit.rewrites import registry
 from npufit.rewrites.registry import Grade, Rewrite
-from npufit.targets.schema import Profile, Rule
-from npufit.targets.target import resolve
+from npufit.rules.schema import Profile, Rule
+from npufit.rules.target import resolve
+from npufit.search.options import FixOptions
+from npufit.search.workflow import fix
 from tests.rewrites.harness import assert_same_results, op_types
 from tests.support import graph, model, run_cli
 

@@ -9,13 +9,13 @@ import onnx
 import pytest
 
 from npufit.errors import InputError
-from npufit.fix.equivalence import Comparison
-from npufit.fix.options import FixOptions
-from npufit.fix.workflow import fix
 from npufit.graph import load
 from npufit.numerics.reference import run
-from npufit.targets.target import resolve
-from npufit.toolchains.selection import open_toolchain
+from npufit.rules.target import resolve
+from npufit.search.equivalence import Comparison
+from npufit.search.options import FixOptions
+from npufit.search.workflow import fix
+from npufit.toolchain.selection import open_toolchain
 from tests.support import graph, model, run_cli
 
 SHAPE = (1, 8, 16, 16)

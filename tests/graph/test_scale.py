@@ -1,9 +1,9 @@
 """A patch must cost what it touches, however large the graph around it. Counted in calls, not in seconds."""
 
-from npufit.check.judge import Judge
-from npufit.fix.workflow import fix
 from npufit.graph import Node, Patch, operators
-from npufit.targets.target import resolve
+from npufit.prediction.judge import Judge
+from npufit.rules.target import resolve
+from npufit.search.workflow import fix
 from tests.support import graph
 
 

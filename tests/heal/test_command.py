@@ -35,7 +35,7 @@ def plant(tmp_path, monkeypatch):
     onnx.save(model(TEXT.format(size=14), w=(4, 4, 3, 3)), "larger.onnx")
 
     def plant(*planted):
-        monkeypatch.setattr("npufit.toolchains.selection.open_toolchain", lambda *_: StandIn(*planted))
+        monkeypatch.setattr("npufit.toolchain.selection.open_toolchain", lambda *_: StandIn(*planted))
 
     plant(attribute_ignored("Conv", "dilations"))
     return plant

@@ -14,15 +14,15 @@ from benchmarks.heal_device import (
     wrong_fusion,
 )
 from benchmarks.heal_networks import BLOCKS, network
-from npufit.check.summary import check
 from npufit.errors import ToolchainError
-from npufit.fix.options import FixOptions
-from npufit.heal.workflow import HealOptions, heal
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
-from npufit.targets.schema import Profile, Rule
-from npufit.targets.target import Target, resolve
-from npufit.toolchains.seam import Outcome
+from npufit.prediction.summary import check
+from npufit.repair.workflow import HealOptions, heal
+from npufit.rules.schema import Profile, Rule
+from npufit.rules.target import Target, resolve
+from npufit.search.options import FixOptions
+from npufit.toolchain.seam import Outcome
 from tests.support import graph
 
 LEAKY = "(float[1,4,8,8] x) => (y) { [gate] a = Tanh(x) [leaky] y = LeakyRelu<alpha=0.5>(a) }"

@@ -11,7 +11,7 @@ import numpy as np
 from npufit.graph import Node, load
 from npufit.numerics.data.arrays import read_npz
 from npufit.numerics.runs import arguments_of, execute
-from npufit.toolchains.seam import Outcome, Toolchain
+from npufit.toolchain.seam import Outcome, Toolchain
 
 
 @dataclass

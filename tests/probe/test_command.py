@@ -9,10 +9,10 @@ import pytest
 import npufit
 from npufit.graph import load, to_proto
 from npufit.numerics.data.arrays import read_npz
-from npufit.probe import rounds
-from npufit.probe.case import packed
-from npufit.probe.suite import Selection, Suite
-from npufit.targets.schema import Scheme
+from npufit.probing import rounds
+from npufit.probing.case import packed
+from npufit.probing.suite import Selection, Suite
+from npufit.rules.schema import Scheme
 from tests.probe import standin
 from tests.probe.standin import Fault, StandIn
 from tests.support import model, run_cli

@@ -1,7 +1,7 @@
 import numpy as np
 
-from npufit.check.learning import Example, learn, rules_of
-from npufit.targets.schema import Profile
+from npufit.learning import Example, learn, rules_of
+from npufit.rules.schema import Profile
 from tests.support import graph, verdicts
 
 

@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 
 from npufit.errors import ToolchainError
-from npufit.probe import rounds
-from npufit.probe.suite import Selection
-from npufit.probe.workflow import Options, probe
-from npufit.targets.catalog import read_profile
-from npufit.targets.schema import Limit, Profile, Rule
-from npufit.targets.target import Target, resolve
+from npufit.probing import rounds
+from npufit.probing.suite import Selection
+from npufit.probing.workflow import Options, probe
+from npufit.rules.catalog import read_profile
+from npufit.rules.schema import Limit, Profile, Rule
+from npufit.rules.target import Target, resolve
 from tests.probe.standin import Fault, StandIn
 from tests.support import graph, verdicts
 

@@ -3,9 +3,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from npufit.errors import InputError
-from npufit.targets.catalog import read_profile
-from npufit.targets.profiles import merge_profile
-from npufit.targets.schema import Limit, Rule, Step
+from npufit.rules.catalog import read_profile
+from npufit.rules.profiles import merge_profile
+from npufit.rules.schema import Limit, Rule, Step
 
 TYPED = """# Our bench notes
 disable = ["qnn-*"]

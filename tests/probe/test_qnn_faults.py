@@ -5,13 +5,13 @@ import numpy as np
 import onnx
 import pytest
 
-from npufit.check.summary import check
 from npufit.graph import load
 from npufit.numerics.samples import random_inputs
-from npufit.probe.case import Case
-from npufit.probe.verdicts import classify
-from npufit.targets.target import resolve
-from npufit.toolchains.selection import open_toolchain
+from npufit.prediction.summary import check
+from npufit.probing.case import Case
+from npufit.probing.verdicts import classify
+from npufit.rules.target import resolve
+from npufit.toolchain.selection import open_toolchain
 from tests.probe.reproducers import REPRODUCERS
 
 TARGET = resolve("sm8650")

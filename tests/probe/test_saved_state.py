@@ -3,8 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from npufit.errors import InputError
-from npufit.probe.measuring import Saved
-from npufit.toolchains.journal import FORMAT, StateFile
+from npufit.probing.measuring import Saved
+from npufit.toolchain.journal import FORMAT, StateFile
 
 FORMAT_1 = b'{"format":1,"run":"abc","version":"2.7","measured":{"Abs: plain":{"status":"wrong","score":3.5}}}'
 

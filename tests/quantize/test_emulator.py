@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from npufit.api.quantizing import fit
-from npufit.fix.options import FixOptions
-from npufit.fix.workflow import fix
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
-from npufit.targets.target import resolve
-from npufit.toolchains.selection import open_toolchain
+from npufit.rules.target import resolve
+from npufit.search.options import FixOptions
+from npufit.search.workflow import fix
+from npufit.toolchain.selection import open_toolchain
 from tests.quantize.test_gaps import between, samples_for
 from tests.quantize.test_quantize import DETECTOR, NETWORK, WEIGHTS, quantised
 from tests.support import graph

@@ -6,19 +6,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from npufit.check.summary import check
-from npufit.fix.options import FixOptions
-from npufit.fix.workflow import fix
-from npufit.graph import Quant, load, to_proto
+from npufit.graph import QuantParams, load, to_proto
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
+from npufit.prediction.summary import check
 from npufit.rewrites.calibration import Calibration
-from npufit.rewrites.registry import Declined, Grade, all_rewrites
+from npufit.rewrites.reasons import Declined
+from npufit.rewrites.registry import Grade, all_rewrites
 from npufit.rewrites.style import Style
 from npufit.rewrites.verify import after_graph, before_graph, verify
 from npufit.rewrites.weight_grids import holds_exactly, operand_grid
 from npufit.rewrites.wiring import propose
-from npufit.targets.target import resolve
+from npufit.rules.target import resolve
+from npufit.search.options import FixOptions
+from npufit.search.workflow import fix
 from tests.rewrites.harness import declined, note_example, quantized, rewritten
 from tests.support import SHARED, dims, graph, needs_shared
 
@@ -37,7 +38,7 @@ def between(body, shape=(1, 8, 6, 6), form=(np.int8, 13), ending=True, **weights
     text = f"""(float[{dims(shape)}] x) => ({"y" if ending else "b"}) {{
         q = QuantizeLinear(x, s, z) a = DequantizeLinear(q, s, z) {body} {last}
     }}"""
-    grid = Quant.covering(-4, 4, np.dtype(form[0]))
+    grid = QuantParams.covering(-4, 4, np.dtype(form[0]))
     return graph(text, form[1], s=grid.scale, z=grid.zero_point, **weights)
 
 

@@ -10,9 +10,9 @@ from npufit.api.quantizing import fit
 from npufit.graph import load, to_proto
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
-from npufit.quantize.preparation import fold_into_weights
-from npufit.quantize.workflow import quantize
-from npufit.targets.target import resolve
+from npufit.quantization.preparation import fold_into_weights
+from npufit.quantization.workflow import quantize
+from npufit.rules.target import resolve
 from tests.rewrites.harness import assert_same_results, op_types
 from tests.support import dims, graph, model, run_cli
 

@@ -7,10 +7,10 @@ import onnx
 
 from npufit.graph import to_proto
 from npufit.numerics import reference
-from npufit.reduce.faults import Fault, Observation, setup_of
-from npufit.reduce.journal import Answer
-from npufit.reduce.workflow import Options, reduce
-from npufit.toolchains.seam import Outcome, Toolchain
+from npufit.reduction.faults import Fault, Observation, setup_of
+from npufit.reduction.journal import Answer
+from npufit.reduction.workflow import Options, reduce
+from npufit.toolchain.seam import Outcome, Toolchain
 from tests import support
 
 

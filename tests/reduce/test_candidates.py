@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from npufit.device.parts import Parts
 from npufit.graph import load, to_proto
 from npufit.numerics import reference
 from npufit.numerics.samples import random_inputs
-from npufit.reduce.parts import Parts
 from tests.reduce.helpers import has, has_type, kept, network, reduced
 from tests.support import graph, model
 

@@ -12,13 +12,13 @@ from npufit.cli import npufit
 from npufit.errors import InputError
 from npufit.graph import load
 from npufit.numerics.samples import random_inputs
-from npufit.reduce.bundle import write_bundle
-from npufit.reduce.device import DeviceFault
-from npufit.reduce.journal import FILE_NAME
-from npufit.reduce.trust import PROOF_CALLS
-from npufit.reduce.workflow import Options, reduce
-from npufit.targets.target import Target, resolve
-from npufit.toolchains.seam import Outcome
+from npufit.reduction.bundle import write_bundle
+from npufit.reduction.device import DeviceFault
+from npufit.reduction.journal import FILE_NAME
+from npufit.reduction.trust import PROOF_CALLS
+from npufit.reduction.workflow import Options, reduce
+from npufit.rules.target import Target, resolve
+from npufit.toolchain.seam import Outcome
 from tests.reduce.helpers import Device, Planted, has, kept, network, reduced, script
 from tests.support import SHARED, graph, model, needs_shared, run_cli
 

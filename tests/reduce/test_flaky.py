@@ -7,23 +7,23 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from npufit.device.piece import Piece
 from npufit.errors import NpufitError, ToolchainError
 from npufit.graph import load
-from npufit.reduce import trust
-from npufit.reduce.candidate import Candidate
-from npufit.reduce.device import DeviceFault
-from npufit.reduce.faults import Observation
-from npufit.reduce.journal import Answer
-from npufit.reduce.trials import FlakyError, Trials
-from npufit.reduce.workflow import Options, reduce
-from npufit.targets.target import Target
-from npufit.toolchains.seam import Outcome
+from npufit.reduction import trust
+from npufit.reduction.device import DeviceFault
+from npufit.reduction.faults import Observation
+from npufit.reduction.journal import Answer
+from npufit.reduction.trials import FlakyError, Trials
+from npufit.reduction.workflow import Options, reduce
+from npufit.rules.target import Target
+from npufit.toolchain.seam import Outcome
 from tests.reduce.helpers import Device, has, kept, network, reduced
 from tests.support import graph
 
 SMALL = network(2)
 TINY = graph("(float[4] x) => (float[4] y) { [n] y = Neg(x) }")
-CANDIDATE = Candidate(TINY, {"x": np.ones(4, np.float32)})
+CANDIDATE = Piece(TINY, {"x": np.ones(4, np.float32)})
 
 
 class _NoMoreAnswersError(Exception):
@@ -139,7 +139,7 @@ def test_no_single_false_alarm_gives_a_reproducer_without_the_fault(tmp_path, op
     for alarm in range(1, 13, 2):
         calls = itertools.count()
         reduced(load(SMALL), lambda one, at=alarm, n=calls: next(n) == at or is_faulty(one), tmp_path, **options)
-        assert is_faulty(Candidate(load(tmp_path / "model.onnx"), {})), alarm
+        assert is_faulty(Piece(load(tmp_path / "model.onnx"), {})), alarm
 
 
 def test_no_single_miss_keeps_an_innocent_operator(tmp_path):

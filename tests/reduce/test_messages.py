@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from npufit.reduce import redaction
-from npufit.reduce.device import setup_with
-from npufit.reduce.messages import Vocabulary
-from npufit.targets.target import Target
+from npufit.reduction import redaction
+from npufit.reduction.device import setup_with
+from npufit.reduction.messages import Vocabulary
+from npufit.rules.target import Target
 from tests.reduce.helpers import Device
 from tests.support import graph
 

@@ -5,11 +5,11 @@ import pytest
 
 from npufit.errors import InputError
 from npufit.numerics import reference
-from npufit.reduce.device import DeviceFault
-from npufit.reduce.trust import PROOF_CALLS
-from npufit.reduce.workflow import Options, reduce
-from npufit.targets.target import Target
-from npufit.toolchains.seam import OneBuildToolchain, Outcome, Toolchain
+from npufit.reduction.device import DeviceFault
+from npufit.reduction.trust import PROOF_CALLS
+from npufit.reduction.workflow import Options, reduce
+from npufit.rules.target import Target
+from npufit.toolchain.seam import OneBuildToolchain, Outcome, Toolchain
 from tests.reduce.helpers import Device, Planted, kept
 from tests.support import graph
 

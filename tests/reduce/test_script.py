@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from npufit.numerics.samples import random_inputs
-from npufit.reduce.bundle import write_bundle
-from npufit.targets.target import Target, resolve
-from npufit.toolchains.seam import Outcome
+from npufit.reduction.bundle import write_bundle
+from npufit.rules.target import Target, resolve
+from npufit.toolchain.seam import Outcome
 from tests.reduce.helpers import Device, script
 from tests.support import graph
 from tests.toolchains.standins import Replay

@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from npufit.device.minimize import Search, apply_all_that_hold
 from npufit.errors import InputError, ToolchainError
 from npufit.graph import load
-from npufit.reduce.search import Search, apply_all_that_hold
-from npufit.reduce.trust import PROOF_CALLS
+from npufit.reduction.trust import PROOF_CALLS
 from tests.reduce.helpers import has, has_type, kept, network, reduced
 from tests.support import SHARED, needs_shared
 

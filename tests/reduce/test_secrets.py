@@ -12,8 +12,8 @@ from onnx import TensorProto, helper, numpy_helper
 import npufit
 from npufit.errors import InputError
 from npufit.graph import load
-from npufit.reduce.journal import FILE_NAME
-from npufit.reduce.structure import is_textbook
+from npufit.reduction.journal import FILE_NAME
+from npufit.reduction.structure import is_textbook
 from tests.reduce.helpers import has, network, reduced
 from tests.support import graph, model, run_cli
 

@@ -126,7 +126,7 @@ def test_real_output_fits_the_published_schemas(tmp_path):
         ("ExportResult", "probe", "--op", "Abs", "--quick", "--export", tmp_path / "suite"),
         ("ProbeResult", "probe", "--op", "Abs", "--quick", "--runner", RUNNER),
         ("QuantizeResult", "quantize", gate, "-t", "stm32n6", "--random-inputs", "-o", out),
-        ("SplitResult", "split", gate, *GATE, "-o", tmp_path / "parts"),
+        ("Parted", "split", gate, *GATE, "-o", tmp_path / "parts"),
     ]
     for form, command, *arguments in runs:
         schema = json.loads((SCHEMAS / f"{command}.json").read_text("utf-8"))

@@ -11,19 +11,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import npufit
-from npufit.check.answers import all_findings
-from npufit.check.summary import check
-from npufit.confirm.merge import Merger
-from npufit.confirm.result import OutputCheck
-from npufit.confirm.totals import conclude
+from npufit.confirmation.merge import Merger
+from npufit.confirmation.result import OutputCheck
+from npufit.confirmation.totals import conclude
 from npufit.graph import to_proto
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
+from npufit.prediction.answers import all_findings
+from npufit.prediction.summary import check
 from npufit.report.confirm import print_confirmed
 from npufit.report.terminal import Line, record
-from npufit.targets import catalog
-from npufit.targets.target import resolve
-from npufit.toolchains.account import Account, Gap, Located, Message, Placed
+from npufit.rules import catalog
+from npufit.rules.target import resolve
+from npufit.toolchain.account import Account, Gap, Located, Message, Placed
 from tests.fix.random_graphs import random_graph
 from tests.rewrites.harness import quantized
 from tests.support import graph, run_cli

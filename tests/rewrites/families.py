@@ -5,7 +5,8 @@ import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 
-from npufit.rewrites.registry import Declined, all_rewrites, rewrites_for
+from npufit.rewrites.reasons import Declined
+from npufit.rewrites.registry import all_rewrites, rewrites_for
 from npufit.rewrites.wiring import propose
 from tests.rewrites.audit import FIRED
 from tests.rewrites.harness import declined, op_types, quantized, rewritten

@@ -7,13 +7,14 @@ import onnx
 import pytest
 from hypothesis import currently_in_test_context
 
-from npufit.graph import Node, Quant, Weight, load, to_proto
+from npufit.graph import Node, QuantParams, Weight, load, to_proto
 from npufit.graph.work import MOVES
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
 from npufit.rewrites.bounds import Bounds
 from npufit.rewrites.cleanup import convert_opset
-from npufit.rewrites.registry import Declined, Grade, all_rewrites, found
+from npufit.rewrites.reasons import Declined
+from npufit.rewrites.registry import Grade, all_rewrites, found
 from npufit.rewrites.verify import OutOfRange, Verifier, after_graph, before_graph
 from npufit.rewrites.wiring import propose
 from tests.rewrites.audit import SEEN
@@ -127,7 +128,7 @@ def quantized(graph, dtype=np.int8):
 
     def calibrate(name, source, target, like=None):
         low, high = min(float(run[name].min()) for run in seen), max(float(run[name].max()) for run in seen)
-        grids[name] = like or Quant.covering(low, high, np.dtype(dtype))
+        grids[name] = like or QuantParams.covering(low, high, np.dtype(dtype))
         wrap("QuantizeLinear", source, f"{name}_codes", name)
         wrap("DequantizeLinear", f"{name}_codes", target, name)
         read_as[name] = target
@@ -155,11 +156,11 @@ def quantized(graph, dtype=np.int8):
 def _constant_grid(op, index, grids, dtype):
     value = op.inputs[index].value
     if op.type not in ("Conv", "ConvTranspose", "Gemm", "MatMul") or index == 0:
-        return Quant.covering(float(value.min()), float(value.max()), np.dtype(dtype))
+        return QuantParams.covering(float(value.min()), float(value.max()), np.dtype(dtype))
     if index == 2:
         scale = np.asarray(grids[op.inputs[0].name].scale * grids[op.inputs[1].name].scale)
-        return Quant(scale, np.zeros(scale.shape, np.int32), 0 if scale.ndim else None)
+        return QuantParams(scale, np.zeros(scale.shape, np.int32), 0 if scale.ndim else None)
     if op.type == "Conv" and op.graph.opset >= 13 and len(value) > 1:
         scale = np.abs(value).reshape(len(value), -1).max(1) / 127
-        return Quant(scale, np.zeros(scale.shape, np.int8), 0)
-    return Quant(np.asarray(np.abs(value).max() / 127, np.float32), np.zeros((), np.int8))
+        return QuantParams(scale, np.zeros(scale.shape, np.int8), 0)
+    return QuantParams(np.asarray(np.abs(value).max() / 127, np.float32), np.zeros((), np.int8))

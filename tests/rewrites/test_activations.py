@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from npufit.numerics.reference import run
-from npufit.rewrites.registry import Declined
+from npufit.rewrites.reasons import Declined
 from tests.rewrites.arithmetic import (
     EDGES,
     assert_same_on,

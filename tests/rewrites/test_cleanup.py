@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from npufit.graph import load, to_proto
 from npufit.rewrites.cleanup import convert_opset, drop_no_ops, make_static
-from npufit.rewrites.registry import Declined, Grade
+from npufit.rewrites.reasons import Declined
+from npufit.rewrites.registry import Grade
 from tests.rewrites.harness import assert_same_results, op_types, quantized
 from tests.support import graph, model
 

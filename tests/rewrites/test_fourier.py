@@ -2,8 +2,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from npufit.fix.workflow import fix
-from npufit.targets.target import resolve
+from npufit.rules.target import resolve
+from npufit.search.workflow import fix
 from tests.rewrites.arithmetic import flags, replaced
 from tests.rewrites.harness import declined
 from tests.support import dims, graph

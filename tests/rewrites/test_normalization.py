@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from npufit.fix.workflow import fix
-from npufit.targets.target import resolve
+from npufit.rules.target import resolve
+from npufit.search.workflow import fix
 from tests.rewrites.arithmetic import assert_same_on, briefly, flags, largest_value, opsets, replaced, shapes
 from tests.rewrites.harness import declined, op_types, rewritten
 from tests.support import dims, graph, verdicts

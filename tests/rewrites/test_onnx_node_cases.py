@@ -14,7 +14,8 @@ from npufit.errors import InputError
 from npufit.graph import load, to_proto
 from npufit.graph.runtime import NEWEST_RUNNABLE_OPSET, RunError, ir_version_for
 from npufit.numerics.reference import run
-from npufit.rewrites.registry import Declined, Grade, all_rewrites, rewrites_for
+from npufit.rewrites.reasons import Declined
+from npufit.rewrites.registry import Grade, all_rewrites, rewrites_for
 from npufit.rewrites.wiring import propose
 
 LARGEST_INPUT = 20_000

@@ -15,8 +15,8 @@ from npufit.graph.parameters import SOFTMAXES, parameter_positions
 from npufit.graph.runtime import RunError
 from npufit.numerics.reference import run
 from npufit.rewrites.cleanup import convert_opset, toward_opset
-from npufit.rewrites.registry import Declined
-from npufit.targets.target import resolve
+from npufit.rewrites.reasons import Declined
+from npufit.rules.target import resolve
 from tests.rewrites.harness import assert_same_results
 from tests.support import graph, model
 

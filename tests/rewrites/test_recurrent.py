@@ -4,11 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from onnx.reference import ReferenceEvaluator
 
-from npufit.fix.workflow import fix
 from npufit.graph import to_proto
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
-from npufit.targets.target import resolve
+from npufit.rules.target import resolve
+from npufit.search.workflow import fix
 from tests.rewrites.arithmetic import assert_same_on, briefly, flags, replaced
 from tests.rewrites.families import fewer
 from tests.rewrites.harness import declined, op_types

@@ -5,12 +5,12 @@ import importlib.util
 import numpy as np
 import pytest
 
-from npufit.fix.options import FixOptions
-from npufit.fix.workflow import fix
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
-from npufit.targets.target import resolve
-from npufit.toolchains.selection import open_toolchain
+from npufit.rules.target import resolve
+from npufit.search.options import FixOptions
+from npufit.search.workflow import fix
+from npufit.toolchain.selection import open_toolchain
 from tests.rewrites.families import ints, single
 from tests.rewrites.harness import op_types, quantized
 from tests.support import graph

@@ -10,17 +10,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from npufit.check.boundary import best_boundary
-from npufit.check.judge import Judge
+from npufit.api import splitting
+from npufit.api.splitting import head_and_tail as split
 from npufit.errors import InputError
-from npufit.fix.workflow import fix
 from npufit.graph import load, to_proto
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
-from npufit.split import workflow
-from npufit.split.workflow import split
-from npufit.targets.schema import Profile, Rule
-from npufit.targets.target import resolve
+from npufit.prediction.boundary import best_boundary
+from npufit.prediction.judge import Judge
+from npufit.rules.schema import Profile, Rule
+from npufit.rules.target import resolve
+from npufit.search.workflow import fix
 from tests.rewrites.harness import op_types, quantized
 from tests.support import graph, model, run_cli
 
@@ -133,10 +133,10 @@ def test_any_cut_of_any_graph_equals_the_original(data):
 
 
 def test_a_cut_that_changed_the_results_is_refused(monkeypatch):
-    make = workflow._part
+    make = splitting._part
     wrong = graph("(float[1,4,8,8] b) => (float[1,4,8,8] y) { y = Neg(b) }")
     monkeypatch.setattr(
-        workflow, "_part", lambda whole, nodes, outputs: wrong if "y" in outputs else make(whole, nodes, outputs)
+        splitting, "_part", lambda whole, nodes, outputs: wrong if "y" in outputs else make(whole, nodes, outputs)
     )
     with pytest.raises(InputError, match="would change 'y'"):
         split(graph(CLASSIFIER, w=(4, 4, 1, 1)), at=["b"])

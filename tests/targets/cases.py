@@ -3,9 +3,9 @@
 import numpy as np
 from onnx import helper, numpy_helper
 
-from npufit.check.summary import check
 from npufit.graph import load
-from npufit.targets.target import resolve
+from npufit.prediction.summary import check
+from npufit.rules.target import resolve
 from tests.support import model
 
 

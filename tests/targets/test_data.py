@@ -8,13 +8,13 @@ from pathlib import Path
 import onnx
 import pytest
 
-from npufit.check.judge import CompiledRule
-from npufit.check.summary import check
 from npufit.graph import load
+from npufit.prediction.judge import CompiledRule
+from npufit.prediction.summary import check
 from npufit.rewrites.registry import all_rewrites
-from npufit.targets import catalog
-from npufit.targets.target import releases_of, resolve
-from npufit.targets.versions import parse_version
+from npufit.rules import catalog
+from npufit.rules.target import releases_of, resolve
+from npufit.rules.versions import parse_version
 from tests.targets.cases import one
 
 FAMILIES = catalog.families()

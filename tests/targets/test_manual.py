@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx
 import pytest
 
-from npufit.targets import catalog
+from npufit.rules import catalog
 from tests.support import model, run_cli
 
 MANUAL = (Path(__file__).parents[2] / "docs/rules.md").read_text(encoding="utf-8")
@@ -25,7 +25,7 @@ GATE = model(
 @pytest.fixture
 def checkout(tmp_path, monkeypatch):
     """A folder with a copy of the rule data, which the examples may change."""
-    data = shutil.copytree(catalog.DATA, tmp_path / "src/npufit/targets/data")
+    data = shutil.copytree(catalog.DATA, tmp_path / "src/npufit/rules/data")
     monkeypatch.setattr(catalog, "DATA", data)
     monkeypatch.setattr(catalog, "families", catalog.families.__wrapped__)
     monkeypatch.setattr(catalog, "built_in_rules", catalog.built_in_rules.__wrapped__)

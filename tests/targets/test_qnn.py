@@ -7,13 +7,13 @@ import numpy as np
 import onnx
 import pytest
 
-from npufit.check.summary import check
 from npufit.graph import load
 from npufit.numerics.reference import run
-from npufit.targets import catalog
-from npufit.targets.schema import Profile
-from npufit.targets.target import resolve
-from npufit.toolchains.selection import open_toolchain
+from npufit.prediction.summary import check
+from npufit.rules import catalog
+from npufit.rules.schema import Profile
+from npufit.rules.target import resolve
+from npufit.toolchain.selection import open_toolchain
 from tests.probe.reproducers import REPRODUCERS
 from tests.support import SHARED, model, needs_shared, shared_models
 from tests.targets.cases import findings, floats, ints, one, quantized

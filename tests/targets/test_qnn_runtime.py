@@ -5,10 +5,10 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from npufit.check.summary import check
 from npufit.graph import load
-from npufit.targets.target import resolve
-from npufit.toolchains.selection import open_toolchain
+from npufit.prediction.summary import check
+from npufit.rules.target import resolve
+from npufit.toolchain.selection import open_toolchain
 from tests.support import model
 from tests.targets.cases import ints
 from tests.targets.test_qnn import TARGET, needs_qnn

@@ -7,9 +7,9 @@ from functools import cache
 
 import pytest
 
-from npufit.check.summary import check
 from npufit.graph import load
-from npufit.targets.target import resolve
+from npufit.prediction.summary import check
+from npufit.rules.target import resolve
 from tests.support import SHARED, needs_shared
 from tests.targets.cases import findings
 

@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from npufit.errors import InputError
-from npufit.targets.catalog import families, read_profile
-from npufit.targets.schema import Span
-from npufit.targets.target import resolve
-from npufit.targets.versions import parse_version
+from npufit.rules.catalog import families, read_profile
+from npufit.rules.schema import Span
+from npufit.rules.target import resolve
+from npufit.rules.versions import parse_version
 from tests.support import run_cli
 
 PROFILE = """format = 1

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from npufit.check.summary import check
 from npufit.graph import load
-from npufit.targets.target import resolve
+from npufit.prediction.summary import check
+from npufit.rules.target import resolve
 from tests.support import model
 from tests.targets.cases import assert_only_first_draws, checked, findings, floats, ints, one, quantized
 

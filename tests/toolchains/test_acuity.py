@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 
 from npufit.errors import ToolchainError
-from npufit.fix.workflow import fix
 from npufit.graph import load
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
-from npufit.targets.target import resolve
-from npufit.toolchains.acuity.adapter import Acuity
-from npufit.toolchains.acuity.engines import read_placement
-from npufit.toolchains.naming import with_plain_names
-from npufit.toolchains.selection import open_toolchain
+from npufit.rules.target import resolve
+from npufit.search.workflow import fix
+from npufit.toolchain.naming import with_plain_names
+from npufit.toolchain.selection import open_toolchain
+from npufit.vendors.acuity.adapter import Acuity
+from npufit.vendors.acuity.engines import read_placement
 from tests.support import graph, verdicts
 
 needs_acuity = pytest.mark.skipif(not os.environ.get("NPUFIT_ACUITY"), reason="set NPUFIT_ACUITY to run Acuity")

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from npufit.errors import InputError
-from npufit.toolchains.process import CommandTemplate, split_command
+from npufit.toolchain.process import CommandTemplate, split_command
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from npufit.toolchains.process import Finished, run_process
+from npufit.toolchain.process import Finished, run_process
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and sessions")
 # Starts a sleeper in the way given, and leaves its id in the file `pid`.
@@ -80,7 +80,7 @@ def test_a_program_that_runs_out_of_time_may_clean_up():
 
 @posix_only
 def test_nothing_outlives_us_when_we_are_killed(tmp_path):
-    script = f"from npufit.toolchains.process import run_process; run_process({parent()!r}, 60)"
+    script = f"from npufit.toolchain.process import run_process; run_process({parent()!r}, 60)"
     with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path) as ours:
         assert soon((tmp_path / "pid").exists)
         ours.kill()

@@ -13,10 +13,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from npufit.confirm.manifest import read_manifest
+from npufit.confirmation.manifest import read_manifest
 from npufit.errors import InputError, ToolchainError
-from npufit.targets.target import resolve
-from npufit.toolchains.selection import open_toolchain
+from npufit.rules.target import resolve
+from npufit.toolchain.selection import open_toolchain
 from tests.support import graph, model, run_cli
 
 TARGET = resolve("sm8650")

@@ -11,12 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from npufit.errors import InputError
-from npufit.toolchains.logs import read_logs
-from npufit.toolchains.messages import catalogue, find_messages
-from npufit.toolchains.stedgeai import reports as st_reports
-from npufit.toolchains.tidl import artifacts
-from npufit.toolchains.tidl import reports as tidl_reports
-from npufit.toolchains.tidl.timings import read_timings
+from npufit.toolchain.logs import read_logs
+from npufit.toolchain.messages import catalogue, find_messages
+from npufit.vendors.stedgeai import reports as st_reports
+from npufit.vendors.tidl import artifacts
+from npufit.vendors.tidl import reports as tidl_reports
+from npufit.vendors.tidl.timings import read_timings
 from tests.toolchains import synthetic
 
 

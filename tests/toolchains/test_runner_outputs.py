@@ -7,10 +7,10 @@ import tracemalloc
 import pytest
 
 from npufit.errors import ToolchainError
-from npufit.toolchains import capture
-from npufit.toolchains.process import run_process
-from npufit.toolchains.qnn import child
-from npufit.toolchains.runner import match_outputs
+from npufit.toolchain import capture
+from npufit.toolchain.process import run_process
+from npufit.toolchain.runner import match_outputs
+from npufit.vendors.qnn import child
 from tests.support import graph
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX tools")

@@ -11,7 +11,7 @@ import pytest
 from npufit.errors import ToolchainError
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
-from npufit.toolchains.runner import Runner
+from npufit.toolchain.runner import Runner
 from tests.toolchains import synthetic
 from tests.toolchains.standins import Replay, install
 

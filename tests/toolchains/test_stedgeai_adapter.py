@@ -8,8 +8,8 @@ import pytest
 
 from npufit.errors import InputError, ToolchainError
 from npufit.numerics.samples import random_inputs
-from npufit.targets.target import resolve
-from npufit.toolchains.selection import open_toolchain
+from npufit.rules.target import resolve
+from npufit.toolchain.selection import open_toolchain
 from tests.support import SHARED, graph, needs_shared, run_cli
 from tests.toolchains import synthetic
 from tests.toolchains.standins import Replay, install

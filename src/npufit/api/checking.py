@@ -17,13 +17,13 @@ from npufit.api.request import (
     paths,
     separated,
 )
-from npufit.check import summary
-from npufit.check.policy import Policy
-from npufit.check.result import CheckResult
-from npufit.check.side_by_side import SideBySide, choices
-from npufit.confirm.result import ConfirmedResult, LogResult
+from npufit.confirmation.result import ConfirmedResult, LogResult
 from npufit.errors import InputError
 from npufit.graph import Graph, ModelSource
+from npufit.prediction import summary
+from npufit.prediction.policy import Policy
+from npufit.prediction.result import CheckResult
+from npufit.prediction.side_by_side import SideBySide, choices
 from npufit.report.check import print_check
 from npufit.report.confirm import print_confirmed, print_log
 from npufit.report.side_by_side import print_side_by_side
@@ -120,7 +120,7 @@ def check(
         if logs or request.is_run or netron or model_explorer:
             raise InputError("--run, --runner, --log and the exports take one target and SDK. Name just one.")
         return _side_by_side(request, [listed(one or ()) for one in (target, sdk, firmware)], policy, html)
-    request = Request(model, target, sdk, firmware, **options)
+    request = Request(model, target, sdk=sdk, firmware=firmware, **options)
     request.only_predicts = not request.is_run
     if logs and request.is_run:
         raise InputError("--log reads an earlier build, and --run makes a new one. Choose one of them.")
@@ -138,7 +138,7 @@ def check(
     if chosen is None:
         result = _by_log(request, logs)
     elif request.is_run:
-        from npufit.confirm.running import confirm_by_run
+        from npufit.confirmation.running import confirm_by_run
 
         graph, samples = request.graph, request.samples
         with request.toolchain(chosen) as toolchain:
@@ -178,8 +178,8 @@ def _side_by_side(request: Request, names: list[list[str]], policy: Policy, html
 
 
 def _by_log(request: Request, logs: list[Path]) -> Confirmed | Logged:
-    from npufit.confirm.logged import confirm_by_log, read_alone, target_of
-    from npufit.toolchains.logs import read_logs
+    from npufit.confirmation.logged import confirm_by_log, read_alone, target_of
+    from npufit.toolchain.logs import read_logs
 
     request.other_paths += logs
     reading = read_logs(logs, next(iter(request.data_files), None), request.sdk)

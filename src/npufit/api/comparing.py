@@ -19,10 +19,10 @@ from npufit.api.request import (
     require_at_least,
     silent,
 )
-from npufit.compare import CompareResult, compare_outputs, compare_run, compare_traces, open_traces
-from npufit.compare.examination import Progress
-from npufit.compare.pictures import check_folder, write_heat_maps
-from npufit.compare.running import DEFAULT_BUDGET
+from npufit.comparison import CompareResult, compare_outputs, compare_run, compare_traces, open_traces
+from npufit.comparison.examination import Progress
+from npufit.comparison.pictures import check_folder, write_heat_maps
+from npufit.comparison.running import DEFAULT_BUDGET
 from npufit.errors import InputError
 from npufit.graph import Array, ModelSource
 from npufit.numerics.samples import random_inputs

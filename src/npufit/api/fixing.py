@@ -16,13 +16,13 @@ from npufit.api.request import (
     require_at_least,
     separated,
 )
-from npufit.check.policy import Policy
-from npufit.fix import workflow
-from npufit.fix.options import FixOptions
-from npufit.fix.result import FixResult
 from npufit.graph import ModelSource, save
 from npufit.graph.checker import checked
+from npufit.prediction.policy import Policy
 from npufit.report.fix import print_fix
+from npufit.search import workflow
+from npufit.search.options import FixOptions
+from npufit.search.result import FixResult
 
 
 class Fixed(WithModel, FixResult, dict=True):

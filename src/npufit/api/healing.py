@@ -6,14 +6,14 @@ from pathlib import Path
 from npufit.api.fixing import Fixed
 from npufit.api.request import Request
 from npufit.errors import InputError
-from npufit.fix.options import FixOptions
 from npufit.graph import Graph, save
 from npufit.graph.checker import checked
-from npufit.heal.result import HealResult
-from npufit.heal.workflow import HealOptions, heal
+from npufit.repair.result import HealResult
+from npufit.repair.workflow import HealOptions, heal
 from npufit.report.heal import print_heal
-from npufit.targets.profiles import existing_profile
-from npufit.targets.target import Target
+from npufit.rules.profiles import existing_profile
+from npufit.rules.target import Target
+from npufit.search.options import FixOptions
 
 DEFAULT_MAX_CALLS = 30
 

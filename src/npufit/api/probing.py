@@ -18,14 +18,14 @@ from npufit.api.request import (
 )
 from npufit.errors import InputError
 from npufit.graph import ModelSource
-from npufit.probe import workflow
-from npufit.probe.folder import export_suite, import_suite
-from npufit.probe.measuring import Progress
-from npufit.probe.result import ExportResult, ProbeResult
-from npufit.probe.suite import Selection
-from npufit.probe.workflow import DEFAULT_PACK_SIZE
+from npufit.probing import workflow
+from npufit.probing.folder import export_suite, import_suite
+from npufit.probing.measuring import Progress
+from npufit.probing.result import ExportResult, ProbeResult
+from npufit.probing.suite import Selection
+from npufit.probing.workflow import DEFAULT_PACK_SIZE
 from npufit.report.probe import print_export, print_probe
-from npufit.targets.profiles import existing_profile
+from npufit.rules.profiles import existing_profile
 
 
 class Probed(Report, ProbeResult, dict=True):

@@ -7,16 +7,16 @@ from typing import Unpack
 from npufit.api.report import WithModel
 from npufit.api.request import File, Names, OfflineOptions, Request, entry_point, listed
 from npufit.errors import InputError
-from npufit.fix import workflow as fixing
-from npufit.fix.options import FixOptions
 from npufit.graph import Graph, ModelSource, save
 from npufit.graph.checker import checked
 from npufit.numerics.reference import Feeds
-from npufit.quantize import workflow
-from npufit.quantize.preparation import refuse_unless_float
-from npufit.quantize.result import QuantizeResult
+from npufit.quantization import workflow
+from npufit.quantization.preparation import refuse_unless_float
+from npufit.quantization.result import QuantizeResult
 from npufit.report.quantize import print_quantize
-from npufit.targets.target import Target
+from npufit.rules.target import Target
+from npufit.search import workflow as fixing
+from npufit.search.options import FixOptions
 
 
 class Quantized(WithModel, QuantizeResult, dict=True):

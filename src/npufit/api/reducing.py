@@ -9,11 +9,11 @@ from npufit.api.report import Report
 from npufit.api.request import File, Options, Request, entry_point, require_at_least
 from npufit.errors import InputError
 from npufit.graph import ModelSource
-from npufit.reduce import workflow
-from npufit.reduce.device import DeviceFault
-from npufit.reduce.faults import CheckCommand, Fault, Person
-from npufit.reduce.journal import FaultKind, Verdict
-from npufit.reduce.result import ReduceResult
+from npufit.reduction import workflow
+from npufit.reduction.device import DeviceFault
+from npufit.reduction.faults import CheckCommand, Fault, Person
+from npufit.reduction.journal import FaultKind, Verdict
+from npufit.reduction.result import ReduceResult
 from npufit.report.reduce import print_reduce
 
 

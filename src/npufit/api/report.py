@@ -31,11 +31,14 @@ class Report:
 
     @classmethod
     def of(cls, result: Struct, request: Request, *made: Graph, written: File | None = None) -> Self:
-        report = cls(**structs.asdict(result))
+        return cls(**structs.asdict(result)).attach(request, *made, written=written)
+
+    def attach(self, request: Request, *made: Graph, written: File | None = None) -> Self:
+        """Gives the result what its text and page need besides the JSON: the models, and the paths to hide."""
         graphs = () if request.model is None else (request.graph, *made)
         files = [*request.files, *request.other_paths]
-        vars(report).update(_graphs=graphs, _files=files, _written="" if written is None else str(written))
-        return report
+        vars(self).update(_graphs=graphs, _files=files, _written="" if written is None else str(written))
+        return self
 
     def show(self, *, verbose: bool = False) -> None:
         """Print what the command prints."""

@@ -1,9 +1,10 @@
 """The options that every function shares, and the model, target, samples and toolchain that they stand for."""
 
+import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property, wraps
 from numbers import Integral
 from pathlib import Path
@@ -13,9 +14,9 @@ from npufit.errors import InputError, system_errors_as_ours
 from npufit.files import check_destination, require_writable
 from npufit.graph import Array, Graph, ModelSource, load
 from npufit.graph.marks import WRITER, is_marked, mark
-from npufit.targets.schema import Precision
-from npufit.targets.target import Target, resolve
-from npufit.toolchains.seam import DEFAULT_TIME_LIMIT, Toolchain
+from npufit.rules.schema import Precision
+from npufit.rules.target import Target, resolve
+from npufit.toolchain.seam import DEFAULT_TIME_LIMIT, Toolchain
 
 if TYPE_CHECKING:
     from npufit.numerics.reference import Feeds
@@ -28,6 +29,7 @@ Data = Files | Mapping[str, Array]
 _LONGEST_TIMEOUT = 1_000_000  # seconds; the system calls that wait take little more
 P = ParamSpec("P")
 R = TypeVar("R")
+Q = TypeVar("Q", bound="Request")
 
 
 class ModelOptions(TypedDict, total=False):
@@ -69,6 +71,22 @@ def entry_point(function: Callable[P, R]) -> Callable[P, R]:
             return function(*arguments, **keywords)
 
     return guarded
+
+
+def command(options: Callable[P, Q]) -> Callable[[Callable[[Q], R]], Callable[P, R]]:
+    """Makes a public function of one that takes its options as one object: it gets that class's parameters."""
+
+    def decorate(function: Callable[[Q], R]) -> Callable[P, R]:
+        @entry_point
+        @wraps(function)
+        def public(*arguments: P.args, **keywords: P.kwargs) -> R:
+            return function(options(*arguments, **keywords))
+
+        returns = inspect.signature(function).return_annotation
+        vars(public)["__signature__"] = inspect.signature(options).replace(return_annotation=returns)
+        return public
+
+    return decorate
 
 
 def _refuse_nul(value: object) -> None:
@@ -119,8 +137,9 @@ def optional_path(file: File | None) -> Path | None:
 
 @dataclass
 class Request:
-    model: ModelSource | None
-    target: str | None
+    model: ModelSource | None = None
+    target: str | None = None
+    _: KW_ONLY
     sdk: str | None = None
     firmware: str | None = None
     precision: Precision | None = None
@@ -238,7 +257,7 @@ class Request:
 
     @contextmanager
     def toolchain(self, target: Target) -> Iterator[Toolchain]:
-        from npufit.toolchains.selection import open_toolchain
+        from npufit.toolchain.selection import open_toolchain
 
         with closing(open_toolchain(target, self.runner, self.time_limit, self.tool_option)) as toolchain:
             yield toolchain

@@ -1,27 +1,82 @@
-"""`npufit.split`."""
+"""`npufit split`: cuts a model into an NPU head and a CPU tail, and proves that together they equal the original."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Unpack
+from typing import NamedTuple
 
 import onnx
+from msgspec import Struct
 
 from npufit.api.report import Report
-from npufit.api.request import File, Names, OfflineOptions, Request, entry_point, listed
-from npufit.graph import ModelSource, to_proto
+from npufit.api.request import File, Names, Request, command, listed
+from npufit.errors import InputError, first_line
+from npufit.graph import Graph, Node, Weight, cut, to_proto
 from npufit.graph.checker import checked
+from npufit.graph.runtime import RunError
+from npufit.numerics.equivalence import Difference, output_difference
+from npufit.numerics.reference import Feeds, Reference, is_random
+from npufit.numerics.samples import random_inputs
+from npufit.prediction.boundary import Boundary, best_boundary
+from npufit.prediction.cut_options import VendorOption, cut_options
+from npufit.prediction.judge import Judge
+from npufit.prediction.result import CheckResult
+from npufit.prediction.summary import check
 from npufit.report.split import print_split
-from npufit.split import workflow
-from npufit.split.result import SplitResult
-from npufit.split.writing import destinations, write
+from npufit.rules.target import Target
+from npufit.splitting.named import boundary_at
+from npufit.splitting.writing import destinations, write
+
+_SMALL_HEAD = 0.9
 
 
-class Parted(Report, SplitResult, dict=True):
+@dataclass(kw_only=True)
+class SplitOptions(Request):
+    output: File | None = None
+    at: Names = ()
+
+
+class ModelPart(Struct):
+    operators: int
+    compute_share: float
+    inputs: list[str]
+    outputs: list[str]
+    path: str | None = None
+
+
+class BoundaryTensor(Struct):
+    name: str
+    dtype: str
+    shape: list[int | None] | None
+    bytes: int | None
+
+
+class Obstacle(Struct):
+    node: str
+    op: str
+    reason: str
+
+
+class Parted(Report, Struct, kw_only=True, dict=True):
     command = "split"
+
+    head: ModelPart
+    tail: ModelPart
+    boundary: list[BoundaryTensor]
+    obstacles: list[Obstacle]  # why the head ends where it does; empty for a cut at named tensors
+    equivalent: bool | None  # on ONNX Runtime; None when it cannot run the model
+    samples: int
+    head_check: CheckResult | None  # the prediction for the head alone, when there is a target
+    options: list[VendorOption]
+    notes: list[str]
+
+    @property
+    def ok(self) -> bool:
+        return self.equivalent is not None and (self.head_check is None or self.head_check.ok)
 
     @property
     def models(self) -> tuple[onnx.ModelProto, onnx.ModelProto]:
-        """The head and the tail."""
+        """The head and the tail, which gives all of the model's outputs in their order."""
         head, tail = self._made()
         return to_proto(head), to_proto(tail)
 
@@ -29,23 +84,135 @@ class Parted(Report, SplitResult, dict=True):
         print_split(self, verbose=verbose)
 
 
-@entry_point
-def split(
-    model: ModelSource,
-    target: str | None = None,
-    *,
-    output: File | None = None,
-    at: Names = (),
-    **options: Unpack[OfflineOptions],
-) -> Parted:
+@command(SplitOptions)
+def split(options: SplitOptions) -> Parted:
     """Cut a model into an NPU head and a CPU tail. The keywords are the options of `npufit split`."""
-    request = Request(model, target, **options)
-    request.refuse_toolchain("split")
-    chosen, graph = request.resolve(required=False), request.graph
-    request.claim(output=output)
-    files = None if output is None else destinations(Path(output), request.files)
-    parts = workflow.split(graph, chosen if target or request.profile else None, listed(at), request.samples)
-    parts = replace(parts, head=checked(parts.head, graph), tail=checked(parts.tail, graph))
+    options.refuse_toolchain("split")
+    target, graph = options.resolve(required=False), options.graph
+    options.claim(output=options.output)
+    files = None if options.output is None else destinations(Path(options.output), options.files)
+    has_rules = options.target or options.profile
+    head, tail, result = head_and_tail(graph, target if has_rules else None, listed(options.at), options.samples)
+    head, tail = checked(head, graph), checked(tail, graph)
     if files:
-        write(parts, files)
-    return Parted.of(parts.result, request, parts.head, parts.tail)
+        write(head, tail, files)
+        result.head.path, result.tail.path = map(str, files)
+    return result.attach(options, head, tail)
+
+
+class _Cut(NamedTuple):
+    head: Graph
+    tail: Graph
+    result: Parted
+
+
+def head_and_tail(
+    graph: Graph, target: Target | None = None, at: Sequence[str] = (), samples: Sequence[Feeds] = ()
+) -> _Cut:
+    judge = Judge(target, graph) if target else None
+    if at:
+        marked, boundary = boundary_at(graph, at, target.family.boundary_codes if target else None)
+    else:
+        marked, boundary = graph, _chosen_boundary(graph, judge)
+    if not boundary.tail:
+        raise InputError(
+            "The head would be the whole model, so there is nothing to cut. Name an earlier tensor with --at."
+        )
+    for name in boundary.tensors:
+        if not marked.type(name).element and not marked.type(name).container:
+            raise InputError(f"The type of {name!r} is not known, so it cannot cross the cut. Name others with --at.")
+    head, tail = _part(marked, boundary.head, boundary.tensors), _part(marked, boundary.tail, graph.outputs)
+    notes = _notes(graph, boundary, bool(at))
+    try:
+        compared = _compare(graph, head, tail, samples)
+    except (RunError, _NotComparableError) as error:
+        compared = 0
+        notes.append(f"The two could not be compared with the original: {first_line(error, 200)}.")
+    result = Parted(
+        head=_summary(head, boundary.share),
+        tail=_summary(tail, 1 - boundary.share),
+        boundary=[_described(marked, name) for name in boundary.tensors],
+        obstacles=[Obstacle(node.name, node.op, reason) for node, reason in boundary.obstacles.items()],
+        equivalent=True if compared else None,
+        samples=compared,
+        head_check=check(head, judge.target) if judge else None,
+        options=cut_options(graph, _as_in(graph, boundary), target) if target else [],
+        notes=notes,
+    )
+    return _Cut(head, tail, result)
+
+
+class _NotComparableError(Exception):
+    pass
+
+
+def _chosen_boundary(graph: Graph, judge: Judge | None) -> Boundary:
+    boundary = best_boundary(graph, judge)
+    if boundary is None:
+        raise InputError(
+            "No head is predicted to run whole, since the model's first operators do not. "
+            "Run `npufit fix` first, or name the cut with --at."
+        )
+    if not boundary.tail:
+        cause = "Every operator is predicted to fit" if judge else "No operator depends on the data"
+        remedy = "Name a cut with --at" if judge else "Add -t TARGET, or name a cut with --at"
+        raise InputError(f"{cause}, so there is nothing to cut off. {remedy}.")
+    return boundary
+
+
+def _part(graph: Graph, nodes: list[Node], outputs: Sequence[str]) -> Graph:
+    """With the user's metadata, and the model's own inputs first and in their order."""
+    part = cut(graph, nodes, outputs)
+    constant = {name: Weight(graph.value(name)) for name in outputs if name in graph.constants}
+    read = {*part.inputs, *(name for name in outputs if name not in part.producers and name not in constant)}
+    return part.copy(
+        inputs={name: graph.type(name) for name in (*graph.inputs, *graph.producers) if name in read},
+        weights=part.weights | {name: weight for name, weight in constant.items() if name not in part.producers},
+        source=replace(graph.source, stored_shapes=None, listed_weights=(), pinned_inputs=(), dynamic_inputs=()),
+    )
+
+
+def _as_in(graph: Graph, boundary: Boundary) -> Boundary:
+    """The vendor's options are applied to the user's file, which lacks the Q and DQ nodes that a named cut adds."""
+    return replace(boundary, head=[node for node in boundary.head if graph.node(node.name)])
+
+
+def _compare(graph: Graph, head: Graph, tail: Graph, samples: Sequence[Feeds]) -> int:
+    """The number of samples that agree. The boundary is compared too, since a tail such as NMS may hide it."""
+    if is_random(graph):
+        raise _NotComparableError("the model draws random numbers")
+    try:
+        samples = samples or [random_inputs(graph, seed) for seed in range(2)]
+    except InputError as error:
+        raise _NotComparableError(error) from error
+    same_meaning = [name for name in head.outputs if head.producers[name] is graph.producers.get(name)]
+    run_whole, run_head, run_tail = Reference(graph, [*graph.outputs, *same_meaning]), Reference(head), Reference(tail)
+    total = Difference()
+    for feeds in samples:
+        crossing = run_head(feeds)
+        actual = crossing | run_tail(feeds | crossing)
+        for name, expected in run_whole(feeds).items():
+            total += output_difference(graph, name, expected, actual[name], is_network=False)
+            if total.beyond:
+                raise InputError(f"This cut would change {name!r}, so nothing was written. Name another with --at.")
+    if not total.compared:
+        raise _NotComparableError("its results are empty or NaN throughout")
+    return len(samples)
+
+
+def _summary(part: Graph, share: float) -> ModelPart:
+    return ModelPart(sum(1 for _ in part.ops()), share, list(part.inputs), list(part.outputs))
+
+
+def _described(graph: Graph, name: str) -> BoundaryTensor:
+    known = graph.type(name)
+    size = None if known.size is None or known.dtype is None else known.size * known.dtype.itemsize
+    return BoundaryTensor(name, str(known.dtype or "sequence"), None if known.dims is None else list(known.dims), size)
+
+
+def _notes(graph: Graph, boundary: Boundary, is_named: bool) -> list[str]:
+    notes = list(graph.source.notes)
+    if not is_named and boundary.share < _SMALL_HEAD:
+        notes.append("Much of the compute is in the tail. `npufit fix` may cure what ends the head; split its result.")
+    pinned = [name for name in graph.source.dynamic_inputs if graph.inputs[name].shape is not None]
+    return notes + [f"The symbolic batch of input {name!r} is 1 in both models." for name in pinned]

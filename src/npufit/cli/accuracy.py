@@ -29,7 +29,7 @@ def command(
           --runner 'python board.py {model} {inputs} {outputs} {placement}'
     """
     from npufit.api.request import Request
-    from npufit.confirm.accuracy import measure
+    from npufit.confirmation.accuracy import measure
     from npufit.report.accuracy import print_accuracy
 
     request = Request(None, **options)

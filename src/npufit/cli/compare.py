@@ -43,7 +43,7 @@ def command(as_json: bool, verbose: bool, **options: Any) -> None:
       npufit compare model.onnx --runner './board.sh {model} {inputs} {outputs}'
     """
     from npufit.api.comparing import compare
-    from npufit.compare.pictures import write_heat_maps
+    from npufit.comparison.pictures import write_heat_maps
     from npufit.report.progress import compare_progress
 
     with compare_progress() as progress:

@@ -19,7 +19,7 @@ def command(rule: str, profiles: tuple[Path, ...], as_json: bool) -> None:
     """
     from npufit.report.targets import print_explanation
     from npufit.report.terminal import print_json
-    from npufit.targets.listing import explain
+    from npufit.rules.listing import explain
 
     result = explain(rule, profiles)
     if as_json:

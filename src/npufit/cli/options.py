@@ -57,7 +57,7 @@ def parse_pairs(texts: tuple[str, ...], option: str) -> dict[str, str]:
 
 
 def complete_target(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
-    from npufit.targets import catalog
+    from npufit.rules import catalog
 
     earlier, comma, start = typed.rpartition(",")
     devices = [device for family in catalog.families().values() for device in family.device]

@@ -16,7 +16,7 @@ def command(name: str | None, as_json: bool) -> None:
     """
     from npufit.report.targets import print_target, print_targets
     from npufit.report.terminal import print_json
-    from npufit.targets.listing import list_targets
+    from npufit.rules.listing import list_targets
 
     result = list_targets(name)
     if as_json:

@@ -4,7 +4,7 @@ from npufit.graph.cutting import cut
 from npufit.graph.loading import ModelSource, load
 from npufit.graph.node import Array, Node, Shape, TensorType, UnknownError, Weight
 from npufit.graph.operators import Op, Tensor
-from npufit.graph.quantization import Quant
+from npufit.graph.quantization import QuantParams
 from npufit.graph.saving import save, to_proto
 from npufit.graph.structure import Graph, Patch
 
@@ -15,7 +15,7 @@ __all__ = [
     "Node",
     "Op",
     "Patch",
-    "Quant",
+    "QuantParams",
     "Shape",
     "Tensor",
     "TensorType",

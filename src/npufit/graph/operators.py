@@ -12,7 +12,7 @@ import numpy as np
 from npufit.graph import parameters
 from npufit.graph.constants import QUANTIZE_OPS
 from npufit.graph.node import Array, Node, Shape, TensorType, UnknownError
-from npufit.graph.quantization import IntegerForm, Quant, integer_form, quant_of, read_quant
+from npufit.graph.quantization import IntegerForm, QuantParams, integer_form, quant_of, read_quant
 
 if TYPE_CHECKING:
     from npufit.graph.structure import Graph
@@ -21,7 +21,7 @@ HUB_NEIGHBOURS = 256
 _SAME_AS = {"Upsample": "Resize"}
 
 
-def is_glue(graph: Graph, node: Node) -> bool:
+def is_qdq_node(graph: Graph, node: Node) -> bool:
     """Whether a node is a Q or DQ with a fixed grid, and so part of its neighbour rather than an operator."""
     return node.op in QUANTIZE_OPS and graph.constants.issuperset(filter(None, node.inputs[1:]))
 
@@ -32,16 +32,16 @@ class Tensor:
 
     graph: Graph
     name: str
-    glue: Node | None = None  # the DQ that produces this operand, or the Q that consumes this result
-    packed: Quant | None = None  # in QOperator form the named tensor holds codes on this grid
+    qdq_node: Node | None = None  # the DQ that produces this operand, or the Q that consumes this result
+    packed: QuantParams | None = None  # in QOperator form the named tensor holds codes on this grid
 
     @cached_property
-    def quant(self) -> Quant | None:
-        return quant_of(self.graph, self.glue) if self.glue else self.packed
+    def quant(self) -> QuantParams | None:
+        return quant_of(self.graph, self.qdq_node) if self.qdq_node else self.packed
 
     @property
     def is_quantized(self) -> bool:
-        return self.glue is not None or self.packed is not None
+        return self.qdq_node is not None or self.packed is not None
 
     @property
     def type(self) -> TensorType:
@@ -91,7 +91,7 @@ class Tensor:
     def root(self) -> str:
         """This tensor's name before any Q and DQ. Two operands with one root are the same data."""
         name = self.name
-        while (node := self.graph.producers.get(name)) and is_glue(self.graph, node):
+        while (node := self.graph.producers.get(name)) and is_qdq_node(self.graph, node):
             name = node.inputs[0]
         return name
 
@@ -106,14 +106,14 @@ class Tensor:
         """Its name, and the names that it takes through the Q and DQ nodes after it."""
         names = [self.name]
         for name in names:
-            names += [node.outputs[0] for node in self.graph.consumers(name) if is_glue(self.graph, node)]
+            names += [node.outputs[0] for node in self.graph.consumers(name) if is_qdq_node(self.graph, node)]
         return names
 
     @property
     def consumers(self) -> list[Op]:
         graph = self.graph
         readers = dict.fromkeys(node for name in self.aliases for node in graph.consumers(name))
-        return [graph.op(node) for node in readers if not is_glue(graph, node) and not graph.is_constant(node)]
+        return [graph.op(node) for node in readers if not is_qdq_node(graph, node) and not graph.is_constant(node)]
 
     @property
     def is_graph_input(self) -> bool:
@@ -226,7 +226,7 @@ class Op:
         for name in names:
             if graph.reader_count(name) > HUB_NEIGHBOURS:
                 return True
-            names += [node.outputs[0] for node in graph.consumers(name) if is_glue(graph, node)]
+            names += [node.outputs[0] for node in graph.consumers(name) if is_qdq_node(graph, node)]
         return len(names) > HUB_NEIGHBOURS
 
     @property
@@ -249,18 +249,18 @@ class Op:
     @property
     def nodes(self) -> list[Node]:
         """The node with the DQ nodes before it and the Q nodes after it."""
-        before = [tensor.glue for tensor in self.inputs]
-        return list(dict.fromkeys(filter(None, [*before, self.node, *(tensor.glue for tensor in self.outputs)])))
+        before = [tensor.qdq_node for tensor in self.inputs]
+        return list(dict.fromkeys(filter(None, [*before, self.node, *(tensor.qdq_node for tensor in self.outputs)])))
 
     def _operand(self, name: str) -> Tensor:
         producer = self.graph.producers.get(name)
-        is_wrapped = producer and producer.op == "DequantizeLinear" and is_glue(self.graph, producer)
+        is_wrapped = producer and producer.op == "DequantizeLinear" and is_qdq_node(self.graph, producer)
         return Tensor(self.graph, name, producer if is_wrapped else None)
 
     def _result(self, name: str) -> Tensor:
         graph = self.graph
         readers = [node for node in graph.consumers(name) if not graph.is_constant(node)]
-        is_wrapped = readers and all(node.op == "QuantizeLinear" and is_glue(graph, node) for node in readers)
+        is_wrapped = readers and all(node.op == "QuantizeLinear" and is_qdq_node(graph, node) for node in readers)
         return Tensor(graph, name, readers[0] if is_wrapped and name not in graph.output_set else None)
 
     def _packed_operands(self, form: IntegerForm) -> tuple[Tensor, ...]:
@@ -270,6 +270,6 @@ class Op:
         operands = [Tensor(graph, names[at], packed=quant) for at, quant in zip(form.operands, quants)]
         if form.bias is not None and names[form.bias]:
             scale = np.asarray(quants[0].scale * quants[1].scale * self.node.attributes.get("alpha", 1.0), np.float32)
-            bias = Quant(scale, np.zeros(scale.shape, np.int32), -1 if scale.ndim else None)
+            bias = QuantParams(scale, np.zeros(scale.shape, np.int32), -1 if scale.ndim else None)
             operands.append(Tensor(graph, names[form.bias], packed=bias))
         return tuple(operands)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False)
-class Quant:
+class QuantParams:
     """real = (code - zero_point) * scale"""
 
     scale: Array
@@ -24,7 +24,7 @@ class Quant:
     block_size: int = 0
 
     @classmethod
-    def covering(cls, low: float, high: float, dtype: np.dtype[Any]) -> Quant:
+    def covering(cls, low: float, high: float, dtype: np.dtype[Any]) -> QuantParams:
         """The finest asymmetric grid that holds zero exactly and reaches from `low` to `high`."""
         codes = np.iinfo(dtype)
         low, high = min(low, 0.0), max(high, 0.0)
@@ -47,7 +47,7 @@ class Quant:
         codes, zero = np.iinfo(self.dtype), self.zero_point.astype(np.float64)
         return float(((codes.min - zero) * self.scale).min()), float(((codes.max - zero) * self.scale).max())
 
-    def same_as(self, other: Quant | None) -> bool:
+    def same_as(self, other: QuantParams | None) -> bool:
         return (
             other is not None
             and self.dtype == other.dtype
@@ -70,17 +70,17 @@ class Quant:
         return self.scale.reshape(shape), self.zero_point.astype(np.float32).reshape(shape)
 
 
-def read_quant(graph: Graph, scale: str, zero_point: str, codes: str, axis: int, block_size: int = 0) -> Quant:
+def read_quant(graph: Graph, scale: str, zero_point: str, codes: str, axis: int, block_size: int = 0) -> QuantParams:
     scales, codes_type = graph.value(scale), graph.type(codes)
     zero = graph.value(zero_point) if zero_point else np.zeros(scales.shape, codes_type.dtype or np.uint8)
     if scales.size == 1 and not block_size:
-        return Quant(scales.reshape(()), zero.reshape(-1)[:1].reshape(()))
+        return QuantParams(scales.reshape(()), zero.reshape(-1)[:1].reshape(()))
     zero = np.broadcast_to(zero.reshape(()), scales.shape) if zero.size == 1 else zero
     rank = len(codes_type.dims or ())
-    return Quant(scales, zero, 0 if rank == 1 else axis % rank if rank else axis, block_size)
+    return QuantParams(scales, zero, 0 if rank == 1 else axis % rank if rank else axis, block_size)
 
 
-def quant_of(graph: Graph, node: Node) -> Quant:
+def quant_of(graph: Graph, node: Node) -> QuantParams:
     """The grid of a QuantizeLinear or DequantizeLinear node whose scale and zero point are constant."""
     attributes = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.proto.attribute}
     codes = node.outputs[0] if node.op == "QuantizeLinear" else node.inputs[0]

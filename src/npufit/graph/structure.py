@@ -13,7 +13,7 @@ import onnx
 from npufit.errors import InputError
 from npufit.graph import constants, shapes
 from npufit.graph.node import UNKNOWN_TYPE, Array, Node, TensorType, Weight
-from npufit.graph.operators import Op, is_glue
+from npufit.graph.operators import Op, is_qdq_node
 
 Position = tuple[int, ...]
 
@@ -138,7 +138,7 @@ class Graph:
 
     def ops(self) -> Iterator[Op]:
         """The operators that compute something at run time: no constants and no Q/DQ wrappers."""
-        return (self.op(node) for node in self.nodes if not self.is_constant(node) and not is_glue(self, node))
+        return (self.op(node) for node in self.nodes if not self.is_constant(node) and not is_qdq_node(self, node))
 
     def next_operator(self, node: Node) -> Node | None:
         """The node that follows in the file, constants and Q/DQ wrappers aside."""
@@ -147,7 +147,9 @@ class Graph:
         nodes = self._line
         start = bisect_right(nodes, self.positions[node], key=self.positions.__getitem__)
         following = (nodes[index] for index in range(start, len(nodes)))
-        return next((later for later in following if not self.is_constant(later) and not is_glue(self, later)), None)
+        return next(
+            (later for later in following if not self.is_constant(later) and not is_qdq_node(self, later)), None
+        )
 
     def fresh_name(self, stem: str) -> str:
         """A name that no node and no tensor has, and that this graph has not handed out before."""

@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from npufit.graph import Array, Graph, Quant
+from npufit.graph import Array, Graph, QuantParams
 from npufit.numerics.grids import in_real_numbers, stated_grid
 from npufit.numerics.measures import is_real, likeness, peak, relative_error, rms, sample
 from npufit.numerics.scales import Scales
@@ -32,7 +32,7 @@ class Aligned:
 def align(
     raw: Array,
     expected: Array,
-    grid: Quant | None,
+    grid: QuantParams | None,
     scales: Scales | None = None,
     *,
     reach: float = 0.0,
@@ -148,14 +148,14 @@ def _likeness_of_any_sign(array: Array, expected: Array) -> float:
     return max(likeness(seen.view(f"{kind}{seen.itemsize}"), wanted) for kind in kinds)
 
 
-def _could_be_codes(array: Array, grid: Quant) -> bool:
+def _could_be_codes(array: Array, grid: QuantParams) -> bool:
     """Floats that are all zero are a known fault, and must not pass for the code 0."""
     limits = np.iinfo(grid.dtype)
     is_whole = array.any() and np.array_equal(array, np.rint(array))
     return bool(is_whole and limits.min <= array.min() and array.max() <= limits.max)
 
 
-def _dequantized(array: Array, expected: Array, grid: Quant) -> Array:
+def _dequantized(array: Array, expected: Array, grid: QuantParams) -> Array:
     """The plain reading, unless another one fits closely: the other sign, or floats that are codes after all."""
     if array.dtype.kind == "f":
         plain, other = array.astype(np.float32), grid.dequantize(array)

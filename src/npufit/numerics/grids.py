@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from npufit.graph import Array, Graph, Quant
+from npufit.graph import Array, Graph, QuantParams
 from npufit.graph.node import FLOAT16_MAX
-from npufit.graph.operators import is_glue
+from npufit.graph.operators import is_qdq_node
 from npufit.graph.quantization import quant_of
 from npufit.graph.work import MOVES
 from npufit.numerics.measures import SAMPLE_SIZE, sample
@@ -13,15 +13,15 @@ ENOUGH_LEVELS = 8  # different values, to show a grid
 _MOST_CODES = 70_000
 
 
-def stated_grid(graph: Graph, name: str) -> Quant | None:
+def stated_grid(graph: Graph, name: str) -> QuantParams | None:
     """The grid of the codes that `name` holds, that it was made from, or that it is put on at once."""
     producer, readers = graph.producers.get(name), graph.consumers(name)
     quant = None
-    if producer and is_glue(graph, producer):
+    if producer and is_qdq_node(graph, producer):
         quant = quant_of(graph, producer)
     elif producer and graph.op(producer).form:
         quant = graph.op(producer).output.packed
-    elif readers and all(is_glue(graph, reader) for reader in readers) and name not in graph.output_set:
+    elif readers and all(is_qdq_node(graph, reader) for reader in readers) and name not in graph.output_set:
         quant = quant_of(graph, readers[0])
     elif producer and producer.op in MOVES and graph.type(name).dtype in ("int8", "uint8"):
         while (earlier := graph.producers.get(producer.inputs[0])) and earlier.op in MOVES:
@@ -64,7 +64,7 @@ def fits_half(values: Array) -> bool:
     return bool(some.any()) and np.array_equal(some.astype(np.float16), some)
 
 
-def in_real_numbers(array: Array, grid: Quant | None) -> Array:
+def in_real_numbers(array: Array, grid: QuantParams | None) -> Array:
     if grid and array.dtype.kind in "iu":
         array = grid.dequantize(array)
     return array.astype(np.float32) if array.dtype == np.float16 else array

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 
 from npufit.graph import Array, Graph
-from npufit.graph.operators import is_glue
+from npufit.graph.operators import is_qdq_node
 from npufit.graph.quantization import quant_of
 from npufit.numerics.grids import in_real_numbers, stated_grid
 from npufit.numerics.reference import Feeds, Reference
@@ -94,4 +94,4 @@ def measure_loss(original: Graph, changed: Graph, samples: Sequence[Feeds]) -> l
 def grid_step(graph: Graph, output: str) -> float | None:
     """The step of a float tensor that comes straight from a DQ node."""
     last = graph.producers.get(output)
-    return quant_of(graph, last).step if last and last.op == "DequantizeLinear" and is_glue(graph, last) else None
+    return quant_of(graph, last).step if last and last.op == "DequantizeLinear" and is_qdq_node(graph, last) else None

@@ -10,7 +10,7 @@ from onnx import helper
 
 from npufit.graph import Array, Graph, Node, Op, TensorType
 from npufit.graph.constants import run_node
-from npufit.graph.operators import is_glue
+from npufit.graph.operators import is_qdq_node
 from npufit.graph.runtime import Session, ir_version_for
 from npufit.graph.work import MOVES, RELABELS
 
@@ -57,7 +57,7 @@ class Run:
     @cached_property
     def ops(self) -> list[Op]:
         """Its operators. A lone Q or DQ counts as one."""
-        nodes = [node for node in self.nodes if not is_glue(self.graph, node)] or self.nodes
+        nodes = [node for node in self.nodes if not is_qdq_node(self.graph, node)] or self.nodes
         return [self.graph.op(node) for node in nodes]
 
     @property
@@ -100,7 +100,7 @@ def jumps(op: Op) -> bool:
     if op.type == "MaxPool":
         return len(op.outputs) > 1
     is_exact = not op.node.captures and all(tensor.type.dtype in ("int32", "int64", "bool") for tensor in op.inputs)
-    return op.type in _JUMPS and not is_exact and not is_glue(op.graph, op.node)
+    return op.type in _JUMPS and not is_exact and not is_qdq_node(op.graph, op.node)
 
 
 def variables(graph: Graph, names: Iterable[str]) -> list[str]:

@@ -5,8 +5,8 @@ from typing import Literal
 import numpy as np
 
 from npufit.errors import InputError
-from npufit.graph import Array, Graph, Quant, Tensor, UnknownError
-from npufit.graph.operators import is_glue
+from npufit.graph import Array, Graph, QuantParams, Tensor, UnknownError
+from npufit.graph.operators import is_qdq_node
 from npufit.graph.quantization import quant_of
 from npufit.graph.work import RELABELS
 from npufit.numerics.reference import MAX_RUN_ELEMENTS, Feeds
@@ -43,10 +43,10 @@ def _sample(graph: Graph, name: str, generator: np.random.Generator, pattern: Pa
     return np.asarray(values * 8 if pattern == "wide" else values, dtype)
 
 
-def _grid(graph: Graph, name: str) -> Quant | None:
+def _grid(graph: Graph, name: str) -> QuantParams | None:
     """The grid that an input is put on at once. Its range is the range that the model was calibrated for."""
     readers = graph.consumers(name)
-    if readers and all(node.op == "QuantizeLinear" and is_glue(graph, node) for node in readers):
+    if readers and all(node.op == "QuantizeLinear" and is_qdq_node(graph, node) for node in readers):
         quant = quant_of(graph, readers[0])
         return quant if np.isfinite(quant.range).all() else None
     return None

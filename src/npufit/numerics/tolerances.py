@@ -68,3 +68,31 @@ SECOND_OPINION_LEAVES = 0.3
 # Has garbage reached a layer? After a fault, its input or result is garbage beyond these multiples of the size that it
 # should have. No device has made room for much more, and far less is lost to its rounding.
 GARBAGE_BELOW, GARBAGE_ABOVE = 1 / 64, 4
+
+# Two results of ONNX Runtime
+
+# One layer's rounding, as a share of a value plus the typical size of its neighbours, by bytes per value. Sums of
+# thousands of terms in another order stay below these.
+LAYER_ROUNDING = {2: 8e-3, 4: 5e-5, 8: 1e-11}
+# Each addition rounds, so a sum of more terms than this may be off by more, with the root of their number.
+LONG_SUM = 4096
+# A whole network may gather this many times one layer's rounding.
+NETWORK_ROUNDINGS = 10
+# Among hostile values, the typical size is that of ordinary results. A value may also be off by what the original
+# moves when its inputs move by this share of a layer's rounding, which covers a sum that cancels.
+NUDGE = 1 / 16
+# In the tails of a function, only this share of that typical size counts. That leaves a few last bits of 1.
+TAIL_SHARE = 1 / 32
+# ONNX Runtime computes a probability to a few bits below 1, however small it is.
+FINEST_PROBABILITY = 1e-6
+# A range that samples are to show must hold this many times what they reach, for the inputs that they do not show.
+RANGE_MARGIN = 2
+# In the device's precision a new form may be this far off, which leaves room for a few such within CLOSE_ERROR, or
+# this many times as far as what it replaces, since it rounds several tensors where that rounded one.
+MOVE_ERROR, MOVE_FACTOR = 0.06, 4
+# Beyond this share of a value plus the typical size, an approximation is another function.
+APPROXIMATION = 0.1
+# Values from this size up are sentinels if they stand this many times above all others, as a mask's -10000 does.
+SENTINEL_FROM, SENTINEL_GAP = 1e4, 100
+# A step, with room for the rounding of the scale that it is multiplied by.
+ONE_STEP = 1.001

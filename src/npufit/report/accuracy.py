@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from npufit.report.terminal import Tone, count, percent, say, some, table
 
 if TYPE_CHECKING:
-    from npufit.confirm.accuracy import AccuracyResult, ModelAccuracy
+    from npufit.confirmation.accuracy import AccuracyResult, ModelAccuracy
 
 
 def print_accuracy(result: AccuracyResult) -> None:

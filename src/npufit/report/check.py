@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from npufit.check.result import CheckResult, Crossing
+from npufit.prediction.result import CheckResult, Crossing
 from npufit.report.findings import PLACES, grouped_findings, print_groups, print_notes, print_prediction
 from npufit.report.terminal import count, percent, say, say_nodes, size, table
 

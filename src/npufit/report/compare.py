@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from npufit.compare.result import CompareResult, Culprit, Layer
+from npufit.comparison.result import CompareResult, Culprit, Layer
 from npufit.report.findings import print_notes
 from npufit.report.terminal import count, percent, say, some, table
 

@@ -3,9 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from npufit.check.answers import all_findings
-from npufit.confirm.findings import witness
-from npufit.confirm.result import ConfirmedNode, ConfirmedResult, LogResult, OutputCheck
+from npufit.confirmation.findings import witness
+from npufit.confirmation.result import ConfirmedNode, ConfirmedResult, LogResult, OutputCheck
+from npufit.prediction.answers import all_findings
 from npufit.report.findings import (
     PLACES,
     Group,
@@ -17,7 +17,7 @@ from npufit.report.findings import (
     whole_answer,
 )
 from npufit.report.terminal import Tone, count, percent, say, some, table
-from npufit.toolchains.account import Account, Step
+from npufit.toolchain.account import Account, Step
 
 _MAX_ROWS = 25
 _SLOWEST_LAYERS = 5

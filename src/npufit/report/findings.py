@@ -8,10 +8,10 @@ from typing import get_args
 
 from msgspec import UNSET
 
-from npufit.check.bodies import NOT_JUDGED
-from npufit.check.result import CheckResult, Finding, NodeResult
+from npufit.prediction.bodies import NOT_JUDGED
+from npufit.prediction.result import CheckResult, Finding, NodeResult
 from npufit.report.terminal import Tone, count, percent, say, say_nodes, some
-from npufit.targets.schema import Kind
+from npufit.rules.schema import Kind
 
 PLACES = {"npu": "NPU", "cpu": "CPU", "gpu": "GPU"}
 _FAULTS = {"wrong-result": "wrong result", "crash": "crash"}

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 
-from npufit.fix.result import AppliedRewrite, FixResult, LeftOver, Limit
 from npufit.report.findings import (
     grouped_findings,
     print_group,
@@ -14,6 +13,7 @@ from npufit.report.findings import (
 )
 from npufit.report.loss import print_loss
 from npufit.report.terminal import count, percent, say, say_nodes, say_written
+from npufit.search.result import AppliedRewrite, FixResult, LeftOver, Limit
 
 _MAX_REASONS, _MAX_LIMITS = 4, 2
 

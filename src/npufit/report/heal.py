@@ -2,10 +2,10 @@
 
 import math
 
-from npufit.check.result import CheckResult
-from npufit.confirm.findings import witness
-from npufit.confirm.result import ConfirmedResult
-from npufit.heal.result import FaultReport, HealResult
+from npufit.confirmation.findings import witness
+from npufit.confirmation.result import ConfirmedResult
+from npufit.prediction.result import CheckResult
+from npufit.repair.result import FaultReport, HealResult
 from npufit.report.findings import grouped_findings, print_group, whole_answer
 from npufit.report.fix import print_advice, print_changes
 from npufit.report.terminal import count, say, say_written, some

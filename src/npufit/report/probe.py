@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from npufit.report.terminal import count, say, some, table
-from npufit.targets.describe import show_limit, show_pattern, show_subject
+from npufit.rules.describe import show_limit, show_pattern, show_subject
 
 if TYPE_CHECKING:
-    from npufit.probe.result import Comparison, ExportResult, Learned, ProbeResult, Status
+    from npufit.probing.result import Comparison, ExportResult, Learned, ProbeResult, Status
 
 _SHOWN = 20
 _PLATFORMS = {"board": "on a board", "emulator": "on an emulator, not a board", "compiler": "on a compiler alone"}

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from npufit.quantize.result import LOST_OUTPUT, QuantizeResult
+from npufit.quantization.result import LOST_OUTPUT, QuantizeResult
 from npufit.report.findings import (
     grouped_findings,
     print_groups,

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import click
 
-from npufit.reduce.forum import fault_in_words, original_data_in_words, tally_in_words
-from npufit.reduce.journal import Verdict
-from npufit.reduce.result import ReduceResult
-from npufit.reduce.stored import SECRET_ROLES
+from npufit.reduction.forum import fault_in_words, original_data_in_words, tally_in_words
+from npufit.reduction.journal import Verdict
+from npufit.reduction.result import ReduceResult
+from npufit.reduction.stored import SECRET_ROLES
 from npufit.report.terminal import count, say, table, tell
 
 _MOST_ROWS = 20

@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 
-from npufit.check.answers import all_findings
-from npufit.check.result import CheckResult
-from npufit.check.side_by_side import SideBySide
+from npufit.prediction.answers import all_findings
+from npufit.prediction.result import CheckResult
+from npufit.prediction.side_by_side import SideBySide
 from npufit.report.findings import (
     Group,
     grouped_findings,

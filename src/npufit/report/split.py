@@ -1,8 +1,11 @@
 """The result of `split` as text."""
 
-from collections.abc import Sequence
+from __future__ import annotations
 
-from npufit.check.cut_options import VendorOption
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from npufit.prediction.cut_options import VendorOption
 from npufit.report.findings import (
     grouped_findings,
     print_groups,
@@ -10,10 +13,12 @@ from npufit.report.findings import (
     print_prediction,
 )
 from npufit.report.terminal import count, percent, say, size, some, table
-from npufit.split.result import BoundaryTensor, SplitResult
+
+if TYPE_CHECKING:
+    from npufit.api.splitting import BoundaryTensor, Parted
 
 
-def print_split(result: SplitResult, *, verbose: bool = False) -> None:
+def print_split(result: Parted, *, verbose: bool = False) -> None:
     for label, part in (("Head: ", result.head), ("Tail: ", result.tail)):
         facts = (part.path, count(part.operators, "operator"), f"{percent(part.compute_share)} of the compute")
         say(", ".join(filter(None, facts)), label=label)

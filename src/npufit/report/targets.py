@@ -1,7 +1,7 @@
 """The results of `targets` and `explain` as text."""
 
 from npufit.report.terminal import say, table
-from npufit.targets.listing import Explanation, TargetEntry, TargetList
+from npufit.rules.listing import Explanation, TargetEntry, TargetList
 
 _EVIDENCE = {
     "measured": "measured with a real toolchain",

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import onnx
 
-from npufit.check.result import NodeResult
 from npufit.files import check_destination, read_start, write_text
 from npufit.graph import Graph, save
 from npufit.graph.marks import is_marked, mark
 from npufit.graph.saving import without_large_weights
+from npufit.prediction.result import NodeResult
 
 _MARK = "npufit.placement"
 _NAME = "npufit placement"

@@ -14,7 +14,7 @@ from npufit.graph import Array, Graph, Node, Op, Tensor, UnknownError
 from npufit.graph.constants import run_node
 from npufit.graph.features.ranges import NATURAL_RANGES
 from npufit.graph.node import FLOAT16_MAX
-from npufit.graph.operators import is_glue
+from npufit.graph.operators import is_qdq_node
 from npufit.graph.quantization import quant_of
 from npufit.graph.runtime import RunError
 from npufit.graph.work import MOVES
@@ -157,7 +157,7 @@ def _is_inside(found: Bounds, whole: Bounds) -> bool:
 
 def _result(graph: Graph, node: Node, name: str, operand: Callable[[Tensor], Bounds], trusts_sums: bool) -> Bounds:
     try:
-        if is_glue(graph, node):
+        if is_qdq_node(graph, node):
             return Bounds(*quant_of(graph, node).range, False) if node.op == "DequantizeLinear" else Bounds()
         op = graph.op(node)
         if op.form or not op.inputs:

@@ -11,12 +11,13 @@ import numpy as np
 from onnx import AttributeProto, helper
 
 from npufit.errors import InputError
-from npufit.graph import Array, Graph, Node, Op, Quant, Tensor, TensorType, Weight
+from npufit.graph import Array, Graph, Node, Op, QuantParams, Tensor, TensorType, Weight
 from npufit.graph.constants import run_node
 from npufit.graph.parameters import parameter_positions, with_settings
 from npufit.graph.runtime import RunError
 from npufit.graph.shapes import schema_of
-from npufit.rewrites.registry import Declined, require
+from npufit.rewrites.reasons import Declined
+from npufit.rewrites.registry import require
 
 # A plain number or array becomes a constant of the same type as the tensors next to it.
 Operand = Tensor | Array | float | None
@@ -34,10 +35,10 @@ class Builder:
         self.covered = [op]
         self.draft = Graph((), {}, (), {}, op.graph.opsets)
         self.sources: dict[str, Tensor] = {}  # the draft's leaves, as tensors of the real graph
-        self.pinned: dict[str, Quant] = {}
+        self.pinned: dict[str, QuantParams] = {}
         self.quantizes_edges = False  # float operands and results get Q and DQ nodes too
         self.in_float: set[str] = set()  # new tensors that get none; a result among them loses those that it had
-        self._leaves: dict[tuple[str, Quant | None], str] = {}
+        self._leaves: dict[tuple[str, QuantParams | None], str] = {}
 
     @property
     def opset(self) -> int:
@@ -52,7 +53,7 @@ class Builder:
         """Take neighbours into the rewrite. What it returns then stands for the results of the last of them all."""
         self.covered += [op for op in ops if all(op.node is not known.node for known in self.covered)]
 
-    def on_grid(self, tensor: Tensor, quant: Quant | None) -> Tensor:
+    def on_grid(self, tensor: Tensor, quant: QuantParams | None) -> Tensor:
         """Fix a new tensor's scale and zero point, where the rewrite knows better than the engine's ranges."""
         if quant is not None and tensor.graph is self.draft:
             self.pinned[tensor.name] = quant

@@ -10,7 +10,7 @@ from npufit.errors import InputError, first_line
 from npufit.graph import Array, Graph, Node, cut
 from npufit.graph.runtime import RunError
 from npufit.numerics.reference import Feeds, Reference
-from npufit.rewrites.registry import Declined
+from npufit.rewrites.reasons import Declined
 
 MAX_SAMPLES, _FEW_SAMPLES = 32, 2
 _MAX_KEPT_BYTES = 2**29

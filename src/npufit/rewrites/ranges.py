@@ -11,17 +11,17 @@ from functools import cached_property
 import numpy as np
 
 from npufit.errors import InputError, first_line
-from npufit.graph import Array, Node, Op, Quant, Tensor
+from npufit.graph import Array, Node, Op, QuantParams, Tensor
 from npufit.graph.constants import run_node
 from npufit.graph.features.ranges import NATURAL_RANGES, Range, origin_of
-from npufit.graph.operators import is_glue
+from npufit.graph.operators import is_qdq_node
 from npufit.graph.quantization import quant_of
 from npufit.graph.runtime import RunError
 from npufit.graph.work import MOVES
 from npufit.numerics.reference import Reference
 from npufit.rewrites.bounds import linear_reach
 from npufit.rewrites.builder import Builder
-from npufit.rewrites.registry import Declined
+from npufit.rewrites.reasons import Declined
 from npufit.rewrites.style import Style
 
 # Rounding before one of these gives the same codes as rounding after it.
@@ -45,10 +45,10 @@ _STAND_IN = (-1.0, 1.0)
 class GridChooser:
     def __init__(self, builder: Builder, style: Style) -> None:
         self.builder, self.style = builder, style
-        self.grids: dict[str, Quant] = {}
+        self.grids: dict[str, QuantParams] = {}
         self.has_guessed = False
 
-    def choose(self, nodes: list[Node], results: Mapping[str, Quant]) -> dict[str, Quant]:
+    def choose(self, nodes: list[Node], results: Mapping[str, QuantParams]) -> dict[str, QuantParams]:
         """`results` gives the grids that the surrounding model has already fixed."""
         builder, draft, grids = self.builder, self.builder.draft, self.grids
         entering = {name: tensor for name, tensor in builder.sources.items() if not tensor.is_constant}
@@ -70,7 +70,7 @@ class GridChooser:
                     grids[tensor.name] = self._grid_of(op, tensor.name)
         return grids
 
-    def _grid_of(self, op: Op, name: str) -> Quant:
+    def _grid_of(self, op: Op, name: str) -> QuantParams:
         operands = [self.grids[tensor.name] for tensor in op.inputs if tensor.name in self.grids]
         if operands:
             first = operands[0]
@@ -87,7 +87,7 @@ class GridChooser:
             return self.style.covering(*NATURAL_RANGES[op.type], self._code_type)
         return self._covering(name, self._sound_range(op), f"the result of its {op.type}")
 
-    def _covering(self, name: str, sound: Range | None, subject: str) -> Quant:
+    def _covering(self, name: str, sound: Range | None, subject: str) -> QuantParams:
         reach = sound
         if self.style.calibration:
             low, high = np.clip(np.multiply(self._measured[name], _MARGIN), *(sound or (-np.inf, np.inf)))
@@ -127,7 +127,7 @@ class GridChooser:
             raise Declined(f"it cannot be run on the sample data ({first_line(error, 160)})") from error
         return reach
 
-    def _holds_constants(self, op: Op, grid: Quant) -> bool:
+    def _holds_constants(self, op: Op, grid: QuantParams) -> bool:
         values = (self.builder.value_of(tensor.name) for tensor in op.inputs)
         return all(value is None or grid.range[0] <= value.min() <= value.max() <= grid.range[1] for value in values)
 
@@ -187,8 +187,10 @@ class GridChooser:
         return np.asarray(np.add.outer(reach, beta * bounds[2]))
 
 
-def grid_nearby(tensor: Tensor) -> Quant | None:
+def grid_nearby(tensor: Tensor) -> QuantParams | None:
     """A grid that the model already has for a float tensor: its values came from one, or another reader rounds them."""
     graph = tensor.graph
-    rounding = (node for node in graph.consumers(tensor.name) if node.op == "QuantizeLinear" and is_glue(graph, node))
+    rounding = (
+        node for node in graph.consumers(tensor.name) if node.op == "QuantizeLinear" and is_qdq_node(graph, node)
+    )
     return origin_of(tensor).quant or next((quant_of(graph, node) for node in rounding), None)

@@ -11,6 +11,8 @@ from enum import StrEnum
 from functools import cache
 from typing import TYPE_CHECKING, TypeVar
 
+from npufit.rewrites.reasons import Declined
+
 if TYPE_CHECKING:
     from npufit.graph import Op, Tensor
     from npufit.rewrites.builder import Builder
@@ -31,10 +33,6 @@ class Grade(StrEnum):
     @property
     def rank(self) -> int:
         return list(Grade).index(self)
-
-
-class Declined(Exception):  # it is a result, with a reason that users get to read
-    pass
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from npufit.graph import Quant
+from npufit.graph import QuantParams
 from npufit.rewrites.calibration import Calibration
-from npufit.targets.schema import Scheme
+from npufit.rules.schema import Scheme
 
 
 @dataclass(frozen=True)
@@ -27,15 +27,17 @@ class Style:
         activations = np.dtype(scheme.activations.replace("8", str(bits)))
         return cls(scheme.per_channel, scheme.symmetric_activations, activations, np.dtype(scheme.weights))
 
-    def covering(self, low: float, high: float, dtype: np.dtype[Any] | None = None) -> Quant:
+    def covering(self, low: float, high: float, dtype: np.dtype[Any] | None = None) -> QuantParams:
         dtype = self.activations if dtype is None else dtype
         if self.symmetric and dtype.kind == "i":
             scale = np.float32(max(-low, high) / np.iinfo(dtype).max)
-            grid = Quant(np.array(scale), np.zeros((), dtype))
+            grid = QuantParams(np.array(scale), np.zeros((), dtype))
         else:
-            grid = Quant.covering(low, high, dtype)
+            grid = QuantParams.covering(low, high, dtype)
         # A range of next to nothing would give a scale that float32, or a bias scale made from it, rounds to zero.
-        return grid if grid.step > _SMALLEST_STEP else Quant(np.array(_SMALLEST_STEP, np.float32), grid.zero_point)
+        return (
+            grid if grid.step > _SMALLEST_STEP else QuantParams(np.array(_SMALLEST_STEP, np.float32), grid.zero_point)
+        )
 
 
 _SMALLEST_STEP = 2.0**-40

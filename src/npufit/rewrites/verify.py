@@ -13,28 +13,25 @@ from npufit.graph.cutting import ancestors
 from npufit.graph.features.ranges import NATURAL_RANGES, origin_of
 from npufit.graph.runtime import RunError
 from npufit.graph.work import operations
-from npufit.numerics.equivalence import (
+from npufit.numerics.equivalence import Difference, difference, rounding, step_of, typical_size
+from npufit.numerics.loss import grid_step
+from npufit.numerics.measures import is_real, peak, sample
+from npufit.numerics.reference import Feeds, Reference
+from npufit.numerics.samples import Pattern, random_inputs
+from npufit.numerics.tolerances import (
     APPROXIMATION,
+    CLOSE_ERROR,
     FINEST_PROBABILITY,
     LONG_SUM,
     NUDGE,
     ONE_STEP,
     TAIL_SHARE,
-    Difference,
-    difference,
-    rounding,
-    step_of,
-    typical_size,
 )
-from npufit.numerics.loss import grid_step
-from npufit.numerics.measures import is_real, peak, sample
-from npufit.numerics.reference import Feeds, Reference
-from npufit.numerics.samples import Pattern, random_inputs
-from npufit.numerics.tolerances import CLOSE_ERROR
 from npufit.rewrites.bounds import Bounds, is_sum
 from npufit.rewrites.hostile import MODEST_TERM, Hostile, Kind, is_composite, only_copies, promised
 from npufit.rewrites.readers import has_jumps
-from npufit.rewrites.registry import Declined, Grade, require
+from npufit.rewrites.reasons import Declined
+from npufit.rewrites.registry import Grade, require
 from npufit.rewrites.wiring import Candidate
 
 _PATTERNS: tuple[Pattern, ...] = ("normal", "positive", "wide", "negative")
@@ -320,7 +317,7 @@ def _samples(graph: Graph) -> Iterator[Feeds]:
             # Codes spread over their whole range saturate a large sum, and two saturated results always agree.
             generator = np.random.default_rng(seed)
             for tensor in (tensor for op in graph.ops() for tensor in op.variables):
-                codes = tensor.glue.inputs[0] if tensor.glue else tensor.name
+                codes = tensor.qdq_node.inputs[0] if tensor.qdq_node else tensor.name
                 if tensor.quant and codes in feeds:
                     feeds[codes] = tensor.quant.quantize(generator.normal(0, 20 * tensor.quant.step, tensor.shape))
         yield feeds

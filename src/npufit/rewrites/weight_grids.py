@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from npufit.graph import Array, Op, Quant
+from npufit.graph import Array, Op, QuantParams
 from npufit.rewrites.style import Style
 
 _WEIGHT_CODES = 127
@@ -13,7 +13,9 @@ _PROBED_VALUES = 24
 _LARGEST_OPERAND = 1e30  # stands for an infinite mask
 
 
-def operand_grid(value: Array, known: Sequence[Quant], style: Style, dtype: np.dtype[Any] | None = None) -> Quant:
+def operand_grid(
+    value: Array, known: Sequence[QuantParams], style: Style, dtype: np.dtype[Any] | None = None
+) -> QuantParams:
     """For a constant that is added, multiplied or joined like an activation."""
     dtype = style.activations if dtype is None else dtype
     for grid in known:
@@ -24,18 +26,18 @@ def operand_grid(value: Array, known: Sequence[Quant], style: Style, dtype: np.d
     return _exact_grid(value, covering, style) or covering
 
 
-def _exact_grid(value: Array, covering: Quant, style: Style) -> Quant | None:
+def _exact_grid(value: Array, covering: QuantParams, style: Style) -> QuantParams | None:
     """A slightly coarser grid that holds a scalar, an exponent or a detector's anchors without any error."""
     gaps = np.diff(np.unique(np.append(value, 0)))
     if not gaps.size or gaps.min() < covering.step * 0.999:
         return None
     step = np.float32(gaps.min() / 2 ** max(0, int(np.log2(gaps.min() / covering.step))))
     zero = 0 if style.symmetric else np.iinfo(covering.dtype).min - round(float(value.min(initial=0) / step))
-    grid = Quant(np.array(step), np.array(min(zero, np.iinfo(covering.dtype).max), covering.dtype))
+    grid = QuantParams(np.array(step), np.array(min(zero, np.iinfo(covering.dtype).max), covering.dtype))
     return grid if holds_exactly(grid, value) else None
 
 
-def weight_grid(value: Array, axis: int | None, known: Sequence[Quant]) -> Quant:
+def weight_grid(value: Array, axis: int | None, known: Sequence[QuantParams]) -> QuantParams:
     """For the weights of a Conv or a matrix product. `axis` is the output channel, or None for a single scale."""
     for grid in known:
         if grid.dtype.itemsize == 1 and grid.axis is None and holds_exactly(grid, value):
@@ -44,8 +46,8 @@ def weight_grid(value: Array, axis: int | None, known: Sequence[Quant]) -> Quant
     rows = value.reshape(1, -1) if axis is None else np.moveaxis(value, axis, 0).reshape(value.shape[axis], -1)
     chosen = np.array([_scale_of(row, scales) for row in rows], np.float32)
     if len(set(chosen.tolist())) == 1:
-        return Quant(chosen[0].reshape(()), np.zeros((), np.int8))
-    return Quant(chosen, np.zeros(chosen.shape, np.int8), axis)
+        return QuantParams(chosen[0].reshape(()), np.zeros((), np.int8))
+    return QuantParams(chosen, np.zeros(chosen.shape, np.int8), axis)
 
 
 def has_channel_scales(op: Op) -> bool:
@@ -57,19 +59,19 @@ def has_channel_scales(op: Op) -> bool:
     return op.type == "Conv" or (op.type == "MatMul" and op.inputs[1].rank == 2)
 
 
-def as_unsigned(grid: Quant) -> Quant:
+def as_unsigned(grid: QuantParams) -> QuantParams:
     """The same real values from uint8 codes. Scales per channel stay signed, as every toolchain wants them."""
     is_shifted = grid.dtype == np.int8 and grid.axis is None
-    return Quant(grid.scale, np.array(int(grid.zero_point) + 128, np.uint8)) if is_shifted else grid
+    return QuantParams(grid.scale, np.array(int(grid.zero_point) + 128, np.uint8)) if is_shifted else grid
 
 
-def bias_grid(data: Quant, weight: Quant) -> Quant:
+def bias_grid(data: QuantParams, weight: QuantParams) -> QuantParams:
     """Integer kernels add the bias to their accumulator, which fixes its scale."""
     scale = np.asarray(data.scale * weight.scale, np.float32)
-    return Quant(scale, np.zeros(scale.shape, np.int32), 0 if scale.ndim else None)
+    return QuantParams(scale, np.zeros(scale.shape, np.int32), 0 if scale.ndim else None)
 
 
-def holds_exactly(grid: Quant, value: Array) -> bool:
+def holds_exactly(grid: QuantParams, value: Array) -> bool:
     with np.errstate(over="ignore"):
         return np.array_equal(grid.dequantize(grid.quantize(value)), value)
 
@@ -82,7 +84,7 @@ def _scale_of(row: Array, scales: Array) -> float:
     fitting = scales[peak <= scales * (_WEIGHT_CODES + 1.01)]
     probes = values[:_PROBED_VALUES, None]
     for scale in fitting[(np.rint(probes / fitting) * fitting == probes).all(0)]:
-        if holds_exactly(Quant(scale, np.zeros((), np.int8)), values):
+        if holds_exactly(QuantParams(scale, np.zeros((), np.int8)), values):
             return float(scale)
     # Interpolation weights such as 1/4 and 3/4 are exact on a power-of-two scale.
     binary = np.float32(2.0 ** np.ceil(np.log2(peak / _WEIGHT_CODES)))

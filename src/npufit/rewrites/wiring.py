@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from npufit.graph import Array, Graph, Node, Op, Patch, Quant, Tensor, UnknownError, Weight
+from npufit.graph import Array, Graph, Node, Op, Patch, QuantParams, Tensor, UnknownError, Weight
 from npufit.graph.cutting import ancestors
 from npufit.rewrites import weight_grids
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.ranges import GridChooser, grid_nearby
-from npufit.rewrites.registry import Declined, Grade, Rewrite, require
+from npufit.rewrites.reasons import Declined
+from npufit.rewrites.registry import Grade, Rewrite, require
 from npufit.rewrites.style import Style
 from npufit.rewrites.weight_grids import has_channel_scales
 
@@ -37,7 +38,7 @@ class Candidate:
             return [node.outputs[0] for node in self.released]
         last = self.covered[-1]
         used = (tensor for tensor in last.outputs if last.graph.is_used(tensor.name))
-        return [tensor.glue.outputs[0] if tensor.glue else tensor.name for tensor in used]
+        return [tensor.qdq_node.outputs[0] if tensor.qdq_node else tensor.name for tensor in used]
 
     @property
     def nodes(self) -> list[Node]:
@@ -77,7 +78,7 @@ def bypass(graph: Graph, node: Node) -> Patch | None:
     return Patch((node, producer, *others), {renamed: graph.positions[producer], **rewired})
 
 
-def _grid_after(result: Tensor) -> Quant | None:
+def _grid_after(result: Tensor) -> QuantParams | None:
     """The grid that some of a float result's readers round it to."""
     return grid_nearby(result) if len(result.aliases) > 1 else None
 
@@ -99,9 +100,9 @@ class _Wiring:
         self.nodes: list[Node] = []
         self.weights: dict[str, Weight] = {}
         self.names: dict[str, str] = {}  # the draft's tensors, by the name under which readers find them
-        self.grids: dict[str, Quant] = {}
+        self.grids: dict[str, QuantParams] = {}
         self._shared: dict[object, str] = {}
-        self._grid_names: dict[Quant, tuple[str, str]] = {}
+        self._grid_names: dict[QuantParams, tuple[str, str]] = {}
 
     def patch(self, results: list[Tensor]) -> Patch:
         draft, finals = self.builder.draft, {}
@@ -127,7 +128,7 @@ class _Wiring:
     def _release(self, result: Tensor) -> list[Node]:
         """The Q and the DQ after a result that is to stay in float."""
         nodes = [self.graph.producers[name] for name in result.aliases[1:]]
-        is_pair = [node.op for node in nodes] == (["QuantizeLinear"] if result.glue else []) + ["DequantizeLinear"]
+        is_pair = [node.op for node in nodes] == (["QuantizeLinear"] if result.qdq_node else []) + ["DequantizeLinear"]
         require(is_pair and nodes[-1].inputs[0] not in self.graph.output_set, "its result is needed as integer codes")
         require(self.graph.consumers(nodes[-1].inputs[0]) == nodes[-1:], "its result is needed as integer codes")
         self.released.append(nodes[-1])
@@ -158,10 +159,10 @@ class _Wiring:
             elif drafted in self.grids and self.builder.draft.consumers(drafted):
                 self.names[drafted] = self._round(real, self.grids[drafted])
 
-    def _round(self, tensor: str, grid: Quant, output: str | None = None) -> str:
+    def _round(self, tensor: str, grid: QuantParams, output: str | None = None) -> str:
         return self._wrap("DequantizeLinear", self._wrap("QuantizeLinear", tensor, grid), grid, output)
 
-    def _read(self, drafted: str, grid: Quant | None) -> str:
+    def _read(self, drafted: str, grid: QuantParams | None) -> str:
         source, value = self.builder.sources.get(drafted), None
         if source is None or (grid and grid is not source.quant):
             value = self.builder.value_of(drafted)
@@ -176,10 +177,10 @@ class _Wiring:
                 self.names[drafted] = source.name
         return self.names[drafted]
 
-    def _constant_grids(self, op: Op) -> dict[str, Quant]:
+    def _constant_grids(self, op: Op) -> dict[str, QuantParams]:
         """The grid of each real-valued constant operand. One that is quantised already keeps its own."""
         data = next((self.grids[one.name] for one in (*op.inputs, *op.outputs) if one.name in self.grids), None)
-        grids: dict[str, Quant] = {}
+        grids: dict[str, QuantParams] = {}
         for index, tensor in enumerate(op.inputs):
             source = self.builder.sources.get(tensor.name)
             if data is None or not tensor.is_float or not (source or tensor).is_constant:
@@ -211,7 +212,7 @@ class _Wiring:
                 )
         return grids
 
-    def _constant(self, value: Array, grid: Quant | None) -> str:
+    def _constant(self, value: Array, grid: QuantParams | None) -> str:
         if grid is not None:
             return self._wrap("DequantizeLinear", self._constant(grid.quantize(value), None), grid)
         key = (value.dtype, value.shape, value.tobytes() if value.size < 64 else id(value))
@@ -220,7 +221,7 @@ class _Wiring:
             self.weights[self._shared[key]] = Weight(value)
         return self._shared[key]
 
-    def _wrap(self, op_type: str, tensor: str, grid: Quant, output: str | None = None) -> str:
+    def _wrap(self, op_type: str, tensor: str, grid: QuantParams, output: str | None = None) -> str:
         require(grid.axis is None or self.graph.opset >= 13, "per-channel scales need opset 13")
         if grid not in self._grid_names:
             self._grid_names[grid] = self._constant(grid.scale, None), self._constant(grid.zero_point, None)

@@ -1,7 +1,7 @@
 """Features of the model as a whole. Rules reach them through `model.`."""
 
 from npufit.graph.features.registry import model_feature
-from npufit.graph.operators import is_glue
+from npufit.graph.operators import is_qdq_node
 from npufit.graph.runtime import ir_version_for
 from npufit.graph.structure import Graph
 
@@ -22,7 +22,7 @@ def ir_version(graph: Graph) -> int:
 def quantized(graph: Graph) -> bool:
     """Whether any run-time tensor is quantised."""
     nodes = (node for node in graph.nodes if not graph.is_constant(node))
-    return any(is_glue(graph, node) or node.op.startswith("QLinear") or node.op == "QGemm" for node in nodes)
+    return any(is_qdq_node(graph, node) or node.op.startswith("QLinear") or node.op == "QGemm" for node in nodes)
 
 
 @model_feature

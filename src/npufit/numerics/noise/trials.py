@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from npufit.graph import Array, Node, Op
-from npufit.graph.operators import is_glue
+from npufit.graph.operators import is_qdq_node
 from npufit.graph.work import MOVES
 from npufit.numerics.grids import stated_grid
 from npufit.numerics.measures import is_real, peak
@@ -69,7 +69,7 @@ class Trials:
 
     def _step(self, node: Node, arguments: Arguments) -> list[Array]:
         graph = self._run.graph
-        if is_glue(graph, node):
+        if is_qdq_node(graph, node):
             return execute(graph, node, arguments)
         op = graph.op(node)
         if jumps(op):

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from npufit.check.result import CheckResult, Finding, NodeResult
-from npufit.compare.result import CompareResult
-from npufit.confirm.result import ConfirmedNode
+from npufit.comparison.result import CompareResult
+from npufit.confirmation.result import ConfirmedNode
 from npufit.graph import Graph, Node, Tensor
-from npufit.graph.operators import is_glue
+from npufit.graph.operators import is_qdq_node
+from npufit.prediction.result import CheckResult, Finding, NodeResult
 from npufit.report.findings import Group, harm, print_group
 from npufit.report.terminal import Line, clean, percent, record
 
@@ -39,7 +39,7 @@ class Maps:
     def add_check(self, title: str, graph: Graph, result: CheckResult, *, is_fixed: bool = False) -> None:
         verdicts = {}
         for node, one in zip(graph.nodes, result.nodes):
-            is_operator = not graph.is_constant(node) and not is_glue(graph, node)
+            is_operator = not graph.is_constant(node) and not is_qdq_node(graph, node)
             if is_operator or (one.findings and not one.wrapper):
                 by_rule: dict[str, list[Finding]] = defaultdict(list)  # a body may meet one rule many times
                 for finding in sorted(one.findings, key=_harm):

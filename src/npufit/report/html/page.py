@@ -11,18 +11,18 @@ from typing import get_args
 
 import jinja2
 
-from npufit.check.result import CheckResult
-from npufit.check.side_by_side import SideBySide
-from npufit.compare.result import CompareResult, Culprit
-from npufit.fix.result import FixResult
+from npufit.comparison.result import CompareResult, Culprit
 from npufit.graph import Graph
+from npufit.prediction.result import CheckResult
+from npufit.prediction.side_by_side import SideBySide
 from npufit.report.findings import grouped_findings, print_group
 from npufit.report.html.maps import Maps
 from npufit.report.html.paths import path_hider
 from npufit.report.html.plot import plot
 from npufit.report.side_by_side import labels
 from npufit.report.terminal import Line, Table, clean, record
-from npufit.targets.schema import Kind
+from npufit.rules.schema import Kind
+from npufit.search.result import FixResult
 
 _HERE = Path(__file__).parent
 _KINDS = ("accepted", "suspected", "cured", *get_args(Kind))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from npufit.compare.result import Layer
+from npufit.comparison.result import Layer
 
 LEFT, RIGHT, TOP, BOTTOM = 70, 985, 12, 212
 _MOST_DOTS = 300

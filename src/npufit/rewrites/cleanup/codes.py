@@ -7,7 +7,7 @@ import numpy as np
 from onnx import NodeProto
 
 from npufit.graph import Array, Graph, Node, Weight
-from npufit.graph.operators import is_glue
+from npufit.graph.operators import is_qdq_node
 from npufit.graph.quantization import quant_of
 from npufit.rewrites.registry import require
 
@@ -33,7 +33,7 @@ class _Shifter:
 
     def replacement(self, node: Node) -> list[Node]:
         graph = self.graph
-        if not is_glue(graph, node) or quant_of(graph, node).dtype not in _EIGHT_BITS:
+        if not is_qdq_node(graph, node) or quant_of(graph, node).dtype not in _EIGHT_BITS:
             return [node]
         if graph.is_constant(node):
             return [self._constant(node)]
@@ -53,7 +53,9 @@ class _Shifter:
         producer, readers = graph.producers.get(codes), graph.consumers(codes)
         if producer is None or producer.op != "QuantizeLinear" or codes in graph.output_set:
             return False
-        return is_glue(graph, producer) and all(one.op == "DequantizeLinear" and is_glue(graph, one) for one in readers)
+        return is_qdq_node(graph, producer) and all(
+            one.op == "DequantizeLinear" and is_qdq_node(graph, one) for one in readers
+        )
 
     def _constant(self, node: Node) -> Node:
         graph, quant = self.graph, quant_of(self.graph, node)

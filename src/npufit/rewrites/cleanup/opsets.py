@@ -21,10 +21,11 @@ from npufit.graph.shapes import schema_of
 from npufit.graph.versions import all_nodes, change_of_meaning
 from npufit.rewrites.builder import parameter_array
 from npufit.rewrites.cleanup.restating import restated
-from npufit.rewrites.registry import Declined, Grade, require, rewrites_for
+from npufit.rewrites.reasons import Declined
+from npufit.rewrites.registry import Grade, require, rewrites_for
 from npufit.rewrites.verify import after_graph, before_graph, verify
 from npufit.rewrites.wiring import propose
-from npufit.targets.schema import Release
+from npufit.rules.schema import Release
 
 OLDEST_USEFUL_OPSET = 11  # the first with negative axes, and whose Resize, Pad and Slice say what the rewrites need
 _RENAMED = {"Upsample": "Resize", "Scatter": "ScatterElements"}

@@ -9,7 +9,8 @@ from npufit.graph import Op
 from npufit.graph.disputes import POOLS, without_empty_windows
 from npufit.graph.parameters import REDUCTIONS, SOFTMAXES
 from npufit.graph.versions import crosses
-from npufit.rewrites.registry import Declined, require
+from npufit.rewrites.reasons import Declined
+from npufit.rewrites.registry import require
 
 _GRID_MODES = {"bilinear": "linear", "bicubic": "cubic"}
 _WITHOUT_INFINITY = (onnx.TensorProto.FLOAT8E4M3FNUZ, onnx.TensorProto.FLOAT8E5M2FNUZ)

@@ -11,7 +11,8 @@ from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.activations.smooth import erf_gelu, tanh_gelu
 from npufit.rewrites.identities.shared.arithmetic import affine, uniform_value
 from npufit.rewrites.identities.shared.regions import Region, regions, sources
-from npufit.rewrites.registry import Declined, Grade, found, require, rewrite
+from npufit.rewrites.reasons import Declined
+from npufit.rewrites.registry import Grade, found, require, rewrite
 
 # Dense where activations bend, and far enough out to meet any Clip.
 _SIZES = np.concatenate([np.geomspace(1e-4, 0.1, 8), np.linspace(0.13, 9, 90), np.geomspace(10, 1e30, 30)])

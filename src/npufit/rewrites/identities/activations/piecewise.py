@@ -10,7 +10,8 @@ from npufit.rewrites.bounds import bounds_of
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.shared.arithmetic import affine, minus, negated, real_input, uniform_value
 from npufit.rewrites.identities.shared.infinities import require_finite, require_unmasked
-from npufit.rewrites.registry import Declined, Grade, found, require, rewrite
+from npufit.rewrites.reasons import Declined
+from npufit.rewrites.registry import Grade, found, require, rewrite
 
 _TINY_BOUND, _SMALL_BOUND, _MODEST_BOUND = 2.0**-6, 8.0, 256.0
 _BOUNDING = ("Clip", "Max", "Min")

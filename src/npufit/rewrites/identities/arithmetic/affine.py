@@ -9,7 +9,8 @@ from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.products.dense import dense_layer
 from npufit.rewrites.identities.shared.arithmetic import affine, compacted, minus, negated, plus_epsilon
 from npufit.rewrites.identities.shared.lines import Lines
-from npufit.rewrites.registry import Declined, Grade, found, require, rewrite
+from npufit.rewrites.reasons import Declined
+from npufit.rewrites.registry import Grade, found, require, rewrite
 
 _AFFINE = ("Sub", "Neg", "Add", "Mul", "Div", "BatchNormalization")
 _EPSILON = 2.0**-10

@@ -6,7 +6,8 @@ from npufit.graph import Op, Tensor
 from npufit.graph.work import RELABELS
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.shared.arithmetic import cast
-from npufit.rewrites.registry import Declined, Grade, require, rewrite
+from npufit.rewrites.reasons import Declined
+from npufit.rewrites.registry import Grade, require, rewrite
 
 _MOVES = (RELABELS - {"Dropout"}) | {"Transpose", "Slice", "Expand", "Tile"}
 _LONGEST_RUN = 8

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from npufit.graph import Op, Quant, Tensor
+from npufit.graph import Op, QuantParams, Tensor
 from npufit.rewrites.bounds import bounds_of
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.shared.arithmetic import (
@@ -18,7 +18,8 @@ from npufit.rewrites.identities.shared.arithmetic import (
     uniform_value,
 )
 from npufit.rewrites.identities.shared.infinities import require_finite
-from npufit.rewrites.registry import Declined, Grade, found, require, rewrite
+from npufit.rewrites.reasons import Declined
+from npufit.rewrites.registry import Grade, found, require, rewrite
 
 _MIRRORED = {"Greater": "Less", "Less": "Greater", "GreaterOrEqual": "LessOrEqual", "LessOrEqual": "GreaterOrEqual"}
 _COMPARISONS = (*_MIRRORED, "Equal")
@@ -113,7 +114,7 @@ def comparison_to_hard_sigmoid(op: Op, g: Builder) -> Tensor:
     g.absorb(comparison, reader)
     x, edge, slope = _edge_between_codes(g, comparison)
     # Holds 0 and 1 exactly in any scheme.
-    mask_grid = Quant(np.array(1 / 64, np.float32), np.zeros((), result_grid.dtype))
+    mask_grid = QuantParams(np.array(1 / 64, np.float32), np.zeros((), result_grid.dtype))
 
     def mask(slope: float) -> Tensor:
         return g.on_grid(g.op("HardSigmoid", x, alpha=slope, beta=0.5 - slope * edge), mask_grid)
@@ -137,7 +138,7 @@ def _edge_between_codes(g: Builder, comparison: Op) -> tuple[Tensor, float, floa
     if threshold is None:
         require(grid.same_as(b.quant), "it compares neither with one number nor on one grid")
         middle = np.array(np.iinfo(grid.dtype).min + 128, grid.dtype)
-        grid, threshold = Quant(grid.scale, middle), 0.0  # a large difference saturates, and keeps its sign
+        grid, threshold = QuantParams(grid.scale, middle), 0.0  # a large difference saturates, and keeps its sign
         a = g.on_grid(g.op("Sub", a, b), grid)
     levels = grid.dequantize(np.arange(256) + np.iinfo(grid.dtype).min)
     below = np.count_nonzero(levels < threshold if is_less == is_strict else levels <= threshold)

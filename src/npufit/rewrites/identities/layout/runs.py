@@ -13,7 +13,8 @@ from npufit.rewrites.identities.layout.reshaping import RESHAPES
 from npufit.rewrites.identities.layout.transpose import depth_move_axes
 from npufit.rewrites.identities.shared.axes import cut, take
 from npufit.rewrites.identities.shared.permuting import permute
-from npufit.rewrites.registry import Declined, Grade, require, rewrite
+from npufit.rewrites.reasons import Declined
+from npufit.rewrites.registry import Grade, require, rewrite
 
 _MOVES = (*RESHAPES, "Transpose", "Slice", "Split", "Gather", "Concat")
 MAX_RUN = 512

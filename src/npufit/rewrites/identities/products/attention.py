@@ -10,7 +10,8 @@ from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.products.matmul import MAX_MATRICES, matrices
 from npufit.rewrites.identities.shared.arithmetic import affine, cast, minus, stretched, uniform_value
 from npufit.rewrites.identities.shared.permuting import flipped, is_flip
-from npufit.rewrites.registry import Declined, Grade, require, rewrite
+from npufit.rewrites.reasons import Declined
+from npufit.rewrites.registry import Grade, require, rewrite
 
 _MASKED_SCORE = -10000.0  # ONNX Runtime's default for its own operators
 

@@ -9,7 +9,8 @@ from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.shared.arithmetic import affine, real_input
 from npufit.rewrites.identities.shared.lines import Lines, plane
 from npufit.rewrites.identities.shared.permuting import flipped, permute_into
-from npufit.rewrites.registry import Declined, Grade, found, require, rewrite
+from npufit.rewrites.reasons import Declined
+from npufit.rewrites.registry import Grade, found, require, rewrite
 
 _DEPTH_MULTIPLE = 8
 _DEEPEST_PART = 128  # a user got a 257-deep Gemm onto the STM32N6 in parts of at most 130

@@ -19,7 +19,8 @@ from npufit.rewrites.identities.shared.arithmetic import (
 )
 from npufit.rewrites.identities.shared.lines import Lines, plane
 from npufit.rewrites.identities.shared.moments import NORM_PARTS, spelt_out_norm
-from npufit.rewrites.registry import Declined, Grade, require, rewrite
+from npufit.rewrites.reasons import Declined
+from npufit.rewrites.registry import Grade, require, rewrite
 
 _RMS = ("RMSNormalization", "SimplifiedLayerNormalization")
 _NORMS = ("LayerNormalization", "InstanceNormalization", "GroupNormalization", *_RMS)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from npufit.graph import Array, Quant, Tensor
+from npufit.graph import Array, QuantParams, Tensor
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.shared.axes import MAX_PARTS, cut, image_view, join, with_length
 from npufit.rewrites.identities.shared.infinities import require_unmasked
@@ -37,7 +37,7 @@ def fractions(g: Builder, weight: Array) -> Tensor:
     constant, values = g.constant(weight), np.unique(weight).astype(np.float64)
     for denominator in range(int(_WEIGHT_CODES / max(np.abs(values).max(), 1e-3)), 0, -1):
         if np.abs(values * denominator - np.rint(values * denominator)).max() < 2e-3:
-            return g.on_grid(constant, Quant(np.array(1 / denominator, np.float32), np.zeros((), np.int8)))
+            return g.on_grid(constant, QuantParams(np.array(1 / denominator, np.float32), np.zeros((), np.int8)))
     return constant
 
 

@@ -10,7 +10,7 @@ from npufit.graph import Array, Op, Tensor
 from npufit.graph.work import RELABELS
 from npufit.rewrites.identities.shared.arithmetic import uniform_value
 from npufit.rewrites.identities.shared.regions import Region, regions, sources
-from npufit.rewrites.registry import Declined
+from npufit.rewrites.reasons import Declined
 
 _SUMS = ("ReduceMean", "ReduceSum", "ReduceSumSquare", "ReduceL2")
 _RESHAPES = (RELABELS - {"Dropout"}) | {"Expand"}

@@ -1,0 +1,171 @@
+"""Turns an examination into the result: known defects, quantisation loss and ST's metrics."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from npufit.comparison.examination import Examination, in_graph_order
+from npufit.comparison.result import CompareResult, Culprit, Layer, Output, QuantizationLoss
+from npufit.graph import Array, Graph
+from npufit.numerics.alignment import align
+from npufit.numerics.grids import in_real_numbers, stated_grid
+from npufit.numerics.noise import coarsest
+from npufit.numerics.usability import OutputTally, Usability
+from npufit.prediction.findings import Explainer
+from npufit.prediction.judge import Judge
+from npufit.prediction.result import Finding
+from npufit.rules.schema import Family, Precision
+from npufit.rules.target import Target
+from npufit.vendors.stedgeai.validation import metrics
+
+_NOTABLE_LOSS = 0.02
+_RANKED = 5
+
+
+def summarize(
+    graph: Graph,
+    found: Examination,
+    usability: Mapping[str, Usability],
+    target: Target,
+    source: str,
+    family: Family | None = None,
+) -> CompareResult:
+    """`family` is the vendor that the files betray, for when there is no target."""
+    precision = target.precision or _common_precision(found.layers)
+    if found.culprits and target.rules:
+        _link_defects(graph, found.culprits, replace(target, precision=precision))
+    notes = [*found.notes, *_notes(found, target)]
+    usability = {name: _beside_disputes(found, one) for name, one in usability.items()}
+    usable = {one.is_usable for one in usability.values()}
+    worst_error = max((one.error for one in usability.values()), default=0.0)
+    result = CompareResult(
+        verdict="mismatch" if False in usable else "incomplete" if None in usable else "match",
+        culprits=_marking_repeats(in_graph_order(graph, found.culprits)),
+        usability=usability,
+        harness=found.harness,
+        source=source,
+        target=target.name,
+        sdk=target.sdk,
+        precision=precision,
+        quantization_loss=_loss(graph, found, worst_error, target.family if target.name else family or target.family),
+        layers=found.layers,
+        notes=notes,
+    )
+    result.verdict = "mismatch" if result.shows_a_fault else result.verdict
+    return result
+
+
+def output_metrics(
+    graph: Graph, references: Sequence[Mapping[str, Array]], samples: Sequence[Mapping[str, Array]]
+) -> list[Output]:
+    outputs = []
+    for name in samples[0]:
+        grid = stated_grid(graph, name)
+        pairs: list[tuple[Array, Array]] = []
+        for reference, sample in zip(references, samples):
+            expected = in_real_numbers(np.asarray(reference[name]), grid)
+            aligned = align(sample[name], expected, grid)
+            if aligned and expected.size and (not pairs or pairs[0][0].shape == expected.shape):
+                pairs.append((expected, aligned.values))
+        if pairs:
+            outputs.append(Output(name, metrics(*(np.stack(side) for side in zip(*pairs)))))
+    return outputs
+
+
+def traced_metrics(graph: Graph, found: Examination) -> list[Output]:
+    """Of the outputs among the examined tensors."""
+    references, actuals = {}, {}
+    for name, verdict in found.evidence.items():
+        if name in graph.output_set and verdict.seen and verdict.plain is not None:
+            references[name], actuals[name] = verdict.plain, verdict.seen.actual
+    return output_metrics(graph, [references], [actuals])
+
+
+def traced_usability(graph: Graph, feeds: Mapping[str, Array], found: Examination) -> dict[str, Usability]:
+    """Of the outputs that layers compute, from the examined tensors."""
+    usability = {}
+    for name in (name for name in graph.outputs if name in graph.producers):
+        tally, verdict = OutputTally(graph, name), found.evidence.get(name)
+        if verdict and verdict.seen and verdict.plain is not None:
+            is_same_shape = verdict.plain.shape == verdict.seen.actual.shape
+            tally.add(feeds, verdict.plain, verdict.seen.actual if is_same_shape else None)
+        elif verdict:
+            tally.skip(verdict.reason or "the inputs that the device ran on are not known")
+        elif name not in graph.constants:
+            tally.skip("it has no trace, and so the nodes after the last trace were not judged")
+        usability[name] = tally.on_worst_sample()
+    return usability
+
+
+def _beside_disputes(found: Examination, usability: Usability) -> Usability:
+    """An output cannot be called ruined by the word of a reference that another one contradicts."""
+    disputed = next((layer for layer in found.layers if layer.status == "disputed"), None)
+    if disputed is None or found.culprits or usability.grade != "ruined":
+        return usability
+    remark = f"{usability.remark}, but has no sure reference after {disputed.node}"
+    return Usability("uncompared", usability.error, remark, usability.sample)
+
+
+def _marking_repeats(culprits: list[Culprit]) -> list[Culprit]:
+    firsts: dict[tuple[str, str], Culprit] = {}
+    for culprit in culprits:
+        first = firsts.setdefault((culprit.op, culprit.code), culprit)
+        culprit.same_as = None if first is culprit else first.node
+    return culprits
+
+
+def _common_precision(layers: Iterable[Layer]) -> Precision | None:
+    """The coarsest that more than a stray layer shows."""
+    counts = Counter(layer.precision for layer in layers if layer.status in ("ok", "wrong", "unsure"))
+    common = [precision for precision, count in counts.items() if count >= 0.1 * counts.total()]
+    return coarsest(*common) if common else None
+
+
+def _link_defects(graph: Graph, culprits: list[Culprit], target: Target) -> None:
+    judge = Judge(target, graph)
+    explainer = Explainer(graph, judge)
+    for culprit in culprits:
+        ops = [graph.op(node) for name in culprit.nodes if (node := graph.node(name))]
+        # A culprit has shown that it is wrong, so a defect counts even where the node was predicted on the CPU.
+        sites = {op: [*(verdict := judge(op)).sites, *verdict.dormant] for op in ops}
+        known = [(op, one) for op in ops for one in explainer.findings(sites[op], op) if one.kind == "wrong-result"]
+        findings: dict[str, Finding] = {}
+        for _, finding in known:
+            findings.setdefault(finding.rule, finding)
+        culprit.known_defects = list(findings.values())
+        suspects = {op for op, finding in known if finding.fails}
+        if len(suspects) == 1 and (op := suspects.pop()).name != culprit.node and not culprit.located:
+            culprit.node, culprit.op = op.name, op.type
+
+
+def _loss(graph: Graph, found: Examination, part_error: float, family: Family) -> QuantizationLoss | None:
+    measured = [layer for layer in found.layers if layer.status == "ok" and math.isfinite(layer.accumulated_error)]
+    ends = [layer for layer in measured if layer.tensor in graph.output_set] or measured[-1:]
+    error = max([part_error, *(layer.accumulated_error for layer in ends)])
+    coarse = [layer for layer in measured if layer.precision == "int8" and layer.local_error]
+    if not found.is_match or not _NOTABLE_LOSS <= error < math.inf or not coarse:
+        return None
+    if len(found.layers) <= len(graph.outputs):
+        return QuantizationLoss(
+            error, [], "A fault that is no larger would hide in it. Layer traces or --run can tell."
+        )
+    worst = sorted(coarse, key=lambda layer: -layer.local_error)[:_RANKED]
+    advice = family.finer_precision or "Keep them in 16 bits or in float. With -t, npufit names the vendor's option."
+    return QuantizationLoss(error, worst, advice.replace("{tensors}", ", ".join(layer.tensor for layer in worst)))
+
+
+def _notes(found: Examination, target: Target) -> Iterable[str]:
+    for layer in found.layers:
+        if layer.status == "disputed":
+            yield (
+                f"At {layer.node} ({layer.op}) the device differs from ONNX Runtime but agrees with ONNX's own "
+                "reference, so it is not blamed. The application may still see other values than on the PC."
+            )
+    for reason, count in Counter(layer.reason for layer in found.layers if layer.status == "unchecked").items():
+        first = next(layer.node for layer in found.layers if layer.reason == reason)
+        yield f"Not judged: {first}{f' and {count - 1} more' if count > 1 else ''}, since {reason}."
+    if target.precision and len(found.culprits) > max(3, len(found.layers) / 4):
+        yield f"So many layers are off that the device may not compute in {target.precision}. Try without --precision."

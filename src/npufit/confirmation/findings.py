@@ -1,0 +1,144 @@
+"""Findings that rest on the toolchain's own output."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from itertools import islice
+
+from msgspec.structs import replace
+
+from npufit.numerics.noise.outputs import Answer, OutputVerdict
+from npufit.numerics.usability import grade_of
+from npufit.prediction.result import Finding
+from npufit.rules.schema import Kind
+from npufit.toolchain.account import Account, Accuracy, Doubt, Message, Placed
+
+_MOST_NAMES, _MOST_SUBJECTS = 10, 4
+_SHOWN_METRICS = ("cos", "l2r", "rmse")
+_PLATFORMS = {"board": "on a board", "emulator": "on an emulator", "compiler": "compiler only", "runner": ""}
+_MOST_OUTPUTS = 8
+_LOCATE = "`npufit compare` with the same --run or --runner names the first wrong node."
+
+
+def witness(account: Account) -> str:
+    """Who confirmed it, and on what."""
+    if account.platform == "runner":
+        return "the runner, on whatever stands behind it"
+    return f"{' '.join(filter(None, (account.tool, account.version)))}, {_PLATFORMS[account.platform]}"
+
+
+def _measured(account: Account, rule: str, kind: Kind, message: str, advice: str = "") -> Finding:
+    return Finding(f"toolchain-{rule}", kind, "measured", message, witness(account), advice=advice)
+
+
+def _some(names: Sequence[str], most: int = _MOST_NAMES) -> str:
+    return ", ".join(names[:most]) + (" ..." if len(names) > most else "")
+
+
+def fallback(account: Account, placed: Placed) -> Finding:
+    rule, message = "fallback", "The toolchain runs it on the CPU."
+    if placed.basis == "likely":
+        rule = "fallback-likely"
+        message = "The toolchain runs such an operator on the CPU without naming it, and this node fits best."
+    seen = {"reason": placed.reason} if placed.reason else {}
+    return replace(_measured(account, rule, "fallback", message), seen=seen)
+
+
+def unnamed_fallback(account: Account, doubts: list[Doubt]) -> list[Finding]:
+    parts = []
+    for doubt in (doubt for doubt in doubts if doubt.placement == "cpu"):
+        among = f" (among {_some(doubt.candidates)})" if doubt.candidates and doubt.op else ""
+        parts.append(f"{doubt.count} {doubt.op or 'more'}{among}")
+    message = f"The toolchain runs operators on the CPU that its output does not tie to a node: {'; '.join(parts)}."
+    advice = "Give --log the whole output folder, whose other files name the nodes."
+    return [_measured(account, "fallback-unnamed", "fallback", message, advice)] if parts else []
+
+
+def fallback_without_model(account: Account) -> list[Finding]:
+    on_cpu = [step for step in account.steps if step.placement == "cpu"]
+    ops = Counter(step.op or "other" for step in on_cpu if not step.conversion)
+    ops += Counter(other=max(account.counts.get("cpu", 0) - len(on_cpu), 0))
+    message = f"The toolchain runs these on the CPU: {', '.join(f'{number} {op}' for op, number in ops.most_common())}."
+    advice = "Give the model as well, to see them by node name and with the rule behind each."
+    return [_measured(account, "fallback", "fallback", message, advice)] if ops else []
+
+
+def conversions(account: Account) -> list[Finding]:
+    """Conversions on the CPU where no operator is: they serve a float input or output."""
+    on_cpu = [step for step in account.steps if step.placement == "cpu"]
+    if not on_cpu or not all(step.conversion for step in on_cpu):
+        return []
+    message = f"The CPU converts between float and int8 in {_some([step.label for step in on_cpu])}."
+    advice = "Keep inputs and outputs in int8, which is the default without --input-data-type and --output-data-type."
+    return [_measured(account, "conversions", "slow", message, advice)]
+
+
+def split(account: Account) -> Finding:
+    message = f"The toolchain splits the model into {account.partitions} subgraphs, with the CPU between them."
+    return _measured(account, "split", "fallback", message)
+
+
+def from_verdicts(account: Account, verdicts: Sequence[OutputVerdict]) -> list[Finding]:
+    """One finding for each way in which outputs have failed."""
+    seen: dict[Answer, dict[str, str]] = defaultdict(dict)
+    for one in verdicts:
+        is_ruined = one.usability.grade == "ruined"
+        if is_ruined or one.answer not in ("noise", "uncompared"):
+            seen["noise" if one.answer == "uncompared" else one.answer][one.name] = (
+                one.usability.remark or f"is {one.error:.2%} off"
+            )
+    found = []
+    for answer, outputs in seen.items():
+        precision = next(one.precision for one in verdicts if one.name in outputs)
+        beyond = f"Outputs differ from ONNX Runtime's by more than {precision} explains."
+        rule, message, advice = {
+            "fault": ("wrong-output", beyond, _LOCATE),
+            "slight": ("odd-output", beyond, _LOCATE),
+            "guessed": ("wrong-output", beyond, f"If the device computes in 8 bits, add --precision int8. {_LOCATE}"),
+            "noise": (
+                "ruined-output",
+                f"Outputs are too far from ONNX Runtime's to be used, though {precision} can be this noisy here.",
+                "`npufit compare` with the same --run or --runner shows whether a node is at fault, or only noise.",
+            ),
+        }[answer]
+        shown = dict(islice(outputs.items(), _MOST_OUTPUTS))
+        found.append(_wrong_output(account, rule, message, shown, advice))
+    return found
+
+
+def _wrong_output(account: Account, rule: str, message: str, seen: dict[str, str], advice: str) -> Finding:
+    finding = _measured(account, rule, "wrong-result", message, advice)
+    return replace(finding, seen=seen, evidence="inferred" if rule == "odd-output" else "measured")
+
+
+def from_message(message: Message, suspects: Sequence[str] = ()) -> Finding:
+    assert message.kind
+    seen = {"log": message.text}
+    if message.subjects and not message.nodes:
+        seen["names"] = _some(message.subjects, _MOST_SUBJECTS)
+    if suspects:
+        seen["suspects"] = _some(suspects)
+    return Finding(
+        message.id, message.kind, message.evidence, message.meaning, message.source, seen=seen, advice=message.advice
+    )
+
+
+def from_accuracy(account: Account) -> list[Finding]:
+    return [finding for output in account.accuracy if (finding := _judged(account, output))]
+
+
+def _judged(account: Account, output: Accuracy) -> Finding | None:
+    """A vendor's metrics say whether the output is usable, and nothing of the cause."""
+    cos, is_constant = output.metrics.get("cos", 1.0), output.constant is not None
+    # No result at that angle to the reference can be closer to it than this.
+    errors = (output.metrics.get("l2r", 0.0), 1.0 if cos <= 0 else math.sqrt(abs(1 - cos * cos)))
+    grade = grade_of(math.inf if math.isnan(sum(errors)) else max(errors))
+    if output.metrics.get("rmse") == 0 or (grade == "close" and not is_constant):
+        return None
+    is_ruined = grade == "ruined" or (is_constant and grade != "close")
+    message = f"Output {output.output} is further from the reference than quantisation usually takes it."
+    if is_constant:
+        message = f"Output {output.output} is {output.constant:g} everywhere, whatever the input."
+    seen = {name: f"{output.metrics[name]:.4g}" for name in _SHOWN_METRICS if name in output.metrics}
+    advice = "`npufit compare MODEL --outputs network_val_io.npz` looks for the node."
+    return _wrong_output(account, "wrong-output" if is_ruined else "odd-output", message, seen, advice)

@@ -1,0 +1,218 @@
+"""The toolchain's word over the prediction. What it does not speak of stays predicted."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from msgspec import UNSET
+from msgspec.structs import asdict
+
+from npufit.confirmation import findings
+from npufit.confirmation.blame import blame
+from npufit.confirmation.result import ConfirmedNode, ConfirmedResult, Disagreement, Predicted
+from npufit.confirmation.totals import add_up
+from npufit.graph import Graph, Node
+from npufit.graph.bodies import is_decided
+from npufit.numerics.data.names import TensorNames
+from npufit.prediction.result import CheckResult, Finding, NodeResult
+from npufit.rules.schema import Placement
+from npufit.rules.target import Target
+from npufit.toolchain.account import Account, Located, Placed, Step
+
+_WHERE = {"npu": "on the NPU", "cpu": "on the CPU", "gpu": "on the GPU", "hybrid": "hybrid", "folded": "folded away"}
+# What a build that went well disproves. An emulator never clears a defect that was seen only on boards.
+_DISPROVED_BY = {"compiler": ("compiler",), "emulator": ("compiler", "emulator"), "board": ("compiler", "emulator")}
+_TIDIED = "The toolchain got the model with its shapes pinned and stored, so findings about your own file still stand."
+
+
+def predicted_placements(graph: Graph, predicted: CheckResult) -> dict[str, Placement]:
+    return {node.name: result.placement for node, result in zip(graph.nodes, predicted.nodes)}
+
+
+def _disagree(predicted: Placement, real: Placement) -> bool:
+    """Whether a node was fused away or ran on the accelerator makes no difference to the user."""
+    both = {predicted, real}
+    return len(both) > 1 and "unknown" not in both and ("cpu" in both or "folded" not in both)
+
+
+def _by_cause(disagreements: list[Disagreement]) -> list[Disagreement]:
+    """Those that say the same of several nodes become one."""
+    causes: dict[tuple[object, ...], Disagreement] = {}
+    for one in disagreements:
+        first = causes.setdefault((one.node is None, one.message, *one.rules), one)
+        first.nodes += [one.node] if one.node else []
+    return list(causes.values())
+
+
+class Merger:
+    def __init__(
+        self, graph: Graph, target: Target, predicted: CheckResult, account: Account, located: Located
+    ) -> None:
+        self.graph, self.target, self.predicted, self.account, self.located = graph, target, predicted, account, located
+        self.findings = list(predicted.findings)
+        self.notes = [*account.notes, *predicted.notes]
+        self.disagreements: list[Disagreement] = []
+        self.nodes: dict[str, ConfirmedNode] = {}
+        self._is_offloaded = bool(account.counts.get("npu")) or any(
+            placed.placement not in ("cpu", "folded") for placed in located.nodes.values()
+        )
+        self._platforms = {rule.id: rule.seen_on or "anywhere" for rule in target.rules}
+        self._npu_only = {rule.id for rule in target.rules if rule.only_on_npu}
+        # A profile need not say so, since the toolchain's word on the placement is at hand.
+        self._npu_only.update(one.id for one in target.profile_rules if one.kind != "crash" or one.seen_on == "board")
+
+    def merge(self, extra: Sequence[Finding] = (), *, was_tidied: bool = False) -> ConfirmedResult:
+        """`was_tidied`: the toolchain saw the model with shapes that the user's file lacks."""
+        for node, result in zip(self.graph.nodes, self.predicted.nodes):
+            self.nodes[node.name] = self._node(node, result)
+        self._follow_wrappers()
+        self._add_costs()
+        self._add_doubts()
+        self._add_messages()
+        self.findings += [*extra, *findings.from_accuracy(self.account), *findings.conversions(self.account)]
+        self._drop_disproved(was_tidied)
+        return self._result()
+
+    def _node(self, node: Node, result: NodeResult) -> ConfirmedNode:
+        placed = self.located.nodes.get(node.name)
+        placed = None if placed is None or placed.placement == "unknown" else placed
+        # A model that is offloaded at all has not met the fault that would keep all of it on the CPU.
+        expected = (result.placement_once_cured if self._is_offloaded else None) or result.placement
+        merged = ConfirmedNode(
+            **asdict(result),
+            predicted=result.placement,
+            confirmed=placed.placement if placed else None,
+            basis=placed.basis if placed else None,
+            reason=placed.reason if placed else "",
+        )
+        merged.placement, merged.findings = expected, list(result.findings)
+        merged.placement_once_cured = None if self._is_offloaded else merged.placement_once_cured
+        is_free = expected == "folded" or self.graph.is_constant(node)
+        if placed and not (is_free and placed.placement == "npu" and expected != "cpu"):
+            self._move(merged, placed, is_inlined=is_decided(self.graph, node))
+        if merged.placement != "cpu":
+            merged.findings, merged.findings_on_npu = merged.findings + merged.findings_on_npu, []
+        return merged
+
+    def _move(self, node: ConfirmedNode, placed: Placed, *, is_inlined: bool) -> None:
+        """`is_inlined`: an If whose branch may be partly on the NPU, although the If counts as on the CPU."""
+        expected, node.placement = node.placement, placed.placement
+        if placed.placement == "cpu":
+            # The NPU's defects do not touch a node that it never sees, but the importer's crashes may.
+            spared = [
+                one
+                for one in node.findings
+                if one.kind != "fallback"
+                and (one.rule in self._npu_only or one.kind == "slow" if one.inner is UNSET else not is_inlined)
+            ]
+            node.findings = [one for one in node.findings if one not in spared]
+            node.findings_on_npu = node.findings_on_npu + spared
+            if not any(one.kind == "fallback" and one.fails for one in node.findings):
+                node.findings = [one for one in node.findings if one.kind != "fallback"]
+                node.findings.insert(0, findings.fallback(self.account, placed))
+            node.units, refuted = {}, []
+        else:
+            refuted = [one for one in node.findings if one.kind == "fallback"]
+            if expected in ("gpu", "hybrid") and placed.placement == "npu":
+                refuted += [one for one in node.findings if one.kind == "slow"]
+            node.findings = [one for one in node.findings if one not in refuted]
+        if _disagree(expected, placed.placement) and not node.wrapper:
+            hedge = "probably " if placed.basis == "likely" else ""
+            # Where nothing at all is offloaded, the cause is one and lies in no operator.
+            subject = node.op if self._is_offloaded or self.account.partitions != 0 else "Nothing is offloaded"
+            message = f"{subject}: predicted {_WHERE[expected]}, {hedge}really {_WHERE[placed.placement]}."
+            self.disagreements.append(
+                Disagreement(node.name, message, list(dict.fromkeys(one.rule for one in refuted)))
+            )
+
+    def _follow_wrappers(self) -> None:
+        """A Q or DQ node that the vendor does not list leaves the CPU when its operator does."""
+        needed = {part.name for op in self.graph.ops() if self.nodes[op.name].placement == "cpu" for part in op.nodes}
+        for name, node in self.nodes.items():
+            if node.wrapper and node.placement == "cpu" and name not in needed:
+                if node.confirmed is None and any(one.kind == "fallback" for one in node.findings):
+                    node.placement, node.findings = "folded", []
+                elif node.confirmed == "cpu":
+                    node.wrapper = False  # it is CPU work in its own right
+
+    def _add_costs(self) -> None:
+        steps: dict[str, list[Step]] = defaultdict(list)
+        for step in self.account.steps:
+            for name in step.nodes[:1]:
+                steps[name].append(step)
+        for name, own in steps.items():
+            node = self.nodes[name]
+            node.steps = [step.label for step in own if step.label not in (step.name, f"a {step.op}")]
+            times = [step.milliseconds for step in own if step.milliseconds is not None]
+            node.milliseconds = round(sum(times), 6) if times else None
+            node.cycles = sum(step.cycles or 0 for step in own) or None
+
+    def _add_doubts(self) -> None:
+        self.findings += findings.unnamed_fallback(self.account, self.located.doubts)
+        for doubt in self.located.doubts if self.predicted.target else ():
+            expected = sum(self.nodes[name].placement == doubt.placement for name in doubt.candidates)
+            if expected != doubt.count:
+                what = f"Unnamed {doubt.op or 'operators'} {_WHERE[doubt.placement]}"
+                self.disagreements.append(Disagreement(None, f"{what}: predicted {expected}, really {doubt.count}."))
+
+    def _add_messages(self) -> None:
+        if not self.account.messages:
+            return
+        names = TensorNames(self.graph)
+        for message in self.account.messages:
+            suspects = blame(self.graph, message, self.nodes, names)
+            if message.kind is None:
+                continue
+            finding = findings.from_message(message, suspects)
+            if not message.nodes or message.kind == "fallback":
+                self.findings.append(finding)
+                continue
+            for node in map(self.nodes.__getitem__, message.nodes):
+                if node.confirmed != "cpu" or message.kind == "crash":
+                    node.findings.append(finding)
+                    node.wrapper = False
+
+    def _drop_disproved(self, was_tidied: bool) -> None:
+        has_failed = any(one.kind == "crash" and one.fails for one in self._all_findings() if not self._seen_on(one))
+        cleared = _DISPROVED_BY.get(self.account.platform, ()) if self.account.built and not has_failed else ()
+
+        def is_disproved(finding: Finding) -> bool:
+            return finding.kind == "crash" and self._seen_on(finding) in cleared
+
+        for node in self.nodes.values():
+            self._drop(node.name, node.findings, [one for one in node.findings if is_disproved(one)])
+        about_file = [
+            one
+            for one in self.predicted.findings
+            if is_disproved(one) or (one.kind == "fallback" and self._is_offloaded)
+        ]
+        if was_tidied and about_file:
+            self.notes.insert(0, _TIDIED)
+        else:
+            self._drop(None, self.findings, about_file)
+
+    def _drop(self, node: str | None, held: list[Finding], disproved: list[Finding]) -> None:
+        for finding in disproved:
+            held.remove(finding)
+            if finding.fails:
+                message = f"A {finding.kind} was predicted, and did not happen."
+                self.disagreements.append(Disagreement(node, message, [finding.rule]))
+
+    def _seen_on(self, finding: Finding) -> str | None:
+        """None for a finding that comes from the toolchain and not from a rule."""
+        return self._platforms.get(finding.rule)
+
+    def _all_findings(self) -> list[Finding]:
+        return [*self.findings, *(finding for node in self.nodes.values() for finding in node.findings)]
+
+    def _result(self) -> ConfirmedResult:
+        predicted, account = self.predicted, self.account
+        result = ConfirmedResult(
+            **asdict(predicted),
+            predicted=Predicted(predicted.whole, predicted.right, predicted.partitions),
+            toolchain=account,
+            disagreements=_by_cause(self.disagreements),
+        )
+        if self.located.nodes or account.built or account.counts or account.accuracy or account.messages:
+            result.claim = "confirmed"
+        result.nodes, result.findings, result.notes = list(self.nodes.values()), self.findings, self.notes
+        return add_up(self.graph, result, self.located.groups, self.target.partitioning)

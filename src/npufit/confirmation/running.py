@@ -1,0 +1,127 @@
+"""check --run and check --runner: one build, run on every sample."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from npufit.confirmation import findings
+from npufit.confirmation.merge import Merger, predicted_placements
+from npufit.confirmation.result import ConfirmedResult, OutputCheck
+from npufit.confirmation.totals import conclude
+from npufit.errors import first_line
+from npufit.graph import Graph
+from npufit.graph.runtime import RunError
+from npufit.numerics.noise import OutputJudge, OutputVerdict, Precision, worst_of
+from npufit.numerics.noise.outputs import sample_limit_notes
+from npufit.numerics.reference import Feeds
+from npufit.numerics.samples import random_inputs
+from npufit.prediction.result import CheckResult
+from npufit.prediction.summary import check
+from npufit.rules.target import Target
+from npufit.toolchain.account import Account, Located, Message, Placed
+from npufit.toolchain.matching import node_called
+from npufit.toolchain.messages import known_messages
+from npufit.toolchain.seam import Outcome, Toolchain
+from npufit.toolchain.steps import ReadOutcome
+
+_FAILURES = {
+    "refused": "The toolchain refuses the model.",
+    "crash": "The toolchain crashed on the model.",
+    "timeout": "The toolchain did not finish: it hangs on the model, or needs a longer --timeout.",
+}
+
+
+@dataclass(frozen=True)
+class ToolchainRun:
+    """What a toolchain made of a model, and how its outputs were judged."""
+
+    result: ConfirmedResult
+    sample: int  # the one that went worst, counted from 0
+    verdicts: list[OutputVerdict]
+
+
+def confirm_by_run(
+    graph: Graph, target: Target, toolchain: Toolchain, samples: Sequence[Feeds] = (), shown: Precision | None = None
+) -> ToolchainRun:
+    """Without `samples` the model is only built. A runner always runs it, and then gets seeded random inputs.
+
+    `shown` is the precision that the device's layers have shown, in an earlier run.
+    """
+    predicted = check(graph, target)
+    if not samples and toolchain.platform == "runner":
+        samples = [random_inputs(graph)]
+    is_run = bool(samples) and toolchain.platform != "compiler"
+    outcomes = list(toolchain.run_samples(graph, samples)) if is_run else [toolchain(graph, None)]
+    outcome, sample = outcomes[-1], len(outcomes) - 1
+    account, located = _read(graph, target, predicted, outcome)
+    account.tool, account.version = toolchain.name, toolchain.version
+    account.platform = toolchain.platform if is_run else "compiler"
+    account.built, account.files = outcome.status == "ok", []
+    checks: list[OutputCheck] = []
+    verdicts: list[OutputVerdict] = []
+    if outcome.status != "ok":
+        _add_failure(account, outcome)
+        account.notes += [f"It failed on sample {sample + 1} of {len(samples)}."] if sample else []
+    elif is_run:
+        try:
+            judge = OutputJudge(graph)
+            for feeds, one in zip(samples, outcomes):
+                judge.add(feeds, one.outputs)
+            precision = target.precision or toolchain.float_precision
+            verdicts = list(judge.verdicts(precision, shown or target.usual_precision).values())
+        except RunError as error:
+            remark = f"was not compared, since ONNX Runtime cannot run the model ({first_line(error, 160)})"
+            checks = [OutputCheck(name, 0.0, False, None, remark) for name in graph.outputs]
+        else:
+            checks, worst = list(map(_check_of, verdicts)), worst_of(verdicts)
+            sample = worst.sample if worst.answer != "noise" else judge.furthest_samples()[0]
+            account.notes += sample_limit_notes(len(samples))
+    else:
+        account.notes.append("The model was built but not run. `npufit compare --run` checks its results.")
+    if outcome.status == "ok" and not located.nodes:
+        account.notes.append("The toolchain does not say where nodes run, so their placement is only predicted.")
+    merger = Merger(graph, replace(target, precision=predicted.precision), predicted, account, located)
+    result = merger.merge(findings.from_verdicts(account, verdicts), was_tidied=_was_tidied(graph))
+    result.outputs, result.samples = checks, len(outcomes) if is_run else 0
+    conclude(result)
+    return ToolchainRun(result, sample, verdicts)
+
+
+def _check_of(verdict: OutputVerdict) -> OutputCheck:
+    usability = verdict.usability
+    return OutputCheck(verdict.name, verdict.error, verdict.answer == "noise", usability.is_usable, usability.remark)
+
+
+def _read(graph: Graph, target: Target, predicted: CheckResult, outcome: Outcome) -> tuple[Account, Located]:
+    if isinstance(outcome, ReadOutcome) and outcome.reading:
+        account = outcome.reading.account
+        located = outcome.reading.locate(graph, predicted_placements(graph, predicted))
+    else:
+        account, located, strangers = Account(tool="", partitions=outcome.partitions), Located(), []
+        for name, placement in (outcome.placement or {}).items():
+            if node := node_called(graph, name):
+                located.nodes[node.name] = Placed(placement, reason=outcome.reasons.get(name, ""))
+            else:
+                strangers.append(name)
+        if strangers:
+            account.notes.append(
+                f"The placement names {len(strangers)} nodes that the model lacks, such as {strangers[0]!r}."
+            )
+    account.messages = known_messages(outcome.log, target.family.toolchain)
+    return account, located
+
+
+def _add_failure(account: Account, outcome: Outcome) -> None:
+    """A known message says more than the bare failure, and takes its place."""
+    if not any(message.kind == "crash" and message.evidence != "inferred" for message in account.messages):
+        advice = "`npufit reduce` with the same --run or --runner finds the nodes that cause it."
+        meaning, source = _FAILURES[outcome.status], findings.witness(account)
+        account.messages.append(
+            Message(f"toolchain-{outcome.status}", outcome.message, meaning, "measured", source, "crash", advice)
+        )
+
+
+def _was_tidied(graph: Graph) -> bool:
+    source = graph.source
+    inner = (name for node in graph.nodes if not graph.is_constant(node) for name in node.outputs if name)
+    lacks_shapes = source.stored_shapes is not None and not source.stored_shapes.issuperset(inner)
+    return lacks_shapes or bool(source.pinned_inputs or source.dynamic_inputs)

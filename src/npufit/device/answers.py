@@ -1,0 +1,66 @@
+"""Keeps a toolchain's answers in a folder, so that a run asks nothing twice and can resume after an interruption."""
+
+import hashlib
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from npufit.device.piece import Piece
+from npufit.errors import InputError
+from npufit.files import atomic_write
+from npufit.numerics.data.arrays import read_npz, write_npz
+from npufit.toolchain.seam import Outcome
+
+FORMAT = 1
+_OWN_FILE = re.compile(r"([0-9a-f]{64})\.(json|outputs\.npz|layers\.npz)")
+_ARRAYS = ("outputs", "layers")
+
+
+class _SavedAnswer(msgspec.Struct):
+    """An answer without its arrays, which lie beside it."""
+
+    format: int
+    version: str  # of the toolchain
+    outcome: dict[str, object]
+
+
+class AnswerFolder:
+    def __init__(self, folder: Path, identity: str) -> None:
+        """`identity` is all that is known of the toolchain's setup. Answers under another are never used."""
+        self._folder, self._identity = folder, identity
+
+    def key(self, piece: Piece) -> str:
+        return hashlib.sha256((self._identity + piece.digest).encode()).hexdigest()
+
+    def read(self, key: str) -> tuple[Outcome, str] | None:
+        """The answer and the toolchain's version. None also for a damaged one, since asking again is always right."""
+        with suppress(OSError, msgspec.DecodeError, TypeError, InputError):
+            saved = msgspec.json.decode((self._folder / f"{key}.json").read_bytes(), type=_SavedAnswer)
+            if saved.format == FORMAT:
+                outputs, layers = (read_npz(self._folder / f"{key}.{part}.npz") for part in _ARRAYS)
+                return Outcome(**saved.outcome, outputs=outputs, layers=layers or None), saved.version  # type: ignore[arg-type]
+        return None
+
+    def write(self, key: str, outcome: Outcome, version: str) -> None:
+        try:
+            self._folder.mkdir(mode=0o700, exist_ok=True)
+            write_npz(self._folder / f"{key}.outputs.npz", outcome.outputs)
+            write_npz(self._folder / f"{key}.layers.npz", outcome.layers or {})
+        except OSError as error:
+            raise InputError(
+                f"Cannot write into {self._folder}: {error.strerror}. Free some space or choose another output path."
+            ) from error
+        saved = _SavedAnswer(FORMAT, version, {name: one for name, one in vars(outcome).items() if name not in _ARRAYS})
+        with atomic_write(self._folder / f"{key}.json") as stream:  # the last to be written, so it vouches for all
+            stream.write(msgspec.json.encode(saved))
+
+    def delete(self, keys: Collection[str] | None = None) -> None:
+        """Deletes those answers, or all, and nothing else that may be in their folder."""
+        for path in self._folder.iterdir() if self._folder.is_dir() else ():
+            if (found := _OWN_FILE.fullmatch(path.name)) and (keys is None or found[1] in keys):
+                path.unlink()
+        with suppress(OSError):
+            self._folder.rmdir()

@@ -1,0 +1,129 @@
+"""A model with its inputs: the thing that one call asks about."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import onnx
+
+from npufit.errors import InputError
+from npufit.graph import Array, Graph, TensorType, Weight, to_proto
+from npufit.graph.runtime import RunError
+from npufit.graph.structure import Source
+from npufit.numerics import reference
+from npufit.numerics.reference import Feeds
+
+INSIDE = "\x1f"  # between a node's output and the way to values within that node, in `Piece.synthetic`
+_weight_digests: WeakKeyDictionary[Weight, bytes] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    graph: Graph
+    feeds: Feeds
+    synthetic: frozenset[str] = frozenset()  # the tensors whose values are made up; all others are the user's
+    old_names: Mapping[str, str] = field(default_factory=dict)  # the user's name for each one that was replaced
+
+    @cached_property
+    def expected(self) -> Feeds | None:
+        """ONNX Runtime's outputs, or None when it cannot run this model."""
+        try:
+            return reference.run(self.graph, self.feeds)
+        except RunError:
+            return None
+
+    @cached_property
+    def model_digest(self) -> str:
+        graph, digest = self.graph, hashlib.sha256()
+        for node in graph.nodes:
+            digest.update(repr((node.name, node.op, node.inputs, node.outputs)).encode() + node.attribute_key)
+        for name in sorted(filter(graph.is_used, graph.weights)):
+            digest.update(name.encode() + _weight_digest(graph.weights[name]))
+        digest.update(repr((graph.inputs, graph.outputs, graph.opsets)).encode())
+        return digest.hexdigest()
+
+    @cached_property
+    def digest(self) -> str:
+        values = b"".join(_array_digest(array) for array in self.feeds.values())
+        return hashlib.sha256(self.model_digest.encode() + values).hexdigest()
+
+    def changed(
+        self, feeds: Feeds | None = None, *, made_up: frozenset[str] = frozenset(), **parts: Any
+    ) -> "Piece | None":
+        """This candidate with other inputs or other parts of its graph. None when that is no sound model."""
+        feeds = self.feeds if feeds is None else feeds
+        inputs = {name: TensorType.of_array(array) for name, array in feeds.items()}
+        try:
+            graph = self.graph.copy(inputs=inputs, **parts)
+            if unread := [name for name in feeds if not graph.is_used(name)]:
+                return self.changed({k: v for k, v in feeds.items() if k not in unread}, made_up=made_up, **parts)
+            if not made_up and not _onnx_agrees(graph) and _onnx_agrees(self.graph):
+                return None
+            result = Piece(graph, feeds, self.synthetic | made_up, self.old_names)
+            return result if _is_as_sound(result, self) else None
+        except InputError:
+            return None
+
+
+def bare_source(ir_version: int, declared: Mapping[str, TensorType]) -> Source:
+    """No metadata. `declared` gives the type and rank of tensors that inference knows nothing about."""
+    return Source(onnx.ModelProto(ir_version=ir_version), declared=declared)
+
+
+def is_plain_array(value: object) -> bool:
+    """Whether an .npz can hold it: no sequence, no map and no text."""
+    return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+
+
+def plain_arrays(values: Mapping[str, Array]) -> dict[str, Array]:
+    return {name: value for name, value in values.items() if is_plain_array(value)}
+
+
+def _is_as_sound(new: Piece, old: Piece) -> bool:
+    """A change may not bring in a failure to run, an empty result or a NaN, which are faults of their own."""
+    if old.expected is None:
+        return True
+    if new.expected is None:
+        return False
+    for (name, after), before in zip(new.expected.items(), old.expected.values()):
+        if not is_plain_array(after):
+            continue
+        is_static = new.graph.type(name).shape is not None
+        if is_static and (new.graph.type(name).shape != after.shape or (before.size and not after.size)):
+            return False
+        if np.isfinite(before).all() and not np.isfinite(after).all():
+            return False
+    return True
+
+
+def _onnx_agrees(graph: Graph) -> bool:
+    """ONNX's shape rules and ONNX Runtime part ways at odd corners, such as a pooling window that starts outside."""
+    try:
+        onnx.shape_inference.infer_shapes(to_proto(graph), strict_mode=True)
+    except onnx.shape_inference.InferenceError:
+        return False
+    return True
+
+
+def _weight_digest(weight: Weight) -> bytes:
+    if weight not in _weight_digests:
+        content = weight.content
+        _weight_digests[weight] = (
+            hashlib.sha256(content.SerializeToString()).digest()
+            if isinstance(content, onnx.TensorProto)
+            else _array_digest(content)
+        )
+    return _weight_digests[weight]
+
+
+def _array_digest(array: Array) -> bytes:
+    digest = hashlib.sha256(repr((array.dtype, array.shape)).encode())
+    if array.dtype.kind == "O":  # text
+        digest.update(repr(array.tolist()).encode())
+    else:
+        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return digest.digest()

@@ -1,0 +1,96 @@
+"""Turns a rule that spoke into a finding: the values seen, and the nearest upgrade that cures it."""
+
+import re
+from collections.abc import Iterable
+from functools import cached_property
+
+from msgspec import UNSET
+from msgspec.structs import replace
+
+from npufit.errors import InputError
+from npufit.graph import Graph, Op, UnknownError
+from npufit.graph.bodies import HOLDER
+from npufit.prediction.judge import Judge
+from npufit.prediction.result import Finding
+from npufit.prediction.verdict import Site
+from npufit.rules.describe import show_limit, show_value
+from npufit.rules.schema import Rule
+
+_PLACEHOLDER = re.compile(r"\{([\w.]+)\}")
+
+
+def inside(finding: Finding, path: str, op: str) -> Finding:
+    """The finding on the node at `path` in a body, as it stands on the body's holder."""
+    if finding.inner is not UNSET:  # it is about a node deeper down, which its message names already
+        return replace(finding, inner=f"{path}/{finding.inner}")
+    return replace(finding, inner=path, message=f"In {path} ({op}): {finding.message}")
+
+
+class Explainer:
+    def __init__(self, graph: Graph, judge: Judge) -> None:
+        self._graph, self._judge = graph, judge
+        self._upgrades: dict[tuple[object, ...], str | None] = {}
+        self._limits: dict[str, str] = {}
+
+    def findings(self, sites: Iterable[Site], op: Op) -> list[Finding]:
+        """Those on an operator, its bodies included."""
+        found = []
+        for rule, inner, path in sites:
+            finding = self.finding(rule, inner or op)
+            if inner:  # no rewrite reaches into a body, but `fix` inlines a branch that is always taken
+                is_reached = inner.graph.memo[HOLDER] is None
+                finding = inside(replace(finding, rewrites=rule.rewrites * is_reached), path, inner.node.op)
+            found.append(finding)
+        return found
+
+    def finding(self, rule: Rule, op: Op | None) -> Finding:
+        """`op` is None for a rule about the model."""
+        compiled = self._judge.by_id[rule.id]
+        subject = self._graph if op is None else compiled.subject(op) or op
+
+        def show(feature: str) -> str:
+            try:
+                return show_value(compiled.reader(feature)(subject))
+            except UnknownError:
+                return "unknown"
+            except InputError:
+                return f"{{{feature}}}"
+
+        seen = {feature: show(feature) for conditions in (rule.when, *rule.unless) for feature in conditions}
+        message, advice = (_PLACEHOLDER.sub(lambda found: show(found[1]), text) for text in (rule.message, rule.advice))
+        if op is not None:
+            advice = advice.replace("{node}", op.name).replace("{input}", op.inputs[0].root if op.inputs else "")
+        if rule.id not in self._limits:
+            self._limits[rule.id] = show_limit(rule)
+        assert rule.kind is not None
+        return Finding(
+            rule=rule.id,
+            kind=rule.kind,
+            evidence=rule.evidence,
+            message=message,
+            source=rule.source,
+            limit=self._limits[rule.id],
+            seen=seen,
+            rewrites=rule.rewrites,
+            upgrade=self._upgrade(rule, op) if rule.fails and rule.scope != "partition" else None,
+            advice=advice,
+        )
+
+    @cached_property
+    def _later_judges(self) -> list[tuple[str, Judge]]:
+        return [(label, Judge(target, self._graph)) for label, target in self._judge.target.upgrades()]
+
+    def _upgrade(self, rule: Rule, op: Op | None) -> str | None:
+        key = (rule.id, op and (op.type, op.node.attribute_key, *map(op.graph.type, op.node.inputs)))
+        if key not in self._upgrades:
+            curing = (label for label, judge in self._later_judges if self._is_cured(judge, rule, op))
+            self._upgrades[key] = next(curing, None)
+        return self._upgrades[key]
+
+    def _is_cured(self, judge: Judge, rule: Rule, op: Op | None) -> bool:
+        """A fault that later releases merely suspect, or refuse instead, is not cured."""
+        if op is None:
+            return not any(later.kind == rule.kind for later in judge.model_rules(self._graph))
+        verdict = judge(op)
+        is_suspected = any(later.kind == rule.kind for later in verdict.rules)
+        return not verdict.fails and not is_suspected and verdict.placement != "unknown"

@@ -1,0 +1,121 @@
+"""What `check` returns. These objects are also its JSON."""
+
+from collections.abc import Sequence
+from typing import Literal, Protocol
+
+from msgspec import UNSET, Struct, UnsetType
+
+from npufit.rules.schema import FAILING_KINDS, Evidence, Kind, Placement, Precision
+
+# Why `whole` and `right` are what they are. docs/check.md explains each.
+Wholeness = Literal["on-npu", "fallback", "split", "on-gpu", "unknown", "not-built", "partial-log"]
+Rightness = Literal[
+    "no-defect",
+    "outputs-agree",
+    "outputs-noisy",
+    "suspected",
+    "accuracy",
+    "fault",
+    "undecided",
+    "not-covered",
+    "no-target",
+    "not-run",
+    "not-compared",
+]
+
+
+class Finding(Struct, frozen=True):
+    rule: str
+    kind: Kind
+    evidence: Evidence
+    message: str
+    source: str
+    limit: str = ""  # the rule's conditions in words
+    seen: dict[str, str] = {}  # this node's values of the features in those conditions
+    rewrites: list[str] = []
+    upgrade: str | None = None  # the nearest firmware or SDK predicted to cure it
+    advice: str = ""
+    accepted: bool | UnsetType = UNSET  # true when --accept names it
+    inner: str | UnsetType = UNSET  # the node in a body that it is about, such as then_branch/pool
+
+    @property
+    def fails(self) -> bool:
+        return self.kind in FAILING_KINDS and self.evidence != "inferred"
+
+
+class NodeResult(Struct, omit_defaults=True):
+    name: str
+    op: str
+    placement: Placement
+    findings: list[Finding]
+    output: str  # its first output, which tells nodes of the same name apart
+    partition: int | None = None
+    wrapper: bool = False  # a Q or DQ node that belongs to its neighbour
+    placement_once_cured: Placement | None = None  # when a finding about the model keeps everything on the CPU
+    undecided: list[str] = []  # rules that need a shape or value known only at run time
+    undecided_defect: bool = False  # one of them is a wrong result or a crash
+    units: dict[str, int] = {}
+    findings_on_npu: list[Finding] = []  # of a node on the CPU: the defects that it would meet on the NPU
+
+
+class Crossing(Struct):
+    tensor: str
+    bytes: int | None
+
+
+class Subgraph(Struct):
+    nodes: list[str]
+    compute_share: float
+    inputs: list[Crossing]
+    outputs: list[Crossing]
+
+
+class UnitUse(Struct):
+    uses: int
+    available: int | None
+
+
+class CheckResult(Struct, kw_only=True):
+    claim: str = "predicted"
+    target: str | None
+    sdk: str | None
+    firmware: str | None
+    precision: Precision | None
+    whole: bool | None = None  # None: cannot tell
+    whole_because: Wholeness = "unknown"
+    right: bool | None = None
+    right_because: Rightness = "undecided"
+    partitions: int
+    compute_share: dict[Placement, float]
+    findings: list[Finding]
+    nodes: list[NodeResult]
+    subgraphs: list[Subgraph]
+    units: dict[str, UnitUse]
+    notes: list[str]
+    fail_on: list[str] | UnsetType = UNSET  # as given with --fail-on
+
+    @property
+    def ok(self) -> bool:
+        """False when a fallback, crash or wrong result is predicted, unless --fail-on or --accept say otherwise."""
+        is_open = any(node.placement == "unknown" or node.undecided_defect for node in self.nodes)
+        return passes(self, [self.whole, None if is_open or self.right_because == "not-compared" else True])
+
+
+class Findings(Protocol):
+    """What a check and a log without its model have in common."""
+
+    findings: list[Finding]
+    nodes: list[NodeResult]
+    notes: list[str]
+    fail_on: list[str] | UnsetType
+
+
+def passes(result: Findings, answers: Sequence[bool | None]) -> bool:
+    """Whether nothing is left that fails the run. None among the `answers` is something that cannot be told."""
+    causes = set() if result.fail_on is UNSET else set(result.fail_on)
+    kinds = causes - {"suspected", "unknown"} or FAILING_KINDS
+    for finding in (*result.findings, *(finding for node in result.nodes for finding in node.findings)):
+        is_weighed = finding.evidence != "inferred" or "suspected" in causes
+        if is_weighed and finding.kind in kinds and finding.accepted is not True:
+            return False
+    return "unknown" not in causes or None not in answers

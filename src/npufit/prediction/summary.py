@@ -1,0 +1,124 @@
+"""The whole answer of `check`."""
+
+from collections import Counter
+
+from npufit.graph import Graph, Node
+from npufit.graph.features.paths import model_reader
+from npufit.graph.work import operations, stored_bytes
+from npufit.prediction.answers import conclude
+from npufit.prediction.branches import onto_holders
+from npufit.prediction.duplicates import fold_duplicates
+from npufit.prediction.findings import Explainer
+from npufit.prediction.judge import Judge
+from npufit.prediction.prediction import all_verdicts, as_imported, predict
+from npufit.prediction.result import CheckResult, Crossing, Finding, NodeResult, Subgraph, UnitUse
+from npufit.prediction.verdict import Verdict
+from npufit.rules.schema import Placement
+from npufit.rules.target import Target
+
+
+def check(graph: Graph, target: Target) -> CheckResult:
+    judge = Judge(target, graph)
+    imported = as_imported(graph, judge)
+    result = _check(imported.graph, Judge(target, imported.graph) if imported.count else judge)
+    if imported.count:
+        onto_holders(graph, imported, result)
+    conclude(result)
+    return result
+
+
+def _check(graph: Graph, judge: Judge) -> CheckResult:
+    target, prediction, explainer = judge.target, predict(graph, judge), Explainer(graph, judge)
+    if target.partitioning.merges_duplicates:
+        prediction = fold_duplicates(graph, prediction)
+    verdicts = all_verdicts(graph, prediction) | dict.fromkeys(prediction.offloaded, Verdict("folded"))
+    all_on_cpu = any(rule.placement == "cpu" and rule.fails for rule in prediction.model_rules)
+    # `fix` goes by the prediction, which keeps the defects that a node meets once the model is offloaded.
+    shown = {node: verdict.on_cpu() for node, verdict in verdicts.items()} if all_on_cpu else verdicts
+    groups = [] if all_on_cpu else prediction.partitions
+    group_of = {node: index for index, group in enumerate(groups) for node in group}
+
+    findings: dict[Node, list[Finding]] = {}
+    for node, verdict in prediction.verdicts.items():
+        findings[node] = explainer.findings(shown[node].sites, graph.op(node))
+        for wrapper in graph.op(node).nodes if verdict.placement == "cpu" else ():
+            if wrapper is not node and verdicts[wrapper].placement == "cpu":
+                findings.setdefault(
+                    wrapper, [one for one in findings[node] if one.kind == "fallback" and one.fails][:1]
+                )
+
+    nodes = []
+    for node, verdict in verdicts.items():
+        is_moved = all_on_cpu and verdict.placement != "cpu" and not graph.is_constant(node)
+        nodes.append(
+            NodeResult(
+                name=graph.source.given_names.get(node.name, node.name),
+                op=node.op,
+                placement="cpu" if is_moved else verdict.placement,
+                findings=findings.get(node, []),
+                output=next(filter(None, node.outputs)),
+                partition=group_of.get(node),
+                wrapper=node not in prediction.verdicts and node.op != "Constant",
+                placement_once_cured=verdict.placement if all_on_cpu else None,
+                undecided=[rule.id for rule in shown[node].undecided],
+                undecided_defect=any(rule.kind != "fallback" for rule in shown[node].undecided),
+                units={} if is_moved else _units(verdict),
+                findings_on_npu=explainer.findings(dormant, graph.op(node)) if (dormant := shown[node].dormant) else [],
+            )
+        )
+
+    work = {op.node: operations(op) for op in graph.ops()}
+    total = sum(work.values()) or 1
+    shares: Counter[Placement] = Counter()
+    for node, amount in work.items():
+        shares["cpu" if all_on_cpu else verdicts[node].placement] += amount
+    model_findings = [explainer.finding(rule, None) for rule in prediction.model_rules if rule.kind]
+    uses = sum((Counter(node.units) for node in nodes if node.units), Counter[str]())
+    on_chip = target.device.units if target.device else {}
+    return CheckResult(
+        target=target.name,
+        sdk=target.sdk,
+        firmware=target.firmware or None,
+        precision=target.precision,
+        partitions=len(groups),
+        compute_share={placement: amount / total for placement, amount in shares.most_common() if amount},
+        findings=model_findings,
+        nodes=nodes,
+        subgraphs=[
+            describe_subgraph(graph, group, sum(work.get(node, 0) for node in group) / total) for group in groups
+        ],
+        units={unit: UnitUse(count, on_chip.get(unit)) for unit, count in uses.items()},
+        notes=_notes(graph, target),
+    )
+
+
+def _units(verdict: Verdict) -> dict[str, int]:
+    counted = [rule.units for rule in verdict.own if rule.units]
+    return counted[0] if counted and verdict.placement in ("npu", "hybrid") else {}
+
+
+def describe_subgraph(graph: Graph, group: list[Node], share: float) -> Subgraph:
+    inside = set(group)
+    entering, leaving = {}, {}
+    for op in map(graph.op, group):
+        for tensor in op.variables:
+            if graph.producers.get(root := tensor.root) not in inside:
+                entering[root] = Crossing(root, stored_bytes(tensor))
+        for tensor in op.outputs:
+            if tensor.is_graph_output or any(reader.node not in inside for reader in tensor.consumers):
+                leaving[tensor.name] = Crossing(tensor.name, stored_bytes(tensor))
+    return Subgraph([node.name for node in group], share, list(entering.values()), list(leaving.values()))
+
+
+def _notes(graph: Graph, target: Target) -> list[str]:
+    notes = [*target.notes, *graph.source.notes]
+    for name in graph.source.dynamic_inputs:
+        if graph.inputs[name].shape is None:
+            notes.append(f"Input {name!r} has a dynamic shape, so many rules cannot be decided. Pin it with --shape.")
+        else:
+            notes.append(f"The symbolic batch of input {name!r} counts as 1.")
+    if graph.source.pinned_inputs:
+        notes.append("--shape pins the inputs for this prediction only; `npufit fix` writes a model that has them.")
+    if target.quantized_note and model_reader("model.quantized")(graph):
+        notes.append(target.quantized_note)
+    return [*notes, target.family.caveat] if target.family.caveat else notes

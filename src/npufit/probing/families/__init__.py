@@ -1,0 +1,13 @@
+"""The suite's small models, by operator family."""
+
+from npufit.probing.families import (  # noqa: F401  (they register, the most common operators first)
+    elementwise,
+    layout,
+    neighbours,
+    products,
+    statistics,
+    windows,
+)
+from npufit.probing.families.registry import FAMILIES, Family, Sizes, with_shape
+
+__all__ = ["FAMILIES", "Family", "Sizes", "with_shape"]

@@ -1,0 +1,188 @@
+"""Chooses the cases: a broad first round, then near neighbours of whatever failed."""
+
+import random
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from npufit.errors import InputError
+from npufit.graph import UnknownError
+from npufit.graph.runtime import RunError
+from npufit.numerics.reference import run as run_reference
+from npufit.probing.case import Case
+from npufit.probing.draft import Draft, ImpossibleError
+from npufit.probing.families import FAMILIES, Family, Sizes, with_shape
+from npufit.probing.qdq import quantized
+from npufit.rules.schema import Scheme
+
+Choices = Mapping[str, Any]
+_KEPT_PLAIN = 0.45  # the chance that a draw leaves an option alone, so that few causes are mixed in one case
+_TRIES_A_DRAW = 8
+_FIRST_QUANTIZED_OPSET = 10
+_POINTS_A_GAP = 5
+_CASES_A_CHANGE = 4  # failing cases in which one value is tried
+_FEWER_IN_A_QUICK_RUN = 8
+_LEFT_PLAIN_IN_A_QUICK_RUN = ("form", "opset", "rank", "batch", "channels", "height", "width")
+
+
+@dataclass(frozen=True)
+class Selection:
+    ops: Sequence[str] = ()  # empty for all
+    forms: Sequence[str] = ()  # "float", "int8" and "uint8"; empty for all
+    is_quick: bool = False
+    seed: int = 0
+
+
+class Suite:
+    """It hands out no case twice."""
+
+    def __init__(self, selection: Selection, scheme: Scheme, newest_opset: int | None = None) -> None:
+        self._selection, self._scheme, self._newest_opset = selection, scheme, newest_opset
+        own = scheme.activations
+        # Listed as often as they are to be drawn: the other code type is a sideline.
+        forms = ("float", *[own] * 5, "int8" if own == "uint8" else "uint8")
+        self._forms = [form for form in forms if not selection.forms or form in selection.forms]
+        self.families = _chosen(selection.ops)
+        self._handed_out: set[str] = set()
+        self._draws: Counter[str] = Counter()
+
+    def first_round(self, family: Family) -> list[Case]:
+        """The plain case in each form, then each value of each option alone, then random combinations."""
+        options, plain, is_quick = self.options(family), self.plain(family), self._selection.is_quick
+        forms = list(dict.fromkeys(options["form"]))
+        if is_quick and len(family.ops) > 1:
+            forms = forms[:1]
+        elif is_quick or family.is_brief:
+            forms = forms[:2]
+        wanted = [plain | {"form": form} for form in forms]
+        for name, values in () if family.is_brief else options.items():
+            if not (is_quick and name in _LEFT_PLAIN_IN_A_QUICK_RUN):
+                wanted += [plain | {name: value} for value in (values[-1:] if isinstance(values, Sizes) else values)]
+        cases = list(self._new_cases(family, wanted))
+        return cases + self.drawn(family, family.draws // _FEWER_IN_A_QUICK_RUN if is_quick else family.draws)
+
+    def drawn(self, family: Family, count: int) -> list[Case]:
+        self._draws[family.name] += 1
+        generator = self.generator(family.name, self._draws[family.name])
+        options = self.options(family)
+
+        def draw(values: Sequence[Any]) -> Any:
+            if generator.random() < _KEPT_PLAIN and not isinstance(values, Sizes):
+                return values[0]
+            return generator.choice(values[:-1] if isinstance(values, Sizes) else values[1:] or values)
+
+        wanted = ({name: draw(values) for name, values in options.items()} for _ in range(count * _TRIES_A_DRAW))
+        return list(islice(self._new_cases(family, wanted), count))
+
+    def around(self, failing: Sequence[Case], healthy: Sequence[Case], count: int) -> list[Case]:
+        """Cases of one family that differ from a failing one in a single option, to show which options matter."""
+        family = FAMILIES[failing[0].family]
+        generator = self.generator(family.name, len(failing), len(healthy))
+        ranked: list[tuple[float, Choices]] = []
+        for name, values in self.options(family).items():
+            seen = {repr(case.choices[name]) for case in failing}
+            for value in values[:-1] if isinstance(values, Sizes) and len(seen) > 2 else values:
+                for turn, case in enumerate(generator.sample(failing, min(len(failing), _CASES_A_CHANGE))):
+                    # A value that no failing case has yet is either harmless or the cure, so it goes first.
+                    rank = (repr(value) in seen) + turn + generator.random()
+                    ranked.append((rank, {**case.choices, name: value}))
+        ranked.sort(key=lambda change: change[0])
+        wanted = [*_between(family, failing, healthy), *(choices for _, choices in ranked)]
+        return list(islice(self._new_cases(family, wanted), count))
+
+    def generator(self, *occasion: object) -> random.Random:
+        """The same occasion always gives the same draws, so that an interrupted run can resume."""
+        return random.Random(" ".join(map(str, (self._selection.seed, *occasion))))
+
+    def options(self, family: Family) -> dict[str, Sequence[Any]]:
+        forms = [form for form in self._forms if family.is_quantizable or form == "float"]
+        return {**family.options, "form": forms or [""]}
+
+    def plain(self, family: Family) -> dict[str, Any]:
+        return {name: values[0] for name, values in self.options(family).items()}
+
+    def build(self, family: Family, choices: Choices) -> Case | None:
+        if not choices["form"] or choices["opset"] > (self._newest_opset or choices["opset"]):
+            return None
+        return _build_case(family, choices, per_channel=self._scheme.per_channel)
+
+    def hand_out(self, name: str) -> bool:
+        """False when that case has been handed out before."""
+        is_new = name not in self._handed_out
+        self._handed_out.add(name)
+        return is_new
+
+    def _new_cases(self, family: Family, wanted: Iterable[Choices]) -> Iterator[Case]:
+        for choices in wanted:
+            if self.hand_out(_name(family, choices)) and (case := self.build(family, choices)):
+                yield case
+
+
+def controls(scheme: Scheme) -> list[Case]:
+    """Plain cases, of which any working toolchain runs at least one."""
+    wanted = (("Relu", "float"), ("Conv", scheme.activations), ("Conv", "float"), ("Add", "float"))
+    suite = Suite(Selection(), scheme)
+    cases = (suite.build(FAMILIES[op], suite.plain(FAMILIES[op]) | {"form": form}) for op, form in wanted)
+    return [case for case in cases if case]
+
+
+def _name(family: Family, choices: Choices) -> str:
+    plain = {name: values[0] for name, values in family.options.items()} | {"form": "float"}
+    changed = [f"{key}={_shown(value)}" for key, value in choices.items() if value != plain[key]]
+    return f"{family.name}: {', '.join(changed) or 'plain'}"
+
+
+def _build_case(family: Family, choices: Choices, *, per_channel: bool) -> Case | None:
+    """None when the options do not go together, or when the reference has no finite answer."""
+    name, options = _name(family, choices), with_shape(choices)
+    form, draft = options.pop("form"), Draft(name, options.pop("opset"))
+    try:
+        made = family.build(draft, family.ops[0], **options)
+        graph, feeds = draft.finished([made] if isinstance(made, str) else made), draft.feeds
+        values = run_reference(graph, feeds, list(graph.producers))
+    except (ImpossibleError, RunError, UnknownError, InputError):
+        return None
+    if any(array.shape != graph.type(key).shape or not np.isfinite(array).all() for key, array in values.items()):
+        return None
+    if form != "float":
+        if graph.opset < _FIRST_QUANTIZED_OPSET or any(array.dtype == np.float16 for array in values.values()):
+            return None
+        graph, feeds = quantized(graph, feeds | values, form, per_channel=per_channel)
+    case = Case(name, graph, feeds, draft.has_rare_data, family.name, choices)
+    return case if case.is_quantized == (form != "float") else None
+
+
+def _chosen(ops: Sequence[str]) -> list[Family]:
+    known = {op.lower(): op for family in FAMILIES.values() for op in family.ops}
+    if unknown := [op for op in ops if op.lower() not in known]:
+        raise InputError(f"The suite has no {unknown[0]!r}. It has {', '.join(sorted(known.values()))}.")
+    wanted = {known[op.lower()] for op in ops}
+    chosen = [family for family in FAMILIES.values() if not ops or wanted.issuperset(family.ops)]
+    return sorted(chosen, key=lambda family: (len(family.ops) > 1, family.ops))
+
+
+def _between(family: Family, failing: Sequence[Case], healthy: Sequence[Case]) -> Iterator[Choices]:
+    """Sizes in the gap between the largest that works and the smallest that fails, the usual limits first."""
+    for name in (name for name, values in family.options.items() if isinstance(values, Sizes)):
+        for case in sorted(failing, key=lambda case: case.choices[name]):
+            twins = [
+                one.choices[name] for one in healthy if {**one.choices, name: None} == {**case.choices, name: None}
+            ]
+            low, high = max((size for size in twins if size < case.choices[name]), default=None), case.choices[name]
+            if low is not None and high > max(family.options[name][:-1]):
+                round_sizes = [size + more for size in (2**power for power in range(16)) for more in (0, 1)]
+                even_sizes = np.linspace(low, high, _POINTS_A_GAP + 2).astype(int).tolist()
+                yield from ({**case.choices, name: size} for size in (*round_sizes, *even_sizes) if low < size < high)
+                break
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, dict):
+        return "(" + " ".join(f"{key} {_shown(item)}" for key, item in value.items()) + ")"
+    if isinstance(value, tuple):
+        return "(" + ",".join(map(_shown, value)) + ")"
+    return f"{value:.4g}" if isinstance(value, float) else str(value)

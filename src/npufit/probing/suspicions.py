@@ -1,0 +1,110 @@
+"""Guesses which cases would bring a build down, so that they stay out of the packs and need not all be run."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+
+from npufit.graph.features import reader
+from npufit.learning import Lesson, learn
+from npufit.learning.examples import SIZE, cost_of
+from npufit.probing.case import Case
+from npufit.probing.result import Measurement
+
+CONFIRMATIONS = 4  # failures in a row, of the least alike suspects, before the rest are presumed to fail too
+_SUBJECTS_FOR_A_TRAIT = 3
+
+
+@dataclass(eq=False)
+class Suspicion:
+    holds: Callable[[Case], bool]
+    culprits: list[Case]
+    confirmed: int = 0
+
+    def least_alike(self, suspects: Sequence[Case]) -> Case:
+        """The suspect that is likeliest to prove the suspicion wrong."""
+        return max(suspects, key=lambda case: min(_distance(case, culprit) for culprit in self.culprits))
+
+
+class Suspicions:
+    def __init__(self, measured: Mapping[str, Measurement]) -> None:
+        self._measured = measured
+        self._cases: dict[str, dict[str, Case]] = defaultdict(dict)  # by subject and name
+        self._by_subject: dict[str, dict[Hashable, Suspicion]] = {}
+        self._by_trait: dict[Hashable, Suspicion] = {}
+
+    def meet(self, cases: Sequence[Case]) -> None:
+        """New cases can differ in new ways, so each suspicion is put to the test again."""
+        for case in cases:
+            self._cases[case.subject][case.name] = case
+        for suspicion in (one for some in self._by_subject.values() for one in some.values()):
+            suspicion.confirmed = min(suspicion.confirmed, CONFIRMATIONS - 2)
+        for subject in {case.subject for case in cases if self._failed(case)}:  # those of an interrupted run
+            self.revise(subject)
+
+    def about(self, case: Case) -> Suspicion | None:
+        subjects = (*(op.type for op in case.ops), case.subject)
+        own = (one for subject in subjects for one in self._by_subject.get(subject, {}).values())
+        return next((one for one in (*self._by_trait.values(), *own) if one.holds(case)), None)
+
+    def revise(self, subject: str) -> None:
+        """Call it when a case has failed unsuspected, or passed though suspected."""
+        cases = list(self._cases[subject].values())
+        culprits = {case.example: case for case in cases if self._failed(case)}
+        survivors = [case.example for case in cases if self._survived(case)]
+        earlier, self._by_subject[subject] = self._by_subject.get(subject, {}), {}
+        for lesson in learn(list(culprits), survivors, few=0):
+            if lesson.is_certain:
+                key = (lesson.links, repr([(one.key, one.test, one.is_negated) for one in lesson.conditions]))
+                fresh = Suspicion(_test_of(lesson), [culprits[example] for example in lesson.failing])
+                self._by_subject[subject][key] = earlier.get(key, fresh)
+        self._revise_traits()
+
+    def refuted(self, suspicion: Suspicion, survivor: Case) -> None:
+        if len(survivor.ops) > 1:  # fused, an operator may well pass that fails alone
+            earlier = suspicion.holds
+            suspicion.holds = lambda case: case.subject != survivor.subject and earlier(case)
+        self.revise(survivor.subject)
+
+    def _revise_traits(self) -> None:
+        """A toolchain may refuse an opset, a code type or a rank whatever the operator."""
+        cases = [case for some in self._cases.values() for case in some.values()]
+        culprits: dict[Hashable, list[Case]] = defaultdict(list)
+        for case in filter(self._failed, cases):
+            for trait in _traits(case):
+                culprits[trait].append(case)
+        earlier, self._by_trait = self._by_trait, {}
+        for trait, some in culprits.items():
+            is_broad = len({case.subject for case in some}) >= _SUBJECTS_FOR_A_TRAIT
+            if is_broad and not any(self._survived(case) and trait in _traits(case) for case in cases):
+                self._by_trait[trait] = earlier.get(trait) or Suspicion(_test_for(trait), some)
+
+    def _failed(self, case: Case) -> bool:
+        found = self._measured.get(case.name)
+        return found is not None and found.kind == "crash" and not found.presumed
+
+    def _survived(self, case: Case) -> bool:
+        return case.name in self._measured and self._measured[case.name].kind != "crash"
+
+
+def _test_of(lesson: Lesson) -> Callable[[Case], bool]:
+    if len(lesson.links) > 1:
+        return lambda case: lesson.holds(case.example)
+    return lambda case: any(map(lesson.holds, case.members))
+
+
+def _test_for(trait: Hashable) -> Callable[[Case], bool]:
+    return lambda case: trait in _traits(case)
+
+
+def _traits(case: Case) -> set[Hashable]:
+    features = ("model.opset", "in0.code_type", "in0.dtype", "highest_rank")
+    return {(feature, str(reader(feature)(case.ops[0]))) for feature in features}
+
+
+def _distance(case: Case, other: Case) -> float:
+    """Sizes count for little, since a fault seldom depends on them; and several operators are a last resort."""
+    if case.subject != other.subject:
+        return 100.0 if len(case.ops) == 1 else -1.0
+    theirs = other.example.values
+    differing = (key for key, value in case.example.values.items() if theirs.get(key) != value)
+    return sum(0.2 if cost_of(feature) >= SIZE else 1.0 for _, feature in differing)

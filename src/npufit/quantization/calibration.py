@@ -1,0 +1,102 @@
+"""The range of each tensor: what the samples reach, less what its readers cannot tell apart."""
+
+import math
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from npufit.graph import Array, Graph, Op, Tensor
+from npufit.graph.features.ranges import NATURAL_RANGES, Range
+from npufit.graph.work import MOVES
+from npufit.numerics.reference import Feeds
+from npufit.numerics.streaming import Stream
+from npufit.quantization.coverage import moves_to_outputs
+
+_EVERYTHING = (-math.inf, math.inf)
+_SOFTMAX_DEPTH = 16.0  # a logit this far below its row's largest has a share of 1e-7
+
+
+def calibrate(graph: Graph, names: Collection[str], samples: Sequence[Feeds], bits: int) -> dict[str, Range]:
+    softmaxes: dict[str, list[Op]] = {}  # by their input
+    for op in graph.ops():
+        if op.type == "Softmax" and op.inputs[0].name in names:
+            softmaxes.setdefault(op.inputs[0].name, []).append(op)
+    seen = dict.fromkeys(names, (0.0, 0.0))
+    lowest_winners = {op: math.inf for readers in softmaxes.values() for op in readers}
+    stream = Stream(graph, names)
+    for feeds in samples:
+        for name, values in stream(feeds):
+            seen[name] = _hull([seen[name], _finite_range(values)])
+            for op in softmaxes.get(name, ()):
+                winners = values.max(op.attrs["axes"], initial=-math.inf)
+                lowest_winners[op] = min(lowest_winners[op], _finite_range(winners)[0])
+    for op in graph.ops():
+        if op.type in NATURAL_RANGES:
+            seen[op.output.name] = _widened(op, seen.get(op.output.name, NATURAL_RANGES[op.type]))
+        elif op.type in MOVES or op.type == "Concat":
+            _inherit(op, seen)
+    useful = _useful_ranges(graph, seen, lowest_winners, bits)
+    return {name: _within(seen[name], useful.get(name, _EVERYTHING)) for name in names}
+
+
+def _finite_range(values: Array) -> Range:
+    if not values.size:
+        return 0.0, 0.0
+    low, high = float(values.min()), float(values.max())
+    return (low, high) if math.isfinite(low + high) else _finite_range(values[np.isfinite(values)])
+
+
+def _widened(op: Op, reach: Range) -> Range:
+    """Samples without a detection say nothing of how high a score can go. Attention over a long row does stay small."""
+    natural = NATURAL_RANGES[op.type]
+    is_inner_softmax = op.type == "Softmax" and moves_to_outputs(op) is None
+    return _within((0.0, 2 * reach[1]), natural) if is_inner_softmax else natural
+
+
+def _inherit(op: Op, seen: dict[str, Range]) -> None:
+    """A range that was widened must survive being reshaped or joined."""
+    operands = [seen[tensor.name] for tensor in op.inputs if tensor.name in seen]
+    for tensor in op.outputs:
+        if operands:
+            seen[tensor.name] = _hull([seen.get(tensor.name, operands[0]), *operands])
+
+
+def _useful_ranges(
+    graph: Graph, seen: dict[str, Range], lowest_winners: dict[Op, float], bits: int
+) -> dict[str, Range]:
+    """Beyond these, every reader gives the same result. A mask of -10,000 before a Softmax is the usual case."""
+    useful: dict[str, Range] = {}
+    saturation = math.log(2) * (bits + 2)  # Sigmoid is within a quarter of a step of 0 or 1 from here
+
+    def needed_by(reader: Op, tensor: Tensor) -> Range:
+        results = _hull([useful.get(one.name, _EVERYTHING) for one in reader.outputs])
+        if reader.type == "Concat":
+            return results
+        if [one.name for one in reader.variables] != [tensor.name] or reader.inputs[0].name != tensor.name:
+            return _EVERYTHING
+        if reader.type in MOVES and len(reader.outputs) == 1:
+            return results
+        if reader.type == "Relu":
+            return 0.0, results[1]
+        if reader.type == "Clip" and all(one.is_constant for one in reader.parameter_inputs.values()):
+            return reader.attrs["min"], reader.attrs["max"]
+        if reader.type in ("Sigmoid", "Tanh"):
+            return -saturation, saturation
+        if reader.type == "Exp" and (peak := seen.get(reader.output.name, (0, 0))[1]):
+            return math.log(peak) - saturation, math.inf
+        return (lowest_winners[reader] - _SOFTMAX_DEPTH, math.inf) if reader in lowest_winners else _EVERYTHING
+
+    results = [tensor for op in graph.ops() for tensor in op.outputs]
+    for tensor in reversed([*(Tensor(graph, name) for name in graph.inputs), *results]):
+        if tensor.consumers and not tensor.is_graph_output:
+            useful[tensor.name] = _hull([needed_by(reader, tensor) for reader in tensor.consumers])
+    return useful
+
+
+def _hull(ranges: Sequence[Range]) -> Range:
+    return min(low for low, _ in ranges), max(high for _, high in ranges)
+
+
+def _within(reach: Range, bounds: Range) -> Range:
+    low, high = np.clip(reach, *bounds)
+    return float(low), float(high)

@@ -1,0 +1,80 @@
+"""A raw export as a quantiser needs it: static, at an opset with scales per channel, and with its layers fused."""
+
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+from npufit.errors import InputError
+from npufit.graph import Graph, Patch
+from npufit.graph.disputes import settle_shapes
+from npufit.graph.features.paths import model_reader
+from npufit.rewrites.cleanup import drop_no_ops, make_static, toward_opset
+from npufit.rewrites.reasons import Declined
+from npufit.rewrites.registry import all_rewrites, require
+from npufit.rewrites.wiring import Candidate, propose
+from npufit.rules.target import Target
+
+_OPSET_WITH_CHANNEL_SCALES = 13
+_OPSET_WITH_QUANTIZE = 10
+
+
+def refuse_unless_float(graph: Graph) -> None:
+    if model_reader("model.quantized")(graph):
+        raise InputError("This model is quantised already. `npufit fix --inputs DATA` closes the gaps that it has.")
+    if any(node.op == "DynamicQuantizeLinear" for node in graph.nodes):
+        raise InputError("This model is quantised dynamically, which no NPU takes. Give the float model instead.")
+    for name, known in graph.inputs.items():
+        if known.shape is None:
+            raise InputError(
+                f"Input {name!r} has a dynamic shape. Pin it, for example with --shape '{name}=1x3x224x224'."
+            )
+    dtypes = {str(tensor.type.dtype) for op in graph.ops() for tensor in (*op.variables, *op.outputs)}
+    if "float32" not in dtypes and any(node.op != "If" for node in graph.nodes):
+        raise InputError("This model computes nothing in float32, which is what is quantised. Export it in float32.")
+
+
+def prepare(graph: Graph, target: Target, kept: Collection[str]) -> tuple[Graph, list[str]]:
+    """The graph, and what was done in words."""
+    graph, done = make_static(graph)
+    for clean_up in (drop_no_ops, settle_shapes):
+        graph, dropped = clean_up(graph, kept)
+        done += dropped
+    graph, moved = toward_opset(graph, max(graph.opset, _OPSET_WITH_CHANNEL_SCALES), target.release)
+    done += moved
+    if graph.opset < _OPSET_WITH_QUANTIZE:
+        raise InputError(f"Opset {graph.opset} has no QuantizeLinear, and the model {moved[0]}. Export at opset 13.")
+    if folded := fold_into_weights(graph := graph.copy(), kept):
+        done.append(f"folded {folded:,} BatchNormalization, Mul and Add nodes into the weights before them")
+    if fused := fuse_softmaxes(graph, kept):
+        done.append(f"made {fused:,} Softmax nodes of the steps that spelt them out")
+    return graph, done
+
+
+def fuse_softmaxes(graph: Graph, kept: Collection[str]) -> int:
+    """Rounded step by step, a Softmax keeps little of its signal. Changes `graph`."""
+    fused = 0
+    for candidate in _candidates(graph, "fuse-softmax", ("Exp",), kept):
+        graph.apply(candidate.patch)
+        fused += 1
+    return fused
+
+
+def fold_into_weights(graph: Graph, kept: Collection[str]) -> int:
+    """Each of these steps would otherwise be rounded by itself. Changes `graph`; the layer keeps its name."""
+    folded = 0
+    for candidate in _candidates(graph, "affine-into-producer", ("BatchNormalization", "Mul", "Add"), kept):
+        layer, patch = candidate.covered[0].node, candidate.patch
+        added = {replace(node, name=layer.name, origin=layer.origin): at for node, at in patch.added.items()}
+        graph.apply(Patch(tuple(op.node for op in candidate.covered), added, patch.weights))
+        folded += len(candidate.covered) - 1
+    return folded
+
+
+def _candidates(graph: Graph, rewrite: str, types: Collection[str], kept: Collection[str]) -> Iterator[Candidate]:
+    """For each operator of these types that is still there when its turn comes."""
+    for node in [op.node for op in graph.ops() if op.type in types]:
+        with suppress(Declined):
+            require(node in graph.positions, "an earlier candidate took it in")
+            candidate = propose(all_rewrites()[rewrite], graph.op(node))
+            require(not any(op.name in kept for op in candidate.covered), "it is to stay as it is")
+            yield candidate

@@ -1,0 +1,115 @@
+"""Adds measured rules to a profile, and leaves every line that the user typed as it is.
+
+Each rule that npufit writes stands under a comment with a checksum of its text. Only a rule whose checksum still
+holds is ever replaced, so editing one makes it the user's.
+"""
+
+import hashlib
+import re
+import tomllib
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import tomlkit
+
+from npufit.errors import InputError
+from npufit.files import as_unicode, check_destination, write_text
+from npufit.rules.catalog import MAX_PROFILE_BYTES, profile_text, read_profile
+from npufit.rules.schema import PROFILE_FORMAT, Profile, Rule
+
+_MARK = "# From `npufit {author}` ({checksum}). Once you edit this rule, npufit leaves it alone."
+_BLOCK = re.compile(
+    r"^\n?# From `npufit (?P<author>[^`\n]+)` \((?P<checksum>\w+)\)\. Once.*\n(?P<text>(?:.+\n)+)", re.MULTILINE
+)
+_KEYS_FIRST = ("id", "ops", "pattern", "when", "unless", "otherwise", "placement", "kind", "message")
+
+
+def existing_profile(path: Path, inputs: Iterable[Path] = ()) -> Profile | None:
+    """Call it before the work: it refuses a path that cannot be written, or that holds something else."""
+    check_destination(path, inputs)
+    if not path.is_file():
+        return None
+    try:
+        return read_profile(path)
+    except InputError as error:
+        raise InputError(f"The output exists and is no profile to add to, so it is left alone. {error}") from error
+
+
+def merge_profile(
+    path: Path,
+    rules: Sequence[Rule],
+    author: str,
+    *,
+    toolchain: str = "",
+    target: str = "",
+    is_outdated: Callable[[Rule], bool] = lambda rule: False,
+) -> Profile:
+    """Write `rules` into the profile at `path`, and return all that it then holds.
+
+    `author` is the command, such as "probe". Its earlier rules go when they have the id of a new one, or are outdated.
+    A new rule gives way to one of the user's with the same id.
+    """
+    stored = None if existing_profile(path) is None else profile_text(path)
+    line_end = "\r\n" if "\r\n" in (stored or "") else "\n"
+    text = "" if stored is None else stored.replace("\r\n", "\n").rstrip("\n") + "\n"
+    new_ids = {rule.id for rule in rules}
+
+    def unless_replaced(block: re.Match[str]) -> str:
+        if block["author"] != author or block["checksum"] != _checksum(block["text"]):
+            return block[0]
+        (rule,) = _parse(block["text"]).rule
+        return "" if rule.id in new_ids or is_outdated(rule) else block[0]
+
+    text = _with_header(_BLOCK.sub(unless_replaced, text), toolchain=toolchain, target=target)
+    taken = {rule.id for rule in _parse(text).rule}
+    for block in (rule_text(rule) for rule in rules if rule.id not in taken):
+        text = text.rstrip("\n") + f"\n\n{_MARK.format(author=author, checksum=_checksum(block))}\n{block}"
+    try:
+        profile = _parse(text)
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"No rule can be added to {path}. Write each of its rules as a [[rule]] table.") from error
+    if len(text.encode()) > MAX_PROFILE_BYTES:
+        raise InputError(f"{path} would grow beyond {MAX_PROFILE_BYTES >> 20} MiB. Choose another output path.")
+    write_text(path, text.replace("\n", line_end))
+    return profile
+
+
+def rule_text(rule: Rule) -> str:
+    """A rule as docs/rules.md writes one: a line for each key, and for each step or exception."""
+    content = msgspec.to_builtins(rule)
+    lines = ["[[rule]]"]
+    for key in dict.fromkeys([*(key for key in _KEYS_FIRST if key in content), *content]):
+        value = _inline(content[key])
+        if key in ("pattern", "unless") and len(value) > 1:
+            value.multiline(True)
+        lines.append(f"{key} = {value.as_string()}")
+    return "\n".join(lines) + "\n"
+
+
+def _inline(value: Any) -> Any:
+    if isinstance(value, dict):
+        table = tomlkit.inline_table()
+        table.update({key: _inline(item) for key, item in value.items()})
+        return table
+    if isinstance(value, list):
+        array = tomlkit.array()
+        array.extend(map(_inline, value))
+        return array
+    return tomlkit.item(as_unicode(value) if isinstance(value, str) else value)
+
+
+def _with_header(text: str, **stated: str) -> str:
+    document = tomlkit.parse(text)
+    document.setdefault("format", PROFILE_FORMAT)
+    document.update({key: as_unicode(value) for key, value in stated.items() if value})
+    return document.as_string()
+
+
+def _parse(text: str) -> Profile:
+    return msgspec.convert(tomllib.loads(text), Profile)
+
+
+def _checksum(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:8]

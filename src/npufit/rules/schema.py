@@ -1,0 +1,222 @@
+"""The shape of rule files and profiles. docs/rules.md explains how to write them."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from npufit.errors import InputError
+from npufit.rules.versions import Version, compare, parse_version
+
+Placement = Literal["npu", "gpu", "hybrid", "cpu", "folded", "unknown"]
+Kind = Literal["wrong-result", "crash", "fallback", "accuracy", "slow"]  # worst first
+Evidence = Literal["measured", "reported", "documented", "inferred"]
+Precision = Literal["float32", "float16", "int16", "int8"]
+Scalar = bool | int | float | str
+
+FAILING_KINDS = frozenset({"wrong-result", "crash", "fallback"})
+PROFILE_FORMAT = 1
+
+
+class Data(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True, kw_only=True):
+    pass
+
+
+class Limit(Data, frozen=True):
+    """A test other than equality. On a list of numbers, the numeric tests must hold for every element."""
+
+    min: float | None = None
+    max: float | None = None
+    multiple_of: int | None = None
+    excluded: Scalar | list[Scalar] | None = field(default=None, name="not")
+    present: bool | None = None  # whether the operand, neighbour or attribute exists at all
+
+
+Test = Scalar | list[Scalar] | Limit
+Conditions = dict[str, Test]  # feature name to test; all must hold
+
+
+class Span(Data, frozen=True):
+    """A range of versions. `since` and `until` are inclusive."""
+
+    since: str | None = None
+    until: str | None = None
+    before: str | None = None
+
+    def __post_init__(self) -> None:
+        for key in self.__struct_fields__:
+            try:
+                parse_version(getattr(self, key) or "0")
+            except InputError as error:
+                raise ValueError(f"`{key}`: {error}") from error
+
+    def holds(self, version: Version) -> bool:
+        return (
+            (self.since is None or compare(version, parse_version(self.since)) >= 0)
+            and (self.until is None or compare(version, parse_version(self.until)) <= 0)
+            and (self.before is None or compare(version, parse_version(self.before)) < 0)
+        )
+
+
+class Step(Data, frozen=True):
+    """One operator of a pattern. The last step is the pattern's result."""
+
+    name: str
+    ops: list[str]
+    # For each data operand: an earlier step, "_" for anything, or a label that must be the same tensor wherever it
+    # appears. The operands of commutative operators match in either order.
+    inputs: list[str] = []
+    when: Conditions = {}
+    shared: bool = False  # whether operators outside the pattern may read its result
+
+
+class Rule(Data, frozen=True):
+    id: str
+    evidence: Evidence
+    source: str
+    message: str = ""  # {feature} stands for that feature's value
+    advice: str = ""  # a way out that npufit cannot work out itself, such as a compiler option
+    rewrites: list[str] = []  # the rewrites known to cure it
+
+    # What it is about. "constant" rules see the nodes that compute constants, which are otherwise folded.
+    # "partition" rules are never matched: the partitioner names them when it sends a group to the CPU.
+    scope: Literal["op", "constant", "model", "partition"] = "op"
+    ops: list[str] = []  # empty means every operator
+    pattern: list[Step] = []
+    consecutive: bool = False  # the pattern's nodes must follow one another in the file
+    when: Conditions = {}
+    unless: list[Conditions] = []  # silent if any of these holds, which is how an allow-list is written
+    otherwise: bool = False  # speaks only when no other rule places the operator
+
+    # Where it holds. Empty means everywhere in its family.
+    devices: list[str] = []
+    sdk: Span | None = None
+    firmware: Span | None = None
+    precisions: list[Precision] = []
+    seen_on: Literal["board", "emulator", "compiler"] | None = None
+
+    # What follows. A pattern with a placement is a fusion: it replaces its members' own placement rules.
+    placement: Placement | None = None
+    kind: Kind | None = None
+    overrides: list[str] = []  # rules that fall silent when this one speaks
+    only_on_npu: bool = False  # silent when another rule sends the operator to the CPU or folds it
+    integer_kernel: bool = False  # on the CPU it reads codes, so its Q and DQ nodes cost nothing
+    leaves_wrappers: bool = False  # the toolchain does not see its Q and DQ nodes as part of it
+    units: dict[str, int] = {}  # hardware units that it occupies
+
+    def __post_init__(self) -> None:
+        if self.kind == "fallback" and self.placement not in (None, "cpu"):
+            raise ValueError("only the placement 'cpu' draws a fallback")
+        if self.placement == "cpu" and self.kind is None:
+            raise ValueError("the placement 'cpu' needs kind = 'fallback'")
+        if self.kind == "fallback" and self.placement is None:
+            raise ValueError("kind = 'fallback' needs placement = 'cpu'")
+        if self.kind and not self.message:
+            raise ValueError("a rule with a kind needs a message")
+        if self.pattern and self.ops:
+            raise ValueError("give either ops or a pattern")
+        read = {label for step in self.pattern for label in step.inputs}
+        names = [step.name for step in self.pattern]
+        for index, step in enumerate(self.pattern):
+            if (step.name not in read and index < len(names) - 1) or set(step.inputs) & set(names[index:]):
+                raise ValueError(f"pattern step {step.name!r} must read only earlier steps and feed a later one")
+
+    @property
+    def fails(self) -> bool:
+        """Whether it makes a check fail. A suspicion does not."""
+        return self.kind in FAILING_KINDS and self.evidence != "inferred"
+
+
+class Device(Data, frozen=True):
+    name: str
+    title: str
+    aliases: list[str] = []
+    sdk: Span | None = None  # the releases that exist for it
+    skipped_sdks: list[str] = []
+    units: dict[str, int] = {}
+
+
+class Release(Data, frozen=True):
+    version: str
+    tools: list[str] = []  # exact builds; the first is what the bare version means
+    firmware: list[str] = []  # the default, then the later ones that it can use
+    note: str = ""  # shown with every result, for example that a neighbour's rules stand in
+    newest_opset: int | None = None
+    newest_ir: int | None = None
+    onnxruntime: str = ""  # the release of ONNX Runtime that its tools are built on
+
+
+class Partitioning(Data, frozen=True):
+    method: Literal["dependency", "consecutive"] = "dependency"
+    sdk: Span | None = None
+    order: Literal["file", "breadth-first"] = "file"
+    max_partitions: int | None = None
+    keep: Literal["first", "largest"] = "first"
+    over_limit_rule: str = ""
+    max_nodes: int | None = None
+    max_quantized_nodes: int | None = None
+    needs_more_than: list[str] = []  # a group made only of these operators goes to the CPU
+    trivial_rule: str = ""
+    outer_tensor_rule: str = ""  # an If whose branches read a tensor that the CPU computes goes to the CPU too
+    merges_duplicates: bool = False  # of several nodes that compute the same, only one reaches the partitioner
+    offloads_conversions: bool = False  # Q and DQ nodes without a quantised operator run on the NPU by themselves
+
+
+class Scheme(Data, frozen=True):
+    """The quantisation that the chip is built for."""
+
+    activations: Literal["int8", "uint8"] = "int8"
+    weights: Literal["int8", "uint8"] = "int8"
+    symmetric_activations: bool = False
+    per_channel: bool = True
+    devices: list[str] = []
+
+
+class QuantizedModels(Data, frozen=True):
+    """What the toolchain asks of a model that is quantised already."""
+
+    note: str = ""  # shown with every result on such a model, for example the option that it needs
+    sdk: Span | None = None  # the releases that the note is for
+    instead_of_int16: str = ""  # what to do, when the toolchain imports no 16-bit codes
+
+
+class CutOption(Data, frozen=True):
+    """An option of the vendor's tools that leaves a model's tail to the CPU."""
+
+    purpose: str
+    template: str  # {names} stands for the comma-separated list, quoted
+    lists: Literal["tail_nodes", "head_outputs"]
+    quoting: Literal["shell", "python"]
+    cannot_hold: str = ","  # characters that the tool splits or strips
+    caveat: str = ""
+    sdk: Span | None = None
+
+
+class Family(Data, frozen=True):
+    title: str  # of the vendor's toolchain
+    toolchain: str  # the adapter behind --run
+    float_precision: Precision  # what a float model is computed in by default
+    caveat: str = ""  # what the rules have and have not been checked against
+    finer_precision: str = ""  # how to spare some layers 8 bits; {tensors} stands for their outputs
+    device: list[Device] = []
+    release: list[Release] = []  # oldest first
+    partitioning: list[Partitioning] = []
+    scheme: list[Scheme] = []
+    quantized_models: QuantizedModels = QuantizedModels()
+    cut_option: list[CutOption] = []
+    boundary_codes: list[str] | None = None  # the code types that may cross a cut; None for all
+
+
+class RuleFile(Data, frozen=True):
+    rule: list[Rule] = []
+
+
+class Profile(Data, frozen=True):
+    """Rules that a user keeps. They outrank the built-in ones."""
+
+    format: int = PROFILE_FORMAT
+    toolchain: str = ""  # name and version of what was measured
+    target: str = ""
+    disable: list[str] = []  # built-in rules to switch off, by id or with * as a wildcard
+    rule: list[Rule] = []

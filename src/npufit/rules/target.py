@@ -1,0 +1,187 @@
+"""A target: one chip with one SDK, firmware and precision, and the rules that hold for exactly that."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from functools import cached_property
+from pathlib import Path
+
+import msgspec
+
+from npufit.errors import InputError
+from npufit.rules import catalog
+from npufit.rules.schema import Device, Family, Partitioning, Precision, Profile, Release, Rule, Scheme
+from npufit.rules.versions import Version, compare, parse_version
+
+_NO_FAMILY = Family(title="no built-in target", toolchain="", float_precision="float32")
+
+
+@dataclass(frozen=True)
+class Target:
+    """Without -t, `family_name` is empty and only the profiles' rules apply."""
+
+    family_name: str = ""
+    device: Device | None = None
+    release: Release | None = None
+    tools: str = ""  # the exact build whose rules apply
+    firmware: str = ""
+    precision: Precision | None = None  # None until it is inferred from the model
+    profiles: tuple[Profile, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str | None:
+        return self.device.name if self.device else None
+
+    @property
+    def sdk(self) -> str | None:
+        return self.release.version if self.release else None
+
+    @property
+    def family(self) -> Family:
+        return catalog.families()[self.family_name] if self.family_name else _NO_FAMILY
+
+    @property
+    def usual_precision(self) -> Precision | None:
+        """What the chip computes a float model in, unless told otherwise. None with no -t."""
+        return self.family.float_precision if self.family_name else None
+
+    @property
+    def partitioning(self) -> Partitioning:
+        fitting = (way for way in self.family.partitioning if not way.sdk or way.sdk.holds(parse_version(self.tools)))
+        return next(fitting, Partitioning())
+
+    @property
+    def scheme(self) -> Scheme:
+        return next((one for one in self.family.scheme if not one.devices or self.name in one.devices), Scheme())
+
+    @property
+    def quantized_note(self) -> str:
+        """What the user of a model that is quantised already must know, or nothing."""
+        models = self.family.quantized_models
+        return models.note if not models.sdk or models.sdk.holds(parse_version(self.tools)) else ""
+
+    @cached_property
+    def profile_rules(self) -> tuple[Rule, ...]:
+        return tuple(rule for profile in self.profiles for rule in profile.rule if self.covers(rule))
+
+    @cached_property
+    def rules(self) -> tuple[Rule, ...]:
+        replaced = {rule.id for rule in self.profile_rules}
+        disabled = [pattern for profile in self.profiles for pattern in profile.disable]
+        built_in = catalog.built_in_rules(self.family_name) if self.family_name else ()
+        return self.profile_rules + tuple(
+            rule
+            for rule in built_in
+            if self.covers(rule) and rule.id not in replaced and not any(fnmatchcase(rule.id, p) for p in disabled)
+        )
+
+    def covers(self, rule: Rule) -> bool:
+        return (
+            (not rule.devices or not self.device or self.device.name in rule.devices)
+            and (not rule.sdk or not self.tools or rule.sdk.holds(parse_version(self.tools)))
+            and (not rule.firmware or rule.firmware.holds(parse_version(self.firmware or "0")))
+            and (not rule.precisions or self.precision in rule.precisions)
+        )
+
+    def upgrades(self) -> Iterator[tuple[str, Target]]:
+        """Newer firmware, then newer tools and SDKs for this chip, each with how to name it to the user."""
+        if not self.device or not self.release:
+            return
+        for firmware in self.release.firmware:
+            if parse_version(firmware) > parse_version(self.firmware):
+                yield f"firmware {firmware}", replace(self, firmware=firmware)
+        for release in releases_of(self.family, self.device):
+            for index, tools in enumerate(release.tools or [release.version]):
+                if parse_version(tools) > parse_version(self.tools):
+                    firmware = self.firmware if release is self.release else next(iter(release.firmware), "")
+                    label = f"tools {tools}" if index else f"SDK {release.version}"
+                    yield label, replace(self, release=release, tools=tools, firmware=firmware)
+
+
+def resolve(
+    name: str | None,
+    sdk: str | None = None,
+    firmware: str | None = None,
+    precision: Precision | None = None,
+    profiles: Sequence[Path | str | Profile] = (),
+) -> Target:
+    loaded = tuple(item if isinstance(item, Profile) else catalog.read_profile(Path(item)) for item in profiles)
+    if name is None:
+        if sdk or firmware:
+            raise InputError("--sdk and --firmware need a target. Add -t; `npufit targets` lists them.")
+        return Target(precision=precision, profiles=loaded)
+    family_name, device = find_device(name)
+    loaded = tuple(msgspec.structs.replace(one, rule=list(map(_with_device_names, one.rule))) for one in loaded)
+    family = catalog.families()[family_name]
+    release, tools, notes = _pick_release(family, device, sdk)
+    if release.note:
+        notes.append(release.note)
+    if firmware:
+        parse_version(firmware)
+        if not any(known.firmware for known in family.release):
+            notes.append(f"No rule for {device.title} depends on firmware, so --firmware changes nothing.")
+    elif release.firmware and sdk:
+        notes.append(f"Assuming this SDK's default firmware, {release.firmware[0]}; --firmware names another.")
+    firmware = firmware or next(iter(release.firmware), "")
+    return Target(family_name, device, release, tools, firmware, precision, loaded, tuple(notes))
+
+
+def _with_device_names(rule: Rule) -> Rule:
+    """A profile may spell a chip as -t does. A misspelt one would silence its rule without a word."""
+    try:
+        names = [find_device(name)[1].name for name in rule.devices]
+    except InputError as error:
+        raise InputError(f"Rule {rule.id!r} has a mistake in `devices`. {error}") from error
+    return rule if names == rule.devices else msgspec.structs.replace(rule, devices=names)
+
+
+def find_device(name: str) -> tuple[str, Device]:
+    known = {
+        _bare(alias): (family_name, device)
+        for family_name, family in catalog.families().items()
+        for device in family.device
+        for alias in (device.name, *device.aliases)
+    }
+    if _bare(name) in known:
+        return known[_bare(name)]
+    close = dict.fromkeys(known[alias][1].name for alias in difflib.get_close_matches(_bare(name), known, cutoff=0.7))
+    hint = f"Did you mean {' or '.join(close)}? " if close else ""
+    raise InputError(f"Unknown target {name!r}. {hint}`npufit targets` lists them.")
+
+
+def releases_of(family: Family, device: Device) -> list[Release]:
+    return [
+        release
+        for release in family.release
+        if (not device.sdk or device.sdk.holds(parse_version(release.version)))
+        and release.version not in device.skipped_sdks
+    ]
+
+
+def _bare(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name).lower()
+
+
+def _pick_release(family: Family, device: Device, sdk: str | None) -> tuple[Release, str, list[str]]:
+    releases = releases_of(family, device)
+    if sdk is None:
+        newest = releases[-1]
+        return newest, _default_tools(newest), [f"No --sdk given, so the newest known is assumed: {newest.version}."]
+    wanted: Version = (*parse_version(sdk), 0)[: max(2, len(parse_version(sdk)))]
+    earlier = [release for release in releases if compare(wanted, parse_version(release.version)) >= 0]
+    release = earlier[-1] if earlier else releases[0]
+    if compare(wanted, parse_version(release.version)):
+        note = f"No facts cover {family.title} {sdk} on {device.title}; the rules of {release.version} stand in."
+        return release, _default_tools(release), [note]
+    default = _default_tools(release)
+    # A build older than the release's default still belongs to it.
+    return release, sdk if len(wanted) > 2 and wanted > parse_version(default) else default, []
+
+
+def _default_tools(release: Release) -> str:
+    return next(iter(release.tools), release.version)

@@ -1,0 +1,60 @@
+"""Cures that would work, but that cost more than they are worth."""
+
+from npufit.graph import Op
+from npufit.graph.work import operations
+from npufit.prediction.judge import Verdict
+from npufit.search.chains import Chain
+from npufit.search.options import FixOptions
+
+MAX_NODES_FOR_A_CHEAP_TAIL = 48
+MAX_NODES_FOR_A_SUSPICION = 12
+MAX_NODES_TO_REACH_THE_CPU = 3
+MAX_STACKED_REWRITES = 4
+_CHEAP_SHARE = 0.05
+# Unless the user sets a cap, curing fallbacks may add this many times the model's compute, or this much.
+_DEFAULT_GROWTH, _DEFAULT_ALLOWANCE = 4, 10**9
+
+
+def default_allowance(work: int) -> int:
+    return max(_DEFAULT_GROWTH * work, _DEFAULT_ALLOWANCE)
+
+
+def objection(op: Op, verdict: Verdict, chain: Chain, options: FixOptions, work: int, added_work: int) -> str | None:
+    """Why not, in words. `work` is the model's compute, and `added_work` what earlier cures have added to it."""
+    change, cap = chain.change, options.max_added_compute
+    is_forced = op.name in options.forced
+    is_optional = change.faults >= 0 and not is_forced
+    allowance = default_allowance(work) if cap is None else work * cap / 100
+    if (is_optional or cap is not None) and change.work > 0 and added_work + change.work > allowance:
+        return f"it adds {change.work / max(work, 1):.0%} to the compute; --max-added-compute sets the cap"
+    if is_forced:
+        return None
+    return _to_a_placement_cure(op, chain, work) if is_optional else _to_a_fault_cure(verdict, chain, options)
+
+
+def _to_a_fault_cure(verdict: Verdict, chain: Chain, options: FixOptions) -> str | None:
+    """A silent fault is worth almost anything. A crash announces itself, and may have a better way out."""
+    is_silent = any(rule.kind == "wrong-result" and rule.fails for rule in verdict.rules)
+    if chain.change.off_npu > 0 and (not is_silent or chain.change.operators > MAX_NODES_TO_REACH_THE_CPU):
+        return "it only moves the work to the CPU, as a deny list does for nothing"
+    named = {*options.named, *(name for rule in verdict.findings for name in rule.rewrites)}
+    has_way_out = not is_silent and any(rule.fails and rule.advice for rule in verdict.rules)
+    stacked = len(set(chain.rewrites))
+    if has_way_out and stacked > MAX_STACKED_REWRITES and chain.first.rewrite.id not in named:
+        return f"it stacks {stacked} rewrites that no board has run; --use tries it all the same"
+    return None
+
+
+def _to_a_placement_cure(op: Op, chain: Chain, work: int) -> str | None:
+    change = chain.change
+    if change.losses > 0:
+        return f"it would lose accuracy, in {', '.join(chain.obstacles[:1]) or 'a neighbour'}"
+    if not (change.off_npu or change.losses or change.dangers):
+        if chain.obstacles:
+            return f"it trades one suspicion for another, of {chain.obstacles[0]}"
+        if change.operators > MAX_NODES_FOR_A_SUSPICION:
+            return f"it takes {change.operators:,} more nodes to avoid a fallback that is only suspected"
+    is_cheap_tail = not op.consumers and operations(op) < _CHEAP_SHARE * work
+    if is_cheap_tail and change.operators > MAX_NODES_FOR_A_CHEAP_TAIL:
+        return f"it takes {change.operators:,} more nodes to spare the CPU one cheap last step"
+    return None

@@ -1,0 +1,66 @@
+"""What `fix` returns. These objects are also its JSON."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from npufit.numerics.loss import Loss
+from npufit.prediction.result import CheckResult
+
+
+class Limit(Struct):
+    """The form is right only while this tensor stays in this range. Every sample stays well inside it."""
+
+    tensor: str
+    low: float | None  # None for no limit
+    high: float | None
+
+
+class AppliedRewrite(Struct):
+    rewrite: str
+    node: str
+    op: str
+    grade: str
+    chain: list[str]  # the rewrite, then those that its new nodes needed
+    cured: list[str]  # rule ids
+    replaced: list[str]  # all the operators that it took in
+    added: list[str]
+    added_operations: int
+    largest_error: float  # in its own check
+    error_in_steps: bool
+    limits: list[Limit] = []  # none when it is right for every value that can reach it
+
+
+class LeftOver(Struct):
+    node: str
+    op: str
+    rules: list[str]
+    reasons: dict[str, str]  # by rewrite; the empty key holds a reason that is about them all
+
+
+class Equivalence(Struct):
+    # "amplified": every rewrite keeps its grade on the model's own data, but later layers magnify the rounding,
+    # though not beyond what a good 8-bit model is off by.
+    # "noise": a cure rounds tensors anew, and `loss` tells what that costs on the user's samples.
+    # "differs" never describes a model that is written.
+    status: Literal["identical", "rounding", "amplified", "noise", "local-only", "differs"]
+    detail: str
+    largest_difference: float | None = None
+    loss: list[Loss] = []
+    compared: float = 1.0  # the share of the outputs' values; the others are NaN in the original
+
+
+class FixResult(Struct, kw_only=True):
+    before: CheckResult
+    after: CheckResult
+    rewrites: list[AppliedRewrite]
+    cleanups: list[str]
+    left: list[LeftOver]
+    equivalence: Equivalence
+    operations_before: int
+    operations_after: int
+    advice: list[str]
+
+    @property
+    def ok(self) -> bool:
+        return self.after.ok

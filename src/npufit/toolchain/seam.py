@@ -1,0 +1,88 @@
+"""What every command sees of a toolchain: one counted call that builds a model and may run it."""
+
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from npufit.graph import Array, Graph
+from npufit.rules.schema import Placement, Precision
+
+DEFAULT_TIME_LIMIT = 600.0
+Status = Literal["ok", "refused", "crash", "timeout"]
+# "runner" is a user's command: we cannot see whether a board or an emulator is behind it.
+Platform = Literal["emulator", "board", "compiler", "runner"]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A refusal, a crash and a hang are results. Only a missing or broken toolchain raises ToolchainError."""
+
+    status: Status
+    message: str = ""  # the line that tells one failure from another
+    signal: int | None = None
+    exit_status: int | None = None  # of the program that failed
+    outputs: Mapping[str, Array] = field(default_factory=dict)  # by the graph's output names, as the device gave them
+    placement: Mapping[str, Placement] | None = None  # by the graph's node names; None when it does not say
+    partitions: int | None = None
+    reasons: Mapping[str, str] = field(default_factory=dict)  # why a node was refused, in the vendor's words
+    layers: Mapping[str, Array] | None = None  # inner tensors by name, from a toolchain that dumps them itself
+    log: str = ""
+
+
+class Toolchain(ABC):
+    name: str
+    platform: Platform
+    version: str = ""  # may be known only after the first call
+    float_precision: Precision | None = None  # what it computes a float model in, where that is known
+    dumps_layers = False
+
+    def __init__(self, time_limit: float = DEFAULT_TIME_LIMIT) -> None:
+        self.time_limit = time_limit
+        self.calls = 0
+
+    def __call__(self, graph: Graph, feeds: Mapping[str, Array] | None, *, dump_layers: bool = False) -> Outcome:
+        """Build `graph`, and run it on `feeds` unless they are None. Results are never reused between calls."""
+        self.calls += 1
+        with tempfile.TemporaryDirectory(prefix="npufit-") as scratch:
+            return self._call(graph, feeds, Path(scratch), dump_layers and self.dumps_layers)
+
+    def run_samples(
+        self, graph: Graph, samples: Sequence[Mapping[str, Array]], *, dump_layers: bool = False
+    ) -> Iterator[Outcome]:
+        """An outcome for each sample in turn, up to the first that is not "ok". Here each sample costs a call."""
+        for feeds in samples:
+            yield (outcome := self(graph, feeds, dump_layers=dump_layers))
+            if outcome.status != "ok":
+                return
+
+    @abstractmethod
+    def _call(self, graph: Graph, feeds: Mapping[str, Array] | None, scratch: Path, dump_layers: bool) -> Outcome: ...
+
+    def close(self) -> None:  # noqa: B027  (most adapters keep nothing between calls)
+        """End any child process that is kept between calls."""
+
+
+class OneBuildToolchain(Toolchain):
+    """Runs any number of samples on one build, which counts as one call."""
+
+    def run_samples(
+        self, graph: Graph, samples: Sequence[Mapping[str, Array]], *, dump_layers: bool = False
+    ) -> Iterator[Outcome]:
+        self.calls += 1
+        with tempfile.TemporaryDirectory(prefix="npufit-") as scratch:
+            yield from self._build_and_run(graph, samples, Path(scratch), dump_layers and self.dumps_layers)
+
+    def _call(self, graph: Graph, feeds: Mapping[str, Array] | None, scratch: Path, dump_layers: bool) -> Outcome:
+        return next(self._build_and_run(graph, [] if feeds is None else [feeds], scratch, dump_layers))
+
+    @abstractmethod
+    def _build_and_run(
+        self, graph: Graph, samples: Sequence[Mapping[str, Array]], scratch: Path, dump_layers: bool
+    ) -> Iterator[Outcome]:
+        """An outcome for each sample, up to the first failure. With no samples, the outcome of the build alone.
+
+        Each states the placement and the log. Its arrays must outlast `scratch`.
+        """

@@ -1,0 +1,145 @@
+"""What the adapters share whose one call is several programs in a row."""
+
+import shutil
+import time
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypeVar
+
+from npufit.errors import InputError, ToolchainError
+from npufit.graph import Array, Graph
+from npufit.rules.schema import Placement
+from npufit.toolchain.account import Reading
+from npufit.toolchain.process import Finished, run_process
+from npufit.toolchain.seam import OneBuildToolchain, Outcome
+
+Own = TypeVar("Own", bound=Reading)
+Samples = Sequence[Mapping[str, Array]]
+
+
+@dataclass(frozen=True)
+class ReadOutcome(Outcome):
+    """An outcome with all that the vendor's files say, such as timings and how sure each placement is."""
+
+    reading: Reading | None = None
+
+    @classmethod
+    def of(cls, graph: Graph, outcome: Outcome, reading: Reading | None) -> Outcome:
+        if reading is None:
+            return outcome
+        located = deepcopy(reading).locate(graph, {})
+        placement: dict[str, Placement] = {name: "unknown" for one in located.doubts for name in one.candidates}
+        placement |= {name: placed.placement for name, placed in located.nodes.items()}
+        reasons = {name: placed.reason for name, placed in located.nodes.items() if placed.reason}
+        whole = cls(**vars(outcome), reading=reading)
+        return replace(whole, placement=placement or None, partitions=reading.account.partitions, reasons=reasons)
+
+
+class StepFailedError(Exception):
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+
+
+class Steps:
+    """Programs that share one scratch folder. Each sample has a time limit, which the first shares with the build."""
+
+    def __init__(self, folder: Path, time_limit: float) -> None:
+        self.folder, self.time_limit = folder, time_limit
+        self.log = ""
+        self.reading: Reading | None = None  # of the build's reports; every outcome carries it
+        self._deadline = time.monotonic() + time_limit
+
+    def each(self, samples: Samples) -> Iterator[Mapping[str, Array]]:
+        """The samples in turn, each with the log as the build left it."""
+        built = self.log
+        for feeds in samples:
+            yield feeds
+            self.log, self._deadline = built, time.monotonic() + self.time_limit
+
+    def attempt(
+        self, *arguments: str | Path, env: Mapping[str, str] | None = None, folder: Path | None = None
+    ) -> Finished:
+        """Run a program whose exit status the caller judges. Running out of time ends the call."""
+        left = max(self._deadline - time.monotonic(), 0.001)
+        finished = run_process(arguments, left, folder=folder or self.folder, env=env)
+        self.log += finished.log + "\n"
+        if finished.status is None:
+            self.require(finished)
+        return finished
+
+    def run(self, *arguments: str | Path, env: Mapping[str, str] | None = None) -> Finished:
+        return self.require(self.attempt(*arguments, env=env))
+
+    def require(self, finished: Finished) -> Finished:
+        if failure := finished.failure(self.time_limit):
+            raise StepFailedError(failure)
+        return finished
+
+
+class SteppedToolchain(OneBuildToolchain):
+    def _build_and_run(self, graph: Graph, samples: Samples, scratch: Path, dump_layers: bool) -> Iterator[Outcome]:
+        steps = Steps(scratch, self.time_limit)
+
+        def completed(outcome: Outcome) -> Outcome:
+            # The same failure must read the same in the next call's folder.
+            outcome = replace(outcome, message=outcome.message.replace(f"{scratch}/", ""), log=steps.log)
+            return ReadOutcome.of(graph, outcome, steps.reading)
+
+        try:
+            yield from map(completed, self._steps(graph, samples, steps, dump_layers))
+        except StepFailedError as failed:
+            yield completed(failed.outcome)
+
+    @abstractmethod
+    def _steps(self, graph: Graph, samples: Samples, steps: Steps, dump_layers: bool) -> Iterator[Outcome]:
+        """Yield an "ok" outcome for each sample, or one for the build alone. A failure raises StepFailedError."""
+
+
+def read_build(
+    texts: Mapping[str, str], read_file: Callable[[str, str], Own | None], combine: Callable[[list[Own]], Own]
+) -> Own | None:
+    """The files of a build that we started, by name. If they make no sense, the fault is not the user's."""
+    try:
+        readings = [reading for name, text in texts.items() if (reading := read_file(name, text))]
+        whole = combine(readings) if readings else None
+    except InputError as error:
+        cause = str(error).rpartition(". ")[0]
+        raise ToolchainError(f"The toolchain's reports cannot be read. {cause}. Check its version.") from error
+    if whole:
+        whole.account.gap = None  # how it ended is known from its exit status and its files
+    return whole
+
+
+def texts_of(paths: Iterable[Path]) -> dict[str, str]:
+    return {path.name: path.read_text("utf-8", errors="replace") for path in paths}
+
+
+def in_own_shape(graph: Graph, name: str, array: Array) -> Array:
+    """Vendors add axes of size 1. Any other difference is left for the comparison to find."""
+    shape = graph.type(name).shape
+    is_same = shape is not None and array.squeeze().shape == tuple(size for size in shape if size != 1)
+    return array.reshape(shape or ()) if is_same else array
+
+
+def check_options(options: Mapping[str, str], known: Collection[str], tool: str) -> None:
+    if unknown := sorted(set(options) - set(known)):
+        raise InputError(f"{tool} has no --tool-option {unknown[0]!r}. It takes {', '.join(known)}.")
+
+
+def find_program(candidates: Sequence[str | Path], missing: str) -> Path:
+    """The first candidate that can be run, by a path that holds in any folder. Links stay, as a venv's python needs."""
+    for candidate in candidates:
+        if found := shutil.which(Path(candidate).expanduser()):
+            return Path(found).absolute()
+    raise ToolchainError(f"{missing} See docs/toolchains.md.")
+
+
+def choice(options: Mapping[str, str], key: str, allowed: Sequence[str]) -> str:
+    """The first of `allowed` is the default."""
+    value = options.get(key, allowed[0]).lower()
+    if value not in allowed:
+        raise InputError(f"--tool-option {key}={value} is not known. Choose {' or '.join(allowed)}.")
+    return value

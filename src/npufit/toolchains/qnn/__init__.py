@@ -1,5 +1,0 @@
-"""Qualcomm's HTP through ONNX Runtime's QNN provider, which compiles and emulates on a PC."""
-
-from npufit.toolchains.qnn.adapter import connect
-
-__all__ = ["connect"]

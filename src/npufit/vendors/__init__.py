@@ -1,0 +1,1 @@
+"""The built-in vendors. Each is one folder."""

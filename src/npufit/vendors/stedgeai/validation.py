@@ -1,0 +1,137 @@
+"""The files that `stedgeai validate` saves, and its metrics."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from msgspec import Struct
+
+from npufit.errors import InputError
+from npufit.files import read_text
+from npufit.graph import Array, QuantParams
+from npufit.numerics.data.arrays import read_array, read_npz
+
+# m is the original model on the host, and c the compiled one.
+_KEY = re.compile(r"([mc]_(?:in|out)puts)_(\d+)")
+_FILE = re.compile(rf"(.*_val_){_KEY.pattern}\.(?:csv|npy)", re.IGNORECASE)
+_HEADER = re.compile(r"\(([\d,; ]+)\)/(u?int8|u?int16|int32|float16|float32|float64|bool)")
+_GRID = re.compile(r"scale=\[?(\d+(?:\.\d*)?(?:[eE][-+]?\d+)?)\]? zp=\[?(-?\d+)")
+_SAVED = re.compile(r" - (\d{1,9})/\d")  # how many of the samples the file holds
+_EPSILON = 2.0**-23
+
+
+class Metrics(Struct, frozen=True):
+    """As ST's tool computes them, which is not always as its page describes them."""
+
+    acc: float | None  # None unless the output looks like probabilities
+    rmse: float
+    mae: float
+    l2r: float
+    mean: float
+    std: float
+    snr: float
+    nse: float
+    cos: float
+
+
+@dataclass(frozen=True)
+class Validation:
+    """Arrays in the order of the model's inputs and outputs, with the samples along the first axis.
+
+    Outputs are real numbers where a CSV header states their scale, and otherwise as they were saved.
+    """
+
+    m_inputs: list[Array] = field(default_factory=list)
+    c_inputs: list[Array] = field(default_factory=list)
+    m_outputs: list[Array] = field(default_factory=list)
+    c_outputs: list[Array] = field(default_factory=list)
+
+
+def metrics(reference: Array, device: Array) -> Metrics:
+    """Both are real numbers, with the samples along the first axis."""
+    truth = reference.astype(np.float64).reshape(len(reference), -1)
+    seen = device.astype(np.float64).reshape(truth.shape)
+    is_classifier = truth.shape[1] > 1 and truth.min() >= 0 and np.allclose(truth.sum(axis=1), 1, atol=0.05)
+    freedom = min(1, truth.size - 1)
+    norm = np.linalg.norm
+    with np.errstate(all="ignore"):
+        error = truth - seen
+        return Metrics(
+            acc=float(np.mean(truth.argmax(axis=1) == seen.argmax(axis=1))) if is_classifier else None,
+            rmse=float(np.sqrt(np.mean(error**2))),
+            mae=float(np.mean(np.abs(error))),
+            l2r=float(norm(error) / (norm(seen) + _EPSILON)),
+            mean=float(error.mean()),
+            std=float(error.std(ddof=freedom)),
+            snr=float(20 * np.log10(norm(truth) / norm(error))),
+            nse=float(1 - np.mean(error**2) / (truth.var(ddof=freedom) + _EPSILON)),
+            cos=float(np.vdot(truth, seen) / (norm(truth) * norm(seen))),
+        )
+
+
+def is_validation_file(path: Path) -> bool:
+    return path.name.lower().endswith("_val_io.npz") or _FILE.fullmatch(path.name) is not None
+
+
+def holds_validation(arrays: Mapping[str, Array]) -> bool:
+    return "c_outputs_1" in arrays
+
+
+def read_validation(path: Path) -> Validation:
+    """From a `*_val_io.npz`, or from one `*_val_c_outputs_1.csv` or `.npy` and the files of that run beside it."""
+    named = _FILE.fullmatch(path.name)
+    prefix = named[1] if named else path.name.removesuffix("io.npz")
+    siblings = [(one, found) for one in sorted(path.parent.iterdir()) if (found := _FILE.fullmatch(one.name))]
+    files = [(one, f"{found[2].lower()}_{found[3]}") for one, found in siblings if found[1] == prefix]
+    archive = path.with_name(f"{prefix}io.npz") if named else path
+    arrays = read_npz(archive) if not named or archive.is_file() else {}
+    grids = {}
+    for one, key in sorted(files, key=lambda item: item[0] == path):
+        is_wanted = one == path or (named is not None and key not in arrays)
+        if one.suffix.lower() == ".csv" and (is_wanted or key.startswith("c_outputs")):
+            array, grid = read_csv(one)
+            # A header that is left over from another run must not lend its scale.
+            is_same_run = is_wanted or array is None or np.array_equal(array, arrays.get(key, ()))
+            if grid and key.startswith("c_outputs") and is_same_run:
+                grids[int(key.rpartition("_")[2]) - 1] = grid
+            if array is not None and is_wanted:
+                arrays[key] = array
+        elif is_wanted:
+            arrays[key] = read_array(one)
+    if not holds_validation(arrays):
+        raise InputError(
+            f"{path} holds no outputs of the device. ST leaves a CSV empty above 512 values a sample: "
+            "give the *_val_io.npz, or validate with --save-csv."
+        )
+    series: dict[str, list[Array]] = {}
+    for found in sorted(filter(None, map(_KEY.fullmatch, arrays)), key=lambda found: int(found[2])):
+        series.setdefault(found[1], []).append(np.atleast_1d(arrays[found[0]]))
+    for side in ("m_outputs", "c_outputs"):
+        series[side] = [
+            grids[at].dequantize(array) if at in grids and array.dtype == grids[at].dtype else array
+            for at, array in enumerate(series.get(side, []))
+        ]
+    return Validation(**series)
+
+
+def read_csv(path: Path) -> tuple[Array | None, QuantParams | None]:
+    """The samples, or None when the file has only its header; and the grid of their codes, when it is stated."""
+    comments = "\n".join(line for line in read_text(path).splitlines() if line.lstrip(' "').startswith("#"))
+    table, header, stated = read_array(path), _HEADER.search(comments), _GRID.search(comments)
+    if header is None:
+        return (table if table.size else None), None
+    dtype, shape = np.dtype(header[2]), [int(size) for size in re.findall(r"\d+", header[1])]
+    grid = None
+    if stated and dtype.kind in "iu" and float(stated[1]) > 0:
+        grid = QuantParams(np.array(stated[1], np.float32), np.array(int(stated[2])).astype(dtype))
+    if not table.size:
+        return None, grid
+    if (saved := _SAVED.search(comments)) and len(table) < int(saved[1]):
+        raise InputError(f"{path} is cut short: it holds {len(table)} of {saved[1]} samples. Give it as ST wrote it.")
+    if table.shape[1] != np.prod(shape[1:]) or (dtype.kind in "iu" and not np.array_equal(table.astype(dtype), table)):
+        raise InputError(
+            f"The numbers in {path} do not fit the {header[0]} in its header. Give the file as ST wrote it."
+        )
+    return table.astype(dtype).reshape(-1, *shape[1:]), grid
