@@ -25,7 +25,7 @@ GATE = model(
 @pytest.fixture
 def checkout(tmp_path, monkeypatch):
     """A folder with a copy of the rule data, which the examples may change."""
-    data = shutil.copytree(catalog.DATA, tmp_path / "src/npufit/rules/data")
+    data = shutil.copytree(catalog.DATA, tmp_path / "src/npufit/vendors")
     monkeypatch.setattr(catalog, "DATA", data)
     monkeypatch.setattr(catalog, "families", catalog.families.__wrapped__)
     monkeypatch.setattr(catalog, "built_in_rules", catalog.built_in_rules.__wrapped__)
@@ -37,7 +37,7 @@ def checkout(tmp_path, monkeypatch):
 def test_example(checkout, title):
     onnx.save(onnx.shape_inference.infer_shapes(GATE), "tda4vh_gate.onnx")
     for name, text in re.findall(r"```toml\n# (?:append to )?(\S+)\n(.*?)```", EXAMPLES[title], re.DOTALL):
-        (checkout / name).parent.mkdir(exist_ok=True)
+        (checkout / name).parent.mkdir(parents=True, exist_ok=True)
         with (checkout / name).open("a", encoding="utf-8") as stream:
             stream.write(f"\n{text}")
     commands = re.findall(r"^\$ npufit (.*)\n((?:[^$`].*\n)+)", EXAMPLES[title], re.MULTILINE)

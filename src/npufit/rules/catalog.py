@@ -13,7 +13,7 @@ from npufit.errors import InputError, first_line
 from npufit.files import read_bytes
 from npufit.rules.schema import PROFILE_FORMAT, Conditions, Family, Profile, Rule, RuleFile
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parents[1] / "vendors"
 MAX_PROFILE_BYTES = 16 << 20
 _FAMILY_FILE = "family.toml"
 T = TypeVar("T")
@@ -21,12 +21,14 @@ T = TypeVar("T")
 
 @cache
 def families() -> dict[str, Family]:
-    return {path.parent.name: _convert(_read(path), Family, path) for path in sorted(DATA.glob(f"*/{_FAMILY_FILE}"))}
+    return {
+        path.parent.name: _convert(_read(path), Family, path) for path in sorted(DATA.glob(f"*/rules/*/{_FAMILY_FILE}"))
+    }
 
 
 @cache
 def built_in_rules(family: str) -> tuple[Rule, ...]:
-    paths = (path for path in sorted((DATA / family).glob("*.toml")) if path.name != _FAMILY_FILE)
+    paths = (path for path in sorted(DATA.glob(f"*/rules/{family}/*.toml")) if path.name != _FAMILY_FILE)
     return tuple(rule for path in paths for rule in _convert(_read(path), RuleFile, path).rule)
 
 
