@@ -9,6 +9,7 @@ from pathlib import Path
 
 from npufit.cli.options import parse_shapes
 from npufit.comparison import compare_run
+from npufit.device.session import Session
 from npufit.errors import NpufitError
 from npufit.graph import load
 from npufit.numerics.samples import random_inputs
@@ -24,7 +25,7 @@ def main():
         try:
             graph = load(path, parse_shapes(tuple(shapes)))
             with closing(open_toolchain(target)) as toolchain:
-                result = compare_run(graph, [random_inputs(graph)], toolchain, target)
+                result = compare_run(graph, [random_inputs(graph)], Session(toolchain), target)
         except NpufitError as error:
             print(f"{label}: {error}", flush=True)
             continue

@@ -8,6 +8,7 @@ import pytest
 
 import npufit
 from npufit.comparison import compare_run, exposure
+from npufit.device.session import Session
 from npufit.errors import InputError
 from npufit.graph import save
 from npufit.numerics.samples import random_inputs
@@ -23,7 +24,7 @@ def shift(values):
 
 
 def compared(device, **options):
-    result = compare_run(net(), [random_inputs(net())], device, Target(), **options)
+    result = compare_run(net(), [random_inputs(net())], Session(device), Target(), **options)
     assert result.toolchain_calls == device.calls
     return result
 

@@ -8,6 +8,7 @@ import pytest
 import npufit
 from npufit.comparison import compare_outputs, compare_run, compare_traces
 from npufit.confirmation.running import confirm_by_run
+from npufit.device.session import Session
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
 from npufit.probing.workflow import Options, probe
@@ -34,8 +35,8 @@ def scores_times(gain):
 def answers(subject, samples, device, target=None):
     """Whether compare --run, check --run and fix --run pass it."""
     target = target or Target()
-    compared = compare_run(subject, samples, device, target)
-    checked = confirm_by_run(subject, target, device, samples).result
+    compared = compare_run(subject, samples, Session(device), target)
+    checked = confirm_by_run(subject, target, Session(device), samples).result
     healed = heal(subject, target, device, HealOptions(4), samples=samples)[1]
     return compared.ok, checked.ok, healed.confirmed_right
 
@@ -51,7 +52,7 @@ def test_wrong_scores_beside_right_boxes_are_laid_on_the_concat(gain):
     samples = [random_inputs(subject)]
     assert answers(subject, samples, device) == (False, False, False)
     assert answers(subject, samples, StandIn(half)) == (True, True, True)
-    (culprit,) = compare_run(subject, samples, device, Target()).culprits
+    (culprit,) = compare_run(subject, samples, Session(device), Target()).culprits
     assert (culprit.node, culprit.error) == ("join", pytest.approx(abs(1 - gain), abs=0.01))
     outputs = device(subject, samples[0]).outputs
     assert compare_outputs(subject, samples, outputs, resolve("sm8650")).culprits
@@ -61,7 +62,7 @@ def test_noise_excuses_the_layers_of_an_8_bit_detector_and_not_its_output(capsys
     subject, device = detector(), StandIn(eight_bit)
     samples = [random_inputs(subject)]
     assert answers(subject, samples, device) == (False, False, False)
-    result = compare_run(subject, samples, device, Target())
+    result = compare_run(subject, samples, Session(device), Target())
     assert (result.verdict, result.culprits, result.quantization_loss.layers[0].node) == ("mismatch", [], "join")
     assert printed(result, capsys).startswith("Mismatch: an output is too far off to be used.")
 
@@ -72,7 +73,7 @@ def test_a_fault_on_a_late_sample_is_found_by_every_command():
     saturating = StandIn(half, {"square": lambda values: np.minimum(values, 6e4)})
     assert answers(subject, samples[:38], saturating) == (True, True, True)
     assert answers(subject, samples, saturating)[:2] == (False, False)
-    result = compare_run(subject, samples, saturating, Target())
+    result = compare_run(subject, samples, Session(saturating), Target())
     assert ([one.node for one in result.culprits], result.notes[0]) == (["square"], "This is sample 39 of 40.")
     _, healed = heal(subject, Target(), saturating, HealOptions(4), samples=samples)
     assert not healed.before.right
@@ -91,12 +92,14 @@ def test_a_layer_that_is_wrong_on_one_sample_is_found_though_no_output_shows_it(
     subject = graph("(float[1,8,8,8] x) => (y) { [grow] a = Mul(x, k) [bound] y = Tanh(a) }", k=2.0)
     samples = [{"x": random_inputs(subject, seed)["x"] * size} for seed, size in enumerate((1, 1, 100))]
     device = StandIn(half, {"grow": lambda values: np.clip(values, -20, 20)})
-    assert [one.node for one in compare_run(subject, samples, device, Target()).culprits] == ["grow"]
+    assert [one.node for one in compare_run(subject, samples, Session(device), Target()).culprits] == ["grow"]
 
 
 def test_the_claim_names_the_limit_on_samples(capsys):
     subject = graph("(float[4,8] x) => (y) { a = Neg(x) y = Exp(a) }")
-    result = compare_run(subject, [random_inputs(subject, seed) for seed in range(40)], StandIn(half), Target())
+    result = compare_run(
+        subject, [random_inputs(subject, seed) for seed in range(40)], Session(StandIn(half)), Target()
+    )
     assert (result.verdict, result.samples, result.examined_samples) == ("match", 40, 32)
     assert "on the 32 of 40 samples" in printed(result, capsys)
 
@@ -153,7 +156,7 @@ def test_a_reference_of_nan_passes_nowhere_and_blames_nothing():
     samples, device = [random_inputs(subject)], StandIn(half, {"root": lambda values: np.full_like(values, 50)})
     with np.errstate(over="ignore"):
         assert answers(subject, samples, device) == (False, False, False)
-        result = compare_run(subject, samples, device, Target())
+        result = compare_run(subject, samples, Session(device), Target())
     assert (result.verdict, result.culprits) == ("incomplete", [])
 
 

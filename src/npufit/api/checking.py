@@ -139,11 +139,12 @@ def check(
         result = _by_log(request, logs)
     elif request.is_run:
         from npufit.confirmation.running import confirm_by_run
+        from npufit.device.session import Session
 
         graph, samples = request.graph, request.samples
         with request.toolchain(chosen) as toolchain:
             request.tell(f"Asking {'the runner' if request.runner else toolchain.name} ...")
-            result = Confirmed.of(confirm_by_run(graph, chosen, toolchain, samples).result, request)
+            result = Confirmed.of(confirm_by_run(graph, chosen, Session(toolchain), samples).result, request)
     else:
         policy.require_rules(chosen)
         result = Checked.of(summary.check(request.graph, chosen), request)

@@ -23,6 +23,7 @@ from npufit.comparison import CompareResult, compare_outputs, compare_run, compa
 from npufit.comparison.examination import Progress
 from npufit.comparison.pictures import check_folder, write_heat_maps
 from npufit.comparison.running import DEFAULT_BUDGET
+from npufit.device.session import Session
 from npufit.errors import InputError
 from npufit.graph import Array, ModelSource
 from npufit.numerics.samples import random_inputs
@@ -82,7 +83,8 @@ def compare(
     else:
         with request.toolchain(chosen) as toolchain:
             samples = samples or [random_inputs(graph)]
-            result = compare_run(graph, samples, toolchain, chosen, budget=max_calls, progress=progress)
+            session = Session(toolchain, tell=lambda line: progress(line, 0, 1))
+            result = compare_run(graph, samples, session, chosen, budget=max_calls, progress=progress)
     if result.verdict in ("match", "incomplete") and not result.judged:
         reason = next((layer.reason for layer in result.layers), "no node computes an output")
         raise InputError(f"No layer can be judged, since {reason}. Try other --inputs, or `npufit split`.")

@@ -19,15 +19,16 @@ from npufit.comparison.examination import (
 from npufit.comparison.exposure import all_layers, exposing, layer_inputs, most_samples, results_within
 from npufit.comparison.harness import examine_fairly, layout_mistakes
 from npufit.comparison.result import CompareResult, Culprit
-from npufit.comparison.search import Device, Search
+from npufit.comparison.search import Calls, Search
 from npufit.comparison.summary import summarize, traced_metrics
+from npufit.device.session import Session
 from npufit.graph import Array, Graph
 from npufit.numerics.noise import OutputJudge, Precision, coarsest, is_above
 from npufit.numerics.parts import worst_part_error
 from npufit.numerics.reference import Feeds
 from npufit.numerics.tolerances import CLEARLY_MORE, FAR_MORE
 from npufit.rules.target import Target
-from npufit.toolchain.seam import Outcome, Toolchain
+from npufit.toolchain.seam import Outcome
 
 DEFAULT_BUDGET = 24
 _BLIND_CALLS = 4
@@ -50,7 +51,7 @@ class _Sample:
 def compare_run(
     graph: Graph,
     samples: Sequence[Feeds],
-    toolchain: Toolchain,
+    session: Session,
     target: Target,
     *,
     budget: int = DEFAULT_BUDGET,
@@ -58,10 +59,10 @@ def compare_run(
     progress: Progress = silent,
 ) -> CompareResult:
     """Runs at most `budget` models. A caller that has just run `graph` saves one by passing those `outcomes`."""
-    device, calls_before = Device(toolchain, budget, progress), toolchain.calls
+    device, toolchain, calls_before = Calls(session, budget), session.toolchain, session.calls + session.extra_calls
     precision = KnownPrecision(target.precision or toolchain.float_precision, target.usual_precision)
-    inspection = _Inspection(graph, samples, device, precision)
-    failure = inspection.take(outcomes or device.run(graph, samples, "the model as it is", dump_layers=True))
+    inspection = _Inspection(graph, samples, device, precision, progress)
+    failure = inspection.take(outcomes or session.run(graph, samples, "the model as it is", dump_layers=True))
     source = f"{toolchain.name} {toolchain.version}".strip()
     if failure:
         result = CompareResult(verdict="crash", source=source, target=target.name, sdk=target.sdk, failure=failure)
@@ -70,7 +71,7 @@ def compare_run(
         result = summarize(graph, found, inspection.judge.usability(), target, source)
         result.outputs, result.examined_samples = traced_metrics(graph, inspection.sample.found), inspection.examined
     result.platform, result.samples = toolchain.platform, len(samples)
-    result.toolchain_calls = toolchain.calls - calls_before
+    result.toolchain_calls = session.calls + session.extra_calls - calls_before
     return result
 
 
@@ -79,7 +80,10 @@ class _Inspection:
 
     sample: _Sample  # the one that the search goes on with
 
-    def __init__(self, graph: Graph, samples: Sequence[Feeds], device: Device, precision: KnownPrecision) -> None:
+    def __init__(
+        self, graph: Graph, samples: Sequence[Feeds], device: Calls, precision: KnownPrecision, progress: Progress
+    ) -> None:
+        self.progress = progress
         self.graph, self.samples, self.device, self.precision = graph, samples, device, precision
         self.examined = 0  # samples whose layers were judged
         self._outputs: list[Mapping[str, Array]] = []
@@ -120,7 +124,7 @@ class _Inspection:
         return _Sample(index, self.samples[index], tensors, self._examine)
 
     def _examine(self, feeds: Feeds, tensors: Mapping[str, Array]) -> Examination:
-        return examine_fairly(self.graph, feeds, tensors, self.precision, self.device.progress)
+        return examine_fairly(self.graph, feeds, tensors, self.precision, self.progress)
 
     def _look_inside(self) -> Examination:
         graph, notes = self.graph, self.device.notes

@@ -4,42 +4,36 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from npufit.comparison.examination import LONGEST_FUSION, Examination, KnownPrecision, Progress, examine
+from npufit.comparison.examination import LONGEST_FUSION, Examination, KnownPrecision, examine
 from npufit.comparison.exposure import result_of
 from npufit.comparison.result import Culprit
+from npufit.device.session import Session
 from npufit.errors import ToolchainError
 from npufit.graph import Array, Graph, Op, TensorType, cut
 from npufit.graph.cutting import ancestors
 from npufit.numerics.reference import Feeds
 from npufit.numerics.reference import run as run_reference
-from npufit.toolchain.seam import Outcome, Toolchain
 
 
 @dataclass
-class Device:
-    """A toolchain with a budget of calls."""
+class Calls:
+    """A share of a session's calls."""
 
-    toolchain: Toolchain
+    session: Session
     budget: int
-    progress: Progress
-    calls: int = 0
     notes: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._last_call = self.session.calls + min(self.budget, self.session.left)
 
     @property
     def is_spent(self) -> bool:
-        return self.calls >= self.budget
-
-    def run(self, graph: Graph, samples: Sequence[Feeds], task: str, *, dump_layers: bool = False) -> Iterator[Outcome]:
-        """One model on any number of samples takes one call of the budget."""
-        self.calls += 1
-        self.progress(f"Toolchain call {self.calls}: {task}", 0, 1)
-        own = [{name: feeds[name] for name in graph.inputs} for feeds in samples]
-        return self.toolchain.run_samples(graph, own, dump_layers=dump_layers)
+        return self.session.calls >= self._last_call
 
     def try_samples(self, graph: Graph, samples: Sequence[Feeds], task: str) -> Iterator[Mapping[str, Array]]:
         """For a model of our making, which a toolchain that runs the user's may still choke on."""
         with suppress(ToolchainError):
-            outcomes = () if self.is_spent else self.run(graph, samples, task)
+            outcomes = () if self.is_spent else self.session.run(graph, samples, task)
             yield from (outcome.outputs for outcome in outcomes if outcome.status == "ok")
 
     def try_run(self, graph: Graph, feeds: Feeds, task: str) -> Mapping[str, Array] | None:
@@ -47,7 +41,7 @@ class Device:
 
 
 class Search:
-    def __init__(self, graph: Graph, feeds: Feeds, device: Device, precision: KnownPrecision) -> None:
+    def __init__(self, graph: Graph, feeds: Feeds, device: Calls, precision: KnownPrecision) -> None:
         self._graph, self._feeds, self._device, self._precision = graph, feeds, device, precision
         self._tried: set[str] = set()
 

@@ -7,6 +7,7 @@ from npufit.confirmation import findings
 from npufit.confirmation.merge import Merger, predicted_placements
 from npufit.confirmation.result import ConfirmedResult, OutputCheck
 from npufit.confirmation.totals import conclude
+from npufit.device.session import Session
 from npufit.errors import first_line
 from npufit.graph import Graph
 from npufit.graph.runtime import RunError
@@ -20,7 +21,7 @@ from npufit.rules.target import Target
 from npufit.toolchain.account import Account, Located, Message, Placed
 from npufit.toolchain.matching import node_called
 from npufit.toolchain.messages import known_messages
-from npufit.toolchain.seam import Outcome, Toolchain
+from npufit.toolchain.seam import Outcome
 from npufit.toolchain.steps import ReadOutcome
 
 _FAILURES = {
@@ -40,17 +41,17 @@ class ToolchainRun:
 
 
 def confirm_by_run(
-    graph: Graph, target: Target, toolchain: Toolchain, samples: Sequence[Feeds] = (), shown: Precision | None = None
+    graph: Graph, target: Target, session: Session, samples: Sequence[Feeds] = (), shown: Precision | None = None
 ) -> ToolchainRun:
     """Without `samples` the model is only built. A runner always runs it, and then gets seeded random inputs.
 
     `shown` is the precision that the device's layers have shown, in an earlier run.
     """
-    predicted = check(graph, target)
+    predicted, toolchain = check(graph, target), session.toolchain
     if not samples and toolchain.platform == "runner":
         samples = [random_inputs(graph)]
-    is_run = bool(samples) and toolchain.platform != "compiler"
-    outcomes = list(toolchain.run_samples(graph, samples)) if is_run else [toolchain(graph, None)]
+    is_run = bool(samples) and session.runs_models
+    outcomes = list(session.run(graph, samples or [None], "the model as it is"))
     outcome, sample = outcomes[-1], len(outcomes) - 1
     account, located = _read(graph, target, predicted, outcome)
     account.tool, account.version = toolchain.name, toolchain.version

@@ -44,6 +44,7 @@ class Session:
         self.successes = 0
         self.failures_in_a_row = 0
         self.passed_types: set[str] = set()  # of the operators in calls that ended well
+        self.passed_graphs: list[Graph] = []  # of those calls
         self._answers, self._adapts_time_limit, self._time_limit = answers, adapts_time_limit, toolchain.time_limit
         self._asked: set[str] = set()  # the keys of the answers that this run has counted
         self._latest_failures: list[str] = []
@@ -148,6 +149,7 @@ class Session:
         self._has_hung |= outcome.status == "timeout"
         if outcome.status == "ok":
             self.successes, self.failures_in_a_row, self._latest_failures = self.successes + 1, 0, []
+            self.passed_graphs += [] if graph in self.passed_graphs[-1:] else [graph]
             self.passed_types.update(node.op for node in graph.nodes)
         else:
             self.failures_in_a_row += 1

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from npufit.device.session import Session
 from npufit.errors import InputError
 from npufit.graph import Graph
 from npufit.reduction.bundle import write_bundle
 from npufit.reduction.folder import check_folder
 from npufit.reduction.stored import secrets
-from npufit.repair.device import Device
 from npufit.repair.faults import Fault, Proof, Symptom, ops_at
 from npufit.repair.loop import CALLS_OF_A_MEASUREMENT, Attempt
 from npufit.repair.result import FaultReport
@@ -26,7 +26,7 @@ _LOUD_NOISE = (
 
 
 class Account:
-    def __init__(self, start: Graph, best: Attempt, faults: list[Fault], device: Device, target: Target) -> None:
+    def __init__(self, start: Graph, best: Attempt, faults: list[Fault], device: Session, target: Target) -> None:
         """The sites of `faults` are operators of `start`."""
         self._start, self._best, self._device, self._target = start, best, device, target
         self._all_faults = faults
@@ -45,7 +45,9 @@ class Account:
         """`cured_rules` are those whose findings were rewritten away before the toolchain was asked."""
         measured, device = self._best.measured, self._device
         if not measured.has_crashed and not measured.verdicts:
-            cause = "ONNX Runtime cannot run it as the reference" if device.runs else "this toolchain only builds"
+            cause = (
+                "ONNX Runtime cannot run it as the reference" if device.runs_models else "this toolchain only builds"
+            )
             yield f"That the results are right: {cause}."
         elif not measured.has_crashed and not measured.is_examined:
             yield "That every layer is right: the calls did not suffice to try them all."
@@ -59,7 +61,7 @@ class Account:
         if not measured.has_crashed and not measured.outcome.placement:
             yield "Where nodes run: the toolchain does not say. A runner can, by writing {placement}."
         on_boards = cured_rules & {rule.id for rule in self._target.rules if rule.seen_on == "board"}
-        if on_boards and device.platform != "board":
+        if on_boards and device.toolchain.platform != "board":
             yield f"The cure of {', '.join(sorted(on_boards))}, which only a board is known to show."
         if not measured.result.ok and device.left < CALLS_OF_A_MEASUREMENT:
             yield f"Whether more can be cured: the limit of {device.limit} calls was reached. --max-calls raises it."
@@ -117,7 +119,9 @@ class Account:
         folder = next(filter(_is_free, folders))
         kind = "hang" if outcome.status == "timeout" else fault.kind
         device, target = self._device, self._target
-        write_bundle(folder, piece.graph, piece.feeds, kind, outcome, device, target, synthetic=piece.synthetic)
+        write_bundle(
+            folder, piece.graph, piece.feeds, kind, outcome, device.toolchain, target, synthetic=piece.synthetic
+        )
         return folder
 
 

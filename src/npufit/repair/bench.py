@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from npufit.device.piece import Piece
+from npufit.device.session import Session
 from npufit.graph.packing import Pack
 from npufit.numerics.noise import OutputVerdict, judge_outputs
 from npufit.numerics.usability import Grade, grade_of
-from npufit.repair.device import Device
 from npufit.rules.schema import Precision
 from npufit.toolchain.seam import Outcome
 
@@ -29,7 +29,7 @@ class Answer:
 
 
 class Bench:
-    def __init__(self, device: Device, precision: Precision | None, usual: Precision | None = None) -> None:
+    def __init__(self, device: Session, precision: Precision | None, usual: Precision | None = None) -> None:
         self.device, self.precision, self._usual = device, precision, usual
         self.answers: dict[Piece, Answer] = {}
         self.crashes = 0  # since the latest question
@@ -39,7 +39,7 @@ class Bench:
         groups: Sequence[Sequence[Piece]],
         task: str,
         *,
-        spared: int = 0,
+        spared: float = 0,
         is_wanted: Callable[[Piece], bool] = lambda piece: True,
     ) -> None:
         """Fill in `answers`, as far as calls can be had beyond the `spared` ones. Groups never share a call."""
@@ -51,7 +51,7 @@ class Bench:
             queue.insert(0, wanted[len(batch) :])
             pack = Pack([piece.graph for piece in batch])
             feeds = pack.joined([piece.feeds for piece in batch])
-            outcome = self.device.ask(pack.graph, feeds, f"{task}, {len(batch)} side by side")
+            outcome = self.device.run_one(pack.graph, feeds, f"{task}, {len(batch)} side by side")
             self.crashes += outcome.status != "ok"
             if outcome.status == "ok":
                 self.answers |= {piece: self._judged(piece, pack, at, outcome) for at, piece in enumerate(batch)}
@@ -66,7 +66,7 @@ class Bench:
         outcome = Outcome("ok", outputs=outputs, placement=placement, reasons=reasons)
         ops = piece.graph.ops()
         on_cpu = frozenset(op.type for op in ops if "cpu" in map(placement.get, (op.name, op.node.outputs[0])))
-        if not self.device.runs or piece.expected is None:
+        if not self.device.runs_models or piece.expected is None:
             return Answer(outcome, on_cpu=on_cpu)
         verdicts = judge_outputs(piece.graph, piece.feeds, outputs, self.precision, self._usual).values()
         wrong = max((one for one in verdicts if one.is_wrong), key=lambda one: one.score, default=None)
@@ -75,7 +75,7 @@ class Bench:
 
     def _split(self, batch: list[Piece], pack: Pack, message: str) -> list[list[Piece]]:
         """The pieces that are likely to pass, then the others. Plain halving is the last resort."""
-        passed, words = {kind.type for kind in self.device.passed_kinds}, set(re.findall(r"[A-Za-z0-9]+", message))
+        passed, words = self.device.passed_types, set(re.findall(r"[A-Za-z0-9]+", message))
         types = {piece: {op.type for op in piece.graph.ops()} for piece in batch}
         for suspects in (
             [batch[index] for index in pack.named_in(message)],

@@ -7,12 +7,12 @@ from npufit.device.minimize import Search
 from npufit.device.parts import Parts
 from npufit.device.piece import Piece
 from npufit.device.priors import prior
+from npufit.device.session import Session, control_model
 from npufit.graph import Graph, Op
 from npufit.numerics.reference import Feeds
 from npufit.reduction.stored import secrets
 from npufit.reduction.synthetic import with_synthetic
-from npufit.repair.device import Device
-from npufit.repair.faults import Kind, Proof, Symptom, kind_of, ops_at, sizes_of
+from npufit.repair.faults import Kind, Proof, Symptom, kind_of, ops_at, passed_kinds, sizes_of
 from npufit.toolchain.seam import Outcome
 
 _MOST_TOGETHER = 8  # a crash that needs more operators is about the model's size, which no form of one cures
@@ -25,7 +25,7 @@ class _NoCulpritError(Exception):
 class CrashSearch:
     """The questions of reduce's search, where any failure counts."""
 
-    def __init__(self, graph: Graph, feeds: Feeds, device: Device, outcome: Outcome) -> None:
+    def __init__(self, graph: Graph, feeds: Feeds, device: Session, outcome: Outcome) -> None:
         self._parts, self._device, self._outcome = Parts(graph, feeds), device, outcome
         self._proofs: dict[frozenset[int], Proof] = {}
 
@@ -39,8 +39,10 @@ class CrashSearch:
             needed = sorted(Search(chances, parts.neighbours(), self).run(range(len(parts.operators))))
         except _NoCulpritError:
             return [Symptom("crash", (), self._outcome.message)]
-        if not self._device.passes:
-            self._device.prove_alive({parts.operators[number].op for number in needed}, parts.graph.opset)
+        if not self._device.successes:
+            self._device.require_working_toolchain(
+                [control_model({parts.operators[number].op for number in needed}, parts.graph.opset)]
+            )
         if not self.shows_as_final(needed):
             self.shows(needed)
         proof = self._proofs.get(frozenset(needed))
@@ -67,7 +69,7 @@ class CrashSearch:
 
     def _fails(self, operators: Collection[int], piece: Piece, detail: str) -> bool:
         task = f"looking for the crash in {len(operators):,} of {len(self._parts.operators):,} operators{detail}"
-        outcome = self._device.ask(piece.graph, piece.feeds, task)
+        outcome = self._device.run_one(piece.graph, piece.feeds, task)
         if outcome.status != "ok" and (piece.synthetic or frozenset(operators) not in self._proofs):
             self._proofs[frozenset(operators)] = Proof(piece, outcome)
         return outcome.status != "ok"
@@ -85,7 +87,7 @@ class CrashSearch:
         """Finding each of them by a search of its own would take several calls."""
         kinds = {op: kind_of(op) for op in ops if op.type == culprit.type}
         own = kinds.pop(culprit, None) or kind_of(culprit)
-        if own in self._device.passed_kinds:
+        if own in self._passed(culprit.type):
             return [op for op, kind in kinds.items() if kind == own and sizes_of(op) == sizes_of(culprit)]
         others = [op for op, kind in kinds.items() if kind != own]
         if others and not self._passed(culprit.type):
@@ -97,4 +99,4 @@ class CrashSearch:
         return [op for op, kind in kinds.items() if kind == own or (telling and telling <= kind.trait_names)]
 
     def _passed(self, op_type: str) -> list[Kind]:
-        return [kind for kind in self._device.passed_kinds if kind.type == op_type]
+        return list(passed_kinds(self._device, [op_type]))

@@ -1,10 +1,11 @@
 """What went wrong where, and which operators count as alike."""
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from npufit.device.piece import Piece
+from npufit.device.session import Session
 from npufit.graph import Graph, Op
 from npufit.learning import Example
 from npufit.toolchain.seam import Outcome
@@ -31,6 +32,11 @@ def kind_of(op: Op) -> Kind:
     traits = ((key[1], "" if key[1] == "attr.group" else repr(example.values[key])) for key in example.traits)
     operands = tuple((one.is_constant, one.type.element, len(one.type.dims or ())) for one in op.inputs)
     return Kind(op.type, frozenset(traits), operands)
+
+
+def passed_kinds(session: Session, types: Collection[str]) -> set[Kind]:
+    """The kinds of those operator types that were part of a call that ended well."""
+    return {kind_of(op) for graph in session.passed_graphs for op in graph.ops() if op.type in types}
 
 
 def sizes_of(op: Op) -> Hashable:

@@ -12,7 +12,9 @@ from npufit.repair.bench import MAX_ELEMENTS, Bench
 from npufit.repair.faults import Site, Symptom, kind_of, sizes_of
 
 
-def wrong_windows(parts: Parts, bench: Bench, *, around: Collection[str] = (), spared: int = 0) -> list[Symptom] | None:
+def wrong_windows(
+    parts: Parts, bench: Bench, *, around: Collection[str] = (), spared: float = 0
+) -> list[Symptom] | None:
     """The smallest runs of neighbours that are wrong by themselves, or None when some could not be tried.
 
     With `around`, only runs that hold one of those operators.

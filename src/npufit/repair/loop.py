@@ -6,10 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from npufit.device.session import OutOfCallsError, control_model
 from npufit.graph import Graph, Op
 from npufit.numerics.runs import WEIGHTED
 from npufit.repair.crashes import CrashSearch
-from npufit.repair.device import OutOfCallsError
 from npufit.repair.faults import Fault, Kind, Site, Symptom, kind_of, ops_at, sizes_of
 from npufit.repair.forms import Change, Workshop
 from npufit.repair.measuring import Measurement, Meter
@@ -58,9 +58,9 @@ class Loop:
                 latest = self._next(latest, start)
                 if latest and latest.measured.is_better_than(best.measured):
                     best = latest
-            if self._device.has_just_failed:  # or a board that has dropped out would be blamed on the model
+            if self._device.failures_in_a_row:  # or a board that has dropped out would be blamed on the model
                 crashing = (op.type for one in self.faults for op in ops_at(self._graph, one.sites[0]))
-                self._device.prove_alive(set(crashing), self._graph.opset)
+                self._device.require_working_toolchain([control_model(set(crashing), self._graph.opset)])
         return best
 
     def _next(self, latest: Attempt, start: Measurement) -> Attempt | None:

@@ -107,15 +107,15 @@ def _is_wrong(findings: Iterable[Finding]) -> bool:
 
 class Meter:
     def __init__(self, target: Target, samples: Sequence[Feeds], bench: Bench) -> None:
-        self._target, self._samples, self.bench, self._device = target, samples, bench, bench.device
+        self._target, self._samples, self.bench, self._session = target, samples, bench, bench.device
 
     def run(self, graph: Graph, task: str) -> Measurement:
         """One call, which shows a crash, the fallbacks and how far off the outputs are."""
-        self._device.task = task
-        next(self._device.run_samples(graph, self._samples, dump_layers=True))  # the rest read its saved answers
+        for _ in self._session.run(graph, self._samples, task, dump_layers=True):
+            pass  # the rest read its saved answers
         run = self._confirm(graph, "int8" if self.bench.precision == "int8" else None)
         feeds = self._samples[run.sample]
-        measured = Measurement(graph, self._device(graph, feeds), run.result, feeds, run.verdicts)
+        measured = Measurement(graph, self._session.run_one(graph, feeds, task), run.result, feeds, run.verdicts)
         operators = {op.name for op in graph.ops()}
         for node, one in zip(graph.nodes, measured.result.nodes):
             if isinstance(one, ConfirmedNode) and one.confirmed == "cpu" and node.name in operators:
@@ -126,7 +126,7 @@ class Meter:
         """Look for wrong layers. That takes one call, or two where exposing the tensors changes the outputs."""
         if measured.is_examined or measured.has_crashed or not measured.verdicts:
             return measured
-        graph, device = measured.graph, self._device
+        graph, device = measured.graph, self._session
         is_seen = bool(measured.outcome.layers) or not all_layers(graph)
         if not is_seen:
             measured.is_examined = device.left > 0 and self._passes_a_spot_check(measured)
@@ -173,7 +173,7 @@ class Meter:
         return bool(fresh)
 
     def _confirm(self, graph: Graph, shown: Precision | None) -> ToolchainRun:
-        return confirm_by_run(graph, self._target, self._device, self._samples, shown)
+        return confirm_by_run(graph, self._target, self._session, self._samples, shown)
 
     def _passes_a_spot_check(self, measured: Measurement) -> bool:
         """Exposing large tensors can slow a compiler down tenfold. In float, the small ones between them will do."""
@@ -188,19 +188,20 @@ class Meter:
         names = [
             name for name, total in zip(ranked, accumulate(map(sizes.__getitem__, ranked))) if total <= _SPOT_CHECKED
         ]
-        outcome = self._device.ask(exposing(graph, names), measured.feeds, "the same with its smaller tensors exposed")
+        outcome = self._session.run_one(
+            exposing(graph, names), measured.feeds, "the same with its smaller tensors exposed"
+        )
         if outcome.status != "ok" or is_above(_change(measured, outcome), 0, "float16"):
             return False
         return examine(graph, measured.feeds, outcome.outputs, KnownPrecision(precision)).is_clean
 
     def _compare(self, measured: Measurement, calls: int) -> CompareResult:
-        self._device.task = "the same with its tensors exposed"
         graph, outcome = measured.graph, measured.outcome
-        return compare_run(graph, [measured.feeds], self._device, self._target, budget=calls, outcomes=[outcome])
+        return compare_run(graph, [measured.feeds], self._session, self._target, budget=calls, outcomes=[outcome])
 
     def _may_hide_a_fusion(self, measured: Measurement) -> bool:
         graph = measured.graph
-        exposed = self._device(exposing(graph, all_layers(graph)), measured.feeds)  # compare has asked that already
+        exposed = self._session.run_one(exposing(graph, all_layers(graph)), measured.feeds, "with its tensors exposed")
         if exposed.status != "ok":
             return True
         change = _change(measured, exposed)  # codes repeat exactly, unless something is fused in another way

@@ -12,7 +12,7 @@ from npufit.numerics.tolerances import CLEARLY_MORE, FAR_MORE
 from npufit.reduction.stored import secrets
 from npufit.reduction.synthetic import with_synthetic
 from npufit.repair.bench import Answer, Bench
-from npufit.repair.faults import Fault, Proof, kind_of, ops_at
+from npufit.repair.faults import Fault, Proof, kind_of, ops_at, passed_kinds
 from npufit.repair.forms import Draft, Workshop
 from npufit.repair.fusions import wrong_windows
 
@@ -112,7 +112,7 @@ class Study:
         crashing = [kind_of(op) for site in sites for op in ops_at(self._workshop.graph, site)]
         if any(len(site) > 1 for site in sites):  # only trying tells which forms part the operators
             return 0 if draft.form.is_barrier else 1
-        passed = self._bench.device.passed_kinds
+        passed = passed_kinds(self._bench.device, {kind.type for kind in crashing})
         doubtful = [kind for kind in map(kind_of, draft.piece.graph.ops()) if kind not in passed]
         pairs = [(kind, other) for kind in doubtful for other in crashing if kind.type == other.type]
         return max(

@@ -9,14 +9,15 @@ from pathlib import Path
 from msgspec import structs
 
 from npufit.confirmation.findings import witness
+from npufit.device.answers import AnswerFolder
 from npufit.device.piece import Piece
+from npufit.device.session import OutOfCallsError, Session
 from npufit.graph import Graph
 from npufit.graph.work import operations
 from npufit.numerics.reference import Feeds
 from npufit.numerics.samples import random_inputs
 from npufit.repair.account import Account
 from npufit.repair.bench import Bench
-from npufit.repair.device import Device, OutOfCallsError
 from npufit.repair.faults import Symptom
 from npufit.repair.forms import Workshop
 from npufit.repair.lessons import learned_rules
@@ -68,20 +69,20 @@ def heal(
 
 
 @contextmanager
-def _device(toolchain: Toolchain, options: HealOptions, tell: Callable[[str], None]) -> Iterator[Device]:
+def _device(toolchain: Toolchain, options: HealOptions, tell: Callable[[str], None]) -> Iterator[Session]:
     """Its answers outlive only a run that was cut short, as by Ctrl-C or a board that dropped out."""
     with tempfile.TemporaryDirectory(prefix="npufit-") as scratch:
         identity = repr((toolchain.name, toolchain.time_limit, options.identity))
-        device = Device(toolchain, options.state or Path(scratch, "answers"), identity, options.max_calls, tell)
+        answers = AnswerFolder(options.state or Path(scratch, "answers"), identity)
         if options.restart:
-            device.forget()
-        yield device
-        device.forget()
+            answers.delete()
+        yield Session(toolchain, limit=options.max_calls, answers=answers, tell=tell)
+        answers.delete()
 
 
 class _Healing:
     def __init__(
-        self, graph: Graph, target: Target, device: Device, options: FixOptions, samples: Sequence[Feeds]
+        self, graph: Graph, target: Target, device: Session, options: FixOptions, samples: Sequence[Feeds]
     ) -> None:
         self._target, self._device = target, device
         self._start, self._planned = fix(graph, target, options, samples)
@@ -89,7 +90,7 @@ class _Healing:
         planned, cap = self._planned, options.max_added_compute
         room = None if cap is None else planned.operations_before * (1 + cap / 100) - planned.operations_after
         workshop = Workshop(self._start, target, options, style, room)
-        bench = Bench(device, target.precision or device.float_precision, target.usual_precision)
+        bench = Bench(device, target.precision or device.toolchain.float_precision, target.usual_precision)
         self.meter = Meter(target, samples or [random_inputs(graph)], bench)
         self._loop = Loop(self.meter, workshop, Comparison(self._start, samples))
 
@@ -118,18 +119,18 @@ class _Healing:
             **structs.asdict(fixed),
             confirmed=measured.is_confirmed_right and measured.result.ok,
             confirmed_right=measured.is_confirmed_right,
-            toolchain=f"{device.name} {device.version}".strip(),
-            platform=device.platform,
+            toolchain=f"{device.toolchain.name} {device.toolchain.version}".strip(),
+            platform=device.toolchain.platform,
             unconfirmed=list(account.unconfirmed({rule for one in fixed.rewrites for rule in one.cured})),
             faults=account.reports(options.reproducers),
-            calls=device.calls + device.repeats,
-            resumed_calls=device.resumed,
+            calls=device.calls + device.extra_calls,
+            resumed_calls=device.resumed_calls,
             learned=[],
         )
         if options.learn:
             cures = [change for change in best.changes if account.is_cured(change.fault)]
             source = f"npufit fix --run with {witness(measured.result.toolchain)}"
-            seen_on = None if device.platform == "runner" else device.platform
+            seen_on = None if device.toolchain.platform == "runner" else device.toolchain.platform
             rules = learned_rules(self._start, account.faults, cures, measured, source=source, seen_on=seen_on)
             merge_profile(options.learn, rules, "fix", toolchain=result.toolchain, target=self._target.name or "")
             result.learned = [rule.id for rule in rules]
@@ -149,7 +150,7 @@ class _Healing:
     def _is_no_gain(self, new: Measurement, own: Measurement) -> bool:
         has_lost = not new.is_better_than(own) and new.rank != own.rank
         is_further_off = new.is_wrong and new.is_further_off_than(own)
-        is_less_sure = self._device.runs and own.is_examined and own.result.ok and not new.is_examined
+        is_less_sure = self._device.runs_models and own.is_examined and own.result.ok and not new.is_examined
         return has_lost or is_further_off or is_less_sure
 
     def _fix_result(self, own: Measurement, best: Attempt) -> FixResult:
