@@ -13,6 +13,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 
+from npufit.api.fixing import fix_graph
 from npufit.api.quantizing import fit
 from npufit.confirmation.manifest import list_models
 from npufit.errors import InputError, ToolchainError, first_line
@@ -29,7 +30,6 @@ from npufit.prediction.result import CheckResult
 from npufit.prediction.summary import check
 from npufit.quantization.workflow import quantize
 from npufit.rules.target import Target, resolve
-from npufit.search.workflow import fix
 from npufit.toolchain.seam import Toolchain
 from npufit.toolchain.selection import open_toolchain
 
@@ -115,7 +115,7 @@ def measure(graph: Graph, target: Target, samples: Sequence[Feeds], quantizes: b
         ratios = [loss.snr_db for loss in quantized.loss if loss.snr_db is not None]
         equivalence = f"{min(ratios):.0f} dB" if ratios else "no error"
     else:
-        fixed, result = fix(graph, target, None, samples)
+        fixed, result = fix_graph(graph, target, None, samples)
         before, after, equivalence = result.before, result.after, result.equivalence.status
     work_before, work_after = (sum(map(operations, one.ops())) for one in (graph, fixed))
     cells = [

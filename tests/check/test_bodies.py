@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
+from npufit.api.fixing import fix_graph
 from npufit.graph import load
 from npufit.graph.bodies import inline_branches
 from npufit.numerics.reference import run
@@ -14,7 +15,6 @@ from npufit.prediction.judge import Judge
 from npufit.prediction.summary import check
 from npufit.rules.schema import Profile, Rule
 from npufit.rules.target import resolve
-from npufit.search.workflow import fix
 from npufit.vendors.qnn.adapter import connect
 from tests.support import model, run_cli
 from tests.targets.test_qnn import needs_qnn
@@ -215,7 +215,7 @@ def test_inlining_keeps_the_names_of_other_bodies_apart():
 
 
 def test_fix_cures_a_constant_branch():
-    _, result = fix(built(branch(BAD, GOOD), c=True), QNN)
+    _, result = fix_graph(built(branch(BAD, GOOD), c=True), QNN)
     assert (result.before.right, result.after.right, result.ok) == (False, True, True)
 
 
@@ -228,7 +228,7 @@ def test_fix_says_that_a_fault_in_a_live_if_remains(tmp_path):
 
 def test_fix_does_not_move_an_if_to_where_it_goes_wrong():
     pool = GOOD.replace("(x)", "(e)")
-    _, result = fix(built("e = Softsign(x) " + branch(pool, pool)), QNN)
+    _, result = fix_graph(built("e = Softsign(x) " + branch(pool, pool)), QNN)
     assert (result.before.right, result.after.right) == (True, True)
 
 

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from npufit.api.fixing import fix_graph
 from npufit.examples import examples
 from npufit.graph import load
 from npufit.rewrites.identities.reductions.softmax import MAX_ROWS
 from npufit.rules.target import resolve
-from npufit.search.workflow import fix
 from tests.rewrites.harness import assert_same_results, op_types, quantized
 from tests.support import SHARED, dims, graph, needs_shared, run_cli, verdicts
 
@@ -48,14 +48,14 @@ def test_each_thread_is_solved_in_one_command(name, tmp_path):
 def test_every_report_with_an_exact_rewrite_is_cured():
     for case in json.loads((SHARED / "cases/reports/cases.json").read_text()):
         original = load(SHARED / "cases/reports" / case["file"])
-        fixed, result = fix(original, resolve(case["target"], case["sdk"]))
+        fixed, result = fix_graph(original, resolve(case["target"], case["sdk"]))
         assert not result.before.ok and (result.ok or not case["exact_rewrite"]), case["file"]
         assert_same_results(original, fixed)
 
 
 def cured(original, target, sdk):
     assert any(finding.fails for finding in verdicts(original, target, sdk)["culprit"].findings)
-    fixed, result = fix(original, resolve(target, sdk))
+    fixed, result = fix_graph(original, resolve(target, sdk))
     assert result.ok and result.after.partitions == 1, result.left
     assert_same_results(original, fixed)
     return fixed

@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from npufit.api.fixing import fix_graph
 from npufit.graph import load, to_proto
 from npufit.rewrites.cleanup import with_code_types
 from npufit.rewrites.reasons import Declined
 from npufit.rewrites.registry import Grade
 from npufit.rules.target import resolve
-from npufit.search.options import FixOptions
-from npufit.search.workflow import fix
+from npufit.search.options import SearchOptions
 from npufit.toolchain.selection import open_toolchain
 from tests.rewrites.harness import assert_same_results, declined, op_types, quantized, rewritten
 from tests.support import dims, graph, model
@@ -52,7 +52,7 @@ def emulator():
 
 @pytest.mark.parametrize("name", SICK)
 def test_the_cure_is_found(name):
-    _, result = fix(load(SICK[name]), TARGET)
+    _, result = fix_graph(load(SICK[name]), TARGET)
     assert not result.before.ok
     assert (result.after.whole, result.after.right) == (True, True)
     assert result.equivalence.status in ("identical", "rounding")
@@ -61,7 +61,7 @@ def test_the_cure_is_found(name):
 @needs_qnn
 @pytest.mark.parametrize("name", SICK)
 def test_the_emulator_runs_the_cure_whole_and_right(emulator, name):
-    outcome, error = observe(emulator, fix(load(SICK[name]), TARGET)[0])
+    outcome, error = observe(emulator, fix_graph(load(SICK[name]), TARGET)[0])
     assert error < 1.5 * WRONG_FROM, outcome.message  # one step of these coarse grids is a twentieth of the peak
     assert outcome.partitions == 1
     assert "cpu" not in outcome.placement.values()
@@ -130,7 +130,7 @@ def test_codes_of_the_wanted_type_are_declined():
 
 
 def test_uint8_activations_become_int8_for_a_chip_that_refuses_them():
-    fixed, result = fix(network(UINT8), resolve("stm32n6"))
+    fixed, result = fix_graph(network(UINT8), resolve("stm32n6"))
     assert (result.before.right, result.after.right) == (False, True)
     assert {op.output.quant.dtype for op in fixed.ops()} == {INT8}
 
@@ -138,5 +138,5 @@ def test_uint8_activations_become_int8_for_a_chip_that_refuses_them():
 def test_a_kept_operator_keeps_its_codes():
     original = network(INT8)
     (leaky,) = (op.name for op in original.ops() if op.type == "LeakyRelu")
-    fixed, _ = fix(original, TARGET, FixOptions(keep=[leaky]))
+    fixed, _ = fix_graph(original, TARGET, SearchOptions(keep=[leaky]))
     assert fixed.op(fixed.node(leaky)).output.quant.dtype == INT8

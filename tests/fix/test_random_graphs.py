@@ -6,13 +6,13 @@ import numpy as np
 import onnx
 import pytest
 
+from npufit.api.fixing import fix_graph
 from npufit.graph import load, to_proto
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
 from npufit.prediction.summary import check
 from npufit.rules.target import resolve
 from npufit.search.chains import INTERNAL_ERROR
-from npufit.search.workflow import fix
 from tests.fix.random_graphs import random_graph
 from tests.rewrites.harness import quantized
 
@@ -52,7 +52,7 @@ def exercise(seed, name, sdk):
     if seed % 3 == 0 or (needs_codes and seed % 3 == 1):
         original = quantized(original)
     original = load(to_proto(original))
-    fixed, result = fix(original, target)
+    fixed, result = fix_graph(original, target)
     assert not [why for left in result.left for why in left.reasons.values() if INTERNAL_ERROR in why]
 
     proto = to_proto(fixed)
@@ -67,7 +67,7 @@ def exercise(seed, name, sdk):
     assert after == harm(check(saved, target))
     comparable = 1 if before[3] else 3  # the partitions that a quantiser will leave are not reported
     assert after[:comparable] <= before[:comparable]
-    assert not fix(saved, target)[1].rewrites
+    assert not fix_graph(saved, target)[1].rewrites
 
 
 ONCE_WRONG = {

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
+from npufit.api.fixing import fix_graph
 from npufit.errors import InputError
 from npufit.examples import build, examples
 from npufit.graph import load, to_proto
@@ -15,8 +16,7 @@ from npufit.rewrites import registry
 from npufit.rewrites.registry import Grade, Rewrite
 from npufit.rules.schema import Profile, Rule
 from npufit.rules.target import resolve
-from npufit.search.options import FixOptions
-from npufit.search.workflow import fix
+from npufit.search.options import SearchOptions
 from tests.rewrites.harness import assert_same_results, op_types
 from tests.support import graph, model, run_cli
 
@@ -60,11 +60,11 @@ def minus(op, g):
 def test_a_rewrite_that_fails_its_check_is_dropped(only):
     original = graph("(float[8] x) => (y) { [culprit] y = Neg(x) }")
     only({("wrong", "Neg"): lambda op, g: g.op("Abs", op.inputs[0])})
-    fixed, result = fix(original, refusing("Neg"))
+    fixed, result = fix_graph(original, refusing("Neg"))
     assert op_types(fixed) == {"Neg": 1}
     assert "failed its check" in result.left[0].reasons["wrong"]
     only({("wrong", "Neg"): lambda op, g: g.op("Abs", op.inputs[0]), ("zright", "Neg"): minus})
-    assert [one.rewrite for one in fix(original, refusing("Neg"))[1].rewrites] == ["zright"]
+    assert [one.rewrite for one in fix_graph(original, refusing("Neg"))[1].rewrites] == ["zright"]
 
 
 def test_rewrites_chain_and_a_bad_link_is_avoided(only):
@@ -76,7 +76,7 @@ def test_rewrites_chain_and_a_bad_link_is_avoided(only):
         }
     )
     original = graph("(float[8] a, float[8] b) => (y) { [culprit] y = Sub(a, b) }")
-    fixed, result = fix(original, refusing("Sub", "Neg"))
+    fixed, result = fix_graph(original, refusing("Sub", "Neg"))
     assert [one.chain for one in result.rewrites] == [["via-neg", "via-mul"]]
     assert all(node.origin == "culprit" and node.name.startswith("culprit_") for node in fixed.nodes)
 
@@ -88,13 +88,13 @@ def test_rewrites_that_undo_each_other_stop(only):
             ("b", "Sub"): lambda op, g: g.op("Neg", op.inputs[1]),
         }
     )
-    assert not fix(graph("(float[8] x) => (y) { y = Neg(x) }"), refusing("Sub", "Neg"))[1].rewrites
+    assert not fix_graph(graph("(float[8] x) => (y) { y = Neg(x) }"), refusing("Sub", "Neg"))[1].rewrites
 
 
 def test_a_cure_that_adds_a_partition_is_left(only):
     only({("via-mul", "Neg"): minus})
     original = graph("(float[64] x) => (y) { a = MatMul(x, w) b = Erf(a) [culprit] c = Neg(b) y = Erf(c) }", w=(64, 64))
-    result = fix(original, refusing("Neg", "Erf"))[1]
+    result = fix_graph(original, refusing("Neg", "Erf"))[1]
     assert (result.rewrites, result.after.partitions) == ([], 1)
     assert "add a partition" in next(one for one in result.left if one.node == "culprit").reasons[""]
 
@@ -105,60 +105,60 @@ def test_a_cheap_last_node_is_not_traded_for_a_huge_graph(only):
 
     only({("huge", "Neg"): one_by_one})
     original = graph("(float[64] x) => (y) { a = MatMul(x, w) y = Neg(a) }", w=(64, 64))
-    assert "cheap last step" in fix(original, refusing("Neg"))[1].left[0].reasons["huge"]
-    assert fix(original, refusing("Neg", kind="wrong-result"))[1].ok
+    assert "cheap last step" in fix_graph(original, refusing("Neg"))[1].left[0].reasons["huge"]
+    assert fix_graph(original, refusing("Neg", kind="wrong-result"))[1].ok
 
 
 def test_the_user_can_choose_a_form_that_spares_the_arithmetic_units():
     original, target = example("n6_sub")
-    assert op_types(fix(original, target)[0]) == {"Mul": 1, "Add": 1}
-    fixed, result = fix(original, target, FixOptions(use=["affine-to-depthwise"]))
+    assert op_types(fix_graph(original, target)[0]) == {"Mul": 1, "Add": 1}
+    fixed, result = fix_graph(original, target, SearchOptions(use=["affine-to-depthwise"]))
     assert result.ok and op_types(fixed) == {"Conv": 1}
     assert_same_results(original, fixed)
 
 
 def test_a_rewrite_can_be_forced_forbidden_or_kept_away():
     original, target = example("tda4vh_gate")
-    forced = fix(original, resolve("tda4vh", "10.1"), FixOptions(use=["broadcast-by-concat@culprit"]))[1]
+    forced = fix_graph(original, resolve("tda4vh", "10.1"), SearchOptions(use=["broadcast-by-concat@culprit"]))[1]
     assert [one.rewrite for one in forced.rewrites] == ["broadcast-by-concat"]
-    others = fix(original, target, FixOptions(forbid=["broadcast-by-resize"]))[1]
+    others = fix_graph(original, target, SearchOptions(forbid=["broadcast-by-resize"]))[1]
     assert others.ok and all("broadcast-by-resize" not in one.chain for one in others.rewrites)
-    kept = fix(original, target, FixOptions(keep=["culprit"]))[1]
+    kept = fix_graph(original, target, SearchOptions(keep=["culprit"]))[1]
     assert not kept.rewrites and kept.left[0].reasons == {"": "--keep holds it"}
-    capped = fix(original, target, FixOptions(max_added_compute=0))[1]
+    capped = fix_graph(original, target, SearchOptions(max_added_compute=0))[1]
     assert not capped.ok and "--max-added-compute" in capped.left[0].reasons["broadcast-by-resize"]
 
 
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        (FixOptions(use=["neg-to-mull"]), "Did you mean 'neg-to-mul'"),
-        (FixOptions(keep=["culprt"]), "Did you mean 'culprit'"),
-        (FixOptions(use=["neg-to-mul@stem"]), "not for Conv"),
-        (FixOptions(use=["neg-to-mul"], forbid=["neg-to-mul"]), "both"),
+        (SearchOptions(use=["neg-to-mull"]), "Did you mean 'neg-to-mul'"),
+        (SearchOptions(keep=["culprt"]), "Did you mean 'culprit'"),
+        (SearchOptions(use=["neg-to-mul@stem"]), "not for Conv"),
+        (SearchOptions(use=["neg-to-mul"], forbid=["neg-to-mul"]), "both"),
     ],
 )
 def test_mistaken_options_are_named(options, cause):
     with pytest.raises(InputError, match=cause):
-        fix(*example("tda4vh_gate"), options)
+        fix_graph(*example("tda4vh_gate"), options)
 
 
 def test_a_healthy_model_is_left_alone():
     original = example("tda4vh_gate")[0]
-    fixed, result = fix(original, resolve("tda4vh", "10.1"))
+    fixed, result = fix_graph(original, resolve("tda4vh", "10.1"))
     assert (fixed.nodes, result.rewrites, result.cleanups) == (original.nodes, [], [])
 
 
 def test_a_random_model_rests_on_the_local_checks():
     original = graph("(float[8] x) => (y) { r = RandomNormalLike(x) y = Neg(r) }")
-    result = fix(original, refusing("Neg"))[1]
+    result = fix_graph(original, refusing("Neg"))[1]
     assert result.rewrites and result.equivalence.status == "local-only" and "random" in result.equivalence.detail
 
 
 def test_nodes_are_reordered_where_the_vendor_partitions_by_file_order():
     text = """(float[1,4,8,8] x, float[1,4,8,8] z) => (y, p, q) {
         a = Relu(x) p = Sign(a) b = Relu(z) q = Sign(b) y = Add(x, b) }"""
-    result = fix(graph(text, 11), resolve("tda4vh", "9.2"), FixOptions(keep=["p", "q"]))[1]
+    result = fix_graph(graph(text, 11), resolve("tda4vh", "9.2"), SearchOptions(keep=["p", "q"]))[1]
     assert result.before.partitions > 1 and result.after.partitions == 1
 
 
@@ -185,13 +185,13 @@ def test_the_json_holds_two_checks_and_the_rewrites(tmp_path):
 
 def test_a_fourier_transform_written_as_a_conv_is_cured_cheaply():
     text = "(float[1,1,1280] x) => (y) { y = Conv<kernel_shape=[512], strides=[160]>(x, w) }"
-    result = fix(graph(text, 13, w=(64, 1, 512)), resolve("tda4vh", "10.1"))[1]
+    result = fix_graph(graph(text, 13, w=(64, 1, 512)), resolve("tda4vh", "10.1"))[1]
     assert result.after.whole and result.operations_after < 4 * result.operations_before
 
 
 def test_a_rewrite_that_would_make_a_huge_constant_is_declined(only):
     only({("huge", "Neg"): lambda op, g: g.mul(op.inputs[0], np.broadcast_to(np.float32(-1), (2**30, 8)))})
-    result = fix(graph("(float[8] x) => (y) { y = Neg(x) }"), refusing("Neg"))[1]
+    result = fix_graph(graph("(float[8] x) => (y) { y = Neg(x) }"), refusing("Neg"))[1]
     assert "a tensor of more than" in result.left[0].reasons["huge"]
 
 
@@ -201,21 +201,21 @@ def test_clean_ups_that_would_only_add_partitions_are_left_out():
         a = MatMul(x, w) b = GreaterOrEqual(a, x) c = Cast<to=1>(b) d = Relu(c) e = Shrink(d) f = Relu(e) y = Shrink(f)
     }"""
     original, target = load(model(text, 13, w=(64, 64))), resolve("sm8650")
-    fixed, result = fix(original, target, FixOptions(keep=["e", "y"]))
+    fixed, result = fix_graph(original, target, SearchOptions(keep=["e", "y"]))
     assert result.after.partitions == result.before.partitions == check(load(to_proto(fixed)), target).partitions
     assert "does harm" in result.cleanups[-1]
 
 
 def test_a_model_that_stays_on_the_cpu_gets_no_more_operators_there():
     original = graph("(float[1,8] x) => (y) { [culprit] y = Sub(one, x) }", one=1.0)
-    result = fix(original, resolve("stm32n6"))[1]
+    result = fix_graph(original, resolve("stm32n6"))[1]
     assert not result.rewrites and "--precision int8" in result.left[0].reasons[""]
-    assert fix(original, resolve("stm32n6", precision="int8"))[1].rewrites
+    assert fix_graph(original, resolve("stm32n6", precision="int8"))[1].rewrites
 
 
 def test_a_form_that_would_overflow_float16_is_declined_there():
     original = graph("(float[8] x) => (y) { s = Sigmoid(x) b = Add(s, e) [culprit] y = Div(x, b) }", e=1e-5)
     target = refusing("Div", "Reciprocal", "Pow", "Log", "ReduceLogSum")
-    assert fix(original, target)[1].rewrites[0].rewrite == "divide-by-asinh"
-    in_float16 = fix(original, replace(target, precision="float16"))[1]
+    assert fix_graph(original, target)[1].rewrites[0].rewrite == "divide-by-asinh"
+    in_float16 = fix_graph(original, replace(target, precision="float16"))[1]
     assert "in float16 on the NPU its result is out of range" in in_float16.left[0].reasons["divide-by-asinh"]

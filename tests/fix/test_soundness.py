@@ -8,13 +8,13 @@ import numpy as np
 import onnx
 import pytest
 
+from npufit.api.fixing import fix_graph
 from npufit.errors import InputError
 from npufit.graph import load
 from npufit.numerics.reference import run
 from npufit.rules.target import resolve
 from npufit.search.equivalence import Comparison
-from npufit.search.options import FixOptions
-from npufit.search.workflow import fix
+from npufit.search.options import SearchOptions
 from npufit.toolchain.selection import open_toolchain
 from tests.support import graph, model, run_cli
 
@@ -53,18 +53,18 @@ def reasons(result):
     ],
 )
 def test_hostile_values_keep_their_results(target, body, feeds, wanted):
-    fixed, _ = fix(subject(body, TWO_IMAGES if "b" in feeds else IMAGE), target)
+    fixed, _ = fix_graph(subject(body, TWO_IMAGES if "b" in feeds else IMAGE), target)
     np.testing.assert_allclose(run(fixed, feeds)["y"], wanted, rtol=1e-4)
 
 
 def test_a_form_that_needs_a_range_asks_for_samples():
-    _, result = fix(subject(DEPTH), TIDL)
+    _, result = fix_graph(subject(DEPTH), TIDL)
     assert not result.rewrites and "infinities" in reasons(result) and "--inputs" in reasons(result)
 
 
 def test_a_range_that_the_graph_proves_needs_no_samples():
     original = subject(f"f = Cast<to=1>(p) x = Mul(f, tenth) {DEPTH}", "uint8[1,8,16,16] p")
-    (applied,) = fix(original, TIDL)[1].rewrites
+    (applied,) = fix_graph(original, TIDL)[1].rewrites
     assert (applied.rewrite, applied.limits) == ("comparison-to-floor", [])
 
 
@@ -82,7 +82,7 @@ def test_a_range_that_samples_show_is_reported(tmp_path):
 def test_one_sample_outside_the_range_is_enough(place):
     samples = [{"x": uniform(0.2, 8, seed=seed)} for seed in range(40)]
     samples[place]["x"][0, :, 0, 0] = np.nan
-    fixed, result = fix(subject(DEPTH), TIDL, None, samples)
+    fixed, result = fix_graph(subject(DEPTH), TIDL, None, samples)
     assert not result.rewrites and np.isfinite(run(fixed, samples[place])["y"]).all()
 
 
@@ -90,13 +90,13 @@ def test_one_sample_outside_the_range_is_enough(place):
 def test_ids_are_not_compared_in_8_bits(has_samples):
     original = subject("c = Equal(i, pad) y = Cast<to=1>(c)", "int64[1,64] i", pad=0)
     ids = np.int64([[101, 1, 2, 5, 13, *range(500, 26000, 500), *[0] * 8]])
-    _, result = fix(original, TIDL, None, [{"i": ids}] * has_samples)
+    _, result = fix_graph(original, TIDL, None, [{"i": ids}] * has_samples)
     assert not result.rewrites and "in int8" in reasons(result)
 
 
 def test_a_mask_of_flags_is():
     original = subject("c = Equal(i, pad) y = Cast<to=1>(c)", "int64[1,64] i", pad=0)
-    assert fix(original, TIDL, None, [{"i": np.arange(64).reshape(1, 64) % 2}])[1].ok
+    assert fix_graph(original, TIDL, None, [{"i": np.arange(64).reshape(1, 64) % 2}])[1].ok
 
 
 LEAVE_FLOAT16 = {
@@ -112,7 +112,7 @@ LEAVE_FLOAT16 = {
 @pytest.mark.parametrize("name", LEAVE_FLOAT16)
 def test_an_operator_moves_only_where_float16_holds_it(name):
     body, inputs, values, is_cured = LEAVE_FLOAT16[name]
-    _, result = fix(subject(body, inputs), HTP, None, [{"x": values}])
+    _, result = fix_graph(subject(body, inputs), HTP, None, [{"x": values}])
     assert result.ok == is_cured
     assert is_cured or "in float16" in reasons(result)
 
@@ -122,30 +122,30 @@ def test_the_emulator_agrees():
     with closing(open_toolchain(HTP)) as toolchain:
         for body, inputs, values, _ in LEAVE_FLOAT16.values():
             original, feeds = subject(body, inputs), {"x": values}
-            actual = toolchain(fix(original, HTP, None, [feeds])[0], feeds).outputs["y"]
+            actual = toolchain(fix_graph(original, HTP, None, [feeds])[0], feeds).outputs["y"]
             np.testing.assert_allclose(actual, run(original, feeds)["y"], rtol=0.01, atol=1e-6)
 
 
 def test_a_late_sample_that_overflows_is_found():
     samples = [{"x": uniform(0, 255 if seed == 9 else 1, seed=seed)} for seed in range(12)]
-    _, result = fix(subject(LEAVE_FLOAT16["sumsq"][0]), HTP, None, samples)
+    _, result = fix_graph(subject(LEAVE_FLOAT16["sumsq"][0]), HTP, None, samples)
     assert not result.rewrites and "sample 10" in reasons(result)
 
 
 def test_pixels_are_assumed_without_samples():
-    assert not fix(subject(LEAVE_FLOAT16["sumsq"][0]), HTP)[1].rewrites
+    assert not fix_graph(subject(LEAVE_FLOAT16["sumsq"][0]), HTP)[1].rewrites
 
 
 def test_an_operator_that_a_clean_up_would_move_is_checked_too():
     # An input with a default may change at run time, which keeps the Clip on the CPU until it becomes a weight.
     proto = model(f"({IMAGE}, float low) => (float[1,8,16,16] y) {{ y = Clip(x, low) }}", low=-1.0)
-    small, large = (fix(load(proto), HTP, None, [{"x": uniform(0, size)}])[1] for size in (1, 1e5))
+    small, large = (fix_graph(load(proto), HTP, None, [{"x": uniform(0, size)}])[1] for size in (1, 1e5))
     assert small.ok and not small.before.ok
     assert not large.ok and "out of range" in reasons(large)
 
 
 def test_an_undefined_output_is_not_compared():
-    _, result = fix(subject("l = Log(x) c = Conv(l, w) s = Softplus(c) y = GlobalAveragePool(s)"), TIDL)
+    _, result = fix_graph(subject("l = Log(x) c = Conv(l, w) s = Softplus(c) y = GlobalAveragePool(s)"), TIDL)
     assert result.rewrites and (result.equivalence.status, result.equivalence.compared) == ("local-only", 0)
     assert result.equivalence.detail.startswith("Not compared")
 
@@ -165,7 +165,7 @@ def test_a_ruined_output_is_never_excused_as_amplified():
     # The reader that magnifies is too far away for the rewrite's own check to see.
     moves = " ".join(f"t{at + 1} = Transpose(t{at})" for at in range(8))
     original = subject(f"[culprit] t0 = Tanh(x) {moves} y = Sign(t8)")
-    float32, forced = resolve("tda4vh", "10.1", precision="float32"), FixOptions(use=["tanh-to-sigmoid@culprit"])
-    assert fix(original, float32, forced, [{"x": uniform(1, 2)}])[1].rewrites
+    float32, forced = resolve("tda4vh", "10.1", precision="float32"), SearchOptions(use=["tanh-to-sigmoid@culprit"])
+    assert fix_graph(original, float32, forced, [{"x": uniform(1, 2)}])[1].rewrites
     with pytest.raises(InputError, match="culprit"):
-        fix(original, float32, forced, [{"x": uniform(1, 2)}, {"x": uniform(-1e-9, 1e-9)}])
+        fix_graph(original, float32, forced, [{"x": uniform(1, 2)}, {"x": uniform(-1e-9, 1e-9)}])

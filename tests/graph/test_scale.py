@@ -1,9 +1,9 @@
 """A patch must cost what it touches, however large the graph around it. Counted in calls, not in seconds."""
 
+from npufit.api.fixing import fix_graph
 from npufit.graph import Node, Patch, operators
 from npufit.prediction.judge import Judge
 from npufit.rules.target import resolve
-from npufit.search.workflow import fix
 from tests.support import graph
 
 
@@ -25,6 +25,6 @@ def test_a_hub_is_not_judged_again_for_each_neighbour(monkeypatch):
     branches = " ".join(f"n{i} = Neg(hub)" for i in range(count))
     join = f"y = Concat<axis=1>({', '.join(f'n{i}' for i in range(count))})"
     subject = graph(f"(float[1,8,4,4] x) => (y) {{ hub = Relu(x) {branches} {join} }}")
-    _, result = fix(subject, resolve("tda4vh", "9.2"))
+    _, result = fix_graph(subject, resolve("tda4vh", "9.2"))
     assert len(result.rewrites) == count
     assert max(judged.count("hub"), judged.count("y")) < count

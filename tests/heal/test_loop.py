@@ -21,7 +21,7 @@ from npufit.prediction.summary import check
 from npufit.repair.workflow import HealOptions, heal
 from npufit.rules.schema import Profile, Rule
 from npufit.rules.target import Target, resolve
-from npufit.search.options import FixOptions
+from npufit.search.options import SearchOptions
 from npufit.toolchain.seam import Outcome
 from tests.support import graph
 
@@ -127,7 +127,7 @@ def test_a_fallback_is_cured_by_a_form_that_is_on_the_npu():
 
 
 def test_a_right_form_on_the_cpu_beats_a_wrong_one_on_the_npu():
-    options = FixOptions(forbid=["leaky-to-max", "leaky-to-relus"])
+    options = SearchOptions(forbid=["leaky-to-max", "leaky-to-relus"])
     fixed, result = healed(graph(LEAKY), IGNORES_ALPHA, fallback("PRelu"), places=True, options=options)
     assert types(fixed) == ["Tanh", "PRelu"]
     assert [(fault.kind, fault.status) for fault in result.faults] == [
@@ -139,7 +139,7 @@ def test_a_right_form_on_the_cpu_beats_a_wrong_one_on_the_npu():
 
 def test_a_fault_without_a_cure_is_named_and_the_model_kept():
     model = graph(LEAKY)
-    fixed, result = healed(model, IGNORES_ALPHA, options=FixOptions(keep=["leaky"]))
+    fixed, result = healed(model, IGNORES_ALPHA, options=SearchOptions(keep=["leaky"]))
     assert fixed is model and not result.ok and not result.confirmed
     assert [(fault.nodes, fault.status) for fault in result.faults] == [(["leaky"], "remains")]
     assert [node.name for node in result.after.nodes if node.findings] == ["leaky"]
@@ -159,7 +159,7 @@ def test_the_users_model_wins_when_a_rule_makes_it_crash():
 
 def test_a_run_does_not_clear_a_defect_seen_on_boards():
     target = rule("Tanh", seen_on="board")
-    _, kept = healed(graph(LEAKY), target=target, options=FixOptions(keep=["gate"]))
+    _, kept = healed(graph(LEAKY), target=target, options=SearchOptions(keep=["gate"]))
     assert not kept.ok and not kept.confirmed
     fixed, result = healed(graph(LEAKY), target=target)
     assert "Tanh" not in types(fixed) and any("only a board" in doubt for doubt in result.unconfirmed)

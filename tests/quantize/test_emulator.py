@@ -5,12 +5,12 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from npufit.api.fixing import fix_graph
 from npufit.api.quantizing import fit
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
 from npufit.rules.target import resolve
-from npufit.search.options import FixOptions
-from npufit.search.workflow import fix
+from npufit.search.options import SearchOptions
 from npufit.toolchain.selection import open_toolchain
 from tests.quantize.test_gaps import between, samples_for
 from tests.quantize.test_quantize import DETECTOR, NETWORK, WEIGHTS, quantised
@@ -48,5 +48,5 @@ def test_a_detector_that_ends_in_float(emulator):
 def test_closed_gaps(emulator, form):
     body = "[first] m = Conv(a, w) [second] n = PRelu(m, slope) [third] b = Sigmoid(n)"
     original = between(body, form=form, ending=False, w=(4, 8, 1, 1), slope=(4, 1, 1))
-    options = FixOptions(use=[f"quantize-operator@{node}" for node in ("first", "second", "third")])
-    assert_runs_whole(emulator, fix(original, HTP, options, samples_for(original))[0])
+    options = SearchOptions(use=[f"quantize-operator@{node}" for node in ("first", "second", "third")])
+    assert_runs_whole(emulator, fix_graph(original, HTP, options, samples_for(original))[0])

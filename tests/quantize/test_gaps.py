@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from npufit.api.fixing import fix_graph
 from npufit.graph import QuantParams, load, to_proto
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
@@ -18,8 +19,7 @@ from npufit.rewrites.verify import after_graph, before_graph, verify
 from npufit.rewrites.weight_grids import holds_exactly, operand_grid
 from npufit.rewrites.wiring import propose
 from npufit.rules.target import resolve
-from npufit.search.options import FixOptions
-from npufit.search.workflow import fix
+from npufit.search.options import SearchOptions
 from tests.rewrites.harness import declined, note_example, quantized, rewritten
 from tests.support import SHARED, dims, graph, needs_shared
 
@@ -112,10 +112,10 @@ def test_a_constant_of_few_levels_is_held_exactly(levels, step, symmetric):
 
 def test_a_noisy_cure_waits_for_sample_data_and_then_reports_its_error():
     original = between("[first] m = Exp(a) [second] n = Sqrt(m) [third] b = Sigmoid(n)", ending=False)
-    _, result = fix(original, N6)
+    _, result = fix_graph(original, N6)
     assert not result.rewrites
     assert all("--inputs" in " ".join(left.reasons.values()) for left in result.left)
-    fixed, result = fix(original, N6, samples=samples_for(original))
+    fixed, result = fix_graph(original, N6, samples=samples_for(original))
     assert result.after.whole
     assert_proper_qdq(fixed)
     errors = [np.abs(run(fixed, feeds)["b"] - run(original, feeds)["b"]).max() for feeds in samples_for(original)]
@@ -131,7 +131,7 @@ def test_noise_that_drowns_the_signal_is_refused():
 
 def test_fix_never_quantises_a_float_model():
     original = graph("(float[1,8] x) => (y) { y = Sigmoid(x) }")
-    assert not fix(original, N6, samples=samples_for(original))[1].rewrites
+    assert not fix_graph(original, N6, samples=samples_for(original))[1].rewrites
 
 
 @pytest.mark.parametrize(
@@ -143,8 +143,8 @@ def test_fix_never_quantises_a_float_model():
 )
 def test_sample_data_narrows_ranges_that_are_too_loose(text, rewrite_id, weights):
     real = graph(text, **weights)
-    original, options = quantized(real), FixOptions(use=[f"{rewrite_id}@culprit"])
-    fixed, result = fix(original, resolve("sm8650"), options, samples_for(real))
+    original, options = quantized(real), SearchOptions(use=[f"{rewrite_id}@culprit"])
+    fixed, result = fix_graph(original, resolve("sm8650"), options, samples_for(real))
     assert result.rewrites[0].grade == "quantisation noise"
     assert result.equivalence.loss[0].snr_db > 28
     assert_proper_qdq(fixed)
@@ -162,7 +162,7 @@ def test_a_qoperator_model_keeps_its_form_around_the_cure():
         "ws": np.float32(0.05),
         "slope": np.linspace(0.1, 0.4, 4)[:, None, None],
     }
-    fixed, result = fix(graph(text, 11, w=weight, **constants), N6)
+    fixed, result = fix_graph(graph(text, 11, w=weight, **constants), N6)
     assert result.after.whole
     assert (fixed.opset, fixed.nodes[0].op) == (11, "QLinearConv")
 
@@ -178,13 +178,13 @@ def test_every_family_flags_a_wiped_out_input(target, stride, is_wiped):
 @pytest.mark.parametrize(("target", "use"), [("sm8650", []), ("stm32n6", []), ("stm32n6", ["concat-in-float@culprit"])])
 def test_fix_restores_the_scores_even_where_that_costs_placement(target, use):
     real = graph(DETECTOR, stride=np.float32(100))
-    fixed, _ = fix(
+    fixed, _ = fix_graph(
         quantized(real, np.uint8 if target == "sm8650" else np.int8),
         resolve(target),
-        FixOptions(use=use),
+        SearchOptions(use=use),
         samples_for(real),
     )
-    again, _ = fix(fixed, resolve(target), samples=samples_for(real))  # which must not close it as a gap
+    again, _ = fix_graph(fixed, resolve(target), samples=samples_for(real))  # which must not close it as a gap
     feeds = random_inputs(real)
     assert np.abs(run(again, feeds)["y"] - run(real, feeds)["y"])[..., 4:].max() < 0.02
 
@@ -214,5 +214,5 @@ def test_scores_that_were_put_on_the_boxes_grid_get_their_own():
 def test_sts_own_models_lose_their_avoidable_software_operators(name, left):
     """The detector joins its boxes and scores in float, which is the price of keeping the scores."""
     original = load(SHARED / "samples/st-pairs" / name / "model.onnx")
-    _, result = fix(original, N6, samples=samples_for(original)[:2])
+    _, result = fix_graph(original, N6, samples=samples_for(original)[:2])
     assert {node.op for node in result.after.nodes if node.placement == "cpu" and not node.wrapper} <= left

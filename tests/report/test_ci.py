@@ -119,7 +119,7 @@ def test_real_output_fits_the_published_schemas(tmp_path):
         ("CheckResult", "check", gate, *GATE, "--accept", GATE_RULE, "--fail-on", "slow"),
         ("SideBySide", "check", gate, "-t", "tda4vh,stm32n6"),
         ("ConfirmedResult", "check", gate, *GATE, "--runner", RUNNER),
-        ("FixResult", "fix", gate, *GATE, "-o", out),
+        ("Fixed", "fix", gate, *GATE, "-o", out),
         ("HealResult", "fix", gate, "--runner", RUNNER, "-o", out),
         ("CompareResult", "compare", *traced(tmp_path)),
         ("ReduceResult", "reduce", gate, "--check", "sh -c '! grep -q Sigmoid $0' {model}", "-o", tmp_path / "small"),

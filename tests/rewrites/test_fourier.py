@@ -2,8 +2,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from npufit.api.fixing import fix_graph
 from npufit.rules.target import resolve
-from npufit.search.workflow import fix
 from tests.rewrites.arithmetic import flags, replaced
 from tests.rewrites.harness import declined
 from tests.support import dims, graph
@@ -43,4 +43,4 @@ def test_near_misses():
 
 def test_a_spectrogram_comes_onto_the_npu():
     for target in (resolve("sm8650"), resolve("tda4vh", "10.1")):
-        assert fix(stft([1, 4000, 1], 512, 160), target)[1].after.whole
+        assert fix_graph(stft([1, 4000, 1], 512, 160), target)[1].after.whole

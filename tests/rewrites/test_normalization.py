@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from npufit.api.fixing import fix_graph
 from npufit.rules.target import resolve
-from npufit.search.workflow import fix
 from tests.rewrites.arithmetic import assert_same_on, briefly, flags, largest_value, opsets, replaced, shapes
 from tests.rewrites.harness import declined, op_types, rewritten
 from tests.support import dims, graph, verdicts
@@ -44,7 +44,7 @@ def test_the_usual_chain_is_the_one_that_tidl_fuses():
 
 @pytest.mark.parametrize("kind", ["Group", "RMS"])
 def test_fix_goes_down_to_the_opset_at_which_tidl_fuses_a_norm(kind):
-    _, result = fix(norm(kind, (1, 4, 5, 6)), resolve("tda4vh", "9.2"))
+    _, result = fix_graph(norm(kind, (1, 4, 5, 6)), resolve("tda4vh", "9.2"))
     assert "cpu" not in {node.placement for node in result.after.nodes}
 
 

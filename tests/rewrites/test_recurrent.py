@@ -4,11 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from onnx.reference import ReferenceEvaluator
 
+from npufit.api.fixing import fix_graph
 from npufit.graph import to_proto
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
 from npufit.rules.target import resolve
-from npufit.search.workflow import fix
 from tests.rewrites.arithmetic import assert_same_on, briefly, flags, replaced
 from tests.rewrites.families import fewer
 from tests.rewrites.harness import declined, op_types
@@ -99,7 +99,7 @@ def test_batch_first(kind, steps, batch, direction, data):
 
 
 def test_fix_cures_a_batch_first_layer():
-    _, result = fix(layer("LSTM", 3, 2, settings=", layout=1"), resolve("sm8650"))
+    _, result = fix_graph(layer("LSTM", 3, 2, settings=", layout=1"), resolve("sm8650"))
     assert not result.before.whole and result.after.whole
     assert result.equivalence.status in ("identical", "rounding")
 

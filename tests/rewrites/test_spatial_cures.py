@@ -5,11 +5,11 @@ import importlib.util
 import numpy as np
 import pytest
 
+from npufit.api.fixing import fix_graph
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
 from npufit.rules.target import resolve
-from npufit.search.options import FixOptions
-from npufit.search.workflow import fix
+from npufit.search.options import SearchOptions
 from npufit.toolchain.selection import open_toolchain
 from tests.rewrites.families import ints, single
 from tests.rewrites.harness import op_types, quantized
@@ -19,7 +19,7 @@ IMAGE = (1, 4, 10, 12)
 
 
 def cured(original, device, sdk=None):
-    result, report = fix(original, resolve(device, sdk))
+    result, report = fix_graph(original, resolve(device, sdk))
     assert report.rewrites and not report.left and report.after.partitions == 1
     return result
 
@@ -63,7 +63,7 @@ def test_the_htp_emulator_computes_the_cured_forms():
     feeds["i"] = np.resize(ints(-1, 2, -4), (4, 10, 12))
     toolchain = open_toolchain(target)
     try:
-        outcome = toolchain(fix(original, target, FixOptions(suspicions=True))[0], feeds)
+        outcome = toolchain(fix_graph(original, target, SearchOptions(suspicions=True))[0], feeds)
     finally:
         toolchain.close()
     assert outcome.partitions == 1 and "cpu" not in outcome.placement.values()

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from npufit.api import splitting
+from npufit.api.fixing import fix_graph
 from npufit.api.splitting import head_and_tail as split
 from npufit.errors import InputError
 from npufit.graph import load, to_proto
@@ -20,7 +21,6 @@ from npufit.prediction.boundary import best_boundary
 from npufit.prediction.judge import Judge
 from npufit.rules.schema import Profile, Rule
 from npufit.rules.target import resolve
-from npufit.search.workflow import fix
 from tests.rewrites.harness import op_types, quantized
 from tests.support import graph, model, run_cli
 
@@ -167,7 +167,7 @@ def test_a_name_that_a_list_cannot_hold_gives_no_option(name):
 
 
 def test_fix_recommends_the_same_cut():
-    fixed, result = fix(detector(), resolve("tda4vh"))
+    fixed, result = fix_graph(detector(), resolve("tda4vh"))
     (option,) = split(fixed, resolve("tda4vh")).result.options
     assert "npufit split" in result.advice[0]
     assert f"  {option.text}" in result.advice

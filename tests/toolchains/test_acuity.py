@@ -6,12 +6,12 @@ import os
 import numpy as np
 import pytest
 
+from npufit.api.fixing import fix_graph
 from npufit.errors import ToolchainError
 from npufit.graph import load
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
 from npufit.rules.target import resolve
-from npufit.search.workflow import fix
 from npufit.toolchain.naming import with_plain_names
 from npufit.toolchain.selection import open_toolchain
 from npufit.vendors.acuity.adapter import Acuity
@@ -90,7 +90,7 @@ def test_every_sample_runs_on_one_build_that_is_calibrated_on_all(precision, tol
 @needs_acuity
 def test_the_matmul_cure_emulates_right():
     target, original = resolve("stm32mp25"), graph(MATMUL)
-    cured, feeds = fix(original, target)[0], random_inputs(original)
+    cured, feeds = fix_graph(original, target)[0], random_inputs(original)
     assert "MatMul" not in {node.op for node in cured.nodes}
     np.testing.assert_allclose(open_toolchain(target)(cured, feeds).outputs["z"], run(original, feeds)["z"], atol=0.05)
 
@@ -100,6 +100,6 @@ def test_replaying_the_binary_cannot_judge_the_cure():
     """If the healthy pair ever replays right, replay has become evidence, and docs/toolchains.md is out of date."""
     single = graph("(float[1,16,12] x, float[1,16,12] y) => (z) { z = Sub(x, y) }")
     pair = graph("(float[1,16,12] x, float[1,16,12] y) => (z) { s = Sub(x, y) z = Mul(s, y) }")
-    subjects = (single, pair, graph(MATMUL), fix(graph(MATMUL), resolve("stm32mp25"))[0])
+    subjects = (single, pair, graph(MATMUL), fix_graph(graph(MATMUL), resolve("stm32mp25"))[0])
     acuity = Acuity(600, os.environ["NPUFIT_ACUITY"], replay=True)
     assert [acuity(one, random_inputs(one)).outputs["z"].any() for one in subjects] == [True, False, False, False]

@@ -1,84 +1,157 @@
-"""`npufit.fix`."""
+"""`npufit fix`: searches for an equivalent model that fits the target."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Unpack
+
+from msgspec import Struct
 
 from npufit.api.checking import node_names
 from npufit.api.report import WithModel, refuse_other_page
-from npufit.api.request import (
-    File,
-    Names,
-    Options,
-    Request,
-    entry_point,
-    listed,
-    optional_path,
-    require_at_least,
-    separated,
-)
-from npufit.graph import ModelSource, save
+from npufit.api.request import File, Names, Request, command, listed, optional_path, require_at_least, separated
+from npufit.errors import InputError
+from npufit.graph import Graph, save
+from npufit.graph.bodies import inline_branches
 from npufit.graph.checker import checked
+from npufit.graph.work import operations
+from npufit.numerics.reference import Feeds
+from npufit.prediction.judge import Judge
 from npufit.prediction.policy import Policy
+from npufit.prediction.result import CheckResult
+from npufit.prediction.summary import check
 from npufit.report.fix import print_fix
-from npufit.search import workflow
-from npufit.search.options import FixOptions
-from npufit.search.result import FixResult
+from npufit.rewrites.calibration import Calibration
+from npufit.rewrites.registry import all_rewrites, rewrites_for
+from npufit.rewrites.style import Style
+from npufit.rules.target import Target
+from npufit.search.advice import advise
+from npufit.search.choice import best_outcome
+from npufit.search.equivalence import Comparison
+from npufit.search.options import SearchOptions
+from npufit.search.planning import Plan
+from npufit.search.result import AppliedRewrite, Equivalence, LeftOver
+from npufit.search.search import applied
 
 
-class Fixed(WithModel, FixResult, dict=True):
+@dataclass(kw_only=True)
+class FixOptions(Request):
+    output: File | None = None
+    use: Names = ()
+    forbid: Names = ()
+    keep: Names = ()
+    max_added_compute: float | None = None
+    approximate: bool = False
+    suspicions: bool = False
+    max_calls: int | None = None
+    learn: File | None = None
+    reproducers: File | None = None
+    restart: bool = False
+    fail_on: Names = ()
+    accept: Names = ()
+    html: File | None = None
+
+    @property
+    def for_search(self) -> SearchOptions:
+        names = listed(self.use), listed(self.forbid), listed(self.keep)
+        return SearchOptions(*names, self.max_added_compute, self.approximate, self.suspicions)
+
+
+class Fixed(WithModel, Struct, kw_only=True, dict=True):
     command = "fix"
+
+    before: CheckResult
+    after: CheckResult
+    rewrites: list[AppliedRewrite]
+    cleanups: list[str]
+    left: list[LeftOver]
+    equivalence: Equivalence
+    operations_before: int
+    operations_after: int
+    advice: list[str]
+
+    @property
+    def ok(self) -> bool:
+        return self.after.ok
 
     def show(self, *, verbose: bool = False) -> None:
         print_fix(self, self._written, verbose=verbose)
 
 
-@entry_point
-def fix(
-    model: ModelSource,
-    target: str | None = None,
-    *,
-    output: File | None = None,
-    use: Names = (),
-    forbid: Names = (),
-    keep: Names = (),
-    max_added_compute: float | None = None,
-    approximate: bool = False,
-    suspicions: bool = False,
-    max_calls: int | None = None,
-    learn: File | None = None,
-    reproducers: File | None = None,
-    restart: bool = False,
-    fail_on: Names = (),
-    accept: Names = (),
-    html: File | None = None,
-    **options: Unpack[Options],
-) -> Fixed:
+@command(FixOptions)
+def fix(options: FixOptions) -> Fixed:
     """An equivalent model that fits the target, as the result's `model`. It is written only if `output` is given.
 
     The keywords are the options of `npufit fix`. With `run` or `runner` the result is `Healed`.
     """
-    request, policy = Request(model, target, **options), Policy(separated(fail_on), listed(accept))
-    request.refuse_without_toolchain(max_calls=max_calls, learn=learn, reproducers=reproducers, restart=restart)
-    require_at_least(0, max_added_compute=max_added_compute)
+    output, max_calls, learn, reproducers = options.output, options.max_calls, options.learn, options.reproducers
+    policy = Policy(separated(options.fail_on), listed(options.accept))
+    options.refuse_without_toolchain(max_calls=max_calls, learn=learn, reproducers=reproducers, restart=options.restart)
+    require_at_least(0, max_added_compute=options.max_added_compute)
     require_at_least(1, max_calls=max_calls)
-    chosen, graph = request.resolve(required=not request.is_run), request.graph
-    request.check_outputs(output=output, html=html)
-    request.claim(learn=learn, reproducers=reproducers)
-    refuse_other_page(html)
-    allowed = FixOptions(listed(use), listed(forbid), listed(keep), max_added_compute, approximate, suspicions)
+    target, graph = options.resolve(required=not options.is_run), options.graph
+    options.check_outputs(output=output, html=options.html)
+    options.claim(learn=learn, reproducers=reproducers)
+    refuse_other_page(options.html)
     result: Fixed
-    if request.is_run:
+    if options.is_run:
         from npufit.api.healing import Loop
 
-        loop = Loop(optional_path(output), max_calls, optional_path(learn), optional_path(reproducers), restart)
-        result = loop.run(request, chosen, allowed)
+        loop = Loop(optional_path(output), max_calls, optional_path(learn), optional_path(reproducers), options.restart)
+        result = loop.run(options, target, options.for_search)
     else:
-        policy.require_rules(chosen)
-        fixed, account = workflow.fix(graph, chosen, allowed, request.samples)
+        policy.require_rules(target)
+        fixed, result = fix_graph(graph, target, options.for_search, options.samples)
         fixed = checked(fixed, graph)
         policy.require_nodes([*node_names(graph), *node_names(fixed)])
         if output is not None:
             save(fixed, Path(output))
-        result = Fixed.of(account, request, fixed, written=output)
+        result.attach(options, fixed, written=output)
     policy.apply([result.before, result.after])
-    return result.with_page(html)
+    return result.with_page(options.html)
+
+
+def fix_graph(
+    graph: Graph, target: Target, options: SearchOptions | None = None, samples: Sequence[Feeds] = ()
+) -> tuple[Graph, Fixed]:
+    """The best equivalent graph that was found, by the rules alone, and what was done. `graph` is left as it is."""
+    options = options or SearchOptions()
+    options.validate(graph)
+    judge = Judge(target, graph)
+    style = replace(Style.of(judge.target.scheme), calibration=Calibration(samples) if samples else None)
+    outcome = best_outcome(graph, judge, options, style, Comparison(graph, samples))
+    plan, cleanups = outcome.plan, list(outcome.cleanups)
+    for node, rewrite in options.forced.items():
+        if not any(cure.node.name == node for cure in plan.cures):
+            reason = next(iter(plan.reasons.get(node, {}).values()), "that node computes nothing at run time")
+            raise InputError(f"{rewrite} cannot be used on {node!r}: {reason}. Choose another rewrite.")
+    if plan.is_reordered:
+        cleanups.append("reordered the nodes, so that those on the CPU break fewer partitions")
+    return plan.graph, Fixed(
+        before=check(graph, judge.target),
+        after=check(plan.graph, judge.target),
+        rewrites=[applied(cure) for cure in plan.cures],
+        cleanups=cleanups,
+        left=_left_over(plan),
+        equivalence=outcome.equivalence,
+        operations_before=sum(map(operations, inline_branches(graph).graph.ops())),
+        operations_after=sum(map(operations, plan.graph.ops())),
+        advice=advise(plan.graph, judge, plan.prediction),
+    )
+
+
+def _left_over(plan: Plan) -> list[LeftOver]:
+    left = []
+    for node, verdict in plan.prediction.verdicts.items():
+        if verdict.fails:
+            reasons = plan.reasons.get(node.name) or plan.reasons.get(plan.root(node)) or {}
+            # A rewrite for every operator says something only when an option would let it help.
+            general = {one.id for one in all_rewrites().values() if not one.ops}
+            reasons = {
+                name: why for name, why in reasons.items() if name not in general or "--" in why or "check" in why
+            }
+            if any(rule.scope == "partition" for rule in verdict.rules):
+                reasons = {"": "the toolchain accepts it, but not the partition that it is in"}
+            elif not reasons and not any(rewrite.ops for rewrite in rewrites_for(plan.graph.op(node).type)):
+                reasons = {"": f"no rewrite is known for {node.op}"}
+            left.append(LeftOver(node.name, node.op, [rule.id for rule in verdict.rules if rule.fails], reasons))
+    return left

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from npufit.api.fixing import Fixed
 from npufit.api.request import Request
 from npufit.errors import InputError
 from npufit.graph import Graph, save
@@ -13,12 +12,12 @@ from npufit.repair.workflow import HealOptions, heal
 from npufit.report.heal import print_heal
 from npufit.rules.profiles import existing_profile
 from npufit.rules.target import Target
-from npufit.search.options import FixOptions
+from npufit.search.options import SearchOptions
 
 DEFAULT_MAX_CALLS = 30
 
 
-class Healed(HealResult, Fixed):
+class Healed(HealResult):
     def show(self, *, verbose: bool = False) -> None:
         print_heal(self, self._written, verbose=verbose)
 
@@ -31,7 +30,7 @@ class Loop:
     reproducers: Path | None
     restart: bool
 
-    def run(self, request: Request, target: Target, allowed: FixOptions) -> Healed:
+    def run(self, request: Request, target: Target, allowed: SearchOptions) -> Healed:
         def write(best: Graph) -> None:
             if self.output:
                 save(checked(best, request.graph), self.output)

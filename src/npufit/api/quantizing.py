@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Unpack
 
+from npufit.api.fixing import fix_graph
 from npufit.api.report import WithModel
 from npufit.api.request import File, Names, OfflineOptions, Request, entry_point, listed
 from npufit.errors import InputError
@@ -15,8 +16,7 @@ from npufit.quantization.preparation import refuse_unless_float
 from npufit.quantization.result import QuantizeResult
 from npufit.report.quantize import print_quantize
 from npufit.rules.target import Target
-from npufit.search import workflow as fixing
-from npufit.search.options import FixOptions
+from npufit.search.options import SearchOptions
 
 
 class Quantized(WithModel, QuantizeResult, dict=True):
@@ -59,5 +59,5 @@ def quantize(
 
 
 def fit(graph: Graph, target: Target, samples: Sequence[Feeds], keep: Sequence[str]) -> tuple[Graph, list[str]]:
-    fixed, result = fixing.fix(graph, target, FixOptions(keep=keep, is_measured_later=True), samples)
+    fixed, result = fix_graph(graph, target, SearchOptions(keep=keep, is_measured_later=True), samples)
     return fixed, [applied.rewrite for applied in result.rewrites]

@@ -18,7 +18,7 @@ from npufit.rules.target import Target
 from npufit.search.chains import Chain, Lessons
 from npufit.search.ledger import Entry, Ledger
 from npufit.search.objections import MAX_NODES_FOR_A_CHEAP_TAIL, default_allowance
-from npufit.search.options import FixOptions
+from npufit.search.options import SearchOptions
 from npufit.search.search import Cure, Search
 
 _AVOIDED = "avoided-operator"
@@ -71,7 +71,7 @@ class _Scratch(Ledger):
 
 
 class Workshop:
-    def __init__(self, graph: Graph, target: Target, options: FixOptions, style: Style, room: float | None) -> None:
+    def __init__(self, graph: Graph, target: Target, options: SearchOptions, style: Style, room: float | None) -> None:
         """`room` is the compute that may be added, when the user has set a cap."""
         self.graph, self._target, self._options, self._style, self._room = graph, target, options, style, room
         self._allowance = default_allowance(sum(map(operations, graph.ops())))

@@ -4,8 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from npufit.api.fixing import Fixed
 from npufit.repair.faults import FaultKind
-from npufit.search.result import FixResult
 
 
 class FaultReport(Struct, kw_only=True):
@@ -20,7 +20,7 @@ class FaultReport(Struct, kw_only=True):
     reproducer_has_your_values: bool = False  # it would: synthetic ones did not show the fault. None is written
 
 
-class HealResult(FixResult, kw_only=True):
+class HealResult(Fixed, kw_only=True):
     """`before` and `after` are as in `check --run`."""
 
     confirmed: bool  # `confirmed_right`, and no fault of any kind remains

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from msgspec import structs
 
+from npufit.api.fixing import Fixed, fix_graph
 from npufit.confirmation.findings import witness
 from npufit.device.answers import AnswerFolder
 from npufit.device.piece import Piece
@@ -30,9 +31,8 @@ from npufit.rules.profiles import merge_profile
 from npufit.rules.target import Target
 from npufit.search.acceptance import UNCHANGED
 from npufit.search.equivalence import Comparison
-from npufit.search.options import FixOptions
-from npufit.search.result import FixResult
-from npufit.search.workflow import applied, fix
+from npufit.search.options import SearchOptions
+from npufit.search.search import applied
 from npufit.toolchain.seam import Toolchain
 
 _SUREST_FIRST = ("identical", "rounding", "amplified", "local-only", "noise")
@@ -53,7 +53,7 @@ def heal(
     target: Target,
     toolchain: Toolchain,
     options: HealOptions,
-    fix_options: FixOptions | None = None,
+    fix_options: SearchOptions | None = None,
     samples: Sequence[Feeds] = (),
     *,
     write: Callable[[Graph], None] = lambda _: None,
@@ -61,7 +61,7 @@ def heal(
 ) -> tuple[Graph, HealResult]:
     """The best graph that was measured, and the account of it. `write` gets it before anything else is written."""
     with _device(toolchain, options, tell) as device:
-        healing = _Healing(graph, target, device, fix_options or FixOptions(), samples)
+        healing = _Healing(graph, target, device, fix_options or SearchOptions(), samples)
         own = healing.meter.run(graph, "your model as it is")
         best = healing.improve(own)
         write(best.measured.graph)
@@ -82,10 +82,10 @@ def _device(toolchain: Toolchain, options: HealOptions, tell: Callable[[str], No
 
 class _Healing:
     def __init__(
-        self, graph: Graph, target: Target, device: Session, options: FixOptions, samples: Sequence[Feeds]
+        self, graph: Graph, target: Target, device: Session, options: SearchOptions, samples: Sequence[Feeds]
     ) -> None:
         self._target, self._device = target, device
-        self._start, self._planned = fix(graph, target, options, samples)
+        self._start, self._planned = fix_graph(graph, target, options, samples)
         style = replace(Style.of(target.scheme), calibration=Calibration(samples) if samples else None)
         planned, cap = self._planned, options.max_added_compute
         room = None if cap is None else planned.operations_before * (1 + cap / 100) - planned.operations_after
@@ -153,7 +153,7 @@ class _Healing:
         is_less_sure = self._device.runs_models and own.is_examined and own.result.ok and not new.is_examined
         return has_lost or is_further_off or is_less_sure
 
-    def _fix_result(self, own: Measurement, best: Attempt) -> FixResult:
+    def _fix_result(self, own: Measurement, best: Attempt) -> Fixed:
         measured, planned = best.measured, self._planned
         if measured is own:
             planned = structs.replace(planned, rewrites=[], cleanups=[], left=[], advice=[], equivalence=UNCHANGED)

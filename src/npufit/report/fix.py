@@ -1,6 +1,9 @@
 """The result of `fix` as text: before and after, what changed at what cost, and why anything was left."""
 
+from __future__ import annotations
+
 from collections import defaultdict
+from typing import TYPE_CHECKING
 
 from npufit.report.findings import (
     grouped_findings,
@@ -13,12 +16,15 @@ from npufit.report.findings import (
 )
 from npufit.report.loss import print_loss
 from npufit.report.terminal import count, percent, say, say_nodes, say_written
-from npufit.search.result import AppliedRewrite, FixResult, LeftOver, Limit
+from npufit.search.result import AppliedRewrite, LeftOver, Limit
+
+if TYPE_CHECKING:
+    from npufit.api.fixing import Fixed
 
 _MAX_REASONS, _MAX_LIMITS = 4, 2
 
 
-def print_fix(result: FixResult, written: str, *, verbose: bool = False) -> None:
+def print_fix(result: Fixed, written: str, *, verbose: bool = False) -> None:
     say(f"Predicted for {target_label(result.after)}", "faint")
     for label, checked in (("Before: ", result.before), ("After:  ", result.after)):
         (whole, whole_tone), (right, right_tone) = whole_answer(checked), right_answer(checked)
@@ -38,7 +44,7 @@ def print_fix(result: FixResult, written: str, *, verbose: bool = False) -> None
     say_written(written)
 
 
-def print_changes(result: FixResult, verbose: bool) -> None:
+def print_changes(result: Fixed, verbose: bool) -> None:
     """Each rewrite with its cost, and how the new model compares with the old."""
     alike: dict[tuple[str, ...], list[AppliedRewrite]] = defaultdict(list)
     for applied in result.rewrites:
@@ -68,7 +74,7 @@ def print_changes(result: FixResult, verbose: bool) -> None:
     print_loss(result.equivalence.loss)
 
 
-def print_advice(result: FixResult) -> None:
+def print_advice(result: Fixed) -> None:
     if result.advice:
         say()
     for line in result.advice:

@@ -10,7 +10,7 @@ from npufit.prediction.prediction import as_imported, predict
 from npufit.rewrites.style import Style
 from npufit.search.acceptance import UNCHANGED, accepted_plan
 from npufit.search.equivalence import Comparison
-from npufit.search.options import FixOptions
+from npufit.search.options import SearchOptions
 from npufit.search.planning import WORTH_A_PARTITION, Plan, Planner
 from npufit.search.preparation import Start, at_opset_of_norm_patterns, prepare, untouched
 from npufit.search.result import Equivalence
@@ -32,7 +32,7 @@ class Outcome:
         return not other.differs and (self.differs or self.plan.is_worse_than(other.plan))
 
 
-def best_outcome(graph: Graph, judge: Judge, options: FixOptions, style: Style, compare: Comparison) -> Outcome:
+def best_outcome(graph: Graph, judge: Judge, options: SearchOptions, style: Style, compare: Comparison) -> Outcome:
     """Goes on from its own result where a second run of `fix` might find more to do."""
     outcome = _one_pass(graph, judge, options, style, compare)
     # Those two options speak of the user's own model.
@@ -53,7 +53,7 @@ def best_outcome(graph: Graph, judge: Judge, options: FixOptions, style: Style, 
     return outcome
 
 
-def _one_pass(graph: Graph, judge: Judge, options: FixOptions, style: Style, compare: Comparison) -> Outcome:
+def _one_pass(graph: Graph, judge: Judge, options: SearchOptions, style: Style, compare: Comparison) -> Outcome:
     def searched(start: Start) -> Outcome:
         return Outcome(start.cleanups, *accepted_plan(graph, Planner(start.graph, judge, options, style), compare))
 

@@ -14,7 +14,7 @@ from npufit.rewrites.wiring import Candidate, propose
 from npufit.search.chains import INTERNAL_ERROR, Chain, Lessons, Place, Reasons
 from npufit.search.ledger import NOTHING, Cost, Entry, Ledger
 from npufit.search.objections import MAX_NODES_FOR_A_SUSPICION
-from npufit.search.options import FixOptions
+from npufit.search.options import SearchOptions
 from npufit.search.signature import signature
 from npufit.search.trouble import Trouble, obstacle_label
 
@@ -29,7 +29,7 @@ _OBSTACLES_SHOWN = 3
 
 
 class Grower:
-    def __init__(self, ledger: Ledger, options: FixOptions, style: Style, lessons: Lessons) -> None:
+    def __init__(self, ledger: Ledger, options: SearchOptions, style: Style, lessons: Lessons) -> None:
         self.ledger, self.options, self.lessons = ledger, options, lessons
         self.effort_limit = math.inf  # the ledger's effort at which nothing more is tried
         self._calibrated_style, self._plain_style = style, replace(style, calibration=None, may_guess=True)

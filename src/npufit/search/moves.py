@@ -8,10 +8,10 @@ from npufit.prediction.prediction import own_verdicts
 from npufit.rewrites.cleanup import convert_opset, with_code_types
 from npufit.rewrites.reasons import Declined
 from npufit.rules.schema import Limit, Rule
-from npufit.search.options import FixOptions
+from npufit.search.options import SearchOptions
 
 
-def past_opset_faults(graph: Graph, judge: Judge, options: FixOptions) -> tuple[Graph, list[str]] | None:
+def past_opset_faults(graph: Graph, judge: Judge, options: SearchOptions) -> tuple[Graph, list[str]] | None:
     """Some faults strike only up to an opset."""
     tests = (rule.when.get("model.opset") for rule in _failing_rules(graph, judge))
     opset = max((int(test.max) + 1 for test in tests if isinstance(test, Limit) and test.max), default=0)
@@ -25,7 +25,7 @@ def past_opset_faults(graph: Graph, judge: Judge, options: FixOptions) -> tuple[
     return (moved, [f"moved on to opset {opset}, past a fault of older ones"]) if _helps(graph, moved, judge) else None
 
 
-def to_native_codes(graph: Graph, judge: Judge, options: FixOptions) -> tuple[Graph, list[str]] | None:
+def to_native_codes(graph: Graph, judge: Judge, options: SearchOptions) -> tuple[Graph, list[str]] | None:
     """A chip may take more operators on uint8 codes than on int8 ones, or the other way round."""
     is_about_codes = any(key.endswith(".code_type") for rule in _failing_rules(graph, judge) for key in rule.when)
     kept = (graph.op(node) for node in map(graph.node, options.keep) if node)

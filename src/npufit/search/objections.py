@@ -4,7 +4,7 @@ from npufit.graph import Op
 from npufit.graph.work import operations
 from npufit.prediction.judge import Verdict
 from npufit.search.chains import Chain
-from npufit.search.options import FixOptions
+from npufit.search.options import SearchOptions
 
 MAX_NODES_FOR_A_CHEAP_TAIL = 48
 MAX_NODES_FOR_A_SUSPICION = 12
@@ -19,7 +19,7 @@ def default_allowance(work: int) -> int:
     return max(_DEFAULT_GROWTH * work, _DEFAULT_ALLOWANCE)
 
 
-def objection(op: Op, verdict: Verdict, chain: Chain, options: FixOptions, work: int, added_work: int) -> str | None:
+def objection(op: Op, verdict: Verdict, chain: Chain, options: SearchOptions, work: int, added_work: int) -> str | None:
     """Why not, in words. `work` is the model's compute, and `added_work` what earlier cures have added to it."""
     change, cap = chain.change, options.max_added_compute
     is_forced = op.name in options.forced
@@ -32,7 +32,7 @@ def objection(op: Op, verdict: Verdict, chain: Chain, options: FixOptions, work:
     return _to_a_placement_cure(op, chain, work) if is_optional else _to_a_fault_cure(verdict, chain, options)
 
 
-def _to_a_fault_cure(verdict: Verdict, chain: Chain, options: FixOptions) -> str | None:
+def _to_a_fault_cure(verdict: Verdict, chain: Chain, options: SearchOptions) -> str | None:
     """A silent fault is worth almost anything. A crash announces itself, and may have a better way out."""
     is_silent = any(rule.kind == "wrong-result" and rule.fails for rule in verdict.rules)
     if chain.change.off_npu > 0 and (not is_silent or chain.change.operators > MAX_NODES_TO_REACH_THE_CPU):

@@ -10,7 +10,7 @@ from npufit.rewrites.registry import all_rewrites
 
 
 @dataclass(frozen=True)
-class FixOptions:
+class SearchOptions:
     use: Sequence[str] = ()  # "ID" prefers a rewrite wherever one is needed; "ID@NODE" applies it to that node
     forbid: Sequence[str] = ()
     keep: Sequence[str] = ()  # nodes that stay as they are

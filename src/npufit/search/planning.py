@@ -14,7 +14,7 @@ from npufit.rewrites.style import Style
 from npufit.search.chains import Chain, Lessons
 from npufit.search.ledger import Ledger
 from npufit.search.objections import objection
-from npufit.search.options import FixOptions
+from npufit.search.options import SearchOptions
 from npufit.search.ordering import cpu_nodes_together
 from npufit.search.search import Cure, Search
 
@@ -75,7 +75,7 @@ class Plan:
 
 
 class Planner:
-    def __init__(self, graph: Graph, judge: Judge, options: FixOptions, style: Style) -> None:
+    def __init__(self, graph: Graph, judge: Judge, options: SearchOptions, style: Style) -> None:
         self.graph, self.judge, self.options, self.style = graph, judge, options, style
         self.baseline = Plan(graph, predict(graph, judge))
         self.work = sum(map(operations, graph.ops()))

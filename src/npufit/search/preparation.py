@@ -11,7 +11,7 @@ from npufit.rewrites.cleanup.folding import with_pinned_inputs
 from npufit.rewrites.cleanup.opsets import OLDEST_USEFUL_OPSET, within_ir_version
 from npufit.rewrites.reasons import Declined
 from npufit.search.moves import past_opset_faults, to_native_codes
-from npufit.search.options import FixOptions
+from npufit.search.options import SearchOptions
 
 _LAST_WITH_AXES_ATTRIBUTE = 17
 _NORMS = ("LayerNormalization", "InstanceNormalization", "LpNormalization")
@@ -27,7 +27,7 @@ class Start:
         return Start(graph, (*self.cleanups, *cleanups))
 
 
-def prepare(graph: Graph, judge: Judge, options: FixOptions) -> tuple[Start, Start]:
+def prepare(graph: Graph, judge: Judge, options: SearchOptions) -> tuple[Start, Start]:
     """A modest start that keeps the opset and the code types, and one that suits them to the target."""
     modest = Start(graph).then(*make_static(graph))
     modest = modest.then(*settle_shapes(modest.graph, options.keep))

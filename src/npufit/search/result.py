@@ -1,11 +1,10 @@
-"""What `fix` returns. These objects are also its JSON."""
+"""The parts of the result of `fix`. These objects are also its JSON."""
 
 from typing import Literal
 
 from msgspec import Struct
 
 from npufit.numerics.loss import Loss
-from npufit.prediction.result import CheckResult
 
 
 class Limit(Struct):
@@ -48,19 +47,3 @@ class Equivalence(Struct):
     largest_difference: float | None = None
     loss: list[Loss] = []
     compared: float = 1.0  # the share of the outputs' values; the others are NaN in the original
-
-
-class FixResult(Struct, kw_only=True):
-    before: CheckResult
-    after: CheckResult
-    rewrites: list[AppliedRewrite]
-    cleanups: list[str]
-    left: list[LeftOver]
-    equivalence: Equivalence
-    operations_before: int
-    operations_after: int
-    advice: list[str]
-
-    @property
-    def ok(self) -> bool:
-        return self.after.ok

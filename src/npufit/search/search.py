@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -22,8 +23,9 @@ from npufit.search.chains import Chain, Lessons, Place, Reasons
 from npufit.search.checking import Check
 from npufit.search.growing import Grower
 from npufit.search.ledger import Entry, Ledger
-from npufit.search.options import FixOptions
+from npufit.search.options import SearchOptions
 from npufit.search.precision import Device, Move, Noisy, Placed
+from npufit.search.result import AppliedRewrite, Limit
 
 NEEDS_INPUTS = "the cure adds quantisation noise, so it needs sample data from --inputs"
 
@@ -60,7 +62,7 @@ Veto = Callable[[Op, Chain], str | None]
 
 
 class Search:
-    def __init__(self, ledger: Ledger, options: FixOptions, style: Style, lessons: Lessons) -> None:
+    def __init__(self, ledger: Ledger, options: SearchOptions, style: Style, lessons: Lessons) -> None:
         self.ledger, self.graph = ledger, ledger.graph
         self.options, self.style, self.lessons = options, style, lessons
         self._device = Device(self.graph, ledger.judge, ((op.node, ledger.verdict(op.node)) for op in self.graph.ops()))
@@ -219,3 +221,25 @@ class Search:
             node = self.graph.node(name)
             if node and node.op == "Identity" and (patch := bypass(self.graph, node)):
                 self.ledger.apply(patch)
+
+
+def applied(cure: Cure) -> AppliedRewrite:
+    chain = cure.chain
+    return AppliedRewrite(
+        rewrite=chain.first.rewrite.id,
+        node=cure.node.origin,
+        op=cure.node.op,
+        grade=chain.grade.value,
+        chain=list(dict.fromkeys(rewrite.id for rewrite in chain.rewrites)),
+        cured=list(cure.cured),
+        replaced=[op.name for op in chain.first.covered],
+        added=list(cure.added),
+        added_operations=chain.change.work,
+        largest_error=cure.agreement.largest_error,
+        error_in_steps=cure.agreement.in_steps,
+        limits=[Limit(name, _finite(one.low), _finite(one.high)) for name, one in cure.limits.items()],
+    )
+
+
+def _finite(end: float) -> float | None:
+    return end if math.isfinite(end) else None

@@ -5,7 +5,7 @@ from npufit.graph.work import MOVES
 from npufit.rewrites.registry import Grade, Rewrite, rewrites_for
 from npufit.search.chains import Chain, Place, Reasons
 from npufit.search.ledger import Cost, Ledger
-from npufit.search.options import FixOptions
+from npufit.search.options import SearchOptions
 
 _ONLY_COPY = MOVES | {"Concat", "Pad", "Resize"}
 
@@ -17,7 +17,7 @@ def obstacle_label(ledger: Ledger, node: Node) -> str:
 
 
 class Trouble:
-    def __init__(self, op: Op, place: Place, ledger: Ledger, options: FixOptions) -> None:
+    def __init__(self, op: Op, place: Place, ledger: Ledger, options: SearchOptions) -> None:
         self.op, self.place = op, place
         self._ledger, self._options = ledger, options
         self._findings, self._cost = ledger.verdict(op.node).findings, ledger.cost(op.node)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import get_args
+from typing import TYPE_CHECKING, TypeGuard, get_args
 
 import jinja2
 
@@ -22,7 +22,9 @@ from npufit.report.html.plot import plot
 from npufit.report.side_by_side import labels
 from npufit.report.terminal import Line, Table, clean, record
 from npufit.rules.schema import Kind
-from npufit.search.result import FixResult
+
+if TYPE_CHECKING:
+    from npufit.api.fixing import Fixed
 
 _HERE = Path(__file__).parent
 _KINDS = ("accepted", "suspected", "cured", *get_args(Kind))
@@ -46,7 +48,7 @@ def render(
     answer.parts[:0] = [answer.title] if answer.title else []
     if isinstance(result, SideBySide):
         answer.parts += cards.pop(0).parts
-    if isinstance(result, FixResult):
+    if _is_fixed(result):
         cards += _cured(result)
     if isinstance(result, CompareResult):
         _attach(cards, [one for one in result.culprits if not one.same_as])
@@ -81,6 +83,10 @@ def render(
     )
 
 
+def _is_fixed(result: object) -> "TypeGuard[Fixed]":
+    return getattr(result, "command", None) == "fix"
+
+
 def _is_note(part: Line | Table) -> bool:
     return isinstance(part, Line) and part.label == "Note: "
 
@@ -94,7 +100,7 @@ def _maps(result: object, graphs: Sequence[Graph]) -> Maps:
     elif isinstance(result, SideBySide):
         for title, one in zip(labels(result), result.checks):
             maps.add_check(title, graphs[0], one)
-    elif isinstance(result, FixResult):
+    elif _is_fixed(result):
         maps.add_check("Before", graphs[0], result.before)
         maps.add_check("After", graphs[-1], result.after, is_fixed=True)
     elif isinstance(result, CompareResult):
@@ -134,7 +140,7 @@ def _without_long_lists(parts: Iterable[Line | Table]) -> Iterator[Line | Table]
             yield part
 
 
-def _cured(result: FixResult) -> list[Card]:
+def _cured(result: "Fixed") -> list[Card]:
     left = {group.findings[0].rule for group in grouped_findings(result.after)}
     cards = []
     for group in grouped_findings(result.before):
