@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from npufit.numerics.noise.outputs import Answer, OutputVerdict
 from npufit.numerics.usability import grade_of
-from npufit.prediction.result import Finding
+from npufit.prediction.result import Finding, MessageFinding, ToolchainFinding
 from npufit.rules.schema import Kind
 from npufit.toolchain.account import Account, Accuracy, Doubt, Message, Placed
 
@@ -20,6 +20,10 @@ _MOST_OUTPUTS = 8
 _LOCATE = "`npufit compare` with the same --run or --runner names the first wrong node."
 
 
+class FailedCall(Message):
+    """Stands for a failure that no known message in the log explains."""
+
+
 def witness(account: Account) -> str:
     """Who confirmed it, and on what."""
     if account.platform == "runner":
@@ -28,7 +32,7 @@ def witness(account: Account) -> str:
 
 
 def _measured(account: Account, rule: str, kind: Kind, message: str, advice: str = "") -> Finding:
-    return Finding(f"toolchain-{rule}", kind, "measured", message, witness(account), advice=advice)
+    return ToolchainFinding(f"toolchain-{rule}", kind, "measured", message, witness(account), advice=advice)
 
 
 def _some(names: Sequence[str], most: int = _MOST_NAMES) -> str:
@@ -118,7 +122,7 @@ def from_message(message: Message, suspects: Sequence[str] = ()) -> Finding:
         seen["names"] = _some(message.subjects, _MOST_SUBJECTS)
     if suspects:
         seen["suspects"] = _some(suspects)
-    return Finding(
+    return (ToolchainFinding if isinstance(message, FailedCall) else MessageFinding)(
         message.id, message.kind, message.evidence, message.meaning, message.source, seen=seen, advice=message.advice
     )
 

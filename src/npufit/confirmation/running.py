@@ -18,7 +18,7 @@ from npufit.numerics.samples import random_inputs
 from npufit.prediction.result import CheckResult
 from npufit.prediction.summary import check
 from npufit.rules.target import Target
-from npufit.toolchain.account import Account, Located, Message, Placed
+from npufit.toolchain.account import Account, Located, Placed
 from npufit.toolchain.matching import node_called
 from npufit.toolchain.messages import known_messages
 from npufit.toolchain.seam import Outcome
@@ -117,7 +117,9 @@ def _add_failure(account: Account, outcome: Outcome) -> None:
         advice = "`npufit reduce` with the same --run or --runner finds the nodes that cause it."
         meaning, source = _FAILURES[outcome.status], findings.witness(account)
         account.messages.append(
-            Message(f"toolchain-{outcome.status}", outcome.message, meaning, "measured", source, "crash", advice)
+            findings.FailedCall(
+                f"toolchain-{outcome.status}", outcome.message, meaning, "measured", source, "crash", advice
+            )
         )
 
 

@@ -63,7 +63,7 @@ def _rightness(result: ConfirmedResult) -> Rightness:
         return "not-compared"
     if account.gap or not (result.outputs or account.accuracy):
         return "not-run"
-    is_doubted = any(one.kind == "wrong-result" and one.rule.startswith("toolchain-") for one in result.findings)
+    is_doubted = any(one.kind == "wrong-result" and one.origin == "toolchain" for one in result.findings)
     is_doubted |= any(output.remark or not output.within_noise for output in result.outputs)
     return "outputs-noisy" if is_doubted else "outputs-agree"
 

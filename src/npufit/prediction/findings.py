@@ -11,7 +11,7 @@ from npufit.errors import InputError
 from npufit.graph import Graph, Op, UnknownError
 from npufit.graph.bodies import HOLDER
 from npufit.prediction.judge import Judge
-from npufit.prediction.result import Finding
+from npufit.prediction.result import Finding, LearnedFinding
 from npufit.prediction.verdict import Site
 from npufit.rules.describe import show_limit, show_value
 from npufit.rules.schema import Rule
@@ -63,7 +63,7 @@ class Explainer:
         if rule.id not in self._limits:
             self._limits[rule.id] = show_limit(rule)
         assert rule.kind is not None
-        return Finding(
+        return (LearnedFinding if rule.origin == "learned" else Finding)(
             rule=rule.id,
             kind=rule.kind,
             evidence=rule.evidence,

@@ -34,7 +34,7 @@ class CompiledRule:
         self._unless = [Clause(conditions, self.reader, rule.id) for conditions in rule.unless]
         self.pattern = Pattern(rule) if rule.pattern else None
         self.ops = frozenset(rule.ops or (op for step in rule.pattern for op in step.ops))
-        is_typed = is_users and not rule.source.startswith("npufit ")  # a learned rule names what a model held
+        is_typed = is_users and rule.origin != "learned"  # a learned rule names what a model held
         for op in self.ops if is_typed else ():
             _refuse_misspelt(op, rule.id)
 

@@ -1,11 +1,11 @@
 """What `check` returns. These objects are also its JSON."""
 
 from collections.abc import Sequence
-from typing import Literal, Protocol
+from typing import ClassVar, Literal, Protocol
 
 from msgspec import UNSET, Struct, UnsetType
 
-from npufit.rules.schema import FAILING_KINDS, Evidence, Kind, Placement, Precision
+from npufit.rules.schema import FAILING_KINDS, Evidence, FindingOrigin, Kind, Placement, Precision
 
 # Why `whole` and `right` are what they are. docs/check.md explains each.
 Wholeness = Literal["on-npu", "fallback", "split", "on-gpu", "unknown", "not-built", "partial-log"]
@@ -25,6 +25,8 @@ Rightness = Literal[
 
 
 class Finding(Struct, frozen=True):
+    origin: ClassVar[FindingOrigin] = "rule"
+
     rule: str
     kind: Kind
     evidence: Evidence
@@ -41,6 +43,18 @@ class Finding(Struct, frozen=True):
     @property
     def fails(self) -> bool:
         return self.kind in FAILING_KINDS and self.evidence != "inferred"
+
+
+class LearnedFinding(Finding, frozen=True):
+    origin = "learned"
+
+
+class MessageFinding(Finding, frozen=True):
+    origin = "message"
+
+
+class ToolchainFinding(Finding, frozen=True):
+    origin = "toolchain"
 
 
 class NodeResult(Struct, omit_defaults=True):

@@ -20,7 +20,7 @@ from npufit.numerics.noise import OutputVerdict, Precision, coarsest, is_above
 from npufit.numerics.parts import worst_part_error
 from npufit.numerics.reference import Feeds
 from npufit.numerics.tolerances import CLEARLY_MORE, RUINED_ERROR
-from npufit.prediction.result import Finding
+from npufit.prediction.result import Finding, ToolchainFinding
 from npufit.repair.bench import Bench
 from npufit.repair.faults import Site, Symptom, ops_at
 from npufit.repair.fusions import wrong_windows
@@ -93,7 +93,7 @@ class Measurement:
         nodes = {node.name: one for node, one in zip(self.graph.nodes, result.nodes)}
         for symptom in symptoms:
             self.symptoms.append(symptom)
-            finding = Finding(f"toolchain-{symptom.kind}", symptom.kind, "measured", symptom.message, source)
+            finding = ToolchainFinding(f"toolchain-{symptom.kind}", symptom.kind, "measured", symptom.message, source)
             for name in symptom.site:
                 nodes[name].findings.append(finding)
             if not symptom.site and not _is_wrong(result.findings):

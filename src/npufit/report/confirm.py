@@ -100,12 +100,7 @@ def _whole(result: ConfirmedResult, operators: list[ConfirmedNode]) -> tuple[str
 
 def _right(result: ConfirmedResult) -> tuple[str, Tone]:
     """As for a prediction, but it says what the toolchain itself has shown, and on how many samples."""
-    told = {message.id for message in result.toolchain.messages}
-    kinds = {
-        one.kind
-        for one in all_findings(result)
-        if one.fails and (one.rule in told or one.rule.startswith("toolchain-"))
-    }
+    kinds = {one.kind for one in all_findings(result) if one.fails and one.origin in ("message", "toolchain")}
     samples = count(result.samples, "sample")
     if "crash" in kinds:
         return "Not right: the toolchain fails, or warns that the board will.", "bad"

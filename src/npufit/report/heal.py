@@ -42,7 +42,7 @@ def print_heal(result: HealResult, written: str, *, verbose: bool = False) -> No
         say(message, indent=2, label="seen:       ")
     for group in grouped_findings(result.after):
         finding = group.findings[0]
-        is_told = finding.rule.startswith("toolchain-") or (finding.kind == "fallback" and _is_placed(result.after))
+        is_told = finding.origin == "toolchain" or (finding.kind == "fallback" and _is_placed(result.after))
         if verbose or (finding.kind != "slow" and not is_told):
             say()
             print_group(group, verbose=verbose, rewrites_tried=True)
@@ -72,15 +72,15 @@ def _state(checked: CheckResult) -> str:
     if not checked.toolchain.built:
         return "The toolchain fails on it."
     findings = (group.findings[0] for group in grouped_findings(checked))
-    rules = [one.rule for one in findings if one.fails and one.kind != "fallback"]
+    origins = [one.origin for one in findings if one.fails and one.kind != "fallback"]
     words = ["Its outputs are within noise." if checked.outputs else "It builds."]
     if remarked := next((one for one in checked.outputs if one.remark), None):
         noise = ", within the noise of its precision" if remarked.within_noise else ""
         words = [f"Output {remarked.name!r} {remarked.remark}{noise}."]
     if errors := [one.error for one in checked.outputs if not one.within_noise and one.usable is not None]:
         words = [f"An output is {f'{max(errors):.1%} off' if max(errors) < math.inf else 'not finite, or misshapen'}."]
-    if rules:
-        is_seen = any(rule.startswith("toolchain-") for rule in rules)
+    if origins:
+        is_seen = "toolchain" in origins
         seen = "Not right." if errors or False in (one.usable for one in checked.outputs) else "Yet a layer is wrong."
         words.append(seen if is_seen else "Predicted to go wrong, though this run did not show it.")
     if _is_placed(checked) or checked.target:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import ClassVar, Literal
 
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
 
 from npufit.errors import InputError
 from npufit.rules.versions import Version, compare, parse_version
@@ -13,6 +13,9 @@ Placement = Literal["npu", "gpu", "hybrid", "cpu", "folded", "unknown"]
 Kind = Literal["wrong-result", "crash", "fallback", "accuracy", "slow"]  # worst first
 Evidence = Literal["measured", "reported", "documented", "inferred"]
 Precision = Literal["float32", "float16", "int16", "int8"]
+# Where a finding comes from: a rule that was typed, a rule that npufit learned from a toolchain, a known message in
+# the vendor's log, or what the toolchain was seen to do. It is no key of a file, so each has a subclass.
+FindingOrigin = Literal["rule", "learned", "message", "toolchain"]
 Scalar = bool | int | float | str
 
 FAILING_KINDS = frozenset({"wrong-result", "crash", "fallback"})
@@ -72,6 +75,8 @@ class Step(Data, frozen=True):
 
 
 class Rule(Data, frozen=True):
+    origin: ClassVar[FindingOrigin] = "rule"
+
     id: str
     evidence: Evidence
     source: str
@@ -126,6 +131,12 @@ class Rule(Data, frozen=True):
     def fails(self) -> bool:
         """Whether it makes a check fail. A suspicion does not."""
         return self.kind in FAILING_KINDS and self.evidence != "inferred"
+
+
+class LearnedRule(Rule, frozen=True):
+    """A rule of a profile that `probe` or `fix --learn` wrote."""
+
+    origin = "learned"
 
 
 class Device(Data, frozen=True):
@@ -220,3 +231,8 @@ class Profile(Data, frozen=True):
     target: str = ""
     disable: list[str] = []  # built-in rules to switch off, by id or with * as a wildcard
     rule: list[Rule] = []
+
+    def __post_init__(self) -> None:
+        """Tells the learned rules from the typed ones. In the file, the source of a learned rule names the command."""
+        rules = [LearnedRule(**structs.asdict(one)) if one.source.startswith("npufit ") else one for one in self.rule]
+        structs.force_setattr(self, "rule", rules)

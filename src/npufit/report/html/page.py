@@ -144,8 +144,8 @@ def _cured(result: "Fixed") -> list[Card]:
     left = {group.findings[0].rule for group in grouped_findings(result.after)}
     cards = []
     for group in grouped_findings(result.before):
-        rule = group.findings[0].rule
-        if rule not in left and not rule.startswith("toolchain-"):  # the text already tells of those
+        finding = group.findings[0]
+        if finding.rule not in left and finding.origin != "toolchain":  # the text already tells of those
             title, *parts = record(partial(print_group, group, verbose=True, rewrites_tried=True))
             assert isinstance(title, Line)
             kept = [part for part in parts if isinstance(part, Line)]
