@@ -2,8 +2,9 @@
 
 import inspect
 import os
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property, wraps
 from numbers import Integral
@@ -19,6 +20,7 @@ from npufit.rules.target import Target, resolve
 from npufit.toolchain.seam import DEFAULT_TIME_LIMIT, Toolchain
 
 if TYPE_CHECKING:
+    from npufit.device.session import Session
     from npufit.numerics.reference import Feeds
 
 File = str | os.PathLike[str]
@@ -261,3 +263,38 @@ class Request:
 
         with closing(open_toolchain(target, self.runner, self.time_limit, self.tool_option)) as toolchain:
             yield toolchain
+
+    @contextmanager
+    def session(
+        self,
+        target: Target,
+        *,
+        limit: int | None = None,
+        answers: Path | None = None,
+        remembers: bool = False,
+        restart: bool = False,
+    ) -> "Iterator[Session]":
+        """Opens the toolchain for at most `limit` calls. Time limits adapt to it unless --timeout is given.
+
+        Its answers are kept in the folder `answers`, or with `remembers` alone in a temporary one. They outlive only a
+        run that was cut short, as by Ctrl-C or a board that dropped out, since a toolchain may change unseen.
+        """
+        from npufit.device.answers import AnswerFolder
+        from npufit.device.session import Session
+
+        with ExitStack() as stack:
+            toolchain = stack.enter_context(self.toolchain(target))
+            # Saved answers are found by this very text, so a change in its spelling ends every interrupted run.
+            setup = (self.runner, self.tool_option, Path.cwd(), target.name, target.tools, target.precision)
+            identity = repr((toolchain.name, toolchain.time_limit, repr(setup))) + (self.firmware or "")
+            if remembers and answers is None:
+                answers = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="npufit-")), "answers")
+            folder = AnswerFolder(answers, identity) if answers else None
+            if folder and restart:
+                folder.delete()
+            adapts = self.timeout is None
+            yield Session(
+                toolchain, identity=identity, limit=limit, answers=folder, adapts_time_limit=adapts, tell=self.tell
+            )
+            if folder:
+                folder.delete()

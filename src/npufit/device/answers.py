@@ -4,7 +4,9 @@ import hashlib
 import re
 from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -19,32 +21,47 @@ _OWN_FILE = re.compile(r"([0-9a-f]{64})\.(json|outputs\.npz|layers\.npz)")
 _ARRAYS = ("outputs", "layers")
 
 
-class _SavedAnswer(msgspec.Struct):
+@dataclass(frozen=True)
+class TimedOutcome:
+    outcome: Outcome
+    version: str  # of the toolchain
+    seconds: float
+    is_cut_short: bool  # it timed out under less than the full time limit
+
+
+class _AnswerFile(msgspec.Struct):
     """An answer without its arrays, which lie beside it."""
 
     format: int
-    version: str  # of the toolchain
-    outcome: dict[str, object]
+    version: str
+    outcome: dict[str, Any]
+    seconds: float = 0.0
+    is_cut_short: bool = False
 
 
 class AnswerFolder:
-    def __init__(self, folder: Path, identity: str) -> None:
+    def __init__(self, folder: Path, identity: str = "") -> None:
         """`identity` is all that is known of the toolchain's setup. Answers under another are never used."""
         self._folder, self._identity = folder, identity
+        # This run's own, without their arrays. An adapter's outcome can hold more than a file does.
+        self._written: dict[str, Outcome] = {}
 
     def key(self, piece: Piece) -> str:
         return hashlib.sha256((self._identity + piece.digest).encode()).hexdigest()
 
-    def read(self, key: str) -> tuple[Outcome, str] | None:
-        """The answer and the toolchain's version. None also for a damaged one, since asking again is always right."""
+    def read(self, key: str) -> TimedOutcome | None:
+        """None also for an answer that is damaged or of another format, since asking again is always right."""
         with suppress(OSError, msgspec.DecodeError, TypeError, InputError):
-            saved = msgspec.json.decode((self._folder / f"{key}.json").read_bytes(), type=_SavedAnswer)
+            saved = msgspec.json.decode((self._folder / f"{key}.json").read_bytes(), type=_AnswerFile)
             if saved.format == FORMAT:
                 outputs, layers = (read_npz(self._folder / f"{key}.{part}.npz") for part in _ARRAYS)
-                return Outcome(**saved.outcome, outputs=outputs, layers=layers or None), saved.version  # type: ignore[arg-type]
+                outcome = self._written.get(key) or Outcome(**saved.outcome)
+                outcome = replace(outcome, outputs=outputs, layers=layers or None)
+                return TimedOutcome(outcome, saved.version, saved.seconds, saved.is_cut_short)
         return None
 
-    def write(self, key: str, outcome: Outcome, version: str) -> None:
+    def write(self, key: str, answer: TimedOutcome) -> None:
+        outcome = answer.outcome
         try:
             self._folder.mkdir(mode=0o700, exist_ok=True)
             write_npz(self._folder / f"{key}.outputs.npz", outcome.outputs)
@@ -53,9 +70,11 @@ class AnswerFolder:
             raise InputError(
                 f"Cannot write into {self._folder}: {error.strerror}. Free some space or choose another output path."
             ) from error
-        saved = _SavedAnswer(FORMAT, version, {name: one for name, one in vars(outcome).items() if name not in _ARRAYS})
+        rest = {one.name: getattr(outcome, one.name) for one in fields(Outcome) if one.name not in _ARRAYS}
+        saved = _AnswerFile(FORMAT, answer.version, rest, answer.seconds, answer.is_cut_short)
         with atomic_write(self._folder / f"{key}.json") as stream:  # the last to be written, so it vouches for all
             stream.write(msgspec.json.encode(saved))
+        self._written[key] = replace(outcome, outputs={}, layers=None)
 
     def delete(self, keys: Collection[str] | None = None) -> None:
         """Deletes those answers, or all, and nothing else that may be in their folder."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from npufit.device.answers import AnswerFolder
+from npufit.device.answers import AnswerFolder, TimedOutcome
 from npufit.device.piece import Piece
 from npufit.errors import ToolchainError
 from npufit.graph import Array, Graph, Node, TensorType
@@ -32,12 +32,14 @@ class Session:
         self,
         toolchain: Toolchain,
         *,
+        identity: str = "",
         limit: int | None = None,
         answers: AnswerFolder | None = None,
         adapts_time_limit: bool = True,
         tell: Callable[[str], None] = lambda _: None,
     ) -> None:
-        self.toolchain, self.limit, self.tell = toolchain, limit, tell
+        """`identity` is all that is known of the toolchain's setup. What was saved under another is never used."""
+        self.toolchain, self.identity, self.limit, self.tell = toolchain, identity, limit, tell
         self.calls = 0  # one model on any number of samples is one, also when it was answered before an interruption
         self.resumed_calls = 0
         self.extra_calls = 0  # what further samples cost on a toolchain that builds anew for each
@@ -65,7 +67,8 @@ class Session:
     ) -> Iterator[Outcome]:
         """Yields an outcome for each sample, up to the first failure. It takes one call unless all are known.
 
-        The time limit is the full one until a call has hung, and always with `is_patient`.
+        The time limit is the full one until a call has hung, and always with `is_patient`. A whole model needs that:
+        the time of its parts says too little of its own. Calls are made as the outcomes are taken.
         """
         is_adapted = self._has_hung and not is_patient
         return self._outcomes(graph, samples, task, dump_layers=dump_layers, is_adapted=is_adapted)
@@ -73,15 +76,10 @@ class Session:
     def run_one(self, graph: Graph, feeds: Sample, task: str, *, is_patient: bool = False) -> Outcome:
         return next(self.run(graph, [feeds], task, is_patient=is_patient))
 
-    def try_piece(self, piece: Piece, task: str) -> Outcome:
-        """Runs a model that npufit cut out or packed. A toolchain that has worked and breaks on it has crashed."""
-        try:
-            return next(self._outcomes(piece.graph, [piece.feeds], task, dump_layers=False, is_adapted=True))
-        except ToolchainError as error:  # such as a runner that writes nothing for this model
-            if not self.successes:
-                raise
-            self.failures_in_a_row += 1
-            return Outcome("crash", str(error).rstrip("."))
+    def try_piece(self, piece: Piece, task: str, *, is_patient: bool = False) -> Outcome:
+        """Runs a model that npufit cut out or packed. Good calls so far set its time limit, unless `is_patient`."""
+        outcomes = self._outcomes(piece.graph, [piece.feeds], task, dump_layers=False, is_adapted=not is_patient)
+        return self._first_or_crash(outcomes)
 
     def count_call(self, task: str, *, is_resumed: bool = False) -> None:
         """Counts and announces a call. A command with a `StateFile` does this for each that it finds answered there."""
@@ -98,9 +96,7 @@ class Session:
         """
         message = ""
         for control in controls:
-            self.count_call(f"a lone {control.graph.nodes[0].op}, as a control")
-            outcome = next(self._call(control.graph, [control.feeds], dump_layers=False, is_adapted=False))
-            self._note(control.graph, outcome)
+            outcome = self._first_or_crash(self._control_outcome(control))
             if outcome.status == "ok":
                 return
             message = outcome.message
@@ -110,9 +106,28 @@ class Session:
             raise ToolchainError(f"The toolchain has stopped working: {message}. Mend it; the same command resumes.")
         raise ToolchainError(f"The toolchain fails on the plainest models too: {message}. Try it by hand.")
 
+    def _control_outcome(self, control: Piece) -> Iterator[Outcome]:
+        """Always asks anew, since a saved answer says nothing of the toolchain's state now."""
+        self.count_call(f"a lone {' and '.join(op.type for op in control.graph.ops())}, as a control")
+        feeds = control.feeds if self.runs_models else None
+        answer = next(self._call(control.graph, [feeds], dump_layers=False, is_adapted=True))
+        self._note(control.graph, answer)
+        yield answer.outcome
+
+    def _first_or_crash(self, outcomes: Iterator[Outcome]) -> Outcome:
+        """A toolchain that has worked, and breaks on a model of npufit's making, has crashed on it."""
+        try:
+            return next(outcomes)
+        except ToolchainError as error:  # such as a runner that writes nothing for this model
+            if not self.successes:
+                raise
+            self.failures_in_a_row += 1
+            return Outcome("crash", str(error).rstrip("."))
+
     def _outcomes(
         self, graph: Graph, samples: Sequence[Sample], task: str, *, dump_layers: bool, is_adapted: bool
     ) -> Iterator[Outcome]:
+        """The saved outcomes as far as they go, and then those of one call for the other samples."""
         given = [
             {name: one[name] for name in graph.inputs} if one is not None and self.runs_models else None
             for one in samples
@@ -120,50 +135,59 @@ class Session:
         fresh, is_counted = None, False
         for index, feeds in enumerate(given):
             key = self._answers.key(Piece(graph, feeds or {})) if self._answers else ""
-            outcome = self._saved(key) if fresh is None else None
-            if not is_counted and (outcome is None or key not in self._asked):
-                self.count_call(task, is_resumed=outcome is not None)
+            answer = self._saved(key, is_adapted=is_adapted) if fresh is None else None
+            is_new = answer is None or key not in self._asked
+            if is_new and not is_counted:
+                self.count_call(task, is_resumed=answer is not None)
                 is_counted = True
-            elif outcome is None and fresh is None:  # the earlier run was interrupted among these samples
+            elif answer is None and fresh is None:  # the earlier run was interrupted among these samples
                 self.resumed_calls -= 1
-            if outcome is None:
+            if answer is None:
                 fresh = fresh or self._call(graph, given[index:], dump_layers=dump_layers, is_adapted=is_adapted)
-                outcome = next(fresh)
+                answer = next(fresh)
                 if self._answers:
-                    self._answers.write(key, outcome, self.toolchain.version)
-            if not key or key not in self._asked:
-                self._note(graph, outcome, key)
-            yield outcome
-            if outcome.status != "ok" or feeds is None:
+                    self._answers.write(key, answer)
+            if is_new:
+                self._note(graph, answer, key)
+            yield answer.outcome
+            if answer.outcome.status != "ok" or feeds is None:
                 return
 
-    def _saved(self, key: str) -> Outcome | None:
-        if not (found := self._answers and self._answers.read(key)):
+    def _saved(self, key: str, *, is_adapted: bool) -> TimedOutcome | None:
+        """None also for an answer of another version, or for a time-out that was given less time than is due now."""
+        toolchain, answer = self.toolchain, self._answers.read(key) if self._answers else None
+        if answer is None or (answer.is_cut_short and not is_adapted):
             return None
-        outcome, version = found
-        self.toolchain.version = self.toolchain.version or version
-        return outcome
+        if key not in self._asked and toolchain.version and answer.version not in ("", toolchain.version):
+            return None
+        toolchain.version = toolchain.version or answer.version
+        return answer
 
-    def _note(self, graph: Graph, outcome: Outcome, key: str = "") -> None:
+    def _note(self, graph: Graph, answer: TimedOutcome, key: str = "") -> None:
         self._asked.add(key)
-        self._has_hung |= outcome.status == "timeout"
-        if outcome.status == "ok":
-            self.successes, self.failures_in_a_row, self._latest_failures = self.successes + 1, 0, []
-            self.passed_graphs += [] if graph in self.passed_graphs[-1:] else [graph]
-            self.passed_types.update(node.op for node in graph.nodes)
-        else:
+        self._has_hung |= answer.outcome.status == "timeout" and not answer.is_cut_short
+        if answer.outcome.status != "ok":
             self.failures_in_a_row += 1
             self._latest_failures.append(key)
+            return
+        self.successes, self.failures_in_a_row, self._latest_failures = self.successes + 1, 0, []
+        self.passed_types.update(node.op for node in graph.nodes)
+        if answer.seconds:
+            self._slowest = max(self._slowest, answer.seconds)
+            self._most_nodes = max(self._most_nodes, len(graph.nodes))
+            self._most_elements = max(self._most_elements, element_count(graph))
+
+    def _adapted_time_limit(self, graph: Graph) -> float:
+        if not self._adapts_time_limit or not self._slowest:
+            return self._time_limit
+        growth = max(1.0, len(graph.nodes) / self._most_nodes, element_count(graph) / self._most_elements)
+        wait = max(_SHORTEST_TIME_LIMIT, _SLOWEST_CALLS_WAITED * self._slowest * math.sqrt(growth))
+        return min(self._time_limit, math.ceil(wait))
 
     def _call(
         self, graph: Graph, samples: Sequence[Sample], *, dump_layers: bool, is_adapted: bool
-    ) -> Iterator[Outcome]:
-        toolchain, nodes, elements = self.toolchain, len(graph.nodes), element_count(graph)
-        time_limit = self._time_limit
-        if is_adapted and self._adapts_time_limit and self._slowest:
-            growth = max(1.0, nodes / self._most_nodes, elements / self._most_elements)
-            wait = max(_SHORTEST_TIME_LIMIT, _SLOWEST_CALLS_WAITED * self._slowest * math.sqrt(growth))
-            time_limit = min(time_limit, math.ceil(wait))
+    ) -> Iterator[TimedOutcome]:
+        toolchain, time_limit = self.toolchain, self._adapted_time_limit(graph) if is_adapted else self._time_limit
         outcomes = _ask(toolchain, graph, samples, dump_layers)
         for index in range(len(samples)):
             started, calls_before, toolchain.time_limit = time.monotonic(), toolchain.calls, time_limit
@@ -172,10 +196,8 @@ class Session:
             finally:
                 toolchain.time_limit = self._time_limit
             self.extra_calls += toolchain.calls - calls_before - (index == 0)
-            if outcome.status == "ok":
-                self._slowest = max(self._slowest, time.monotonic() - started)
-                self._most_nodes, self._most_elements = max(self._most_nodes, nodes), max(self._most_elements, elements)
-            yield outcome
+            is_cut_short = outcome.status == "timeout" and time_limit < self._time_limit
+            yield TimedOutcome(outcome, toolchain.version, time.monotonic() - started, is_cut_short)
 
 
 def _ask(toolchain: Toolchain, graph: Graph, samples: Sequence[Sample], dump_layers: bool) -> Iterator[Outcome]:
