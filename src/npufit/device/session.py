@@ -50,7 +50,7 @@ class Session:
         self._answers, self._adapts_time_limit, self._time_limit = answers, adapts_time_limit, toolchain.time_limit
         self._asked: set[str] = set()  # the keys of the answers that this run has counted
         self._latest_failures: list[str] = []
-        self._has_hung = False
+        self._has_hung = False  # the latest call that was given the full time limit
         self._slowest, self._most_nodes, self._most_elements = 0.0, 1, 1  # of the calls that ended well
 
     @property
@@ -67,8 +67,8 @@ class Session:
     ) -> Iterator[Outcome]:
         """Yields an outcome for each sample, up to the first failure. It takes one call unless all are known.
 
-        The time limit is the full one until a call has hung, and always with `is_patient`. A whole model needs that:
-        the time of its parts says too little of its own. Calls are made as the outcomes are taken.
+        The time limit is the full one until a call hangs, and good calls set it from then on. A whole model needs
+        `is_patient`, which keeps the full limit: the time of its parts says too little of its own.
         """
         is_adapted = self._has_hung and not is_patient
         return self._outcomes(graph, samples, task, dump_layers=dump_layers, is_adapted=is_adapted)
@@ -149,6 +149,7 @@ class Session:
                     self._answers.write(key, answer)
             if is_new:
                 self._note(graph, answer, key)
+                self._has_hung = self._has_hung if is_adapted else answer.outcome.status == "timeout"
             yield answer.outcome
             if answer.outcome.status != "ok" or feeds is None:
                 return
@@ -165,7 +166,6 @@ class Session:
 
     def _note(self, graph: Graph, answer: TimedOutcome, key: str = "") -> None:
         self._asked.add(key)
-        self._has_hung |= answer.outcome.status == "timeout" and not answer.is_cut_short
         if answer.outcome.status != "ok":
             self.failures_in_a_row += 1
             self._latest_failures.append(key)

@@ -111,7 +111,7 @@ class Meter:
 
     def run(self, graph: Graph, task: str) -> Measurement:
         """One call, which shows a crash, the fallbacks and how far off the outputs are."""
-        for _ in self._session.run(graph, self._samples, task, dump_layers=True):
+        for _ in self._session.run(graph, self._samples, task, dump_layers=True, is_patient=True):
             pass  # the rest read its saved answers
         run = self._confirm(graph, "int8" if self.bench.precision == "int8" else None)
         feeds = self._samples[run.sample]
