@@ -8,7 +8,7 @@ import pytest
 from hypothesis import currently_in_test_context
 
 from npufit.graph import Node, QuantParams, Weight, load, to_proto
-from npufit.graph.work import MOVES
+from npufit.graph.op_types import MOVES
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
 from npufit.rewrites.bounds import Bounds

@@ -11,7 +11,8 @@ from onnx.reference import ReferenceEvaluator
 import npufit
 from npufit.graph import TensorType, load, to_proto, versions
 from npufit.graph.disputes import settle_shapes
-from npufit.graph.parameters import SOFTMAXES, parameter_positions
+from npufit.graph.op_types import SOFTMAXES
+from npufit.graph.parameters import parameter_positions
 from npufit.graph.runtime import RunError
 from npufit.numerics.reference import run
 from npufit.rewrites.cleanup import convert_opset, toward_opset

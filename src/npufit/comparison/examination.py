@@ -11,12 +11,13 @@ from typing import NamedTuple
 from npufit.comparison.result import Culprit, Layer, Mistake
 from npufit.errors import InputError, first_line
 from npufit.graph import Array, Graph
+from npufit.graph.op_types import WEIGHTED
 from npufit.graph.runtime import RunError
 from npufit.numerics.alignment import Layout
 from npufit.numerics.diagnosis import Diagnosis, heat_maps
 from npufit.numerics.layers import LayerJudge, LayerVerdict
 from npufit.numerics.noise import Precision
-from npufit.numerics.runs import WEIGHTED, Run
+from npufit.numerics.runs import Run
 from npufit.numerics.scales import Scales
 
 # Told what is going on, how much of it is done, and how much there is.

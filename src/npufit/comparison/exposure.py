@@ -3,7 +3,8 @@
 from collections.abc import Collection
 
 from npufit.graph import Graph, Op, Tensor
-from npufit.numerics.runs import ARITHMETIC, FOLDED, RECURRENT, WEIGHTED
+from npufit.graph.op_types import RECURRENT, WEIGHTED
+from npufit.numerics.runs import ARITHMETIC, FOLDED
 
 LARGE, MOST_EXPOSED = 2**21, 2**28  # values: in one tensor, and in one build
 _LAYER_STARTS = WEIGHTED | RECURRENT | {"MaxPool", "AveragePool", "GlobalAveragePool", "Resize", "Concat", "Split"}

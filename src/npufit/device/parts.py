@@ -9,12 +9,13 @@ from npufit.device.piece import Piece, bare_source, plain_arrays
 from npufit.errors import InputError, first_line
 from npufit.graph import Graph, Node, TensorType, cut
 from npufit.graph.cutting import ancestors
+from npufit.graph.node import all_bodies
 from npufit.graph.operators import is_qdq_node
 from npufit.graph.runtime import RunError
 from npufit.numerics import reference
 from npufit.numerics.reference import Feeds
 from npufit.numerics.samples import random_inputs
-from npufit.reduction.naming import inner_graphs, type_without_metadata, weight_without_metadata, without_metadata
+from npufit.reduction.naming import type_without_metadata, weight_without_metadata, without_metadata
 
 MAX_RECORDED_ELEMENTS = 2**22  # above this, values are computed again for each candidate instead of kept
 
@@ -159,5 +160,5 @@ class Parts:
 def _used_opsets(graph: Graph, nodes: Sequence[Node]) -> dict[str, int]:
     """The domain of a custom operator often names its owner."""
     domains = {"", *(node.domain for node in nodes)}
-    domains.update(inner.domain for node in nodes for body in inner_graphs(node.proto) for inner in body.node)
+    domains.update(inner.domain for node in nodes for body in all_bodies(node.proto) for inner in body.node)
     return {domain: version for domain, version in graph.opsets.items() if domain in domains}

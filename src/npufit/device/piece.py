@@ -5,20 +5,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import onnx
 
 from npufit.errors import InputError
-from npufit.graph import Array, Graph, TensorType, Weight, to_proto
+from npufit.graph import Array, Graph, TensorType, to_proto
+from npufit.graph.fingerprint import array_digest, graph_digest
 from npufit.graph.runtime import RunError
 from npufit.graph.structure import Source
 from npufit.numerics import reference
 from npufit.numerics.reference import Feeds
 
 INSIDE = "\x1f"  # between a node's output and the way to values within that node, in `Piece.synthetic`
-_weight_digests: WeakKeyDictionary[Weight, bytes] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,17 +37,11 @@ class Piece:
 
     @cached_property
     def model_digest(self) -> str:
-        graph, digest = self.graph, hashlib.sha256()
-        for node in graph.nodes:
-            digest.update(repr((node.name, node.op, node.inputs, node.outputs)).encode() + node.attribute_key)
-        for name in sorted(filter(graph.is_used, graph.weights)):
-            digest.update(name.encode() + _weight_digest(graph.weights[name]))
-        digest.update(repr((graph.inputs, graph.outputs, graph.opsets)).encode())
-        return digest.hexdigest()
+        return graph_digest(self.graph)
 
     @cached_property
     def digest(self) -> str:
-        values = b"".join(_array_digest(array) for array in self.feeds.values())
+        values = b"".join(array_digest(array) for array in self.feeds.values())
         return hashlib.sha256(self.model_digest.encode() + values).hexdigest()
 
     def changed(
@@ -107,23 +100,3 @@ def _onnx_agrees(graph: Graph) -> bool:
     except onnx.shape_inference.InferenceError:
         return False
     return True
-
-
-def _weight_digest(weight: Weight) -> bytes:
-    if weight not in _weight_digests:
-        content = weight.content
-        _weight_digests[weight] = (
-            hashlib.sha256(content.SerializeToString()).digest()
-            if isinstance(content, onnx.TensorProto)
-            else _array_digest(content)
-        )
-    return _weight_digests[weight]
-
-
-def _array_digest(array: Array) -> bytes:
-    digest = hashlib.sha256(repr((array.dtype, array.shape)).encode())
-    if array.dtype.kind == "O":  # text
-        digest.update(repr(array.tolist()).encode())
-    else:
-        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-    return digest.digest()

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Collection
 
 from npufit.device.parts import Parts
+from npufit.graph.op_types import WEIGHTED
 
 RARE = 5  # operators of one type in the model
-_HEAVY = frozenset({"Conv", "ConvTranspose", "FusedConv", "Gemm", "FusedGemm", "MatMul"})
 # A toolchain folds constants away, so they are seldom at fault, and a plain Constant node hardly ever.
 _FOLDED_SHARE, _LITERAL_SHARE = 0.7, 0.01
 
@@ -29,7 +29,7 @@ def prior(parts: Parts, suspects: Collection[int] = ()) -> dict[int, float]:
             rest[number] = _LITERAL_SHARE
         elif counts[name] <= RARE or firsts[name] == number:
             rare[number] = 1.0
-        elif name in _HEAVY:
+        elif name in WEIGHTED:
             heavy[number] = 1.0
         else:
             rest[number] = _FOLDED_SHARE if graph.is_constant(parts.operators[number]) else 1.0

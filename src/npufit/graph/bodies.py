@@ -10,8 +10,9 @@ import onnx
 from npufit.errors import InputError
 from npufit.graph.cutting import cut
 from npufit.graph.defaults import is_overridable
-from npufit.graph.node import UNKNOWN_TYPE, Node, TensorType, Weight, bodies, captured_names
+from npufit.graph.node import UNKNOWN_TYPE, Node, TensorType, Weight, bodies, captured_names, defined_in
 from npufit.graph.operators import Op
+from npufit.graph.rename import by_table, rename_in_place
 from npufit.graph.structure import Graph
 
 HOLDER = "holder"  # in a body's `memo`: the operator that runs it
@@ -213,16 +214,6 @@ class _Names:
         return name
 
 
-def defined_in(body: onnx.GraphProto, *, nested: bool = True) -> Iterator[str]:
-    """The tensors that a body makes, with or without those of the bodies in it."""
-    yield from (value.name for value in body.input)
-    yield from (tensor.name for tensor in body.initializer)
-    for node in body.node:
-        yield from filter(None, node.output)
-        for inner in bodies(node) if nested else ():
-            yield from defined_in(inner)
-
-
 def _branch_nodes(result: Graph, node: Node, label: str, names: _Names) -> dict[Node, str]:
     """Each with the name that it has in the branch."""
     body = onnx.GraphProto()
@@ -231,7 +222,8 @@ def _branch_nodes(result: Graph, node: Node, label: str, names: _Names) -> dict[
     computed, used = {name for inner in body.node for name in inner.output}, set(defined_in(body))
     results = {value.name: name for value, name in zip(body.output, node.outputs) if name and name not in used}
     results = {inner: name for inner, name in results.items() if inner in computed}
-    _rename(body, {name: results.get(name) or names.fresh(name) for name in defined_in(body, nested=False)})
+    outer_names = {name: results.get(name) or names.fresh(name) for name in defined_in(body, nested=False)}
+    rename_in_place(body, by_table(outer_names))
     for tensor in body.initializer:
         result.add_weight(tensor.name, Weight(tensor))
     nodes = {
@@ -243,13 +235,3 @@ def _branch_nodes(result: Graph, node: Node, label: str, names: _Names) -> dict[
         for value, name in zip(body.output, node.outputs)
         if name and name != value.name
     }
-
-
-def _rename(body: onnx.GraphProto, names: Mapping[str, str]) -> None:
-    for named in (*body.initializer, *body.input, *body.output, *body.value_info):
-        named.name = names.get(named.name, named.name)  # type: ignore[attr-defined]
-    for node in body.node:
-        node.input[:] = [names.get(name, name) for name in node.input]
-        node.output[:] = [names.get(name, name) for name in node.output]
-        for inner in bodies(node):
-            _rename(inner, names)

@@ -7,12 +7,11 @@ from onnx import helper
 
 from npufit.errors import InputError, first_line
 from npufit.graph.disputes import settle_shapes
-from npufit.graph.node import TensorType, bodies
+from npufit.graph.node import TensorType, all_nodes, bodies
 from npufit.graph.saving import without_large_weights
 from npufit.graph.shapes import LARGEST_SETTING, schema_of
 from npufit.graph.structure import Graph
 from npufit.graph.validation import contradicts
-from npufit.graph.versions import all_nodes
 
 
 def checked(made: Graph, original: Graph) -> Graph:

@@ -13,6 +13,7 @@ from onnx import helper
 
 from npufit.errors import InputError, first_line
 from npufit.graph.node import Array, Node, TensorType, bodies
+from npufit.graph.op_types import QDQ, RANDOM
 from npufit.graph.runtime import NoKernelError, RunError, Session, ir_version_for
 
 if TYPE_CHECKING:
@@ -21,10 +22,6 @@ if TYPE_CHECKING:
 MAX_COMPUTED_ELEMENTS = 2**28
 MAX_COMPUTED_IN_ALL = 2**30
 _COPIES_OF_A_WEIGHT = 8  # dequantised, cast, transposed and so on
-RANDOM_OPS = frozenset(
-    {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
-)
-QUANTIZE_OPS = frozenset({"QuantizeLinear", "DequantizeLinear"})
 _SIGNS_OF_NO_KERNEL = ("NOT_IMPLEMENTED", "Numpy type", "Numpy_type")
 _READS_ONLY_SHAPE = frozenset({"Shape", "Size"})
 _LITERAL_TYPES = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
@@ -35,7 +32,7 @@ def is_foldable(graph: Graph, node: Node) -> bool:
         return graph.type(node.inputs[0]).shape is not None
     if not graph.constants.issuperset(node.reads):
         return False
-    if node.op in RANDOM_OPS or node.op == "Dropout" or (node.domain and node.op not in QUANTIZE_OPS):
+    if node.op in RANDOM or node.op == "Dropout" or (node.domain and node.op not in QDQ):
         return False
     return not any(bodies(node.proto)) and all(graph.type(name).element for name in node.outputs if name)
 

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from npufit.graph.node import Node, UnknownError, Weight
+from npufit.graph.op_types import POOLS
 from npufit.graph.operators import Op
 from npufit.graph.structure import Graph
-
-POOLS = ("MaxPool", "AveragePool", "LpPool")
 
 
 def settle_shapes(graph: Graph, keep: Collection[str] = ()) -> tuple[Graph, list[str]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -179,6 +179,37 @@ def bodies(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
             yield attribute.g
         elif attribute.type == AttributeProto.GRAPHS:
             yield from attribute.graphs
+
+
+def all_bodies(*nodes: onnx.NodeProto) -> list[onnx.GraphProto]:
+    """The bodies of the nodes at any depth, the outer ones first."""
+    found = [body for node in nodes for body in bodies(node)]
+    for body in found:
+        found += [deeper for inner in body.node for deeper in bodies(inner)]
+    return found
+
+
+def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """The nodes, and those of their bodies at any depth."""
+    for node in nodes:
+        yield node
+        for body in bodies(node):
+            yield from all_nodes(body.node)
+
+
+def initializers(body: onnx.GraphProto) -> list[onnx.TensorProto]:
+    """The dense and the sparse weights of a body."""
+    return [*body.initializer, *(sparse.values for sparse in body.sparse_initializer)]
+
+
+def defined_in(body: onnx.GraphProto, *, nested: bool = True) -> Iterator[str]:
+    """The tensors that a body makes, with or without those of the bodies in it."""
+    yield from (value.name for value in body.input)
+    yield from (tensor.name for tensor in body.initializer)
+    for node in body.node:
+        yield from filter(None, node.output)
+        for inner in bodies(node) if nested else ():
+            yield from defined_in(inner)
 
 
 def captured_names(node: onnx.NodeProto) -> tuple[str, ...]:

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from npufit.graph import parameters
-from npufit.graph.constants import QUANTIZE_OPS
 from npufit.graph.node import Array, Node, Shape, TensorType, UnknownError
+from npufit.graph.op_types import QDQ
 from npufit.graph.quantization import IntegerForm, QuantParams, integer_form, quant_of, read_quant
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ _SAME_AS = {"Upsample": "Resize"}
 
 def is_qdq_node(graph: Graph, node: Node) -> bool:
     """Whether a node is a Q or DQ with a fixed grid, and so part of its neighbour rather than an operator."""
-    return node.op in QUANTIZE_OPS and graph.constants.issuperset(filter(None, node.inputs[1:]))
+    return node.op in QDQ and graph.constants.issuperset(filter(None, node.inputs[1:]))
 
 
 @dataclass(frozen=True, eq=False)

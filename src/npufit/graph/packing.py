@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import TypeVar
 
 import onnx
 
-from npufit.graph.node import Node, bodies
+from npufit.graph.node import Node
+from npufit.graph.rename import renamed_node
 from npufit.graph.structure import Graph, Source
 
 Value = TypeVar("Value")
@@ -48,21 +48,4 @@ class Pack:
 
 
 def _prefixed(node: Node, prefix: str) -> Node:
-    def new(names: Sequence[str]) -> tuple[str, ...]:
-        return tuple(name and prefix + name for name in names)
-
-    proto = node.proto
-    if inner := list(bodies(proto)):
-        proto = node.to_proto()
-        inner = list(bodies(proto))
-    for body in inner:
-        for value in (*body.input, *body.output, *body.value_info):
-            value.name = prefix + value.name
-        for weight in body.initializer:
-            weight.name = prefix + weight.name
-        for step in body.node:
-            step.name = step.name and prefix + step.name
-            step.input[:], step.output[:] = new(step.input), new(step.output)
-            inner.extend(bodies(step))
-    inputs, outputs, captures = new(node.inputs), new(node.outputs), new(node.captures)
-    return replace(node, name=prefix + node.name, inputs=inputs, outputs=outputs, captures=captures, proto=proto)
+    return renamed_node(node, lambda name: prefix + name)

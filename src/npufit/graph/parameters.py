@@ -23,16 +23,12 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from npufit.graph.node import Node, UnknownError, attribute_value
+from npufit.graph.op_types import REDUCTIONS, SOFTMAXES, WINDOWED
 from npufit.graph.shapes import schema_of
 
 if TYPE_CHECKING:
     from npufit.graph.operators import Op
 
-REDUCTIONS = tuple(
-    f"Reduce{kind}" for kind in ("Sum", "Mean", "Max", "Min", "Prod", "L1", "L2", "LogSum", "LogSumExp", "SumSquare")
-)
-WINDOWED = ("Conv", "FusedConv", "ConvTranspose", "MaxPool", "AveragePool", "LpPool")
-SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
 # Operators whose inputs from this position on configure them.
 _FIRST_PARAMETER = dict.fromkeys(
     (

@@ -8,7 +8,8 @@ from typing import Any
 
 import onnx
 
-from npufit.graph.versions import all_nodes, change_of_meaning
+from npufit.graph.node import all_nodes
+from npufit.graph.versions import change_of_meaning
 
 # Telemetry is on by default, and this is read when the library loads. Child processes inherit it.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"

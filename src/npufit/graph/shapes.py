@@ -12,8 +12,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from npufit.errors import InputError, first_line
-from npufit.graph.constants import QUANTIZE_OPS
 from npufit.graph.node import UNKNOWN_TYPE, Array, Node, TensorType, bodies
+from npufit.graph.op_types import QDQ
 from npufit.graph.quantization import integer_form
 from npufit.graph.runtime import operator_names
 
@@ -133,7 +133,7 @@ def _require_form(node: Node, schema: onnx.defs.OpSchema) -> None:
 
 def _require_operands(node: Node) -> None:
     """ONNX has no schema for ONNX Runtime's own operators, which we read by name and by position."""
-    needed: tuple[int, ...] = (0, 1) if node.op in QUANTIZE_OPS else ()
+    needed: tuple[int, ...] = (0, 1) if node.op in QDQ else ()
     if form := integer_form(node):
         needed = tuple(index + offset for index in form.operands or (2,) for offset in (0, 1))
         needed += () if node.op == "QGemm" else (form.output_scale,)
@@ -201,7 +201,7 @@ def _as_plain(graph: Graph, node: Node) -> list[TensorType] | None:
         operands = list(filter(None, node.inputs[:count]))
     elif node.op == "DynamicQuantizeLSTM":
         return _like_lstm(graph, node)
-    elif node.op in QUANTIZE_OPS:
+    elif node.op in QDQ:
         typed_like = node.inputs[1:2] if node.op == "DequantizeLinear" else node.inputs[2:3]
         element = graph.type(typed_like[0]).element if any(typed_like) else onnx.TensorProto.UINT8
         return [TensorType(element, graph.type(node.inputs[0]).dims)]

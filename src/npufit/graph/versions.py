@@ -5,11 +5,7 @@ Every version step up to `NEWEST_KNOWN_OPSET` was read in ONNX's definitions. On
 attribute into an input.
 """
 
-from collections.abc import Iterable, Iterator
-
 import onnx
-
-from npufit.graph.node import bodies
 
 NEWEST_KNOWN_OPSET = 29
 
@@ -35,14 +31,6 @@ _VALUES: dict[tuple[str, bytes], tuple[int, int | None]] = {
         for reduction, since in ((b"max", 18), (b"min", 18), (b"mean", 29))
     },
 }
-
-
-def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    """The nodes, and those of their bodies at any depth."""
-    for node in nodes:
-        yield node
-        for body in bodies(node):
-            yield from all_nodes(body.node)
 
 
 def crosses(step: int, old: int, new: int) -> bool:

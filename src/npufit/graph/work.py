@@ -3,15 +3,9 @@
 import math
 
 from npufit.graph.node import UnknownError
+from npufit.graph.op_types import MOVES as MOVES
+from npufit.graph.op_types import POOLS, RECURRENT, RELABELS
 from npufit.graph.operators import Op, Tensor
-
-# These only relabel memory.
-RELABELS = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Dropout"})
-# These copy values and never make new ones, so their results fit the grid of their first operand.
-MOVES = RELABELS | {
-    *("Transpose", "Slice", "Split", "Gather", "GatherElements", "GatherND", "Expand", "Tile"),
-    *("DepthToSpace", "SpaceToDepth", "MaxPool", "GlobalMaxPool", "ReduceMax", "ReduceMin"),
-}
 
 
 def operations(op: Op) -> int:
@@ -35,9 +29,9 @@ def _operations(op: Op) -> int:
         terms = op.attrs["equation"].replace(" ", "").partition("->")[0].split(",")
         sizes = {letter: size for term, tensor in zip(terms, op.inputs) for letter, size in zip(term, tensor.shape)}
         return math.prod(sizes.values())
-    if op.type in ("LSTM", "GRU", "RNN"):
+    if op.type in RECURRENT:
         return math.prod(op.inputs[0].shape[:2]) * (op.inputs[1].size + op.inputs[2].size)
-    if op.type in ("MaxPool", "AveragePool", "LpPool"):
+    if op.type in POOLS:
         return op.output.size * math.prod(op.attrs["kernel_shape"])
     touched = op.outputs if op.type in ("Slice", "Gather") else (*op.variables, *op.outputs)
     return max(tensor.size for tensor in touched)

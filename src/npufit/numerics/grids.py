@@ -4,9 +4,9 @@ import numpy as np
 
 from npufit.graph import Array, Graph, QuantParams
 from npufit.graph.node import FLOAT16_MAX
+from npufit.graph.op_types import MOVES
 from npufit.graph.operators import is_qdq_node
 from npufit.graph.quantization import quant_of
-from npufit.graph.work import MOVES
 from npufit.numerics.measures import SAMPLE_SIZE, sample
 
 ENOUGH_LEVELS = 8  # different values, to show a grid

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from npufit.graph import Array, Graph, Op, Tensor, UnknownError
-from npufit.graph.work import MOVES, RELABELS
+from npufit.graph.op_types import MOVES, RELABELS
 from npufit.numerics.measures import MASK_VALUE, is_real, peak, relative_error
 from npufit.numerics.tolerances import FEWEST_IN_PART, NUMERICAL_ZERO, PART_SCALE_GAP
 

@@ -8,8 +8,8 @@ from onnx import helper
 
 from npufit.errors import InputError
 from npufit.graph import Array, Graph, Node
-from npufit.graph.constants import RANDOM_OPS
 from npufit.graph.node import bodies
+from npufit.graph.op_types import RANDOM
 from npufit.graph.runtime import Session
 from npufit.graph.saving import without_large_weights
 
@@ -49,7 +49,7 @@ def is_random(graph: Graph, nodes: Sequence[Node] | None = None) -> bool:
     nodes = graph.nodes if nodes is None else nodes
 
     def draws(op: str, proto: onnx.NodeProto) -> bool:
-        return op in RANDOM_OPS or any(draws(inner.op_type, inner) for body in bodies(proto) for inner in body.node)
+        return op in RANDOM or any(draws(inner.op_type, inner) for body in bodies(proto) for inner in body.node)
 
     training = (node for node in nodes if node.op == "Dropout" and any(node.inputs[2:]))
     return any(draws(node.op, node.proto) for node in nodes) or any(

@@ -10,15 +10,13 @@ from onnx import helper
 
 from npufit.graph import Array, Graph, Node, Op, TensorType
 from npufit.graph.constants import run_node
+from npufit.graph.op_types import MOVES, RECURRENT, RELABELS, WEIGHTED
 from npufit.graph.operators import is_qdq_node
 from npufit.graph.runtime import Session, ir_version_for
-from npufit.graph.work import MOVES, RELABELS
 
 Arguments = list[Array | None]  # a node's inputs, then the tensors that its bodies capture
 Step = Callable[[Node, Arguments], list[Array]]
 
-WEIGHTED = frozenset({"Conv", "FusedConv", "ConvTranspose", "Gemm", "FusedGemm", "MatMul", "Einsum"})
-RECURRENT = frozenset({"LSTM", "GRU", "RNN"})
 # Devices look these up in a table or approximate them.
 TABLES = RECURRENT | {
     *("Sigmoid", "Tanh", "Erf", "Gelu", "Exp", "Log", "Sqrt", "Reciprocal", "Pow", "Sin", "Cos", "Tan", "Atan", "Elu"),

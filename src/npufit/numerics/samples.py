@@ -6,9 +6,9 @@ import numpy as np
 
 from npufit.errors import InputError
 from npufit.graph import Array, Graph, QuantParams, Tensor, UnknownError
+from npufit.graph.op_types import RELABELS
 from npufit.graph.operators import is_qdq_node
 from npufit.graph.quantization import quant_of
-from npufit.graph.work import RELABELS
 from npufit.numerics.reference import MAX_RUN_ELEMENTS, Feeds
 
 Pattern = Literal["normal", "positive", "negative", "wide", "ramp"]

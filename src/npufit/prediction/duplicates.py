@@ -4,9 +4,9 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from npufit.graph import Graph, Node
-from npufit.graph.constants import RANDOM_OPS
 from npufit.graph.defaults import is_overridable
 from npufit.graph.node import bodies
+from npufit.graph.op_types import RANDOM
 from npufit.prediction.prediction import Prediction
 from npufit.prediction.verdict import Verdict, placed
 
@@ -28,7 +28,7 @@ def _duplicates(graph: Graph) -> set[Node]:
     first: dict[Hashable, Node] = {}
     repeats = set()
     for node in _depth_first(graph):
-        if graph.is_constant(node) or node.op in RANDOM_OPS or any(bodies(node.proto)):
+        if graph.is_constant(node) or node.op in RANDOM or any(bodies(node.proto)):
             continue
         if node.op == "Identity":
             same_as[node.outputs[0]] = same_as.get(node.inputs[0], node.inputs[0])

@@ -8,12 +8,12 @@ import numpy as np
 
 from npufit.errors import InputError, first_line
 from npufit.graph import Graph, Op, TensorType, cut
-from npufit.graph.features.elementwise import BROADCASTING
+from npufit.graph.op_types import BROADCASTING, WEIGHTED
 from npufit.graph.operators import is_qdq_node
 from npufit.graph.runtime import RunError
 from npufit.numerics.reference import Feeds, is_random
 from npufit.numerics.reference import run as run_reference
-from npufit.numerics.runs import FOLDED, WEIGHTED
+from npufit.numerics.runs import FOLDED
 from npufit.probing.case import Case, prefix_for
 from npufit.probing.result import Measurement, Status
 

@@ -5,11 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from npufit.graph import Array, Graph, Node, Op, QuantParams, Weight
-from npufit.graph.work import MOVES
+from npufit.graph.op_types import MOVES, PRODUCTS
 from npufit.numerics.reference import Feeds
 from npufit.rewrites.weight_grids import bias_grid
 
-_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _WITH_BIAS = ("Conv", "ConvTranspose", "Gemm", "BatchNormalization", "InstanceNormalization", "LayerNormalization")
 _PER_AXIS_FROM_OPSET = 13
 
@@ -57,7 +56,7 @@ class _Wrapper:
         if slot == 2 and op.type in _WITH_BIAS:
             data, weight = (self.grids[tensor.name] for tensor in op.inputs[:2])
             return bias_grid(data, weight)
-        if slot != 1 or op.type not in _PRODUCTS:
+        if slot != 1 or op.type not in PRODUCTS:
             return self._covering(value)
         axis = 0 if op.type == "Conv" and self._per_channel and len(value) > 1 else None
         peak = np.abs(value).max() if axis is None else np.abs(value).reshape(len(value), -1).max(axis=1)

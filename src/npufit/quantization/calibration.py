@@ -7,7 +7,7 @@ import numpy as np
 
 from npufit.graph import Array, Graph, Op, Tensor
 from npufit.graph.features.ranges import NATURAL_RANGES, Range
-from npufit.graph.work import MOVES
+from npufit.graph.op_types import MOVES
 from npufit.numerics.reference import Feeds
 from npufit.numerics.streaming import Stream
 from npufit.quantization.coverage import moves_to_outputs

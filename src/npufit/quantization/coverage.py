@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from npufit.graph import Graph, Node, Op, Tensor
-from npufit.graph.work import MOVES
+from npufit.graph.op_types import MOVES
 from npufit.prediction.boundary import DATA_DEPENDENT
 
 _LONGEST_ENDING = 256

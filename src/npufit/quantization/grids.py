@@ -7,15 +7,10 @@ import numpy as np
 
 from npufit.graph import Array, Graph, Node, Op, QuantParams
 from npufit.graph.features.ranges import WIPED_OUT_BELOW_STEPS, Range
-from npufit.graph.work import MOVES
+from npufit.graph.op_types import AFFINE_NORMS, MOVES, PRODUCTS
 from npufit.quantization.coverage import moves_to_outputs, real_tensors
 from npufit.rewrites.style import Style
 from npufit.rewrites.weight_grids import operand_grid
-
-# ONNX Runtime chooses the grids of their weights and biases.
-WEIGHTED = frozenset(
-    {"Conv", "ConvTranspose", "Gemm", "MatMul", "BatchNormalization", "InstanceNormalization", "LayerNormalization"}
-)
 
 
 @dataclass
@@ -56,7 +51,11 @@ def plan(graph: Graph, in_float: Collection[Node], ranges: Mapping[str, Range], 
                 result.activations[tensor.name] = grid
                 kept = grid if op.inputs and tensor is op.inputs[0] else kept
         for index, tensor in enumerate(op.inputs):
-            if tensor.is_constant and tensor.type.dtype == "float32" and (op.type not in WEIGHTED or not index):
+            if (
+                tensor.is_constant
+                and tensor.type.dtype == "float32"
+                and (op.type not in PRODUCTS | AFFINE_NORMS or not index)
+            ):
                 value = _effective(op, tensor.value, result.activations)
                 grid = result.constants[op.node, tensor.name] = operand_grid(value, [], style)
                 if op.type in MOVES:  # a table that is looked up

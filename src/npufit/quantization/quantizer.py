@@ -13,7 +13,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from npufit.graph import Graph, Node, Op, Patch, QuantParams, Weight
-from npufit.quantization.grids import WEIGHTED, Plan
+from npufit.graph.op_types import AFFINE_NORMS, PRODUCTS
+from npufit.quantization.grids import Plan
 from npufit.rewrites.style import Style
 from npufit.rewrites.weight_grids import has_channel_scales
 
@@ -94,7 +95,7 @@ class _Slice:
             tensors_range=TensorsData(CalibrationMethod.MinMax, ranges),  # it wants them, but the overrides decide
             nodes_to_quantize=[],
             nodes_to_exclude=[],
-            op_types_to_quantize=list(WEIGHTED),
+            op_types_to_quantize=list(PRODUCTS | AFFINE_NORMS),
             extra_options={
                 "TensorQuantOverrides": overrides,
                 "MinimumRealRange": _SMALLEST_RANGE,
@@ -107,7 +108,7 @@ class _Slice:
         return result.graph
 
     def _add(self, op: Op, index: int) -> None:
-        is_weighted = op.node in self.plan.operators and op.type in WEIGHTED
+        is_weighted = op.node in self.plan.operators and op.type in PRODUCTS | AFFINE_NORMS
         inputs = [self._operand(op, position, is_weighted) for position in range(len(op.node.inputs))]
         while inputs and not inputs[-1]:
             inputs.pop()

@@ -7,9 +7,9 @@ import onnx
 from npufit.device.piece import Piece
 from npufit.graph import Graph, Node, Weight
 from npufit.graph.node import captured_names
+from npufit.graph.rename import by_table, renamed_node
 from npufit.graph.runtime import RunError
 from npufit.numerics import reference
-from npufit.reduction.naming import renamed_node
 
 
 def opened(candidate: Piece) -> Iterator[tuple[str, Piece]]:
@@ -38,7 +38,7 @@ def _inlined(graph: Graph, holder: Node, body: onnx.GraphProto) -> tuple[list[No
         name = graph.fresh_name(inner.name or f"{inner.output[0]}_node")
         inputs, outputs = tuple(inner.input), tuple(inner.output)
         node = Node(name, inner.op_type, inputs, outputs, inner.domain, inner, name, captured_names(inner))
-        nodes.append(renamed_node(node, names))
+        nodes.append(renamed_node(node, by_table(names)))
     for result, output in zip(body.output, holder.outputs):
         source = names.get(result.name, result.name)
         nodes.append(Node.make(graph.fresh_name(f"{holder.name}_result"), "Identity", [source], [output]))

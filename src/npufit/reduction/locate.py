@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 from npufit.device.parts import Parts
 from npufit.device.piece import Piece
+from npufit.graph.op_types import WEIGHTED
 from npufit.graph.packing import Pack
 from npufit.graph.runtime import RunError
 from npufit.numerics.layers import LayerJudge
-from npufit.numerics.runs import WEIGHTED
 from npufit.reduction.device import DeviceFault, worst_wrong
 from npufit.reduction.faults import Observation
 from npufit.reduction.journal import Answer

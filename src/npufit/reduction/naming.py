@@ -9,7 +9,8 @@ from google.protobuf.message import Message
 
 from npufit.device.piece import INSIDE, Piece
 from npufit.graph import Graph, Node, TensorType, Weight
-from npufit.graph.node import bodies
+from npufit.graph.node import all_bodies, initializers
+from npufit.graph.rename import by_table, renamed_graph
 from npufit.graph.runtime import operator_names
 
 # The fields of ONNX's messages that hold the user's words or paths, and that no computation reads.
@@ -19,18 +20,10 @@ _NOTES = (
 )
 
 
-def inner_graphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
-    """The bodies of an If or a Loop, at any depth."""
-    found = list(bodies(node))
-    for body in found:
-        found.extend(deeper for inner in body.node for deeper in bodies(inner))
-    return found
-
-
 def without_metadata(node: Node) -> Node:
     """Exporters leave the source file and line of every node in these fields."""
     proto = node.to_proto()
-    for body in inner_graphs(proto):
+    for body in all_bodies(proto):
         body.name = "body"
         del body.value_info[:]  # they would go stale when sizes change
         del body.quantization_annotation[:]
@@ -77,7 +70,7 @@ def _clear_notes(root: Message) -> None:
 def custom_operators(graph: Graph) -> list[str]:
     """Their names are the user's words, and no toolchain would know them by others."""
     protos = [node.to_proto() for node in graph.nodes]
-    protos += [inner for proto in protos for body in inner_graphs(proto) for inner in body.node]
+    protos += [inner for proto in protos for body in all_bodies(proto) for inner in body.node]
     custom = (one for one in protos if one.op_type not in operator_names("" if one.domain == "ai.onnx" else one.domain))
     return sorted({f"{one.domain}.{one.op_type}".lstrip(".") for one in custom})
 
@@ -105,48 +98,17 @@ def _named_things(graph: Graph) -> Iterator[tuple[str, str]]:
     for node in graph.nodes:
         yield node.name, "n"
         yield from ((name, "t") for name in node.outputs)
-        for body in inner_graphs(node.proto):
-            yield from ((tensor.name, "w") for tensor in _initializers(body))
+        for body in all_bodies(node.proto):
+            yield from ((tensor.name, "w") for tensor in initializers(body))
             yield from ((value.name, "t") for value in body.input)
             for inner in body.node:
                 yield inner.name, "n"
                 yield from ((name, "t") for name in inner.output)
 
 
-def _initializers(body: onnx.GraphProto) -> list[onnx.TensorProto]:
-    return [*body.initializer, *(sparse.values for sparse in body.sparse_initializer)]
-
-
-def renamed_node(node: Node, names: Mapping[str, str]) -> Node:
-    proto = node.to_proto()
-    inner = inner_graphs(proto)
-    for one in (proto, *(inner_node for body in inner for inner_node in body.node)):
-        one.name = names.get(one.name, one.name)
-        one.input[:] = [names.get(name, name) for name in one.input]
-        one.output[:] = [names.get(name, name) for name in one.output]
-    for body in inner:
-        for tensor in _initializers(body):
-            tensor.name = names.get(tensor.name, tensor.name)
-        for value in (*body.input, *body.output):
-            value.name = names.get(value.name, value.name)
-    captures = tuple(names.get(name, name) for name in node.captures)
-    inputs, outputs = tuple(proto.input), tuple(proto.output)
-    return replace(node, name=proto.name, inputs=inputs, outputs=outputs, proto=proto, captures=captures)
-
-
 def renamed(candidate: Piece, names: Mapping[str, str]) -> Piece:
-    def new(name: str) -> str:
-        return names.get(name, name)
-
-    graph = candidate.graph
-    declared = {new(name): known for name, known in graph.source.declared.items() if name in graph.types}
-    copy = graph.copy(
-        nodes=[renamed_node(node, names) for node in graph.nodes],
-        inputs={new(name): known for name, known in graph.inputs.items()},
-        outputs=[new(name) for name in graph.outputs],
-        weights={new(name): weight for name, weight in graph.weights.items()},
-        source=replace(graph.source, declared=declared),
-    )
+    new = by_table(names)
+    copy = renamed_graph(candidate.graph, new)
     feeds = {new(name): array for name, array in candidate.feeds.items()}
     old_names = {**candidate.old_names, **{fresh: name for name, fresh in names.items()}}
     places = (name.partition(INSIDE) for name in candidate.synthetic)

@@ -8,7 +8,7 @@ import numpy as np
 
 from npufit.device.piece import Piece
 from npufit.graph import Graph, Weight
-from npufit.graph.parameters import WINDOWED
+from npufit.graph.op_types import WINDOWED
 from npufit.reduction.settings import Dependence, with_attributes
 from npufit.reduction.trials import Trials
 

@@ -9,9 +9,8 @@ import numpy as np
 import onnx
 
 from npufit.graph import Array, Node
-from npufit.graph.constants import QUANTIZE_OPS
 from npufit.graph.node import bodies
-from npufit.graph.parameters import REDUCTIONS
+from npufit.graph.op_types import QDQ, REDUCTIONS
 from npufit.graph.quantization import integer_form
 from npufit.graph.runtime import operator_names
 
@@ -94,7 +93,7 @@ def nodes_of(body: onnx.GraphProto) -> list[Node]:
 def _use(node: Node, index: int, later: Mapping[str, Use]) -> Use | None:
     if node.domain not in ("", _CONTRIB):
         return None
-    if node.op in QUANTIZE_OPS:
+    if node.op in QDQ:
         return "scale" if index else None
     if node.op in ("ConvInteger", "MatMulInteger"):
         return "scale" if index > 1 else None

@@ -14,7 +14,7 @@ import numpy as np
 
 from npufit.device.piece import Piece, is_plain_array
 from npufit.graph import Graph
-from npufit.graph.constants import QUANTIZE_OPS
+from npufit.graph.op_types import QDQ
 from npufit.numerics.data.arrays import write_npz
 from npufit.numerics.grids import stated_grid
 from npufit.reduction.result import ReduceResult, Setup
@@ -86,7 +86,7 @@ def script(vendor: Vendor, candidate: Piece, result: ReduceResult, tolerances: M
 
 
 def _has_qdq(graph: Graph) -> bool:
-    return any(node.op in QUANTIZE_OPS for node in graph.nodes)
+    return any(node.op in QDQ for node in graph.nodes)
 
 
 def _bits(setup: Setup) -> int:

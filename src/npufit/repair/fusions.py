@@ -5,7 +5,7 @@ from collections.abc import Collection, Hashable, Iterator
 
 from npufit.device.parts import Parts
 from npufit.graph import Op
-from npufit.numerics.runs import WEIGHTED
+from npufit.graph.op_types import WEIGHTED
 from npufit.reduction.device import diagnosis_of
 from npufit.reduction.locate import LARGEST_FUSION
 from npufit.repair.bench import MAX_ELEMENTS, Bench

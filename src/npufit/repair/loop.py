@@ -8,7 +8,7 @@ from functools import cached_property
 
 from npufit.device.session import OutOfCallsError, control_model
 from npufit.graph import Graph, Op
-from npufit.numerics.runs import WEIGHTED
+from npufit.graph.op_types import WEIGHTED
 from npufit.repair.crashes import CrashSearch
 from npufit.repair.faults import Fault, Kind, Site, Symptom, kind_of, ops_at, sizes_of
 from npufit.repair.forms import Change, Workshop

@@ -14,16 +14,15 @@ from npufit.graph import Array, Graph, Node, Op, Tensor, UnknownError
 from npufit.graph.constants import run_node
 from npufit.graph.features.ranges import NATURAL_RANGES
 from npufit.graph.node import FLOAT16_MAX
+from npufit.graph.op_types import MOVES, PRODUCTS
 from npufit.graph.operators import is_qdq_node
 from npufit.graph.quantization import quant_of
 from npufit.graph.runtime import RunError
-from npufit.graph.work import MOVES
 
 # What a sum of many values takes and gives lies within this size, or no rewrite promises anything. Its square, added
 # up over any tensor, still fits float32.
 LARGEST_TERM = 1e12
 
-_PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 _AVERAGES = frozenset({"AveragePool", "GlobalAveragePool", "ReduceMean", "Mean"})
 _NORMS = frozenset(
     {"LayerNormalization", "InstanceNormalization", "GroupNormalization", "RMSNormalization", "LpNormalization"}
@@ -32,7 +31,7 @@ _RECURRENT = frozenset({"LSTM", "GRU", "RNN"})
 _SIZES = frozenset({"ReduceL1", "ReduceL2", "ReduceSumSquare", "LpPool", "GlobalLpPool"})
 ATTENTIONS = frozenset({"Attention", "MultiHeadAttention"})
 _SUMS = {
-    *(_PRODUCTS | _AVERAGES | _NORMS | _RECURRENT | _SIZES | ATTENTIONS),
+    *(PRODUCTS | _AVERAGES | _NORMS | _RECURRENT | _SIZES | ATTENTIONS),
     *("FusedConv", "FusedGemm", "FusedMatMul", "TransposeMatMul", "Einsum", "DFT", "STFT", "RotaryEmbedding"),
     *("Sum", "ReduceSum", "ReduceProd", "ReduceLogSum", "CumSum", "BatchNormalization", "LRN"),
     *("MeanVarianceNormalization", "SimplifiedLayerNormalization", "EmbedLayerNormalization"),
@@ -165,7 +164,7 @@ def _result(graph: Graph, node: Node, name: str, operand: Callable[[Tensor], Bou
         with np.errstate(all="ignore"):
             if not is_sum(op):
                 return _elementary(op, name, [operand(tensor) for tensor in op.inputs])
-            terms = _hull(map(operand, op.variables if op.type in _PRODUCTS | _RECURRENT else op.inputs[:1]))
+            terms = _hull(map(operand, op.variables if op.type in PRODUCTS | _RECURRENT else op.inputs[:1]))
             if trusts_sums:
                 return _sum(op, name, terms & TERMS, lambda one: operand(one) & TERMS) & TERMS
             return _sum(op, name, terms, operand) if not terms.has_nan and terms.peak < math.inf else Bounds()
@@ -261,12 +260,12 @@ def _sum(op: Op, name: str, x: Bounds, operand: Callable[[Tensor], Bounds]) -> B
         for function, tensor in zip((np.multiply, np.add), op.inputs[1:]):
             found = _corners(function, found, operand(tensor))
         return found
-    if kind in _PRODUCTS and x.peak < LARGEST_TERM:
+    if kind in PRODUCTS and x.peak < LARGEST_TERM:
         found = _product(op, x, operand)
         bias = _ZERO if op.input(2) is None else operand(op.inputs[2])
         gains = (Bounds(gain, gain, False) for gain in (op.attrs.get("alpha", 1.0), op.attrs.get("beta", 1.0)))
         return _corners(np.add, *(_corners(np.multiply, one, gain) for one, gain in zip((found, bias), gains)))
-    return anything if kind in _PRODUCTS | _RECURRENT else Bounds()
+    return anything if kind in PRODUCTS | _RECURRENT else Bounds()
 
 
 def _product(op: Op, x: Bounds, operand: Callable[[Tensor], Bounds]) -> Bounds:

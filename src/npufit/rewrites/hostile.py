@@ -10,7 +10,7 @@ import numpy as np
 from npufit.graph import Array, Graph, Op, Tensor
 from npufit.graph.cutting import ancestors
 from npufit.graph.node import FLOAT16_MAX
-from npufit.graph.work import MOVES, RELABELS
+from npufit.graph.op_types import COPIES, MOVES, RELABELS
 from npufit.numerics.reference import Feeds
 from npufit.rewrites.bounds import ATTENTIONS, LARGEST_TERM, TERMS, Bounds, is_sum
 
@@ -19,7 +19,7 @@ COMPARISONS = frozenset({"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEq
 SELECTING = COMPARISONS | {"Where", "IsNaN", "IsInf", "Max", "Min", "Clip", "Sign", "ThresholdedRelu", "Shrink"}
 # ONNX does not say where NaN ranks, and ONNX Runtime's answer depends on where in the tensor it stands.
 _RANKING = frozenset({"MaxPool", "GlobalMaxPool", "ReduceMax", "ReduceMin", "ArgMax", "ArgMin", "Hardmax", "TopK"})
-_COPYING = (MOVES - _RANKING) | {"Concat", "Pad"}
+_COPYING = COPIES | {"Concat", "Pad"}
 # Any value of an integer that only these read is valid. Others take it as a size, a divisor or an exponent.
 _TAKE_ANY_INTEGER = SELECTING | {"Cast", "Add", "Sub", "Mul", "Neg", "Abs", "Relu", "Concat", "DequantizeLinear"}
 _TAKE_ANY_FIRST = MOVES | _RANKING | {"Div", "Mod", "Pad", "ReduceSum", "CumSum"}

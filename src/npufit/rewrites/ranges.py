@@ -14,10 +14,10 @@ from npufit.errors import InputError, first_line
 from npufit.graph import Array, Node, Op, QuantParams, Tensor
 from npufit.graph.constants import run_node
 from npufit.graph.features.ranges import NATURAL_RANGES, Range, origin_of
+from npufit.graph.op_types import MOVES
 from npufit.graph.operators import is_qdq_node
 from npufit.graph.quantization import quant_of
 from npufit.graph.runtime import RunError
-from npufit.graph.work import MOVES
 from npufit.numerics.reference import Reference
 from npufit.rewrites.bounds import linear_reach
 from npufit.rewrites.builder import Builder

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 
 from npufit.graph import Graph, Node, Op, Tensor, cut
 from npufit.graph.cutting import ancestors
-from npufit.graph.work import MOVES
+from npufit.graph.op_types import MOVES
 from npufit.rewrites.hostile import COMPARISONS
 
 _STEEP = frozenset({"Log", "Reciprocal", "Sqrt", "LpNormalization", "IsInf", "IsNaN"})

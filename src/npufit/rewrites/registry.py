@@ -7,7 +7,7 @@ import inspect
 import pkgutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 from functools import cache
 from typing import TYPE_CHECKING, TypeVar
 
@@ -35,6 +35,19 @@ class Grade(StrEnum):
         return list(Grade).index(self)
 
 
+class Role(Enum):
+    """How a rewrite cures."""
+
+    REPLACES = auto()  # other operators compute the result
+    BARRIER_BEFORE = auto()  # the operator stays, and cannot be fused with those before it
+    BARRIER_AFTER = auto()  # the operator stays, and cannot be fused with the next
+    RESCALES = auto()  # the operators stay, and work on smaller or larger values
+
+    @property
+    def is_barrier(self) -> bool:
+        return self in (Role.BARRIER_BEFORE, Role.BARRIER_AFTER)
+
+
 @dataclass(frozen=True)
 class Rewrite:
     id: str
@@ -43,6 +56,7 @@ class Rewrite:
     identity: Identity
     # It answers faults that only a toolchain run shows. On rules alone it would dodge a condition, and cure nothing.
     needs_evidence: bool = False
+    role: Role = Role.REPLACES
 
     @property
     def description(self) -> str:
@@ -52,14 +66,14 @@ class Rewrite:
 _REWRITES: dict[str, Rewrite] = {}
 
 
-def rewrite(*ops: str, grade: Grade, needs_evidence: bool = False) -> Callable[[F], F]:
+def rewrite(*ops: str, grade: Grade, needs_evidence: bool = False, role: Role = Role.REPLACES) -> Callable[[F], F]:
     """Register a function under its own name, with hyphens. Its docstring states the identity."""
 
     def register(identity: F) -> F:
         name = identity.__name__.replace("_", "-")
         if name in _REWRITES:
             raise ValueError(f"the rewrite {name} is defined twice")
-        _REWRITES[name] = Rewrite(name, ops, grade, identity, needs_evidence)
+        _REWRITES[name] = Rewrite(name, ops, grade, identity, needs_evidence, role)
         return identity
 
     return register

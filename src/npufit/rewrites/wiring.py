@@ -9,6 +9,7 @@ import numpy as np
 
 from npufit.graph import Array, Graph, Node, Op, Patch, QuantParams, Tensor, UnknownError, Weight
 from npufit.graph.cutting import ancestors
+from npufit.graph.op_types import AFFINE_NORMS, PRODUCTS
 from npufit.rewrites import weight_grids
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.ranges import GridChooser, grid_nearby
@@ -17,8 +18,6 @@ from npufit.rewrites.registry import Grade, Rewrite, require
 from npufit.rewrites.style import Style
 from npufit.rewrites.weight_grids import has_channel_scales
 
-_WEIGHTED = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
-_NORMS = frozenset({"BatchNormalization", "InstanceNormalization", "LayerNormalization"})
 _MAX_STEM = 80
 _PLAIN = Style()
 
@@ -187,7 +186,7 @@ class _Wiring:
                 continue
             if op.output.name in self.builder.in_float or (op.type == "BatchNormalization" and index > 2):
                 continue  # the mean and the variance span too many orders of magnitude for any grid
-            is_weighted = op.type in _WEIGHTED | _NORMS and op.inputs[0].name in self.grids
+            is_weighted = op.type in PRODUCTS | AFFINE_NORMS and op.inputs[0].name in self.grids
             if is_weighted and index == 2 and op.inputs[1].name in grids:
                 wanted = weight_grids.bias_grid(data, grids[op.inputs[1].name])
                 own = source.quant if source else None
@@ -203,7 +202,7 @@ class _Wiring:
                 has_channels = self.per_channel or any(grid.axis is not None for grid in self.known)
                 axis_used = axis if has_channels and self.graph.opset >= 13 and has_channel_scales(op) else None
                 grid = weight_grids.weight_grid((source or tensor).value, axis_used, self.known)
-                is_unsigned = data.dtype.kind == "u" and (self.style.weights.kind == "u" or op.type in _NORMS)
+                is_unsigned = data.dtype.kind == "u" and (self.style.weights.kind == "u" or op.type in AFFINE_NORMS)
                 grids[tensor.name] = weight_grids.as_unsigned(grid) if is_unsigned and grid not in self.known else grid
             else:
                 neighbours = [self.grids[op.output.name]] if op.type == "Concat" else []

@@ -10,8 +10,8 @@ import numpy as np
 from npufit.errors import InputError
 from npufit.graph import Array, Graph, Node, cut
 from npufit.graph.cutting import ancestors
+from npufit.graph.op_types import MOVES
 from npufit.graph.runtime import RunError
-from npufit.graph.work import MOVES
 from npufit.numerics.reference import Feeds, Reference
 from npufit.numerics.streaming import Stream
 from npufit.numerics.tolerances import RANGE_MARGIN

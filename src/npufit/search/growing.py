@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from npufit.errors import InputError, first_line
 from npufit.graph import Op
-from npufit.graph.constants import QUANTIZE_OPS
+from npufit.graph.op_types import QDQ
 from npufit.rewrites.reasons import Declined
 from npufit.rewrites.registry import Grade, Rewrite, require
 from npufit.rewrites.style import Style
@@ -113,9 +113,7 @@ class Grower:
         for rewrite in rewrites:
             try:
                 candidate = self._propose(rewrite, trouble.op, trouble.place)
-                is_small = (
-                    sum(node.op not in QUANTIZE_OPS for node in candidate.patch.added) <= MAX_NODES_FOR_A_SUSPICION
-                )
+                is_small = sum(node.op not in QDQ for node in candidate.patch.added) <= MAX_NODES_FOR_A_SUSPICION
                 require(is_small or not trouble.is_only_suspected, "it is too large for a mere suspicion")
                 require(self._can_afford(candidate), "the search has reached its limit; --use tries it all the same")
                 yield self._follow(candidate, trouble.place, goes_on=False)

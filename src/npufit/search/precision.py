@@ -11,13 +11,13 @@ import numpy as np
 
 from npufit.graph import Array, Graph, Node
 from npufit.graph.node import FLOAT16_MAX
+from npufit.graph.op_types import MOVES, WEIGHTED
 from npufit.graph.runtime import RunError
-from npufit.graph.work import MOVES
 from npufit.numerics.equivalence import damage
 from npufit.numerics.measures import is_real, peak
 from npufit.numerics.parts import parts_of
 from npufit.numerics.reference import Feeds
-from npufit.numerics.runs import FOLDED, WEIGHTED, arguments_of, execute
+from npufit.numerics.runs import FOLDED, arguments_of, execute
 from npufit.numerics.samples import random_inputs
 from npufit.numerics.tolerances import (
     CLOSE_ERROR,

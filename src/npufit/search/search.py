@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from npufit.graph import Graph, Node, Op
 from npufit.graph.features.ranges import WIPES_OUT, would_wipe_out
-from npufit.graph.work import RELABELS
+from npufit.graph.op_types import RELABELS
 from npufit.numerics.reference import Feeds
 from npufit.rewrites.bounds import Bounds
 from npufit.rewrites.readers import with_readers

@@ -1,7 +1,7 @@
 """What is wrong with one operator, which rewrites may be tried on it, and which of their chains is the better."""
 
 from npufit.graph import Node, Op
-from npufit.graph.work import MOVES
+from npufit.graph.op_types import MOVES
 from npufit.rewrites.registry import Grade, Rewrite, rewrites_for
 from npufit.search.chains import Chain, Place, Reasons
 from npufit.search.ledger import Cost, Ledger

@@ -2,9 +2,9 @@
 
 from typing import cast
 
-from npufit.graph.bodies import HOLDER, defined_in, is_decided
+from npufit.graph.bodies import HOLDER, is_decided
 from npufit.graph.features.registry import op_feature
-from npufit.graph.node import bodies
+from npufit.graph.node import bodies, defined_in
 from npufit.graph.operators import Op
 
 

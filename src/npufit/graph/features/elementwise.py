@@ -5,12 +5,9 @@ import math
 import numpy as np
 
 from npufit.graph.features.registry import op_feature
+from npufit.graph.op_types import BROADCASTING
 from npufit.graph.operators import Op, Tensor
 
-BROADCASTING = (
-    *("Add", "Sub", "Mul", "Div", "Pow", "Mod", "Sum", "Mean", "Max", "Min", "PRelu", "Where"),
-    *("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "And", "Or", "Xor"),
-)
 _AXIS_LETTERS = "WHCN"
 _CONSTANT_TOLERANCE = 1e-3  # exporters write sqrt(2) with as few as four digits
 

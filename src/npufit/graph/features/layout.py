@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from npufit.graph.features.registry import op_feature
+from npufit.graph.op_types import REDUCTIONS, SOFTMAXES
 from npufit.graph.operators import Op
-from npufit.graph.parameters import REDUCTIONS, SOFTMAXES
 
 WITH_AXES = (*REDUCTIONS, *SOFTMAXES, "Slice")
 _WITH_AXIS = (

@@ -2,10 +2,9 @@
 
 import math
 
-from npufit.graph.features.elementwise import BROADCASTING
 from npufit.graph.features.registry import op_feature
+from npufit.graph.op_types import BROADCASTING, WINDOWED
 from npufit.graph.operators import Op
-from npufit.graph.parameters import WINDOWED
 
 _LONGEST_LOOK_BACK = 16
 _KEEPS_LAYOUT = (*BROADCASTING, "Relu", "LeakyRelu", "Clip", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Concat")

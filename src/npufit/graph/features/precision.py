@@ -4,9 +4,9 @@ import numpy as np
 
 from npufit.graph.features.registry import op_feature, tensor_feature
 from npufit.graph.node import FLOAT16_MAX
+from npufit.graph.op_types import MOVES
 from npufit.graph.operators import Op, Tensor
 from npufit.graph.quantization import integer_form
-from npufit.graph.work import MOVES
 
 _LONGEST_LOOK_BACK = 16
 _CLAMPS = ("Relu", "Clip")

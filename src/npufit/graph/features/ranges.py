@@ -1,8 +1,8 @@
 """The values that a tensor can take, and the features that compare them."""
 
 from npufit.graph.features.registry import op_feature
+from npufit.graph.op_types import MOVES
 from npufit.graph.operators import Op, Tensor
-from npufit.graph.work import MOVES
 
 Range = tuple[float, float]
 

@@ -2,8 +2,8 @@
 
 from npufit.graph.features.ranges import origin_of
 from npufit.graph.features.registry import op_feature, tensor_feature
+from npufit.graph.op_types import MOVES
 from npufit.graph.operators import Op, Tensor
-from npufit.graph.work import MOVES
 
 _PASSES_ON = MOVES | {"Concat", "Cast"}
 _RANKS = ("TopK", "NonMaxSuppression", "ArgMax")

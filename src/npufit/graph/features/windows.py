@@ -2,10 +2,8 @@
 
 from npufit.graph.features.registry import op_feature
 from npufit.graph.features.tensor import is_prime
+from npufit.graph.op_types import CONVOLUTIONS, WINDOWED
 from npufit.graph.operators import Op
-from npufit.graph.parameters import WINDOWED
-
-CONVOLUTIONS = ("Conv", "FusedConv", "ConvTranspose")
 
 
 @op_feature(*WINDOWED)

@@ -7,13 +7,14 @@ from dataclasses import replace
 import numpy as np
 
 from npufit.graph import Array, Node, Op
+from npufit.graph.op_types import WEIGHTED
 from npufit.graph.runtime import RunError
 from npufit.numerics.diagnosis.symptoms import EXPLAINED, Diagnosis, describe
 from npufit.numerics.diagnosis.variants import Variant, variants
 from npufit.numerics.grids import in_real_numbers, stated_grid
 from npufit.numerics.measures import is_real, rms
 from npufit.numerics.noise.observation import Assessment, Observation
-from npufit.numerics.runs import WEIGHTED, Arguments, Run, Step, execute
+from npufit.numerics.runs import Arguments, Run, Step, execute
 
 MAX_SEARCHED_OPS = 16
 

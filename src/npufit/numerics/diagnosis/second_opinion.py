@@ -5,9 +5,9 @@ import warnings
 import numpy as np
 
 from npufit.graph import Array, Node, Op
-from npufit.graph.parameters import SOFTMAXES
+from npufit.graph.op_types import SOFTMAXES, WEIGHTED
 from npufit.graph.work import operations
-from npufit.numerics.runs import WEIGHTED, Arguments, Run, execute, node_model
+from npufit.numerics.runs import Arguments, Run, execute, node_model
 
 # It is written in Python, and some of its operators loop over single values.
 _MOST_WORK = 200_000_000

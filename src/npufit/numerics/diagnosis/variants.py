@@ -11,7 +11,7 @@ import numpy as np
 from onnx import helper
 
 from npufit.graph import Array, Node, Op, UnknownError
-from npufit.graph.parameters import SOFTMAXES, WINDOWED
+from npufit.graph.op_types import SOFTMAXES, WINDOWED
 from npufit.numerics.runs import FOLDED, Arguments, Step, execute
 
 _MODES = {

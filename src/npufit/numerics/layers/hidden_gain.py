@@ -12,15 +12,15 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from npufit.graph.op_types import MOVES, WEIGHTED
 from npufit.graph.runtime import RunError
-from npufit.graph.work import MOVES
 from npufit.numerics.diagnosis import Diagnosis
 from npufit.numerics.layers.rescaling import Change, Hint, best_changes, changed, channel_axis, hint, misfit
 from npufit.numerics.measures import peak
 from npufit.numerics.noise import Precision
 from npufit.numerics.noise.assessment import assess
 from npufit.numerics.noise.observation import Observation
-from npufit.numerics.runs import TABLES, WEIGHTED, Run
+from npufit.numerics.runs import TABLES, Run
 from npufit.numerics.scales import FEWEST_FITTED, Scales
 
 _LEAST_GAIN = 0.14  # estimated scales can be off by less in a healthy device

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from npufit.graph import Array, Graph, Node
-from npufit.graph.constants import RANDOM_OPS
+from npufit.graph.op_types import RANDOM
 from npufit.graph.runtime import RunError
 from npufit.numerics.measures import is_real, peak
 from npufit.numerics.runs import Run, arguments_of, execute, variables
@@ -91,7 +91,7 @@ class Walk:
         is_same = all(parent.local is parent.plain for parent in parents)
         local = plain if is_same else self._execute(node, {parent.name: parent.local for parent in parents})
         is_downstream = any(parent.is_downstream for parent in parents)
-        doubt = "it draws random numbers" if node.op in RANDOM_OPS else ""
+        doubt = "it draws random numbers" if node.op in RANDOM else ""
         doubt = doubt or next((parent.doubt for parent in parents if parent.doubt), "")
         names = list(filter(None, node.outputs))
         for name, array in zip(names, plain):

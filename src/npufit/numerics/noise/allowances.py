@@ -6,12 +6,13 @@ import numpy as np
 
 from npufit.graph import Array
 from npufit.graph.node import FLOAT16_MAX
+from npufit.graph.op_types import WEIGHTED
 from npufit.numerics.grids import ENOUGH_LEVELS, stated_grid
 from npufit.numerics.measures import MASK_VALUE, peak, rms
 from npufit.numerics.noise.observation import Observation
 from npufit.numerics.noise.trials import likely_range
 from npufit.numerics.parts import Part
-from npufit.numerics.runs import WEIGHTED, Run
+from npufit.numerics.runs import Run
 from npufit.numerics.tolerances import FLOAT16_FLUSHED, ROUNDING, Precision
 
 _UNBOUNDED = (-math.inf, math.inf)

@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from npufit.graph import Array
+from npufit.graph.op_types import WEIGHTED
 from npufit.graph.runtime import RunError
 from npufit.numerics.grids import in_real_numbers, stated_grid
 from npufit.numerics.measures import is_real, relative_error, rms
@@ -26,7 +27,6 @@ from npufit.numerics.noise.precision import coarsest
 from npufit.numerics.noise.spread import DetailSpread, Flips, PartSpread, Spread
 from npufit.numerics.noise.trials import Trials
 from npufit.numerics.parts import Part
-from npufit.numerics.runs import WEIGHTED
 from npufit.numerics.tolerances import OUTLIER, Precision
 
 # Most layers pass at once. Trials are spent only on the doubtful, and the more the closer the call.

@@ -9,11 +9,11 @@ from dataclasses import replace
 import numpy as np
 
 from npufit.graph import Array, Node, Op
+from npufit.graph.op_types import MOVES, RECURRENT, WEIGHTED
 from npufit.graph.operators import is_qdq_node
-from npufit.graph.work import MOVES
 from npufit.numerics.grids import stated_grid
 from npufit.numerics.measures import is_real, peak
-from npufit.numerics.runs import RECURRENT, TABLES, WEIGHTED, Arguments, Run, execute, jumps
+from npufit.numerics.runs import TABLES, Arguments, Run, execute, jumps
 from npufit.numerics.tolerances import ROUNDING, Precision
 
 # Devices give these a fixed range, however small the values are.

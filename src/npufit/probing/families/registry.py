@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from npufit.graph import Shape
-from npufit.numerics.runs import RECURRENT
+from npufit.graph.op_types import RECURRENT
 
 Build = Callable[..., str | list[str]]
 B = TypeVar("B", bound=Build)

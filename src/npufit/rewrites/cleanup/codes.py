@@ -7,12 +7,12 @@ import numpy as np
 from onnx import NodeProto
 
 from npufit.graph import Array, Graph, Node, Weight
+from npufit.graph.op_types import PRODUCTS
 from npufit.graph.operators import is_qdq_node
 from npufit.graph.quantization import quant_of
 from npufit.rewrites.registry import require
 
 _EIGHT_BITS = (np.dtype(np.int8), np.dtype(np.uint8))
-_WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 def with_code_types(graph: Graph, activations: np.dtype[Any], weights: np.dtype[Any]) -> Graph:
@@ -60,7 +60,7 @@ class _Shifter:
     def _constant(self, node: Node) -> Node:
         graph, quant = self.graph, quant_of(self.graph, node)
         readers = graph.consumers(node.outputs[0])
-        is_weight = any(one.op in _WEIGHTED and one.inputs[1] == node.outputs[0] for one in readers)
+        is_weight = any(one.op in PRODUCTS and one.inputs[1] == node.outputs[0] for one in readers)
         wanted = self.weight_type if is_weight else self.activation_type
         if node.op != "DequantizeLinear" or quant.dtype == wanted or (quant.axis is not None and not is_weight):
             return node

@@ -6,8 +6,8 @@ from dataclasses import replace
 from npufit.graph import Graph, Node, Op, UnknownError, Weight
 from npufit.graph.bodies import inline_branches
 from npufit.graph.cutting import ancestors
+from npufit.graph.op_types import MOVES
 from npufit.graph.structure import Source
-from npufit.graph.work import MOVES
 from npufit.rewrites.wiring import bypass
 
 _MAX_EXPANDED_ELEMENTS = 2**24

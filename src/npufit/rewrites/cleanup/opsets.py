@@ -13,12 +13,12 @@ from onnx import numpy_helper
 
 from npufit.errors import InputError
 from npufit.graph import Graph, Node, Op, TensorType, UnknownError, Weight
-from npufit.graph.bodies import body_of, defined_in
-from npufit.graph.node import attribute_value, bodies, captured_names
+from npufit.graph.bodies import body_of
+from npufit.graph.node import all_nodes, attribute_value, bodies, captured_names, defined_in
 from npufit.graph.parameters import parameter_positions
 from npufit.graph.runtime import ir_version_for, newest_opset_for
 from npufit.graph.shapes import schema_of
-from npufit.graph.versions import all_nodes, change_of_meaning
+from npufit.graph.versions import change_of_meaning
 from npufit.rewrites.builder import parameter_array
 from npufit.rewrites.cleanup.restating import restated
 from npufit.rewrites.reasons import Declined

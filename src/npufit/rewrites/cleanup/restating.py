@@ -6,8 +6,8 @@ import numpy as np
 import onnx
 
 from npufit.graph import Op
-from npufit.graph.disputes import POOLS, without_empty_windows
-from npufit.graph.parameters import REDUCTIONS, SOFTMAXES
+from npufit.graph.disputes import without_empty_windows
+from npufit.graph.op_types import POOLS, REDUCTIONS, SOFTMAXES
 from npufit.graph.versions import crosses
 from npufit.rewrites.reasons import Declined
 from npufit.rewrites.registry import require

@@ -3,7 +3,7 @@
 import numpy as np
 
 from npufit.graph import Op, Tensor
-from npufit.graph.work import RELABELS
+from npufit.graph.op_types import RELABELS
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.shared.arithmetic import cast
 from npufit.rewrites.reasons import Declined

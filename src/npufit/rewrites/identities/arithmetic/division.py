@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from npufit.graph import Op, Tensor
-from npufit.graph.work import MOVES
+from npufit.graph.op_types import MOVES
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.registry import Grade, require, rewrite
 

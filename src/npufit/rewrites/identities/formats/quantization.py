@@ -13,7 +13,7 @@ from npufit.graph.features.ranges import (
     origin_of,
     would_wipe_out,
 )
-from npufit.graph.work import MOVES
+from npufit.graph.op_types import MOVES
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.ranges import COMMUTE_WITH_ROUNDING
 from npufit.rewrites.registry import Grade, found, require, rewrite

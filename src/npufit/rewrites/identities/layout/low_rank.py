@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from npufit.graph import Op, Tensor
+from npufit.graph.op_types import RESHAPES
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.layout.broadcast import grow
 from npufit.rewrites.identities.layout.indexing import SCATTERS, constant_indices, scatter_by_slices
-from npufit.rewrites.identities.layout.reshaping import RESHAPES
 from npufit.rewrites.identities.layout.runs import meeting_points, run_before
 from npufit.rewrites.identities.shared.axes import image_view, merge_axes, merged_shape, take, with_length
 from npufit.rewrites.identities.shared.permuting import permute

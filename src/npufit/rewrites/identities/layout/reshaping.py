@@ -5,11 +5,11 @@ import math
 import numpy as np
 
 from npufit.graph import Op, Tensor
+from npufit.graph.op_types import RESHAPES
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.layout.indexing import constant_indices
 from npufit.rewrites.registry import Grade, found, require, rewrite
 
-RESHAPES = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
 _MAX_INDICES = 1 << 20
 
 

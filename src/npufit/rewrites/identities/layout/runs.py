@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from npufit.graph import Array, Op, Tensor
+from npufit.graph.op_types import RESHAPES
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.layout.indexing import along_one_axis, constant_indices, positions
-from npufit.rewrites.identities.layout.reshaping import RESHAPES
 from npufit.rewrites.identities.layout.transpose import depth_move_axes
 from npufit.rewrites.identities.shared.axes import cut, take
 from npufit.rewrites.identities.shared.permuting import permute

@@ -6,7 +6,7 @@ import numpy as np
 
 from npufit.graph import Op, Tensor
 from npufit.graph.node import FLOAT16_MAX
-from npufit.graph.parameters import REDUCTIONS
+from npufit.graph.op_types import REDUCTIONS
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.shared.arithmetic import affine, minus, negated, real_input
 from npufit.rewrites.identities.shared.infinities import require_unmasked

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from npufit.graph import Array, Op, Tensor
-from npufit.graph.work import RELABELS
+from npufit.graph.op_types import RELABELS
 from npufit.rewrites.identities.shared.arithmetic import uniform_value
 from npufit.rewrites.identities.shared.regions import Region, regions, sources
 from npufit.rewrites.reasons import Declined

@@ -3,32 +3,32 @@
 from collections.abc import Callable
 
 from npufit.graph import Op, Tensor
-from npufit.graph.work import RELABELS
+from npufit.graph.op_types import RELABELS
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.shared.arithmetic import minus, negated
-from npufit.rewrites.registry import Grade, found, require, rewrite
+from npufit.rewrites.registry import Grade, Role, found, require, rewrite
 
 
-@rewrite(grade=Grade.EXACT, needs_evidence=True)
+@rewrite(grade=Grade.EXACT, needs_evidence=True, role=Role.BARRIER_AFTER)
 def barrier_after_by_halves(op: Op, g: Builder) -> Tensor:
     """y = Concat(the first half of y, the second half), which parts an operator from the next"""
     return _halves(g, _again(op, g))
 
 
-@rewrite(grade=Grade.EXACT, needs_evidence=True)
+@rewrite(grade=Grade.EXACT, needs_evidence=True, role=Role.BARRIER_BEFORE)
 def barrier_before_by_halves(op: Op, g: Builder) -> Tensor:
     """x = Concat(the first half of x, the second half), which parts an operator from those before it"""
     return _again(op, g, _halves)
 
 
-@rewrite(grade=Grade.EXACT, needs_evidence=True)
+@rewrite(grade=Grade.EXACT, needs_evidence=True, role=Role.BARRIER_AFTER)
 def barrier_after_by_signs(op: Op, g: Builder) -> Tensor:
     """y = Relu(y) - Relu(-y), which parts an operator from the next"""
     require(not op.output.is_quantized, "it works on codes")
     return _signs(g, _again(op, g))
 
 
-@rewrite(grade=Grade.EXACT, needs_evidence=True)
+@rewrite(grade=Grade.EXACT, needs_evidence=True, role=Role.BARRIER_BEFORE)
 def barrier_before_by_signs(op: Op, g: Builder) -> Tensor:
     """x = Relu(x) - Relu(-x), which parts an operator from those before it"""
     return _again(op, g, _signs)

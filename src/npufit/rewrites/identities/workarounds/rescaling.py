@@ -3,10 +3,10 @@
 import math
 
 from npufit.graph import Op, Tensor
-from npufit.graph.work import MOVES
+from npufit.graph.op_types import MOVES
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.shared.arithmetic import uniform_value
-from npufit.rewrites.registry import Grade, require, rewrite
+from npufit.rewrites.registry import Grade, Role, require, rewrite
 
 # f(c * x) = c * f(x) for a positive c
 _PROPORTIONAL = (MOVES - {"Split", "Dropout"}) | {
@@ -25,25 +25,25 @@ _EARLIER_OPERATORS = 3
 _LARGEST_STEP = 12  # 2^12 and 2^-12 are normal numbers in fp16
 
 
-@rewrite(*_STARTS, grade=Grade.ROUNDING, needs_evidence=True)
+@rewrite(*_STARTS, grade=Grade.ROUNDING, needs_evidence=True, role=Role.RESCALES)
 def rescale_by_16(op: Op, g: Builder) -> Tensor:
     """Sqrt(sum(x * x)) = 16 * Sqrt(sum(x / 16 * x / 16)), and so for any chain that grows and then shrinks"""
     return _rescaled(op, g, -4)
 
 
-@rewrite(*_STARTS, grade=Grade.ROUNDING, needs_evidence=True)
+@rewrite(*_STARTS, grade=Grade.ROUNDING, needs_evidence=True, role=Role.RESCALES)
 def rescale_by_256(op: Op, g: Builder) -> Tensor:
     """The same with 256"""
     return _rescaled(op, g, -8)
 
 
-@rewrite(*_STARTS, grade=Grade.ROUNDING, needs_evidence=True)
+@rewrite(*_STARTS, grade=Grade.ROUNDING, needs_evidence=True, role=Role.RESCALES)
 def rescale_by_4096(op: Op, g: Builder) -> Tensor:
     """The same with 4096"""
     return _rescaled(op, g, -12)
 
 
-@rewrite(*_STARTS, grade=Grade.ROUNDING, needs_evidence=True)
+@rewrite(*_STARTS, grade=Grade.ROUNDING, needs_evidence=True, role=Role.RESCALES)
 def rescale_up_by_256(op: Op, g: Builder) -> Tensor:
     """Sqrt(sum(x * x)) = Sqrt(sum(256 * x * 256 * x)) / 256, for values so small that fp16 loses their squares"""
     return _rescaled(op, g, 8)
