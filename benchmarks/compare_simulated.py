@@ -4,65 +4,12 @@ python -m benchmarks.compare_simulated MODEL[:INPUT=1x3x96x96]... [--rounds 2] [
 """
 
 import argparse
-import tempfile
 from collections import Counter
-from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
-from benchmarks.compare_device import CODES, FAULTS, Device, Settings, frame, spoiler
 from npufit.cli.options import parse_shapes
-from npufit.comparison import compare_traces, open_traces
 from npufit.graph import load
-from npufit.rules.target import Target
-
-# A fault that changes no stored value by more than this many steps is within the device's own rounding.
-VISIBLE_STEPS = 4
-
-
-@dataclass
-class Trial:
-    kind: str  # "clean" when nothing was planted
-    planted: list[str]
-    culprits: list
-    harness: list
-
-    @property
-    def is_found(self):
-        blamed = [culprit.node in self.planted for culprit in self.culprits]
-        return blamed == ([True] if self.planted else []) and not self.harness
-
-    @property
-    def is_named(self):
-        return self.is_found and (not self.planted or self.culprits[0].code in CODES[self.kind])
-
-
-def trials(graph, seed, kinds=("clean", *FAULTS), **settings):
-    random = np.random.default_rng(seed)
-    device = Device(graph, Settings.drawn(random, **settings), [frame(graph, random) for _ in range(3)])
-    for kind in kinds:
-        feeds = frame(graph, random)
-        planted, tensors = [], device.run(feeds)
-        if kind != "clean":
-            planted, tensors = _plant(kind, device, feeds, tensors, np.random.default_rng([seed, FAULTS.index(kind)]))
-        if tensors is None or (device.settings.raw and kind == "nan"):
-            continue
-        with tempfile.TemporaryDirectory() as folder:
-            device.write(tensors, Path(folder))
-            result = compare_traces(graph, [feeds], open_traces(graph, Path(folder)), Target())
-        yield Trial(kind, planted, result.culprits, result.harness), device.settings
-
-
-def _plant(kind, device, feeds, healthy, random):
-    """In a random layer with a picture of at least 4x4, among those where the fault changes anything."""
-    names = [name for name in device.layers if name in device.grids and healthy[name].ndim == 4]
-    for name in random.permutation([name for name in names if min(healthy[name].shape[-2:]) >= 4]):
-        if spoil := spoiler(kind, device, name, random):
-            tensors = device.run(feeds, (name, spoil))
-            if not np.abs(tensors[name] - healthy[name]).max() <= VISIBLE_STEPS * device.grids[name][0]:
-                return [node.name for node in device.layers[name]], tensors
-    return [], None
+from tests.simulation.traced_faults import FAULTS, trials
 
 
 def main():

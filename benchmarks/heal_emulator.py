@@ -15,7 +15,6 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.heal_networks import network
 from npufit.cli.options import parse_shapes
 from npufit.graph import load
 from npufit.numerics.data.arrays import read_npz, write_npz
@@ -25,6 +24,7 @@ from npufit.repair.workflow import HealOptions, heal
 from npufit.rules.schema import Profile
 from npufit.rules.target import Target, resolve
 from npufit.toolchain.selection import open_toolchain
+from tests.simulation.networks import network
 
 _BACK = 'y = Resize<mode="linear">(a, "", "", whole)'
 _NEAREST = (

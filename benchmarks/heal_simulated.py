@@ -13,14 +13,15 @@ from itertools import islice
 
 import numpy as np
 
-from benchmarks import heal_device as faults
-from benchmarks.heal_networks import BLOCKS, network
 from npufit.graph import load
 from npufit.numerics.measures import relative_error
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
 from npufit.repair.workflow import HealOptions, heal
 from npufit.rules.target import Target
+from tests.simulation import faults
+from tests.simulation.device import StandIn
+from tests.simulation.networks import BLOCKS, network
 
 FAMILIES = ("attribute", "input", "padding", "fusion", "abort")
 VISIBLE = 0.03  # a planted fault must move the outputs by this much
@@ -42,11 +43,11 @@ def plantable(graph, family):
             found += [faults.wrong_fusion(one.node.op, node.op) for one in op.producers]
         elif family == "abort":
             found += [faults.abort(node.op), *(faults.abort(node.op, name) for name in list(node.attributes)[:1])]
-    return list({one.subject: one for one in found if any(one.applies(graph, node) for node in graph.nodes)}.values())
+    return list({one.label: one for one in found if any(map(one.strikes, graph.ops()))}.values())
 
 
 def error_on(planted, noise, graph, feeds, expected):
-    outcome = faults.StandIn(*planted, noise=noise)(graph, feeds)
+    outcome = StandIn(*planted, noise=noise)(graph, feeds)
     if outcome.status != "ok":
         return float("inf")
     return max(relative_error(expected[name], outcome.outputs[name]) for name in expected)
@@ -75,8 +76,8 @@ def every_fault():
     for name, block in BLOCKS.items():
         graph = network([block])
         for one in (one for family in FAMILIES for one in plantable(graph, family)):
-            if (one.family, one.subject) not in seen and is_visible(one, graph):
-                seen.add((one.family, one.subject))
+            if one.label not in seen and is_visible(one, graph):
+                seen.add(one.label)
                 yield name, graph, [one]
 
 
@@ -96,7 +97,7 @@ def main():
         feeds = random_inputs(graph, seed=1)
         expected = run(graph, feeds)
         started, tell = time.process_time(), print if options.verbose else lambda _: None
-        fixed, result = heal(graph, Target(), faults.StandIn(*planted, noise=options.noise), HealOptions(15), tell=tell)
+        fixed, result = heal(graph, Target(), StandIn(*planted, noise=options.noise), HealOptions(15), tell=tell)
         seconds = time.process_time() - started
         before, after = (error_on(planted, options.noise, one, feeds, expected) for one in (graph, fixed))
         is_cured = error_on(planted, None, fixed, feeds, expected) < 1e-3
@@ -104,7 +105,7 @@ def main():
         verdicts |= {"falsely confirmed": result.confirmed and not is_cured, "changed": bool(result.rewrites)}
         totals.update(name for name, holds in verdicts.items() if holds)
         calls.append(result.calls)
-        label = ", ".join(f"{one.family} {one.subject}" for one in planted)
+        label = ", ".join(one.label for one in planted)
         cures = ", ".join(dict.fromkeys("+".join(one.chain) for one in result.rewrites))
         mark = "ok  " if is_cured and result.confirmed and not verdicts["worse"] else "MISS"
         print(f"{mark} {seed} {label}: {result.calls} calls, {seconds:.1f} s, {before:.1%} to {after:.1%}, {cures}")

@@ -11,13 +11,13 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.heal_device import StandIn
 from npufit.cli.options import parse_shapes
 from npufit.comparison import compare_outputs
 from npufit.graph import load
 from npufit.numerics.data.inputs import read_inputs
 from npufit.numerics.samples import random_inputs
 from npufit.rules.target import Target
+from tests.simulation.device import StandIn
 
 SAMPLES = 3
 FAULTS = {

@@ -21,33 +21,34 @@ from npufit.probing.workflow import Options, probe
 from npufit.rules.describe import show_limit, show_pattern
 from npufit.rules.schema import Profile, Scheme
 from npufit.rules.target import Target
-from tests.probe.standin import Fault, StandIn
+from tests.simulation.device import StandIn
+from tests.simulation.faults import Planted
 
 HELD_OUT = 60
 # A name, the fault, and the other operators to probe beside it.
 FAULTS = [
-    ("Conv ignores dilations", Fault("Conv", {"dilations": None}, lambda op: "dilations" in op.given), []),
-    ("Conv aborts with stride 3", Fault("Conv", "crash", lambda op: 3 in op.attrs["strides"]), []),
-    ("depthwise 5x5 Conv is zeros", Fault("Conv", "zeros", lambda op: op.inputs[1].shape[1:] == (1, 5, 5)), []),
-    ("Conv above 64 channels is zeros", Fault("Conv", "zeros", lambda op: op.inputs[0].shape[1] > 64), []),
-    ("AveragePool counts padding", Fault("AveragePool", {"count_include_pad": 1}), []),
-    ("MaxPool hangs with ceil_mode", Fault("MaxPool", "hang", lambda op: op.attrs["ceil_mode"]), []),
-    ("LeakyRelu ignores alpha", Fault("LeakyRelu", {"alpha": None}), []),
-    ("HardSigmoid ignores beta", Fault("HardSigmoid", {"beta": None}), []),
-    ("Softmax ignores axis", Fault("Softmax", {"axis": -1}), []),
-    ("Gemm ignores alpha", Fault("Gemm", {"alpha": None}), []),
-    ("Pad ignores mode", Fault("Pad", {"mode": "constant"}), []),
-    ("DepthToSpace ignores mode", Fault("DepthToSpace", {"mode": None}), []),
-    ("Resize ignores its coordinates", Fault("Resize", {"coordinate_transformation_mode": None}), []),
-    ("BatchNormalization ignores epsilon", Fault("BatchNormalization", {"epsilon": None}), []),
-    ("MatMul of two inputs is zeros", Fault("MatMul", "zeros", lambda op: len(op.variables) == 2), []),
-    ("Concat of three is zeros", Fault("Concat", "zeros", lambda op: len(op.inputs) > 2), []),
-    ("Mul drops a channel gate", Fault("Mul", "skip", lambda op: op.inputs[0].size > op.inputs[1].size > 1), []),
-    ("Sub(constant, x) falls back", Fault("Sub", "cpu", lambda op: op.inputs[0].is_constant), []),
-    ("TopK aborts", Fault("TopK", "crash"), ["Relu", "Tanh"]),
+    ("Conv ignores dilations", Planted("Conv", {"dilations": None}, lambda op: "dilations" in op.given), []),
+    ("Conv aborts with stride 3", Planted("Conv", "crash", lambda op: 3 in op.attrs["strides"]), []),
+    ("depthwise 5x5 Conv is zeros", Planted("Conv", "zeros", lambda op: op.inputs[1].shape[1:] == (1, 5, 5)), []),
+    ("Conv above 64 channels is zeros", Planted("Conv", "zeros", lambda op: op.inputs[0].shape[1] > 64), []),
+    ("AveragePool counts padding", Planted("AveragePool", {"count_include_pad": 1}), []),
+    ("MaxPool hangs with ceil_mode", Planted("MaxPool", "hang", lambda op: op.attrs["ceil_mode"]), []),
+    ("LeakyRelu ignores alpha", Planted("LeakyRelu", {"alpha": None}), []),
+    ("HardSigmoid ignores beta", Planted("HardSigmoid", {"beta": None}), []),
+    ("Softmax ignores axis", Planted("Softmax", {"axis": -1}), []),
+    ("Gemm ignores alpha", Planted("Gemm", {"alpha": None}), []),
+    ("Pad ignores mode", Planted("Pad", {"mode": "constant"}), []),
+    ("DepthToSpace ignores mode", Planted("DepthToSpace", {"mode": None}), []),
+    ("Resize ignores its coordinates", Planted("Resize", {"coordinate_transformation_mode": None}), []),
+    ("BatchNormalization ignores epsilon", Planted("BatchNormalization", {"epsilon": None}), []),
+    ("MatMul of two inputs is zeros", Planted("MatMul", "zeros", lambda op: len(op.variables) == 2), []),
+    ("Concat of three is zeros", Planted("Concat", "zeros", lambda op: len(op.inputs) > 2), []),
+    ("Mul drops a channel gate", Planted("Mul", "skip", lambda op: op.inputs[0].size > op.inputs[1].size > 1), []),
+    ("Sub(constant, x) falls back", Planted("Sub", "cpu", lambda op: op.inputs[0].is_constant), []),
+    ("TopK aborts", Planted("TopK", "crash"), ["Relu", "Tanh"]),
     (
         "Relu after Add is dropped",
-        Fault("Relu", "skip", lambda op: [one.type for one in op.producers] == ["Add"]),
+        Planted("Relu", "skip", lambda op: [one.type for one in op.producers] == ["Add"]),
         ["Add"],
     ),
 ]
@@ -103,7 +104,7 @@ def drawn_fault(seed):
     known = CONDITIONS[op] | ANY_OPERATOR
     names = [generator.choice(list(CONDITIONS[op])), *generator.sample(list(known), generator.randint(0, 2))]
     effect = generator.choice(["zeros", "zeros", "cpu", "crash"])
-    fault = Fault(op, effect, lambda one: all(known[name](one) for name in names))
+    fault = Planted(op, effect, lambda one: all(known[name](one) for name in names))
     return f"{op} {effect} when {' and '.join(dict.fromkeys(names))}", fault, []
 
 

@@ -12,7 +12,7 @@ import pytest
 import npufit
 from npufit.numerics.data.names import Names
 from npufit.rules.profiles import merge_profile
-from tests.report.cases import RUNNER
+from tests.simulation.device import RUNNER
 from tests.support import model, run_cli
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX modes, links and locales")

@@ -16,8 +16,9 @@ from npufit.api.request import OfflineOptions, Options
 from npufit.cli import npufit as command_line
 from npufit.graph import to_proto
 from npufit.numerics.samples import random_inputs
-from tests.compare.standins import net, tensors_of
-from tests.report.cases import GATE, RUNNER, example, saved
+from tests.report.cases import GATE, example, saved
+from tests.simulation.device import RUNNER, tensors_of
+from tests.simulation.networks import net
 from tests.support import run_cli
 
 FUNCTIONS = ["check", "compare", "fix", "probe", "quantize", "reduce", "split"]

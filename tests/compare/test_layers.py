@@ -1,15 +1,18 @@
 import numpy as np
 import pytest
 
-from benchmarks.compare_device import Device, Settings
-from benchmarks.compare_simulated import trials
 from npufit.comparison import compare_traces, open_traces
 from npufit.numerics.layers import walk
 from npufit.numerics.noise import judge_outputs
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
 from npufit.rules.target import Target, resolve
-from tests.compare.standins import eight_bit, exact, half, hiss, net, tensors_of
+from tests.simulation.device import tensors_of
+from tests.simulation.faults import at_nodes
+from tests.simulation.fixed_point import FixedPoint, Settings
+from tests.simulation.networks import net
+from tests.simulation.number_formats import eight_bit, exact, half, hiss
+from tests.simulation.traced_faults import trials
 from tests.support import graph
 
 
@@ -76,8 +79,8 @@ def test_a_gain_in_raw_codes_of_a_free_scale_is_traced_back_through_linear_layer
         bias=np.linspace(-8, 8, 8),
     )
     feeds = random_inputs(subject)
-    device = Device(subject, Settings(power_of_two=False, raw=True), [feeds])
-    device.write(device.run(feeds, (subject.node(planted).outputs[0], lambda values, _: values * gain)), tmp_path)
+    device = FixedPoint(subject, Settings(power_of_two=False, raw=True), [feeds])
+    device.write(device.traces(feeds, *at_nodes({planted: lambda values: values * gain})), tmp_path)
     (culprit,) = compared(subject, open_traces(subject, tmp_path)).culprits
     assert (culprit.node, culprit.code, culprit.located, culprit.nodes[-1]) == (planted, "gain", False, "reader")
 

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import npufit
-from benchmarks.compare_device import Device, Settings
 from npufit.comparison import compare_outputs, compare_traces, open_traces
 from npufit.errors import InputError
 from npufit.graph import load, save
@@ -17,7 +16,11 @@ from npufit.numerics.samples import random_inputs
 from npufit.rules.target import Target
 from npufit.vendors.stedgeai.validation import metrics
 from npufit.vendors.tidl.traces import parse_layer_info, parse_trace_name
-from tests.compare.standins import eight_bit, half, net, tensors_of
+from tests.simulation.device import tensors_of
+from tests.simulation.faults import at_nodes
+from tests.simulation.fixed_point import FixedPoint, Settings
+from tests.simulation.networks import net
+from tests.simulation.number_formats import eight_bit, half
 from tests.support import SHARED, graph, model, needs_shared, run_cli
 
 MISTAKES = {
@@ -142,8 +145,8 @@ def test_dumps_whose_shape_does_not_show_that_their_channels_come_last(is_flat, 
 
 def test_tidl_traces_need_no_inputs_and_the_unmatched_are_listed(case, tmp_path):
     feeds, folder = random_inputs(net()), tmp_path / "traces"
-    device = Device(net(), Settings(subgraphs=2), [feeds])
-    device.write(device.run(feeds, ("c", lambda values, _: values * 0.8)), folder)
+    device = FixedPoint(net(), Settings(subgraphs=2), [feeds])
+    device.write(device.traces(feeds, *at_nodes({"relu": lambda values: values * 0.8})), folder)
     (folder / "tidl_trace_subgraph_0_0099_00001_00001_00002x00002.y").write_bytes(bytes(4))
     (folder / "tidl_trace_subgraph_0_0098_00001_00001_00002x00002_float.bin").write_bytes(bytes(3))
     for listing in folder.glob("*.txt"):

@@ -13,7 +13,10 @@ from npufit.errors import InputError
 from npufit.graph import save
 from npufit.numerics.samples import random_inputs
 from npufit.rules.target import Target
-from tests.compare.standins import StandIn, eight_bit, exact, half, hiss, net
+from tests.simulation.device import StandIn
+from tests.simulation.faults import at_nodes
+from tests.simulation.networks import net
+from tests.simulation.number_formats import eight_bit, exact, half, hiss
 from tests.support import SHARED, model, needs_shared, run_cli
 
 NOISES = [exact, half, eight_bit, hiss]
@@ -31,15 +34,15 @@ def compared(device, **options):
 
 @pytest.mark.parametrize("noise", NOISES)
 def test_a_healthy_device_and_a_plain_fault_take_two_calls(noise):
-    healthy, faulty = compared(StandIn(noise)), compared(StandIn(noise, {"swish": shift}))
+    healthy, faulty = compared(StandIn(noise=noise)), compared(StandIn(*at_nodes({"swish": shift}), noise=noise))
     assert (healthy.verdict, healthy.toolchain_calls) == ("match", 2)
     assert ([culprit.nodes for culprit in faulty.culprits], faulty.toolchain_calls) == ([["swish"]], 2)
 
 
 @pytest.mark.parametrize("noise", NOISES)
 def test_a_device_that_crashes_on_exposed_tensors_is_bisected(noise):
-    assert compared(StandIn(noise, most_outputs=1)).verdict == "match"
-    result = compared(StandIn(noise, {"swish": shift}, most_outputs=1))
+    assert compared(StandIn(noise=noise, most_outputs=1)).verdict == "match"
+    result = compared(StandIn(*at_nodes({"swish": shift}), noise=noise, most_outputs=1))
     assert [culprit.nodes for culprit in result.culprits] == [["swish"]]
     assert result.toolchain_calls <= 9
 
@@ -47,20 +50,20 @@ def test_a_device_that_crashes_on_exposed_tensors_is_bisected(noise):
 @pytest.mark.parametrize("most_outputs", [None, 1])
 @pytest.mark.parametrize("group", [["gate", "swish"], ["stem", "norm", "relu"], ["pool", "head"]])
 def test_a_fault_that_exposure_hides_is_laid_on_its_fused_group(group, most_outputs):
-    result = compared(StandIn(half, {group[-1]: shift}, fused=group, most_outputs=most_outputs))
+    result = compared(StandIn(*at_nodes({group[-1]: shift}, fused=group), noise=half, most_outputs=most_outputs))
     assert [culprit.nodes for culprit in result.culprits] == [group]
     assert result.toolchain_calls <= 12
 
 
 def test_the_budget_holds_and_the_culprit_then_covers_the_fault():
-    result = compared(StandIn(half, {"swish": shift}, most_outputs=1), budget=3)
+    result = compared(StandIn(*at_nodes({"swish": shift}), noise=half, most_outputs=1), budget=3)
     assert result.toolchain_calls == 3
     assert "swish" in result.culprits[0].nodes
 
 
 def test_a_large_tensor_is_kept_with_its_activation_unless_they_go_wrong(monkeypatch):
     monkeypatch.setattr(exposure, "LARGE", 1000)
-    healthy, faulty = compared(StandIn(half)), compared(StandIn(half, {"relu": shift}))
+    healthy, faulty = compared(StandIn(noise=half)), compared(StandIn(*at_nodes({"relu": shift}), noise=half))
     assert (healthy.layers[0].nodes, healthy.toolchain_calls) == (["stem", "norm", "relu"], 2)
     assert ([culprit.nodes for culprit in faulty.culprits], faulty.toolchain_calls) == ([["relu"]], 3)
 
@@ -68,11 +71,13 @@ def test_a_large_tensor_is_kept_with_its_activation_unless_they_go_wrong(monkeyp
 def test_exposure_keeps_to_its_budget_and_still_finds_the_layer(monkeypatch):
     monkeypatch.setattr(exposure, "MOST_EXPOSED", 8000)
     assert 5000 < sum(net().type(name).size for name in exposure.all_layers(net())) <= 8000
-    assert [culprit.nodes for culprit in compared(StandIn(half, {"gate": shift})).culprits] == [["gate"]]
+    assert [culprit.nodes for culprit in compared(StandIn(*at_nodes({"gate": shift}), noise=half)).culprits] == [
+        ["gate"]
+    ]
 
 
 def test_a_runner_that_feeds_bgr_is_a_harness_mistake():
-    result = compared(StandIn(eight_bit, prepare=lambda x: x[:, ::-1].copy()))
+    result = compared(StandIn(noise=eight_bit, prepare=lambda x: x[:, ::-1].copy()))
     assert (result.verdict, result.culprits, [mistake.code for mistake in result.harness]) == ("mismatch", [], ["bgr"])
 
 

@@ -15,8 +15,10 @@ from npufit.probing.workflow import Options, probe
 from npufit.repair.workflow import HealOptions, heal
 from npufit.report.compare import print_compare
 from npufit.rules.target import Target, resolve
-from tests.compare.standins import StandIn, eight_bit, exact, half, hiss, net, tensors_of
-from tests.probe.standin import StandIn as ProbedDevice
+from tests.simulation.device import StandIn, tensors_of
+from tests.simulation.faults import at_nodes
+from tests.simulation.networks import net
+from tests.simulation.number_formats import eight_bit, exact, half, hiss
 from tests.support import graph, model
 
 DETECTOR = """(float[1,16,100] x) => (y) {
@@ -48,10 +50,10 @@ def printed(result, capsys):
 
 @pytest.mark.parametrize("gain", [0, -1, 0.8])
 def test_wrong_scores_beside_right_boxes_are_laid_on_the_concat(gain):
-    subject, device = detector(), StandIn(half, {"join": scores_times(gain)})
+    subject, device = detector(), StandIn(*at_nodes({"join": scores_times(gain)}), noise=half)
     samples = [random_inputs(subject)]
     assert answers(subject, samples, device) == (False, False, False)
-    assert answers(subject, samples, StandIn(half)) == (True, True, True)
+    assert answers(subject, samples, StandIn(noise=half)) == (True, True, True)
     (culprit,) = compare_run(subject, samples, Session(device), Target()).culprits
     assert (culprit.node, culprit.error) == ("join", pytest.approx(abs(1 - gain), abs=0.01))
     outputs = device(subject, samples[0]).outputs
@@ -59,7 +61,7 @@ def test_wrong_scores_beside_right_boxes_are_laid_on_the_concat(gain):
 
 
 def test_noise_excuses_the_layers_of_an_8_bit_detector_and_not_its_output(capsys):
-    subject, device = detector(), StandIn(eight_bit)
+    subject, device = detector(), StandIn(noise=eight_bit)
     samples = [random_inputs(subject)]
     assert answers(subject, samples, device) == (False, False, False)
     result = compare_run(subject, samples, Session(device), Target())
@@ -70,7 +72,7 @@ def test_noise_excuses_the_layers_of_an_8_bit_detector_and_not_its_output(capsys
 def test_a_fault_on_a_late_sample_is_found_by_every_command():
     subject = graph("(float[1,8,8,8] x) => (y) { [square] a = Mul(x, x) [root] y = Sqrt(a) }")
     samples = [{"x": random_inputs(subject, seed)["x"] * (300 if seed == 38 else 1)} for seed in range(40)]
-    saturating = StandIn(half, {"square": lambda values: np.minimum(values, 6e4)})
+    saturating = StandIn(*at_nodes({"square": lambda values: np.minimum(values, 6e4)}), noise=half)
     assert answers(subject, samples[:38], saturating) == (True, True, True)
     assert answers(subject, samples, saturating)[:2] == (False, False)
     result = compare_run(subject, samples, Session(saturating), Target())
@@ -83,7 +85,7 @@ def test_probe_runs_an_operator_on_every_sample_and_only_suspects_what_one_shows
     subject = graph("(float[1,8,8,8] x) => (y) { [square] y = Mul(x, x) }")
     samples = [{"x": random_inputs(subject, seed)["x"] * size} for seed, size in enumerate((1, 1000, 1))]
     with np.errstate(over="ignore"):
-        result = probe(ProbedDevice(noise="float16"), Target(), None, Options(model=subject, samples=samples))
+        result = probe(StandIn(noise="float16"), Target(), None, Options(model=subject, samples=samples))
     assert [(case.name, case.status) for case in result.cases] == [("square, on sample 2", "wrong")]
     assert [one.rule.evidence for one in result.rules] == ["inferred"]
 
@@ -91,14 +93,14 @@ def test_probe_runs_an_operator_on_every_sample_and_only_suspects_what_one_shows
 def test_a_layer_that_is_wrong_on_one_sample_is_found_though_no_output_shows_it():
     subject = graph("(float[1,8,8,8] x) => (y) { [grow] a = Mul(x, k) [bound] y = Tanh(a) }", k=2.0)
     samples = [{"x": random_inputs(subject, seed)["x"] * size} for seed, size in enumerate((1, 1, 100))]
-    device = StandIn(half, {"grow": lambda values: np.clip(values, -20, 20)})
+    device = StandIn(*at_nodes({"grow": lambda values: np.clip(values, -20, 20)}), noise=half)
     assert [one.node for one in compare_run(subject, samples, Session(device), Target()).culprits] == ["grow"]
 
 
 def test_the_claim_names_the_limit_on_samples(capsys):
     subject = graph("(float[4,8] x) => (y) { a = Neg(x) y = Exp(a) }")
     result = compare_run(
-        subject, [random_inputs(subject, seed) for seed in range(40)], Session(StandIn(half)), Target()
+        subject, [random_inputs(subject, seed) for seed in range(40)], Session(StandIn(noise=half)), Target()
     )
     assert (result.verdict, result.samples, result.examined_samples) == ("match", 40, 32)
     assert "on the 32 of 40 samples" in printed(result, capsys)
@@ -153,7 +155,10 @@ def test_a_missing_output_and_traces_that_stop_early_are_no_match(capsys):
 
 def test_a_reference_of_nan_passes_nowhere_and_blames_nothing():
     subject = graph("(float[4,8] x) => (y) { a = Abs(x) n = Neg(a) [root] r = Sqrt(n) y = Exp(r) }")
-    samples, device = [random_inputs(subject)], StandIn(half, {"root": lambda values: np.full_like(values, 50)})
+    samples, device = (
+        [random_inputs(subject)],
+        StandIn(*at_nodes({"root": lambda values: np.full_like(values, 50)}), noise=half),
+    )
     with np.errstate(over="ignore"):
         assert answers(subject, samples, device) == (False, False, False)
         result = compare_run(subject, samples, Session(device), Target())
@@ -195,6 +200,8 @@ def test_fix_writes_no_reproducer_that_needs_the_users_values(tmp_path):
                 values *= values.flat[0] != -1.25
             return outcome
 
-    _, result = heal(subject, Target(), Picky(half), HealOptions(10, reproducers=tmp_path / "faults"), samples=[feeds])
+    _, result = heal(
+        subject, Target(), Picky(noise=half), HealOptions(10, reproducers=tmp_path / "faults"), samples=[feeds]
+    )
     assert [(fault.reproducer, fault.reproducer_has_your_values) for fault in result.faults] == [(None, True)]
     assert not list(tmp_path.iterdir())

@@ -7,8 +7,9 @@ import numpy as np
 import onnx
 import pytest
 
-from benchmarks.heal_device import StandIn, attribute_ignored, wrong_fusion
 from npufit.graph import load
+from tests.simulation.device import StandIn
+from tests.simulation.faults import attribute_ignored, wrong_fusion
 from tests.support import SHARED, model, needs_shared, run_cli
 
 TEXT = """(float[1,4,{size},{size}] x) => (float[1,4,{size},{size}] y) {{
@@ -35,7 +36,7 @@ def plant(tmp_path, monkeypatch):
     onnx.save(model(TEXT.format(size=14), w=(4, 4, 3, 3)), "larger.onnx")
 
     def plant(*planted):
-        monkeypatch.setattr("npufit.toolchain.selection.open_toolchain", lambda *_: StandIn(*planted))
+        monkeypatch.setattr("npufit.toolchain.selection.open_toolchain", lambda *_: StandIn(*planted, noise="grid"))
 
     plant(attribute_ignored("Conv", "dilations"))
     return plant

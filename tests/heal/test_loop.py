@@ -3,17 +3,6 @@
 import numpy as np
 import pytest
 
-from benchmarks.heal_device import (
-    Planted,
-    StandIn,
-    abort,
-    attribute_ignored,
-    fallback,
-    input_dropped,
-    padding_wrong,
-    wrong_fusion,
-)
-from benchmarks.heal_networks import BLOCKS, network
 from npufit.errors import ToolchainError
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
@@ -23,6 +12,17 @@ from npufit.rules.schema import Profile, Rule
 from npufit.rules.target import Target, resolve
 from npufit.search.options import SearchOptions
 from npufit.toolchain.seam import Outcome
+from tests.simulation.device import StandIn
+from tests.simulation.faults import (
+    Planted,
+    abort,
+    attribute_ignored,
+    fallback,
+    input_dropped,
+    padding_wrong,
+    wrong_fusion,
+)
+from tests.simulation.networks import BLOCKS, network
 from tests.support import graph
 
 LEAKY = "(float[1,4,8,8] x) => (y) { [gate] a = Tanh(x) [leaky] y = LeakyRelu<alpha=0.5>(a) }"
@@ -30,7 +30,7 @@ IGNORES_ALPHA = attribute_ignored("LeakyRelu", "alpha")
 
 
 def healed(model, *planted, calls=15, target=None, options=None, **device):
-    return heal(model, target or Target(), StandIn(*planted, **device), HealOptions(calls), options)
+    return heal(model, target or Target(), StandIn(*planted, **{"noise": "grid"} | device), HealOptions(calls), options)
 
 
 def assert_cured(model, fixed, *planted):
@@ -112,8 +112,13 @@ def test_values_beyond_float16_are_rescaled_and_say_little_of_other_models(tmp_p
 
 
 def test_a_fault_that_only_the_whole_model_shows_is_learned_as_measured_for_its_shapes_alone(tmp_path):
-    crowded = Planted("fallback", "", lambda whole, node: node.name == "leaky" and whole.node("gate"))
-    heal(graph(LEAKY), Target(), StandIn(crowded, places=True), HealOptions(15, learn=tmp_path / "board.toml"))
+    crowded = Planted("LeakyRelu", "cpu", lambda op: op.graph.node("gate"))
+    heal(
+        graph(LEAKY),
+        Target(),
+        StandIn(crowded, noise="grid", places=True),
+        HealOptions(15, learn=tmp_path / "board.toml"),
+    )
     learned = resolve(None, profiles=[tmp_path / "board.toml"])
     for size, evidence in (("8,8", "measured"), ("9,9", "inferred")):
         _, leaky = check(graph(LEAKY.replace("8,8", size)), learned).nodes
@@ -152,7 +157,7 @@ def rule(op, **fields):
 
 def test_the_users_model_wins_when_a_rule_makes_it_crash():
     model = graph("(float[1,4,8,8] x) => (y) { y = Tanh(x) }")
-    aborts = Planted("abort", "", lambda _, node: node.op not in ("Tanh", "Relu"))
+    aborts = Planted("*", "crash", lambda op: op.type not in ("Tanh", "Relu"))
     fixed, result = healed(model, aborts, target=rule("Tanh"))
     assert fixed is model and not result.rewrites
 
@@ -173,7 +178,7 @@ def test_a_form_with_a_known_defect_is_never_chosen():
 @pytest.mark.parametrize("calls", range(1, 6))
 @pytest.mark.parametrize("planted", [IGNORES_ALPHA, abort("Tanh")])
 def test_the_limit_holds_and_nothing_unmeasured_is_confirmed(calls, planted):
-    model, device = graph(LEAKY), StandIn(planted)
+    model, device = graph(LEAKY), StandIn(planted, noise="grid")
     fixed, result = heal(model, Target(), device, HealOptions(calls))
     assert device.calls == result.calls <= calls
     assert result.ok == result.confirmed == (fixed is not model)
@@ -197,9 +202,9 @@ def test_a_board_that_drops_out_is_not_blamed_on_the_model_and_the_run_resumes(t
 
     options = HealOptions(30, state=tmp_path / "state", learn=tmp_path / "board.toml")
     with pytest.raises(ToolchainError, match="stopped working"):
-        heal(graph(LEAKY), Target(), Unplugged(IGNORES_ALPHA), options)
+        heal(graph(LEAKY), Target(), Unplugged(IGNORES_ALPHA, noise="grid"), options)
     assert not options.learn.exists()
-    _, result = heal(graph(LEAKY), Target(), StandIn(IGNORES_ALPHA), options)
+    _, result = heal(graph(LEAKY), Target(), StandIn(IGNORES_ALPHA, noise="grid"), options)
     assert result.confirmed and result.resumed_calls == 3
 
 
@@ -228,9 +233,9 @@ def test_an_interrupted_run_resumes_and_a_finished_one_does_not(tmp_path):
 
     options = HealOptions(15, state=tmp_path / "state")
     with pytest.raises(KeyboardInterrupt):
-        heal(graph(LEAKY), Target(), Interrupted(IGNORES_ALPHA), options)
+        heal(graph(LEAKY), Target(), Interrupted(IGNORES_ALPHA, noise="grid"), options)
     for resumed in (3, 0):
-        device = StandIn(IGNORES_ALPHA)
+        device = StandIn(IGNORES_ALPHA, noise="grid")
         _, result = heal(graph(LEAKY), Target(), device, options)
         assert result.confirmed and (result.resumed_calls, device.calls) == (resumed, result.calls - resumed)
         assert not list(tmp_path.iterdir())

@@ -10,7 +10,7 @@ from npufit.numerics.parts import parts_of
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
 from npufit.numerics.usability import OutputTally
-from tests.compare.standins import eight_bit, half
+from tests.simulation.number_formats import eight_bit, half
 from tests.support import graph
 
 HEADS = "b = Sigmoid(x) [boxes] p = Mul(b, pixels) n = Sub(x, shy) [scores] q = Sigmoid(n)"

@@ -1,6 +1,4 @@
 import json
-import shlex
-import sys
 
 import numpy as np
 import onnx
@@ -13,11 +11,9 @@ from npufit.probing import rounds
 from npufit.probing.case import packed
 from npufit.probing.suite import Selection, Suite
 from npufit.rules.schema import Scheme
-from tests.probe import standin
-from tests.probe.standin import Fault, StandIn
+from tests.simulation.device import RUNNER, StandIn
+from tests.simulation.faults import Planted
 from tests.support import model, run_cli
-
-RUNNER = shlex.join([sys.executable, standin.__file__]) + " {model} {inputs} {outputs} {placement}"
 
 
 def test_every_family_builds_valid_models():
@@ -42,7 +38,7 @@ def test_a_runner_without_a_target_gives_a_profile_that_check_and_fix_obey(tmp_p
 
 def test_an_exported_suite_is_split_until_the_failure_is_found(tmp_path):
     folder, profile = tmp_path / "suite", tmp_path / "p.toml"
-    device = StandIn(Fault("Cos", "crash"), Fault("Abs", "zeros"), noise="float16")
+    device = StandIn(Planted("Cos", "crash"), Planted("Abs", "zeros"), noise="float16")
     exported = run_cli("probe", "--export", folder, "--op", "Abs,Cos,Tanh", "--quick", "--json")
     pending = json.loads(exported.stdout)["pending"]
     assert run_cli("probe", "--import", folder, "-o", profile).exit_code == 2

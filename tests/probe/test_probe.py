@@ -8,7 +8,8 @@ from npufit.probing.workflow import Options, probe
 from npufit.rules.catalog import read_profile
 from npufit.rules.schema import Limit, Profile, Rule
 from npufit.rules.target import Target, resolve
-from tests.probe.standin import Fault, StandIn
+from tests.simulation.device import StandIn
+from tests.simulation.faults import Planted
 from tests.support import graph, verdicts
 
 
@@ -39,40 +40,40 @@ def test_a_healthy_device_draws_no_rule_and_takes_few_calls(noise):
 
 
 def test_an_ignored_attribute_is_flagged_at_other_sizes_and_values():
-    result = run(StandIn(Fault("LeakyRelu", {"alpha": None}), noise="int8"), "LeakyRelu")
+    result = run(StandIn(Planted("LeakyRelu", {"alpha": None}), noise="int8"), "LeakyRelu")
     assert kinds(result, unary("LeakyRelu<alpha=0.33>")) == ["wrong-result"]
     assert not kinds(result, unary("LeakyRelu<alpha=0.01>"))
     assert not kinds(result, unary("LeakyRelu"))
 
 
 def test_a_limit_on_size_is_found_between_the_sizes_of_the_suite():
-    result = run(StandIn(Fault("Relu", "zeros", lambda op: op.inputs[0].shape[-1] > 256)), "Relu", forms=["float"])
+    result = run(StandIn(Planted("Relu", "zeros", lambda op: op.inputs[0].shape[-1] > 256)), "Relu", forms=["float"])
     assert kinds(result, unary("Relu", "1,2,3,257"))
     assert not kinds(result, unary("Relu", "1,20,30,256"))
 
 
 def test_a_rule_is_refuted_by_a_healthy_case_that_is_moved_inside_it(monkeypatch):
     monkeypatch.setattr(rounds, "_CLOSER_ROUNDS", 0)
-    fault = Fault("LeakyRelu", "zeros", lambda op: op.attrs["alpha"] > 1 and op.inputs[0].rank > 1)
+    fault = Planted("LeakyRelu", "zeros", lambda op: op.attrs["alpha"] > 1 and op.inputs[0].rank > 1)
     result = run(StandIn(fault), "LeakyRelu", forms=["float"])
     assert kinds(result, unary("LeakyRelu<alpha=1.5>"))
     assert not kinds(result, unary("LeakyRelu<alpha=1.5>", "50"))
 
 
 def test_a_rule_on_a_setting_and_a_size_is_measured_once_it_has_foretold_fresh_cases():
-    fault = Fault("LeakyRelu", "zeros", lambda op: op.attrs["alpha"] < 0.3 and op.inputs[0].shape[-1] > 12)
+    fault = Planted("LeakyRelu", "zeros", lambda op: op.attrs["alpha"] < 0.3 and op.inputs[0].shape[-1] > 12)
     assert kinds(run(StandIn(fault), "LeakyRelu", forms=["float"]), unary("LeakyRelu<alpha=0.1>", "1,9,9,40"))
 
 
 def test_a_fault_that_follows_no_feature_is_only_suspected():
-    result = run(StandIn(Fault("Abs", "zeros", lambda op: sum(op.inputs[0].shape) % 3 == 1)), "Abs")
+    result = run(StandIn(Planted("Abs", "zeros", lambda op: sum(op.inputs[0].shape) % 3 == 1)), "Abs")
     assert result.totals["wrong"] and {one.rule.evidence for one in result.rules} == {"inferred"}
 
 
 def test_a_board_that_drops_out_for_a_moment_draws_no_rule():
     class Hiccup(StandIn):
         def _call(self, *arguments):
-            self.faults = [Fault("*", "crash")] if 1 < self.calls <= 6 else []
+            self.faults = [Planted("*", "crash")] if 1 < self.calls <= 6 else []
             return super()._call(*arguments)
 
     result = run(Hiccup(), "Tanh", pack_size=8)
@@ -80,7 +81,7 @@ def test_a_board_that_drops_out_for_a_moment_draws_no_rule():
 
 
 def test_a_wrong_fusion_becomes_a_pattern():
-    dropped = Fault("Relu", "skip", lambda op: [one.type for one in op.producers] == ["Sub"])
+    dropped = Planted("Relu", "skip", lambda op: [one.type for one in op.producers] == ["Sub"])
     result = run(StandIn(dropped), "Relu", "Sub", quick=True)
     assert kinds(result, "(float[1,9,9,9] a, float[1,9,9,9] b) => (y) { s = Sub(a, b) [it] y = Relu(s) }")
     assert not kinds(result, unary("Relu"))
@@ -88,14 +89,14 @@ def test_a_wrong_fusion_becomes_a_pattern():
 
 @pytest.mark.parametrize("effect", ["crash", "hang"])
 def test_an_operator_that_always_fails_does_not_cost_a_call_a_case(effect):
-    result = run(StandIn(Fault("Slice", effect)), "Relu", "Slice", "Tanh")
+    result = run(StandIn(Planted("Slice", effect)), "Relu", "Slice", "Tanh")
     assert result.totals["crash"] > 50 and result.toolchain_calls < 20
     assert [one.rule.ops for one in result.rules] == [["Slice"]]
     assert not result.rules[0].rule.when
 
 
 def test_a_failure_on_one_setting_spares_the_others():
-    result = run(StandIn(Fault("Concat", "crash", lambda op: op.attrs["axis"] == 0)), "Concat")
+    result = run(StandIn(Planted("Concat", "crash", lambda op: op.attrs["axis"] == 0)), "Concat")
     text = "(float[2,5,6,7] a, float[2,5,6,7] b) => (y) {{ [it] y = Concat<axis={}>(a, b) }}"
     assert kinds(result, text.format(0)) == ["crash"]
     assert not kinds(result, text.format(2))
@@ -103,7 +104,7 @@ def test_a_failure_on_one_setting_spares_the_others():
 
 def test_a_form_that_is_refused_whatever_the_operator_is_recognised():
     ops = ["Abs", "Cos", "Erf", "Exp", "Floor", "Log", "Neg", "Relu", "Sigmoid", "Sign", "Sin", "Sqrt", "Tanh"]
-    result = run(StandIn(Fault("*", "crash", lambda op: op.is_quantized)), *ops, quick=True)
+    result = run(StandIn(Planted("*", "crash", lambda op: op.is_quantized)), *ops, quick=True)
     assert all(case.quantized == (case.status == "crash") for case in result.cases)
     assert result.presumed and not kinds(result, unary("Tanh"))
 
@@ -114,7 +115,7 @@ def test_limits_on_a_whole_model_are_not_blamed_on_operators():
 
 
 def test_placement_is_learned_only_where_it_was_probed():
-    result = run(StandIn(Fault("Abs", "cpu"), places=True), "Abs", "Tanh")
+    result = run(StandIn(Planted("Abs", "cpu"), places=True), "Abs", "Tanh")
     assert node(result, unary("Abs")).placement == "cpu"
     assert node(result, unary("Tanh")).placement == "npu"
     assert node(result, unary("Tanh", "2,2,2,2,2,2,2")).placement == "unknown"
@@ -140,8 +141,8 @@ def test_a_refuted_fallback_is_lifted_only_at_the_values_that_were_run():
 
 def test_a_second_probe_tells_what_changed_and_replaces_only_its_own_operators(tmp_path):
     path = tmp_path / "p.toml"
-    run(StandIn(Fault("Abs", "zeros"), Fault("Exp", "zeros")), "Abs", "Exp", output=path)
-    result = run(StandIn(Fault("Tanh", "zeros")), "Abs", "Tanh", output=path)
+    run(StandIn(Planted("Abs", "zeros"), Planted("Exp", "zeros")), "Abs", "Exp", output=path)
+    result = run(StandIn(Planted("Tanh", "zeros")), "Abs", "Tanh", output=path)
     changes = {(one.subject, one.predicted, one.measured) for one in result.comparisons[0].differences}
     assert changes == {("Abs", "wrong-result", "right"), ("Tanh", "right", "wrong")}
     assert [rule.ops for rule in read_profile(path).rule] == [["Exp"], ["Tanh"]]
@@ -149,7 +150,7 @@ def test_a_second_probe_tells_what_changed_and_replaces_only_its_own_operators(t
 
 class Unplugged(StandIn):
     def _call(self, *arguments):
-        self.faults = [Fault("*", "crash")] if self.calls > 3 else []
+        self.faults = [Planted("*", "crash")] if self.calls > 3 else []
         return super()._call(*arguments)
 
 
@@ -165,7 +166,7 @@ def test_a_device_that_stops_answering_is_no_finding_and_the_run_resumes(tmp_pat
 
 
 def test_a_device_that_runs_nothing_is_broken():
-    device = StandIn(Fault("*", "crash"))
+    device = StandIn(Planted("*", "crash"))
     with pytest.raises(ToolchainError, match="plainest"):
         run(device, "Tanh")
     assert device.calls <= 5
@@ -178,7 +179,7 @@ def test_a_model_is_probed_at_its_own_shapes(quantized):
         [first] a = Conv(x, w) [again] b = Conv<pads=[1,1,1,1]>(a, w) {wrap}
         [it] d = Conv<dilations=[2,2]>(c, w) [last] y = Relu(d) }}"""
     weights = {"w": (3, 3, 3, 3), "s": np.float32(0.5), "z": np.int8(0)}
-    device = StandIn(Fault("Conv", {"dilations": None}))
+    device = StandIn(Planted("Conv", {"dilations": None}))
     result = probe(device, Target(), None, Options(model=graph(text, **weights)))
     assert {case.name for case in result.cases if case.status == "wrong" and ">" not in case.name} == {"it"}
     assert kinds(result, text, **weights) == ["wrong-result"]

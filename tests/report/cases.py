@@ -1,20 +1,17 @@
 """Models for the tests of reports and of the API."""
 
-import shlex
-import sys
-
 import numpy as np
 import onnx
 
 from npufit.examples import build, find
 from npufit.graph import save
 from npufit.numerics.samples import random_inputs
-from tests.compare.standins import eight_bit, net, tensors_of
-from tests.probe import standin
+from tests.simulation.device import tensors_of
+from tests.simulation.networks import net
+from tests.simulation.number_formats import eight_bit
 
 GATE = ("-t", "tda4vh", "--sdk", "9.2")
 GATE_RULE = "tidl-channel-gate-broadcast"
-RUNNER = shlex.join([sys.executable, standin.__file__]) + " {model} {inputs} {outputs} {placement}"
 
 
 def example(name="tda4vh_gate"):

@@ -7,7 +7,8 @@ import jsonschema
 import onnx
 import pytest
 
-from tests.report.cases import GATE, GATE_RULE, RUNNER, example, faulty_node, saved, traced
+from tests.report.cases import GATE, GATE_RULE, example, faulty_node, saved, traced
+from tests.simulation.device import RUNNER
 from tests.support import model, run_cli
 
 NODE = faulty_node(example()).name

@@ -9,7 +9,8 @@ import onnx
 import pytest
 
 from npufit.report.html.paths import path_hider
-from tests.report.cases import GATE, GATE_RULE, RUNNER, example, faulty_node, saved, traced
+from tests.report.cases import GATE, GATE_RULE, example, faulty_node, saved, traced
+from tests.simulation.device import RUNNER
 from tests.support import SHARED, graph, model, needs_shared, run_cli
 
 

@@ -72,3 +72,21 @@ def network(blocks, seed=0, opset=17, **constants):
         lines.append(re.sub(r"\b[a-z]\w*\b(?![^<>]*>)", renamed, block))
         source = result
     return graph(f"(float[1,8,12,12] input) => (output) {{ {' '.join(lines)} }}", opset, **weights)
+
+
+NET = """(float[1,3,16,20] x) => (y) {
+    [stem] a = Conv<pads=[1,1,1,1], kernel_shape=[3,3]>(x, w1)
+    [norm] b = BatchNormalization(a, gain, bias, mean, variance)
+    [relu] c = Relu(b)
+    [depthwise] d = Conv<pads=[1,1,1,1], kernel_shape=[3,3], group=8>(c, w2)
+    [gate] e = Sigmoid(d)
+    [swish] f = Mul(d, e)
+    [skip] g = Add(f, c)
+    [pool] h = AveragePool<kernel_shape=[2,2], strides=[2,2]>(g)
+    [head] y = Conv(h, w3)
+}"""
+
+
+def net():
+    statistics = {"gain": np.linspace(0.1, 0.3, 8), "bias": (8,), "mean": (8,), "variance": np.ones(8)}
+    return graph(NET, w1=(8, 3, 3, 3), w2=(8, 1, 3, 3), w3=(4, 8, 1, 1), **statistics)
