@@ -1,5 +1,6 @@
-"""Runs many small models side by side in one call, and splits a pack that brings the build down."""
+"""Runs many small models side by side in one call, and finds the one that brings a build down."""
 
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
@@ -9,51 +10,48 @@ from npufit.device.session import Session, element_count
 from npufit.graph.packing import Pack
 from npufit.toolchain.seam import Outcome
 
-P = TypeVar("P", bound=Piece)
+PieceT = TypeVar("PieceT", bound=Piece)
 
 # Of one call:
 MAX_PIECES = 192
 MAX_NODES = 1000
 MAX_ELEMENTS = 2**25
+_CALLS_BEFORE_GROWING = 8  # good ones, at least, before packs that were made smaller get another chance
 
 
 def run_packed(
     session: Session,
-    groups: Sequence[Sequence[P]],
+    groups: Sequence[Sequence[PieceT]],
     task: str,
     *,
-    most_calls: float = float("inf"),
-    is_wanted: Callable[[P], bool] = lambda piece: True,
-) -> Iterator[tuple[P, Outcome]]:
+    most_calls: float = math.inf,
+    is_wanted: Callable[[PieceT], bool] = lambda piece: True,
+) -> Iterator[tuple[PieceT, Outcome]]:
     """Yields each piece with its own outcome, in its own names, until `most_calls` or the session's are spent.
 
     A piece has a failure only if it failed alone. Groups never share a call. Calls are made as the answers are taken.
     """
-    queue, last_call = [list(group) for group in groups], session.calls + min(most_calls, session.left)
-    while queue and session.calls < last_call:
-        wanted = list(filter(is_wanted, queue.pop(0)))
-        if not (batch := next_pack(wanted)):
-            continue
-        queue.insert(0, [piece for piece in wanted if piece not in batch])
-        pack = Pack([piece.graph for piece in batch])
-        packed = Piece(pack.graph, pack.joined([piece.feeds for piece in batch]))
-        outcome = session.try_piece(packed, f"{task}, {len(batch)} side by side")
-        if outcome.status == "ok":
-            yield from ((piece, _share(pack, index, outcome)) for index, piece in enumerate(batch))
-        elif len(batch) == 1:
-            yield batch[0], outcome
-        else:
-            queue[:0] = _split(batch, pack, outcome.message, session.passed_types)
+    packer, last_call = Packer(session), session.calls + min(most_calls, session.left)
+    for group in groups:
+        pending = dict.fromkeys(group)
+        while session.calls < last_call and (pack := packer.next_pack(filter(is_wanted, pending))):
+            for answers in packer.run(pack, task, is_wanted):
+                for piece, outcome in answers.items():
+                    del pending[piece]
+                    yield piece, outcome
+                if session.calls >= last_call:
+                    return
 
 
-def next_pack(pieces: Iterable[P], most_pieces: int = MAX_PIECES) -> list[P]:
+def next_pack(pieces: Iterable[PieceT], most_pieces: int = MAX_PIECES, most_nodes: float = MAX_NODES) -> list[PieceT]:
     """The first piece, and those after it that can share its call."""
-    pack: list[P] = []
+    pack: list[PieceT] = []
     nodes = elements = 0
     for piece in pieces:
+        if pack and piece.graph.opset != pack[0].graph.opset:
+            continue
         more_nodes, more_elements = nodes + len(piece.graph.nodes), elements + element_count(piece.graph)
-        fits = more_nodes <= MAX_NODES and more_elements <= MAX_ELEMENTS
-        if not pack or (fits and piece.graph.opset == pack[0].graph.opset):
+        if not pack or (more_nodes <= most_nodes and more_elements <= MAX_ELEMENTS):
             pack.append(piece)
             nodes, elements = more_nodes, more_elements
             if len(pack) == most_pieces:
@@ -61,23 +59,78 @@ def next_pack(pieces: Iterable[P], most_pieces: int = MAX_PIECES) -> list[P]:
     return pack
 
 
-def _share(pack: Pack, index: int, packed: Outcome) -> Outcome:
-    placement = None if packed.placement is None else pack.share(index, packed.placement)
-    outputs, reasons = pack.share(index, packed.outputs), pack.share(index, packed.reasons)
+class Packer:
+    """Runs packs, and learns how large they may be."""
+
+    def __init__(self, session: Session, most_pieces: int = MAX_PIECES, most_nodes: float = MAX_NODES) -> None:
+        self._session, self._most_pieces, self._most_nodes = session, most_pieces, most_nodes
+        self.size = most_pieces  # of the next pack, at most
+        self._grows_at = 0  # the number of good calls after which larger packs get another chance
+
+    def next_pack(self, pieces: Iterable[PieceT]) -> list[PieceT]:
+        return next_pack(pieces, self.size, self._most_nodes)
+
+    def limit_size(self, most_pieces: int) -> None:
+        """Keeps all later packs within that size."""
+        self.size = self._most_pieces = most_pieces
+
+    def run(
+        self, pack: Sequence[PieceT], task: str, is_wanted: Callable[[PieceT], bool] = lambda piece: True
+    ) -> Iterator[dict[PieceT, Outcome]]:
+        """Yields what each call shows, until the pack has passed or one piece has failed alone.
+
+        The pieces that are left without an outcome then belong in another pack.
+        """
+        part = blamed = list(pack)
+        failing_size, message, named = 0, "", []
+        while blamed:
+            outcome, packed = self._call(part, task)
+            if outcome.status == "ok":
+                yield {piece: _share(packed, index, outcome) for index, piece in enumerate(part)}
+                rest = [piece for piece in blamed if piece not in part]
+                blamed = list(filter(is_wanted, rest))  # they need no call of their own to show that they fail
+                if len(blamed) < len(rest):  # the culprit may be among those that are no longer wanted
+                    return
+            elif len(part) == 1:
+                yield {part[0]: outcome}
+                return
+            else:
+                yield {}
+                blamed, failing_size, message = part, len(part), outcome.message
+                named = [part[index] for index in packed.named_in(message)]
+            part = [piece for piece in named if piece in blamed][:1] or self._first_to_try(blamed, message)
+        if failing_size:
+            self._shrink(failing_size)
+
+    def _call(self, pieces: Sequence[Piece], task: str) -> tuple[Outcome, Pack]:
+        session, packed = self._session, Pack([piece.graph for piece in pieces], renames=len(pieces) > 1)
+        whole = Piece(packed.graph, packed.joined([piece.feeds for piece in pieces]))
+        outcome = session.try_piece(whole, f"{task}, {len(pieces)} side by side")
+        if outcome.status == "ok" and session.successes >= self._grows_at and self.size < self._most_pieces:
+            self.size, self._grows_at = min(2 * self.size, self._most_pieces), 2 * session.successes
+        return outcome, packed
+
+    def _first_to_try(self, blamed: list[PieceT], message: str) -> list[PieceT]:
+        """The pieces without an operator that the message names or that has never passed, or else half of them."""
+        words, passed = set(re.findall(r"[A-Za-z0-9]+", message)), self._session.passed_types
+        types = {piece: {node.op for node in piece.graph.nodes} for piece in blamed}
+        if all(own & words for own in types.values()) and not words & passed:
+            return blamed[:1]  # then any of them is likely to fail
+        untried = set().union(*types.values()) - passed
+        for suspected in (words & untried, untried, words):
+            innocent = [piece for piece in blamed if not types[piece] & suspected]
+            if 0 < len(innocent) < len(blamed):
+                return innocent
+        return sorted(blamed, key=lambda piece: len(types[piece] & untried))[: max(1, len(blamed) // 2)]
+
+    def _shrink(self, failing_size: int) -> None:
+        """Makes packs smaller after pieces failed only together, as under a limit on a model's inputs or memory."""
+        smaller = max(failing_size, self.size // 2) * 2 // 3
+        self.size = max(1, min(self.size, smaller))
+        self._grows_at = 2 * self._session.successes + _CALLS_BEFORE_GROWING
+
+
+def _share(packed: Pack, index: int, outcome: Outcome) -> Outcome:
+    placement = None if outcome.placement is None else packed.share(index, outcome.placement)
+    outputs, reasons = packed.share(index, outcome.outputs), packed.share(index, outcome.reasons)
     return Outcome("ok", outputs=outputs, placement=placement, reasons=reasons)
-
-
-def _split(batch: list[P], pack: Pack, message: str, passed_types: set[str]) -> list[list[P]]:
-    """The pieces that are likely to pass, then the others. Plain halving is the last resort."""
-    words = set(re.findall(r"[A-Za-z0-9]+", message))
-    types = {piece: {op.type for op in piece.graph.ops()} for piece in batch}
-    for suspects in (
-        [batch[index] for index in pack.named_in(message)],
-        [piece for piece in batch if types[piece] & words - passed_types],
-        [piece for piece in batch if types[piece] - passed_types],
-        [piece for piece in batch if types[piece] & words],
-    ):
-        if 0 < len(suspects) < len(batch):
-            return [[piece for piece in batch if piece not in suspects], suspects]
-    ranked = sorted(batch, key=lambda piece: len(types[piece] - passed_types))
-    return [ranked[: len(batch) // 2], ranked[len(batch) // 2 :]]
