@@ -18,7 +18,7 @@ from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_
 from npufit.graph import load, to_proto
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
-from npufit.vendors.acuity.adapter import Acuity
+from npufit.vendors.stedgeai.acuity.adapter import Acuity
 
 INPUTS = "float[1,8,8,8] x, float[1,8,8,8] z, float[1,8,1,1] gate, float[1,16] row, float[1,8,8] seq, float[1,8,8] key"
 INPUTS += ", float[1,8,8,8] positive"

@@ -1,7 +1,6 @@
 """Reading users' files within limits, and writing files without ever leaving half of one."""
 
 import io
-import json
 import os
 import stat
 from collections.abc import Callable, Iterable, Iterator
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from npufit.errors import InputError
+from npufit.text import decode
 
 MAX_TEXT_BYTES = 1 << 30
 _CHUNK_BYTES = 1 << 22
@@ -183,7 +183,7 @@ def read_text(path: Path) -> str:
     content = read_bytes(path, MAX_TEXT_BYTES)
     # Valid Unicode is never guessed at: in a short file the guesser takes a lone minus sign for a code page.
     with suppress(UnicodeDecodeError):
-        return content.decode(json.detect_encoding(content))
+        return decode(content)
     from charset_normalizer import from_bytes
 
     decoded = from_bytes(content).best()

@@ -15,7 +15,7 @@ from npufit.prediction.judge import Judge
 from npufit.prediction.summary import check
 from npufit.rules.schema import Profile, Rule
 from npufit.rules.target import resolve
-from npufit.vendors.qnn.adapter import connect
+from npufit.toolchain.selection import open_toolchain
 from tests.support import model, run_cli
 from tests.targets.test_qnn import needs_qnn
 
@@ -259,7 +259,7 @@ def test_the_rules_predict_what_was_measured(name):
 
 @needs_qnn
 def test_the_emulator_does_what_was_measured():
-    toolchain, seen = connect(QNN, 60, {}), {}
+    toolchain, seen = open_toolchain(QNN, time_limit=60), {}
     try:
         for name, (subject, _, _) in EMULATED.items():
             feeds = random_inputs(subject) | ({"c": np.array(True)} if "c" in subject.inputs else {})

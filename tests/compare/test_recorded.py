@@ -11,10 +11,10 @@ import npufit
 from npufit.comparison import compare_outputs, compare_traces, open_traces
 from npufit.errors import InputError
 from npufit.graph import load, save
+from npufit.numerics.metrics import metrics
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
 from npufit.rules.target import Target
-from npufit.vendors.stedgeai.validation import metrics
 from npufit.vendors.tidl.traces import parse_layer_info, parse_trace_name
 from tests.simulation.device import tensors_of
 from tests.simulation.faults import at_nodes

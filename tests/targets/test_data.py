@@ -84,7 +84,7 @@ def test_no_two_chips_share_a_name():
 
 def test_a_dynamic_input_fails_on_every_ti_and_st_target():
     graph = load(one("1,8,H,W", "y = Conv(x, w)", 11, w=(8, 8, 3, 3)))
-    for target in (target for target in TARGETS if target.family.toolchain in ("tidl", "stedgeai")):
+    for target in (target for target in TARGETS if target.vendor.folder.name in ("tidl", "stedgeai")):
         (finding,) = (one for one in check(graph, target).findings if one.rule.endswith("dynamic-shape"))
         assert finding.fails
         assert "--shape" in finding.advice

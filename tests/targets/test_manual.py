@@ -8,7 +8,9 @@ from pathlib import Path
 import onnx
 import pytest
 
+from npufit.plugins import Vendor
 from npufit.rules import catalog
+from npufit.vendors import tidl
 from tests.support import model, run_cli
 
 MANUAL = (Path(__file__).parents[2] / "docs/rules.md").read_text(encoding="utf-8")
@@ -25,15 +27,16 @@ GATE = model(
 @pytest.fixture
 def checkout(tmp_path, monkeypatch):
     """A folder with a copy of the rule data, which the examples may change."""
-    data = shutil.copytree(catalog.DATA, tmp_path / "src/npufit/vendors")
-    monkeypatch.setattr(catalog, "DATA", data)
-    monkeypatch.setattr(catalog, "families", catalog.families.__wrapped__)
+    folder = shutil.copytree(tidl.vendor.folder, tmp_path / "src/npufit/vendors/tidl")
+    copy = Vendor(str(folder / "__init__.py"))
+    monkeypatch.setattr(catalog, "vendors", lambda: [copy])
+    monkeypatch.setattr(catalog, "entry", catalog.entry.__wrapped__)
     monkeypatch.setattr(catalog, "built_in_rules", catalog.built_in_rules.__wrapped__)
     monkeypatch.chdir(tmp_path)
     return tmp_path
 
 
-@pytest.mark.parametrize("title", ["Add a rule", "Patterns", "Add an SDK", "Add a chip"])
+@pytest.mark.parametrize("title", ["Add a rule", "Patterns", "Add an SDK"])
 def test_example(checkout, title):
     onnx.save(onnx.shape_inference.infer_shapes(GATE), "tda4vh_gate.onnx")
     for name, text in re.findall(r"```toml\n# (?:append to )?(\S+)\n(.*?)```", EXAMPLES[title], re.DOTALL):

@@ -14,8 +14,8 @@ from npufit.numerics.samples import random_inputs
 from npufit.rules.target import resolve
 from npufit.toolchain.naming import with_plain_names
 from npufit.toolchain.selection import open_toolchain
-from npufit.vendors.acuity.adapter import Acuity
-from npufit.vendors.acuity.engines import read_placement
+from npufit.vendors.stedgeai.acuity.adapter import Acuity
+from npufit.vendors.stedgeai.acuity.engines import read_placement
 from tests.support import graph, verdicts
 
 needs_acuity = pytest.mark.skipif(not os.environ.get("NPUFIT_ACUITY"), reason="set NPUFIT_ACUITY to run Acuity")

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from npufit.errors import InputError
+from npufit.plugins import vendors
 from npufit.toolchain.logs import read_logs
 from npufit.toolchain.messages import catalogue, find_messages
 from npufit.vendors.stedgeai import reports as st_reports
@@ -18,6 +19,8 @@ from npufit.vendors.tidl import artifacts
 from npufit.vendors.tidl import reports as tidl_reports
 from npufit.vendors.tidl.timings import read_timings
 from tests.toolchains import synthetic
+
+VENDORS = {vendor.folder.name: vendor for vendor in vendors()}
 
 
 def each_line(form):
@@ -197,11 +200,11 @@ def test_verdicts_that_inference_repeats_count_once():
     ],
 )
 def test_messages(vendor, line, expected, subjects):
-    found = [(message.id, message.subjects) for message in find_messages(line, vendor)]
+    found = [(message.id, message.subjects) for message in find_messages(line, VENDORS[vendor])]
     assert found == ([(expected, subjects)] if expected else [])
 
 
 @pytest.mark.parametrize("vendor", ["tidl", "stedgeai"])
 def test_each_known_message_has_its_own_id(vendor):
-    ids = [known.id for known, _ in catalogue(vendor)]
+    ids = [known.id for known, _ in catalogue(VENDORS[vendor])]
     assert len(set(ids)) == len(ids)

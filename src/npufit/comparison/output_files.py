@@ -15,7 +15,7 @@ from npufit.numerics.data.names import Names
 from npufit.numerics.data.paths import matching_paths, visible
 from npufit.numerics.grids import in_real_numbers, stated_grid
 from npufit.numerics.measures import relative_error
-from npufit.vendors.stedgeai.validation import Validation, holds_validation, is_validation_file, read_validation
+from npufit.plugins import SavedRun, answers
 
 OutputSource = Sequence[str] | Mapping[str, Array]
 _RAW_TYPES = ("<f4", "<f2", "u1", "<i2", "<i4", "<f8")
@@ -32,7 +32,7 @@ class Stored:
 @dataclass
 class StoredOutputs:
     entries: list[Stored] = field(default_factory=list)
-    validation: Validation | None = None
+    run: SavedRun | None = None  # where a vendor's tool has saved them
 
 
 def read_outputs(graph: Graph, source: OutputSource) -> StoredOutputs:
@@ -41,12 +41,13 @@ def read_outputs(graph: Graph, source: OutputSource) -> StoredOutputs:
         return StoredOutputs([Stored(key, np.asarray(array), name=names.find(key)) for key, array in source.items()])
     for text in source:
         name, place = split_name(text, graph.outputs, "output")
-        for path in _files(place):
-            suffix, owner = path.suffix.lower(), name or names.find(path.stem)
-            arrays = read_npz(path) if suffix == ".npz" else {}
-            if is_validation_file(path) or holds_validation(arrays):
-                stored.validation = read_validation(path)
-            elif suffix == ".npz":
+        files = _files(place)
+        if run := _saved_run(files):
+            return StoredOutputs([Stored(f"Output {at}", array) for at, array in enumerate(run.outputs, 1)], run)
+        for path in files:
+            owner = name or names.find(path.stem)
+            if path.suffix.lower() == ".npz":
+                arrays = read_npz(path)
                 stored.entries += [
                     Stored(f"{path}:{key}", array, name=name or names.find(key)) for key, array in arrays.items()
                 ]
@@ -54,8 +55,6 @@ def read_outputs(graph: Graph, source: OutputSource) -> StoredOutputs:
                 stored.entries.append(Stored(str(path), read_array(path), name=owner))
             else:
                 stored.entries.append(Stored(str(path), read_bytes(path), is_raw=True, name=owner))
-    if run := stored.validation:
-        stored.entries = [Stored(f"c_outputs_{at}", array) for at, array in enumerate(run.c_outputs, 1)]
     return stored
 
 
@@ -83,10 +82,11 @@ def by_sample(graph: Graph, entries: list[Stored], expected: Mapping[str, Array]
 
 def _files(place: str) -> list[Path]:
     paths = matching_paths(place)
-    files = [one for path in paths for one in (visible(path) if path.is_dir() else [path]) if not one.is_dir()]
-    # ST's folder holds the same run several times over, among its reports.
-    of_validation = [one for one in files if is_validation_file(one)]
-    return sorted(of_validation, key=lambda one: one.suffix != ".npz")[:1] or files
+    return [one for path in paths for one in (visible(path) if path.is_dir() else [path]) if not one.is_dir()]
+
+
+def _saved_run(files: Sequence[Path]) -> SavedRun | None:
+    return next((run for _, run in answers(lambda vendor: vendor.read_saved_run(files))), None)
 
 
 def _cut_apart(whole: Stored, sizes: list[int], count: int) -> list[Stored]:

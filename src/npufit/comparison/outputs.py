@@ -17,17 +17,17 @@ from npufit.numerics.grids import in_real_numbers, stated_grid
 from npufit.numerics.measures import relative_error
 from npufit.numerics.noise import OutputJudge
 from npufit.numerics.reference import Feeds
+from npufit.plugins import SavedRun
 from npufit.rules.target import Target
-from npufit.vendors.stedgeai.validation import Validation
 
 
 def compare_outputs(
     graph: Graph, samples: Sequence[Feeds], source: OutputSource, target: Target, progress: Progress = silent
 ) -> CompareResult:
-    """`samples` may be empty when ST's validation files hold the inputs."""
+    """`samples` may be empty when a vendor's saved run holds the inputs."""
     stored = read_outputs(graph, source)
-    if not samples and stored.validation:
-        samples = _validation_inputs(graph, stored.validation)
+    if not samples and stored.run:
+        samples = _saved_inputs(graph, stored.run)
     if not samples:
         raise InputError("--outputs needs the inputs that the device ran on. Give them with --inputs.")
     with reference_errors_as_input():
@@ -42,8 +42,8 @@ def compare_outputs(
     found.harness += layout_mistakes(found, harmless=True)
     result = summarize(graph, found, judge.usability(), target, "outputs")
     result.samples, result.examined_samples = len(samples), len(furthest)
-    if stored.validation and len(stored.validation.m_outputs) == len(graph.outputs):
-        references = _host_outputs(graph, stored.validation, references, result)
+    if stored.run and len(stored.run.host_outputs) == len(graph.outputs):
+        references = _host_outputs(graph, stored.run, references, result)
     result.outputs = output_metrics(graph, references, actuals)
     return result
 
@@ -70,32 +70,32 @@ def _judge_samples(
     return match
 
 
-def _validation_inputs(graph: Graph, run: Validation) -> list[Feeds]:
-    arrays = run.m_inputs or run.c_inputs
+def _saved_inputs(graph: Graph, run: SavedRun) -> list[Feeds]:
+    arrays = run.inputs
     if arrays and len(arrays) != len(graph.inputs):
         raise InputError(
-            f"ST's files hold {len(arrays)} inputs, and the model has {len(graph.inputs)}. Check the model."
+            f"The saved run holds {len(arrays)} inputs, and the model has {len(graph.inputs)}. Check the model."
         )
     fitted = {}
     for name, array in zip(graph.inputs, arrays):
-        # ST saves the data channels-last when the model was compiled that way.
+        # The data is saved channels-last when the model was compiled that way.
         shape = (len(array), *(graph.type(name).shape or array.shape)[1:])
         layout, moved = next(arrangements(array, shape), ("", array))
         fitted[name] = moved if layout == "permuted" else array
     return read_inputs(graph, fitted) if fitted else []
 
 
-def _host_outputs(graph: Graph, run: Validation, ours: list[Feeds], result: CompareResult) -> list[Feeds]:
-    """ST's metrics set the device against ST's own run of the model."""
+def _host_outputs(graph: Graph, run: SavedRun, ours: list[Feeds], result: CompareResult) -> list[Feeds]:
+    """The references for the metrics: the vendor's own run of the model, so that they equal the vendor's."""
     theirs = [dict(sample) for sample in ours]
-    for name, arrays in zip(graph.outputs, run.m_outputs):
+    for name, arrays in zip(graph.outputs, run.host_outputs):
         grid = stated_grid(graph, name)
         for sample, array in zip(theirs, arrays):
             expected = in_real_numbers(sample[name], grid)
             aligned = align(array, expected, grid)
             sample[name] = sample[name] if aligned is None else aligned.values
         if relative_error(in_real_numbers(ours[0][name], grid), in_real_numbers(theirs[0][name], grid)) > 0.25:
-            result.notes.append(f"ST's own run on the host also differs from this model at {name!r}. Is it the same?")
+            result.notes.append(f"The saved run on the host also differs from this model at {name!r}. Is it the same?")
     return theirs
 
 

@@ -6,10 +6,10 @@ from msgspec import Struct
 
 from npufit.numerics.diagnosis import HeatMaps
 from npufit.numerics.layers import Status
+from npufit.numerics.metrics import Metrics
 from npufit.numerics.usability import Usability
 from npufit.prediction.result import Finding
 from npufit.rules.schema import Precision
-from npufit.vendors.stedgeai.validation import Metrics
 
 
 class Culprit(Struct, kw_only=True):

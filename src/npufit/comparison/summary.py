@@ -1,4 +1,4 @@
-"""Turns an examination into the result: known defects, quantisation loss and ST's metrics."""
+"""Turns an examination into the result: known defects, quantisation loss and metrics."""
 
 import math
 from collections import Counter
@@ -12,6 +12,7 @@ from npufit.comparison.result import CompareResult, Culprit, Layer, Output, Quan
 from npufit.graph import Array, Graph
 from npufit.numerics.alignment import align
 from npufit.numerics.grids import in_real_numbers, stated_grid
+from npufit.numerics.metrics import metrics
 from npufit.numerics.noise import coarsest
 from npufit.numerics.usability import OutputTally, Usability
 from npufit.prediction.findings import Explainer
@@ -19,7 +20,6 @@ from npufit.prediction.judge import Judge
 from npufit.prediction.result import Finding
 from npufit.rules.schema import Family, Precision
 from npufit.rules.target import Target
-from npufit.vendors.stedgeai.validation import metrics
 
 _NOTABLE_LOSS = 0.02
 _RANKED = 5

@@ -18,13 +18,17 @@ from npufit.numerics.data.arrays import LazyArrays
 from npufit.numerics.grids import stated_grid
 from npufit.numerics.measures import is_real
 from npufit.numerics.reference import Feeds
+from npufit.plugins import answers
 from npufit.rules import catalog
 from npufit.rules.target import Target
-from npufit.vendors.tidl.traces import Traces, find_traces, read_traces
 
 
 def open_traces(graph: Graph, path: Path, layer_info: Sequence[Path] = ()) -> LazyArrays:
-    return read_traces(graph, path, layer_info) if path.is_dir() and find_traces(path) else read_dumps(graph, path)
+    """The traces in a vendor's own format, or else arrays that are named after tensors."""
+    for vendor, traces in answers(lambda one: one.read_traces(graph, path, layer_info)) if path.is_dir() else ():
+        traces.vendor = vendor
+        return traces
+    return read_dumps(graph, path)
 
 
 def compare_traces(
@@ -45,7 +49,8 @@ def compare_traces(
     _excuse_another_input(graph, traces, found)
     found.harness += before.harness + layout_mistakes(found, harmless=True)
     found.notes += before.notes
-    family = catalog.families().get("tidl") if isinstance(traces, Traces) else None
+    vendor = traces.vendor if isinstance(traces, LazyArrays) else None
+    family = next((one.family for one in catalog.entries() if one.vendor is vendor), None) if vendor else None
     result = summarize(graph, found, traced_usability(graph, feeds, found), target, "traces", family)
     result.unmatched = unmatched + [Unmatched(one.tensor, one.reason) for one in found.layers if one.status == "misfit"]
     result.outputs = traced_metrics(graph, found)

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from npufit.numerics.noise.outputs import Answer, OutputVerdict
 from npufit.numerics.usability import grade_of
 from npufit.prediction.result import Finding, MessageFinding, ToolchainFinding
+from npufit.rules import catalog
 from npufit.rules.schema import Kind
 from npufit.toolchain.account import Account, Accuracy, Doubt, Message, Placed
 
@@ -144,5 +145,6 @@ def _judged(account: Account, output: Accuracy) -> Finding | None:
     if is_constant:
         message = f"Output {output.output} is {output.constant:g} everywhere, whatever the input."
     seen = {name: f"{output.metrics[name]:.4g}" for name in _SHOWN_METRICS if name in output.metrics}
-    advice = "`npufit compare MODEL --outputs network_val_io.npz` looks for the node."
+    files = (one.vendor.saved_run_file for one in catalog.entries() if one.family.title == account.tool)
+    advice = f"`npufit compare MODEL --outputs {next(files, '') or 'FILE'}` looks for the node."
     return _wrong_output(account, "wrong-output" if is_ruined else "odd-output", message, seen, advice)

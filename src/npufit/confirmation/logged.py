@@ -40,7 +40,7 @@ def target_of(
         notes.append("The log does not name its chip, so nothing is predicted. Add -t to set our rules beside it.")
         return replace(resolve(None, precision=precision, profiles=profiles), notes=tuple(notes))
     family, device = find_device(name or account.device)
-    if catalog.families()[family].title != account.tool or (logged and logged[0] != family):
+    if catalog.entry(family).family.title != account.tool or (logged and logged[0] != family):
         built_for = logged[1].title if logged else account.tool
         raise InputError(f"The log is of a build for {built_for}, not for {device.title}. Change or leave out -t.")
     if logged and logged[1] != device:

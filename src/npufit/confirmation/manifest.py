@@ -6,7 +6,7 @@ from pathlib import Path
 
 from npufit.errors import InputError
 from npufit.files import read_text
-from npufit.toolchain.tables import table_rows
+from npufit.text import table_rows
 
 Shapes = Mapping[str, Sequence[int]]
 MANIFEST = "MANIFEST.tsv"

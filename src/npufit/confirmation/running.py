@@ -107,7 +107,7 @@ def _read(graph: Graph, target: Target, predicted: CheckResult, outcome: Outcome
             account.notes.append(
                 f"The placement names {len(strangers)} nodes that the model lacks, such as {strangers[0]!r}."
             )
-    account.messages = known_messages(outcome.log, target.family.toolchain)
+    account.messages = known_messages(outcome.log, target.vendor)
     return account, located
 
 

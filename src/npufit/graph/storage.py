@@ -18,6 +18,7 @@ from npufit.errors import InputError
 from npufit.files import StableFile
 from npufit.graph import wire
 from npufit.graph.node import ELEMENTS, Array, TensorType, Weight, bodies
+from npufit.plugins import vendors
 
 _MAX_PROTOBUF_BYTES = 2**31
 # (offset, signature, what it is and what to do)
@@ -31,7 +32,6 @@ _OTHER_FORMATS = (
     (0, b"\x80\x03", "a pickle, such as a PyTorch checkpoint. Export it with torch.onnx.export first"),
     (0, b"\x80\x05", "a pickle, such as a PyTorch checkpoint. Export it with torch.onnx.export first"),
     (0, b"\x93NUMPY", "a NumPy array, not a model. Sample data goes after --inputs"),
-    (0, b"VPMN", "a compiled .nb network. Give the ONNX model that it was built from"),
     (0, b"\x89HDF", "an HDF5 file, such as a Keras model. Convert it to ONNX first"),
     (0, b"\x1f\x8b", "compressed with gzip. Unpack it first"),
     (0, b"<", "a web page, not a model. Download the raw file"),
@@ -71,8 +71,7 @@ class Storage:
             try:
                 model, spans = wire.parse(partial(_read, stream), file.size)
             except (ValueError, DecodeError) as error:
-                message = f"{path} is cut short or is not an ONNX model. Export or download it again."
-                raise InputError(message) from error
+                raise InputError(f"{path} is {_why_no_model(start)}.") from error
         self._embedded = {name: (file, span) for name, span in spans.items()}
         return model
 
@@ -191,3 +190,10 @@ def _tensors_in(node: onnx.NodeProto) -> Iterator[onnx.TensorProto]:
             yield from (sparse.values, sparse.indices)
         for inner in body.node:
             yield from _tensors_in(inner)
+
+
+def _why_no_model(start: bytes) -> str:
+    for suffix, signature in (one for vendor in vendors() for one in vendor.compiled_formats):
+        if start.startswith(signature):
+            return f"a compiled {suffix} network. Give the ONNX model that it was built from"
+    return "cut short or is not an ONNX model. Export or download it again"

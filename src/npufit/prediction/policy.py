@@ -36,7 +36,7 @@ class Policy:
         if not self.accept:
             return
         known = {rule.id for profile in target.profiles for rule in profile.rule}
-        known.update(rule.id for family in catalog.families() for rule in catalog.built_in_rules(family))
+        known.update(rule.id for _, rule in catalog.all_rules())
         for rule, _, _ in (entry.partition("@") for entry in self.accept):
             if rule not in known:
                 hint = did_you_mean(rule, known)

@@ -25,13 +25,13 @@ class SideBySide(Struct):
 
 def choices(targets: Sequence[str], sdks: Sequence[str], firmwares: Sequence[str]) -> list[Choice]:
     """Each target with each SDK of its vendor. TARGET@SDK names one pair, and `all` stands for every known one."""
-    every = [device.name for family in catalog.families().values() for device in family.device]
+    every = (device.name for one in catalog.entries() for device in one.family.device)
     named = [name for one in targets for name in (every if one.lower() == "all" else [one])]
     families = {find_device(one.partition("@")[0])[0] for one in named}
     pairs: list[tuple[str | None, str | None]] = [] if named else [(None, next(iter(sdks), None))]
     for name, _, own_sdk in (one.partition("@") for one in named):
         family, device = find_device(name)
-        known = [release.version for release in releases_of(catalog.families()[family], device)]
+        known = [release.version for release in releases_of(catalog.entry(family).family, device)]
         versions = [own_sdk] if own_sdk else [one for sdk in sdks for one in _versions(sdk, family, families, known)]
         pairs += [(device.name, version) for version in versions] or [(device.name, None)]
     wanted: list[str | None] = [*firmwares] or [None]
@@ -50,4 +50,4 @@ def _versions(sdk: str, family: str, families: set[str], known: list[str]) -> li
 
 def _has_release(family: str, sdk: str) -> bool:
     wanted = (*parse_version(sdk), 0)
-    return any(compare(wanted, parse_version(one.version)) == 0 for one in catalog.families()[family].release)
+    return any(compare(wanted, parse_version(one.version)) == 0 for one in catalog.entry(family).family.release)

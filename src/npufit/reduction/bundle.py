@@ -76,12 +76,12 @@ def write_shown(folder: Path, shown: Shown, history: History, setup: Setup, targ
     result = _result(shown, history, setup)
     verdicts = verdicts_of(candidate, actual, setup.precision, target.usual_precision) if actual else {}
     wrong = worst_wrong(verdicts)
-    vendor = vendors.vendor_of(target)
+    vendor = vendors.template_of(target)
     try:
         with output_folder(folder), tempfile.TemporaryDirectory(prefix=".npufit-", dir=folder) as scratch:
             draft = Path(scratch)
             write_candidate(candidate, draft)
-            vendors.write_inputs(vendor, candidate, draft)
+            vendors.write_inputs(target, candidate, draft)
             if actual is not None:
                 write_npz(draft / "actual.npz", plain_arrays(actual))
             if wrong and wrong.seen and wrong.seen.expected.size:

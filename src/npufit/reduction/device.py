@@ -11,6 +11,7 @@ from npufit.errors import InputError
 from npufit.graph import Array
 from npufit.numerics.diagnosis import Diagnosis, diagnose
 from npufit.numerics.noise import OutputVerdict, Precision, judge_outputs
+from npufit.plugins import vendors
 from npufit.reduction.faults import Fault, Observation, setup_of
 from npufit.reduction.journal import Answer, FaultKind
 from npufit.reduction.redaction import is_public_option
@@ -20,7 +21,6 @@ from npufit.toolchain.seam import OneBuildToolchain, Outcome, Toolchain
 
 # These say little, and change with the size of the tensor.
 _VAGUE_PATTERNS = ("mismatch", "scattered", "input-independent", "region-wrong")
-_LOCAL_OPTIONS = ("acuity", "board", "calibration", "loader", "python", "stedgeai", "tools", "trace-folder")
 
 
 class DeviceFault(Fault):
@@ -166,7 +166,8 @@ def diagnosis_of(wrong: OutputVerdict) -> Diagnosis:
 
 
 def setup_with(toolchain: Toolchain, target: Target, settings: Mapping[str, str]) -> Setup:
-    plain = {key: one for key, one in settings.items() if key not in _LOCAL_OPTIONS and is_public_option(key, one)}
+    private = {key for vendor in vendors() for key in vendor.private_options}
+    plain = {key: one for key, one in settings.items() if key not in private and is_public_option(key, one)}
     return replace(
         setup_of(target, toolchain.platform),
         toolchain=toolchain.name,

@@ -9,6 +9,7 @@ import msgspec
 
 from npufit.errors import InputError
 from npufit.files import require_writable
+from npufit.plugins import vendors
 from npufit.reduction import journal
 from npufit.toolchain.process import interruptions_held
 
@@ -16,7 +17,7 @@ FORMAT = 1
 MANIFEST = "reproducer.json"
 FILE_NAMES = (
     *("model.onnx", "model.onnx.data", "inputs.npz", "expected.npz", "actual.npz", "report.md", "repro.py"),
-    *("heatmap.png", "inputs.bin", "validation_inputs.npz"),
+    "heatmap.png",
 )
 
 
@@ -35,7 +36,8 @@ def check_folder(folder: Path, inputs: Iterable[Path] = ()) -> list[Path]:
         require_writable(path)
     recorded, earlier = _recorded(folder), []
     sources = [path for path in inputs if path.exists()]
-    for path in (folder / name for name in FILE_NAMES):
+    names = dict.fromkeys((*FILE_NAMES, *(vendor.input_file for vendor in vendors() if vendor.input_file)))
+    for path in (folder / name for name in names):
         if not os.path.lexists(path):
             continue
         if path.exists() and any(map(path.samefile, sources)):

@@ -12,7 +12,7 @@ from npufit.numerics.noise import OutputVerdict
 from npufit.reduction.folder import FORMAT
 from npufit.reduction.result import Original, ReduceResult
 from npufit.reduction.stored import SECRET_ROLES, originals
-from npufit.reduction.vendors import Vendor, commands, remarks
+from npufit.reduction.vendors import VendorTemplate, commands, remarks
 
 _MOST_LINES, _MOST_VALUES, _MOST_NAMES = 120, 8, 12
 _FAULTS = {
@@ -36,7 +36,7 @@ _HARMLESS = {
 }
 
 
-def report(result: ReduceResult, candidate: Piece, wrong: OutputVerdict | None, vendor: Vendor) -> str:
+def report(result: ReduceResult, candidate: Piece, wrong: OutputVerdict | None, vendor: VendorTemplate) -> str:
     setup = result.setup
     types = " ".join(list(dict.fromkeys(node.op for node in result.operators))[:6])
     title = f"# {_FAULTS[result.fault]} in {_code(types)}" + (f" on {setup.device}" if setup.device else "")

@@ -1,66 +1,60 @@
 """What a vendor needs to run a reproducer without npufit: commands, inputs in its format, and a script."""
 
 import json
-import tomllib
 from collections.abc import Mapping
-from functools import cache
-from importlib import resources
 from pathlib import Path
 from string import Template
-from typing import Literal
 
 import msgspec
 import numpy as np
 
 from npufit.device.piece import Piece, is_plain_array
+from npufit.files import read_text
 from npufit.graph import Graph
 from npufit.graph.op_types import QDQ
-from npufit.numerics.data.arrays import write_npz
 from npufit.numerics.grids import stated_grid
+from npufit.plugins import vendors
 from npufit.reduction.result import ReduceResult, Setup
+from npufit.rules.catalog import read_toml
 from npufit.rules.target import Target
 from npufit.toolchain.process import COMMAND_PIECE
 from npufit.toolchain.seam import DEFAULT_TIME_LIMIT
 
 _BITS = {"float32": 32, "int16": 16}
-_TEMPLATES = resources.files(__package__) / "templates"
+_TEMPLATES = Path(__file__).with_name("templates")
 
 
-class Vendor(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    commands: str
-    device: str
-    inputs: Literal["npz", "concatenated", "indexed"] = "npz"
+class VendorTemplate(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """How one family's own tools build and run a reproducer."""
+
+    commands: str  # $target is the chip, and $bits the width that it computes in
     remark: str = ""
     quantized_remark: str = ""  # for a model with Q/DQ nodes
     tried: bool = False  # whether these commands have been run against the vendor's tools
+    code: str = ""  # from the .py.txt beside it: run_on_device(feeds, scratch), which returns the outputs in order
 
 
-@cache
-def _vendors() -> dict[str, Vendor]:
-    return msgspec.convert(tomllib.loads((_TEMPLATES / "vendors.toml").read_text("utf-8")), dict[str, Vendor])
+def template_of(target: Target) -> VendorTemplate:
+    """The family's reproducers/FAMILY.toml, or else one that asks for the user's own command."""
+    own = target.vendor.folder / "reproducers" / f"{target.family_name}.toml" if target.vendor else None
+    path = own if own and own.is_file() else _TEMPLATES / "other.toml"
+    return msgspec.structs.replace(read_toml(path, VendorTemplate), code=read_text(path.with_suffix(".py.txt")))
 
 
-def vendor_of(target: Target) -> Vendor:
-    return _vendors().get(target.family_name, _vendors()["other"])
-
-
-def commands(vendor: Vendor, setup: Setup) -> str:
+def commands(vendor: VendorTemplate, setup: Setup) -> str:
     return Template(vendor.commands).substitute(target=setup.target, bits=_bits(setup)).strip()
 
 
-def remarks(vendor: Vendor, graph: Graph) -> list[str]:
+def remarks(vendor: VendorTemplate, graph: Graph) -> list[str]:
     return [vendor.remark, vendor.quantized_remark if _has_qdq(graph) else ""]
 
 
-def write_inputs(vendor: Vendor, candidate: Piece, folder: Path) -> None:
-    arrays = list(filter(is_plain_array, candidate.feeds.values()))
-    if vendor.inputs == "concatenated":
-        (folder / "inputs.bin").write_bytes(b"".join(array.tobytes() for array in arrays))
-    elif vendor.inputs == "indexed":
-        write_npz(folder / "validation_inputs.npz", {f"m_inputs_{at}": array for at, array in enumerate(arrays, 1)})
+def write_inputs(target: Target, candidate: Piece, folder: Path) -> None:
+    if (vendor := target.vendor) and vendor.input_file:
+        vendor.write_inputs(list(filter(is_plain_array, candidate.feeds.values())), folder / vendor.input_file)
 
 
-def script(vendor: Vendor, candidate: Piece, result: ReduceResult, tolerances: Mapping[str, float]) -> str:
+def script(vendor: VendorTemplate, candidate: Piece, result: ReduceResult, tolerances: Mapping[str, float]) -> str:
     """Names from the model reach it only inside one JSON string."""
     graph, outputs = candidate.graph, []
     for name in graph.outputs:
@@ -73,6 +67,7 @@ def script(vendor: Vendor, candidate: Piece, result: ReduceResult, tolerances: M
     facts = {
         "fault": result.fault,
         "outputs": outputs,
+        "output_keys": [key for one in vendors() for key in one.output_keys],
         "options": result.setup.options,
         "bits": _bits(result.setup),
         "quantized": _has_qdq(graph),
@@ -81,7 +76,7 @@ def script(vendor: Vendor, candidate: Piece, result: ReduceResult, tolerances: M
     }
     template = Template((_TEMPLATES / "repro.py.txt").read_text("utf-8"))
     return template.substitute(
-        facts=repr(json.dumps(facts)), piece=repr(COMMAND_PIECE.pattern), device=vendor.device.strip()
+        facts=repr(json.dumps(facts)), piece=repr(COMMAND_PIECE.pattern), device=vendor.code.strip()
     )
 
 

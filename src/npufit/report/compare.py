@@ -143,7 +143,7 @@ def _print_metrics(result: CompareResult) -> None:
         cells = [f"{values[name]:.{digits[name]}f}" for name in names[1:]]
         rows.append(("n.a." if values["acc"] is None else f"{values['acc']:.2%}", *cells, output.name))
     say()
-    say("Metrics, as `stedgeai validate` computes them:", "strong")
+    say("Metrics:", "strong")
     for columns in (slice(4), slice(4, len(names))):  # in two halves, to fit 80 columns
         table((*names[columns], "output"), [(*row[columns], row[-1]) for row in rows])
 

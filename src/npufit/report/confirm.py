@@ -17,7 +17,7 @@ from npufit.report.findings import (
     whole_answer,
 )
 from npufit.report.terminal import Tone, count, percent, say, some, table
-from npufit.toolchain.account import Account, Step
+from npufit.toolchain.account import Account, NpuLayer, Step
 
 _MAX_ROWS = 25
 _SLOWEST_LAYERS = 5
@@ -62,7 +62,7 @@ def print_log(result: LogResult, *, verbose: bool = False) -> None:
         say(", ".join(totals), label="Totals: ")
     if result.whole is None and result.partitions is not None:
         say(str(result.partitions), label="NPU partitions: ")
-    if kinds := Counter(step.op for step in account.steps if step.label.startswith("layer ")):
+    if kinds := Counter(step.op for step in account.steps if isinstance(step, NpuLayer)):
         named = ", ".join(f"{number} {op}" for op, number in kinds.most_common() if op)
         say(f"{kinds.total():,}" + (f" ({named})" if named else ""), label="Layers on the NPU: ")
     steps = [step for step in account.steps if verbose or step.placement != "npu"]

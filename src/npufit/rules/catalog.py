@@ -1,35 +1,94 @@
-"""Reads the built-in data and users' profiles."""
+"""Reads the vendors' rules and users' profiles."""
 
-import json
 import re
 import tomllib
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
 from npufit.errors import InputError, first_line
 from npufit.files import read_bytes
+from npufit.plugins import Vendor, skipped_if_broken, vendors
 from npufit.rules.schema import PROFILE_FORMAT, Conditions, Family, Profile, Rule, RuleFile
+from npufit.text import decode
 
-DATA = Path(__file__).parents[1] / "vendors"
 MAX_PROFILE_BYTES = 16 << 20
 _FAMILY_FILE = "family.toml"
+_COMMON_RULES = Path(__file__).with_name("common.toml")
 T = TypeVar("T")
 
 
+class FamilyEntry(NamedTuple):
+    name: str  # of its folder
+    family: Family
+    vendor: Vendor
+
+
+def entries() -> Iterator[FamilyEntry]:
+    """Every family of every vendor, each read only when the caller gets to it."""
+    taken: set[str] = set()
+    for vendor in vendors():
+        for path in _family_files(vendor):
+            with skipped_if_broken(vendor.folder.name):
+                family, name = _family(path), path.parent.name
+                names = {name, *(device.name for device in family.device)}
+                if clashes := names & taken:
+                    raise InputError(f"Another vendor has a family or chip called {min(clashes)!r}")
+                taken |= names
+                yield FamilyEntry(name, family, vendor)
+
+
 @cache
+def entry(name: str) -> FamilyEntry:
+    return next(one for one in entries() if one.name == name)
+
+
 def families() -> dict[str, Family]:
-    return {
-        path.parent.name: _convert(_read(path), Family, path) for path in sorted(DATA.glob(f"*/rules/*/{_FAMILY_FILE}"))
-    }
+    return {one.name: one.family for one in entries()}
 
 
 @cache
-def built_in_rules(family: str) -> tuple[Rule, ...]:
-    paths = (path for path in sorted(DATA.glob(f"*/rules/{family}/*.toml")) if path.name != _FAMILY_FILE)
-    return tuple(rule for path in paths for rule in _convert(_read(path), RuleFile, path).rule)
+def built_in_rules(name: str) -> tuple[Rule, ...]:
+    """The rules of one family: those that hold on any chip, then its own."""
+    _, family, vendor = entry(name)
+    prefix = f"{family.rule_prefix or name}-"
+    common = (
+        msgspec.structs.replace(rule, id=prefix + rule.id, overrides=[prefix + other for other in rule.overrides])
+        for rule in read_toml(_COMMON_RULES, RuleFile).rule
+    )
+    paths = (path for path in sorted((vendor.folder / "rules" / name).glob("*.toml")) if path.name != _FAMILY_FILE)
+    return (*common, *(rule for path in paths for rule in read_toml(path, RuleFile).rule))
+
+
+def all_rules(first: str = "") -> Iterator[tuple[str, Rule]]:
+    """Each family's name with each of its rules. Parsing takes long, so those with the prefix `first` come first."""
+    for name, _, vendor in sorted(entries(), key=lambda one: first != (one.family.rule_prefix or one.name)):
+        with skipped_if_broken(vendor.folder.name):
+            yield from ((name, rule) for rule in built_in_rules(name))
+
+
+def read_toml(path: Path, kind: type[T]) -> T:
+    return _convert(_read(path), kind, path)
+
+
+@cache
+def _family_files(vendor: Vendor) -> list[Path]:
+    paths = sorted(vendor.folder.glob(f"rules/*/{_FAMILY_FILE}"))
+    with skipped_if_broken(vendor.folder.name):
+        if not paths:
+            raise InputError(f"{vendor.folder} has no rules/FAMILY/{_FAMILY_FILE}")
+    return paths
+
+
+@cache
+def _family(path: Path) -> Family:
+    family = read_toml(path, Family)
+    if not family.device or not family.release:
+        raise InputError(f"{path} needs a [[device]] and a [[release]]")
+    return family
 
 
 def read_profile(path: Path) -> Profile:
@@ -43,7 +102,7 @@ def profile_text(path: Path) -> str:
     """In any Unicode encoding, such as UTF-16. A code page is never guessed, since the text may be written back."""
     content = read_bytes(path, MAX_PROFILE_BYTES)
     try:
-        return content.decode(json.detect_encoding(content))
+        return decode(content)
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text, as TOML must be. Save it as UTF-8.") from error
 

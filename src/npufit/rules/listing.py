@@ -54,7 +54,7 @@ class Explanation(Struct):
 
 def list_targets(name: str | None = None) -> TargetList:
     """Every chip, or the one that goes by `name`."""
-    everything = ((key, device) for key, family in catalog.families().items() for device in family.device)
+    everything = ((key, device) for key, family, _ in catalog.entries() for device in family.device)
     return TargetList([_entry(*found) for found in (everything if name is None else [find_device(name)])])
 
 
@@ -73,7 +73,7 @@ def explain(rule_id: str, profiles: Sequence[Path] = ()) -> Explanation:
 
 
 def _entry(family_name: str, device: Device) -> TargetEntry:
-    family = catalog.families()[family_name]
+    family = catalog.entry(family_name).family
     releases = releases_of(family, device)
     return TargetEntry(
         name=device.name,
@@ -95,10 +95,7 @@ def _plain(rule_id: str) -> str:
 def _all_rules(profiles: Sequence[Path], wanted: str) -> Iterator[tuple[str, Rule]]:
     for path, profile in [(path, catalog.read_profile(path)) for path in profiles]:
         yield from ((str(path), rule) for rule in profile.rule)
-    # Parsing every family would take most of the command's time, so begin with the one that the id hints at.
-    prefix = wanted.partition("-")[0]
-    for family in sorted(catalog.families(), key=lambda name: prefix not in name):
-        yield from ((family, rule) for rule in catalog.built_in_rules(family))
+    yield from catalog.all_rules(first=wanted.partition("-")[0])
 
 
 def _explanation(rule: Rule, origin: str) -> Explanation:

@@ -206,8 +206,8 @@ class CutOption(Data, frozen=True):
 
 class Family(Data, frozen=True):
     title: str  # of the vendor's toolchain
-    toolchain: str  # the adapter behind --run
     float_precision: Precision  # what a float model is computed in by default
+    rule_prefix: str = ""  # for the ids of the rules that hold on any chip; by default the name of its folder
     caveat: str = ""  # what the rules have and have not been checked against
     finer_precision: str = ""  # how to spare some layers 8 bits; {tensors} stands for their outputs
     device: list[Device] = []

@@ -13,11 +13,12 @@ from pathlib import Path
 import msgspec
 
 from npufit.errors import InputError
+from npufit.plugins import Vendor
 from npufit.rules import catalog
 from npufit.rules.schema import Device, Family, Partitioning, Precision, Profile, Release, Rule, Scheme
 from npufit.rules.versions import Version, compare, parse_version
 
-_NO_FAMILY = Family(title="no built-in target", toolchain="", float_precision="float32")
+_NO_FAMILY = Family(title="no built-in target", float_precision="float32")
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,11 @@ class Target:
 
     @property
     def family(self) -> Family:
-        return catalog.families()[self.family_name] if self.family_name else _NO_FAMILY
+        return catalog.entry(self.family_name).family if self.family_name else _NO_FAMILY
+
+    @property
+    def vendor(self) -> Vendor | None:
+        return catalog.entry(self.family_name).vendor if self.family_name else None
 
     @property
     def usual_precision(self) -> Precision | None:
@@ -117,7 +122,7 @@ def resolve(
         return Target(precision=precision, profiles=loaded)
     family_name, device = find_device(name)
     loaded = tuple(msgspec.structs.replace(one, rule=list(map(_with_device_names, one.rule))) for one in loaded)
-    family = catalog.families()[family_name]
+    family = catalog.entry(family_name).family
     release, tools, notes = _pick_release(family, device, sdk)
     if release.note:
         notes.append(release.note)
@@ -141,15 +146,13 @@ def _with_device_names(rule: Rule) -> Rule:
 
 
 def find_device(name: str) -> tuple[str, Device]:
-    known = {
-        _bare(alias): (family_name, device)
-        for family_name, family in catalog.families().items()
-        for device in family.device
-        for alias in (device.name, *device.aliases)
-    }
-    if _bare(name) in known:
-        return known[_bare(name)]
-    close = dict.fromkeys(known[alias][1].name for alias in difflib.get_close_matches(_bare(name), known, cutoff=0.7))
+    known: dict[str, str] = {}
+    for family_name, family, _ in catalog.entries():
+        for device in family.device:
+            known |= {_bare(alias): device.name for alias in (device.name, *device.aliases)}
+            if _bare(name) in known:
+                return family_name, device
+    close = dict.fromkeys(known[alias] for alias in difflib.get_close_matches(_bare(name), known, cutoff=0.7))
     hint = f"Did you mean {' or '.join(close)}? " if close else ""
     raise InputError(f"Unknown target {name!r}. {hint}`npufit targets` lists them.")
 

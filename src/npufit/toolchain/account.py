@@ -35,6 +35,10 @@ class Step(Struct, omit_defaults=True):
     nodes: list[str] = []  # the user's nodes, once they are known
 
 
+class NpuLayer(Step):
+    """A layer of the compiled network. The other steps say where a node of the model runs."""
+
+
 class Message(Struct, omit_defaults=True):
     """An error or warning, with what it really means."""
 

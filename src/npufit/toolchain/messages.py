@@ -1,14 +1,13 @@
 """Finds the known errors and warnings in a log. Each vendor's are data, in the messages.toml of its package."""
 
 import re
-import tomllib
 from collections import Counter
 from functools import cache
-from importlib.resources import files
 
-import msgspec
 from msgspec import Struct
 
+from npufit.plugins import Vendor
+from npufit.rules.catalog import read_toml
 from npufit.rules.schema import Conditions, Evidence, Kind
 from npufit.toolchain.account import Message
 from npufit.toolchain.text import LONGEST_LINE, tidy
@@ -31,14 +30,13 @@ class Known(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 @cache
-def catalogue(vendor: str) -> list[tuple[Known, re.Pattern[str]]]:
-    data = tomllib.loads(files(f"npufit.vendors.{vendor}").joinpath("messages.toml").read_text("utf-8"))
-    return [
-        (known, re.compile(known.pattern, re.IGNORECASE)) for known in msgspec.convert(data["message"], list[Known])
-    ]
+def catalogue(vendor: Vendor) -> list[tuple[Known, re.Pattern[str]]]:
+    path = vendor.folder / "messages.toml"
+    entries = read_toml(path, dict[str, list[Known]])["message"] if path.is_file() else []
+    return [(known, re.compile(known.pattern, re.IGNORECASE)) for known in entries]
 
 
-def find_messages(text: str, vendor: str) -> list[Message]:
+def find_messages(text: str, vendor: Vendor) -> list[Message]:
     """`text` is tidy. The first entry that fits a line explains it, and one entry's lines become one message."""
     found: dict[tuple[str, str], Message] = {}
     subjects: dict[tuple[str, str], dict[str, None]] = {}
@@ -57,14 +55,12 @@ def find_messages(text: str, vendor: str) -> list[Message]:
     return list(found.values())
 
 
-def known_messages(log: str, vendor: str) -> list[Message]:
+def known_messages(log: str, vendor: Vendor | None) -> list[Message]:
     """In the log of a call whose exit status is known, a line that merely looks like an error adds nothing."""
-    if not files("npufit.vendors").joinpath(vendor, "messages.toml").is_file():
-        return []
-    return explained(find_messages(tidy(log), vendor), vendor)
+    return explained(find_messages(tidy(log), vendor), vendor) if vendor and catalogue(vendor) else []
 
 
-def explained(messages: list[Message], vendor: str) -> list[Message]:
+def explained(messages: list[Message], vendor: Vendor) -> list[Message]:
     generic = {known.id for known, _ in catalogue(vendor) if known.generic}
     return [message for message in messages if message.id not in generic]
 

@@ -14,7 +14,6 @@ from npufit.numerics.data.arrays import LazyArrays, lasting_npz_readers, write_n
 from npufit.numerics.data.names import Names
 from npufit.numerics.samples import random_inputs
 from npufit.rules.schema import Placement
-from npufit.rules.target import Target
 from npufit.toolchain.process import CommandTemplate, run_process
 from npufit.toolchain.seam import Outcome, Toolchain
 
@@ -88,7 +87,3 @@ def read_placement(path: Path) -> dict[str, Placement] | None:
     if unknown := set(places.values()) - set(get_args(Placement)):
         raise ToolchainError(f"The runner's placement {min(unknown)!r} is none of {', '.join(get_args(Placement))}.")
     return cast("dict[str, Placement]", places)
-
-
-def connect(target: Target, time_limit: float, options: Mapping[str, str]) -> Toolchain:
-    return Runner(options["command"], time_limit)

@@ -1,10 +1,10 @@
-"""Picks the adapter for --run or --runner."""
+"""Picks the toolchain for --run or --runner."""
 
-import importlib
 from collections.abc import Mapping
 
 from npufit.errors import InputError
 from npufit.rules.target import Target
+from npufit.toolchain.runner import Runner
 from npufit.toolchain.seam import DEFAULT_TIME_LIMIT, Toolchain
 
 
@@ -14,10 +14,8 @@ def open_toolchain(
     time_limit: float = DEFAULT_TIME_LIMIT,
     options: Mapping[str, str] | None = None,
 ) -> Toolchain:
-    """A family's data names its adapter module, whose `connect(target, time_limit, options)` makes the Toolchain."""
-    if runner is None and not target.family.toolchain:
+    if runner is not None:
+        return Runner(runner, time_limit)
+    if target.vendor is None:
         raise InputError("--run needs to know the toolchain. Add -t TARGET, or give a command with --runner.")
-    adapter = "toolchain.runner" if runner is not None else f"vendors.{target.family.toolchain}"
-    settings = {**(options or {}), **({} if runner is None else {"command": runner})}
-    toolchain: Toolchain = importlib.import_module(f"npufit.{adapter}").connect(target, time_limit, settings)
-    return toolchain
+    return target.vendor.connect(target, time_limit, options or {})

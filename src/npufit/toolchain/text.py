@@ -3,9 +3,10 @@
 import html
 import re
 
+from npufit.text import without_colours
+
 LONGEST_LINE = 1000  # patterns see no more of a line, which keeps them quick
 _LAST_LINES = 5000  # searched for the cause of a failure
-_COLOURS = re.compile(r"(?:\x1b|\\x1b|\\033|\^\[|\u241b|\ufffd)?\[[\d;]{1,20}m|\x1b\[[\d;?]{0,20}[A-Za-z]")
 _PROGRESS = re.compile(r"PASS: *\d+%\|[^|\n]{0,80}\| *\d+/\d+ \[[^\]\n]{0,60}\]")
 # Quote marks of mail and forums, then a time stamp with what loggers put after it.
 _PREFIX = re.compile(
@@ -47,10 +48,6 @@ def last_match(pattern: re.Pattern[str], text: str) -> str:
     """The one group of `pattern` that took part in its last match, or nothing."""
     matches = pattern.findall(text)
     return "".join(matches[-1]) if matches else ""
-
-
-def without_colours(text: str) -> str:
-    return _COLOURS.sub("", text)
 
 
 def tidy(text: str) -> str:

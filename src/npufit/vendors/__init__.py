@@ -1,1 +1,1 @@
-"""The built-in vendors. Each is one folder."""
+"""The built-in vendors, one folder each. Nothing imports them: npufit.plugins finds the `vendor` of each."""

@@ -22,9 +22,10 @@ from npufit.graph import Array
 from npufit.graph.storage import read_span
 from npufit.numerics.data.numbers import AmbiguousNumberError, Decimal
 from npufit.numerics.data.tables import parse_table
+from npufit.plugins import Vendor, vendors
 
-TEXT_SUFFIXES = frozenset({".csv", ".tsv", ".txt", ".tensor"})  # the last is Acuity's
-TYPED_SUFFIXES = frozenset({".npy", ".pb", *TEXT_SUFFIXES})  # these state their own shape or type
+_TEXT_SUFFIXES = frozenset({".csv", ".tsv", ".txt"})
+ARRAY_SUFFIXES = frozenset({".npy", ".pb"})  # these state their own shape and type
 MAX_FILE_BYTES = 2**33
 _HELD_BYTES = 2**24
 # RuntimeError is zipfile's for a password or an unknown compression, and MemoryError a header's wild promise.
@@ -42,6 +43,7 @@ class LazyArrays(Mapping[str, Array]):
     def __init__(self, readers: Mapping[str, Reader], unmatched: Mapping[str, str] | None = None) -> None:
         self._readers = readers
         self.unmatched = unmatched or {}  # the files or keys that stand for no tensor, each with the reason
+        self.vendor: Vendor | None = None  # whose format the files have
 
     def __getitem__(self, name: str) -> Array:
         return self._readers[name]()
@@ -56,9 +58,14 @@ class LazyArrays(Mapping[str, Array]):
         return len(self._readers)
 
 
+def is_text(path: Path) -> bool:
+    suffix = path.suffix.lower()
+    return suffix in _TEXT_SUFFIXES or any(suffix in vendor.text_suffixes for vendor in vendors())
+
+
 def is_typed(path: Path) -> bool:
     """Whether `read_array` reads it. An .npy file under another name must not pass for raw data."""
-    return path.suffix.lower() in TYPED_SUFFIXES or _is_npy(path)
+    return path.suffix.lower() in ARRAY_SUFFIXES or is_text(path) or _is_npy(path)
 
 
 def read_array(path: Path, decimal: Decimal | None = None) -> Array:
@@ -70,7 +77,7 @@ def read_array(path: Path, decimal: Decimal | None = None) -> Array:
             if stream.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX:
                 raise ValueError("it holds several arrays, one after the other, and not one stack of them")
             return array
-        if path.suffix.lower() in TEXT_SUFFIXES:
+        if is_text(path):
             return parse_table(read_text(path), decimal)
         if path.suffix.lower() != ".pb":
             raise ValueError("it is not an .npy file")

@@ -10,7 +10,7 @@ import numpy as np
 
 from npufit.errors import InputError
 from npufit.graph import Array, Graph
-from npufit.numerics.data.arrays import TEXT_SUFFIXES, is_typed, read_array, read_bytes, read_npz
+from npufit.numerics.data.arrays import is_text, is_typed, read_array, read_bytes, read_npz
 from npufit.numerics.data.folders import UNREAD_PICTURES, folder_samples
 from npufit.numerics.data.names import Names
 from npufit.numerics.data.paths import exists, matching_paths
@@ -18,12 +18,12 @@ from npufit.numerics.data.preparation import IMAGE_SUFFIXES, Preparation, read_i
 from npufit.numerics.data.raw import doubt, looks_signed
 from npufit.numerics.grids import stated_grid
 from npufit.numerics.reference import Feeds
+from npufit.plugins import vendors
 
 InputSource = Sequence[str] | Mapping[str, Array]
 MAX_SAMPLES = 100_000
-# Keys that go by position: ST's validation data, and np.savez without names. Each with its first index.
-_NUMBERED_KEYS = (("m_inputs_{}", 1), ("c_inputs_{}", 1), ("in_{}", 0), ("arr_{}", 0), ("input_{}", 0))
-_SOLE_KEYS = ("x_test", "inputs", "m_inputs")
+# Keys that go by position from 0, such as those of np.savez without names, and keys for a model's only input.
+_KEYS = ("in_{}", "arr_{}", "input_{}", "x_test", "inputs")
 _LIKELY_RAW_TYPES = ("uint8", "int8", "float16", "int16", "float32", "int32", "float64", "int64")
 
 Columns = dict[str, list[Array]]  # input name to its samples
@@ -132,9 +132,9 @@ def _read_for(graph: Graph, name: str, path: Path, preparation: Preparation) -> 
     if not is_typed(path):
         return _from_raw(graph, [name], path, preparation)[name]
     array, shape = read_array(path, preparation.decimal), graph.type(name).shape
-    if suffix in TEXT_SUFFIXES and not array.size:
+    if is_text(path) and not array.size:
         raise InputError(f"{path} has no line of numbers alone. Take out any column of text, or check the path.")
-    if suffix in TEXT_SUFFIXES and shape is not None and array.ndim == 2:
+    if is_text(path) and shape is not None and array.ndim == 2:
         array = _shaped_table(array, preparation.stored_shape(shape), path)
     return _samples(graph, name, array, preparation, str(path))
 
@@ -161,17 +161,7 @@ def _from_archive(
     for key in sorted(arrays, key=lambda key: key in names):
         keys[known.find(key)] = key
     if not any(name in keys for name in names):
-        series = [[form.format(at) for at in range(first, first + len(names))] for form, first in _NUMBERED_KEYS]
-        series += [[key] for key in _SOLE_KEYS if len(names) == 1]
-        chosen = next((row for row in series if all(key in arrays for key in row)), [])
-        keys.update(zip(names, chosen))
-        for form, first in _NUMBERED_KEYS:
-            further = form.format(first + len(names))
-            if form.format(first) in chosen and np.shape(arrays.get(further, 0)) == np.shape(arrays[chosen[0]]) != ():
-                raise InputError(
-                    f"{label} holds more numbered arrays than there are inputs, and {further!r} would be left out. "
-                    "Stack the samples in one array, keyed by input name."
-                )
+        keys.update(zip(names, _keys_by_position(arrays, len(names), label)))
     if missing := [name for name in names if name not in keys]:
         held = ", ".join(map(repr, list(arrays)[:8])) or "nothing"
         raise InputError(
@@ -180,8 +170,24 @@ def _from_archive(
     return {name: _samples(graph, name, np.asarray(arrays[keys[name]]), preparation, label) for name in names}
 
 
+def _keys_by_position(arrays: Mapping[str, Array], count: int, label: str) -> list[str]:
+    """The keys of `count` inputs in an archive that does not use their names, or none."""
+    forms = [*((key, 1) for vendor in vendors() for key in vendor.input_keys), *((key, 0) for key in _KEYS)]
+    for form, first in sorted(forms, key=lambda pair: "{}" not in pair[0]):
+        *keys, further = (form.format(at) for at in range(first, first + count + 1))
+        if len(set(keys)) < count or not keys or not all(key in arrays for key in keys):
+            continue
+        if further != keys[0] and np.shape(arrays.get(further, 0)) == np.shape(arrays[keys[0]]) != ():
+            raise InputError(
+                f"{label} holds more numbered arrays than there are inputs, and {further!r} would be left out. "
+                "Stack the samples in one array, keyed by input name."
+            )
+        return keys
+    return []
+
+
 def _from_raw(graph: Graph, names: list[str], path: Path, preparation: Preparation) -> Columns:
-    """All of `names` back to back, frame after frame, which is how TIDL reads them."""
+    """All of `names` back to back, frame after frame."""
     data = read_bytes(path)
     shapes, own = [], []
     for name in names:

@@ -1,6 +1,5 @@
 """Numbers in text: CSV as a spreadsheet or pandas saves it, np.savetxt's columns, or one number a line."""
 
-import csv
 import re
 from itertools import dropwhile
 
@@ -8,8 +7,9 @@ import numpy as np
 
 from npufit.graph import Array
 from npufit.numerics.data.numbers import Decimal, Row, number, numbers
+from npufit.text import split_cells, without_colours
 
-_DECORATION = re.compile(r"\x1b\[[\d;]*m|[\[\]\ufeff\u200b\x1a]")  # colours, a pasted list's brackets, stray marks
+_DECORATION = re.compile(r"[\[\]\ufeff\u200b\x1a]")  # a pasted list's brackets, and stray marks
 _SIGNS = {0x2212: ord("-")} | {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)}  # a true minus, and full width
 # Nothing, a Markdown fence, or a comment. A spreadsheet's #DIV/0! or #N/A is none.
 _NO_CONTENT = re.compile(r"$|```|#(?!N/A|[A-Z/0]+[!?])")
@@ -58,7 +58,7 @@ def parse_table(text: str, decimal: Decimal | None = None) -> Array:
 
 def _content(text: str) -> list[tuple[int, str]]:
     """Each line that holds anything, with its number."""
-    lines = enumerate(_DECORATION.sub("", text).translate(_SIGNS).splitlines(), 1)
+    lines = enumerate(_DECORATION.sub("", without_colours(text)).translate(_SIGNS).splitlines(), 1)
     return [(place, line) for place, line in lines if not _NO_CONTENT.match(line.strip(' \xa0,;\t"'))]
 
 
@@ -85,10 +85,7 @@ def _cells(line: str, separator: str | None) -> list[str]:
         # A no-break space stands within a number, or else between two that were pasted from a web page.
         words = map(_bare, re.findall(r'"[^"]*"|[^ \t"]+', line))
         return [cell for word in words for cell in (word.split() if number(word) is None else [word])]
-    try:
-        return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
-    except csv.Error as error:
-        raise ValueError(str(error)) from error
+    return split_cells(line, separator)
 
 
 def _is_head(cells: list[str]) -> bool:

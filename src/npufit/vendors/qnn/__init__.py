@@ -1,5 +1,22 @@
 """Qualcomm's HTP through ONNX Runtime's QNN provider, which compiles and emulates on a PC."""
 
-from npufit.vendors.qnn.adapter import connect
+from __future__ import annotations
 
-__all__ = ["connect"]
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from npufit.plugins import Vendor
+
+if TYPE_CHECKING:
+    from npufit.rules.target import Target
+    from npufit.toolchain.seam import Toolchain
+
+
+class Qualcomm(Vendor):
+    def connect(self, target: Target, time_limit: float, options: Mapping[str, str]) -> Toolchain:
+        from npufit.vendors.qnn.adapter import Qnn
+
+        return Qnn(time_limit, options)
+
+
+vendor = Qualcomm(__file__)

@@ -16,9 +16,8 @@ from npufit.errors import InputError, ToolchainError, first_line
 from npufit.graph import Array, Graph, save
 from npufit.graph.saving import undo_tidying
 from npufit.rules.schema import Placement
-from npufit.rules.target import Target
-from npufit.toolchain.seam import OneBuildToolchain, Outcome, Toolchain
-from npufit.toolchain.text import without_colours
+from npufit.text import without_colours
+from npufit.toolchain.seam import OneBuildToolchain, Outcome
 from npufit.vendors.qnn.child import Child, Group
 
 # Without a SoC the emulator computes in float32, which no chip does. The second keeps the outer Q and DQ on the NPU.
@@ -50,10 +49,17 @@ class Qnn(OneBuildToolchain):
     name = "onnxruntime-qnn"
     float_precision = "float16"
 
-    def __init__(self, time_limit: float, level: str, provider_options: Mapping[str, str]) -> None:
+    def __init__(self, time_limit: float, options: Mapping[str, str]) -> None:
+        """The option `optimization` sets ONNX Runtime's level; any other goes to the provider, such as `soc_model`."""
         super().__init__(time_limit)
+        if importlib.util.find_spec("onnxruntime_qnn") is None:
+            raise ToolchainError("Qualcomm's compiler is not installed. Add it with: pip install 'npufit[qnn]'.")
         self.platform = "emulator" if platform.machine().lower() in ("x86_64", "amd64") else "board"
-        self._level, self._options = level, _PROVIDER_OPTIONS | dict(provider_options)
+        self._options = _PROVIDER_OPTIONS | dict(options)
+        level = self._options.pop("optimization", "all")
+        if level not in _LEVELS:
+            raise InputError(f"The optimization level {level!r} is not known. Choose one of {', '.join(_LEVELS)}.")
+        self._level = _LEVELS[level]
         self._child: Child | None = None
 
     def close(self) -> None:
@@ -167,14 +173,3 @@ def _reasons(graph: Graph, placement: Mapping[str, Placement], path: Path) -> di
         for name in _sources(graph, refusal.node_name)
         if placement[name] == "cpu"
     }
-
-
-def connect(target: Target, time_limit: float, options: Mapping[str, str]) -> Toolchain:
-    """The option `optimization` sets ONNX Runtime's level; any other goes to the provider, such as `soc_model`."""
-    if importlib.util.find_spec("onnxruntime_qnn") is None:
-        raise ToolchainError("Qualcomm's compiler is not installed. Add it with: pip install 'npufit[qnn]'.")
-    provider_options = dict(options)
-    level = provider_options.pop("optimization", "all")
-    if level not in _LEVELS:
-        raise InputError(f"The optimization level {level!r} is not known. Choose one of {', '.join(_LEVELS)}.")
-    return Qnn(time_limit, _LEVELS[level], provider_options)

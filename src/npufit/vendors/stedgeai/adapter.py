@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,11 +12,11 @@ import numpy as np
 
 from npufit.errors import InputError, ToolchainError
 from npufit.graph import Array, Graph, save
-from npufit.numerics.data.arrays import write_npz
 from npufit.numerics.grids import in_real_numbers, stated_grid
+from npufit.rules.target import Target
 from npufit.toolchain.messages import find_messages
 from npufit.toolchain.process import split_command
-from npufit.toolchain.seam import Outcome
+from npufit.toolchain.seam import Outcome, Toolchain
 from npufit.toolchain.steps import (
     Samples,
     StepFailedError,
@@ -29,7 +29,8 @@ from npufit.toolchain.steps import (
     texts_of,
 )
 from npufit.toolchain.text import last_match, tidy
-from npufit.vendors.stedgeai import console, reports
+from npufit.vendors.stedgeai import console, reports, vendor
+from npufit.vendors.stedgeai.acuity.adapter import Acuity
 from npufit.vendors.stedgeai.validation import read_validation
 
 _OUTPUT = "st_ai_output"
@@ -43,7 +44,7 @@ class StEdgeAi(SteppedToolchain):
     known_options: tuple[str, ...] = ("stedgeai", "board", "arguments")
     setup = ""
 
-    def __init__(self, time_limit: float, options: Mapping[str, str]) -> None:
+    def __init__(self, target: Target, time_limit: float, options: Mapping[str, str]) -> None:
         super().__init__(time_limit)
         check_options(options, self.known_options, "stedgeai")
         root = os.environ.get("STEDGEAI_CORE_DIR")
@@ -111,7 +112,7 @@ class StEdgeAi(SteppedToolchain):
             )
         if "wstring_convert" in log and not str(steps.folder).isascii():
             raise ToolchainError(f"ST's compiler cannot read the path {steps.folder}. Set TMPDIR to one in ASCII.")
-        causes = [message for message in find_messages(log, "stedgeai") if message.kind == "crash"]
+        causes = [message for message in find_messages(log, vendor) if message.kind == "crash"]
         if causes and not failure.signal:
             is_crash = command == "validate" or "signo=" in log
             failure = replace(failure, status="crash" if is_crash else "refused", message=causes[0].text)
@@ -120,18 +121,18 @@ class StEdgeAi(SteppedToolchain):
     def _validate(self, graph: Graph, samples: Samples, steps: Steps) -> list[dict[str, Array]]:
         """Run all samples as one batch, and return the outputs of each."""
         batches = [_batch([np.asarray(feeds[name]) for feeds in samples]) for name in graph.inputs]
-        write_npz(steps.folder / "inputs.npz", {f"m_inputs_{at}": array for at, array in enumerate(batches, 1)})
+        vendor.write_inputs(batches, steps.folder / "inputs.npz")
         self.call(steps, "validate", "--mode", "target", "-d", str(self.board), "-vi", "inputs.npz")
         try:
             saved = read_validation(steps.folder / _OUTPUT / "network_val_io.npz")
         except InputError as error:
             raise ToolchainError("stedgeai validate ended well but saved no outputs. Check its version.") from error
-        if len(saved.c_outputs) != len(graph.outputs):
+        if len(saved.outputs) != len(graph.outputs):
             raise ToolchainError(
-                f"The board gave {len(saved.c_outputs)} outputs for {len(graph.outputs)}. Load it again."
+                f"The board gave {len(saved.outputs)} outputs for {len(graph.outputs)}. Load it again."
             )
         outputs: list[dict[str, Array]] = [{} for _ in samples]
-        for name, array in zip(graph.outputs, saved.c_outputs):
+        for name, array in zip(graph.outputs, saved.outputs):
             size = graph.type(name).size
             if len(array) % len(samples) or (size is not None and array.size != size * len(samples)):
                 raise ToolchainError(
@@ -203,6 +204,21 @@ class Stm32Mpu(StEdgeAi):
 
     def _lacking(self, steps: Steps) -> str | None:
         return None if any(path.stat().st_size for path in steps.folder.rglob("*.nb")) else ".nb file"
+
+
+def _stm32mp2(target: Target, time_limit: float, options: Mapping[str, str]) -> Toolchain:
+    """Acuity when the user names its environment. An option for `stedgeai` outranks the environment variable."""
+    python = options.get("acuity") or os.environ.get("NPUFIT_ACUITY", "")
+    if "acuity" in options or (python and not options):
+        check_options(options, ("acuity",), "Acuity")
+        return Acuity(time_limit, python, quantize=target.precision == "int8")
+    return Stm32Mpu(target, time_limit, options)
+
+
+TOOLCHAINS: dict[str, Callable[[Target, float, Mapping[str, str]], Toolchain]] = {
+    "stm32n6": NeuralArt,
+    "stm32mp2": _stm32mp2,
+}
 
 
 def _batch(arrays: list[Array]) -> Array:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -10,9 +11,11 @@ from msgspec import Struct, field
 from npufit.errors import InputError, first_line
 from npufit.rules.schema import Placement
 from npufit.toolchain.account import Account, Accuracy, Step
+from npufit.toolchain.logs import log_text
 from npufit.vendors.stedgeai.console import TOOL, epoch, read_metrics, release
 
 _IDLE = frozenset({"Param", "Return"})
+_SIGNATURE = re.compile(r"0x[0-9a-f]{32}")
 _SOURCE_NODE = re.compile(r"[A-Za-z][A-Za-z0-9]{0,60}_\d{1,9}")
 
 
@@ -82,6 +85,15 @@ class _Document(Struct):
     buffers: list[_Buffer] = []
     validation: _Validation = field(default_factory=_Validation)
     nodes: dict[str, _Names] = {}  # only in _Q.json
+
+
+def name_table_beside(path: Path) -> list[Path]:
+    """A c_info.json needs the _Q.json of its own build, which has the same signature."""
+    if "c_info" not in path.name or not path.is_file():
+        return []
+    signatures = set(_SIGNATURE.findall(log_text(path)))
+    tables = sorted(path.parent.glob("*_Q.json"))
+    return [one for one in tables if signatures & set(_SIGNATURE.findall(log_text(one)))][:1]
 
 
 def is_json(text: str) -> bool:

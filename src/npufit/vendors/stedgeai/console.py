@@ -10,6 +10,7 @@ from npufit.toolchain.account import Account, Accuracy, Step
 from npufit.toolchain.gaps import Stage
 from npufit.toolchain.messages import find_messages
 from npufit.toolchain.text import last_match, log_pattern
+from npufit.vendors.stedgeai import vendor
 
 TOOL = "ST Edge AI Core"
 CONVERSIONS = frozenset({"quantizelinear", "dequantizelinear", "requantizelinear", "cast"})
@@ -83,7 +84,7 @@ def read_console(text: str) -> Account:
         signatures=list(dict.fromkeys(found.lower() for found in _SIGNATURE.findall(text))),
         steps=_epochs(last),
         accuracy=_accuracy(last),
-        messages=find_messages(text, "stedgeai"),
+        messages=find_messages(text, vendor),
     )
     if totals:
         account.counts = {"epochs": int(totals[-1][1])}
@@ -165,7 +166,7 @@ def _epochs(text: str) -> list[Step]:
 
 
 def _forget_earlier_failures(account: Account, last_build: str) -> None:
-    standing = {message.id for message in find_messages(last_build, "stedgeai")}
+    standing = {message.id for message in find_messages(last_build, vendor)}
     cured = [message for message in account.messages if message.kind == "crash" and message.id not in standing]
     if cured:
         account.messages = [message for message in account.messages if message not in cured]

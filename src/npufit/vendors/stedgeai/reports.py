@@ -1,8 +1,10 @@
 """The files of one ST build, put together into one account."""
 
+import hashlib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from npufit.errors import InputError
 from npufit.graph import Graph
@@ -13,7 +15,7 @@ from npufit.toolchain.gaps import mark_gap, require_substance
 from npufit.toolchain.matching import different_builds, other_format, other_model
 from npufit.toolchain.messages import explained
 from npufit.toolchain.text import tidy
-from npufit.vendors.stedgeai import c_info, console, nodes
+from npufit.vendors.stedgeai import c_info, console, nodes, vendor
 
 _FORM_OF_ERRORS = re.compile(r"E\d{3}\(\w{1,40}\):|TOOL ERROR:|INTERNAL ERROR:|NOT IMPLEMENTED:")
 _MOST_UNLISTED = 10_000  # a damaged total can be any number
@@ -75,14 +77,14 @@ def read_file(name: str, text: str) -> StReading | None:
     )
     reading.is_validation = "setting validation data" in text.lower()
     mark_gap(account, text, console.STAGES, lacks_rows=console.lacks_rows(text, account, reading.timings))
-    is_known = explained(account.messages, "stedgeai") or _FORM_OF_ERRORS.search(text)
+    is_known = explained(account.messages, vendor) or _FORM_OF_ERRORS.search(text)
     has_facts = account.version or account.built or account.accuracy or account.signatures or reading.timings
     return reading if has_facts or is_known else None
 
 
-def combine(readings: Sequence[StReading], signature: str | None = None, sdk: str | None = None) -> StReading:
-    """`signature` is the MD5 of the user's model. Files of other models and releases are left out."""
-    kept = _of_one_release(_of_one_model(readings, signature), sdk)
+def combine(readings: Sequence[StReading], model: Path | None = None, sdk: str | None = None) -> StReading:
+    """Join the files of one build. Those of other models and releases are left out."""
+    kept = _of_one_release(_of_one_model(readings, _signature(model) if model else None), sdk)
     tables = sorted((one for one in kept if one.account.built), key=lambda one: not one.names_nodes)
     if len({tuple(step.op for step in _off_npu(one)) for one in tables if one.is_complete and not one.account.gap}) > 1:
         raise different_builds(*(one.account.files[0] for one in tables))
@@ -104,6 +106,11 @@ def combine(readings: Sequence[StReading], signature: str | None = None, sdk: st
         account.notes.append("The totals count software epochs that have no row.")
     require_substance(account, has_substance=bool(account.built or whole.is_validation or whole.tensors))
     return whole
+
+
+def _signature(model: Path) -> str:
+    with model.open("rb") as stream:
+        return hashlib.file_digest(stream, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
 
 
 def _off_npu(reading: StReading) -> list[Step]:

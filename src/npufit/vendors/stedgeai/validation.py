@@ -1,17 +1,17 @@
-"""The files that `stedgeai validate` saves, and its metrics."""
+"""The files that `stedgeai validate` saves."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
-from msgspec import Struct
 
 from npufit.errors import InputError
 from npufit.files import read_text
 from npufit.graph import Array, QuantParams
-from npufit.numerics.data.arrays import read_array, read_npz
+from npufit.numerics.data.arrays import npz_readers, read_array, read_npz
+from npufit.plugins import SavedRun
 
 # m is the original model on the host, and c the compiled one.
 _KEY = re.compile(r"([mc]_(?:in|out)puts)_(\d+)")
@@ -19,68 +19,22 @@ _FILE = re.compile(rf"(.*_val_){_KEY.pattern}\.(?:csv|npy)", re.IGNORECASE)
 _HEADER = re.compile(r"\(([\d,; ]+)\)/(u?int8|u?int16|int32|float16|float32|float64|bool)")
 _GRID = re.compile(r"scale=\[?(\d+(?:\.\d*)?(?:[eE][-+]?\d+)?)\]? zp=\[?(-?\d+)")
 _SAVED = re.compile(r" - (\d{1,9})/\d")  # how many of the samples the file holds
-_EPSILON = 2.0**-23
+_FIRST_OUTPUT = "c_outputs_1"
 
 
-class Metrics(Struct, frozen=True):
-    """As ST's tool computes them, which is not always as its page describes them."""
-
-    acc: float | None  # None unless the output looks like probabilities
-    rmse: float
-    mae: float
-    l2r: float
-    mean: float
-    std: float
-    snr: float
-    nse: float
-    cos: float
+def find_validation(files: Sequence[Path]) -> Path | None:
+    """ST's folder holds the same run several times over. The .npz is the fullest, and may have been renamed."""
+    named = [path for path in files if path.name.lower().endswith("_val_io.npz")]
+    named += [path for path in files if _FILE.fullmatch(path.name)]
+    renamed = (path for path in files if path.suffix.lower() == ".npz" and _FIRST_OUTPUT in npz_readers(path))
+    return next(chain(named, renamed), None)
 
 
-@dataclass(frozen=True)
-class Validation:
-    """Arrays in the order of the model's inputs and outputs, with the samples along the first axis.
+def read_validation(path: Path) -> SavedRun:
+    """From a `*_val_io.npz`, or from one `*_val_c_outputs_1.csv` or `.npy` and the files of that run beside it.
 
     Outputs are real numbers where a CSV header states their scale, and otherwise as they were saved.
     """
-
-    m_inputs: list[Array] = field(default_factory=list)
-    c_inputs: list[Array] = field(default_factory=list)
-    m_outputs: list[Array] = field(default_factory=list)
-    c_outputs: list[Array] = field(default_factory=list)
-
-
-def metrics(reference: Array, device: Array) -> Metrics:
-    """Both are real numbers, with the samples along the first axis."""
-    truth = reference.astype(np.float64).reshape(len(reference), -1)
-    seen = device.astype(np.float64).reshape(truth.shape)
-    is_classifier = truth.shape[1] > 1 and truth.min() >= 0 and np.allclose(truth.sum(axis=1), 1, atol=0.05)
-    freedom = min(1, truth.size - 1)
-    norm = np.linalg.norm
-    with np.errstate(all="ignore"):
-        error = truth - seen
-        return Metrics(
-            acc=float(np.mean(truth.argmax(axis=1) == seen.argmax(axis=1))) if is_classifier else None,
-            rmse=float(np.sqrt(np.mean(error**2))),
-            mae=float(np.mean(np.abs(error))),
-            l2r=float(norm(error) / (norm(seen) + _EPSILON)),
-            mean=float(error.mean()),
-            std=float(error.std(ddof=freedom)),
-            snr=float(20 * np.log10(norm(truth) / norm(error))),
-            nse=float(1 - np.mean(error**2) / (truth.var(ddof=freedom) + _EPSILON)),
-            cos=float(np.vdot(truth, seen) / (norm(truth) * norm(seen))),
-        )
-
-
-def is_validation_file(path: Path) -> bool:
-    return path.name.lower().endswith("_val_io.npz") or _FILE.fullmatch(path.name) is not None
-
-
-def holds_validation(arrays: Mapping[str, Array]) -> bool:
-    return "c_outputs_1" in arrays
-
-
-def read_validation(path: Path) -> Validation:
-    """From a `*_val_io.npz`, or from one `*_val_c_outputs_1.csv` or `.npy` and the files of that run beside it."""
     named = _FILE.fullmatch(path.name)
     prefix = named[1] if named else path.name.removesuffix("io.npz")
     siblings = [(one, found) for one in sorted(path.parent.iterdir()) if (found := _FILE.fullmatch(one.name))]
@@ -100,7 +54,7 @@ def read_validation(path: Path) -> Validation:
                 arrays[key] = array
         elif is_wanted:
             arrays[key] = read_array(one)
-    if not holds_validation(arrays):
+    if _FIRST_OUTPUT not in arrays:
         raise InputError(
             f"{path} holds no outputs of the device. ST leaves a CSV empty above 512 values a sample: "
             "give the *_val_io.npz, or validate with --save-csv."
@@ -113,7 +67,8 @@ def read_validation(path: Path) -> Validation:
             grids[at].dequantize(array) if at in grids and array.dtype == grids[at].dtype else array
             for at, array in enumerate(series.get(side, []))
         ]
-    return Validation(**series)
+    inputs = series.get("m_inputs") or series.get("c_inputs", [])
+    return SavedRun(series["c_outputs"], inputs, series["m_outputs"])
 
 
 def read_csv(path: Path) -> tuple[Array | None, QuantParams | None]:

@@ -13,12 +13,12 @@ from npufit.rules.target import Target
 from npufit.toolchain.messages import known_messages
 from npufit.toolchain.seam import Outcome
 from npufit.toolchain.steps import Samples, StepFailedError, SteppedToolchain, read_build, texts_of
-from npufit.vendors.tidl import console, reports
+from npufit.vendors.tidl import console, reports, vendor
 from npufit.vendors.tidl.traces import read_traces
 
 _BITS = {"int8": 8, "int16": 16, "float32": 32}
 _SOCS = ("am68pa", "am68a", "am69a", "am62a", "am67a")  # what TI's tools call the chips
-_OWN_OPTIONS = ("flow", "tools", "python", "calibration", "trace-folder")
+_OWN_OPTIONS = ("flow", *vendor.private_options)
 _LISTINGS = ("allowedNode.txt", "onnxrtMetaData.txt", "graphvizInfo.txt")
 
 
@@ -80,7 +80,7 @@ class Tidl(SteppedToolchain):
 
     def require_network(self, log: str) -> None:
         """When the network cannot be created the run goes on, ends well, and gives values near zero."""
-        for message in known_messages(log, "tidl"):
+        for message in known_messages(log, vendor):
             if message.id == "tidl-log-not-created":
                 raise StepFailedError(Outcome("crash", message.text))
 

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from npufit.errors import InputError
 
 NET_LOG_NAME_LENGTH = 50  # it keeps only the end of a longer name
+# A tensor's name, and the last of the suffixes that the importer has added to it.
+RENAMED = re.compile(r"(.+?)(_netFormat|_original|__\d+|_TIDL_\d+|_flatten|_det|_pad_\d*|_crop_layer)")
 _NUMBER = re.compile(r"\d{1,9}", re.ASCII)
 _GRAPHVIZ_ROW = re.compile(
     r"^(\d{1,9}) (?:(.{1,600}?) )?(\w{1,60}) outputAdjNodes (?:.{0,2000}?diagInfo ?(.*))?", re.M | re.A

@@ -7,6 +7,7 @@ from npufit.toolchain.account import Account, Step
 from npufit.toolchain.gaps import Stage
 from npufit.toolchain.messages import find_messages
 from npufit.toolchain.text import last_match, log_pattern
+from npufit.vendors.tidl import vendor
 
 TOOL = "TI TIDL"
 _LONGEST_LINE = 2000
@@ -91,7 +92,7 @@ def read_console(text: str) -> Account:
     if is_native and account.built:  # the TIDL-RT importer builds all of a model or nothing
         account.partitions, account.counts = 1, {"cpu": 0}
     account.platform = "board" if _ON_BOARD.search(text) else "emulator" if _EMULATED.search(text) else "compiler"
-    account.messages = find_messages(text, "tidl")
+    account.messages = find_messages(text, vendor)
     # Inference prints every verdict again, and those without a name must not count twice.
     passes = [_verdicts(part) for part in _split(text)]
     named = {step.name: step for steps in passes for step in sorted(steps, key=_is_denial) if step.name}

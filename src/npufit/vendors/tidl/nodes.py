@@ -1,17 +1,15 @@
 """From what TIDL says back to the user's nodes: by name, by index, by a layer's tensor or by operator."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 from npufit.graph import Graph, Node
 from npufit.graph.operators import is_qdq_node
 from npufit.rules.schema import Placement
-from npufit.toolchain.account import Account, Basis, Doubt, Located, Placed, Step
+from npufit.toolchain.account import Account, Basis, Doubt, Located, NpuLayer, Placed, Step
 from npufit.toolchain.matching import first_of_length, node_called, other_model
-from npufit.vendors.tidl.artifacts import NET_LOG_NAME_LENGTH, GraphvizNode, Layer
+from npufit.vendors.tidl.artifacts import NET_LOG_NAME_LENGTH, RENAMED, GraphvizNode, Layer
 
-_ADDED_SUFFIX = re.compile(r"(?:_netFormat|_original|__\d+|_TIDL_\d+|_flatten|_det|_pad_\d*|_crop_layer)$")
 _PASSIVE_LAYERS = ("Data", "DataConvert")  # they carry a tensor that another layer or the CPU computed
 _LEAST_KNOWN_SHARE = 0.2  # ONNX Runtime renames the nodes that it fuses, but not this many
 
@@ -26,7 +24,7 @@ class Finder:
         self.located = Located()
         # ONNX Runtime turns Constant nodes into weights before TIDL sees the graph.
         self.seen = [node for node in graph.nodes if node.op != "Constant"]
-        self.verdicts = [step for step in account.steps if not step.label.startswith("layer ")]
+        self.verdicts = [step for step in account.steps if not isinstance(step, NpuLayer)]
         self.is_listed = False
 
     def by_name(self) -> None:
@@ -166,8 +164,8 @@ class Finder:
 
 
 def _tensor(name: str, tensors: Mapping[str, str]) -> str | None:
-    while name not in tensors and (bare := _ADDED_SUFFIX.sub("", name)) != name:
-        name = bare
+    while name not in tensors and (renamed := RENAMED.fullmatch(name)):
+        name = renamed[1]
     return tensors.get(name)
 
 

@@ -8,12 +8,12 @@ from typing import Self
 
 from npufit.graph import Graph
 from npufit.rules.schema import Placement
-from npufit.toolchain.account import Account, Gap, Located, Placed, Reading, Step
+from npufit.toolchain.account import Account, Gap, Located, NpuLayer, Placed, Reading, Step
 from npufit.toolchain.gaps import mark_gap, require_substance
 from npufit.toolchain.matching import different_builds, other_format
 from npufit.toolchain.messages import explained
 from npufit.toolchain.text import tidy
-from npufit.vendors.tidl import artifacts, console, nodes
+from npufit.vendors.tidl import artifacts, console, nodes, vendor
 from npufit.vendors.tidl import timings as cycles
 from npufit.vendors.tidl.artifacts import GraphvizNode, Layer
 from npufit.vendors.tidl.traces import parse_layer_info
@@ -25,7 +25,7 @@ class TidlReading(Reading):
     node_count: int | None = None
     graphviz: dict[int, GraphvizNode] = field(default_factory=dict)
     networks: dict[str, dict[int, Layer]] = field(default_factory=dict)  # the layers of each subgraph
-    timings: dict[str, dict[int, Step]] = field(default_factory=dict)  # by file
+    timings: dict[str, dict[int, NpuLayer]] = field(default_factory=dict)  # by file
     is_run: bool = False
 
     def absorb(self, other: Self) -> None:
@@ -74,7 +74,7 @@ def read_file(name: str, raw: str) -> TidlReading | None:
     mark_gap(account, text, console.stages(text), lacks_rows=lacks_rows, stops=console.lacks_subgraphs(text, account))
     has_facts = account.version or account.counts or account.steps or account.built or console.is_tidl(text)
     has_files = reading.groups is not None or reading.node_count or reading.graphviz or layers or timings
-    is_known = explained(account.messages, "tidl") or "VX_ZONE_ERROR" in text
+    is_known = explained(account.messages, vendor) or "VX_ZONE_ERROR" in text
     return reading if has_facts or has_files or is_known else None
 
 
@@ -148,7 +148,7 @@ def _add_layers(reading: TidlReading) -> None:
         is_only = len(reading.networks) == len(timings) == 1
         timed = next((steps for file, steps in timings.items() if is_only or (subgraph and subgraph[0] in file)), {})
         for index, layer in layers.items():
-            step = timed.pop(index, None) or Step(f"layer {index}", "npu")
+            step = timed.pop(index, None) or NpuLayer(f"layer {index}", "npu")
             step.op, step.tensors = layer.kind, [layer.tensor]
             reading.account.steps.append(step)
     reading.account.steps += [step for steps in timings.values() for step in steps.values()]

@@ -4,8 +4,8 @@ import math
 import re
 from contextlib import suppress
 
-from npufit.toolchain.account import Step
-from npufit.toolchain.tables import table_rows
+from npufit.text import table_rows
+from npufit.toolchain.account import NpuLayer
 from npufit.toolchain.text import tidy
 
 _CYCLES, _ESTIMATE = "layer cycles", "proctime(us)"
@@ -13,16 +13,16 @@ _GROUPED_DIGITS = re.compile(r"\d{1,3}([,. ]\d{3})+")
 _SUM = re.compile(r"Sum of Layer Cycles +(\d{1,20})", re.IGNORECASE | re.ASCII)
 
 
-def read_timings(text: str) -> dict[int, Step]:
+def read_timings(text: str) -> dict[int, NpuLayer]:
     """`text` is not yet tidy, which would lose its tabs. The columns vary by release."""
     lowered = " ".join(text.lower().split())
     if _CYCLES not in lowered and _ESTIMATE not in lowered:
         return {}
-    steps: dict[int, Step] = {}
+    steps: dict[int, NpuLayer] = {}
     for cells, separator in table_rows(tidy(text.replace("\t", ";")).split("\n"), (_CYCLES, _ESTIMATE)):
         with suppress(KeyError, ValueError):  # the row of sums, and whatever follows the table
             index = _count(cells.get("layer") or cells["lyrnum"])
-            step = Step(f"layer {index}", "npu")
+            step = NpuLayer(f"layer {index}", "npu")
             if _CYCLES in cells:
                 step.cycles = _count(cells[_CYCLES])
             else:

@@ -15,6 +15,8 @@ from npufit.graph import Array, Graph
 from npufit.numerics.data.arrays import LazyArrays, read_bytes
 from npufit.numerics.data.names import TensorNames
 from npufit.numerics.data.paths import files_under
+from npufit.text import without_colours
+from npufit.vendors.tidl.artifacts import RENAMED
 
 LAYER_INFO = "layer_info.txt"
 _ENDING = r"_(\d{5,})x(\d{5,})(_float\.bin|\.y|_paded\.y)"
@@ -24,8 +26,6 @@ _FORMS = [
     for sizes in (r"_\d{4,5}_\d{4,5}_\d{5,}_\d{5,}", r"_\d{5,}_\d{5,}", r"_\d{5,}")
 ]
 _ITEM_SIZES = {"_float.bin": (4,), ".y": (1, 2)}
-_COLOURS = re.compile(r"\x1b\[[\d;]*[mK]|\ufeff")
-_RENAMED = re.compile(r"(.+?)(_netFormat|_original|__\d+|_TIDL_\d+|_flatten|_det|_pad_|_crop_layer)")
 
 
 class _Claim(IntEnum):
@@ -60,10 +60,6 @@ class TraceFile:
         return read_bytes(self.path).view(dtype).reshape(self.shape)
 
 
-class Traces(LazyArrays):
-    """Tensor name to array."""
-
-
 def parse_trace_name(path: Path) -> TraceFile | None:
     readings = []
     for found in filter(None, (form.fullmatch(path.name) for form in _FORMS)):
@@ -76,7 +72,7 @@ def parse_trace_name(path: Path) -> TraceFile | None:
 
 def parse_layer_info(text: str) -> dict[int, str]:
     """Data id, by which traces are numbered, to name."""
-    rows = [line.split() for line in _COLOURS.sub("", text).splitlines()]
+    rows = [line.split() for line in without_colours(text).replace("\ufeff", "").splitlines()]
     rows = [row for row in rows if len(row) >= 3 and row[0].isdecimal() and row[1].isdecimal()]
     has_core_mode = all(len(row) > 3 and row[2].lstrip("-").isdecimal() for row in rows)
     names: dict[int, str] = {}
@@ -90,7 +86,7 @@ def find_traces(folder: Path) -> list[TraceFile]:
     return [trace for path in files_under(folder) if (trace := parse_trace_name(path))]
 
 
-def read_traces(graph: Graph, folder: Path, layer_info: Sequence[Path] = ()) -> Traces:
+def read_traces(graph: Graph, folder: Path, layer_info: Sequence[Path] = ()) -> LazyArrays:
     """The traces under `folder`. `layer_info` lists such files or folders that hold them; the default is `folder`."""
     nearby = files_under(*layer_info or [folder])
     listings = [path for path in nearby if path.name.endswith(LAYER_INFO) or path in layer_info]
@@ -125,7 +121,7 @@ def read_traces(graph: Graph, folder: Path, layer_info: Sequence[Path] = ()) -> 
         readers[tensor] = chosen.read
         added = [trace for claim, trace in claims if claim < _Claim.CONVERTED and trace is not chosen]
         unmatched.update({trace.path.name: f"the importer added this layer next to {tensor!r}" for trace in added})
-    return Traces(readers, unmatched)
+    return LazyArrays(readers, unmatched)
 
 
 def _by_subgraph(traces: list[TraceFile], unmatched: dict[str, str]) -> dict[Path, list[TraceFile]]:
@@ -157,7 +153,7 @@ def _fitness(
 
 def _tensor_behind(graph: Graph, names: TensorNames, stated: str) -> tuple[str | None, _Claim]:
     # `a__1` must not be taken for a tensor `a_1`.
-    renamed = None if stated in graph.types else _RENAMED.fullmatch(stated)
+    renamed = None if stated in graph.types else RENAMED.fullmatch(stated)
     if not (renamed and renamed[2].startswith("__")) and (tensor := names.find(stated)):
         return tensor, _Claim.NAMESAKE
     suffixes = []
@@ -167,7 +163,7 @@ def _tensor_behind(graph: Graph, names: TensorNames, stated: str) -> tuple[str |
             if suffixes == ["_netFormat"] and tensor in graph.inputs:
                 return tensor, _Claim.CONVERTED_INPUT
             return tensor, _Claim.CONVERTED if set(suffixes) <= {"_netFormat", "_original"} else _Claim.RENAMED
-        renamed = _RENAMED.fullmatch(renamed[1])
+        renamed = RENAMED.fullmatch(renamed[1])
     return None, _Claim.RENAMED
 
 

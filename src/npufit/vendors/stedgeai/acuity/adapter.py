@@ -18,7 +18,7 @@ from npufit.numerics.samples import random_inputs
 from npufit.toolchain.naming import with_plain_names
 from npufit.toolchain.seam import Outcome
 from npufit.toolchain.steps import Samples, SteppedToolchain, Steps, find_program
-from npufit.vendors.acuity import engines, worker
+from npufit.vendors.stedgeai.acuity import engines, worker
 
 _EMULATOR = {
     "VSIMULATOR_CONFIG": "GCNANOULTRA31_VIP2_PID0X15",  # the core of the STM32MP25

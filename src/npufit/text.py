@@ -1,0 +1,54 @@
+"""Text from other programs: its encoding, its colour codes and the cells of its tables."""
+
+import csv
+import json
+import re
+from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
+
+# A paste may have lost the escape character, or show it in another form.
+_COLOURS = re.compile(r"(?:\x1b|\\x1b|\\033|\^\[|\u241b|\ufffd)?\[[\d;]{1,20}m|\x1b\[[\d;?]{0,20}[A-Za-z]")
+_SEPARATORS = "\t,;"
+_PADDING = ' ";'
+
+
+class TableRow(NamedTuple):
+    cells: dict[str, str]  # by the lower-case name of their column; a short row has empty ones
+    separator: str
+
+
+def decode(content: bytes, errors: str = "strict") -> str:
+    """Text in UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+    return content.decode(json.detect_encoding(content), errors)
+
+
+def without_colours(text: str) -> str:
+    return _COLOURS.sub("", text)
+
+
+def split_cells(line: str, separator: str) -> list[str]:
+    """The cells of one line of CSV. Raises ValueError for one that is too long."""
+    try:
+        return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+    except csv.Error as error:
+        raise ValueError(str(error)) from error
+
+
+def table_rows(lines: Iterable[str], columns: Collection[str]) -> Iterator[TableRow]:
+    """Every line below a header, which is a line of several cells with one of `columns` among them."""
+    header: list[str] = []
+    separator = ""
+    for line in lines:
+        lowered = line.lower()
+        for one in _SEPARATORS if any(name in lowered for name in columns) else ():
+            cells = _bare_cells(lowered, one)
+            if len(cells) > 1 and any(name in cells for name in columns):
+                header, separator = cells, one
+                break
+        else:
+            if header:
+                yield TableRow(dict.fromkeys(header, "") | dict(zip(header, _bare_cells(line, separator))), separator)
+
+
+def _bare_cells(line: str, separator: str) -> list[str]:
+    return [cell.strip(_PADDING) for cell in split_cells(line[: csv.field_size_limit()], separator)]
