@@ -17,6 +17,7 @@ from npufit.rewrites.reasons import Declined
 from npufit.rewrites.registry import Grade, all_rewrites, found
 from npufit.rewrites.verify import OutOfRange, Verifier, after_graph, before_graph
 from npufit.rewrites.wiring import propose
+from npufit.rules.schema import RewriteParameters
 from tests.rewrites.audit import SEEN
 
 # The rewrites that are right only in a range, which `fix` must prove or see in the samples, each with a range that
@@ -51,10 +52,10 @@ def hold_to_grade(rewrite, before, after):
         verifier.on_hostile_values(dict.fromkeys(before.inputs, RANGES[rewrite.id]))
 
 
-def rewritten(original, rewrite_id, node="culprit"):
+def rewritten(original, rewrite_id, node="culprit", **parameters):
     """The rewritten graph, after asserting that it is valid ONNX with the same interface and the same results."""
     rewrite, graph = all_rewrites()[rewrite_id], original.copy()
-    candidate = propose(rewrite, graph.op(graph.node(node)))
+    candidate = propose(rewrite, graph.op(graph.node(node)), parameters=RewriteParameters(**parameters))
     before = before_graph(candidate)
     graph.apply(candidate.patch)
     hold_to_grade(rewrite, before, after_graph(graph, before))

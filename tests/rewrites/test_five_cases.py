@@ -95,7 +95,8 @@ def test_broadcast_by_resize(channels, height, width, op_type, opset, is_quantiz
     text = (
         f"(float[1,{channels},{height},{width}] x, float[{channels},1,1] s) => (y) {{ [culprit] y = {op_type}(s, x) }}"
     )
-    result = rewritten(quantized(graph(text, opset)) if is_quantized else graph(text, opset), "broadcast-by-resize")
+    original = quantized(graph(text, opset)) if is_quantized else graph(text, opset)
+    result = rewritten(original, "broadcast-by-resize", max_resize_ratio=4)
     for op in result.ops():
         assert len(op.inputs) <= 2
         assert op.type != "Resize" or op.attrs["scales"] in ((1, 1, 2, 2), (1, 1, 4, 4))

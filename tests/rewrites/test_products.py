@@ -30,7 +30,7 @@ def test_dense_layers(rewrite_id, shape, columns, has_bias, opset):
 @given(st.integers(129, 400), flags, opsets)
 def test_matmul_split_depth(depth, has_bias, opset):
     result = replaced(dense([2, depth], 3, has_bias, opset), "matmul-split-depth")
-    assert all(op.inputs[0].shape[1] <= 128 for op in result.ops() if op.type == "Gemm")
+    assert all(op.inputs[0].shape[1] <= 64 for op in result.ops() if op.type == "Gemm")
 
 
 @briefly

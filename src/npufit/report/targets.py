@@ -45,6 +45,7 @@ def print_explanation(explanation: Explanation) -> None:
     _field("limit:", explanation.limit)
     _field("holds:", f"{explanation.origin}: {explanation.holds_for}")
     _field("units:", ", ".join(f"{number} {unit}" for unit, number in explanation.definition.units.items()))
+    _field("passes:", ", ".join(f"{name} = {value}" for name, value in explanation.definition.parameters.items()))
     _field("silences:", ", ".join(explanation.definition.overrides))
     _field("evidence:", _EVIDENCE[explanation.evidence] + (f" ({explanation.seen_on})" if explanation.seen_on else ""))
     _field("source:", explanation.source)

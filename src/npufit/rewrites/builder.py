@@ -18,6 +18,7 @@ from npufit.graph.runtime import RunError
 from npufit.graph.shapes import schema_of
 from npufit.rewrites.reasons import Declined
 from npufit.rewrites.registry import require
+from npufit.rules.schema import RewriteParameters
 
 # A plain number or array becomes a constant of the same type as the tensors next to it.
 Operand = Tensor | Array | float | None
@@ -31,7 +32,8 @@ _FLOAT_PARAMETERS = frozenset({"scales", "roi", "ratio"})
 class Builder:
     """Every method returns a Tensor whose shape is known at once. Operators on constants alone are computed."""
 
-    def __init__(self, op: Op) -> None:
+    def __init__(self, op: Op, parameters: RewriteParameters | None = None) -> None:
+        self.parameters = parameters or RewriteParameters()  # the limits that the target's rules pass
         self.covered = [op]
         self.draft = Graph((), {}, (), {}, op.graph.opsets)
         self.sources: dict[str, Tensor] = {}  # the draft's leaves, as tensors of the real graph
@@ -137,8 +139,9 @@ class Builder:
             return x
         return self.op("Slice", x, starts=[start], ends=[end], axes=[axis % x.rank])
 
-    def concat(self, parts: Sequence[Tensor], axis: int, fan_in: int = 16) -> Tensor:
-        """Joins in a tree of at most `fan_in` inputs a node, since importers limit a layer's inputs."""
+    def concat(self, parts: Sequence[Tensor], axis: int, fan_in: int | None = None) -> Tensor:
+        """Joins in a tree of Concats with at most `fan_in` inputs each, or else the parameter `max_parts`."""
+        fan_in = fan_in or self.parameters.max_parts
         while len(parts) > 1:
             groups = [parts[start : start + fan_in] for start in range(0, len(parts), fan_in)]
             parts = [self.op("Concat", *some, axis=axis % some[0].rank) if some[1:] else some[0] for some in groups]

@@ -69,14 +69,17 @@ _REWRITES: dict[str, Rewrite] = {}
 def rewrite(*ops: str, grade: Grade, needs_evidence: bool = False, role: Role = Role.REPLACES) -> Callable[[F], F]:
     """Register a function under its own name, with hyphens. Its docstring states the identity."""
 
-    def register(identity: F) -> F:
-        name = identity.__name__.replace("_", "-")
-        if name in _REWRITES:
-            raise ValueError(f"the rewrite {name} is defined twice")
-        _REWRITES[name] = Rewrite(name, ops, grade, identity, needs_evidence, role)
+    def decorate(identity: F) -> F:
+        register(Rewrite(identity.__name__.replace("_", "-"), ops, grade, identity, needs_evidence, role))
         return identity
 
-    return register
+    return decorate
+
+
+def register(new: Rewrite) -> None:
+    if new.id in _REWRITES:
+        raise ValueError(f"the rewrite {new.id} is defined twice")
+    _REWRITES[new.id] = new
 
 
 def require(condition: object, reason: str) -> None:

@@ -17,6 +17,7 @@ from npufit.rewrites.reasons import Declined
 from npufit.rewrites.registry import Grade, Rewrite, require
 from npufit.rewrites.style import Style
 from npufit.rewrites.weight_grids import has_channel_scales
+from npufit.rules.schema import RewriteParameters
 
 _MAX_STEM = 80
 _PLAIN = Style()
@@ -45,9 +46,9 @@ class Candidate:
         return list(dict.fromkeys([*(node for op in self.covered for node in op.nodes), *self.released]))
 
 
-def propose(rewrite: Rewrite, op: Op, style: Style = _PLAIN) -> Candidate:
+def propose(rewrite: Rewrite, op: Op, style: Style = _PLAIN, parameters: RewriteParameters | None = None) -> Candidate:
     """What `rewrite` makes of `op`. Raises Declined, with the reason. The graph is left as it is."""
-    builder = Builder(op)
+    builder = Builder(op, parameters)
     try:
         returned = rewrite.identity(op, builder)
         covered = tuple(sorted(builder.covered, key=lambda one: op.graph.positions[one.node]))

@@ -20,6 +20,7 @@ Scalar = bool | int | float | str
 
 FAILING_KINDS = frozenset({"wrong-result", "crash", "fallback"})
 PROFILE_FORMAT = 1
+MAX_PARAMETER = 65536
 
 
 class Data(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True, kw_only=True):
@@ -74,6 +75,16 @@ class Step(Data, frozen=True):
     shared: bool = False  # whether operators outside the pattern may read its result
 
 
+class RewriteParameters(Data, frozen=True):
+    """The limits that a rule can pass to rewrites. The defaults are no chip's: they give small, plain operators."""
+
+    max_parts: int = 16  # inputs of a Concat and outputs of a Split, in what any rewrite builds
+    max_conv_channels: int = 64  # input channels of each Conv of conv-split-input-channels
+    max_product_depth: int = 64  # summed length of each Gemm of matmul-split-depth
+    channel_multiple: int = 8  # what conv-add-zero-channels and matmul-pad-depth fill the summed axis up to
+    max_resize_ratio: int = MAX_PARAMETER  # of each Resize of broadcast-by-resize and expand-to-resize
+
+
 class Rule(Data, frozen=True):
     origin: ClassVar[FindingOrigin] = "rule"
 
@@ -83,6 +94,7 @@ class Rule(Data, frozen=True):
     message: str = ""  # {feature} stands for that feature's value
     advice: str = ""  # a way out that npufit cannot work out itself, such as a compiler option
     rewrites: list[str] = []  # the rewrites known to cure it
+    parameters: dict[str, Scalar] = {}  # the limits that they must keep to, named as in RewriteParameters
 
     # What it is about. "constant" rules see the nodes that compute constants, which are otherwise folded.
     # "partition" rules are never matched: the partitioner names them when it sends a group to the CPU.
@@ -121,6 +133,11 @@ class Rule(Data, frozen=True):
             raise ValueError("a rule with a kind needs a message")
         if self.pattern and self.ops:
             raise ValueError("give either ops or a pattern")
+        for name, value in self.parameters.items():
+            if name not in (known := RewriteParameters.__struct_fields__):
+                raise ValueError(f"no rewrite has the parameter `{name}`; there are {', '.join(known)}")
+            if not isinstance(value, int) or not 2 <= value <= MAX_PARAMETER:
+                raise ValueError(f"the parameter `{name}` must be a whole number from 2 to {MAX_PARAMETER}")
         read = {label for step in self.pattern for label in step.inputs}
         names = [step.name for step in self.pattern]
         for index, step in enumerate(self.pattern):

@@ -9,13 +9,24 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from npufit.errors import InputError
 from npufit.plugins import Vendor
 from npufit.rules import catalog
-from npufit.rules.schema import Device, Family, Partitioning, Precision, Profile, Release, Rule, Scheme
+from npufit.rules.schema import (
+    Device,
+    Family,
+    Partitioning,
+    Precision,
+    Profile,
+    Release,
+    RewriteParameters,
+    Rule,
+    Scheme,
+)
 from npufit.rules.versions import Version, compare, parse_version
 
 _NO_FAMILY = Family(title="no built-in target", float_precision="float32")
@@ -84,6 +95,20 @@ class Target:
             for rule in built_in
             if self.covers(rule) and rule.id not in replaced and not any(fnmatchcase(rule.id, p) for p in disabled)
         )
+
+    def rewrite_parameters(self, findings: Sequence[Rule] = ()) -> RewriteParameters:
+        """The limits for rewriting an operator with these findings.
+
+        A limit is a fact about the chip, so one that the findings leave open comes from the first rule that has it.
+        """
+        stated: dict[str, Any] = {}
+        for rule in (*findings, *self._rules_with_parameters):
+            stated = rule.parameters | stated
+        return RewriteParameters(**stated)
+
+    @cached_property
+    def _rules_with_parameters(self) -> tuple[Rule, ...]:
+        return tuple(rule for rule in self.rules if rule.parameters)
 
     def covers(self, rule: Rule) -> bool:
         return (

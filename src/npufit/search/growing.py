@@ -131,7 +131,9 @@ class Grower:
 
     def _propose(self, rewrite: Rewrite, op: Op, place: Place) -> Candidate:
         try:
-            candidate = propose(rewrite, op, self._calibrated_style if place.is_calibrated else self._plain_style)
+            style = self._calibrated_style if place.is_calibrated else self._plain_style
+            parameters = self.ledger.judge.target.rewrite_parameters(self.ledger.verdict(op.node).findings)
+            candidate = propose(rewrite, op, style, parameters)
         except (ArithmeticError, LookupError, TypeError, ValueError) as error:
             # One rewrite that trips over an odd operator must not cost the user all the others.
             raise Declined(f"{INTERNAL_ERROR} ({type(error).__name__}: {first_line(error)})") from error

@@ -18,8 +18,6 @@ from npufit.rewrites.registry import Grade, require, rewrite
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
 _MAX_BRANCHES = 32
 _MAX_TAPS = 81
-_CHANNEL_MULTIPLE = 8
-_LARGEST_PART = 86  # of 257 input channels, as proved on an STM32N6
 
 
 @rewrite(*_CONVOLUTIONS, grade=Grade.ROUNDING)
@@ -70,25 +68,25 @@ def conv_multiplier_to_depthwise(op: Op, g: Builder) -> Tensor:
 
 @rewrite("Conv", grade=Grade.ROUNDING)
 def conv_add_zero_channels(op: Op, g: Builder) -> Tensor:
-    """Conv = Concat with channels of zeros up to a multiple of 8, then a Conv with zero weights for them"""
-    x, weight = op.inputs[0], op.inputs[1].value
-    extra = -x.shape[1] % _CHANNEL_MULTIPLE
+    """Conv = Concat with channels of zeros up to a multiple of channel_multiple, then a Conv that weighs them by 0"""
+    x, weight, multiple = op.inputs[0], op.inputs[1].value, g.parameters.channel_multiple
+    extra = -x.shape[1] % multiple
     require(op.attrs["group"] == 1, "it has several groups")
-    require(extra, f"its channels are a multiple of {_CHANNEL_MULTIPLE} already")
+    require(extra, f"its channels are a multiple of {multiple} already")
     widened = np.pad(weight, [(0, extra * (axis == 1)) for axis in range(weight.ndim)])
     return g.like(op, pad(g, x, 1, 0, extra), widened, op.input(2))
 
 
 @rewrite("Conv", grade=Grade.ROUNDING)
 def conv_split_input_channels(op: Op, g: Builder) -> Tensor:
-    """Conv = the sum of Convs over at most 86 input channels each
+    """Conv = the sum of Convs over at most max_conv_channels input channels each
 
     In a quantised model every partial sum is rounded, so prefer conv-add-zero-channels where that works.
     """
-    x, weight = op.inputs[0], op.inputs[1].value
-    require(op.attrs["group"] == 1 and x.shape[1] > _LARGEST_PART, "it has several groups, or few input channels")
+    x, weight, most = op.inputs[0], op.inputs[1].value, g.parameters.max_conv_channels
+    require(op.attrs["group"] == 1 and x.shape[1] > most, "it has several groups, or few input channels")
     terms: list[Tensor] = []
-    for part in np.array_split(np.arange(x.shape[1]), math.ceil(x.shape[1] / _LARGEST_PART)):
+    for part in np.array_split(np.arange(x.shape[1]), math.ceil(x.shape[1] / most)):
         bias = None if terms else op.input(2)
         terms.append(g.like(op, cut(g, x, 1, int(part[0]), int(part[-1]) + 1), weight[:, part], bias))
     return reduce(g.add, terms)

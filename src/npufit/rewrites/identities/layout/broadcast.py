@@ -9,12 +9,11 @@ from npufit.rewrites.identities.shared.resize_weights import NEAREST
 from npufit.rewrites.registry import Grade, found, require, rewrite
 
 _BINARY = ("Add", "Sub", "Mul", "Div", "Max", "Min", "Sum", "Pow")
-_LARGEST_RATIO = 4
 
 
 @rewrite(*_BINARY, grade=Grade.EXACT)
 def broadcast_by_resize(op: Op, g: Builder) -> Tensor:
-    """x * s = x * (s grown to x's size), by nearest Resizes of equal power-of-two ratios and two-input Concats"""
+    """x * s = x * (s grown to x's size), by nearest Resizes of up to max_resize_ratio and two-input Concats"""
     require(any(_is_plane_broadcast(x, op.output.shape) for x in op.variables), "no operand is broadcast over a plane")
     return g.op(op.type, *(grow(g, x, op.output.shape, by_resize=True) for x in _broadcast_operands(op)))
 
@@ -45,7 +44,7 @@ def expand_to_gather(op: Op, g: Builder) -> Tensor:
 
 @rewrite("Expand", grade=Grade.EXACT)
 def expand_to_resize(op: Op, g: Builder) -> Tensor:
-    """Expand over a plane = nearest Resizes of equal power-of-two ratios, and Concats for the rest"""
+    """Expand over a plane = nearest Resizes by powers of two up to max_resize_ratio, and Concats for the rest"""
     x = _at_result_rank(op, g)
     require(x.is_float and _is_plane_broadcast(x, op.output.shape), "it does not spread real numbers over a plane")
     return grow(g, x, op.output.shape, by_resize=True)
@@ -95,8 +94,9 @@ def grow(g: Builder, x: Tensor, shape: Shape, *, by_resize: bool = False) -> Ten
     for axis, size in enumerate(shape):
         if x.shape[axis] != size:
             x = repeat(g, x, axis, size // ratio if axis >= 2 else size)
+    largest = 2 ** (g.parameters.max_resize_ratio.bit_length() - 1)
     while ratio > 1:
-        step = min(ratio, _LARGEST_RATIO)
+        step = min(ratio, largest)
         x = g.resize(x, scales=(1, 1, step, step), **NEAREST)
         ratio //= step
     return x

@@ -7,7 +7,7 @@ import numpy as np
 
 from npufit.graph import Op, Tensor
 from npufit.rewrites.builder import Builder
-from npufit.rewrites.identities.shared.axes import MAX_PARTS, image_view, join, with_length
+from npufit.rewrites.identities.shared.axes import image_view, join, with_length
 from npufit.rewrites.identities.shared.axis_maps import take_by_matmul
 from npufit.rewrites.registry import Grade, found, require, rewrite
 
@@ -21,8 +21,8 @@ def concat_to_pairs(op: Op, g: Builder) -> Tensor:
 
 @rewrite("Concat", grade=Grade.EXACT)
 def concat_to_small_concats(op: Op, g: Builder) -> Tensor:
-    """Concat of many inputs = a tree of Concats with at most 16 inputs each"""
-    require(len(op.inputs) > MAX_PARTS, f"it has no more than {MAX_PARTS} inputs")
+    """Concat of many inputs = a tree of Concats with at most max_parts inputs each"""
+    require(len(op.inputs) > g.parameters.max_parts, f"it has no more than {g.parameters.max_parts} inputs")
     return join(g, _parts(op), op.attrs["axis"])
 
 
@@ -41,7 +41,7 @@ def concat_to_pad_add(op: Op, g: Builder) -> Tensor:
     """Concat(a, b) = Pad(a, behind) + Pad(b, in front)"""
     view, at = image_view(op.output.shape, op.attrs["axis"])
     terms = []
-    for start, x in _placed_parts(op):
+    for start, x in _placed_parts(op, g):
         x = g.reshape(x, with_length(view, at, -1))
         pads = [0] * 8
         pads[at], pads[at + 4] = start, view[at] - start - x.shape[at]
@@ -53,7 +53,7 @@ def concat_to_pad_add(op: Op, g: Builder) -> Tensor:
 def concat_to_matmul_add(op: Op, g: Builder) -> Tensor:
     """Concat(a, b) = a @ [I 0] + b @ [0 I]"""
     axis, terms = op.attrs["axis"], []
-    for start, x in _placed_parts(op):
+    for start, x in _placed_parts(op, g):
         terms.append(take_by_matmul(g, x, axis, np.arange(op.output.shape[axis]) - start))
     return _disjoint_sum(op, g, terms)
 
@@ -73,10 +73,12 @@ def _parts(op: Op) -> list[Tensor]:
     return [by_name[x.name] for x in op.inputs if x.size]
 
 
-def _placed_parts(op: Op) -> Iterator[tuple[int, Tensor]]:
+def _placed_parts(op: Op, g: Builder) -> Iterator[tuple[int, Tensor]]:
     parts = _parts(op)
     require(op.output.is_float, "its values are not real numbers")
-    require(1 < len(parts) <= MAX_PARTS, f"it joins only one tensor, or more than {MAX_PARTS}")
+    require(
+        1 < len(parts) <= g.parameters.max_parts, f"it joins only one tensor, or more than {g.parameters.max_parts}"
+    )
     return zip(itertools.accumulate((x.shape[op.attrs["axis"]] for x in parts), initial=0), parts)
 
 

@@ -12,9 +12,6 @@ from npufit.rewrites.identities.shared.permuting import flipped, permute_into
 from npufit.rewrites.reasons import Declined
 from npufit.rewrites.registry import Grade, found, require, rewrite
 
-_DEPTH_MULTIPLE = 8
-_DEEPEST_PART = 128  # a user got a 257-deep Gemm onto the STM32N6 in parts of at most 130
-
 
 @rewrite("MatMul", grade=Grade.ROUNDING)
 def matmul_to_gemm(op: Op, g: Builder) -> Tensor:
@@ -58,11 +55,11 @@ def gemm_to_plain_gemm(op: Op, g: Builder) -> Tensor:
 
 @rewrite("MatMul", "Gemm", grade=Grade.ROUNDING)
 def matmul_pad_depth(op: Op, g: Builder) -> Tensor:
-    """x @ W = [x, 0] @ [W; 0], with a depth that is a multiple of 8 and so not prime"""
+    """x @ W = [x, 0] @ [W; 0], with a depth that is a multiple of channel_multiple and so not prime"""
     x, weight, bias = dense_layer(op, g)
     depth, columns = weight.shape
-    extra = -depth % _DEPTH_MULTIPLE
-    require(extra, f"its depth is a multiple of {_DEPTH_MULTIPLE} already")
+    extra = -depth % g.parameters.channel_multiple
+    require(extra, f"its depth is a multiple of {g.parameters.channel_multiple} already")
     rows = g.reshape(x, (-1, depth))
     zeros = g.on_grid(g.constant(np.zeros((rows.shape[0], extra)), x.dtype), op.inputs[0].quant)
     padded = g.on_grid(g.concat([rows, zeros], 1), op.inputs[0].quant)
@@ -72,11 +69,12 @@ def matmul_pad_depth(op: Op, g: Builder) -> Tensor:
 
 @rewrite("MatMul", "Gemm", grade=Grade.ROUNDING)
 def matmul_split_depth(op: Op, g: Builder) -> Tensor:
-    """x @ W = x[:k] @ W[:k] + x[k:] @ W[k:], in parts at most 128 deep"""
+    """x @ W = x[:k] @ W[:k] + x[k:] @ W[k:], in parts at most max_product_depth deep"""
     x, weight, bias = dense_layer(op, g)
     depth, columns = weight.shape
-    require(depth > _DEEPEST_PART, f"it is no deeper than {_DEEPEST_PART}")
-    step = math.ceil(depth / math.ceil(depth / _DEEPEST_PART))
+    deepest = g.parameters.max_product_depth
+    require(depth > deepest, f"it is no deeper than {deepest}")
+    step = math.ceil(depth / math.ceil(depth / deepest))
     rows, total = g.reshape(x, (-1, depth)), None
     for start in range(0, depth, step):
         end = min(start + step, depth)

@@ -41,7 +41,7 @@ class _Layout:
     def dense(self, x: Tensor, weight: Array, bias: Array | None = None) -> Tensor:
         if self.is_planar:
             return self.g.conv(x, weight[:, :, None, None], bias)
-        # Always with a bias: ST's importer fuses a bare product with the Add after it, and then fails on the result.
+        # Without a bias, an optimiser would take the Add after it in as a bias that is known only at run time.
         return self.g.op("Gemm", x, weight, np.zeros(len(weight)) if bias is None else bias, transB=1)
 
     def per_feature(self, values: Array) -> Array:

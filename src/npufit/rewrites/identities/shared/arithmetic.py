@@ -47,7 +47,7 @@ def plus_epsilon(g: Builder, x: Tensor, epsilon: float) -> Tensor:
 
 
 def negated(g: Builder, x: Tensor) -> Tensor:
-    """By a Mul, since the STM32N6 gets Neg wrong and older TIDL releases lack it."""
+    """x * -1. Forms are built of Mul and Add where they can be, since far more toolchains take those than Neg."""
     require(x.dtype.kind in "fi", "unsigned integers have no -1")
     return g.mul(x, -1)
 

@@ -14,8 +14,8 @@ from npufit.rewrites.builder import MAX_NEW_NODES, Builder
 from npufit.rewrites.registry import require
 
 MAX_SLICES = 512
-MAX_PARTS = 16  # of one Split or Concat; a TIDL layer has room for no more
 _FEW_SLICES = 3
+_LONGEST_PERIOD = 64
 # Does something along one axis of a tensor, as indices or a matrix describe it.
 AlongAxis = Callable[[Builder, Tensor, int, Array], Tensor]
 
@@ -71,14 +71,14 @@ def split(g: Builder, x: Tensor, axis: int, count: int) -> list[Tensor]:
         return [x]
     (view, at), length = _plain_view(g, x, axis), x.shape[axis] // count
     whole = g.reshape(x, view)
-    if count <= MAX_PARTS:
+    if count <= g.parameters.max_parts:
         parts = g.multi("Split", count, whole, axis=at, split=[length] * count)
     else:
         parts = [g.slice(whole, at, index * length, (index + 1) * length) for index in range(count)]
     return [g.reshape(part, with_length(x.shape, axis, length)) for part in parts]
 
 
-def join(g: Builder, parts: Sequence[Tensor], axis: int, fan_in: int = MAX_PARTS) -> Tensor:
+def join(g: Builder, parts: Sequence[Tensor], axis: int, fan_in: int | None = None) -> Tensor:
     parts = [part for part in parts if part.shape[axis]]
     if len(parts) == 1:
         return parts[0]
@@ -96,7 +96,7 @@ def repeat(g: Builder, x: Tensor, axis: int, times: int) -> Tensor:
 
 
 def _doubled(g: Builder, x: Tensor, axis: int, times: int) -> Tensor:
-    """`times` copies, by doubling. No Concat gets a tensor more than twice, which TIDL mishandles."""
+    """`times` copies, by doubling, so that no Concat has more than two inputs."""
     result = x
     for bit in f"{times:b}"[1:]:
         result = g.concat([result, result], axis)
@@ -138,7 +138,7 @@ def take(g: Builder, x: Tensor, axis: int, wanted: Array | Sequence[int]) -> Ten
     """x[wanted]. Where the indices repeat a pattern, Reshapes keep the Slices few at any length."""
     indices = np.asarray(wanted, np.int64)
     require(indices.size, "its result is empty")
-    if len(indices) > MAX_PARTS and (np.diff(indices) < 0).all():
+    if len(indices) > g.parameters.max_parts and (np.diff(indices) < 0).all():
         return _flipped(g, take(g, x, axis, indices[::-1]), axis)
     pattern = _periodic_stretch(indices)
     if pattern is None:
@@ -168,9 +168,9 @@ def _periodic_stretch(indices: Array) -> tuple[int, int, int, int] | None:
     """
     best, fewest = None, _count_runs(indices) - _FEW_SLICES
     # A long list that is not periodic even near its middle is not worth a pass for each period.
-    reach = 8 * MAX_PARTS
+    reach = 2 * _LONGEST_PERIOD
     sample = indices[len(indices) // 2 - reach :][: 2 * reach] if len(indices) > 16 * reach else indices[:0]
-    for period in range(1, min(4 * MAX_PARTS, len(indices) // 2) + 1):
+    for period in range(1, min(_LONGEST_PERIOD, len(indices) // 2) + 1):
         if period >= fewest:
             break
         if sample.size and np.ptp(sample[period:] - sample[:-period]):
@@ -244,7 +244,7 @@ def _split(g: Builder, x: Tensor, axis: int, size: int) -> list[Tensor]:
     if count == 1:
         return [x]
     each = 1
-    while each * MAX_PARTS < count:
-        each *= MAX_PARTS
+    while each * g.parameters.max_parts < count:
+        each *= g.parameters.max_parts
     sizes = [min(each, count - start) * size for start in range(0, count, each)]
     return g.multi("Split", len(sizes), x, axis=axis, split=sizes)

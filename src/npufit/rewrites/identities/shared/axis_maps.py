@@ -6,7 +6,7 @@ import numpy as np
 
 from npufit.graph import Array, QuantParams, Tensor
 from npufit.rewrites.builder import Builder
-from npufit.rewrites.identities.shared.axes import MAX_PARTS, cut, image_view, join, with_length
+from npufit.rewrites.identities.shared.axes import cut, image_view, join, with_length
 from npufit.rewrites.identities.shared.infinities import require_unmasked
 from npufit.rewrites.identities.shared.permuting import permute, permute_by_slices
 from npufit.rewrites.registry import require
@@ -69,7 +69,7 @@ def map_axis_by_conv(g: Builder, x: Tensor, axis: int, matrix: Array) -> Tensor:
     blocks = _diagonal_blocks(matrix)
     tiles = [(0, x.shape[axis], blocks)]
     if outer * blocks.size > _TILED_FROM_WEIGHTS:
-        banded = [_band(rows) for rows in np.array_split(matrix, min(MAX_PARTS, len(matrix)))]
+        banded = [_band(rows) for rows in np.array_split(matrix, min(g.parameters.max_parts, len(matrix)))]
         if 2 * sum(tile.size for *_, tile in banded) < blocks.size:
             tiles = banded
     weights = outer * sum(tile.size for *_, tile in tiles)

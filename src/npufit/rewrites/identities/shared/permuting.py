@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from npufit.graph import Op, Tensor
 from npufit.rewrites.builder import Builder
-from npufit.rewrites.identities.shared.axes import MAX_PARTS, cut, join, merge_axes, merged_shape, split
+from npufit.rewrites.identities.shared.axes import cut, join, merge_axes, merged_shape, split
 
 
 def flipped(g: Builder, x: Tensor) -> Tensor:
@@ -71,7 +71,7 @@ def _rotate_by_slices(g: Builder, x: Tensor, first: int, end: int) -> Tensor:
     dealt, other = (1, 2) if rows <= columns else (2, 1)
     length = min(rows, columns)
     x = g.reshape(x, (outer, rows, columns))
-    factors = _small_factors(length)
+    factors = _small_factors(length, g.parameters.max_parts)
     if math.prod(factors) > length:
         # Copies of its own values fill it up to a length that has small factors.
         x = join(g, [x, cut(g, x, dealt, 0, math.prod(factors) - length)], dealt)
@@ -84,14 +84,17 @@ def _rotate_by_slices(g: Builder, x: Tensor, first: int, end: int) -> Tensor:
     return cut(g, g.reshape(x, swapped), other, 0, length)
 
 
-def _small_factors(length: int) -> list[int]:
-    """Factors that one Split can take, of `length` or else of the next number that has only such."""
-    factors, rest = [], length
-    for factor in range(MAX_PARTS, 1, -1):
-        while rest % factor == 0:
-            factors.append(factor)
-            rest //= factor
-    return factors if rest == 1 else _small_factors(length + 1)
+def _small_factors(length: int, largest: int) -> list[int]:
+    """Factors up to `largest`, of `length` or else of the next number that has only such."""
+    while True:
+        factors, rest = [], length
+        for factor in range(min(largest, length), 1, -1):
+            while rest % factor == 0:
+                factors.append(factor)
+                rest //= factor
+        if rest == 1:
+            return factors
+        length += 1
 
 
 def permute_into(g: Builder, x: Tensor, perm: Sequence[int], shape: Sequence[int]) -> Tensor:

@@ -1,12 +1,13 @@
 """Keeps squares, sums and products inside fp16's range, by a power of two that is taken off early and put back late."""
 
 import math
+from functools import partial, update_wrapper
 
 from npufit.graph import Op, Tensor
 from npufit.graph.op_types import MOVES
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.shared.arithmetic import uniform_value
-from npufit.rewrites.registry import Grade, Role, require, rewrite
+from npufit.rewrites.registry import Grade, Rewrite, Role, register, require
 
 # f(c * x) = c * f(x) for a positive c
 _PROPORTIONAL = (MOVES - {"Split", "Dropout"}) | {
@@ -25,31 +26,11 @@ _EARLIER_OPERATORS = 3
 _LARGEST_STEP = 12  # 2^12 and 2^-12 are normal numbers in fp16
 
 
-@rewrite(*_STARTS, grade=Grade.ROUNDING, needs_evidence=True, role=Role.RESCALES)
-def rescale_by_16(op: Op, g: Builder) -> Tensor:
-    """Sqrt(sum(x * x)) = 16 * Sqrt(sum(x / 16 * x / 16)), and so for any chain that grows and then shrinks"""
-    return _rescaled(op, g, -4)
+def rescale(op: Op, g: Builder, exponent: int) -> Tensor:
+    """Sqrt(sum(x * x)) = k * Sqrt(sum(x / k * x / k)), and so for any chain that grows and then shrinks
 
-
-@rewrite(*_STARTS, grade=Grade.ROUNDING, needs_evidence=True, role=Role.RESCALES)
-def rescale_by_256(op: Op, g: Builder) -> Tensor:
-    """The same with 256"""
-    return _rescaled(op, g, -8)
-
-
-@rewrite(*_STARTS, grade=Grade.ROUNDING, needs_evidence=True, role=Role.RESCALES)
-def rescale_by_4096(op: Op, g: Builder) -> Tensor:
-    """The same with 4096"""
-    return _rescaled(op, g, -12)
-
-
-@rewrite(*_STARTS, grade=Grade.ROUNDING, needs_evidence=True, role=Role.RESCALES)
-def rescale_up_by_256(op: Op, g: Builder) -> Tensor:
-    """Sqrt(sum(x * x)) = Sqrt(sum(256 * x * 256 * x)) / 256, for values so small that fp16 loses their squares"""
-    return _rescaled(op, g, 8)
-
-
-def _rescaled(op: Op, g: Builder, exponent: int) -> Tensor:
+    The id gives k. The form that scales up multiplies by it first, for values so small that fp16 loses their squares.
+    """
     require(op.output.is_float and not op.output.is_quantized, "it is not computed in floating point")
     require(_passes_factor(op), "a factor does not pass through it")
     chain = [op]
@@ -63,6 +44,12 @@ def _rescaled(op: Op, g: Builder, exponent: int) -> Tensor:
     require(ends, "nothing after it makes the values smaller again")
     chain = chain[: ends[-1] + 1]
     return _times(g, _scaled_result(g, chain[-1], exponent, chain, _EARLIER_OPERATORS), -exponent)
+
+
+# Only the device can tell which factor keeps its values in range, so each is offered as a form of its own.
+for name, power in {"by-16": -4, "by-256": -8, "by-4096": -12, "up-by-256": 8}.items():
+    form = update_wrapper(partial(rescale, exponent=power), rescale)
+    register(Rewrite(f"rescale-{name}", _STARTS, Grade.ROUNDING, form, needs_evidence=True, role=Role.RESCALES))
 
 
 def _scaled(g: Builder, x: Tensor, exponent: float, chain: list[Op], depth: int) -> Tensor:
