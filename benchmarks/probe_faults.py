@@ -13,11 +13,12 @@ import time
 from collections import Counter
 from dataclasses import replace
 
+from npufit.api.probing import ProbeOptions, probe_toolchain
+from npufit.device.session import Session
 from npufit.prediction.judge import Judge
 from npufit.probing.families import FAMILIES, Sizes
 from npufit.probing.suite import Selection, Suite
 from npufit.probing.verdicts import classify
-from npufit.probing.workflow import Options, probe
 from npufit.rules.describe import show_limit, show_pattern
 from npufit.rules.schema import Profile, Scheme
 from npufit.rules.target import Target
@@ -122,7 +123,7 @@ def held_out(ops, wanted):
 def score(name, fault, others, noise):
     """Counts the held-out cases by whether they are faulty, and by the strongest evidence that flags them."""
     device, started = StandIn(fault, noise=noise, places=fault.effect == "cpu"), time.process_time()
-    result = probe(device, Target(), None, Options(Selection([fault.op, *others])))
+    result = probe_toolchain(Session(device), Target(), ProbeOptions(op=[fault.op, *others]))
     seconds, rules = time.process_time() - started, [one.rule for one in result.rules]
     exact, counts = StandIn(fault, places=True), Counter(calls=result.toolchain_calls)
     for case in held_out([fault.op, *others], fault.op):
@@ -150,7 +151,7 @@ def summary(counts):
 def healthy(noises):
     for noise in noises or ("int8", "float16"):
         started = time.process_time()
-        result = probe(StandIn(noise=noise), Target(), None, Options())
+        result = probe_toolchain(Session(StandIn(noise=noise)), Target(), ProbeOptions())
         print(f"{noise}: {result.totals} in {result.toolchain_calls} calls, {time.process_time() - started:.0f} CPU s")
         for case in (case for case in result.cases if case.status != "right"):
             print("   ", case.status, case.name, case.detail, flush=True)

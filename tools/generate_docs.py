@@ -15,13 +15,13 @@ from pathlib import Path
 import msgspec
 
 from npufit.api.fixing import Fixed
+from npufit.api.probing import Exported, Probed
 from npufit.api.splitting import Parted
 from npufit.comparison.result import CompareResult
 from npufit.confirmation.result import ConfirmedNode, ConfirmedResult, LogResult
 from npufit.graph.features import MODEL_FEATURES, OP_FEATURES, TENSOR_FEATURES
 from npufit.prediction.result import CheckResult
 from npufit.prediction.side_by_side import SideBySide
-from npufit.probing.result import ExportResult, ProbeResult
 from npufit.quantization.result import QuantizeResult
 from npufit.reduction.result import ReduceResult
 from npufit.repair.result import HealResult
@@ -43,7 +43,7 @@ _RESULTS: dict[str, tuple[type, ...]] = {
     "fix": (Fixed, HealResult),
     "compare": (CompareResult,),
     "reduce": (ReduceResult,),
-    "probe": (ProbeResult, ExportResult),
+    "probe": (Probed, Exported),
     "quantize": (QuantizeResult,),
     "split": (Parted,),
 }

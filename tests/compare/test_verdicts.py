@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 
 import npufit
+from npufit.api.probing import ProbeOptions, probe_toolchain
 from npufit.comparison import compare_outputs, compare_run, compare_traces
 from npufit.confirmation.running import confirm_by_run
 from npufit.device.session import Session
+from npufit.graph import to_proto
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
-from npufit.probing.workflow import Options, probe
 from npufit.repair.workflow import HealOptions, heal
 from npufit.report.compare import print_compare
 from npufit.rules.target import Target, resolve
@@ -85,7 +86,8 @@ def test_probe_runs_an_operator_on_every_sample_and_only_suspects_what_one_shows
     subject = graph("(float[1,8,8,8] x) => (y) { [square] y = Mul(x, x) }")
     samples = [{"x": random_inputs(subject, seed)["x"] * size} for seed, size in enumerate((1, 1000, 1))]
     with np.errstate(over="ignore"):
-        result = probe(StandIn(noise="float16"), Target(), None, Options(model=subject, samples=samples))
+        options = ProbeOptions(to_proto(subject), inputs={"x": np.stack([one["x"] for one in samples])})
+        result = probe_toolchain(Session(StandIn(noise="float16")), Target(), options)
     assert [(case.name, case.status) for case in result.cases] == [("square, on sample 2", "wrong")]
     assert [one.rule.evidence for one in result.rules] == ["inferred"]
 

@@ -8,7 +8,6 @@ import npufit
 from npufit.graph import load, to_proto
 from npufit.numerics.data.arrays import read_npz
 from npufit.probing import rounds
-from npufit.probing.case import packed
 from npufit.probing.suite import Selection, Suite
 from npufit.rules.schema import Scheme
 from tests.simulation.device import RUNNER, StandIn
@@ -21,7 +20,7 @@ def test_every_family_builds_valid_models():
     for family in suite.families:
         cases = suite.drawn(family, 1)
         assert cases, family.name
-        onnx.checker.check_model(to_proto(packed(cases)[0]), full_check=True)
+        onnx.checker.check_model(to_proto(cases[0].graph), full_check=True)
 
 
 def test_a_runner_without_a_target_gives_a_profile_that_check_and_fix_obey(tmp_path, monkeypatch):

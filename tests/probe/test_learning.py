@@ -16,44 +16,44 @@ def example(subject):
     return Example(*subject.ops())
 
 
-def evidence(lessons, subject):
-    rules = [rule for one in lessons for rule in rules_of(one, "learned", "wrong-result", source="a test")]
+def evidence(hypotheses, subject):
+    rules = [rule for one in hypotheses for rule in rules_of(one, "learned", "wrong-result", source="a test")]
     return [finding.evidence for finding in verdicts(subject, None, profiles=[Profile(rule=rules)])["it"].findings]
 
 
-def flags(lessons, subject):
-    return evidence(lessons, subject) == ["measured"]
+def flags(hypotheses, subject):
+    return evidence(hypotheses, subject) == ["measured"]
 
 
 def test_a_setting_is_blamed_rather_than_the_sizes_that_came_with_it():
     failing = [conv(12, dilations="2,2"), conv(13, dilations="1,2"), conv(14, 3, dilations="3,1", strides="2,2")]
     failing.append(conv(15, kernel=2, dilations="2,2"))
     healthy = [conv(), conv(9, 3), conv(strides="2,2"), conv(kernel=2)]
-    lessons = learn(list(map(example, failing)), list(map(example, healthy)))
-    assert len(lessons) == 1
-    assert flags(lessons, conv(10, 32, dilations="4,4"))
-    assert not flags(lessons, conv(40, 32))
+    hypotheses = learn(list(map(example, failing)), list(map(example, healthy)))
+    assert len(hypotheses) == 1
+    assert flags(hypotheses, conv(10, 32, dilations="4,4"))
+    assert not flags(hypotheses, conv(40, 32))
 
 
 def test_one_example_gives_a_narrow_rule_without_sizes():
-    lessons = learn([example(conv(dilations="2,2"))], [])
-    assert flags(lessons, conv(31, 16, dilations="2,2"))
-    assert not flags(lessons, conv())
+    hypotheses = learn([example(conv(dilations="2,2"))], [])
+    assert flags(hypotheses, conv(31, 16, dilations="2,2"))
+    assert not flags(hypotheses, conv())
 
 
 def test_a_limit_on_size_is_learned_when_nothing_else_explains_it():
-    lessons = learn(
+    hypotheses = learn(
         [example(conv(channels=n)) for n in (65, 80, 99, 128)], [example(conv(channels=n)) for n in (3, 64)]
     )
-    assert flags(lessons, conv(20, 300))
-    assert not flags(lessons, conv(20, 48))
+    assert flags(hypotheses, conv(20, 300))
+    assert not flags(hypotheses, conv(20, 48))
 
 
 def test_a_size_that_one_example_blames_is_measured_only_there():
-    lessons = learn([example(conv(channels=128))], [example(conv(channels=64))])
-    assert evidence(lessons, conv(channels=128)) == ["measured"]
-    assert evidence(lessons, conv(20, channels=256)) == ["inferred"]
-    assert not evidence(lessons, conv(channels=32))
+    hypotheses = learn([example(conv(channels=128))], [example(conv(channels=64))])
+    assert evidence(hypotheses, conv(channels=128)) == ["measured"]
+    assert evidence(hypotheses, conv(20, channels=256)) == ["inferred"]
+    assert not evidence(hypotheses, conv(channels=32))
 
 
 def test_a_form_that_only_healthy_examples_have_is_no_more_than_suspected():
@@ -64,9 +64,9 @@ def test_a_form_that_only_healthy_examples_have_is_no_more_than_suspected():
     healthy = [gather(f"2,3,4,5,{width}", axis, picks) for width in (6, 9) for axis, picks in ((1, 3), (2, ()))]
     healthy += [gather(f"2,3,4,{width}", 0, picks) for width in (6, 9) for picks in (3, ())]
     healthy += [gather(f"1,3,4,5,{width}", 0, 3) for width in (6, 9)]
-    lessons = learn(list(map(example, failing)), list(map(example, healthy)))
-    assert flags(lessons, gather("2,3,4,5,20", 0, 3))
-    assert evidence(lessons, gather("2,3,4,5,20", 0, ())) == ["inferred"]
+    hypotheses = learn(list(map(example, failing)), list(map(example, healthy)))
+    assert flags(hypotheses, gather("2,3,4,5,20", 0, 3))
+    assert evidence(hypotheses, gather("2,3,4,5,20", 0, ())) == ["inferred"]
 
 
 def test_a_mode_that_was_never_run_is_no_more_than_suspected():
@@ -75,9 +75,9 @@ def test_a_mode_that_was_never_run_is_no_more_than_suspected():
         return graph(text, s=[1, 1, 1.0, 1])
 
     failing = [resize(mode) for mode in ("asymmetric", "align_corners", "pytorch_half_pixel")] * 2
-    lessons = learn(list(map(example, failing)), [example(resize("half_pixel"))])
-    assert flags(lessons, resize("asymmetric"))
-    assert evidence(lessons, resize("tf_half_pixel_for_nn")) == ["inferred"]
+    hypotheses = learn(list(map(example, failing)), [example(resize("half_pixel"))])
+    assert flags(hypotheses, resize("asymmetric"))
+    assert evidence(hypotheses, resize("tf_half_pixel_for_nn")) == ["inferred"]
 
 
 def test_a_setting_without_a_default_is_blamed_and_the_weights_are_not():
@@ -85,18 +85,18 @@ def test_a_setting_without_a_default_is_blamed_and_the_weights_are_not():
         w, r = np.random.default_rng(seed).normal(size=(2, 1, 12, 4))
         return graph(f"(float[2,1,4] x) => (y) {{ [it] y = GRU<hidden_size=4{clip}>(x, w, r) }}", w=w, r=r)
 
-    lessons = learn([example(gru(seed, ", clip=0.5")) for seed in range(4)], [example(gru(seed)) for seed in (4, 5)])
-    assert flags(lessons, gru(6, ", clip=2.0"))
-    assert not any(evidence(lessons, gru(seed)) for seed in range(4))
+    hypotheses = learn([example(gru(seed, ", clip=0.5")) for seed in range(4)], [example(gru(seed)) for seed in (4, 5)])
+    assert flags(hypotheses, gru(6, ", clip=2.0"))
+    assert not any(evidence(hypotheses, gru(seed)) for seed in range(4))
 
 
 def test_several_operators_give_a_pattern():
-    lessons = learn([example(conv(then="Relu"))], [example(conv()), example(conv(then="Tanh"))])
-    assert flags(lessons, conv(20, then="Relu"))
-    assert not flags(lessons, conv(20, then="Tanh"))
-    assert not flags(lessons, conv(20))
+    hypotheses = learn([example(conv(then="Relu"))], [example(conv()), example(conv(then="Tanh"))])
+    assert flags(hypotheses, conv(20, then="Relu"))
+    assert not flags(hypotheses, conv(20, then="Tanh"))
+    assert not flags(hypotheses, conv(20))
 
 
 def test_a_failure_that_a_healthy_twin_contradicts_is_only_inferred():
-    (lesson,) = learn([example(conv())], [example(conv())])
-    assert [rule.evidence for rule in rules_of(lesson, "learned", "crash", source="a test")] == ["inferred"]
+    (hypothesis,) = learn([example(conv())], [example(conv())])
+    assert [rule.evidence for rule in rules_of(hypothesis, "learned", "crash", source="a test")] == ["inferred"]

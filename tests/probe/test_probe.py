@@ -1,20 +1,20 @@
 import numpy as np
 import pytest
 
+from npufit.api.probing import ProbeOptions, probe_toolchain
+from npufit.device.session import Session
 from npufit.errors import ToolchainError
 from npufit.probing import rounds
-from npufit.probing.suite import Selection
-from npufit.probing.workflow import Options, probe
 from npufit.rules.catalog import read_profile
 from npufit.rules.schema import Limit, Profile, Rule
 from npufit.rules.target import Target, resolve
 from tests.simulation.device import StandIn
 from tests.simulation.faults import Planted
-from tests.support import graph, verdicts
+from tests.support import graph, model, verdicts
 
 
-def run(device, *ops, output=None, target=None, quick=False, forms=(), **options):
-    return probe(device, target or Target(), output, Options(Selection(ops, forms, is_quick=quick), **options))
+def run(device, *ops, target=None, **options):
+    return probe_toolchain(Session(device), target or Target(), ProbeOptions(op=ops, **options))
 
 
 def node(result, text, *profiles, **weights):
@@ -47,7 +47,7 @@ def test_an_ignored_attribute_is_flagged_at_other_sizes_and_values():
 
 
 def test_a_limit_on_size_is_found_between_the_sizes_of_the_suite():
-    result = run(StandIn(Planted("Relu", "zeros", lambda op: op.inputs[0].shape[-1] > 256)), "Relu", forms=["float"])
+    result = run(StandIn(Planted("Relu", "zeros", lambda op: op.inputs[0].shape[-1] > 256)), "Relu", form=["float"])
     assert kinds(result, unary("Relu", "1,2,3,257"))
     assert not kinds(result, unary("Relu", "1,20,30,256"))
 
@@ -55,14 +55,14 @@ def test_a_limit_on_size_is_found_between_the_sizes_of_the_suite():
 def test_a_rule_is_refuted_by_a_healthy_case_that_is_moved_inside_it(monkeypatch):
     monkeypatch.setattr(rounds, "_CLOSER_ROUNDS", 0)
     fault = Planted("LeakyRelu", "zeros", lambda op: op.attrs["alpha"] > 1 and op.inputs[0].rank > 1)
-    result = run(StandIn(fault), "LeakyRelu", forms=["float"])
+    result = run(StandIn(fault), "LeakyRelu", form=["float"])
     assert kinds(result, unary("LeakyRelu<alpha=1.5>"))
     assert not kinds(result, unary("LeakyRelu<alpha=1.5>", "50"))
 
 
 def test_a_rule_on_a_setting_and_a_size_is_measured_once_it_has_foretold_fresh_cases():
     fault = Planted("LeakyRelu", "zeros", lambda op: op.attrs["alpha"] < 0.3 and op.inputs[0].shape[-1] > 12)
-    assert kinds(run(StandIn(fault), "LeakyRelu", forms=["float"]), unary("LeakyRelu<alpha=0.1>", "1,9,9,40"))
+    assert kinds(run(StandIn(fault), "LeakyRelu", form=["float"]), unary("LeakyRelu<alpha=0.1>", "1,9,9,40"))
 
 
 def test_a_fault_that_follows_no_feature_is_only_suspected():
@@ -76,7 +76,7 @@ def test_a_board_that_drops_out_for_a_moment_draws_no_rule():
             self.faults = [Planted("*", "crash")] if 1 < self.calls <= 6 else []
             return super()._call(*arguments)
 
-    result = run(Hiccup(), "Tanh", pack_size=8)
+    result = run(Hiccup(), "Tanh", pack=8)
     assert set(result.totals) == {"right"} and not result.rules
 
 
@@ -126,7 +126,7 @@ def test_placement_is_learned_only_where_it_was_probed():
 def test_only_a_board_lifts_a_defect_seen_on_a_board(platform, is_lifted):
     stated = {"kind": "wrong-result", "message": "Zeros.", "evidence": "reported", "source": "a forum"}
     earlier = Profile(rule=[Rule(id="tanh", ops=["Tanh"], seen_on="board", **stated)])
-    result = run(StandIn(places=True), "Tanh", target=resolve(None, profiles=[earlier]), platform=platform)
+    result = run(StandIn(places=True), "Tanh", target=resolve(None, profiles=[earlier]), on=platform)
     assert [(one.predicted, one.measured) for one in result.comparisons[0].differences] == [("wrong-result", "right")]
     assert bool(node(result, unary("Tanh"), earlier).findings) != is_lifted
 
@@ -157,12 +157,12 @@ class Unplugged(StandIn):
 def test_a_device_that_stops_answering_is_no_finding_and_the_run_resumes(tmp_path):
     path = tmp_path / "p.toml"
     with pytest.raises(ToolchainError, match="stopped working"):
-        run(Unplugged(), "Abs", "Tanh", output=path, pack_size=8)
+        run(Unplugged(), "Abs", "Tanh", output=path, pack=8)
     assert not path.exists()
-    resumed = run(StandIn(), "Abs", "Tanh", output=path, pack_size=8)
+    resumed = run(StandIn(), "Abs", "Tanh", output=path, pack=8)
     assert set(resumed.totals) == {"right"}
     assert list(tmp_path.iterdir()) == [path]
-    assert run(StandIn(), "Abs", "Tanh", output=path, pack_size=8).toolchain_calls == resumed.toolchain_calls + 2
+    assert run(StandIn(), "Abs", "Tanh", output=path, pack=8).toolchain_calls == resumed.toolchain_calls + 2
 
 
 def test_a_device_that_runs_nothing_is_broken():
@@ -180,7 +180,7 @@ def test_a_model_is_probed_at_its_own_shapes(quantized):
         [it] d = Conv<dilations=[2,2]>(c, w) [last] y = Relu(d) }}"""
     weights = {"w": (3, 3, 3, 3), "s": np.float32(0.5), "z": np.int8(0)}
     device = StandIn(Planted("Conv", {"dilations": None}))
-    result = probe(device, Target(), None, Options(model=graph(text, **weights)))
+    result = run(device, model=model(text, **weights))
     assert {case.name for case in result.cases if case.status == "wrong" and ">" not in case.name} == {"it"}
     assert kinds(result, text, **weights) == ["wrong-result"]
     assert not kinds(result, text.replace("<dilations=[2,2]>", ""), **weights)

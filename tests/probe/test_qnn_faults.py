@@ -44,5 +44,5 @@ def test_the_emulator_shows_the_fault(emulator, rule):
     drawn = random_inputs(graph, pattern="positive").items()
     feeds = {name: np.full_like(array, -1) if array.dtype.kind == "i" else array for name, array in drawn}
     outcome = emulator(graph, feeds)
-    kind = classify(Case(rule, graph, feeds), outcome, "float16").kind if outcome.status == "ok" else "crash"
+    kind = classify(Case(graph, feeds, name=rule), outcome, "float16").kind
     assert kind == findings(graph)[rule]

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from npufit.errors import InputError
-from npufit.probing.measuring import Saved
+from npufit.probing.measuring import ProbeState
 from npufit.toolchain.journal import FORMAT, StateFile
 
 FORMAT_1 = b'{"format":1,"run":"abc","version":"2.7","measured":{"Abs: plain":{"status":"wrong","score":3.5}}}'
@@ -11,7 +11,7 @@ FORMAT_1 = b'{"format":1,"run":"abc","version":"2.7","measured":{"Abs: plain":{"
 
 def opened(path, content, run="abc"):
     path.write_bytes(content)
-    return StateFile(path, Saved(FORMAT, run, "", {}), lambda _: None).state
+    return StateFile(path, ProbeState(FORMAT, run, "", {}), lambda _: None).state
 
 
 def test_a_saved_state_serves_only_the_same_run(tmp_path):

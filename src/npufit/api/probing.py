@@ -1,133 +1,246 @@
-"""`npufit.probe`."""
+"""`npufit probe`: measures what a toolchain really does, and writes it down as rules."""
 
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, Unpack, overload
+from typing import Literal
+
+from msgspec import Struct
 
 from npufit.api.report import Report, refuse_other_page
-from npufit.api.request import (
-    File,
-    Names,
-    Options,
-    Request,
-    entry_point,
-    optional_path,
-    paths,
-    require_at_least,
-    separated,
-    silent,
-)
+from npufit.api.request import File, Names, Request, command, optional_path, paths, require_at_least, separated, silent
+from npufit.device.session import Session
 from npufit.errors import InputError
-from npufit.graph import ModelSource
-from npufit.probing import workflow
-from npufit.probing.folder import export_suite, import_suite
-from npufit.probing.measuring import Progress
-from npufit.probing.result import ExportResult, ProbeResult
-from npufit.probing.suite import Selection
-from npufit.probing.workflow import DEFAULT_PACK_SIZE
+from npufit.numerics.samples import random_inputs
+from npufit.prediction.judge import Judge
+from npufit.probing.case import Case
+from npufit.probing.causes import Cause
+from npufit.probing.folder import export_suite, import_suite, require_empty
+from npufit.probing.measuring import Measurer, ProbeState, Progress
+from npufit.probing.model_cases import model_cases, on_worst_samples
+from npufit.probing.profile import Measurements, learn_profile
+from npufit.probing.result import CaseResult, CaseStatus, LearnedRule, RuleComparison, Support
+from npufit.probing.rounds import Rounds
+from npufit.probing.suite import Selection, Suite, controls
+from npufit.probing.verdicts import allow_for_loud_noise, settle_precision
 from npufit.report.probe import print_export, print_probe
 from npufit.rules.profiles import existing_profile
+from npufit.rules.target import Target
+from npufit.toolchain.journal import FORMAT, StateFile
 
 
-class Probed(Report, ProbeResult, dict=True):
+@dataclass(kw_only=True)
+class ProbeOptions(Request):
+    export: File | None = None
+    output: File | None = None
+    import_from: File | None = None
+    op: Names = ()
+    form: Names = ()
+    quick: bool = False
+    pack: int = 64
+    seed: int = 0
+    on: Literal["board", "emulator"] | None = None  # what is behind a runner
+    label: str = ""  # the toolchain's name and version, where it does not tell them itself
+    restart: bool = False
+    html: File | None = None
+    progress: Progress = silent
+
+    @cached_property
+    def selection(self) -> Selection:
+        return Selection(separated(self.op), separated(self.form), self.quick, self.seed)
+
+    @property
+    def is_thorough(self) -> bool:
+        return self.model is None and not self.quick and not self.form
+
+
+class Probed(Report, Struct, kw_only=True, dict=True):
     command = "probe"
+
+    claim: str = "confirmed"
+    toolchain: str
+    platform: str
+    target: str | None
+    profile: str | None = None
+    toolchain_calls: int = 0
+    reports_placement: bool
+    totals: dict[CaseStatus, int]
+    presumed: int
+    pending: list[str] = []  # folders of an exported suite that still wait for their outputs
+    support: list[Support]
+    rules: list[LearnedRule]
+    comparisons: list[RuleComparison]
+    cases: list[CaseResult]
+    notes: list[str] = []
 
     def show(self, *, verbose: bool = False) -> None:
         print_probe(self, verbose=verbose)
 
 
-class Exported(Report, ExportResult, dict=True):
+class Exported(Report, Struct, kw_only=True, dict=True):
     command = "probe"
+
+    folder: str
+    cases: int
+    pending: list[str]
+    notes: list[str]
 
     def show(self, *, verbose: bool = False) -> None:
         print_export(self)
 
 
-class ProbeOptions(Options, total=False):
-    output: File | None
-    import_from: File | None
-    op: Names
-    form: Names
-    quick: bool
-    pack: int
-    seed: int
-    on: Literal["board", "emulator"] | None
-    label: str
-    restart: bool
-    html: File | None
-    progress: Progress
-
-
-@overload
-def probe(
-    model: ModelSource | None = None, target: str | None = None, *, export: None = None, **options: Unpack[ProbeOptions]
-) -> Probed: ...
-@overload
-def probe(
-    model: ModelSource | None = None, target: str | None = None, *, export: File, **options: Unpack[ProbeOptions]
-) -> Exported: ...
-@entry_point
-def probe(
-    model: ModelSource | None = None,
-    target: str | None = None,
-    *,
-    export: File | None = None,
-    output: File | None = None,
-    import_from: File | None = None,
-    op: Names = (),
-    form: Names = (),
-    quick: bool = False,
-    pack: int = DEFAULT_PACK_SIZE,
-    seed: int = 0,
-    on: Literal["board", "emulator"] | None = None,
-    label: str = "",
-    restart: bool = False,
-    html: File | None = None,
-    progress: Progress = silent,
-    **options: Any,
-) -> Probed | Exported:
+@command(ProbeOptions)
+def probe(options: ProbeOptions) -> Probed | Exported:
     """Measure what a toolchain really does. The keywords are the options of `npufit probe`."""
-    request, profile = Request(model, target, **options), optional_path(output)
-    if request.is_run + (export is not None) + (import_from is not None) != 1:
+    _refuse_contradictions(options)
+    target = options.resolve(required=False)
+    options.claim(output=options.output, export=options.export)
+    options.check_outputs(html=options.html)
+    refuse_other_page(options.html)
+    options.other_paths += paths(options.import_from or ())
+    if options.output is not None:
+        existing_profile(Path(options.output), options.data_files)
+    if options.export is not None:
+        return _export(Path(options.export), target, options).attach(options)
+    if options.import_from is not None:
+        result = _import(Path(options.import_from), target, options)
+    else:
+        with options.session(target) as session:
+            session.tell = silent  # hundreds of calls are better shown by `progress`
+            result = probe_toolchain(session, target, options)
+    return result.attach(options).with_page(options.html)
+
+
+def probe_toolchain(session: Session, target: Target, options: ProbeOptions) -> Probed:
+    cases, suite, notes = _first_cases(target, options)
+    Judge(target, cases[0].graph)  # a mistake in a profile should show now, and not after the last call
+    state, toolchain = _state_file(session, target, options, cases), session.toolchain
+    session.controls += controls(target.scheme)
+    measurer = Measurer(session, state, target, options.pack, options.progress)
+    measurer.measure(cases, "Probing")
+    measurer.usual = measurer.usual or settle_precision(cases, measurer.measured)
+    cases = on_worst_samples(cases, measurer.measured)
+    allow_for_loud_noise(cases, measurer.measured)
+    tested: list[Cause] = []
+    if suite:
+        measurer.confirm_placement(cases)  # or the rounds would chase a limit on partitions
+        rounds = Rounds(suite, measurer, cases)
+        rounds.run(is_quick=options.quick)
+        cases, tested = rounds.cases, rounds.tested
+    measurer.confirm_all(cases)
+    version = toolchain.version or state.state.version
+    name = options.label or ("a runner" if toolchain.name == "runner" else f"{toolchain.name} {version}".strip())
+    found = Measurements(cases, measurer.measured, name, options.on or toolchain.platform, options.is_thorough, tested)
+    result = _result(found, target, optional_path(options.output))
+    state.discard()
+    result.toolchain_calls, result.notes = session.calls, notes
+    return result
+
+
+def _export(folder: Path, target: Target, options: ProbeOptions) -> Exported:
+    require_empty(folder)
+    cases, _, notes = _first_cases(target, options)
+    pending = export_suite(folder, cases, options.pack, options.progress, is_thorough=options.is_thorough)
+    return Exported(folder=str(folder), cases=len(cases), pending=pending, notes=notes)
+
+
+def _import(folder: Path, target: Target, options: ProbeOptions) -> Probed:
+    suite, name = import_suite(folder, target, options.progress), options.label or "an exported suite"
+    found = Measurements(suite.cases, suite.measured, name, options.on or "runner", suite.is_thorough)
+    result = _result(found, target, optional_path(options.output) if suite.cases else None)
+    result.pending = suite.pending
+    return result
+
+
+def _refuse_contradictions(options: ProbeOptions) -> None:
+    has_model, chooses_from_suite = options.model is not None, options.form or options.quick
+    if options.is_run + (options.export is not None) + (options.import_from is not None) != 1:
         raise InputError(
             "Say in one way how to run the cases: --run, --runner 'CMD ...', --export DIR or --import DIR."
         )
-    if model is None and (request.shape or request.inputs):
+    if not has_model and (options.shape or options.inputs):
         raise InputError("--shape and --inputs describe a model. Give MODEL, or leave them out.")
-    if model is not None and (form or quick):
+    if has_model and chooses_from_suite:
         raise InputError("--form and --quick choose from the built-in suite, which MODEL replaces. Leave them out.")
-    if import_from and (model is not None or op or form or quick):
+    if options.import_from and (has_model or options.op or chooses_from_suite):
         raise InputError("--import takes its cases from the folder. Choose them when you export it.")
-    if export and (output or html):
+    if options.export and (options.output or options.html):
         raise InputError("--export measures nothing yet. Give -o and --html later, with --import.")
-    if on and request.run and request.runner is None:
+    if options.on and options.run and options.runner is None:
         raise InputError("--on goes with --runner or --import. A built-in toolchain knows where it runs.")
-    if on not in (None, "board", "emulator"):
-        raise InputError(f"--on is {on!r}. Choose board or emulator.")
-    require_at_least(0, seed=seed)
-    require_at_least(1, pack=pack)
-    chosen = request.resolve(required=False)
-    request.claim(output=output, export=export)
-    request.check_outputs(html=html)
-    refuse_other_page(html)
-    request.other_paths += paths(import_from or ())
-    if profile:
-        existing_profile(profile, request.data_files)
-    settings = workflow.Options(
-        selection=Selection(separated(op), separated(form), quick, seed),
-        model=None if model is None else request.graph,
-        samples=request.samples,
-        pack_size=pack,
-        platform=on,
-        label=label,
-        command=repr((request.runner, request.tool_option)),
-        adapts_time_limit=request.timeout is None,
-        restart=restart,
+    if options.on not in (None, "board", "emulator"):
+        raise InputError(f"--on is {options.on!r}. Choose board or emulator.")
+    require_at_least(0, seed=options.seed)
+    require_at_least(1, pack=options.pack)
+
+
+def _first_cases(target: Target, options: ProbeOptions) -> tuple[list[Case], Suite | None, list[str]]:
+    """The cases to begin with, the suite that can make more of them, and notes."""
+    if options.model is not None:
+        samples = options.samples or [random_inputs(options.graph, options.seed)]
+        cases, notes = model_cases(options.graph, samples, options.selection.ops)
+        return cases, None, notes
+    newest_opset = target.release.newest_opset if target.release else None
+    suite, cases = Suite(options.selection, target.scheme, newest_opset), []
+    for index, family in enumerate(suite.families):
+        options.progress("Building cases", index, len(suite.families))
+        cases += suite.first_round(family)
+    if not cases:
+        raise InputError("No case has both that operator and that form. Widen --op or --form.")
+    return cases, suite, []
+
+
+def _state_file(
+    session: Session, target: Target, options: ProbeOptions, cases: Sequence[Case]
+) -> StateFile[ProbeState]:
+    """The hidden file beside the profile. A device such as /dev/null has none."""
+
+    def run_hash(*setup: object) -> str:
+        digest = hashlib.sha256(repr(setup).encode())
+        for case in cases:
+            digest.update(case.name.encode(errors="replace"))
+            for array in (*case.feeds.values(), *(weight.array for weight in case.graph.weights.values())):
+                digest.update(array.tobytes())
+        return digest.hexdigest()
+
+    output, path = optional_path(options.output), None
+    if output and (output.is_file() or not output.exists()):
+        path = output.with_name(f".{output.name}.probe-state.json")
+    empty = ProbeState(FORMAT, run_hash(session.identity, options.selection, options.label), "", {})
+    # Release 0.2.0 spelled the same run in this way.
+    setting = ("0.2.0", session.toolchain.name, target.name, target.tools, target.firmware, target.precision)
+    released = run_hash(setting, options.selection, repr((options.runner, options.tool_option)), options.label)
+    return StateFile(path, empty, options.tell, restart=options.restart, same_run=released)
+
+
+def _result(found: Measurements, target: Target, output: Path | None) -> Probed:
+    rules, comparisons = learn_profile(found, target, output)
+    verdicts = {case: found.measured[case.name] for case in found.cases}
+    cases = [
+        CaseResult(case.name, case.subject, case.is_quantized, one.status, one.detail, one.presumed)
+        for case, one in verdicts.items()
+    ]
+    return Probed(
+        toolchain=found.toolchain,
+        platform=found.platform,
+        target=target.name,
+        profile=str(output) if output else None,
+        reports_placement=any(one.placements for one in verdicts.values()),
+        totals=dict(Counter(case.status for case in cases).most_common()),
+        presumed=sum(case.presumed for case in cases),
+        support=_support(cases),
+        rules=rules,
+        comparisons=comparisons,
+        cases=cases,
     )
-    if export is not None:
-        return Exported.of(export_suite(Path(export), chosen, settings, progress), request)
-    if import_from is not None:
-        result = import_suite(Path(import_from), chosen, profile, settings, progress)
-    else:
-        with request.toolchain(chosen) as toolchain:
-            result = workflow.probe(toolchain, chosen, profile, settings, progress=progress, tell=request.tell)
-    return Probed.of(result, request).with_page(html)
+
+
+def _support(cases: Sequence[CaseResult]) -> list[Support]:
+    counts: dict[str, tuple[Counter[CaseStatus], Counter[CaseStatus]]] = defaultdict(lambda: (Counter(), Counter()))
+    for case in cases:
+        counts[case.subject][case.quantized][case.status] += 1
+    ordered = sorted(counts, key=lambda subject: (" > " in subject, subject))
+    return [Support(subject, *(dict(side.most_common()) for side in counts[subject])) for subject in ordered]

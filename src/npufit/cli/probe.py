@@ -28,7 +28,7 @@ from npufit.report.terminal import tell
     "--form",
     multiple=True,
     type=click.Choice(("float", "int8", "uint8"), case_sensitive=False),
-    help="Only float models, or QDQ ones with these codes; repeatable.",
+    help="Only float models, or QDQ ones with these integer types; repeatable.",
 )
 @click.option("--quick", is_flag=True, help="Vary one setting at a time, and hardly any size.")
 @click.option("--pack", type=click.IntRange(1, 1024), default=64, show_default=True, help="Most cases in one build.")

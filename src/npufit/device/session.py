@@ -16,6 +16,7 @@ Sample = Mapping[str, Array] | None  # None asks for the build alone
 
 _SLOWEST_CALLS_WAITED = 8  # a call hangs after this many times the slowest good one, and more for a larger model
 _SHORTEST_TIME_LIMIT = 20.0
+_FAILURES_BEFORE_DOUBT = 10  # in a row; then the toolchain must show that it still works
 
 
 class OutOfCallsError(Exception):
@@ -45,6 +46,7 @@ class Session:
         self.extra_calls = 0  # what further samples cost on a toolchain that builds anew for each
         self.successes = 0
         self.failures_in_a_row = 0
+        self.controls: list[Piece] = []  # if given, `try_piece` runs them first, and after many failures in a row
         self.passed_types: set[str] = set()  # of the operators in calls that ended well
         self.passed_graphs: list[Graph] = []  # of those calls
         self._answers, self._adapts_time_limit, self._time_limit = answers, adapts_time_limit, toolchain.time_limit
@@ -78,6 +80,8 @@ class Session:
 
     def try_piece(self, piece: Piece, task: str, *, is_patient: bool = False) -> Outcome:
         """Runs a model that npufit cut out or packed. Good calls so far set its time limit, unless `is_patient`."""
+        if self.controls and (not self.successes or self.failures_in_a_row >= _FAILURES_BEFORE_DOUBT):
+            self.require_working_toolchain()
         outcomes = self._outcomes(piece.graph, [piece.feeds], task, dump_layers=False, is_adapted=not is_patient)
         return self._first_or_crash(outcomes)
 
@@ -89,15 +93,17 @@ class Session:
         remark = " (answered before the interruption; --restart asks again)" if is_resumed else ""
         self.tell(f"Call {self.calls}: {task}{remark}")
 
-    def require_working_toolchain(self, controls: Sequence[Piece]) -> None:
+    def require_working_toolchain(self, controls: Sequence[Piece] = ()) -> None:
         """Raises ToolchainError if all `controls` fail, and then keeps none of the failures before them.
 
-        A board that has stopped answering would otherwise make every operator look guilty.
+        A board that has stopped answering would otherwise make every operator look guilty. The default is the
+        session's own controls.
         """
         message = ""
-        for control in controls:
+        for control in controls or self.controls:
             outcome = self._first_or_crash(self._control_outcome(control))
             if outcome.status == "ok":
+                self.controls.sort(key=lambda one: one is not control)  # the others may be of a form that it refuses
                 return
             message = outcome.message
         if self._answers:

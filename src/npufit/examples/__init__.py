@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _FOLDER = Path(__file__).parent
 
 
-class Example(msgspec.Struct, frozen=True):
+class ForumCase(msgspec.Struct, frozen=True):
     target: str
     sdk: str
     story: str
@@ -25,11 +25,11 @@ class Example(msgspec.Struct, frozen=True):
     weights: dict[str, list[int]] = {}  # name to shape
 
 
-def examples() -> dict[str, Example]:
-    return msgspec.convert(tomllib.loads((_FOLDER / "cases.toml").read_text("utf-8")), dict[str, Example])
+def examples() -> dict[str, ForumCase]:
+    return msgspec.convert(tomllib.loads((_FOLDER / "cases.toml").read_text("utf-8")), dict[str, ForumCase])
 
 
-def find(name: str) -> tuple[str, Example]:
+def find(name: str) -> tuple[str, ForumCase]:
     """By its name in any letter case, or by a part of it. A part that several share means the first of them."""
     known, wanted = examples(), name.lower().removesuffix(".onnx").replace("-", "_")
     for candidate in (wanted, *(full for full in known if wanted and f"_{wanted}_" in f"_{full}_")):
@@ -44,7 +44,7 @@ def is_example(path: Path) -> bool:
     return any(path.stat().st_size == len(content) and path.read_bytes() == content for content in contents)
 
 
-def build(example: Example) -> onnx.ModelProto:
+def build(example: ForumCase) -> onnx.ModelProto:
     import numpy as np
     import onnx
 

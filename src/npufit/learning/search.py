@@ -7,8 +7,8 @@ from functools import lru_cache
 from heapq import nlargest
 from typing import NamedTuple
 
+from npufit.learning.conditions import Condition, possible_conditions, stated
 from npufit.learning.examples import Example
-from npufit.learning.literals import Literal, literals, stated
 from npufit.rules.schema import Limit
 
 _BEAM = 10
@@ -21,19 +21,19 @@ _WEIGHT_OF_PURITY = 0.7
 class Conjunction(NamedTuple):
     mask: int  # the examples that it holds for
     cost: float = 0.0
-    conditions: tuple[Literal, ...] = ()
+    conditions: tuple[Condition, ...] = ()
 
-    def plus(self, literal: Literal) -> "Conjunction":
-        return Conjunction(self.mask & literal.mask, self.cost + literal.cost, (*self.conditions, literal))
+    def plus(self, condition: Condition) -> "Conjunction":
+        return Conjunction(self.mask & condition.mask, self.cost + condition.cost, (*self.conditions, condition))
 
-    def admits(self, literal: Literal) -> bool:
+    def admits(self, condition: Condition) -> bool:
         """A rule has one test for each feature, which may hold several limits."""
-        return literal.is_negated or all(
-            isinstance(literal.test, Limit)
+        return condition.is_negated or all(
+            isinstance(condition.test, Limit)
             and isinstance(other.test, Limit)
-            and not stated(literal.test).keys() & stated(other.test).keys()
+            and not stated(condition.test).keys() & stated(other.test).keys()
             for other in self.conditions
-            if other.key == literal.key and not other.is_negated
+            if other.key == condition.key and not other.is_negated
         )
 
 
@@ -41,14 +41,14 @@ class _Growth(NamedTuple):
     promise: float
     worth: float
     parent: Conjunction
-    literal: Literal
+    condition: Condition
 
 
 @lru_cache(maxsize=256)  # from one round of a probe to the next, most operators keep their examples
 def cover(bad: tuple[Example, ...], good: tuple[Example, ...]) -> list[Conjunction]:
     """Together they hold for all of `bad`. One holds for some of `good` only where nothing tells those apart."""
     failing, everything = (1 << len(bad)) - 1, (1 << len(bad) + len(good)) - 1
-    offered = literals([*bad, *good], failing) if good else []
+    offered = possible_conditions([*bad, *good], failing) if good else []
     found, left = [], failing
     while left:
         best = _best(offered, everything, failing, left) or _around_one(offered, everything, failing, left)
@@ -63,7 +63,7 @@ def cover(bad: tuple[Example, ...], good: tuple[Example, ...]) -> list[Conjuncti
     return found
 
 
-def _best(offered: list[Literal], everything: int, failing: int, left: int) -> Conjunction | None:
+def _best(offered: list[Condition], everything: int, failing: int, left: int) -> Conjunction | None:
     """The best conjunction that holds for some of those `left` to explain, and for no healthy example."""
     healthy, explained = everything & ~failing, failing & ~left
 
@@ -75,34 +75,34 @@ def _best(offered: list[Literal], everything: int, failing: int, left: int) -> C
     if not healthy:
         return best
     beam, best_worth = [best], 0.0
-    useful = [literal for literal in offered if literal.mask & left]
+    useful = [condition for condition in offered if condition.mask & left]
     for depth in range(_MOST_CONDITIONS):
         grown: dict[int, _Growth] = {}  # by mask
         for parent in beam:
             remaining, admitted = parent.mask & left, parent.mask & healthy
             tested = {condition.key for condition in parent.conditions}
-            for literal in useful:
-                if not literal.mask & remaining or literal.mask & admitted == admitted:
+            for condition in useful:
+                if not condition.mask & remaining or condition.mask & admitted == admitted:
                     continue
-                mask = parent.mask & literal.mask
-                worth = worth_of(mask, parent.cost + literal.cost)
+                mask = parent.mask & condition.mask
+                worth = worth_of(mask, parent.cost + condition.cost)
                 # More conditions only lower the worth.
                 if worth <= best_worth or (mask in grown and worth <= grown[mask].worth):
                     continue
-                if literal.key in tested and not parent.admits(literal):
+                if condition.key in tested and not parent.admits(condition):
                     continue
                 if mask & healthy:
                     purity = (mask & failing).bit_count() / mask.bit_count()
                     # The fewer conditions remain, the more it counts to be nearly rid of the healthy.
-                    grown[mask] = _Growth(worth * purity ** (_WEIGHT_OF_PURITY * 2**depth), worth, parent, literal)
+                    grown[mask] = _Growth(worth * purity ** (_WEIGHT_OF_PURITY * 2**depth), worth, parent, condition)
                 else:
-                    best, best_worth = parent.plus(literal), worth
+                    best, best_worth = parent.plus(condition), worth
         hopeful = (one for one in grown.values() if one.worth > best_worth)
-        beam = [one.parent.plus(one.literal) for one in nlargest(_BEAM, hopeful, key=lambda one: one.promise)]
+        beam = [one.parent.plus(one.condition) for one in nlargest(_BEAM, hopeful, key=lambda one: one.promise)]
     return best if best_worth else None
 
 
-def _around_one(offered: list[Literal], everything: int, failing: int, left: int) -> Conjunction:
+def _around_one(offered: list[Condition], everything: int, failing: int, left: int) -> Conjunction:
     """Shuts out as many healthy examples as can be told from the first that is left to explain."""
     found, first = Conjunction(everything), left & -left
     while True:

@@ -1,25 +1,27 @@
 """The suite as files, for a board that no command can reach: export it, run it by any means, import the outputs."""
 
+import math
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec import Struct
 
+from npufit.device.packing import next_pack
 from npufit.errors import InputError, ToolchainError, first_line
 from npufit.files import output_folder, read_text, require_writable, write_text
 from npufit.graph import cut, load, save
+from npufit.graph.packing import Pack
 from npufit.numerics.data.arrays import read_npz, write_npz
-from npufit.probing.case import Case, next_pack, packed, prefix_for
+from npufit.probing.case import Case, prefix_for
 from npufit.probing.measuring import Progress
 from npufit.probing.model_cases import on_worst_samples
-from npufit.probing.result import ExportResult, Measurement, ProbeResult
-from npufit.probing.summary import Survey, conclude
-from npufit.probing.verdicts import allow_for_loud_noise, classify, failed, settle_precision
-from npufit.probing.workflow import Options, first_cases
+from npufit.probing.result import CaseVerdict
+from npufit.probing.verdicts import allow_for_loud_noise, classify, settle_precision
 from npufit.rules.target import Target
 from npufit.toolchain.journal import FORMAT, Versioned, read_versioned, write_versioned
 from npufit.toolchain.runner import match_outputs, read_placement
@@ -39,44 +41,55 @@ That splits each folder that failed into smaller new ones. Run those, and import
 """
 
 
-class _Entry(Struct):
+class _ExportedCase(Struct):
     name: str
     has_rare_data: bool = False
     repeats: str = ""
 
 
-class _Pack(Struct):
-    cases: list[_Entry]
+class _ExportedPack(Struct):
+    cases: list[_ExportedCase]
     is_split: bool = False
 
 
 class _Manifest(Versioned):
     is_thorough: bool
-    packs: list[_Pack]
+    packs: list[_ExportedPack]
 
 
-def export_suite(folder: Path, target: Target, options: Options, progress: Progress) -> ExportResult:
+class ImportedSuite(NamedTuple):
+    cases: list[Case]
+    measured: dict[str, CaseVerdict]
+    pending: list[str]  # the folders that still wait for their outputs
+    is_thorough: bool
+
+
+def require_empty(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} exists and is not an empty folder. Choose another.")
-    cases, _, notes = first_cases(target, options, progress)
-    manifest, pending = _Manifest(FORMAT, options.is_thorough, []), cases
+
+
+def export_suite(
+    folder: Path, cases: Sequence[Case], pack_size: int, progress: Progress, *, is_thorough: bool
+) -> list[str]:
+    """Writes a numbered folder for each pack, and returns their names."""
+    manifest, pending = _Manifest(FORMAT, is_thorough, []), cases
     with output_folder(folder), _emptied_on_failure(folder):
-        while pack := next_pack(pending, options.pack_size):
+        while pack := next_pack(pending, pack_size, most_nodes=math.inf):
             progress("Writing", len(cases) - len(pending), len(cases))
             _add_pack(folder, manifest, pack)
             pending = [case for case in pending if case not in pack]
         write_text(folder / "README.txt", _README)
         write_versioned(folder / MANIFEST, manifest)
-    return ExportResult(str(folder), len(cases), [_name(index) for index in range(len(manifest.packs))], notes)
+    return [_name(index) for index in range(len(manifest.packs))]
 
 
-def import_suite(
-    folder: Path, target: Target, output: Path | None, options: Options, progress: Progress
-) -> ProbeResult:
+def import_suite(folder: Path, target: Target, progress: Progress) -> ImportedSuite:
+    """Judges the outputs that are there, and splits each pack that failed into new folders."""
     manifest = read_versioned(folder / MANIFEST, _Manifest, "Give a folder that --export wrote.")
     cases: list[Case] = []
-    measured: dict[str, Measurement] = {}
-    failures: list[tuple[_Pack, list[Case]]] = []
+    measured: dict[str, CaseVerdict] = {}
+    failures: list[tuple[_ExportedPack, list[Case]]] = []
     pending = []
     for index, pack in enumerate(manifest.packs):
         progress("Importing", index, len(manifest.packs))
@@ -89,35 +102,26 @@ def import_suite(
         some, outcome = _read_pack(place, pack)
         if outcome.status != "ok" and len(some) > 1:
             failures.append((pack, some))
-            continue
-        cases += some
-        for case in some:
-            is_ok = outcome.status == "ok"
-            measured[case.name] = (
-                classify(case, outcome, target.precision, target.usual_precision) if is_ok else failed(outcome)
-            )
+        else:
+            cases += some
+            measured |= {case.name: classify(case, outcome, target.precision, target.usual_precision) for case in some}
     if not cases and not failures:
         raise InputError(f"No folder in {folder} has an outputs.npz or a failed.txt yet. Its README.txt says how.")
     if failures:
         require_writable(folder)
-    for pack, some in failures:
-        pack.is_split = True
-        pending += [_add_pack(folder, manifest, part) for part in _parts(some)]
-    if failures:
+        for pack, some in failures:
+            pack.is_split = True
+            pending += [_add_pack(folder, manifest, part) for part in _parts(some)]
         write_versioned(folder / MANIFEST, manifest)
     settle_precision(cases, measured)
     cases = on_worst_samples(cases, measured)
     allow_for_loud_noise(cases, measured)
-    is_thorough = manifest.is_thorough and not pending
-    survey = Survey(cases, measured, options.label or "an exported suite", options.platform or "runner", is_thorough)
-    result = conclude(survey, target, output if cases else None)
-    result.pending = pending
-    return result
+    return ImportedSuite(cases, measured, pending, manifest.is_thorough and not pending)
 
 
 @contextmanager
 def _emptied_on_failure(folder: Path) -> Iterator[None]:
-    """Half a suite cannot be imported, and would stand in the way of the next export."""
+    """Deletes a half-written suite, which cannot be imported and would stand in the way of the next export."""
     try:
         yield
     except BaseException:
@@ -132,24 +136,19 @@ def _name(index: int) -> str:
 
 
 def _add_pack(folder: Path, manifest: _Manifest, cases: Sequence[Case]) -> str:
-    name = _name(len(manifest.packs))
-    _write(folder / name, cases)
-    manifest.packs.append(_Pack([_Entry(case.name, case.has_rare_data, case.repeats) for case in cases]))
-    return name
-
-
-def _write(place: Path, cases: Sequence[Case]) -> None:
-    graph, feeds = packed(cases)
+    place, pack = folder / _name(len(manifest.packs)), Pack([case.graph for case in cases], renames=False)
     try:
         place.mkdir(parents=True, exist_ok=True)
-        save(graph, place / "model.onnx")
-        write_npz(place / "inputs.npz", feeds)
+        save(pack.graph, place / "model.onnx")
+        write_npz(place / "inputs.npz", pack.joined([case.feeds for case in cases]))
     except OSError as error:
         raise InputError(f"Cannot write {place}: {error.strerror}. Free some space or choose another path.") from error
+    manifest.packs.append(_ExportedPack([_ExportedCase(case.name, case.has_rare_data, case.repeats) for case in cases]))
+    return place.name
 
 
-def _read_pack(place: Path, pack: _Pack) -> tuple[list[Case], Outcome]:
-    """The cases come from the files that were run, so that a later npufit with another suite can still import them."""
+def _read_pack(place: Path, pack: _ExportedPack) -> tuple[list[Case], Outcome]:
+    """Takes the cases from the files that were run, so that a later npufit with another suite can still import them."""
     graph, feeds = load(place / "model.onnx"), read_npz(place / "inputs.npz")
     cases = []
     for entry in pack.cases:
@@ -160,7 +159,7 @@ def _read_pack(place: Path, pack: _Pack) -> tuple[list[Case], Outcome]:
         if part is None or not feeds.keys() >= part.inputs.keys():
             raise InputError(f"The model or the inputs in {place} are not the exported ones. Restore them.")
         own = {name: feeds[name] for name in part.inputs}
-        cases.append(Case(entry.name, part, own, entry.has_rare_data, repeats=entry.repeats))
+        cases.append(Case(part, own, name=entry.name, has_rare_data=entry.has_rare_data, repeats=entry.repeats))
     if (note := place / "failed.txt").exists():
         if (place / "outputs.npz").exists():
             raise InputError(f"{place} has both outputs.npz and failed.txt. Remove the one that is out of date.")
@@ -173,7 +172,7 @@ def _read_pack(place: Path, pack: _Pack) -> tuple[list[Case], Outcome]:
 
 
 def _parts(cases: list[Case]) -> list[list[Case]]:
-    """Each round costs the user a trip to the board, so a failure is split widely: by operator, or else evenly."""
+    """Splits a failed pack by operator, or else evenly. Widely, since each round costs the user a trip to the board."""
     by_subject = [list(some) for _, some in groupby(cases, key=lambda case: case.subject)]
     if 1 < len(by_subject) <= _PARTS_OF_A_FAILURE:
         return by_subject

@@ -8,6 +8,7 @@ import numpy as np
 
 from npufit.errors import InputError, first_line
 from npufit.graph import Graph, Op, TensorType, cut
+from npufit.graph.fingerprint import operator_key
 from npufit.graph.op_types import BROADCASTING, WEIGHTED
 from npufit.graph.operators import is_qdq_node
 from npufit.graph.runtime import RunError
@@ -15,11 +16,11 @@ from npufit.numerics.reference import Feeds, is_random
 from npufit.numerics.reference import run as run_reference
 from npufit.numerics.runs import FOLDED
 from npufit.probing.case import Case, prefix_for
-from npufit.probing.result import Measurement, Status
+from npufit.probing.result import CaseStatus, CaseVerdict
 
 _LONGEST_CHAIN = 6
 _MOST_HELD_VALUES = 2**28  # the inputs of all cases together
-_WORST_LAST: tuple[Status, ...] = ("right", "unclear", "fallback", "wrong", "refused", "crash")
+_WORST_LAST: tuple[CaseStatus, ...] = ("right", "unclear", "fallback", "wrong", "refused", "crash")
 _POINTWISE = {*BROADCASTING, *FOLDED, "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Erf", "Neg", "Sqrt", "Exp"}
 
 
@@ -30,7 +31,7 @@ def model_cases(graph: Graph, samples: Sequence[Feeds], ops: Sequence[str] = ())
     usable = dict.fromkeys(op for op in chosen if _can_stand_alone(op))
     groups: dict[Hashable, list[Op]] = {}
     for group in _groups(usable):
-        groups.setdefault(_signature(group), group)
+        groups.setdefault(tuple(map(operator_key, group)), group)  # those that differ only in weights are run once
     parts = [(group, _part(graph, group)) for group in sorted(groups.values(), key=len)]
     named = {" > ".join(op.name for op in group): part for group, part in parts if part.inputs and not is_random(part)}
     cases, notes = _cases_on(graph, named, samples[0], 0), []
@@ -51,16 +52,16 @@ def model_cases(graph: Graph, samples: Sequence[Feeds], ops: Sequence[str] = ())
     return cases, notes
 
 
-def on_worst_samples(cases: Sequence[Case], measured: Mapping[str, Measurement]) -> list[Case]:
-    """One case for each operator. No feature tells its samples apart, so a rule could not either."""
+def on_worst_samples(cases: Sequence[Case], measured: Mapping[str, CaseVerdict]) -> list[Case]:
+    """Keeps each operator's case on the sample that went worst, since no rule could tell its samples apart."""
     copies = defaultdict(list)
     for case in cases:
         copies[case.repeats or case.name].append(case)
     worst = []
     for some in copies.values():
         statuses = [measured[case.name].status for case in some]
-        worst.append(some[statuses.index(max(statuses, key=_WORST_LAST.index))])
-        worst[-1].has_rare_data |= "right" in statuses and "wrong" in statuses
+        case = some[statuses.index(max(statuses, key=_WORST_LAST.index))]
+        worst.append(replace(case, has_rare_data=True) if "right" in statuses and "wrong" in statuses else case)
     return worst
 
 
@@ -77,9 +78,8 @@ def _cases_on(graph: Graph, parts: Mapping[str, Graph], feeds: Feeds, sample: in
         own = {key: np.asarray(values[key]) for key in part.inputs}
         part = part.copy(inputs={key: TensorType.of_array(array) for key, array in own.items()})
         if all(array.size for array in own.values()):
-            case = _renamed(f"{name}, on sample {sample + 1}" if sample else name, part, own)
-            case.repeats = name if sample else ""
-            cases.append(case)
+            full_name, repeats = (f"{name}, on sample {sample + 1}", name) if sample else (name, "")
+            cases.append(Case(*_renamed(part, own, prefix_for(full_name)), name=full_name, repeats=repeats))
     return [case for case in cases if case.ops]
 
 
@@ -108,25 +108,6 @@ def _groups(ops: dict[Op, None]) -> Iterator[list[Op]]:
             yield chain
 
 
-def _signature(group: list[Op]) -> Hashable:
-    """Operators that differ only in their weights are probed once. Small constants are settings, not weights."""
-
-    def operand(op: Op, name: str) -> Hashable:
-        known = op.graph.type(name)
-        is_setting = name in op.graph.constants and (known.size or 0) <= 8
-        return known, name in op.graph.constants, op.graph.value(name).tobytes() if is_setting else None
-
-    return tuple(
-        (
-            op.node.op,
-            op.node.attribute_key,
-            tuple(operand(op, name) for name in op.node.reads),
-            tuple(tensor.quant and tensor.quant.dtype for tensor in (*op.inputs, *op.outputs)),
-        )
-        for op in group
-    )
-
-
 def _part(graph: Graph, group: list[Op]) -> Graph:
     """With a Q before each DQ and a DQ after each Q, as the compiler meets them in the model."""
     nodes = {node for op in group for node in op.nodes if not graph.is_constant(node)}
@@ -142,8 +123,7 @@ def _part(graph: Graph, group: list[Op]) -> Graph:
     return cut(graph, nodes, [name for node in ordered for name in node.outputs if name and name not in read])
 
 
-def _renamed(name: str, part: Graph, feeds: Feeds) -> Case:
-    prefix = prefix_for(name)
+def _renamed(part: Graph, feeds: Feeds, prefix: str) -> tuple[Graph, Feeds]:
     names = {old: f"{prefix}t{index}" for index, old in enumerate(part.types)} | {"": ""}
     nodes = [
         replace(node.reading(names), name=f"{prefix}n{index}", outputs=tuple(names[old] for old in node.outputs))
@@ -152,4 +132,4 @@ def _renamed(name: str, part: Graph, feeds: Feeds) -> Case:
     inputs = {names[old]: known for old, known in part.inputs.items()}
     weights = {names[old]: weight for old, weight in part.weights.items()}
     graph = Graph(nodes, inputs, [names[old] for old in part.outputs], weights, part.opsets)
-    return Case(name, graph, {names[old]: array for old, array in feeds.items()})
+    return graph, {names[old]: array for old, array in feeds.items()}

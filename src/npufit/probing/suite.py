@@ -13,9 +13,8 @@ from npufit.errors import InputError
 from npufit.graph import UnknownError
 from npufit.graph.runtime import RunError
 from npufit.numerics.reference import run as run_reference
-from npufit.probing.case import Case
-from npufit.probing.draft import Draft, ImpossibleError
-from npufit.probing.families import FAMILIES, Family, Sizes, with_shape
+from npufit.probing.case import Case, CaseBuilder, ImpossibleError
+from npufit.probing.families import FAMILIES, CaseFamily, Sizes, with_shape
 from npufit.probing.qdq import quantized
 from npufit.rules.schema import Scheme
 
@@ -43,14 +42,14 @@ class Suite:
     def __init__(self, selection: Selection, scheme: Scheme, newest_opset: int | None = None) -> None:
         self._selection, self._scheme, self._newest_opset = selection, scheme, newest_opset
         own = scheme.activations
-        # Listed as often as they are to be drawn: the other code type is a sideline.
+        # Listed as often as they are to be drawn: the other integer type is a sideline.
         forms = ("float", *[own] * 5, "int8" if own == "uint8" else "uint8")
         self._forms = [form for form in forms if not selection.forms or form in selection.forms]
         self.families = _chosen(selection.ops)
         self._handed_out: set[str] = set()
         self._draws: Counter[str] = Counter()
 
-    def first_round(self, family: Family) -> list[Case]:
+    def first_round(self, family: CaseFamily) -> list[Case]:
         """The plain case in each form, then each value of each option alone, then random combinations."""
         options, plain, is_quick = self.options(family), self.plain(family), self._selection.is_quick
         forms = list(dict.fromkeys(options["form"]))
@@ -65,7 +64,7 @@ class Suite:
         cases = list(self._new_cases(family, wanted))
         return cases + self.drawn(family, family.draws // _FEWER_IN_A_QUICK_RUN if is_quick else family.draws)
 
-    def drawn(self, family: Family, count: int) -> list[Case]:
+    def drawn(self, family: CaseFamily, count: int) -> list[Case]:
         self._draws[family.name] += 1
         generator = self.generator(family.name, self._draws[family.name])
         options = self.options(family)
@@ -98,14 +97,14 @@ class Suite:
         """The same occasion always gives the same draws, so that an interrupted run can resume."""
         return random.Random(" ".join(map(str, (self._selection.seed, *occasion))))
 
-    def options(self, family: Family) -> dict[str, Sequence[Any]]:
+    def options(self, family: CaseFamily) -> dict[str, Sequence[Any]]:
         forms = [form for form in self._forms if family.is_quantizable or form == "float"]
         return {**family.options, "form": forms or [""]}
 
-    def plain(self, family: Family) -> dict[str, Any]:
+    def plain(self, family: CaseFamily) -> dict[str, Any]:
         return {name: values[0] for name, values in self.options(family).items()}
 
-    def build(self, family: Family, choices: Choices) -> Case | None:
+    def build(self, family: CaseFamily, choices: Choices) -> Case | None:
         if not choices["form"] or choices["opset"] > (self._newest_opset or choices["opset"]):
             return None
         return _build_case(family, choices, per_channel=self._scheme.per_channel)
@@ -116,7 +115,7 @@ class Suite:
         self._handed_out.add(name)
         return is_new
 
-    def _new_cases(self, family: Family, wanted: Iterable[Choices]) -> Iterator[Case]:
+    def _new_cases(self, family: CaseFamily, wanted: Iterable[Choices]) -> Iterator[Case]:
         for choices in wanted:
             if self.hand_out(_name(family, choices)) and (case := self.build(family, choices)):
                 yield case
@@ -130,19 +129,19 @@ def controls(scheme: Scheme) -> list[Case]:
     return [case for case in cases if case]
 
 
-def _name(family: Family, choices: Choices) -> str:
+def _name(family: CaseFamily, choices: Choices) -> str:
     plain = {name: values[0] for name, values in family.options.items()} | {"form": "float"}
     changed = [f"{key}={_shown(value)}" for key, value in choices.items() if value != plain[key]]
     return f"{family.name}: {', '.join(changed) or 'plain'}"
 
 
-def _build_case(family: Family, choices: Choices, *, per_channel: bool) -> Case | None:
+def _build_case(family: CaseFamily, choices: Choices, *, per_channel: bool) -> Case | None:
     """None when the options do not go together, or when the reference has no finite answer."""
     name, options = _name(family, choices), with_shape(choices)
-    form, draft = options.pop("form"), Draft(name, options.pop("opset"))
+    form, builder = options.pop("form"), CaseBuilder(name, options.pop("opset"))
     try:
-        made = family.build(draft, family.ops[0], **options)
-        graph, feeds = draft.finished([made] if isinstance(made, str) else made), draft.feeds
+        made = family.build(builder, family.ops[0], **options)
+        graph, feeds = builder.finished([made] if isinstance(made, str) else made), builder.feeds
         values = run_reference(graph, feeds, list(graph.producers))
     except (ImpossibleError, RunError, UnknownError, InputError):
         return None
@@ -152,11 +151,11 @@ def _build_case(family: Family, choices: Choices, *, per_channel: bool) -> Case 
         if graph.opset < _FIRST_QUANTIZED_OPSET or any(array.dtype == np.float16 for array in values.values()):
             return None
         graph, feeds = quantized(graph, feeds | values, form, per_channel=per_channel)
-    case = Case(name, graph, feeds, draft.has_rare_data, family.name, choices)
+    case = Case(graph, feeds, name=name, has_rare_data=builder.has_rare_data, family=family.name, choices=choices)
     return case if case.is_quantized == (form != "float") else None
 
 
-def _chosen(ops: Sequence[str]) -> list[Family]:
+def _chosen(ops: Sequence[str]) -> list[CaseFamily]:
     known = {op.lower(): op for family in FAMILIES.values() for op in family.ops}
     if unknown := [op for op in ops if op.lower() not in known]:
         raise InputError(f"The suite has no {unknown[0]!r}. It has {', '.join(sorted(known.values()))}.")
@@ -165,7 +164,7 @@ def _chosen(ops: Sequence[str]) -> list[Family]:
     return sorted(chosen, key=lambda family: (len(family.ops) > 1, family.ops))
 
 
-def _between(family: Family, failing: Sequence[Case], healthy: Sequence[Case]) -> Iterator[Choices]:
+def _between(family: CaseFamily, failing: Sequence[Case], healthy: Sequence[Case]) -> Iterator[Choices]:
     """Sizes in the gap between the largest that works and the smallest that fails, the usual limits first."""
     for name in (name for name, values in family.options.items() if isinstance(values, Sizes)):
         for case in sorted(failing, key=lambda case: case.choices[name]):

@@ -5,10 +5,10 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from npufit.graph.features import reader
-from npufit.learning import Lesson, learn
+from npufit.learning import Hypothesis, learn
 from npufit.learning.examples import SIZE, cost_of
 from npufit.probing.case import Case
-from npufit.probing.result import Measurement
+from npufit.probing.result import CaseVerdict
 
 CONFIRMATIONS = 4  # failures in a row, of the least alike suspects, before the rest are presumed to fail too
 _SUBJECTS_FOR_A_TRAIT = 3
@@ -26,7 +26,7 @@ class Suspicion:
 
 
 class Suspicions:
-    def __init__(self, measured: Mapping[str, Measurement]) -> None:
+    def __init__(self, measured: Mapping[str, CaseVerdict]) -> None:
         self._measured = measured
         self._cases: dict[str, dict[str, Case]] = defaultdict(dict)  # by subject and name
         self._by_subject: dict[str, dict[Hashable, Suspicion]] = {}
@@ -52,10 +52,10 @@ class Suspicions:
         culprits = {case.example: case for case in cases if self._failed(case)}
         survivors = [case.example for case in cases if self._survived(case)]
         earlier, self._by_subject[subject] = self._by_subject.get(subject, {}), {}
-        for lesson in learn(list(culprits), survivors, few=0):
-            if lesson.is_certain:
-                key = (lesson.links, repr([(one.key, one.test, one.is_negated) for one in lesson.conditions]))
-                fresh = Suspicion(_test_of(lesson), [culprits[example] for example in lesson.failing])
+        for hypothesis in learn(list(culprits), survivors, few=0):
+            if hypothesis.is_certain:
+                key = (hypothesis.links, repr([(one.key, one.test, one.is_negated) for one in hypothesis.conditions]))
+                fresh = Suspicion(_test_of(hypothesis), [culprits[example] for example in hypothesis.failing])
                 self._by_subject[subject][key] = earlier.get(key, fresh)
         self._revise_traits()
 
@@ -66,7 +66,7 @@ class Suspicions:
         self.revise(survivor.subject)
 
     def _revise_traits(self) -> None:
-        """A toolchain may refuse an opset, a code type or a rank whatever the operator."""
+        """A toolchain may refuse an opset, an integer type or a rank whatever the operator."""
         cases = [case for some in self._cases.values() for case in some.values()]
         culprits: dict[Hashable, list[Case]] = defaultdict(list)
         for case in filter(self._failed, cases):
@@ -86,10 +86,10 @@ class Suspicions:
         return case.name in self._measured and self._measured[case.name].kind != "crash"
 
 
-def _test_of(lesson: Lesson) -> Callable[[Case], bool]:
-    if len(lesson.links) > 1:
-        return lambda case: lesson.holds(case.example)
-    return lambda case: any(map(lesson.holds, case.members))
+def _test_of(hypothesis: Hypothesis) -> Callable[[Case], bool]:
+    if len(hypothesis.links) > 1:
+        return lambda case: hypothesis.holds(case.example)
+    return lambda case: any(map(hypothesis.holds, case.members))
 
 
 def _test_for(trait: Hashable) -> Callable[[Case], bool]:

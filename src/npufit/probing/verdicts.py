@@ -25,36 +25,34 @@ from npufit.numerics.tolerances import (
     TIMES_THE_USUAL_SCORE,
 )
 from npufit.probing.case import Case
-from npufit.probing.result import Measurement, Status
+from npufit.probing.result import CaseStatus, CaseVerdict
 from npufit.rules.schema import Placement, Precision
 from npufit.toolchain.seam import Outcome
 
 _FEW_VALUES = 4
 _HIGHEST_SCORE = 1000.0
-_LOCAL = re.compile(r"c[0-9a-f]{10}_|(?<![\w.])/\S*/")  # a case's prefix, and the folders of a path
+_LOCAL = re.compile(r"(p[0-9]+_)?c[0-9a-f]{10}_|(?<![\w.])/\S*/")  # a case's prefixes, and the folders of a path
 
 
-def failed(outcome: Outcome) -> Measurement:
-    return Measurement("refused" if outcome.status == "refused" else "crash", _LOCAL.sub("", outcome.message))
-
-
-def classify(case: Case, outcome: Outcome, precision: Precision | None, usual: Precision | None = None) -> Measurement:
+def classify(case: Case, outcome: Outcome, precision: Precision | None, usual: Precision | None = None) -> CaseVerdict:
+    if outcome.status != "ok":
+        return CaseVerdict("refused" if outcome.status == "refused" else "crash", _LOCAL.sub("", outcome.message))
     placements: tuple[Placement, ...] = ()
     if outcome.placement is not None:
         placements = tuple(outcome.placement.get(op.name, "unknown") for op in case.ops)
     reason = next((outcome.reasons[op.name] for op in case.ops if op.name in outcome.reasons), "")
     if "cpu" in placements and set(placements) <= {"cpu", "folded"}:
-        return Measurement("fallback", _LOCAL.sub("", reason), placements)
+        return CaseVerdict("fallback", _LOCAL.sub("", reason), placements)
     try:
         found = _judged(case, outcome, precision, usual)
     except RunError as error:
-        found = Measurement("unclear", f"The reference cannot run it: {first_line(error)}.")
+        found = CaseVerdict("unclear", f"The reference cannot run it: {first_line(error)}.")
     if found.status != "wrong" and "cpu" in placements:
-        return Measurement("fallback", _LOCAL.sub("", reason), placements)
+        return CaseVerdict("fallback", _LOCAL.sub("", reason), placements)
     return replace(found, placements=placements)
 
 
-def settle_precision(cases: Sequence[Case], measured: dict[str, Measurement]) -> Precision | None:
+def settle_precision(cases: Sequence[Case], measured: dict[str, CaseVerdict]) -> Precision | None:
     """What the device computes float models in, by most operators. Decides the cases that only 8 bits explain."""
     ran = {case: measured[case.name] for case in cases if not case.is_quantized}
     coarse = {case.subject for case, found in ran.items() if found.shows_8_bits or found.is_guessed}
@@ -72,7 +70,7 @@ def settle_precision(cases: Sequence[Case], measured: dict[str, Measurement]) ->
     return usual
 
 
-def allow_for_loud_noise(cases: Sequence[Case], measured: dict[str, Measurement]) -> None:
+def allow_for_loud_noise(cases: Sequence[Case], measured: dict[str, CaseVerdict]) -> None:
     """A device may be noisier than its precision suggests. What most operators show is no fault of theirs."""
     for is_quantized in (False, True):
         ran = [case for case in cases if case.is_quantized == is_quantized]
@@ -87,13 +85,13 @@ def allow_for_loud_noise(cases: Sequence[Case], measured: dict[str, Measurement]
                 measured[case.name] = replace(found, status="unclear", detail="Most operators are about as far off.")
 
 
-def _judged(case: Case, outcome: Outcome, precision: Precision | None, usual: Precision | None) -> Measurement:
+def _judged(case: Case, outcome: Outcome, precision: Precision | None, usual: Precision | None) -> CaseVerdict:
     verdicts = judge_outputs(case.graph, case.feeds, outcome.outputs, precision, usual).values()
     worst = worst_of(verdicts)
     score = float(np.nan_to_num(min(max(verdict.score for verdict in verdicts), _HIGHEST_SCORE), nan=_HIGHEST_SCORE))
-    found = Measurement("right", score=score, shows_8_bits=worst.precision == "int8" and usual != "int8")
+    found = CaseVerdict("right", score=score, shows_8_bits=worst.precision == "int8" and usual != "int8")
     if worst.is_wrong or worst.answer == "guessed":
-        status, detail = _weighed(worst, np.asarray(outcome.outputs[worst.name]))
+        status, detail = _wrong_or_unclear(worst, np.asarray(outcome.outputs[worst.name]))
         is_guessed = worst.answer == "guessed"
         found = replace(found, status=status, detail=_LOCAL.sub("", detail), is_guessed=is_guessed)
     elif unusable := next((one for one in verdicts if not one.is_right), None):
@@ -102,12 +100,12 @@ def _judged(case: Case, outcome: Outcome, precision: Precision | None, usual: Pr
 
 
 def _is_faint(verdict: OutputVerdict) -> bool:
-    # A few values can be read in too many ways to count against a fault: a lone zero passes for a raw code.
+    # A few values can be read in too many ways to count against a fault: a lone zero passes for a raw integer value.
     is_few = np.size(verdict.expected) < _FEW_VALUES and is_above(verdict.error, 0, "float16")
     return is_few or verdict.error > HIDES_A_FAULT
 
 
-def _weighed(verdict: OutputVerdict, raw: Array) -> tuple[Status, str]:
+def _wrong_or_unclear(verdict: OutputVerdict, raw: Array) -> tuple[CaseStatus, str]:
     seen, found = verdict.seen, verdict.assessment
     if seen is None or found is None:
         return "wrong", f"The output has the shape {list(raw.shape)}, not {list(np.shape(verdict.expected))}."

@@ -21,12 +21,12 @@ def learned_rules(
         sites = [(fault, site) for fault in faults if fault.kind == kind for site in fault.sites]
         failing = {Example(*ops_at(start, site)): (fault, site) for fault, site in sites}
         healthy = _ran_well(best, {link.op for example in failing for link in example.links})
-        for lesson in learn(list(failing), healthy):
-            covered = [failing[example] for example in lesson.failing]
+        for hypothesis in learn(list(failing), healthy):
+            covered = [failing[example] for example in hypothesis.failing]
             own = list(dict.fromkeys(fault for fault, _ in covered))
             cures = _cures(own, [change for change in changes if (change.fault, change.site) in covered])
             is_local = not all(fault.is_shown_in_small for fault in own)
-            learned = rules_of(replace(lesson, is_local=is_local), "learned", kind, rewrites=cures, **fields)
+            learned = rules_of(replace(hypothesis, is_local=is_local), "learned", kind, rewrites=cures, **fields)
             rules |= {rule.id: rule for rule in learned}
     return list(rules.values())
 

@@ -9,20 +9,21 @@ from npufit.report.terminal import count, say, some, table
 from npufit.rules.describe import show_limit, show_pattern, show_subject
 
 if TYPE_CHECKING:
-    from npufit.probing.result import Comparison, ExportResult, Learned, ProbeResult, Status
+    from npufit.api.probing import Exported, Probed
+    from npufit.probing.result import CaseStatus, LearnedRule, RuleComparison
 
 _SHOWN = 20
 _PLATFORMS = {"board": "on a board", "emulator": "on an emulator, not a board", "compiler": "on a compiler alone"}
 
 
-def print_export(result: ExportResult) -> None:
+def print_export(result: Exported) -> None:
     say(f"Wrote {count(result.cases, 'case')} as {count(len(result.pending), 'model')} to {result.folder}.", "strong")
     say("Its README.txt says what to save beside each model. Then import the folder with --import and -o.")
     for note in result.notes:
         say(note, "faint", label="Note: ")
 
 
-def print_probe(result: ProbeResult, *, verbose: bool = False) -> None:
+def print_probe(result: Probed, *, verbose: bool = False) -> None:
     calls = f" in {count(result.toolchain_calls, 'call')}" if result.toolchain_calls else ""
     where = _PLATFORMS.get(result.platform, "on a board or an emulator (--on says which)")
     say(f"Probed {result.toolchain}, {where}: {count(len(result.cases), 'case')}{calls}.", "strong")
@@ -48,7 +49,7 @@ def print_probe(result: ProbeResult, *, verbose: bool = False) -> None:
         say("No profile was written; -o FILE writes one.")
 
 
-def _print_support(result: ProbeResult, verbose: bool) -> None:
+def _print_support(result: Probed, verbose: bool) -> None:
     rows = [row for row in result.support if verbose or {*row.float, *row.quantized} - {"right", "unclear"}]
     faulty = {show_subject(one.rule) for one in result.rules if one.rule.kind}
     shown = [row for row in rows if verbose or " > " not in row.subject or row.subject in faulty]
@@ -66,7 +67,7 @@ def _print_support(result: ProbeResult, verbose: bool) -> None:
         say(", ".join([*singles, *groups]), label="No fault: ")
 
 
-def _print_fault(learned: Learned) -> None:
+def _print_fault(learned: LearnedRule) -> None:
     rule = learned.rule
     say()
     say(f"{str(rule.kind).upper()}  {show_subject(rule)}  {rule.id}", "warn" if rule.kind == "fallback" else "bad")
@@ -76,7 +77,7 @@ def _print_fault(learned: Learned) -> None:
     say(f"{rule.evidence}, {count(learned.cases, 'case')}", indent=2, label="evidence: ")
 
 
-def _print_comparison(comparison: Comparison, verbose: bool) -> None:
+def _print_comparison(comparison: RuleComparison, verbose: bool) -> None:
     differing = sum(one.cases for one in comparison.differences)
     say()
     say(
@@ -99,7 +100,7 @@ def _print_comparison(comparison: Comparison, verbose: bool) -> None:
         say(f"And {len(ranked) - len(rows):,} more; -v shows all.", "faint", 2)
 
 
-def _notes(result: ProbeResult) -> Iterator[str]:
+def _notes(result: Probed) -> Iterator[str]:
     yield from result.notes
     if result.cases and not result.reports_placement:
         yield "The toolchain did not say where nodes ran, so a right case may have run on the CPU."
@@ -107,5 +108,5 @@ def _notes(result: ProbeResult) -> Iterator[str]:
         yield f"{result.presumed:,} of the failing cases were not run: each is like several that were, and failed."
 
 
-def _counts(counts: Mapping[Status, int]) -> str:
+def _counts(counts: Mapping[CaseStatus, int]) -> str:
     return ", ".join(f"{number:,} {status}" for status, number in counts.items()) or "-"

@@ -35,15 +35,26 @@ S = TypeVar("S", bound=State)
 
 
 class StateFile(Generic[S]):
-    def __init__(self, path: Path | None, empty: S, tell: Callable[[str], None], *, restart: bool = False) -> None:
-        """`state` is that of the interrupted run if it was the same run, or else `empty`. No path saves nothing."""
+    def __init__(
+        self,
+        path: Path | None,
+        empty: S,
+        tell: Callable[[str], None],
+        *,
+        restart: bool = False,
+        same_run: str | None = None,
+    ) -> None:
+        """`state` is that of the interrupted run if it was the same run, or else `empty`. No path saves nothing.
+
+        `same_run` is the hash that an earlier release gave this run.
+        """
         self._path, self.state = path, empty
         if path:
             require_writable(path)
         if path is None or restart or not path.exists():
             return
         found = read_versioned(path, type(empty), "Add --restart to begin again.")
-        if found.run == empty.run:
+        if found.run in (empty.run, same_run):
             tell(f"Resuming after {found.progress}. --restart would begin again.")
             self.state = found
         else:

@@ -8,6 +8,6 @@ from npufit.probing.families import (  # noqa: F401  (they register, the most co
     statistics,
     windows,
 )
-from npufit.probing.families.registry import FAMILIES, Family, Sizes, with_shape
+from npufit.probing.families.registry import FAMILIES, CaseFamily, Sizes, with_shape
 
-__all__ = ["FAMILIES", "Family", "Sizes", "with_shape"]
+__all__ = ["FAMILIES", "CaseFamily", "Sizes", "with_shape"]

@@ -6,10 +6,10 @@ import numpy as np
 from onnx import helper
 
 from npufit.graph import Array, Shape
-from npufit.probing.draft import Data, Draft, require
+from npufit.probing.case import CaseBuilder, DataPattern, require
 from npufit.probing.families.registry import ANY_RANK, family
 
-_DOMAINS: dict[str, Data] = {
+_DOMAINS: dict[str, DataPattern] = {
     **dict.fromkeys(("Sqrt", "Log", "Reciprocal"), "positive"),
     **dict.fromkeys(("Tan", "Asin", "Acos", "Atanh"), "unit"),
 }
@@ -28,8 +28,8 @@ _OPERANDS = ("both run-time", "second constant", "first constant", "the same")
 @family("Tan Asin Acos Atan Sinh Cosh Asinh Atanh Softsign", draws=1, rank=(4, 2), width=(10,), height=(7,))
 @family("Abs Neg Exp Log Sqrt Reciprocal Erf Softplus Sin Cos Floor Ceil Round Sign", draws=2, **ANY_RANK)
 @family("Relu Sigmoid Tanh", draws=4, **ANY_RANK)
-def unary(draft: Draft, op: str, shape: Shape, **settings: Any) -> str:
-    values = draft.values(shape, _DOMAINS.get(op, "mixed"))
+def unary(model: CaseBuilder, op: str, shape: Shape, **settings: Any) -> str:
+    values = model.values(shape, _DOMAINS.get(op, "mixed"))
     if op == "Clip":
         low, high = settings["min"], settings["max"]
         require(low is None or high is None or low < high)
@@ -40,7 +40,7 @@ def unary(draft: Draft, op: str, shape: Shape, **settings: Any) -> str:
     if op in ("Sign", "ThresholdedRelu"):
         jump = 0 if op == "Sign" else settings["alpha"] or 1
         values += np.where(values > jump, 0.25, -0.25)
-    return draft.op(op, draft.fed(values), **settings)
+    return model.op(op, model.fed(values), **settings)
 
 
 def smaller(shape: Shape, broadcast: str) -> Shape:
@@ -54,17 +54,19 @@ def smaller(shape: Shape, broadcast: str) -> Shape:
     return sizes[-1:] if broadcast == "row" else sizes
 
 
-def _pair(draft: Draft, shape: Shape, broadcast: str, operands: str, data: tuple[Data, Data], flip: bool) -> list[str]:
+def _pair(
+    model: CaseBuilder, shape: Shape, broadcast: str, operands: str, data: tuple[DataPattern, DataPattern], flip: bool
+) -> list[str]:
     shapes = [(*shape[:-1], 1) if broadcast == "both" else shape, smaller(shape, broadcast)]
     if operands == "the same":
         require(broadcast == "none" and not flip)
-        return [draft.input(shape, data[1])] * 2
+        return [model.input(shape, data[1])] * 2
     if flip != (operands == "first constant"):
         shapes.reverse()
     require(not flip or broadcast != "none")
-    arrays = [draft.values(one, kind) if one else np.array(1.5, np.float32) for one, kind in zip(shapes, data)]
+    arrays = [model.values(one, kind) if one else np.array(1.5, np.float32) for one, kind in zip(shapes, data)]
     constants = (operands == "first constant", operands == "second constant")
-    return [draft.operand(array, is_constant) for array, is_constant in zip(arrays, constants)]
+    return [model.operand(array, is_constant) for array, is_constant in zip(arrays, constants)]
 
 
 @family(
@@ -79,68 +81,68 @@ def _pair(draft: Draft, shape: Shape, broadcast: str, operands: str, data: tuple
     flip=(False, True),
     **(ANY_RANK | {"rank": (4, 1, 2, 3, 5, 6)}),
 )
-def binary(draft: Draft, op: str, shape: Shape, broadcast: str, operands: str, flip: bool = False) -> str:
+def binary(model: CaseBuilder, op: str, shape: Shape, broadcast: str, operands: str, flip: bool = False) -> str:
     require(operands != "the same" or op not in ("Sub", "Div"))  # a flat result shows nothing
-    data: tuple[Data, Data] = (
+    data: tuple[DataPattern, DataPattern] = (
         "positive" if op == "Pow" else "mixed",
         "positive" if op in ("Div", "Pow") else "distinct",
     )
-    return draft.op(op, *_pair(draft, shape, broadcast, operands, data, flip))
+    return model.op(op, *_pair(model, shape, broadcast, operands, data, flip))
 
 
 @family("Add Sub Mul Div Pow", draws=5, value=(2.0, 1.0, -1.0, 0.5, 3.0), first=(False, True), width=(10,), height=(7,))
-def by_number(draft: Draft, op: str, shape: Shape, value: float, first: bool) -> str:
+def by_number(model: CaseBuilder, op: str, shape: Shape, value: float, first: bool) -> str:
     is_positive = (op == "Div" and first) or (op == "Pow" and value in (-1, 0.5))
     require(not (op == "Pow" and first and value in (1, -1)))
-    operands = [draft.input(shape, "positive" if is_positive else "mixed"), draft.constant(value)]
-    return draft.op(op, *(operands[::-1] if first else operands))
+    operands = [model.input(shape, "positive" if is_positive else "mixed"), model.constant(value)]
+    return model.op(op, *(operands[::-1] if first else operands))
 
 
 @family("Sum Mean Max Min", draws=3, count=(3, 2, 4), broadcast=BROADCASTS[:3], width=(10,), height=(7,), channels=(4,))
-def of_many(draft: Draft, op: str, shape: Shape, count: int, broadcast: str) -> str:
+def of_many(model: CaseBuilder, op: str, shape: Shape, count: int, broadcast: str) -> str:
     shapes = [*[shape] * (count - 1), smaller(shape, broadcast)]
-    return draft.op(op, *(draft.input(one, "distinct") for one in shapes))
+    return model.op(op, *(model.input(one, "distinct") for one in shapes))
 
 
 @family("PRelu", draws=6, broadcast=("channel", "scalar", "one", "row", "none"), stored=(True, False), **ANY_RANK)
-def prelu(draft: Draft, op: str, shape: Shape, broadcast: str, stored: bool) -> str:
-    slope = np.asarray(draft.values(smaller(shape, broadcast), "positive") / 4)
-    return draft.op(op, draft.input(shape), draft.operand(slope, stored))
+def prelu(model: CaseBuilder, op: str, shape: Shape, broadcast: str, stored: bool) -> str:
+    slope = np.asarray(model.values(smaller(shape, broadcast), "positive") / 4)
+    return model.op(op, model.input(shape), model.operand(slope, stored))
 
 
 @family(
     "Where", draws=6, broadcast=BROADCASTS[:4], mask=BROADCASTS[:1] + BROADCASTS[2:4], stored=(False, True), **ANY_RANK
 )
-def where(draft: Draft, op: str, shape: Shape, broadcast: str, mask: str, stored: bool) -> str:
-    other = draft.operand(draft.values(smaller(shape, broadcast), "distinct"), stored)
-    return draft.op(op, draft.fed(_flags(draft, smaller(shape, mask))), draft.input(shape), other)
+def where(model: CaseBuilder, op: str, shape: Shape, broadcast: str, mask: str, stored: bool) -> str:
+    other = model.operand(model.values(smaller(shape, broadcast), "distinct"), stored)
+    return model.op(op, model.fed(_flags(model, smaller(shape, mask))), model.input(shape), other)
 
 
 @family("And Or Xor Not", draws=0, broadcast=BROADCASTS[:1] + BROADCASTS[3:4], width=(10,), height=(7,))
-def logic(draft: Draft, op: str, shape: Shape, broadcast: str) -> str:
+def logic(model: CaseBuilder, op: str, shape: Shape, broadcast: str) -> str:
     require(op != "Not" or broadcast == "none")
     shapes = [shape] if op == "Not" else [shape, smaller(shape, broadcast)]
-    return draft.op(op, *(draft.fed(_flags(draft, one)) for one in shapes))
+    return model.op(op, *(model.fed(_flags(model, one)) for one in shapes))
 
 
 @family("Add Sub Mul", draws=0, dtype=("int64", "int32"), beyond_32_bits=(False, True), width=(24,))
 @family("Equal Mod", draws=0, dtype=("int32", "int64"), width=(24,))
-def of_integers(draft: Draft, op: str, shape: Shape, dtype: str, beyond_32_bits: bool = False) -> str:
+def of_integers(model: CaseBuilder, op: str, shape: Shape, dtype: str, beyond_32_bits: bool = False) -> str:
     require(dtype == "int64" or not beyond_32_bits)
-    draft.has_rare_data = beyond_32_bits
-    first, second = (draft.random.integers(1, 6, shape).astype(dtype) for _ in range(2))
-    return draft.op(op, draft.fed(first + 2**33 if beyond_32_bits else first), draft.fed(second))
+    model.has_rare_data = beyond_32_bits
+    first, second = (model.random.integers(1, 6, shape).astype(dtype) for _ in range(2))
+    return model.op(op, model.fed(first + 2**33 if beyond_32_bits else first), model.fed(second))
 
 
 _CASTS = ("float32 int32", "int32 float32", "uint8 float32", "int8 float32", "bool float32", "float32 float16")
 
 
 @family("Cast", draws=0, types=(*_CASTS, "int64 float32", "int64 int32", "int32 int64"), width=(24,), rank=(4, 2))
-def cast(draft: Draft, op: str, shape: Shape, types: str) -> str:
+def cast(model: CaseBuilder, op: str, shape: Shape, types: str) -> str:
     source, result = map(np.dtype, types.split())
-    values = _flags(draft, shape) if source.kind == "b" else draft.random.integers(0, 20, shape) + 0.4
-    return draft.op(op, draft.fed(values.astype(source)), to=helper.np_dtype_to_tensor_dtype(result))
+    values = _flags(model, shape) if source.kind == "b" else model.random.integers(0, 20, shape) + 0.4
+    return model.op(op, model.fed(values.astype(source)), to=helper.np_dtype_to_tensor_dtype(result))
 
 
-def _flags(draft: Draft, shape: Shape) -> Array:
-    return np.asarray(draft.values(shape, "distinct") > 0.5)
+def _flags(model: CaseBuilder, shape: Shape) -> Array:
+    return np.asarray(model.values(shape, "distinct") > 0.5)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from npufit.graph import Shape
-from npufit.probing.draft import Draft, require
+from npufit.probing.case import CaseBuilder, require
 from npufit.probing.families.registry import ANY_RANK, SIZES, Sizes, family
 
 AXES = (-1, 1, -2, 0)
@@ -21,13 +21,13 @@ def checked(axis: int, shape: Shape) -> int:
 
 
 @family("Transpose", draws=20, perm=((0, 2, 3, 1), *_ORDERS, *_HIGH_ORDERS), **SIZES)
-def transpose(draft: Draft, op: str, shape: Shape, perm: tuple[int, ...]) -> str:
+def transpose(model: CaseBuilder, op: str, shape: Shape, perm: tuple[int, ...]) -> str:
     sizes = (*shape[:2], *(2, 3)[6 - len(perm) :], *shape[2:]) if len(perm) > 4 else shape[-len(perm) :]
-    return draft.op(op, draft.input(sizes), perm=perm)
+    return model.op(op, model.input(sizes), perm=perm)
 
 
 @family("Reshape", draws=8, to=("rows", "flat", "swapped", "batch", "rank 5", "rank 6"), **ANY_RANK)
-def reshape(draft: Draft, op: str, shape: Shape, to: str) -> str:
+def reshape(model: CaseBuilder, op: str, shape: Shape, to: str) -> str:
     results = {
         "rows": (1, -1, shape[-1]),
         "flat": (0, -1),
@@ -36,23 +36,23 @@ def reshape(draft: Draft, op: str, shape: Shape, to: str) -> str:
         "rank 5": (1, 1, -1, 1, shape[-1]),
         "rank 6": (1, 1, -1, 1, shape[-1], 1),
     }
-    return draft.op(op, draft.input(shape), shape=results[to])
+    return model.op(op, model.input(shape), shape=results[to])
 
 
 @family("Flatten", draws=3, axis=(1, 0, 2, -1), **ANY_RANK)
-def flatten(draft: Draft, op: str, shape: Shape, axis: int) -> str:
-    return draft.op(op, draft.input(shape), axis=checked(axis, shape))
+def flatten(model: CaseBuilder, op: str, shape: Shape, axis: int) -> str:
+    return model.op(op, model.input(shape), axis=checked(axis, shape))
 
 
 @family("Squeeze Unsqueeze", draws=3, opset=(13, 11), axis=(0, 1, -1), rank=(3, 2, 4), width=(10,), channels=(4,))
-def unit_axis(draft: Draft, op: str, shape: Shape, axis: int) -> str:
-    x = draft.values(shape)
-    return draft.op(op, draft.fed(np.expand_dims(x, axis) if op == "Squeeze" else x), axes=[axis])
+def unit_axis(model: CaseBuilder, op: str, shape: Shape, axis: int) -> str:
+    x = model.values(shape)
+    return model.op(op, model.fed(np.expand_dims(x, axis) if op == "Squeeze" else x), axes=[axis])
 
 
 @family("Identity Dropout", draws=0, width=(10,), height=(7,))
-def unchanged(draft: Draft, op: str, shape: Shape) -> str:
-    return draft.op(op, draft.input(shape))
+def unchanged(model: CaseBuilder, op: str, shape: Shape) -> str:
+    return model.op(op, model.input(shape))
 
 
 @family(
@@ -64,7 +64,7 @@ def unchanged(draft: Draft, op: str, shape: Shape) -> str:
     last=("run-time", "constant", "repeated"),
     **ANY_RANK,
 )
-def concat(draft: Draft, op: str, shape: Shape, axis: int, count: int, equal: bool, last: str) -> str:
+def concat(model: CaseBuilder, op: str, shape: Shape, axis: int, count: int, equal: bool, last: str) -> str:
     parts: list[str] = []
     for index in range(count):
         sizes = list(shape)
@@ -73,32 +73,32 @@ def concat(draft: Draft, op: str, shape: Shape, axis: int, count: int, equal: bo
         if is_last and last == "repeated":
             parts.append(parts[0])
         else:
-            parts.append(draft.operand(draft.values(sizes), is_last and last == "constant"))
-    return draft.op(op, *parts, axis=axis)
+            parts.append(model.operand(model.values(sizes), is_last and last == "constant"))
+    return model.op(op, *parts, axis=axis)
 
 
 @family(
     "Split", draws=12, opset=(13, 11), axis=(1, -1, -2, 0), parts=((1, 1), (1, 2), (1, 1, 1), (2, 1, 3)), **ANY_RANK
 )
-def split(draft: Draft, op: str, shape: Shape, axis: int, parts: tuple[int, ...]) -> list[str]:
+def split(model: CaseBuilder, op: str, shape: Shape, axis: int, parts: tuple[int, ...]) -> list[str]:
     sizes, unit = list(shape), max(1, shape[checked(axis, shape)] // 2)
     sizes[axis] = unit * sum(parts)
     lengths = None if max(parts) == 1 else [unit * part for part in parts]
-    return draft.multi(op, len(parts), draft.input(sizes), axis=axis, split=lengths)
+    return model.multi(op, len(parts), model.input(sizes), axis=axis, split=lengths)
 
 
 @family(
     "Slice", draws=36, axes=((-1,), (1,), (-2,), (0,), (-2, -1)), step=(1, 2, 3, -1, -2), start=(1, 0, -3), **ANY_RANK
 )
-def slice_(draft: Draft, op: str, shape: Shape, axes: tuple[int, ...], step: int, start: int) -> str:
+def slice_(model: CaseBuilder, op: str, shape: Shape, axes: tuple[int, ...], step: int, start: int) -> str:
     sizes = [
         max(size, 4) if axis in [checked(one, shape) % len(shape) for one in axes] else size
         for axis, size in enumerate(shape)
     ]
     first, end = (start, -1 if step == 1 else 2**31 - 1) if step > 0 else (-1 - abs(start), -(2**31))
     count = len(axes)
-    x = draft.input(sizes, "distinct")
-    return draft.op(op, x, starts=[first] * count, ends=[end] * count, axes=axes, steps=[step] * count)
+    x = model.input(sizes, "distinct")
+    return model.op(op, x, starts=[first] * count, ends=[end] * count, axes=axes, steps=[step] * count)
 
 
 _PAD_AMOUNTS = {
@@ -123,45 +123,45 @@ _PAD_AMOUNTS = {
     value=(None, 0.0, 1.5, -2.0),
     **ANY_RANK,
 )
-def pad(draft: Draft, op: str, shape: Shape, mode: str, amounts: str, value: float | None) -> str:
+def pad(model: CaseBuilder, op: str, shape: Shape, mode: str, amounts: str, value: float | None) -> str:
     sides = [(0, 0)] * len(shape) + list(_PAD_AMOUNTS[amounts])
     begins, ends = zip(*sides[-len(shape) :])
-    require(any(begins + ends) and (mode != "wrap" or draft.graph.opset >= 19))
+    require(any(begins + ends) and (mode != "wrap" or model.graph.opset >= 19))
     require(mode == "constant" or all(0 <= min(pair) <= max(pair) < size for *pair, size in zip(begins, ends, shape)))
-    x = draft.input(shape, "distinct")
-    return draft.op(op, x, pads=begins + ends, mode=mode, value=value if mode == "constant" else None)
+    x = model.input(shape, "distinct")
+    return model.op(op, x, pads=begins + ends, mode=mode, value=value if mode == "constant" else None)
 
 
 @family("Pad", draws=0, opset=(19,), mode=("wrap", "constant"), width=(10,), height=(7,), channels=(4,))
-def newest(draft: Draft, op: str, shape: Shape, mode: str) -> str:
-    return pad(draft, op, shape, mode, "uneven", None)
+def newest(model: CaseBuilder, op: str, shape: Shape, mode: str) -> str:
+    return pad(model, op, shape, mode, "uneven", None)
 
 
 @family("SpaceToDepth", draws=3, blocksize=(2, 3, 4), **SIZES)
 @family("DepthToSpace", draws=8, blocksize=(2, 3, 4), mode=(None, "CRD"), **(SIZES | {"channels": (3, 1, 8)}))
-def blocks(draft: Draft, op: str, shape: Shape, blocksize: int, **settings: Any) -> str:
+def blocks(model: CaseBuilder, op: str, shape: Shape, blocksize: int, **settings: Any) -> str:
     factors = (1, blocksize**2, 1, 1) if op == "DepthToSpace" else (1, 1, blocksize, blocksize)
-    x = draft.input([size * factor for size, factor in zip(shape, factors)], "distinct")
-    return draft.op(op, x, blocksize=blocksize, **settings)
+    x = model.input([size * factor for size, factor in zip(shape, factors)], "distinct")
+    return model.op(op, x, blocksize=blocksize, **settings)
 
 
 @family("Tile Expand", draws=6, axis=AXES, times=(2, 5), **ANY_RANK)
-def repeat(draft: Draft, op: str, shape: Shape, axis: int, times: int) -> str:
+def repeat(model: CaseBuilder, op: str, shape: Shape, axis: int, times: int) -> str:
     sizes, repeats = list(shape), [1] * len(shape)
     repeats[checked(axis, shape)] = times
     if op == "Tile":
-        return draft.op(op, draft.input(shape), repeats=repeats)
+        return model.op(op, model.input(shape), repeats=repeats)
     sizes[axis] = 1
-    return draft.op(op, draft.input(sizes), shape=[size * count for size, count in zip(sizes, repeats)])
+    return model.op(op, model.input(sizes), shape=[size * count for size, count in zip(sizes, repeats)])
 
 
 _INDICES = ("constant", "run-time", "negative constant", "negative run-time")
 
 
-def _indices(draft: Draft, shape: Shape, length: int, kind: str, dtype: str = "int64") -> str:
-    values = np.resize(draft.random.permutation(length), shape).astype(dtype)
-    draft.has_rare_data = kind == "negative run-time"
-    return draft.operand(np.asarray(values - length if "negative" in kind else values), "constant" in kind)
+def _indices(model: CaseBuilder, shape: Shape, length: int, kind: str, dtype: str = "int64") -> str:
+    values = np.resize(model.random.permutation(length), shape).astype(dtype)
+    model.has_rare_data = kind == "negative run-time"
+    return model.operand(np.asarray(values - length if "negative" in kind else values), "constant" in kind)
 
 
 @family(
@@ -174,12 +174,14 @@ def _indices(draft: Draft, shape: Shape, length: int, kind: str, dtype: str = "i
     table=(False, False, True),
     **ANY_RANK,
 )
-def gather(draft: Draft, op: str, shape: Shape, axis: int, picks: Shape, indices: str, dtype: str, table: bool) -> str:
+def gather(
+    model: CaseBuilder, op: str, shape: Shape, axis: int, picks: Shape, indices: str, dtype: str, table: bool
+) -> str:
     require(not (table and "constant" in indices))
     sizes = list(shape)
     sizes[axis] = max(sizes[checked(axis, shape)], 4)
-    data = draft.operand(draft.values(sizes, "distinct"), table)
-    return draft.op(op, data, _indices(draft, picks, sizes[axis], indices, dtype), axis=axis)
+    data = model.operand(model.values(sizes, "distinct"), table)
+    return model.op(op, data, _indices(model, picks, sizes[axis], indices, dtype), axis=axis)
 
 
 @family(
@@ -192,25 +194,25 @@ def gather(draft: Draft, op: str, shape: Shape, axis: int, picks: Shape, indices
     height=(5,),
     width=(8,),
 )
-def by_element(draft: Draft, op: str, shape: Shape, axis: int, indices: str) -> str:
-    order = draft.random.random(shape).argsort(axis=checked(axis, shape))
+def by_element(model: CaseBuilder, op: str, shape: Shape, axis: int, indices: str) -> str:
+    order = model.random.random(shape).argsort(axis=checked(axis, shape))
     picked = order.take([0, 1], axis) - (shape[axis] if "negative" in indices else 0)
-    draft.has_rare_data = indices == "negative run-time"
-    updates = [draft.input(picked.shape, "distinct")] if op == "ScatterElements" else []
-    return draft.op(
-        op, draft.input(shape, "distinct"), draft.operand(picked, "constant" in indices), *updates, axis=axis
+    model.has_rare_data = indices == "negative run-time"
+    updates = [model.input(picked.shape, "distinct")] if op == "ScatterElements" else []
+    return model.op(
+        op, model.input(shape, "distinct"), model.operand(picked, "constant" in indices), *updates, axis=axis
     )
 
 
 @family("GatherND ScatterND", draws=3, depth=(1, 2, 3), stored=(True, False), width=(8,))
-def by_position(draft: Draft, op: str, shape: Shape, depth: int, stored: bool) -> str:
+def by_position(model: CaseBuilder, op: str, shape: Shape, depth: int, stored: bool) -> str:
     sizes = (5, 4, shape[-1])
-    flat = draft.random.permutation(math.prod(sizes[:depth]))[:4]
-    positions = draft.operand(np.stack(np.unravel_index(flat, sizes[:depth]), axis=-1), stored)
-    updates = [draft.input((4, *sizes[depth:]), "distinct")] if op == "ScatterND" else []
-    return draft.op(op, draft.input(sizes, "distinct"), positions, *updates)
+    flat = model.random.permutation(math.prod(sizes[:depth]))[:4]
+    positions = model.operand(np.stack(np.unravel_index(flat, sizes[:depth]), axis=-1), stored)
+    updates = [model.input((4, *sizes[depth:]), "distinct")] if op == "ScatterND" else []
+    return model.op(op, model.input(sizes, "distinct"), positions, *updates)
 
 
 @family("Trilu", draws=2, opset=(14,), upper=(1, 0), k=(None, 2), rank=(4, 2), width=(8,), height=(6,), channels=(6,))
-def triangle(draft: Draft, op: str, shape: Shape, **settings: Any) -> str:
-    return draft.op(op, draft.input(shape), **settings)
+def triangle(model: CaseBuilder, op: str, shape: Shape, **settings: Any) -> str:
+    return model.op(op, model.input(shape), **settings)

@@ -7,68 +7,68 @@ from functools import partial
 from typing import Any
 
 from npufit.graph import Shape
-from npufit.probing.draft import Draft, require
+from npufit.probing.case import CaseBuilder, require
 from npufit.probing.families.elementwise import smaller
-from npufit.probing.families.registry import FAMILIES, Build, Family
+from npufit.probing.families.registry import FAMILIES, Build, CaseFamily
 from npufit.probing.families.statistics import batch_norm
 from npufit.probing.families.windows import convolve
 
 # Adds one operator to a tensor, in one of three variants.
-Link = Callable[[Draft, str, int], str]
+StepBuilder = Callable[[CaseBuilder, str, int], str]
 _SIZES = {"batch": (1, 2), "channels": (4, 3, 16), "height": (6, 9), "width": (8, 5, 20)}
 
 
-def _plain(op: str, *variants: dict[str, Any]) -> Link:
-    return lambda draft, x, variant: draft.op(op, x, **(variants[variant % len(variants)] if variants else {}))
+def _plain(op: str, *variants: dict[str, Any]) -> StepBuilder:
+    return lambda model, x, variant: model.op(op, x, **(variants[variant % len(variants)] if variants else {}))
 
 
-def _arithmetic(op: str, *, is_constant: bool) -> Link:
-    def link(draft: Draft, x: str, variant: int) -> str:
+def _arithmetic(op: str, *, is_constant: bool) -> StepBuilder:
+    def link(model: CaseBuilder, x: str, variant: int) -> str:
         broadcasts = ("channel", "scalar", "row") if is_constant else ("none", "channel", "row")
-        values = draft.values(smaller(draft.shape(x), broadcasts[variant]), "positive" if op == "Div" else "distinct")
-        return draft.op(op, x, draft.operand(values, is_constant))
+        values = model.values(smaller(model.shape(x), broadcasts[variant]), "positive" if op == "Div" else "distinct")
+        return model.op(op, x, model.operand(values, is_constant))
 
     return link
 
 
-def _conv(draft: Draft, x: str, variant: int) -> str:
-    require(len(draft.shape(x)) == 4)
+def _conv(model: CaseBuilder, x: str, variant: int) -> str:
+    require(len(model.shape(x)) == 4)
     variants: list[dict[str, Any]] = [{}, {"kernel": 1, "bias": False}, {"groups": "depthwise", "stride": 2}]
-    return convolve(draft, x, **variants[variant])
+    return convolve(model, x, **variants[variant])
 
 
-def _product(op: str) -> Link:
-    def link(draft: Draft, x: str, variant: int) -> str:
-        inner = draft.shape(x)[-1]
-        weight = draft.operand(draft.values((inner, 6), "unit") * (2 / math.sqrt(inner)), variant != 1)
-        return draft.op(op, x, weight, draft.constant(draft.values([6], "distinct")) if op == "Gemm" else "")
+def _product(op: str) -> StepBuilder:
+    def link(model: CaseBuilder, x: str, variant: int) -> str:
+        inner = model.shape(x)[-1]
+        weight = model.operand(model.values((inner, 6), "unit") * (2 / math.sqrt(inner)), variant != 1)
+        return model.op(op, x, weight, model.constant(model.values([6], "distinct")) if op == "Gemm" else "")
 
     return link
 
 
-def _conv_transpose(draft: Draft, x: str, variant: int) -> str:
-    channels = draft.shape(x)[1]
-    return draft.op("ConvTranspose", x, draft.weight((channels, 4, 2 + variant, 2 + variant), channels), strides=[2, 2])
+def _conv_transpose(model: CaseBuilder, x: str, variant: int) -> str:
+    channels = model.shape(x)[1]
+    return model.op("ConvTranspose", x, model.weight((channels, 4, 2 + variant, 2 + variant), channels), strides=[2, 2])
 
 
-def _pool(op: str) -> Link:
+def _pool(op: str) -> StepBuilder:
     windows = [([2, 2], [2, 2], [0] * 4), ([3, 3], [1, 1], [1] * 4), ([3, 3], [2, 2], [0] * 4)]
     return _plain(
         op, *({"kernel_shape": kernel, "strides": strides, "pads": pads} for kernel, strides, pads in windows)
     )
 
 
-def _transpose(draft: Draft, x: str, variant: int) -> str:
+def _transpose(model: CaseBuilder, x: str, variant: int) -> str:
     orders = [(0, 1, 3, 2), (0, 2, 3, 1), (0, 3, 1, 2)]
-    return draft.op("Transpose", x, perm=orders[variant] if len(draft.shape(x)) == 4 else (1, 0))
+    return model.op("Transpose", x, perm=orders[variant] if len(model.shape(x)) == 4 else (1, 0))
 
 
-def _pad(draft: Draft, x: str, variant: int) -> str:
+def _pad(model: CaseBuilder, x: str, variant: int) -> str:
     settings: list[dict[str, Any]] = [{}, {"value": 1.5}, {"mode": "reflect"}]
-    return draft.op("Pad", x, pads=[0, 0, 1, 2, 0, 0, 2, 1], **settings[variant])
+    return model.op("Pad", x, pads=[0, 0, 1, 2, 0, 0, 2, 1], **settings[variant])
 
 
-_LINKS: dict[str, Link] = {
+_LINKS: dict[str, StepBuilder] = {
     **{op: _plain(op) for op in ("Relu", "Sigmoid", "Tanh", "Neg")},
     **{op: _arithmetic(op, is_constant=False) for op in ("Add", "Mul", "Sub")},
     **{f"{op} constant": _arithmetic(op, is_constant=True) for op in ("Add", "Mul", "Sub", "Div")},
@@ -78,10 +78,10 @@ _LINKS: dict[str, Link] = {
     "LeakyRelu": _plain("LeakyRelu", {"alpha": 0.3}, {"alpha": 0.1}),
     "HardSigmoid": _plain("HardSigmoid", {}, {"alpha": 1 / 6}),
     "Softmax": _plain("Softmax", {"axis": -1}, {"axis": 1}, {"axis": -2}),
-    "Reshape": lambda draft, x, variant: draft.op("Reshape", x, shape=(1, -1, *draft.shape(x)[-1:][: variant % 2])),
-    "Concat": lambda draft, x, variant: draft.op("Concat", x, draft.input(draft.shape(x)), axis=(1, -1, -2)[variant]),
+    "Reshape": lambda model, x, variant: model.op("Reshape", x, shape=(1, -1, *model.shape(x)[-1:][: variant % 2])),
+    "Concat": lambda model, x, variant: model.op("Concat", x, model.input(model.shape(x)), axis=(1, -1, -2)[variant]),
     "Resize": _plain("Resize", *({"scales": [1, 1, 2, 2], "mode": mode} for mode in ("nearest", "linear"))),
-    "BatchNormalization": lambda draft, x, variant: batch_norm(draft, x),
+    "BatchNormalization": lambda model, x, variant: batch_norm(model, x),
     "Conv": _conv,
     "ConvTranspose": _conv_transpose,
     "Pad": _pad,
@@ -104,55 +104,55 @@ _NEIGHBOURS = (
 )
 
 
-def _pair(first: str, second: str, draft: Draft, op: str, shape: Shape, variants: tuple[int, int]) -> str:
-    x = draft.input((shape[0] * shape[1], shape[-1]) if first == "Gemm" else shape)
-    return _LINKS[second](draft, _LINKS[first](draft, x, variants[0]), variants[1])
+def _pair(first: str, second: str, model: CaseBuilder, op: str, shape: Shape, variants: tuple[int, int]) -> str:
+    x = model.input((shape[0] * shape[1], shape[-1]) if first == "Gemm" else shape)
+    return _LINKS[second](model, _LINKS[first](model, x, variants[0]), variants[1])
 
 
-def _gate(activation: str, draft: Draft, op: str, shape: Shape, settings: dict[str, float]) -> str:
-    x = draft.input(shape)
-    return draft.op("Mul", x, draft.op(activation, x, **settings))
+def _gate(activation: str, model: CaseBuilder, op: str, shape: Shape, settings: dict[str, float]) -> str:
+    x = model.input(shape)
+    return model.op("Mul", x, model.op(activation, x, **settings))
 
 
-def _gelu(draft: Draft, op: str, shape: Shape, divisor: float, offset: float, half: float, order: str) -> str:
+def _gelu(model: CaseBuilder, op: str, shape: Shape, divisor: float, offset: float, half: float, order: str) -> str:
     """x * (Erf(x / divisor) + offset) * half, which is Gelu only for sqrt(2), 1 and 0.5."""
-    x = draft.input(shape)
-    shifted = draft.op("Add", draft.op("Erf", draft.op("Div", x, draft.constant(divisor))), draft.constant(offset))
+    x = model.input(shape)
+    shifted = model.op("Add", model.op("Erf", model.op("Div", x, model.constant(divisor))), model.constant(offset))
     if order == "half last":
-        return draft.op("Mul", draft.op("Mul", x, shifted), draft.constant(half))
+        return model.op("Mul", model.op("Mul", x, shifted), model.constant(half))
     if order == "half first":
-        return draft.op("Mul", draft.op("Mul", x, draft.constant(half)), shifted)
-    return draft.op("Mul", x, draft.op("Mul", shifted, draft.constant(half)))
+        return model.op("Mul", model.op("Mul", x, model.constant(half)), shifted)
+    return model.op("Mul", x, model.op("Mul", shifted, model.constant(half)))
 
 
-def _hard_swish(draft: Draft, op: str, shape: Shape, offset: float, top: float) -> str:
-    x = draft.input(shape)
-    clipped = draft.op("Clip", draft.op("Add", x, draft.constant(offset)), min=0.0, max=top)
-    return draft.op("Div", draft.op("Mul", x, clipped), draft.constant(6.0))
+def _hard_swish(model: CaseBuilder, op: str, shape: Shape, offset: float, top: float) -> str:
+    x = model.input(shape)
+    clipped = model.op("Clip", model.op("Add", x, model.constant(offset)), min=0.0, max=top)
+    return model.op("Div", model.op("Mul", x, clipped), model.constant(6.0))
 
 
-def _layer_norm(draft: Draft, op: str, shape: Shape, axis: int, power: float, epsilon: float) -> str:
-    x = draft.input(shape, "distinct")
-    centred = draft.op("Sub", x, draft.op("ReduceMean", x, axes=[axis]))
-    spread = draft.op("ReduceMean", draft.op("Pow", centred, draft.constant(power)), axes=[axis])
-    return draft.op("Div", centred, draft.op("Sqrt", draft.op("Add", spread, draft.constant(epsilon))))
+def _layer_norm(model: CaseBuilder, op: str, shape: Shape, axis: int, power: float, epsilon: float) -> str:
+    x = model.input(shape, "distinct")
+    centred = model.op("Sub", x, model.op("ReduceMean", x, axes=[axis]))
+    spread = model.op("ReduceMean", model.op("Pow", centred, model.constant(power)), axes=[axis])
+    return model.op("Div", centred, model.op("Sqrt", model.op("Add", spread, model.constant(epsilon))))
 
 
-def _transposed_product(draft: Draft, op: str, shape: Shape, axes: int) -> str:
+def _transposed_product(model: CaseBuilder, op: str, shape: Shape, axes: int) -> str:
     sizes, order = shape[-axes:], (*range(axes - 2), axes - 1, axes - 2)
-    return draft.op("MatMul", draft.input(sizes), draft.op("Transpose", draft.input(sizes, "unit"), perm=order))
+    return model.op("MatMul", model.input(sizes), model.op("Transpose", model.input(sizes, "unit"), perm=order))
 
 
-def _shuffle(draft: Draft, op: str, shape: Shape, groups: int, perm: tuple[int, ...]) -> str:
+def _shuffle(model: CaseBuilder, op: str, shape: Shape, groups: int, perm: tuple[int, ...]) -> str:
     batch, channels, *plane = shape
-    split = draft.op(
-        "Reshape", draft.input((batch, groups * channels, *plane)), shape=(batch, groups, channels, *plane)
+    split = model.op(
+        "Reshape", model.input((batch, groups * channels, *plane)), shape=(batch, groups, channels, *plane)
     )
-    return draft.op("Reshape", draft.op("Transpose", split, perm=perm), shape=(batch, -1, *plane))
+    return model.op("Reshape", model.op("Transpose", split, perm=perm), shape=(batch, -1, *plane))
 
 
 def _add(name: str, ops: str, build: Build, draws: int, *, is_brief: bool = False, **options: Sequence[Any]) -> None:
-    FAMILIES[name] = Family(name, tuple(ops.split()), build, options | _SIZES | {"opset": (13,)}, draws, is_brief)
+    FAMILIES[name] = CaseFamily(name, tuple(ops.split()), build, options | _SIZES | {"opset": (13,)}, draws, is_brief)
 
 
 def _register() -> None:

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from npufit.probing.draft import Draft, require
+from npufit.probing.case import CaseBuilder, require
 from npufit.probing.families.registry import Sizes, family
 
 _MATRICES = {
@@ -32,15 +32,15 @@ _EQUATIONS = (
     **_MATRICES,
 )
 def mat_mul(
-    draft: Draft, op: str, constant: str, stacks: Any, vector: str | None, rows: int, inner: int, columns: int
+    model: CaseBuilder, op: str, constant: str, stacks: Any, vector: str | None, rows: int, inner: int, columns: int
 ) -> str:
-    left = draft.values((inner,) if vector == "first" else (*stacks[0], rows, inner))
-    right = draft.values((inner,) if vector == "second" else (*stacks[1], inner, columns), "unit")
+    left = model.values((inner,) if vector == "first" else (*stacks[0], rows, inner))
+    right = model.values((inner,) if vector == "second" else (*stacks[1], inner, columns), "unit")
     operands = (
-        draft.operand(left, constant == "first"),
-        draft.operand(right * (2 / math.sqrt(inner)), constant == "second"),
+        model.operand(left, constant == "first"),
+        model.operand(right * (2 / math.sqrt(inner)), constant == "second"),
     )
-    return draft.op(op, *operands)
+    return model.op(op, *operands)
 
 
 @family(
@@ -56,7 +56,7 @@ def mat_mul(
     **_MATRICES,
 )
 def gemm(
-    draft: Draft,
+    model: CaseBuilder,
     op: str,
     bias: str | None,
     stored: bool,
@@ -68,20 +68,20 @@ def gemm(
 ) -> str:
     rows, columns = (inner, inner) if square else (rows, columns)
     require(bias or settings["beta"] is None)
-    x = draft.input((inner, rows) if settings["transA"] else (rows, inner))
-    weight = draft.values((columns, inner) if settings["transB"] else (inner, columns), "unit") * (2 / math.sqrt(inner))
+    x = model.input((inner, rows) if settings["transA"] else (rows, inner))
+    weight = model.values((columns, inner) if settings["transB"] else (inner, columns), "unit") * (2 / math.sqrt(inner))
     shapes = {"row": (columns,), "full": (rows, columns), "scalar": (1,), "column": (rows, 1)}
-    offsets = draft.constant(draft.values(shapes[bias], "distinct")) if bias else ""
-    return draft.op(op, x, draft.operand(weight, stored), offsets, **settings)
+    offsets = model.constant(model.values(shapes[bias], "distinct")) if bias else ""
+    return model.op(op, x, model.operand(weight, stored), offsets, **settings)
 
 
 @family("Einsum", draws=5, equation=_EQUATIONS, stored=(False, True))
-def einsum(draft: Draft, op: str, equation: str, stored: bool) -> str:
+def einsum(model: CaseBuilder, op: str, equation: str, stored: bool) -> str:
     sizes = {"b": 2, "h": 3, "i": 5, "j": 8, "k": 6}
     first, *others = ([sizes[letter] for letter in term] for term in equation.partition("->")[0].split(","))
     require(others or not stored)
-    operands = [draft.operand(draft.values(shape, "unit"), stored) for shape in others]
-    return draft.op(op, draft.input(first), *operands, equation=equation)
+    operands = [model.operand(model.values(shape, "unit"), stored) for shape in others]
+    return model.op(op, model.input(first), *operands, equation=equation)
 
 
 _RECURRENT: dict[str, Any] = {
@@ -99,16 +99,16 @@ _RECURRENT: dict[str, Any] = {
 @family("GRU", draws=6, linear_before_reset=(0, 1), **_RECURRENT)
 @family("LSTM", draws=6, input_forget=(None, None, 1), **_RECURRENT)
 def recurrent(
-    draft: Draft, op: str, batch: int, steps: int, hidden: int, bias: bool, state: bool, **settings: Any
+    model: CaseBuilder, op: str, batch: int, steps: int, hidden: int, bias: bool, state: bool, **settings: Any
 ) -> list[str]:
     ways = 2 if settings["direction"] == "bidirectional" else 1
     gates, features = {"LSTM": 4, "GRU": 3, "RNN": 1}[op] * hidden, 6
     operands = [
-        draft.input((steps, batch, features), "unit"),
-        draft.weight((ways, gates, features), 3),
-        draft.weight((ways, gates, hidden), hidden),
-        draft.weight((ways, 2 * gates), 4) if bias else "",
+        model.input((steps, batch, features), "unit"),
+        model.weight((ways, gates, features), 3),
+        model.weight((ways, gates, hidden), hidden),
+        model.weight((ways, 2 * gates), 4) if bias else "",
         "",
-        draft.input((ways, batch, hidden), "unit") if state else "",
+        model.input((ways, batch, hidden), "unit") if state else "",
     ]
-    return draft.multi(op, 2, *operands, hidden_size=hidden, **settings)
+    return model.multi(op, 2, *operands, hidden_size=hidden, **settings)

@@ -16,7 +16,7 @@ class Sizes(tuple[int, ...]):
 
 
 @dataclass(frozen=True)
-class Family:
+class CaseFamily:
     name: str
     ops: tuple[str, ...]
     build: Build
@@ -30,7 +30,7 @@ class Family:
         return RECURRENT.isdisjoint(self.ops)
 
 
-FAMILIES: dict[str, Family] = {}
+FAMILIES: dict[str, CaseFamily] = {}
 SIZES = {
     "batch": (1, 2),
     "channels": Sizes((4, 1, 3, 8, 17, 32, 520)),
@@ -42,7 +42,7 @@ WITH_CHANNELS = {"rank": (4, 3, 5), **SIZES}
 
 
 def family(ops: str, *, draws: int, opset: Sequence[int] = (13,), **options: Sequence[Any]) -> Callable[[B], B]:
-    """Register a builder for each of the operators in `ops`. It is called with a Draft, the operator and the options.
+    """Registers a function for each operator in `ops`. It is called with a CaseBuilder, the operator and the options.
 
     The options rank, batch, channels, height and width reach it as one `shape`.
     """
@@ -50,7 +50,7 @@ def family(ops: str, *, draws: int, opset: Sequence[int] = (13,), **options: Seq
     def register(build: B) -> B:
         for op in ops.split():
             name = f"{op} {build.__name__.replace('_', ' ')}" if op in FAMILIES else op
-            FAMILIES[name] = Family(name, (op,), build, {**options, "opset": opset}, draws)
+            FAMILIES[name] = CaseFamily(name, (op,), build, {**options, "opset": opset}, draws)
         return build
 
     return register

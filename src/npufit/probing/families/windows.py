@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from npufit.graph import Shape
-from npufit.probing.draft import Draft, require
+from npufit.probing.case import CaseBuilder, require
 from npufit.probing.families.registry import SIZES, WITH_CHANNELS, Sizes, family, per_axis
 
 Pair = int | tuple[int, int]
@@ -49,17 +49,19 @@ def _window(rank: int, kernel: Pair = 3, stride: Pair = 1, dilation: Pair = 1, p
     bias=(True, False),
     **_WINDOW_SIZES,
 )
-def conv(draft: Draft, op: str, shape: Shape, groups: str, filters: int, bias: bool, **window: Any) -> str:
-    return convolve(draft, draft.input(shape), groups, filters, bias, **window)
+def conv(model: CaseBuilder, op: str, shape: Shape, groups: str, filters: int, bias: bool, **window: Any) -> str:
+    return convolve(model, model.input(shape), groups, filters, bias, **window)
 
 
-def convolve(draft: Draft, x: str, groups: str = "one", filters: int = 6, bias: bool = True, **window: Any) -> str:
-    shape = draft.shape(x)
+def convolve(
+    model: CaseBuilder, x: str, groups: str = "one", filters: int = 6, bias: bool = True, **window: Any
+) -> str:
+    shape = model.shape(x)
     group, filters = _groups(groups, shape[1], filters)
     settings = _window(len(shape), **window)
     weight = (filters, shape[1] // group, *settings["kernel_shape"])
-    offsets = draft.constant(draft.values([filters], "distinct")) if bias else ""
-    return draft.op("Conv", x, draft.weight(weight, math.prod(weight[1:])), offsets, group=group, **settings)
+    offsets = model.constant(model.values([filters], "distinct")) if bias else ""
+    return model.op("Conv", x, model.weight(weight, math.prod(weight[1:])), offsets, group=group, **settings)
 
 
 def _groups(groups: str, channels: int, filters: int) -> tuple[int, int]:
@@ -81,15 +83,15 @@ def _groups(groups: str, channels: int, filters: int) -> tuple[int, int]:
     **WITH_CHANNELS,
 )
 def conv_transpose(
-    draft: Draft, op: str, shape: Shape, groups: str, output_padding: Pair, bias: bool, **window: Any
+    model: CaseBuilder, op: str, shape: Shape, groups: str, output_padding: Pair, bias: bool, **window: Any
 ) -> str:
     group, filters = _groups(groups, shape[1], 6)
     settings = _window(len(shape), **window)
-    weight = draft.weight((shape[1], filters // group, *settings["kernel_shape"]), shape[1] // group)
-    offsets = draft.constant(draft.values([filters], "distinct")) if bias else ""
+    weight = model.weight((shape[1], filters // group, *settings["kernel_shape"]), shape[1] // group)
+    offsets = model.constant(model.values([filters], "distinct")) if bias else ""
     extra = per_axis(output_padding, len(shape) - 2) if output_padding else None
     require(not extra or all(pad < stride for pad, stride in zip(extra, settings["strides"])))
-    return draft.op(op, draft.input(shape), weight, offsets, group=group, output_padding=extra, **settings)
+    return model.op(op, model.input(shape), weight, offsets, group=group, output_padding=extra, **settings)
 
 
 _POOL: dict[str, Any] = {
@@ -111,25 +113,32 @@ _POOL: dict[str, Any] = {
 )
 @family("MaxPool", draws=70, ceil_mode=(0, 1), dilation=(1, 2, 3, (1, 2)), **_POOL)
 def pool(
-    draft: Draft, op: str, shape: Shape, kernel: Pair, stride: Pair, pads: str, dilation: Pair = 1, **settings: Any
+    model: CaseBuilder,
+    op: str,
+    shape: Shape,
+    kernel: Pair,
+    stride: Pair,
+    pads: str,
+    dilation: Pair = 1,
+    **settings: Any,
 ) -> str:
     require(not (pads.isupper() and settings.get("ceil_mode")))
     window = _window(len(shape), kernel, stride, dilation, pads)
     require(all(size >= length for size, length in zip(shape[2:], window["kernel_shape"])))
-    values = draft.values(shape)
+    values = model.values(shape)
     # Far from zero, so that a wrong count or a zero in the padding stands out of 8-bit noise.
-    return draft.op(op, draft.fed(values if op == "LpPool" else values / 2 - 2.5), **window, **settings)
+    return model.op(op, model.fed(values if op == "LpPool" else values / 2 - 2.5), **window, **settings)
 
 
 @family("AveragePool", draws=2, opset=(19,), dilation=(2, 1, (1, 2)), stride=(1, 2), width=(12,), height=(9,))
-def dilated(draft: Draft, op: str, shape: Shape, dilation: Pair, stride: Pair) -> str:
-    return pool(draft, op, shape, 3, stride, "none", dilation)
+def dilated(model: CaseBuilder, op: str, shape: Shape, dilation: Pair, stride: Pair) -> str:
+    return pool(model, op, shape, 3, stride, "none", dilation)
 
 
 @family("GlobalAveragePool GlobalMaxPool", draws=6, **(WITH_CHANNELS | {"channels": Sizes((16, 3, 8, 33, 520))}))
-def global_pool(draft: Draft, op: str, shape: Shape) -> str:
-    levels = draft.values((*shape[:2], *(1,) * (len(shape) - 2)), "distinct")
-    return draft.op(op, draft.fed(draft.values(shape) / 2 + levels))
+def global_pool(model: CaseBuilder, op: str, shape: Shape) -> str:
+    levels = model.values((*shape[:2], *(1,) * (len(shape) - 2)), "distinct")
+    return model.op(op, model.fed(model.values(shape) / 2 + levels))
 
 
 _RATIOS = (
@@ -163,7 +172,7 @@ _RATIOS = (
     ),
 )
 def resize(
-    draft: Draft,
+    model: CaseBuilder,
     op: str,
     shape: Shape,
     mode: str,
@@ -181,12 +190,12 @@ def resize(
         require(mode == "cubic" or (mode == "linear" and extra == "antialias"))
         settings[extra] = -0.25 if extra == "cubic_coeff_a" else 1
     if given == "sizes":
-        require(draft.graph.opset > 11)
+        require(model.graph.opset > 11)
         settings["sizes"] = [int(size * scale) for size, scale in zip(shape, scales)]
     else:
-        settings |= {"scales": scales, "roi": [] if draft.graph.opset == 11 else None}
-    require(draft.graph.opset > 10 or mode != "cubic")
-    return draft.op(op, draft.input(shape, "distinct"), mode=mode, **settings)
+        settings |= {"scales": scales, "roi": [] if model.graph.opset == 11 else None}
+    require(model.graph.opset > 10 or mode != "cubic")
+    return model.op(op, model.input(shape, "distinct"), mode=mode, **settings)
 
 
 @family(
@@ -198,9 +207,9 @@ def resize(
     align_corners=(0, 1),
     **(SIZES | {"height": (7, 4), "width": (10, 5)}),
 )
-def grid_sample(draft: Draft, op: str, shape: Shape, **settings: Any) -> str:
+def grid_sample(model: CaseBuilder, op: str, shape: Shape, **settings: Any) -> str:
     sides = np.array(shape[:1:-1])
     # Near a pixel's centre, so that rounding the grid does not change which one is nearest.
-    pixels = draft.random.integers(-2, sides + 2, (shape[0], 5, 6, 2)) + draft.values((shape[0], 5, 6, 2), "unit") / 4
+    pixels = model.random.integers(-2, sides + 2, (shape[0], 5, 6, 2)) + model.values((shape[0], 5, 6, 2), "unit") / 4
     grid = (2 * pixels / (sides - 1) if settings["align_corners"] else (2 * pixels + 1) / sides).astype(np.float32) - 1
-    return draft.op(op, draft.input(shape, "distinct"), draft.fed(grid), **settings)
+    return model.op(op, model.input(shape, "distinct"), model.fed(grid), **settings)

@@ -27,7 +27,7 @@ class _Offer(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Literal:
+class Condition:
     key: Key
     test: Test
     is_negated: bool = False  # it goes under `unless`
@@ -43,14 +43,14 @@ class Literal:
         return predicate(self.test)
 
 
-def literals(examples: Sequence[Example], failing: int) -> list[Literal]:
+def possible_conditions(examples: Sequence[Example], failing: int) -> list[Condition]:
     """The cheapest condition for each way to divide `examples`. `failing` has a bit for each that fails."""
     masks: dict[Key, dict[FeatureValue, int]] = defaultdict(lambda: defaultdict(int))
     for index, example in enumerate(examples):
         for key, value in example.values.items():
             masks[key][value] |= 1 << index
     links, everything = examples[0].links, (1 << len(examples)) - 1
-    cheapest: dict[int, Literal] = {}
+    cheapest: dict[int, Condition] = {}
     for (step, feature), by_value in masks.items():
         if len(by_value) == 1 or feature in SHAPES:
             continue
@@ -62,14 +62,14 @@ def literals(examples: Sequence[Example], failing: int) -> list[Literal]:
             holds, cost = predicate(test), cost_of(feature) + surcharge
             mask = sum(mask for value, mask in by_value.items() if holds(value) != is_negated)
             if mask & failing and mask != everything and (mask not in cheapest or cost < cheapest[mask].cost):
-                cheapest[mask] = Literal((step, feature), test, is_negated, cost, mask)
+                cheapest[mask] = Condition((step, feature), test, is_negated, cost, mask)
     return list(cheapest.values())
 
 
-def spanning(key: Key, examples: Sequence[Example]) -> Literal | None:
+def spanning(key: Key, examples: Sequence[Example]) -> Condition | None:
     """A condition that the feature stays among its values in `examples`, or None when no rule can say so."""
     test = condition_for([example.values.get(key) for example in examples])
-    return None if test is None else Literal(key, test)
+    return None if test is None else Condition(key, test)
 
 
 def condition_for(values: Sequence[FeatureValue]) -> Test | None:

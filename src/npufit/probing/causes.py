@@ -1,0 +1,174 @@
+"""Explains the failing cases by as few hypotheses as will do, and turns those into the rules of a profile."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from math import inf
+from typing import Any
+
+from npufit.graph.features import reader
+from npufit.learning import FEW_EXAMPLES, Example, Hypothesis, learn, named, rules_of
+from npufit.probing.case import Case
+from npufit.probing.result import CaseVerdict, LearnedRule
+from npufit.rules.schema import Conditions, Kind, Limit, Placement, Rule
+
+_KINDS: tuple[Kind, ...] = ("wrong-result", "crash", "fallback")
+_PLAIN_FORMS_A_SUBJECT = 6
+Measured = Mapping[str, CaseVerdict]  # by the case's name
+PREFIX = "probe"
+SharedKeys = dict[str, Any]  # the keys that all rules of a run share: `source`, `seen_on` and `devices`
+
+
+@dataclass(frozen=True, eq=False)
+class Cause:
+    """A hypothesis, and the failing cases that it explains."""
+
+    kind: Kind
+    hypothesis: Hypothesis
+    cases: list[Case]
+
+    def explains(self, case: Case) -> bool:
+        if not self.hypothesis.is_certain and not case.has_rare_data and case not in self.cases:
+            return False
+        return any(map(self.hypothesis.holds, case.members if len(self.hypothesis.links) == 1 else [case.example]))
+
+
+def find_causes(cases: Sequence[Case], measured: Measured, tested: Sequence[Cause] = ()) -> list[Cause]:
+    """Explains every failing case. The `tested` causes stay as they are, unless a case refutes them.
+
+    Single operators come first: several together get a hypothesis only for what their parts do not explain.
+    """
+    found: list[Cause] = []
+    for kind in _KINDS:
+        failing = [case for case in cases if measured[case.name].kind == kind]
+        healthy = [case for case in cases if is_healthy(measured[case.name], kind)]
+        blamed = {case: _blamed(case, measured[case.name]) for case in failing}
+        found += filter(None, (_upheld(cause, blamed, healthy) for cause in tested if cause.kind == kind))
+        singles = [case for case in failing if len(case.ops) == 1]
+        plain = _unexplained([case for case in singles if not case.has_rare_data], found, kind)
+        found += _learned(kind, {case: blamed[case] for case in plain}, healthy)
+        # No feature shows rare data, so a rule for it can only be a suspicion.
+        rare = _unexplained([case for case in singles if case.has_rare_data], found, kind)
+        healthy_on_rare = [case for case in healthy if case.has_rare_data]
+        for cause in _learned(kind, {case: blamed[case] for case in rare}, healthy_on_rare, few=inf):
+            found.append(replace(cause, hypothesis=replace(cause.hypothesis, is_certain=False)))
+        groups = _unexplained([case for case in failing if len(case.ops) > 1], found, kind)
+        found += _learned(kind, {case: blamed[case] for case in groups}, healthy)
+    return found
+
+
+def plainest_forms(causes: Sequence[Cause], cases: Sequence[Case], measured: Measured) -> list[Cause]:
+    """Where only guesses or sizes explain wrong results: hypotheses that keep all settings of the plainest such cases.
+
+    Real models mostly have those settings. Each of these hypotheses is a guess too, until it is tested at other sizes.
+    """
+    wrong = [cause for cause in causes if cause.kind == "wrong-result" and cause.hypothesis.is_certain]
+    trusted = [cause for cause in wrong if not cause.hypothesis.is_guess and not cause.hypothesis.blames_size]
+    guessed = dict.fromkeys(case for cause in wrong if cause not in trusted for case in cause.cases)
+    found: list[Cause] = []
+    for case in sorted(guessed, key=lambda case: (len(case.example.traits), len(case.name))):
+        has_enough = sum(cause.cases[0].subject == case.subject for cause in found) >= _PLAIN_FORMS_A_SUBJECT
+        if has_enough or any(cause.explains(case) for cause in (*trusted, *found)):
+            continue
+        (hypothesis,) = learn([case.example], [])
+        alike = (one for one in cases if one.subject == case.subject)
+        healthy = [one.example for one in alike if is_healthy(measured[one.name], "wrong-result")]
+        if not any(map(hypothesis.holds, healthy)):
+            found.append(Cause("wrong-result", replace(hypothesis, healthy=tuple(healthy), is_local=True), [case]))
+    return found
+
+
+def is_healthy(verdict: CaseVerdict, kind: Kind) -> bool:
+    """Whether it speaks against a fault of this kind."""
+    if kind == "wrong-result":
+        return verdict.status == "right" and not verdict.is_faint
+    if kind == "fallback":
+        placements = set(verdict.placements)
+        return bool(placements & {"npu", "gpu", "hybrid"}) and "cpu" not in placements
+    return verdict.kind != "crash"
+
+
+def _blamed(case: Case, verdict: CaseVerdict) -> Example:
+    """The operators at fault: all of the case's, or for a fallback those on the CPU."""
+    on_cpu = [op for op, placement in zip(case.ops, verdict.placements) if placement == "cpu"]
+    return Example(*on_cpu) if verdict.status == "fallback" and len(on_cpu) < len(case.ops) else case.example
+
+
+def _unexplained(failing: Sequence[Case], found: Sequence[Cause], kind: Kind) -> list[Case]:
+    same = [cause for cause in found if cause.kind == kind]
+    # An operator that is wrong alone may crash in company.
+    related = [cause for cause in found if (cause.kind == "fallback") == (kind == "fallback")]
+    return [case for case in failing if not any(one.explains(case) for one in (related if case.ops[1:] else same))]
+
+
+def _learned(
+    kind: Kind, failing: Mapping[Case, Example], healthy: Sequence[Case], few: float = FEW_EXAMPLES
+) -> list[Cause]:
+    subjects = {" > ".join(link.op for link in example.links) for example in failing.values()}
+    subjects |= {case.subject for case in failing}
+    others = [case.example for case in healthy if case.subject in subjects]
+    case_of = {example: case for case, example in failing.items()}
+    hypotheses = learn(list(case_of), others, few=few)
+    return [Cause(kind, hypothesis, [case_of[example] for example in hypothesis.failing]) for hypothesis in hypotheses]
+
+
+def _upheld(cause: Cause, failing: Mapping[Case, Example], healthy: Sequence[Case]) -> Cause | None:
+    """The cause with all the cases that it explains by now, or None when one refutes it."""
+    hypothesis, subjects = cause.hypothesis, {case.subject for case in cause.cases}
+    if any(hypothesis.holds(case.example) for case in healthy if case.subject in subjects):
+        return None
+    own = {case: example for case, example in failing.items() if case.subject in subjects and hypothesis.holds(example)}
+    return Cause(cause.kind, replace(hypothesis, failing=tuple(own.values())), list(own)) if own else None
+
+
+def learned_rules(
+    cases: Sequence[Case], measured: Measured, causes: Sequence[Cause], shared_keys: SharedKeys
+) -> list[LearnedRule]:
+    rules = [rule for cause in causes for rule in _fault_rules(cause, measured, shared_keys)]
+    rules += [*_fusions(cases, measured, causes, shared_keys), *_placements(cases, measured, shared_keys)]
+    return list({one.rule.id: one for one in rules}.values())
+
+
+def _fault_rules(cause: Cause, measured: Measured, shared_keys: SharedKeys) -> list[LearnedRule]:
+    example = min(cause.cases, key=lambda case: (measured[case.name].presumed, len(case.name), case.elements))
+    seen = measured[example.name]
+    detail = f"In the case {example.name!r}: {seen.detail.rstrip('.')}." if seen.detail else ""
+    only_on_npu = cause.kind == "wrong-result" and bool(seen.placements)
+    rules = rules_of(cause.hypothesis, PREFIX, cause.kind, detail=detail, only_on_npu=only_on_npu, **shared_keys)
+    if cause.hypothesis.is_guess and example.family:  # no real model has just the shapes of the suite's cases
+        rules = [rule for rule in rules if rule.evidence == "inferred"]
+    return [LearnedRule(rule, len(cause.cases), example.name) for rule in rules]
+
+
+def _fusions(
+    cases: Sequence[Case], measured: Measured, causes: Sequence[Cause], shared_keys: SharedKeys
+) -> Iterator[LearnedRule]:
+    """Operators that run on the NPU together, though one of them would not alone."""
+    refusals = [one for one in causes if one.kind == "fallback" and len(one.hypothesis.links) == 1]
+    groups = [case for case in cases if len(case.ops) > 1 and any(one.explains(case) for one in refusals)]
+    fused = {case.example: case for case in groups if is_healthy(measured[case.name], "fallback")}
+    apart = [case.example for case in groups if measured[case.name].status == "fallback"]
+    for hypothesis in learn(list(fused), apart):
+        if hypothesis.is_certain:
+            measured_rule, *_ = rules_of(hypothesis, PREFIX, None, placement="npu", **shared_keys)
+            yield LearnedRule(measured_rule, len(hypothesis.failing), fused[hypothesis.failing[0]].name)
+
+
+def _placements(cases: Sequence[Case], measured: Measured, shared_keys: SharedKeys) -> Iterator[LearnedRule]:
+    """Where operators run when no other rule objects, within the forms, types and ranks that were probed."""
+    placed: dict[tuple[str, bool], list[Case]] = defaultdict(list)
+    for case in cases:
+        if len(case.ops) == 1 and set(measured[case.name].placements) - {"cpu", "unknown"}:
+            placed[case.subject, case.ops[0].is_quantized].append(case)
+    alike: dict[tuple[Placement, bool, int, tuple[str, ...]], list[Case]] = defaultdict(list)
+    for (_, is_quantized), some in placed.items():
+        ((placement, _),) = Counter(measured[case.name].placements[0] for case in some).most_common(1)
+        rank = max(tensor.rank for case in some for tensor in (*case.ops[0].inputs, *case.ops[0].outputs))
+        types = {str(reader("in0.code_type" if is_quantized else "in0.dtype")(case.ops[0])) for case in some}
+        alike[placement, is_quantized, rank, tuple(sorted(types))] += some
+    for (placement, is_quantized, rank, names), some in alike.items():
+        when: Conditions = {"quantized": is_quantized, "in0.static": True, "highest_rank": Limit(max=rank)}
+        when["in0.code_type" if is_quantized else "in0.dtype"] = list(names)
+        ops = sorted({case.subject for case in some})
+        rule = Rule(id="", evidence="measured", ops=ops, when=when, otherwise=True, placement=placement, **shared_keys)
+        yield LearnedRule(named(rule, PREFIX), len(some), some[0].name)
