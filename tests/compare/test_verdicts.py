@@ -14,7 +14,8 @@ from npufit.graph import to_proto
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
 from npufit.repair.workflow import HealOptions, heal
-from npufit.report.compare import print_compare
+from npufit.report.compare import compare_document
+from npufit.report.terminal import show
 from npufit.rules.target import Target, resolve
 from tests.simulation.device import StandIn, tensors_of
 from tests.simulation.faults import at_nodes
@@ -45,7 +46,7 @@ def answers(subject, samples, device, target=None):
 
 
 def printed(result, capsys):
-    print_compare(result)
+    show(compare_document(result))
     return " ".join(capsys.readouterr().out.split())
 
 

@@ -19,8 +19,7 @@ from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
 from npufit.prediction.answers import all_findings
 from npufit.prediction.summary import check
-from npufit.report.confirm import print_confirmed
-from npufit.report.terminal import Line, record
+from npufit.report.confirm import confirmed_document
 from npufit.rules import catalog
 from npufit.rules.target import resolve
 from npufit.toolchain.account import Account, Gap, Located, Message, Placed
@@ -90,7 +89,7 @@ def test_a_prediction_never_contradicts_itself(seed, is_quantized):
     for target, row in zip(TARGETS, rows, strict=True):
         name, _, sdk = target.partition("@")
         result = npufit.check(proto, name, sdk=sdk or None)
-        lines = assert_consistent(result, [part for part in record(result.show) if isinstance(part, Line)])
+        lines = assert_consistent(result, result.document().answer.parts)
         assert [cell == "NO" for cell in row] == [result.whole is False, result.right is False]
         assert [cell == "yes" for cell in row] == [line.tone == "good" for line in lines]
     page = html.unescape(result.to_html())
@@ -105,7 +104,7 @@ def confirmed(subject, target, placements, *, crashed=False, outputs=(), gap=Non
     result = Merger(subject, target, check(subject, target), account, located).merge()
     result.outputs, result.samples = list(outputs), 3 * bool(outputs)
     conclude(result)
-    return result, [part for part in record(lambda: print_confirmed(result)) if isinstance(part, Line)]
+    return result, confirmed_document(result).answer.parts
 
 
 def output(usable):

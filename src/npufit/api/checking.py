@@ -24,9 +24,9 @@ from npufit.prediction import summary
 from npufit.prediction.policy import Policy
 from npufit.prediction.result import CheckResult
 from npufit.prediction.side_by_side import SideBySide, choices
-from npufit.report.check import print_check
-from npufit.report.confirm import print_confirmed, print_log
-from npufit.report.side_by_side import print_side_by_side
+from npufit.report.check import check_document
+from npufit.report.confirm import confirmed_document, log_document
+from npufit.report.side_by_side import side_by_side_document
 from npufit.report.viewers import refuse_other_export, write_for_model_explorer, write_for_netron
 
 Several = list[str] | tuple[str, ...]
@@ -34,28 +34,21 @@ Several = list[str] | tuple[str, ...]
 
 class Checked(Report, CheckResult, dict=True):
     command = "check"
-
-    def show(self, *, verbose: bool = False) -> None:
-        print_check(self, verbose=verbose)
+    document = check_document
 
 
 class Confirmed(ConfirmedResult, Checked):
-    def show(self, *, verbose: bool = False) -> None:
-        print_confirmed(self, verbose=verbose)
+    document = confirmed_document
 
 
 class Logged(Report, LogResult, dict=True):
     command = "check"
-
-    def show(self, *, verbose: bool = False) -> None:
-        print_log(self, verbose=verbose)
+    document = log_document
 
 
 class CheckedSideBySide(Report, SideBySide, dict=True):
     command = "check"
-
-    def show(self, *, verbose: bool = False) -> None:
-        print_side_by_side(self, verbose=verbose)
+    document = side_by_side_document
 
 
 class CheckOptions(ModelOptions, RunOptions, total=False):

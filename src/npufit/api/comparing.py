@@ -27,15 +27,13 @@ from npufit.device.session import Session
 from npufit.errors import InputError
 from npufit.graph import Array, ModelSource
 from npufit.numerics.samples import random_inputs
-from npufit.report.compare import print_compare
+from npufit.report.compare import compare_document
 from npufit.report.terminal import as_json
 
 
 class Compared(Report, CompareResult, dict=True):
     command = "compare"
-
-    def show(self, *, verbose: bool = False) -> None:
-        print_compare(self, verbose=verbose)
+    document = compare_document
 
     def to_json(self) -> str:
         """Without the pictures; `heat_maps` names their files."""

@@ -19,7 +19,7 @@ from npufit.prediction.judge import Judge
 from npufit.prediction.policy import Policy
 from npufit.prediction.result import CheckResult
 from npufit.prediction.summary import check
-from npufit.report.fix import print_fix
+from npufit.report.fix import fix_document
 from npufit.rewrites.calibration import Calibration
 from npufit.rewrites.registry import all_rewrites, rewrites_for
 from npufit.rewrites.style import Style
@@ -73,8 +73,7 @@ class Fixed(WithModel, Struct, kw_only=True, dict=True):
     def ok(self) -> bool:
         return self.after.ok
 
-    def show(self, *, verbose: bool = False) -> None:
-        print_fix(self, self._written, verbose=verbose)
+    document = fix_document
 
 
 @command(FixOptions)

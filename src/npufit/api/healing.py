@@ -9,7 +9,7 @@ from npufit.graph import Graph, save
 from npufit.graph.checker import checked
 from npufit.repair.result import HealResult
 from npufit.repair.workflow import HealOptions, heal
-from npufit.report.heal import print_heal
+from npufit.report.heal import heal_document
 from npufit.rules.profiles import existing_profile
 from npufit.rules.target import Target
 from npufit.search.options import SearchOptions
@@ -18,8 +18,7 @@ DEFAULT_MAX_CALLS = 30
 
 
 class Healed(HealResult):
-    def show(self, *, verbose: bool = False) -> None:
-        print_heal(self, self._written, verbose=verbose)
+    document = heal_document
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ from npufit.probing.result import CaseResult, CaseStatus, LearnedRule, RuleCompa
 from npufit.probing.rounds import Rounds
 from npufit.probing.suite import Selection, Suite, controls
 from npufit.probing.verdicts import allow_for_loud_noise, settle_precision
-from npufit.report.probe import print_export, print_probe
+from npufit.report.probe import export_document, probe_document
 from npufit.rules.profiles import existing_profile
 from npufit.rules.target import Target
 from npufit.toolchain.journal import FORMAT, StateFile
@@ -59,6 +59,7 @@ class ProbeOptions(Request):
 
 class Probed(Report, Struct, kw_only=True, dict=True):
     command = "probe"
+    document = probe_document
 
     claim: str = "confirmed"
     toolchain: str
@@ -76,20 +77,15 @@ class Probed(Report, Struct, kw_only=True, dict=True):
     cases: list[CaseResult]
     notes: list[str] = []
 
-    def show(self, *, verbose: bool = False) -> None:
-        print_probe(self, verbose=verbose)
-
 
 class Exported(Report, Struct, kw_only=True, dict=True):
     command = "probe"
+    document = export_document
 
     folder: str
     cases: int
     pending: list[str]
     notes: list[str]
-
-    def show(self, *, verbose: bool = False) -> None:
-        print_export(self)
 
 
 @command(ProbeOptions)

@@ -14,16 +14,14 @@ from npufit.numerics.reference import Feeds
 from npufit.quantization import workflow
 from npufit.quantization.preparation import refuse_unless_float
 from npufit.quantization.result import QuantizeResult
-from npufit.report.quantize import print_quantize
+from npufit.report.quantize import quantize_document
 from npufit.rules.target import Target
 from npufit.search.options import SearchOptions
 
 
 class Quantized(WithModel, QuantizeResult, dict=True):
     command = "quantize"
-
-    def show(self, *, verbose: bool = False) -> None:
-        print_quantize(self, self._written, verbose=verbose)
+    document = quantize_document
 
 
 @entry_point

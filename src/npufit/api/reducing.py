@@ -14,14 +14,12 @@ from npufit.reduction.device import DeviceFault
 from npufit.reduction.faults import CheckCommand, Fault, Person
 from npufit.reduction.journal import FaultKind, Verdict
 from npufit.reduction.result import ReduceResult
-from npufit.report.reduce import print_reduce
+from npufit.report.reduce import reduce_document
 
 
 class Reduced(Report, ReduceResult, dict=True):
     command = "reduce"
-
-    def show(self, *, verbose: bool = False) -> None:
-        print_reduce(self, Path(self._written))
+    document = reduce_document
 
 
 @entry_point

@@ -1,8 +1,7 @@
 """What the functions' results can do besides holding the fields of the JSON."""
 
 import html
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -13,7 +12,8 @@ from npufit.errors import InputError
 from npufit.files import check_destination, read_start, write_text
 from npufit.graph import Graph, save, to_proto
 from npufit.graph.marks import is_marked
-from npufit.report.terminal import as_json, as_text, record
+from npufit.report import terminal
+from npufit.report.document import Document
 
 if TYPE_CHECKING:
     import onnx
@@ -25,9 +25,10 @@ class Report:
     __slots__ = ()  # the Struct that it is mixed into holds the state
 
     command: ClassVar[str]
+    document: ClassVar[Callable[[Any], Document]]  # its builder in npufit.report
+    written = ""  # the path of the model or folder that was written
     _graphs: Sequence[Graph] = ()  # the user's model, then those that were made of it
     _files: Sequence[Path] = ()
-    _written = ""
 
     @classmethod
     def of(cls, result: Struct, request: Request, *made: Graph, written: File | None = None) -> Self:
@@ -37,24 +38,24 @@ class Report:
         """Gives the result what its text and page need besides the JSON: the models, and the paths to hide."""
         graphs = () if request.model is None else (request.graph, *made)
         files = [*request.files, *request.other_paths]
-        vars(self).update(_graphs=graphs, _files=files, _written="" if written is None else str(written))
+        vars(self).update(_graphs=graphs, _files=files, written="" if written is None else str(written))
         return self
 
     def show(self, *, verbose: bool = False) -> None:
         """Print what the command prints."""
-        raise NotImplementedError
+        terminal.show(self.document(), verbose=verbose)
 
     def to_text(self, *, verbose: bool = False) -> str:
-        return as_text(record(partial(self.show, verbose=verbose)))
+        return terminal.as_text(self.document(), verbose=verbose)
 
     def to_json(self) -> str:
-        return as_json(self).decode()
+        return terminal.as_json(self).decode()
 
     def to_html(self) -> str:
         """One self-contained page."""
         from npufit.report.html.page import render
 
-        return render(self.command, self, record(partial(self.show, verbose=True)), self._graphs, self._files)
+        return render(self.command, self.document(), self._graphs, self._files)
 
     def with_page(self, file: File | None) -> Self:
         """Write the page, if there is a `file` for it."""

@@ -22,7 +22,7 @@ from npufit.prediction.cut_options import VendorOption, cut_options
 from npufit.prediction.judge import Judge
 from npufit.prediction.result import CheckResult
 from npufit.prediction.summary import check
-from npufit.report.split import print_split
+from npufit.report.split import split_document
 from npufit.rules.target import Target
 from npufit.splitting.named import boundary_at
 from npufit.splitting.writing import destinations, write
@@ -59,6 +59,7 @@ class Obstacle(Struct):
 
 class Parted(Report, Struct, kw_only=True, dict=True):
     command = "split"
+    document = split_document
 
     head: ModelPart
     tail: ModelPart
@@ -79,9 +80,6 @@ class Parted(Report, Struct, kw_only=True, dict=True):
         """The head and the tail, which gives all of the model's outputs in their order."""
         head, tail = self._made()
         return to_proto(head), to_proto(tail)
-
-    def show(self, *, verbose: bool = False) -> None:
-        print_split(self, verbose=verbose)
 
 
 @command(SplitOptions)

@@ -4,8 +4,8 @@ from typing import Any
 
 import click
 
-from npufit.cli.options import FILE, json_option, run_options, shape_option, target_options
-from npufit.report.terminal import print_json, tell
+from npufit.cli.options import FILE, json_option, print_result, run_options, shape_option, target_options
+from npufit.report.terminal import tell
 
 
 @click.command("accuracy")
@@ -30,14 +30,11 @@ def command(
     """
     from npufit.api.request import Request
     from npufit.confirmation.accuracy import measure
-    from npufit.report.accuracy import print_accuracy
+    from npufit.report.accuracy import accuracy_document
 
     request = Request(None, **options)
     chosen = request.resolve()
     with request.toolchain(chosen) as toolchain:
         result = measure(folder, chosen, toolchain, shape, manifest, tell)
-    if as_json:
-        print_json(result)
-    else:
-        print_accuracy(result)
+    print_result(result, accuracy_document(result), as_json)
     sys.exit(0 if result.ok else 1)

@@ -4,7 +4,8 @@ from pathlib import Path
 import click
 
 from npufit.cli.options import FILE
-from npufit.report.terminal import say, table
+from npufit.report.document import Document, Section, Table, Text, Verbatim
+from npufit.report.terminal import show
 
 
 @click.command("example")
@@ -21,16 +22,15 @@ def command(name: str | None, output: Path | None) -> None:
     from npufit.files import atomic_write, check_destination
 
     if name is None:
-        rows = ((key, f"{one.target} {one.sdk}", one.story) for key, one in examples().items())
-        table(("name", "target", "what happens"), rows, indent=0)
+        rows = [(key, f"{one.target} {one.sdk}", one.story) for key, one in examples().items()]
+        show(Document(Section([Table(("name", "target", "what happens"), rows, is_flush=True)])))
         return
     name, example = find(name)
     path, content = output or Path(f"{name}.onnx"), build(example).SerializeToString()
     check_destination(path, is_ours=is_example)
     with atomic_write(path) as stream:
         stream.write(content)
-    say(example.story)
-    say(f"Wrote {path}. Try:", wrap=False)
     arguments = f"{shlex.quote(str(path))} -t {example.target} --sdk {example.sdk}"
-    say(f"npufit check {arguments}", indent=2, wrap=False)
-    say(f"npufit fix {arguments} -o fixed.onnx", indent=2, wrap=False)
+    commands = (f"npufit check {arguments}", f"npufit fix {arguments} -o fixed.onnx")
+    steps = [Verbatim(f"Wrote {path}. Try:"), *(Verbatim(one, indent=1) for one in commands)]
+    show(Document(Section([Text(example.story), *steps])))

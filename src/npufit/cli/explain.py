@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from npufit.cli.options import FILE, json_option
+from npufit.cli.options import FILE, json_option, print_result
 
 
 @click.command("explain")
@@ -17,12 +17,8 @@ def command(rule: str, profiles: tuple[Path, ...], as_json: bool) -> None:
       npufit explain tidl-softmax-not-flat
       npufit explain my-rule --profile board.toml
     """
-    from npufit.report.targets import print_explanation
-    from npufit.report.terminal import print_json
+    from npufit.report.targets import explanation_document
     from npufit.rules.listing import explain
 
     result = explain(rule, profiles)
-    if as_json:
-        print_json(result)
-    else:
-        print_explanation(result)
+    print_result(result, explanation_document(result), as_json)

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from npufit.errors import InputError
-from npufit.report.terminal import tell
+from npufit.report import terminal
+from npufit.report.document import Document
 
 if TYPE_CHECKING:
     from npufit.api.report import Report
@@ -26,6 +27,14 @@ def together(*options: Decorator) -> Decorator:
     return lambda command: functools.reduce(lambda inner, option: option(inner), reversed(options), command)
 
 
+def print_result(result: object, document: Document, as_json: bool) -> None:
+    """For what no function of the API returns."""
+    if as_json:
+        click.echo(terminal.as_json(result), nl=False)
+    else:
+        terminal.show(document)
+
+
 def finish(result: Report, as_json: bool, verbose: bool = False, html: Path | None = None) -> None:
     """Print the result, and leave with its exit status."""
     if as_json:
@@ -33,7 +42,7 @@ def finish(result: Report, as_json: bool, verbose: bool = False, html: Path | No
     else:
         result.show(verbose=verbose)
     if html:
-        tell(f"Wrote {html}")
+        terminal.tell(f"Wrote {html}")
     sys.exit(0 if getattr(result, "ok", True) else 1)
 
 

@@ -1,6 +1,6 @@
 import click
 
-from npufit.cli.options import complete_target, json_option
+from npufit.cli.options import complete_target, json_option, print_result
 
 
 @click.command("targets")
@@ -14,14 +14,8 @@ def command(name: str | None, as_json: bool) -> None:
       npufit targets
       npufit targets tda4vm
     """
-    from npufit.report.targets import print_target, print_targets
-    from npufit.report.terminal import print_json
+    from npufit.report.targets import target_document, targets_document
     from npufit.rules.listing import list_targets
 
     result = list_targets(name)
-    if as_json:
-        print_json(result)
-    elif name is None:
-        print_targets(result)
-    else:
-        print_target(result.targets[0])
+    print_result(result, targets_document(result) if name is None else target_document(result.targets[0]), as_json)

@@ -1,50 +1,62 @@
-"""The result of `compare` as text."""
+"""The document of `compare`: the verdict, each cause with its pictures, then the layers."""
+
+from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
-from npufit.comparison.result import CompareResult, Culprit, Layer
-from npufit.report.findings import print_notes
-from npufit.report.terminal import count, percent, say, some, table
+from npufit.report.document import (
+    DETAIL,
+    PAGE,
+    TERMINAL,
+    Alarm,
+    Document,
+    Field,
+    NodeList,
+    Part,
+    Picture,
+    Pictures,
+    Section,
+    Table,
+    Text,
+    Verbatim,
+    at_most,
+    notes,
+    only_in,
+)
+from npufit.report.maps import layer_map
+from npufit.report.plot import error_plot
+from npufit.report.words import count, percent, some
+
+if TYPE_CHECKING:
+    from npufit.comparison.result import CompareResult, Culprit, Layer, QuantizationLoss, Unmatched
+    from npufit.numerics.diagnosis import HeatMaps
 
 _SHOWN, _SHOWN_OUTPUTS = 10, 4
 _PLATFORMS = {"emulator": "on an emulator, not a board", "board": "on a board", "runner": "", "compiler": ""}
 
 
-def print_compare(result: CompareResult, *, verbose: bool = False) -> None:
-    _print_headline(result)
-    for mistake in result.harness:
-        say()
-        say(mistake.message, "plain" if mistake.harmless else "warn", label="Harness: ")
-    causes = causes_of(result)
-    for first, *repeats in causes if verbose else causes[:_SHOWN]:
-        _print_culprit(first, repeats, verbose=verbose)
-    if len(causes) > _SHOWN and not verbose:
-        say(f"And {count(len(causes) - _SHOWN, 'more cause')}; -v shows all.", "faint")
-    if loss := result.quantization_loss:
-        say()
-        cause = "That is quantisation loss, not a miscompile" if loss.layers else "Quantisation can explain as much"
-        say(f"The output is {percent(loss.output_error)} off. {cause}.", "strong")
-        if loss.layers:
-            say("These layers lose most:", indent=2)
-            _print_layers(loss.layers)
-        say(loss.advice, indent=2, wrap=False)
-    if result.outputs and (verbose or result.source == "outputs"):
-        _print_metrics(result)
-    if verbose and result.layers:
-        say()
-        _print_layers(result.layers)
+def compare_document(result: CompareResult) -> Document:
+    causes = [_cause(first, repeats) for first, *repeats in _causes(result)]
+    more = Text(f"And {count(len(causes) - _SHOWN, 'more cause')}; -v shows all.", "faint")
+    sections = [
+        *(Section([Field("Set-up", one.message, "plain" if one.harmless else "warn")]) for one in result.harness),
+        *at_most(_SHOWN, causes, Section([more], is_joined=True)),
+    ]
+    if result.quantization_loss:
+        sections.append(_quantization_loss(result.quantization_loss))
+    if result.outputs:
+        sections += [_metrics(result)] if result.source == "outputs" else only_in(DETAIL, [_metrics(result)])
+    sections.append(Section([_layer_table(result.layers)], shown_in=DETAIL))
     if result.unmatched:
-        say()
-        say(f"{count(len(result.unmatched), 'trace')} could not be matched:", "warn")
-        for trace in result.unmatched if verbose else result.unmatched[:_SHOWN]:
-            say(f"{trace.name}: {trace.reason}", indent=2)
-        if len(result.unmatched) > _SHOWN and not verbose:
-            say("-v shows all.", "faint", 2)
-    print_notes(result.notes)
+        sections.append(_unmatched(result.unmatched))
+    sections.append(notes(result.notes))
+    plots = list(filter(None, [error_plot(result.layers)]))
+    return Document(Section(list(_answer(result))), sections, plots, [layer_map(result)], maps_come_first=False)
 
 
-def causes_of(result: CompareResult) -> list[list[Culprit]]:
+def _causes(result: CompareResult) -> list[list[Culprit]]:
     """The culprits, with those that fail in the same way together."""
     causes: dict[str, list[Culprit]] = {}
     for culprit in result.culprits:
@@ -52,41 +64,45 @@ def causes_of(result: CompareResult) -> list[list[Culprit]]:
     return list(causes.values())
 
 
-def _print_headline(result: CompareResult) -> None:
+def _answer(result: CompareResult) -> Iterator[Text]:
     judged = result.judged
     subject = count(judged, "output" if result.source == "outputs" else "layer")
     remarks = [f"Output {name!r} {one.remark}." for name, one in result.usability.items() if one.remark]
     within = f"{subject} within the noise of {result.precision}{_sample_words(result)}."
     unsure = [layer for layer in result.layers if layer.status == "unsure"]
     if result.verdict == "crash":
-        say(f"The toolchain gave no result ({result.failure}). `npufit reduce` finds the nodes that cause it.", "bad")
+        yield Text(
+            f"The toolchain gave no result ({result.failure}). `npufit reduce` finds the nodes that cause it.", "bad"
+        )
     elif result.culprits:
-        causes = len(causes_of(result))
+        causes = len(_causes(result))
         alike = f", with {count(causes, 'cause')}" if causes < len(result.culprits) else ""
-        say(f"Mismatch: {count(len(result.culprits), 'culprit')} among {subject}{alike}.", "bad")
+        yield Text(f"Mismatch: {count(len(result.culprits), 'culprit')} among {subject}{alike}.", "bad")
     elif not all(mistake.harmless for mistake in result.harness):
-        say("Mismatch, but the harness explains everything. No layer is to blame.", "warn")
+        yield Text("Mismatch, but the set-up explains everything. No layer is to blame.", "warn")
     elif result.verdict == "mismatch" and any(one.grade == "ruined" for one in result.usability.values()):
-        say("Mismatch: an output is too far off to be used.", "bad")
+        yield Text("Mismatch: an output is too far off to be used.", "bad")
         asked = "Whether a layer is at fault depends on the device's precision. State it with --precision."
-        say(asked if unsure else f"No culprit was found: {within}")
+        yield Text(asked if unsure else f"No culprit was found: {within}")
     elif unsure:
         error = _share(max(layer.local_error for layer in unsure))
-        say(f"Mismatch: up to {error} off, which is more than floating point explains.", "bad")
-        say("8-bit noise could. State what the device computes in with --precision, as in --precision int8.")
+        yield Text(f"Mismatch: up to {error} off, which is more than floating point explains.", "bad")
+        yield Text("8-bit noise could. State what the device computes in with --precision, as in --precision int8.")
     elif result.verdict == "incomplete":
-        say("No match, since an output was not compared.", "bad")
-        say(f"What was compared is right: {within}")
+        yield Text("No match, since an output was not compared.", "bad")
+        yield Text(f"What was compared is right: {within}")
     else:
         left = f" {len(result.layers) - judged:,} more could not be judged." if len(result.layers) > judged else ""
-        say(f"Match: {within}{left}", "warn" if left or remarks else "good")
+        yield Text(f"Match: {within}{left}", "warn" if left or remarks else "good")
     for remark in remarks[:_SHOWN_OUTPUTS]:
-        say(remark, "warn" if result.ok else "plain")
+        yield Text(remark, "warn" if result.ok else "plain")
     if len(remarks) > _SHOWN_OUTPUTS:
-        say(f"And {count(len(remarks) - _SHOWN_OUTPUTS, 'more output')}; --json lists all.", "faint")
+        yield Text(f"And {count(len(remarks) - _SHOWN_OUTPUTS, 'more output')}; --json lists all.", "faint")
     if result.platform:
         where = f"{result.source} {_PLATFORMS.get(result.platform, '')}".strip()
-        say(f"Run with {where}; {count(result.toolchain_calls, 'toolchain call')}.", "faint")
+        yield Text(f"Run with {where}; {count(result.toolchain_calls, 'toolchain call')}.", "faint")
+    for first in result.culprits[:1]:  # on a page, the plot stands between the answer and the causes
+        yield Text(f"{first.node} ({first.op}): {first.diagnosis}", shown_in=PAGE)
 
 
 def _sample_words(result: CompareResult) -> str:
@@ -95,34 +111,56 @@ def _sample_words(result: CompareResult) -> str:
     return f", on all {result.samples} samples" if result.samples > 1 else ""
 
 
-def _print_culprit(culprit: Culprit, repeats: Sequence[Culprit], *, verbose: bool) -> None:
-    say()
-    say(f"{'' if culprit.located else 'At or before '}{culprit.node} ({culprit.op})", "strong")
-    say(culprit.diagnosis, indent=2)
+def _cause(culprit: Culprit, repeats: Sequence[Culprit]) -> Section:
+    parts: list[Part] = [NodeList("At", [culprit.node], shown_in=PAGE), Text(culprit.diagnosis)]
     if repeats:
-        names = [one.node for one in repeats]
-        say(some(names, len(names) if verbose else 4), indent=2, label=f"Likewise {len(names):,} more: ")
+        parts.append(NodeList(f"Likewise {len(repeats):,} more", [one.node for one in repeats]))
     if len(culprit.nodes) > 1:
-        say(some(culprit.nodes, 8), indent=2, label="Judged as one: " if culprit.located else "Somewhere in: ")
-    witnesses = "ONNX Runtime and ONNX's own reference agree" if culprit.second_reference else "by ONNX Runtime alone"
+        parts.append(Field("Judged as one" if culprit.located else "Somewhere in", some(culprit.nodes, 8)))
+    judges = "ONNX Runtime and ONNX's own reference agree" if culprit.second_reference else "by ONNX Runtime alone"
     if math.isfinite(culprit.error):
-        say(f"{_share(culprit.error)} on the device's own inputs ({witnesses})", indent=2, label="Error: ")
+        parts.append(Field("Error", f"{_share(culprit.error)} on the device's own inputs ({judges})"))
     for defect in culprit.known_defects:
-        say(f"{defect.rule} ({defect.evidence}). {defect.message}", indent=2, label="Known defect: ")
-        say(
-            f"See `npufit explain {defect.rule}`." + (" `npufit fix` has a rewrite." if defect.rewrites else ""),
-            indent=4,
-        )
-    if culprit.heat_maps and culprit.pictures:
-        say(f"Heat maps of its worst channel, {list(culprit.pictures.channel)}:", indent=2)
-        for path in culprit.heat_maps.values():
-            say(path, "faint", 4, wrap=False)
+        cure = " `npufit fix` has a rewrite." if defect.rewrites else ""
+        parts.append(Field("Known defect", f"{defect.rule} ({defect.evidence}). {defect.message}"))
+        parts.append(Text(f"See `npufit explain {defect.rule}`.{cure}", indent=1))
+    if culprit.pictures:
+        parts += _heat_maps(culprit.pictures, list(culprit.heat_maps.values()))
+    title = f"{'' if culprit.located else 'At or before '}{culprit.node} ({culprit.op})"
+    return Section(parts, title, "bad", "wrong-result")
 
 
-def _print_layers(layers: Sequence[Layer]) -> None:
+def _heat_maps(maps: HeatMaps, paths: list[str]) -> Iterator[Part]:
+    """The page holds the pictures, and the terminal names their files."""
+    pictures = [
+        Picture("reference", f"\u00b1{maps.value_range:.3g}", maps.reference),
+        Picture("device", f"\u00b1{maps.value_range:.3g}", maps.device),
+        Picture("difference", f"\u00b1{maps.difference_range:.3g}", maps.difference),
+    ]
+    yield Pictures(
+        pictures, f"The worst channel, {list(maps.channel)}. Blue is negative, red positive, black not finite."
+    )
+    if paths:
+        yield Text(f"Heat maps of its worst channel, {list(maps.channel)}:", shown_in=TERMINAL)
+        yield from (Verbatim(path, "faint", 1, shown_in=TERMINAL) for path in paths)
+
+
+def _quantization_loss(loss: QuantizationLoss) -> Section:
+    cause = "That is quantisation loss, not a miscompile" if loss.layers else "Quantisation can explain as much"
+    layers: list[Part] = [Text("These layers lose most:"), _layer_table(loss.layers)] if loss.layers else []
+    return Section([*layers, Verbatim(loss.advice)], f"The output is {percent(loss.output_error)} off. {cause}.")
+
+
+def _unmatched(traces: Sequence[Unmatched]) -> Section:
+    lines = [Text(f"{trace.name}: {trace.reason}") for trace in traces]
+    title = f"{count(len(traces), 'trace')} could not be matched:"
+    return Section(at_most(_SHOWN, lines, Text("-v shows all.", "faint")), title, "warn")
+
+
+def _layer_table(layers: Sequence[Layer]) -> Table:
     rows = [
         (
-            layer.status,
+            Alarm(layer.status) if layer.status in ("wrong", "unsure") else layer.status,
             _share(layer.local_error),
             _share(layer.accumulated_error),
             _share(layer.clipped),
@@ -131,10 +169,10 @@ def _print_layers(layers: Sequence[Layer]) -> None:
         )
         for layer in layers
     ]
-    table(("status", "own error", "accumulated", "clipped", "op", "node"), rows)
+    return Table(("status", "own error", "accumulated", "clipped", "op", "node"), rows)
 
 
-def _print_metrics(result: CompareResult) -> None:
+def _metrics(result: CompareResult) -> Section:
     names = ("acc", "rmse", "mae", "l2r", "mean", "std", "snr", "nse", "cos")
     rows = []
     for output in result.outputs:
@@ -142,10 +180,9 @@ def _print_metrics(result: CompareResult) -> None:
         digits = {name: 9 if name in ("rmse", "mae", "l2r") else 6 for name in names}
         cells = [f"{values[name]:.{digits[name]}f}" for name in names[1:]]
         rows.append(("n.a." if values["acc"] is None else f"{values['acc']:.2%}", *cells, output.name))
-    say()
-    say("Metrics:", "strong")
-    for columns in (slice(4), slice(4, len(names))):  # in two halves, to fit 80 columns
-        table((*names[columns], "output"), [(*row[columns], row[-1]) for row in rows])
+    halves = slice(4), slice(4, len(names))  # to fit 80 columns
+    tables = [Table((*names[half], "output"), [(*row[half], row[-1]) for row in rows]) for half in halves]
+    return Section(tables, "Metrics:")
 
 
 def _share(error: float) -> str:

@@ -1,87 +1,120 @@
-"""The toolchain's word beside the prediction, as text. Each line says which of the two it rests on."""
+"""The documents of `check --run` and `check --log`. Each line says whether it is predicted or confirmed."""
 
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
 from npufit.confirmation.findings import witness
 from npufit.confirmation.result import ConfirmedNode, ConfirmedResult, LogResult, OutputCheck
 from npufit.prediction.answers import all_findings
+from npufit.report.check import placement_cell
+from npufit.report.document import (
+    BRIEF,
+    DETAIL,
+    Document,
+    Field,
+    Part,
+    Section,
+    Table,
+    Text,
+    Tone,
+    at_most,
+    notes,
+)
 from npufit.report.findings import (
     PLACES,
     Group,
-    grouped_findings,
-    print_groups,
-    print_notes,
+    finding_section,
+    finding_sections,
     right_answer,
     target_label,
     whole_answer,
 )
-from npufit.report.terminal import Tone, count, percent, say, some, table
+from npufit.report.maps import placement_map
+from npufit.report.words import count, percent, some, tally
 from npufit.toolchain.account import Account, NpuLayer, Step
 
 _MAX_ROWS = 25
 _SLOWEST_LAYERS = 5
 
 
-def print_confirmed(result: ConfirmedResult, *, verbose: bool = False) -> None:
+def confirmed_document(result: ConfirmedResult) -> Document:
     account = result.toolchain
     nodes = [node for node in result.nodes if isinstance(node, ConfirmedNode)]
     operators = [node for node in nodes if not node.wrapper and {node.predicted, node.placement} != {"folded"}]
-    has_failure = False in (result.whole, result.right) or result.right_because == "not-compared"
-    _print_source(account, has_failure=has_failure, has_spoken=result.claim == "confirmed")
-    if result.target:
-        say(f"Predicted for {target_label(result)}", "faint")
-    say(*_whole(result, operators))
-    say(*_right(result))
-    _print_disagreements(result, operators, verbose)
-    _print_nodes(account, nodes if verbose else operators, verbose)
-    print_groups(grouped_findings(result), verbose=verbose)
-    _print_measurements(account, verbose)
-    if result.outputs:
-        say()
-    for output in result.outputs[: None if verbose else _MAX_ROWS]:
-        say(*_output(output), label="Output: ")
-    print_notes([*_harmless(account), *result.notes])
+    off_npu = [node for node in operators if {node.predicted, node.placement} & {"cpu", "gpu", "hybrid"}]
+    off_npu.sort(key=lambda node: (-(node.milliseconds or 0), node.placement != "cpu"))
+    sections = [
+        _disagreements(result),
+        Section([_node_table(account, off_npu, _MAX_ROWS)], shown_in=BRIEF),
+        Section([_node_table(account, nodes)], shown_in=DETAIL),
+        *finding_sections(result),
+        Section(list(_measurements(account))),
+        Section(at_most(_MAX_ROWS, [Field("Output", *_output(output)) for output in result.outputs])),
+        notes([*_harmless(account), *result.notes]),
+    ]
+    answer = Section(list(_confirmed_answer(result, operators)))
+    return Document(answer, sections, maps=[placement_map("Placement", result)])
 
 
-def print_log(result: LogResult, *, verbose: bool = False) -> None:
+def log_document(result: LogResult) -> Document:
     account = result.toolchain
-    _print_source(account, has_failure=result.whole is False or any(finding.fails for finding in result.findings))
+    sections = [
+        Section(
+            [_step_table(account, [one for one in account.steps if one.placement != "npu"], _MAX_ROWS)], shown_in=BRIEF
+        ),
+        Section([_step_table(account, account.steps)], shown_in=DETAIL),
+        *(finding_section(Group([finding], [])) for finding in result.findings),
+        Section(list(_measurements(account))),
+        notes([*_harmless(account), *result.notes]),
+    ]
+    return Document(Section(list(_log_answer(result))), sections)
+
+
+def _confirmed_answer(result: ConfirmedResult, operators: list[ConfirmedNode]) -> Iterator[Part]:
+    has_failure = False in (result.whole, result.right) or result.right_because == "not-compared"
+    yield from _source(result.toolchain, has_failure=has_failure, has_spoken=result.claim == "confirmed")
+    if result.target:
+        yield Text(f"Predicted for {target_label(result)}", "faint")
+    yield Text(*_whole(result, operators))
+    yield Text(*_right(result))
+    compared = [node for node in operators if node.basis == "stated" and node.predicted != "unknown"]
+    if compared and not result.disagreements:
+        yield Text(f"No disagreement with the prediction, on {count(len(compared), 'operator')} placed for certain.")
+
+
+def _log_answer(result: LogResult) -> Iterator[Part]:
+    account = result.toolchain
+    yield from _source(account, has_failure=result.whole is False or any(one.fails for one in result.findings))
     if result.whole is None:
-        say("The log does not show whether the model runs whole.", "warn")
+        yield Text("The log does not show whether the model runs whole.", "warn")
     else:
         parts = "" if result.partitions is None else f" {count(result.partitions, 'NPU partition')}."
         answer = "Whole: nothing falls back to the CPU." if result.whole else "Not whole."
-        say(answer + parts, "good" if result.whole else "bad")
+        yield Text(answer + parts, "good" if result.whole else "bad")
     if any(finding.fails and finding.kind != "fallback" for finding in result.findings):
-        say("Not right: the log shows a failure or a wrong result.", "bad")
+        yield Text("Not right: the log shows a failure or a wrong result.", "bad")
     elif account.built:
-        say("The build reached its end.")
+        yield Text("The build reached its end.")
     if account.counts:
-        totals = (f"{number:,} {PLACES.get(what, what)}" for what, number in account.counts.items())
-        say(", ".join(totals), label="Totals: ")
+        yield Field(
+            "Totals", ", ".join(f"{number:,} {PLACES.get(what, what)}" for what, number in account.counts.items())
+        )
     if result.whole is None and result.partitions is not None:
-        say(str(result.partitions), label="NPU partitions: ")
-    if kinds := Counter(step.op for step in account.steps if isinstance(step, NpuLayer)):
-        named = ", ".join(f"{number} {op}" for op, number in kinds.most_common() if op)
-        say(f"{kinds.total():,}" + (f" ({named})" if named else ""), label="Layers on the NPU: ")
-    steps = [step for step in account.steps if verbose or step.placement != "npu"]
-    rows = [
-        (one.label, one.placement, one.op, _cost(account, one.milliseconds, one.cycles), _about(one)) for one in steps
-    ]
-    _print_rows(("step", "confirmed", "op", "time", "about"), rows, verbose)
-    print_groups((Group([finding], []) for finding in result.findings), verbose=verbose)
-    _print_measurements(account, verbose)
-    print_notes([*_harmless(account), *result.notes])
+        yield Field("NPU partitions", str(result.partitions))
+    if layers := [step for step in account.steps if isinstance(step, NpuLayer)]:
+        named = ", ".join(tally(step.op for step in layers if step.op))
+        yield Field("Layers on the NPU", f"{len(layers):,}" + (f" ({named})" if named else ""))
 
 
-def _print_source(account: Account, *, has_failure: bool, has_spoken: bool = True) -> None:
+def _source(account: Account, *, has_failure: bool, has_spoken: bool = True) -> Iterator[Part]:
     """A reader takes "Confirmed" for a pass, so it never heads a failure."""
     heading = "Nothing is confirmed by" if not has_spoken else "Checked with" if has_failure else "Confirmed by"
-    say(f"{'Read from a partial log of' if account.gap else heading} {witness(account)}", "strong")
+    yield Text(f"{'Read from a partial log of' if account.gap else heading} {witness(account)}", "strong")
     if account.files:
         build = f"; a build of {account.model}" if account.model else ""
-        say(some(account.files, 3) + build, "faint", label="Read: ")
+        yield Field("Read", some(account.files, 3) + build, "faint")
 
 
 def _whole(result: ConfirmedResult, operators: list[ConfirmedNode]) -> tuple[str, Tone]:
@@ -125,57 +158,59 @@ def _output(output: OutputCheck) -> tuple[str, Tone]:
     return f"{output.name} is {output.error:.2%} from ONNX Runtime, {noise}{use}{remark}", tone
 
 
-def _print_disagreements(result: ConfirmedResult, operators: list[ConfirmedNode], verbose: bool) -> None:
-    compared = [node for node in operators if node.basis == "stated" and node.predicted != "unknown"]
-    if not result.disagreements:
-        if compared:
-            say(f"No disagreement with the prediction, on {count(len(compared), 'operator')} placed for certain.")
-        return
-    say()
-    say(f"{count(len(result.disagreements), 'disagreement')} with the prediction; the toolchain's word counts", "warn")
-    for one in result.disagreements[: None if verbose else _MAX_ROWS]:
+def _disagreements(result: ConfirmedResult) -> Section:
+    lines = []
+    for one in result.disagreements:
         rules = f" ({', '.join(one.rules)})" if one.rules else ""
         where = f"{count(len(one.nodes), 'node')} ({some(one.nodes, 3)})" if one.nodes[1:] else one.node or "model"
-        say(f"{where}: {one.message}{rules}", indent=2)
-    if len(result.disagreements) > _MAX_ROWS and not verbose:
-        say(f"and {len(result.disagreements) - _MAX_ROWS} more; --verbose shows all", "faint", 2)
+        lines.append(Text(f"{where}: {one.message}{rules}"))
+    title = f"{count(len(lines), 'disagreement')} with the prediction; the toolchain's word counts"
+    more = Text(f"and {len(lines) - _MAX_ROWS} more; --verbose shows all", "faint")
+    return Section(at_most(_MAX_ROWS, lines, more), title if lines else "", "warn")
 
 
-def _print_nodes(account: Account, nodes: list[ConfirmedNode], verbose: bool) -> None:
-    """Those that either side puts off the NPU, the dearest first."""
-    if not verbose:
-        nodes = [node for node in nodes if {node.predicted, node.placement} & {"cpu", "gpu", "hybrid"}]
-        nodes.sort(key=lambda node: (-(node.milliseconds or 0), node.placement != "cpu"))
+def _node_table(account: Account, nodes: list[ConfirmedNode], most: int | None = None) -> Table:
+    """The steps off the NPU that belong to no node come last."""
     rows = [_node_row(account, node) for node in nodes]
     loose = [step for step in account.steps if step.placement in ("cpu", "hybrid") and not step.nodes]
     rows += [
-        ("", step.placement, step.op, _cost(account, step.milliseconds, step.cycles), f"?  [{step.label}]")
+        (
+            "",
+            placement_cell(step.placement),
+            step.op,
+            _cost(account, step.milliseconds, step.cycles),
+            f"?  [{step.label}]",
+        )
         for step in loose
     ]
-    _print_rows(("predicted", "confirmed", "op", "time", "node"), rows, verbose)
+    return _table(("predicted", "confirmed", "op", "time", "node"), rows, most)
+
+
+def _step_table(account: Account, steps: list[Step], most: int | None = None) -> Table:
+    rows = [
+        (one.label, placement_cell(one.placement), one.op, _cost(account, one.milliseconds, one.cycles), _about(one))
+        for one in steps
+    ]
+    return _table(("step", "confirmed", "op", "time", "about"), rows, most)
 
 
 def _node_row(account: Account, node: ConfirmedNode) -> tuple[str, ...]:
     confirmed = (node.confirmed or "-") + (" (likely)" if node.basis == "likely" else "")
     details = "; ".join(filter(None, (_span(node.steps), node.reason)))
     name = f"{node.name}  [{details}]" if details else node.name
-    return node.predicted, confirmed, node.op, _cost(account, node.milliseconds, node.cycles), name
+    cost = _cost(account, node.milliseconds, node.cycles)
+    return placement_cell(node.predicted), placement_cell(confirmed), node.op, cost, name
 
 
 def _span(labels: list[str]) -> str:
     return f"{labels[0]} .. {labels[-1].rpartition(' ')[2]}" if len(labels) > 1 else "".join(labels)
 
 
-def _print_rows(header: tuple[str, ...], rows: Sequence[tuple[str, ...]], verbose: bool) -> None:
-    if not rows:
-        return
-    say()
-    shown = rows[: None if verbose else _MAX_ROWS]
-    used = [column for column in range(len(header)) if any(row[column] for row in shown)]
-    table([header[column] for column in used], [[row[column] for column in used] for row in shown])
-    if len(shown) < len(rows):
-        left = Counter(row[2] for row in rows[len(shown) :])
-        say(f"and {some([f'{n} {op}' for op, n in left.most_common()], 8)}; --verbose shows all", "faint", 2)
+def _table(header: tuple[str, ...], rows: Sequence[tuple[str, ...]], most: int | None) -> Table:
+    """Leaves out the empty columns, and sums up the rows beyond `most` by their operator."""
+    used = [column for column in range(len(header)) if any(row[column] for row in rows[:most])]
+    more = f"and {some(tally(row[header.index('op')] for row in rows[most:]), 8)}; --verbose shows all"
+    return Table([header[column] for column in used], [[row[column] for column in used] for row in rows], most, more)
 
 
 def _about(step: Step) -> str:
@@ -190,27 +225,25 @@ def _cost(account: Account, milliseconds: float | None, cycles: int | None) -> s
     return f"{milliseconds:.3f} ms{share}"
 
 
-def _print_measurements(account: Account, verbose: bool) -> None:
+def _measurements(account: Account) -> Iterator[Part]:
     timed = [step for step in account.steps if step.milliseconds or step.cycles]
-    if timed or account.accuracy:
-        say()
     if timed and account.milliseconds:
         spent: dict[str, float] = defaultdict(float)
         for step in timed:
             spent[step.placement] += step.milliseconds or 0
         shares = (f"{PLACES.get(place, place)} {_cost(account, time, None)}" for place, time in spent.items())
-        say(f"{account.milliseconds:g} ms an inference: {', '.join(shares)}", label="Time: ")
+        yield Field("Time", f"{account.milliseconds:g} ms an inference: {', '.join(shares)}")
     layers = [step for step in timed if step.label.startswith("layer")]
     layers.sort(key=lambda step: -(step.cycles or step.milliseconds or 0))
     if layers:
-        say("Slowest layers on the NPU:")
+        yield Text("Slowest layers on the NPU:")
         rows = [
             (one.label, _cost(account, one.milliseconds, one.cycles), some(one.nodes) or _about(one)) for one in layers
         ]
-        table(("step", "time", "node"), rows[: None if verbose else _SLOWEST_LAYERS])
+        yield Table(("step", "time", "node"), rows, _SLOWEST_LAYERS)
     for output in account.accuracy:
         metrics = ", ".join(f"{name} {value:.6g}" for name, value in output.metrics.items())
-        say(f"{output.output}: {metrics}", label="Accuracy: ")
+        yield Field("Accuracy", f"{output.output}: {metrics}")
 
 
 def _harmless(account: Account) -> list[str]:

@@ -2,20 +2,34 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import get_args
 
 from msgspec import UNSET
 
 from npufit.prediction.bodies import NOT_JUDGED
 from npufit.prediction.result import CheckResult, Finding, NodeResult
-from npufit.report.terminal import Tone, count, percent, say, say_nodes, some
+from npufit.report.document import (
+    DETAIL,
+    TERMINAL,
+    Field,
+    NodeList,
+    Part,
+    Section,
+    Text,
+    Tone,
+    at_most,
+    fields,
+    only_in,
+)
+from npufit.report.words import count, percent, some
 from npufit.rules.schema import Kind
 
 PLACES = {"npu": "NPU", "cpu": "CPU", "gpu": "GPU"}
 _FAULTS = {"wrong-result": "wrong result", "crash": "crash"}
 _MAX_LIMIT_LENGTH = 240
+_MOST_SEEN, _MOST_SEEN_ON_PAGE = 3, 5  # a rule may have seen other values at each of a thousand nodes
 _ADDRESS = re.compile(r"https?://(github\.com/[^/\s]+/[^/\s]+|[^/\s]+)\S*")
 
 
@@ -25,6 +39,10 @@ class Group:
 
     findings: list[Finding]
     nodes: list[NodeResult]
+
+    @property
+    def first(self) -> Finding:
+        return self.findings[0]
 
 
 def grouped_findings(result: CheckResult) -> list[Group]:
@@ -39,7 +57,7 @@ def grouped_findings(result: CheckResult) -> list[Group]:
 
 def harm(group: Group) -> tuple[int, ...]:
     """Sorts the worst first."""
-    first = group.findings[0]
+    first = group.first
     doubt = first.accepted is True, first.evidence == "inferred"
     return *doubt, get_args(Kind).index(first.kind), bool(group.nodes), -len(group.nodes)
 
@@ -80,14 +98,14 @@ def whole_answer(result: CheckResult) -> tuple[str, Tone]:
 
 def right_answer(result: CheckResult) -> tuple[str, Tone]:
     groups = grouped_findings(result)
-    faults = [group for group in groups if group.findings[0].kind in _FAULTS]
-    doubts = faults or [group for group in groups if group.findings[0].kind == "accuracy"]
+    faults = [group for group in groups if group.first.kind in _FAULTS]
+    doubts = faults or [group for group in groups if group.first.kind == "accuracy"]
     named = some([_with_count(group) for group in doubts], 3)
     doubt = f"{named} {'are' if doubts[1:] else 'is'} suspected" if faults else f"accuracy is at risk from {named}"
     aside = f" Besides, {doubt}." if doubts else ""
     match result.right_because:
         case "fault":
-            return f"Not right: {_faults([group for group in faults if group.findings[0].fails])} predicted.", "bad"
+            return f"Not right: {_faults([group for group in faults if group.first.fails])} predicted.", "bad"
         case "suspected" | "accuracy":
             return f"No known defect applies, but {doubt}.", "warn"
         case "no-defect":
@@ -118,64 +136,65 @@ def _faults(groups: list[Group]) -> str:
     """Each rule is one cause, however many nodes it stands on."""
     parts = []
     for kind, words in _FAULTS.items():
-        if causes := [group for group in groups if group.findings[0].kind == kind]:
+        if causes := [group for group in groups if group.first.kind == kind]:
             nodes = sum(len(group.nodes) for group in causes)
             parts.append(count(len(causes), words) + f" (at {nodes:,} nodes)" * (nodes > len(causes)))
     return " and ".join(parts)
 
 
 def _with_count(group: Group) -> str:
-    return group.findings[0].rule + f" (at {len(group.nodes):,} nodes)" * (len(group.nodes) > 1)
+    return group.first.rule + f" (at {len(group.nodes):,} nodes)" * (len(group.nodes) > 1)
 
 
-def print_prediction(result: CheckResult, heading: str = "Predicted") -> None:
-    say(f"{heading} for {target_label(result)}", "faint")
-    say(*whole_answer(result))
-    say(*right_answer(result))
+def prediction(result: CheckResult, heading: str = "Predicted") -> Section:
+    target = Text(f"{heading} for {target_label(result)}", "faint")
+    return Section([target, Text(*whole_answer(result)), Text(*right_answer(result))])
 
 
-def print_groups(groups: Iterable[Group], *, verbose: bool) -> None:
-    for group in groups:
-        say()
-        print_group(group, verbose=verbose)
+def finding_sections(result: CheckResult, is_detail: Callable[[Finding], bool] = lambda _: False) -> list[Section]:
+    """A section for each rule, the worst first. `is_detail` picks those that show only with -v."""
+    sections = ((finding_section(group), is_detail(group.first)) for group in grouped_findings(result))
+    return [replace(section, shown_in=DETAIL) if is_hidden else section for section, is_hidden in sections]
 
 
-def print_notes(notes: list[str]) -> None:
-    if notes:
-        say()
-    for note in notes:
-        say(note, "faint", label="Note: ")
+def finding_section(group: Group, more: Sequence[Part] = (), *, rewrites_tried: bool = False) -> Section:
+    """What one rule found, the ways out, and then `more`."""
+    first, words = group.first, kind_in_words(group.first)
+    kind = "accepted" if first.accepted is True else "suspected" if first.evidence == "inferred" else first.kind
+    return Section(
+        [*finding_facts(group), *fields("way out", _ways_out(group, rewrites_tried)), *more],
+        f"{words.upper() if kind == first.kind else words}  {first.rule}",
+        "strong" if first.accepted is True else "bad" if first.fails else "warn",
+        kind,
+        label_width=10,
+    )
 
 
-def print_group(group: Group, *, verbose: bool = False, rewrites_tried: bool = False) -> None:
-    first = group.findings[0]
-    title = kind_in_words(first)
-    tone: Tone = "strong" if first.accepted is True else "bad" if first.fails else "warn"
-    say(f"{title.upper() if title == first.kind else title}  {first.rule}", tone)
-    if group.nodes:
-        holders = {node.output: (node.name, node.op) for node in group.nodes}
-        say_nodes(list(holders.values()), "at:       ", verbose=verbose)
+def finding_facts(group: Group) -> Iterator[Part]:
+    """Where the rule spoke, why, and on what evidence."""
+    first = group.first
+    if holders := {node.output: node for node in group.nodes}.values():
+        yield NodeList("at", [node.name for node in holders], [node.op for node in holders])
     if len(inner := [one.inner for one in group.findings if one.inner is not UNSET]) > 1:
-        say(some(inner, len(inner) if verbose else 4), indent=2, label="inside:   ")
-    say(first.message, indent=2, label="why:      ")
-    seen = dict.fromkeys(", ".join(f"{key} {value}" for key, value in one.seen.items()) for one in group.findings)
-    say_each([values for values in seen if values][: None if verbose else 3], "seen:     ")
+        yield Field("inside", ", ".join(inner), short=some(inner))
+    yield Field("why", first.message)
+    values = dict.fromkeys(", ".join(f"{key} {value}" for key, value in one.seen.items()) for one in group.findings)
+    seen = at_most(_MOST_SEEN, fields("seen", filter(None, values)))
+    yield from (*seen[:_MOST_SEEN_ON_PAGE], *only_in(TERMINAL, seen[_MOST_SEEN_ON_PAGE:]))
     if first.limit:
-        is_short = verbose or len(first.limit) <= _MAX_LIMIT_LENGTH
         shortened = f"{first.limit[:_MAX_LIMIT_LENGTH].rpartition(' ')[0]} ... (npufit explain {first.rule})"
-        say(first.limit if is_short else shortened, indent=2, label="limit:    ")
-    say(f"{first.evidence}; {first.source if verbose else _short_source(first)}", indent=2, label="evidence: ")
-    upgrades = Counter(one.upgrade for one in group.findings if one.upgrade)
-    ways = [f"npufit fix can try {', '.join(first.rewrites)}."] if first.rewrites and not rewrites_tried else []
-    for upgrade, cured in upgrades.most_common(2):
+        yield Field("limit", first.limit, short=shortened if len(first.limit) > _MAX_LIMIT_LENGTH else None)
+    yield Field("evidence", f"{first.evidence}; {first.source}", short=f"{first.evidence}; {_short_source(first)}")
+
+
+def _ways_out(group: Group, rewrites_tried: bool) -> Iterator[str]:
+    if group.first.rewrites and not rewrites_tried:
+        yield f"npufit fix can try {', '.join(group.first.rewrites)}."
+    for upgrade, cured in Counter(one.upgrade for one in group.findings if one.upgrade).most_common(2):
         share = "" if cured == len(group.findings) else f" ({cured} of them)"
-        ways.append(f"Predicted to go away with {upgrade}{share}.")
-    say_each([way for way in (*ways, first.advice) if way], "way out:  ")
-
-
-def say_each(texts: list[str], label: str) -> None:
-    for index, text in enumerate(texts):
-        say(text, indent=2, label=" " * len(label) if index else label)
+        yield f"Predicted to go away with {upgrade}{share}."
+    if group.first.advice:
+        yield group.first.advice
 
 
 def _short_source(finding: Finding) -> str:

@@ -1,95 +1,131 @@
-"""The result of `fix` as text: before and after, what changed at what cost, and why anything was left."""
+"""The document of `fix`: before and after, what changed at what cost, and why anything was left."""
 
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from npufit.report.document import (
+    DETAIL,
+    PAGE,
+    Document,
+    Field,
+    NodeList,
+    Part,
+    Section,
+    Text,
+    Verbatim,
+    at_most,
+    fields,
+    notes,
+    wrote,
+)
 from npufit.report.findings import (
+    finding_facts,
+    finding_section,
     grouped_findings,
-    print_group,
-    print_notes,
     right_answer,
-    say_each,
     target_label,
     whole_answer,
 )
-from npufit.report.loss import print_loss
-from npufit.report.terminal import count, percent, say, say_nodes, say_written
-from npufit.search.result import AppliedRewrite, LeftOver, Limit
+from npufit.report.loss import loss_parts
+from npufit.report.maps import placement_map
+from npufit.report.words import count, percent
 
 if TYPE_CHECKING:
     from npufit.api.fixing import Fixed
+    from npufit.report.maps import GraphMap
+    from npufit.search.result import AppliedRewrite, LeftOver, Limit
 
 _MAX_REASONS, _MAX_LIMITS = 4, 2
 
 
-def print_fix(result: Fixed, written: str, *, verbose: bool = False) -> None:
-    say(f"Predicted for {target_label(result.after)}", "faint")
-    for label, checked in (("Before: ", result.before), ("After:  ", result.after)):
-        (whole, whole_tone), (right, right_tone) = whole_answer(checked), right_answer(checked)
-        is_after = checked is result.after
-        say(whole, whole_tone if is_after else "plain", label=label)
-        say(right, right_tone if is_after else "plain", len(label))
-    say()
-    print_changes(result, verbose)
-    left = {entry.node: entry for entry in result.left}
-    for group in grouped_findings(result.after):
-        if verbose or group.findings[0].kind != "slow":
-            say()
-            print_group(group, verbose=verbose, rewrites_tried=True)
-            _print_reasons([left[node.name] for node in group.nodes if node.name in left], verbose)
-    print_advice(result)
-    print_notes(result.after.notes)
-    say_written(written)
+def fix_document(result: Fixed) -> Document:
+    answer: list[Part] = [
+        Text(f"Predicted for {target_label(result.after)}", "faint"),
+        *fields("Before", [whole_answer(result.before)[0], right_answer(result.before)[0]]),
+        Field("After", *whole_answer(result.after)),
+        Field("", *right_answer(result.after)),
+    ]
+    sections = [
+        *changes(result),
+        *_remaining(result),
+        advice(result),
+        notes(result.after.notes),
+        wrote(result.written),
+        *cured_findings(result),
+    ]
+    return Document(Section(answer, label_width=8), sections, maps=before_and_after(result))
 
 
-def print_changes(result: Fixed, verbose: bool) -> None:
+def before_and_after(result: Fixed) -> list[GraphMap]:
+    return [placement_map("Before", result.before), placement_map("After", result.after, is_fixed=True)]
+
+
+def changes(result: Fixed) -> list[Section]:
     """Each rewrite with its cost, and how the new model compares with the old."""
     alike: dict[tuple[str, ...], list[AppliedRewrite]] = defaultdict(list)
     for applied in result.rewrites:
         alike[*applied.chain, applied.grade].append(applied)
-    for group in alike.values():
-        say(f"{' + '.join(group[0].chain)} ({group[0].grade})", "strong")
-        say_nodes(list(dict.fromkeys((applied.node, applied.op) for applied in group)), "at:    ", verbose=verbose)
-        if cured := dict.fromkeys(rule for applied in group for rule in applied.cured):
-            say(", ".join(cured), indent=2, label="cures: ")
-        nodes = count(sum(len(applied.added) for applied in group), "new node")
-        work = _growth(sum(applied.added_operations for applied in group), result.operations_before)
-        worst = max(group, key=lambda applied: applied.largest_error)
-        say(f"{nodes}, {work} compute", indent=2, label="cost:  ")
-        error = f"{worst.largest_error:.2g}" + (" quantisation steps" if worst.error_in_steps else "")
-        say(f"{f'at most {error}' if worst.largest_error else 'none'} when run alone", indent=2, label="error: ")
-        _print_limits([limit for applied in group for limit in applied.limits], verbose)
-    if result.cleanups:
-        say("; ".join(result.cleanups) + ".", label="Clean-ups: ")
+    first, *rest = *(_rewrite(group, result.operations_before) for group in alike.values()), _totals(result)
+    return [first, *(replace(section, is_joined=True) for section in rest)]
+
+
+def advice(result: Fixed) -> Section:
+    # An indented line is to be pasted.
+    return Section([Verbatim(line) if line.startswith(" ") else Text(line) for line in result.advice])
+
+
+def cured_findings(result: Fixed) -> Iterator[Section]:
+    """For the page, the predicted findings that are gone. What a toolchain showed has sections of its own."""
+    left = {group.first.rule for group in grouped_findings(result.after)}
+    for group in grouped_findings(result.before):
+        if group.first.rule not in left and group.first.origin != "toolchain":
+            title = f"Gone: {finding_section(group).title}"
+            yield Section(list(finding_facts(group)), title, "good", "cured", shown_in=PAGE)
+
+
+def _rewrite(group: list[AppliedRewrite], operations_before: int) -> Section:
+    names, ops = zip(*dict.fromkeys((applied.node, applied.op) for applied in group))
+    parts: list[Part] = [NodeList("at", names, ops)]
+    if cured := dict.fromkeys(rule for applied in group for rule in applied.cured):
+        parts.append(Field("cures", ", ".join(cured)))
+    nodes = count(sum(len(applied.added) for applied in group), "new node")
+    work = _growth(sum(applied.added_operations for applied in group), operations_before)
+    parts.append(Field("cost", f"{nodes}, {work} compute"))
+    worst = max(group, key=lambda applied: applied.largest_error)
+    error = f"{worst.largest_error:.2g}" + (" quantisation steps" if worst.error_in_steps else "")
+    parts.append(Field("error", f"{f'at most {error}' if worst.largest_error else 'none'} when run alone"))
+    if limits := [limit for applied in group for limit in applied.limits]:
+        parts.append(Field("holds", _only_while(limits, len(limits)), "warn", _only_while(limits, _MAX_LIMITS)))
+    return Section(parts, f"{' + '.join(group[0].chain)} ({group[0].grade})", label_width=7)
+
+
+def _totals(result: Fixed) -> Section:
+    parts: list[Part] = [Field("Clean-ups", "; ".join(result.cleanups) + ".")] if result.cleanups else []
     if result.rewrites:
         growth = _growth(result.operations_after - result.operations_before, result.operations_before)
         nodes_before, nodes_after = len(result.before.nodes), len(result.after.nodes)
-        say(f"{count(nodes_after, 'node')} (before: {nodes_before:,}), {growth} compute.", label="In all: ")
+        parts.append(Field("In all", f"{count(nodes_after, 'node')} (before: {nodes_before:,}), {growth} compute."))
     else:
-        say("No operator was rewritten.")
+        parts.append(Text("No operator was rewritten."))
     is_sure = result.equivalence.status in ("identical", "rounding")
-    say(result.equivalence.detail, "plain" if is_sure else "warn", label="Equivalent: " if is_sure else "Checked: ")
-    print_loss(result.equivalence.loss)
+    parts.append(
+        Field("Equivalent" if is_sure else "Checked", result.equivalence.detail, "plain" if is_sure else "warn")
+    )
+    return Section([*parts, *loss_parts(result.equivalence.loss)])
 
 
-def print_advice(result: Fixed) -> None:
-    if result.advice:
-        say()
-    for line in result.advice:
-        say(line, wrap=not line.startswith(" "))  # an indented one is to be pasted
-
-
-def _print_limits(limits: list[Limit], verbose: bool) -> None:
+def _only_while(limits: list[Limit], most: int) -> str:
     def end(value: float | None, missing: str) -> str:
         return missing if value is None else f"{value:.3g}"
 
     ranges = [f"{one.tensor!r} is a number from {end(one.low, '-inf')} to {end(one.high, 'inf')}" for one in limits]
-    if not verbose and ranges[_MAX_LIMITS:]:
-        ranges[_MAX_LIMITS:] = [f"likewise {count(len(ranges) - _MAX_LIMITS, 'more tensor')}"]
-    if ranges:
-        say(f"only while {', and '.join(ranges)}. Every sample stays well inside that.", "warn", 2, label="holds: ")
+    if ranges[most:]:
+        ranges[most:] = [f"likewise {count(len(ranges) - most, 'more tensor')}"]
+    return f"only while {', and '.join(ranges)}. Every sample stays well inside that."
 
 
 def _growth(added: int, total: int) -> str:
@@ -97,7 +133,15 @@ def _growth(added: int, total: int) -> str:
     return f"{share} {'more' if added > 0 else 'less'}" if added else "the same"
 
 
-def _print_reasons(entries: list[LeftOver], verbose: bool) -> None:
+def _remaining(result: Fixed) -> Iterator[Section]:
+    left = {entry.node: entry for entry in result.left}
+    for group in grouped_findings(result.after):
+        reasons = _reasons([left[node.name] for node in group.nodes if node.name in left])
+        section = finding_section(group, reasons, rewrites_tried=True)
+        yield replace(section, shown_in=DETAIL) if group.first.kind == "slow" else section
+
+
+def _reasons(entries: list[LeftOver]) -> list[Field]:
     reasons = dict.fromkeys(
         f"{rewrite}: {reason}" if rewrite else reason for entry in entries for rewrite, reason in entry.reasons.items()
     )
@@ -105,6 +149,5 @@ def _print_reasons(entries: list[LeftOver], verbose: bool) -> None:
     ranked = sorted(
         reasons, key=lambda reason: ("--" not in reason, "leads to" not in reason and "check" not in reason)
     )
-    say_each(ranked[: None if verbose else _MAX_REASONS], "left:     ")
-    if not verbose and len(ranked) > _MAX_REASONS:
-        say(f"and {len(ranked) - _MAX_REASONS} more reasons; --verbose shows all", "faint", 12)
+    more = Field("", f"and {len(ranked) - _MAX_REASONS} more reasons; --verbose shows all", "faint")
+    return at_most(_MAX_REASONS, fields("left", ranked), more)

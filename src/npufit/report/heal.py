@@ -1,57 +1,92 @@
-"""The result of `fix --run` as text: what the toolchain confirmed, each fault with its cure, and what stays open."""
+"""The document of `fix --run`: what the toolchain confirmed, each fault with its cure, and what stays open."""
+
+from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from npufit.confirmation.findings import witness
 from npufit.confirmation.result import ConfirmedResult
-from npufit.prediction.result import CheckResult
-from npufit.repair.result import FaultReport, HealResult
-from npufit.report.findings import grouped_findings, print_group, whole_answer
-from npufit.report.fix import print_advice, print_changes
-from npufit.report.terminal import count, say, say_written, some
+from npufit.report.document import (
+    DETAIL,
+    Document,
+    Field,
+    NodeList,
+    Part,
+    Section,
+    Text,
+    Verbatim,
+    at_most,
+    only_in,
+    wrote,
+)
+from npufit.report.findings import (
+    finding_section,
+    grouped_findings,
+    whole_answer,
+)
+from npufit.report.fix import advice, before_and_after, changes, cured_findings
+from npufit.report.words import count, some
 
-_MAX_FAULTS, _MAX_FORMS = 12, 4
+if TYPE_CHECKING:
+    from npufit.api.healing import Healed
+    from npufit.prediction.result import CheckResult
+    from npufit.repair.result import FaultReport
+
+_MAX_FAULTS, _MAX_FORMS, _MAX_NODES = 12, 4, 6
+_LABEL_WIDTH = 12
 _KINDS = {"wrong-result": "wrong result", "crash": "crash", "fallback": "fallback"}
 
 
-def print_heal(result: HealResult, written: str, *, verbose: bool = False) -> None:
+def heal_document(result: Healed) -> Document:
+    sections = [
+        *_faults(result.faults),
+        *_other_findings(result.after),
+        *changes(result),
+        advice(result),
+        Section([Field("Learned", some(result.learned))] if result.learned else [], is_joined=True),
+        wrote(result.written),
+        *cured_findings(result),
+    ]
+    return Document(Section(list(_answer(result)), label_width=8), sections, maps=before_and_after(result))
+
+
+def _answer(result: Healed) -> Iterator[Part]:
     assert isinstance(result.after, ConfirmedResult)
     resumed = f", {result.resumed_calls} of them before the interruption" if result.resumed_calls else ""
-    say(f"Measured with {witness(result.after.toolchain)}: {count(result.calls, 'call')}{resumed}", "faint")
-    say(_state(result.before), label="Before: ")
-    say(_state(result.after), "good" if result.ok else "bad", label="After:  ")
+    yield Text(f"Measured with {witness(result.after.toolchain)}: {count(result.calls, 'call')}{resumed}", "faint")
+    yield Field("Before", _state(result.before))
+    yield Field("After", _state(result.after), "good" if result.ok else "bad")
     if result.confirmed_right:
-        say(_confirmation(result.after.samples), "good")
+        yield Text(_confirmation(result.after.samples), "good")
     for doubt in result.unconfirmed:
-        say(doubt, "warn", label="Not confirmed: ")
-    untried = [one for one in result.faults if one.kind == "fallback" and not one.tried and not one.reproducer]
-    faults = sorted(
-        (one for one in result.faults if one not in untried),
+        yield Field("Not confirmed", doubt, "warn")
+
+
+def _faults(faults: list[FaultReport]) -> Iterator[Section]:
+    """Those that remain come first. Fallbacks for which there was nothing to try come last, by their message."""
+    untried = [one for one in faults if one.kind == "fallback" and not one.tried and not one.reproducer]
+    tried = sorted(
+        (one for one in faults if one not in untried),
         key=lambda fault: (fault.status == "cured", fault.kind == "fallback"),
     )
-    for fault in faults[: None if verbose else _MAX_FAULTS]:
-        say()
-        _print_fault(fault, verbose)
-    if len(faults) > _MAX_FAULTS and not verbose:
-        say(f"and {count(len(faults) - _MAX_FAULTS, 'more fault')}; --verbose shows all", "faint")
+    more = Text(f"and {count(len(tried) - _MAX_FAULTS, 'more fault')}; --verbose shows all", "faint")
+    yield from at_most(_MAX_FAULTS, list(map(_fault, tried)), Section([more], is_joined=True))
     for message in dict.fromkeys(fault.message for fault in untried):
         names = [name for fault in untried if fault.message == message for name in fault.nodes]
-        say()
-        say(f"Remains: fallback of {count(len(names), 'operator')}, with no form to try", "bad")
-        say(some(names, len(names) if verbose else 6), indent=2, label="at:         ")
-        say(message, indent=2, label="seen:       ")
-    for group in grouped_findings(result.after):
-        finding = group.findings[0]
-        is_told = finding.origin == "toolchain" or (finding.kind == "fallback" and _is_placed(result.after))
-        if verbose or (finding.kind != "slow" and not is_told):
-            say()
-            print_group(group, verbose=verbose, rewrites_tried=True)
-    say()
-    print_changes(result, verbose)
-    print_advice(result)
-    if result.learned:
-        say(some(result.learned), label="Learned: ")
-    say_written(written)
+        title = f"Remains: fallback of {count(len(names), 'operator')}, with no form to try"
+        parts: list[Part] = [NodeList("at", names, most=_MAX_NODES), Field("seen", message)]
+        yield Section(parts, title, "bad", "fallback", _LABEL_WIDTH)
+
+
+def _other_findings(after: CheckResult) -> Iterator[Section]:
+    """Without -v, only those that no fault tells of."""
+    for group in grouped_findings(after):
+        section, finding = finding_section(group, rewrites_tried=True), group.first
+        is_told = finding.origin == "toolchain" or (finding.kind == "fallback" and _is_placed(after))
+        yield replace(section, shown_in=DETAIL) if is_told or finding.kind == "slow" else section
 
 
 def _confirmation(samples: int) -> str:
@@ -71,7 +106,7 @@ def _state(checked: CheckResult) -> str:
     assert isinstance(checked, ConfirmedResult)
     if not checked.toolchain.built:
         return "The toolchain fails on it."
-    findings = (group.findings[0] for group in grouped_findings(checked))
+    findings = (group.first for group in grouped_findings(checked))
     origins = [one.origin for one in findings if one.fails and one.kind != "fallback"]
     words = ["Its outputs are within noise." if checked.outputs else "It builds."]
     if remarked := next((one for one in checked.outputs if one.remark), None):
@@ -88,25 +123,25 @@ def _state(checked: CheckResult) -> str:
     return " ".join(words)
 
 
-def _print_fault(fault: FaultReport, verbose: bool) -> None:
-    place = f" in {' > '.join(fault.ops)}" if fault.ops else ", not located"
+def _fault(fault: FaultReport) -> Section:
     is_cured = fault.status == "cured"
-    say(f"{'Cured' if is_cured else 'Remains'}: {_KINDS[fault.kind]}{place}", "good" if is_cured else "bad")
-    if fault.nodes:
-        say(some(fault.nodes, len(fault.nodes) if verbose else 6), indent=2, label="at:         ")
-    say(fault.message, indent=2, label="seen:       ")
+    parts: list[Part] = [NodeList("at", fault.nodes, most=_MAX_NODES)] if fault.nodes else []
+    parts.append(Field("seen", fault.message))
     if fault.cure:
-        say(" + ".join(fault.cure), indent=2, label="cure:       ")
-    tried = [f"{form}: {outcome}" for form, outcome in fault.tried.items()]
-    if verbose or not is_cured:
-        for line in tried[: None if verbose else _MAX_FORMS] or ["no equivalent form was run"][: len(fault.ops)]:
-            say(line, indent=2, label="tried:      ")
-        if len(tried) > _MAX_FORMS and not verbose:
-            say(f"and {count(len(tried) - _MAX_FORMS, 'more form')}; --verbose shows all", "faint", 14)
+        parts.append(Field("cure", " + ".join(fault.cure)))
+    tried = [Field("tried", f"{form}: {outcome}") for form, outcome in fault.tried.items()]
+    if fault.ops and not tried:
+        tried = [Field("tried", "no equivalent form was run")]
+    more = Field("", f"and {count(len(tried) - _MAX_FORMS, 'more form')}; --verbose shows all", "faint")
+    parts += only_in(DETAIL, tried) if is_cured else at_most(_MAX_FORMS, tried, more)
     if fault.reproducer:
-        say(fault.reproducer, indent=2, label="reproducer: ", wrap=False)
+        parts.append(Verbatim(fault.reproducer, label="reproducer"))
     elif fault.reproducer_has_your_values:
         withheld = "none, since only your own weights or data show it; `npufit reduce --keep-values` writes one"
-        say(withheld, indent=2, label="reproducer: ")
+        parts.append(Field("reproducer", withheld))
     elif not is_cured:
-        say("none yet; `npufit reduce` searches for one", indent=2, label="reproducer: ")
+        parts.append(Field("reproducer", "none yet; `npufit reduce` searches for one"))
+    what = _KINDS[fault.kind] + (f" in {' > '.join(fault.ops)}" if fault.ops else ", not located")
+    if is_cured:
+        return Section(parts, f"Cured: {what}", "good", "cured", _LABEL_WIDTH)
+    return Section(parts, f"Remains: {what}", "bad", fault.kind, _LABEL_WIDTH)

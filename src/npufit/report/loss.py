@@ -1,21 +1,27 @@
 """The cost of quantisation as a table."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
 
 from npufit.numerics.loss import Loss
-from npufit.report.terminal import count, percent, say, table
+from npufit.report.document import (
+    Part,
+    Table,
+    Text,
+)
+from npufit.report.words import count, percent
 
 
-def print_loss(losses: Sequence[Loss]) -> None:
-    if losses:
-        table(("SNR", "cosine", "largest error", "largest value", "same top 1", "output"), map(_row, losses))
+def loss_parts(losses: Sequence[Loss]) -> Iterator[Part]:
+    yield Table(("SNR", "cosine", "largest error", "largest value", "same top 1", "output"), list(map(_row, losses)))
     for loss in losses:
         if loss.is_lost:
             lost = "is lost: it " if loss.usability.grade == "ruined" else ""
-            say(f"Output {loss.output!r} {lost}{loss.usability.remark}.", "bad")
+            yield Text(f"Output {loss.output!r} {lost}{loss.usability.remark}.", "bad")
         if loss.incomparable:
             samples = count(loss.incomparable, "sample")
-            say(f"In {samples}, {loss.output!r} has another shape, or is not finite where it was.", "warn")
+            yield Text(f"In {samples}, {loss.output!r} has another shape, or is not finite where it was.", "warn")
 
 
 def _row(loss: Loss) -> tuple[str, ...]:

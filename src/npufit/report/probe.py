@@ -1,89 +1,93 @@
-"""`probe` as text: what was found, the support table, and what differs from earlier rules."""
+"""The documents of `probe`: what was found, the support table, and what differs from earlier rules."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
-from npufit.report.terminal import count, say, some, table
+from npufit.report.document import (
+    BRIEF,
+    DETAIL,
+    Document,
+    Field,
+    Note,
+    Part,
+    Section,
+    Table,
+    Text,
+    at_most,
+)
+from npufit.report.words import count, some
 from npufit.rules.describe import show_limit, show_pattern, show_subject
 
 if TYPE_CHECKING:
     from npufit.api.probing import Exported, Probed
-    from npufit.probing.result import CaseStatus, LearnedRule, RuleComparison
+    from npufit.probing.result import CaseStatus, LearnedRule, RuleComparison, Support
 
 _SHOWN = 20
 _PLATFORMS = {"board": "on a board", "emulator": "on an emulator, not a board", "compiler": "on a compiler alone"}
 
 
-def print_export(result: Exported) -> None:
-    say(f"Wrote {count(result.cases, 'case')} as {count(len(result.pending), 'model')} to {result.folder}.", "strong")
-    say("Its README.txt says what to save beside each model. Then import the folder with --import and -o.")
-    for note in result.notes:
-        say(note, "faint", label="Note: ")
+def export_document(result: Exported) -> Document:
+    answer: list[Part] = [
+        Text(
+            f"Wrote {count(result.cases, 'case')} as {count(len(result.pending), 'model')} to {result.folder}.",
+            "strong",
+        ),
+        Text("Its README.txt says what to save beside each model. Then import the folder with --import and -o."),
+        *map(Note, result.notes),
+    ]
+    return Document(Section(answer))
 
 
-def print_probe(result: Probed, *, verbose: bool = False) -> None:
+def probe_document(result: Probed) -> Document:
     calls = f" in {count(result.toolchain_calls, 'call')}" if result.toolchain_calls else ""
     where = _PLATFORMS.get(result.platform, "on a board or an emulator (--on says which)")
-    say(f"Probed {result.toolchain}, {where}: {count(len(result.cases), 'case')}{calls}.", "strong")
-    say(_counts(result.totals), "good" if set(result.totals) <= {"right", "unclear"} else "warn")
-    _print_support(result, verbose)
-    faults = [one for one in result.rules if one.rule.kind]
-    shown = faults if verbose else faults[:_SHOWN]
-    for one in shown:
-        _print_fault(one)
-    if len(shown) < len(faults):
-        say()
-        say(f"And {count(len(faults) - len(shown), 'more rule')}; -v shows all.", "faint")
-    for comparison in result.comparisons:
-        _print_comparison(comparison, verbose)
-    say()
-    for note in _notes(result):
-        say(note, "faint", label="Note: ")
-    if result.pending:
-        say(f"Still to be run, and then imported: {some(result.pending, 12)}.", "warn")
-    if result.profile:
-        say(f"Wrote {count(len(result.rules), 'rule')} to {result.profile}. Give it to check or fix with --profile.")
-    elif result.rules:
-        say("No profile was written; -o FILE writes one.")
+    answer = [
+        Text(f"Probed {result.toolchain}, {where}: {count(len(result.cases), 'case')}{calls}.", "strong"),
+        Text(_counts(result.totals), "good" if set(result.totals) <= {"right", "unclear"} else "warn"),
+    ]
+    faults = [_fault(one) for one in result.rules if one.rule.kind]
+    more = Text(f"And {count(len(faults) - _SHOWN, 'more rule')}; -v shows all.", "faint")
+    sections = [
+        *_support(result),
+        *at_most(_SHOWN, faults, Section([more])),
+        *map(_comparison, result.comparisons),
+        Section(list(_closing(result))),
+    ]
+    return Document(Section(answer), sections)
 
 
-def _print_support(result: Probed, verbose: bool) -> None:
-    rows = [row for row in result.support if verbose or {*row.float, *row.quantized} - {"right", "unclear"}]
+def _support(result: Probed) -> Iterator[Section]:
+    """Without -v, the table holds only what failed, and a list names the rest."""
+
+    def table(rows: Iterable[Support]) -> Table:
+        cells = [(row.subject, _counts(row.float), _counts(row.quantized)) for row in rows]
+        return Table(("Operator", "Float", "Quantised"), cells)
+
+    yield Section([table(result.support)], shown_in=DETAIL)
+    failed = [row for row in result.support if {*row.float, *row.quantized} - {"right", "unclear"}]
     faulty = {show_subject(one.rule) for one in result.rules if one.rule.kind}
-    shown = [row for row in rows if verbose or " > " not in row.subject or row.subject in faulty]
-    if shown:
-        say()
-        table(
-            ("Operator", "Float", "Quantised"),
-            [(row.subject, _counts(row.float), _counts(row.quantized)) for row in shown],
-        )
-    sound = [row.subject for row in result.support if row not in rows and "right" in (*row.float, *row.quantized)]
+    yield Section([table(row for row in failed if " > " not in row.subject or row.subject in faulty)], shown_in=BRIEF)
+    sound = [row.subject for row in result.support if row not in failed and "right" in (*row.float, *row.quantized)]
     if sound:
         singles = [subject for subject in sound if " > " not in subject]
         groups = [count(len(sound) - len(singles), "combination")] if len(sound) > len(singles) else []
-        say()
-        say(", ".join([*singles, *groups]), label="No fault: ")
+        yield Section([Field("No fault", ", ".join([*singles, *groups]))], shown_in=BRIEF)
 
 
-def _print_fault(learned: LearnedRule) -> None:
-    rule = learned.rule
-    say()
-    say(f"{str(rule.kind).upper()}  {show_subject(rule)}  {rule.id}", "warn" if rule.kind == "fallback" else "bad")
-    conditions = "; ".join(filter(None, [*show_pattern(rule), show_limit(rule)])) or "always"
-    say(conditions, indent=2, label="limit:    ")
-    say(rule.message.replace("{op}", show_subject(rule)), indent=2, label="why:      ")
-    say(f"{rule.evidence}, {count(learned.cases, 'case')}", indent=2, label="evidence: ")
+def _fault(learned: LearnedRule) -> Section:
+    rule, kind = learned.rule, str(learned.rule.kind)
+    parts = [
+        Field("limit", "; ".join(filter(None, [*show_pattern(rule), show_limit(rule)])) or "always"),
+        Field("why", rule.message.replace("{op}", show_subject(rule))),
+        Field("evidence", f"{rule.evidence}, {count(learned.cases, 'case')}"),
+    ]
+    title = f"{kind.upper()}  {show_subject(rule)}  {rule.id}"
+    return Section(parts, title, "warn" if kind == "fallback" else "bad", kind, label_width=10)
 
 
-def _print_comparison(comparison: RuleComparison, verbose: bool) -> None:
-    differing = sum(one.cases for one in comparison.differences)
-    say()
-    say(
-        f"Against {comparison.against}: {count(comparison.agreeing, 'case')} as predicted, {differing:,} not.", "strong"
-    )
-    ranked = sorted(comparison.differences, key=lambda one: (" > " in one.subject, -one.cases))
+def _comparison(comparison: RuleComparison) -> Section:
     rows = [
         (
             one.subject,
@@ -92,20 +96,30 @@ def _print_comparison(comparison: RuleComparison, verbose: bool) -> None:
             one.cases,
             "; ".join(filter(None, [*one.rules, one.note])) or one.example,
         )
-        for one in (ranked if verbose else ranked[:_SHOWN])
+        for one in sorted(comparison.differences, key=lambda one: (" > " in one.subject, -one.cases))
     ]
-    if rows:
-        table(("Operator", "Predicted", "Measured", "Cases", "Rule or example"), rows)
-    if len(rows) < len(ranked):
-        say(f"And {len(ranked) - len(rows):,} more; -v shows all.", "faint", 2)
+    header = ("Operator", "Predicted", "Measured", "Cases", "Rule or example")
+    differing = sum(one.cases for one in comparison.differences)
+    title = f"Against {comparison.against}: {count(comparison.agreeing, 'case')} as predicted, {differing:,} not."
+    return Section([Table(header, rows, _SHOWN, f"And {len(rows) - _SHOWN:,} more; -v shows all.")], title)
 
 
-def _notes(result: Probed) -> Iterator[str]:
-    yield from result.notes
+def _closing(result: Probed) -> Iterator[Part]:
+    yield from map(Note, result.notes)
     if result.cases and not result.reports_placement:
-        yield "The toolchain did not say where nodes ran, so a right case may have run on the CPU."
+        yield Note("The toolchain did not say where nodes ran, so a right case may have run on the CPU.")
     if result.presumed:
-        yield f"{result.presumed:,} of the failing cases were not run: each is like several that were, and failed."
+        yield Note(
+            f"{result.presumed:,} of the failing cases were not run: each is like several that were, and failed."
+        )
+    if result.pending:
+        yield Text(f"Still to be run, and then imported: {some(result.pending, 12)}.", "warn")
+    if result.profile:
+        yield Text(
+            f"Wrote {count(len(result.rules), 'rule')} to {result.profile}. Give it to check or fix with --profile."
+        )
+    elif result.rules:
+        yield Text("No profile was written; -o FILE writes one.")
 
 
 def _counts(counts: Mapping[CaseStatus, int]) -> str:

@@ -1,56 +1,69 @@
-"""The result of `quantize` as text: the scheme, the loss, and what the target is predicted to do with the model."""
+"""The document of `quantize`: the scheme, the loss, and what the target is predicted to do with the model."""
+
+from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from npufit.quantization.result import LOST_OUTPUT, QuantizeResult
-from npufit.report.findings import (
-    grouped_findings,
-    print_groups,
-    print_notes,
-    print_prediction,
+from npufit.quantization.result import LOST_OUTPUT
+from npufit.report.document import (
+    Document,
+    Field,
+    Part,
+    Section,
+    Text,
+    notes,
+    wrote,
 )
-from npufit.report.loss import print_loss
-from npufit.report.terminal import count, say, say_written, some
+from npufit.report.findings import (
+    finding_sections,
+    grouped_findings,
+    prediction,
+)
+from npufit.report.loss import loss_parts
+from npufit.report.words import count, some
+
+if TYPE_CHECKING:
+    from npufit.api.quantizing import Quantized
+
+_NEXT_STEP = "On the new model, `npufit fix` tells why each of these is left, and `npufit split` cuts off a CPU tail."
 
 
-def print_quantize(result: QuantizeResult, written: str, *, verbose: bool = False) -> None:
+def quantize_document(result: Quantized) -> Document:
+    is_unfit = any(group.first.fails and group.first.rule != LOST_OUTPUT for group in grouped_findings(result.after))
+    sections = [
+        Section(list(_loss(result))),
+        prediction(result.after),
+        *finding_sections(result.after, is_detail=lambda finding: finding.kind == "slow"),
+        Section([Text(_NEXT_STEP)] if is_unfit else []),
+        notes(result.after.notes),
+        Section([Text(note, "warn") for note in result.notes]),
+        wrote(result.written),
+    ]
+    return Document(Section(list(_changes(result)), label_width=11), sections)
+
+
+def _changes(result: Quantized) -> Iterator[Field]:
     activations = f"{'symmetric ' if result.symmetric_activations else ''}{result.activations} activations"
     weights = f"{result.weights} weights per {'channel' if result.per_channel else 'tensor'}"
-    say(f"{count(result.operators, 'operator')}, with {activations} and {weights}.", label="Quantised: ")
-    _print_changes(result, verbose)
-    say()
-    data = count(result.samples, "random sample" if result.random_data else "sample")
-    say(f"Loss against the original on ONNX Runtime, over the {data} that gave the ranges:")
-    print_loss(result.loss)
-    if result.noise_sources:
-        places = [f"{one.node} ({one.op}, down to {one.snr_db_after:.0f} dB)" for one in result.noise_sources]
-        say(
-            f"{', '.join(places)}, on the first sample. "
-            "--keep-float NODE spares them, or --precision int16 on a chip that has it.",
-            label="Most is lost at: ",
-        )
-    say()
-    print_prediction(result.after)
-    groups = grouped_findings(result.after)
-    print_groups((group for group in groups if verbose or group.findings[0].kind != "slow"), verbose=verbose)
-    if any(group.findings[0].fails and group.findings[0].rule != LOST_OUTPUT for group in groups):
-        say()
-        say("On the new model, `npufit fix` tells why each of these is left, and `npufit split` cuts off a CPU tail.")
-    print_notes(result.after.notes)
-    if result.notes:
-        say()
-    for note in result.notes:
-        say(note, "warn")
-    say_written(written)
-
-
-def _print_changes(result: QuantizeResult, verbose: bool) -> None:
+    yield Field("Quantised", f"{count(result.operators, 'operator')}, with {activations} and {weights}.")
     if result.cleanups:
-        say("; ".join(result.cleanups) + ".", label="Clean-ups: ")
+        yield Field("Clean-ups", "; ".join(result.cleanups) + ".")
     if result.rewrites:
-        say(", ".join(f"{name} ({times})" for name, times in result.rewrites.items()) + ".", label="Rewrites:  ")
+        yield Field("Rewrites", ", ".join(f"{name} ({times})" for name, times in result.rewrites.items()) + ".")
     by_reason: dict[str, list[str]] = defaultdict(list)
     for entry in result.in_float:
         by_reason[entry.reason].append(f"{entry.node} ({entry.op})")
     for reason, names in by_reason.items():
-        say(f"{some(names, len(names) if verbose else 4)}: {reason}.", label="In float:  ")
+        yield Field("In float", f"{', '.join(names)}: {reason}.", short=f"{some(names)}: {reason}.")
+
+
+def _loss(result: Quantized) -> Iterator[Part]:
+    data = count(result.samples, "random sample" if result.random_data else "sample")
+    yield Text(f"Loss against the original on ONNX Runtime, over the {data} that gave the ranges:")
+    yield from loss_parts(result.loss)
+    if result.noise_sources:
+        places = [f"{one.node} ({one.op}, down to {one.snr_db_after:.0f} dB)" for one in result.noise_sources]
+        remedy = "--keep-float NODE spares them, or --precision int16 on a chip that has it."
+        yield Field("Most is lost at", f"{', '.join(places)}, on the first sample. {remedy}")

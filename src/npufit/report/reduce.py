@@ -1,39 +1,57 @@
-"""The result of `reduce` as text, and the question of its interactive mode."""
+"""The document of `reduce`, and the question of its interactive mode."""
 
+from __future__ import annotations
+
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from npufit.reduction.forum import fault_in_words, original_data_in_words, tally_in_words
 from npufit.reduction.journal import Verdict
-from npufit.reduction.result import ReduceResult
 from npufit.reduction.stored import SECRET_ROLES
-from npufit.report.terminal import count, say, table, tell
+from npufit.report.document import (
+    Document,
+    Field,
+    Part,
+    Section,
+    Table,
+    Text,
+)
+from npufit.report.terminal import tell
+from npufit.report.words import count
+
+if TYPE_CHECKING:
+    from npufit.api.reducing import Reduced
 
 _MOST_ROWS = 20
 _ANSWERS: dict[str, Verdict] = {"y": "shows", "yes": "shows", "n": "gone", "no": "gone", "o": "other", "other": "other"}
 
 
-def print_reduce(result: ReduceResult, folder: Path) -> None:
+def reduce_document(result: Reduced) -> Document:
     kept = count(len(result.operators), "operator")
-    say(f"Reduced {result.operators_before:,} to {kept} in {count(result.calls, 'call')}.", "good")
-    table(("node", "operator"), [(node.name, node.op) for node in result.operators[:_MOST_ROWS]])
-    if len(result.operators) > _MOST_ROWS:
-        say(f"and {len(result.operators) - _MOST_ROWS:,} more", "faint", 2)
-    say()
-    say(fault_in_words(result), label="Fault: ")
-    for finding in result.depends_on:
-        say(finding, indent=2)
-    if result.flaky:
-        say(f"The check is flaky, and the reproducer may be too. {tally_in_words(result)}", "warn")
-    for note in result.notes:
-        say(note, "faint")
-    say()
+    rows = [(node.name, node.op) for node in result.operators]
+    answer: list[Part] = [
+        Text(f"Reduced {result.operators_before:,} to {kept} in {count(result.calls, 'call')}.", "good"),
+        Table(("node", "operator"), rows, _MOST_ROWS, f"and {len(rows) - _MOST_ROWS:,} more"),
+    ]
     has_secrets = any(original.role in SECRET_ROLES for original in result.original_data)
-    for index, sentence in enumerate(original_data_in_words(result)):
-        say(sentence, "warn" if has_secrets and not index else "plain")
-    say()
-    say(f"Wrote {folder}: {', '.join(result.files)}. Read report.md before you post it.")
+    first, *rest = original_data_in_words(result)
+    sections = [
+        Section(list(_fault(result))),
+        Section([Text(first, "warn" if has_secrets else "plain"), *map(Text, rest)]),
+        Section([Text(f"Wrote {result.written}: {', '.join(result.files)}. Read report.md before you post it.")]),
+    ]
+    return Document(Section(answer), sections)
+
+
+def _fault(result: Reduced) -> Iterator[Part]:
+    yield Field("Fault", fault_in_words(result))
+    yield from (Text(finding, indent=1) for finding in result.depends_on)
+    if result.flaky:
+        yield Text(f"The check is flaky, and the reproducer may be too. {tally_in_words(result)}", "warn")
+    yield from (Text(note, "faint") for note in result.notes)
 
 
 def ask_person(folder: Path) -> Verdict:

@@ -1,21 +1,41 @@
-"""Several checks of one model as text: a row for each target, then which findings each one draws."""
+"""The document of several checks of one model: a row for each target, then which findings each one draws."""
+
+from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
 from npufit.prediction.answers import all_findings
-from npufit.prediction.result import CheckResult
-from npufit.prediction.side_by_side import SideBySide
+from npufit.report.document import (
+    BRIEF,
+    DETAIL,
+    TERMINAL,
+    Alarm,
+    Document,
+    Field,
+    Part,
+    Section,
+    Table,
+    Text,
+    notes,
+    only_in,
+)
 from npufit.report.findings import (
     Group,
+    finding_section,
     grouped_findings,
     harm,
     kind_in_words,
-    print_group,
-    print_notes,
     right_answer,
     whole_answer,
 )
-from npufit.report.terminal import percent, say, some, table
+from npufit.report.maps import placement_map
+from npufit.report.words import percent, some
+
+if TYPE_CHECKING:
+    from npufit.prediction.result import CheckResult
+    from npufit.prediction.side_by_side import SideBySide
 
 _MOST_COLUMNS = 10
 _ONCE_FOR_ALL = {
@@ -24,7 +44,28 @@ _ONCE_FOR_ALL = {
 }
 
 
-def labels(result: SideBySide) -> list[str]:
+def side_by_side_document(result: SideBySide) -> Document:
+    names = _labels(result)
+    by_rule: dict[tuple[str, str], dict[int, Group]] = defaultdict(dict)
+    for number, one in enumerate(result.checks, 1):
+        for group in grouped_findings(one):
+            by_rule[kind_in_words(group.first), group.first.rule][number] = group
+    ranked = sorted(by_rule.items(), key=lambda item: min(map(harm, item[1].values())))
+    explained = []
+    for _, groups in ranked:
+        largest = max(groups.values(), key=lambda group: len(group.nodes))
+        explained.append(finding_section(largest, [Field("on", ", ".join(names[number - 1] for number in groups))]))
+    sections = [
+        Section(list(_matrix(ranked, len(names))) if ranked else []),
+        *only_in(DETAIL, explained),
+        *only_in(BRIEF, [notes(_notes(result, names, is_brief=True))]),
+        *only_in(DETAIL, [notes(_notes(result, names, is_brief=False))]),
+    ]
+    maps = list(map(placement_map, names, result.checks))
+    return Document(Section(list(_answer(result, names))), sections, maps=maps, maps_come_first=len(maps) <= 2)
+
+
+def _labels(result: SideBySide) -> list[str]:
     """Short names that tell the checks apart."""
     short = [f"{one.target} {one.sdk}" for one in result.checks]
     return [
@@ -33,42 +74,25 @@ def labels(result: SideBySide) -> list[str]:
     ]
 
 
-def print_side_by_side(result: SideBySide, *, verbose: bool = False) -> None:
-    names = labels(result)
-    fitting = [name for name, one in zip(names, result.checks) if _answers(one) == ("yes", "yes")]
-    say("Predicted. Right: no known defect applies. CPU, GPU, unknown: operators.", "faint")
-    if fitting:
-        say(f"Whole and right on {len(fitting)} of {len(names)}: {some(fitting, 8)}.", "good")
+def _answer(result: SideBySide, names: list[str]) -> Iterator[Part]:
+    yield Text("Predicted. Right: no known defect applies. CPU, GPU, unknown: operators.", "faint")
+    if fitting := [name for name, one in zip(names, result.checks) if _answers(one) == ("yes", "yes")]:
+        yield Text(f"Whole and right on {len(fitting)} of {len(names)}: {some(fitting, 8)}.", "good")
     else:
-        say(f"Not known to be whole and right on any of the {len(names)}.", "warn" if result.ok else "bad")
+        yield Text(f"Not known to be whole and right on any of the {len(names)}.", "warn" if result.ok else "bad")
     if curable := [name for name, one in zip(names, result.checks) if _has_cures(one)]:
-        say(f"`npufit fix` knows a rewrite for every failure on {some(curable, 8)}.", "faint")
-    say()
+        yield Text(f"`npufit fix` knows a rewrite for every failure on {some(curable, 8)}.", "faint")
+    yield Text("", shown_in=TERMINAL)
     rows = [(number, name, *_totals(one)) for number, (name, one) in enumerate(zip(names, result.checks), 1)]
-    table(("#", "target", "whole", "right", "partitions", "CPU", "GPU", "unknown", "NPU work"), rows, indent=0)
-    by_rule: dict[tuple[str, str], dict[int, Group]] = defaultdict(dict)
-    for number, one in enumerate(result.checks, 1):
-        for group in grouped_findings(one):
-            by_rule[kind_in_words(group.findings[0]), group.findings[0].rule][number] = group
-    ranked = sorted(by_rule.items(), key=lambda item: min(map(harm, item[1].values())))
-    _print_matrix(ranked, len(names))
-    for _, groups in ranked if verbose else ():
-        say()
-        print_group(max(groups.values(), key=lambda group: len(group.nodes)), verbose=True)
-        say(", ".join(names[number - 1] for number in groups), indent=2, label="on:       ")
-    if ranked and not verbose:
-        say("--verbose explains each finding.", "faint")
-    holders: dict[str, list[str]] = defaultdict(list)
-    for name, one in zip(names, result.checks):
-        for note in one.notes:
-            holders[note].append(name)
-    print_notes(list(dict.fromkeys(_with_subject(note, held, len(names), verbose) for note, held in holders.items())))
+    yield Table(
+        ("#", "target", "whole", "right", "partitions", "CPU", "GPU", "unknown", "NPU work"), rows, is_flush=True
+    )
 
 
 def _answers(result: CheckResult) -> tuple[str, str]:
     """A "yes" is a headline without any doubt."""
     pairs = ((result.whole, whole_answer(result)[1]), (result.right, right_answer(result)[1]))
-    whole, right = ("NO" if answer is False else "yes" if tone == "good" else "?" for answer, tone in pairs)
+    whole, right = (Alarm("NO") if answer is False else "yes" if tone == "good" else "?" for answer, tone in pairs)
     return whole, right
 
 
@@ -83,21 +107,27 @@ def _totals(result: CheckResult) -> tuple[object, ...]:
     return *_answers(result), result.partitions, *map(placed.count, ("cpu", "gpu", "unknown")), share
 
 
-def _print_matrix(ranked: list[tuple[tuple[str, str], dict[int, Group]]], total: int) -> None:
-    if not ranked:
-        return
-    say()
+def _matrix(ranked: list[tuple[tuple[str, str], dict[int, Group]]], total: int) -> Iterator[Part]:
     if total > _MOST_COLUMNS:
         rows = [(kind, f"{rule} on #{', #'.join(map(str, groups))}") for (kind, rule), groups in ranked]
-        table(("kind", "rule"), rows, indent=0)
-        return
-    say("Nodes that each finding stands on (* the model as a whole):")
-    numbers = range(1, total + 1)
-    cells = [
-        (*((len(groups[number].nodes) or "*") if number in groups else "." for number in numbers), f"{rule} ({kind})")
-        for (kind, rule), groups in ranked
-    ]
-    table((*(f"#{number}" for number in numbers), "rule"), cells, indent=0)
+        yield Table(("kind", "rule"), rows, is_flush=True)
+    else:
+        yield Text("Nodes that each finding stands on (* the model as a whole):")
+        numbers = range(1, total + 1)
+        cells = [
+            (*((len(groups[one].nodes) or "*") if one in groups else "." for one in numbers), f"{rule} ({kind})")
+            for (kind, rule), groups in ranked
+        ]
+        yield Table((*(f"#{number}" for number in numbers), "rule"), cells, is_flush=True)
+    yield Text("--verbose explains each finding.", "faint", shown_in=BRIEF)
+
+
+def _notes(result: SideBySide, names: list[str], *, is_brief: bool) -> Iterable[str]:
+    holders: dict[str, list[str]] = defaultdict(list)
+    for name, one in zip(names, result.checks):
+        for note in one.notes:
+            holders[note].append(name)
+    return dict.fromkeys(_with_subject(note, held, len(names), not is_brief) for note, held in holders.items())
 
 
 def _with_subject(note: str, holders: list[str], total: int, verbose: bool) -> str:

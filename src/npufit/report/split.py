@@ -1,55 +1,59 @@
-"""The result of `split` as text."""
+"""The document of `split`: the two models, the tensors between them, and the prediction for the head."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from npufit.prediction.cut_options import VendorOption
-from npufit.report.findings import (
-    grouped_findings,
-    print_groups,
-    print_notes,
-    print_prediction,
+from npufit.report.document import (
+    Document,
+    Field,
+    Part,
+    Section,
+    Table,
+    Text,
+    Verbatim,
+    notes,
 )
-from npufit.report.terminal import count, percent, say, size, some, table
+from npufit.report.findings import (
+    finding_sections,
+    prediction,
+)
+from npufit.report.words import count, percent, size, some
 
 if TYPE_CHECKING:
     from npufit.api.splitting import BoundaryTensor, Parted
+    from npufit.prediction.cut_options import VendorOption
 
 
-def print_split(result: Parted, *, verbose: bool = False) -> None:
-    for label, part in (("Head: ", result.head), ("Tail: ", result.tail)):
+def split_document(result: Parted) -> Document:
+    sections = [Section([Table(("type", "shape", "size", "output of the head"), list(map(_row, result.boundary)))])]
+    if causes := [f"{one.node} ({one.op}: {one.reason})" for one in result.obstacles]:
+        sections.append(Section([Field("The head ends before", ", ".join(causes), short=some(causes))]))
+    if check := result.head_check:
+        sections.append(prediction(check, "The head, predicted"))
+        sections += finding_sections(check, is_detail=lambda finding: not finding.fails)
+    sections += map(_option, result.options)
+    sections.append(notes([*result.notes, *(check.notes if check else ())]))
+    return Document(Section(list(_answer(result))), sections)
+
+
+def _answer(result: Parted) -> Iterator[Part]:
+    for label, part in (("Head", result.head), ("Tail", result.tail)):
         facts = (part.path, count(part.operators, "operator"), f"{percent(part.compute_share)} of the compute")
-        say(", ".join(filter(None, facts)), label=label)
+        yield Field(label, ", ".join(filter(None, facts)))
     if result.equivalent:
         samples = count(result.samples, "sample")
-        say(f"Equivalent: together they equal the original on ONNX Runtime ({samples}).", "good")
+        yield Text(f"Equivalent: together they equal the original on ONNX Runtime ({samples}).", "good")
     else:
-        say("Not checked against the original; see the note below.", "warn")
-    say()
-    table(("type", "shape", "size", "output of the head"), map(_row, result.boundary))
-    if result.obstacles:
-        causes = [f"{one.node} ({one.op}: {one.reason})" for one in result.obstacles]
-        say()
-        say(some(causes, len(causes) if verbose else 4), label="The head ends before: ")
-    if check := result.head_check:
-        say()
-        print_prediction(check, "The head, predicted")
-        groups = grouped_findings(check)
-        print_groups((group for group in groups if verbose or group.findings[0].fails), verbose=verbose)
-    _print_options(result.options)
-    print_notes([*result.notes, *(check.notes if check else ())])
+        yield Text("Not checked against the original; see the note below.", "warn")
 
 
-def _print_options(options: Sequence[VendorOption]) -> None:
-    for option in options:
-        say()
-        say(f"{option.purpose}:")
-        if option.text:
-            say(option.text, indent=2, wrap=False)
-        if option.caveat:
-            say(option.caveat, "faint" if option.text else "warn", 2)
+def _option(option: VendorOption) -> Section:
+    parts: list[Part] = [Verbatim(option.text)] if option.text else []
+    if option.caveat:
+        parts.append(Text(option.caveat, "faint" if option.text else "warn"))
+    return Section(parts, f"{option.purpose}:", "plain")
 
 
 def _row(tensor: BoundaryTensor) -> tuple[str, ...]:

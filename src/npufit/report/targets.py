@@ -1,6 +1,19 @@
-"""The results of `targets` and `explain` as text."""
+"""The documents of `targets` and `explain`."""
 
-from npufit.report.terminal import say, table
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from npufit.report.document import (
+    Document,
+    Field,
+    Section,
+    Table,
+    Text,
+    Tone,
+    fields,
+    notes,
+)
 from npufit.rules.listing import Explanation, TargetEntry, TargetList
 
 _EVIDENCE = {
@@ -11,52 +24,57 @@ _EVIDENCE = {
 }
 
 
-def print_targets(result: TargetList) -> None:
+def targets_document(result: TargetList) -> Document:
     rows = [
         (entry.name, entry.title, " to ".join(dict.fromkeys((entry.sdks[0], entry.sdks[-1]))), ", ".join(entry.aliases))
         for entry in result.targets
     ]
-    table(("target", "chip", "SDK", "also accepted"), rows, indent=0)
-    say()
-    say("Without --sdk the newest release applies. `npufit targets NAME` lists builds and firmware.", "faint")
+    table = Table(("target", "chip", "SDK", "also accepted"), rows, is_flush=True)
+    hint = Text("Without --sdk the newest release applies. `npufit targets NAME` lists builds and firmware.", "faint")
+    return Document(Section([table]), [Section([hint])])
 
 
-def print_target(entry: TargetEntry) -> None:
-    say(f"{entry.name}: {entry.title}, built with {entry.toolchain}", "strong")
-    _field("also:", ", ".join(entry.aliases))
-    _field("units:", ", ".join(f"{number} {unit}" for unit, number in entry.units.items()))
-    for release in entry.releases:
-        say()
-        say(f"SDK {release.version}" + (" (the default)" if release is entry.releases[-1] else ""), "strong")
-        _field("builds:", ", ".join(release.tools))
-        _field("firmware:", ", ".join(release.firmware))
-        _field("note:", release.note)
-    if entry.caveat:
-        say()
-        say(entry.caveat, "faint", label="Note: ")
+def target_document(entry: TargetEntry) -> Document:
+    about = [Field("also", ", ".join(entry.aliases)), _units(entry.units)]
+    releases = [
+        _section(
+            f"SDK {one.version}" + (" (the default)" if one is entry.releases[-1] else ""),
+            [
+                Field("builds", ", ".join(one.tools)),
+                Field("firmware", ", ".join(one.firmware)),
+                Field("note", one.note),
+            ],
+        )
+        for one in entry.releases
+    ]
+    answer = _section(f"{entry.name}: {entry.title}, built with {entry.toolchain}", about)
+    return Document(answer, [*releases, notes(filter(None, [entry.caveat]))])
 
 
-def print_explanation(explanation: Explanation) -> None:
-    say(f"{explanation.rule}  ({explanation.outcome})", "bad" if explanation.fails else "strong")
-    _field("about:", explanation.subject)
-    for index, step in enumerate(explanation.pattern):
-        _field("" if index else "pattern:", step)
-    _field("why:", explanation.message)
-    _field("limit:", explanation.limit)
-    _field("holds:", f"{explanation.origin}: {explanation.holds_for}")
-    _field("units:", ", ".join(f"{number} {unit}" for unit, number in explanation.definition.units.items()))
-    _field("passes:", ", ".join(f"{name} = {value}" for name, value in explanation.definition.parameters.items()))
-    _field("silences:", ", ".join(explanation.definition.overrides))
-    _field("evidence:", _EVIDENCE[explanation.evidence] + (f" ({explanation.seen_on})" if explanation.seen_on else ""))
-    _field("source:", explanation.source)
-    if explanation.rewrites:
-        _field("way out:", f"npufit fix can try {', '.join(explanation.rewrites)}.")
-    _field("way out:", explanation.advice)
-    if "{" in explanation.message + explanation.advice:
-        say()
-        say("A check fills in each {feature} with the node's own value; docs/features.md defines them.", "faint")
+def explanation_document(rule: Explanation) -> Document:
+    parts = [
+        Field("about", rule.subject),
+        *fields("pattern", rule.pattern),
+        Field("why", rule.message),
+        Field("limit", rule.limit),
+        Field("holds", f"{rule.origin}: {rule.holds_for}"),
+        _units(rule.definition.units),
+        Field("passes", ", ".join(f"{name} = {value}" for name, value in rule.definition.parameters.items())),
+        Field("silences", ", ".join(rule.definition.overrides)),
+        Field("evidence", _EVIDENCE[rule.evidence] + (f" ({rule.seen_on})" if rule.seen_on else "")),
+        Field("source", rule.source),
+        Field("way out", f"npufit fix can try {', '.join(rule.rewrites)}." if rule.rewrites else ""),
+        Field("way out", rule.advice),
+    ]
+    hint = Text("A check fills in each {feature} with the node's own value; docs/features.md defines them.", "faint")
+    answer = _section(f"{rule.rule}  ({rule.outcome})", parts, "bad" if rule.fails else "strong")
+    return Document(answer, [Section([hint])] if "{" in rule.message + rule.advice else [])
 
 
-def _field(label: str, text: str) -> None:
-    if text:
-        say(text, indent=2, label=f"{label:<10}")
+def _units(units: Mapping[str, int]) -> Field:
+    return Field("units", ", ".join(f"{number} {unit}" for unit, number in units.items()))
+
+
+def _section(title: str, parts: Iterable[Field], tone: Tone = "strong") -> Section:
+    """Leaves out the empty fields."""
+    return Section([one for one in parts if one.text], title, tone, label_width=10)

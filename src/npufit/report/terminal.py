@@ -1,103 +1,30 @@
-"""Text for people. Everything passes through `clean`, since names come from strangers' models and logs."""
+"""Draws a document as text. Everything passes through `clean`, since names come from strangers' models and logs."""
 
 import re
 import shutil
-import sys
 import textwrap
-from collections.abc import Callable, Iterable, Sequence
-from contextvars import ContextVar
-from typing import Literal, NamedTuple
+from collections.abc import Iterator
 
 import click
 
-Tone = Literal["plain", "strong", "faint", "good", "warn", "bad"]
+from npufit.report.document import Document, Field, Medium, NodeList, Note, Part, Section, Table, Text, Tone, Verbatim
+from npufit.report.words import some
+
 _COLOURS = {"good": "green", "warn": "yellow", "bad": "red"}
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _WIDEST = 110
 _NARROWEST_TEXT = 24  # beside a wide label, a line that is too long reads better than one word a line
+_STEP = "  "
+
+_Lines = Iterator[tuple[str, Tone]]
 
 
-class Line(NamedTuple):
-    text: str = ""
-    tone: Tone = "plain"
-    indent: int = 0
-    label: str = ""
-    wrap: bool = True
-    nodes: Sequence[str] = ()  # those that it lists, which a page turns into links
+def show(document: Document, *, verbose: bool = False) -> None:
+    click.echo("\n".join(_styled(line, tone) for line, tone in _document(document, verbose)))
 
 
-class Table(NamedTuple):
-    rows: list[list[str]]  # the header first
-    indent: int
-
-
-_recording: ContextVar[list[Line | Table] | None] = ContextVar("recording", default=None)
-
-
-def record(printer: Callable[[], None]) -> list[Line | Table]:
-    """What `printer` would print. Pages and notebooks lay this out anew, so that each sentence is written once."""
-    parts: list[Line | Table] = []
-    token = _recording.set(parts)
-    try:
-        printer()
-    finally:
-        _recording.reset(token)
-    return parts
-
-
-def as_text(parts: Iterable[Line | Table]) -> str:
-    return "\n".join(text for part in parts for text, _ in _laid_out(part))
-
-
-def clean(text: str) -> str:
-    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
-
-
-def say(text: str = "", tone: Tone = "plain", indent: int = 0, *, label: str = "", wrap: bool = True) -> None:
-    """One paragraph on standard output, hanging under its label. Pass wrap=False for a command to paste."""
-    _emit(Line(clean(text), tone, indent, label, wrap))
-
-
-def say_nodes(nodes: Sequence[tuple[str, str]], label: str, *, verbose: bool) -> None:
-    """A list of nodes, each as its name and its operator."""
-    names = [f"{name} ({op})" if op else name for name, op in nodes]
-    text = clean(some(names, len(names) if verbose else 4))
-    _emit(Line(text, indent=2, label=label, nodes=[clean(name) for name, _ in nodes]))
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[object]], indent: int = 2) -> None:
-    """Aligned columns. The last one wraps."""
-    _emit(Table([[clean(str(cell)) for cell in row] for row in (header, *rows)], indent))
-
-
-def _emit(part: Line | Table) -> None:
-    if (parts := _recording.get()) is not None:
-        parts.append(part)
-    else:
-        click.echo("\n".join(_styled(text, tone) for text, tone in _laid_out(part)))
-
-
-def _laid_out(part: Line | Table) -> list[tuple[str, Tone]]:
-    if isinstance(part, Table):
-        widths = [max(map(len, column)) for column in zip(*part.rows)][:-1]
-        lines = []
-        for index, row in enumerate(part.rows):
-            label = "".join(f"{cell:<{width}}  " for cell, width in zip(row, widths))
-            lines += _laid_out(Line(row[-1], "plain" if index else "faint", part.indent, label))
-        return lines
-    first = " " * part.indent + part.label
-    width = max(min(shutil.get_terminal_size((100, 24)).columns, _WIDEST), len(first) + _NARROWEST_TEXT)
-    if not part.wrap or len(first + part.text) <= width:
-        return [((first + part.text).rstrip(), part.tone)]
-    wrapper = textwrap.TextWrapper(width, first, " " * len(first), break_long_words=False, break_on_hyphens=False)
-    return [(text, part.tone) for text in wrapper.wrap(part.text)]
-
-
-def say_written(path: str) -> None:
-    """Nothing when the model was only returned, as from Python."""
-    if path:
-        say()
-        say(f"Wrote {path}", "strong", wrap=False)
+def as_text(document: Document, *, verbose: bool = False) -> str:
+    return "\n".join(line for line, _ in _document(document, verbose))
 
 
 def tell(text: str) -> None:
@@ -116,33 +43,76 @@ def as_json(result: object) -> bytes:
         return json.dumps(msgspec.to_builtins(result), indent=1).encode() + b"\n"
 
 
-def print_json(result: object) -> None:
-    sys.stdout.buffer.write(as_json(result))
-    sys.stdout.buffer.flush()
+def clean(text: str) -> str:
+    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith(("s", "sh", "ch")) else "s")
+def node_names(part: NodeList, most: int | None = None) -> str:
+    names = [f"{name} ({op})" for name, op in zip(part.names, part.ops)] or part.names
+    return some(names, most or len(names))
 
 
-def some(names: Sequence[str], shown: int = 4) -> str:
-    return ", ".join(names[:shown]) + (f" and {len(names) - shown:,} more" if len(names) > shown else "")
+def _document(document: Document, verbose: bool) -> _Lines:
+    medium: Medium = "verbose" if verbose else "brief"
+    yield from _section(document.answer, medium)
+    for section in document.sections:
+        lines = list(_section(section, medium)) if medium in section.shown_in else []
+        if lines and not section.is_joined:
+            yield "", "plain"
+        yield from lines
 
 
-def size(byte_count: int | None) -> str:
-    if byte_count is None:
-        return "?"
-    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
-        if byte_count >= scale:
-            return f"{byte_count / scale:.1f} {unit}"
-    return f"{byte_count} B"
+def _section(section: Section, medium: Medium) -> _Lines:
+    if section.title:
+        yield from _paragraph("", section.title, section.tone)
+    for part in section.parts:
+        if medium in part.shown_in:
+            yield from _part(part, section, is_brief=medium == "brief")
 
 
-def percent(share: float) -> str:
-    """Never rounds to all or nothing, which would hide the very thing that the user is looking for."""
-    if 0.999 < share < 1 - 1e-12:
-        return ">99.9%"
-    return "<0.1%" if 0 < share < 0.001 else f"{share:.1%}".replace(".0", "")
+def _part(part: Part, section: Section, *, is_brief: bool) -> _Lines:
+    margin = _STEP if section.title else ""
+
+    def labelled(label: str) -> str:
+        return margin + (f"{label}: " if label else "").ljust(section.label_width)
+
+    match part:
+        case Text():
+            yield from _paragraph(margin + _STEP * part.indent, part.text, part.tone)
+        case Field():
+            yield from _paragraph(labelled(part.label), (is_brief and part.short) or part.text, part.tone)
+        case NodeList():
+            yield from _paragraph(labelled(part.label), node_names(part, part.most if is_brief else None), "plain")
+        case Verbatim():
+            start = labelled(part.label) if part.label else margin + _STEP * part.indent
+            yield (start + clean(part.text)).rstrip(), part.tone
+        case Table():
+            yield from _table(part, is_brief=is_brief)
+        case Note():
+            yield from _paragraph("Note: ", part.text, "faint")
+
+
+def _table(table: Table, *, is_brief: bool) -> _Lines:
+    """Aligned columns. The last one wraps."""
+    margin, shown = "" if table.is_flush else _STEP, table.rows[: table.most if is_brief else None]
+    rows = [[clean(str(cell)) for cell in row] for row in (table.header, *shown)] if shown else []
+    widths = [max(map(len, column)) for column in zip(*rows)][:-1]
+    for index, row in enumerate(rows):
+        start = margin + "".join(f"{cell:<{width}}  " for cell, width in zip(row, widths))
+        yield from _paragraph(start, row[-1], "plain" if index else "faint")
+    if table.more and len(shown) < len(table.rows):
+        yield from _paragraph(margin, table.more, "faint")
+
+
+def _paragraph(start: str, text: str, tone: Tone) -> _Lines:
+    """Wraps `text`, which hangs under the end of `start`."""
+    start, text = clean(start), clean(text)
+    width = max(min(shutil.get_terminal_size((100, 24)).columns, _WIDEST), len(start) + _NARROWEST_TEXT)
+    if len(start + text) <= width:
+        yield (start + text).rstrip(), tone
+        return
+    wrapper = textwrap.TextWrapper(width, start, " " * len(start), break_long_words=False, break_on_hyphens=False)
+    yield from ((line, tone) for line in wrapper.wrap(text))
 
 
 def _styled(line: str, tone: Tone) -> str:

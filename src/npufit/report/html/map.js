@@ -7,7 +7,7 @@ const MOST_GROUPS = 120; // beyond it, a group may mix placements
 const SMALL_GRAPH = 9;
 const OPENED_AT_ONCE = 12;
 const MARKS = ["wrong-result", "crash", "fallback", "caution", "accepted"];
-const STATES = { npu: "NPU", cpu: "CPU", gpu: "GPU", ok: "within noise", unjudged: "not judged" };
+const STATES = { npu: "NPU", cpu: "CPU", gpu: "GPU", ok: "within noise", unjudged: "not judged", unsure: "wrong, unless computed in 8 bits" };
 
 const stateName = (state) => STATES[state] ?? state;
 const shorten = (text, length) => (text.length > length ? `…${text.slice(1 - length)}` : text);
@@ -27,7 +27,8 @@ function draw(parent, tag, attributes, text = "") {
 
 class GraphMap {
   constructor(panel, view, graph, onSelect) {
-    Object.assign(this, { panel, onSelect, title: view.title, open: new Set(), selected: new Set() });
+    Object.assign(this, { panel, onSelect, title: view.title, stateLabel: view.stateLabel });
+    Object.assign(this, { open: new Set(), selected: new Set() });
     this.tensors = graph.tensors.map(([name, type, shape, role]) => ({ name, type, shape, role, readers: [] }));
     this.nodes = graph.nodes.map(([name, op, origin, reads, writes], index) => {
       const [state, partition, mark, facts, findings] = view.verdicts[index];

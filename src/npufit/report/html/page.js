@@ -41,7 +41,7 @@ function describe(parent, map, node) {
   const article = add(parent, "article", "");
   add(article, "h2", "", `${node.name} (${node.op})`);
   const place = stateName(node.state) + (node.partition === null || node.state === "gpu" ? "" : `, partition ${node.partition}`);
-  addLine(article, maps.length > 1 ? map.title : map.title === "Layers" ? "status" : "runs on", place);
+  addLine(article, maps.length > 1 ? map.title : map.stateLabel, place);
   if (node.origin) addLine(article, "replaces", node.origin);
   for (const [label, tensors] of [["in", node.inputs], ["out", node.outputs]]) {
     tensors.slice(0, CHIPS_SHOWN).forEach(({ name, type, shape, role }, index) => {

@@ -1,10 +1,14 @@
 """The error along the network, as coordinates on a logarithmic axis."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from npufit.comparison.result import Layer
+if TYPE_CHECKING:
+    from npufit.comparison.result import Layer
 
 LEFT, RIGHT, TOP, BOTTOM = 70, 985, 12, 212
 _MOST_DOTS = 300
@@ -26,7 +30,7 @@ class Plot:
     ticks: list[tuple[float, str]]
 
 
-def plot(layers: Sequence[Layer]) -> Plot | None:
+def error_plot(layers: Sequence[Layer]) -> Plot | None:
     judged = [layer for layer in layers if not math.isnan(layer.local_error) and layer.status != "unchecked"]
     if not judged:
         return None

@@ -1,0 +1,33 @@
+"""Counts, lists, sizes and shares as people write them."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith(("s", "sh", "ch")) else "s")
+
+
+def some(names: Sequence[str], shown: int = 4) -> str:
+    return ", ".join(names[:shown]) + (f" and {len(names) - shown:,} more" if len(names) > shown else "")
+
+
+def size(byte_count: int | None) -> str:
+    if byte_count is None:
+        return "?"
+    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if byte_count >= scale:
+            return f"{byte_count / scale:.1f} {unit}"
+    return f"{byte_count} B"
+
+
+def percent(share: float) -> str:
+    """Never rounds to all or nothing, which would hide the very thing that the user is looking for."""
+    if 0.999 < share < 1 - 1e-12:
+        return ">99.9%"
+    return "<0.1%" if 0 < share < 0.001 else f"{share:.1%}".replace(".0", "")
+
+
+def tally(names: Iterable[str]) -> list[str]:
+    """How many there are of each, the most common first: "3 Conv", "1 Add"."""
+    return [f"{number} {name}" for name, number in Counter(names).most_common()]
