@@ -233,7 +233,7 @@ def _measurements(account: Account) -> Iterator[Part]:
             spent[step.placement] += step.milliseconds or 0
         shares = (f"{PLACES.get(place, place)} {_cost(account, time, None)}" for place, time in spent.items())
         yield Field("Time", f"{account.milliseconds:g} ms an inference: {', '.join(shares)}")
-    layers = [step for step in timed if step.label.startswith("layer")]
+    layers = [step for step in timed if isinstance(step, NpuLayer)]
     layers.sort(key=lambda step: -(step.cycles or step.milliseconds or 0))
     if layers:
         yield Text("Slowest layers on the NPU:")
