@@ -1,7 +1,7 @@
 """A pytest plug-in that counts what the tests really put through each rewrite.
 
-A property test in which no rewrite fires always fails. With `--audit` the run also fails unless every rewrite had a
-property test over shapes and over opsets, and a near miss. `python dev.py test` runs the whole suite that way.
+A property test that obliges no rewrite to fire always fails. With `--audit` the run also fails unless every rewrite
+had a property test over shapes and over opsets, and a near miss. `python dev.py test` runs the whole suite that way.
 """
 
 from collections import Counter
@@ -12,7 +12,7 @@ from npufit.rewrites.registry import all_rewrites
 
 # What was seen, as (rewrite id, sort, example): the sorts are "shapes", "opsets" and "near miss".
 SEEN = set()
-FIRED = []  # in the running test: for each graph that was offered to a family, whether one of its rewrites took it
+HAD_TO_FIRE = []  # in the running test: for each graph that was offered to a family, whether a rewrite had to take it
 _NEEDED = {
     "shapes": (2, "property test over shapes"),
     "opsets": (2, "property test over opsets"),
@@ -34,9 +34,9 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call():
-    FIRED.clear()
+    HAD_TO_FIRE.clear()
     result = yield
-    assert any(FIRED) or not FIRED, "every rewrite declined every example, so nothing was tested"
+    assert any(HAD_TO_FIRE) or not HAD_TO_FIRE, "no rewrite had to take any example, so nothing may have been tested"
     return result
 
 

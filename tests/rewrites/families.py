@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from npufit.rewrites.reasons import Declined
 from npufit.rewrites.registry import all_rewrites, rewrites_for
 from npufit.rewrites.wiring import propose
-from tests.rewrites.audit import FIRED
+from tests.rewrites.audit import HAD_TO_FIRE
 from tests.rewrites.harness import declined, op_types, quantized, rewritten
 from tests.support import dims, graph
 
@@ -31,17 +31,23 @@ def ints(*values):
     return np.array(values, np.int64)
 
 
-def check_all(original, names, is_quantized=False, rounds_twice=()):
-    """Every one of `names` that takes the graph keeps its results. Those that round twice are tried in float only."""
+def check_all(original, names, due, is_quantized=False, rounds_twice=()):
+    """Every one of `names` that takes the graph keeps its results. Those that round twice are tried in float only.
+
+    `due` maps ids, separated by spaces, to whether those rewrites must take this graph. So a guard cannot be too tight.
+    """
     subject = quantized(original) if is_quantized else original
     op = subject.op(subject.node("culprit"))
-    FIRED.append(False)
+    owed = {name for ids, is_due in due.items() if is_due for name in ids.split()}
+    assert owed <= {rewrite.id for rewrite in rewrites_for(op.type)} & {*names}
+    HAD_TO_FIRE.append(bool(owed))
     for rewrite in rewrites_for(op.type):
         if rewrite.id not in names or (is_quantized and rewrite.id in rounds_twice):
             continue
         try:
             propose(rewrite, op)
         except Declined as reason:
+            assert rewrite.id not in owed, f"{rewrite.id} must take this graph, but says: {reason}"
             assert "would change the shape" not in str(reason), rewrite.id
             assert "is not valid" not in str(reason), rewrite.id
             continue
@@ -50,7 +56,6 @@ def check_all(original, names, is_quantized=False, rounds_twice=()):
         except Exception as error:
             error.add_note(f"in {rewrite.id}")
             raise
-        FIRED[-1] |= bool(rewrite.ops)  # one for every operator says nothing of this one's family
         assert all(one.is_quantized == is_quantized for one in result.ops()), rewrite.id
 
 

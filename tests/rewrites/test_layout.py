@@ -21,7 +21,14 @@ shapes = st.lists(st.integers(1, 5), min_size=1, max_size=6) | st.lists(st.integ
 @given(shapes, st.data(), opsets, st.booleans())
 def test_transpose(shape, data, opset, is_quantized):
     perm = data.draw(st.permutations(range(len(shape))))
-    check_all(single(shape, f"Transpose<perm={perm}>(x)", opset), NAMES, is_quantized)
+    moved = [axis for axis in perm if shape[axis] > 1]
+    due = {
+        "transpose-to-slices": True,
+        "transpose-to-gather": perm != sorted(perm),
+        "transpose-to-plane-swaps move-at-rank-4": len(shape) != 4,
+        "relabel-to-reshape": moved == sorted(moved),
+    }
+    check_all(single(shape, f"Transpose<perm={perm}>(x)", opset), NAMES, due, is_quantized)
 
 
 @fewer
@@ -36,7 +43,12 @@ def test_depth_moves(sizes, block, mode, opset, is_quantized):
         )
     else:
         original = single((batch, depth, height * block, width * block), f"SpaceToDepth<blocksize={block}>(x)", opset)
-    check_all(original, NAMES, is_quantized)
+    due = {
+        "transpose-to-plane-swaps transpose-to-slices transpose-to-gather": True,
+        "depth-move-to-transpose depth-move-to-conv": True,
+        "depth-to-space-other-mode depth-to-space-after-conv": mode,
+    }
+    check_all(original, NAMES, due, is_quantized)
 
 
 @fewer
@@ -51,7 +63,14 @@ def test_slice(shape, data, opset, is_quantized):
         end = data.draw(st.sampled_from([2**63 - 1, start % shape[axis] + 3])) if step > 0 else -(2**63)
         bounds.append((start, end, axis - len(shape) * data.draw(st.integers(0, 1)), step))
     parameters = dict(zip("seat", (ints(*column) for column in zip(*bounds))))
-    check_all(single(shape, "Slice(x, s, e, a, t)", opset, **parameters), NAMES, is_quantized)
+    due = {
+        "slice-to-gather slice-to-conv": True,
+        "slice-one-axis-at-a-time": len(bounds) > 1,
+        "slice-to-split": all(step == 1 for *_, step in bounds),
+        "slice-steps-to-reshapes": any(step < 0 and start % shape[axis] > 1 for start, _, axis, step in bounds),
+        "move-at-rank-4": len(shape) != 4,
+    }
+    check_all(single(shape, "Slice(x, s, e, a, t)", opset, **parameters), NAMES, due, is_quantized)
 
 
 @fewer
@@ -60,10 +79,17 @@ def test_split_and_concat(shape, data, opset, is_quantized):
     axis = data.draw(st.integers(0, len(shape) - 1))
     shape[axis] += 2
     text = f"(float[{dims(shape)}] x) => (a, b, c) {{ [culprit] a, b, c = Split<axis={axis}>(x, s) }}"
-    check_all(graph(text, opset, s=ints(1, shape[axis] - 2, 1)), NAMES, is_quantized)
-    parts = ", ".join(["x", *data.draw(st.lists(st.sampled_from("xrc"), min_size=1, max_size=18))])
-    text = f"(float[{dims(shape)}] x) => (y) {{ r = Relu(x) [culprit] y = Concat<axis={axis}>({parts}) }}"
-    check_all(graph(text, opset, c=tuple(shape)), NAMES)
+    due = {"split-to-slices slice-to-gather slice-to-conv": True, "move-at-rank-4": len(shape) != 4}
+    check_all(graph(text, opset, s=ints(1, shape[axis] - 2, 1)), NAMES, due, is_quantized)
+    parts = ["x", *data.draw(st.lists(st.sampled_from("xrc"), min_size=1, max_size=18))]
+    text = f"(float[{dims(shape)}] x) => (y) {{ r = Relu(x) [culprit] y = Concat<axis={axis}>({', '.join(parts)}) }}"
+    due = {
+        "concat-to-pairs": len(parts) > 2,
+        "concat-to-small-concats": len(parts) > 16,
+        "concat-to-pad-add concat-to-matmul-add": len(parts) <= 16,
+        "concat-on-channels": axis == len(shape) - 1,
+    }
+    check_all(graph(text, opset, c=tuple(shape)), NAMES, due)
 
 
 @fewer
@@ -81,7 +107,13 @@ def test_pad(shape, mode, value, data, opset, is_quantized):
     original = single(
         shape, f'Pad<mode="{mode}">(x, p, v)', 19 if mode == "wrap" else opset, p=ints(*pads), v=np.float32(value)
     )
-    check_all(original, NAMES, is_quantized and not value)
+    due = {
+        "pad-to-concat pad-to-matmul": True,
+        "pad-to-gather": mode != "constant",
+        "pad-to-plain-pads": min(pads) < 0 or (mode == "constant" and value),
+        "pad-on-height": len(shape) > 4 or (len(shape) > 2 and pads[0]),
+    }
+    check_all(original, NAMES, due, is_quantized and not value)
 
 
 @fewer
@@ -90,7 +122,13 @@ def test_gather(shape, data, form, opset, is_quantized):
     axis = data.draw(st.integers(0, len(shape) - 1))
     count = math.prod(form)
     indices = data.draw(st.lists(st.integers(-shape[axis], shape[axis] - 1), min_size=count, max_size=count))
-    check_all(single(shape, f"Gather<axis={axis}>(x, i)", opset, i=ints(*indices).reshape(form)), NAMES, is_quantized)
+    due = {
+        "gather-to-slices gather-to-conv gather-to-matmul": True,
+        "gather-positive-indices": min(indices) < 0,
+        "gather-rows-of-a-matrix": (len(shape), axis, len(form)) != (2, 0, 1),
+    }
+    original = single(shape, f"Gather<axis={axis}>(x, i)", opset, i=ints(*indices).reshape(form))
+    check_all(original, NAMES, due, is_quantized)
 
 
 @fewer
@@ -109,9 +147,10 @@ def test_scatter_and_gather_nd(shape, data, reduction, opset):
     updates = dims((*indices.shape[:-1], *shape[depth:]))
     call = f'ScatterND<reduction="{reduction}">(x, i, u)'
     text = f"(float[{dims(shape)}] x, float[{updates}] u) => (y) {{ [culprit] y = {call} }}"
-    rewritten(graph(text, opset, i=indices), "scatter-to-concat")
-    check_all(graph(text, opset, i=indices), NAMES)
-    check_all(single(shape, "GatherND(x, i)", opset, i=indices), NAMES)
+    check_all(
+        graph(text, opset, i=indices), NAMES, {"scatter-to-concat": True, "scatter-to-gather": reduction == "none"}
+    )
+    check_all(single(shape, "GatherND(x, i)", opset, i=indices), NAMES, {"gather-elements-to-gather": True})
 
 
 @fewer
@@ -120,8 +159,10 @@ def test_scatter_and_gather_nd(shape, data, reduction, opset):
 )
 def test_expand_and_tile(pairs, opset, is_quantized):
     shape, wanted = zip(*pairs)
-    check_all(single(shape, "Expand(x, s)", opset, s=ints(2, *wanted)), NAMES, is_quantized)
-    check_all(single(shape[:4], "Tile(x, r)", opset, r=ints(*wanted[:4])), NAMES, is_quantized)
+    due = {"expand-to-concat expand-to-gather expand-to-add expand-to-tile": True}
+    check_all(single(shape, "Expand(x, s)", opset, s=ints(2, *wanted)), NAMES, due, is_quantized)
+    due = {"expand-to-concat expand-to-gather": max(wanted[:4]) > 1, "relabel-to-reshape": max(wanted[:4]) == 1}
+    check_all(single(shape[:4], "Tile(x, r)", opset, r=ints(*wanted[:4])), NAMES, due, is_quantized)
 
 
 @fewer
@@ -136,7 +177,12 @@ def test_elementwise_at_any_rank(pairs, op_type, is_constant, is_quantized, opse
     a, b = zip(*pairs)
     second = "" if is_constant else f", float[{dims(b)}] b"
     text = f"(float[{dims(a)}] a{second}) => (y) {{ [culprit] y = {op_type}(a, b) }}"
-    check_all(graph(text, opset, **({"b": b} if is_constant else {})), NAMES, is_quantized)
+    due = {
+        "elementwise-down-to-rank-4": len(pairs) > 4,
+        "elementwise-up-to-rank-4": len(pairs) < 4,
+        "broadcast-by-concat": (1, 3) in pairs or ((2, 1) in pairs and not is_constant),
+    }
+    check_all(graph(text, opset, **({"b": b} if is_constant else {})), NAMES, due, is_quantized)
 
 
 @fewer
@@ -155,9 +201,9 @@ def test_runs_of_moves(shape, data, opset, is_quantized):
     steps[at] = f"[culprit] {steps[at]}"
     start = data.draw(st.integers(0, shape[perm[axis]] - 1))
     weights = {"s": ints(*shape), "b": ints(start), "e": ints(99), "a": ints(axis), "k": ints(step)}
-    check_all(
-        graph(f"(float[1,{math.prod(shape)}] x) => (y) {{ {' '.join(steps)} }}", opset, **weights), NAMES, is_quantized
-    )
+    original = graph(f"(float[1,{math.prod(shape)}] x) => (y) {{ {' '.join(steps)} }}", opset, **weights)
+    due = {"moves-to-one-transpose": step == 1, "moves-to-slices": math.prod(shape) <= 512, "merge-reshapes": at >= 3}
+    check_all(original, NAMES, due, is_quantized)
 
 
 def one(call, x=(1, 4, 6, 6), opset=13, **weights):
@@ -202,7 +248,7 @@ def dense(x, depth, opset=13):
 @fewer
 @given(st.lists(st.integers(1, 5), min_size=1, max_size=4), st.booleans(), opsets)
 def test_matmul_between_reshapes(shape, is_quantized, opset):
-    check_all(dense(dims(shape), shape[-1], opset)(), NAMES, is_quantized)
+    check_all(dense(dims(shape), shape[-1], opset)(), NAMES, {"matmul-on-unmerged-rows": True}, is_quantized)
 
 
 def gate(shape):

@@ -12,6 +12,8 @@ from tests.rewrites.harness import op_types, quantized, rewritten
 from tests.support import graph
 
 NAMES = rewrites_in("resize")
+BY_MATRICES = "resize-axis-to-conv resize-to-transposed-conv resize-to-sliced-conv resize-to-matmul"
+BY_COPIES = "resize-to-slices resize-to-row-slices resize-to-gather"
 COORDINATES = ["half_pixel", "asymmetric", "align_corners", "pytorch_half_pixel"]
 ROUNDINGS = ["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"]
 lengths = st.integers(4, 14)
@@ -43,15 +45,18 @@ def resize(mode="nearest", scales=(2, 2), coordinates="half_pixel", x=(1, 2, 8, 
 def test_resize(height, width, scales, mode, coordinates, rounding, by_size, opset, is_quantized):
     sizes = (int(height * scales[0]), int(width * scales[1])) if by_size else None
     original = resize(mode, scales, coordinates, (1, 3, height, width), opset, f', nearest_mode="{rounding}"', sizes)()
+    is_nearest = mode == "nearest"
+    due = {BY_MATRICES: True, BY_COPIES: is_nearest, "resize-to-weighted-gathers": not is_nearest}
     # Interpolation weights can need more than 8 bits; the verifier then turns the rewrite down.
-    check_all(original, NAMES, is_quantized and mode == "nearest")
+    check_all(original, NAMES, due, is_quantized and is_nearest)
 
 
 @fewer
 @given(st.lists(st.integers(2, 6), min_size=1, max_size=5), st.data(), st.sampled_from(ROUNDINGS))
 def test_nearest_along_any_axes(shape, data, rounding):
     scales = [data.draw(st.sampled_from([0.5, 1, 1, 1.4, 2])) for _ in shape]
-    check_all(resize("nearest", scales, "asymmetric", tuple(shape), more=f', nearest_mode="{rounding}"')(), NAMES)
+    original = resize("nearest", scales, "asymmetric", tuple(shape), more=f', nearest_mode="{rounding}"')()
+    check_all(original, NAMES, {BY_MATRICES: True, BY_COPIES: True})
 
 
 @fewer
@@ -91,8 +96,7 @@ def test_whole_ratios(height, width, ratio, coordinates, opset):
     ],
 )
 def test_rare_settings(make):
-    rewritten(make(), "resize-axis-to-conv")
-    check_all(make(), NAMES)
+    check_all(make(), NAMES, {BY_MATRICES: True})
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Conv, ConvTranspose and pools."""
 
+import math
 from functools import partial
 
 import numpy as np
@@ -49,6 +50,14 @@ def spelled(settings):
     return ", ".join(f"{key}={value}" for key, value in settings.items())
 
 
+def due_for_windows(settings, batch):
+    return {
+        "batch-to-branches batch-to-channels": batch > 1,
+        "window-1d-to-2d": len(settings["kernel_shape"]) == 1,
+        "window-explicit-attributes": "auto_pad" in settings,
+    }
+
+
 @fewer
 @given(
     geometry(),
@@ -62,7 +71,24 @@ def test_conv(layout, channels, batch, has_bias, opset, is_quantized):
     (plane, settings), (groups, inputs, outputs) = layout, channels
     call = f"Conv<{spelled(settings)}, group={groups}>(x, w{', b' * has_bias})"
     weights = {"w": (groups * outputs, inputs, *settings["kernel_shape"]), "b": (groups * outputs,)}
-    check_all(single((batch, groups * inputs, *plane), call, opset, **weights), NAMES, is_quantized, ROUNDS_TWICE)
+    kernel, strides, is_plain = settings["kernel_shape"], settings["strides"], not is_quantized
+    due = due_for_windows(settings, batch) | {
+        "conv-groups-to-dense conv-groups-to-branches": groups > 1,
+        "conv-add-zero-channels": groups == 1,
+        "conv-multiplier-to-depthwise": groups > 1 == inputs and outputs > 1,
+        "conv-depthwise-to-groups": groups == 4,
+        "conv-depthwise-to-mul-add": inputs == outputs == 1 and is_plain,
+        "conv-bias-to-add": has_bias and is_plain,
+        "conv-to-matmul": groups == 1 or is_plain,
+        "conv-to-pointwise": max(*kernel, *strides) > 1,
+        "conv-kernel-to-tiles": max(kernel) > 3,
+        "conv-kernel-to-odd-square": len(set(kernel)) > 1 or kernel[0] % 2 == 0,
+        "conv-dilation-to-kernel": max(settings["dilations"]) == 2,
+        "conv-3d-to-2d": len(plane) == 3,
+        "stride-to-slices": max(strides) > 1,
+    }
+    original = single((batch, groups * inputs, *plane), call, opset, **weights)
+    check_all(original, NAMES, due, is_quantized, ROUNDS_TWICE)
 
 
 @fewer
@@ -86,7 +112,15 @@ def test_conv_transpose(layout, channels, batch, data, opset, is_quantized):
         opset,
         **weights,
     )
-    check_all(original, NAMES, is_quantized, ROUNDS_TWICE)
+    strides = settings["strides"]
+    due = due_for_windows(settings, batch) | {
+        "conv-transpose-to-zero-stuffing": True,
+        "conv-transpose-to-interleaving": max(strides) > 1,
+        "conv-transpose-to-depth-to-space": len(strides) == 2 and strides[0] == strides[1] > 1,
+        "conv-groups-to-dense conv-groups-to-branches": groups > 1,
+        "conv-bias-to-add": not is_quantized,
+    }
+    check_all(original, NAMES, due, is_quantized, ROUNDS_TWICE)
 
 
 @fewer
@@ -111,7 +145,19 @@ def test_pool(layout, op_type, ceil_mode, counts_padding, batch, opset, is_quant
     # A dilated window could step over a short input altogether.
     assume(all(size >= dilation for size, dilation in zip(plane, settings.get("dilations", ()))))
     original = single((batch, 2, *plane), f"{op_type}<{spelled(settings)}>(x)", opset)
-    check_all(original, NAMES if is_consistent(original) else RESOLVE_CEIL_MODE, is_quantized, ROUNDS_TWICE)
+    names = NAMES if is_consistent(original) else RESOLVE_CEIL_MODE
+    is_maximum, is_dilated = op_type == "MaxPool", max(settings.get("dilations", [1])) > 1
+    due = {
+        "maxpool-to-max-of-slices maxpool-to-reduce": is_maximum,
+        "stride-to-slices": is_maximum and not is_dilated and max(settings["strides"]) > 1,
+        "pool-ceil-to-padding": is_maximum and not is_dilated and ceil_mode,
+        "averagepool-to-matmul averagepool-axis-to-conv": op_type == "AveragePool",
+        "averagepool-to-conv": op_type == "AveragePool" and len(plane) == 1,
+        "lppool-to-conv": op_type == "LpPool",
+    }
+    if names is NAMES and op_type != "LpPool":
+        due |= due_for_windows(settings, batch)
+    check_all(original, names, due, is_quantized, ROUNDS_TWICE)
 
 
 def is_consistent(pool):
@@ -132,7 +178,15 @@ def is_consistent(pool):
     st.booleans(),
 )
 def test_global_pool(plane, kind, batch, opset, is_quantized):
-    check_all(single((batch, 3, *plane), f"Global{kind}Pool(x)", opset), NAMES, is_quantized, ROUNDS_TWICE)
+    due = {
+        "global-pool-to-reduce global-pool-to-window": True,
+        "global-maxpool-to-cascade": kind == "Max",
+        "global-average-to-matmul": kind == "Average",
+        "global-pool-at-rank-4": len(plane) != 2,
+        "global-pool-in-two-stages": math.prod(plane) > 64,
+        "batch-to-branches batch-to-channels": batch > 1,
+    }
+    check_all(single((batch, 3, *plane), f"Global{kind}Pool(x)", opset), NAMES, due, is_quantized, ROUNDS_TWICE)
 
 
 def drawn_examples(draw):
