@@ -110,7 +110,7 @@ def test_six_raw_planes_need_no_type(kind):
 def test_bytes_for_a_model_that_quantises_to_int8_may_be_pixels_or_codes():
     subject = graph("(float[1,3,8,8] x) => (y) { y = QuantizeLinear(x, s, z) }", s=np.float32(0.5), z=np.int8(0))
     PIXELS[0].astype(np.uint8).tofile("x.bin")
-    with pytest.raises(InputError, match="int8 codes"):
+    with pytest.raises(InputError, match="the int8 values that"):
         read(subject, "x.bin")
     np.testing.assert_array_equal(read(subject, "x.bin,dtype=int8")[0], PIXELS[0].astype(np.int8) / 2)
     np.testing.assert_array_equal(read(subject, "x.bin,scale=1/4")[0], PIXELS[0] / 4)

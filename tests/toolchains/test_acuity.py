@@ -12,9 +12,8 @@ from npufit.graph import load
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
 from npufit.rules.target import resolve
-from npufit.toolchain.naming import with_plain_names
 from npufit.toolchain.selection import open_toolchain
-from npufit.vendors.stedgeai.acuity.adapter import Acuity
+from npufit.vendors.stedgeai.acuity.adapter import with_plain_names
 from npufit.vendors.stedgeai.acuity.engines import read_placement
 from tests.support import graph, verdicts
 
@@ -93,13 +92,3 @@ def test_the_matmul_cure_emulates_right():
     cured, feeds = fix_graph(original, target)[0], random_inputs(original)
     assert "MatMul" not in {node.op for node in cured.nodes}
     np.testing.assert_allclose(open_toolchain(target)(cured, feeds).outputs["z"], run(original, feeds)["z"], atol=0.05)
-
-
-@needs_acuity
-def test_replaying_the_binary_cannot_judge_the_cure():
-    """If the healthy pair ever replays right, replay has become evidence, and docs/toolchains.md is out of date."""
-    single = graph("(float[1,16,12] x, float[1,16,12] y) => (z) { z = Sub(x, y) }")
-    pair = graph("(float[1,16,12] x, float[1,16,12] y) => (z) { s = Sub(x, y) z = Mul(s, y) }")
-    subjects = (single, pair, graph(MATMUL), fix_graph(graph(MATMUL), resolve("stm32mp25"))[0])
-    acuity = Acuity(600, os.environ["NPUFIT_ACUITY"], replay=True)
-    assert [acuity(one, random_inputs(one)).outputs["z"].any() for one in subjects] == [True, False, False, False]

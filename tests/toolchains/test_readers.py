@@ -17,7 +17,7 @@ from npufit.toolchain.messages import catalogue, find_messages
 from npufit.vendors.stedgeai import reports as st_reports
 from npufit.vendors.tidl import artifacts
 from npufit.vendors.tidl import reports as tidl_reports
-from npufit.vendors.tidl.timings import read_timings
+from npufit.vendors.tidl.artifacts import read_timings
 from tests.toolchains import synthetic
 
 VENDORS = {vendor.folder.name: vendor for vendor in vendors()}

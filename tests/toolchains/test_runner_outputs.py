@@ -7,10 +7,10 @@ import tracemalloc
 import pytest
 
 from npufit.errors import ToolchainError
-from npufit.toolchain import capture
+from npufit.toolchain import process
 from npufit.toolchain.process import run_process
 from npufit.toolchain.runner import match_outputs
-from npufit.vendors.qnn import child
+from npufit.toolchain.worker import Reply, Worker
 from tests.support import graph
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX tools")
@@ -48,7 +48,7 @@ def test_an_array_of_another_name_never_stands_in(subject, keys):
 
 
 def test_a_long_log_keeps_its_start_and_its_end_in_bounded_memory(monkeypatch):
-    monkeypatch.setattr(capture, "KEPT_BYTES", 1000)
+    monkeypatch.setattr(process, "KEPT_BYTES", 1000)
     tracemalloc.start()
     log = run_process([sys.executable, "-S", "-c", "print('first' + 'x' * 20_000_000, end='last')"], 60).log
     peak = tracemalloc.get_traced_memory()[1]
@@ -61,15 +61,14 @@ def test_a_long_log_keeps_its_start_and_its_end_in_bounded_memory(monkeypatch):
 def test_a_program_that_prints_without_end_runs_out_of_time():
     finished = run_process(["yes"], 0.3)
     assert finished.status is None
-    assert len(finished.log) < 2 * capture.KEPT_BYTES + 100
+    assert len(finished.log) < 2 * process.KEPT_BYTES + 100
 
 
-def test_a_qnn_worker_that_prints_without_end_runs_out_of_time(tmp_path, monkeypatch):
+def test_a_worker_that_prints_without_end_runs_out_of_time(tmp_path, monkeypatch):
     script = tmp_path / "worker.py"
     script.write_text("import sys\nprint('{}', flush=True)\ninput()\nwhile True: sys.stderr.write('x' * 9999)", "utf-8")
-    monkeypatch.setattr(child, "_SCRIPT", script)
-    monkeypatch.setattr(capture, "KEPT_BYTES", 1000)
-    reply, finished = child.Child().ask({"folder": "\udcc3"}, 1)
+    monkeypatch.setattr(process, "KEPT_BYTES", 1000)
+    reply, finished = Worker([sys.executable, script], Reply, "It", "").ask({"folder": "\udcc3"}, 1)
     assert (reply, finished.status, "left out" in finished.log, len(finished.log) < 2100) == (None, None, True, True)
 
 

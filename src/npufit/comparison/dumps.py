@@ -8,7 +8,7 @@ import numpy as np
 
 from npufit.errors import InputError
 from npufit.graph import Array, Graph
-from npufit.numerics.data.arrays import LazyArrays, Reader, is_typed, npz_readers, read_array, read_bytes
+from npufit.numerics.data.arrays import ArrayReader, LazyArrays, is_typed, npz_readers, read_array, read_bytes
 from npufit.numerics.data.names import TensorNames
 from npufit.numerics.data.paths import files_under
 
@@ -16,7 +16,7 @@ _RAW_SUFFIXES = frozenset({".bin", ".raw", ".dat"})
 
 
 def read_dumps(graph: Graph, path: Path) -> LazyArrays:
-    readers: dict[str, Reader] = {}
+    readers: dict[str, ArrayReader] = {}
     labels: dict[str, str] = {}
     unmatched: dict[str, str] = {}
     for label, name, reader in _entries(graph, path):
@@ -31,7 +31,7 @@ def read_dumps(graph: Graph, path: Path) -> LazyArrays:
     return LazyArrays(readers, unmatched)
 
 
-def _entries(graph: Graph, path: Path) -> Iterator[tuple[str, str | None, Reader | None]]:
+def _entries(graph: Graph, path: Path) -> Iterator[tuple[str, str | None, ArrayReader | None]]:
     """For each array: what the user knows it by, its tensor, and how to read it."""
     names = TensorNames(graph)
     for file in files_under(path):
@@ -52,7 +52,7 @@ def _entries(graph: Graph, path: Path) -> Iterator[tuple[str, str | None, Reader
             yield label, whole_name, _raw_reader(graph, whole_name, file)
 
 
-def _raw_reader(graph: Graph, name: str, file: Path) -> Reader | None:
+def _raw_reader(graph: Graph, name: str, file: Path) -> ArrayReader | None:
     """The file's size tells its type, if it is the whole tensor and nothing more."""
     size, own, byte_count = graph.type(name).size, graph.type(name).dtype, file.stat().st_size
     if own is None:

@@ -18,11 +18,9 @@ from npufit.numerics.samples import random_inputs
 from npufit.prediction.result import CheckResult
 from npufit.prediction.summary import check
 from npufit.rules.target import Target
-from npufit.toolchain.account import Account, Located, Placed
-from npufit.toolchain.matching import node_called
+from npufit.toolchain.account import Account, Located, Placed, ReadOutcome, node_called
 from npufit.toolchain.messages import known_messages
 from npufit.toolchain.seam import Outcome
-from npufit.toolchain.steps import ReadOutcome
 
 _FAILURES = {
     "refused": "The toolchain refuses the model.",

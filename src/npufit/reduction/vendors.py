@@ -58,11 +58,13 @@ def script(vendor: VendorTemplate, candidate: Piece, result: ReduceResult, toler
     """Names from the model reach it only inside one JSON string."""
     graph, outputs = candidate.graph, []
     for name in graph.outputs:
-        grid = stated_grid(graph, name)
+        quant = stated_grid(graph, name)
         dtype = graph.type(name).dtype
-        # A device may hand back the codes of an output that the model dequantises.
-        is_coded = grid is not None and grid.axis is None and dtype is not None and np.issubdtype(dtype, np.floating)
-        scale, zero = (grid.step, int(grid.zero_point)) if grid and is_coded else (0, 0)
+        # A device may hand back the integer values of an output that the model dequantises.
+        is_quantized = (
+            quant is not None and quant.axis is None and dtype is not None and np.issubdtype(dtype, np.floating)
+        )
+        scale, zero = (quant.step, int(quant.zero_point)) if quant and is_quantized else (0, 0)
         outputs.append({"name": name, "tolerance": tolerances.get(name, 0.0), "scale": scale, "zero_point": zero})
     facts = {
         "fault": result.fault,

@@ -118,7 +118,7 @@ class Rule(Data, frozen=True):
     kind: Kind | None = None
     overrides: list[str] = []  # rules that fall silent when this one speaks
     only_on_npu: bool = False  # silent when another rule sends the operator to the CPU or folds it
-    integer_kernel: bool = False  # on the CPU it reads codes, so its Q and DQ nodes cost nothing
+    integer_kernel: bool = False  # on the CPU it reads integer values, so its Q and DQ nodes cost nothing
     leaves_wrappers: bool = False  # the toolchain does not see its Q and DQ nodes as part of it
     units: dict[str, int] = {}  # hardware units that it occupies
 
@@ -206,7 +206,7 @@ class QuantizedModels(Data, frozen=True):
 
     note: str = ""  # shown with every result on such a model, for example the option that it needs
     sdk: Span | None = None  # the releases that the note is for
-    instead_of_int16: str = ""  # what to do, when the toolchain imports no 16-bit codes
+    instead_of_int16: str = ""  # what to do, when the toolchain imports no 16-bit integers
 
 
 class CutOption(Data, frozen=True):
@@ -233,7 +233,7 @@ class Family(Data, frozen=True):
     scheme: list[Scheme] = []
     quantized_models: QuantizedModels = QuantizedModels()
     cut_option: list[CutOption] = []
-    boundary_codes: list[str] | None = None  # the code types that may cross a cut; None for all
+    boundary_codes: list[str] | None = None  # the integer types that may cross a cut; None for all
 
 
 class RuleFile(Data, frozen=True):

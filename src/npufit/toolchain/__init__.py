@@ -1,1 +1,1 @@
-"""One seam in front of every real toolchain, and per vendor its adapter and the readers of its files."""
+"""What every toolchain shares: the base class, child processes, --runner, and the reading of logs."""

@@ -1,21 +1,32 @@
 """A toolchain's own account of a build, in the vendor's names and before it meets the user's model."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from typing import Literal, Self
+import re
+from collections import deque
+from collections.abc import Iterable, Mapping
+from copy import deepcopy
+from dataclasses import dataclass, fields, replace
+from typing import Literal, NamedTuple, Self, TypeVar
 
 from msgspec import Struct
 
-from npufit.graph import Graph
+from npufit.errors import InputError
+from npufit.graph import Graph, Node
 from npufit.rules.schema import Conditions, Evidence, Kind, Placement
-from npufit.toolchain.seam import Platform
+from npufit.toolchain.seam import Outcome, Platform
+from npufit.toolchain.text import log_pattern
 
 # How a placement is known: the vendor's output says so of this node, or the node is the best fit for what it says.
 Basis = Literal["stated", "likely"]
 # What a partial log lacks: its end, rows that a table counts, lines marked as left out, or all but a few lines.
 GapKind = Literal["end", "rows", "middle", "excerpt"]
 _CLOSEST_LAST: tuple[Platform, ...] = ("compiler", "emulator", "board")
+# A line that stands for others. Progress is shown with longer rows of dots.
+_DOTS, _MARKS = r"(?:\.\.\.\.?|\. \. \.|\u2026|\u22ee)", r"[][()<>|.\u2026 -]{1,8}"
+_ELISION = log_pattern(
+    rf"(?m)^(?:[][()<>| ]{{0,3}}{_DOTS}[][()<>| ]{{0,3}}"
+    rf"|{_MARKS}[\w, ]{{0,30}}\b(?:snip(?:ped)?|truncated|omitted|left out)\b[\w, ]{{0,30}}{_MARKS})$"
+)
+T = TypeVar("T")
 
 
 class Step(Struct, omit_defaults=True):
@@ -125,8 +136,8 @@ class Located(Struct):
 
 
 @dataclass
-class Reading(ABC):
-    """An account, with what its vendor's reader needs to find the user's nodes in it."""
+class Reading:
+    """An account, and how to find the user's nodes in it. A vendor whose logs do not name them extends it."""
 
     account: Account
     assumed_version: str = ""  # a release that fits the wording, for a log that states none
@@ -137,16 +148,44 @@ class Reading(ABC):
             _fill(self, other, one.name)
 
     @property
-    @abstractmethod
     def is_complete(self) -> bool:
         """Whether it accounts for everything that is off the NPU."""
+        return self.account.built
 
-    @abstractmethod
     def locate(self, graph: Graph, predicted: Mapping[str, Placement]) -> Located:
         """Fills in each step's nodes. `predicted` only breaks ties, and what it settles is never more than likely.
 
         Raises InputError when the account is of another model.
         """
+        located = Located()
+        for step in self.account.steps:
+            if node := node_called(graph, step.name):
+                step.nodes = [node.name]
+                if step.placement != "npu" or node.name not in located.nodes:  # any part off the NPU counts
+                    located.nodes[node.name] = Placed(step.placement, reason=step.reason)
+            elif step.placement != "npu":
+                located.doubts.append(Doubt(step.placement, step.op, 1))
+        if self.account.steps and not located.nodes:
+            raise other_model("none of its nodes is in this one")
+        return located
+
+
+@dataclass(frozen=True)
+class ReadOutcome(Outcome):
+    """An outcome with all that the vendor's files say, such as timings and how sure each placement is."""
+
+    reading: Reading | None = None
+
+    @classmethod
+    def of(cls, graph: Graph, outcome: Outcome, reading: Reading | None) -> Outcome:
+        if reading is None:
+            return outcome
+        located = deepcopy(reading).locate(graph, {})
+        placement: dict[str, Placement] = {name: "unknown" for one in located.doubts for name in one.candidates}
+        placement |= {name: placed.placement for name, placed in located.nodes.items()}
+        reasons = {name: placed.reason for name, placed in located.nodes.items() if placed.reason}
+        whole = cls(**vars(outcome), reading=reading)
+        return replace(whole, placement=placement or None, partitions=reading.account.partitions, reasons=reasons)
 
 
 def _fill(own: object, other: object, key: str) -> None:
@@ -154,3 +193,62 @@ def _fill(own: object, other: object, key: str) -> None:
     value = getattr(other, key)
     if getattr(own, key) is None or (value and not getattr(own, key)):
         setattr(own, key, value)
+
+
+class UnusableLogError(InputError):
+    """`cause` stands apart, since the advice does not hold for the logs of a build that we started."""
+
+    def __init__(self, cause: str, advice: str) -> None:
+        super().__init__(f"{cause}. {advice}")
+        self.cause = cause
+
+
+class Stage(NamedTuple):
+    """Once a tool has printed `opening`, it prints `closing` too, unless it fails."""
+
+    opening: str
+    closing: str
+
+    def is_open(self, text: str) -> bool:
+        last = deque(re.finditer(self.opening, text, re.IGNORECASE), maxlen=1)
+        return bool(last) and not log_pattern(self.closing).search(text, last[0].end())
+
+
+def mark_gap(account: Account, text: str, stages: Iterable[Stage], *, lacks_rows: bool, stops: bool = False) -> None:
+    """Set `account.gap` for one file's tidy text. `stops`: its reader can tell that it ends early."""
+    kind: GapKind | None = None
+    if (stops or any(stage.is_open(text) for stage in stages)) and not account.shows_crash:
+        kind = "end"
+    elif lacks_rows:
+        kind = "rows"
+    elif _ELISION.search(text):
+        kind = "middle"
+    account.gap = Gap(kind, account.files[0]) if kind else None
+
+
+def require_substance(account: Account, *, has_substance: bool) -> None:
+    """Files that each look whole can still leave out what a build, a run or a failure would show."""
+    if not (has_substance or account.gap or account.shows_crash):
+        account.gap = Gap("excerpt", account.files[0] if len(account.files) == 1 else "")
+
+
+def node_called(graph: Graph, name: str) -> Node | None:
+    """An unnamed node goes by its first output."""
+    return graph.node(name) or graph.producers.get(name)
+
+
+def first_of_length(length: int, *choices: list[T]) -> list[T] | None:
+    """Where a vendor only counts its nodes, a group of exactly that many is taken for them. The surest comes first."""
+    return next((choice for choice in choices if len(choice) == length), None)
+
+
+def other_model(cause: str) -> InputError:
+    return InputError(f"The log is of another model: {cause}. Give the model that was built, or leave out MODEL.")
+
+
+def other_format(model: str) -> InputError:
+    return InputError(f"The log is of {model}, not of an ONNX model. Leave out MODEL to read it.")
+
+
+def different_builds(*files: str) -> InputError:
+    return UnusableLogError(f"These are of different builds: {', '.join(files)}", "Give --log the files of one.")

@@ -1,6 +1,7 @@
 """Runs an outside program: no shell, a time limit, and no process left behind."""
 
 import os
+import queue
 import re
 import shlex
 import signal
@@ -15,7 +16,6 @@ from typing import Any
 import psutil
 
 from npufit.errors import InputError, ToolchainError, first_line
-from npufit.toolchain.capture import Capture
 from npufit.toolchain.seam import Outcome
 from npufit.toolchain.text import lines_of, telling_line
 
@@ -32,6 +32,8 @@ COMMAND_PIECE = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
+KEPT_BYTES = 8 << 20  # of the start, and as much of the end
+_READ_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,47 @@ class Finished:
             return Outcome("timeout", ending, log=self.log)
         lines = lines_of(self.log)
         message = f"{first_line(telling_line(lines) or lines[-1])} ({ending})" if lines else ending
-        return Outcome("crash", message, -self.status if self.status < 0 else None, log=self.log)
+        if self.status < 0:
+            return Outcome("crash", message, signal=-self.status, log=self.log)
+        return Outcome("crash", message, exit_status=self.status, log=self.log)
+
+
+class Capture:
+    """Collects what a program prints, in bounded memory and with no file. `stream` is the end to hand to a child."""
+
+    def __init__(self) -> None:
+        source, sink = os.pipe()
+        self.stream = os.fdopen(sink, "wb", buffering=0)
+        # The pipe need never end, as a daemon that the program started may hold it. So `take` sends a marker through.
+        self._marker = os.urandom(16)
+        self._texts: queue.SimpleQueue[str] = queue.SimpleQueue()
+        threading.Thread(target=self._collect, args=(source,), daemon=True).start()
+
+    def take(self) -> str:
+        """What was printed since the last call. Of a very long text, the start and the end."""
+        self.stream.write(self._marker)
+        return self._texts.get()
+
+    def close(self) -> None:
+        self.stream.close()
+
+    def _collect(self, source: int) -> None:
+        kept, dropped = bytearray(), 0
+        with open(source, "rb", buffering=0) as pipe:
+            while chunk := pipe.read(_READ_BYTES):
+                kept += chunk
+                if (end := kept.find(self._marker, -len(chunk) - len(self._marker))) >= 0:
+                    self._texts.put(_shortened(kept[:end], dropped))
+                    kept, dropped = kept[end + len(self._marker) :], 0
+                elif len(kept) > 3 * KEPT_BYTES:
+                    dropped += len(kept) - 2 * KEPT_BYTES
+                    del kept[KEPT_BYTES:-KEPT_BYTES]
+
+
+def _shortened(kept: bytearray, dropped: int) -> str:
+    if dropped := dropped + max(0, len(kept) - 2 * KEPT_BYTES):
+        kept[KEPT_BYTES:-KEPT_BYTES] = b"\n[... %d bytes left out ...]\n" % dropped
+    return kept.decode(errors="replace")
 
 
 def run_process(

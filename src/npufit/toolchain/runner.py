@@ -17,7 +17,7 @@ from npufit.rules.schema import Placement
 from npufit.toolchain.process import CommandTemplate, run_process
 from npufit.toolchain.seam import Outcome, Toolchain
 
-Item = TypeVar("Item")  # an array, or what reads it
+T = TypeVar("T")  # an array, or what reads it
 _NUMBERED = re.compile(r"(arr|out|output)?_?\d*")  # a key that says no more than a position
 
 
@@ -50,7 +50,7 @@ class Runner(Toolchain):
         return Outcome("ok", outputs=arrays, placement=read_placement(placement), log=finished.log)
 
 
-def match_outputs(graph: Graph, arrays: Mapping[str, Item]) -> dict[str, Item]:
+def match_outputs(graph: Graph, arrays: Mapping[str, T]) -> dict[str, T]:
     """By name, also where it was made safe for a file. By position only where no key says that it is something else."""
     names = Names(graph.outputs)
     keys = {name: key for key in sorted(arrays, key=lambda key: key in graph.outputs) if (name := names.find(key))}

@@ -20,8 +20,7 @@ from npufit.errors import InputError, first_line
 from npufit.files import StableFile, read_text
 from npufit.graph import Array
 from npufit.graph.storage import read_span
-from npufit.numerics.data.numbers import AmbiguousNumberError, Decimal
-from npufit.numerics.data.tables import parse_table
+from npufit.numerics.data.tables import AmbiguousNumberError, Decimal, parse_table
 from npufit.plugins import Vendor, vendors
 
 _TEXT_SUFFIXES = frozenset({".csv", ".tsv", ".txt"})
@@ -34,13 +33,13 @@ _DAMAGE = (
     *(zipfile.BadZipFile, zlib.error, tokenize.TokenError, DecodeError),
 )
 
-Reader = Callable[[], Array]
+ArrayReader = Callable[[], Array]
 
 
 class LazyArrays(Mapping[str, Array]):
     """Arrays by name, each read when it is asked for and not kept."""
 
-    def __init__(self, readers: Mapping[str, Reader], unmatched: Mapping[str, str] | None = None) -> None:
+    def __init__(self, readers: Mapping[str, ArrayReader], unmatched: Mapping[str, str] | None = None) -> None:
         self._readers = readers
         self.unmatched = unmatched or {}  # the files or keys that stand for no tensor, each with the reason
         self.vendor: Vendor | None = None  # whose format the files have
@@ -98,12 +97,12 @@ def read_npz(path: Path) -> dict[str, Array]:
     return {name: read() for name, read in npz_readers(path).items()}
 
 
-def npz_readers(path: Path) -> dict[str, Reader]:
+def npz_readers(path: Path) -> dict[str, ArrayReader]:
     with _reading_npz(path):
         return _member_readers(path, zipfile.ZipFile(path))
 
 
-def lasting_npz_readers(path: Path) -> dict[str, Reader]:
+def lasting_npz_readers(path: Path) -> dict[str, ArrayReader]:
     """The same for a file that is about to be deleted. A large one stays on disk, as a copy with no name."""
     with _reading_npz(path):
         if path.stat().st_size <= _HELD_BYTES:
@@ -124,7 +123,7 @@ def write_npz(path: Path, arrays: Mapping[str, Array]) -> None:
                 np.lib.format.write_array(stream, np.asarray(array), allow_pickle=False)
 
 
-def _member_readers(path: Path, archive: zipfile.ZipFile) -> dict[str, Reader]:
+def _member_readers(path: Path, archive: zipfile.ZipFile) -> dict[str, ArrayReader]:
     def read(member: zipfile.ZipInfo) -> Array:
         _require_room(path, member.file_size)
         with _reading_npz(path), archive.open(member) as stream:

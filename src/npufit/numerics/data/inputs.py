@@ -215,12 +215,12 @@ def _from_raw(graph: Graph, names: list[str], path: Path, preparation: Preparati
 
 def _require_evident_type(graph: Graph, name: str, frames: Array, preparation: Preparation, path: Path) -> None:
     """Refuse raw data whose type the user has not stated, if it may well be another."""
-    reason, own, grid = doubt(frames, len(frames)), graph.type(name).dtype, stated_grid(graph, name)
+    reason, own, quant = doubt(frames, len(frames)), graph.type(name).dtype, stated_grid(graph, name)
     if frames.dtype != own:  # one byte for each value, taken for pixels
         if looks_signed(frames):
             reason = "they look like int8"
-        elif grid and grid.dtype == np.int8 and not preparation.normalises:
-            reason = "they may as well be the int8 codes that the model makes of it"
+        elif quant and quant.dtype == np.int8 and not preparation.normalises:
+            reason = "they may as well be the int8 values that the model makes of it"
     if reason:
         counts = {kind: divmod(frames.nbytes, frames[0].size * np.dtype(kind).itemsize) for kind in _LIKELY_RAW_TYPES}
         fitting = ", ".join(f"{count:,} of {kind}" for kind, (count, rest) in counts.items() if not rest)
@@ -264,13 +264,13 @@ def _unstacked(array: Array, dims: tuple[int | None, ...] | None) -> Iterator[Ar
 
 
 def _typed(graph: Graph, name: str, array: Array, label: str) -> Array:
-    dtype, grid = graph.type(name).dtype, stated_grid(graph, name)
+    dtype, quant = graph.type(name).dtype, stated_grid(graph, name)
     if dtype is None or dtype.kind not in "biuf":
         return array.copy()
-    if grid and dtype.kind == "f" and array.dtype == grid.dtype == np.int8:
-        return grid.dequantize(array).astype(dtype)  # the device's own codes; uint8 would be pixels
-    if grid and dtype.kind in "iu" and array.dtype.kind == "f":
-        return array.copy()  # codes or real values: `_as_codes` decides for all samples at once
+    if quant and dtype.kind == "f" and array.dtype == quant.dtype == np.int8:
+        return quant.dequantize(array).astype(dtype)  # the device's own integers; uint8 would be pixels
+    if quant and dtype.kind in "iu" and array.dtype.kind == "f":
+        return array.copy()  # integer or real values: `_as_integers` decides for all samples at once
     return _cast(name, array, dtype, label)
 
 
@@ -284,21 +284,21 @@ def _cast(name: str, array: Array, dtype: np.dtype[Any], label: str) -> Array:
     return typed
 
 
-def _as_codes(graph: Graph, name: str, samples: list[Array]) -> list[Array]:
-    """Floats for a quantised input are real values if any sample has a fraction, and else codes."""
-    dtype, grid = graph.type(name).dtype, stated_grid(graph, name)
-    if grid is None or dtype is None or dtype.kind not in "iu":
+def _as_integers(graph: Graph, name: str, samples: list[Array]) -> list[Array]:
+    """Floats for a quantised input are real values if any sample has a fraction, and else its integer values."""
+    dtype, quant = graph.type(name).dtype, stated_grid(graph, name)
+    if quant is None or dtype is None or dtype.kind not in "iu":
         return samples
     floats = [sample for sample in samples if sample.dtype.kind == "f"]
     if all(np.array_equal(sample, np.rint(sample)) for sample in floats):
         return [_cast(name, sample, dtype, "the sample data") for sample in samples]
-    low, high = (grid.dequantize(np.array(code, dtype)) for code in (np.iinfo(dtype).min, np.iinfo(dtype).max))
+    low, high = (quant.dequantize(np.array(end, dtype)) for end in (np.iinfo(dtype).min, np.iinfo(dtype).max))
     if any(np.isnan(one).any() or (np.abs(one - np.clip(one, low, high)) > high - low).mean() > 0.5 for one in floats):
         raise InputError(
             f"Input {name!r} holds {low.min():.3g} to {high.max():.3g}, and a sample has NaN or lies far outside that. "
             "Scale it, as in FILE,scale=1/255."
         )
-    return [grid.quantize(sample) if sample.dtype.kind == "f" else sample for sample in samples]
+    return [quant.quantize(sample) if sample.dtype.kind == "f" else sample for sample in samples]
 
 
 def _extend(columns: Columns, more: Columns) -> None:
@@ -313,5 +313,5 @@ def _as_feeds(graph: Graph, columns: Columns) -> list[Feeds]:
     count = max(map(len, columns.values()), default=1)
     if short := [name for name, samples in columns.items() if len(samples) not in (1, count)]:
         raise InputError(f"Input {short[0]!r} has {len(columns[short[0]])} samples, and another {count}. Give as many.")
-    columns = {name: _as_codes(graph, name, samples) for name, samples in columns.items()}
+    columns = {name: _as_integers(graph, name, samples) for name, samples in columns.items()}
     return [{name: columns[name][at % len(columns[name])] for name in graph.inputs} for at in range(count)]

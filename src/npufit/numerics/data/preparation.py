@@ -10,8 +10,8 @@ import numpy as np
 
 from npufit.errors import InputError, first_line
 from npufit.graph import Array, TensorType
-from npufit.numerics.data.numbers import Decimal
 from npufit.numerics.data.paths import exists
+from npufit.numerics.data.tables import Decimal
 
 IMAGE_SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".webp", ".gif", ".jfif"})
 _SETTING = re.compile(r",\s*(?=(?:mean|scale|std|dtype|decimal)\s*=|(?:bgr|rgb|nhwc)\s*(?:,|$))", re.IGNORECASE)

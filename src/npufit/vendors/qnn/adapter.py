@@ -1,8 +1,10 @@
 """Compiles a graph for the HTP, runs it, and reports the result in the graph's own node names."""
 
 import importlib.util
+import os
 import platform
 import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -18,11 +20,13 @@ from npufit.graph.saving import undo_tidying
 from npufit.rules.schema import Placement
 from npufit.text import without_colours
 from npufit.toolchain.seam import OneBuildToolchain, Outcome
-from npufit.vendors.qnn.child import Child, Group
+from npufit.toolchain.worker import Reply, Worker
 
 # Without a SoC the emulator computes in float32, which no chip does. The second keeps the outer Q and DQ on the NPU.
 _PROVIDER_OPTIONS = {"soc_model": "57", "offload_graph_io_quantization": "0"}
 _LEVELS = {"all": "ORT_ENABLE_ALL", "basic": "ORT_ENABLE_BASIC", "none": "ORT_DISABLE_ALL"}
+# -P keeps the script's own folder off the import path.
+_COMMAND = (sys.executable, "-P", str(Path(__file__).with_name("worker.py")))
 _BACKEND_FAILED = "SetupBackend failed"
 _ALIAS = re.compile(r"npufit(\d+)node")
 # Replacements that carry no trace of their source: what they are called, and the operators that they stand for.
@@ -32,6 +36,15 @@ _UNNAMED_HEIRS = (
     (re.compile(r"_if_.*"), ("If",)),
 )
 _ROUTINE = re.compile(r"^.*(\[W:onnxruntime|# LIBNATIVE).*$", re.MULTILINE)  # printed for every model
+
+
+class _Group(msgspec.Struct):
+    on_npu: bool
+    nodes: list[tuple[str, str]]  # name and operator, after ONNX Runtime's own changes
+
+
+class _Reply(Reply):
+    groups: list[_Group] | None = None  # None when the model did not load
 
 
 class _Refusal(msgspec.Struct):
@@ -60,12 +73,12 @@ class Qnn(OneBuildToolchain):
         if level not in _LEVELS:
             raise InputError(f"The optimization level {level!r} is not known. Choose one of {', '.join(_LEVELS)}.")
         self._level = _LEVELS[level]
-        self._child: Child | None = None
+        self._worker: Worker[_Reply] | None = None
 
     def close(self) -> None:
-        if self._child:
-            self._child.close()
-            self._child = None
+        if self._worker:
+            self._worker.close()
+            self._worker = None
 
     def _build_and_run(
         self, graph: Graph, samples: Sequence[Mapping[str, Array]], scratch: Path, dump_layers: bool
@@ -80,16 +93,16 @@ class Qnn(OneBuildToolchain):
             done = min(done, max(0, len(samples) - 1))
         for number in range(done):
             outputs = {name: np.load(scratch / f"out{number}_{at}.npy") for at, name in enumerate(graph.outputs)}
-            yield replace(outcome, status="ok", message="", signal=None, outputs=outputs)
+            yield replace(outcome, status="ok", message="", signal=None, exit_status=None, outputs=outputs)
         if outcome.status != "ok" or not samples:
             yield outcome
 
     def _ask(self, graph: Graph, samples: int, scratch: Path) -> Outcome:
         """How the build and all its runs ended, without their outputs."""
-        if self._child is None or not self._child.is_alive:
+        if self._worker is None or not self._worker.is_alive:
             self.close()
-            self._child = Child()
-            self.version = self._child.version
+            self._worker = Worker(_COMMAND, _Reply, "The QNN provider", "Reinstall it: pip install 'npufit[qnn]'.")
+            self.version = self._worker.version
         request = {
             "folder": str(scratch),
             "level": self._level,
@@ -98,7 +111,9 @@ class Qnn(OneBuildToolchain):
             "inputs": list(graph.inputs),
             "outputs": graph.outputs,
         }
-        reply, finished = self._child.ask(request, self.time_limit, partial(_samples_done, scratch))
+        reply, finished = self._worker.ask(request, self.time_limit, partial(_samples_done, scratch))
+        if not hasattr(os, "fork"):  # without forks, a worker serves a single request
+            self.close()
         log = _with_names(graph, without_colours(finished.log))
         if reply is None:
             failure = replace(finished, log=_ROUTINE.sub("", log)).failure(self.time_limit)
@@ -144,7 +159,7 @@ def _sources(graph: Graph, name: str) -> list[str]:
     return [graph.nodes[int(index)].name for index in _ALIAS.findall(name) if int(index) < len(graph.nodes)]
 
 
-def _placement(graph: Graph, groups: list[Group]) -> dict[str, Placement]:
+def _placement(graph: Graph, groups: list[_Group]) -> dict[str, Placement]:
     """A node that no group holds was folded, fused into another or dropped before partitioning."""
     placement: dict[str, Placement] = {node.name: "folded" for node in graph.nodes}
     for group in sorted(groups, key=lambda group: not group.on_npu):  # a node with a part on the CPU is on the CPU

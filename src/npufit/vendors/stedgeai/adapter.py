@@ -16,18 +16,18 @@ from npufit.numerics.grids import in_real_numbers, stated_grid
 from npufit.rules.target import Target
 from npufit.toolchain.messages import find_messages
 from npufit.toolchain.process import split_command
-from npufit.toolchain.seam import Outcome, Toolchain
-from npufit.toolchain.steps import (
+from npufit.toolchain.programs import (
+    Job,
+    ProgramFailedError,
+    ProgramToolchain,
     Samples,
-    StepFailedError,
-    SteppedToolchain,
-    Steps,
     check_options,
     find_program,
     in_own_shape,
     read_build,
     texts_of,
 )
+from npufit.toolchain.seam import Outcome, Toolchain
 from npufit.toolchain.text import last_match, tidy
 from npufit.vendors.stedgeai import console, reports, vendor
 from npufit.vendors.stedgeai.acuity.adapter import Acuity
@@ -39,7 +39,7 @@ _NO_BOARD = re.compile(r"HwIOError|E801|Invalid firmware|could not open port|Una
 _LOADED = re.compile(r"operation (achieved|did not achieve)")
 
 
-class StEdgeAi(SteppedToolchain):
+class StEdgeAi(ProgramToolchain):
     name = console.TOOL
     known_options: tuple[str, ...] = ("stedgeai", "board", "arguments")
     setup = ""
@@ -63,42 +63,42 @@ class StEdgeAi(SteppedToolchain):
     def _command(self, *, for_board: bool) -> str: ...
 
     @abstractmethod
-    def _lacking(self, steps: Steps) -> str | None:
+    def _lacking(self, job: Job) -> str | None:
         """What a finished build always leaves, and this one did not."""
 
     @abstractmethod
     def _target_arguments(self) -> list[str]: ...
 
-    def _load(self, steps: Steps) -> None:
+    def _load(self, job: Job) -> None:
         """Put what was built on the board, where `validate` does not do so itself."""
 
-    def _steps(self, graph: Graph, samples: Samples, steps: Steps, dump_layers: bool) -> Iterator[Outcome]:
+    def _run_programs(self, graph: Graph, samples: Samples, job: Job, dump_layers: bool) -> Iterator[Outcome]:
         if samples and not self.board:
             raise ToolchainError(
                 "stedgeai runs a model only on a board. Name one with --tool-option board=..., "
                 f"as docs/toolchains.md shows.{self.setup}"
             )
-        save(graph, steps.folder / "model.onnx")
-        self.call(steps, self._command(for_board=bool(samples)))
+        save(graph, job.folder / "model.onnx")
+        self.call(job, self._command(for_board=bool(samples)))
         # Up to 2.2 `validate` writes over c_info.json, so it is read now.
-        output = steps.folder / _OUTPUT
+        output = job.folder / _OUTPUT
         texts = texts_of(sorted([*output.glob("*_report.txt"), *output.glob("*.json")]))
-        steps.reading = self._read(texts | {"the log": steps.log})
-        if lacking := self._lacking(steps):
+        job.reading = self._read(texts | {"the log": job.log})
+        if lacking := self._lacking(job):
             raise ToolchainError(f"stedgeai ended well but wrote no {lacking}. Check its version.")
         if not samples:
             yield Outcome("ok")
             return
-        self._load(steps)
-        outputs = self._validate(graph, samples, steps)
-        steps.reading = reading = self._read(texts | {"the log": steps.log})
+        self._load(job)
+        outputs = self._validate(graph, samples, job)
+        job.reading = reading = self._read(texts | {"the log": job.log})
         if reading and reading.timed_another_build:  # which may well give the same outputs
             raise ToolchainError("The epochs that the board ran are not those that were built. Load it again.")
         yield from (Outcome("ok", outputs=one) for one in outputs)
 
-    def call(self, steps: Steps, command: str, *arguments: str) -> None:
+    def call(self, job: Job, command: str, *arguments: str) -> None:
         folders = ("--name", "network", "--output", _OUTPUT, "--workspace", "st_ai_ws")
-        finished = steps.attempt(
+        finished = job.attempt(
             self.program, command, "-m", "model.onnx", *folders, *self.extra, *arguments, *self._target_arguments()
         )
         log = tidy(finished.log)
@@ -110,21 +110,21 @@ class StEdgeAi(SteppedToolchain):
             raise ToolchainError(
                 f"stedgeai cannot reach the board {self.board}: {failure.message}. Check the connection."
             )
-        if "wstring_convert" in log and not str(steps.folder).isascii():
-            raise ToolchainError(f"ST's compiler cannot read the path {steps.folder}. Set TMPDIR to one in ASCII.")
+        if "wstring_convert" in log and not str(job.folder).isascii():
+            raise ToolchainError(f"ST's compiler cannot read the path {job.folder}. Set TMPDIR to one in ASCII.")
         causes = [message for message in find_messages(log, vendor) if message.kind == "crash"]
         if causes and not failure.signal:
             is_crash = command == "validate" or "signo=" in log
             failure = replace(failure, status="crash" if is_crash else "refused", message=causes[0].text)
-        raise StepFailedError(failure)
+        raise ProgramFailedError(failure)
 
-    def _validate(self, graph: Graph, samples: Samples, steps: Steps) -> list[dict[str, Array]]:
+    def _validate(self, graph: Graph, samples: Samples, job: Job) -> list[dict[str, Array]]:
         """Run all samples as one batch, and return the outputs of each."""
         batches = [_batch([np.asarray(feeds[name]) for feeds in samples]) for name in graph.inputs]
-        vendor.write_inputs(batches, steps.folder / "inputs.npz")
-        self.call(steps, "validate", "--mode", "target", "-d", str(self.board), "-vi", "inputs.npz")
+        vendor.write_inputs(batches, job.folder / "inputs.npz")
+        self.call(job, "validate", "--mode", "target", "-d", str(self.board), "-vi", "inputs.npz")
         try:
-            saved = read_validation(steps.folder / _OUTPUT / "network_val_io.npz")
+            saved = read_validation(job.folder / _OUTPUT / "network_val_io.npz")
         except InputError as error:
             raise ToolchainError("stedgeai validate ended well but saved no outputs. Check its version.") from error
         if len(saved.outputs) != len(graph.outputs):
@@ -165,23 +165,23 @@ class NeuralArt(StEdgeAi):
     def _command(self, *, for_board: bool) -> str:
         return "generate" if for_board else "analyze"
 
-    def _lacking(self, steps: Steps) -> str | None:
-        return None if steps.reading and steps.reading.is_complete else "whole table of epochs"
+    def _lacking(self, job: Job) -> str | None:
+        return None if job.reading and job.reading.is_complete else "whole table of epochs"
 
-    def _load(self, steps: Steps) -> None:
+    def _load(self, job: Job) -> None:
         loader = Path(self.options.get("loader", self.root / "scripts/N6_scripts/n6_loader.py")).expanduser().absolute()
         if not loader.is_file():
             raise ToolchainError(f"ST's {loader} is not there. Name it with --tool-option loader=PATH.")
         python = find_program([self.program.with_name("python"), sys.executable], "No Python can run n6_loader.py.")
-        network = steps.folder / _OUTPUT / "network.c"
+        network = job.folder / _OUTPUT / "network.c"
         arguments = ("-nf", str(network), "--build-config", self.options.get("build-config", "N6-DK"))
         try:
-            loaded = steps.attempt(python, loader, *arguments, folder=loader.parent)
+            loaded = job.attempt(python, loader, *arguments, folder=loader.parent)
             failure = loaded.failure(self.time_limit)
             # It may try twice, and reports on each attempt.
             admission = "the loader says so" if last_match(_LOADED, loaded.log) == "did not achieve" else None
             cause = failure.message if failure else admission
-        except StepFailedError as late:
+        except ProgramFailedError as late:
             cause = late.outcome.message
         if cause:
             raise ToolchainError(
@@ -202,8 +202,8 @@ class Stm32Mpu(StEdgeAi):
     def _command(self, *, for_board: bool) -> str:
         return "generate"
 
-    def _lacking(self, steps: Steps) -> str | None:
-        return None if any(path.stat().st_size for path in steps.folder.rglob("*.nb")) else ".nb file"
+    def _lacking(self, job: Job) -> str | None:
+        return None if any(path.stat().st_size for path in job.folder.rglob("*.nb")) else ".nb file"
 
 
 def _stm32mp2(target: Target, time_limit: float, options: Mapping[str, str]) -> Toolchain:
@@ -227,9 +227,9 @@ def _batch(arrays: list[Array]) -> Array:
 
 
 def _as_stated(graph: Graph, name: str, array: Array) -> Array:
-    """Real numbers or codes, whichever the model's output holds."""
-    grid = stated_grid(graph, name)
+    """Real numbers or integer values, whichever the model's output holds."""
+    quant = stated_grid(graph, name)
     if (graph.type(name).dtype or np.dtype(np.float32)).kind == "f":
-        return in_real_numbers(array, grid)
+        return in_real_numbers(array, quant)
     # The reader has applied the scale in ST's CSV header.
-    return grid.quantize(array) if grid and array.dtype.kind == "f" else array
+    return quant.quantize(array) if quant and array.dtype.kind == "f" else array

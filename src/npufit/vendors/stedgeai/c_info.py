@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 from msgspec import Struct, field
 
-from npufit.errors import InputError, first_line
+from npufit.errors import first_line
 from npufit.rules.schema import Placement
-from npufit.toolchain.account import Account, Accuracy, Step
+from npufit.toolchain.account import Account, Accuracy, Step, UnusableLogError
 from npufit.toolchain.logs import log_text
 from npufit.vendors.stedgeai.console import TOOL, epoch, read_metrics, release
 
@@ -61,14 +61,14 @@ class _Graph(Struct):
     nodes: list[_Epoch] = []
 
 
-class _Grid(Struct):
+class _Quantization(Struct):
     scales: list[float] = []
 
 
 class _Buffer(Struct):
     id: int = -1
     is_param: bool = False
-    intq: _Grid | None = None
+    intq: _Quantization | None = None
 
 
 class _Validation(Struct):
@@ -107,8 +107,8 @@ def read_json(text: str, file: str) -> tuple[Account, dict[str, list[str]]]:
         # ST writes NaN for the metrics of an output that is all zeros, which only Python's own reader takes.
         document = msgspec.convert(json.loads(body), _Document, strict=False)
     except (ValueError, msgspec.ValidationError, RecursionError) as error:
-        raise InputError(
-            f"{file} is cut off or damaged ({first_line(error)}). Give the file as ST wrote it."
+        raise UnusableLogError(
+            f"{file} is cut off or damaged ({first_line(error)})", "Give the file as ST wrote it."
         ) from error
     tool = next((tool for tool in document.environment.tools if "EdgeAI" in tool.name), _Tool())
     model = next(iter(tool.input_model.model_files), _File())

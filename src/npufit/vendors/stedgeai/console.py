@@ -6,8 +6,7 @@ from collections import Counter
 from contextlib import suppress
 
 from npufit.rules.schema import Placement
-from npufit.toolchain.account import Account, Accuracy, Step
-from npufit.toolchain.gaps import Stage
+from npufit.toolchain.account import Account, Accuracy, Stage, Step
 from npufit.toolchain.messages import find_messages
 from npufit.toolchain.text import last_match, log_pattern
 from npufit.vendors.stedgeai import vendor

@@ -9,8 +9,7 @@ import numpy as np
 
 from npufit.graph import Graph, Op, UnknownError
 from npufit.rules.schema import Placement
-from npufit.toolchain.account import Basis, Doubt, Located, Placed, Step
-from npufit.toolchain.matching import first_of_length
+from npufit.toolchain.account import Basis, Doubt, Located, Placed, Step, first_of_length
 
 _POOLS = ("globalaveragepool", "averagepool", "reducemean")
 # The operators that an epoch's operator has been seen to come from, besides itself.
@@ -64,7 +63,7 @@ def locate(graph: Graph, steps: list[Step], predicted: Mapping[str, Placement], 
     _mark_float_islands(steps)
     sources: dict[tuple[str, str], list[Step]] = defaultdict(list)
     for index, step in enumerate(steps):
-        if step.placement in ("cpu", "hybrid") and not finder.is_glue(step):
+        if step.placement in ("cpu", "hybrid") and not finder.is_conversion(step):
             sources[("name", step.name) if step.name else ("step", str(index))].append(step)
     unnamed: dict[tuple[str, Placement], list[list[Step]]] = defaultdict(list)
     for epochs in sources.values():
@@ -87,10 +86,10 @@ class _Finder:
         for op in graph.ops():
             self.by_type[op.type.lower()].append(op)
             self.by_tensor |= {spelled(result.name): op for result in op.outputs}
-            for grid in filter(None, (tensor.quant for tensor in (*op.variables, *op.outputs))):
-                self.by_scale[op.type.lower(), grid.step].append(op)
+            for quant in filter(None, (tensor.quant for tensor in (*op.variables, *op.outputs))):
+                self.by_scale[op.type.lower(), quant.step].append(op)
 
-    def is_glue(self, step: Step) -> bool:
+    def is_conversion(self, step: Step) -> bool:
         step.conversion = step.conversion and not (step.op == "Cast" and step.name and self.by_type["cast"])
         return step.conversion
 

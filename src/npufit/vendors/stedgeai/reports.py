@@ -6,13 +6,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from npufit.errors import InputError
 from npufit.graph import Graph
 from npufit.rules.schema import Placement
 from npufit.rules.versions import compare, parse_version
-from npufit.toolchain.account import Account, Located, Reading, Step
-from npufit.toolchain.gaps import mark_gap, require_substance
-from npufit.toolchain.matching import different_builds, other_format, other_model
+from npufit.toolchain.account import (
+    Account,
+    Located,
+    Reading,
+    Step,
+    UnusableLogError,
+    different_builds,
+    mark_gap,
+    other_format,
+    other_model,
+    require_substance,
+)
 from npufit.toolchain.messages import explained
 from npufit.toolchain.text import tidy
 from npufit.vendors.stedgeai import c_info, console, nodes, vendor
@@ -120,7 +128,7 @@ def _off_npu(reading: StReading) -> list[Step]:
 def _of_one_model(readings: Sequence[StReading], signature: str | None) -> list[StReading]:
     stated = list(dict.fromkeys(found for one in readings for found in one.account.signatures))
     if len(stated) > 1 and (signature is None or any(len(one.account.signatures) > 1 for one in readings)):
-        raise InputError(f"The log holds reports of {len(stated)} different models. Give --log those of one.")
+        raise UnusableLogError(f"The log holds reports of {len(stated)} different models", "Give --log those of one.")
     if signature is None or stated in ([], [signature]):
         return list(readings)
     matching = [one for one in readings if one.account.signatures == [signature]]

@@ -17,7 +17,7 @@ from npufit.plugins import SavedRun
 _KEY = re.compile(r"([mc]_(?:in|out)puts)_(\d+)")
 _FILE = re.compile(rf"(.*_val_){_KEY.pattern}\.(?:csv|npy)", re.IGNORECASE)
 _HEADER = re.compile(r"\(([\d,; ]+)\)/(u?int8|u?int16|int32|float16|float32|float64|bool)")
-_GRID = re.compile(r"scale=\[?(\d+(?:\.\d*)?(?:[eE][-+]?\d+)?)\]? zp=\[?(-?\d+)")
+_SCALE = re.compile(r"scale=\[?(\d+(?:\.\d*)?(?:[eE][-+]?\d+)?)\]? zp=\[?(-?\d+)")
 _SAVED = re.compile(r" - (\d{1,9})/\d")  # how many of the samples the file holds
 _FIRST_OUTPUT = "c_outputs_1"
 
@@ -41,15 +41,15 @@ def read_validation(path: Path) -> SavedRun:
     files = [(one, f"{found[2].lower()}_{found[3]}") for one, found in siblings if found[1] == prefix]
     archive = path.with_name(f"{prefix}io.npz") if named else path
     arrays = read_npz(archive) if not named or archive.is_file() else {}
-    grids = {}
+    quants = {}
     for one, key in sorted(files, key=lambda item: item[0] == path):
         is_wanted = one == path or (named is not None and key not in arrays)
         if one.suffix.lower() == ".csv" and (is_wanted or key.startswith("c_outputs")):
-            array, grid = read_csv(one)
+            array, quant = read_csv(one)
             # A header that is left over from another run must not lend its scale.
             is_same_run = is_wanted or array is None or np.array_equal(array, arrays.get(key, ()))
-            if grid and key.startswith("c_outputs") and is_same_run:
-                grids[int(key.rpartition("_")[2]) - 1] = grid
+            if quant and key.startswith("c_outputs") and is_same_run:
+                quants[int(key.rpartition("_")[2]) - 1] = quant
             if array is not None and is_wanted:
                 arrays[key] = array
         elif is_wanted:
@@ -64,7 +64,7 @@ def read_validation(path: Path) -> SavedRun:
         series.setdefault(found[1], []).append(np.atleast_1d(arrays[found[0]]))
     for side in ("m_outputs", "c_outputs"):
         series[side] = [
-            grids[at].dequantize(array) if at in grids and array.dtype == grids[at].dtype else array
+            quants[at].dequantize(array) if at in quants and array.dtype == quants[at].dtype else array
             for at, array in enumerate(series.get(side, []))
         ]
     inputs = series.get("m_inputs") or series.get("c_inputs", [])
@@ -72,21 +72,21 @@ def read_validation(path: Path) -> SavedRun:
 
 
 def read_csv(path: Path) -> tuple[Array | None, QuantParams | None]:
-    """The samples, or None when the file has only its header; and the grid of their codes, when it is stated."""
+    """The samples, or None when the file has only its header; and their quantisation parameters, if it states them."""
     comments = "\n".join(line for line in read_text(path).splitlines() if line.lstrip(' "').startswith("#"))
-    table, header, stated = read_array(path), _HEADER.search(comments), _GRID.search(comments)
+    table, header, stated = read_array(path), _HEADER.search(comments), _SCALE.search(comments)
     if header is None:
         return (table if table.size else None), None
     dtype, shape = np.dtype(header[2]), [int(size) for size in re.findall(r"\d+", header[1])]
-    grid = None
+    quant = None
     if stated and dtype.kind in "iu" and float(stated[1]) > 0:
-        grid = QuantParams(np.array(stated[1], np.float32), np.array(int(stated[2])).astype(dtype))
+        quant = QuantParams(np.array(stated[1], np.float32), np.array(int(stated[2])).astype(dtype))
     if not table.size:
-        return None, grid
+        return None, quant
     if (saved := _SAVED.search(comments)) and len(table) < int(saved[1]):
         raise InputError(f"{path} is cut short: it holds {len(table)} of {saved[1]} samples. Give it as ST wrote it.")
     if table.shape[1] != np.prod(shape[1:]) or (dtype.kind in "iu" and not np.array_equal(table.astype(dtype), table)):
         raise InputError(
             f"The numbers in {path} do not fit the {header[0]} in its header. Give the file as ST wrote it."
         )
-    return table.astype(dtype).reshape(-1, *shape[1:]), grid
+    return table.astype(dtype).reshape(-1, *shape[1:]), quant

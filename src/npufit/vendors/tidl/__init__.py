@@ -22,7 +22,7 @@ class TexasInstruments(Vendor):
     input_file = "inputs.bin"
 
     def connect(self, target: Target, time_limit: float, options: Mapping[str, str]) -> Toolchain:
-        from npufit.toolchain.steps import choice
+        from npufit.toolchain.programs import choice
         from npufit.vendors.tidl.native import NativeTidl
         from npufit.vendors.tidl.providers import OnnxRuntimeTidl
 

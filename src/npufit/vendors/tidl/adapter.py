@@ -11,8 +11,8 @@ from npufit.numerics.data.inputs import read_inputs
 from npufit.numerics.samples import random_inputs
 from npufit.rules.target import Target
 from npufit.toolchain.messages import known_messages
+from npufit.toolchain.programs import ProgramFailedError, ProgramToolchain, Samples, read_build, texts_of
 from npufit.toolchain.seam import Outcome
-from npufit.toolchain.steps import Samples, StepFailedError, SteppedToolchain, read_build, texts_of
 from npufit.vendors.tidl import console, reports, vendor
 from npufit.vendors.tidl.traces import read_traces
 
@@ -22,7 +22,7 @@ _OWN_OPTIONS = ("flow", *vendor.private_options)
 _LISTINGS = ("allowedNode.txt", "onnxrtMetaData.txt", "graphvizInfo.txt")
 
 
-class Tidl(SteppedToolchain):
+class Tidl(ProgramToolchain):
     name = console.TOOL
     platform = "emulator"
     dumps_layers = True
@@ -82,7 +82,7 @@ class Tidl(SteppedToolchain):
         """When the network cannot be created the run goes on, ends well, and gives values near zero."""
         for message in known_messages(log, vendor):
             if message.id == "tidl-log-not-created":
-                raise StepFailedError(Outcome("crash", message.text))
+                raise ProgramFailedError(Outcome("crash", message.text))
 
 
 def is_prequantized(graph: Graph) -> bool:

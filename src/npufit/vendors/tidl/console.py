@@ -3,8 +3,7 @@
 import re
 
 from npufit.rules.schema import Placement
-from npufit.toolchain.account import Account, Step
-from npufit.toolchain.gaps import Stage
+from npufit.toolchain.account import Account, Stage, Step
 from npufit.toolchain.messages import find_messages
 from npufit.toolchain.text import last_match, log_pattern
 from npufit.vendors.tidl import vendor

@@ -12,8 +12,8 @@ from npufit.graph import Array, Graph, save
 from npufit.rules.schema import Placement
 from npufit.rules.target import Target
 from npufit.toolchain.process import Finished
+from npufit.toolchain.programs import Job, ProgramFailedError, Samples, find_program
 from npufit.toolchain.seam import Outcome
-from npufit.toolchain.steps import Samples, StepFailedError, Steps, find_program
 from npufit.vendors.tidl.adapter import Tidl, is_prequantized
 
 _ELEMENT_TYPES = {"uint8": 0, "int8": 1, "uint16": 2, "int16": 3, "float32": 6}
@@ -31,28 +31,28 @@ class NativeTidl(Tidl):
             for name in ("tidl_model_import.out", "PC_dsp_test_dl_algo.out")
         )
 
-    def _steps(self, graph: Graph, samples: Samples, steps: Steps, dump_layers: bool) -> Iterator[Outcome]:
-        folder, frames = steps.folder, self.calibration_frames(graph, samples)
+    def _run_programs(self, graph: Graph, samples: Samples, job: Job, dump_layers: bool) -> Iterator[Outcome]:
+        folder, frames = job.folder, self.calibration_frames(graph, samples)
         _write_config(folder / "import.txt", self._import_settings(graph, len(frames)))
         save(graph, folder / "model.onnx")
         _write_raw(graph, folder / "calibration.bin", frames)
-        imported = steps.attempt(self._importer, "import.txt", env=self.env)
+        imported = job.attempt(self._importer, "import.txt", env=self.env)
         reading = self.read_reports(imported.log, folder)
         if failure := self._import_failure(imported, folder):
-            steps.reading = reading
-            raise StepFailedError(failure)
+            job.reading = reading
+            raise ProgramFailedError(failure)
         placement: dict[str, Placement] = {op.name: "npu" for op in graph.ops()}
         built = Outcome("ok", placement=placement, partitions=1)
         if not samples:
             yield built
         # A process for each sample: every frame writes its traces under the same names.
-        for feeds in steps.each(samples):
-            outputs = self._emulate(graph, feeds, steps, dump_layers)
+        for feeds in job.each(samples):
+            outputs = self._emulate(graph, feeds, job, dump_layers)
             layers = self.take_layers(graph, folder / "traces", folder) if dump_layers else None
             yield replace(built, outputs=outputs, layers=layers)
 
-    def _emulate(self, graph: Graph, feeds: Mapping[str, Array], steps: Steps, dump_layers: bool) -> dict[str, Array]:
-        folder = steps.folder
+    def _emulate(self, graph: Graph, feeds: Mapping[str, Array], job: Job, dump_layers: bool) -> dict[str, Array]:
+        folder = job.folder
         _write_raw(graph, folder / "inputs.bin", [feeds])
         (folder / "outputs.bin").unlink(missing_ok=True)  # the program can give up with exit status 0
         (folder / "traces").mkdir(exist_ok=True)
@@ -69,7 +69,7 @@ class NativeTidl(Tidl):
             "traceDumpBaseName": "traces/layer_",
         }
         _write_config(folder / "infer.txt", settings)
-        self.require_network(steps.run(self._emulator, "s:infer.txt", env=self.env).log)
+        self.require_network(job.run(self._emulator, "s:infer.txt", env=self.env).log)
         return _read_outputs(graph, folder / "outputs.bin")
 
     def _import_settings(self, graph: Graph, frames: int) -> dict[str, object]:

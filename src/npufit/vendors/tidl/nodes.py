@@ -6,9 +6,19 @@ from collections.abc import Mapping, Sequence
 from npufit.graph import Graph, Node
 from npufit.graph.operators import is_qdq_node
 from npufit.rules.schema import Placement
-from npufit.toolchain.account import Account, Basis, Doubt, Located, NpuLayer, Placed, Step
-from npufit.toolchain.matching import first_of_length, node_called, other_model
-from npufit.vendors.tidl.artifacts import NET_LOG_NAME_LENGTH, RENAMED, GraphvizNode, Layer
+from npufit.toolchain.account import (
+    Account,
+    Basis,
+    Doubt,
+    Located,
+    NpuLayer,
+    Placed,
+    Step,
+    first_of_length,
+    node_called,
+    other_model,
+)
+from npufit.vendors.tidl.artifacts import NET_LOG_NAME_LENGTH, RENAMED, GraphvizNode, ListedLayer
 
 _PASSIVE_LAYERS = ("Data", "DataConvert")  # they carry a tensor that another layer or the CPU computed
 _LEAST_KNOWN_SHARE = 0.2  # ONNX Runtime renames the nodes that it fuses, but not this many
@@ -80,7 +90,7 @@ class Finder:
         )
         return None
 
-    def by_layers(self, networks: Sequence[Mapping[int, Layer]]) -> None:
+    def by_layers(self, networks: Sequence[Mapping[int, ListedLayer]]) -> None:
         """A subgraph holds the nodes that lie between its layers' tensors, the fused ones included."""
         tensors = {name[-NET_LOG_NAME_LENGTH:]: name for name in self.graph.types}
         tensors |= {name: name for name in self.graph.types}

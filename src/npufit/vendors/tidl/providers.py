@@ -14,8 +14,8 @@ from npufit.graph import Array, Graph, save
 from npufit.numerics.data.arrays import read_npz, write_npz
 from npufit.rules.target import Target
 from npufit.toolchain.process import Finished
+from npufit.toolchain.programs import Job, Samples, find_program, in_own_shape
 from npufit.toolchain.seam import Outcome
-from npufit.toolchain.steps import Samples, Steps, find_program, in_own_shape
 from npufit.vendors.tidl import worker
 from npufit.vendors.tidl.adapter import Tidl, is_prequantized
 
@@ -38,36 +38,36 @@ class OnnxRuntimeTidl(Tidl):
         is_default = not target.release or target.firmware in ("", *target.release.firmware[:1])
         self._firmware = {} if is_default else {"advanced_options:c7x_firmware_version": target.firmware}
 
-    def _steps(self, graph: Graph, samples: Samples, steps: Steps, dump_layers: bool) -> Iterator[Outcome]:
+    def _run_programs(self, graph: Graph, samples: Samples, job: Job, dump_layers: bool) -> Iterator[Outcome]:
         frames = self.calibration_frames(graph, samples)
         options = self._options(graph, len(frames))
-        subgraphs = self._compile(graph, steps, {"debug_level": _VERDICTS} | options, frames)
+        subgraphs = self._compile(graph, job, {"debug_level": _VERDICTS} | options, frames)
         if not samples:
             yield Outcome("ok")
-        is_traced, traces = dump_layers and subgraphs > 0, steps.folder / "traces"
+        is_traced, traces = dump_layers and subgraphs > 0, job.folder / "traces"
         options |= {"debug_level": _FLOAT_TRACES if is_traced else 0}
         # A process for each sample: every inference writes its traces under the same names.
-        for feeds in steps.each(samples):
+        for feeds in job.each(samples):
             with _collecting(self._trace_folder, traces) if is_traced else nullcontext():
-                emulated = self._run(graph, steps, "TIDLExecutionProvider", options, [feeds])
-            self.require_network(steps.require(emulated).log)
-            outputs = _read_outputs(graph, steps.folder / _OUTPUTS)
-            layers = self.take_layers(graph, traces, steps.folder / _ARTIFACTS) if is_traced else None
+                emulated = self._run(graph, job, "TIDLExecutionProvider", options, [feeds])
+            self.require_network(job.require(emulated).log)
+            outputs = _read_outputs(graph, job.folder / _OUTPUTS)
+            layers = self.take_layers(graph, traces, job.folder / _ARTIFACTS) if is_traced else None
             yield Outcome("ok", outputs=outputs, layers=layers)
 
-    def _compile(self, graph: Graph, steps: Steps, options: Mapping[str, object], frames: Samples) -> int:
+    def _compile(self, graph: Graph, job: Job, options: Mapping[str, object], frames: Samples) -> int:
         """Write the artifacts, and return how many subgraphs they hold."""
-        artifacts = steps.folder / _ARTIFACTS
+        artifacts = job.folder / _ARTIFACTS
         artifacts.mkdir()
-        save(graph, steps.folder / "model.onnx")
-        compiled = self._run(graph, steps, "TIDLCompilationProvider", options, frames)
-        steps.reading = reading = self.read_reports(compiled.log, artifacts)
+        save(graph, job.folder / "model.onnx")
+        compiled = self._run(graph, job, "TIDLCompilationProvider", options, frames)
+        job.reading = reading = self.read_reports(compiled.log, artifacts)
         listed = None if reading is None or reading.groups is None else len(reading.groups)
         written = len(list(artifacts.glob("*_tidl_net.bin")))
         is_written = listed is not None and written >= listed
         # 10.0 crashes on its way out, after the last frame has run.
-        if not (is_written and (steps.folder / _OUTPUTS).exists()):
-            steps.require(compiled)
+        if not (is_written and (job.folder / _OUTPUTS).exists()):
+            job.require(compiled)
         if not is_written:  # without its list of nodes TIDL would run all of the model on the CPU, and end well
             lacks = "allowedNode.txt" if listed is None else f"{listed - written} of its {listed} networks"
             raise ToolchainError(f"TIDL's compiler ended well but did not write {lacks}. Check its version.")
@@ -90,18 +90,16 @@ class OnnxRuntimeTidl(Tidl):
             "advanced_options:calibration_frames": frames,  # the artifacts appear only after this many runs
         }
 
-    def _run(
-        self, graph: Graph, steps: Steps, provider: str, options: Mapping[str, object], frames: Samples
-    ) -> Finished:
-        (steps.folder / _OUTPUTS).unlink(missing_ok=True)
-        (steps.folder / "options.json").write_text(json.dumps(options, ensure_ascii=False), "utf-8", "surrogateescape")
+    def _run(self, graph: Graph, job: Job, provider: str, options: Mapping[str, object], frames: Samples) -> Finished:
+        (job.folder / _OUTPUTS).unlink(missing_ok=True)
+        (job.folder / "options.json").write_text(json.dumps(options, ensure_ascii=False), "utf-8", "surrogateescape")
         archives = [f"inputs{index}.npz" for index in range(len(frames))]
         for archive, frame in zip(archives, frames):
-            write_npz(steps.folder / archive, {name: frame[name] for name in graph.inputs})
+            write_npz(job.folder / archive, {name: frame[name] for name in graph.inputs})
         # Beside our modules it would import them in the place of others of the same name.
-        script = shutil.copy(worker.__file__, steps.folder)
+        script = shutil.copy(worker.__file__, job.folder)
         # Without -u, what TI's libraries have printed is lost when they crash.
-        finished = steps.attempt(self._python, "-u", script, provider, *archives, env=self.env)
+        finished = job.attempt(self._python, "-u", script, provider, *archives, env=self.env)
         is_missing = finished.status == worker.MISSING
         cause = (_REJECTED if is_missing else _NO_LIBRARY).search(finished.log) if finished.status else None
         if cause:

@@ -8,14 +8,23 @@ from typing import Self
 
 from npufit.graph import Graph
 from npufit.rules.schema import Placement
-from npufit.toolchain.account import Account, Gap, Located, NpuLayer, Placed, Reading, Step
-from npufit.toolchain.gaps import mark_gap, require_substance
-from npufit.toolchain.matching import different_builds, other_format
+from npufit.toolchain.account import (
+    Account,
+    Gap,
+    Located,
+    NpuLayer,
+    Placed,
+    Reading,
+    Step,
+    different_builds,
+    mark_gap,
+    other_format,
+    require_substance,
+)
 from npufit.toolchain.messages import explained
 from npufit.toolchain.text import tidy
 from npufit.vendors.tidl import artifacts, console, nodes, vendor
-from npufit.vendors.tidl import timings as cycles
-from npufit.vendors.tidl.artifacts import GraphvizNode, Layer
+from npufit.vendors.tidl.artifacts import GraphvizNode, ListedLayer
 from npufit.vendors.tidl.traces import parse_layer_info
 
 
@@ -24,7 +33,7 @@ class TidlReading(Reading):
     groups: list[list[int]] | None = None
     node_count: int | None = None
     graphviz: dict[int, GraphvizNode] = field(default_factory=dict)
-    networks: dict[str, dict[int, Layer]] = field(default_factory=dict)  # the layers of each subgraph
+    networks: dict[str, dict[int, ListedLayer]] = field(default_factory=dict)  # the layers of each subgraph
     timings: dict[str, dict[int, NpuLayer]] = field(default_factory=dict)  # by file
     is_run: bool = False
 
@@ -65,12 +74,12 @@ def read_file(name: str, raw: str) -> TidlReading | None:
         reading.graphviz, account.steps, account.messages = graphviz, [], []
     if layers := artifacts.read_net_log(text) or _layer_info(file, text):
         reading.networks = {re.sub(r"(?i)(\.layer_info|_netLog)?\.txt$", "", file): layers}
-    if timings := cycles.read_timings(raw):
+    if timings := artifacts.read_timings(raw):
         reading.timings = {file: timings}
     if any(step.cycles for step in timings.values()):  # the PC emulation prints the table too, full of zeros
         account.platform = "board"
     reading.is_run = console.is_run(text)
-    lacks_rows = artifacts.lacks_rows(text, graphviz, layers) or cycles.lacks_rows(raw)
+    lacks_rows = artifacts.lacks_rows(text, graphviz, layers) or artifacts.lacks_cycles(raw)
     mark_gap(account, text, console.stages(text), lacks_rows=lacks_rows, stops=console.lacks_subgraphs(text, account))
     has_facts = account.version or account.counts or account.steps or account.built or console.is_tidl(text)
     has_files = reading.groups is not None or reading.node_count or reading.graphviz or layers or timings
@@ -78,11 +87,11 @@ def read_file(name: str, raw: str) -> TidlReading | None:
     return reading if has_facts or has_files or is_known else None
 
 
-def _layer_info(file: str, text: str) -> dict[int, Layer]:
+def _layer_info(file: str, text: str) -> dict[int, ListedLayer]:
     if "layer_info" not in file.lower() and not re.search(r"(?m)^0 0 \S.{0,600}\n1 1 \S", text):
         return {}
     rows = "\n".join(re.findall(r"(?ma)^\d{1,9} \d{1,9} .*$", text))
-    return {index: Layer(tensor) for index, tensor in parse_layer_info(rows).items()}
+    return {index: ListedLayer(tensor) for index, tensor in parse_layer_info(rows).items()}
 
 
 def combine(readings: Sequence[TidlReading]) -> TidlReading:
@@ -100,12 +109,12 @@ def combine(readings: Sequence[TidlReading]) -> TidlReading:
     return whole
 
 
-def _merged(first: dict[int, Layer], second: dict[int, Layer]) -> dict[int, Layer]:
+def _merged(first: dict[int, ListedLayer], second: dict[int, ListedLayer]) -> dict[int, ListedLayer]:
     """layer_info.txt has the whole names, and the netLog the kinds."""
     merged = first | second
     for index in first.keys() & second.keys():
         cut, whole = sorted((first[index], second[index]), key=lambda layer: not layer.kind)
-        merged[index] = Layer(whole.tensor, cut.kind) if whole.tensor.endswith(cut.tensor) else cut
+        merged[index] = ListedLayer(whole.tensor, cut.kind) if whole.tensor.endswith(cut.tensor) else cut
     return merged
 
 

@@ -55,7 +55,7 @@ class TraceFile:
         return self.item_size in _ITEM_SIZES.get(self.suffix, ())
 
     def read(self) -> Array:
-        """Floats, or codes. A .y file states neither sign nor scale, so its codes come as unsigned."""
+        """Floats, or integers. A .y file states neither sign nor scale, so its values come as unsigned."""
         dtype = np.dtype({1: "u1", 2: "<u2", 4: "<f4"}[int(self.item_size)])
         return read_bytes(self.path).view(dtype).reshape(self.shape)
 
@@ -125,7 +125,7 @@ def read_traces(graph: Graph, folder: Path, layer_info: Sequence[Path] = ()) -> 
 
 
 def _by_subgraph(traces: list[TraceFile], unmatched: dict[str, str]) -> dict[Path, list[TraceFile]]:
-    """For each layer the best of its files: floats, which need no scale, before codes."""
+    """For each layer the best of its files: floats, which need no scale, before integers."""
     layers: dict[tuple[Path, int], list[TraceFile]] = {}
     for trace in traces:
         layers.setdefault((trace.path.parent / f"{trace.base}#", trace.data_id), []).append(trace)

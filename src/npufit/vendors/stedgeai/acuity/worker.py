@@ -3,12 +3,12 @@
 import json
 import sys
 from pathlib import Path
-from typing import Any
 
 MISSING = 3  # the exit status when Acuity is not installed
 
 
-def export(job: dict[str, Any]) -> None:
+def export(archives: list[str]) -> None:
+    """With archives of inputs, the model is first quantised on them."""
     try:
         import acuitylib
         import numpy as np
@@ -20,7 +20,7 @@ def export(job: dict[str, Any]) -> None:
         sys.exit(MISSING)
     sdk = Path(acuitylib.__file__).parent / "vsi_sdk/prebuilt-sdk/x86_64_linux"
     model = OnnxLoader("model.onnx").load()
-    if archives := job["calibration"]:
+    if archives:
         Quantization(model).quantize(
             input_generator_func=lambda: (dict(np.load(archive)) for archive in archives),
             quantizer="asymmetric_affine",
@@ -29,11 +29,11 @@ def export(job: dict[str, Any]) -> None:
         )
     OvxlibExporter(model).export("case/net")
     # The driver and the emulator are unpacked only by the first export of a binary.
-    if job["binary"] or not sdk.is_dir():
+    if not sdk.is_dir():
         OvxlibExporter(model).export("binary/net", pack_nbg_only=True)
     layers = [{"name": layer.name, "op": layer.op} for layer in model.get_layers().values()]
     Path("exported.json").write_text(json.dumps({"sdk": str(sdk), "layers": layers}), "utf-8")
 
 
 if __name__ == "__main__":
-    export(json.loads(sys.argv[1]))
+    export(sys.argv[1:])

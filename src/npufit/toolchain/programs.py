@@ -1,18 +1,16 @@
-"""What the adapters share whose one call is several programs in a row."""
+"""The base for a toolchain whose one call is several programs in a row."""
 
 import shutil
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
 from npufit.errors import InputError, ToolchainError
 from npufit.graph import Array, Graph
-from npufit.rules.schema import Placement
-from npufit.toolchain.account import Reading
+from npufit.toolchain.account import Reading, ReadOutcome, UnusableLogError
 from npufit.toolchain.process import Finished, run_process
 from npufit.toolchain.seam import OneBuildToolchain, Outcome
 
@@ -20,31 +18,13 @@ Own = TypeVar("Own", bound=Reading)
 Samples = Sequence[Mapping[str, Array]]
 
 
-@dataclass(frozen=True)
-class ReadOutcome(Outcome):
-    """An outcome with all that the vendor's files say, such as timings and how sure each placement is."""
-
-    reading: Reading | None = None
-
-    @classmethod
-    def of(cls, graph: Graph, outcome: Outcome, reading: Reading | None) -> Outcome:
-        if reading is None:
-            return outcome
-        located = deepcopy(reading).locate(graph, {})
-        placement: dict[str, Placement] = {name: "unknown" for one in located.doubts for name in one.candidates}
-        placement |= {name: placed.placement for name, placed in located.nodes.items()}
-        reasons = {name: placed.reason for name, placed in located.nodes.items() if placed.reason}
-        whole = cls(**vars(outcome), reading=reading)
-        return replace(whole, placement=placement or None, partitions=reading.account.partitions, reasons=reasons)
-
-
-class StepFailedError(Exception):
+class ProgramFailedError(Exception):
     def __init__(self, outcome: Outcome) -> None:
         self.outcome = outcome
 
 
-class Steps:
-    """Programs that share one scratch folder. Each sample has a time limit, which the first shares with the build."""
+class Job:
+    """Runs one call's programs in its folder. Each sample has a time limit, which the first shares with the build."""
 
     def __init__(self, folder: Path, time_limit: float) -> None:
         self.folder, self.time_limit = folder, time_limit
@@ -75,27 +55,27 @@ class Steps:
 
     def require(self, finished: Finished) -> Finished:
         if failure := finished.failure(self.time_limit):
-            raise StepFailedError(failure)
+            raise ProgramFailedError(failure)
         return finished
 
 
-class SteppedToolchain(OneBuildToolchain):
+class ProgramToolchain(OneBuildToolchain):
     def _build_and_run(self, graph: Graph, samples: Samples, scratch: Path, dump_layers: bool) -> Iterator[Outcome]:
-        steps = Steps(scratch, self.time_limit)
+        job = Job(scratch, self.time_limit)
 
         def completed(outcome: Outcome) -> Outcome:
             # The same failure must read the same in the next call's folder.
-            outcome = replace(outcome, message=outcome.message.replace(f"{scratch}/", ""), log=steps.log)
-            return ReadOutcome.of(graph, outcome, steps.reading)
+            outcome = replace(outcome, message=outcome.message.replace(f"{scratch}/", ""), log=job.log)
+            return ReadOutcome.of(graph, outcome, job.reading)
 
         try:
-            yield from map(completed, self._steps(graph, samples, steps, dump_layers))
-        except StepFailedError as failed:
+            yield from map(completed, self._run_programs(graph, samples, job, dump_layers))
+        except ProgramFailedError as failed:
             yield completed(failed.outcome)
 
     @abstractmethod
-    def _steps(self, graph: Graph, samples: Samples, steps: Steps, dump_layers: bool) -> Iterator[Outcome]:
-        """Yield an "ok" outcome for each sample, or one for the build alone. A failure raises StepFailedError."""
+    def _run_programs(self, graph: Graph, samples: Samples, job: Job, dump_layers: bool) -> Iterator[Outcome]:
+        """Yield an "ok" outcome for each sample, or one for the build alone. A failure raises ProgramFailedError."""
 
 
 def read_build(
@@ -105,9 +85,8 @@ def read_build(
     try:
         readings = [reading for name, text in texts.items() if (reading := read_file(name, text))]
         whole = combine(readings) if readings else None
-    except InputError as error:
-        cause = str(error).rpartition(". ")[0]
-        raise ToolchainError(f"The toolchain's reports cannot be read. {cause}. Check its version.") from error
+    except UnusableLogError as error:
+        raise ToolchainError(f"The toolchain's reports cannot be read. {error.cause}. Check its version.") from error
     if whole:
         whole.account.gap = None  # how it ended is known from its exit status and its files
     return whole
