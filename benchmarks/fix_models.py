@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from npufit.api.fixing import fix_graph
-from npufit.api.quantizing import fit
+from npufit.api.quantizing import quantize_graph
 from npufit.confirmation.manifest import list_models
 from npufit.errors import InputError, ToolchainError, first_line
 from npufit.graph import Array, Graph, load
@@ -28,7 +28,6 @@ from npufit.numerics.reference import Feeds
 from npufit.numerics.samples import random_inputs
 from npufit.prediction.result import CheckResult
 from npufit.prediction.summary import check
-from npufit.quantization.workflow import quantize
 from npufit.rules.target import Target, resolve
 from npufit.toolchain.seam import Toolchain
 from npufit.toolchain.selection import open_toolchain
@@ -110,7 +109,7 @@ def share_of_peak(expected: Array, actual: Array) -> float:
 def measure(graph: Graph, target: Target, samples: Sequence[Feeds], quantizes: bool, tool: Toolchain | None) -> Row:
     start = time.process_time()
     if quantizes:
-        fixed, quantized = quantize(graph, target, samples or None, fit=fit)
+        fixed, quantized = quantize_graph(graph, target, samples or None)
         before, after = check(graph, target), quantized.after
         ratios = [loss.snr_db for loss in quantized.loss if loss.snr_db is not None]
         equivalence = f"{min(ratios):.0f} dB" if ratios else "no error"

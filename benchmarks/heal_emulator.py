@@ -15,11 +15,11 @@ from pathlib import Path
 
 import numpy as np
 
+from npufit.api.quantizing import quantize_graph
 from npufit.cli.options import parse_shapes
 from npufit.graph import load
 from npufit.numerics.data.arrays import read_npz, write_npz
 from npufit.numerics.samples import random_inputs
-from npufit.quantization.workflow import quantize
 from npufit.repair.workflow import HealOptions, heal
 from npufit.rules.schema import Profile
 from npufit.rules.target import Target, resolve
@@ -61,7 +61,7 @@ def buried():
     yield "edge-pad", _with_input(network([f"{block} y = Add(x, d)"], **_CONSTANTS, **weights), "side_1"), ()
     graph = _with_input(network(["y = Gather<axis=2>(x, order)"]), "order_1")
     samples = [random_inputs(graph, seed) | {"order_1": np.arange(-6, 6)} for seed in range(4)]
-    yield "quantised-gather", quantize(graph, resolve("sm8650"), samples)[0], samples
+    yield "quantised-gather", quantize_graph(graph, resolve("sm8650"), samples, fix=False)[0], samples
 
 
 def _with_input(graph, name):

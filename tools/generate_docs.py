@@ -16,13 +16,13 @@ import msgspec
 
 from npufit.api.fixing import Fixed
 from npufit.api.probing import Exported, Probed
+from npufit.api.quantizing import Quantized
 from npufit.api.splitting import Parted
 from npufit.comparison.result import CompareResult
 from npufit.confirmation.result import ConfirmedNode, ConfirmedResult, LogResult
 from npufit.graph.features import MODEL_FEATURES, OP_FEATURES, TENSOR_FEATURES
 from npufit.prediction.result import CheckResult
 from npufit.prediction.side_by_side import SideBySide
-from npufit.quantization.result import QuantizeResult
 from npufit.reduction.result import ReduceResult
 from npufit.repair.result import HealResult
 from npufit.rewrites.registry import Rewrite, all_rewrites
@@ -44,7 +44,7 @@ _RESULTS: dict[str, tuple[type, ...]] = {
     "compare": (CompareResult,),
     "reduce": (ReduceResult,),
     "probe": (Probed, Exported),
-    "quantize": (QuantizeResult,),
+    "quantize": (Quantized,),
     "split": (Parted,),
 }
 _PATHS = {

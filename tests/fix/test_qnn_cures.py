@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from npufit.api.fixing import fix_graph
 from npufit.graph import load, to_proto
-from npufit.rewrites.cleanup import with_code_types
+from npufit.rewrites.cleanup import with_integer_types
 from npufit.rewrites.reasons import Declined
 from npufit.rewrites.registry import Grade
 from npufit.rules.target import resolve
@@ -110,7 +110,7 @@ def network(dtype, opset=13, channels=4):
 @given(st.sampled_from([(INT8, UINT8), (UINT8, INT8)]), st.sampled_from([11, 13, 21]), st.integers(1, 5))
 def test_other_code_types_keep_every_value(types, opset, channels):
     original = network(types[0], opset, channels)
-    moved = load(to_proto(with_code_types(original, types[1], INT8)))
+    moved = load(to_proto(with_integer_types(original, types[1], INT8)))
     assert_same_results(original, moved, Grade.EXACT)
     conv, *others = moved.ops()
     assert [tensor.quant.dtype for tensor in conv.inputs] == [types[1], INT8, np.int32]
@@ -119,14 +119,14 @@ def test_other_code_types_keep_every_value(types, opset, channels):
 
 def test_codes_at_the_ends_keep_their_type():
     original = load(SICK["int8-at-both-ends"])
-    moved = with_code_types(original, UINT8, INT8)
+    moved = with_integer_types(original, UINT8, INT8)
     assert (moved.inputs, moved.type("y")) == (original.inputs, original.type("y"))
     assert_same_results(original, moved, Grade.EXACT)
 
 
 def test_codes_of_the_wanted_type_are_declined():
     with pytest.raises(Declined, match="uint8 already"):
-        with_code_types(network(UINT8), UINT8, INT8)
+        with_integer_types(network(UINT8), UINT8, INT8)
 
 
 def test_uint8_activations_become_int8_for_a_chip_that_refuses_them():

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from npufit.api.fixing import fix_graph
-from npufit.api.quantizing import fit
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
 from npufit.rules.target import resolve
@@ -37,7 +36,7 @@ def assert_runs_whole(emulator, subject):
 
 @pytest.mark.parametrize("precision", ["int8", "int16"])
 def test_a_quantised_network(emulator, precision):
-    assert_runs_whole(emulator, quantised(graph(NETWORK, **WEIGHTS), "sm8650", precision, fit=fit)[0])
+    assert_runs_whole(emulator, quantised(graph(NETWORK, **WEIGHTS), "sm8650", precision, fix=True)[0])
 
 
 def test_a_detector_that_ends_in_float(emulator):

@@ -11,13 +11,13 @@ from npufit.graph import QuantParams, load, to_proto
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
 from npufit.prediction.summary import check
-from npufit.rewrites.calibration import Calibration
+from npufit.quantization.parameters import holds_exactly, operand_parameters
+from npufit.quantization.scheme import QuantScheme
+from npufit.rewrites.candidate import propose
 from npufit.rewrites.reasons import Declined
 from npufit.rewrites.registry import Grade, all_rewrites
-from npufit.rewrites.style import Style
+from npufit.rewrites.sample_values import SampleValues
 from npufit.rewrites.verify import after_graph, before_graph, verify
-from npufit.rewrites.weight_grids import holds_exactly, operand_grid
-from npufit.rewrites.wiring import propose
 from npufit.rules.target import resolve
 from npufit.search.options import SearchOptions
 from tests.rewrites.harness import declined, note_example, quantized, rewritten
@@ -48,10 +48,10 @@ def samples_for(subject):
 
 def calibrated(original, rewrite_id):
     """The graph after a rewrite with ranges from samples, which has passed the check for noise."""
-    result, calibration = original.copy(), Calibration(samples_for(original))
-    candidate = propose(all_rewrites()[rewrite_id], result.op(result.node("culprit")), Style(calibration=calibration))
+    result, values = original.copy(), SampleValues(samples_for(original))
+    candidate = propose(all_rewrites()[rewrite_id], result.op(result.node("culprit")), samples=values)
     before = before_graph(candidate)
-    feeds = calibration.values(result, before.inputs)
+    feeds = values.values(result, before.inputs)
     result.apply(candidate.patch)
     verify(before, after_graph(result, before), Grade.NOISE, feeds)
     onnx.checker.check_model(to_proto(result), full_check=True)
@@ -107,7 +107,7 @@ def test_near_misses():
 @given(st.lists(st.integers(-60, 60), min_size=1, max_size=9), st.sampled_from([0.5, 1, 8]), st.booleans())
 def test_a_constant_of_few_levels_is_held_exactly(levels, step, symmetric):
     value = np.float32([1, *levels]) * np.float32(step)
-    assert holds_exactly(operand_grid(value, [], Style(symmetric=symmetric)), value)
+    assert holds_exactly(operand_parameters(value, QuantScheme(symmetric=symmetric)), value)
 
 
 def test_a_noisy_cure_waits_for_sample_data_and_then_reports_its_error():

@@ -6,12 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from npufit.api.quantizing import fit
+from npufit.api.quantizing import quantize_graph
 from npufit.graph import load, to_proto
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
-from npufit.quantization.preparation import fold_into_weights
-from npufit.quantization.workflow import quantize
+from npufit.quantizer.preparation import fold_into_weights
 from npufit.rules.target import resolve
 from tests.rewrites.harness import assert_same_results, op_types
 from tests.support import dims, graph, model, run_cli
@@ -31,9 +30,9 @@ DETECTOR = """(float[1,4,32] box_logits, float[1,3,32] class_logits) => (float[1
 }"""
 
 
-def quantised(original, target="stm32n6", precision=None, **options):
+def quantised(original, target="stm32n6", precision=None, fix=False, **options):
     samples = [random_inputs(original, seed) for seed in range(8)]
-    result, report = quantize(original, resolve(target, precision=precision), samples, **options)
+    result, report = quantize_graph(original, resolve(target, precision=precision), samples, fix=fix, **options)
     proto = to_proto(result)
     onnx.checker.check_model(proto, full_check=True)
     result = load(proto)
@@ -117,7 +116,7 @@ def test_a_long_model_is_joined_without_double_rounding_and_shares_its_weights()
 
 def test_a_detectors_scores_survive_next_to_its_boxes():
     original = graph(DETECTOR, stride=np.float32(100))
-    result, report = quantised(original, fit=fit)
+    result, report = quantised(original, fix=True)
     feeds = random_inputs(original, 0)
     np.testing.assert_allclose(run(result, feeds)["y"][..., 4:], run(original, feeds)["y"][..., 4:], atol=0.02)
     assert "wipe out 'scores'" in report.in_float[0].reason
@@ -161,7 +160,7 @@ def test_a_gru_is_rewritten_before_it_is_quantised():
         "", next = GRU<hidden_size = 8, linear_before_reset = 1>(x, w, r, "", "", h)
     }"""
     original = graph(text, w=(1, 24, 8), r=(1, 24, 8))
-    _, report = quantised(original, fit=fit)
+    _, report = quantised(original, fix=True)
     assert report.ok and report.after.whole
     assert snr(report) > 20
 
@@ -182,7 +181,7 @@ def test_a_softmax_that_is_spelt_out_is_quantised_as_one():
 
 
 def test_a_kept_node_stays_in_float():
-    result, _ = quantised(graph(NETWORK, **WEIGHTS), keep_float=["tanh"], fit=fit)
+    result, _ = quantised(graph(NETWORK, **WEIGHTS), keep_float=["tanh"], fix=True)
     assert not result.op(result.node("tanh")).is_quantized
 
 
@@ -244,5 +243,5 @@ def test_an_input_is_never_overwritten(folder, name):
 
 def test_a_threshold_needs_no_boolean_and_no_cpu():
     text = "(float[1,8,16,16] x) => (y) { a = Conv(x, w) c = Greater(a, k) b = Tanh(a) y = Where(c, a, b) }"
-    result = quantize(graph(text, 17, w=(8, 8, 1, 1), k=0.3), resolve("stm32n6"), None, fit=fit)[1]
+    result = quantize_graph(graph(text, 17, w=(8, 8, 1, 1), k=0.3), resolve("stm32n6"), None)[1]
     assert result.after.whole and result.loss[0].snr_db > 25

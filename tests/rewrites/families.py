@@ -5,9 +5,9 @@ import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 
+from npufit.rewrites.candidate import propose
 from npufit.rewrites.reasons import Declined
 from npufit.rewrites.registry import all_rewrites, rewrites_for
-from npufit.rewrites.wiring import propose
 from tests.rewrites.audit import HAD_TO_FIRE
 from tests.rewrites.harness import declined, op_types, quantized, rewritten
 from tests.support import dims, graph

@@ -12,11 +12,11 @@ from npufit.graph.op_types import MOVES
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
 from npufit.rewrites.bounds import Bounds
+from npufit.rewrites.candidate import propose
 from npufit.rewrites.cleanup import convert_opset
 from npufit.rewrites.reasons import Declined
 from npufit.rewrites.registry import Grade, all_rewrites, found
 from npufit.rewrites.verify import OutOfRange, Verifier, after_graph, before_graph
-from npufit.rewrites.wiring import propose
 from npufit.rules.schema import RewriteParameters
 from tests.rewrites.audit import SEEN
 

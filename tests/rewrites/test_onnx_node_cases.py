@@ -14,9 +14,9 @@ from npufit.errors import InputError
 from npufit.graph import load, to_proto
 from npufit.graph.runtime import NEWEST_RUNNABLE_OPSET, RunError, ir_version_for
 from npufit.numerics.reference import run
+from npufit.rewrites.candidate import propose
 from npufit.rewrites.reasons import Declined
 from npufit.rewrites.registry import Grade, all_rewrites, rewrites_for
-from npufit.rewrites.wiring import propose
 
 LARGEST_INPUT = 20_000
 TOLERANCES = {Grade.EXACT: 1e-5, Grade.ROUNDING: 1e-4}

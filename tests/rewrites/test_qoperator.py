@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from npufit.graph import load, to_proto
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
+from npufit.rewrites.candidate import propose
 from npufit.rewrites.registry import all_rewrites
-from npufit.rewrites.wiring import propose
 from tests.rewrites.harness import declined, note_example
 from tests.support import graph
 

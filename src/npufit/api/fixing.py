@@ -1,7 +1,7 @@
 """`npufit fix`: searches for an equivalent model that fits the target."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec import Struct
@@ -20,9 +20,8 @@ from npufit.prediction.policy import Policy
 from npufit.prediction.result import CheckResult
 from npufit.prediction.summary import check
 from npufit.report.fix import fix_document
-from npufit.rewrites.calibration import Calibration
 from npufit.rewrites.registry import all_rewrites, rewrites_for
-from npufit.rewrites.style import Style
+from npufit.rewrites.sample_values import SampleValues
 from npufit.rules.target import Target
 from npufit.search.advice import advise
 from npufit.search.choice import best_outcome
@@ -116,8 +115,8 @@ def fix_graph(
     options = options or SearchOptions()
     options.validate(graph)
     judge = Judge(target, graph)
-    style = replace(Style.of(judge.target.scheme), calibration=Calibration(samples) if samples else None)
-    outcome = best_outcome(graph, judge, options, style, Comparison(graph, samples))
+    values = SampleValues(samples) if samples else None
+    outcome = best_outcome(graph, judge, options, values, Comparison(graph, samples))
     plan, cleanups = outcome.plan, list(outcome.cleanups)
     for node, rewrite in options.forced.items():
         if not any(cure.node.name == node for cure in plan.cures):

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class QuantParams:
-    """real = (code - zero_point) * scale"""
+    """real = (integer - zero_point) * scale"""
 
     scale: Array
     zero_point: Array
@@ -25,11 +25,11 @@ class QuantParams:
 
     @classmethod
     def covering(cls, low: float, high: float, dtype: np.dtype[Any]) -> QuantParams:
-        """The finest asymmetric grid that holds zero exactly and reaches from `low` to `high`."""
-        codes = np.iinfo(dtype)
+        """The finest asymmetric parameters that hold zero exactly and reach from `low` to `high`."""
+        limits = np.iinfo(dtype)
         low, high = min(low, 0.0), max(high, 0.0)
-        scale = (high - low) / (int(codes.max) - int(codes.min)) or 1.0
-        return cls(np.array(scale, np.float32), np.array(round(codes.min - low / scale), dtype))
+        scale = (high - low) / (int(limits.max) - int(limits.min)) or 1.0
+        return cls(np.array(scale, np.float32), np.array(round(limits.min - low / scale), dtype))
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -44,8 +44,8 @@ class QuantParams:
         """The lowest and highest real value that can be held."""
         if self.dtype.kind not in "iu":
             return -np.inf, np.inf
-        codes, zero = np.iinfo(self.dtype), self.zero_point.astype(np.float64)
-        return float(((codes.min - zero) * self.scale).min()), float(((codes.max - zero) * self.scale).max())
+        limits, zero = np.iinfo(self.dtype), self.zero_point.astype(np.float64)
+        return float(((limits.min - zero) * self.scale).min()), float(((limits.max - zero) * self.scale).max())
 
     def same_as(self, other: QuantParams | None) -> bool:
         return (
@@ -55,38 +55,40 @@ class QuantParams:
             and np.array_equal(self.zero_point, other.zero_point)
         )
 
-    def dequantize(self, codes: Array) -> Array:
-        scale, zero = self._aligned(codes.ndim)
-        return np.asarray((codes.astype(np.float32) - zero) * scale, self.scale.dtype)
+    def dequantize(self, integers: Array) -> Array:
+        scale, zero = self._aligned(integers.ndim)
+        return np.asarray((integers.astype(np.float32) - zero) * scale, self.scale.dtype)
 
     def quantize(self, real: Array) -> Array:
         scale, zero = self._aligned(real.ndim)
-        codes = np.iinfo(self.dtype)
-        rounded = np.rint(real / scale).astype(np.float64)
-        return np.asarray(np.clip(rounded + zero, codes.min, codes.max), self.dtype)
+        limits = np.iinfo(self.dtype)
+        if self.dtype.itemsize > 2:  # float32 does not hold every int32
+            real = real.astype(np.float64)
+        with np.errstate(over="ignore", invalid="ignore"):  # an infinite mask saturates
+            return np.asarray(np.clip(np.rint(real / scale) + zero, limits.min, limits.max), self.dtype)
 
     def _aligned(self, rank: int) -> tuple[Array, Array]:
         shape = () if self.axis is None else (-1,) + (1,) * (rank - 1 - self.axis % rank)
         return self.scale.reshape(shape), self.zero_point.astype(np.float32).reshape(shape)
 
 
-def read_quant(graph: Graph, scale: str, zero_point: str, codes: str, axis: int, block_size: int = 0) -> QuantParams:
-    scales, codes_type = graph.value(scale), graph.type(codes)
-    zero = graph.value(zero_point) if zero_point else np.zeros(scales.shape, codes_type.dtype or np.uint8)
+def read_quant(graph: Graph, scale: str, zero_point: str, integers: str, axis: int, block_size: int = 0) -> QuantParams:
+    scales, stored = graph.value(scale), graph.type(integers)
+    zero = graph.value(zero_point) if zero_point else np.zeros(scales.shape, stored.dtype or np.uint8)
     if scales.size == 1 and not block_size:
         return QuantParams(scales.reshape(()), zero.reshape(-1)[:1].reshape(()))
     zero = np.broadcast_to(zero.reshape(()), scales.shape) if zero.size == 1 else zero
-    rank = len(codes_type.dims or ())
+    rank = len(stored.dims or ())
     return QuantParams(scales, zero, 0 if rank == 1 else axis % rank if rank else axis, block_size)
 
 
 def quant_of(graph: Graph, node: Node) -> QuantParams:
-    """The grid of a QuantizeLinear or DequantizeLinear node whose scale and zero point are constant."""
+    """The parameters of a QuantizeLinear or DequantizeLinear node whose scale and zero point are constant."""
     attributes = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.proto.attribute}
-    codes = node.outputs[0] if node.op == "QuantizeLinear" else node.inputs[0]
+    integers = node.outputs[0] if node.op == "QuantizeLinear" else node.inputs[0]
     zero_point = node.inputs[2] if len(node.inputs) > 2 else ""
     axis, block_size = attributes.get("axis", 1), attributes.get("block_size", 0)
-    return read_quant(graph, node.inputs[1], zero_point, codes, axis, block_size)
+    return read_quant(graph, node.inputs[1], zero_point, integers, axis, block_size)
 
 
 @dataclass(frozen=True)

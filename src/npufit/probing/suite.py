@@ -3,25 +3,28 @@
 import random
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from npufit.errors import InputError
-from npufit.graph import UnknownError
+from npufit.graph import Graph, UnknownError
 from npufit.graph.runtime import RunError
+from npufit.numerics.reference import Feeds
 from npufit.numerics.reference import run as run_reference
 from npufit.probing.case import Case, CaseBuilder, ImpossibleError
 from npufit.probing.families import FAMILIES, CaseFamily, Sizes, with_shape
-from npufit.probing.qdq import quantized
+from npufit.quantization.calibration import measured_ranges, with_natural_ranges
+from npufit.quantization.parameters import plan_parameters
+from npufit.quantization.scheme import OPSET_WITH_QUANTIZE, QuantScheme
+from npufit.quantization.writer import write_qdq
 from npufit.rules.schema import Scheme
 
 Choices = Mapping[str, Any]
 _KEPT_PLAIN = 0.45  # the chance that a draw leaves an option alone, so that few causes are mixed in one case
 _TRIES_A_DRAW = 8
-_FIRST_QUANTIZED_OPSET = 10
 _POINTS_A_GAP = 5
 _CASES_A_CHANGE = 4  # failing cases in which one value is tried
 _FEWER_IN_A_QUICK_RUN = 8
@@ -107,7 +110,7 @@ class Suite:
     def build(self, family: CaseFamily, choices: Choices) -> Case | None:
         if not choices["form"] or choices["opset"] > (self._newest_opset or choices["opset"]):
             return None
-        return _build_case(family, choices, per_channel=self._scheme.per_channel)
+        return _build_case(family, choices, QuantScheme.of(self._scheme))
 
     def hand_out(self, name: str) -> bool:
         """False when that case has been handed out before."""
@@ -135,7 +138,7 @@ def _name(family: CaseFamily, choices: Choices) -> str:
     return f"{family.name}: {', '.join(changed) or 'plain'}"
 
 
-def _build_case(family: CaseFamily, choices: Choices, *, per_channel: bool) -> Case | None:
+def _build_case(family: CaseFamily, choices: Choices, scheme: QuantScheme) -> Case | None:
     """None when the options do not go together, or when the reference has no finite answer."""
     name, options = _name(family, choices), with_shape(choices)
     form, builder = options.pop("form"), CaseBuilder(name, options.pop("opset"))
@@ -148,11 +151,25 @@ def _build_case(family: CaseFamily, choices: Choices, *, per_channel: bool) -> C
     if any(array.shape != graph.type(key).shape or not np.isfinite(array).all() for key, array in values.items()):
         return None
     if form != "float":
-        if graph.opset < _FIRST_QUANTIZED_OPSET or any(array.dtype == np.float16 for array in values.values()):
+        if graph.opset < OPSET_WITH_QUANTIZE or any(array.dtype == np.float16 for array in values.values()):
             return None
-        graph, feeds = quantized(graph, feeds | values, form, per_channel=per_channel)
+        graph, feeds = _quantized(graph, feeds | values, replace(scheme, activations=np.dtype(form)))
     case = Case(graph, feeds, name=name, has_rare_data=builder.has_rare_data, family=family.name, choices=choices)
     return case if case.is_quantized == (form != "float") else None
+
+
+def _quantized(graph: Graph, values: Feeds, scheme: QuantScheme) -> tuple[Graph, Feeds]:
+    """A float case as `quantize` writes it, and its inputs, rounded so that no Q meets a tie.
+
+    No range is narrowed to what its readers need: a Relu would be left nothing to do, and its faults would not show.
+    """
+    measured = measured_ranges((name, array) for name, array in values.items() if array.dtype == np.float32)
+    plan = plan_parameters(graph, with_natural_ranges(graph, measured), scheme)
+    feeds = {name: values[name] for name in graph.inputs}
+    feeds |= {
+        name: one.dequantize(one.quantize(feeds[name])) for name, one in plan.activations.items() if name in feeds
+    }
+    return write_qdq(graph, plan), feeds
 
 
 def _chosen(ops: Sequence[str]) -> list[CaseFamily]:

@@ -1,1 +1,1 @@
-"""Turns a float model into a QDQ model in the scheme of a target."""
+"""How a model is quantised: the scheme, the ranges, the parameters of each tensor, and the Q and DQ nodes."""

@@ -1,70 +1,93 @@
 """The range of each tensor: what the samples reach, less what its readers cannot tell apart."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from npufit.graph import Array, Graph, Op, Tensor
+from npufit.graph import Array, Graph, Node, Op, Tensor
 from npufit.graph.features.ranges import NATURAL_RANGES, Range
 from npufit.graph.op_types import MOVES
 from npufit.numerics.reference import Feeds
 from npufit.numerics.streaming import Stream
-from npufit.quantization.coverage import moves_to_outputs
 
 _EVERYTHING = (-math.inf, math.inf)
 _SOFTMAX_DEPTH = 16.0  # a logit this far below its row's largest has a share of 1e-7
+_LONGEST_ENDING = 256
 
 
 def calibrate(graph: Graph, names: Collection[str], samples: Sequence[Feeds], bits: int) -> dict[str, Range]:
+    """The ranges of the named tensors of a float model. Raises RunError when ONNX Runtime cannot run it."""
     softmaxes: dict[str, list[Op]] = {}  # by their input
     for op in graph.ops():
         if op.type == "Softmax" and op.inputs[0].name in names:
             softmaxes.setdefault(op.inputs[0].name, []).append(op)
-    seen = dict.fromkeys(names, (0.0, 0.0))
     lowest_winners = {op: math.inf for readers in softmaxes.values() for op in readers}
     stream = Stream(graph, names)
-    for feeds in samples:
-        for name, values in stream(feeds):
-            seen[name] = _hull([seen[name], _finite_range(values)])
-            for op in softmaxes.get(name, ()):
-                winners = values.max(op.attrs["axes"], initial=-math.inf)
-                lowest_winners[op] = min(lowest_winners[op], _finite_range(winners)[0])
-    for op in graph.ops():
-        if op.type in NATURAL_RANGES:
-            seen[op.output.name] = _widened(op, seen.get(op.output.name, NATURAL_RANGES[op.type]))
-        elif op.type in MOVES or op.type == "Concat":
-            _inherit(op, seen)
+
+    def tensors() -> Iterator[tuple[str, Array]]:
+        for feeds in samples:
+            for name, values in stream(feeds):
+                for op in softmaxes.get(name, ()):
+                    winners = values.max(op.attrs["axes"], initial=-math.inf)
+                    lowest_winners[op] = min(lowest_winners[op], finite_range(winners)[0])
+                yield name, values
+
+    seen = with_natural_ranges(graph, measured_ranges(tensors()))
     useful = _useful_ranges(graph, seen, lowest_winners, bits)
     return {name: _within(seen[name], useful.get(name, _EVERYTHING)) for name in names}
 
 
-def _finite_range(values: Array) -> Range:
+def measured_ranges(tensors: Iterable[tuple[str, Array]]) -> dict[str, Range]:
+    """What each tensor reaches, with zero. A name comes once for each sample."""
+    seen: dict[str, Range] = {}
+    for name, values in tensors:
+        seen[name] = _hull([seen.get(name, (0.0, 0.0)), finite_range(values)])
+    return seen
+
+
+def finite_range(values: Array) -> Range:
     if not values.size:
         return 0.0, 0.0
     low, high = float(values.min()), float(values.max())
-    return (low, high) if math.isfinite(low + high) else _finite_range(values[np.isfinite(values)])
+    return (low, high) if math.isfinite(low + high) else finite_range(values[np.isfinite(values)])
 
 
-def _widened(op: Op, reach: Range) -> Range:
-    """Samples without a detection say nothing of how high a score can go. Attention over a long row does stay small."""
-    natural = NATURAL_RANGES[op.type]
-    is_inner_softmax = op.type == "Softmax" and moves_to_outputs(op) is None
-    return _within((0.0, 2 * reach[1]), natural) if is_inner_softmax else natural
+def with_natural_ranges(graph: Graph, measured: Mapping[str, Range]) -> dict[str, Range]:
+    """Gives a Sigmoid and the like their full range, which then survives being reshaped or joined.
+
+    Samples without a detection say nothing of how high a score can go. Attention over a long row does stay small.
+    """
+    seen = dict(measured)
+    for op in graph.ops():
+        if natural := NATURAL_RANGES.get(op.type):
+            is_inner_softmax = op.type == "Softmax" and moves_to_outputs(op) is None
+            highest = seen.get(op.output.name, natural)[1]
+            seen[op.output.name] = _within((0.0, 2 * highest), natural) if is_inner_softmax else natural
+        elif op.type in MOVES or op.type == "Concat":
+            operands = [seen[tensor.name] for tensor in op.inputs if tensor.name in seen]
+            for tensor in op.outputs if operands else ():
+                seen[tensor.name] = _hull([seen.get(tensor.name, operands[0]), *operands])
+    return seen
 
 
-def _inherit(op: Op, seen: dict[str, Range]) -> None:
-    """A range that was widened must survive being reshaped or joined."""
-    operands = [seen[tensor.name] for tensor in op.inputs if tensor.name in seen]
-    for tensor in op.outputs:
-        if operands:
-            seen[tensor.name] = _hull([seen.get(tensor.name, operands[0]), *operands])
+def moves_to_outputs(op: Op, in_float: Collection[Node] = ()) -> list[Op] | None:
+    """`op` and the operators after it, if those only rearrange its result on the way to outputs or to float."""
+    found = [op]
+    for one in found:
+        readers = [reader for reader in one.consumers if reader.node not in in_float]
+        if any(reader.type not in MOVES and reader.type != "Concat" for reader in readers):
+            return None
+        found += [reader for reader in readers if reader not in found]
+        if len(found) > _LONGEST_ENDING:
+            return None
+    return found
 
 
 def _useful_ranges(
     graph: Graph, seen: dict[str, Range], lowest_winners: dict[Op, float], bits: int
 ) -> dict[str, Range]:
-    """Beyond these, every reader gives the same result. A mask of -10,000 before a Softmax is the usual case."""
+    """The ranges beyond which every reader gives the same result, as for a mask of -10,000 before a Softmax."""
     useful: dict[str, Range] = {}
     saturation = math.log(2) * (bits + 2)  # Sigmoid is within a quarter of a step of 0 or 1 from here
 

@@ -11,7 +11,7 @@ from npufit.prediction.judge import Judge
 from npufit.repair.faults import Fault, Form, Site, ops_at
 from npufit.rewrites.reasons import Declined
 from npufit.rewrites.registry import Grade, all_rewrites, rewrites_for
-from npufit.rewrites.style import Style
+from npufit.rewrites.sample_values import SampleValues
 from npufit.rewrites.verify import after_graph
 from npufit.rules.schema import Profile, Rule
 from npufit.rules.target import Target
@@ -71,9 +71,11 @@ class _Scratch(Ledger):
 
 
 class Workshop:
-    def __init__(self, graph: Graph, target: Target, options: SearchOptions, style: Style, room: float | None) -> None:
+    def __init__(
+        self, graph: Graph, target: Target, options: SearchOptions, values: SampleValues | None, room: float | None
+    ) -> None:
         """`room` is the compute that may be added, when the user has set a cap."""
-        self.graph, self._target, self._options, self._style, self._room = graph, target, options, style, room
+        self.graph, self._target, self._options, self._values, self._room = graph, target, options, values, room
         self._allowance = default_allowance(sum(map(operations, graph.ops())))
         self._scratches: dict[frozenset[str], tuple[_Scratch, Search]] = {}
 
@@ -181,7 +183,7 @@ class Workshop:
         return search.cure(op, veto, form.rewrite)
 
     def _search(self, ledger: Ledger) -> Search:
-        return Search(ledger, self._options, self._style, Lessons())
+        return Search(ledger, self._options, self._values, Lessons())
 
     def _judge(self, avoided: frozenset[str]) -> Judge:
         """Calling a type faulty makes the search go on until a form is free of it."""

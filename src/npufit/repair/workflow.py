@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec import structs
@@ -25,8 +25,7 @@ from npufit.repair.lessons import learned_rules
 from npufit.repair.loop import Attempt, Loop
 from npufit.repair.measuring import Measurement, Meter
 from npufit.repair.result import HealResult
-from npufit.rewrites.calibration import Calibration
-from npufit.rewrites.style import Style
+from npufit.rewrites.sample_values import SampleValues
 from npufit.rules.profiles import merge_profile
 from npufit.rules.target import Target
 from npufit.search.acceptance import UNCHANGED
@@ -86,10 +85,10 @@ class _Healing:
     ) -> None:
         self._target, self._device = target, device
         self._start, self._planned = fix_graph(graph, target, options, samples)
-        style = replace(Style.of(target.scheme), calibration=Calibration(samples) if samples else None)
+        values = SampleValues(samples) if samples else None
         planned, cap = self._planned, options.max_added_compute
         room = None if cap is None else planned.operations_before * (1 + cap / 100) - planned.operations_after
-        workshop = Workshop(self._start, target, options, style, room)
+        workshop = Workshop(self._start, target, options, values, room)
         bench = Bench(device, target.precision or device.toolchain.float_precision, target.usual_precision)
         self.meter = Meter(target, samples or [random_inputs(graph)], bench)
         self._loop = Loop(self.meter, workshop, Comparison(self._start, samples))

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from npufit.quantization.result import LOST_OUTPUT
+from npufit.quantizer.noise import LOST_OUTPUT
 from npufit.report.document import (
     Document,
     Field,

@@ -133,6 +133,11 @@ def bounds_of(tensor: Tensor, *, trusts_sums: bool = True) -> Bounds:
     return operand(tensor)
 
 
+def result_bounds(op: Op, name: str, operand: Callable[[Tensor], Bounds]) -> Bounds:
+    """Of one result of an operator, from what `operand` says of each of its operands."""
+    return _result(op.graph, op.node, name, operand, trusts_sums=False)
+
+
 def _constant(tensor: Tensor) -> Bounds:
     if tensor.dtype.kind not in "biuf":
         return Bounds()

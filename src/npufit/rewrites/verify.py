@@ -28,11 +28,11 @@ from npufit.numerics.tolerances import (
     TAIL_SHARE,
 )
 from npufit.rewrites.bounds import Bounds, is_sum
+from npufit.rewrites.candidate import Candidate
 from npufit.rewrites.hostile import MODEST_TERM, Hostile, Kind, is_composite, only_copies, promised
 from npufit.rewrites.readers import has_jumps
 from npufit.rewrites.reasons import Declined
 from npufit.rewrites.registry import Grade, require
-from npufit.rewrites.wiring import Candidate
 
 _PATTERNS: tuple[Pattern, ...] = ("normal", "positive", "wide", "negative")
 _LARGE_FROM_OPERATIONS = 20_000_000

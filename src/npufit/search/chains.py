@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from npufit.graph import Node, Patch
+from npufit.rewrites.candidate import Candidate
 from npufit.rewrites.registry import Grade, Rewrite
-from npufit.rewrites.wiring import Candidate
 from npufit.search.ledger import Cost, Entry
 
 INTERNAL_ERROR = "it met a case that it does not handle, which is a bug in npufit"

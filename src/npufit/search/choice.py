@@ -7,7 +7,7 @@ from npufit.graph import Graph
 from npufit.graph.work import operations
 from npufit.prediction.judge import Judge
 from npufit.prediction.prediction import as_imported, predict
-from npufit.rewrites.style import Style
+from npufit.rewrites.sample_values import SampleValues
 from npufit.search.acceptance import UNCHANGED, accepted_plan
 from npufit.search.equivalence import Comparison
 from npufit.search.options import SearchOptions
@@ -32,16 +32,18 @@ class Outcome:
         return not other.differs and (self.differs or self.plan.is_worse_than(other.plan))
 
 
-def best_outcome(graph: Graph, judge: Judge, options: SearchOptions, style: Style, compare: Comparison) -> Outcome:
+def best_outcome(
+    graph: Graph, judge: Judge, options: SearchOptions, values: SampleValues | None, compare: Comparison
+) -> Outcome:
     """Goes on from its own result where a second run of `fix` might find more to do."""
-    outcome = _one_pass(graph, judge, options, style, compare)
+    outcome = _one_pass(graph, judge, options, values, compare)
     # Those two options speak of the user's own model.
     is_repeatable = not options.forced and options.max_added_compute is None
     for _ in range(_MAX_FURTHER_PASSES if is_repeatable else 0):
         plan = outcome.plan
         if not plan.is_provisional or not plan.cures:
             break
-        further = _one_pass(plan.graph, judge, options, style, compare.starting_from(plan.graph))
+        further = _one_pass(plan.graph, judge, options, values, compare.starting_from(plan.graph))
         if not further.plan.cures:
             break
         equivalence = outcome.equivalence if further.equivalence.status == "identical" else compare(further.plan.graph)
@@ -53,9 +55,11 @@ def best_outcome(graph: Graph, judge: Judge, options: SearchOptions, style: Styl
     return outcome
 
 
-def _one_pass(graph: Graph, judge: Judge, options: SearchOptions, style: Style, compare: Comparison) -> Outcome:
+def _one_pass(
+    graph: Graph, judge: Judge, options: SearchOptions, values: SampleValues | None, compare: Comparison
+) -> Outcome:
     def searched(start: Start) -> Outcome:
-        return Outcome(start.cleanups, *accepted_plan(graph, Planner(start.graph, judge, options, style), compare))
+        return Outcome(start.cleanups, *accepted_plan(graph, Planner(start.graph, judge, options, values), compare))
 
     modest, suited = prepare(graph, judge, options)
     seen = as_imported(graph, judge).graph
@@ -64,7 +68,7 @@ def _one_pass(graph: Graph, judge: Judge, options: SearchOptions, style: Style, 
         best = other
     does_harm = best.differs or best.plan.is_worse_than(original)
     if does_harm and modest.graph is not suited.graph and best.gives_way_to(other := searched(modest)):
-        lacks_data = best.plan.measured_losses > other.plan.measured_losses and style.calibration is None
+        lacks_data = best.plan.measured_losses > other.plan.measured_losses and values is None
         why = "kept the opset and the code types, since moving them does harm" + " without --inputs" * lacks_data
         best = replace(other, cleanups=(*other.cleanups, why))
     if best.differs:

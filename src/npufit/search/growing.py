@@ -7,10 +7,11 @@ from dataclasses import replace
 from npufit.errors import InputError, first_line
 from npufit.graph import Op
 from npufit.graph.op_types import QDQ
+from npufit.quantization.scheme import QuantScheme
+from npufit.rewrites.candidate import Candidate, propose
 from npufit.rewrites.reasons import Declined
 from npufit.rewrites.registry import Grade, Rewrite, require
-from npufit.rewrites.style import Style
-from npufit.rewrites.wiring import Candidate, propose
+from npufit.rewrites.sample_values import SampleValues
 from npufit.search.chains import INTERNAL_ERROR, Chain, Lessons, Place, Reasons
 from npufit.search.ledger import NOTHING, Cost, Entry, Ledger
 from npufit.search.objections import MAX_NODES_FOR_A_SUSPICION
@@ -29,10 +30,10 @@ _OBSTACLES_SHOWN = 3
 
 
 class Grower:
-    def __init__(self, ledger: Ledger, options: SearchOptions, style: Style, lessons: Lessons) -> None:
+    def __init__(self, ledger: Ledger, options: SearchOptions, values: SampleValues | None, lessons: Lessons) -> None:
         self.ledger, self.options, self.lessons = ledger, options, lessons
         self.effort_limit = math.inf  # the ledger's effort at which nothing more is tried
-        self._calibrated_style, self._plain_style = style, replace(style, calibration=None, may_guess=True)
+        self._scheme, self._values = QuantScheme.of(ledger.judge.target.scheme), values
 
     def helpful(self, op: Op, place: Place, reasons: Reasons) -> Iterator[Chain]:
         """The chains that do good, best first. The caller stops at the first that passes its check."""
@@ -131,9 +132,9 @@ class Grower:
 
     def _propose(self, rewrite: Rewrite, op: Op, place: Place) -> Candidate:
         try:
-            style = self._calibrated_style if place.is_calibrated else self._plain_style
+            values = self._values if place.is_calibrated else None
             parameters = self.ledger.judge.target.rewrite_parameters(self.ledger.verdict(op.node).findings)
-            candidate = propose(rewrite, op, style, parameters)
+            candidate = propose(rewrite, op, self._scheme, values, parameters, may_guess=not place.is_calibrated)
         except (ArithmeticError, LookupError, TypeError, ValueError) as error:
             # One rewrite that trips over an odd operator must not cost the user all the others.
             raise Declined(f"{INTERNAL_ERROR} ({type(error).__name__}: {first_line(error)})") from error

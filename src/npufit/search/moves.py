@@ -5,7 +5,7 @@ import numpy as np
 from npufit.graph import Graph
 from npufit.prediction.judge import Judge
 from npufit.prediction.prediction import own_verdicts
-from npufit.rewrites.cleanup import convert_opset, with_code_types
+from npufit.rewrites.cleanup import convert_opset, with_integer_types
 from npufit.rewrites.reasons import Declined
 from npufit.rules.schema import Limit, Rule
 from npufit.search.options import SearchOptions
@@ -33,7 +33,7 @@ def to_native_codes(graph: Graph, judge: Judge, options: SearchOptions) -> tuple
         return None
     scheme = judge.target.scheme
     try:
-        moved = with_code_types(graph, np.dtype(scheme.activations), np.dtype(scheme.weights))
+        moved = with_integer_types(graph, np.dtype(scheme.activations), np.dtype(scheme.weights))
     except Declined:
         return None
     words = f"moved the activations to {scheme.activations} codes, which changes no value"

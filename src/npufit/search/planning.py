@@ -10,7 +10,7 @@ from npufit.graph import Graph, Node, Op
 from npufit.graph.work import operations
 from npufit.prediction.judge import Judge
 from npufit.prediction.prediction import Prediction, predict, reordered
-from npufit.rewrites.style import Style
+from npufit.rewrites.sample_values import SampleValues
 from npufit.search.chains import Chain, Lessons
 from npufit.search.ledger import Ledger
 from npufit.search.objections import objection
@@ -75,8 +75,8 @@ class Plan:
 
 
 class Planner:
-    def __init__(self, graph: Graph, judge: Judge, options: SearchOptions, style: Style) -> None:
-        self.graph, self.judge, self.options, self.style = graph, judge, options, style
+    def __init__(self, graph: Graph, judge: Judge, options: SearchOptions, values: SampleValues | None) -> None:
+        self.graph, self.judge, self.options, self.values = graph, judge, options, values
         self.baseline = Plan(graph, predict(graph, judge))
         self.work = sum(map(operations, graph.ops()))
         self._lessons = Lessons()
@@ -117,7 +117,7 @@ class Planner:
 
     def _attempt(self, left_alone: Mapping[str, str]) -> Plan:
         graph = self.graph.copy()
-        search = Search(Ledger(graph, self.judge), self.options, self.style, self._lessons)
+        search = Search(Ledger(graph, self.judge), self.options, self.values, self._lessons)
         cures: list[Cure] = []
         added_work = 0
 

@@ -13,12 +13,12 @@ from npufit.graph.features.ranges import WIPES_OUT, would_wipe_out
 from npufit.graph.op_types import RELABELS
 from npufit.numerics.reference import Feeds
 from npufit.rewrites.bounds import Bounds
+from npufit.rewrites.cleanup.folding import bypass
 from npufit.rewrites.readers import with_readers
 from npufit.rewrites.reasons import Declined
 from npufit.rewrites.registry import Grade, Rewrite, all_rewrites, require, rewrites_for
-from npufit.rewrites.style import Style
+from npufit.rewrites.sample_values import SampleValues
 from npufit.rewrites.verify import Agreement, OutOfRange, TooNoisy, after_graph, before_graph, verify
-from npufit.rewrites.wiring import bypass
 from npufit.search.chains import Chain, Lessons, Place, Reasons
 from npufit.search.checking import Check
 from npufit.search.growing import Grower
@@ -62,11 +62,11 @@ Veto = Callable[[Op, Chain], str | None]
 
 
 class Search:
-    def __init__(self, ledger: Ledger, options: SearchOptions, style: Style, lessons: Lessons) -> None:
+    def __init__(self, ledger: Ledger, options: SearchOptions, values: SampleValues | None, lessons: Lessons) -> None:
         self.ledger, self.graph = ledger, ledger.graph
-        self.options, self.style, self.lessons = options, style, lessons
+        self.options, self.values, self.lessons = options, values, lessons
         self._device = Device(self.graph, ledger.judge, ((op.node, ledger.verdict(op.node)) for op in self.graph.ops()))
-        self._grower = Grower(ledger, options, style, lessons)
+        self._grower = Grower(ledger, options, values, lessons)
         self.reasons: dict[Node, Reasons] = {}  # of the operators that were not cured
         self.roots: dict[str, str] = {}  # for each new node, by name
         self._failed_among: dict[Node, set[Node]] = {}  # it is tried again only when a neighbour has changed
@@ -118,7 +118,7 @@ class Search:
             if imprecise == _NOISY_FORMS_TRIED:
                 break
         # Only now, since a form that is right everywhere is better than a cheaper one that rests on the samples.
-        for chain in doubtful.values() if self.style.calibration else ():
+        for chain in doubtful.values() if self.values else ():
             try:
                 return self._accept(op, chain, rests_on_samples=True)
             except Declined as reason:
@@ -150,7 +150,7 @@ class Search:
     def _calibrated(self, op: Op, noisy: Iterable[Rewrite], reasons: Reasons) -> Iterator[Chain]:
         """The last resort: chains that would help, but that stay within no quantisation step without sample data."""
         for rewrite in list(noisy):
-            if self.style.calibration is None:
+            if self.values is None:
                 reasons[rewrite.id] = NEEDS_INPUTS
                 continue
             try:
@@ -179,8 +179,8 @@ class Search:
         if chain.needs_data and not chain.is_calibrated:
             raise TooNoisy("it adds quantisation noise")
         before = before_graph(chain.first)
-        if chain.is_calibrated and self.style.calibration:
-            return self._apply_measured(chain, before, self.style.calibration.values(self.graph, before.inputs))
+        if chain.is_calibrated and self.values:
+            return self._apply_measured(chain, before, self.values.values(self.graph, before.inputs))
         wider = Placed.of(with_readers(self.graph, before), self.ledger.verdict)
         entries = list(map(self.ledger.apply, chain.patches))
         try:
@@ -211,9 +211,9 @@ class Search:
     def _few_samples(self, piece: Graph) -> list[Feeds]:
         """Enough to choose a form by. The finished plan is held to all of them."""
         is_computed = all(name in self.graph.producers or name in self.graph.inputs for name in piece.inputs)
-        if self.style.calibration and is_computed:
+        if self.values and is_computed:
             with suppress(Declined):
-                return self.style.calibration.few.values(self.graph, piece.inputs)
+                return self.values.few.values(self.graph, piece.inputs)
         return []
 
     def _bypass_identities(self, names: list[str]) -> None:

@@ -4,10 +4,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from npufit.errors import InputError, did_you_mean
-from npufit.graph import Graph, Node, Patch
+from npufit.graph import Graph, Patch
 from npufit.graph.cutting import ancestors
 from npufit.graph.operators import is_qdq_node
 from npufit.prediction.boundary import Boundary, boundary_around
+from npufit.quantization.writer import round_like
 
 
 def boundary_at(graph: Graph, names: Sequence[str], code_types: Collection[str] | None) -> tuple[Graph, Boundary]:
@@ -54,21 +55,14 @@ def _tensors_called(graph: Graph, name: str) -> list[str]:
 def _keep_quantized(graph: Graph, tensor: str) -> None:
     """A cut between an operator and its Q would leave the operator in float, so the head gets a Q and a DQ of its own.
 
-    The tail's Q then meets values that are on its grid already, and gives the same codes.
+    The tail's Q then meets values that are rounded already, and gives the same integer values.
     """
     producer = graph.producers[tensor]
     results = () if is_qdq_node(graph, producer) else graph.op(producer).outputs
     quantize = next((result.qdq_node for result in results if result.name == tensor), None)
     if quantize is None or len(graph.consumers(tensor)) > 1:
         return
-    raw, codes = graph.fresh_name(f"{tensor}_raw"), graph.fresh_name(f"{tensor}_codes")
-    grid, domain = quantize.inputs[1:], quantize.domain
-    layout = {key: value for key, value in quantize.attributes.items() if key in ("axis", "block_size")}
-    nodes = [
-        replace(producer, outputs=tuple(raw if name == tensor else name for name in producer.outputs)),
-        replace(quantize, name=graph.fresh_name(f"{tensor}_Q"), inputs=(raw, *grid), outputs=(codes,)),
-        Node.make(
-            graph.fresh_name(f"{tensor}_DQ"), "DequantizeLinear", [codes, *grid], [tensor], layout, domain=domain
-        ),
-    ]
+    raw = graph.fresh_name(f"{tensor}_raw")
+    renamed = replace(producer, outputs=tuple(raw if name == tensor else name for name in producer.outputs))
+    nodes = [renamed, *round_like(graph, quantize, raw, tensor)]
     graph.apply(Patch.at(graph.positions[producer], nodes, [producer]))

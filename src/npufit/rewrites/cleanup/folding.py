@@ -3,12 +3,11 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from npufit.graph import Graph, Node, Op, UnknownError, Weight
+from npufit.graph import Graph, Node, Op, Patch, UnknownError, Weight
 from npufit.graph.bodies import inline_branches
 from npufit.graph.cutting import ancestors
 from npufit.graph.op_types import MOVES
 from npufit.graph.structure import Source
-from npufit.rewrites.wiring import bypass
 
 _MAX_EXPANDED_ELEMENTS = 2**24
 
@@ -55,6 +54,23 @@ def drop_no_ops(graph: Graph, keep: Collection[str] = ()) -> tuple[Graph, list[s
             graph.apply(patch)
             dropped += 1
     return graph, [f"removed {dropped:,} nodes that change nothing"] if dropped else []
+
+
+def bypass(graph: Graph, node: Node) -> Patch | None:
+    """Let the readers of a node that changes nothing read its input. None when its name has to stay."""
+    source, result = node.inputs[0], node.outputs[0]
+    readers = graph.consumers(result)
+    if any(map(graph.is_used, node.outputs[1:])) or any(result in reader.captures for reader in readers):
+        return None
+    if result not in graph.output_set:
+        rewired = {reader.reading({result: source}): graph.positions[reader] for reader in readers}
+        return Patch((node, *readers), rewired)
+    producer, others = graph.producers.get(source), [one for one in graph.consumers(source) if one is not node]
+    if producer is None or source in graph.output_set or any(source in reader.captures for reader in others):
+        return None
+    renamed = replace(producer, outputs=tuple(result if name == source else name for name in producer.outputs))
+    rewired = {reader.reading({source: result}): graph.positions[reader] for reader in others}
+    return Patch((node, producer, *others), {renamed: graph.positions[producer], **rewired})
 
 
 def _changes_nothing(op: Op) -> bool:

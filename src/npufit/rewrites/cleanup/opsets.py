@@ -20,11 +20,11 @@ from npufit.graph.runtime import ir_version_for, newest_opset_for
 from npufit.graph.shapes import schema_of
 from npufit.graph.versions import change_of_meaning
 from npufit.rewrites.builder import parameter_array
+from npufit.rewrites.candidate import propose
 from npufit.rewrites.cleanup.restating import restated
 from npufit.rewrites.reasons import Declined
 from npufit.rewrites.registry import Grade, require, rewrites_for
 from npufit.rewrites.verify import after_graph, before_graph, verify
-from npufit.rewrites.wiring import propose
 from npufit.rules.schema import Release
 
 OLDEST_USEFUL_OPSET = 11  # the first with negative axes, and whose Resize, Pad and Slice say what the rewrites need

@@ -8,14 +8,12 @@ from npufit.errors import InputError
 from npufit.graph import Graph, Patch
 from npufit.graph.disputes import settle_shapes
 from npufit.graph.features.paths import model_reader
+from npufit.quantization.scheme import OPSET_WITH_CHANNEL_SCALES, OPSET_WITH_QUANTIZE
+from npufit.rewrites.candidate import Candidate, propose
 from npufit.rewrites.cleanup import drop_no_ops, make_static, toward_opset
 from npufit.rewrites.reasons import Declined
 from npufit.rewrites.registry import all_rewrites, require
-from npufit.rewrites.wiring import Candidate, propose
 from npufit.rules.target import Target
-
-_OPSET_WITH_CHANNEL_SCALES = 13
-_OPSET_WITH_QUANTIZE = 10
 
 
 def refuse_unless_float(graph: Graph) -> None:
@@ -39,9 +37,9 @@ def prepare(graph: Graph, target: Target, kept: Collection[str]) -> tuple[Graph,
     for clean_up in (drop_no_ops, settle_shapes):
         graph, dropped = clean_up(graph, kept)
         done += dropped
-    graph, moved = toward_opset(graph, max(graph.opset, _OPSET_WITH_CHANNEL_SCALES), target.release)
+    graph, moved = toward_opset(graph, max(graph.opset, OPSET_WITH_CHANNEL_SCALES), target.release)
     done += moved
-    if graph.opset < _OPSET_WITH_QUANTIZE:
+    if graph.opset < OPSET_WITH_QUANTIZE:
         raise InputError(f"Opset {graph.opset} has no QuantizeLinear, and the model {moved[0]}. Export at opset 13.")
     if folded := fold_into_weights(graph := graph.copy(), kept):
         done.append(f"folded {folded:,} BatchNormalization, Mul and Add nodes into the weights before them")

@@ -16,7 +16,7 @@ MAX_SAMPLES, _FEW_SAMPLES = 32, 2
 _MAX_KEPT_BYTES = 2**29
 
 
-class Calibration:
+class SampleValues:
     """Keeps what later operators will need, so that a walk through the model runs each part of it once."""
 
     def __init__(self, samples: Sequence[Feeds], most: int = MAX_SAMPLES) -> None:
@@ -27,8 +27,8 @@ class Calibration:
         self._kept_bytes = 0
 
     @cached_property
-    def few(self) -> "Calibration":
-        return Calibration(self._samples, _FEW_SAMPLES)
+    def few(self) -> "SampleValues":
+        return SampleValues(self._samples, _FEW_SAMPLES)
 
     def values(self, graph: Graph, names: Iterable[str]) -> list[Feeds]:
         """Of run-time tensors, for each sample. Raises Declined when they cannot be computed."""

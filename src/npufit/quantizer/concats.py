@@ -1,24 +1,60 @@
-"""Keeps a Concat inside the model from wiping out an input that the next layer relies on."""
+"""Keeps a Concat from wiping out its narrow inputs: by scaling them up inside the model, by float at its end."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 from npufit.graph import Array, Graph, Node, Op, Patch, Weight
-from npufit.graph.features.ranges import Range
+from npufit.graph.features.ranges import WIPED_OUT_BELOW_STEPS, Range
+from npufit.numerics.reference import Feeds
+from npufit.quantization.calibration import calibrate, moves_to_outputs
+from npufit.quantization.parameters import real_tensors
+from npufit.quantization.scheme import QuantScheme
+from npufit.quantizer.coverage import left_in_float
 
 _SMALLEST_GAIN = 4
 
 
-def feeds_only_weights(op: Op) -> bool:
+def guard_concats(graph: Graph, scheme: QuantScheme, samples: Sequence[Feeds]) -> tuple[list[str], int]:
+    """Balances the inner Concats of `graph`. Returns the nodes that must stay in float, and the inputs scaled up.
+
+    Rewritten as something else, those nodes would wipe out an input unnoticed.
+    """
+    in_float = left_in_float(graph, ())
+    concats = [op for op in graph.ops() if op.type == "Concat" and op.node not in in_float]
+    inner = [op for op in concats if _feeds_only_weights(op)]
+    endings = [op for op in concats if moves_to_outputs(op, in_float)]
+    names = {tensor.name for op in (*inner, *endings) for tensor in real_tensors(op)}
+    ranges = calibrate(graph, names, samples, scheme.bits) if names else {}
+    wiping = [node.name for node in wiping_concats(graph, in_float, ranges, scheme)]
+    return wiping, _balance(graph, [op.name for op in inner], ranges)
+
+
+def wiping_concats(
+    graph: Graph, in_float: Collection[Node], ranges: Mapping[str, Range], scheme: QuantScheme
+) -> dict[Node, str]:
+    """The Concats before an output in which one scale for all inputs would wipe one out, and the moves after them."""
+    reasons: dict[Node, str] = {}
+    for op in graph.ops():
+        if op.type == "Concat" and op.output.name in ranges:
+            step = scheme.covering(*ranges[op.output.name]).step
+            spans = {one.name: ranges[one.name][1] - ranges[one.name][0] for one in op.variables if one.name in ranges}
+            wiped = [name for name, span in spans.items() if 0 < span < WIPED_OUT_BELOW_STEPS * step]
+            if wiped and (ending := moves_to_outputs(op, in_float)):
+                reason = f"one scale for all inputs of {op.name!r} would wipe out {wiped[0]!r}"
+                reasons |= {one.node: reason for one in ending}
+    return reasons
+
+
+def _feeds_only_weights(op: Op) -> bool:
     """Whether every reader of a Concat multiplies it by constant weights, along the joined axis."""
-    is_plain = op.type == "Concat" and op.output.type.dtype == "float32" and op.output.type.shape is not None
+    is_plain = op.output.type.dtype == "float32" and op.output.type.shape is not None
     if not is_plain or op.output.is_graph_output or not op.consumers:
         return False
     return all(_weight_axis(reader, op) is not None for reader in op.consumers)
 
 
-def balance(graph: Graph, names: Collection[str], ranges: Mapping[str, Range]) -> int:
+def _balance(graph: Graph, names: Collection[str], ranges: Mapping[str, Range]) -> int:
     """Multiply narrow inputs up, and their weights down. Changes `graph`, and returns the number of inputs.
 
     A narrow input matters only as far as its weights are larger than the others, so that ratio limits the gain too.

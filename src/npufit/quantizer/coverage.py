@@ -1,17 +1,15 @@
-"""Which operators stay in float. All others are quantised, whether ONNX Runtime has a rule for them or not."""
+"""Which operators stay in float. All others are quantised."""
 
 from collections.abc import Collection
 
-from npufit.graph import Graph, Node, Op, Tensor
-from npufit.graph.op_types import MOVES
+from npufit.graph import Graph, Node, Tensor
 from npufit.prediction.boundary import DATA_DEPENDENT
 
-_LONGEST_ENDING = 256
 _FLOAT_ONLY = frozenset({"LSTM", "GRU", "RNN", "Range", "DynamicQuantizeLinear"})
 
 
 def left_in_float(graph: Graph, kept: Collection[Node]) -> dict[Node, str]:
-    """Each with the reason."""
+    """The nodes that stay in float, each with the reason."""
     reasons: dict[Node, str] = {}
     after_selection: set[Node] = set()
     counting = _index_arithmetic(graph)
@@ -28,25 +26,6 @@ def left_in_float(graph: Graph, kept: Collection[Node]) -> dict[Node, str]:
         elif op.node in counting:
             reasons[op.node] = "it computes sizes or indices, which must stay exact"
     return reasons
-
-
-def real_tensors(op: Op) -> list[Tensor]:
-    """The run-time operands and the results that can be quantised."""
-    results = (tensor for tensor in op.outputs if op.graph.is_used(tensor.name))
-    return [tensor for tensor in (*op.variables, *results) if tensor.type.dtype == "float32"]
-
-
-def moves_to_outputs(op: Op, in_float: Collection[Node] = ()) -> list[Op] | None:
-    """`op` and the operators after it, if those only rearrange its result on the way to outputs or to float."""
-    found = [op]
-    for one in found:
-        readers = [reader for reader in one.consumers if reader.node not in in_float]
-        if any(reader.type not in MOVES and reader.type != "Concat" for reader in readers):
-            return None
-        found += [reader for reader in readers if reader not in found]
-        if len(found) > _LONGEST_ENDING:
-            return None
-    return found
 
 
 def _index_arithmetic(graph: Graph) -> set[Node]:

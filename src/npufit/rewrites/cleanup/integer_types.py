@@ -1,22 +1,22 @@
-"""Moves a QDQ model between int8 and uint8. Codes and zero points shift by 128, so every real value stays."""
+"""Moves a QDQ model between int8 and uint8. Integer values and zero points shift by 128, so real ones stay."""
 
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from onnx import NodeProto
 
 from npufit.graph import Array, Graph, Node, Weight
 from npufit.graph.op_types import PRODUCTS
 from npufit.graph.operators import is_qdq_node
 from npufit.graph.quantization import quant_of
+from npufit.quantization.writer import round_like
 from npufit.rewrites.registry import require
 
 _EIGHT_BITS = (np.dtype(np.int8), np.dtype(np.uint8))
 
 
-def with_code_types(graph: Graph, activations: np.dtype[Any], weights: np.dtype[Any]) -> Graph:
-    """Codes that a model input, an output or an operator holds keep their type, and get a Q and DQ beside them."""
+def with_integer_types(graph: Graph, activations: np.dtype[Any], weights: np.dtype[Any]) -> Graph:
+    """Integers that a model input, an output or an operator holds keep their type, and get a Q and DQ beside them."""
     require(not any(op.form for op in graph.ops()), "it has operators in QOperator form")
     shifter = _Shifter(graph.copy(), activations, weights)
     nodes = [new for node in graph.nodes for new in shifter.replacement(node)]
@@ -42,16 +42,16 @@ class _Shifter:
         is_quantize = node.op == "QuantizeLinear"
         if self._is_private(node.outputs[0] if is_quantize else node.inputs[0]):
             return [self._with_shifted_zero(node)]
-        real = graph.fresh_name(f"{node.name}_real")
+        real, shifted = graph.fresh_name(f"{node.name}_real"), self._with_shifted_zero(node)
         if is_quantize:
-            return [*self._round_trip(node, node.inputs[0], real), replace(node, inputs=(real, *node.inputs[1:]))]
-        return [replace(node, outputs=(real,)), *self._round_trip(node, real, node.outputs[0])]
+            return [*round_like(graph, shifted, node.inputs[0], real), replace(node, inputs=(real, *node.inputs[1:]))]
+        return [replace(node, outputs=(real,)), *round_like(graph, shifted, real, node.outputs[0])]
 
-    def _is_private(self, codes: str) -> bool:
-        """Whether only Q and DQ nodes see these codes."""
+    def _is_private(self, integers: str) -> bool:
+        """Whether only Q and DQ nodes see this integer tensor."""
         graph = self.graph
-        producer, readers = graph.producers.get(codes), graph.consumers(codes)
-        if producer is None or producer.op != "QuantizeLinear" or codes in graph.output_set:
+        producer, readers = graph.producers.get(integers), graph.consumers(integers)
+        if producer is None or producer.op != "QuantizeLinear" or integers in graph.output_set:
             return False
         return is_qdq_node(graph, producer) and all(
             one.op == "DequantizeLinear" and is_qdq_node(graph, one) for one in readers
@@ -64,28 +64,16 @@ class _Shifter:
         wanted = self.weight_type if is_weight else self.activation_type
         if node.op != "DequantizeLinear" or quant.dtype == wanted or (quant.axis is not None and not is_weight):
             return node
-        codes = self._weight(f"{node.name}_codes", _shifted(graph.value(node.inputs[0])))
+        integers = self._weight(f"{node.name}_quantized", _shifted(graph.value(node.inputs[0])))
         shifted = self._with_shifted_zero(node)
-        return replace(shifted, inputs=(codes, *shifted.inputs[1:]))
+        return replace(shifted, inputs=(integers, *shifted.inputs[1:]))
 
     def _with_shifted_zero(self, node: Node) -> Node:
         shape = self.graph.value(node.inputs[1]).shape
         zero = _shifted(quant_of(self.graph, node).zero_point).reshape(shape)
-        proto = NodeProto()
-        proto.CopyFrom(node.proto)
-        if node.op == "QuantizeLinear":  # the zero point alone now states the type
-            del proto.attribute[:]
-            proto.attribute.extend(one for one in node.proto.attribute if one.name != "output_dtype")
-        return replace(node, inputs=(*node.inputs[:2], self._weight(f"{node.name}_zero", zero)), proto=proto)
-
-    def _round_trip(self, like: Node, source: str, result: str) -> list[Node]:
-        grid = self._with_shifted_zero(like).inputs[1:]
-        settings = {key: value for key, value in like.attributes.items() if key in ("axis", "block_size")}
-        codes, name = self.graph.fresh_name(f"{like.name}_codes"), self.graph.fresh_name(f"{like.name}_back")
-        return [
-            Node.make(codes, "QuantizeLinear", (source, *grid), (codes,), settings, origin=like.origin),
-            Node.make(name, "DequantizeLinear", (codes, *grid), (result,), settings, origin=like.origin),
-        ]
+        # The zero point alone now states the type.
+        stated = node.with_attributes({"output_dtype": None}) if node.op == "QuantizeLinear" else node
+        return replace(stated, inputs=(*node.inputs[:2], self._weight(f"{node.name}_zero", zero)))
 
     def _weight(self, stem: str, value: Array) -> str:
         name = self.graph.fresh_name(stem)
@@ -93,6 +81,6 @@ class _Shifter:
         return name
 
 
-def _shifted(codes: Array) -> Array:
-    offset, dtype = (128, np.uint8) if codes.dtype == np.int8 else (-128, np.int8)
-    return np.asarray(codes.astype(np.int16) + offset).astype(dtype)
+def _shifted(integers: Array) -> Array:
+    offset, dtype = (128, np.uint8) if integers.dtype == np.int8 else (-128, np.int8)
+    return np.asarray(integers.astype(np.int16) + offset).astype(dtype)

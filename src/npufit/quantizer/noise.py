@@ -1,18 +1,30 @@
 """Where in a quantised model the signal is lost."""
 
+from msgspec import Struct
+
 from npufit.graph import Array, Graph
 from npufit.numerics.loss import Tally
 from npufit.numerics.reference import Feeds
 from npufit.numerics.streaming import Stream
-from npufit.quantization.result import NoiseSource
+
+LOST_OUTPUT = "quantize-lost-output"  # the rule id of the finding for a ruined output
 
 _GOOD_DB = 25.0  # about what 8 bits leave of a tensor with outliers; a fall to here is nobody's fault
 _SMALLEST_FALL_DB = 6.0
 _SATURATING = frozenset({"Relu", "Clip", "Sigmoid", "Tanh", "Softmax"})
 
 
+class NoiseSource(Struct):
+    """An operator across which the signal-to-noise ratio falls, on the first sample."""
+
+    node: str
+    op: str
+    snr_db_before: float | None  # of its noisiest operand; None when all are exact
+    snr_db_after: float
+
+
 def noise_sources(original: Graph, quantized: Graph, sample: Feeds) -> list[NoiseSource]:
-    """Worst first. Tensors are matched by name, so an operator that was rewritten is judged as a whole."""
+    """The operators that lose most, worst first. Tensors are matched by name, so a rewritten one counts as a whole."""
     measured = _ratios(original, quantized, sample)
     ratios: dict[str, float] = {}
     falls: list[tuple[float, NoiseSource]] = []

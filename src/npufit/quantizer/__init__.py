@@ -1,0 +1,1 @@
+"""The steps of `quantize` that nothing else needs. `npufit.quantization` chooses and writes the parameters."""
