@@ -34,7 +34,7 @@ def entries() -> Iterator[FamilyEntry]:
         for path in _family_files(vendor):
             with skipped_if_broken(vendor.folder.name):
                 family, name = _family(path), path.parent.name
-                names = {name, *(device.name for device in family.device)}
+                names = {name, *(one for device in family.device for one in (device.name, *device.aliases))}
                 if clashes := names & taken:
                     raise InputError(f"Another vendor has a family or chip called {min(clashes)!r}")
                 taken |= names
