@@ -1,0 +1,86 @@
+"""Files that release 0.2.0 wrote still serve. They were made in the working directory /, which is part of a run's
+identity, with a runner that ignores the slope of LeakyRelu:
+
+fix-state          fix leaky.onnx --runner RUNNER -o out.onnx, until the runner failed from its fourth call on
+learned.toml       the same to its end, with --learn
+probe-state.json   probe --runner RUNNER --op LeakyRelu --form float --quick --pack 3, failing from the third call on
+probed.toml        the same to its end, without --pack
+probe-suite        probe --export probe-suite --op LeakyRelu --quick
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from npufit.graph import load
+from npufit.numerics.data.arrays import read_npz
+from npufit.rules.catalog import read_profile
+from tests.simulation.device import StandIn
+from tests.simulation.faults import attribute_ignored
+from tests.support import run_cli
+
+STORED = Path(__file__).parent / "0.2.0"
+RUN = ("--runner", "board {model} {inputs} {outputs}")
+PROBE = ("probe", *RUN, "--op", "LeakyRelu", "--form", "float", "--quick")
+
+
+@pytest.fixture
+def board(monkeypatch):
+    device = StandIn(attribute_ignored("LeakyRelu", "alpha"))
+    device.name = "runner"
+    monkeypatch.setattr("npufit.toolchain.selection.open_toolchain", lambda *_: device)
+    monkeypatch.chdir("/")
+    return device
+
+
+def result_of(*arguments):
+    return json.loads(run_cli(*arguments, "--json").stdout)
+
+
+def test_fix_resumes(board, tmp_path):
+    state = shutil.copytree(STORED / "fix-state", tmp_path / ".out.onnx.npufit-state")
+    result = result_of("fix", STORED / "leaky.onnx", *RUN, "-o", tmp_path / "out.onnx")
+    assert result["confirmed"] and not state.exists()
+    # The third saved call tried that release's alternatives, which need not be today's.
+    assert result["resumed_calls"] >= 2 and board.calls == result["calls"] - result["resumed_calls"]
+
+
+def test_probe_resumes(board, tmp_path):
+    state = Path(shutil.copy(STORED / "probe-state.json", tmp_path / ".p.toml.probe-state.json"))
+    finished = run_cli(*PROBE, "--pack", "3", "-o", tmp_path / "p.toml")
+    assert "Resuming after 3 cases" in finished.stderr and not state.exists()
+    assert [(rule.ops, rule.kind) for rule in read_profile(tmp_path / "p.toml").rule] == [
+        (["LeakyRelu"], "wrong-result")
+    ]
+
+
+def test_a_probe_state_does_not_serve_other_cases(board, tmp_path):
+    shutil.copy(STORED / "probe-state.json", tmp_path / ".p.toml.probe-state.json")
+    finished = run_cli(*PROBE, "--form", "int8", "-o", tmp_path / "p.toml")
+    assert finished.exit_code == 0 and "Starting afresh" in finished.stderr
+
+
+def test_an_exported_suite_is_imported(board, tmp_path):
+    suite = shutil.copytree(STORED / "probe-suite", tmp_path / "suite")
+    outcome = board(load(suite / "0001/model.onnx"), read_npz(suite / "0001/inputs.npz"))
+    np.savez(suite / "0001/outputs.npz", **outcome.outputs)
+    result = result_of("probe", "--import", suite)
+    assert len(result["cases"]) == 8 and any(case["quantized"] for case in result["cases"])
+    assert {(*one["rule"]["ops"], one["rule"]["kind"]) for one in result["rules"]} == {("LeakyRelu", "wrong-result")}
+
+
+@pytest.mark.parametrize("name", ["learned.toml", "probed.toml"])
+def test_a_profile_steers_fix(tmp_path, name):
+    result = result_of("fix", STORED / "leaky.onnx", "--profile", STORED / name, "-o", tmp_path / "out.onnx")
+    assert [node["name"] for node in result["before"]["nodes"] if node["findings"]] == ["leaky"]
+    assert "LeakyRelu" not in {node.op for node in load(tmp_path / "out.onnx").nodes}
+
+
+def test_a_later_probe_knows_the_earlier_ones_rule_as_its_own(board, tmp_path):
+    profile = Path(shutil.copy(STORED / "probed.toml", tmp_path))
+    board.faults = ()
+    assert run_cli(*PROBE, "-o", profile).exit_code == 0
+    assert not read_profile(profile).rule
