@@ -10,7 +10,8 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from npufit.confirmation.logged import read_alone, target_of
+from npufit.api.checking import read_alone
+from npufit.confirmation.logged import target_of
 from npufit.errors import InputError
 from npufit.toolchain.logs import read_logs
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from npufit.api.fixing import fix_graph
 from npufit.api.quantizing import quantize_graph
-from npufit.confirmation.manifest import list_models
+from npufit.confirmation.accuracy import list_models
 from npufit.errors import InputError, ToolchainError, first_line
 from npufit.graph import Array, Graph, load
 from npufit.graph.node import bodies
@@ -26,8 +26,8 @@ from npufit.numerics.equivalence import difference
 from npufit.numerics.noise import judge_outputs
 from npufit.numerics.reference import Feeds
 from npufit.numerics.samples import random_inputs
+from npufit.prediction.check import check
 from npufit.prediction.result import CheckResult
-from npufit.prediction.summary import check
 from npufit.rules.target import Target, resolve
 from npufit.toolchain.seam import Toolchain
 from npufit.toolchain.selection import open_toolchain

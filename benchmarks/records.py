@@ -14,7 +14,7 @@ from collections import Counter
 from pathlib import Path
 
 import npufit
-from npufit.confirmation.manifest import list_models
+from npufit.confirmation.accuracy import list_models
 
 TARGETS = ["tda4vm", "tda4vl", "tda4vh", "am62a", "am67a", "stm32n6", "stm32mp25", "stm32mp23", "sm8650"]
 RUNS = [

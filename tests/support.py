@@ -14,7 +14,7 @@ from onnx import numpy_helper
 from npufit.cli import npufit
 from npufit.graph import load
 from npufit.graph.runtime import ir_version_for
-from npufit.prediction.summary import check
+from npufit.prediction.check import check
 from npufit.rules.target import resolve
 
 SHARED = Path(os.environ.get("NPUFIT_SHARED", Path(__file__).parents[2] / "shared"))

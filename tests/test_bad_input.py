@@ -18,7 +18,7 @@ from npufit.cli.options import parse_shapes
 from npufit.errors import InputError
 from npufit.files import read_text
 from npufit.graph import load
-from npufit.prediction.summary import check
+from npufit.prediction.check import check
 from npufit.report.terminal import as_json
 from npufit.rewrites.cleanup import make_static
 from npufit.rules.target import resolve

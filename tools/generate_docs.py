@@ -14,15 +14,15 @@ from pathlib import Path
 
 import msgspec
 
+from npufit.api.checking import CheckedSideBySide, Logged
 from npufit.api.fixing import Fixed
 from npufit.api.probing import Exported, Probed
 from npufit.api.quantizing import Quantized
 from npufit.api.splitting import Parted
 from npufit.comparison.result import CompareResult
-from npufit.confirmation.result import ConfirmedNode, ConfirmedResult, LogResult
+from npufit.confirmation.result import ConfirmedNode, ConfirmedResult
 from npufit.graph.features import MODEL_FEATURES, OP_FEATURES, TENSOR_FEATURES
 from npufit.prediction.result import CheckResult
-from npufit.prediction.side_by_side import SideBySide
 from npufit.reduction.result import ReduceResult
 from npufit.repair.result import HealResult
 from npufit.rewrites.registry import Rewrite, all_rewrites
@@ -39,7 +39,7 @@ _FINDINGS = {
     "Accuracy and speed": ("accuracy", "slow"),
 }
 _RESULTS: dict[str, tuple[type, ...]] = {
-    "check": (CheckResult, ConfirmedResult, LogResult, SideBySide),
+    "check": (CheckResult, ConfirmedResult, Logged, CheckedSideBySide),
     "fix": (Fixed, HealResult),
     "compare": (CompareResult,),
     "reduce": (ReduceResult,),

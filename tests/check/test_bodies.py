@@ -11,8 +11,8 @@ from npufit.graph import load
 from npufit.graph.bodies import inline_branches
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
+from npufit.prediction.check import check
 from npufit.prediction.judge import Judge
-from npufit.prediction.summary import check
 from npufit.rules.schema import Profile, Rule
 from npufit.rules.target import resolve
 from npufit.toolchain.selection import open_toolchain

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from npufit.prediction.check import check
 from npufit.prediction.partitions import partition
-from npufit.prediction.summary import check
 from npufit.rules.schema import Partitioning
 from npufit.rules.target import resolve
 from tests.support import graph

@@ -6,8 +6,8 @@ import msgspec
 import pytest
 
 from npufit.errors import InputError
+from npufit.prediction.check import check
 from npufit.prediction.conditions import predicate
-from npufit.prediction.summary import check
 from npufit.rules.schema import Limit, Profile
 from npufit.rules.target import resolve
 from tests.support import graph

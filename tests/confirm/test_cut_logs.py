@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from npufit.confirmation.logged import confirm_by_log, read_alone, target_of
+from npufit.api.checking import read_alone
+from npufit.confirmation.logged import confirm_by_log, target_of
 from npufit.errors import InputError
 from npufit.graph import save
 from npufit.toolchain.logs import read_logs

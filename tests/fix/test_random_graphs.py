@@ -10,7 +10,7 @@ from npufit.api.fixing import fix_graph
 from npufit.graph import load, to_proto
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
-from npufit.prediction.summary import check
+from npufit.prediction.check import check
 from npufit.rules.target import resolve
 from npufit.search.chains import INTERNAL_ERROR
 from tests.fix.random_graphs import random_graph

@@ -11,7 +11,7 @@ from npufit.api.fixing import fix_graph
 from npufit.errors import InputError
 from npufit.examples import build, examples
 from npufit.graph import load, to_proto
-from npufit.prediction.summary import check
+from npufit.prediction.check import check
 from npufit.rewrites import registry
 from npufit.rewrites.registry import Grade, Rewrite
 from npufit.rules.schema import Profile, Rule

@@ -6,7 +6,7 @@ import pytest
 from npufit.errors import ToolchainError
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
-from npufit.prediction.summary import check
+from npufit.prediction.check import check
 from npufit.repair.workflow import HealOptions, heal
 from npufit.rules.schema import Profile, Rule
 from npufit.rules.target import Target, resolve

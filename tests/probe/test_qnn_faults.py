@@ -7,7 +7,7 @@ import pytest
 
 from npufit.graph import load
 from npufit.numerics.samples import random_inputs
-from npufit.prediction.summary import check
+from npufit.prediction.check import check
 from npufit.probing.case import Case
 from npufit.probing.verdicts import classify
 from npufit.rules.target import resolve

@@ -10,7 +10,7 @@ from npufit.api.fixing import fix_graph
 from npufit.graph import QuantParams, load, to_proto
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
-from npufit.prediction.summary import check
+from npufit.prediction.check import check
 from npufit.quantization.parameters import holds_exactly, operand_parameters
 from npufit.quantization.scheme import QuantScheme
 from npufit.rewrites.candidate import propose

@@ -118,7 +118,7 @@ def test_real_output_fits_the_published_schemas(tmp_path):
     gate, out = saved(tmp_path), tmp_path / "out.onnx"
     runs = [
         ("CheckResult", "check", gate, *GATE, "--accept", GATE_RULE, "--fail-on", "slow"),
-        ("SideBySide", "check", gate, "-t", "tda4vh,stm32n6"),
+        ("CheckedSideBySide", "check", gate, "-t", "tda4vh,stm32n6"),
         ("ConfirmedResult", "check", gate, *GATE, "--runner", RUNNER),
         ("Fixed", "fix", gate, *GATE, "-o", out),
         ("HealResult", "fix", gate, "--runner", RUNNER, "-o", out),

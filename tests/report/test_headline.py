@@ -11,14 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import npufit
-from npufit.confirmation.merge import Merger
+from npufit.confirmation.merge import Merger, conclude
 from npufit.confirmation.result import OutputCheck
-from npufit.confirmation.totals import conclude
 from npufit.graph import to_proto
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
-from npufit.prediction.answers import all_findings
-from npufit.prediction.summary import check
+from npufit.prediction.check import check
+from npufit.prediction.result import all_findings
 from npufit.report.confirm import confirmed_document
 from npufit.rules import catalog
 from npufit.rules.target import resolve

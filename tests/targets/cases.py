@@ -4,7 +4,7 @@ import numpy as np
 from onnx import helper, numpy_helper
 
 from npufit.graph import load
-from npufit.prediction.summary import check
+from npufit.prediction.check import check
 from npufit.rules.target import resolve
 from tests.support import model
 

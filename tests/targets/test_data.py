@@ -9,8 +9,8 @@ import onnx
 import pytest
 
 from npufit.graph import load
+from npufit.prediction.check import check
 from npufit.prediction.judge import CompiledRule
-from npufit.prediction.summary import check
 from npufit.rewrites.registry import all_rewrites
 from npufit.rules import catalog
 from npufit.rules.target import releases_of, resolve

@@ -9,7 +9,7 @@ import pytest
 
 from npufit.graph import load
 from npufit.numerics.reference import run
-from npufit.prediction.summary import check
+from npufit.prediction.check import check
 from npufit.rules import catalog
 from npufit.rules.schema import Profile
 from npufit.rules.target import resolve

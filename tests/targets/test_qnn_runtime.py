@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from npufit.graph import load
-from npufit.prediction.summary import check
+from npufit.prediction.check import check
 from npufit.rules.target import resolve
 from npufit.toolchain.selection import open_toolchain
 from tests.support import model

@@ -8,7 +8,7 @@ from functools import cache
 import pytest
 
 from npufit.graph import load
-from npufit.prediction.summary import check
+from npufit.prediction.check import check
 from npufit.rules.target import resolve
 from tests.support import SHARED, needs_shared
 from tests.targets.cases import findings

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from npufit.graph import load
-from npufit.prediction.summary import check
+from npufit.prediction.check import check
 from npufit.rules.target import resolve
 from tests.support import model
 from tests.targets.cases import assert_only_first_draws, checked, findings, floats, ints, one, quantized

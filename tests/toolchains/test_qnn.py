@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from npufit.confirmation.manifest import read_manifest
+from npufit.confirmation.accuracy import read_manifest
 from npufit.errors import InputError, ToolchainError
 from npufit.rules.target import resolve
 from npufit.toolchain.selection import open_toolchain

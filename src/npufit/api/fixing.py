@@ -15,10 +15,10 @@ from npufit.graph.bodies import inline_branches
 from npufit.graph.checker import checked
 from npufit.graph.work import operations
 from npufit.numerics.reference import Feeds
+from npufit.prediction.check import check
 from npufit.prediction.judge import Judge
 from npufit.prediction.policy import Policy
 from npufit.prediction.result import CheckResult
-from npufit.prediction.summary import check
 from npufit.report.fix import fix_document
 from npufit.rewrites.registry import all_rewrites, rewrites_for
 from npufit.rewrites.sample_values import SampleValues

@@ -19,9 +19,8 @@ from npufit.graph.validation import require_nodes
 from npufit.numerics.loss import Loss, measure_loss
 from npufit.numerics.reference import Feeds
 from npufit.numerics.samples import random_inputs
-from npufit.prediction.answers import conclude, rightness
-from npufit.prediction.result import CheckResult, Finding
-from npufit.prediction.summary import check
+from npufit.prediction.check import check
+from npufit.prediction.result import CheckResult, Finding, rightness, set_answers
 from npufit.quantization.calibration import calibrate
 from npufit.quantization.parameters import plan_parameters, real_tensors
 from npufit.quantization.scheme import OPSET_WITH_CHANNEL_SCALES, QuantScheme
@@ -248,7 +247,7 @@ def _checked_with_loss(attempt: _Attempt, target: Target) -> CheckResult:
             result.findings.append(Finding(LOST_OUTPUT, "wrong-result", "measured", message, source, advice=advice))
     usable = {loss.output for loss in attempt.loss if not loss.is_lost}
     if usable != attempt.graph.output_set:
-        conclude(result, right="fault" if rightness(result) == "fault" else "not-compared")
+        set_answers(result, right="fault" if rightness(result) == "fault" else "not-compared")
     return result
 
 

@@ -1,7 +1,9 @@
 """`npufit split`: cuts a model into an NPU head and a CPU tail, and proves that together they equal the original."""
 
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,23 +13,25 @@ from msgspec import Struct
 from npufit.api.report import Report
 from npufit.api.request import File, Names, Request, command, listed
 from npufit.errors import InputError, first_line
-from npufit.graph import Graph, Node, Weight, cut, to_proto
+from npufit.files import check_destination, output_folder
+from npufit.graph import Graph, Node, Weight, cut, save, to_proto
 from npufit.graph.checker import checked
+from npufit.graph.marks import is_marked, mark
 from npufit.graph.runtime import RunError
 from npufit.numerics.equivalence import Difference, output_difference
 from npufit.numerics.reference import Feeds, Reference, is_random
 from npufit.numerics.samples import random_inputs
-from npufit.prediction.boundary import Boundary, best_boundary
+from npufit.prediction.boundary import Boundary, best_boundary, boundary_at
+from npufit.prediction.check import check
 from npufit.prediction.cut_options import VendorOption, cut_options
 from npufit.prediction.judge import Judge
 from npufit.prediction.result import CheckResult
-from npufit.prediction.summary import check
 from npufit.report.split import split_document
 from npufit.rules.target import Target
-from npufit.splitting.named import boundary_at
-from npufit.splitting.writing import destinations, write
+from npufit.toolchain.process import interruptions_held
 
 _SMALL_HEAD = 0.9
+_MARK = "npufit.split"
 
 
 @dataclass(kw_only=True)
@@ -88,12 +92,12 @@ def split(options: SplitOptions) -> Parted:
     options.refuse_toolchain("split")
     target, graph = options.resolve(required=False), options.graph
     options.claim(output=options.output)
-    files = None if options.output is None else destinations(Path(options.output), options.files)
+    files = None if options.output is None else _destinations(Path(options.output), options.files)
     has_rules = options.target or options.profile
     head, tail, result = head_and_tail(graph, target if has_rules else None, listed(options.at), options.samples)
     head, tail = checked(head, graph), checked(tail, graph)
     if files:
-        write(head, tail, files)
+        _write(head, tail, files)
         result.head.path, result.tail.path = map(str, files)
     return result.attach(options, head, tail)
 
@@ -214,3 +218,37 @@ def _notes(graph: Graph, boundary: Boundary, is_named: bool) -> list[str]:
         notes.append("Much of the compute is in the tail. `npufit fix` may cure what ends the head; split its result.")
     pinned = [name for name in graph.source.dynamic_inputs if graph.inputs[name].shape is not None]
     return notes + [f"The symbolic batch of input {name!r} is 1 in both models." for name in pinned]
+
+
+def _destinations(output: Path, inputs: Sequence[Path]) -> tuple[Path, Path]:
+    """DIR gives DIR/head.onnx and DIR/tail.onnx. NAME.onnx gives NAME_head.onnx and NAME_tail.onnx."""
+    if output.suffix.lower() == ".onnx" and not output.is_dir():
+        paths = output.with_stem(f"{output.stem}_head"), output.with_stem(f"{output.stem}_tail")
+    elif output.exists() and not output.is_dir():
+        raise InputError(f"{output} is a file. Give a folder, or a name that ends in .onnx.")
+    else:
+        paths = output / "head.onnx", output / "tail.onnx"
+    for path in paths:
+        if path.parent.exists() or path.parent != output:
+            check_destination(path, inputs, partial(is_marked, key=_MARK))
+        if path.is_symlink() or (path.exists() and not path.is_file()):  # a finished draft is moved over it
+            raise InputError(f"{path} is a link or a device, so it is left alone. Choose another output path.")
+    return paths
+
+
+def _write(head: Graph, tail: Graph, paths: tuple[Path, Path]) -> None:
+    """Writes both models or neither."""
+    folder = paths[0].parent
+    with output_folder(folder), tempfile.TemporaryDirectory(prefix=".npufit-", dir=folder) as scratch:
+        for role, part, path in zip(("head", "tail"), (head, tail), paths):
+            try:
+                save(part, Path(scratch, path.name), edit=partial(mark, key=_MARK, value=role))
+            except InputError as error:  # it names the draft, which the user knows nothing of
+                raise InputError(str(error).replace(str(Path(scratch)), str(folder))) from error
+        drafts = sorted(Path(scratch).iterdir(), reverse=True)  # external data before the model that needs it
+        for final in (folder / draft.name for draft in drafts):
+            if final not in paths and final.exists():
+                raise InputError(f"{final} exists already. Move it or choose another output path.")
+        with interruptions_held():
+            for draft in drafts:
+                draft.replace(folder / draft.name)

@@ -34,7 +34,7 @@ def command(
 
     request = Request(None, **options)
     chosen = request.resolve()
-    with request.toolchain(chosen) as toolchain:
-        result = measure(folder, chosen, toolchain, shape, manifest, tell)
+    with request.session(chosen) as session:
+        result = measure(folder, chosen, session, shape, manifest, tell)
     print_result(result, accuracy_document(result), as_json)
     sys.exit(0 if result.ok else 1)

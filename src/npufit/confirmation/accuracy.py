@@ -1,19 +1,27 @@
 """Measures how often the rules alone agree with a real toolchain, over a folder of models."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct
 
-from npufit.confirmation.manifest import Shapes, list_models
+from npufit.device.session import Session
 from npufit.errors import InputError, ToolchainError
+from npufit.files import read_text
 from npufit.graph import Graph, load
-from npufit.prediction.result import CheckResult
-from npufit.prediction.summary import check
+from npufit.prediction.check import check
+from npufit.prediction.result import CheckResult, all_findings
 from npufit.rules.schema import Placement
 from npufit.rules.target import Target
-from npufit.toolchain.seam import Outcome, Platform, Toolchain
+from npufit.text import table_rows
+from npufit.toolchain.seam import Outcome, Platform
+
+Shapes = Mapping[str, Sequence[int]]
+MANIFEST = "MANIFEST.tsv"
+_SHAPE_COLUMNS = ("shapes", "shapes_to_test")
+_SHAPE = re.compile(r"(.+)\[([0-9,x ]{0,200})\]")
 
 
 class Miss(Struct):
@@ -34,7 +42,7 @@ class ModelAccuracy(Struct, kw_only=True):
     predicted_cpu_ops: list[str] = []
     actual_cpu_ops: list[str] = []
     agrees: bool = False  # in the number of partitions and in the kinds of operator on the CPU
-    nodes: int = 0  # operators that the toolchain placed; constants and Q/DQ wrappers do not count
+    nodes: int = 0  # operators that the toolchain placed; constants and Q/DQ nodes do not count
     misses: list[Miss] = []
 
 
@@ -59,7 +67,7 @@ class AccuracyResult(Struct, kw_only=True):
 def measure(
     folder: Path,
     target: Target,
-    toolchain: Toolchain,
+    session: Session,
     shapes: Shapes | None = None,
     manifest: Path | None = None,
     progress: Callable[[str], None] = lambda text: None,
@@ -71,7 +79,8 @@ def measure(
         progress(f"[{index}/{len(listed)}] {file}")
         try:
             graph = _load(folder / file, shapes or {}, own_shapes)
-            models.append(_compare(file, graph, check(graph, target), toolchain(graph, None)))
+            predicted = check(graph, target)
+            models.append(_compare(file, graph, predicted, session.run_one(graph, None, file, is_patient=True)))
         except InputError as error:
             models.append(ModelAccuracy(file=file, status="unreadable", message=str(error)))
     if all(model.status == "unreadable" for model in models):
@@ -79,9 +88,9 @@ def measure(
     return AccuracyResult(
         target=target.name,
         sdk=target.sdk,
-        toolchain=toolchain.name,
-        version=toolchain.version,
-        platform=toolchain.platform,
+        toolchain=session.toolchain.name,
+        version=session.toolchain.version,
+        platform=session.toolchain.platform,
         models_compared=sum(model.status == "compared" for model in models),
         models_agreeing=sum(model.agrees for model in models),
         nodes=sum(model.nodes for model in models),
@@ -101,8 +110,7 @@ def _compare(file: str, graph: Graph, predicted: CheckResult, outcome: Outcome) 
     if outcome.placement is None:
         if outcome.status == "ok":
             raise ToolchainError("The toolchain does not say where nodes run. A runner must write {placement}.")
-        findings = [*predicted.findings, *(finding for node in predicted.nodes for finding in node.findings)]
-        foreseen = any(finding.kind == "crash" and finding.fails for finding in findings)
+        foreseen = any(finding.kind == "crash" and finding.fails for finding in all_findings(predicted))
         return ModelAccuracy(file=file, status="not-compiled", message=outcome.message, failure_predicted=foreseen)
     ours = dict(zip(graph.nodes, predicted.nodes))
     placed = [
@@ -135,3 +143,40 @@ def _compare(file: str, graph: Graph, predicted: CheckResult, outcome: Outcome) 
 def _side(placement: Placement) -> Placement:
     """A node that is fused away costs the CPU nothing, just like one on the NPU. Our `unknown` agrees with nothing."""
     return "npu" if placement == "folded" else placement
+
+
+def list_models(folder: Path, manifest: Path | None = None) -> dict[str, Shapes]:
+    """Every model's path within the folder, with the input shapes that the manifest gives it."""
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder. Name one that holds .onnx files; for one model, use check --run.")
+    paths = sorted(path for path in folder.rglob("*") if path.suffix.lower() == ".onnx" and path.is_file())
+    if not paths:
+        raise InputError(f"{folder} holds no .onnx file. Check the path.")
+    if manifest is None and (folder / MANIFEST).is_file():
+        manifest = folder / MANIFEST
+    shapes = read_manifest(manifest) if manifest else {}
+    files = (path.relative_to(folder).as_posix() for path in paths)
+    return {file: shapes.get(file, {}) for file in files}
+
+
+def read_manifest(path: Path) -> dict[str, Shapes]:
+    """A table with the columns `file` and `shapes`, the latter written like `x[1,3,224,224]; rate[]`."""
+    shapes = {}
+    for cells, _ in table_rows(read_text(path).splitlines(), _SHAPE_COLUMNS):
+        file = Path(cells.get("file", "").replace("\\", "/"))
+        if file.suffix.lower() == ".onnx":
+            column = next(name for name in _SHAPE_COLUMNS if name in cells)
+            shapes[file.as_posix()] = _parse_shapes(cells[column], path)
+    if not shapes:
+        raise InputError(f"{path} has no columns file and shapes with an .onnx file below. See docs/accuracy.md.")
+    return shapes
+
+
+def _parse_shapes(cell: str, path: Path) -> Shapes:
+    shapes = {}
+    for entry in filter(str.strip, cell.split(";")):
+        match = _SHAPE.fullmatch(entry.strip())
+        if not match:
+            raise InputError(f"{path} has the shape {entry.strip()[:80]!r}. Write it like input[1,3,224,224].")
+        shapes[match[1].strip()] = [int(size) for size in re.findall("[0-9]+", match[2])]
+    return shapes

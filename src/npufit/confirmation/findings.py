@@ -25,15 +25,15 @@ class FailedCall(Message):
     """Stands for a failure that no known message in the log explains."""
 
 
-def witness(account: Account) -> str:
-    """Who confirmed it, and on what."""
+def toolchain_label(account: Account) -> str:
+    """The toolchain with its version, and what it ran on."""
     if account.platform == "runner":
         return "the runner, on whatever stands behind it"
     return f"{' '.join(filter(None, (account.tool, account.version)))}, {_PLATFORMS[account.platform]}"
 
 
 def _measured(account: Account, rule: str, kind: Kind, message: str, advice: str = "") -> Finding:
-    return ToolchainFinding(f"toolchain-{rule}", kind, "measured", message, witness(account), advice=advice)
+    return ToolchainFinding(f"toolchain-{rule}", kind, "measured", message, toolchain_label(account), advice=advice)
 
 
 def _some(names: Sequence[str], most: int = _MOST_NAMES) -> str:

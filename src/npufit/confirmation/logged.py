@@ -1,4 +1,4 @@
-"""check --log."""
+"""`check --log`: reads the target from a log, and sets the log beside the prediction or lets it stand alone."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,11 +6,11 @@ from pathlib import Path
 
 from npufit.confirmation import findings
 from npufit.confirmation.merge import Merger, predicted_placements
-from npufit.confirmation.result import ConfirmedResult, LogResult
+from npufit.confirmation.result import ConfirmedResult
 from npufit.errors import InputError
 from npufit.graph import Graph
+from npufit.prediction.check import check
 from npufit.prediction.result import Finding
-from npufit.prediction.summary import check
 from npufit.rules import catalog
 from npufit.rules.schema import Precision
 from npufit.rules.target import Target, find_device, resolve
@@ -62,21 +62,15 @@ def confirm_by_log(graph: Graph, target: Target, reading: Reading) -> ConfirmedR
     return Merger(graph, replace(target, precision=predicted.precision), predicted, account, located).merge()
 
 
-def read_alone(target: Target, reading: Reading) -> LogResult:
+def findings_without_model(reading: Reading) -> tuple[list[Finding], bool | None]:
+    """The log's findings, and whether the model runs whole. None means that the log does not show it."""
     account = reading.account
     _admit(account)
     on_cpu = _fallbacks(account)
     explained = [findings.from_message(message) for message in account.messages if message.kind]
-    is_whole = reading.is_complete and not account.gap and (account.built or not account.shows_crash)
-    return LogResult(
-        target=target.name,
-        sdk=target.sdk if account.version else None,
-        whole=False if on_cpu else True if is_whole else None,
-        partitions=account.partitions,
-        findings=[*explained, *findings.from_accuracy(account), *on_cpu, *findings.conversions(account)],
-        toolchain=account,
-        notes=account.notes,
-    )
+    is_complete = reading.is_complete and not account.gap and (account.built or not account.shows_crash)
+    found = [*explained, *findings.from_accuracy(account), *on_cpu, *findings.conversions(account)]
+    return found, False if on_cpu else True if is_complete else None
 
 
 def _fallbacks(account: Account) -> list[Finding]:

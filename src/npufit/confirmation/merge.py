@@ -1,27 +1,39 @@
-"""The toolchain's word over the prediction. What it does not speak of stays predicted."""
+"""Lays the toolchain's word over the prediction. What it does not speak of stays predicted."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec import UNSET
 from msgspec.structs import asdict
 
 from npufit.confirmation import findings
-from npufit.confirmation.blame import blame
 from npufit.confirmation.result import ConfirmedNode, ConfirmedResult, Disagreement, Predicted
-from npufit.confirmation.totals import add_up
 from npufit.graph import Graph, Node
 from npufit.graph.bodies import is_decided
+from npufit.graph.features import reader
 from npufit.numerics.data.names import TensorNames
-from npufit.prediction.result import CheckResult, Finding, NodeResult
-from npufit.rules.schema import Placement
+from npufit.prediction.check import divide_compute
+from npufit.prediction.conditions import Clause
+from npufit.prediction.partitions import partition
+from npufit.prediction.result import (
+    CheckResult,
+    Finding,
+    NodeResult,
+    Rightness,
+    Wholeness,
+    rightness,
+    set_answers,
+    wholeness,
+)
+from npufit.rules.schema import Partitioning, Placement
 from npufit.rules.target import Target
-from npufit.toolchain.account import Account, Located, Placed, Step
+from npufit.toolchain.account import Account, Located, Message, Placed, Step
 
 _WHERE = {"npu": "on the NPU", "cpu": "on the CPU", "gpu": "on the GPU", "hybrid": "hybrid", "folded": "folded away"}
 # What a build that went well disproves. An emulator never clears a defect that was seen only on boards.
 _DISPROVED_BY = {"compiler": ("compiler",), "emulator": ("compiler", "emulator"), "board": ("compiler", "emulator")}
 _TIDIED = "The toolchain got the model with its shapes pinned and stored, so findings about your own file still stand."
+_MOST_ADDED_WORDS = 4
 
 
 def predicted_placements(graph: Graph, predicted: CheckResult) -> dict[str, Placement]:
@@ -64,7 +76,7 @@ class Merger:
         """`was_tidied`: the toolchain saw the model with shapes that the user's file lacks."""
         for node, result in zip(self.graph.nodes, self.predicted.nodes):
             self.nodes[node.name] = self._node(node, result)
-        self._follow_wrappers()
+        self._follow_qdq_nodes()
         self._add_costs()
         self._add_doubts()
         self._add_messages()
@@ -124,7 +136,7 @@ class Merger:
                 Disagreement(node.name, message, list(dict.fromkeys(one.rule for one in refuted)))
             )
 
-    def _follow_wrappers(self) -> None:
+    def _follow_qdq_nodes(self) -> None:
         """A Q or DQ node that the vendor does not list leaves the CPU when its operator does."""
         needed = {part.name for op in self.graph.ops() if self.nodes[op.name].placement == "cpu" for part in op.nodes}
         for name, node in self.nodes.items():
@@ -159,7 +171,7 @@ class Merger:
             return
         names = TensorNames(self.graph)
         for message in self.account.messages:
-            suspects = blame(self.graph, message, self.nodes, names)
+            suspects = _blame(self.graph, message, self.nodes, names)
             if message.kind is None:
                 continue
             finding = findings.from_message(message, suspects)
@@ -215,4 +227,95 @@ class Merger:
         if self.located.nodes or account.built or account.counts or account.accuracy or account.messages:
             result.claim = "confirmed"
         result.nodes, result.findings, result.notes = list(self.nodes.values()), self.findings, self.notes
-        return add_up(self.graph, result, self.located.groups, self.target.partitioning)
+        return _add_up(self.graph, result, self.located.groups, self.target.partitioning)
+
+
+def _blame(graph: Graph, message: Message, results: Mapping[str, NodeResult], names: TensorNames) -> list[str]:
+    """Sets `message.nodes` where the message or our rules single them out. Otherwise returns the suspects."""
+    named = (node for subject in message.subjects for node in _named(graph, names, subject))
+    message.nodes = list(dict.fromkeys(named))
+    if message.nodes:
+        return []
+    fits = Clause(message.when, reader, message.id)
+    ops = [op for op in graph.ops() if op.type in message.ops or not message.ops]
+    ops = [op for op in ops if message.kind != "wrong-result" or results[op.name].placement != "cpu"]
+    suspects = [op.name for op in ops if fits(op) is not False]
+    foreseen = [name for name in suspects if any(one.kind == message.kind for one in results[name].findings)]
+    if not message.ops:
+        return foreseen if message.kind == "crash" else []
+    if foreseen or message.when or len(suspects) == 1:
+        message.nodes = foreseen or suspects
+        return []
+    return suspects
+
+
+def _named(graph: Graph, names: TensorNames, subject: str) -> list[str]:
+    """A subject is a node, a tensor or an operator type. Importers add words to the names of what they derive."""
+    if graph.node(subject):
+        return [subject]
+    stem = subject
+    for _ in range(_MOST_ADDED_WORDS):
+        if (tensor := names.find(stem)) and tensor in graph.producers:
+            return [graph.producers[tensor].name]
+        stem = stem.rpartition("_")[0] or stem
+    return [node.name for node in graph.nodes if node.op == subject] if subject.isalpha() else []
+
+
+def _add_up(
+    graph: Graph, result: ConfirmedResult, listed: list[list[str]] | None, partitioning: Partitioning
+) -> ConfirmedResult:
+    """Works out the partitions, shares and answers again, now that the nodes have their real placement.
+
+    `listed` holds the subgraphs where the vendor lists them. Its count outranks ours in any case.
+    """
+    nodes = {node.name: one for node, one in zip(graph.nodes, result.nodes)}
+    stated = result.toolchain.partitions
+    groups = _groups(graph, nodes, listed, partitioning)
+    result.partitions = len(groups) if stated is None else stated
+    if result.target and stated not in (None, result.predicted.partitions):
+        message = f"NPU partitions: predicted {result.predicted.partitions}, really {stated}."
+        result.disagreements.insert(0, Disagreement(None, message))
+    groups = groups if len(groups) == result.partitions else []
+    group_of = {node.name: index for index, group in enumerate(groups) for node in group}
+    for name, node in nodes.items():
+        node.partition = group_of.get(name)
+    result.compute_share, result.subgraphs = divide_compute(graph, result.nodes, groups)
+    if stated and stated > 1 and wholeness(result) != "fallback":
+        result.findings.append(findings.split(result.toolchain))
+    conclude(result)
+    return result
+
+
+def conclude(result: ConfirmedResult) -> None:
+    """Sets `whole` and `right` from the findings, and from how far the toolchain got."""
+    set_answers(result, _wholeness(result), _rightness(result))
+
+
+def _wholeness(result: ConfirmedResult) -> Wholeness:
+    placed, account = wholeness(result), result.toolchain
+    if placed not in ("on-npu", "unknown"):
+        return placed
+    return "not-built" if account.shows_crash and not account.built else "partial-log" if account.gap else placed
+
+
+def _rightness(result: ConfirmedResult) -> Rightness:
+    predicted, account = rightness(result), result.toolchain
+    if predicted in ("fault", "undecided"):
+        return predicted
+    if any(output.usable is None for output in result.outputs):
+        return "not-compared"
+    if account.gap or not (result.outputs or account.accuracy):
+        return "not-run"
+    is_doubted = any(one.kind == "wrong-result" and one.origin == "toolchain" for one in result.findings)
+    is_doubted |= any(output.remark or not output.within_noise for output in result.outputs)
+    return "outputs-noisy" if is_doubted else "outputs-agree"
+
+
+def _groups(
+    graph: Graph, nodes: Mapping[str, NodeResult], listed: list[list[str]] | None, partitioning: Partitioning
+) -> list[list[Node]]:
+    operators = {op.name: op.node for op in graph.ops()}
+    if listed is not None:
+        return [[operators[name] for name in group if name in operators] for group in listed]
+    judged = (node for node in graph.nodes if node.name in operators or graph.is_constant(node))
+    return partition(graph, {node for node in judged if nodes[node.name].placement == "cpu"}, partitioning).groups

@@ -1,8 +1,8 @@
 """What `check --run` and `check --log` return: the result of `check`, with the toolchain's word put first."""
 
-from msgspec import UNSET, Struct, UnsetType, field
+from msgspec import UNSET, Struct, field
 
-from npufit.prediction.result import CheckResult, Finding, NodeResult, passes
+from npufit.prediction.result import CheckResult, NodeResult
 from npufit.rules.schema import Placement
 from npufit.toolchain.account import Account, Basis
 
@@ -53,22 +53,3 @@ class ConfirmedResult(CheckResult, kw_only=True):
         is_weighed = self.fail_on is UNSET or not {"wrong-result", "unknown"}.isdisjoint(self.fail_on)
         is_unjudged = is_weighed and any(one.usable is None for one in self.outputs)
         return super().ok and not is_unjudged and not self.toolchain.gap
-
-
-class LogResult(Struct, kw_only=True):
-    """A log without its model. The vendor's own names are in `toolchain.steps`."""
-
-    claim: str = "confirmed"
-    target: str | None
-    sdk: str | None
-    whole: bool | None
-    partitions: int | None
-    findings: list[Finding]
-    nodes: list[NodeResult] = []
-    toolchain: Account
-    notes: list[str]
-    fail_on: list[str] | UnsetType = UNSET
-
-    @property
-    def ok(self) -> bool:
-        return passes(self, [self.whole]) and not self.toolchain.gap

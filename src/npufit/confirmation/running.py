@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from npufit.confirmation import findings
-from npufit.confirmation.merge import Merger, predicted_placements
+from npufit.confirmation.merge import Merger, conclude, predicted_placements
 from npufit.confirmation.result import ConfirmedResult, OutputCheck
-from npufit.confirmation.totals import conclude
 from npufit.device.session import Session
 from npufit.errors import first_line
 from npufit.graph import Graph
@@ -15,8 +14,8 @@ from npufit.numerics.noise import OutputJudge, OutputVerdict, Precision, worst_o
 from npufit.numerics.noise.outputs import sample_limit_notes
 from npufit.numerics.reference import Feeds
 from npufit.numerics.samples import random_inputs
+from npufit.prediction.check import check
 from npufit.prediction.result import CheckResult
-from npufit.prediction.summary import check
 from npufit.rules.target import Target
 from npufit.toolchain.account import Account, Located, Placed, ReadOutcome, node_called
 from npufit.toolchain.messages import known_messages
@@ -113,7 +112,7 @@ def _add_failure(account: Account, outcome: Outcome) -> None:
     """A known message says more than the bare failure, and takes its place."""
     if not any(message.kind == "crash" and message.evidence != "inferred" for message in account.messages):
         advice = "`npufit reduce` with the same --run or --runner finds the nodes that cause it."
-        meaning, source = _FAILURES[outcome.status], findings.witness(account)
+        meaning, source = _FAILURES[outcome.status], findings.toolchain_label(account)
         account.messages.append(
             findings.FailedCall(
                 f"toolchain-{outcome.status}", outcome.message, meaning, "measured", source, "crash", advice

@@ -11,7 +11,7 @@ from npufit.graph.features import OP_FEATURES, AnyOf, FeatureValue, reader
 from npufit.graph.node import attribute_value
 from npufit.graph.runtime import NEWEST_RUNNABLE_OPSET
 from npufit.graph.shapes import schema_of
-from npufit.prediction.patterns import COMMUTATIVE
+from npufit.prediction.conditions import COMMUTATIVE
 
 Key = tuple[int, str]  # a step, and a feature of it
 

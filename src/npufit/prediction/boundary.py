@@ -1,13 +1,16 @@
 """Where to cut a model into a head that is predicted to run whole on the NPU and a tail for the CPU."""
 
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 
-from npufit.graph import Graph, Node, Op, Tensor, cut
+from npufit.errors import InputError, did_you_mean
+from npufit.graph import Graph, Node, Op, Patch, Tensor, cut
+from npufit.graph.cutting import ancestors
 from npufit.graph.operators import is_qdq_node
 from npufit.graph.work import operations, stored_bytes
 from npufit.prediction.judge import Judge
 from npufit.prediction.prediction import Prediction, predict
+from npufit.quantization.writer import round_like
 from npufit.rules.schema import FAILING_KINDS
 
 # The data decides their control flow or the size or order of their results. Without a target they start the tail.
@@ -30,14 +33,14 @@ def best_boundary(graph: Graph, judge: Judge | None = None) -> Boundary | None:
     """The largest head, less a little compute where that lets fewer bytes cross. None if no operator can be in it."""
     whole = predict(graph, judge) if judge else None
     obstacles = _obstacles(graph, whole)
-    code_types = judge.target.family.boundary_codes if judge else None
+    integer_types = judge.target.family.boundary_codes if judge else None
     for _ in range(_MAX_RETREATS):
         head = _upstream_of(graph, obstacles)
         if len(head) < sum(1 for _ in graph.ops()):
             _give_back(graph, head)
         if not head:
             return None
-        boundary = boundary_around(graph, head, code_types, obstacles)
+        boundary = boundary_around(graph, head, integer_types, obstacles)
         # Being last changes some verdicts: an importer may fail on an output, or lose a fusion.
         further = _new_faults(graph, boundary, judge, whole) if judge and whole else {}
         if not further:
@@ -49,10 +52,10 @@ def best_boundary(graph: Graph, judge: Judge | None = None) -> Boundary | None:
 def boundary_around(
     graph: Graph,
     operators: Collection[Node],
-    code_types: Collection[str] | None = None,
+    integer_types: Collection[str] | None = None,
     obstacles: dict[Node, str] | None = None,
 ) -> Boundary:
-    """`operators` must hold all that they depend on. Quantised tensors cross as codes, if `code_types` allows."""
+    """`operators` must hold all that they depend on. Quantised tensors cross as integers, if `integer_types` allows."""
     running = [node for node in graph.nodes if not graph.is_constant(node)]
     head = set(operators)
     for node in reversed(running):
@@ -60,7 +63,7 @@ def boundary_around(
             head.add(node)
     for node in running:
         if is_qdq_node(graph, node) and graph.producers.get(node.inputs[0]) in head:
-            is_refused = code_types is not None and str(graph.type(node.inputs[0]).dtype) not in code_types
+            is_refused = integer_types is not None and str(graph.type(node.inputs[0]).dtype) not in integer_types
             if node.op == "QuantizeLinear" or is_refused or node.outputs[0] in graph.output_set:
                 head.add(node)
     tail = [node for node in running if node not in head]
@@ -158,3 +161,60 @@ def _new_faults(graph: Graph, boundary: Boundary, judge: Judge, whole: Predictio
         if new or verdict.placement in ("cpu", "unknown"):
             faults[op.node] = new[0] if new else f"placement {verdict.placement} at the end of the head"
     return faults
+
+
+def boundary_at(graph: Graph, names: Sequence[str], integer_types: Collection[str] | None) -> tuple[Graph, Boundary]:
+    """Cuts at the tensors or nodes that the user names. The boundary belongs to the graph that comes back with it."""
+    tensors = list(dict.fromkeys(tensor for name in names for tensor in _tensors_called(graph, name)))
+    graph = graph.copy()
+    for tensor in tensors:
+        _keep_quantized(graph, tensor)
+    needed = {node for node in ancestors(graph, tensors) if not graph.is_constant(node)}
+    operators = {node for node in needed if not is_qdq_node(graph, node)}
+    if not operators:
+        raise InputError(f"No operator comes before {tensors[0]!r}, so the head would be empty. Name a later tensor.")
+    around = boundary_around(graph, operators, integer_types)
+    # Q and DQ nodes after a named tensor belong to the tail, unless the head's own operators read through them.
+    head = needed | set(around.head)
+    for node in around.head:
+        source = node.inputs[0]
+        if node not in needed and (source in tensors or graph.producers.get(source) not in head):
+            head.discard(node)
+    running = [node for node in graph.nodes if not graph.is_constant(node)]
+    tail = [node for node in running if node not in head]
+    read = {name for node in tail for name in node.reads} | graph.output_set
+    ordered = [node for node in running if node in head]
+    others = [name for node in ordered for name in node.outputs if name in read]
+    return graph, replace(around, head=ordered, tail=tail, tensors=list(dict.fromkeys([*tensors, *others])))
+
+
+def _tensors_called(graph: Graph, name: str) -> list[str]:
+    if name in graph.inputs or name in graph.constants:
+        kind = "an input of the model" if name in graph.inputs else "a constant"
+        raise InputError(f"--at {name!r} is {kind}. Name a tensor that an operator computes at run time.")
+    if name in graph.producers:
+        return [name]
+    node = graph.node(name)
+    if node and not graph.is_constant(node):
+        return [tensor for tensor in node.outputs if tensor and graph.is_used(tensor)]
+    parts = [part.strip() for part in name.split(",")]
+    if len(parts) > 1 and all(parts):  # a list, as the vendors' options take it
+        return [tensor for part in parts for tensor in _tensors_called(graph, part)]
+    hint = did_you_mean(name, graph.producers.keys() - graph.constants)
+    raise InputError(f"The model has no tensor or node called {name!r}. {hint}`npufit check -v` lists the nodes.")
+
+
+def _keep_quantized(graph: Graph, tensor: str) -> None:
+    """A cut between an operator and its Q would leave the operator in float, so the head gets a Q and a DQ of its own.
+
+    The tail's Q then meets values that are rounded already, and gives the same integer values.
+    """
+    producer = graph.producers[tensor]
+    results = () if is_qdq_node(graph, producer) else graph.op(producer).outputs
+    quantize = next((result.qdq_node for result in results if result.name == tensor), None)
+    if quantize is None or len(graph.consumers(tensor)) > 1:
+        return
+    raw = graph.fresh_name(f"{tensor}_raw")
+    renamed = replace(producer, outputs=tuple(raw if name == tensor else name for name in producer.outputs))
+    nodes = [renamed, *round_like(graph, quantize, raw, tensor)]
+    graph.apply(Patch.at(graph.positions[producer], nodes, [producer]))

@@ -16,10 +16,8 @@ from npufit.graph.bodies import Body, has_bodies, live_bodies
 from npufit.graph.features import reader
 from npufit.graph.features.paths import model_reader
 from npufit.graph.runtime import operator_names
-from npufit.prediction.bodies import judge_body, with_bodies
-from npufit.prediction.conditions import Clause, Read
-from npufit.prediction.patterns import Pattern
-from npufit.prediction.verdict import Site, Verdict, worst
+from npufit.prediction.conditions import Clause, Pattern, Read
+from npufit.prediction.verdict import Site, Verdict, judge_body, with_bodies, worst
 from npufit.rules.schema import Precision, Rule
 from npufit.rules.target import Target
 

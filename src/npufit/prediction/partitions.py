@@ -1,17 +1,18 @@
 """Groups the accepted operators into NPU subgraphs, the way the target's toolchain does."""
 
-from collections import defaultdict
-from collections.abc import Collection
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from npufit.graph import Graph, Node
-from npufit.prediction.consecutive import by_runs
+from npufit.graph.operators import is_qdq_node
+from npufit.prediction.verdict import Verdict, placed
 from npufit.rules.schema import Partitioning
 
 
 @dataclass
 class Partitions:
-    groups: list[list[Node]]  # operators only: no constants and no Q/DQ wrappers
+    groups: list[list[Node]]  # operators only: no constants and no Q/DQ nodes
     demoted: dict[Node, str] = field(default_factory=dict)  # accepted, but sent to the CPU by the named rule
 
 
@@ -23,7 +24,7 @@ def partition(
     `removed` holds the operators that it drops before it partitions, such as Identity.
     """
     is_in_runs = settings.method == "consecutive"
-    groups = by_runs(graph, on_cpu, settings) if is_in_runs else by_dependency(graph, on_cpu, removed)
+    groups = _by_runs(graph, on_cpu, settings) if is_in_runs else _by_dependency(graph, on_cpu, removed)
     result = Partitions([])
     for group in groups:
         if all(node.op in settings.needs_more_than for node in group):
@@ -38,7 +39,7 @@ def partition(
     return result
 
 
-def by_dependency(
+def _by_dependency(
     graph: Graph, on_cpu: Collection[Node], removed: Collection[Node] = (), also: Collection[Node] = ()
 ) -> list[list[Node]]:
     """A group takes every accepted operator that does not wait for the CPU to finish with an earlier group.
@@ -61,3 +62,105 @@ def by_dependency(
             continue
         ready.update(dict.fromkeys(node.outputs, (direct, through_cpu)))
     return [groups[level] for level in sorted(groups)]
+
+
+def _by_runs(graph: Graph, on_cpu: Collection[Node], settings: Partitioning) -> list[list[Node]]:
+    """Groups runs of accepted nodes. They are not the fewest possible, and node order changes them.
+
+    Any refused node ends a run, even on an unrelated branch. A run that reads from just one group then joins it.
+    """
+    nodes = [node for node in graph.nodes if node in on_cpu or not graph.is_constant(node)]
+    if settings.order == "breadth-first":
+        nodes = _breadth_first(graph, nodes)
+    operators = {op.node for op in graph.ops()}
+    is_quantized = any(node not in operators and node not in on_cpu for node in nodes)
+    limit = (is_quantized and settings.max_quantized_nodes) or settings.max_nodes or len(nodes)
+
+    # Runs come in an order in which they can execute, and joining never changes what a group reads from outside.
+    # So one pass reaches the state that repeated merging would.
+    groups: list[list[Node]] = []
+    source_of: dict[str, int | None] = dict.fromkeys(graph.inputs)  # a group's index; None for anything else
+    source_of.update((name, None) for node in on_cpu for name in node.outputs if name)
+    for run in _runs(nodes, on_cpu, limit):
+        sources = {source_of[name] for node in run for name in node.reads if name in source_of}
+        index = sources.pop() if len(sources) == 1 else None
+        if index is None or len(groups[index]) + len(run) > limit:
+            index = len(groups)
+            groups.append([])
+        groups[index] += run
+        source_of.update((name, index) for node in run for name in node.outputs if name)
+    computing = ([node for node in group if node in operators] for group in groups)
+    return [sorted(group, key=graph.positions.__getitem__) for group in computing if group]
+
+
+def _runs(nodes: list[Node], on_cpu: Collection[Node], limit: int) -> Iterator[list[Node]]:
+    run: list[Node] = []
+    for node in nodes:
+        if run and (node in on_cpu or len(run) == limit):
+            yield run
+            run = []
+        if node not in on_cpu:
+            run.append(node)
+    if run:
+        yield run
+
+
+def _breadth_first(graph: Graph, nodes: list[Node]) -> list[Node]:
+    """First in, first out. A further root is taken up only once the queue is empty."""
+    readers: dict[Node, list[Node]] = {node: [] for node in nodes}
+    waiting = dict.fromkeys(nodes, 0)
+    for node in nodes:
+        for producer in {graph.producers.get(name) for name in node.reads}:
+            if producer is not None and producer in readers:
+                readers[producer].append(node)
+                waiting[node] += 1
+    ordered = []
+    for root in [node for node in nodes if not waiting[node]]:
+        queue = deque([root])
+        while queue:
+            ordered.append(node := queue.popleft())
+            for reader in readers[node]:
+                waiting[reader] -= 1
+                if not waiting[reader]:
+                    queue.append(reader)
+    return ordered
+
+
+def with_conversions(
+    graph: Graph, verdicts: Mapping[Node, Verdict], groups: list[list[Node]]
+) -> tuple[list[list[Node]], set[Node]]:
+    """Counts in the Q and DQ nodes that belong to no quantised operator, for a runtime that offloads them.
+
+    Returns the partitions, and those of the nodes that the NPU runs. One alone makes no partition.
+    """
+    loose = _loose_conversions(graph, verdicts)
+    if not loose:
+        return groups, set()
+    levels = _by_dependency(graph, placed(verdicts, "cpu"), placed(verdicts, "folded"), also=loose)
+    groups = [group for group in levels if len(group) > 1 or group[0] not in loose]
+    offloaded = {node for group in groups for node in group if node in loose}
+    return [[node for node in group if node not in loose] or group for group in groups], offloaded
+
+
+def _loose_conversions(graph: Graph, verdicts: Mapping[Node, Verdict]) -> set[Node]:
+    def takes_qdq_nodes(node: Node | None) -> bool:
+        if node is None or node not in verdicts:
+            return False
+        verdict = verdicts[node]
+        if verdict.placement != "cpu":
+            return True
+        is_known = not any(rule.leaves_wrappers or rule.integer_kernel for rule in verdict.rules)
+        return is_known and graph.op(node).is_quantized
+
+    loose = set()
+    for node in graph.nodes:
+        if not is_qdq_node(graph, node) or graph.is_constant(node):
+            continue
+        if node.op == "QuantizeLinear":
+            is_taken = takes_qdq_nodes(graph.producers.get(node.inputs[0]))
+        else:  # each reader gets a copy of its own
+            readers = graph.consumers(node.outputs[0])
+            is_taken = node.outputs[0] not in graph.output_set and all(map(takes_qdq_nodes, readers))
+        if not is_taken:
+            loose.add(node)
+    return loose

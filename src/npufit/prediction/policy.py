@@ -8,7 +8,7 @@ from typing import get_args
 from msgspec.structs import replace
 
 from npufit.errors import InputError, did_you_mean
-from npufit.prediction.result import Finding, Findings
+from npufit.prediction.result import Finding, HasFindings
 from npufit.rules import catalog
 from npufit.rules.schema import Kind
 from npufit.rules.target import Target
@@ -48,8 +48,8 @@ class Policy:
                 hint = did_you_mean(pattern, names)
                 raise InputError(f"--accept names no node: {pattern!r}. {hint}`npufit check --verbose` lists them.")
 
-    def apply(self, results: Sequence[Findings]) -> None:
-        """Marks the accepted findings, and notes on the last result each entry that accepted none."""
+    def apply(self, results: Sequence[HasFindings]) -> list[str]:
+        """Marks the accepted findings, and returns a note on each unused entry. The last result gets those too."""
         used: set[str] = set()
         for result in results:
             if self.fail_on:
@@ -57,11 +57,11 @@ class Policy:
             if self.accept:
                 self._mark(result, used)
         unused = (entry for entry in self.accept if entry not in used)
-        results[-1].notes += [
-            f"--accept {entry} matches no finding. Check its spelling, or drop it." for entry in unused
-        ]
+        notes = [f"--accept {entry} matches no finding. Check its spelling, or drop it." for entry in unused]
+        results[-1].notes += notes
+        return notes
 
-    def _mark(self, result: Findings, used: set[str]) -> None:
+    def _mark(self, result: HasFindings, used: set[str]) -> None:
         def marked(finding: Finding, node: str | None) -> Finding:
             entries = [entry for entry in self.accept if _covers(entry, finding, node)]
             used.update(entries)

@@ -1,25 +1,27 @@
 """Every node's verdict, and the partitions that follow from them."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
 from typing import cast
 
 from npufit.graph import Graph, Node
 from npufit.graph.bodies import Inlined, inline_branches
+from npufit.graph.defaults import is_overridable
+from npufit.graph.node import bodies
+from npufit.graph.op_types import RANDOM
 from npufit.graph.operators import is_qdq_node
-from npufit.prediction.bodies import cut_off
-from npufit.prediction.conversions import with_conversions
 from npufit.prediction.judge import Judge
-from npufit.prediction.partitions import partition
-from npufit.prediction.verdict import Verdict, placed
+from npufit.prediction.partitions import partition, with_conversions
+from npufit.prediction.verdict import Verdict, cut_off, placed
 from npufit.rules.schema import Rule
 
 _FOLDED = Verdict("folded")
+_LARGEST_SHARED_CONSTANT = 8  # elements; equal constants above that stay two tensors
 
 
 @dataclass
 class Prediction:
-    verdicts: dict[Node, Verdict]  # of operators and computed constants; Q/DQ wrappers follow their operators
+    verdicts: dict[Node, Verdict]  # of operators and computed constants; Q/DQ nodes follow their operators
     groups: list[list[Node]]  # of operators
     partitions: list[list[Node]]  # the same, and those that loose Q and DQ nodes make
     offloaded: set[Node]  # those Q and DQ nodes
@@ -73,18 +75,75 @@ def is_judged(graph: Graph, node: Node) -> bool:
     return node.op != "Constant" and not is_qdq_node(graph, node)
 
 
-def wrapper_verdicts(graph: Graph, prediction: Prediction) -> dict[Node, Verdict]:
+def _qdq_verdicts(graph: Graph, prediction: Prediction) -> dict[Node, Verdict]:
     """The run-time Q and DQ nodes that the CPU must execute because their operator runs there in float."""
-    wrappers = {}
+    on_cpu = {}
     for node, verdict in prediction.verdicts.items():
         causes = [rule for rule in verdict.own if rule.placement == "cpu" and rule.fails]
         if causes and not all(rule.integer_kernel for rule in causes):
-            for wrapper in graph.op(node).nodes:
-                if wrapper is not node and not graph.is_constant(wrapper):
-                    wrappers[wrapper] = Verdict("cpu", tuple(causes[:1]))
-    return wrappers
+            for part in graph.op(node).nodes:
+                if part is not node and not graph.is_constant(part):
+                    on_cpu[part] = Verdict("cpu", tuple(causes[:1]))
+    return on_cpu
 
 
 def all_verdicts(graph: Graph, prediction: Prediction) -> dict[Node, Verdict]:
-    verdicts = prediction.verdicts | wrapper_verdicts(graph, prediction)
+    verdicts = prediction.verdicts | _qdq_verdicts(graph, prediction)
     return {node: verdicts.get(node, _FOLDED) for node in graph.nodes}
+
+
+def fold_duplicates(graph: Graph, prediction: Prediction) -> Prediction:
+    """Folds each refused operator that computes the same as another, since the runtime drops it.
+
+    This is for reports: a cure must still take in every copy.
+    """
+    refused = placed(prediction.verdicts, "cpu")
+    if len(refused) < 2:
+        return prediction
+    folded = dict.fromkeys(refused & _duplicates(graph), Verdict("folded"))
+    return replace(prediction, verdicts=prediction.verdicts | folded)
+
+
+def _duplicates(graph: Graph) -> set[Node]:
+    """Of each set of nodes with the same operator, attributes and operands, all but the first to run."""
+    same_as: dict[str, Hashable] = {}
+    first: dict[Hashable, Node] = {}
+    repeats = set()
+    for node in _depth_first(graph):
+        if graph.is_constant(node) or node.op in RANDOM or any(bodies(node.proto)):
+            continue
+        if node.op == "Identity":
+            same_as[node.outputs[0]] = same_as.get(node.inputs[0], node.inputs[0])
+            continue
+        operands = tuple(same_as.get(name) or _identity(graph, name) for name in node.inputs)
+        key = (node.op, node.domain, node.attribute_key, operands, tuple(map(bool, node.outputs)))
+        kept = first.setdefault(key, node)
+        if kept is not node:
+            same_as.update((name, twin) for name, twin in zip(node.outputs, kept.outputs) if name)
+            if graph.output_set.isdisjoint(node.outputs):
+                repeats.add(node)
+    return repeats
+
+
+def _identity(graph: Graph, name: str) -> Hashable:
+    known = graph.type(name)
+    is_small = name in graph.constants and known.size is not None and known.size <= _LARGEST_SHARED_CONSTANT
+    return (known, graph.value(name).tobytes()) if is_small and not is_overridable(graph, name) else name
+
+
+def _depth_first(graph: Graph) -> list[Node]:
+    """ONNX Runtime's order: back from the last results, taking the latest producer first."""
+    ends = [node for node in graph.nodes if not any(graph.consumers(name) for name in node.outputs if name)]
+    stack = [(node, False) for node in ends]
+    seen: set[Node] = set()
+    ordered = []
+    while stack:
+        node, is_ready = stack.pop()
+        if is_ready:
+            ordered.append(node)
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            producers = {graph.producers[name] for name in node.reads if name in graph.producers} - seen
+            stack += [(producer, False) for producer in sorted(producers, key=graph.positions.__getitem__)]
+    return ordered

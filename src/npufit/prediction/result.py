@@ -1,6 +1,6 @@
-"""What `check` returns. These objects are also its JSON."""
+"""What `check` returns, which is also its JSON, and how the two answers, whole and right, follow from the findings."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import ClassVar, Literal, Protocol
 
 from msgspec import UNSET, Struct, UnsetType
@@ -22,6 +22,29 @@ Rightness = Literal[
     "not-run",
     "not-compared",
 ]
+_MOSTLY = 0.5  # of the compute
+_WHOLE: dict[Wholeness, bool | None] = {
+    "on-npu": True,
+    "fallback": False,
+    "split": False,
+    "on-gpu": False,
+    "unknown": None,
+    "not-built": None,
+    "partial-log": None,
+}
+_RIGHT: dict[Rightness, bool | None] = {
+    "no-defect": True,
+    "outputs-agree": True,
+    "outputs-noisy": True,
+    "suspected": True,
+    "accuracy": True,
+    "fault": False,
+    "undecided": None,
+    "not-covered": None,
+    "no-target": None,
+    "not-run": None,
+    "not-compared": None,
+}
 
 
 class Finding(Struct, frozen=True):
@@ -115,7 +138,7 @@ class CheckResult(Struct, kw_only=True):
         return passes(self, [self.whole, None if is_open or self.right_because == "not-compared" else True])
 
 
-class Findings(Protocol):
+class HasFindings(Protocol):
     """What a check and a log without its model have in common."""
 
     findings: list[Finding]
@@ -124,12 +147,48 @@ class Findings(Protocol):
     fail_on: list[str] | UnsetType
 
 
-def passes(result: Findings, answers: Sequence[bool | None]) -> bool:
+def passes(result: HasFindings, answers: Sequence[bool | None]) -> bool:
     """Whether nothing is left that fails the run. None among the `answers` is something that cannot be told."""
     causes = set() if result.fail_on is UNSET else set(result.fail_on)
     kinds = causes - {"suspected", "unknown"} or FAILING_KINDS
-    for finding in (*result.findings, *(finding for node in result.nodes for finding in node.findings)):
+    for finding in all_findings(result):
         is_weighed = finding.evidence != "inferred" or "suspected" in causes
         if is_weighed and finding.kind in kinds and finding.accepted is not True:
             return False
     return "unknown" not in causes or None not in answers
+
+
+def all_findings(result: HasFindings) -> Iterator[Finding]:
+    yield from result.findings
+    yield from (finding for node in result.nodes for finding in node.findings)
+
+
+def wholeness(result: CheckResult) -> Wholeness:
+    if any(one.kind == "fallback" and one.fails for one in all_findings(result)):
+        return "fallback"
+    if result.partitions > 1:
+        return "split"
+    if result.compute_share.get("gpu", 0) > _MOSTLY:
+        return "on-gpu"
+    return "unknown" if any(node.placement == "unknown" for node in result.nodes) else "on-npu"
+
+
+def rightness(result: CheckResult) -> Rightness:
+    faults = [one for one in all_findings(result) if one.kind in ("wrong-result", "crash")]
+    if any(one.fails for one in faults):
+        return "fault"
+    if any(node.undecided_defect for node in result.nodes):
+        return "undecided"
+    if not result.target:
+        return "no-target"
+    if any(node.placement == "unknown" for node in result.nodes):
+        return "not-covered"
+    if faults:
+        return "suspected"
+    return "accuracy" if any(one.kind == "accuracy" for one in all_findings(result)) else "no-defect"
+
+
+def set_answers(result: CheckResult, whole: Wholeness | None = None, right: Rightness | None = None) -> None:
+    """Sets both answers with their reasons. A reason that is given rests on more than the findings."""
+    result.whole_because, result.right_because = whole or wholeness(result), right or rightness(result)
+    result.whole, result.right = _WHOLE[result.whole_because], _RIGHT[result.right_because]

@@ -9,10 +9,10 @@ from npufit.comparison.examination import KnownPrecision, examine
 from npufit.comparison.exposure import all_layers, exposing, result_of
 from npufit.comparison.result import CompareResult
 from npufit.comparison.running import compare_run
-from npufit.confirmation.findings import witness
+from npufit.confirmation.findings import toolchain_label
+from npufit.confirmation.merge import conclude
 from npufit.confirmation.result import ConfirmedNode, ConfirmedResult
 from npufit.confirmation.running import ToolchainRun, confirm_by_run
-from npufit.confirmation.totals import conclude
 from npufit.device.parts import Parts
 from npufit.graph import Graph
 from npufit.numerics.grids import fits_half
@@ -89,7 +89,7 @@ class Measurement:
 
     def note(self, symptoms: Iterable[Symptom]) -> None:
         """Add them, also as findings on their nodes."""
-        result, source = self.result, witness(self.result.toolchain)
+        result, source = self.result, toolchain_label(self.result.toolchain)
         nodes = {node.name: one for node, one in zip(self.graph.nodes, result.nodes)}
         for symptom in symptoms:
             self.symptoms.append(symptom)

@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec import structs
 
 from npufit.api.fixing import Fixed, fix_graph
-from npufit.confirmation.findings import witness
+from npufit.confirmation.findings import toolchain_label
 from npufit.device.answers import AnswerFolder
 from npufit.device.piece import Piece
 from npufit.device.session import OutOfCallsError, Session
@@ -128,7 +128,7 @@ class _Healing:
         )
         if options.learn:
             cures = [change for change in best.changes if account.is_cured(change.fault)]
-            source = f"npufit fix --run with {witness(measured.result.toolchain)}"
+            source = f"npufit fix --run with {toolchain_label(measured.result.toolchain)}"
             seen_on = None if device.toolchain.platform == "runner" else device.toolchain.platform
             rules = learned_rules(self._start, account.faults, cures, measured, source=source, seen_on=seen_on)
             merge_profile(options.learn, rules, "fix", toolchain=result.toolchain, target=self._target.name or "")

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
-from npufit.confirmation.findings import witness
-from npufit.confirmation.result import ConfirmedNode, ConfirmedResult, LogResult, OutputCheck
-from npufit.prediction.answers import all_findings
+from npufit.confirmation.findings import toolchain_label
+from npufit.confirmation.result import ConfirmedNode, ConfirmedResult, OutputCheck
+from npufit.prediction.result import all_findings
 from npufit.report.check import placement_cell
 from npufit.report.document import (
     BRIEF,
@@ -35,6 +36,9 @@ from npufit.report.maps import placement_map
 from npufit.report.words import count, percent, some, tally
 from npufit.toolchain.account import Account, NpuLayer, Step
 
+if TYPE_CHECKING:
+    from npufit.api.checking import Logged
+
 _MAX_ROWS = 25
 _SLOWEST_LAYERS = 5
 
@@ -58,7 +62,7 @@ def confirmed_document(result: ConfirmedResult) -> Document:
     return Document(answer, sections, maps=[placement_map("Placement", result)])
 
 
-def log_document(result: LogResult) -> Document:
+def log_document(result: Logged) -> Document:
     account = result.toolchain
     sections = [
         Section(
@@ -84,7 +88,7 @@ def _confirmed_answer(result: ConfirmedResult, operators: list[ConfirmedNode]) -
         yield Text(f"No disagreement with the prediction, on {count(len(compared), 'operator')} placed for certain.")
 
 
-def _log_answer(result: LogResult) -> Iterator[Part]:
+def _log_answer(result: Logged) -> Iterator[Part]:
     account = result.toolchain
     yield from _source(account, has_failure=result.whole is False or any(one.fails for one in result.findings))
     if result.whole is None:
@@ -111,7 +115,7 @@ def _log_answer(result: LogResult) -> Iterator[Part]:
 def _source(account: Account, *, has_failure: bool, has_spoken: bool = True) -> Iterator[Part]:
     """A reader takes "Confirmed" for a pass, so it never heads a failure."""
     heading = "Nothing is confirmed by" if not has_spoken else "Checked with" if has_failure else "Confirmed by"
-    yield Text(f"{'Read from a partial log of' if account.gap else heading} {witness(account)}", "strong")
+    yield Text(f"{'Read from a partial log of' if account.gap else heading} {toolchain_label(account)}", "strong")
     if account.files:
         build = f"; a build of {account.model}" if account.model else ""
         yield Field("Read", some(account.files, 3) + build, "faint")

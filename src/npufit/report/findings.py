@@ -8,8 +8,8 @@ from typing import get_args
 
 from msgspec import UNSET
 
-from npufit.prediction.bodies import NOT_JUDGED
 from npufit.prediction.result import CheckResult, Finding, NodeResult
+from npufit.prediction.verdict import NOT_JUDGED
 from npufit.report.document import (
     DETAIL,
     TERMINAL,

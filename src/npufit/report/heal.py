@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from npufit.confirmation.findings import witness
+from npufit.confirmation.findings import toolchain_label
 from npufit.confirmation.result import ConfirmedResult
 from npufit.report.document import (
     DETAIL,
@@ -56,7 +56,9 @@ def heal_document(result: Healed) -> Document:
 def _answer(result: Healed) -> Iterator[Part]:
     assert isinstance(result.after, ConfirmedResult)
     resumed = f", {result.resumed_calls} of them before the interruption" if result.resumed_calls else ""
-    yield Text(f"Measured with {witness(result.after.toolchain)}: {count(result.calls, 'call')}{resumed}", "faint")
+    yield Text(
+        f"Measured with {toolchain_label(result.after.toolchain)}: {count(result.calls, 'call')}{resumed}", "faint"
+    )
     yield Field("Before", _state(result.before))
     yield Field("After", _state(result.after), "good" if result.ok else "bad")
     if result.confirmed_right:

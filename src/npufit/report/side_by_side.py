@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from npufit.prediction.answers import all_findings
+from npufit.prediction.result import all_findings
 from npufit.report.document import (
     BRIEF,
     DETAIL,
@@ -32,19 +32,16 @@ from npufit.report.findings import (
 )
 from npufit.report.maps import placement_map
 from npufit.report.words import percent, some
+from npufit.rules.target import DEFAULT_FIRMWARE_NOTE, NEWEST_SDK_NOTE
 
 if TYPE_CHECKING:
+    from npufit.api.checking import CheckedSideBySide
     from npufit.prediction.result import CheckResult
-    from npufit.prediction.side_by_side import SideBySide
 
 _MOST_COLUMNS = 10
-_ONCE_FOR_ALL = {
-    "No --sdk given": "Where no SDK was named, the newest known is assumed.",
-    "Assuming this SDK's": "Each SDK's default firmware is assumed; --firmware names others.",
-}
 
 
-def side_by_side_document(result: SideBySide) -> Document:
+def side_by_side_document(result: CheckedSideBySide) -> Document:
     names = _labels(result)
     by_rule: dict[tuple[str, str], dict[int, Group]] = defaultdict(dict)
     for number, one in enumerate(result.checks, 1):
@@ -58,14 +55,14 @@ def side_by_side_document(result: SideBySide) -> Document:
     sections = [
         Section(list(_matrix(ranked, len(names))) if ranked else []),
         *only_in(DETAIL, explained),
-        *only_in(BRIEF, [notes(_notes(result, names, is_brief=True))]),
+        *only_in(BRIEF, [notes(dict.fromkeys(_notes(result, names, is_brief=True)))]),
         *only_in(DETAIL, [notes(_notes(result, names, is_brief=False))]),
     ]
     maps = list(map(placement_map, names, result.checks))
     return Document(Section(list(_answer(result, names))), sections, maps=maps, maps_come_first=len(maps) <= 2)
 
 
-def _labels(result: SideBySide) -> list[str]:
+def _labels(result: CheckedSideBySide) -> list[str]:
     """Short names that tell the checks apart."""
     short = [f"{one.target} {one.sdk}" for one in result.checks]
     return [
@@ -74,7 +71,7 @@ def _labels(result: SideBySide) -> list[str]:
     ]
 
 
-def _answer(result: SideBySide, names: list[str]) -> Iterator[Part]:
+def _answer(result: CheckedSideBySide, names: list[str]) -> Iterator[Part]:
     yield Text("Predicted. Right: no known defect applies. CPU, GPU, unknown: operators.", "faint")
     if fitting := [name for name, one in zip(names, result.checks) if _answers(one) == ("yes", "yes")]:
         yield Text(f"Whole and right on {len(fitting)} of {len(names)}: {some(fitting, 8)}.", "good")
@@ -122,17 +119,19 @@ def _matrix(ranked: list[tuple[tuple[str, str], dict[int, Group]]], total: int) 
     yield Text("--verbose explains each finding.", "faint", shown_in=BRIEF)
 
 
-def _notes(result: SideBySide, names: list[str], *, is_brief: bool) -> Iterable[str]:
+def _notes(result: CheckedSideBySide, names: list[str], *, is_brief: bool) -> Iterator[str]:
+    """A note that holds for only some of the targets names them. Without -v, one stands for all default versions."""
     holders: dict[str, list[str]] = defaultdict(list)
+    general = {}
     for name, one in zip(names, result.checks):
+        general[NEWEST_SDK_NOTE.format(one.sdk)] = "Where no SDK was named, the newest known is assumed."
+        general[DEFAULT_FIRMWARE_NOTE.format(one.firmware)] = (
+            "Each SDK's default firmware is assumed; --firmware names others."
+        )
         for note in one.notes:
             holders[note].append(name)
-    return dict.fromkeys(_with_subject(note, held, len(names), not is_brief) for note, held in holders.items())
-
-
-def _with_subject(note: str, holders: list[str], total: int, verbose: bool) -> str:
-    """A note that holds for only some of the targets names them."""
-    for start, general in _ONCE_FOR_ALL.items():
-        if note.startswith(start) and not verbose:
-            return general
-    return note if len(holders) == total or note.startswith("--accept") else f"{some(holders, 3)}: {note}"
+    for note, held in holders.items():
+        if is_brief and note in general:
+            yield general[note]
+        else:
+            yield note if len(held) == len(names) else f"{some(held, 3)}: {note}"

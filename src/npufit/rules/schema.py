@@ -150,7 +150,7 @@ class Rule(Data, frozen=True):
         return self.kind in FAILING_KINDS and self.evidence != "inferred"
 
 
-class LearnedRule(Rule, frozen=True):
+class GeneratedRule(Rule, frozen=True):
     """A rule of a profile that `probe` or `fix --learn` wrote."""
 
     origin = "learned"
@@ -251,5 +251,5 @@ class Profile(Data, frozen=True):
 
     def __post_init__(self) -> None:
         """Tells the learned rules from the typed ones. In the file, the source of a learned rule names the command."""
-        rules = [LearnedRule(**structs.asdict(one)) if one.source.startswith("npufit ") else one for one in self.rule]
+        rules = [GeneratedRule(**structs.asdict(one)) if one.source.startswith("npufit ") else one for one in self.rule]
         structs.force_setattr(self, "rule", rules)

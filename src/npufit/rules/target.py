@@ -29,6 +29,8 @@ from npufit.rules.schema import (
 )
 from npufit.rules.versions import Version, compare, parse_version
 
+NEWEST_SDK_NOTE = "No --sdk given, so the newest known is assumed: {}."
+DEFAULT_FIRMWARE_NOTE = "Assuming this SDK's default firmware, {}; --firmware names another."
 _NO_FAMILY = Family(title="no built-in target", float_precision="float32")
 
 
@@ -156,7 +158,7 @@ def resolve(
         if not any(known.firmware for known in family.release):
             notes.append(f"No rule for {device.title} depends on firmware, so --firmware changes nothing.")
     elif release.firmware and sdk:
-        notes.append(f"Assuming this SDK's default firmware, {release.firmware[0]}; --firmware names another.")
+        notes.append(DEFAULT_FIRMWARE_NOTE.format(release.firmware[0]))
     firmware = firmware or next(iter(release.firmware), "")
     return Target(family_name, device, release, tools, firmware, precision, loaded, tuple(notes))
 
@@ -199,7 +201,7 @@ def _pick_release(family: Family, device: Device, sdk: str | None) -> tuple[Rele
     releases = releases_of(family, device)
     if sdk is None:
         newest = releases[-1]
-        return newest, _default_tools(newest), [f"No --sdk given, so the newest known is assumed: {newest.version}."]
+        return newest, _default_tools(newest), [NEWEST_SDK_NOTE.format(newest.version)]
     wanted: Version = (*parse_version(sdk), 0)[: max(2, len(parse_version(sdk)))]
     earlier = [release for release in releases if compare(wanted, parse_version(release.version)) >= 0]
     release = earlier[-1] if earlier else releases[0]

@@ -1,18 +1,17 @@
-"""The whole answer of `check`."""
+"""Turns a prediction into the result of `check`: each node with its findings, the partitions and the two answers."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 
 from npufit.graph import Graph, Node
+from npufit.graph.bodies import Inlined
 from npufit.graph.features.paths import model_reader
 from npufit.graph.work import operations, stored_bytes
-from npufit.prediction.answers import conclude
-from npufit.prediction.branches import onto_holders
-from npufit.prediction.duplicates import fold_duplicates
-from npufit.prediction.findings import Explainer
+from npufit.prediction.findings import Explainer, inside
 from npufit.prediction.judge import Judge
-from npufit.prediction.prediction import all_verdicts, as_imported, predict
-from npufit.prediction.result import CheckResult, Crossing, Finding, NodeResult, Subgraph, UnitUse
-from npufit.prediction.verdict import Verdict
+from npufit.prediction.prediction import all_verdicts, as_imported, fold_duplicates, predict
+from npufit.prediction.result import CheckResult, Crossing, Finding, NodeResult, Subgraph, UnitUse, set_answers
+from npufit.prediction.verdict import Verdict, placement_of_parts
 from npufit.rules.schema import Placement
 from npufit.rules.target import Target
 
@@ -22,8 +21,8 @@ def check(graph: Graph, target: Target) -> CheckResult:
     imported = as_imported(graph, judge)
     result = _check(imported.graph, Judge(target, imported.graph) if imported.count else judge)
     if imported.count:
-        onto_holders(graph, imported, result)
-    conclude(result)
+        _onto_holders(graph, imported, result)
+    set_answers(result)
     return result
 
 
@@ -41,11 +40,9 @@ def _check(graph: Graph, judge: Judge) -> CheckResult:
     findings: dict[Node, list[Finding]] = {}
     for node, verdict in prediction.verdicts.items():
         findings[node] = explainer.findings(shown[node].sites, graph.op(node))
-        for wrapper in graph.op(node).nodes if verdict.placement == "cpu" else ():
-            if wrapper is not node and verdicts[wrapper].placement == "cpu":
-                findings.setdefault(
-                    wrapper, [one for one in findings[node] if one.kind == "fallback" and one.fails][:1]
-                )
+        for part in graph.op(node).nodes if verdict.placement == "cpu" else ():
+            if part is not node and verdicts[part].placement == "cpu":
+                findings.setdefault(part, [one for one in findings[node] if one.kind == "fallback" and one.fails][:1])
 
     nodes = []
     for node, verdict in verdicts.items():
@@ -67,11 +64,7 @@ def _check(graph: Graph, judge: Judge) -> CheckResult:
             )
         )
 
-    work = {op.node: operations(op) for op in graph.ops()}
-    total = sum(work.values()) or 1
-    shares: Counter[Placement] = Counter()
-    for node, amount in work.items():
-        shares["cpu" if all_on_cpu else verdicts[node].placement] += amount
+    shares, subgraphs = divide_compute(graph, nodes, groups)
     model_findings = [explainer.finding(rule, None) for rule in prediction.model_rules if rule.kind]
     uses = sum((Counter(node.units) for node in nodes if node.units), Counter[str]())
     on_chip = target.device.units if target.device else {}
@@ -81,12 +74,10 @@ def _check(graph: Graph, judge: Judge) -> CheckResult:
         firmware=target.firmware or None,
         precision=target.precision,
         partitions=len(groups),
-        compute_share={placement: amount / total for placement, amount in shares.most_common() if amount},
+        compute_share=shares,
         findings=model_findings,
         nodes=nodes,
-        subgraphs=[
-            describe_subgraph(graph, group, sum(work.get(node, 0) for node in group) / total) for group in groups
-        ],
+        subgraphs=subgraphs,
         units={unit: UnitUse(count, on_chip.get(unit)) for unit, count in uses.items()},
         notes=_notes(graph, target),
     )
@@ -97,7 +88,21 @@ def _units(verdict: Verdict) -> dict[str, int]:
     return counted[0] if counted and verdict.placement in ("npu", "hybrid") else {}
 
 
-def describe_subgraph(graph: Graph, group: list[Node], share: float) -> Subgraph:
+def divide_compute(
+    graph: Graph, nodes: Sequence[NodeResult], groups: Sequence[list[Node]]
+) -> tuple[dict[Placement, float], list[Subgraph]]:
+    """The share of the compute that each placement has, and each of the `groups` with its own share."""
+    work = {op.node: operations(op) for op in graph.ops()}
+    total = sum(work.values()) or 1
+    by_placement: Counter[Placement] = Counter()
+    for node, result in zip(graph.nodes, nodes):
+        if node in work:
+            by_placement[result.placement] += work[node]
+    shares = {placement: amount / total for placement, amount in by_placement.most_common() if amount}
+    return shares, [_subgraph(graph, group, sum(work.get(node, 0) for node in group) / total) for group in groups]
+
+
+def _subgraph(graph: Graph, group: list[Node], share: float) -> Subgraph:
     inside = set(group)
     entering, leaving = {}, {}
     for op in map(graph.op, group):
@@ -122,3 +127,37 @@ def _notes(graph: Graph, target: Target) -> list[str]:
     if target.quantized_note and model_reader("model.quantized")(graph):
         notes.append(target.quantized_note)
     return [*notes, target.family.caveat] if target.family.caveat else notes
+
+
+def _onto_holders(graph: Graph, inlined: Inlined, result: CheckResult) -> None:
+    """Puts the results for the nodes of an inlined branch back on the If that the user's model has."""
+    found = dict(zip(inlined.graph.nodes, result.nodes))
+    parts: dict[Node, list[tuple[str, NodeResult]]] = defaultdict(list)
+    for node, one in found.items():
+        if owner := inlined.owners.get(node):
+            parts[owner.node].append((owner.path, one))
+    result.nodes = [found.get(node) or _joined(graph, node, parts[node]) for node in graph.nodes]
+    holders = {node.name: owner.node.name for node, owner in inlined.owners.items()}
+    for subgraph in result.subgraphs:
+        subgraph.nodes = list(dict.fromkeys(holders.get(name, name) for name in subgraph.nodes))
+
+
+def _joined(graph: Graph, holder: Node, parts: list[tuple[str, NodeResult]]) -> NodeResult:
+    parts = [(path, one) for path, one in parts if not one.wrapper]
+    results = [one for _, one in parts]
+    placement = placement_of_parts(one.placement for one in results)
+    once_cured = [one.placement_once_cured for one in results if one.placement_once_cured]
+    partitions = (one.partition for one in results if one.partition is not None and placement != "cpu")
+    return NodeResult(
+        name=graph.source.given_names.get(holder.name, holder.name),
+        op=holder.op,
+        placement=placement,
+        findings=[inside(finding, path, one.op) for path, one in parts for finding in one.findings],
+        output=next(filter(None, holder.outputs)),
+        partition=next(partitions, None),
+        placement_once_cured=placement_of_parts(once_cured) if once_cured else None,
+        undecided=list(dict.fromkeys(rule for one in results for rule in one.undecided)),
+        undecided_defect=any(one.undecided_defect for one in results),
+        units=dict(sum((Counter(one.units) for one in results), Counter[str]())),
+        findings_on_npu=[inside(finding, path, one.op) for path, one in parts for finding in one.findings_on_npu],
+    )

@@ -1,1 +1,0 @@
-"""Cuts a model into an NPU head and a CPU tail."""
