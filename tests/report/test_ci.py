@@ -124,9 +124,9 @@ def test_real_output_fits_the_published_schemas(tmp_path):
         ("HealResult", "fix", gate, "--runner", RUNNER, "-o", out),
         ("CompareResult", "compare", *traced(tmp_path)),
         ("ReduceResult", "reduce", gate, "--check", "sh -c '! grep -q Sigmoid $0' {model}", "-o", tmp_path / "small"),
-        ("ExportResult", "probe", "--op", "Abs", "--quick", "--export", tmp_path / "suite"),
-        ("ProbeResult", "probe", "--op", "Abs", "--quick", "--runner", RUNNER),
-        ("QuantizeResult", "quantize", gate, "-t", "stm32n6", "--random-inputs", "-o", out),
+        ("Exported", "probe", "--op", "Abs", "--quick", "--export", tmp_path / "suite"),
+        ("Probed", "probe", "--op", "Abs", "--quick", "--runner", RUNNER),
+        ("Quantized", "quantize", gate, "-t", "stm32n6", "--random-inputs", "-o", out),
         ("Parted", "split", gate, *GATE, "-o", tmp_path / "parts"),
     ]
     for form, command, *arguments in runs:
