@@ -101,11 +101,11 @@ def _rewrites_page() -> str:
     for rewrite in all_rewrites().values():
         by_module[rewrite.identity.__module__].append(rewrite)
     blocks = []
-    for family, modules in groupby(sorted(by_module), key=lambda module: module.rpartition(".")[0]):
+    for family, modules in groupby(sorted(by_module), key=lambda module: ".".join(module.split(".")[:4])):
         blocks += [f"## {_title(family)}", _doc(sys.modules[family])]
         for module in modules:
-            rows = map(_rewrite_row, by_module[module])
-            blocks += [f"### {_title(module)}", _table(("Id", "For", "Grade", "Identity"), rows)]
+            blocks += [] if module == family else [f"### {_title(module)}"]
+            blocks.append(_table(("Id", "For", "Grade", "Identity"), map(_rewrite_row, by_module[module])))
     return _page(
         "# Rewrites",
         "[`fix`](fix.md) chooses among these by itself. Name one with `--use` or `--forbid`. Those marked \N{DAGGER} "

@@ -166,7 +166,7 @@ def test_quantised_comparisons_without_booleans(comparison, operands, reader, k,
 
 def test_a_comparison_across_grids_keeps_its_boolean():
     original = choice("[culprit] c = Less(a, b) y = Cast<to=1>(c)", [8, 8])
-    declined(quantized(original), "comparison-to-hard-sigmoid", "one grid")
+    declined(quantized(original), "comparison-to-hard-sigmoid", "one scale")
     declined(original, "comparison-to-hard-sigmoid", "not quantised")
 
 

@@ -10,7 +10,7 @@ from onnx.reference import ReferenceEvaluator
 
 import npufit
 from npufit.graph import TensorType, load, to_proto, versions
-from npufit.graph.disputes import settle_shapes
+from npufit.graph.checker import settle_shapes
 from npufit.graph.op_types import SOFTMAXES
 from npufit.graph.parameters import parameter_positions
 from npufit.graph.runtime import RunError

@@ -11,7 +11,7 @@ from npufit.api.request import File, Request, entry_point
 from npufit.errors import InputError
 from npufit.files import check_destination, read_start, write_text
 from npufit.graph import Graph, save, to_proto
-from npufit.graph.marks import is_marked
+from npufit.graph.saving import is_marked
 from npufit.report import terminal
 from npufit.report.document import Document
 

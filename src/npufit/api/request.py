@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, ParamSpec, TypedDict, TypeVar, get_args
 from npufit.errors import InputError, system_errors_as_ours
 from npufit.files import check_destination, require_writable
 from npufit.graph import Array, Graph, ModelSource, load
-from npufit.graph.marks import WRITER, is_marked, mark
+from npufit.graph.saving import WRITER, is_marked, mark
 from npufit.rules.schema import Precision
 from npufit.rules.target import Target, resolve
 from npufit.toolchain.seam import DEFAULT_TIME_LIMIT, Toolchain

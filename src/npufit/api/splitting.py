@@ -16,8 +16,8 @@ from npufit.errors import InputError, first_line
 from npufit.files import check_destination, output_folder
 from npufit.graph import Graph, Node, Weight, cut, save, to_proto
 from npufit.graph.checker import checked
-from npufit.graph.marks import is_marked, mark
 from npufit.graph.runtime import RunError
+from npufit.graph.saving import is_marked, mark
 from npufit.numerics.equivalence import Difference, output_difference
 from npufit.numerics.reference import Feeds, Reference, is_random
 from npufit.numerics.samples import random_inputs

@@ -8,8 +8,7 @@ from typing import NamedTuple, cast
 import onnx
 
 from npufit.errors import InputError
-from npufit.graph.cutting import cut
-from npufit.graph.defaults import is_overridable
+from npufit.graph.cutting import cut, is_overridable
 from npufit.graph.node import UNKNOWN_TYPE, Node, TensorType, Weight, bodies, captured_names, defined_in
 from npufit.graph.operators import Op
 from npufit.graph.rename import by_table, rename_in_place
@@ -141,7 +140,7 @@ def _as_graph(graph: Graph, holder: Node, label: str, proto: onnx.GraphProto, in
     weights = {name: weight for name, weight in outer.weights.items() if name not in local}
     weights |= {tensor.name: Weight(tensor) for tensor in proto.initializer}
     stated = {value.name: TensorType.from_proto(value.type) for value in (*proto.value_info, *proto.output)}
-    declared = {name: known._replace(dims=known.dims and (None,) * len(known.dims)) for name, known in stated.items()}
+    declared = {name: known.without_sizes() for name, known in stated.items()}
     source = replace(graph.source, stored_shapes=None, listed_weights=(), declared=declared)
     body = Graph(constants, captured | dict(inputs), (), weights, graph.opsets, source)
     # A branch that is always taken is as good as part of the graph around it.
@@ -215,7 +214,7 @@ class _Names:
 
 
 def _branch_nodes(result: Graph, node: Node, label: str, names: _Names) -> dict[Node, str]:
-    """Each with the name that it has in the branch."""
+    """The branch's nodes, renamed to stand in `result`, each with the name that it has in the branch."""
     body = onnx.GraphProto()
     body.CopyFrom(node.attributes[label])
     labels = [_label(inner) for inner in body.node]

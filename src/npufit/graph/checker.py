@@ -1,13 +1,19 @@
-"""Holds every model that is handed to the user to ONNX's checker."""
+"""Holds every model that is handed to the user to ONNX's checker, and mends the sizes that the checker disputes."""
 
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
+import numpy as np
 import onnx
 from onnx import helper
 
 from npufit.errors import InputError, first_line
-from npufit.graph.disputes import settle_shapes
-from npufit.graph.node import TensorType, all_nodes, bodies
+from npufit.graph.node import Node, TensorType, UnknownError, Weight, all_bodies
+from npufit.graph.op_types import POOLS
+from npufit.graph.operators import Op
+from npufit.graph.parameters import window_spans
 from npufit.graph.saving import without_large_weights
 from npufit.graph.shapes import LARGEST_SETTING, schema_of
 from npufit.graph.structure import Graph
@@ -42,7 +48,7 @@ def checked(made: Graph, original: Graph) -> Graph:
 def _undefined(graph: Graph) -> set[str]:
     """The operators in the standard domain that ONNX does not define."""
     ops = {node.op for node in graph.nodes if not node.domain}
-    inner = (one for node in graph.nodes for body in bodies(node.proto) for one in all_nodes(body.node))
+    inner = (one for node in graph.nodes for body in all_bodies(node.proto) for one in body.node)
     ops.update(one.op_type for one in inner if not one.domain)
     return {op for op in ops if not schema_of(op, "", graph.opset)}
 
@@ -83,3 +89,44 @@ def _disputed(graph: Graph) -> frozenset[str]:
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
         return frozenset()
     return frozenset(one.name for one in inferred if contradicts(TensorType.from_proto(one.type), graph.type(one.name)))
+
+
+def settle_shapes(graph: Graph, keep: Collection[str] = ()) -> tuple[Graph, list[str]]:
+    """Restates the nodes that ONNX and ONNX Runtime size differently, so that both agree. Also says so in words."""
+    changed: dict[Node, list[Node]] = {}
+    weights = dict(graph.weights)
+    for node in (node for node in graph.nodes if not node.domain and node.name not in keep):
+        if node.op in POOLS and graph.opset < 22 and node.attributes.get("ceil_mode"):
+            with suppress(UnknownError):
+                if settings := without_empty_windows(graph.op(node)):
+                    changed[node] = [node.with_attributes(settings)]
+        elif node.op == "NonZero" and graph.type(node.inputs[0]).dims == ():  # it runs as a list of one
+            name, shape, listed = (graph.fresh_name(f"{node.name}_{role}") for role in ("Reshape", "shape", "list"))
+            weights[shape] = Weight(np.ones(1, np.int64))
+            reshape = Node.make(name, "Reshape", [node.inputs[0], shape], [listed], origin=node.origin)
+            changed[node] = [reshape, replace(node, inputs=(listed,))]
+    if not changed:
+        return graph, []
+    nodes = [one for node in graph.nodes for one in changed.get(node, [node])]
+    words = f"restated {len(changed):,} nodes whose size importers work out in two ways"
+    return graph.copy(nodes=nodes, weights=weights), [words]
+
+
+def without_empty_windows(op: Op) -> dict[str, Any] | None:
+    """The settings that a pool with a ceil_mode needs for one size everywhere. None when there are no such.
+
+    Before opset 22, ONNX counts a last window that starts in the end padding. ONNX Runtime never does.
+    """
+    attrs, sizes, results = op.attrs, op.inputs[0].shape[2:], op.output.shape[2:]
+    begins, ends = attrs["pads"][: len(sizes)], attrs["pads"][len(sizes) :]
+    # How far the last window that counts reaches past the input.
+    reaches = [
+        (result - 1) * stride + span - size - begin
+        for result, stride, span, size, begin in zip(results, attrs["strides"], window_spans(attrs), sizes, begins)
+    ]
+    if "SAME" in op.given.get("auto_pad", "") or all(reach >= end for reach, end in zip(reaches, ends)):
+        return {}
+    needed = tuple(map(max, reaches, ends))
+    is_same = needed == ends or not attrs.get("count_include_pad")
+    is_valid = all(pad < size for pad, size in zip(needed, attrs["kernel_shape"]))
+    return {"ceil_mode": None, "auto_pad": None, "pads": (*begins, *needed)} if is_same and is_valid else None

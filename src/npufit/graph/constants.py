@@ -14,7 +14,8 @@ from onnx import helper
 from npufit.errors import InputError, first_line
 from npufit.graph.node import Array, Node, TensorType, bodies
 from npufit.graph.op_types import QDQ, RANDOM
-from npufit.graph.runtime import NoKernelError, RunError, Session, ir_version_for
+from npufit.graph.quantization import quant_of
+from npufit.graph.runtime import CpuSession, NoKernelError, RunError, ir_version_for
 
 if TYPE_CHECKING:
     from npufit.graph.structure import Graph
@@ -93,8 +94,6 @@ def _compute(graph: Graph, node: Node) -> list[Array]:
         if form == "value" or form in _LITERAL_TYPES:
             return [np.asarray(value, _LITERAL_TYPES.get(form))]
     if node.op == "DequantizeLinear":
-        from npufit.graph.quantization import quant_of
-
         quant = quant_of(graph, node)
         if not quant.block_size:
             return [quant.dequantize(graph.value(node.inputs[0]))]
@@ -132,10 +131,10 @@ def run_node(node: Node, arguments: list[Array | None], opsets: dict[str, int]) 
 
 
 @lru_cache(maxsize=512)
-def _node_session(template: bytes, elements: tuple[int, ...], opsets: tuple[tuple[str, int], ...]) -> Session:
+def _node_session(template: bytes, elements: tuple[int, ...], opsets: tuple[tuple[str, int], ...]) -> CpuSession:
     node = onnx.NodeProto.FromString(template)
     node.input.extend(f"in{index}" if element else "" for index, element in enumerate(elements))
     inputs = [helper.make_tensor_value_info(name, element, None) for name, element in zip(node.input, elements) if name]
     graph = helper.make_graph([node], "node", inputs, [onnx.ValueInfoProto(name=name) for name in node.output if name])
     imports = [helper.make_opsetid(*opset) for opset in opsets]
-    return Session(onnx.ModelProto(graph=graph, opset_import=imports, ir_version=ir_version_for(dict(opsets)[""])))
+    return CpuSession(onnx.ModelProto(graph=graph, opset_import=imports, ir_version=ir_version_for(dict(opsets)[""])))

@@ -1,8 +1,9 @@
-"""Any subset of a graph's nodes as a graph of its own."""
+"""Parts of a graph: any subset of its nodes as a graph of its own, and what a tensor is computed from."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
 from npufit.graph.node import Node, TensorType, Weight
+from npufit.graph.op_types import QDQ
 from npufit.graph.structure import Graph
 
 
@@ -30,7 +31,7 @@ def cut(
             weights[name] = graph.weights[name]
         elif producer is None or name not in graph.constants:
             inputs[name] = (types or {}).get(name) or graph.type(name)
-        elif producer.op in ("DequantizeLinear", "QuantizeLinear"):  # a quantised weight stays quantised
+        elif producer.op in QDQ:  # a quantised weight stays quantised
             kept.add(producer)
             pending.extend(producer.reads)
         else:
@@ -58,3 +59,15 @@ def ancestors(graph: Graph, tensors: Iterable[str], stop_at: Iterable[str] = ())
                 found.add(producer)
                 pending.extend(producer.reads)
     return sorted(found, key=graph.positions.__getitem__)
+
+
+def is_overridable(graph: Graph, name: str) -> bool:
+    """Whether a constant is, or is computed from, a weight that is also an input, so that a caller may override it."""
+    if name not in graph.constants or not graph.source.overridable_weights:
+        return False
+    if "overridable" not in graph.memo:
+        graph.memo["overridable"] = frozenset(graph.source.overridable_weights)
+    shapes = (node.inputs[0] for node in ancestors(graph, [name]) if node.op in ("Shape", "Size"))
+    nodes = ancestors(graph, [name], stop_at=shapes)
+    read = (one for node in nodes if node.op not in ("Shape", "Size") for one in node.reads)
+    return not graph.memo["overridable"].isdisjoint((name, *read))

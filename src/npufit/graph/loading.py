@@ -4,7 +4,7 @@ import copy
 import heapq
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,11 @@ from typing import Any
 import onnx
 
 from npufit.errors import InputError, first_line
-from npufit.graph.node import Node, TensorType, Weight, bodies, captured_names
-from npufit.graph.pinning import pin_inputs
+from npufit.graph.node import Node, TensorType, Weight, all_nodes, captured_names
 from npufit.graph.storage import Storage
 from npufit.graph.structure import Graph, Source
-from npufit.graph.validation import require_sizes, stale_shapes
+from npufit.graph.validation import pin_inputs, require_sizes, stale_shapes
+from npufit.graph.versions import defined_since
 
 ModelSource = str | os.PathLike[str] | onnx.ModelProto
 OLDEST_OPSET = 7
@@ -69,7 +69,7 @@ def load(model: ModelSource, shapes: Mapping[str, Sequence[int]] | None = None, 
         dynamic_inputs=tuple(name for name in dynamic if name not in (shapes or {})),
         pinned_inputs=tuple(name for name in dynamic if name in (shapes or {})),
         # An exporter that traced one size may have stored it for a dynamic model, so trust only the rank then.
-        declared={name: _rank_only(known) for name, known in stated.items()} if dynamic else stated,
+        declared={name: known.without_sizes() for name, known in stated.items()} if dynamic else stated,
         notes=tuple(notes),
     )
     graph = Graph(nodes, inputs, outputs, weights, opsets, source)
@@ -96,7 +96,7 @@ def _opsets(proto: onnx.ModelProto, label: str) -> dict[str, int]:
 
 
 def _is_text(*names: str | bytes) -> bool:
-    """Protobuf hands a string that is not UTF-8 over as bytes."""
+    """Whether all are valid UTF-8. Protobuf hands other strings over as bytes."""
     return bytes not in map(type, names)
 
 
@@ -108,24 +108,14 @@ def _inline_functions(proto: onnx.ModelProto) -> onnx.ModelProto:
     # The inliner passes over a function of another opset, even if its operators are the same in both.
     for function in proto.functions:
         for entry in function.opset_import:
-            both = (entry.version, versions.get(entry.domain, entry.version))
-            if all(len({_since(op, entry.domain, at) for at in both}) == 1 for op in _operators(function.node)):
-                entry.version = both[1]
+            own, wanted = entry.version, versions.get(entry.domain, entry.version)
+            ops = {node.op_type for node in all_nodes(function.node)}
+            if all(defined_since(op, entry.domain, own) == defined_since(op, entry.domain, wanted) for op in ops):
+                entry.version = wanted
     try:
         return onnx.inliner.inline_local_functions(proto)
     except (RuntimeError, onnx.checker.ValidationError) as error:
         raise InputError(f"The model's functions are not valid ({first_line(error)}). Export it again.") from error
-
-
-def _operators(nodes: Iterable[onnx.NodeProto]) -> Iterator[str]:
-    for node in nodes:
-        yield node.op_type
-        yield from _operators(inner for body in bodies(node) for inner in body.node)
-
-
-def _since(op: str, domain: str, opset: int) -> int | None:
-    """The opset in which an operator got the definition that it has in `opset`."""
-    return onnx.defs.get_schema(op, opset, domain).since_version if onnx.defs.has(op, opset, domain) else None
 
 
 def _header(proto: onnx.ModelProto) -> onnx.ModelProto:
@@ -140,10 +130,6 @@ def _light_fields(proto: onnx.ModelProto | onnx.GraphProto) -> dict[str, Any]:
         for field, value in proto.ListFields()
         if field.name not in heavy
     }
-
-
-def _rank_only(known: TensorType) -> TensorType:
-    return known._replace(dims=known.dims and (None,) * len(known.dims))
 
 
 def _read_nodes(body: onnx.GraphProto, storage: Storage) -> tuple[list[Node], dict[str, str]]:
@@ -170,7 +156,7 @@ def _read_nodes(body: onnx.GraphProto, storage: Storage) -> tuple[list[Node], di
 
 
 def _in_running_order(nodes: list[Node], available: set[str], outputs: list[str]) -> list[Node]:
-    """The file's own order wherever it is valid, since some vendors partition by it."""
+    """Sorts the nodes, keeping the file's order wherever it is valid, since some vendors partition by it."""
     produced = set(available)
     for node in nodes:
         for name in filter(None, node.outputs):

@@ -67,6 +67,10 @@ class TensorType(NamedTuple):
         shape = self.shape
         return None if shape is None else math.prod(shape)
 
+    def without_sizes(self) -> TensorType:
+        """The same element type and rank."""
+        return self._replace(dims=self.dims and (None,) * len(self.dims))
+
 
 UNKNOWN_TYPE = TensorType()
 

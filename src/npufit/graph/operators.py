@@ -22,7 +22,7 @@ _SAME_AS = {"Upsample": "Resize"}
 
 
 def is_qdq_node(graph: Graph, node: Node) -> bool:
-    """Whether a node is a Q or DQ with a fixed grid, and so part of its neighbour rather than an operator."""
+    """Whether a node is a Q or DQ with constant parameters, and so part of its neighbour rather than an operator."""
     return node.op in QDQ and graph.constants.issuperset(filter(None, node.inputs[1:]))
 
 
@@ -33,7 +33,7 @@ class Tensor:
     graph: Graph
     name: str
     qdq_node: Node | None = None  # the DQ that produces this operand, or the Q that consumes this result
-    packed: QuantParams | None = None  # in QOperator form the named tensor holds codes on this grid
+    packed: QuantParams | None = None  # in QOperator form the named tensor holds integers with these parameters
 
     @cached_property
     def quant(self) -> QuantParams | None:
@@ -125,7 +125,7 @@ class Tensor:
 
 
 class Op:
-    """A node with its Q/DQ wrappers. Operands that only configure it, such as axes or pads, appear in `attrs`."""
+    """A node with its Q/DQ nodes. Operands that only configure it, such as axes or pads, appear in `attrs`."""
 
     def __init__(self, graph: Graph, node: Node) -> None:
         self.graph, self.node, self.name = graph, node, node.name
@@ -238,13 +238,13 @@ class Op:
 
     @property
     def is_quantized(self) -> bool:
-        """Whether every real-valued run-time operand and every real-valued result is held as integer codes."""
+        """Whether every real-valued run-time operand and every real-valued result is held as integers."""
         tensors = [*self.variables, *(tensor for tensor in self.outputs if self.graph.is_used(tensor.name))]
         dtypes = [None if tensor.is_quantized else tensor.type.dtype for tensor in tensors]
-        has_codes = any(tensor.is_quantized for tensor in tensors) or any(
+        has_integers = any(tensor.is_quantized for tensor in tensors) or any(
             dtype in ("int8", "uint8") for dtype in dtypes
         )
-        return has_codes and not any(dtype is not None and dtype.kind == "f" for dtype in dtypes)
+        return has_integers and not any(dtype is not None and dtype.kind == "f" for dtype in dtypes)
 
     @property
     def nodes(self) -> list[Node]:
@@ -254,14 +254,14 @@ class Op:
 
     def _operand(self, name: str) -> Tensor:
         producer = self.graph.producers.get(name)
-        is_wrapped = producer and producer.op == "DequantizeLinear" and is_qdq_node(self.graph, producer)
-        return Tensor(self.graph, name, producer if is_wrapped else None)
+        is_quantized = producer and producer.op == "DequantizeLinear" and is_qdq_node(self.graph, producer)
+        return Tensor(self.graph, name, producer if is_quantized else None)
 
     def _result(self, name: str) -> Tensor:
         graph = self.graph
         readers = [node for node in graph.consumers(name) if not graph.is_constant(node)]
-        is_wrapped = readers and all(node.op == "QuantizeLinear" and is_qdq_node(graph, node) for node in readers)
-        return Tensor(graph, name, readers[0] if is_wrapped and name not in graph.output_set else None)
+        is_quantized = readers and all(node.op == "QuantizeLinear" and is_qdq_node(graph, node) for node in readers)
+        return Tensor(graph, name, readers[0] if is_quantized and name not in graph.output_set else None)
 
     def _packed_operands(self, form: IntegerForm) -> tuple[Tensor, ...]:
         graph, names = self.graph, (*self.node.inputs, "", "", "")

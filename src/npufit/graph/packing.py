@@ -10,14 +10,14 @@ from npufit.graph.node import Node
 from npufit.graph.rename import renamed_node
 from npufit.graph.structure import Graph, Source
 
-Value = TypeVar("Value")
+V = TypeVar("V")
 
 
 class Pack:
-    """The pieces share no tensor, so a compiler can fuse nothing across them. They must agree on their opsets."""
+    """Graphs of one opset as a single graph. They share no tensor, so a compiler can fuse nothing across them."""
 
     def __init__(self, pieces: Sequence[Graph], *, renames: bool = True) -> None:
-        """Pieces whose names differ already may keep them."""
+        """Without `renames` the pieces keep their names, which must then differ already."""
         self._pieces = pieces
         self._prefixes = [f"p{index}_" if renames else "" for index in range(len(pieces))]
         ir_version = max(piece.source.header.ir_version for piece in pieces)
@@ -31,11 +31,11 @@ class Pack:
             Source(onnx.ModelProto(ir_version=ir_version), declared=declared),
         )
 
-    def joined(self, by_piece: Sequence[Mapping[str, Value]]) -> dict[str, Value]:
+    def joined(self, by_piece: Sequence[Mapping[str, V]]) -> dict[str, V]:
         """One mapping for each piece, such as its inputs, under the names of the packed model."""
         return {prefix + name: value for prefix, own in zip(self._prefixes, by_piece) for name, value in own.items()}
 
-    def share(self, index: int, by_name: Mapping[str, Value]) -> dict[str, Value]:
+    def share(self, index: int, by_name: Mapping[str, V]) -> dict[str, V]:
         """What a mapping of the packed model's nodes or outputs says of one piece, under that piece's own names."""
         piece, prefix = self._pieces[index], self._prefixes[index]
         names = (*piece.outputs, *(name for node in piece.nodes for name in (node.name, *node.outputs[:1])))

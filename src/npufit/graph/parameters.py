@@ -123,6 +123,11 @@ def _take(op: Op, attrs: Attributes, key: str, default: Any = None) -> Any:
     return attrs.pop(key, default)
 
 
+def window_spans(attrs: Mapping[str, Any]) -> list[int]:
+    """How many positions a window covers along each axis, the gaps of a dilation included."""
+    return [(size - 1) * dilation + 1 for size, dilation in zip(attrs["kernel_shape"], attrs["dilations"])]
+
+
 def _window(op: Op, attrs: Attributes) -> None:
     auto_pad, stated_pads = attrs.pop("auto_pad", "NOTSET"), attrs.pop("pads", None)
     output_shape = attrs.pop("output_shape", None)
@@ -134,13 +139,12 @@ def _window(op: Op, attrs: Attributes) -> None:
         attrs["kernel_shape"] = op.inputs[1].shape[2:]
     kernel = attrs["kernel_shape"]
     strides = attrs.setdefault("strides", (1,) * len(kernel))
-    dilations = attrs.setdefault("dilations", (1,) * len(kernel))
+    attrs.setdefault("dilations", (1,) * len(kernel))
     extras = attrs.setdefault("output_padding", (0,) * len(kernel)) if op.type == "ConvTranspose" else None
     if not auto_pad.startswith("SAME") and output_shape is None:
         attrs["pads"] = stated_pads if stated_pads and auto_pad != "VALID" else (0,) * (2 * len(kernel))
         return
-    spans = [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations)]
-    sides = list(zip(op.inputs[0].shape[2:], op.output.shape[2:], strides, spans))
+    sides = list(zip(op.inputs[0].shape[2:], op.output.shape[2:], strides, window_spans(attrs)))
     if extras is None:
         totals = [max(0, (result - 1) * stride + span - source) for source, result, stride, span in sides]
     else:

@@ -9,7 +9,8 @@ from typing import Any
 import onnx
 
 from npufit.graph.node import all_nodes
-from npufit.graph.versions import change_of_meaning
+from npufit.graph.op_types import RECURRENT
+from npufit.graph.versions import change_of_meaning, defined_since
 
 # Telemetry is on by default, and this is read when the library loads. Child processes inherit it.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -47,7 +48,7 @@ def operator_names(domain: str | None = None) -> set[str]:
     return {schema.name for schema in get_all_operator_schema() if domain in (None, schema.domain)}
 
 
-class Session:
+class CpuSession:
     """A model on the CPU exactly as written: the optimiser merges Q/DQ pairs and so changes results."""
 
     def __init__(self, model: onnx.ModelProto, *, threads: int = 1) -> None:
@@ -86,10 +87,8 @@ def _at_runnable_opset(model: onnx.ModelProto) -> onnx.ModelProto:
     import onnx.inliner
 
     def newer(nodes: Iterable[onnx.NodeProto]) -> list[onnx.NodeProto]:
-        known = (node for node in all_nodes(nodes) if not node.domain and onnx.defs.has(node.op_type, opset))
-        return [
-            node for node in known if onnx.defs.get_schema(node.op_type, opset).since_version > NEWEST_RUNNABLE_OPSET
-        ]
+        standard = (node for node in all_nodes(nodes) if not node.domain)
+        return [node for node in standard if (defined_since(node.op_type, "", opset) or 0) > NEWEST_RUNNABLE_OPSET]
 
     if names := {("", node.op_type) for node in newer(model.graph.node)}:
         # A function may depend on its operands' types, and the inliner does not look at the weights for them.
@@ -110,11 +109,11 @@ def _at_runnable_opset(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _is_batch_first(node: onnx.NodeProto) -> bool:
-    return node.op_type in ("GRU", "LSTM", "RNN") and any(one.name == "layout" and one.i for one in node.attribute)
+    return node.op_type in RECURRENT and any(one.name == "layout" and one.i for one in node.attribute)
 
 
 def _put_steps_first(graph: onnx.GraphProto) -> None:
-    """ONNX Runtime refuses a recurrent layer with layout 1. ONNX defines it as layout 0 between Transposes."""
+    """Restates each recurrent layer with layout 1, which ONNX Runtime refuses, as layout 0 between Transposes."""
     for place in reversed(range(len(graph.node))):
         node = graph.node[place]
         if not _is_batch_first(node):

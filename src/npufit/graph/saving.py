@@ -8,14 +8,17 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from npufit.errors import InputError
 from npufit.files import atomic_write, check_destination
 from npufit.graph import wire
 from npufit.graph.node import Array
 from npufit.graph.runtime import ir_version_for
+from npufit.graph.storage import Storage
 from npufit.graph.structure import Graph
 
 MAX_SINGLE_FILE_BYTES = 2**31 - 2**24  # protobuf reads no message above 2 GiB
 _PAGE = 4096
+WRITER = "npufit"  # the metadata key by which a command knows the models that it wrote
 
 
 def to_proto(graph: Graph) -> onnx.ModelProto:
@@ -109,7 +112,7 @@ def _value_info(graph: Graph, name: str, stated: onnx.ValueInfoProto | None) -> 
     if stated is not None:
         info.CopyFrom(stated)
     if name in graph.source.disputed:
-        known = known._replace(dims=known.dims and (None,) * len(known.dims))
+        known = known.without_sizes()
     dims = info.type.tensor_type.shape.dim
     if dims and known.dims is not None and len(dims) == len(known.dims):
         for dim, size in zip(dims, known.dims):
@@ -118,3 +121,15 @@ def _value_info(graph: Graph, name: str, stated: onnx.ValueInfoProto | None) -> 
     elif known.dims is not None or (not info.HasField("type") and (known.element or known.container)):
         info.type.CopyFrom(known.to_proto())
     return info
+
+
+def mark(model: onnx.ModelProto, key: str, value: str) -> None:
+    entry = next((entry for entry in model.metadata_props if entry.key == key), None)
+    (entry or model.metadata_props.add(key=key)).value = value
+
+
+def is_marked(path: Path, key: str = WRITER) -> bool:
+    try:
+        return path.is_file() and any(entry.key == key for entry in Storage(path).read_model(path).metadata_props)
+    except InputError:
+        return False

@@ -31,6 +31,14 @@ _CONTRIB_SHAPED_LIKE = {"FusedConv": ("Conv", 3), "FusedGemm": ("Gemm", 3)}
 _remembered: dict[tuple[Any, ...], list[TensorType]] = {}
 
 
+class InvalidNodeError(InputError):
+    """A node that does not fit its operands."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(f"{problem}. Check the input shapes, or export the model again.")
+        self.problem = problem
+
+
 @cache
 def schema_of(op: str, domain: str, opset: int) -> onnx.defs.OpSchema | None:
     try:
@@ -65,7 +73,7 @@ def infer(graph: Graph, node: Node) -> None:
 
 
 def complete_from_values(graph: Graph, node: Node) -> None:
-    """A constant whose size depends on data, such as a NonZero, gets its shape by being computed."""
+    """Computes each constant result whose size depends on data, such as a NonZero's, to learn its shape."""
     for name in node.outputs:
         if name and graph.types[name].shape is None:
             graph.types[name] = TensorType.of_array(graph.value(name))
@@ -116,14 +124,13 @@ def _infer_types(graph: Graph, node: Node, values: dict[int, Array]) -> list[Ten
         if any(bodies(node.proto)) and not isinstance(error, onnx.checker.ValidationError):
             return unknown  # a branch that is never taken need not fit the shapes at hand
         shown = ", ".join(str(list(known.dims)) for known in types.values() if known.dims is not None)
-        raise InputError(
-            f"Node {node.name!r} ({node.op}) is not valid with inputs {shown or 'as given'}: {first_line(error)}. "
-            "Check the input shapes, or export the model again."
+        raise InvalidNodeError(
+            f"Node {node.name!r} ({node.op}) is not valid with inputs {shown or 'as given'}: {first_line(error)}"
         ) from error
 
 
 def _require_form(node: Node, schema: onnx.defs.OpSchema) -> None:
-    """What ONNX's inference would refuse, for a node behind an unknown operator, where it cannot be asked."""
+    """Refuses a node that lacks an attribute or an input. ONNX cannot be asked behind an unknown operator."""
     required = {name for name, formal in schema.attributes.items() if formal.required}
     lacking = required - {attribute.name for attribute in node.proto.attribute}
     if lacking or len(node.inputs) < schema.min_input:
@@ -132,7 +139,7 @@ def _require_form(node: Node, schema: onnx.defs.OpSchema) -> None:
 
 
 def _require_operands(node: Node) -> None:
-    """ONNX has no schema for ONNX Runtime's own operators, which we read by name and by position."""
+    """Refuses one of ONNX Runtime's own operators that lacks an input which we read. ONNX has no schema for them."""
     needed: tuple[int, ...] = (0, 1) if node.op in QDQ else ()
     if form := integer_form(node):
         needed = tuple(index + offset for index in form.operands or (2,) for offset in (0, 1))

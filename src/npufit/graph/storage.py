@@ -21,16 +21,14 @@ from npufit.graph.node import ELEMENTS, Array, TensorType, Weight, bodies
 from npufit.plugins import vendors
 
 _MAX_PROTOBUF_BYTES = 2**31
+_PICKLES = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")  # one for each protocol
 # (offset, signature, what it is and what to do)
 _OTHER_FORMATS = (
     (0, b"version https://git-lfs", "a Git LFS pointer, not the model. Run `git lfs pull`"),
     (4, b"TFL3", "a TFLite model. Convert it to ONNX first, for example with tf2onnx"),
     (4, b"ORTM", "in ONNX Runtime's own .ort format. Give the .onnx file that it was made from"),
     (0, b"PK\x03\x04", "a zip archive, such as a PyTorch or Keras checkpoint. Export the model to ONNX first"),
-    (0, b"\x80\x02", "a pickle, such as a PyTorch checkpoint. Export it with torch.onnx.export first"),
-    (0, b"\x80\x04", "a pickle, such as a PyTorch checkpoint. Export it with torch.onnx.export first"),
-    (0, b"\x80\x03", "a pickle, such as a PyTorch checkpoint. Export it with torch.onnx.export first"),
-    (0, b"\x80\x05", "a pickle, such as a PyTorch checkpoint. Export it with torch.onnx.export first"),
+    (0, _PICKLES, "a pickle, such as a PyTorch checkpoint. Export it with torch.onnx.export first"),
     (0, b"\x93NUMPY", "a NumPy array, not a model. Sample data goes after --inputs"),
     (0, b"\x89HDF", "an HDF5 file, such as a Keras model. Convert it to ONNX first"),
     (0, b"\x1f\x8b", "compressed with gzip. Unpack it first"),
@@ -41,7 +39,7 @@ _OTHER_FORMATS = (
 class _StoredWeight(Weight):
     """A weight that stays in its file until its values are asked for."""
 
-    def __init__(self, header: onnx.TensorProto, file: StableFile, span: wire.Span) -> None:
+    def __init__(self, header: onnx.TensorProto, file: StableFile, span: wire.ByteRange) -> None:
         self.type, self._file, self._span = TensorType(header.data_type, tuple(header.dims)), file, span
 
     @cached_property
@@ -57,7 +55,7 @@ class Storage:
     def __init__(self, path: Path | None) -> None:
         self.path = path
         self.files: dict[Path, StableFile] = {}
-        self._embedded: dict[str, tuple[StableFile, wire.Span]] = {}
+        self._embedded: dict[str, tuple[StableFile, wire.ByteRange]] = {}
 
     def read_model(self, path: Path) -> onnx.ModelProto:
         file = self.files[path.absolute()] = StableFile(path, _MAX_PROTOBUF_BYTES)
@@ -102,7 +100,7 @@ class Storage:
                 tensor.CopyFrom(_filled(tensor, *self._external(tensor)))
             _require_content(tensor)
 
-    def _external(self, tensor: onnx.TensorProto) -> tuple[StableFile, wire.Span]:
+    def _external(self, tensor: onnx.TensorProto) -> tuple[StableFile, wire.ByteRange]:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         stated = entries.get("location", "")
         location = os.fsdecode(stated.encode() if isinstance(stated, str) else stated)  # UTF-8 in any locale
@@ -150,8 +148,8 @@ def _is_plain(dtype: np.dtype[np.generic]) -> bool:
     return dtype.isbuiltin == 1 and dtype.kind in "biuf" and sys.byteorder == "little"
 
 
-def read_span(file: StableFile, span: wire.Span) -> Array:
-    """As bytes, in memory that is aligned for any type."""
+def read_span(file: StableFile, span: wire.ByteRange) -> Array:
+    """Reads the bytes into memory that is aligned for any type."""
     array = np.empty(len(span), np.uint8)
     with file.opened() as stream:
         stream.seek(span.start)
@@ -159,19 +157,19 @@ def read_span(file: StableFile, span: wire.Span) -> Array:
     return array
 
 
-def _read(stream: BinaryIO, span: wire.Span) -> bytes:
+def _read(stream: BinaryIO, span: wire.ByteRange) -> bytes:
     stream.seek(span.start)
     return stream.read(len(span))
 
 
-def _filled(tensor: onnx.TensorProto, file: StableFile, span: wire.Span) -> onnx.TensorProto:
+def _filled(tensor: onnx.TensorProto, file: StableFile, span: wire.ByteRange) -> onnx.TensorProto:
     with file.opened() as stream:
         raw = _read(stream, span)
     return onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims, raw_data=raw)
 
 
 def _copied(tensor: onnx.TensorProto) -> Weight:
-    """A large one becomes an array, as from a file, so that it is copied only this once."""
+    """A copy of a weight. A large one becomes an array, as from a file, so that it is copied only this once."""
     dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
     is_large = _is_plain(dtype) and math.prod(tensor.dims) * dtype.itemsize >= wire.LARGE_WEIGHT_BYTES
     return Weight(numpy_helper.to_array(tensor) if is_large else copy.deepcopy(tensor))

@@ -92,7 +92,7 @@ class Graph:
         self._serials: dict[str, int] = {}
         self._ops: dict[Node, Op] = {}
         self._order: list[Node] | None = None
-        self._line: list[Node] | None = None  # the same order, kept up across patches once `next_operator` needs it
+        self._kept_order: list[Node] | None = None  # kept up across patches, once `next_operator` needs it
         for index, node in enumerate(nodes):
             self.add(node, (index,))
 
@@ -137,14 +137,14 @@ class Graph:
         return op
 
     def ops(self) -> Iterator[Op]:
-        """The operators that compute something at run time: no constants and no Q/DQ wrappers."""
+        """The operators that compute something at run time: no constants and no Q/DQ nodes."""
         return (self.op(node) for node in self.nodes if not self.is_constant(node) and not is_qdq_node(self, node))
 
     def next_operator(self, node: Node) -> Node | None:
-        """The node that follows in the file, constants and Q/DQ wrappers aside."""
-        if self._line is None:
-            self._line = list(self.nodes)
-        nodes = self._line
+        """The node that follows in the file, constants and Q/DQ nodes aside."""
+        if self._kept_order is None:
+            self._kept_order = list(self.nodes)
+        nodes = self._kept_order
         start = bisect_right(nodes, self.positions[node], key=self.positions.__getitem__)
         following = (nodes[index] for index in range(start, len(nodes)))
         return next(
@@ -163,8 +163,8 @@ class Graph:
     def add(self, node: Node, position: Position) -> None:
         self.positions[node] = position
         self._named[node.name] = node
-        if self._line is not None:
-            insort(self._line, node, key=self.positions.__getitem__)
+        if self._kept_order is not None:
+            insort(self._kept_order, node, key=self.positions.__getitem__)
         self._note_change()
         for name in node.reads:
             self._consumers.setdefault(name, {})[node] = None
@@ -247,9 +247,9 @@ class Graph:
 
     def _remove(self, node: Node) -> Position:
         del self._named[node.name]
-        if self._line is not None:
-            first = bisect_left(self._line, self.positions[node], key=self.positions.__getitem__)
-            del self._line[self._line.index(node, first)]
+        if self._kept_order is not None:
+            first = bisect_left(self._kept_order, self.positions[node], key=self.positions.__getitem__)
+            del self._kept_order[self._kept_order.index(node, first)]
         self._note_change()
         self._ops.pop(node, None)
         for name in node.reads:
@@ -261,7 +261,7 @@ class Graph:
         return self.positions.pop(node)
 
     def _forget_views_around(self, node: Node) -> None:
-        """An operator's view takes in the Q and DQ nodes next to it, so it goes stale when they change."""
+        """Drops the cached Ops of a node's neighbours. An Op holds the Q and DQ nodes next to it, so it goes stale."""
         near = [self.producers.get(name) for name in node.inputs]
         near += [reader for name in node.outputs for reader in self._consumers.get(name, ())]
         for neighbour in filter(None, near):

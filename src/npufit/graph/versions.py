@@ -1,7 +1,7 @@
 """The changes to ONNX's operators that their schemas do not show, and that the node alone reveals.
 
 Every version step up to `NEWEST_KNOWN_OPSET` was read in ONNX's definitions. One that is named neither here nor in
-`rewrites/cleanup/restating.py` only adds types, adds a setting whose default keeps the old meaning, or turns an
+`rewrites/cleanup/opsets.py` only adds types, adds a setting whose default keeps the old meaning, or turns an
 attribute into an input.
 """
 
@@ -33,6 +33,11 @@ _VALUES: dict[tuple[str, bytes], tuple[int, int | None]] = {
 }
 
 
+def defined_since(op: str, domain: str, opset: int) -> int | None:
+    """The opset in which an operator got the definition that it has in `opset`. None when it has none there."""
+    return onnx.defs.get_schema(op, opset, domain).since_version if onnx.defs.has(op, opset, domain) else None
+
+
 def crosses(step: int, old: int, new: int) -> bool:
     """Whether a move between two opsets, up or down, passes the definition that begins at `step`."""
     return min(old, new) < step <= max(old, new)
@@ -41,10 +46,8 @@ def crosses(step: int, old: int, new: int) -> bool:
 def change_of_meaning(node: onnx.NodeProto, old: int, new: int) -> str | None:
     """Why a standard node of opset `old` may compute something else at opset `new`. None when it does not."""
     op, high = node.op_type, max(old, new)
-    if high > NEWEST_KNOWN_OPSET and onnx.defs.has(op, high):
-        step = onnx.defs.get_schema(op, high).since_version
-        if step > max(NEWEST_KNOWN_OPSET, min(old, new)):
-            return f"npufit does not know how {op} changed at opset {step}"
+    if (step := defined_since(op, "", high) or 0) > max(NEWEST_KNOWN_OPSET, min(old, new)):
+        return f"npufit does not know how {op} changed at opset {step}"
     if any(crosses(step, old, new) for step in REDEFINED.get(op, ())):
         return f"{op} means something else at opset {new}"
     for attribute in node.attribute:

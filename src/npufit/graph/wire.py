@@ -10,11 +10,11 @@ _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 _LONGEST_VARINT = 10
 
 Chunk = bytes | memoryview
-Span = range  # of offsets in a file
-Read = Callable[[Span], bytes]
+ByteRange = range  # of offsets in a file
+ByteReader = Callable[[ByteRange], bytes]
 
 
-def parse(read: Read, size: int) -> tuple[onnx.ModelProto, dict[str, Span]]:
+def parse(read: ByteReader, size: int) -> tuple[onnx.ModelProto, dict[str, ByteRange]]:
     """The model without the bytes of its large weights, and where those are. Raises ValueError on a broken file."""
     model, large = onnx.ModelProto(), {}
     for number, whole, payload in _fields(read, range(size)):
@@ -52,7 +52,7 @@ def serialize(model: onnx.ModelProto, large: Iterable[tuple[onnx.TensorProto, me
     return pieces
 
 
-def _fields(read: Read, message: Span) -> Iterator[tuple[int, Span, Span]]:
+def _fields(read: ByteReader, message: ByteRange) -> Iterator[tuple[int, ByteRange, ByteRange]]:
     """Each field's number, its place with the key, and its place without."""
     end = message.start
     while end < message.stop:

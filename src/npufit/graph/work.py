@@ -3,7 +3,6 @@
 import math
 
 from npufit.graph.node import UnknownError
-from npufit.graph.op_types import MOVES as MOVES
 from npufit.graph.op_types import POOLS, RECURRENT, RELABELS
 from npufit.graph.operators import Op, Tensor
 
@@ -38,7 +37,7 @@ def _operations(op: Op) -> int:
 
 
 def stored_bytes(tensor: Tensor) -> int | None:
-    """Its size in memory, as codes when it is quantised."""
+    """Its size in memory, as integers when it is quantised."""
     try:
         return tensor.size * (tensor.quant.dtype if tensor.quant else tensor.dtype).itemsize
     except UnknownError:

@@ -10,7 +10,7 @@ from npufit.errors import InputError
 from npufit.graph import Array, Graph, Node
 from npufit.graph.node import bodies
 from npufit.graph.op_types import RANDOM
-from npufit.graph.runtime import Session
+from npufit.graph.runtime import CpuSession
 from npufit.graph.saving import without_large_weights
 
 Feeds = dict[str, Array]
@@ -33,7 +33,7 @@ class Reference:
         body.input.extend(helper.make_value_info(name, graph.types[name].to_proto()) for name in self._weights)
         del body.output[:]
         body.output.extend(onnx.ValueInfoProto(name=name) for name in self.outputs)
-        self._session = Session(model, threads=0 if len(body.node) >= _THREADED_FROM_NODES else 1)
+        self._session = CpuSession(model, threads=0 if len(body.node) >= _THREADED_FROM_NODES else 1)
 
     def __call__(self, feeds: Mapping[str, Array]) -> Feeds:
         given = {name: np.asarray(feeds[name]) for name in self._inputs}

@@ -12,7 +12,7 @@ from npufit.graph import Array, Graph, Node, Op, TensorType
 from npufit.graph.constants import run_node
 from npufit.graph.op_types import MOVES, RECURRENT, RELABELS, WEIGHTED
 from npufit.graph.operators import is_qdq_node
-from npufit.graph.runtime import Session, ir_version_for
+from npufit.graph.runtime import CpuSession, ir_version_for
 
 Arguments = list[Array | None]  # a node's inputs, then the tensors that its bodies capture
 Step = Callable[[Node, Arguments], list[Array]]
@@ -118,7 +118,7 @@ def execute(graph: Graph, node: Node, arguments: Arguments) -> list[Array]:
     if not node.captures and not has_sequences:
         return run_node(node, arguments, graph.opsets)
     feeds = {name: value for name, value in zip(node.inputs + node.captures, arguments) if value is not None}
-    return Session(node_model(graph, node, feeds)).run(list(filter(None, node.outputs)), feeds)
+    return CpuSession(node_model(graph, node, feeds)).run(list(filter(None, node.outputs)), feeds)
 
 
 def node_model(graph: Graph, node: Node, feeds: Mapping[str, Array]) -> onnx.ModelProto:

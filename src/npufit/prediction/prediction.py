@@ -6,7 +6,7 @@ from typing import cast
 
 from npufit.graph import Graph, Node
 from npufit.graph.bodies import Inlined, inline_branches
-from npufit.graph.defaults import is_overridable
+from npufit.graph.cutting import is_overridable
 from npufit.graph.node import bodies
 from npufit.graph.op_types import RANDOM
 from npufit.graph.operators import is_qdq_node

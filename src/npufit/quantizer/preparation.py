@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from npufit.errors import InputError
 from npufit.graph import Graph, Patch
-from npufit.graph.disputes import settle_shapes
+from npufit.graph.checker import settle_shapes
 from npufit.graph.features.paths import model_reader
 from npufit.quantization.scheme import OPSET_WITH_CHANNEL_SCALES, OPSET_WITH_QUANTIZE
 from npufit.rewrites.candidate import Candidate, propose

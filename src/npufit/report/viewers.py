@@ -10,8 +10,7 @@ import onnx
 
 from npufit.files import check_destination, read_start, write_text
 from npufit.graph import Graph, save
-from npufit.graph.marks import is_marked, mark
-from npufit.graph.saving import without_large_weights
+from npufit.graph.saving import is_marked, mark, without_large_weights
 from npufit.prediction.result import NodeResult
 
 _MARK = "npufit.placement"

@@ -14,7 +14,7 @@ from npufit.graph import Array, Graph, Node, Op, Tensor, UnknownError
 from npufit.graph.constants import run_node
 from npufit.graph.features.ranges import NATURAL_RANGES
 from npufit.graph.node import FLOAT16_MAX
-from npufit.graph.op_types import MOVES, PRODUCTS
+from npufit.graph.op_types import MOVES, PRODUCTS, RECURRENT
 from npufit.graph.operators import is_qdq_node
 from npufit.graph.quantization import quant_of
 from npufit.graph.runtime import RunError
@@ -27,11 +27,10 @@ _AVERAGES = frozenset({"AveragePool", "GlobalAveragePool", "ReduceMean", "Mean"}
 _NORMS = frozenset(
     {"LayerNormalization", "InstanceNormalization", "GroupNormalization", "RMSNormalization", "LpNormalization"}
 )
-_RECURRENT = frozenset({"LSTM", "GRU", "RNN"})
 _SIZES = frozenset({"ReduceL1", "ReduceL2", "ReduceSumSquare", "LpPool", "GlobalLpPool"})
 ATTENTIONS = frozenset({"Attention", "MultiHeadAttention"})
 _SUMS = {
-    *(PRODUCTS | _AVERAGES | _NORMS | _RECURRENT | _SIZES | ATTENTIONS),
+    *(PRODUCTS | _AVERAGES | _NORMS | RECURRENT | _SIZES | ATTENTIONS),
     *("FusedConv", "FusedGemm", "FusedMatMul", "TransposeMatMul", "Einsum", "DFT", "STFT", "RotaryEmbedding"),
     *("Sum", "ReduceSum", "ReduceProd", "ReduceLogSum", "CumSum", "BatchNormalization", "LRN"),
     *("MeanVarianceNormalization", "SimplifiedLayerNormalization", "EmbedLayerNormalization"),
@@ -50,7 +49,7 @@ _BENDS = np.linspace(-8, 8, 1025)
 
 @dataclass(frozen=True)
 class Bounds:
-    """An infinite end means that the tensor can hold that infinity."""
+    """An interval of values. An infinite end means that the tensor can hold that infinity."""
 
     low: float = -math.inf
     high: float = math.inf
@@ -106,7 +105,10 @@ def is_sum(op: Op) -> bool:
 
 
 def bounds_of(tensor: Tensor, *, trusts_sums: bool = True) -> Bounds:
-    """With `trusts_sums`, what a sum takes and gives is taken to lie within TERMS, as the grades' promise does."""
+    """The values that a tensor can hold.
+
+    With `trusts_sums`, the operands and results of a sum are assumed to lie within TERMS, as the grades assume too.
+    """
     graph = tensor.graph
     if tensor.packed:
         return Bounds(*tensor.packed.range, False)
@@ -146,7 +148,7 @@ def _constant(tensor: Tensor) -> Bounds:
 
 
 def _in_type(found: Bounds, dtype: np.dtype[Any] | None) -> Bounds:
-    """An integer that leaves its type wraps around, and a real becomes infinite."""
+    """The bounds once stored in a type: an integer that leaves it wraps around, and a real becomes infinite."""
     if dtype is None or dtype.kind != "f":
         whole = Bounds.of_type(dtype)
         return Bounds(math.floor(found.low), math.ceil(found.high), False) if _is_inside(found, whole) else whole
@@ -169,7 +171,7 @@ def _result(graph: Graph, node: Node, name: str, operand: Callable[[Tensor], Bou
         with np.errstate(all="ignore"):
             if not is_sum(op):
                 return _elementary(op, name, [operand(tensor) for tensor in op.inputs])
-            terms = _hull(map(operand, op.variables if op.type in PRODUCTS | _RECURRENT else op.inputs[:1]))
+            terms = _hull(map(operand, op.variables if op.type in PRODUCTS | RECURRENT else op.inputs[:1]))
             if trusts_sums:
                 return _sum(op, name, terms & TERMS, lambda one: operand(one) & TERMS) & TERMS
             return _sum(op, name, terms, operand) if not terms.has_nan and terms.peak < math.inf else Bounds()
@@ -226,7 +228,7 @@ def _arithmetic(op: Op, operands: list[Bounds]) -> Bounds:
 
 
 def _corners(function: np.ufunc, a: Bounds, b: Bounds) -> Bounds:
-    """For a function that is monotonic in each operand. Zero is tried too, since its product with infinity is NaN."""
+    """The bounds of a function that is monotonic in each operand. Zero is tried too, since 0 * inf is NaN."""
     points = ([one.low, min(max(0.0, one.low), one.high), one.high] for one in (a, b))
     found = Bounds.of(function.outer(*(np.array(some, np.float64) for some in points)))
     return replace(found, has_nan=found.has_nan or a.has_nan or b.has_nan)
@@ -247,7 +249,7 @@ def _curve(op: Op, x: Bounds) -> Bounds:
 
 
 def _sum(op: Op, name: str, x: Bounds, operand: Callable[[Tensor], Bounds]) -> Bounds:
-    """`x` holds what it adds up, which is finite."""
+    """The bounds of an operator that adds up many values, which lie within the finite `x`."""
     kind, anything = op.type, Bounds(has_nan=False)
     if kind in _AVERAGES or (kind == "Resize" and op.attrs["mode"] == "linear"):
         is_padded = kind == "Resize" or op.attrs.get("count_include_pad")
@@ -270,7 +272,7 @@ def _sum(op: Op, name: str, x: Bounds, operand: Callable[[Tensor], Bounds]) -> B
         bias = _ZERO if op.input(2) is None else operand(op.inputs[2])
         gains = (Bounds(gain, gain, False) for gain in (op.attrs.get("alpha", 1.0), op.attrs.get("beta", 1.0)))
         return _corners(np.add, *(_corners(np.multiply, one, gain) for one, gain in zip((found, bias), gains)))
-    return anything if kind in PRODUCTS | _RECURRENT else Bounds()
+    return anything if kind in PRODUCTS | RECURRENT else Bounds()
 
 
 def _product(op: Op, x: Bounds, operand: Callable[[Tensor], Bounds]) -> Bounds:

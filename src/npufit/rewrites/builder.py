@@ -30,7 +30,10 @@ _FLOAT_PARAMETERS = frozenset({"scales", "roi", "ratio"})
 
 
 class Builder:
-    """Every method returns a Tensor whose shape is known at once. Operators on constants alone are computed."""
+    """Builds the operators that replace `op`.
+
+    Every method returns a Tensor whose shape is known at once. Operators on constants alone are computed.
+    """
 
     def __init__(self, op: Op, parameters: RewriteParameters | None = None) -> None:
         self.parameters = parameters or RewriteParameters()  # the limits that the target's rules pass
@@ -55,7 +58,7 @@ class Builder:
         """Take neighbours into the rewrite. What it returns then stands for the results of the last of them all."""
         self.covered += [op for op in ops if all(op.node is not known.node for known in self.covered)]
 
-    def on_grid(self, tensor: Tensor, quant: QuantParams | None) -> Tensor:
+    def with_quant(self, tensor: Tensor, quant: QuantParams | None) -> Tensor:
         """Fix a new tensor's scale and zero point, where the rewrite knows better than the engine's ranges."""
         if quant is not None and tensor.graph is self.draft:
             self.pinned[tensor.name] = quant
@@ -118,7 +121,7 @@ class Builder:
         return self.op("Mul", a, b)
 
     def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:
-        """Reshapes in a row collapse into one, and none is made when nothing changes."""
+        """A Reshape. Several in a row collapse into one, and none is made when nothing changes."""
         earlier = self.draft.producers.get(x.name) if x.graph is self.draft else None
         if earlier and earlier.op == "Reshape" and x.name not in self.pinned:
             x = Tensor(self.draft, earlier.inputs[0])
@@ -128,7 +131,7 @@ class Builder:
         return x if sizes == x.shape else self.op("Reshape", x, shape=sizes)
 
     def transpose(self, x: Tensor, perm: Sequence[int]) -> Tensor:
-        """A permutation that only moves axes of size 1 becomes a Reshape."""
+        """A Transpose, or a Reshape if it would only move axes of size 1."""
         moved = [axis for axis in perm if x.shape[axis] != 1]
         if moved == sorted(moved):
             return self.reshape(x, [x.shape[axis] for axis in perm])
@@ -148,13 +151,13 @@ class Builder:
         return parts[0]
 
     def conv(self, x: Tensor, weight: Tensor | Array, bias: Tensor | Array | None = None, **settings: Any) -> Tensor:
-        """With every attribute written out, which older importers expect."""
+        """A Conv with every attribute written out, which older importers expect."""
         ones = (1,) * (x.rank - 2)
         explicit = {"kernel_shape": weight.shape[2:], "strides": ones, "dilations": ones, "pads": (0, 0) * len(ones)}
         return self.op("Conv", x, weight, bias, **(explicit | {"group": 1} | settings))
 
     def resize(self, x: Operand, **settings: Any) -> Tensor:
-        """Give `scales` or `sizes`. Before opset 13 the unused inputs must be present and empty."""
+        """A Resize by `scales` or `sizes`. Before opset 13 the unused inputs must be present and empty."""
         if 11 <= self.opset < 13:
             settings = {"roi": (), "scales": ()} | {key: value for key, value in settings.items() if value is not None}
         for key, default in (("antialias", 0), ("keep_aspect_ratio_policy", "stretch")):
@@ -166,7 +169,7 @@ class Builder:
         """The draft's name for a tensor."""
         if tensor.graph is self.draft:
             return tensor.name
-        key = (tensor.name, tensor.packed)  # a QOperator node may read the same codes on two grids
+        key = (tensor.name, tensor.packed)  # a QOperator node may read the same integers at two scales
         if key not in self._leaves:
             name = self._leaves[key] = self.draft.fresh_name("x")
             self.sources[name] = tensor

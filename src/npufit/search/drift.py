@@ -11,7 +11,7 @@ import msgspec
 import onnx
 
 from npufit.graph import Graph
-from npufit.graph.marks import mark
+from npufit.graph.saving import mark
 
 _KEY = "npufit.left_for_noise.1"  # it ends in the version of its format: a JSON list of node names
 

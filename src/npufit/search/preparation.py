@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from npufit.graph import Graph, Op
-from npufit.graph.disputes import settle_shapes
+from npufit.graph.checker import settle_shapes
 from npufit.prediction.judge import Judge
 from npufit.prediction.prediction import own_verdicts
 from npufit.rewrites.cleanup import convert_opset, drop_no_ops, make_static, toward_opset

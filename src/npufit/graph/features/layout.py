@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from npufit.graph.features.registry import op_feature
-from npufit.graph.op_types import REDUCTIONS, SOFTMAXES
+from npufit.graph.op_types import REDUCTIONS, RESHAPES, SOFTMAXES
 from npufit.graph.operators import Op
 
 WITH_AXES = (*REDUCTIONS, *SOFTMAXES, "Slice")
@@ -46,7 +46,7 @@ def moves_batch(op: Op) -> bool:
     return bool(op.attrs["perm"]) and op.attrs["perm"][0] != 0
 
 
-@op_feature("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+@op_feature(*RESHAPES)
 def changes_batch(op: Op) -> bool:
     """Whether the size of the first axis changes."""
     return op.inputs[0].shape[:1] != op.output.shape[:1]

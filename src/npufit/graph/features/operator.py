@@ -57,7 +57,7 @@ def repeats(op: Op) -> int:
 
 @op_feature()
 def quantized(op: Op) -> bool:
-    """Whether all run-time operands and results are held as integer codes."""
+    """Whether all run-time operands and results are held as integers."""
     return op.is_quantized
 
 

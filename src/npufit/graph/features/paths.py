@@ -16,7 +16,7 @@ class AnyOf(list[FeatureValue]):
     """The values of a feature on several tensors or neighbours. A test holds when it holds for any of them."""
 
 
-Reader = Callable[[Op], FeatureValue | AnyOf]
+FeatureReader = Callable[[Op], FeatureValue | AnyOf]
 T = TypeVar("T")
 U = TypeVar("U")
 
@@ -35,7 +35,7 @@ _TENSORS: dict[str, Callable[[Op], Iterable[Tensor]]] = {
 
 
 @cache
-def reader(path: str) -> Reader:
+def reader(path: str) -> FeatureReader:
     head, _, rest = path.partition(".")
     if not rest:
         feature = _lookup(OP_FEATURES, head)

@@ -12,17 +12,17 @@ _LONGEST_LOOK_BACK = 16
 _CLAMPS = ("Relu", "Clip")
 
 
-def _shares_grid_with_clamp(op: Op) -> bool:
+def _is_quantized_after_clamp(op: Op) -> bool:
     clamp = op.only_consumer
-    has_codes = all(tensor.is_quantized for tensor in op.variables) and not op.output.is_quantized
-    return has_codes and clamp is not None and clamp.type in _CLAMPS and clamp.output.is_quantized
+    lacks_only_its_q = all(tensor.is_quantized for tensor in op.variables) and not op.output.is_quantized
+    return lacks_only_its_q and clamp is not None and clamp.type in _CLAMPS and clamp.output.is_quantized
 
 
 @op_feature()
 def quantized_with_activation(op: Op) -> bool:
     """Whether it is half of a pair, an operator and a Relu or Clip, that is quantised only before and after both."""
     before = op.inputs[0].producer if op.type in _CLAMPS else None
-    return _shares_grid_with_clamp(op) or (before is not None and _shares_grid_with_clamp(before))
+    return _is_quantized_after_clamp(op) or (before is not None and _is_quantized_after_clamp(before))
 
 
 @op_feature()
@@ -51,7 +51,7 @@ def exceeds_float16(tensor: Tensor) -> bool:
 
 @tensor_feature
 def moved_codes(tensor: Tensor) -> bool:
-    """Whether it holds the codes of a Q node or a QOperator, as they are or after moves that know no scale."""
+    """Whether it holds the integer values of a Q node or a QOperator, as they are or after moves that know no scale."""
     graph, name = tensor.graph, tensor.name
     for _ in range(_LONGEST_LOOK_BACK):
         node = graph.producers.get(name)

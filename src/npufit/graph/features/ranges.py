@@ -1,6 +1,6 @@
-"""The values that a tensor can take, and the features that compare them."""
+"""Features of the range that a quantised tensor covers, and of where its values come from and go."""
 
-from npufit.graph.features.registry import op_feature
+from npufit.graph.features.registry import op_feature, tensor_feature
 from npufit.graph.op_types import MOVES
 from npufit.graph.operators import Op, Tensor
 
@@ -8,7 +8,7 @@ Range = tuple[float, float]
 
 # With fewer steps than this, a score is left with three bits or less.
 WIPED_OUT_BELOW_STEPS = 8
-WIPES_OUT = "one grid for all that a Concat joins could wipe out an input"
+WIPES_OUT = "one scale for all that a Concat joins could wipe out an input"
 NATURAL_RANGES: dict[str, Range] = {
     "Sigmoid": (0.0, 1.0),
     "HardSigmoid": (0.0, 1.0),
@@ -17,6 +17,9 @@ NATURAL_RANGES: dict[str, Range] = {
 }
 _MAX_MOVES = 16
 _SMALLEST_STRIDE = 8
+_PASSES_ON = MOVES | {"Concat", "Cast"}
+_RANKS = ("TopK", "NonMaxSuppression", "ArgMax")
+_MOST_TENSORS = 64
 
 
 def origin_of(tensor: Tensor) -> Tensor:
@@ -30,7 +33,7 @@ def origin_of(tensor: Tensor) -> Tensor:
 
 
 def held_range(tensor: Tensor) -> Range | None:
-    """What its grid reaches, or less when the operator that computes it is bounded."""
+    """The range of its quantisation parameters, narrowed when the operator that computes it is bounded."""
     if tensor.quant is None:
         return None
     (low, high), producer = tensor.quant.range, origin_of(tensor).producer
@@ -40,7 +43,7 @@ def held_range(tensor: Tensor) -> Range | None:
 
 @op_feature("Concat")
 def narrowest_input_steps(op: Op) -> float | None:
-    """How many steps its narrowest quantised input spans, of the result's grid or else of 8 bits over all inputs."""
+    """How many steps its narrowest quantised input spans, at the result's scale or else of 8 bits over all inputs."""
     held = [held_range(tensor) for tensor in op.variables]
     ranges = [reach for reach in held if reach]
     if len(ranges) < max(2, len(held)):
@@ -60,7 +63,10 @@ def joins_scores_and_pixels(op: Op) -> bool:
 
 
 def would_wipe_out(op: Op) -> bool:
-    """A Concat that was left in float may have been left for this reason, and so may what moves its result."""
+    """Whether quantising it could round a Concat's narrowest input to a few steps.
+
+    That goes for the Concat itself and for what moves its result, which may have been left in float for this reason.
+    """
     joins = [origin_of(tensor).producer for tensor in op.variables if not tensor.is_quantized]
     for join in filter(None, [op, *joins]):
         if join.type == "Concat" and len(join.variables) > 1 and not join.output.is_quantized:
@@ -68,3 +74,23 @@ def would_wipe_out(op: Op) -> bool:
             if steps is None or steps < WIPED_OUT_BELOW_STEPS:
                 return True
     return False
+
+
+@tensor_feature
+def delivered(tensor: Tensor) -> bool:
+    """Whether its values, only moved about, are an output of the model or are ranked, as by a TopK."""
+    reached = [tensor]
+    for one in reached:
+        readers = one.consumers
+        if one.is_graph_output or any(reader.type in _RANKS for reader in readers):
+            return True
+        if len(reached) < _MOST_TENSORS:
+            reached += [result for reader in readers if reader.type in _PASSES_ON for result in reader.outputs]
+    return False
+
+
+@op_feature("Concat")
+def joins_scores(op: Op) -> bool:
+    """Whether one of its inputs is a probability."""
+    sources = (origin_of(tensor).producer for tensor in op.variables)
+    return any(source and source.type in ("Sigmoid", "Softmax") for source in sources)

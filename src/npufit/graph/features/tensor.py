@@ -57,7 +57,7 @@ def elements(tensor: Tensor) -> int:
 
 @tensor_feature
 def byte_size(tensor: Tensor) -> int:
-    """Size in memory, as codes when it is quantised."""
+    """Size in memory, as integers when it is quantised."""
     return stored_bytes(tensor) or tensor.size
 
 
@@ -131,13 +131,13 @@ def value(tensor: Tensor) -> float | None:
 
 @tensor_feature
 def quantized(tensor: Tensor) -> bool:
-    """Whether it is held as integer codes with a scale."""
+    """Whether it is held as integers with a scale."""
     return tensor.is_quantized
 
 
 @tensor_feature
 def code_type(tensor: Tensor) -> str | None:
-    """Type of its codes, such as int8 or uint8."""
+    """Type of its integer values, such as int8 or uint8."""
     return tensor.quant.dtype.name if tensor.quant else None
 
 
@@ -155,7 +155,7 @@ def zero_point(tensor: Tensor) -> int | None:
 
 @tensor_feature
 def can_be_negative(tensor: Tensor) -> bool:
-    """False only when its grid has no code below zero."""
+    """False only when it is quantised and its range holds nothing below zero."""
     return tensor.quant is None or tensor.quant.range[0] < 0
 
 

@@ -1,9 +1,15 @@
-"""Features of convolutions and pools."""
+"""Features of convolutions and pools, of Pad, and of the two merged."""
+
+import math
 
 from npufit.graph.features.registry import op_feature
 from npufit.graph.features.tensor import is_prime
-from npufit.graph.op_types import CONVOLUTIONS, WINDOWED
+from npufit.graph.op_types import BROADCASTING, CONVOLUTIONS, POOLS, WINDOWED
 from npufit.graph.operators import Op
+from npufit.graph.parameters import window_spans
+
+_LONGEST_LOOK_BACK = 16
+_KEEPS_LAYOUT = (*BROADCASTING, "Relu", "LeakyRelu", "Clip", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Concat")
 
 
 @op_feature(*WINDOWED)
@@ -30,16 +36,13 @@ def covers_plane(op: Op) -> bool:
     return op.attrs["kernel_shape"] == op.inputs[0].shape[2:] and not any(op.attrs["pads"])
 
 
-@op_feature("MaxPool", "AveragePool", "LpPool")
+@op_feature(*POOLS)
 def overhangs(op: Op) -> bool:
     """Whether ceil_mode makes a last window reach past the padded input."""
-    attrs, count = op.attrs, len(op.attrs["kernel_shape"])
-    return any(
-        (op.output.shape[2 + axis] - 1) * attrs["strides"][axis]
-        + (attrs["kernel_shape"][axis] - 1) * attrs["dilations"][axis]
-        >= op.inputs[0].shape[2 + axis] + attrs["pads"][axis] + attrs["pads"][axis + count]
-        for axis in range(count)
-    )
+    pads, spans = op.attrs["pads"], window_spans(op.attrs)
+    padded = [size + before + after for size, before, after in zip(op.inputs[0].shape[2:], pads, pads[len(spans) :])]
+    last_starts = [(count - 1) * stride for count, stride in zip(op.output.shape[2:], op.attrs["strides"])]
+    return any(start + span > size for start, span, size in zip(last_starts, spans, padded))
 
 
 @op_feature(*CONVOLUTIONS)
@@ -81,3 +84,101 @@ def depthwise_like(op: Op) -> bool:
     """Whether each group has one output channel, and reads one input channel or as many as there are groups."""
     outputs, inputs_per_group = op.inputs[1].shape[:2]
     return outputs == op.attrs["group"] and inputs_per_group in (1, outputs)
+
+
+@op_feature("Pad")
+def follows_window(op: Op) -> bool:
+    """Whether it reads a convolution or pool through element-wise operators alone, and so may run channels-last."""
+    before = op.inputs[0].producer
+    for _ in range(_LONGEST_LOOK_BACK):
+        if before is None or before.type not in _KEEPS_LAYOUT or not before.variables:
+            break
+        before = before.variables[0].producer
+    return before is not None and before.type in (*WINDOWED, "BatchNormalization", "InstanceNormalization", "Resize")
+
+
+@op_feature(*WINDOWED)
+def absorbs_pad(op: Op) -> bool:
+    """Whether it is a Conv or AveragePool behind a zero Pad of the plane, which an optimiser merges into its pads."""
+    source = op.inputs[0]
+    pad = source.producer if op.type in ("Conv", "AveragePool") and not source.is_quantized else None
+    if pad is None or pad.type != "Pad" or pad.only_consumer is None or pad.attrs["mode"] != "constant":
+        return False
+    if op.type == "AveragePool" and any(op.attrs["pads"]) and not op.attrs["count_include_pad"]:
+        return False
+    pads, rank = pad.attrs["pads"], source.rank
+    return pad.attrs["value"] == 0 and min(pads) >= 0 and not any(pads[:2] + pads[rank : rank + 2])
+
+
+@op_feature(*WINDOWED)
+def merged_pads(op: Op) -> tuple[int, ...]:
+    """Its pads, with those of a Pad that it absorbs."""
+    pad, rank = op.inputs[0].producer, op.inputs[0].rank
+    if pad is None or not absorbs_pad(op):
+        return tuple(op.attrs["pads"])
+    absorbed = pad.attrs["pads"][2:rank] + pad.attrs["pads"][rank + 2 :]
+    return tuple(own + more for own, more in zip(op.attrs["pads"], absorbed))
+
+
+@op_feature(*WINDOWED)
+def start_pad(op: Op) -> int:
+    """The largest of its merged pads at the beginning of an axis."""
+    return int(max(merged_pads(op)[: len(op.attrs["kernel_shape"])]))
+
+
+@op_feature(*WINDOWED)
+def symmetric_pads(op: Op) -> bool:
+    """Whether each axis is padded alike at both ends."""
+    pads, count = op.attrs["pads"], len(op.attrs["kernel_shape"])
+    return bool(pads[:count] == pads[count:])
+
+
+@op_feature(*WINDOWED)
+def first_row_is_padding(op: Op) -> bool:
+    """Whether the first window along the outermost spatial axis holds nothing but padding."""
+    return merged_pads(op)[0] >= window_spans(op.attrs)[0]
+
+
+@op_feature(*POOLS)
+def drops_last_window(op: Op) -> bool:
+    """Whether ceil_mode would begin a last window past the input, which ONNX leaves out."""
+    pads, count = op.attrs["pads"], len(op.attrs["kernel_shape"])
+    axes = zip(op.inputs[0].shape[2:], pads, pads[count:], window_spans(op.attrs), op.attrs["strides"])
+    return bool(op.attrs["ceil_mode"]) and any(
+        math.ceil((size + before + after - span) / stride) * stride >= size + before
+        for size, before, after, span, stride in axes
+    )
+
+
+@op_feature("Pad")
+def height_pad(op: Op) -> int:
+    """The larger of the two pads on axis -2."""
+    pads, rank = op.attrs["pads"], op.inputs[0].rank
+    return int(max(pads[rank - 2], pads[-2])) if rank > 1 else 0
+
+
+@op_feature("Pad")
+def last_axis_pad(op: Op) -> int:
+    """The larger of the two pads on the last axis."""
+    pads = op.attrs["pads"]
+    return int(max(pads[op.inputs[0].rank - 1], pads[-1]))
+
+
+@op_feature(*WINDOWED)
+def width_pad(op: Op) -> int:
+    """The larger of the left and right pad."""
+    pads = op.attrs["pads"]
+    return int(max(pads[len(pads) // 2 - 1], pads[-1]))
+
+
+@op_feature(*WINDOWED)
+def pad_exceeds_width(op: Op) -> bool:
+    """Whether the left or right pad is wider than the input."""
+    return width_pad(op) > 0 and width_pad(op) > op.inputs[0].shape[-1]
+
+
+@op_feature(*WINDOWED)
+def end_pad_is_smaller(op: Op) -> bool:
+    """Whether some axis is padded less at its end than at its beginning."""
+    pads = op.attrs["pads"]
+    return any(end < begin for begin, end in zip(pads, pads[len(pads) // 2 :]))

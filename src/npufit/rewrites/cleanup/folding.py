@@ -46,7 +46,7 @@ def with_pinned_inputs(graph: Graph) -> tuple[Source, list[str]]:
 
 
 def drop_no_ops(graph: Graph, keep: Collection[str] = ()) -> tuple[Graph, list[str]]:
-    """Identities hide the patterns around them, from the vendors' fusions and from our rewrites alike."""
+    """Removes nodes that change nothing. They hide the patterns around them, from fusions and rewrites alike."""
     names = [op.name for op in graph.ops() if op.name not in keep and _changes_nothing(op)]
     graph, dropped = graph.copy() if names else graph, 0
     for name in names:

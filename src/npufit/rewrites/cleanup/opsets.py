@@ -8,20 +8,22 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+import numpy as np
 import onnx
 from onnx import numpy_helper
 
 from npufit.errors import InputError
 from npufit.graph import Graph, Node, Op, TensorType, UnknownError, Weight
 from npufit.graph.bodies import body_of
+from npufit.graph.checker import without_empty_windows
 from npufit.graph.node import all_nodes, attribute_value, bodies, captured_names, defined_in
+from npufit.graph.op_types import POOLS, QDQ, REDUCTIONS, SOFTMAXES
 from npufit.graph.parameters import parameter_positions
 from npufit.graph.runtime import ir_version_for, newest_opset_for
-from npufit.graph.shapes import schema_of
-from npufit.graph.versions import change_of_meaning
+from npufit.graph.shapes import InvalidNodeError, schema_of
+from npufit.graph.versions import change_of_meaning, crosses, defined_since
 from npufit.rewrites.builder import parameter_array
 from npufit.rewrites.candidate import propose
-from npufit.rewrites.cleanup.restating import restated
 from npufit.rewrites.reasons import Declined
 from npufit.rewrites.registry import Grade, require, rewrites_for
 from npufit.rewrites.verify import after_graph, before_graph, verify
@@ -32,10 +34,12 @@ _RENAMED = {"Upsample": "Resize", "Scatter": "ScatterElements"}
 # ONNX Runtime has these at every opset, with the meaning that ONNX gave them later or never.
 _AT_EVERY_OPSET = frozenset({"LayerNormalization", "SimplifiedLayerNormalization", "ThresholdedRelu"})
 _DEEPEST_EXPANSION = 3
+_GRID_MODES = {"bilinear": "linear", "bicubic": "cubic"}
+_WITHOUT_INFINITY = (onnx.TensorProto.FLOAT8E4M3FNUZ, onnx.TensorProto.FLOAT8E5M2FNUZ)
 
 
 def convert_opset(graph: Graph, opset: int) -> Graph:
-    """Raises Declined, naming the node, when some operator is not known to have a form at `opset`."""
+    """The graph at `opset`. Raises Declined, naming the node, when an operator has no known form there."""
     if opset == graph.opset:
         return graph
     require(opset >= OLDEST_USEFUL_OPSET, f"npufit moves no model to an opset below {OLDEST_USEFUL_OPSET}")
@@ -53,7 +57,7 @@ def convert_opset(graph: Graph, opset: int) -> Graph:
         weights = {name: weight for name, weight in weights.items() if name in used}
         return graph.copy(nodes=nodes, weights=weights, opsets=graph.opsets | {"": opset})
     except InputError as error:
-        raise Declined(str(error).partition(". Check")[0]) from error
+        raise Declined(error.problem if isinstance(error, InvalidNodeError) else str(error)) from error
 
 
 def toward_opset(graph: Graph, opset: int, release: Release | None = None) -> tuple[Graph, list[str]]:
@@ -148,7 +152,7 @@ def _converted(op: Op, opset: int, weights: dict[str, Weight]) -> Node:
     configuring = parameter_positions(node.op, graph.opset)
     inputs = [tensor for index, tensor in enumerate(node.inputs) if index not in configuring]
     positions = {key: index for index, key in parameter_positions(name, opset).items()}
-    changed: dict[str, Any] = {key: op.given.get(key) for key in op.parameter_inputs} | restated(op, opset)
+    changed: dict[str, Any] = {key: op.given.get(key) for key in op.parameter_inputs} | _restated(op, opset)
     attributes: dict[str, Any] = {}
     for key, value in (op.given | changed).items():
         tensor = op.parameter_inputs.get(key)
@@ -204,12 +208,11 @@ def _type_name(known: TensorType) -> str | None:
 def _changes(nodes: Iterable[onnx.NodeProto], old: int, new: int) -> bool:
     """Whether any of these nodes, or of their bodies, has another definition at the other opset."""
     ops = {node.op_type for node in all_nodes(nodes) if node.domain in ("", "ai.onnx")}
-    schemas = ([schema_of(op, "", opset) for opset in (old, new)] for op in ops)
-    return any(not one or not other or one.since_version != other.since_version for one, other in schemas)
+    return any(not (since := defined_since(op, "", old)) or since != defined_since(op, "", new) for op in ops)
 
 
 def _with_converted_bodies(op: Op, node: Node, opset: int) -> Node:
-    """`node` is what became of `op`."""
+    """`node`, which is `op` at the other opset, with its bodies converted too."""
     if not _changes((inner for body in bodies(node.proto) for inner in body.node), op.graph.opset, opset):
         return node
     proto = node.to_proto()
@@ -239,3 +242,76 @@ def _convert_body(outer: Graph, holder: Node, body: onnx.GraphProto, label: str,
     body.node.extend(protos)
     added = (name for name in moved.weights if name not in typed.weights)
     body.initializer.extend(numpy_helper.from_array(moved.value(name), name) for name in added)
+
+
+def _restated(op: Op, opset: int) -> dict[str, Any]:
+    """Settings to give the operator at `opset`; None drops one. Raises Declined when no setting keeps its meaning."""
+    _require_shared_meaning(op, opset)
+    old, kind = op.graph.opset, op.node.op
+    if kind in SOFTMAXES:
+        rank, axes = op.inputs[0].rank, op.attrs["axes"]
+        if axes == (rank - 1,):
+            return {"axis": rank - 1}
+        long_axes = [axis for axis in range(axes[0], rank) if op.inputs[0].shape[axis] > 1]
+        is_same = len(long_axes) <= 1 if opset >= 13 > old else opset >= 13 or {*long_axes} <= {*axes}
+        require(is_same, f"{kind} spans other axes at opset {opset}")
+        return {"axis": long_axes[0] if len(axes) > 1 and long_axes else axes[0]}
+    if op.type == "Resize" and old < 11:
+        modes = {key: op.attrs[key] for key in ("mode", "coordinate_transformation_mode", "nearest_mode")}
+        return modes | ({"roi": ()} if opset < 13 else {})
+    if kind == "Resize":
+        return {key: () for key in ("roi", "scales") if opset < 13 and key not in op.parameter_inputs}
+    if kind == "Pad":
+        return {"value": op.given.get("value") or None}
+    if kind == "Split" and not op.parameter_inputs:
+        return {"split": op.attrs["split"], "num_outputs": None}
+    if kind == "Reshape" and op.given.get("allowzero") and 0 not in op.attrs["shape"]:
+        return {"allowzero": None}
+    if kind in REDUCTIONS and op.given.get("axes"):
+        return {"noop_with_empty_axes": None}
+    if kind == "GridSample":
+        modes = _GRID_MODES if opset >= 20 else {new: former for former, new in _GRID_MODES.items()}
+        return {"mode": modes.get(op.attrs["mode"], op.attrs["mode"])}
+    if kind == "RoiAlign" and crosses(16, old, opset):
+        stated = op.attrs.get("coordinate_transformation_mode", "output_half_pixel")
+        require(stated == "output_half_pixel", f"RoiAlign has no half_pixel at opset {opset}")
+        return {"coordinate_transformation_mode": stated if opset >= 16 else None}
+    if kind in QDQ and opset < 13:
+        require(op.graph.type(op.node.inputs[1]).size == 1, "per-channel scales need opset 13")
+        return {"axis": None}
+    if kind == "Dropout" and opset < 12:
+        require(not np.any(op.given.get("training_mode")), "it is in training mode")
+        return {"training_mode": None, "seed": None}
+    if kind == "Constant" and opset < 12 and not op.given.keys() & {"value", "sparse_value"}:
+        return dict.fromkeys(op.given) | {"value": op.output.value}
+    if kind == "ConvTranspose" and old < 11 and ("output_shape" in op.given or "SAME" in op.given.get("auto_pad", "")):
+        # Opset 11 moved an odd padding to the other side.
+        return {"auto_pad": None, "output_shape": None} | {key: op.attrs[key] for key in ("pads", "output_padding")}
+    if kind in POOLS and op.given.get("ceil_mode") and crosses(22, old, opset):
+        if (settings := without_empty_windows(op)) is None:
+            raise Declined(f"{kind} has one more window before opset 22")
+        return settings
+    return {}
+
+
+def _require_shared_meaning(op: Op, opset: int) -> None:
+    """Declines where the two definitions agree only on some operands, and not on these."""
+    graph, node = op.graph, op.node
+
+    def passes(step: int, *kinds: str) -> bool:
+        return node.op in kinds and crosses(step, graph.opset, opset)
+
+    if passes(12, "Dropout") or passes(14, "BatchNormalization"):
+        is_same = not any(node.outputs[1:]) or (node.op == "Dropout" and not graph.is_used(node.outputs[1]))
+        require(is_same, f"the further results of {node.op} differ at opset {opset}")
+    if passes(24, "Cast", "CastLike", "QuantizeLinear"):
+        is_same = graph.type(node.outputs[0]).element not in _WITHOUT_INFINITY
+        require(is_same, f"{node.op} turns an infinity into another value at opset {opset}")
+    if passes(28, "Mod"):
+        is_same = op.attrs["fmod"] or op.output.dtype.kind in "iu"
+        require(is_same, "Mod of floats rounds the quotient down only from opset 28")
+    if passes(28, "BitShift"):
+        is_same = op.inputs[1].is_constant and bool((op.inputs[1].value < 8 * op.output.dtype.itemsize).all())
+        require(is_same, "a shift by the whole width is defined only from opset 28")
+    if passes(29, "Gemm"):
+        require(op.inputs[0].rank == 2, "Gemm takes more than matrices only from opset 29")

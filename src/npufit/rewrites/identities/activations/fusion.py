@@ -136,7 +136,7 @@ def _agrees(values: Array, curve: Array) -> bool:
 
 
 def _has_guard(region: Region[Array]) -> bool:
-    """An operator that changes next to nothing, such as + 1e-7, keeps a Log or a Div further on from zero."""
+    """Whether an operator changes next to nothing, such as + 1e-7. It may keep a later Log or Div from zero."""
     steps = ((region.values[one.variables[0].root], region.values[one.output.root]) for one in region.members)
     return any(_agrees(after, before) and not np.array_equal(after, before, equal_nan=True) for before, after in steps)
 

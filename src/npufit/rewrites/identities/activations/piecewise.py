@@ -8,8 +8,15 @@ from npufit.graph import Op, Tensor
 from npufit.graph.node import FLOAT16_MAX
 from npufit.rewrites.bounds import bounds_of
 from npufit.rewrites.builder import Builder
-from npufit.rewrites.identities.shared.arithmetic import affine, minus, negated, real_input, uniform_value
-from npufit.rewrites.identities.shared.infinities import require_finite, require_unmasked
+from npufit.rewrites.identities.shared.arithmetic import (
+    affine,
+    minus,
+    negated,
+    real_input,
+    require_finite,
+    require_unmasked,
+    uniform_value,
+)
 from npufit.rewrites.reasons import Declined
 from npufit.rewrites.registry import Grade, found, require, rewrite
 
@@ -120,7 +127,7 @@ def prelu_to_leaky(op: Op, g: Builder) -> Tensor:
 def hard_sigmoid_to_clip(op: Op, g: Builder) -> Tensor:
     """HardSigmoid(x) = Clip(alpha * x + beta, 0, 1), and HardSwish is x times that"""
     x, alpha, beta = op.inputs[0], op.attrs.get("alpha", 1 / 6), op.attrs.get("beta", 0.5)
-    if x.is_quantized and alpha:  # clipping first spends all the codes on the slope
+    if x.is_quantized and alpha:  # clipping first spends all the integer values on the slope
         gate = affine(g, _clipped(g, x, *sorted((-beta / alpha, (1 - beta) / alpha))), alpha, beta)
     else:
         gate = _clipped(g, affine(g, x, alpha, beta), 0, 1)

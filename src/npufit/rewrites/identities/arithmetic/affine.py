@@ -8,7 +8,7 @@ from npufit.graph import Array, Op, Tensor
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.products.dense import dense_layer
 from npufit.rewrites.identities.shared.arithmetic import affine, compacted, minus, negated, plus_epsilon
-from npufit.rewrites.identities.shared.lines import Lines
+from npufit.rewrites.identities.shared.permuting import Lines
 from npufit.rewrites.reasons import Declined
 from npufit.rewrites.registry import Grade, found, require, rewrite
 

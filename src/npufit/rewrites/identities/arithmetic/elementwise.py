@@ -1,4 +1,4 @@
-"""Add, Mul, Div and their kin, with any number of operands and any broadcast."""
+"""Add, Mul, Div and their kin, with any number of operands and any broadcast, and chains of Cast."""
 
 import math
 from functools import reduce
@@ -7,20 +7,17 @@ import numpy as np
 
 from npufit.graph import Op, Tensor
 from npufit.graph.node import FLOAT16_MAX
+from npufit.graph.op_types import RESHAPES
 from npufit.rewrites.builder import Builder
-from npufit.rewrites.identities.shared.arithmetic import (
-    affine,
-    compacted,
-    minus,
-    negated,
-    real_input,
-    stretched,
-)
-from npufit.rewrites.identities.shared.lines import Lines, plane
+from npufit.rewrites.identities.shared.arithmetic import affine, cast, compacted, minus, negated, real_input, stretched
+from npufit.rewrites.identities.shared.permuting import Lines, plane
+from npufit.rewrites.reasons import Declined
 from npufit.rewrites.registry import Grade, require, rewrite
 
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 _MAX_STORED_CONSTANT = 2**22
+_COMMUTE_WITH_CAST = {*RESHAPES, "Identity", "Transpose", "Slice", "Expand", "Tile"}
+_LONGEST_RUN = 8
 
 
 @rewrite("Sum", "Mean", "Max", "Min", grade=Grade.ROUNDING)
@@ -128,7 +125,7 @@ def constant_to_full_shape(op: Op, g: Builder) -> Tensor:
     x, constant = _variable_and_constant(op)
     require(constant.shape != op.output.shape and constant.size > 1, "its constant is a scalar or has the full shape")
     require(op.output.size <= _MAX_STORED_CONSTANT, f"it would store more than {_MAX_STORED_CONSTANT:,} values")
-    full = g.on_grid(g.constant(np.broadcast_to(constant.value, op.output.shape).copy()), constant.quant)
+    full = g.with_quant(g.constant(np.broadcast_to(constant.value, op.output.shape).copy()), constant.quant)
     return g.op(op.type, *(full if tensor.is_constant else x for tensor in op.inputs))
 
 
@@ -142,7 +139,7 @@ def constant_to_channels(op: Op, g: Builder) -> Tensor:
     shape = (values.size, 1, 1) if axes else ()
     is_plain = constant.size == values.size and (not axes or (x.rank == 4 and axes == [1] and x.shape[0] == 1))
     require(not is_plain or (axes and constant.rank not in (3, 4)), "its constant is a scalar or per channel already")
-    compact = g.on_grid(g.constant(values.reshape(shape)), constant.quant)
+    compact = g.with_quant(g.constant(values.reshape(shape)), constant.quant)
     lines = Lines(g, x, axes)
     view = lines.along_channels() if axes else x
     result = g.op(op.type, *(compact if tensor.is_constant else view for tensor in op.inputs))
@@ -178,3 +175,75 @@ def _variable_and_constant(op: Op) -> tuple[Tensor, Tensor]:
     require(len(op.inputs) == 2 and len(op.variables) == 1, "it has no constant operand")
     require(op.output.size, "the tensor is empty")
     return op.variables[0], next(tensor for tensor in op.inputs if tensor.is_constant)
+
+
+@rewrite("Cast", "CastLike", grade=Grade.EXACT)
+def merge_casts(op: Op, g: Builder) -> Tensor:
+    """Cast(Cast(x)) = Cast(x) when the first loses nothing, and a Cast to x's own type = x"""
+    x = op.inputs[0]
+    while (earlier := x.producer) and earlier.type == "Cast" and _is_lossless(earlier) and not x.is_quantized:
+        g.absorb(earlier)
+        x = earlier.inputs[0]
+    last = op
+    while (later := last.only_consumer) and later.type == "Cast" and _is_lossless(last):
+        if last.output.is_quantized:
+            break
+        g.absorb(last := later)
+    require(len(g.covered) > 1 or op.type == "CastLike" or x.dtype == op.output.dtype, "no other Cast is next to it")
+    return x if x.dtype == last.output.dtype else _cast_like(g, x, last)
+
+
+@rewrite("Cast", grade=Grade.EXACT)
+def cast_at_input(op: Op, g: Builder) -> Tensor:
+    """Cast(Reshape(x)) = Reshape(Cast(x)), back to the graph's input"""
+    x = op.inputs[0]
+    moves: list[Op] = []
+    while (
+        (earlier := x.producer)
+        and earlier.type in _COMMUTE_WITH_CAST
+        and len(moves) < _LONGEST_RUN
+        and not x.is_quantized
+    ):
+        moves.append(earlier)
+        x = earlier.inputs[0]
+    require(moves and x.is_graph_input, "more than reshaping lies between it and an input, or nothing does")
+    g.absorb(*moves)
+    x = _cast_like(g, x, op)
+    for move in reversed(moves):
+        x = g.like(move, x)
+    return x
+
+
+@rewrite("Cast", grade=Grade.EXACT)
+def cast_at_output(op: Op, g: Builder) -> Tensor:
+    """Reshape(Cast(x)) = Cast(Reshape(x)), up to the graph's output"""
+    x, last = op.inputs[0], op
+    while (later := last.only_consumer) and later.type in _COMMUTE_WITH_CAST and not last.output.is_quantized:
+        if later.inputs[0].root != last.output.root:
+            raise Declined("its result is a setting of the next operator")
+        g.absorb(last := later)
+        x = g.like(later, x)
+    require(last is not op and last.output.is_graph_output, "more than reshaping follows it, or nothing does")
+    return _cast_like(g, x, op)
+
+
+@rewrite("Cast", grade=Grade.EXACT)
+def cast_through_int32(op: Op, g: Builder) -> Tensor:
+    """Cast(x) = Cast(Cast(x, int32)) from an integer of 8 or 16 bits to a real"""
+    x = op.inputs[0]
+    require(x.dtype.kind in "iu" and x.dtype.itemsize <= 2, "its operand is not an integer of 8 or 16 bits")
+    require(op.output.is_float, "its result is not real")
+    return cast(g, cast(g, x, np.dtype(np.int32)), op.output.dtype)
+
+
+def _cast_like(g: Builder, x: Tensor, op: Op) -> Tensor:
+    require(op.output.dtype.kind in "biuf", "its type is not a plain number")
+    return cast(g, x, op.output.dtype)
+
+
+def _is_lossless(op: Op) -> bool:
+    source, result = op.inputs[0].dtype, op.output.dtype
+    if source.kind not in "biuf" or result.kind not in "biuf":
+        return False
+    # NumPy calls 64-bit integers to float64 safe, which they are not.
+    return bool(np.can_cast(source, result)) and not (source.kind in "iu" and source.itemsize == 8 and source != result)

@@ -14,10 +14,10 @@ from npufit.rewrites.identities.shared.arithmetic import (
     minus,
     negated,
     real_input,
+    require_finite,
     stretched,
     uniform_value,
 )
-from npufit.rewrites.identities.shared.infinities import require_finite
 from npufit.rewrites.reasons import Declined
 from npufit.rewrites.registry import Grade, found, require, rewrite
 
@@ -106,43 +106,43 @@ def comparison_to_floor(op: Op, g: Builder) -> Tensor:
 
 @rewrite("Where", "Cast", *_MIRRORED, grade=Grade.ROUNDING)
 def comparison_to_hard_sigmoid(op: Op, g: Builder) -> Tensor:
-    """A quantised a < b, for a Where or a Cast = a HardSigmoid so steep that it rises between two codes"""
+    """A quantised a < b, for a Where or a Cast = a HardSigmoid so steep that it rises within one quantisation step"""
     reader = _reader(op, "Where", "Cast")
     comparison = found(reader.inputs[0].producer, "no comparison comes before it")
     require(comparison.type in _MIRRORED, "no comparison comes before it")
-    result_grid = found(reader.output.quant, "its result is not quantised")
+    result_quant = found(reader.output.quant, "its result is not quantised")
     g.absorb(comparison, reader)
-    x, edge, slope = _edge_between_codes(g, comparison)
+    x, edge, slope = _edge_between_steps(g, comparison)
     # Holds 0 and 1 exactly in any scheme.
-    mask_grid = QuantParams(np.array(1 / 64, np.float32), np.zeros((), result_grid.dtype))
+    mask_quant = QuantParams(np.array(1 / 64, np.float32), np.zeros((), result_quant.dtype))
 
     def mask(slope: float) -> Tensor:
-        return g.on_grid(g.op("HardSigmoid", x, alpha=slope, beta=0.5 - slope * edge), mask_grid)
+        return g.with_quant(g.op("HardSigmoid", x, alpha=slope, beta=0.5 - slope * edge), mask_quant)
 
     if reader.type == "Cast":
         return mask(slope)
     sides = [(side, mask(sign * slope)) for side, sign in zip(reader.inputs[1:], (1, -1)) if uniform_value(side) != 0]
     require(sides, "both sides are zero")
-    terms = [g.on_grid(g.mul(share, side), result_grid) for side, share in sides]
+    terms = [g.with_quant(g.mul(share, side), result_quant) for side, share in sides]
     return stretched(g, g.add(*terms) if len(terms) == 2 else terms[0], reader.output.shape)
 
 
-def _edge_between_codes(g: Builder, comparison: Op) -> tuple[Tensor, float, float]:
+def _edge_between_steps(g: Builder, comparison: Op) -> tuple[Tensor, float, float]:
     """x, edge and slope, such that the comparison holds where slope * (x - edge) >= 1, and fails where it is <= -1."""
     a, b = comparison.inputs
     is_less, is_strict = comparison.type.startswith("Less"), not comparison.type.endswith("OrEqual")
     if a.is_constant:
         a, b, is_less = b, a, not is_less
-    grid, threshold = found(a.quant, "it does not compare quantised values"), uniform_value(b)
-    require(grid.axis is None and grid.dtype.itemsize == 1, "its operand is not on one grid of 8 bits")
+    quant, threshold = found(a.quant, "it does not compare quantised values"), uniform_value(b)
+    require(quant.axis is None and quant.dtype.itemsize == 1, "its operand does not have one scale and 8 bits")
     if threshold is None:
-        require(grid.same_as(b.quant), "it compares neither with one number nor on one grid")
-        middle = np.array(np.iinfo(grid.dtype).min + 128, grid.dtype)
-        grid, threshold = QuantParams(grid.scale, middle), 0.0  # a large difference saturates, and keeps its sign
-        a = g.on_grid(g.op("Sub", a, b), grid)
-    levels = grid.dequantize(np.arange(256) + np.iinfo(grid.dtype).min)
+        require(quant.same_as(b.quant), "it compares neither with one number nor at one scale")
+        middle = np.array(np.iinfo(quant.dtype).min + 128, quant.dtype)
+        quant, threshold = QuantParams(quant.scale, middle), 0.0  # a large difference saturates, and keeps its sign
+        a = g.with_quant(g.op("Sub", a, b), quant)
+    levels = quant.dequantize(np.arange(256) + np.iinfo(quant.dtype).min)
     below = np.count_nonzero(levels < threshold if is_less == is_strict else levels <= threshold)
-    return a, float(levels[0]) + (below - 0.5) * grid.step, (-2 if is_less else 2) / grid.step
+    return a, float(levels[0]) + (below - 0.5) * quant.step, (-2 if is_less else 2) / quant.step
 
 
 @rewrite("Equal", "Cast", "MatMul", grade=Grade.ROUNDING)
@@ -240,7 +240,7 @@ def _identity(x: Tensor) -> object:
 
 
 def _require_no_test_for_nan(condition: Tensor) -> None:
-    """A Where that replaces NaN or infinity, as nan_to_num does, must not multiply it by 0."""
+    """Declines a condition that looks for NaN or infinity, as in nan_to_num. Such a value times 0 is NaN."""
     tests = [condition]
     for test in tests:
         if (op := test.producer) is None or len(tests) > 2**_DEEPEST_LOGIC:

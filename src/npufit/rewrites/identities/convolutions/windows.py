@@ -8,21 +8,15 @@ import numpy as np
 from npufit.graph import Op, Tensor
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.shared.axes import join, split, take
-from npufit.rewrites.identities.shared.windows import (
-    POOLS,
-    Window,
-    counts_padding,
-    require_plain_average,
-    slide,
-    windows_of,
-)
+from npufit.rewrites.identities.shared.windows import Window, counts_padding, require_plain_average, slide, windows_of
 from npufit.rewrites.registry import Grade, require, rewrite
 
+_PLAIN_POOLS = ("MaxPool", "AveragePool")
 _MAX_BRANCHES = 64
 _MAX_COPIED_WEIGHTS = 2**22
 
 
-@rewrite("Conv", "ConvTranspose", *POOLS, grade=Grade.ROUNDING)
+@rewrite("Conv", "ConvTranspose", *_PLAIN_POOLS, grade=Grade.ROUNDING)
 def window_1d_to_2d(op: Op, g: Builder) -> Tensor:
     """A 1-D Conv or pool = the 2-D one on a plane of height 1"""
     attrs = op.attrs
@@ -31,7 +25,7 @@ def window_1d_to_2d(op: Op, g: Builder) -> Tensor:
     (stride,), (begin, end) = attrs["strides"], attrs["pads"]
     # A stride over a single row changes nothing, and some importers want both strides equal.
     changes = {"kernel_shape": (1, *attrs["kernel_shape"]), "strides": (stride, stride), "pads": (0, begin, 0, end)}
-    if op.type not in POOLS or attrs["dilations"] != (1,):
+    if op.type not in _PLAIN_POOLS or attrs["dilations"] != (1,):
         changes["dilations"] = (1, *attrs["dilations"])
     if op.type == "ConvTranspose":
         changes |= {"strides": (1, stride), "output_padding": (0, *attrs["output_padding"])}
@@ -39,7 +33,7 @@ def window_1d_to_2d(op: Op, g: Builder) -> Tensor:
     return g.reshape(g.like(op, *operands, **({"dilations": None} | changes)), op.output.shape)
 
 
-@rewrite("Conv", "ConvTranspose", *POOLS, grade=Grade.ROUNDING)
+@rewrite("Conv", "ConvTranspose", *_PLAIN_POOLS, grade=Grade.ROUNDING)
 def window_explicit_attributes(op: Op, g: Builder) -> Tensor:
     """auto_pad, output_shape and omitted attributes = the same Conv or pool with every number written out"""
     require(len(op.outputs) == 1, "it also gives the indices of its maxima")
@@ -48,7 +42,7 @@ def window_explicit_attributes(op: Op, g: Builder) -> Tensor:
     return g.like(op, *op.inputs)
 
 
-@rewrite("Conv", *POOLS, grade=Grade.ROUNDING)
+@rewrite("Conv", *_PLAIN_POOLS, grade=Grade.ROUNDING)
 def stride_to_slices(op: Op, g: Builder) -> Tensor:
     """A strided Conv or pool = the same at stride 1, then every k-th row and column, picked by Reshapes and Slices"""
     x, steps = _at_stride_1(op, g)
@@ -57,14 +51,14 @@ def stride_to_slices(op: Op, g: Builder) -> Tensor:
     return x
 
 
-@rewrite("Conv", *POOLS, grade=Grade.ROUNDING)
+@rewrite("Conv", *_PLAIN_POOLS, grade=Grade.ROUNDING)
 def stride_to_maxpool(op: Op, g: Builder) -> Tensor:
     """A strided Conv or pool = the same at stride 1, then 1x1 MaxPools that do the striding"""
     require(op.output.rank == 4 and op.attrs["kernel_shape"] != (1, 1), "its window is not 2-D, or is a single point")
     x, steps = _at_stride_1(op, g)
     while max(steps) > 1:
         now = [2 if step % 2 == 0 else 1 for step in steps] if math.prod(steps) % 2 == 0 else steps
-        x = g.op("MaxPool", g.on_grid(x, op.output.quant), kernel_shape=(1, 1), strides=now, pads=(0, 0, 0, 0))
+        x = g.op("MaxPool", g.with_quant(x, op.output.quant), kernel_shape=(1, 1), strides=now, pads=(0, 0, 0, 0))
         steps = [step // done for step, done in zip(steps, now)]
     return x
 
@@ -79,10 +73,10 @@ def _at_stride_1(op: Op, g: Builder) -> tuple[Tensor, list[int]]:
         count = window.length + max(end, window.overhang) - window.first - window.span + 1
         dense.append(replace(window, stride=1, count=count if window.count > 1 else 1))
     steps = [window.stride if window.count > 1 else 1 for window in windows]
-    return g.on_grid(slide(g, op, op.inputs[0], dense), op.output.quant), steps
+    return g.with_quant(slide(g, op, op.inputs[0], dense), op.output.quant), steps
 
 
-@rewrite("Conv", *POOLS, grade=Grade.ROUNDING)
+@rewrite("Conv", *_PLAIN_POOLS, grade=Grade.ROUNDING)
 def padding_to_concat(op: Op, g: Builder) -> Tensor:
     """A padded Conv or pool = Concat with zeros, or for a maximum with the edge values, then the same unpadded"""
     x, windows = op.inputs[0], _padded_windows(op)
@@ -120,13 +114,15 @@ def padding_to_symmetric(op: Op, g: Builder) -> Tensor:
     skipped = [max(0, math.ceil((one.overhang + one.first) / one.stride)) for one in windows]
     sides = [count * one.stride - one.first for one, count in zip(windows, skipped)]
     require(op.type == "Conv" or all(side < one.kernel for side, one in zip(sides, windows)), "it would pad too far")
-    y = g.on_grid(g.like(op, *op.inputs, pads=sides * 2, ceil_mode=None), op.output.quant)
+    y = g.with_quant(g.like(op, *op.inputs, pads=sides * 2, ceil_mode=None), op.output.quant)
     for window, count in zip(windows, skipped):
         y = g.slice(y, window.axis, count, count + window.count)
     return y
 
 
-@rewrite("Conv", "ConvTranspose", *POOLS, "GlobalAveragePool", "GlobalMaxPool", "DepthToSpace", grade=Grade.ROUNDING)
+@rewrite(
+    "Conv", "ConvTranspose", *_PLAIN_POOLS, "GlobalAveragePool", "GlobalMaxPool", "DepthToSpace", grade=Grade.ROUNDING
+)
 def batch_to_branches(op: Op, g: Builder) -> Tensor:
     """An operator on a batch = one copy of it for each item, between a Split and a Concat"""
     x = op.inputs[0]
@@ -135,7 +131,7 @@ def batch_to_branches(op: Op, g: Builder) -> Tensor:
     return join(g, [g.like(op, item, *op.inputs[1:]) for item in split(g, x, 0, x.shape[0])], 0)
 
 
-@rewrite("Conv", "ConvTranspose", *POOLS, "GlobalAveragePool", "GlobalMaxPool", grade=Grade.ROUNDING)
+@rewrite("Conv", "ConvTranspose", *_PLAIN_POOLS, "GlobalAveragePool", "GlobalMaxPool", grade=Grade.ROUNDING)
 def batch_to_channels(op: Op, g: Builder) -> Tensor:
     """An operator on a batch = the same on one item with all their channels, a Conv getting a group for each"""
     x, batch = op.inputs[0], op.inputs[0].shape[0]
@@ -147,7 +143,7 @@ def batch_to_channels(op: Op, g: Builder) -> Tensor:
     return g.reshape(g.like(op, g.reshape(x, (1, -1, *x.shape[2:])), *weights, **groups), op.output.shape)
 
 
-@rewrite(*POOLS, grade=Grade.ROUNDING)
+@rewrite(*_PLAIN_POOLS, grade=Grade.ROUNDING)
 def pool_ceil_to_padding(op: Op, g: Builder) -> Tensor:
     """ceil_mode = more padding at the end, which an average does not count"""
     require(op.attrs["ceil_mode"], "it does not use ceil_mode")

@@ -116,7 +116,7 @@ def scatter_by_slices(op: Op, g: Builder, data: Tensor, updates: Tensor) -> Tens
         layers.append(take(g, layers[-1], axis, picked))
     if (reduction := op.attrs.get("reduction", "none")) != "none":
         flat = (g.reshape(x, (1, 1, -1, block.shape[-1])) for x in (layers[-1], result))
-        result = g.reshape(g.on_grid(g.op(_COMBINATIONS[reduction], *flat), op.output.quant), block.shape)
+        result = g.reshape(g.with_quant(g.op(_COMBINATIONS[reduction], *flat), op.output.quant), block.shape)
     for axis in reversed(range(data.rank)):
         result = _replaced(g, layers[axis], axis, hit[axis], result)
     return result

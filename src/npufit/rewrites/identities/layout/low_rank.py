@@ -5,27 +5,27 @@ from collections.abc import Sequence
 import numpy as np
 
 from npufit.graph import Op, Tensor
-from npufit.graph.op_types import RESHAPES
+from npufit.graph.op_types import BROADCASTING, RESHAPES
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.layout.broadcast import grow
 from npufit.rewrites.identities.layout.indexing import SCATTERS, constant_indices, scatter_by_slices
-from npufit.rewrites.identities.layout.runs import meeting_points, run_before
+from npufit.rewrites.identities.layout.reshaping import meeting_points, run_before
 from npufit.rewrites.identities.shared.axes import image_view, merge_axes, merged_shape, take, with_length
 from npufit.rewrites.identities.shared.permuting import permute
 from npufit.rewrites.registry import Grade, require, rewrite
 
 _ELEMENTWISE = (
-    *("Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "Sum", "Mean", "Mod", "Where", "PRelu", "And", "Or", "Xor"),
-    *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Not", "Cast", "Abs", "Neg", "Sign", "Reciprocal"),
+    *BROADCASTING,
+    *("Not", "Cast", "Abs", "Neg", "Sign", "Reciprocal"),
     *("Relu", "LeakyRelu", "Clip", "Elu", "Selu", "Celu", "Gelu", "Mish", "Sigmoid", "HardSigmoid", "HardSwish"),
     *("Tanh", "Softplus", "Softsign", "Erf", "Exp", "Log", "Sqrt", "Sin", "Cos", "Floor", "Ceil", "Round"),
     *("Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh", "IsNaN", "IsInf", "Swish"),
 )
-_MOVES = ("Transpose", "Slice", "Split", "Concat")
-_IN_CHAINS = (*_ELEMENTWISE, *_MOVES, *RESHAPES, *SCATTERS, "Gather", "Expand", "Softmax")
+_ALONG_AXES = ("Transpose", "Slice", "Split", "Concat")
+_IN_CHAINS = (*_ELEMENTWISE, *_ALONG_AXES, *RESHAPES, *SCATTERS, "Gather", "Expand", "Softmax")
 
 
-@rewrite(*_MOVES, grade=Grade.EXACT)
+@rewrite(*_ALONG_AXES, grade=Grade.EXACT)
 def move_at_rank_4(op: Op, g: Builder) -> list[Tensor]:
     """Transpose, Slice, Split or Concat = the same between Reshapes, at rank 4 with a batch of 1 wherever it can be"""
     return _on_another_view(op, g)
@@ -109,9 +109,9 @@ def _along_axis(op: Op, g: Builder, operands: Sequence[Tensor]) -> list[Tensor]:
     if op.type == "Split":
         return g.multi("Split", len(op.outputs), *parts, axis=at, split=op.attrs["split"])
     if op.type == "Concat":
-        return [g.on_grid(g.concat(parts, at), op.output.quant)]
+        return [g.with_quant(g.concat(parts, at), op.output.quant)]
     require(len(op.attrs["axes"]) == 1 and (g.opset >= 13 or at == 3), "its Softmax spans several axes")
-    return [g.on_grid(g.op("Softmax", *parts, axis=at), op.output.quant)]
+    return [g.with_quant(g.op("Softmax", *parts, axis=at), op.output.quant)]
 
 
 def _elementwise(op: Op, g: Builder, operands: Sequence[Tensor]) -> Tensor:
@@ -126,4 +126,4 @@ def _elementwise(op: Op, g: Builder, operands: Sequence[Tensor]) -> Tensor:
     views = [
         x if kept else g.reshape(x, merged_shape(one, groups)) for x, one, kept in zip(operands, shapes, is_scalar)
     ]
-    return g.on_grid(g.like(op, *views), op.output.quant)
+    return g.with_quant(g.like(op, *views), op.output.quant)

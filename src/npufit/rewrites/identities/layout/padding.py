@@ -6,9 +6,9 @@ import numpy as np
 
 from npufit.graph import Array, Op, Tensor
 from npufit.rewrites.builder import Builder
+from npufit.rewrites.identities.shared.arithmetic import require_unmasked
 from npufit.rewrites.identities.shared.axes import AlongAxis, along_axes, gather, image_view, pad, take, with_length
 from npufit.rewrites.identities.shared.axis_maps import take_by_matmul
-from npufit.rewrites.identities.shared.infinities import require_unmasked
 from npufit.rewrites.registry import Grade, found, require, rewrite
 
 
@@ -122,4 +122,4 @@ def _with_border(op: Op, g: Builder, padded_with_zeros: Tensor) -> Tensor:
     border = np.zeros(op.output.shape, op.output.dtype)
     for axis, before, after in _amounts(op):
         np.moveaxis(border, axis, 0)[_sources(op, axis, before, after) < 0] = op.attrs["value"]
-    return g.add(g.on_grid(padded_with_zeros, op.inputs[0].quant), border)
+    return g.add(g.with_quant(padded_with_zeros, op.inputs[0].quant), border)

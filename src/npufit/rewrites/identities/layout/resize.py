@@ -7,6 +7,7 @@ import numpy as np
 
 from npufit.graph import Array, Op, Tensor
 from npufit.rewrites.builder import Builder
+from npufit.rewrites.identities.shared.arithmetic import require_unmasked
 from npufit.rewrites.identities.shared.axes import AlongAxis, gather, take, take_by_maxpool, take_by_runs
 from npufit.rewrites.identities.shared.axis_maps import (
     fractions,
@@ -14,7 +15,6 @@ from npufit.rewrites.identities.shared.axis_maps import (
     map_axis_by_matmul,
     map_axis_by_shared_conv,
 )
-from npufit.rewrites.identities.shared.infinities import require_unmasked
 from npufit.rewrites.identities.shared.resize_weights import (
     NEAREST,
     Filter,
@@ -157,7 +157,7 @@ def _along_axes(op: Op, g: Builder, by_axis: dict[int, Array], apply: AlongAxis)
         x = apply(g, x, axis, description)
         # Weights that are not negative and sum to 1 at most keep every value on the input's range.
         if description.ndim == 2 and description.min() >= 0 and axis != list(by_axis)[-1]:
-            g.on_grid(x, op.inputs[0].quant)
+            g.with_quant(x, op.inputs[0].quant)
     return x
 
 

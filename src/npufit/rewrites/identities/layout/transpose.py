@@ -7,7 +7,7 @@ import numpy as np
 
 from npufit.graph import Array, Op, Shape, Tensor
 from npufit.rewrites.builder import Builder
-from npufit.rewrites.identities.shared.infinities import require_unmasked
+from npufit.rewrites.identities.shared.arithmetic import require_unmasked
 from npufit.rewrites.identities.shared.permuting import permute, permute_by_blocks, permute_by_slices
 from npufit.rewrites.registry import Grade, found, require, rewrite
 
@@ -106,7 +106,7 @@ def depth_to_space_after_conv(op: Op, g: Builder) -> Tensor:
     else:
         require(not producer or producer.type != "Conv", "a Conv is before it already")
     weight = np.eye(len(order), dtype=x.dtype)[order, :, None, None]
-    return g.op("DepthToSpace", g.on_grid(g.conv(x, weight), x.quant), blocksize=block)
+    return g.op("DepthToSpace", g.with_quant(g.conv(x, weight), x.quant), blocksize=block)
 
 
 def _as_transpose(op: Op) -> tuple[Shape, Sequence[int]]:

@@ -1,16 +1,18 @@
-"""Dense layers: a MatMul or Gemm with constant weights in other forms."""
+"""Products with constant weights: dense layers in other forms, and Fourier transforms as dense layers."""
 
 import math
 
 import numpy as np
 
-from npufit.graph import Op, Tensor
+from npufit.graph import Array, Op, Tensor
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.shared.arithmetic import affine, real_input
-from npufit.rewrites.identities.shared.lines import Lines, plane
-from npufit.rewrites.identities.shared.permuting import flipped, permute_into
+from npufit.rewrites.identities.shared.permuting import Lines, flipped, permute_into, plane
 from npufit.rewrites.reasons import Declined
 from npufit.rewrites.registry import Grade, found, require, rewrite
+
+_LONGEST_TRANSFORM = 2048
+_LAST_WITH_AXIS_ATTRIBUTE = 19
 
 
 @rewrite("MatMul", grade=Grade.ROUNDING)
@@ -61,8 +63,8 @@ def matmul_pad_depth(op: Op, g: Builder) -> Tensor:
     extra = -depth % g.parameters.channel_multiple
     require(extra, f"its depth is a multiple of {g.parameters.channel_multiple} already")
     rows = g.reshape(x, (-1, depth))
-    zeros = g.on_grid(g.constant(np.zeros((rows.shape[0], extra)), x.dtype), op.inputs[0].quant)
-    padded = g.on_grid(g.concat([rows, zeros], 1), op.inputs[0].quant)
+    zeros = g.with_quant(g.constant(np.zeros((rows.shape[0], extra)), x.dtype), op.inputs[0].quant)
+    padded = g.with_quant(g.concat([rows, zeros], 1), op.inputs[0].quant)
     deeper = np.concatenate([weight.value, np.zeros((extra, columns), x.dtype)])
     return g.reshape(g.op("Gemm", padded, deeper.T, bias, transB=1), op.output.shape)
 
@@ -152,3 +154,47 @@ def _weight_first_to_conv(op: Op, g: Builder) -> Tensor:
     pixels = permute_into(g, stacked, (0, 2, 1, 3), (1, depth, *plane(x.size // depth)))
     planes = g.conv(pixels, g.reshape(weight, (rows, depth, 1, 1)))
     return permute_into(g, g.reshape(planes, (1, rows, -1, x.shape[-1])), (0, 2, 1, 3), op.output.shape)
+
+
+@rewrite("STFT", grade=Grade.ROUNDING)
+def stft_to_conv(op: Op, g: Builder) -> Tensor:
+    """The STFT of a real signal = a strided Conv whose filters are the windowed cosines and sines"""
+    signal, step, window = op.inputs[0], op.inputs[1].value.item(), op.input(2)
+    require(signal.shape[2:] in ((), (1,)), "its signal is complex")
+    length = window.size if window else found(op.input(3), "it has no frame length").value.item()
+    batch, frames, bins, _ = op.output.shape
+    filters = _real_and_imaginary(_waves(length, length, bins, -1) * (window.value[:, None] if window else 1))
+    filters = filters.reshape(length, -1).T[:, None]
+    spectra = g.conv(g.reshape(signal, (batch, 1, -1)), filters, strides=(step,))
+    return g.reshape(g.transpose(spectra, (0, 2, 1)), (batch, frames, bins, 2))
+
+
+@rewrite("DFT", grade=Grade.ROUNDING)
+def dft_to_matmul(op: Op, g: Builder) -> Tensor:
+    """A DFT or its inverse = MatMul with the cosines and sines, on lines of interleaved real and imaginary parts"""
+    x, is_inverse = op.inputs[0], op.attrs["inverse"]
+    require(not (is_inverse and op.attrs["onesided"]), "it is the inverse of a one-sided transform")
+    stated_length, stated_axis = op.input(1), op.input(2)
+    default_axis = op.attrs["axis"] if g.opset <= _LAST_WITH_AXIS_ATTRIBUTE else -2
+    axis = (stated_axis.value.item() if stated_axis else default_axis) % x.rank
+    length = stated_length.value.item() if stated_length else x.shape[axis]
+    waves = _waves(x.shape[axis], length, op.output.shape[axis], 1 if is_inverse else -1) / (
+        length if is_inverse else 1
+    )
+    # A row for each real part, and after it one for the imaginary part, if there is any.
+    table = _real_and_imaginary(np.stack([waves, 1j * waves][: x.shape[-1]], 1))
+    lines = Lines(g, x, [axis, x.rank - 1])
+    spectra = g.op("MatMul", lines.as_matrix(), table.reshape(lines.length, -1))
+    spectra = g.reshape(spectra, (*x.shape[:axis], *x.shape[axis + 1 : -1], -1, 2))
+    return g.transpose(spectra, (*range(axis), x.rank - 2, *range(axis, x.rank - 2), x.rank - 1))
+
+
+def _waves(samples: int, length: int, bins: int, sign: int) -> Array:
+    """[sample, bin] of a transform of this length, which ignores any samples beyond it."""
+    require(max(samples, length) <= _LONGEST_TRANSFORM, f"it is over more than {_LONGEST_TRANSFORM:,} samples")
+    times = np.arange(samples)[:, None]
+    return np.asarray(np.exp(sign * 2j * np.pi * times * np.arange(bins) / length) * (times < length))
+
+
+def _real_and_imaginary(values: Array) -> Array:
+    return np.stack([values.real, values.imag], -1)

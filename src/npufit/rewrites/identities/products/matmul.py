@@ -57,7 +57,7 @@ def matmul_to_mul_conv(op: Op, g: Builder) -> Tensor:
     copying, summing = g.constant(np.ones((1, columns)), a.dtype), g.constant(np.ones((count, depth, 1, 1)), a.dtype)
     strips = []
     for rows in _blocks(g, a, 2, MAX_PRODUCT_ELEMENTS // right.size):
-        spread = g.on_grid(g.op("MatMul", rows, copying), op.inputs[0].quant)
+        spread = g.with_quant(g.op("MatMul", rows, copying), op.inputs[0].quant)
         strips.append(g.conv(g.mul(spread, b), summing, group=count))
     return g.reshape(g.concat(strips, 2), op.output.shape)
 

@@ -8,9 +8,8 @@ from npufit.graph import Op, Tensor
 from npufit.graph.node import FLOAT16_MAX
 from npufit.graph.op_types import REDUCTIONS
 from npufit.rewrites.builder import Builder
-from npufit.rewrites.identities.shared.arithmetic import affine, minus, negated, real_input
-from npufit.rewrites.identities.shared.infinities import require_unmasked
-from npufit.rewrites.identities.shared.lines import Lines, plane
+from npufit.rewrites.identities.shared.arithmetic import affine, minus, negated, real_input, require_unmasked
+from npufit.rewrites.identities.shared.permuting import Lines, plane
 from npufit.rewrites.registry import Grade, require, rewrite
 
 _PAIRWISE = {"ReduceSum": "Add", "ReduceMean": "Add", "ReduceProd": "Mul", "ReduceMax": "Max", "ReduceMin": "Min"}

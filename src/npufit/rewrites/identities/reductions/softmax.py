@@ -5,8 +5,8 @@ import math
 from npufit.graph import Op, Tensor
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.shared.arithmetic import minus
-from npufit.rewrites.identities.shared.lines import Lines
 from npufit.rewrites.identities.shared.moments import SOFTMAX_PARTS, spelt_out_softmax
+from npufit.rewrites.identities.shared.permuting import Lines
 from npufit.rewrites.registry import Grade, found, require, rewrite
 
 MAX_ROWS = 64
@@ -39,7 +39,7 @@ def softmax_to_sigmoid(op: Op, g: Builder) -> Tensor:
     require([x.shape[axis] for axis in long_axes] == [2], "it has other than two classes")
     axis = long_axes[0]
     swapped = g.concat([g.slice(x, axis, 1, 2), g.slice(x, axis, 0, 1)], axis)
-    return g.op("Sigmoid", g.add(x, g.mul(swapped, -1)))
+    return g.op("Sigmoid", minus(g, x, swapped))
 
 
 @rewrite("Softmax", "LogSoftmax", grade=Grade.APPROXIMATE)

@@ -44,7 +44,7 @@ class Activation:
 
 
 def recurrent_activations(op: Op, directions: int) -> list[list[Activation]]:
-    """Those of each direction."""
+    """The activations of each direction of a recurrent layer."""
     usual = _RECURRENT_DEFAULTS[op.type]
     alphas, betas = iter(op.attrs.get("activation_alpha", ())), iter(op.attrs.get("activation_beta", ()))
     names = op.given.get("activations") or usual * directions

@@ -1,4 +1,4 @@
-"""Small steps of arithmetic, in the forms that every target takes."""
+"""Small steps of arithmetic in plain forms, and guards against the infinities that a model makes on purpose."""
 
 import math
 from collections.abc import Sequence
@@ -8,10 +8,16 @@ import numpy as np
 from onnx import helper
 
 from npufit.graph import Array, Op, Tensor
+from npufit.rewrites.bounds import bounds_of, is_sum
 from npufit.rewrites.builder import Builder, Operand
 from npufit.rewrites.registry import require
 
 FLOAT16_TINY = 2.0**-14  # the smallest normal number
+# These make infinities or NaN of ordinary inputs, which is often just what a Where is there to hide.
+_MAY_OVERFLOW = frozenset(
+    {"Div", "Reciprocal", "Log", "Sqrt", "Pow", "Exp", "Asin", "Acos", "Acosh", "Atanh", "Mod", "Tan", "Sinh", "Cosh"}
+)
+_MAX_LOOKED_AT = 24
 
 
 def real_input(op: Op) -> Tensor:
@@ -29,7 +35,7 @@ def uniform_value(tensor: Tensor | None) -> float | None:
 
 
 def compacted(values: Array) -> Array:
-    """With length 1 on each axis along which nothing varies. Exporters often store a repeated value at full size."""
+    """Cuts each axis along which nothing varies to length 1. Exporters often store a repeated value at full size."""
     for axis in range(values.ndim):
         first = values.take([0], axis)
         values = first if (values == first).all() else values
@@ -67,7 +73,7 @@ def affine(g: Builder, x: Tensor, gain: Operand = None, offset: Operand = None) 
 
 
 def polynomial(g: Builder, x: Tensor, coefficients: Sequence[float]) -> Tensor:
-    """By Horner's rule. The constant term comes first."""
+    """A polynomial of x, by Horner's rule. The constant term comes first."""
     result = affine(g, x, coefficients[-1], coefficients[-2])
     for coefficient in coefficients[-3::-1]:
         result = affine(g, result, x, coefficient)
@@ -81,3 +87,27 @@ def stretched(g: Builder, x: Tensor, shape: Sequence[int]) -> Tensor:
 
 def _is_filled_with(operand: Tensor | Array | float, value: float) -> bool:
     return uniform_value(operand) == value if isinstance(operand, Tensor) else bool(np.all(operand == value))
+
+
+def require_unmasked(*tensors: Tensor) -> None:
+    """Declines if a mask flows into a tensor. Call it in forms that multiply by 0, or take a value from itself."""
+    is_masked = any(bounds_of(tensor).has_mask for tensor in tensors)
+    require(not is_masked, "its input may hold a mask's value, which is infinite in fp16")
+
+
+def require_finite(*tensors: Tensor) -> None:
+    """Declines if a tensor may hold an infinity or NaN, even where the samples show none.
+
+    Call it in forms that compute with a value which the operator is there to drop: infinity times 0 is NaN.
+    """
+    require_unmasked(*tensors)
+    pending = list(tensors)
+    for tensor in pending:
+        op, reach = tensor.producer, bounds_of(tensor)
+        if op and (reach.has_nan or reach.peak == math.inf) and not is_sum(op) and len(pending) < _MAX_LOOKED_AT:
+            is_harmless = op.type in ("Div", "Pow") and bounds_of(op.inputs[1]).low >= 1
+            require(
+                is_harmless or op.type not in _MAY_OVERFLOW,
+                f"the {op.type} before it may give values that are not finite",
+            )
+            pending += op.inputs

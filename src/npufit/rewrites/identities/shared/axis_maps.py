@@ -6,14 +6,14 @@ import numpy as np
 
 from npufit.graph import Array, QuantParams, Tensor
 from npufit.rewrites.builder import Builder
+from npufit.rewrites.identities.shared.arithmetic import require_unmasked
 from npufit.rewrites.identities.shared.axes import cut, image_view, join, with_length
-from npufit.rewrites.identities.shared.infinities import require_unmasked
 from npufit.rewrites.identities.shared.permuting import permute, permute_by_slices
 from npufit.rewrites.registry import require
 
 MAX_AXIS_LENGTH = 4096
 MAX_WEIGHTS = 2**24
-_WEIGHT_CODES = 127
+_INT8_MAX = 127
 _TILED_FROM_WEIGHTS = 2**14
 
 
@@ -35,9 +35,9 @@ def take_by_conv(g: Builder, x: Tensor, axis: int, indices: Array) -> Tensor:
 def fractions(g: Builder, weight: Array) -> Tensor:
     """Weights as a constant. Where they share a small denominator, such as thirteenths, 8 bits hold them exactly."""
     constant, values = g.constant(weight), np.unique(weight).astype(np.float64)
-    for denominator in range(int(_WEIGHT_CODES / max(np.abs(values).max(), 1e-3)), 0, -1):
+    for denominator in range(int(_INT8_MAX / max(np.abs(values).max(), 1e-3)), 0, -1):
         if np.abs(values * denominator - np.rint(values * denominator)).max() < 2e-3:
-            return g.on_grid(constant, QuantParams(np.array(1 / denominator, np.float32), np.zeros((), np.int8)))
+            return g.with_quant(constant, QuantParams(np.array(1 / denominator, np.float32), np.zeros((), np.int8)))
     return constant
 
 

@@ -13,10 +13,10 @@ from npufit.rewrites.identities.shared.regions import Region, regions, sources
 from npufit.rewrites.reasons import Declined
 
 _SUMS = ("ReduceMean", "ReduceSum", "ReduceSumSquare", "ReduceL2")
-_RESHAPES = (RELABELS - {"Dropout"}) | {"Expand"}
+_CHANGE_ONLY_SHAPE = (RELABELS - {"Dropout"}) | {"Expand"}
 NORM_PARTS = (*_SUMS, "Sub", "Mul", "Div", "Pow", "Sqrt", "Reciprocal", "BatchNormalization")
 SOFTMAX_PARTS = ("ReduceMax", "ReduceSum", "Sub", "Exp", "Div", "Max")
-_WALKED = frozenset({*NORM_PARTS, *SOFTMAX_PARTS, *_RESHAPES, "Add", "Neg", "Relu", "Clip"})
+_WALKED = frozenset({*NORM_PARTS, *SOFTMAX_PARTS, *_CHANGE_ONLY_SHAPE, "Add", "Neg", "Relu", "Clip"})
 _MAX_TERMS = 8
 _NEGLIGIBLE_GUARD = 1e-10  # whether this is added to a norm or to its square under the root makes no difference
 
@@ -107,7 +107,7 @@ def spelt_out_softmax(op: Op) -> tuple[Region[str], tuple[int, ...]]:
 def _softmax_step(op: Op, values: Mapping[str, str]) -> str | None:
     operands = tuple(values[tensor.root] for tensor in op.variables)
     bounds = [uniform_value(tensor) for tensor in op.inputs if tensor.is_constant]
-    if (op.type in _RESHAPES and not bounds) or (op.type == "Max" and bounds == [-np.inf]):
+    if (op.type in _CHANGE_ONLY_SHAPE and not bounds) or (op.type == "Max" and bounds == [-np.inf]):
         return operands[0]
     if bounds:
         return None
@@ -157,7 +157,7 @@ def _is_aligned(op: Op, x: Tensor, axes: tuple[int, ...]) -> bool:
 def _evaluate(op: Op, values: Mapping[str, _Sum], x: Tensor, axes: tuple[int, ...]) -> _Sum:
     operands = [_constant(tensor.value) if tensor.is_constant else values[tensor.root] for tensor in op.inputs]
     first, last = operands[0], operands[-1]
-    if op.type in _RESHAPES:
+    if op.type in _CHANGE_ONLY_SHAPE:
         _need(op.output.shape == op.inputs[0].shape or all(one.size == 1 for one in first.terms.values()))
         return first
     if op.type in _SUMS:

@@ -1,11 +1,16 @@
-"""Axes in another order, by the few forms of Transpose that importers take, or without one."""
+"""A tensor's axes in another order, by plain Transposes at rank 4 or without one, and 4-D views of its lines."""
 
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from npufit.graph import Op, Tensor
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.shared.axes import cut, join, merge_axes, merged_shape, split
+from npufit.rewrites.registry import require
+
+_LONGEST_SIDE = 4096
 
 
 def flipped(g: Builder, x: Tensor) -> Tensor:
@@ -20,7 +25,7 @@ def is_flip(op: Op) -> bool:
 
 
 def permute(g: Builder, x: Tensor, perm: Sequence[int]) -> Tensor:
-    """By Transposes at rank 4 that leave the first axis alone. Mostly one is enough."""
+    """Permutes by Transposes at rank 4 that leave the first axis alone. Mostly one is enough."""
     order = [axis for axis in perm if x.shape[axis] != 1]
     groups = merge_axes(x.shape, lambda left, right: order.index(right) == order.index(left) + 1)
     spare = 4 - len(groups)
@@ -32,7 +37,7 @@ def permute(g: Builder, x: Tensor, perm: Sequence[int]) -> Tensor:
 
 
 def permute_by_blocks(g: Builder, x: Tensor, perm: Sequence[int]) -> Tensor:
-    """By Transposes at rank 4, each of which moves one block of axes to the end."""
+    """Permutes by Transposes at rank 4, each of which moves one block of axes to the end."""
     return _by_rotations(g, x, perm, _rotate_by_transpose)
 
 
@@ -43,7 +48,7 @@ def permute_by_slices(g: Builder, x: Tensor, perm: Sequence[int]) -> Tensor:
 def _by_rotations(
     g: Builder, x: Tensor, perm: Sequence[int], rotate: Callable[[Builder, Tensor, int, int], Tensor]
 ) -> Tensor:
-    """`rotate` moves the axes from `first` up to `end` behind all the others."""
+    """Permutes by repeated calls of `rotate`, which moves the axes from `first` up to `end` behind all the others."""
     shape = x.shape
     order, wanted = ([axis for axis in axes if shape[axis] != 1] for axes in (range(x.rank), perm))
     x = g.reshape(x, [shape[axis] for axis in order])
@@ -113,3 +118,65 @@ def permute_into(g: Builder, x: Tensor, perm: Sequence[int], shape: Sequence[int
     stored, lead = sorted(runs), max(0, 4 - len(runs))
     merged = g.reshape(x, [1] * lead + [math.prod(x.shape[long_axes[place]] for place in run) for run in stored])
     return g.reshape(g.transpose(merged, [*range(lead), *(lead + stored.index(run) for run in runs)]), shape)
+
+
+def plane(size: int) -> tuple[int, int]:
+    """A height and width for `size` values: one row while that is short, since importers limit each dimension."""
+    if size <= _LONGEST_SIDE:
+        return 1, size
+    return near_root(size), size // near_root(size)
+
+
+def near_root(number: int) -> int:
+    """Its largest divisor up to its square root."""
+    return next(divisor for divisor in range(math.isqrt(number), 0, -1) if number % divisor == 0)
+
+
+class Lines:
+    """A tensor seen as lines that run along some of its axes, for operators that treat each line alone."""
+
+    def __init__(self, g: Builder, x: Tensor, axes: Sequence[int]) -> None:
+        require(x.size and all(axis < x.rank for axis in axes), "the tensor is empty, or has no such axis")
+        self.g, self.x, self.axes = g, x, sorted(axes)
+        self.others = [axis for axis in range(x.rank) if axis not in axes]
+        self.length = math.prod(x.shape[axis] for axis in axes)
+        self.count = x.size // self.length
+        self._order = list(range(x.rank))
+
+    def along_width(self) -> Tensor:
+        """[1, C, H, length]"""
+        return self.arranged([*self.others, *self.axes], (1, *self._plane(), self.length))
+
+    def along_channels(self) -> Tensor:
+        """[1, length, H, W]"""
+        return self.arranged([*self.axes, *self.others], (1, self.length, *self._plane()))
+
+    def along_height(self) -> Tensor:
+        """[1, C, length, W], which moves no data when the axes are neighbours."""
+        first = next((axis for axis in self.axes if self.x.shape[axis] > 1), self.x.rank)
+        before, after = [axis for axis in self.others if axis < first], [axis for axis in self.others if axis > first]
+        outer = math.prod(self.x.shape[axis] for axis in before)
+        return self.arranged([*before, *self.axes, *after], (1, outer, self.length, self.count // outer))
+
+    def as_planes(self) -> Tensor:
+        """[1, count, H, W], with one line in each plane."""
+        sides = [self.x.shape[axis] for axis in self.axes if self.x.shape[axis] > 1]
+        height, width = sides if len(sides) == 2 else plane(self.length)
+        return self.arranged([*self.others, *self.axes], (1, self.count, height, width))
+
+    def as_matrix(self) -> Tensor:
+        """[count, length]"""
+        return self.arranged([*self.others, *self.axes], (self.count, self.length))
+
+    def arranged(self, order: list[int], shape: Sequence[int]) -> Tensor:
+        self._order = order
+        return permute_into(self.g, self.x, order, shape)
+
+    def restored(self, y: Tensor) -> Tensor:
+        """A result in the arrangement last asked for, back in the tensor's own."""
+        spread = self.g.reshape(y, [self.x.shape[axis] for axis in self._order])
+        return permute_into(self.g, spread, np.argsort(self._order).tolist(), self.x.shape)
+
+    def _plane(self) -> tuple[int, int]:
+        sides = [self.x.shape[axis] for axis in self.others if self.x.shape[axis] > 1]
+        return (sides[0], sides[1]) if len(sides) == 2 else plane(self.count)

@@ -13,7 +13,7 @@ from npufit.rewrites.registry import require
 
 V = TypeVar("V")
 # Gives an operator's value from the values known so far, by tensor root; or None when it does not fit.
-Step = Callable[[Op, Mapping[str, V]], V | None]
+Evaluator = Callable[[Op, Mapping[str, V]], V | None]
 _MAX_SOURCES = 28
 _MAX_MEMBERS = 48
 
@@ -29,7 +29,7 @@ class Region(Generic[V]):
         return self.values[self.members[-1].output.root]
 
     def require_original(self) -> None:
-        """Fusing again what a rewrite has just spelt out would only lead the search in a circle."""
+        """Declines if a rewrite made these operators. Fusing them again would only lead the search in a circle."""
         origins = {one.node.origin for one in self.members}
         require(len(origins) > 1 or any(one.name in origins for one in self.members), "a rewrite has spelt it out")
 
@@ -47,8 +47,10 @@ def sources(op: Op, types: Container[str]) -> list[Tensor]:
     return queue[::-1]
 
 
-def regions(op: Op, source: Tensor, start: V, step: Step[V], is_wanted: Callable[[V], object]) -> Iterator[Region[V]]:
-    """Those that hold `op`, read nothing but `source` and constants, and have a wanted value. Largest first."""
+def regions(
+    op: Op, source: Tensor, start: V, step: Evaluator[V], is_wanted: Callable[[V], object]
+) -> Iterator[Region[V]]:
+    """The regions that hold `op`, read nothing but `source` and constants, and have a wanted value. Largest first."""
     values = {source.root: start}
     reached: dict[Node, Op] = {}
     waiting = Tensor(source.graph, source.root).consumers[:_MAX_MEMBERS]

@@ -95,7 +95,7 @@ class Filter:
 
 
 def as_filter(op: Op, axis: int, matrix: Array) -> Filter:
-    """For a ratio that is a whole number, or one over a whole number."""
+    """The filter that applies `matrix`, for a ratio that is a whole number or one over a whole number."""
     scale, (count, length) = op.attrs["scales"][axis], matrix.shape
     up, down = max(round(scale), 1), max(round(1 / scale), 1)
     require(math.isclose(scale, up / down, rel_tol=1e-6), "its ratio is not a whole number, nor one over such")

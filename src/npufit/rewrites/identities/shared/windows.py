@@ -13,8 +13,6 @@ from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.shared.axes import pad
 from npufit.rewrites.registry import require
 
-POOLS = ("MaxPool", "AveragePool")
-
 
 @dataclass(frozen=True)
 class Window:
@@ -57,7 +55,7 @@ class Window:
 
 
 def windows_of(op: Op) -> list[Window]:
-    """Of a Conv or a pool. `ceil_mode` and `auto_pad` are resolved into where the windows lie."""
+    """The windows of a Conv or a pool along each axis, with `ceil_mode` and `auto_pad` resolved."""
     require(len(op.outputs) == 1, "it also gives the indices of its maxima")
     require(op.output.size, "its result is empty")
     attrs = op.attrs
@@ -100,7 +98,7 @@ def counts_padding(op: Op) -> bool:
 
 
 def require_plain_average(op: Op) -> None:
-    """An average may count its padding, but never what `ceil_mode` adds to that. No other pool can say so."""
+    """Declines an average that counts its padding but not what `ceil_mode` adds, which plain pads cannot express."""
     ends = op.attrs["pads"][op.output.rank - 2 :]
     overhangs = any(window.overhang > end for window, end in zip(windows_of(op), ends))
     require(not (counts_padding(op) and overhangs), "it counts its padding but not its overhang")

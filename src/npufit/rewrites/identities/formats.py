@@ -1,4 +1,4 @@
-"""The gaps that default quantisers leave, and the one grid that they should not have made."""
+"""The gaps that default quantisers leave in a QDQ model, and ONNX Runtime's own operators as standard ones."""
 
 from collections.abc import Sequence
 
@@ -13,8 +13,12 @@ from npufit.graph.features.ranges import (
     origin_of,
     would_wipe_out,
 )
-from npufit.graph.op_types import MOVES
+from npufit.graph.op_types import CONTROL_FLOW, MOVES, QDQ, RECURRENT
+from npufit.graph.quantization import PLAIN_OPS_OF_INTEGER_FORMS
 from npufit.rewrites.builder import Builder
+from npufit.rewrites.identities.shared.activation_names import Activation
+from npufit.rewrites.identities.shared.arithmetic import affine
+from npufit.rewrites.identities.shared.permuting import flipped
 from npufit.rewrites.ranges import COMMUTE_WITH_ROUNDING
 from npufit.rewrites.registry import Grade, found, require, rewrite
 
@@ -24,7 +28,7 @@ _TAKE_CONSTANTS = (
 )
 # A rounding error before one of these turns into another index, size or decision.
 _DECIDE = frozenset({"Cast", "Floor", "Ceil", "Round", "Equal", "Mod", "Range"})
-_FLOAT_ONLY = frozenset({"LSTM", "GRU", "RNN", "If", "Loop", "Scan", "QuantizeLinear", "DequantizeLinear"})
+_FLOAT_ONLY = RECURRENT | CONTROL_FLOW | QDQ
 _MAX_NEIGHBOURS = 8
 
 
@@ -37,7 +41,7 @@ def quantize_constants(op: Op, g: Builder) -> Sequence[Tensor]:
 
 @rewrite(grade=Grade.ROUNDING)
 def share_neighbour_grids(op: Op, g: Builder) -> Sequence[Tensor]:
-    """Q(Reshape(op(x))) = Q(Reshape(DQ(Q(op(x))))), and likewise before it, since a move or a clamp keeps a grid"""
+    """Q(Reshape(op(x))) = Q(Reshape(DQ(Q(op(x))))), and likewise before it, since a move or a clamp keeps the scale"""
     require(not op.is_quantized and op.type not in _FLOAT_ONLY, "it has no Q or DQ missing")
     chain = [op]
     while not chain[-1].output.is_quantized:
@@ -46,7 +50,7 @@ def share_neighbour_grids(op: Op, g: Builder) -> Sequence[Tensor]:
         require(is_plain and len(chain) < _MAX_NEIGHBOURS, "no QuantizeLinear follows it")
         chain.append(following)
     require(len(op.outputs) == 1, "it has several results")
-    operands = {tensor: _from_codes(tensor, g) for tensor in op.variables if tensor.is_float}
+    operands = {tensor: _since_dequantized(tensor, g) for tensor in op.variables if tensor.is_float}
     return _repeat(chain, g, operands)
 
 
@@ -67,7 +71,7 @@ def quantize_operator(op: Op, g: Builder) -> Sequence[Tensor]:
 
 @rewrite("Concat", grade=Grade.ROUNDING)
 def concat_in_float(op: Op, g: Builder) -> Sequence[Tensor]:
-    """DQ(Q(Concat(boxes, scores))) = Concat(boxes, scores) at a model's output, so that each keeps its own grid"""
+    """DQ(Q(Concat(boxes, scores))) = Concat(boxes, scores) at a model's output, so that each keeps its own scale"""
     steps = narrowest_input_steps(op)
     is_wiping = op.is_quantized and steps is not None and steps < WIPED_OUT_BELOW_STEPS
     require(is_wiping, "it wipes out none of its inputs")
@@ -76,7 +80,7 @@ def concat_in_float(op: Op, g: Builder) -> Sequence[Tensor]:
         following = found(chain[-1].only_consumer, "more than one operator reads it")
         require(following.type in MOVES and len(following.variables) == 1, "it does not lead straight to an output")
         chain.append(following)
-    operands = {tensor: _on_own_grid(tensor, g) for tensor in op.variables}
+    operands = {tensor: _with_own_scale(tensor, g) for tensor in op.variables}
     made = set(g.draft.producers)
     results = _repeat(chain, g, operands)
     g.in_float |= g.draft.producers.keys() - made
@@ -84,7 +88,7 @@ def concat_in_float(op: Op, g: Builder) -> Sequence[Tensor]:
 
 
 def _repeat(chain: Sequence[Op], g: Builder, operands: dict[Tensor, Tensor]) -> list[Tensor]:
-    """Operators that each read the one before, drafted just as they are."""
+    """Absorbs and copies operators that each read the one before."""
     g.absorb(*chain)
     results = g.same(chain[0], operands)
     for op in chain[1:]:
@@ -92,21 +96,21 @@ def _repeat(chain: Sequence[Op], g: Builder, operands: dict[Tensor, Tensor]) -> 
     return results
 
 
-def _from_codes(tensor: Tensor, g: Builder) -> Tensor:
-    """A float operand, through the moves and Relus since it was last quantised."""
+def _since_dequantized(tensor: Tensor, g: Builder) -> Tensor:
+    """Copies the moves and Relus that a float operand has gone through since its DequantizeLinear."""
     chain: list[Op] = []
     source = tensor
     while not source.is_quantized:
         producer = found(source.producer, "no DequantizeLinear comes before it")
-        keeps_grid = producer.type in MOVES | {"Relu"} and len(producer.variables) == len(producer.outputs) == 1
-        require(keeps_grid and len(chain) < _MAX_NEIGHBOURS, "no DequantizeLinear comes before it")
+        keeps_scale = producer.type in MOVES | {"Relu"} and len(producer.variables) == len(producer.outputs) == 1
+        require(keeps_scale and len(chain) < _MAX_NEIGHBOURS, "no DequantizeLinear comes before it")
         chain.insert(0, producer)
         source = producer.inputs[0]
     return _repeat(chain, g, {})[0] if chain else tensor
 
 
-def _on_own_grid(tensor: Tensor, g: Builder) -> Tensor:
-    """Some quantisers put a Concat's inputs on its grid. Such scores are computed again, to get a grid of their own."""
+def _with_own_scale(tensor: Tensor, g: Builder) -> Tensor:
+    """Computes scores again, to give them a scale of their own. Some quantisers give a Concat's inputs its scale."""
     first = origin_of(tensor).producer
     if not first or first.type not in NATURAL_RANGES or not first.is_quantized or not tensor.quant:
         return tensor
@@ -117,3 +121,44 @@ def _on_own_grid(tensor: Tensor, g: Builder) -> Tensor:
         chain.insert(0, found(chain[0].inputs[0].producer, "no operator computes its scores"))
     require(all(len(op.outputs) == 1 for op in chain), "its scores are wiped out before they reach it")
     return _repeat(chain, g, {})[0]
+
+
+@rewrite("FusedConv", grade=Grade.ROUNDING)
+def unfuse_conv(op: Op, g: Builder) -> Tensor:
+    """FusedConv(x, W, B, Z) = activation(Conv(x, W, B) + Z)"""
+    window = {key: op.attrs[key] for key in ("strides", "dilations", "pads", "group")}
+    result = affine(g, g.conv(op.inputs[0], op.inputs[1], op.input(2), **window), offset=op.input(3))
+    if not op.attrs.get("activation"):
+        return result
+    values = iter(op.attrs.get("activation_params", ()))
+    return Activation.named(op.attrs["activation"], alpha=values, beta=values, min=values, max=values).apply(g, result)
+
+
+@rewrite("FusedGemm", grade=Grade.ROUNDING)
+def unfuse_gemm(op: Op, g: Builder) -> Tensor:
+    """FusedGemm(A, B, C) = activation(Gemm(A, B, C))"""
+    product = g.op("Gemm", *op.inputs, **{key: op.attrs.get(key) for key in ("alpha", "beta", "transA", "transB")})
+    if not op.attrs.get("activation"):
+        return product
+    prefix = "activation_"
+    values = {key.removeprefix(prefix): iter([value]) for key, value in op.attrs.items() if key.startswith(prefix)}
+    return Activation.named(op.attrs["activation"], **values).apply(g, product)
+
+
+@rewrite("FusedMatMul", "TransposeMatMul", grade=Grade.ROUNDING)
+def unfuse_matmul(op: Op, g: Builder) -> Tensor:
+    """FusedMatMul(A, B) = alpha * MatMul(A, B), after the Transposes that it names"""
+    operands = []
+    for letter, x in zip("AB", op.inputs):
+        if op.attrs.get(f"transBatch{letter}"):
+            x = g.transpose(x, (*range(1, x.rank - 1), 0, x.rank - 1))
+        operands.append(flipped(g, x) if op.attrs.get(f"trans{letter}") and x.rank > 1 else x)
+    return affine(g, g.op("MatMul", *operands), op.attrs.get("alpha"))
+
+
+@rewrite(*PLAIN_OPS_OF_INTEGER_FORMS, grade=Grade.ROUNDING)
+def qoperator_to_qdq(op: Op, g: Builder) -> Tensor:
+    """QLinearConv and its kin = DequantizeLinear, the plain operator, QuantizeLinear"""
+    require(op.form, "it is not in QOperator form")
+    require(op.type != "Softmax" or op.attrs["axes"] == (op.output.rank - 1,), "it spans other axes than the last")
+    return g.like(op, *op.inputs)

@@ -1,18 +1,19 @@
-"""Features of operators that broadcast their operands."""
+"""Features of element-wise operators, matrix products and recurrent layers."""
 
 import math
+import string
 
 import numpy as np
 
 from npufit.graph.features.registry import op_feature
-from npufit.graph.op_types import BROADCASTING
+from npufit.graph.op_types import BROADCASTING, RECURRENT
 from npufit.graph.operators import Op, Tensor
 
 _AXIS_LETTERS = "WHCN"
 _CONSTANT_TOLERANCE = 1e-3  # exporters write sqrt(2) with as few as four digits
 
 
-def axis_letters(axes_from_end: list[int]) -> str:
+def _axis_letters(axes_from_end: list[int]) -> str:
     """Axes by their place from the end: W, H, C, and N for all before those."""
     found = {_AXIS_LETTERS[min(position, 3)] for position in axes_from_end}
     return "".join(letter for letter in reversed(_AXIS_LETTERS) if letter in found)
@@ -23,7 +24,7 @@ def _stretched(op: Op, tensor: Tensor) -> list[int]:
     return [position for position, size in enumerate(reversed(op.output.shape)) if sizes[position] != size]
 
 
-def smallest_operand(op: Op) -> Tensor:
+def _smallest_operand(op: Op) -> Tensor:
     return min(reversed(op.inputs), key=lambda tensor: tensor.size)
 
 
@@ -48,25 +49,25 @@ def broadcast_input(op: Op) -> int | None:
 @op_feature(*BROADCASTING)
 def broadcast_axes(op: Op) -> str:
     """The axes along which some operand is repeated, as letters of NCHW counted from the end; empty for none."""
-    return axis_letters([position for tensor in op.inputs for position in _stretched(op, tensor)])
+    return _axis_letters([position for tensor in op.inputs for position in _stretched(op, tensor)])
 
 
 @op_feature(*BROADCASTING)
 def small_operand_axes(op: Op) -> str:
     """The axes along which the smallest operand varies, as letters of NCHW; empty for a scalar."""
-    return axis_letters([position for position, size in enumerate(reversed(smallest_operand(op).shape)) if size > 1])
+    return _axis_letters([position for position, size in enumerate(reversed(_smallest_operand(op).shape)) if size > 1])
 
 
 @op_feature(*BROADCASTING)
 def small_operand_elements(op: Op) -> int:
     """Number of values in the smallest operand."""
-    return smallest_operand(op).size
+    return _smallest_operand(op).size
 
 
 @op_feature(*BROADCASTING)
 def small_operand_is_constant(op: Op) -> bool:
     """Whether the smallest operand is a constant."""
-    return any(tensor.is_constant and tensor.size == smallest_operand(op).size for tensor in op.inputs)
+    return any(tensor.is_constant and tensor.size == _smallest_operand(op).size for tensor in op.inputs)
 
 
 def _other_operand(op: Op | None, tensor: Tensor) -> Tensor | None:
@@ -94,3 +95,40 @@ def spells_gelu(op: Op) -> bool:
         and _is_about(_other_operand(addition, op.output), 1)
         and _is_about(half, 0.5)
     )
+
+
+@op_feature("Gemm")
+def row_bias(op: Op) -> bool | None:
+    """Whether the bias holds one value for each output column, as [N] or [1, N]."""
+    bias, columns = op.input(2), op.output.shape[-1]
+    return None if bias is None else bias.shape in ((columns,), (1, columns))
+
+
+@op_feature("MatMul")
+def stack_broadcast_axes(op: Op) -> str:
+    """The axes before the matrices along which an operand is repeated: C, N, both or empty."""
+    count = max(tensor.rank for tensor in op.inputs)
+    left, right = ((*reversed(tensor.shape), *(1,) * count) for tensor in op.inputs)
+    return _axis_letters([position for position in range(2, count) if left[position] != right[position]])
+
+
+@op_feature("Einsum")
+def plain_equation(op: Op) -> str:
+    """The equation without spaces, and with its letters renamed a, b, c in order of appearance."""
+    equation = op.attrs["equation"].replace(" ", "")
+    letters = dict.fromkeys(filter(str.isalpha, equation))
+    return str(equation.translate(dict(zip(map(ord, letters), string.ascii_letters))))
+
+
+@op_feature(*RECURRENT)
+def activations(op: Op) -> str | None:
+    """The gate functions that the node names, joined by commas and spelled as in the file."""
+    return ",".join(op.given.get("activations", ())) or None
+
+
+@op_feature(*RECURRENT)
+def stops_early(op: Op) -> bool:
+    """Whether a constant sequence_lens is shorter than the input."""
+    lengths = op.input(4)
+    steps = op.inputs[0].shape[1 if op.attrs.get("layout") else 0]
+    return lengths is not None and lengths.is_constant and bool(np.any(lengths.value < steps))

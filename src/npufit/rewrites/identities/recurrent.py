@@ -1,30 +1,35 @@
-"""GRU, LSTM and RNN, unrolled. The input is projected once for all steps, so that each step is as small as can be."""
+"""GRU, LSTM and RNN: unrolled, or running forwards with the steps on the first axis.
 
-from collections.abc import Iterator
+Unrolling projects the input once for all steps, so that each step is as small as can be.
+"""
+
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from npufit.graph import Array, Op, Tensor
+from npufit.graph.op_types import RECURRENT
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.shared.activation_names import Activation, recurrent_activations
 from npufit.rewrites.identities.shared.arithmetic import cast, minus
 from npufit.rewrites.identities.shared.axes import pieces
 from npufit.rewrites.identities.shared.permuting import permute_into
-from npufit.rewrites.registry import Grade, require, rewrite
+from npufit.rewrites.registry import Grade, found, require, rewrite
 
 MAX_STEPS = 512
-_RECURRENT = ("GRU", "LSTM", "RNN")
-State = Tensor | None  # None stands for zeros, which cost no nodes
+_CellState = Tensor | None  # None stands for zeros, which cost no nodes
+_WIDEST_MERGED = 64  # beyond this, the zeros in the merged weights cost more than the nodes that they save
+_KEPT_SETTINGS = ("clip", "input_forget", "linear_before_reset")
 
 
-@rewrite(*_RECURRENT, grade=Grade.ROUNDING)
+@rewrite(*sorted(RECURRENT), grade=Grade.ROUNDING)
 def unroll_to_gemm(op: Op, g: Builder) -> list[Tensor]:
     """A recurrent layer = Gemm, activations, Mul and Add for each step; a GRU blends as n + z * (h - n)"""
     return _unroll(op, _Layout(g, op, is_planar=False))
 
 
-@rewrite(*_RECURRENT, grade=Grade.ROUNDING)
+@rewrite(*sorted(RECURRENT), grade=Grade.ROUNDING)
 def unroll_to_conv(op: Op, g: Builder) -> list[Tensor]:
     """A recurrent layer = 1x1 Conv, activations, Mul and Add for each step, on 4-D tensors and with no Sub"""
     return _unroll(op, _Layout(g, op, is_planar=True))
@@ -100,17 +105,17 @@ class _Cell:
         candidate_bias = self.input_bias if self.op.attrs.get("linear_before_reset") else bias
         return list(zip(gates, self.layout.projected(x, self.weight[2 * size :], candidate_bias[2 * size :])))
 
-    def step(self, inputs: tuple[Tensor, ...], states: list[State]) -> list[Tensor]:
+    def step(self, inputs: tuple[Tensor, ...], states: list[_CellState]) -> list[Tensor]:
         if self.op.type == "LSTM":
             return self._lstm(inputs[0], *states)
         if self.op.type == "GRU":
             return [self._gru(inputs[0], inputs[1], states[0])]
         return [self._activate(0, self._with_state(inputs[0], states[0], self.recurrence))]
 
-    def _lstm(self, x: Tensor, hidden: State, cell: State) -> list[Tensor]:
+    def _lstm(self, x: Tensor, hidden: _CellState, cell: _CellState) -> list[Tensor]:
         g = self.layout.g
 
-        def gate(index: int, seen: State) -> Tensor:
+        def gate(index: int, seen: _CellState) -> Tensor:
             if self.peepholes is None or seen is None:
                 return self._activate(0, sums[index])
             peephole = self.layout.per_feature(np.split(self.peepholes, 3)[index])
@@ -124,7 +129,7 @@ class _Cell:
             new_cell = g.add(g.mul(keep, cell), new_cell)
         return [g.mul(gate(1, new_cell), self.activations[2].apply(g, new_cell)), new_cell]
 
-    def _gru(self, gate_input: Tensor, candidate: Tensor, hidden: State) -> Tensor:
+    def _gru(self, gate_input: Tensor, candidate: Tensor, hidden: _CellState) -> Tensor:
         g, size = self.layout.g, self.recurrence.shape[1]
         gates = self._activate(0, self._with_state(gate_input, hidden, self._gate_rows(self.recurrence)))
         keep, reset, *rest = pieces(g, gates, 1, gates.shape[1] // size)
@@ -147,7 +152,7 @@ class _Cell:
         has_third = self.layout.is_planar and self.activations[0].name == "Sigmoid"
         return np.concatenate([keep, reset, -keep] if has_third else [keep, reset])
 
-    def _with_state(self, x: Tensor, state: State, recurrence: Array) -> Tensor:
+    def _with_state(self, x: Tensor, state: _CellState, recurrence: Array) -> Tensor:
         return self.layout.g.add(x, self.layout.dense(state, recurrence)) if state else x
 
     def _activate(self, index: int, x: Tensor) -> Tensor:
@@ -194,7 +199,7 @@ def _cells(op: Op, layout: _Layout) -> Iterator[_Cell]:
         yield _Cell(op, layout, weight[index], recurrence[index], biases[0], biases[1], own_peepholes, activations)
 
 
-def _initial_states(given: Tensor | None, layout: _Layout, directions: int) -> list[State]:
+def _initial_states(given: Tensor | None, layout: _Layout, directions: int) -> list[_CellState]:
     if given is None or (given.is_constant and not given.value.any()):
         return [None] * directions
     return list(pieces(layout.g, layout.packed(given), 1, directions))
@@ -209,3 +214,81 @@ def _masks(op: Op, layout: _Layout) -> list[Tensor]:
     column = g.reshape(real, (1, 1, 1, -1) if layout.is_planar else (-1, 1))
     left = g.add(column, layout.per_feature(-np.arange(layout.steps, dtype=float)))
     return pieces(g, g.op("Clip", left, min=0, max=1), 1, layout.steps)
+
+
+@rewrite(*sorted(RECURRENT), grade=Grade.ROUNDING)
+def recurrent_forwards(op: Op, g: Builder) -> list[Tensor]:
+    """A backward layer = a forward one on the reversed sequence; both ways = one forward layer, twice as wide"""
+    return _forwards(op, g, lambda layer: list(layer.outputs))
+
+
+@rewrite(*sorted(RECURRENT), grade=Grade.ROUNDING)
+def unroll_both_ways_at_once(op: Op, g: Builder) -> list[Tensor]:
+    """A narrow two-way layer = one forward layer, twice as wide, unrolled to Convs; that takes half the nodes"""
+    require(op.attrs["direction"] == "bidirectional", "it runs one way")
+    return _forwards(op, g, lambda layer: unroll_to_conv(layer, g))
+
+
+@rewrite(*sorted(RECURRENT), grade=Grade.EXACT)
+def recurrent_steps_first(op: Op, g: Builder) -> list[Tensor]:
+    """A layer with layout 1, which has its batch first = one with layout 0, between Transposes"""
+    require(op.attrs.get("layout"), "it has its steps first already")
+    swap = (1, 0, 2)
+    operands = [g.transpose(x, swap) if x and slot in (0, 5, 6) else x for slot, x in enumerate(op.slots)]
+    settings = op.given | {"layout": None}
+    y, *finals = g.multi(op.type, len(op.node.outputs), *operands, **settings)
+    results = [g.transpose(y, (2, 0, 1, 3)), *(g.transpose(final, swap) for final in finals)]
+    return [result for result, name in zip(results, op.node.outputs) if name]
+
+
+def _forwards(op: Op, g: Builder, results_of: Callable[[Op], list[Tensor]]) -> list[Tensor]:
+    require(op.attrs["direction"] != "forward", "it runs forwards already")
+    require(not op.input(4), "its sequences have their own lengths")
+    require(not op.attrs.get("layout"), "it has its batch first")
+    require(not op.attrs.get("activation_alpha") and not op.attrs.get("activation_beta"), "its activations are tuned")
+    x, (count, _, size) = op.inputs[0], op.inputs[2].shape
+    first, *others = recurrent_activations(op, count)
+    require(all(other == first for other in others), "its directions have different activations")
+    require(count == 1 or size <= _WIDEST_MERGED, f"it is wider than {_WIDEST_MERGED}")
+    steps, batch = x.shape[:2]
+
+    def backwards(sequence: Tensor) -> Tensor:
+        rows = g.op("Gather", g.reshape(sequence, (1, steps, 1, -1)), np.arange(steps)[::-1].copy(), axis=1)
+        return g.reshape(rows, sequence.shape)
+
+    def vector(slot: int) -> Array | None:
+        given = op.input(slot)
+        return None if given is None else given.value.reshape(count, -1, size).swapaxes(0, 1).reshape(1, -1)
+
+    def state(slot: int) -> Tensor | None:
+        given = op.input(slot)
+        return given and permute_into(g, given, (1, 0, 2), (1, batch, -1))
+
+    sequence = _beside(g, [x, backwards(x)][-count:])
+    weights = [_block_diagonal(op.inputs[slot].value, size) for slot in (1, 2)]
+    settings = {key: op.given.get(key) for key in _KEPT_SETTINGS}
+    names = [one.name for one in first] if "activations" in op.given else None
+    operands = [sequence, *weights, vector(3), None, state(5), state(6), vector(7)]
+    made = g.multi(op.type, len(op.node.outputs), *operands, hidden_size=count * size, activations=names, **settings)
+    y, *finals = results_of(found(made[0].producer, "its input is constant"))
+    halves = permute_into(g, g.reshape(y, (steps, batch, count, size)), (2, 0, 1, 3), (1, count, steps, -1))
+    parts = [g.reshape(g.slice(halves, 1, index, index + 1), (steps, -1)) for index in range(count)]
+    results = [
+        g.reshape(_beside(g, [*parts[:-1], backwards(parts[-1])]), (steps, count, batch, size)),
+        *(permute_into(g, g.reshape(final, (batch, count, size)), (1, 0, 2), (count, batch, size)) for final in finals),
+    ]
+    return [result for result, name in zip(results, op.node.outputs) if name]
+
+
+def _beside(g: Builder, parts: list[Tensor]) -> Tensor:
+    """Joined along the last axis, by way of the channels, which every importer can join."""
+    *rows, width = parts[0].shape
+    stacked = g.concat([g.reshape(part, (1, 1, -1, width)) for part in parts], 1)
+    return permute_into(g, stacked, (0, 2, 1, 3), (*rows, len(parts) * width))
+
+
+def _block_diagonal(weight: Array, size: int) -> Array:
+    """[directions, gates * size, inputs] as one direction, in which each gate holds the units of all."""
+    count, _, inputs = weight.shape
+    merged = np.einsum("dgui,de->gduei", weight.reshape(count, -1, size, inputs), np.eye(count, dtype=weight.dtype))
+    return np.asarray(merged.reshape(1, -1, count * inputs))

@@ -1,13 +1,18 @@
-"""Keeps squares, sums and products inside fp16's range, by a power of two that is taken off early and put back late."""
+"""Forms that change no operator, for wrong fusions and for overflow in fp16.
+
+A barrier keeps a compiler from fusing an operator with its neighbour; no optimiser that we know takes one out.
+Rescaling keeps squares, sums and products in range, by a power of two that is taken off early and put back late.
+"""
 
 import math
+from collections.abc import Callable
 from functools import partial, update_wrapper
 
 from npufit.graph import Op, Tensor
-from npufit.graph.op_types import MOVES
+from npufit.graph.op_types import MOVES, PRODUCTS, RELABELS
 from npufit.rewrites.builder import Builder
-from npufit.rewrites.identities.shared.arithmetic import uniform_value
-from npufit.rewrites.registry import Grade, Rewrite, Role, register, require
+from npufit.rewrites.identities.shared.arithmetic import minus, negated, uniform_value
+from npufit.rewrites.registry import Grade, Rewrite, Role, found, register, require, rewrite
 
 # f(c * x) = c * f(x) for a positive c
 _PROPORTIONAL = (MOVES - {"Split", "Dropout"}) | {
@@ -15,15 +20,66 @@ _PROPORTIONAL = (MOVES - {"Split", "Dropout"}) | {
     *("ReduceSum", "ReduceMean", "ReduceL1", "ReduceL2", "Div"),
 }
 _ADDITIVE = ("Add", "Sub", "Sum", "Mean", "Max", "Min", "Concat")
-_PRODUCTS = ("Mul", "MatMul", "Gemm", "Conv", "ConvTranspose")
+_BILINEAR = ("Mul", *sorted(PRODUCTS))
 _POWERS = ("Pow", "Sqrt", "ReduceSumSquare")
-_SCALABLE = (*sorted(_PROPORTIONAL), *_ADDITIVE, *_PRODUCTS, *_POWERS)
-_GROWING = (*_PRODUCTS, "Pow", "Add", "Sub", "Sum", "Mean", "ReduceSum", "ReduceSumSquare")
+_SCALABLE = (*sorted(_PROPORTIONAL), *_ADDITIVE, *_BILINEAR, *_POWERS)
+_GROWING = (*_BILINEAR, "Pow", "Add", "Sub", "Sum", "Mean", "ReduceSum", "ReduceSumSquare")
 _AVERAGING = ("ReduceMean", "ReduceL2", "AveragePool", "GlobalAveragePool", "Mean")
 _STARTS = tuple(dict.fromkeys((*_GROWING, *_AVERAGING, "Sqrt")))
 _LONGEST_CHAIN = 10
 _EARLIER_OPERATORS = 3
 _LARGEST_STEP = 12  # 2^12 and 2^-12 are normal numbers in fp16
+
+
+@rewrite(grade=Grade.EXACT, needs_evidence=True, role=Role.BARRIER_AFTER)
+def barrier_after_by_halves(op: Op, g: Builder) -> Tensor:
+    """y = Concat(the first half of y, the second half), which parts an operator from the next"""
+    return _halves(g, _copy(op, g))
+
+
+@rewrite(grade=Grade.EXACT, needs_evidence=True, role=Role.BARRIER_BEFORE)
+def barrier_before_by_halves(op: Op, g: Builder) -> Tensor:
+    """x = Concat(the first half of x, the second half), which parts an operator from those before it"""
+    return _copy(op, g, _halves)
+
+
+@rewrite(grade=Grade.EXACT, needs_evidence=True, role=Role.BARRIER_AFTER)
+def barrier_after_by_signs(op: Op, g: Builder) -> Tensor:
+    """y = Relu(y) - Relu(-y), which parts an operator from the next"""
+    require(not op.output.is_quantized, "it is quantised")
+    return _signs(g, _copy(op, g))
+
+
+@rewrite(grade=Grade.EXACT, needs_evidence=True, role=Role.BARRIER_BEFORE)
+def barrier_before_by_signs(op: Op, g: Builder) -> Tensor:
+    """x = Relu(x) - Relu(-x), which parts an operator from those before it"""
+    return _copy(op, g, _signs)
+
+
+def _copy(op: Op, g: Builder, barrier: Callable[[Builder, Tensor], Tensor] | None = None) -> Tensor:
+    """A copy of the operator, with `barrier` on each operand that another operator computes."""
+    is_standard = op.form or not op.node.domain
+    require(is_standard and len(op.node.outputs) == 1 and not op.node.captures, "it is not a plain operator")
+    require(op.type not in RELABELS and op.variables, "it computes nothing")
+    require(op.attrs.get("coordinate_transformation_mode") != "tf_crop_and_resize", "it crops as it resizes")
+    if barrier is None:
+        return g.with_quant(g.like(op, *op.slots), op.output.quant)
+    guarded = {x.name: barrier(g, x) for x in op.variables if x.producer}
+    require(guarded, "no operator comes before it")
+    return g.like(op, *(x and guarded.get(x.name, x) for x in op.slots))
+
+
+def _halves(g: Builder, x: Tensor) -> Tensor:
+    # Channels first, since every importer can cut and join them.
+    axes = [*range(1, x.rank), 0][: x.rank]
+    axis = found(next((axis for axis in axes if x.shape[axis] > 1), None), "a single value has no halves")
+    middle = x.shape[axis] // 2
+    return g.concat([g.slice(x, axis, 0, middle), g.slice(x, axis, middle, x.shape[axis])], axis)
+
+
+def _signs(g: Builder, x: Tensor) -> Tensor:
+    require(x.is_float and not x.is_quantized, "it is quantised, or works on integers")
+    return minus(g, g.op("Relu", x), g.op("Relu", negated(g, x)))
 
 
 def rescale(op: Op, g: Builder, exponent: int) -> Tensor:
@@ -35,7 +91,7 @@ def rescale(op: Op, g: Builder, exponent: int) -> Tensor:
     require(_passes_factor(op), "a factor does not pass through it")
     chain = [op]
     while len(chain) < _LONGEST_CHAIN and (following := chain[-1].only_consumer) and _passes_factor(following):
-        if following.type not in (*_ADDITIVE, *_PRODUCTS) and following.inputs[0].root != chain[-1].output.root:
+        if following.type not in (*_ADDITIVE, *_BILINEAR) and following.inputs[0].root != chain[-1].output.root:
             break
         chain.append(following)
     # The factor is put back where the values are back in range: after the first root, or else the last average.
@@ -60,7 +116,7 @@ def _scaled(g: Builder, x: Tensor, exponent: float, chain: list[Op], depth: int)
     if op in chain:
         return _scaled_result(g, op, exponent, chain, depth)
     # The other square of re * re + im * im overflows as well.
-    is_source = op.type in _GROWING and not (op.type in _PRODUCTS[1:] and chain[0].type != "Add")
+    is_source = op.type in _GROWING and not (op.type in PRODUCTS and chain[0].type != "Add")
     if depth and is_source and op.only_consumer and _passes_factor(op):
         return _scaled_result(g, op, exponent, chain, depth - 1)
     return _times(g, x, exponent)
@@ -71,7 +127,7 @@ def _scaled_result(g: Builder, op: Op, exponent: float, chain: list[Op], depth: 
     shares = [0.0] * len(op.inputs)
     if op.type in _ADDITIVE:
         shares = [exponent] * len(shares)
-    elif op.type in _PRODUCTS:
+    elif op.type in _BILINEAR:
         factors = [index for index, x in enumerate(op.inputs[:2]) if not x.is_constant]
         carried = [index for index in factors if op.inputs[index].producer in chain] or factors
         shares = [exponent / len(carried) if index in carried else 0 for index in range(2)] + [exponent]
@@ -101,11 +157,11 @@ def _power(op: Op) -> float | None:
 
 def _passes_factor(op: Op) -> bool:
     is_plain = op.type in _SCALABLE and not op.node.domain and len(op.outputs) == 1 and not op.output.is_quantized
-    is_first_only = op.type in (*_ADDITIVE, *_PRODUCTS) or all(x.root != op.inputs[0].root for x in op.inputs[1:])
+    is_first_only = op.type in (*_ADDITIVE, *_BILINEAR) or all(x.root != op.inputs[0].root for x in op.inputs[1:])
     return is_plain and is_first_only and (_power(op) or 0) > 0
 
 
 def _shrinks(op: Op) -> bool:
     if op.type == "Mul":
         return any(x.is_constant and abs(x.value).max() < 1 for x in op.inputs)
-    return op.type in (*_AVERAGING, "Div", *_PRODUCTS, "Sub")
+    return op.type in (*_AVERAGING, "Div", *_BILINEAR, "Sub")

@@ -1,1 +1,0 @@
-"""Contrib operators, QOperator form and the gaps in a QDQ model."""

@@ -1,1 +1,0 @@
-"""Pools over windows and over whole planes."""

@@ -1,1 +1,0 @@
-"""GRU, LSTM and RNN."""
