@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from npufit.graph import Array, Graph
     from npufit.numerics.data.arrays import LazyArrays
     from npufit.rules.target import Target
-    from npufit.toolchain.account import Reading
+    from npufit.toolchain.build import Reading
     from npufit.toolchain.seam import Toolchain
 
 GROUP = "npufit.vendors"  # of entry points, and the package of the built-in vendors

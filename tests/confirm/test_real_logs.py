@@ -33,9 +33,9 @@ def check(*arguments):
 )
 def test_st_builds(file, version, epochs, on_cpu, hybrid, status):
     exit_code, result = check("--log", SAMPLES / "st" / file)
-    account = result["toolchain"]
-    places = Counter(step["placement"] for step in account["steps"])
-    assert (account["version"], account["counts"].get("epochs")) == (version, epochs)
+    build = result["toolchain"]
+    places = Counter(step["placement"] for step in build["steps"])
+    assert (build["version"], build["counts"].get("epochs")) == (version, epochs)
     assert (places["cpu"], places["hybrid"], exit_code, result["target"]) == (on_cpu, hybrid, status, "stm32n6")
 
 
@@ -69,9 +69,9 @@ def test_failures(file, rules):
     ],
 )
 def test_tidl(file, partitions, counts, steps):
-    account = check("--log", SAMPLES / "tidl" / file)[1]["toolchain"]
-    assert (account["partitions"], account["counts"]) == (partitions, counts)
-    assert steps in (None, len(account["steps"]))
+    build = check("--log", SAMPLES / "tidl" / file)[1]["toolchain"]
+    assert (build["partitions"], build["counts"]) == (partitions, counts)
+    assert steps in (None, len(build["steps"]))
 
 
 def test_the_evaluation_report_is_read_by_its_header():
@@ -119,10 +119,10 @@ def test_no_whole_log_is_taken_for_a_partial_one():
     patterns = ("samples/st*/**/*.txt", "vendor-results/*-builds/**/*.txt", "vendor-results/*/logs/*.txt")
     logs = [log for pattern in patterns for log in SHARED.glob(pattern) if "perf_sim" not in log.name]
     assert len(logs) > 100
-    assert [log for log in logs if read_logs([log]).account.gap] == []
+    assert [log for log in logs if read_logs([log]).build.gap] == []
 
 
 def test_every_build_that_failed_shows_a_crash():
     logs = [*SHARED.glob("vendor-results/*/logs/*.failed.txt")]
     logs.append(SHARED / "vendor-results/n6-builds/baseline_conv2d_32f_7x7_int8/4.0_report.txt")
-    assert [log for log in logs if not read_logs([log]).account.shows_crash] == []
+    assert [log for log in logs if not read_logs([log]).build.shows_crash] == []

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from npufit.errors import InputError
 from npufit.rules.catalog import read_profile
 from npufit.rules.profiles import merge_profile
-from npufit.rules.schema import Limit, Rule, Step
+from npufit.rules.schema import Limit, PatternStep, Rule
 
 TYPED = """# Our bench notes
 disable = ["qnn-*"]
@@ -28,8 +28,8 @@ def ids(path):
 
 def test_a_new_profile_states_its_format_and_reads_back(tmp_path):
     steps = [
-        Step(name="a", ops=["Conv"], when={"attr.group": Limit(min=2)}),
-        Step(name="b", ops=["Relu"], inputs=["a"]),
+        PatternStep(name="a", ops=["Conv"], when={"attr.group": Limit(min=2)}),
+        PatternStep(name="b", ops=["Relu"], inputs=["a"]),
     ]
     rules = [rule("one", pattern=steps, unless=[{"attr.min": Limit(excluded=float("-inf"))}, {"quantized": True}])]
     merge_profile(tmp_path / "p.toml", rules, "probe", toolchain="acme 1.0")

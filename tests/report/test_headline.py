@@ -21,7 +21,7 @@ from npufit.prediction.result import all_findings
 from npufit.report.confirm import confirmed_document
 from npufit.rules import catalog
 from npufit.rules.target import resolve
-from npufit.toolchain.account import Account, Gap, Located, Message, Placed
+from npufit.toolchain.build import BuildReport, Gap, Located, Message, Placed
 from tests.fix.random_graphs import random_graph
 from tests.rewrites.harness import quantized
 from tests.support import graph, run_cli
@@ -97,10 +97,10 @@ def test_a_prediction_never_contradicts_itself(seed, is_quantized):
 
 def confirmed(subject, target, placements, *, crashed=False, outputs=(), gap=None):
     on_npu = int("npu" in placements.values())
-    account = Account(tool="tool", built=not crashed, messages=[CRASH] * crashed, partitions=None if on_npu else 0)
-    account.gap = gap
+    build = BuildReport(tool="tool", built=not crashed, messages=[CRASH] * crashed, partitions=None if on_npu else 0)
+    build.gap = gap
     located = Located({name: Placed(placement) for name, placement in placements.items()})
-    result = Merger(subject, target, check(subject, target), account, located).merge()
+    result = Merger(subject, target, check(subject, target), build, located).merge()
     result.outputs, result.samples = list(outputs), 3 * bool(outputs)
     conclude(result)
     return result, confirmed_document(result).answer.parts

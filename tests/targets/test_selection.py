@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from npufit.errors import InputError
 from npufit.rules.catalog import families, read_profile
-from npufit.rules.schema import Span
+from npufit.rules.schema import VersionRange
 from npufit.rules.target import resolve
 from npufit.rules.versions import parse_version
 from tests.support import run_cli
@@ -97,10 +97,10 @@ def test_a_bad_version_is_refused(text):
 
 
 def test_a_bound_takes_in_its_patch_releases():
-    assert Span(until="9.2").holds((9, 2, 9, 0))
-    assert not Span(before="9.2").holds((9, 2, 0))
-    assert not Span(since="09_02_07").holds((9, 2, 6, 0))
-    assert Span(since="9.2").holds((10, 0))
+    assert VersionRange(until="9.2").holds((9, 2, 9, 0))
+    assert not VersionRange(before="9.2").holds((9, 2, 0))
+    assert not VersionRange(since="09_02_07").holds((9, 2, 6, 0))
+    assert VersionRange(since="9.2").holds((10, 0))
 
 
 def test_a_profile_saved_on_windows_reads_the_same(profile):

@@ -64,21 +64,21 @@ def test_an_epoch_table_reads_back_however_it_is_pasted(epochs, version, paste):
     reading = st_reports.read_file("log", paste(synthetic.epoch_table(epochs, version)))
     places = {"SW": "cpu", "Hybrid": "hybrid"}
     expected = [("npu", "") if isinstance(one, str) else (places[one[0]], one[1]) for one in epochs]
-    assert [(step.placement, step.op) for step in reading.account.steps] == expected
-    assert reading.account.version == version
+    assert [(step.placement, step.op) for step in reading.build.steps] == expected
+    assert reading.build.version == version
     assert reading.is_complete
 
 
 @pytest.mark.parametrize("version", ["2.2.0-20266", "4.0.1-20581"])
 def test_an_epoch_table_survives_losing_its_line_ends(version):
     text = synthetic.epoch_table(["HW", ("SW", "Conv"), "EC"], version).replace("\n", " ")
-    assert [step.op for step in st_reports.read_file("log", text).account.steps] == ["", "Conv", ""]
+    assert [step.op for step in st_reports.read_file("log", text).build.steps] == ["", "Conv", ""]
 
 
 @pytest.mark.parametrize("paste", PASTES)
 @pytest.mark.parametrize("log", [synthetic.TIDL_9, synthetic.TIDL_10], ids=["9", "10"])
 def test_a_tidl_log_reads_the_same_however_it_is_pasted(log, paste):
-    clean, pasted = (tidl_reports.read_file("log", text).account for text in (log, paste(log)))
+    clean, pasted = (tidl_reports.read_file("log", text).build for text in (log, paste(log)))
     assert (clean.partitions, clean.counts, clean.built) == (2, {"npu": 2, "cpu": 1}, True)
     assert [step.op for step in clean.steps if step.placement == "cpu"] == ["Mul"]
     assert pasted == clean
@@ -87,7 +87,7 @@ def test_a_tidl_log_reads_the_same_however_it_is_pasted(log, paste):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_any_encoding(tmp_path, encoding):
     (tmp_path / "log.txt").write_text("Voil\u00e0 le journal\n" + synthetic.TIDL_10, encoding)
-    assert read_logs([tmp_path / "log.txt"]).account.version == "10_01_04_00"
+    assert read_logs([tmp_path / "log.txt"]).build.version == "10_01_04_00"
 
 
 @given(st.lists(st.lists(st.integers(0, 999), min_size=1, max_size=9), max_size=5))
@@ -126,7 +126,7 @@ def test_timings_that_went_through_a_spreadsheet(cycles, estimate, separator):
 @pytest.mark.parametrize(("cycles", "platform"), [(0, "emulator"), (815, "board")])
 def test_only_a_board_counts_cycles(cycles, platform):
     log = f"TIDL Process with REF_ONLY FLOW\nNetwork Cycles {cycles}\nLayer, Layer Cycles\n1, {cycles}\n"
-    assert tidl_reports.read_file("log", log).account.platform == platform
+    assert tidl_reports.read_file("log", log).build.platform == platform
 
 
 @pytest.mark.parametrize("log", LOGS, ids=range(len(LOGS)))
@@ -144,7 +144,7 @@ def test_a_damaged_log_is_read_or_refused_in_a_line(log, edits):
             reading = tidl_reports.combine([one] if (one := tidl_reports.read_file("log", log)) else [])
         located = reading.locate(GATED, {})
         assert located.nodes.keys() <= {"first", "gate", "last"}
-        assert msgspec.json.encode(reading.account)
+        assert msgspec.json.encode(reading.build)
 
 
 GATED = synthetic.gated()
@@ -163,13 +163,13 @@ def test_no_pattern_is_slow_on_repetitive_text(unit):
 def test_the_last_build_of_a_log_counts():
     failed = "E103(CliRuntimeError): total bytes left unallocated=64\n"
     log = failed + synthetic.epoch_table([("SW", "Conv")]) + synthetic.epoch_table(["HW"])
-    account = st_reports.read_file("log", log).account
-    assert ([step.placement for step in account.steps], account.messages) == (["npu"], [])
-    assert st_reports.read_file("log", log + failed).account.messages[0].id == "st-log-out-of-memory"
+    build = st_reports.read_file("log", log).build
+    assert ([step.placement for step in build.steps], build.messages) == (["npu"], [])
+    assert st_reports.read_file("log", log + failed).build.messages[0].id == "st-log-out-of-memory"
 
 
 def test_verdicts_that_inference_repeats_count_once():
-    steps = tidl_reports.read_file("log", synthetic.TIDL_9 * 2).account.steps
+    steps = tidl_reports.read_file("log", synthetic.TIDL_9 * 2).build.steps
     assert sorted(step.op for step in steps) == ["Mul", "Relu", "Relu"]
 
 

@@ -171,4 +171,4 @@ def test_a_real_validation(replay):
     replay.add("validate/network_val_io.npz", saved_outputs(np.load(run / "network_val_io.npz")["c_outputs_1"][:1]))
     outcome = stedgeai(replay, board="serial:921600")(softmax(0.000424027), random_inputs(softmax()))
     assert outcome.outputs["y"][0, 0] == pytest.approx((96 + 128) * 0.000424027)
-    assert outcome.reading.account.milliseconds == 0.462
+    assert outcome.reading.build.milliseconds == 0.462

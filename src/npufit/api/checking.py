@@ -25,7 +25,7 @@ from npufit.report.viewers import refuse_other_export, write_for_model_explorer,
 from npufit.rules import catalog
 from npufit.rules.target import Target, find_device, releases_of
 from npufit.rules.versions import compare, parse_version
-from npufit.toolchain.account import Account, Reading
+from npufit.toolchain.build import BuildReport, Reading
 
 _MAX_CHECKS = 100
 Several = list[str] | tuple[str, ...]
@@ -76,7 +76,7 @@ class Logged(Report, Struct, kw_only=True, dict=True):
     partitions: int | None
     findings: list[Finding]
     nodes: list[NodeResult] = []
-    toolchain: Account
+    toolchain: BuildReport
     notes: list[str]
     fail_on: list[str] | UnsetType = UNSET
 
@@ -142,16 +142,16 @@ def read_alone(target: Target, reading: Reading) -> Logged:
     """What a log says without its model."""
     from npufit.confirmation.logged import findings_without_model
 
-    account = reading.account
+    build = reading.build
     findings, whole = findings_without_model(reading)
     return Logged(
         target=target.name,
-        sdk=target.sdk if account.version else None,
+        sdk=target.sdk if build.version else None,
         whole=whole,
-        partitions=account.partitions,
+        partitions=build.partitions,
         findings=findings,
-        toolchain=account,
-        notes=account.notes,
+        toolchain=build,
+        notes=build.notes,
     )
 
 

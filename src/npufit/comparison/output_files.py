@@ -22,7 +22,7 @@ _RAW_TYPES = ("<f4", "<f2", "u1", "<i2", "<i4", "<f8")
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredArray:
     label: str
     array: Array
     is_raw: bool = False  # bytes of an unknown type
@@ -31,36 +31,40 @@ class Stored:
 
 @dataclass
 class StoredOutputs:
-    entries: list[Stored] = field(default_factory=list)
+    entries: list[StoredArray] = field(default_factory=list)
     run: SavedRun | None = None  # where a vendor's tool has saved them
 
 
 def read_outputs(graph: Graph, source: OutputSource) -> StoredOutputs:
     names, stored = Names(graph.outputs), StoredOutputs()
     if isinstance(source, Mapping):
-        return StoredOutputs([Stored(key, np.asarray(array), name=names.find(key)) for key, array in source.items()])
+        return StoredOutputs(
+            [StoredArray(key, np.asarray(array), name=names.find(key)) for key, array in source.items()]
+        )
     for text in source:
         name, place = split_name(text, graph.outputs, "output")
         files = _files(place)
         if run := _saved_run(files):
-            return StoredOutputs([Stored(f"Output {at}", array) for at, array in enumerate(run.outputs, 1)], run)
+            return StoredOutputs([StoredArray(f"Output {at}", array) for at, array in enumerate(run.outputs, 1)], run)
         for path in files:
             owner = name or names.find(path.stem)
             if path.suffix.lower() == ".npz":
                 arrays = read_npz(path)
                 stored.entries += [
-                    Stored(f"{path}:{key}", array, name=name or names.find(key)) for key, array in arrays.items()
+                    StoredArray(f"{path}:{key}", array, name=name or names.find(key)) for key, array in arrays.items()
                 ]
             elif is_typed(path):
-                stored.entries.append(Stored(str(path), read_array(path), name=owner))
+                stored.entries.append(StoredArray(str(path), read_array(path), name=owner))
             else:
-                stored.entries.append(Stored(str(path), read_bytes(path), is_raw=True, name=owner))
+                stored.entries.append(StoredArray(str(path), read_bytes(path), is_raw=True, name=owner))
     return stored
 
 
-def by_sample(graph: Graph, entries: list[Stored], expected: Mapping[str, Array], count: int) -> list[dict[str, Array]]:
+def by_sample(
+    graph: Graph, entries: list[StoredArray], expected: Mapping[str, Array], count: int
+) -> list[dict[str, Array]]:
     """For each of `count` samples, the arrays by output name. `expected` is the reference for the first sample."""
-    tied: dict[str, list[Stored]] = {}
+    tied: dict[str, list[StoredArray]] = {}
     for entry in entries:
         if entry.name:
             tied.setdefault(entry.name, []).append(entry)
@@ -89,16 +93,16 @@ def _saved_run(files: Sequence[Path]) -> SavedRun | None:
     return next((run for _, run in answers(lambda vendor: vendor.read_saved_run(files))), None)
 
 
-def _cut_apart(whole: Stored, sizes: list[int], count: int) -> list[Stored]:
+def _cut_apart(whole: StoredArray, sizes: list[int], count: int) -> list[StoredArray]:
     """All outputs back to back, frame after frame."""
     width, rest = divmod(whole.array.size, sum(sizes) * count)
     if rest or width not in (1, 2, 4, 8):
         return [whole]
     parts = np.split(whole.array.reshape(count, -1), np.cumsum(sizes[:-1]) * width, axis=1)
-    return [Stored(whole.label, part.reshape(-1), is_raw=True) for part in parts]
+    return [StoredArray(whole.label, part.reshape(-1), is_raw=True) for part in parts]
 
 
-def _samples(graph: Graph, name: str, parts: list[Stored], expected: Array, count: int) -> list[Array]:
+def _samples(graph: Graph, name: str, parts: list[StoredArray], expected: Array, count: int) -> list[Array]:
     first = parts[0]
     if len(parts) == count:
         arrays = [part.array for part in parts]

@@ -12,7 +12,7 @@ from npufit.numerics.usability import grade_of
 from npufit.prediction.result import Finding, MessageFinding, ToolchainFinding
 from npufit.rules import catalog
 from npufit.rules.schema import Kind
-from npufit.toolchain.account import Account, Accuracy, Doubt, Message, Placed
+from npufit.toolchain.build import Accuracy, BuildReport, Doubt, Message, Placed
 
 _MOST_NAMES, _MOST_SUBJECTS = 10, 4
 _SHOWN_METRICS = ("cos", "l2r", "rmse")
@@ -25,65 +25,65 @@ class FailedCall(Message):
     """Stands for a failure that no known message in the log explains."""
 
 
-def toolchain_label(account: Account) -> str:
+def toolchain_label(build: BuildReport) -> str:
     """The toolchain with its version, and what it ran on."""
-    if account.platform == "runner":
+    if build.platform == "runner":
         return "the runner, on whatever stands behind it"
-    return f"{' '.join(filter(None, (account.tool, account.version)))}, {_PLATFORMS[account.platform]}"
+    return f"{' '.join(filter(None, (build.tool, build.version)))}, {_PLATFORMS[build.platform]}"
 
 
-def _measured(account: Account, rule: str, kind: Kind, message: str, advice: str = "") -> Finding:
-    return ToolchainFinding(f"toolchain-{rule}", kind, "measured", message, toolchain_label(account), advice=advice)
+def _measured(build: BuildReport, rule: str, kind: Kind, message: str, advice: str = "") -> Finding:
+    return ToolchainFinding(f"toolchain-{rule}", kind, "measured", message, toolchain_label(build), advice=advice)
 
 
 def _some(names: Sequence[str], most: int = _MOST_NAMES) -> str:
     return ", ".join(names[:most]) + (" ..." if len(names) > most else "")
 
 
-def fallback(account: Account, placed: Placed) -> Finding:
+def fallback(build: BuildReport, placed: Placed) -> Finding:
     rule, message = "fallback", "The toolchain runs it on the CPU."
     if placed.basis == "likely":
         rule = "fallback-likely"
         message = "The toolchain runs such an operator on the CPU without naming it, and this node fits best."
     seen = {"reason": placed.reason} if placed.reason else {}
-    return replace(_measured(account, rule, "fallback", message), seen=seen)
+    return replace(_measured(build, rule, "fallback", message), seen=seen)
 
 
-def unnamed_fallback(account: Account, doubts: list[Doubt]) -> list[Finding]:
+def unnamed_fallback(build: BuildReport, doubts: list[Doubt]) -> list[Finding]:
     parts = []
     for doubt in (doubt for doubt in doubts if doubt.placement == "cpu"):
         among = f" (among {_some(doubt.candidates)})" if doubt.candidates and doubt.op else ""
         parts.append(f"{doubt.count} {doubt.op or 'more'}{among}")
     message = f"The toolchain runs operators on the CPU that its output does not tie to a node: {'; '.join(parts)}."
     advice = "Give --log the whole output folder, whose other files name the nodes."
-    return [_measured(account, "fallback-unnamed", "fallback", message, advice)] if parts else []
+    return [_measured(build, "fallback-unnamed", "fallback", message, advice)] if parts else []
 
 
-def fallback_without_model(account: Account) -> list[Finding]:
-    on_cpu = [step for step in account.steps if step.placement == "cpu"]
+def fallback_without_model(build: BuildReport) -> list[Finding]:
+    on_cpu = [step for step in build.steps if step.placement == "cpu"]
     ops = Counter(step.op or "other" for step in on_cpu if not step.conversion)
-    ops += Counter(other=max(account.counts.get("cpu", 0) - len(on_cpu), 0))
+    ops += Counter(other=max(build.counts.get("cpu", 0) - len(on_cpu), 0))
     message = f"The toolchain runs these on the CPU: {', '.join(f'{number} {op}' for op, number in ops.most_common())}."
     advice = "Give the model as well, to see them by node name and with the rule behind each."
-    return [_measured(account, "fallback", "fallback", message, advice)] if ops else []
+    return [_measured(build, "fallback", "fallback", message, advice)] if ops else []
 
 
-def conversions(account: Account) -> list[Finding]:
+def conversions(build: BuildReport) -> list[Finding]:
     """Conversions on the CPU where no operator is: they serve a float input or output."""
-    on_cpu = [step for step in account.steps if step.placement == "cpu"]
+    on_cpu = [step for step in build.steps if step.placement == "cpu"]
     if not on_cpu or not all(step.conversion for step in on_cpu):
         return []
     message = f"The CPU converts between float and int8 in {_some([step.label for step in on_cpu])}."
     advice = "Keep inputs and outputs in int8, which is the default without --input-data-type and --output-data-type."
-    return [_measured(account, "conversions", "slow", message, advice)]
+    return [_measured(build, "conversions", "slow", message, advice)]
 
 
-def split(account: Account) -> Finding:
-    message = f"The toolchain splits the model into {account.partitions} subgraphs, with the CPU between them."
-    return _measured(account, "split", "fallback", message)
+def split(build: BuildReport) -> Finding:
+    message = f"The toolchain splits the model into {build.partitions} subgraphs, with the CPU between them."
+    return _measured(build, "split", "fallback", message)
 
 
-def from_verdicts(account: Account, verdicts: Sequence[OutputVerdict]) -> list[Finding]:
+def from_verdicts(build: BuildReport, verdicts: Sequence[OutputVerdict]) -> list[Finding]:
     """One finding for each way in which outputs have failed."""
     seen: dict[Answer, dict[str, str]] = defaultdict(dict)
     for one in verdicts:
@@ -107,12 +107,12 @@ def from_verdicts(account: Account, verdicts: Sequence[OutputVerdict]) -> list[F
             ),
         }[answer]
         shown = dict(islice(outputs.items(), _MOST_OUTPUTS))
-        found.append(_wrong_output(account, rule, message, shown, advice))
+        found.append(_wrong_output(build, rule, message, shown, advice))
     return found
 
 
-def _wrong_output(account: Account, rule: str, message: str, seen: dict[str, str], advice: str) -> Finding:
-    finding = _measured(account, rule, "wrong-result", message, advice)
+def _wrong_output(build: BuildReport, rule: str, message: str, seen: dict[str, str], advice: str) -> Finding:
+    finding = _measured(build, rule, "wrong-result", message, advice)
     return replace(finding, seen=seen, evidence="inferred" if rule == "odd-output" else "measured")
 
 
@@ -128,11 +128,11 @@ def from_message(message: Message, suspects: Sequence[str] = ()) -> Finding:
     )
 
 
-def from_accuracy(account: Account) -> list[Finding]:
-    return [finding for output in account.accuracy if (finding := _judged(account, output))]
+def from_accuracy(build: BuildReport) -> list[Finding]:
+    return [finding for output in build.accuracy if (finding := _judged(build, output))]
 
 
-def _judged(account: Account, output: Accuracy) -> Finding | None:
+def _judged(build: BuildReport, output: Accuracy) -> Finding | None:
     """A vendor's metrics say whether the output is usable, and nothing of the cause."""
     cos, is_constant = output.metrics.get("cos", 1.0), output.constant is not None
     # No result at that angle to the reference can be closer to it than this.
@@ -145,6 +145,6 @@ def _judged(account: Account, output: Accuracy) -> Finding | None:
     if is_constant:
         message = f"Output {output.output} is {output.constant:g} everywhere, whatever the input."
     seen = {name: f"{output.metrics[name]:.4g}" for name in _SHOWN_METRICS if name in output.metrics}
-    files = (one.vendor.saved_run_file for one in catalog.entries() if one.family.title == account.tool)
+    files = (one.vendor.saved_run_file for one in catalog.entries() if one.family.title == build.tool)
     advice = f"`npufit compare MODEL --outputs {next(files, '') or 'FILE'}` looks for the node."
-    return _wrong_output(account, "wrong-output" if is_ruined else "odd-output", message, seen, advice)
+    return _wrong_output(build, "wrong-output" if is_ruined else "odd-output", message, seen, advice)

@@ -15,7 +15,7 @@ from npufit.rules import catalog
 from npufit.rules.schema import Precision
 from npufit.rules.target import Target, find_device, resolve
 from npufit.rules.versions import compare, parse_version
-from npufit.toolchain.account import Account, GapKind, Reading
+from npufit.toolchain.build import BuildReport, GapKind, Reading
 
 _LACKS: dict[GapKind, str] = {
     "end": "stops before the tool has finished",
@@ -34,59 +34,59 @@ def target_of(
     profiles: Sequence[Path] = (),
 ) -> Target:
     """What the user says, and where they say nothing what the log says."""
-    account, notes = reading.account, []
-    logged = find_device(account.device) if account.device else None
+    build, notes = reading.build, []
+    logged = find_device(build.device) if build.device else None
     if name is None and logged is None:
         notes.append("The log does not name its chip, so nothing is predicted. Add -t to set our rules beside it.")
         return replace(resolve(None, precision=precision, profiles=profiles), notes=tuple(notes))
-    family, device = find_device(name or account.device)
-    if catalog.entry(family).family.title != account.tool or (logged and logged[0] != family):
-        built_for = logged[1].title if logged else account.tool
+    family, device = find_device(name or build.device)
+    if catalog.entry(family).family.title != build.tool or (logged and logged[0] != family):
+        built_for = logged[1].title if logged else build.tool
         raise InputError(f"The log is of a build for {built_for}, not for {device.title}. Change or leave out -t.")
     if logged and logged[1] != device:
         notes.append(f"The log mentions {logged[1].title}, while the prediction is for {device.title}.")
-    if sdk and account.version and compare(parse_version(account.version), parse_version(sdk)[:2]):
-        notes.append(f"The log is of version {account.version}, while the prediction is for {sdk}.")
-    if not sdk and not account.version and reading.assumed_version:
+    if sdk and build.version and compare(parse_version(build.version), parse_version(sdk)[:2]):
+        notes.append(f"The log is of version {build.version}, while the prediction is for {sdk}.")
+    if not sdk and not build.version and reading.assumed_version:
         notes.append(f"The log states no version; its wording fits {reading.assumed_version}. --sdk names another.")
-    sdk = sdk or account.version or reading.assumed_version or None
-    target = resolve(device.name, sdk, firmware or account.firmware or None, precision, profiles)
+    sdk = sdk or build.version or reading.assumed_version or None
+    target = resolve(device.name, sdk, firmware or build.firmware or None, precision, profiles)
     return replace(target, notes=(*notes, *target.notes))
 
 
 def confirm_by_log(graph: Graph, target: Target, reading: Reading) -> ConfirmedResult:
-    account = reading.account
-    _admit(account)
+    build = reading.build
+    _admit(build)
     predicted = check(graph, target)
     located = reading.locate(graph, predicted_placements(graph, predicted))
-    return Merger(graph, replace(target, precision=predicted.precision), predicted, account, located).merge()
+    return Merger(graph, replace(target, precision=predicted.precision), predicted, build, located).merge()
 
 
 def findings_without_model(reading: Reading) -> tuple[list[Finding], bool | None]:
     """The log's findings, and whether the model runs whole. None means that the log does not show it."""
-    account = reading.account
-    _admit(account)
-    on_cpu = _fallbacks(account)
-    explained = [findings.from_message(message) for message in account.messages if message.kind]
-    is_complete = reading.is_complete and not account.gap and (account.built or not account.shows_crash)
-    found = [*explained, *findings.from_accuracy(account), *on_cpu, *findings.conversions(account)]
+    build = reading.build
+    _admit(build)
+    on_cpu = _fallbacks(build)
+    explained = [findings.from_message(message) for message in build.messages if message.kind]
+    is_complete = reading.is_complete and not build.gap and (build.built or not build.shows_crash)
+    found = [*explained, *findings.from_accuracy(build), *on_cpu, *findings.conversions(build)]
     return found, False if on_cpu else True if is_complete else None
 
 
-def _fallbacks(account: Account) -> list[Finding]:
-    is_split = (account.partitions or 0) > 1
-    return findings.fallback_without_model(account) or ([findings.split(account)] if is_split else [])
+def _fallbacks(build: BuildReport) -> list[Finding]:
+    is_split = (build.partitions or 0) > 1
+    return findings.fallback_without_model(build) or ([findings.split(build)] if is_split else [])
 
 
-def _admit(account: Account) -> None:
+def _admit(build: BuildReport) -> None:
     """Note that a log is partial, or refuse it when what is left has nothing to tell."""
-    if account.gap is None:
+    if build.gap is None:
         return
-    file = {"-": "the paste", "": "it"}.get(account.gap.file, account.gap.file)
-    lack = f"{file} {_LACKS[account.gap.kind]}"
-    is_profile = not account.counts and any(step.cycles for step in account.steps)
-    shows_fault = any(one.kind for one in account.messages) or findings.from_accuracy(account) or _fallbacks(account)
+    file = {"-": "the paste", "": "it"}.get(build.gap.file, build.gap.file)
+    lack = f"{file} {_LACKS[build.gap.kind]}"
+    is_profile = not build.counts and any(step.cycles for step in build.steps)
+    shows_fault = any(one.kind for one in build.messages) or findings.from_accuracy(build) or _fallbacks(build)
     if not (shows_fault or is_profile):
         raise InputError(f"The log is cut short: {lack}. Give --log all that the tool printed, or its output folder.")
-    account.built = False  # so that it clears no predicted crash
-    account.notes.insert(0, f"The log is partial: {lack}. What it does not show is not confirmed.")
+    build.built = False  # so that it clears no predicted crash
+    build.notes.insert(0, f"The log is partial: {lack}. What it does not show is not confirmed.")

@@ -27,7 +27,7 @@ from npufit.prediction.result import (
 )
 from npufit.rules.schema import Partitioning, Placement
 from npufit.rules.target import Target
-from npufit.toolchain.account import Account, Located, Message, Placed, Step
+from npufit.toolchain.build import BuildReport, BuildStep, Located, Message, Placed
 
 _WHERE = {"npu": "on the NPU", "cpu": "on the CPU", "gpu": "on the GPU", "hybrid": "hybrid", "folded": "folded away"}
 # What a build that went well disproves. An emulator never clears a defect that was seen only on boards.
@@ -57,14 +57,14 @@ def _by_cause(disagreements: list[Disagreement]) -> list[Disagreement]:
 
 class Merger:
     def __init__(
-        self, graph: Graph, target: Target, predicted: CheckResult, account: Account, located: Located
+        self, graph: Graph, target: Target, predicted: CheckResult, build: BuildReport, located: Located
     ) -> None:
-        self.graph, self.target, self.predicted, self.account, self.located = graph, target, predicted, account, located
+        self.graph, self.target, self.predicted, self.build, self.located = graph, target, predicted, build, located
         self.findings = list(predicted.findings)
-        self.notes = [*account.notes, *predicted.notes]
+        self.notes = [*build.notes, *predicted.notes]
         self.disagreements: list[Disagreement] = []
         self.nodes: dict[str, ConfirmedNode] = {}
-        self._is_offloaded = bool(account.counts.get("npu")) or any(
+        self._is_offloaded = bool(build.counts.get("npu")) or any(
             placed.placement not in ("cpu", "folded") for placed in located.nodes.values()
         )
         self._platforms = {rule.id: rule.seen_on or "anywhere" for rule in target.rules}
@@ -80,7 +80,7 @@ class Merger:
         self._add_costs()
         self._add_doubts()
         self._add_messages()
-        self.findings += [*extra, *findings.from_accuracy(self.account), *findings.conversions(self.account)]
+        self.findings += [*extra, *findings.from_accuracy(self.build), *findings.conversions(self.build)]
         self._drop_disproved(was_tidied)
         return self._result()
 
@@ -120,7 +120,7 @@ class Merger:
             node.findings_on_npu = node.findings_on_npu + spared
             if not any(one.kind == "fallback" and one.fails for one in node.findings):
                 node.findings = [one for one in node.findings if one.kind != "fallback"]
-                node.findings.insert(0, findings.fallback(self.account, placed))
+                node.findings.insert(0, findings.fallback(self.build, placed))
             node.units, refuted = {}, []
         else:
             refuted = [one for one in node.findings if one.kind == "fallback"]
@@ -130,7 +130,7 @@ class Merger:
         if _disagree(expected, placed.placement) and not node.wrapper:
             hedge = "probably " if placed.basis == "likely" else ""
             # Where nothing at all is offloaded, the cause is one and lies in no operator.
-            subject = node.op if self._is_offloaded or self.account.partitions != 0 else "Nothing is offloaded"
+            subject = node.op if self._is_offloaded or self.build.partitions != 0 else "Nothing is offloaded"
             message = f"{subject}: predicted {_WHERE[expected]}, {hedge}really {_WHERE[placed.placement]}."
             self.disagreements.append(
                 Disagreement(node.name, message, list(dict.fromkeys(one.rule for one in refuted)))
@@ -147,8 +147,8 @@ class Merger:
                     node.wrapper = False  # it is CPU work in its own right
 
     def _add_costs(self) -> None:
-        steps: dict[str, list[Step]] = defaultdict(list)
-        for step in self.account.steps:
+        steps: dict[str, list[BuildStep]] = defaultdict(list)
+        for step in self.build.steps:
             for name in step.nodes[:1]:
                 steps[name].append(step)
         for name, own in steps.items():
@@ -159,7 +159,7 @@ class Merger:
             node.cycles = sum(step.cycles or 0 for step in own) or None
 
     def _add_doubts(self) -> None:
-        self.findings += findings.unnamed_fallback(self.account, self.located.doubts)
+        self.findings += findings.unnamed_fallback(self.build, self.located.doubts)
         for doubt in self.located.doubts if self.predicted.target else ():
             expected = sum(self.nodes[name].placement == doubt.placement for name in doubt.candidates)
             if expected != doubt.count:
@@ -167,10 +167,10 @@ class Merger:
                 self.disagreements.append(Disagreement(None, f"{what}: predicted {expected}, really {doubt.count}."))
 
     def _add_messages(self) -> None:
-        if not self.account.messages:
+        if not self.build.messages:
             return
         names = TensorNames(self.graph)
-        for message in self.account.messages:
+        for message in self.build.messages:
             suspects = _blame(self.graph, message, self.nodes, names)
             if message.kind is None:
                 continue
@@ -185,7 +185,7 @@ class Merger:
 
     def _drop_disproved(self, was_tidied: bool) -> None:
         has_failed = any(one.kind == "crash" and one.fails for one in self._all_findings() if not self._seen_on(one))
-        cleared = _DISPROVED_BY.get(self.account.platform, ()) if self.account.built and not has_failed else ()
+        cleared = _DISPROVED_BY.get(self.build.platform, ()) if self.build.built and not has_failed else ()
 
         def is_disproved(finding: Finding) -> bool:
             return finding.kind == "crash" and self._seen_on(finding) in cleared
@@ -217,14 +217,14 @@ class Merger:
         return [*self.findings, *(finding for node in self.nodes.values() for finding in node.findings)]
 
     def _result(self) -> ConfirmedResult:
-        predicted, account = self.predicted, self.account
+        predicted, build = self.predicted, self.build
         result = ConfirmedResult(
             **asdict(predicted),
             predicted=Predicted(predicted.whole, predicted.right, predicted.partitions),
-            toolchain=account,
+            toolchain=build,
             disagreements=_by_cause(self.disagreements),
         )
-        if self.located.nodes or account.built or account.counts or account.accuracy or account.messages:
+        if self.located.nodes or build.built or build.counts or build.accuracy or build.messages:
             result.claim = "confirmed"
         result.nodes, result.findings, result.notes = list(self.nodes.values()), self.findings, self.notes
         return _add_up(self.graph, result, self.located.groups, self.target.partitioning)
@@ -292,19 +292,19 @@ def conclude(result: ConfirmedResult) -> None:
 
 
 def _wholeness(result: ConfirmedResult) -> Wholeness:
-    placed, account = wholeness(result), result.toolchain
+    placed, build = wholeness(result), result.toolchain
     if placed not in ("on-npu", "unknown"):
         return placed
-    return "not-built" if account.shows_crash and not account.built else "partial-log" if account.gap else placed
+    return "not-built" if build.shows_crash and not build.built else "partial-log" if build.gap else placed
 
 
 def _rightness(result: ConfirmedResult) -> Rightness:
-    predicted, account = rightness(result), result.toolchain
+    predicted, build = rightness(result), result.toolchain
     if predicted in ("fault", "undecided"):
         return predicted
     if any(output.usable is None for output in result.outputs):
         return "not-compared"
-    if account.gap or not (result.outputs or account.accuracy):
+    if build.gap or not (result.outputs or build.accuracy):
         return "not-run"
     is_doubted = any(one.kind == "wrong-result" and one.origin == "toolchain" for one in result.findings)
     is_doubted |= any(output.remark or not output.within_noise for output in result.outputs)

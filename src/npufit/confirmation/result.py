@@ -4,7 +4,7 @@ from msgspec import UNSET, Struct, field
 
 from npufit.prediction.result import CheckResult, NodeResult
 from npufit.rules.schema import Placement
-from npufit.toolchain.account import Account, Basis
+from npufit.toolchain.build import Basis, BuildReport
 
 
 class ConfirmedNode(NodeResult, kw_only=True):
@@ -42,7 +42,7 @@ class OutputCheck(Struct):
 
 class ConfirmedResult(CheckResult, kw_only=True):
     predicted: Predicted
-    toolchain: Account
+    toolchain: BuildReport
     disagreements: list[Disagreement]
     outputs: list[OutputCheck] = field(default_factory=list)  # empty unless the toolchain ran the model
     samples: int = 0  # how many it ran

@@ -17,7 +17,7 @@ from npufit.numerics.samples import random_inputs
 from npufit.prediction.check import check
 from npufit.prediction.result import CheckResult
 from npufit.rules.target import Target
-from npufit.toolchain.account import Account, Located, Placed, ReadOutcome, node_called
+from npufit.toolchain.build import BuildReport, Located, Placed, ReadOutcome, node_called
 from npufit.toolchain.messages import known_messages
 from npufit.toolchain.seam import Outcome
 
@@ -50,15 +50,15 @@ def confirm_by_run(
     is_run = bool(samples) and session.runs_models
     outcomes = list(session.run(graph, samples or [None], "the model as it is"))
     outcome, sample = outcomes[-1], len(outcomes) - 1
-    account, located = _read(graph, target, predicted, outcome)
-    account.tool, account.version = toolchain.name, toolchain.version
-    account.platform = toolchain.platform if is_run else "compiler"
-    account.built, account.files = outcome.status == "ok", []
+    build, located = _read(graph, target, predicted, outcome)
+    build.tool, build.version = toolchain.name, toolchain.version
+    build.platform = toolchain.platform if is_run else "compiler"
+    build.built, build.files = outcome.status == "ok", []
     checks: list[OutputCheck] = []
     verdicts: list[OutputVerdict] = []
     if outcome.status != "ok":
-        _add_failure(account, outcome)
-        account.notes += [f"It failed on sample {sample + 1} of {len(samples)}."] if sample else []
+        _add_failure(build, outcome)
+        build.notes += [f"It failed on sample {sample + 1} of {len(samples)}."] if sample else []
     elif is_run:
         try:
             judge = OutputJudge(graph)
@@ -72,13 +72,13 @@ def confirm_by_run(
         else:
             checks, worst = list(map(_check_of, verdicts)), worst_of(verdicts)
             sample = worst.sample if worst.answer != "noise" else judge.furthest_samples()[0]
-            account.notes += sample_limit_notes(len(samples))
+            build.notes += sample_limit_notes(len(samples))
     else:
-        account.notes.append("The model was built but not run. `npufit compare --run` checks its results.")
+        build.notes.append("The model was built but not run. `npufit compare --run` checks its results.")
     if outcome.status == "ok" and not located.nodes:
-        account.notes.append("The toolchain does not say where nodes run, so their placement is only predicted.")
-    merger = Merger(graph, replace(target, precision=predicted.precision), predicted, account, located)
-    result = merger.merge(findings.from_verdicts(account, verdicts), was_tidied=_was_tidied(graph))
+        build.notes.append("The toolchain does not say where nodes run, so their placement is only predicted.")
+    merger = Merger(graph, replace(target, precision=predicted.precision), predicted, build, located)
+    result = merger.merge(findings.from_verdicts(build, verdicts), was_tidied=_was_tidied(graph))
     result.outputs, result.samples = checks, len(outcomes) if is_run else 0
     conclude(result)
     return ToolchainRun(result, sample, verdicts)
@@ -89,31 +89,31 @@ def _check_of(verdict: OutputVerdict) -> OutputCheck:
     return OutputCheck(verdict.name, verdict.error, verdict.answer == "noise", usability.is_usable, usability.remark)
 
 
-def _read(graph: Graph, target: Target, predicted: CheckResult, outcome: Outcome) -> tuple[Account, Located]:
+def _read(graph: Graph, target: Target, predicted: CheckResult, outcome: Outcome) -> tuple[BuildReport, Located]:
     if isinstance(outcome, ReadOutcome) and outcome.reading:
-        account = outcome.reading.account
+        build = outcome.reading.build
         located = outcome.reading.locate(graph, predicted_placements(graph, predicted))
     else:
-        account, located, strangers = Account(tool="", partitions=outcome.partitions), Located(), []
+        build, located, strangers = BuildReport(tool="", partitions=outcome.partitions), Located(), []
         for name, placement in (outcome.placement or {}).items():
             if node := node_called(graph, name):
                 located.nodes[node.name] = Placed(placement, reason=outcome.reasons.get(name, ""))
             else:
                 strangers.append(name)
         if strangers:
-            account.notes.append(
+            build.notes.append(
                 f"The placement names {len(strangers)} nodes that the model lacks, such as {strangers[0]!r}."
             )
-    account.messages = known_messages(outcome.log, target.vendor)
-    return account, located
+    build.messages = known_messages(outcome.log, target.vendor)
+    return build, located
 
 
-def _add_failure(account: Account, outcome: Outcome) -> None:
+def _add_failure(build: BuildReport, outcome: Outcome) -> None:
     """A known message says more than the bare failure, and takes its place."""
-    if not any(message.kind == "crash" and message.evidence != "inferred" for message in account.messages):
+    if not any(message.kind == "crash" and message.evidence != "inferred" for message in build.messages):
         advice = "`npufit reduce` with the same --run or --runner finds the nodes that cause it."
-        meaning, source = _FAILURES[outcome.status], findings.toolchain_label(account)
-        account.messages.append(
+        meaning, source = _FAILURES[outcome.status], findings.toolchain_label(build)
+        build.messages.append(
             findings.FailedCall(
                 f"toolchain-{outcome.status}", outcome.message, meaning, "measured", source, "crash", advice
             )

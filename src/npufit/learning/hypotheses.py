@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from npufit.learning.conditions import Condition, spanning, spelled, stated
 from npufit.learning.examples import SIZE, Example, Link, cost_of, step_name
 from npufit.learning.search import cover
-from npufit.rules.schema import Conditions, Evidence, Kind, Limit, Rule, Step
+from npufit.rules.schema import Conditions, Evidence, Kind, Limit, PatternStep, Rule
 
 FEW_EXAMPLES = 4
 # Enough conditions fit any examples by chance. These are the most that conditions may cost and still be believed:
@@ -167,7 +167,7 @@ def _conditions(hypothesis: Hypothesis, bounds: Sequence[Condition]) -> dict[str
     if len(hypothesis.links) == 1:
         return {"ops": [hypothesis.links[0].op], "when": when[0], "unless": unless}
     pattern = [
-        Step(name=step_name(op, step), ops=[op], inputs=list(inputs), when=when[step], shared=shared)
+        PatternStep(name=step_name(op, step), ops=[op], inputs=list(inputs), when=when[step], shared=shared)
         for step, (op, inputs, shared) in enumerate(hypothesis.links)
     ]
     return {"pattern": pattern, "unless": unless}

@@ -34,7 +34,7 @@ from npufit.report.findings import (
 )
 from npufit.report.maps import placement_map
 from npufit.report.words import count, percent, some, tally
-from npufit.toolchain.account import Account, NpuLayer, Step
+from npufit.toolchain.build import BuildReport, BuildStep, NpuLayer
 
 if TYPE_CHECKING:
     from npufit.api.checking import Logged
@@ -44,34 +44,34 @@ _SLOWEST_LAYERS = 5
 
 
 def confirmed_document(result: ConfirmedResult) -> Document:
-    account = result.toolchain
+    build = result.toolchain
     nodes = [node for node in result.nodes if isinstance(node, ConfirmedNode)]
     operators = [node for node in nodes if not node.wrapper and {node.predicted, node.placement} != {"folded"}]
     off_npu = [node for node in operators if {node.predicted, node.placement} & {"cpu", "gpu", "hybrid"}]
     off_npu.sort(key=lambda node: (-(node.milliseconds or 0), node.placement != "cpu"))
     sections = [
         _disagreements(result),
-        Section([_node_table(account, off_npu, _MAX_ROWS)], shown_in=BRIEF),
-        Section([_node_table(account, nodes)], shown_in=DETAIL),
+        Section([_node_table(build, off_npu, _MAX_ROWS)], shown_in=BRIEF),
+        Section([_node_table(build, nodes)], shown_in=DETAIL),
         *finding_sections(result),
-        Section(list(_measurements(account))),
+        Section(list(_measurements(build))),
         Section(at_most(_MAX_ROWS, [Field("Output", *_output(output)) for output in result.outputs])),
-        notes([*_harmless(account), *result.notes]),
+        notes([*_harmless(build), *result.notes]),
     ]
     answer = Section(list(_confirmed_answer(result, operators)))
     return Document(answer, sections, maps=[placement_map("Placement", result)])
 
 
 def log_document(result: Logged) -> Document:
-    account = result.toolchain
+    build = result.toolchain
     sections = [
         Section(
-            [_step_table(account, [one for one in account.steps if one.placement != "npu"], _MAX_ROWS)], shown_in=BRIEF
+            [_step_table(build, [one for one in build.steps if one.placement != "npu"], _MAX_ROWS)], shown_in=BRIEF
         ),
-        Section([_step_table(account, account.steps)], shown_in=DETAIL),
+        Section([_step_table(build, build.steps)], shown_in=DETAIL),
         *(finding_section(Group([finding], [])) for finding in result.findings),
-        Section(list(_measurements(account))),
-        notes([*_harmless(account), *result.notes]),
+        Section(list(_measurements(build))),
+        notes([*_harmless(build), *result.notes]),
     ]
     return Document(Section(list(_log_answer(result))), sections)
 
@@ -89,8 +89,8 @@ def _confirmed_answer(result: ConfirmedResult, operators: list[ConfirmedNode]) -
 
 
 def _log_answer(result: Logged) -> Iterator[Part]:
-    account = result.toolchain
-    yield from _source(account, has_failure=result.whole is False or any(one.fails for one in result.findings))
+    build = result.toolchain
+    yield from _source(build, has_failure=result.whole is False or any(one.fails for one in result.findings))
     if result.whole is None:
         yield Text("The log does not show whether the model runs whole.", "warn")
     else:
@@ -99,26 +99,26 @@ def _log_answer(result: Logged) -> Iterator[Part]:
         yield Text(answer + parts, "good" if result.whole else "bad")
     if any(finding.fails and finding.kind != "fallback" for finding in result.findings):
         yield Text("Not right: the log shows a failure or a wrong result.", "bad")
-    elif account.built:
+    elif build.built:
         yield Text("The build reached its end.")
-    if account.counts:
+    if build.counts:
         yield Field(
-            "Totals", ", ".join(f"{number:,} {PLACES.get(what, what)}" for what, number in account.counts.items())
+            "Totals", ", ".join(f"{number:,} {PLACES.get(what, what)}" for what, number in build.counts.items())
         )
     if result.whole is None and result.partitions is not None:
         yield Field("NPU partitions", str(result.partitions))
-    if layers := [step for step in account.steps if isinstance(step, NpuLayer)]:
+    if layers := [step for step in build.steps if isinstance(step, NpuLayer)]:
         named = ", ".join(tally(step.op for step in layers if step.op))
         yield Field("Layers on the NPU", f"{len(layers):,}" + (f" ({named})" if named else ""))
 
 
-def _source(account: Account, *, has_failure: bool, has_spoken: bool = True) -> Iterator[Part]:
+def _source(build: BuildReport, *, has_failure: bool, has_spoken: bool = True) -> Iterator[Part]:
     """A reader takes "Confirmed" for a pass, so it never heads a failure."""
     heading = "Nothing is confirmed by" if not has_spoken else "Checked with" if has_failure else "Confirmed by"
-    yield Text(f"{'Read from a partial log of' if account.gap else heading} {toolchain_label(account)}", "strong")
-    if account.files:
-        build = f"; a build of {account.model}" if account.model else ""
-        yield Field("Read", some(account.files, 3) + build, "faint")
+    yield Text(f"{'Read from a partial log of' if build.gap else heading} {toolchain_label(build)}", "strong")
+    if build.files:
+        of_model = f"; a build of {build.model}" if build.model else ""
+        yield Field("Read", some(build.files, 3) + of_model, "faint")
 
 
 def _whole(result: ConfirmedResult, operators: list[ConfirmedNode]) -> tuple[str, Tone]:
@@ -173,16 +173,16 @@ def _disagreements(result: ConfirmedResult) -> Section:
     return Section(at_most(_MAX_ROWS, lines, more), title if lines else "", "warn")
 
 
-def _node_table(account: Account, nodes: list[ConfirmedNode], most: int | None = None) -> Table:
+def _node_table(build: BuildReport, nodes: list[ConfirmedNode], most: int | None = None) -> Table:
     """The steps off the NPU that belong to no node come last."""
-    rows = [_node_row(account, node) for node in nodes]
-    loose = [step for step in account.steps if step.placement in ("cpu", "hybrid") and not step.nodes]
+    rows = [_node_row(build, node) for node in nodes]
+    loose = [step for step in build.steps if step.placement in ("cpu", "hybrid") and not step.nodes]
     rows += [
         (
             "",
             placement_cell(step.placement),
             step.op,
-            _cost(account, step.milliseconds, step.cycles),
+            _cost(build, step.milliseconds, step.cycles),
             f"?  [{step.label}]",
         )
         for step in loose
@@ -190,19 +190,19 @@ def _node_table(account: Account, nodes: list[ConfirmedNode], most: int | None =
     return _table(("predicted", "confirmed", "op", "time", "node"), rows, most)
 
 
-def _step_table(account: Account, steps: list[Step], most: int | None = None) -> Table:
+def _step_table(build: BuildReport, steps: list[BuildStep], most: int | None = None) -> Table:
     rows = [
-        (one.label, placement_cell(one.placement), one.op, _cost(account, one.milliseconds, one.cycles), _about(one))
+        (one.label, placement_cell(one.placement), one.op, _cost(build, one.milliseconds, one.cycles), _about(one))
         for one in steps
     ]
     return _table(("step", "confirmed", "op", "time", "about"), rows, most)
 
 
-def _node_row(account: Account, node: ConfirmedNode) -> tuple[str, ...]:
+def _node_row(build: BuildReport, node: ConfirmedNode) -> tuple[str, ...]:
     confirmed = (node.confirmed or "-") + (" (likely)" if node.basis == "likely" else "")
     details = "; ".join(filter(None, (_span(node.steps), node.reason)))
     name = f"{node.name}  [{details}]" if details else node.name
-    cost = _cost(account, node.milliseconds, node.cycles)
+    cost = _cost(build, node.milliseconds, node.cycles)
     return placement_cell(node.predicted), placement_cell(confirmed), node.op, cost, name
 
 
@@ -217,38 +217,38 @@ def _table(header: tuple[str, ...], rows: Sequence[tuple[str, ...]], most: int |
     return Table([header[column] for column in used], [[row[column] for column in used] for row in rows], most, more)
 
 
-def _about(step: Step) -> str:
+def _about(step: BuildStep) -> str:
     name = "" if step.name == step.label else step.name
     return "; ".join(filter(None, (some(step.tensors, 2) or name, "in float" if step.in_float else "", step.reason)))
 
 
-def _cost(account: Account, milliseconds: float | None, cycles: int | None) -> str:
+def _cost(build: BuildReport, milliseconds: float | None, cycles: int | None) -> str:
     if milliseconds is None:
         return f"{cycles:,} cycles" if cycles else ""
-    share = f" {percent(milliseconds / account.milliseconds)}" if account.milliseconds else ""
+    share = f" {percent(milliseconds / build.milliseconds)}" if build.milliseconds else ""
     return f"{milliseconds:.3f} ms{share}"
 
 
-def _measurements(account: Account) -> Iterator[Part]:
-    timed = [step for step in account.steps if step.milliseconds or step.cycles]
-    if timed and account.milliseconds:
+def _measurements(build: BuildReport) -> Iterator[Part]:
+    timed = [step for step in build.steps if step.milliseconds or step.cycles]
+    if timed and build.milliseconds:
         spent: dict[str, float] = defaultdict(float)
         for step in timed:
             spent[step.placement] += step.milliseconds or 0
-        shares = (f"{PLACES.get(place, place)} {_cost(account, time, None)}" for place, time in spent.items())
-        yield Field("Time", f"{account.milliseconds:g} ms an inference: {', '.join(shares)}")
+        shares = (f"{PLACES.get(place, place)} {_cost(build, time, None)}" for place, time in spent.items())
+        yield Field("Time", f"{build.milliseconds:g} ms an inference: {', '.join(shares)}")
     layers = [step for step in timed if isinstance(step, NpuLayer)]
     layers.sort(key=lambda step: -(step.cycles or step.milliseconds or 0))
     if layers:
         yield Text("Slowest layers on the NPU:")
         rows = [
-            (one.label, _cost(account, one.milliseconds, one.cycles), some(one.nodes) or _about(one)) for one in layers
+            (one.label, _cost(build, one.milliseconds, one.cycles), some(one.nodes) or _about(one)) for one in layers
         ]
         yield Table(("step", "time", "node"), rows, _SLOWEST_LAYERS)
-    for output in account.accuracy:
+    for output in build.accuracy:
         metrics = ", ".join(f"{name} {value:.6g}" for name, value in output.metrics.items())
         yield Field("Accuracy", f"{output.output}: {metrics}")
 
 
-def _harmless(account: Account) -> list[str]:
-    return [f'"{message.text}" {message.meaning}' for message in account.messages if message.kind is None]
+def _harmless(build: BuildReport) -> list[str]:
+    return [f'"{message.text}" {message.meaning}' for message in build.messages if message.kind is None]

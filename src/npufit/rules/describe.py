@@ -1,6 +1,6 @@
 """Rule conditions in words, so that a limit is stated once and reads the same everywhere."""
 
-from npufit.rules.schema import Conditions, Limit, Rule, Scalar, Span, Test
+from npufit.rules.schema import Conditions, Limit, Rule, Scalar, Test, VersionRange
 
 _PLACEMENTS = {
     "npu": "runs on the NPU",
@@ -53,7 +53,7 @@ def show_limit(rule: Rule) -> str:
     return "; ".join(parts)
 
 
-def show_span(span: Span | None) -> str:
+def show_span(span: VersionRange | None) -> str:
     if span is None:
         return "all"
     if span.since and span.until:

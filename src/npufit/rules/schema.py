@@ -23,11 +23,11 @@ PROFILE_FORMAT = 1
 MAX_PARAMETER = 65536
 
 
-class Data(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True, kw_only=True):
+class RuleData(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True, kw_only=True):
     pass
 
 
-class Limit(Data, frozen=True):
+class Limit(RuleData, frozen=True):
     """A test other than equality. On a list of numbers, the numeric tests must hold for every element."""
 
     min: float | None = None
@@ -41,7 +41,7 @@ Test = Scalar | list[Scalar] | Limit
 Conditions = dict[str, Test]  # feature name to test; all must hold
 
 
-class Span(Data, frozen=True):
+class VersionRange(RuleData, frozen=True):
     """A range of versions. `since` and `until` are inclusive."""
 
     since: str | None = None
@@ -63,7 +63,7 @@ class Span(Data, frozen=True):
         )
 
 
-class Step(Data, frozen=True):
+class PatternStep(RuleData, frozen=True):
     """One operator of a pattern. The last step is the pattern's result."""
 
     name: str
@@ -75,7 +75,7 @@ class Step(Data, frozen=True):
     shared: bool = False  # whether operators outside the pattern may read its result
 
 
-class RewriteParameters(Data, frozen=True):
+class RewriteParameters(RuleData, frozen=True):
     """The limits that a rule can pass to rewrites. The defaults are no chip's: they give small, plain operators."""
 
     max_parts: int = 16  # inputs of a Concat and outputs of a Split, in what any rewrite builds
@@ -85,7 +85,7 @@ class RewriteParameters(Data, frozen=True):
     max_resize_ratio: int = MAX_PARAMETER  # of each Resize of broadcast-by-resize and expand-to-resize
 
 
-class Rule(Data, frozen=True):
+class Rule(RuleData, frozen=True):
     origin: ClassVar[FindingOrigin] = "rule"
 
     id: str
@@ -100,7 +100,7 @@ class Rule(Data, frozen=True):
     # "partition" rules are never matched: the partitioner names them when it sends a group to the CPU.
     scope: Literal["op", "constant", "model", "partition"] = "op"
     ops: list[str] = []  # empty means every operator
-    pattern: list[Step] = []
+    pattern: list[PatternStep] = []
     consecutive: bool = False  # the pattern's nodes must follow one another in the file
     when: Conditions = {}
     unless: list[Conditions] = []  # silent if any of these holds, which is how an allow-list is written
@@ -108,8 +108,8 @@ class Rule(Data, frozen=True):
 
     # Where it holds. Empty means everywhere in its family.
     devices: list[str] = []
-    sdk: Span | None = None
-    firmware: Span | None = None
+    sdk: VersionRange | None = None
+    firmware: VersionRange | None = None
     precisions: list[Precision] = []
     seen_on: Literal["board", "emulator", "compiler"] | None = None
 
@@ -156,16 +156,16 @@ class GeneratedRule(Rule, frozen=True):
     origin = "learned"
 
 
-class Device(Data, frozen=True):
+class Device(RuleData, frozen=True):
     name: str
     title: str
     aliases: list[str] = []
-    sdk: Span | None = None  # the releases that exist for it
+    sdk: VersionRange | None = None  # the releases that exist for it
     skipped_sdks: list[str] = []
     units: dict[str, int] = {}
 
 
-class Release(Data, frozen=True):
+class Release(RuleData, frozen=True):
     version: str
     tools: list[str] = []  # exact builds; the first is what the bare version means
     firmware: list[str] = []  # the default, then the later ones that it can use
@@ -175,9 +175,9 @@ class Release(Data, frozen=True):
     onnxruntime: str = ""  # the release of ONNX Runtime that its tools are built on
 
 
-class Partitioning(Data, frozen=True):
+class Partitioning(RuleData, frozen=True):
     method: Literal["dependency", "consecutive"] = "dependency"
-    sdk: Span | None = None
+    sdk: VersionRange | None = None
     order: Literal["file", "breadth-first"] = "file"
     max_partitions: int | None = None
     keep: Literal["first", "largest"] = "first"
@@ -191,7 +191,7 @@ class Partitioning(Data, frozen=True):
     offloads_conversions: bool = False  # Q and DQ nodes without a quantised operator run on the NPU by themselves
 
 
-class Scheme(Data, frozen=True):
+class Scheme(RuleData, frozen=True):
     """The quantisation that the chip is built for."""
 
     activations: Literal["int8", "uint8"] = "int8"
@@ -201,15 +201,15 @@ class Scheme(Data, frozen=True):
     devices: list[str] = []
 
 
-class QuantizedModels(Data, frozen=True):
+class QuantizedModels(RuleData, frozen=True):
     """What the toolchain asks of a model that is quantised already."""
 
     note: str = ""  # shown with every result on such a model, for example the option that it needs
-    sdk: Span | None = None  # the releases that the note is for
+    sdk: VersionRange | None = None  # the releases that the note is for
     instead_of_int16: str = ""  # what to do, when the toolchain imports no 16-bit integers
 
 
-class CutOption(Data, frozen=True):
+class CutOption(RuleData, frozen=True):
     """An option of the vendor's tools that leaves a model's tail to the CPU."""
 
     purpose: str
@@ -218,10 +218,10 @@ class CutOption(Data, frozen=True):
     quoting: Literal["shell", "python"]
     cannot_hold: str = ","  # characters that the tool splits or strips
     caveat: str = ""
-    sdk: Span | None = None
+    sdk: VersionRange | None = None
 
 
-class Family(Data, frozen=True):
+class Family(RuleData, frozen=True):
     title: str  # of the vendor's toolchain
     float_precision: Precision  # what a float model is computed in by default
     rule_prefix: str = ""  # for the ids of the rules that hold on any chip; by default the name of its folder
@@ -236,11 +236,11 @@ class Family(Data, frozen=True):
     boundary_codes: list[str] | None = None  # the integer types that may cross a cut; None for all
 
 
-class RuleFile(Data, frozen=True):
+class RuleFile(RuleData, frozen=True):
     rule: list[Rule] = []
 
 
-class Profile(Data, frozen=True):
+class Profile(RuleData, frozen=True):
     """Rules that a user keeps. They outrank the built-in ones."""
 
     format: int = PROFILE_FORMAT

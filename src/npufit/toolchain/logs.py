@@ -8,7 +8,7 @@ from npufit.errors import InputError
 from npufit.files import read_bytes
 from npufit.plugins import Vendor, answers, vendors
 from npufit.text import decode
-from npufit.toolchain.account import Reading
+from npufit.toolchain.build import Reading
 
 MAX_LOG_BYTES = 256 << 20
 MAX_FOLDER_ENTRIES = 100_000
@@ -37,7 +37,7 @@ def read_logs(paths: Sequence[Path], model: Path | None = None, sdk: str | None 
     if not found:
         raise InputError(f"--log finds nothing that it knows in {paths[0]}. {_known_logs()}.")
     if len(found) > 1:
-        examples = " and ".join(readings[0].account.files[0] for readings in found.values())
+        examples = " and ".join(readings[0].build.files[0] for readings in found.values())
         raise InputError(f"{examples} are from different vendors' tools. Give --log the files of one build.")
     vendor, readings = found.popitem()
     return vendor.combine_logs(readings, model, sdk)

@@ -9,7 +9,7 @@ from msgspec import Struct
 from npufit.plugins import Vendor
 from npufit.rules.catalog import read_toml
 from npufit.rules.schema import Conditions, Evidence, Kind
-from npufit.toolchain.account import Message
+from npufit.toolchain.build import Message
 from npufit.toolchain.text import LONGEST_LINE, tidy
 
 _LONGEST_QUOTE = 300

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from npufit.errors import InputError, ToolchainError
 from npufit.graph import Array, Graph
-from npufit.toolchain.account import Reading, ReadOutcome, UnusableLogError
+from npufit.toolchain.build import Reading, ReadOutcome, UnusableLogError
 from npufit.toolchain.process import Finished, run_process
 from npufit.toolchain.seam import OneBuildToolchain, Outcome
 
@@ -88,7 +88,7 @@ def read_build(
     except UnusableLogError as error:
         raise ToolchainError(f"The toolchain's reports cannot be read. {error.cause}. Check its version.") from error
     if whole:
-        whole.account.gap = None  # how it ended is known from its exit status and its files
+        whole.build.gap = None  # how it ended is known from its exit status and its files
     return whole
 
 

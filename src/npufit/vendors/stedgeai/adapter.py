@@ -147,7 +147,7 @@ class StEdgeAi(ProgramToolchain):
         reading = read_build(texts, reports.read_file, reports.combine)
         if reading:
             reading.is_own = True
-            reading.account.accuracy = []  # the outputs themselves are at hand
+            reading.build.accuracy = []  # the outputs themselves are at hand
         return reading
 
 

@@ -10,7 +10,7 @@ from msgspec import Struct, field
 
 from npufit.errors import first_line
 from npufit.rules.schema import Placement
-from npufit.toolchain.account import Account, Accuracy, Step, UnusableLogError
+from npufit.toolchain.build import Accuracy, BuildReport, BuildStep, UnusableLogError
 from npufit.toolchain.logs import log_text
 from npufit.vendors.stedgeai.console import TOOL, epoch, read_metrics, release
 
@@ -100,8 +100,8 @@ def is_json(text: str) -> bool:
     return any(key in text for key in ('"json_schema_version"', '"subgraph_nodes"', '"ST.EdgeAI.Core"'))
 
 
-def read_json(text: str, file: str) -> tuple[Account, dict[str, list[str]]]:
-    """The account, and from a _Q.json the model's tensors by the compiler's node."""
+def read_json(text: str, file: str) -> tuple[BuildReport, dict[str, list[str]]]:
+    """The report, and from a _Q.json the model's tensors by the compiler's node."""
     try:
         body = text[text.find("{") : text.rfind("}") + 1].replace("\u00a0", " ")
         # ST writes NaN for the metrics of an output that is all zeros, which only Python's own reader takes.
@@ -114,7 +114,7 @@ def read_json(text: str, file: str) -> tuple[Account, dict[str, list[str]]]:
     model = next(iter(tool.input_model.model_files), _File())
     steps, device = _epochs(document), re.search(r"--target[ =](stm32\w{2,9})", tool.arguments)
     crossed = [row for row in document.validation.val_metrics if "X-cross" in str(row.get("desc"))]
-    account = Account(
+    build = BuildReport(
         tool=TOOL,
         version=release(tool.version.partition(" ")[0]),
         device=device[1] if device else "stm32n6" if steps else "",
@@ -129,10 +129,10 @@ def read_json(text: str, file: str) -> tuple[Account, dict[str, list[str]]]:
         ],
     )
     tensors = {node: [name for name in one.names if name != "__FE_GENERATED__"] for node, one in document.nodes.items()}
-    return account, tensors
+    return build, tensors
 
 
-def _epochs(document: _Document) -> list[Step]:
+def _epochs(document: _Document) -> list[BuildStep]:
     epochs = [one for graph in document.graphs[:1] for one in graph.nodes if one.mapping != "NODE_NO_X"]
     scales = _scales(document, [part for one in epochs for part in one.subgraph_nodes])
     steps = []
@@ -150,7 +150,7 @@ def _epochs(document: _Document) -> list[Step]:
             )
             steps.append(step)
         elif working:
-            steps.append(Step(label, "npu" if one.mapping in ("NODE_HW", "NODE_EC") else "unknown"))
+            steps.append(BuildStep(label, "npu" if one.mapping in ("NODE_HW", "NODE_EC") else "unknown"))
     return steps
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 from contextlib import suppress
 
 from npufit.rules.schema import Placement
-from npufit.toolchain.account import Account, Accuracy, Stage, Step
+from npufit.toolchain.build import Accuracy, BuildReport, BuildStep, Stage
 from npufit.toolchain.messages import find_messages
 from npufit.toolchain.text import last_match, log_pattern
 from npufit.vendors.stedgeai import vendor
@@ -64,17 +64,17 @@ def release(version: str) -> str:
     return re.sub(r"^10\.", "2.", version)
 
 
-def epoch(label: str, placement: Placement, op: str, *, lumps_hybrid: bool, in_float: bool = False) -> Step:
+def epoch(label: str, placement: Placement, op: str, *, lumps_hybrid: bool, in_float: bool = False) -> BuildStep:
     if lumps_hybrid and placement == "cpu" and op.lower() in _MOVERS:
         placement = "hybrid"
-    return Step(label, placement, op, conversion=op.lower() in CONVERSIONS, in_float=in_float)
+    return BuildStep(label, placement, op, conversion=op.lower() in CONVERSIONS, in_float=in_float)
 
 
-def read_console(text: str) -> Account:
+def read_console(text: str) -> BuildReport:
     """`text` is tidy. Of several builds in one log the last counts."""
     totals = list(_TOTAL.finditer(text))
     last = text[totals[-1].start() :] if totals else text
-    account = Account(
+    build = BuildReport(
         tool=TOOL,
         version=release(last_match(_VERSION, text)),
         device=last_match(_DEVICE, text).lower(),
@@ -86,21 +86,21 @@ def read_console(text: str) -> Account:
         messages=find_messages(text, vendor),
     )
     if totals:
-        account.counts = {"epochs": int(totals[-1][1])}
+        build.counts = {"epochs": int(totals[-1][1])}
         subtotals = {kind.lower(): int(number) for kind, number in _SUBTOTAL.findall(last)}
         if totals[-1][2]:
-            account.counts["cpu or hybrid"] = int(totals[-1][2])
+            build.counts["cpu or hybrid"] = int(totals[-1][2])
         elif subtotals:
-            account.counts |= {"cpu": subtotals.get("pure software", 0), "hybrid": subtotals.get("hybrid epochs", 0)}
-        _forget_earlier_failures(account, last)
+            build.counts |= {"cpu": subtotals.get("pure software", 0), "hybrid": subtotals.get("hybrid epochs", 0)}
+        _forget_earlier_failures(build, last)
     if len(totals) > 1:
-        account.notes.append(f"The log holds {len(totals)} builds; the last one is read.")
+        build.notes.append(f"The log holds {len(totals)} builds; the last one is read.")
     if duration := last_match(_DURATION, last):
-        account.milliseconds = float(duration)
-    account.built = bool(totals or account.steps) or "successfully compiled to nbg" in text.lower()
-    if not account.device and (account.steps or totals or (account.platform == "board" and "EpochBlock" in text)):
-        account.device = "stm32n6"
-    return account
+        build.milliseconds = float(duration)
+    build.built = bool(totals or build.steps) or "successfully compiled to nbg" in text.lower()
+    if not build.device and (build.steps or totals or (build.platform == "board" and "EpochBlock" in text)):
+        build.device = "stm32n6"
+    return build
 
 
 def version_by_compiler(text: str) -> str:
@@ -116,34 +116,34 @@ def layer_names(text: str) -> list[str]:
     return _LAYER.findall(text)
 
 
-def read_timings(text: str) -> list[Step]:
+def read_timings(text: str) -> list[BuildStep]:
     """Of the last run. The transfers that a hybrid epoch sets off have rows of their own, and count towards it."""
-    steps: dict[str, Step] = {}
+    steps: dict[str, BuildStep] = {}
     for kind, duration, first, last in _TIMING.findall(re.split("(?i)Inference time per node", text)[-1]):
         label = _label(first, last)
-        step = steps.setdefault(label, Step(label, _PLACES.get(kind.lower(), "npu"), milliseconds=0.0))
+        step = steps.setdefault(label, BuildStep(label, _PLACES.get(kind.lower(), "npu"), milliseconds=0.0))
         step.milliseconds = round((step.milliseconds or 0.0) + float(duration), 6)
     return list(steps.values())
 
 
-def lacks_rows(text: str, account: Account, timings: list[Step]) -> bool:
+def lacks_rows(text: str, build: BuildReport, timings: list[BuildStep]) -> bool:
     """Whether the table of epochs, of their times or of the outputs' metrics is shorter than the log counts it."""
-    if ("epochs" in account.counts or account.steps) and _lacks_epochs(text, account):
+    if ("epochs" in build.counts or build.steps) and _lacks_epochs(text, build):
         return True
     if "inference time per node" in text.lower() and len(timings) < int(last_match(_TIMED_NODES, text) or 0):
         return True
-    judged = sum(bool(one.metrics) for one in account.accuracy)
+    judged = sum(bool(one.metrics) for one in build.accuracy)
     outputs = max((int("".join(found)) for found in _OUTPUTS.findall(text)), default=0)
     return bool(judged or _HEADER.search(text)) and judged < outputs
 
 
-def _lacks_epochs(text: str, account: Account) -> bool:
+def _lacks_epochs(text: str, build: BuildReport) -> bool:
     """A row of the epoch controller can span numbers that no epoch has, so each kind of row is counted too."""
-    rows = Counter(step.placement for step in account.steps)
-    spans = (re.findall(r"\d+", step.label) for step in account.steps)
+    rows = Counter(step.placement for step in build.steps)
+    spans = (re.findall(r"\d+", step.label) for step in build.steps)
     return (
-        sum(int(span[-1]) - int(span[0]) + 1 for span in spans) < account.counts.get("epochs", math.inf)
-        or any(rows[placement] < account.counts.get(placement, 0) for placement in ("cpu", "hybrid"))
+        sum(int(span[-1]) - int(span[0]) + 1 for span in spans) < build.counts.get("epochs", math.inf)
+        or any(rows[placement] < build.counts.get(placement, 0) for placement in ("cpu", "hybrid"))
         or len(_BLOB_ROW.findall(text)) < int(last_match(_BLOBS, text) or 0)
     )
 
@@ -152,7 +152,7 @@ def _label(first: str, last: str = "") -> str:
     return f"epochs {first}-{last}" if last and last != first else f"epoch {first}"
 
 
-def _epochs(text: str) -> list[Step]:
+def _epochs(text: str) -> list[BuildStep]:
     steps = [
         epoch(_label(first, last), _PLACES[kind.lower()], op, lumps_hybrid=False, in_float="float" in form.lower())
         for first, last, kind, op, form in _ROW_B.findall(text)
@@ -164,12 +164,12 @@ def _epochs(text: str) -> list[Step]:
     return list({step.label: step for step in steps}.values())
 
 
-def _forget_earlier_failures(account: Account, last_build: str) -> None:
+def _forget_earlier_failures(build: BuildReport, last_build: str) -> None:
     standing = {message.id for message in find_messages(last_build, vendor)}
-    cured = [message for message in account.messages if message.kind == "crash" and message.id not in standing]
+    cured = [message for message in build.messages if message.kind == "crash" and message.id not in standing]
     if cured:
-        account.messages = [message for message in account.messages if message not in cured]
-        account.notes.append(f"An earlier attempt in the log failed ({cured[0].text}); a later one was built.")
+        build.messages = [message for message in build.messages if message not in cured]
+        build.notes.append(f"An earlier attempt in the log failed ({cured[0].text}); a later one was built.")
 
 
 def _accuracy(text: str) -> list[Accuracy]:

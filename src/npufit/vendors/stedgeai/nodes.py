@@ -9,7 +9,7 @@ import numpy as np
 
 from npufit.graph import Graph, Op, UnknownError
 from npufit.rules.schema import Placement
-from npufit.toolchain.account import Basis, Doubt, Located, Placed, Step, first_of_length
+from npufit.toolchain.build import Basis, BuildStep, Doubt, Located, Placed, first_of_length
 
 _POOLS = ("globalaveragepool", "averagepool", "reducemean")
 # The operators that an epoch's operator has been seen to come from, besides itself.
@@ -58,14 +58,14 @@ def count_known(graph: Graph, layers: Sequence[str]) -> int:
     return sum(map(is_known, layers))
 
 
-def locate(graph: Graph, steps: list[Step], predicted: Mapping[str, Placement], *, is_complete: bool) -> Located:
+def locate(graph: Graph, steps: list[BuildStep], predicted: Mapping[str, Placement], *, is_complete: bool) -> Located:
     finder = _Finder(graph, predicted, is_complete)
     _mark_float_islands(steps)
-    sources: dict[tuple[str, str], list[Step]] = defaultdict(list)
+    sources: dict[tuple[str, str], list[BuildStep]] = defaultdict(list)
     for index, step in enumerate(steps):
         if step.placement in ("cpu", "hybrid") and not finder.is_conversion(step):
             sources[("name", step.name) if step.name else ("step", str(index))].append(step)
-    unnamed: dict[tuple[str, Placement], list[list[Step]]] = defaultdict(list)
+    unnamed: dict[tuple[str, Placement], list[list[BuildStep]]] = defaultdict(list)
     for epochs in sources.values():
         if not finder.by_name(epochs) and not finder.by_scales(epochs):
             unnamed[_kind(epochs[0]), epochs[0].placement].append(epochs)
@@ -89,18 +89,18 @@ class _Finder:
             for quant in filter(None, (tensor.quant for tensor in (*op.variables, *op.outputs))):
                 self.by_scale[op.type.lower(), quant.step].append(op)
 
-    def is_conversion(self, step: Step) -> bool:
+    def is_conversion(self, step: BuildStep) -> bool:
         step.conversion = step.conversion and not (step.op == "Cast" and step.name and self.by_type["cast"])
         return step.conversion
 
-    def by_name(self, epochs: list[Step]) -> bool:
+    def by_name(self, epochs: list[BuildStep]) -> bool:
         """One of the compiler's nodes may stand for several of the user's, which it has fused."""
         ops = [self.by_tensor[name] for name in map(spelled, epochs[0].tensors) if name in self.by_tensor]
         for op in ops:
             self._place(op, epochs, "stated")
         return bool(ops)
 
-    def by_scales(self, epochs: list[Step]) -> bool:
+    def by_scales(self, epochs: list[BuildStep]) -> bool:
         """Without a _Q.json, the scales of the tensors around an epoch still tell its node from others of its kind."""
         kind, scales = _kind(epochs[0]), {float(np.float32(scale)) for step in epochs for scale in step.scales}
         types = _types(kind, is_lowered=not epochs[0].name)
@@ -111,7 +111,7 @@ class _Finder:
         self._place(best[0][0], epochs, "stated")
         return True
 
-    def by_count(self, kind: str, placement: Placement, alike: list[list[Step]]) -> None:
+    def by_count(self, kind: str, placement: Placement, alike: list[list[BuildStep]]) -> None:
         """Choose as many nodes as there are epochs: by operator, then by number format, then by our prediction."""
         has_names = bool(alike[0][0].name)
         families = self._families(kind, is_lowered=not has_names)
@@ -152,7 +152,7 @@ class _Finder:
         families = [self.by_type[name] for name in _types(kind, is_lowered=is_lowered)]
         return [[op for op in family if _can_give(op, kind)] for family in families if family]
 
-    def _place(self, op: Op, epochs: list[Step], basis: Basis) -> None:
+    def _place(self, op: Op, epochs: list[BuildStep], basis: Basis) -> None:
         for step in epochs:
             step.nodes.append(op.name)
         worst = next((step for step in epochs if step.placement == "cpu"), epochs[0])
@@ -163,7 +163,7 @@ class _Finder:
             self.located.nodes[op.name] = Placed(worst.placement, basis, reason)
 
 
-def _kind(step: Step) -> str:
+def _kind(step: BuildStep) -> str:
     kind = (step.name.partition("_")[0] or step.op).lower()
     return _SPELLINGS.get(kind, kind)
 
@@ -189,14 +189,14 @@ def _types(kind: str, *, is_lowered: bool) -> list[str]:
     return list(dict.fromkeys((kind, *sources, *sorted(_COMPOSITE))))
 
 
-def _mark_float_islands(steps: list[Step]) -> None:
+def _mark_float_islands(steps: list[BuildStep]) -> None:
     """Up to 2.2 only the conversion before a software epoch shows that it works in float."""
     for before, step in pairwise(steps):
         follows_float = before.op.lower() == "dequantizelinear" or (before.in_float and before.placement == "cpu")
         step.in_float = step.in_float or (step.placement == "cpu" and not step.conversion and follows_float)
 
 
-def _share_out_conversions(steps: list[Step]) -> None:
+def _share_out_conversions(steps: list[BuildStep]) -> None:
     """A dequantisation is paid for by the epoch after it, and a quantisation by the one before."""
     for ordered, is_mine in ((steps[::-1], True), (steps, False)):
         for neighbour, step in pairwise(ordered):

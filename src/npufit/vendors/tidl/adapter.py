@@ -61,7 +61,7 @@ class Tidl(ProgramToolchain):
     def read_reports(self, log: str, folder: Path) -> reports.TidlReading | None:
         texts = {"the log": log} | texts_of(path for name in _LISTINGS for path in folder.rglob(name))
         if reading := read_build(texts, reports.read_file, reports.combine):
-            self.version = reading.account.version or self.version
+            self.version = reading.build.version or self.version
         return reading
 
     def take_layers(self, graph: Graph, traces: Path, artifacts: Path) -> dict[str, Array]:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from npufit.text import table_rows
-from npufit.toolchain.account import NpuLayer, UnusableLogError
+from npufit.toolchain.build import NpuLayer, UnusableLogError
 from npufit.toolchain.text import tidy
 
 NET_LOG_NAME_LENGTH = 50  # it keeps only the end of a longer name

@@ -3,7 +3,7 @@
 import re
 
 from npufit.rules.schema import Placement
-from npufit.toolchain.account import Account, Stage, Step
+from npufit.toolchain.build import BuildReport, BuildStep, Stage
 from npufit.toolchain.messages import find_messages
 from npufit.toolchain.text import last_match, log_pattern
 from npufit.vendors.tidl import vendor
@@ -69,39 +69,39 @@ _VERDICTS: list[tuple[Placement, re.Pattern[str]]] = [
 ]
 
 
-def read_console(text: str) -> Account:
+def read_console(text: str) -> BuildReport:
     """`text` is tidy. Of several builds in one log the last counts."""
-    account = Account(tool=TOOL)
+    build = BuildReport(tool=TOOL)
     text = _CAUSE_OF_DENIAL.sub("TIDL ALLOWLISTING LAYER CHECK:", text)
     totals = list(_TOTALS.finditer(text))
     if others := [found for found in totals if _counts(found) != _counts(totals[-1])]:
-        account.notes.append("The log holds several builds; the last one is read.")
+        build.notes.append("The log holds several builds; the last one is read.")
         whole, text = text, text[others[-1].end() :]
     else:
         whole = text
     if totals:
-        account.partitions, npu, cpu = _counts(totals[-1])
+        build.partitions, npu, cpu = _counts(totals[-1])
         if final := _FINAL_TFLITE.findall(text):
-            account.partitions, npu, cpu = int(final[-1][0]), int(final[-1][1]), npu + cpu - int(final[-1][1])
-        account.counts = {"npu": npu, "cpu": cpu}
-    account.version = last_match(_TOOLS, whole) or last_match(_INSTALLED, whole)
-    account.firmware, account.device = last_match(_FIRMWARE, whole), last_match(_DEVICE, whole).lower()
-    account.model, account.built = last_match(_MODEL, text), bool(_BUILT.search(text))
-    is_native = not totals and (account.model or _NATIVE.search(text))
-    if is_native and account.built:  # the TIDL-RT importer builds all of a model or nothing
-        account.partitions, account.counts = 1, {"cpu": 0}
-    account.platform = "board" if _ON_BOARD.search(text) else "emulator" if _EMULATED.search(text) else "compiler"
-    account.messages = find_messages(text, vendor)
+            build.partitions, npu, cpu = int(final[-1][0]), int(final[-1][1]), npu + cpu - int(final[-1][1])
+        build.counts = {"npu": npu, "cpu": cpu}
+    build.version = last_match(_TOOLS, whole) or last_match(_INSTALLED, whole)
+    build.firmware, build.device = last_match(_FIRMWARE, whole), last_match(_DEVICE, whole).lower()
+    build.model, build.built = last_match(_MODEL, text), bool(_BUILT.search(text))
+    is_native = not totals and (build.model or _NATIVE.search(text))
+    if is_native and build.built:  # the TIDL-RT importer builds all of a model or nothing
+        build.partitions, build.counts = 1, {"cpu": 0}
+    build.platform = "board" if _ON_BOARD.search(text) else "emulator" if _EMULATED.search(text) else "compiler"
+    build.messages = find_messages(text, vendor)
     # Inference prints every verdict again, and those without a name must not count twice.
     passes = [_verdicts(part) for part in _split(text)]
     named = {step.name: step for steps in passes for step in sorted(steps, key=_is_denial) if step.name}
-    account.steps = [*named.values(), *max(([one for one in steps if not one.name] for steps in passes), key=len)]
+    build.steps = [*named.values(), *max(([one for one in steps if not one.name] for steps in passes), key=len)]
     for total, offloaded in _TIMES.findall(text)[-1:]:
         if float(offloaded):  # it is 0 in a compile run, whose total is the time of the import
-            account.milliseconds = float(total)
+            build.milliseconds = float(total)
             outside = float(total) - float(offloaded)
-            account.notes.append(f"Of {float(total):g} ms an inference, {outside:.2f} ms are spent outside the C7x.")
-    return account
+            build.notes.append(f"Of {float(total):g} ms an inference, {outside:.2f} ms are spent outside the C7x.")
+    return build
 
 
 def stages(text: str) -> list[Stage]:
@@ -116,11 +116,11 @@ def stages(text: str) -> list[Stage]:
     ]
 
 
-def lacks_subgraphs(text: str, account: Account) -> bool:
+def lacks_subgraphs(text: str, build: BuildReport) -> bool:
     """Whether a build has stated its subgraphs and does not finish each. Inference states them too."""
     *before, after = _PARTITIONED.split(re.split("(?i)libtidl_onnxrt_EP loaded", text)[0])
     finished = len(re.findall(_end_of_subgraph(text), after, re.IGNORECASE))
-    return bool(before) and (account.partitions is None or finished < account.partitions)
+    return bool(before) and (build.partitions is None or finished < build.partitions)
 
 
 def is_run(text: str) -> bool:
@@ -161,20 +161,20 @@ def _split(text: str) -> list[str]:
     return [text[start:end] for start, end in zip(starts, [*starts[1:], len(text)])]
 
 
-def _is_denial(step: Step) -> bool:
+def _is_denial(step: BuildStep) -> bool:
     """A node that passes on its own can still be sent to the CPU with its subgraph."""
     return step.placement == "cpu"
 
 
-def _verdicts(text: str) -> list[Step]:
-    steps: list[Step] = []
+def _verdicts(text: str) -> list[BuildStep]:
+    steps: list[BuildStep] = []
     current, cause, in_table = "", "", False
     for whole_line in text.split("\n"):
         line = _SOURCE_LINE.sub("", whole_line[:_LONGEST_LINE])
         if _DENIALS_HEADER.match(line):
             in_table = True
         elif in_table and (row := _DENIAL.match(line)):
-            steps.append(Step(row["name"], "cpu", row["op"], row["name"], row["reason"]))
+            steps.append(BuildStep(row["name"], "cpu", row["op"], row["name"], row["reason"]))
         elif found := _CURRENT.match(line):
             current, cause = found["name"], ""
         elif found := _CHECK.match(line):
@@ -189,9 +189,11 @@ def _verdicts(text: str) -> list[Step]:
     return steps
 
 
-def _verdict(line: str) -> Step | None:
+def _verdict(line: str) -> BuildStep | None:
     for placement, pattern in _VERDICTS:
         if found := pattern.search(line):
             fields = found.groupdict()
-            return Step("", placement, fields.get("op", ""), fields.get("name", "").strip(), fields.get("reason", ""))
+            return BuildStep(
+                "", placement, fields.get("op", ""), fields.get("name", "").strip(), fields.get("reason", "")
+            )
     return None

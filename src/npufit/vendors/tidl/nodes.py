@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from npufit.graph import Graph, Node
 from npufit.graph.operators import is_qdq_node
 from npufit.rules.schema import Placement
-from npufit.toolchain.account import (
-    Account,
+from npufit.toolchain.build import (
     Basis,
+    BuildReport,
+    BuildStep,
     Doubt,
     Located,
     NpuLayer,
     Placed,
-    Step,
     first_of_length,
     node_called,
     other_model,
@@ -29,12 +29,12 @@ def reason_of(node: GraphvizNode) -> str:
 
 
 class Finder:
-    def __init__(self, graph: Graph, account: Account, predicted: Mapping[str, Placement]) -> None:
-        self.graph, self.account, self.predicted = graph, account, predicted
+    def __init__(self, graph: Graph, build: BuildReport, predicted: Mapping[str, Placement]) -> None:
+        self.graph, self.build, self.predicted = graph, build, predicted
         self.located = Located()
         # ONNX Runtime turns Constant nodes into weights before TIDL sees the graph.
         self.seen = [node for node in graph.nodes if node.op != "Constant"]
-        self.verdicts = [step for step in account.steps if not isinstance(step, NpuLayer)]
+        self.verdicts = [step for step in build.steps if not isinstance(step, NpuLayer)]
         self.is_listed = False
 
     def by_name(self) -> None:
@@ -55,7 +55,7 @@ class Finder:
             highest = max(offloaded, default=-1)
             if max(highest + 1, count or 0) > len(self.graph.nodes):
                 raise other_model(f"it counts more nodes than this one's {len(self.graph.nodes)}")
-            count = count or (sum(self.account.counts.values()) if self.account.built else None)
+            count = count or (sum(self.build.counts.values()) if self.build.built else None)
             listed, is_sure = self._listed_by_count(highest, count), bool(count)
         if listed is None:
             return
@@ -84,7 +84,7 @@ class Finder:
         nodes = self.graph.nodes
         if count in (None, len(self.seen), len(nodes)):
             return nodes if count == len(nodes) or highest >= len(self.seen) else self.seen
-        self.account.notes.append(
+        self.build.notes.append(
             f"TIDL saw {count} nodes and the model has {len(self.seen)}, so allowedNode.txt cannot be matched. "
             "Add tempDir/graphvizInfo.txt, or compile with ORT_DISABLE_ALL."
         )
@@ -94,7 +94,7 @@ class Finder:
         """A subgraph holds the nodes that lie between its layers' tensors, the fused ones included."""
         tensors = {name[-NET_LOG_NAME_LENGTH:]: name for name in self.graph.types}
         tensors |= {name: name for name in self.graph.types}
-        for step in self.account.steps:
+        for step in self.build.steps:
             tensor = _tensor(step.tensors[0], tensors) if step.tensors else None
             if tensor in self.graph.producers and step.op not in _PASSIVE_LAYERS:
                 step.nodes = [self.graph.producers[tensor].name]
@@ -108,7 +108,7 @@ class Finder:
 
     def by_operator(self) -> None:
         """Up to 9.2 a denial gives only the operator, while an acceptance also gives the name."""
-        unnamed: dict[str, list[Step]] = defaultdict(list)
+        unnamed: dict[str, list[BuildStep]] = defaultdict(list)
         for step in self.verdicts:
             if step.placement != "cpu" or step.name:
                 continue
@@ -132,7 +132,7 @@ class Finder:
                 self.located.doubts.append(Doubt("cpu", steps[0].op, len(steps), [node.name for node in left]))
 
     def finish(self) -> Located:
-        located, on_cpu = self.located, self.account.counts.get("cpu")
+        located, on_cpu = self.located, self.build.counts.get("cpu")
         strangers = Counter(
             step.op for step in self.verdicts if step.placement == "cpu" and step.name and not step.nodes
         )
@@ -168,7 +168,7 @@ class Finder:
     def _may_be_on_cpu(self, node: Node) -> bool:
         return self.located.nodes.get(node.name, Placed("cpu")).placement == "cpu"
 
-    def _place(self, node: Node, step: Step, basis: Basis) -> None:
+    def _place(self, node: Node, step: BuildStep, basis: Basis) -> None:
         step.nodes = [node.name]
         self.located.nodes[node.name] = Placed(step.placement, basis, step.reason)
 

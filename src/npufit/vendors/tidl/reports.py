@@ -1,4 +1,4 @@
-"""The logs and artifacts of one TIDL build, put together into one account."""
+"""The logs and artifacts of one TIDL build, put together into one report."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -8,14 +8,14 @@ from typing import Self
 
 from npufit.graph import Graph
 from npufit.rules.schema import Placement
-from npufit.toolchain.account import (
-    Account,
+from npufit.toolchain.build import (
+    BuildReport,
+    BuildStep,
     Gap,
     Located,
     NpuLayer,
     Placed,
     Reading,
-    Step,
     different_builds,
     mark_gap,
     other_format,
@@ -45,19 +45,19 @@ class TidlReading(Reading):
 
     @property
     def is_complete(self) -> bool:
-        return "cpu" in self.account.counts
+        return "cpu" in self.build.counts
 
     def locate(self, graph: Graph, predicted: Mapping[str, Placement]) -> Located:
-        if self.account.model.lower().endswith(".tflite"):
-            raise other_format(self.account.model)
-        finder = nodes.Finder(graph, self.account, predicted)
+        if self.build.model.lower().endswith(".tflite"):
+            raise other_format(self.build.model)
+        finder = nodes.Finder(graph, self.build, predicted)
         finder.by_name()
         if self.groups is not None:
             finder.by_index(self.groups, self.graphviz, self.node_count)
         finder.by_layers(list(self.networks.values()))
         finder.by_operator()
         located = finder.finish()
-        if self.account.gap:  # what was left out may well name them
+        if self.build.gap:  # what was left out may well name them
             located.nodes = {name: one for name, one in located.nodes.items() if one != Placed("npu", "likely")}
         return located
 
@@ -65,25 +65,25 @@ class TidlReading(Reading):
 def read_file(name: str, raw: str) -> TidlReading | None:
     """None when it is not TIDL's."""
     text, file = tidy(raw), PurePath(name).name
-    account = console.read_console(text)
-    account.files = [name]
-    reading = TidlReading(account, console.version_by_wording(text), node_count=artifacts.read_node_count(text))
+    build = console.read_console(text)
+    build.files = [name]
+    reading = TidlReading(build, console.version_by_wording(text), node_count=artifacts.read_node_count(text))
     if artifacts.is_allowed_nodes(file, text):
         reading.groups = artifacts.read_allowed_nodes(name, text)
     if graphviz := artifacts.read_graphviz(text):
-        reading.graphviz, account.steps, account.messages = graphviz, [], []
+        reading.graphviz, build.steps, build.messages = graphviz, [], []
     if layers := artifacts.read_net_log(text) or _layer_info(file, text):
         reading.networks = {re.sub(r"(?i)(\.layer_info|_netLog)?\.txt$", "", file): layers}
     if timings := artifacts.read_timings(raw):
         reading.timings = {file: timings}
     if any(step.cycles for step in timings.values()):  # the PC emulation prints the table too, full of zeros
-        account.platform = "board"
+        build.platform = "board"
     reading.is_run = console.is_run(text)
     lacks_rows = artifacts.lacks_rows(text, graphviz, layers) or artifacts.lacks_cycles(raw)
-    mark_gap(account, text, console.stages(text), lacks_rows=lacks_rows, stops=console.lacks_subgraphs(text, account))
-    has_facts = account.version or account.counts or account.steps or account.built or console.is_tidl(text)
+    mark_gap(build, text, console.stages(text), lacks_rows=lacks_rows, stops=console.lacks_subgraphs(text, build))
+    has_facts = build.version or build.counts or build.steps or build.built or console.is_tidl(text)
     has_files = reading.groups is not None or reading.node_count or reading.graphviz or layers or timings
-    is_known = explained(account.messages, vendor) or "VX_ZONE_ERROR" in text
+    is_known = explained(build.messages, vendor) or "VX_ZONE_ERROR" in text
     return reading if has_facts or has_files or is_known else None
 
 
@@ -95,17 +95,17 @@ def _layer_info(file: str, text: str) -> dict[int, ListedLayer]:
 
 
 def combine(readings: Sequence[TidlReading]) -> TidlReading:
-    builds = {(one.account.partitions, *one.account.counts.values()): one for one in readings if one.account.counts}
+    builds = {(one.build.partitions, *one.build.counts.values()): one for one in readings if one.build.counts}
     lists = [one for one in readings if one.groups is not None]
     if len(builds) > 1 or any(one.groups != lists[0].groups for one in lists):
-        raise different_builds(*(one.account.files[0] for one in (builds.values() if len(builds) > 1 else lists)))
-    whole = TidlReading(Account(tool=console.TOOL))
-    for one in sorted(readings, key=lambda one: -len(one.account.steps)):
+        raise different_builds(*(one.build.files[0] for one in (builds.values() if len(builds) > 1 else lists)))
+    whole = TidlReading(BuildReport(tool=console.TOOL))
+    for one in sorted(readings, key=lambda one: -len(one.build.steps)):
         whole.absorb(one)
     _add_listed_nodes(whole)
     _add_layers(whole)
     has_listings = whole.node_count or whole.graphviz or whole.networks or whole.timings
-    require_substance(whole.account, has_substance=bool(whole.account.counts or has_listings or whole.is_run))
+    require_substance(whole.build, has_substance=bool(whole.build.counts or has_listings or whole.is_run))
     return whole
 
 
@@ -119,31 +119,31 @@ def _merged(first: dict[int, ListedLayer], second: dict[int, ListedLayer]) -> di
 
 
 def _add_listed_nodes(reading: TidlReading) -> None:
-    account = reading.account
+    build = reading.build
     if reading.groups is None:
-        named = {step.name for step in account.steps}
+        named = {step.name for step in build.steps}
         for node in reading.graphviz.values():
             is_denied = re.search(r"(?i)unsupported|not supported|deny list", node.diagnosis)
             if is_denied and node.name not in named:
-                account.steps.append(Step(node.name, "cpu", node.op, node.name, nodes.reason_of(node)))
+                build.steps.append(BuildStep(node.name, "cpu", node.op, node.name, nodes.reason_of(node)))
         return
     offloaded = {index for group in reading.groups for index in group}
     total = reading.node_count or len(reading.graphviz)
     # A file that ends within a number: the total is then too low, or the last index is that of an earlier node.
     if 0 < total <= max(offloaded, default=-1) or any(set(last[-1:]) & set(last[:-1]) for last in reading.groups[-1:]):
-        account.gap = account.gap or Gap("rows")
-    if account.counts and (account.partitions, account.counts.get("npu")) != (len(reading.groups), len(offloaded)):
+        build.gap = build.gap or Gap("rows")
+    if build.counts and (build.partitions, build.counts.get("npu")) != (len(reading.groups), len(offloaded)):
         raise different_builds("the log", "allowedNode.txt")
-    account.partitions = len(reading.groups)
+    build.partitions = len(reading.groups)
     # Without a total, the gaps between the indices are the least that is on the CPU.
     left = max(total, max(offloaded, default=-1) + 1) - len(offloaded)
-    account.counts = account.counts or {"npu": len(offloaded)} | ({"cpu": left} if total or left else {})
-    named = {step.name for step in account.steps if step.placement == "cpu"}
+    build.counts = build.counts or {"npu": len(offloaded)} | ({"cpu": left} if total or left else {})
+    named = {step.name for step in build.steps if step.placement == "cpu"}
     denied = [node for index, node in reading.graphviz.items() if index not in offloaded and node.name not in named]
     if reading.graphviz:
-        account.steps = [step for step in account.steps if step.name and step.placement == "cpu"]
-        account.steps += [
-            Step(one.name or f"a {one.op}", "cpu", one.op, one.name, nodes.reason_of(one)) for one in denied
+        build.steps = [step for step in build.steps if step.name and step.placement == "cpu"]
+        build.steps += [
+            BuildStep(one.name or f"a {one.op}", "cpu", one.op, one.name, nodes.reason_of(one)) for one in denied
         ]
 
 
@@ -159,5 +159,5 @@ def _add_layers(reading: TidlReading) -> None:
         for index, layer in layers.items():
             step = timed.pop(index, None) or NpuLayer(f"layer {index}", "npu")
             step.op, step.tensors = layer.kind, [layer.tensor]
-            reading.account.steps.append(step)
-    reading.account.steps += [step for steps in timings.values() for step in steps.values()]
+            reading.build.steps.append(step)
+    reading.build.steps += [step for steps in timings.values() for step in steps.values()]

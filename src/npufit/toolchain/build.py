@@ -1,4 +1,4 @@
-"""A toolchain's own account of a build, in the vendor's names and before it meets the user's model."""
+"""What a toolchain reports of a build, in the vendor's names, and what every reader of its logs needs."""
 
 import re
 from collections import deque
@@ -29,7 +29,7 @@ _ELISION = log_pattern(
 T = TypeVar("T")
 
 
-class Step(Struct, omit_defaults=True):
+class BuildStep(Struct, omit_defaults=True):
     """One epoch, layer or node of the vendor's schedule."""
 
     label: str
@@ -46,7 +46,7 @@ class Step(Struct, omit_defaults=True):
     nodes: list[str] = []  # the user's nodes, once they are known
 
 
-class NpuLayer(Step):
+class NpuLayer(BuildStep):
     """A layer of the compiled network. The other steps say where a node of the model runs."""
 
 
@@ -79,7 +79,7 @@ class Gap(Struct, frozen=True):
     file: str = ""
 
 
-class Account(Struct, kw_only=True):
+class BuildReport(Struct, kw_only=True):
     tool: str
     version: str = ""
     firmware: str = ""
@@ -93,7 +93,7 @@ class Account(Struct, kw_only=True):
     partitions: int | None = None
     counts: dict[str, int] = {}  # of nodes or epochs, by placement, as the vendor totals them
     milliseconds: float | None = None  # one inference
-    steps: list[Step] = []
+    steps: list[BuildStep] = []
     messages: list[Message] = []
     accuracy: list[Accuracy] = []
     notes: list[str] = []
@@ -102,7 +102,7 @@ class Account(Struct, kw_only=True):
     def shows_crash(self) -> bool:
         return any(one.kind == "crash" and one.evidence != "inferred" for one in self.messages)
 
-    def absorb(self, other: "Account") -> None:
+    def absorb(self, other: "BuildReport") -> None:
         """Add what another file of the same build says. Where both speak, this one counts."""
         self.files += other.files
         self.notes += other.notes
@@ -128,7 +128,7 @@ class Doubt(Struct):
 
 
 class Located(Struct):
-    """An account in the user's node names. A node that is left out is one of which it says nothing."""
+    """A report in the user's node names. A node that is left out is one of which it says nothing."""
 
     nodes: dict[str, Placed] = {}
     doubts: list[Doubt] = []
@@ -137,35 +137,35 @@ class Located(Struct):
 
 @dataclass
 class Reading:
-    """An account, and how to find the user's nodes in it. A vendor whose logs do not name them extends it."""
+    """A report, and how to find the user's nodes in it. A vendor whose logs do not name them extends it."""
 
-    account: Account
+    build: BuildReport
     assumed_version: str = ""  # a release that fits the wording, for a log that states none
 
     def absorb(self, other: Self) -> None:
-        self.account.absorb(other.account)
+        self.build.absorb(other.build)
         for one in fields(self):
             _fill(self, other, one.name)
 
     @property
     def is_complete(self) -> bool:
         """Whether it accounts for everything that is off the NPU."""
-        return self.account.built
+        return self.build.built
 
     def locate(self, graph: Graph, predicted: Mapping[str, Placement]) -> Located:
         """Fills in each step's nodes. `predicted` only breaks ties, and what it settles is never more than likely.
 
-        Raises InputError when the account is of another model.
+        Raises InputError when the report is of another model.
         """
         located = Located()
-        for step in self.account.steps:
+        for step in self.build.steps:
             if node := node_called(graph, step.name):
                 step.nodes = [node.name]
                 if step.placement != "npu" or node.name not in located.nodes:  # any part off the NPU counts
                     located.nodes[node.name] = Placed(step.placement, reason=step.reason)
             elif step.placement != "npu":
                 located.doubts.append(Doubt(step.placement, step.op, 1))
-        if self.account.steps and not located.nodes:
+        if self.build.steps and not located.nodes:
             raise other_model("none of its nodes is in this one")
         return located
 
@@ -185,7 +185,7 @@ class ReadOutcome(Outcome):
         placement |= {name: placed.placement for name, placed in located.nodes.items()}
         reasons = {name: placed.reason for name, placed in located.nodes.items() if placed.reason}
         whole = cls(**vars(outcome), reading=reading)
-        return replace(whole, placement=placement or None, partitions=reading.account.partitions, reasons=reasons)
+        return replace(whole, placement=placement or None, partitions=reading.build.partitions, reasons=reasons)
 
 
 def _fill(own: object, other: object, key: str) -> None:
@@ -214,22 +214,22 @@ class Stage(NamedTuple):
         return bool(last) and not log_pattern(self.closing).search(text, last[0].end())
 
 
-def mark_gap(account: Account, text: str, stages: Iterable[Stage], *, lacks_rows: bool, stops: bool = False) -> None:
-    """Set `account.gap` for one file's tidy text. `stops`: its reader can tell that it ends early."""
+def mark_gap(build: BuildReport, text: str, stages: Iterable[Stage], *, lacks_rows: bool, stops: bool = False) -> None:
+    """Set `build.gap` for one file's tidy text. `stops`: its reader can tell that it ends early."""
     kind: GapKind | None = None
-    if (stops or any(stage.is_open(text) for stage in stages)) and not account.shows_crash:
+    if (stops or any(stage.is_open(text) for stage in stages)) and not build.shows_crash:
         kind = "end"
     elif lacks_rows:
         kind = "rows"
     elif _ELISION.search(text):
         kind = "middle"
-    account.gap = Gap(kind, account.files[0]) if kind else None
+    build.gap = Gap(kind, build.files[0]) if kind else None
 
 
-def require_substance(account: Account, *, has_substance: bool) -> None:
+def require_substance(build: BuildReport, *, has_substance: bool) -> None:
     """Files that each look whole can still leave out what a build, a run or a failure would show."""
-    if not (has_substance or account.gap or account.shows_crash):
-        account.gap = Gap("excerpt", account.files[0] if len(account.files) == 1 else "")
+    if not (has_substance or build.gap or build.shows_crash):
+        build.gap = Gap("excerpt", build.files[0] if len(build.files) == 1 else "")
 
 
 def node_called(graph: Graph, name: str) -> Node | None:
