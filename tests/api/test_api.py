@@ -62,6 +62,11 @@ def test_results_are_the_json_and_the_text_of_the_command(tmp_path):
     assert result.to_text() + "\n" == run_cli("check", path, *GATE).stdout
 
 
+def test_an_unused_accept_is_noted_once_for_all_targets():
+    result = npufit.check(example(), ["tda4vh", "am62a"], accept="tidl-softmax-not-flat")
+    assert result.to_text().count("matches no finding") == result.to_text().count("Note: --accept") == 1
+
+
 def test_fix_hands_back_a_model_and_touches_nothing(tmp_path):
     proto = example()
     result = npufit.fix(proto, "tda4vh", sdk="9.2")

@@ -2,6 +2,7 @@
 
 import shutil
 
+import numpy as np
 import onnx
 import pytest
 from playwright.sync_api import sync_playwright
@@ -99,6 +100,21 @@ def test_compare_plots_the_error_and_holds_the_heat_maps(visit, tmp_path):
     assert min(heights, key=heights.get) == "depthwise"
     page.locator("#plot circle").first.click()
     assert "stem (Conv)" in page.inner_text("#details")
+
+
+def test_compare_draws_an_unsure_layer_and_links_a_repeated_culprit(visit, tmp_path):
+    text = "(float[1,4,8,8] x) => (a, b, y) { [first] a = Relu(x) [middle] b = Cos(x) [second] y = Relu(b) }"
+    x = np.random.default_rng(0).normal(size=(1, 4, 8, 8)).astype(np.float32)
+    traces = {"a": np.zeros_like(x), "b": np.cos(x), "y": np.zeros_like(x)}
+    result = npufit.compare(model(text), inputs={"x": x}, traces=traces)
+    assert [one.same_as for one in result.culprits] == [None, "first"]
+    result.layers[1].status = "unsure"
+    (tmp_path / "r.html").write_text(result.to_html(), "utf-8")
+    page = visit(tmp_path / "r.html")
+    assert page.locator("#plot circle.unsure").count() == page.locator(".box.unsure").count() == 1
+    (card,) = page.locator('.card[data-kind="wrong-result"]').all()
+    card.get_by_role("button", name="second").click()
+    assert "second (Relu)" in page.inner_text("#details")
 
 
 def test_a_large_graph_is_collapsed_and_any_node_can_be_reached(visit, tmp_path):

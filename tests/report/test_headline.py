@@ -19,6 +19,7 @@ from npufit.numerics.samples import random_inputs
 from npufit.prediction.check import check
 from npufit.prediction.result import all_findings
 from npufit.report.confirm import confirmed_document
+from npufit.report.document import Field, Text
 from npufit.rules import catalog
 from npufit.rules.target import resolve
 from npufit.toolchain.build import BuildReport, Gap, Located, Message, Placed
@@ -103,7 +104,9 @@ def confirmed(subject, target, placements, *, crashed=False, outputs=(), gap=Non
     result = Merger(subject, target, check(subject, target), build, located).merge()
     result.outputs, result.samples = list(outputs), 3 * bool(outputs)
     conclude(result)
-    return result, confirmed_document(result).answer.parts
+    document = confirmed_document(result)
+    parts = (part for section in (document.answer, *document.sections) for part in section.parts)
+    return result, [part for part in parts if isinstance(part, Text | Field)]
 
 
 def output(usable):

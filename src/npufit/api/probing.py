@@ -27,6 +27,7 @@ from npufit.probing.rounds import Rounds
 from npufit.probing.suite import Selection, Suite, controls
 from npufit.probing.verdicts import allow_for_loud_noise, settle_precision
 from npufit.report.probe import export_document, probe_document
+from npufit.rules.describe import is_chain
 from npufit.rules.profiles import existing_profile
 from npufit.rules.target import Target
 from npufit.toolchain.journal import FORMAT, StateFile
@@ -238,5 +239,5 @@ def _support(cases: Sequence[CaseResult]) -> list[Support]:
     counts: dict[str, tuple[Counter[CaseStatus], Counter[CaseStatus]]] = defaultdict(lambda: (Counter(), Counter()))
     for case in cases:
         counts[case.subject][case.quantized][case.status] += 1
-    ordered = sorted(counts, key=lambda subject: (" > " in subject, subject))
+    ordered = sorted(counts, key=lambda subject: (is_chain(subject), subject))
     return [Support(subject, *(dict(side.most_common()) for side in counts[subject])) for subject in ordered]

@@ -231,7 +231,7 @@ def _destinations(output: Path, inputs: Sequence[Path]) -> tuple[Path, Path]:
     for path in paths:
         if path.parent.exists() or path.parent != output:
             check_destination(path, inputs, partial(is_marked, key=_MARK))
-        if path.is_symlink() or (path.exists() and not path.is_file()):  # a finished draft is moved over it
+        if path.is_symlink() or (path.exists() and not path.is_file()):  # the finished file is moved over it
             raise InputError(f"{path} is a link or a device, so it is left alone. Choose another output path.")
     return paths
 
@@ -243,12 +243,12 @@ def _write(head: Graph, tail: Graph, paths: tuple[Path, Path]) -> None:
         for role, part, path in zip(("head", "tail"), (head, tail), paths):
             try:
                 save(part, Path(scratch, path.name), edit=partial(mark, key=_MARK, value=role))
-            except InputError as error:  # it names the draft, which the user knows nothing of
+            except InputError as error:  # it names the temporary file, which the user knows nothing of
                 raise InputError(str(error).replace(str(Path(scratch)), str(folder))) from error
-        drafts = sorted(Path(scratch).iterdir(), reverse=True)  # external data before the model that needs it
-        for final in (folder / draft.name for draft in drafts):
+        finished = sorted(Path(scratch).iterdir(), reverse=True)  # external data before the model that needs it
+        for final in (folder / file.name for file in finished):
             if final not in paths and final.exists():
                 raise InputError(f"{final} exists already. Move it or choose another output path.")
         with interruptions_held():
-            for draft in drafts:
-                draft.replace(folder / draft.name)
+            for file in finished:
+                file.replace(folder / file.name)

@@ -73,7 +73,7 @@ def main() -> None:
     # In an ASCII locale, no other letter in an argument would match a name in a model. Only a restart changes that.
     if sys.getfilesystemencoding() == "ascii" and sys._xoptions.get("utf8") is not True:
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
-    # Leave through `finally` blocks, so that drafts and child processes are cleaned up.
+    # Leave through `finally` blocks, so that unfinished files and child processes are cleaned up.
     for stop in signal.Signals:
         if stop.name in ("SIGTERM", "SIGHUP", "SIGQUIT") and signal.getsignal(stop) is not signal.SIG_IGN:
             signal.signal(stop, lambda number, _: sys.exit(128 + number))

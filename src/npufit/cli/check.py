@@ -2,18 +2,7 @@ from typing import Any
 
 import click
 
-from npufit.cli.options import (
-    FILE,
-    finish,
-    html_option,
-    inputs_option,
-    json_option,
-    policy_options,
-    run_options,
-    shape_option,
-    targeting,
-    verbose_option,
-)
+from npufit.cli.options import FILE, inputs_option, policy_options, prints_result, run_options, shape_option, targeting
 from npufit.report.terminal import tell
 
 
@@ -30,12 +19,10 @@ from npufit.report.terminal import tell
 @run_options
 @inputs_option
 @policy_options
-@html_option
 @click.option("--netron", type=FILE, metavar="COPY.onnx", help="Write a copy whose nodes describe their placement.")
 @click.option("--model-explorer", type=FILE, metavar="FILE.json", help="Write the placement as its node data.")
-@json_option
-@verbose_option
-def command(as_json: bool, verbose: bool, **options: Any) -> None:
+@prints_result(html=True)
+def command(**options: Any) -> object:
     """Where each node will run, what will go wrong, and why.
 
     With --log, --run or --runner the toolchain's own answer is set beside the prediction, and counts.
@@ -54,7 +41,7 @@ def command(as_json: bool, verbose: bool, **options: Any) -> None:
         options[key] = _one_or_several(options[key])
     from npufit.api.checking import check
 
-    finish(check(**options, tell=tell), as_json, verbose, options["html"])
+    return check(**options, tell=tell)
 
 
 def _one_or_several(texts: tuple[str, ...]) -> str | list[str] | None:

@@ -2,17 +2,7 @@ from typing import Any
 
 import click
 
-from npufit.cli.options import (
-    FILE,
-    finish,
-    html_option,
-    inputs_option,
-    json_option,
-    model_options,
-    run_options,
-    target_options,
-    verbose_option,
-)
+from npufit.cli.options import FILE, inputs_option, model_options, prints_result, run_options, target_options
 
 
 @click.command("compare")
@@ -29,10 +19,8 @@ from npufit.cli.options import (
 @inputs_option
 @target_options
 @click.option("-o", "--heatmaps", type=FILE, metavar="DIR", help="For the heat maps. Default: a new temporary folder.")
-@html_option
-@json_option
-@verbose_option
-def command(as_json: bool, verbose: bool, **options: Any) -> None:
+@prints_result(html=True)
+def command(**options: Any) -> object:
     """The first layer that the device gets wrong, and how.
 
     \b
@@ -50,4 +38,4 @@ def command(as_json: bool, verbose: bool, **options: Any) -> None:
         result = compare(**options, progress=progress)
     if not options["heatmaps"]:
         write_heat_maps(result.culprits, None)
-    finish(result, as_json, verbose, options["html"])
+    return result

@@ -4,15 +4,12 @@ import click
 
 from npufit.cli.options import (
     FILE,
-    finish,
-    html_option,
     inputs_option,
-    json_option,
     model_options,
     policy_options,
+    prints_result,
     run_options,
     target_options,
-    verbose_option,
 )
 from npufit.report.terminal import tell
 
@@ -34,10 +31,8 @@ from npufit.report.terminal import tell
 @click.option("--reproducers", type=FILE, metavar="DIR", help="Where they go. Default: OUT.faults, beside OUT.")
 @click.option("--restart", is_flag=True, help="Do not resume an interrupted run.")
 @policy_options
-@html_option
-@json_option
-@verbose_option
-def command(as_json: bool, verbose: bool, **options: Any) -> None:
+@prints_result(html=True)
+def command(**options: Any) -> object:
     """Write an equivalent model that fits the target.
 
     With --run or --runner the toolchain itself is asked, and faults that no rule knows are found and cured too.
@@ -51,4 +46,4 @@ def command(as_json: bool, verbose: bool, **options: Any) -> None:
     """
     from npufit.api.fixing import fix
 
-    finish(fix(**options, tell=tell), as_json, verbose, options["html"])
+    return fix(**options, tell=tell)

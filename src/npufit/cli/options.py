@@ -35,15 +35,25 @@ def print_result(result: object, document: Document, as_json: bool) -> None:
         terminal.show(document)
 
 
-def finish(result: Report, as_json: bool, verbose: bool = False, html: Path | None = None) -> None:
-    """Print the result, and leave with its exit status."""
-    if as_json:
-        click.echo(result.to_json().encode(), nl=False)
-    else:
-        result.show(verbose=verbose)
-    if html:
-        terminal.tell(f"Wrote {html}")
-    sys.exit(0 if getattr(result, "ok", True) else 1)
+def prints_result(*, html: bool = False, verbose: bool = True) -> Decorator:
+    """Gives a command the options that choose its output, prints what it returns, and leaves with the exit status."""
+
+    def decorate(function: Callable[..., Report]) -> Callable[..., None]:
+        @functools.wraps(function)
+        def command(as_json: bool, verbose: bool = False, **options: Any) -> None:
+            result = function(**options)
+            if as_json:
+                click.echo(result.to_json().encode(), nl=False)
+            else:
+                result.show(verbose=verbose)
+            if options.get("html"):
+                terminal.tell(f"Wrote {options['html']}")
+            sys.exit(0 if getattr(result, "ok", True) else 1)
+
+        offered = ((_html_option, html), (json_option, True), (_verbose_option, verbose))
+        return together(*(option for option, is_offered in offered if is_offered))(command)
+
+    return decorate
 
 
 def parse_shapes(texts: tuple[str, ...]) -> dict[str, tuple[int, ...]]:
@@ -146,6 +156,6 @@ policy_options = together(
     ),
     click.option("--accept", multiple=True, metavar="RULE[@NODE]", help="Show this finding, but pass; repeatable."),
 )
-html_option = click.option("--html", type=FILE, metavar="FILE", help="Also write one self-contained page.")
+_html_option = click.option("--html", type=FILE, metavar="FILE", help="Also write one self-contained page.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
-verbose_option = click.option("-v", "--verbose", is_flag=True, help="Leave nothing out.")
+_verbose_option = click.option("-v", "--verbose", is_flag=True, help="Leave nothing out.")

@@ -2,17 +2,7 @@ from typing import Any
 
 import click
 
-from npufit.cli.options import (
-    FILE,
-    finish,
-    html_option,
-    inputs_option,
-    json_option,
-    run_options,
-    shape_option,
-    target_options,
-    verbose_option,
-)
+from npufit.cli.options import FILE, inputs_option, prints_result, run_options, shape_option, target_options
 from npufit.report.terminal import tell
 
 
@@ -42,10 +32,8 @@ from npufit.report.terminal import tell
 @shape_option
 @inputs_option
 @click.option("--restart", is_flag=True, help="Do not resume an interrupted run.")
-@html_option
-@json_option
-@verbose_option
-def command(as_json: bool, verbose: bool, **options: Any) -> None:
+@prints_result(html=True)
+def command(**options: Any) -> object:
     """Measure what a toolchain really does, as rules.
 
     It runs thousands of small models, many in each build, or with MODEL just the operators of that model.
@@ -62,5 +50,4 @@ def command(as_json: bool, verbose: bool, **options: Any) -> None:
     from npufit.report.progress import probe_progress
 
     with probe_progress() as progress:
-        result = probe(**options, progress=progress, tell=tell)
-    finish(result, as_json, verbose, options["html"])
+        return probe(**options, progress=progress, tell=tell)

@@ -2,7 +2,7 @@ from typing import Any
 
 import click
 
-from npufit.cli.options import FILE, finish, json_option, model_options, target_options, verbose_option
+from npufit.cli.options import FILE, model_options, prints_result, target_options
 
 
 @click.command("quantize")
@@ -13,9 +13,8 @@ from npufit.cli.options import FILE, finish, json_option, model_options, target_
 @click.option("--random-inputs", is_flag=True, help="Take the ranges from random data, only to try the placement.")
 @click.option("--keep-float", multiple=True, metavar="NODE", help="Leave this node in float.")
 @click.option("--fix/--no-fix", default=True, help="Rewrite what the target refuses. On by default.")
-@json_option
-@verbose_option
-def command(as_json: bool, verbose: bool, **options: Any) -> None:
+@prints_result()
+def command(**options: Any) -> object:
     """Quantise a float model for the target, and make it fit.
 
     \b
@@ -26,4 +25,4 @@ def command(as_json: bool, verbose: bool, **options: Any) -> None:
     """
     from npufit.api.quantizing import quantize
 
-    finish(quantize(**options), as_json, verbose)
+    return quantize(**options)

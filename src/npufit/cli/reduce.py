@@ -2,7 +2,7 @@ from typing import Any
 
 import click
 
-from npufit.cli.options import FILE, finish, inputs_option, json_option, model_options, run_options, target_options
+from npufit.cli.options import FILE, inputs_option, model_options, prints_result, run_options, target_options
 from npufit.report.terminal import tell
 
 
@@ -41,8 +41,8 @@ from npufit.report.terminal import tell
     help="Stop searching and write the best so far. The 8 calls that prove it are never left out.",
 )
 @click.option("--restart", is_flag=True, help="Do not resume an interrupted run.")
-@json_option
-def command(interactive: bool, no_shrink: bool, as_json: bool, **options: Any) -> None:
+@prints_result(verbose=False)
+def command(interactive: bool, no_shrink: bool, **options: Any) -> object:
     """A minimal reproducer of a fault, ready to be posted.
 
     Weights and data are replaced with synthetic values. If the fault needs yours, nothing is written
@@ -57,4 +57,4 @@ def command(interactive: bool, no_shrink: bool, as_json: bool, **options: Any) -
     from npufit.api.reducing import reduce
     from npufit.report.reduce import ask_person
 
-    finish(reduce(**options, ask=ask_person if interactive else None, shrink=not no_shrink, tell=tell), as_json)
+    return reduce(**options, ask=ask_person if interactive else None, shrink=not no_shrink, tell=tell)

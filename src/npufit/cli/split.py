@@ -2,7 +2,7 @@ from typing import Any
 
 import click
 
-from npufit.cli.options import FILE, finish, inputs_option, json_option, model_options, target_options, verbose_option
+from npufit.cli.options import FILE, inputs_option, model_options, prints_result, target_options
 
 
 @click.command("split")
@@ -18,9 +18,8 @@ from npufit.cli.options import FILE, finish, inputs_option, json_option, model_o
     help="Gets head.onnx and tail.onnx. NAME.onnx gives NAME_head.onnx and NAME_tail.onnx.",
 )
 @inputs_option
-@json_option
-@verbose_option
-def command(as_json: bool, verbose: bool, **options: Any) -> None:
+@prints_result()
+def command(**options: Any) -> object:
     """Cut a model into an NPU head and a CPU tail.
 
     With a target, the head is the most that is predicted to run whole there. Without one, it ends before the first
@@ -33,4 +32,4 @@ def command(as_json: bool, verbose: bool, **options: Any) -> None:
     """
     from npufit.api.splitting import split
 
-    finish(split(**options), as_json, verbose)
+    return split(**options)

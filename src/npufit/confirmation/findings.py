@@ -14,6 +14,8 @@ from npufit.rules import catalog
 from npufit.rules.schema import Kind
 from npufit.toolchain.build import Accuracy, BuildReport, Doubt, Message, Placed
 
+UNNAMED_FALLBACK = "toolchain-fallback-unnamed"
+_WRONG, _ODD = "toolchain-wrong-output", "toolchain-odd-output"
 _MOST_NAMES, _MOST_SUBJECTS = 10, 4
 _SHOWN_METRICS = ("cos", "l2r", "rmse")
 _PLATFORMS = {"board": "on a board", "emulator": "on an emulator", "compiler": "compiler only", "runner": ""}
@@ -33,7 +35,7 @@ def toolchain_label(build: BuildReport) -> str:
 
 
 def _measured(build: BuildReport, rule: str, kind: Kind, message: str, advice: str = "") -> Finding:
-    return ToolchainFinding(f"toolchain-{rule}", kind, "measured", message, toolchain_label(build), advice=advice)
+    return ToolchainFinding(rule, kind, "measured", message, toolchain_label(build), advice=advice)
 
 
 def _some(names: Sequence[str], most: int = _MOST_NAMES) -> str:
@@ -41,9 +43,9 @@ def _some(names: Sequence[str], most: int = _MOST_NAMES) -> str:
 
 
 def fallback(build: BuildReport, placed: Placed) -> Finding:
-    rule, message = "fallback", "The toolchain runs it on the CPU."
+    rule, message = "toolchain-fallback", "The toolchain runs it on the CPU."
     if placed.basis == "likely":
-        rule = "fallback-likely"
+        rule = "toolchain-fallback-likely"
         message = "The toolchain runs such an operator on the CPU without naming it, and this node fits best."
     seen = {"reason": placed.reason} if placed.reason else {}
     return replace(_measured(build, rule, "fallback", message), seen=seen)
@@ -56,7 +58,7 @@ def unnamed_fallback(build: BuildReport, doubts: list[Doubt]) -> list[Finding]:
         parts.append(f"{doubt.count} {doubt.op or 'more'}{among}")
     message = f"The toolchain runs operators on the CPU that its output does not tie to a node: {'; '.join(parts)}."
     advice = "Give --log the whole output folder, whose other files name the nodes."
-    return [_measured(build, "fallback-unnamed", "fallback", message, advice)] if parts else []
+    return [_measured(build, UNNAMED_FALLBACK, "fallback", message, advice)] if parts else []
 
 
 def fallback_without_model(build: BuildReport) -> list[Finding]:
@@ -65,7 +67,7 @@ def fallback_without_model(build: BuildReport) -> list[Finding]:
     ops += Counter(other=max(build.counts.get("cpu", 0) - len(on_cpu), 0))
     message = f"The toolchain runs these on the CPU: {', '.join(f'{number} {op}' for op, number in ops.most_common())}."
     advice = "Give the model as well, to see them by node name and with the rule behind each."
-    return [_measured(build, "fallback", "fallback", message, advice)] if ops else []
+    return [_measured(build, "toolchain-fallback", "fallback", message, advice)] if ops else []
 
 
 def conversions(build: BuildReport) -> list[Finding]:
@@ -75,12 +77,12 @@ def conversions(build: BuildReport) -> list[Finding]:
         return []
     message = f"The CPU converts between float and int8 in {_some([step.label for step in on_cpu])}."
     advice = "Keep inputs and outputs in int8, which is the default without --input-data-type and --output-data-type."
-    return [_measured(build, "conversions", "slow", message, advice)]
+    return [_measured(build, "toolchain-conversions", "slow", message, advice)]
 
 
 def split(build: BuildReport) -> Finding:
     message = f"The toolchain splits the model into {build.partitions} subgraphs, with the CPU between them."
-    return _measured(build, "split", "fallback", message)
+    return _measured(build, "toolchain-split", "fallback", message)
 
 
 def from_verdicts(build: BuildReport, verdicts: Sequence[OutputVerdict]) -> list[Finding]:
@@ -97,11 +99,11 @@ def from_verdicts(build: BuildReport, verdicts: Sequence[OutputVerdict]) -> list
         precision = next(one.precision for one in verdicts if one.name in outputs)
         beyond = f"Outputs differ from ONNX Runtime's by more than {precision} explains."
         rule, message, advice = {
-            "fault": ("wrong-output", beyond, _LOCATE),
-            "slight": ("odd-output", beyond, _LOCATE),
-            "guessed": ("wrong-output", beyond, f"If the device computes in 8 bits, add --precision int8. {_LOCATE}"),
+            "fault": (_WRONG, beyond, _LOCATE),
+            "slight": (_ODD, beyond, _LOCATE),
+            "guessed": (_WRONG, beyond, f"If the device computes in 8 bits, add --precision int8. {_LOCATE}"),
             "noise": (
-                "ruined-output",
+                "toolchain-ruined-output",
                 f"Outputs are too far from ONNX Runtime's to be used, though {precision} can be this noisy here.",
                 "`npufit compare` with the same --run or --runner shows whether a node is at fault, or only noise.",
             ),
@@ -113,7 +115,7 @@ def from_verdicts(build: BuildReport, verdicts: Sequence[OutputVerdict]) -> list
 
 def _wrong_output(build: BuildReport, rule: str, message: str, seen: dict[str, str], advice: str) -> Finding:
     finding = _measured(build, rule, "wrong-result", message, advice)
-    return replace(finding, seen=seen, evidence="inferred" if rule == "odd-output" else "measured")
+    return replace(finding, seen=seen, evidence="inferred" if rule == _ODD else "measured")
 
 
 def from_message(message: Message, suspects: Sequence[str] = ()) -> Finding:
@@ -147,4 +149,4 @@ def _judged(build: BuildReport, output: Accuracy) -> Finding | None:
     seen = {name: f"{output.metrics[name]:.4g}" for name in _SHOWN_METRICS if name in output.metrics}
     files = (one.vendor.saved_run_file for one in catalog.entries() if one.family.title == build.tool)
     advice = f"`npufit compare MODEL --outputs {next(files, '') or 'FILE'}` looks for the node."
-    return _wrong_output(build, "wrong-output" if is_ruined else "odd-output", message, seen, advice)
+    return _wrong_output(build, _WRONG if is_ruined else _ODD, message, seen, advice)

@@ -12,7 +12,7 @@ from npufit.graph import Graph, Op, UnknownError
 from npufit.graph.bodies import HOLDER
 from npufit.prediction.judge import Judge
 from npufit.prediction.result import Finding, LearnedFinding
-from npufit.prediction.verdict import Site
+from npufit.prediction.verdict import RuleSite
 from npufit.rules.describe import show_limit, show_value
 from npufit.rules.schema import Rule
 
@@ -32,7 +32,7 @@ class Explainer:
         self._upgrades: dict[tuple[object, ...], str | None] = {}
         self._limits: dict[str, str] = {}
 
-    def findings(self, sites: Iterable[Site], op: Op) -> list[Finding]:
+    def findings(self, sites: Iterable[RuleSite], op: Op) -> list[Finding]:
         """Those on an operator, its bodies included."""
         found = []
         for rule, inner, path in sites:

@@ -16,8 +16,8 @@ from npufit.graph.bodies import Body, has_bodies, live_bodies
 from npufit.graph.features import reader
 from npufit.graph.features.paths import model_reader
 from npufit.graph.runtime import operator_names
-from npufit.prediction.conditions import Clause, Pattern, Read
-from npufit.prediction.verdict import Site, Verdict, judge_body, with_bodies, worst
+from npufit.prediction.conditions import Clause, FeatureReader, RulePattern
+from npufit.prediction.verdict import RuleSite, Verdict, judge_body, with_bodies, worst
 from npufit.rules.schema import Precision, Rule
 from npufit.rules.target import Target
 
@@ -27,10 +27,10 @@ __all__ = ["Judge", "Verdict"]
 class CompiledRule:
     def __init__(self, rule: Rule, is_users: bool) -> None:
         self.rule, self.is_users = rule, is_users
-        self.reader: Callable[[str], Read] = model_reader if rule.scope == "model" else reader
+        self.reader: Callable[[str], FeatureReader] = model_reader if rule.scope == "model" else reader
         self._when = Clause(rule.when, self.reader, rule.id)
         self._unless = [Clause(conditions, self.reader, rule.id) for conditions in rule.unless]
-        self.pattern = Pattern(rule) if rule.pattern else None
+        self.pattern = RulePattern(rule) if rule.pattern else None
         self.ops = frozenset(rule.ops or (op for step in rule.pattern for op in step.ops))
         is_typed = is_users and rule.origin != "learned"  # a learned rule names what a model held
         for op in self.ops if is_typed else ():
@@ -119,9 +119,9 @@ class Judge:
         if not may_accept and not any(one.rule.placement and one.rule.id not in lifted for one in spoken):
             spoken += islice((one for one in defaults if one.speaks(op)), 1)
         rules = _prevailing(spoken)
-        dormant: tuple[Site, ...] = ()
+        dormant: tuple[RuleSite, ...] = ()
         if any(rule.placement == "folded" or (rule.placement == "cpu" and rule.fails) for rule in rules):
-            dormant = tuple(Site(rule) for rule in rules if rule.only_on_npu and rule.kind)
+            dormant = tuple(RuleSite(rule) for rule in rules if rule.only_on_npu and rule.kind)
             rules = tuple(rule for rule in rules if not rule.only_on_npu)
             undecided = [one for one in undecided if not one.rule.only_on_npu]
         silenced = {rule_id for rule in rules for rule_id in rule.overrides} if undecided else ()

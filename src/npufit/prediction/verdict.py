@@ -23,7 +23,7 @@ NOT_JUDGED = Rule(
 )
 
 
-class Site(NamedTuple):
+class RuleSite(NamedTuple):
     """A rule with a finding, and the node in a body that it is about. Without `op`, the operator itself."""
 
     rule: Rule
@@ -36,8 +36,8 @@ class Verdict:
     placement: Placement
     own: tuple[Rule, ...] = ()  # all that speak of the operator itself, with or without a finding
     undecided: tuple[Rule, ...] = ()  # failing rules that need a shape or value known only at run time
-    inner: tuple[Site, ...] = ()  # findings in its bodies
-    dormant: tuple[Site, ...] = ()  # the defects that it would meet on the NPU, while it runs on the CPU
+    inner: tuple[RuleSite, ...] = ()  # findings in its bodies
+    dormant: tuple[RuleSite, ...] = ()  # the defects that it would meet on the NPU, while it runs on the CPU
 
     @property
     def rules(self) -> tuple[Rule, ...]:
@@ -48,8 +48,8 @@ class Verdict:
         return [rule for rule in self.rules if rule.kind]
 
     @property
-    def sites(self) -> list[Site]:
-        return [*(Site(rule) for rule in self.own if rule.kind), *self.inner]
+    def sites(self) -> list[RuleSite]:
+        return [*(RuleSite(rule) for rule in self.own if rule.kind), *self.inner]
 
     @property
     def fails(self) -> bool:
@@ -99,8 +99,8 @@ def judge_body(body: Body, judge: Callable[[Op], Verdict]) -> Verdict:
     ops = [graph.op(node) for node in body.nodes if node.op != "Constant" and not is_qdq_node(graph, node)]
     verdicts = list(map(judge, ops))
 
-    def within(op: Op, site: Site) -> Site:
-        return Site(site.rule, site.op or op, "/".join(filter(None, (body.label, op.name, site.path))))
+    def within(op: Op, site: RuleSite) -> RuleSite:
+        return RuleSite(site.rule, site.op or op, "/".join(filter(None, (body.label, op.name, site.path))))
 
     return Verdict(
         placement_of_parts(verdict.placement for verdict in verdicts),

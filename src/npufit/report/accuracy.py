@@ -6,14 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from npufit.report.document import (
-    Document,
-    Part,
-    Section,
-    Table,
-    Text,
-    Tone,
-)
+from npufit.report.document import Content, Document, Section, Table, Text, Tone
 from npufit.report.words import count, percent, some
 
 if TYPE_CHECKING:
@@ -23,7 +16,7 @@ if TYPE_CHECKING:
 def accuracy_document(result: AccuracyResult) -> Document:
     toolchain = " ".join(filter(None, (result.toolchain, result.version)))
     compared = [model for model in result.models if model.status == "compared"]
-    models: list[Part] = [
+    models: list[Content] = [
         Text(f"Rules for {result.target or 'the profile'} against {toolchain}", "strong"),
         Table(("Model", "Partitions (ours/real)", "Nodes agreeing", "On the CPU"), list(map(_row, compared))),
         *(line for model in result.models for line in _details(model)),

@@ -5,23 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from npufit.report.document import (
-    BRIEF,
-    DETAIL,
-    Alarm,
-    Document,
-    Field,
-    NodeList,
-    Part,
-    Section,
-    Table,
-    notes,
-)
-from npufit.report.findings import (
-    PLACES,
-    finding_sections,
-    prediction,
-)
+from npufit.report.document import BRIEF, DETAIL, Alarm, Content, Document, Field, NodeList, Section, Table, notes
+from npufit.report.findings import PLACES, finding_sections, prediction
 from npufit.report.maps import placement_map
 from npufit.report.words import count, percent, size, tally
 
@@ -60,7 +45,7 @@ def _unexplained(result: CheckResult) -> Iterator[Section]:
         yield Section([Field(label, ", ".join(left) or "nothing known")])
 
 
-def _totals(result: CheckResult) -> Iterator[Part]:
+def _totals(result: CheckResult) -> Iterator[Content]:
     shares = (f"{percent(share)} {PLACES.get(place, place)}" for place, share in result.compute_share.items())
     yield Field("Compute", ", ".join(shares) or "not known")
     yield _partitions(result, is_brief=True)

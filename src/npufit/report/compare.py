@@ -11,10 +11,10 @@ from npufit.report.document import (
     PAGE,
     TERMINAL,
     Alarm,
+    Content,
     Document,
     Field,
     NodeList,
-    Part,
     Picture,
     Pictures,
     Section,
@@ -112,7 +112,7 @@ def _sample_words(result: CompareResult) -> str:
 
 
 def _cause(culprit: Culprit, repeats: Sequence[Culprit]) -> Section:
-    parts: list[Part] = [NodeList("At", [culprit.node], shown_in=PAGE), Text(culprit.diagnosis)]
+    parts: list[Content] = [NodeList("At", [culprit.node], shown_in=PAGE), Text(culprit.diagnosis)]
     if repeats:
         parts.append(NodeList(f"Likewise {len(repeats):,} more", [one.node for one in repeats]))
     if len(culprit.nodes) > 1:
@@ -130,7 +130,7 @@ def _cause(culprit: Culprit, repeats: Sequence[Culprit]) -> Section:
     return Section(parts, title, "bad", "wrong-result")
 
 
-def _heat_maps(maps: HeatMaps, paths: list[str]) -> Iterator[Part]:
+def _heat_maps(maps: HeatMaps, paths: list[str]) -> Iterator[Content]:
     """The page holds the pictures, and the terminal names their files."""
     pictures = [
         Picture("reference", f"\u00b1{maps.value_range:.3g}", maps.reference),
@@ -147,7 +147,7 @@ def _heat_maps(maps: HeatMaps, paths: list[str]) -> Iterator[Part]:
 
 def _quantization_loss(loss: QuantizationLoss) -> Section:
     cause = "That is quantisation loss, not a miscompile" if loss.layers else "Quantisation can explain as much"
-    layers: list[Part] = [Text("These layers lose most:"), _layer_table(loss.layers)] if loss.layers else []
+    layers: list[Content] = [Text("These layers lose most:"), _layer_table(loss.layers)] if loss.layers else []
     return Section([*layers, Verbatim(loss.advice)], f"The output is {percent(loss.output_error)} off. {cause}.")
 
 

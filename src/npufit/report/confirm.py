@@ -6,23 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from npufit.confirmation.findings import toolchain_label
+from npufit.confirmation.findings import UNNAMED_FALLBACK, toolchain_label
 from npufit.confirmation.result import ConfirmedNode, ConfirmedResult, OutputCheck
 from npufit.prediction.result import all_findings
 from npufit.report.check import placement_cell
-from npufit.report.document import (
-    BRIEF,
-    DETAIL,
-    Document,
-    Field,
-    Part,
-    Section,
-    Table,
-    Text,
-    Tone,
-    at_most,
-    notes,
-)
+from npufit.report.document import BRIEF, DETAIL, Content, Document, Field, Section, Table, Text, Tone, at_most, notes
 from npufit.report.findings import (
     PLACES,
     Group,
@@ -76,7 +64,7 @@ def log_document(result: Logged) -> Document:
     return Document(Section(list(_log_answer(result))), sections)
 
 
-def _confirmed_answer(result: ConfirmedResult, operators: list[ConfirmedNode]) -> Iterator[Part]:
+def _confirmed_answer(result: ConfirmedResult, operators: list[ConfirmedNode]) -> Iterator[Content]:
     has_failure = False in (result.whole, result.right) or result.right_because == "not-compared"
     yield from _source(result.toolchain, has_failure=has_failure, has_spoken=result.claim == "confirmed")
     if result.target:
@@ -88,7 +76,7 @@ def _confirmed_answer(result: ConfirmedResult, operators: list[ConfirmedNode]) -
         yield Text(f"No disagreement with the prediction, on {count(len(compared), 'operator')} placed for certain.")
 
 
-def _log_answer(result: Logged) -> Iterator[Part]:
+def _log_answer(result: Logged) -> Iterator[Content]:
     build = result.toolchain
     yield from _source(build, has_failure=result.whole is False or any(one.fails for one in result.findings))
     if result.whole is None:
@@ -112,7 +100,7 @@ def _log_answer(result: Logged) -> Iterator[Part]:
         yield Field("Layers on the NPU", f"{len(layers):,}" + (f" ({named})" if named else ""))
 
 
-def _source(build: BuildReport, *, has_failure: bool, has_spoken: bool = True) -> Iterator[Part]:
+def _source(build: BuildReport, *, has_failure: bool, has_spoken: bool = True) -> Iterator[Content]:
     """A reader takes "Confirmed" for a pass, so it never heads a failure."""
     heading = "Nothing is confirmed by" if not has_spoken else "Checked with" if has_failure else "Confirmed by"
     yield Text(f"{'Read from a partial log of' if build.gap else heading} {toolchain_label(build)}", "strong")
@@ -124,7 +112,7 @@ def _source(build: BuildReport, *, has_failure: bool, has_spoken: bool = True) -
 def _whole(result: ConfirmedResult, operators: list[ConfirmedNode]) -> tuple[str, Tone]:
     text, tone = whole_answer(result)
     placed = sum(node.confirmed is not None for node in operators)
-    if any(finding.rule == "toolchain-fallback-unnamed" for finding in result.findings):
+    if any(finding.rule == UNNAMED_FALLBACK for finding in result.findings):
         named = sum(node.confirmed == "cpu" for node in operators)
         parts = "" if result.toolchain.partitions is None else f"{count(result.partitions, 'NPU partition')}, "
         return f"Not whole: {parts}{count(named, 'named operator')} and some unnamed on the CPU.", "bad"
@@ -229,7 +217,7 @@ def _cost(build: BuildReport, milliseconds: float | None, cycles: int | None) ->
     return f"{milliseconds:.3f} ms{share}"
 
 
-def _measurements(build: BuildReport) -> Iterator[Part]:
+def _measurements(build: BuildReport) -> Iterator[Content]:
     timed = [step for step in build.steps if step.milliseconds or step.cycles]
     if timed and build.milliseconds:
         spent: dict[str, float] = defaultdict(float)

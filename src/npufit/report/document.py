@@ -102,14 +102,14 @@ class Note(Element):
     text: str
 
 
-Part = Text | Field | NodeList | Verbatim | Table | Pictures | Note
+Content = Text | Field | NodeList | Verbatim | Table | Pictures | Note
 
 
 @dataclass
 class Section(Element):
     """A block of the terminal's text, and a card on the page. One with nothing to show is left out."""
 
-    parts: Sequence[Part]
+    parts: Sequence[Content]
     title: str = ""  # the parts are indented under it
     tone: Tone = "strong"
     kind: str = ""  # what a page's filter buttons go by, such as a finding's kind

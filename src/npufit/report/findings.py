@@ -13,9 +13,9 @@ from npufit.prediction.verdict import NOT_JUDGED
 from npufit.report.document import (
     DETAIL,
     TERMINAL,
+    Content,
     Field,
     NodeList,
-    Part,
     Section,
     Text,
     Tone,
@@ -157,7 +157,7 @@ def finding_sections(result: CheckResult, is_detail: Callable[[Finding], bool] =
     return [replace(section, shown_in=DETAIL) if is_hidden else section for section, is_hidden in sections]
 
 
-def finding_section(group: Group, more: Sequence[Part] = (), *, rewrites_tried: bool = False) -> Section:
+def finding_section(group: Group, more: Sequence[Content] = (), *, rewrites_tried: bool = False) -> Section:
     """What one rule found, the ways out, and then `more`."""
     first, words = group.first, kind_in_words(group.first)
     kind = "accepted" if first.accepted is True else "suspected" if first.evidence == "inferred" else first.kind
@@ -170,7 +170,7 @@ def finding_section(group: Group, more: Sequence[Part] = (), *, rewrites_tried: 
     )
 
 
-def finding_facts(group: Group) -> Iterator[Part]:
+def finding_facts(group: Group) -> Iterator[Content]:
     """Where the rule spoke, why, and on what evidence."""
     first = group.first
     if holders := {node.output: node for node in group.nodes}.values():

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 from npufit.report.document import (
     DETAIL,
     PAGE,
+    Content,
     Document,
     Field,
     NodeList,
-    Part,
     Section,
     Text,
     Verbatim,
@@ -43,7 +43,7 @@ _MAX_REASONS, _MAX_LIMITS = 4, 2
 
 
 def fix_document(result: Fixed) -> Document:
-    answer: list[Part] = [
+    answer: list[Content] = [
         Text(f"Predicted for {target_label(result.after)}", "faint"),
         *fields("Before", [whole_answer(result.before)[0], right_answer(result.before)[0]]),
         Field("After", *whole_answer(result.after)),
@@ -89,7 +89,7 @@ def cured_findings(result: Fixed) -> Iterator[Section]:
 
 def _rewrite(group: list[AppliedRewrite], operations_before: int) -> Section:
     names, ops = zip(*dict.fromkeys((applied.node, applied.op) for applied in group))
-    parts: list[Part] = [NodeList("at", names, ops)]
+    parts: list[Content] = [NodeList("at", names, ops)]
     if cured := dict.fromkeys(rule for applied in group for rule in applied.cured):
         parts.append(Field("cures", ", ".join(cured)))
     nodes = count(sum(len(applied.added) for applied in group), "new node")
@@ -104,7 +104,7 @@ def _rewrite(group: list[AppliedRewrite], operations_before: int) -> Section:
 
 
 def _totals(result: Fixed) -> Section:
-    parts: list[Part] = [Field("Clean-ups", "; ".join(result.cleanups) + ".")] if result.cleanups else []
+    parts: list[Content] = [Field("Clean-ups", "; ".join(result.cleanups) + ".")] if result.cleanups else []
     if result.rewrites:
         growth = _growth(result.operations_after - result.operations_before, result.operations_before)
         nodes_before, nodes_after = len(result.before.nodes), len(result.after.nodes)

@@ -11,10 +11,10 @@ from npufit.confirmation.findings import toolchain_label
 from npufit.confirmation.result import ConfirmedResult
 from npufit.report.document import (
     DETAIL,
+    Content,
     Document,
     Field,
     NodeList,
-    Part,
     Section,
     Text,
     Verbatim,
@@ -22,11 +22,7 @@ from npufit.report.document import (
     only_in,
     wrote,
 )
-from npufit.report.findings import (
-    finding_section,
-    grouped_findings,
-    whole_answer,
-)
+from npufit.report.findings import finding_section, grouped_findings, whole_answer
 from npufit.report.fix import advice, before_and_after, changes, cured_findings
 from npufit.report.words import count, some
 
@@ -53,7 +49,7 @@ def heal_document(result: Healed) -> Document:
     return Document(Section(list(_answer(result)), label_width=8), sections, maps=before_and_after(result))
 
 
-def _answer(result: Healed) -> Iterator[Part]:
+def _answer(result: Healed) -> Iterator[Content]:
     assert isinstance(result.after, ConfirmedResult)
     resumed = f", {result.resumed_calls} of them before the interruption" if result.resumed_calls else ""
     yield Text(
@@ -79,7 +75,7 @@ def _faults(faults: list[FaultReport]) -> Iterator[Section]:
     for message in dict.fromkeys(fault.message for fault in untried):
         names = [name for fault in untried if fault.message == message for name in fault.nodes]
         title = f"Remains: fallback of {count(len(names), 'operator')}, with no form to try"
-        parts: list[Part] = [NodeList("at", names, most=_MAX_NODES), Field("seen", message)]
+        parts: list[Content] = [NodeList("at", names, most=_MAX_NODES), Field("seen", message)]
         yield Section(parts, title, "bad", "fallback", _LABEL_WIDTH)
 
 
@@ -127,7 +123,7 @@ def _state(checked: CheckResult) -> str:
 
 def _fault(fault: FaultReport) -> Section:
     is_cured = fault.status == "cured"
-    parts: list[Part] = [NodeList("at", fault.nodes, most=_MAX_NODES)] if fault.nodes else []
+    parts: list[Content] = [NodeList("at", fault.nodes, most=_MAX_NODES)] if fault.nodes else []
     parts.append(Field("seen", fault.message))
     if fault.cure:
         parts.append(Field("cure", " + ".join(fault.cure)))

@@ -5,15 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from npufit.numerics.loss import Loss
-from npufit.report.document import (
-    Part,
-    Table,
-    Text,
-)
+from npufit.report.document import Content, Table, Text
 from npufit.report.words import count, percent
 
 
-def loss_parts(losses: Sequence[Loss]) -> Iterator[Part]:
+def loss_parts(losses: Sequence[Loss]) -> Iterator[Content]:
     yield Table(("SNR", "cosine", "largest error", "largest value", "same top 1", "output"), list(map(_row, losses)))
     for loss in losses:
         if loss.is_lost:

@@ -5,20 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
-from npufit.report.document import (
-    BRIEF,
-    DETAIL,
-    Document,
-    Field,
-    Note,
-    Part,
-    Section,
-    Table,
-    Text,
-    at_most,
-)
+from npufit.report.document import BRIEF, DETAIL, Content, Document, Field, Note, Section, Table, Text, at_most
 from npufit.report.words import count, some
-from npufit.rules.describe import show_limit, show_pattern, show_subject
+from npufit.rules.describe import is_chain, show_limit, show_pattern, show_subject
 
 if TYPE_CHECKING:
     from npufit.api.probing import Exported, Probed
@@ -29,7 +18,7 @@ _PLATFORMS = {"board": "on a board", "emulator": "on an emulator, not a board", 
 
 
 def export_document(result: Exported) -> Document:
-    answer: list[Part] = [
+    answer: list[Content] = [
         Text(
             f"Wrote {count(result.cases, 'case')} as {count(len(result.pending), 'model')} to {result.folder}.",
             "strong",
@@ -68,10 +57,10 @@ def _support(result: Probed) -> Iterator[Section]:
     yield Section([table(result.support)], shown_in=DETAIL)
     failed = [row for row in result.support if {*row.float, *row.quantized} - {"right", "unclear"}]
     faulty = {show_subject(one.rule) for one in result.rules if one.rule.kind}
-    yield Section([table(row for row in failed if " > " not in row.subject or row.subject in faulty)], shown_in=BRIEF)
+    yield Section([table(row for row in failed if not is_chain(row.subject) or row.subject in faulty)], shown_in=BRIEF)
     sound = [row.subject for row in result.support if row not in failed and "right" in (*row.float, *row.quantized)]
     if sound:
-        singles = [subject for subject in sound if " > " not in subject]
+        singles = [subject for subject in sound if not is_chain(subject)]
         groups = [count(len(sound) - len(singles), "combination")] if len(sound) > len(singles) else []
         yield Section([Field("No fault", ", ".join([*singles, *groups]))], shown_in=BRIEF)
 
@@ -96,7 +85,7 @@ def _comparison(comparison: RuleComparison) -> Section:
             one.cases,
             "; ".join(filter(None, [*one.rules, one.note])) or one.example,
         )
-        for one in sorted(comparison.differences, key=lambda one: (" > " in one.subject, -one.cases))
+        for one in sorted(comparison.differences, key=lambda one: (is_chain(one.subject), -one.cases))
     ]
     header = ("Operator", "Predicted", "Measured", "Cases", "Rule or example")
     differing = sum(one.cases for one in comparison.differences)
@@ -104,7 +93,7 @@ def _comparison(comparison: RuleComparison) -> Section:
     return Section([Table(header, rows, _SHOWN, f"And {len(rows) - _SHOWN:,} more; -v shows all.")], title)
 
 
-def _closing(result: Probed) -> Iterator[Part]:
+def _closing(result: Probed) -> Iterator[Content]:
     yield from map(Note, result.notes)
     if result.cases and not result.reports_placement:
         yield Note("The toolchain did not say where nodes ran, so a right case may have run on the CPU.")

@@ -7,20 +7,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from npufit.quantizer.noise import LOST_OUTPUT
-from npufit.report.document import (
-    Document,
-    Field,
-    Part,
-    Section,
-    Text,
-    notes,
-    wrote,
-)
-from npufit.report.findings import (
-    finding_sections,
-    grouped_findings,
-    prediction,
-)
+from npufit.report.document import Content, Document, Field, Section, Text, notes, wrote
+from npufit.report.findings import finding_sections, grouped_findings, prediction
 from npufit.report.loss import loss_parts
 from npufit.report.words import count, some
 
@@ -59,7 +47,7 @@ def _changes(result: Quantized) -> Iterator[Field]:
         yield Field("In float", f"{', '.join(names)}: {reason}.", short=f"{some(names)}: {reason}.")
 
 
-def _loss(result: Quantized) -> Iterator[Part]:
+def _loss(result: Quantized) -> Iterator[Content]:
     data = count(result.samples, "random sample" if result.random_data else "sample")
     yield Text(f"Loss against the original on ONNX Runtime, over the {data} that gave the ranges:")
     yield from loss_parts(result.loss)

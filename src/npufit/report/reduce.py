@@ -11,14 +11,7 @@ import click
 from npufit.reduction.forum import fault_in_words, original_data_in_words, tally_in_words
 from npufit.reduction.journal import Verdict
 from npufit.reduction.stored import SECRET_ROLES
-from npufit.report.document import (
-    Document,
-    Field,
-    Part,
-    Section,
-    Table,
-    Text,
-)
+from npufit.report.document import Content, Document, Field, Section, Table, Text
 from npufit.report.terminal import tell
 from npufit.report.words import count
 
@@ -32,7 +25,7 @@ _ANSWERS: dict[str, Verdict] = {"y": "shows", "yes": "shows", "n": "gone", "no":
 def reduce_document(result: Reduced) -> Document:
     kept = count(len(result.operators), "operator")
     rows = [(node.name, node.op) for node in result.operators]
-    answer: list[Part] = [
+    answer: list[Content] = [
         Text(f"Reduced {result.operators_before:,} to {kept} in {count(result.calls, 'call')}.", "good"),
         Table(("node", "operator"), rows, _MOST_ROWS, f"and {len(rows) - _MOST_ROWS:,} more"),
     ]
@@ -46,7 +39,7 @@ def reduce_document(result: Reduced) -> Document:
     return Document(Section(answer), sections)
 
 
-def _fault(result: Reduced) -> Iterator[Part]:
+def _fault(result: Reduced) -> Iterator[Content]:
     yield Field("Fault", fault_in_words(result))
     yield from (Text(finding, indent=1) for finding in result.depends_on)
     if result.flaky:

@@ -12,9 +12,9 @@ from npufit.report.document import (
     DETAIL,
     TERMINAL,
     Alarm,
+    Content,
     Document,
     Field,
-    Part,
     Section,
     Table,
     Text,
@@ -71,7 +71,7 @@ def _labels(result: CheckedSideBySide) -> list[str]:
     ]
 
 
-def _answer(result: CheckedSideBySide, names: list[str]) -> Iterator[Part]:
+def _answer(result: CheckedSideBySide, names: list[str]) -> Iterator[Content]:
     yield Text("Predicted. Right: no known defect applies. CPU, GPU, unknown: operators.", "faint")
     if fitting := [name for name, one in zip(names, result.checks) if _answers(one) == ("yes", "yes")]:
         yield Text(f"Whole and right on {len(fitting)} of {len(names)}: {some(fitting, 8)}.", "good")
@@ -104,7 +104,7 @@ def _totals(result: CheckResult) -> tuple[object, ...]:
     return *_answers(result), result.partitions, *map(placed.count, ("cpu", "gpu", "unknown")), share
 
 
-def _matrix(ranked: list[tuple[tuple[str, str], dict[int, Group]]], total: int) -> Iterator[Part]:
+def _matrix(ranked: list[tuple[tuple[str, str], dict[int, Group]]], total: int) -> Iterator[Content]:
     if total > _MOST_COLUMNS:
         rows = [(kind, f"{rule} on #{', #'.join(map(str, groups))}") for (kind, rule), groups in ranked]
         yield Table(("kind", "rule"), rows, is_flush=True)

@@ -5,20 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from npufit.report.document import (
-    Document,
-    Field,
-    Part,
-    Section,
-    Table,
-    Text,
-    Verbatim,
-    notes,
-)
-from npufit.report.findings import (
-    finding_sections,
-    prediction,
-)
+from npufit.report.document import Content, Document, Field, Section, Table, Text, Verbatim, notes
+from npufit.report.findings import finding_sections, prediction
 from npufit.report.words import count, percent, size, some
 
 if TYPE_CHECKING:
@@ -38,7 +26,7 @@ def split_document(result: Parted) -> Document:
     return Document(Section(list(_answer(result))), sections)
 
 
-def _answer(result: Parted) -> Iterator[Part]:
+def _answer(result: Parted) -> Iterator[Content]:
     for label, part in (("Head", result.head), ("Tail", result.tail)):
         facts = (part.path, count(part.operators, "operator"), f"{percent(part.compute_share)} of the compute")
         yield Field(label, ", ".join(filter(None, facts)))
@@ -50,7 +38,7 @@ def _answer(result: Parted) -> Iterator[Part]:
 
 
 def _option(option: VendorOption) -> Section:
-    parts: list[Part] = [Verbatim(option.text)] if option.text else []
+    parts: list[Content] = [Verbatim(option.text)] if option.text else []
     if option.caveat:
         parts.append(Text(option.caveat, "faint" if option.text else "warn"))
     return Section(parts, f"{option.purpose}:", "plain")

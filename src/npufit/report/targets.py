@@ -4,16 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from npufit.report.document import (
-    Document,
-    Field,
-    Section,
-    Table,
-    Text,
-    Tone,
-    fields,
-    notes,
-)
+from npufit.report.document import Document, Field, Section, Table, Text, Tone, fields, notes
 from npufit.rules.listing import Explanation, TargetEntry, TargetList
 
 _EVIDENCE = {

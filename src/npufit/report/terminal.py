@@ -7,7 +7,19 @@ from collections.abc import Iterator
 
 import click
 
-from npufit.report.document import Document, Field, Medium, NodeList, Note, Part, Section, Table, Text, Tone, Verbatim
+from npufit.report.document import (
+    Content,
+    Document,
+    Field,
+    Medium,
+    NodeList,
+    Note,
+    Section,
+    Table,
+    Text,
+    Tone,
+    Verbatim,
+)
 from npufit.report.words import some
 
 _COLOURS = {"good": "green", "warn": "yellow", "bad": "red"}
@@ -70,7 +82,7 @@ def _section(section: Section, medium: Medium) -> _Lines:
             yield from _part(part, section, is_brief=medium == "brief")
 
 
-def _part(part: Part, section: Section, *, is_brief: bool) -> _Lines:
+def _part(part: Content, section: Section, *, is_brief: bool) -> _Lines:
     margin = _STEP if section.title else ""
 
     def labelled(label: str) -> str:

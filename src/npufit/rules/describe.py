@@ -62,6 +62,11 @@ def show_span(span: VersionRange | None) -> str:
     return ", ".join(f"{word} {version}" for word, version in words if version)
 
 
+def is_chain(subject: str) -> bool:
+    """Whether a subject, as `show_subject` and `probe` write it, has several operators."""
+    return " > " in subject
+
+
 def show_subject(rule: Rule) -> str:
     if rule.pattern:
         return " > ".join("|".join(step.ops) for step in rule.pattern)

@@ -9,7 +9,7 @@ from pathlib import Path
 import jinja2
 
 from npufit.graph import Graph
-from npufit.report.document import Alarm, Document, Note, Part, Section, Table
+from npufit.report.document import Alarm, Content, Document, Note, Section, Table
 from npufit.report.html.maps import MapData
 from npufit.report.html.paths import path_hider
 from npufit.report.terminal import clean, node_names
@@ -52,7 +52,7 @@ def render(command: str, document: Document, graphs: Sequence[Graph], files: Seq
     )
 
 
-def _shown(section: Section) -> list[Part]:
+def _shown(section: Section) -> list[Content]:
     """The parts that a card draws. Notes stand at the foot of the page."""
     parts = (part for part in section.parts if "page" in part.shown_in and not isinstance(part, Note))
     return [part for part in parts if not isinstance(part, Table) or part.rows]
