@@ -209,7 +209,7 @@ def initializers(body: onnx.GraphProto) -> list[onnx.TensorProto]:
 def defined_in(body: onnx.GraphProto, *, nested: bool = True) -> Iterator[str]:
     """The tensors that a body makes, with or without those of the bodies in it."""
     yield from (value.name for value in body.input)
-    yield from (tensor.name for tensor in body.initializer)
+    yield from (tensor.name for tensor in initializers(body))
     for node in body.node:
         yield from filter(None, node.output)
         for inner in bodies(node) if nested else ():
@@ -217,11 +217,10 @@ def defined_in(body: onnx.GraphProto, *, nested: bool = True) -> Iterator[str]:
 
 
 def captured_names(node: onnx.NodeProto) -> tuple[str, ...]:
+    """The outer tensors that a node's bodies read."""
     captured: dict[str, None] = {}
     for body in bodies(node):
-        local = {"", *(value.name for value in body.input), *(tensor.name for tensor in body.initializer)}
-        local.update(sparse.values.name for sparse in body.sparse_initializer)
-        local.update(name for inner in body.node for name in inner.output)
+        local = {"", *defined_in(body, nested=False)}
         read = [name for inner in body.node for name in (*inner.input, *captured_names(inner))]
         captured.update((name, None) for name in (*read, *(value.name for value in body.output)) if name not in local)
     return tuple(captured)

@@ -1,1 +1,1 @@
-"""A folder for each family of operators. Every module in them is found and imported by itself."""
+"""A file or a folder for each family of operators. Every module here is found and imported by itself."""
