@@ -13,7 +13,7 @@ from npufit.errors import InputError
 from npufit.graph import load
 from npufit.numerics.reference import run
 from npufit.rules.target import resolve
-from npufit.search.equivalence import Comparison
+from npufit.search.equivalence import EquivalenceCheck
 from npufit.search.options import SearchOptions
 from npufit.toolchain.selection import open_toolchain
 from tests.support import graph, model, run_cli
@@ -152,13 +152,13 @@ def test_an_undefined_output_is_not_compared():
 
 def test_a_partly_undefined_output_says_how_much_was_compared():
     original = subject("y = Log(x)")
-    found = Comparison(original, [{"x": filled(1, 2, 3, -1)}])(original)
+    found = EquivalenceCheck(original, [{"x": filled(1, 2, 3, -1)}])(original)
     assert found.compared == 0.75 and "1,536 of 2,048" in found.detail and "very same" not in found.detail
 
 
 def test_an_empty_output_is_not_compared():
     original = subject("c = Greater(x, limit) y = NonZero(c)")
-    assert Comparison(original, [])(original).status == "local-only"
+    assert EquivalenceCheck(original, [])(original).status == "local-only"
 
 
 def test_a_ruined_output_is_never_excused_as_amplified():

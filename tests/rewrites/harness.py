@@ -14,9 +14,9 @@ from npufit.numerics.samples import random_inputs
 from npufit.rewrites.bounds import Bounds
 from npufit.rewrites.candidate import propose
 from npufit.rewrites.cleanup import convert_opset
-from npufit.rewrites.reasons import Declined
+from npufit.rewrites.reasons import Declined, Reason
 from npufit.rewrites.registry import Grade, all_rewrites, found
-from npufit.rewrites.verify import OutOfRange, Verifier, after_graph, before_graph
+from npufit.rewrites.verify import Verifier, after_graph, before_graph
 from npufit.rules.schema import RewriteParameters
 from tests.rewrites.audit import SEEN
 
@@ -46,8 +46,8 @@ def hold_to_grade(rewrite, before, after):
     verifier.on_ordinary_values()
     try:
         verifier.on_hostile_values()
-    except OutOfRange:
-        if rewrite.id not in RANGES:
+    except Declined as declined:
+        if declined.reason is not Reason.OUT_OF_RANGE or rewrite.id not in RANGES:
             raise
         verifier.on_hostile_values(dict.fromkeys(before.inputs, RANGES[rewrite.id]))
 

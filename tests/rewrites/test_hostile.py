@@ -8,12 +8,17 @@ from hypothesis import strategies as st
 from npufit.graph import Tensor
 from npufit.numerics.reference import run
 from npufit.rewrites.bounds import TERMS, Bounds, bounds_of
-from npufit.rewrites.hostile import KINDS, Hostile
+from npufit.rewrites.hostile import VALUE_KINDS, HostileInputs
+from npufit.rewrites.reasons import Declined, Reason
 from npufit.rewrites.registry import Grade
-from npufit.rewrites.verify import OutOfRange, Undefined, verify
+from npufit.rewrites.verify import verify
 from tests.support import graph
 
 CONSTANTS = {"one": 1.0, "half": 0.5, "zero": 0.0, "two": 2.0, "low": -1.0, "six": 6.0, "last": [-1], "w": (8, 8)}
+
+
+def declined_as(reason, words=None):
+    return pytest.raises(Declined, match=words, check=lambda declined: declined.reason is reason)
 
 
 def piece(body, inputs="float[8,8] x"):
@@ -35,7 +40,7 @@ WRONG_SOMEWHERE = [
 
 @pytest.mark.parametrize(("kind", "inputs", "original", "form"), WRONG_SOMEWHERE)
 def test_a_form_that_is_wrong_somewhere_is_found_out(kind, inputs, original, form):
-    with pytest.raises(OutOfRange, match=kind):
+    with declined_as(Reason.OUT_OF_RANGE, kind):
         verify(piece(original, inputs), piece(form, inputs), Grade.ROUNDING)
 
 
@@ -48,13 +53,13 @@ def test_a_sum_in_another_order_passes_though_it_cancels():
 
 def test_a_huge_value_excuses_no_error_in_another_row():
     shifted = "m = ReduceMax(x) d = Sub(x, m) s = ReduceMean<axes=[1]>(d) y = Add(s, m)"
-    with pytest.raises(OutOfRange, match="sentinels"):
+    with declined_as(Reason.OUT_OF_RANGE, "sentinels"):
         verify(piece("y = ReduceMean<axes=[1]>(x)"), piece(shifted), Grade.ROUNDING)
 
 
 def test_a_result_that_is_never_defined_is_no_pass():
     undefined = piece("a = Abs(x) n = Sub(low, a) y = Sqrt(n)")
-    with pytest.raises(Undefined):
+    with declined_as(Reason.UNDEFINED):
         verify(undefined, undefined, Grade.EXACT)
 
 
@@ -92,8 +97,8 @@ def test_no_value_leaves_its_bounds(steps):
         "int8[8,8] v",
     )
     proved = bounds_of(Tensor(subject, "y"), trusts_sums=False)
-    hostile = Hostile(subject, {"v": Bounds()})
-    for seed, kind in enumerate(KINDS):
+    hostile = HostileInputs(subject, {"v": Bounds()})
+    for seed, kind in enumerate(VALUE_KINDS):
         values = run(subject, hostile.feeds(kind.draw, {"v": np.zeros((8, 8), np.int8)}, seed))["y"]
         seen, room = Bounds.of(values), 1e-5 * (1 + min(proved.peak, 1e30))
         assert np.isnan(values).all() or Bounds(proved.low - room, proved.high + room, proved.has_nan).holds(seen)

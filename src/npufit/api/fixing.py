@@ -20,16 +20,11 @@ from npufit.prediction.judge import Judge
 from npufit.prediction.policy import Policy
 from npufit.prediction.result import CheckResult
 from npufit.report.fix import fix_document
-from npufit.rewrites.registry import all_rewrites, rewrites_for
-from npufit.rewrites.sample_values import SampleValues
 from npufit.rules.target import Target
-from npufit.search.advice import advise
-from npufit.search.choice import best_outcome
-from npufit.search.equivalence import Comparison
+from npufit.search.advice import advise, left_over
 from npufit.search.options import SearchOptions
-from npufit.search.planning import Plan
-from npufit.search.result import AppliedRewrite, Equivalence, LeftOver
-from npufit.search.search import applied
+from npufit.search.result import AdviceLine, AppliedRewrite, Equivalence, LeftOver
+from npufit.search.search import search
 
 
 @dataclass(kw_only=True)
@@ -71,6 +66,10 @@ class Fixed(WithModel, Struct, kw_only=True, dict=True):
     @property
     def ok(self) -> bool:
         return self.after.ok
+
+    @property
+    def advice_lines(self) -> list[AdviceLine]:
+        return [AdviceLine.from_stored(line) for line in self.advice]
 
     document = fix_document
 
@@ -115,41 +114,22 @@ def fix_graph(
     options = options or SearchOptions()
     options.validate(graph)
     judge = Judge(target, graph)
-    values = SampleValues(samples) if samples else None
-    outcome = best_outcome(graph, judge, options, values, Comparison(graph, samples))
-    plan, cleanups = outcome.plan, list(outcome.cleanups)
+    found = search(graph, judge, options, samples)
+    selection, cleanups = found.selection, list(found.cleanups)
     for node, rewrite in options.forced.items():
-        if not any(cure.node.name == node for cure in plan.cures):
-            reason = next(iter(plan.reasons.get(node, {}).values()), "that node computes nothing at run time")
-            raise InputError(f"{rewrite} cannot be used on {node!r}: {reason}. Choose another rewrite.")
-    if plan.is_reordered:
+        if not any(cure.node.name == node for cure in selection.cures):
+            why = next(iter(selection.refusals.get(node, {}).values()), "that node computes nothing at run time")
+            raise InputError(f"{rewrite} cannot be used on {node!r}: {why}. Choose another rewrite.")
+    if selection.is_reordered:
         cleanups.append("reordered the nodes, so that those on the CPU break fewer partitions")
-    return plan.graph, Fixed(
+    return selection.graph, Fixed(
         before=check(graph, judge.target),
-        after=check(plan.graph, judge.target),
-        rewrites=[applied(cure) for cure in plan.cures],
+        after=check(selection.graph, judge.target),
+        rewrites=[cure.described() for cure in selection.cures],
         cleanups=cleanups,
-        left=_left_over(plan),
-        equivalence=outcome.equivalence,
+        left=left_over(selection),
+        equivalence=found.equivalence,
         operations_before=sum(map(operations, inline_branches(graph).graph.ops())),
-        operations_after=sum(map(operations, plan.graph.ops())),
-        advice=advise(plan.graph, judge, plan.prediction),
+        operations_after=sum(map(operations, selection.graph.ops())),
+        advice=[line.as_stored() for line in advise(selection)],
     )
-
-
-def _left_over(plan: Plan) -> list[LeftOver]:
-    left = []
-    for node, verdict in plan.prediction.verdicts.items():
-        if verdict.fails:
-            reasons = plan.reasons.get(node.name) or plan.reasons.get(plan.root(node)) or {}
-            # A rewrite for every operator says something only when an option would let it help.
-            general = {one.id for one in all_rewrites().values() if not one.ops}
-            reasons = {
-                name: why for name, why in reasons.items() if name not in general or "--" in why or "check" in why
-            }
-            if any(rule.scope == "partition" for rule in verdict.rules):
-                reasons = {"": "the toolchain accepts it, but not the partition that it is in"}
-            elif not reasons and not any(rewrite.ops for rewrite in rewrites_for(plan.graph.op(node).type)):
-                reasons = {"": f"no rewrite is known for {node.op}"}
-            left.append(LeftOver(node.name, node.op, [rule.id for rule in verdict.rules if rule.fails], reasons))
-    return left

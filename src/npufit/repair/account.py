@@ -87,7 +87,7 @@ class Account:
             ops=[op.type for op in ops_at(self._start, sites[0])],
             nodes=list(dict.fromkeys(op.node.origin for site in sites for op in ops_at(self._start, site))),
             message=fault.message,
-            cure=list(dict.fromkeys(rewrite.id for one in changes for rewrite in one.cure.chain.rewrites)),
+            cure=list(dict.fromkeys(name for one in changes for name in one.cure.chain.rewrite_ids)),
             tried=fault.tried,
         )
         if root and fault.proof:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from npufit.device.parts import Parts
 from npufit.device.piece import Piece
-from npufit.graph import Graph, Op, Patch
+from npufit.graph import Graph, Op
 from npufit.graph.work import operations
 from npufit.prediction.judge import Judge
 from npufit.repair.faults import Fault, Form, Site, ops_at
@@ -15,11 +15,11 @@ from npufit.rewrites.sample_values import SampleValues
 from npufit.rewrites.verify import after_graph
 from npufit.rules.schema import Profile, Rule
 from npufit.rules.target import Target
-from npufit.search.chains import Chain, Lessons
-from npufit.search.ledger import Entry, Ledger
-from npufit.search.objections import MAX_NODES_FOR_A_CHEAP_TAIL, default_allowance
+from npufit.search.chains import Chain
+from npufit.search.cures import Cure, CureFinder
+from npufit.search.ledger import Ledger
+from npufit.search.limits import MOST_NODES_FOR_A_CHEAP_TAIL, default_compute_cap
 from npufit.search.options import SearchOptions
-from npufit.search.search import Cure, Search
 
 _AVOIDED = "avoided-operator"
 
@@ -47,27 +47,8 @@ class Change:
 
     @property
     def label(self) -> str:
-        chain = " + ".join(dict.fromkeys(rewrite.id for rewrite in self.cure.chain.rewrites))
+        chain = " + ".join(self.cure.chain.rewrite_ids)
         return f"{chain} at {self.site[self.form.anchor]}" if len(self.site) > 1 else chain
-
-
-class _Scratch(Ledger):
-    """A ledger that can take back a cure which a search has left applied."""
-
-    def __init__(self, graph: Graph, judge: Judge) -> None:
-        super().__init__(graph, judge)
-        self._applied: list[Entry] = []
-
-    def apply(self, patch: Patch) -> Entry:
-        self._applied.append(super().apply(patch))
-        return self._applied[-1]
-
-    def revert(self, entries: list[Entry]) -> None:
-        del self._applied[len(self._applied) - len(entries) :]
-        super().revert(entries)
-
-    def keep_first(self, count: int) -> None:
-        self.revert(self._applied[count:])
 
 
 class Workshop:
@@ -76,8 +57,8 @@ class Workshop:
     ) -> None:
         """`room` is the compute that may be added, when the user has set a cap."""
         self.graph, self._target, self._options, self._values, self._room = graph, target, options, values, room
-        self._allowance = default_allowance(sum(map(operations, graph.ops())))
-        self._scratches: dict[frozenset[str], tuple[_Scratch, Search]] = {}
+        self._allowance = default_compute_cap(sum(map(operations, graph.ops())))
+        self._scratches: dict[frozenset[str], tuple[Ledger, CureFinder]] = {}
 
     def drafts(self, fault: Fault, parts: Parts, distrusted: Collection[str]) -> list[Draft]:
         """Each form of the fault's first site that is equivalent on ONNX Runtime, the cheapest first."""
@@ -137,13 +118,13 @@ class Workshop:
 
     def _draft(self, fault: Fault, form: Form, parts: Parts) -> Draft | None:
         if form.avoided not in self._scratches:
-            ledger = _Scratch(self.graph.copy(), self._judge(form.avoided))
+            ledger = Ledger(self.graph.copy(), self._judge(form.avoided))
             self._scratches[form.avoided] = ledger, self._search(ledger)
         (ledger, search), site = self._scratches[form.avoided], fault.sites[0]
         if not (cure := self._cure(search, fault, site, form, 0)):
             return None
         try:
-            ledger.keep_first(len(cure.chain.patches))  # its Identity nodes keep the names of the results
+            ledger.undo_to(len(cure.chain.patches))  # its Identity nodes keep the names of the results
             names = {*site, *(op.name for op in cure.chain.first.covered)}
             before = parts.candidate(parts.numbers[name] for name in names)
             if not ledger.graph.producers.keys() >= before.graph.output_set:
@@ -155,7 +136,7 @@ class Workshop:
         except Declined:
             return None
         finally:
-            ledger.keep_first(0)
+            ledger.undo_to(0)
         # The toolchain's word outranks a predicted fallback, but it cannot clear a defect that boards have shown.
         is_defective = any(rule.kind != "fallback" and rule.id != _AVOIDED for rule in rules)
         piece = Piece(after, {name: before.feeds[name] for name in after.inputs})
@@ -165,25 +146,25 @@ class Workshop:
     def _price(self, fault: Fault, cure: Cure) -> int:
         """Of the site once it is cured, so that prices can be compared as ratios."""
         ledger, _ = self._scratches[frozenset()]
-        return cure.chain.change.price + sum(ledger.cost(op.node).price for op in ops_at(self.graph, fault.sites[0]))
+        return cure.chain.change.cost + sum(ledger.score(op.node).cost for op in ops_at(self.graph, fault.sites[0]))
 
-    def _cure(self, search: Search, fault: Fault, site: Site, form: Form, spent: int) -> Cure | None:
-        def veto(op: Op, chain: Chain) -> str | None:
+    def _cure(self, search: CureFinder, fault: Fault, site: Site, form: Form, spent: int) -> Cure | None:
+        def veto(op: Op, chain: Chain) -> Declined | None:
             work, is_optional = chain.change.work, fault.kind == "fallback"
             if self._room is not None and work > 0 and spent + work > self._room:
                 fault.tried[form.rewrite] = "it adds more compute than --max-added-compute allows"
-                return "too dear"
-            is_huge_tail = chain.change.operators > MAX_NODES_FOR_A_CHEAP_TAIL and not op.consumers
+                return Declined("too dear")
+            is_huge_tail = chain.change.operators > MOST_NODES_FOR_A_CHEAP_TAIL and not op.consumers
             if is_optional and (is_huge_tail or (self._room is None and spent + work > self._allowance)):
                 fault.tried[form.rewrite] = "it costs too much to spare the CPU one step"
-                return "too dear"
+                return Declined("too dear")
             return None
 
         (op,) = ops_at(search.graph, (site[form.anchor],))
         return search.cure(op, veto, form.rewrite)
 
-    def _search(self, ledger: Ledger) -> Search:
-        return Search(ledger, self._options, self._values, Lessons())
+    def _search(self, ledger: Ledger) -> CureFinder:
+        return CureFinder(ledger, self._options, self._values)
 
     def _judge(self, avoided: frozenset[str]) -> Judge:
         """Calling a type faulty makes the search go on until a form is free of it."""

@@ -42,7 +42,7 @@ def _ran_well(best: Measurement, types: Collection[str]) -> list[Example]:
 
 
 def _cures(faults: Sequence[Fault], changes: Sequence[Change]) -> list[str]:
-    names = [rewrite.id for change in changes for rewrite in change.cure.chain.rewrites]
+    names = [name for change in changes for name in change.cure.chain.rewrite_ids]
     # `fix` may start at any operator of a pattern, so each gets a form that was right in small.
     for fault in faults if changes else ():
         names += {form.anchor: form.rewrite for form in reversed(fault.forms) if not form.is_on_cpu}.values()

@@ -14,9 +14,11 @@ from npufit.repair.faults import Fault, Kind, Site, Symptom, kind_of, ops_at, si
 from npufit.repair.forms import Change, Workshop
 from npufit.repair.measuring import Measurement, Meter
 from npufit.repair.study import Study
-from npufit.search.acceptance import judge_cures
-from npufit.search.equivalence import Comparison
+from npufit.rewrites.reasons import Declined
+from npufit.search.cures import Cure
+from npufit.search.equivalence import EquivalenceCheck
 from npufit.search.result import Equivalence
+from npufit.search.whole_model import judge_cures
 
 CALLS_OF_A_MEASUREMENT = 2
 _MOST_SETBACKS = 4  # of one fault in the whole model
@@ -37,7 +39,7 @@ class Attempt:
 
 
 class Loop:
-    def __init__(self, meter: Meter, workshop: Workshop, compare: Comparison) -> None:
+    def __init__(self, meter: Meter, workshop: Workshop, compare: EquivalenceCheck) -> None:
         """`compare` holds the results of the workshop's graph, from which the loop starts."""
         self._meter, self._workshop, self._compare = meter, workshop, compare
         self._graph, self._device = workshop.graph, meter.bench.device
@@ -92,11 +94,11 @@ class Loop:
                 measured = self._meter.examine(self._meter.run(graph, "the whole model with the new forms"))
                 return Attempt(measured, changes, equivalence)
             for change in changes:
-                if reason := rejected.get(change.cure.root):
+                if reason := rejected.get(change.cure):
                     self._reject(change, f"on ONNX Runtime, {reason}")
         return None
 
-    def _judge(self, graph: Graph, changes: Sequence[Change]) -> tuple[Equivalence, dict[str, str]]:
+    def _judge(self, graph: Graph, changes: Sequence[Change]) -> tuple[Equivalence, dict[Cure, Declined]]:
         optional = {change.cure.root for change in changes if change.fault.kind == "fallback"}
         cures = [change.cure for change in changes]
         return judge_cures(self._compare, self._graph, graph, cures, lambda cure: cure.root in optional)

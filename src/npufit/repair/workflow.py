@@ -28,10 +28,8 @@ from npufit.repair.result import HealResult
 from npufit.rewrites.sample_values import SampleValues
 from npufit.rules.profiles import merge_profile
 from npufit.rules.target import Target
-from npufit.search.acceptance import UNCHANGED
-from npufit.search.equivalence import Comparison
+from npufit.search.equivalence import UNCHANGED, EquivalenceCheck
 from npufit.search.options import SearchOptions
-from npufit.search.search import applied
 from npufit.toolchain.seam import Toolchain
 
 _SUREST_FIRST = ("identical", "rounding", "amplified", "local-only", "noise")
@@ -91,7 +89,7 @@ class _Healing:
         workshop = Workshop(self._start, target, options, values, room)
         bench = Bench(device, target.precision or device.toolchain.float_precision, target.usual_precision)
         self.meter = Meter(target, samples or [random_inputs(graph)], bench)
-        self._loop = Loop(self.meter, workshop, Comparison(self._start, samples))
+        self._loop = Loop(self.meter, workshop, EquivalenceCheck(self._start, samples))
 
     def improve(self, own: Measurement) -> Attempt:
         """The best attempt, which may be the user's `own` model."""
@@ -158,7 +156,7 @@ class _Healing:
             planned = structs.replace(planned, rewrites=[], cleanups=[], left=[], advice=[], equivalence=UNCHANGED)
         equivalences = filter(None, (best.equivalence, planned.equivalence))
         failing = {node.name for node in measured.result.nodes if any(one.fails for one in node.findings)}
-        found = [structs.replace(applied(one.cure), cured=[f"toolchain-{one.fault.kind}"]) for one in best.changes]
+        found = [structs.replace(one.cure.described(), cured=[f"toolchain-{one.fault.kind}"]) for one in best.changes]
         return structs.replace(
             planned,
             before=own.result,

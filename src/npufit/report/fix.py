@@ -37,7 +37,7 @@ from npufit.report.words import count, percent
 if TYPE_CHECKING:
     from npufit.api.fixing import Fixed
     from npufit.report.maps import GraphMap
-    from npufit.search.result import AppliedRewrite, LeftOver, Limit
+    from npufit.search.result import AppliedRewrite, LeftOver, TensorRange
 
 _MAX_REASONS, _MAX_LIMITS = 4, 2
 
@@ -75,7 +75,7 @@ def changes(result: Fixed) -> list[Section]:
 
 def advice(result: Fixed) -> Section:
     # An indented line is to be pasted.
-    return Section([Verbatim(line) if line.startswith(" ") else Text(line) for line in result.advice])
+    return Section([Verbatim(line.text) if line.is_to_paste else Text(line.text) for line in result.advice_lines])
 
 
 def cured_findings(result: Fixed) -> Iterator[Section]:
@@ -118,7 +118,7 @@ def _totals(result: Fixed) -> Section:
     return Section([*parts, *loss_parts(result.equivalence.loss)])
 
 
-def _only_while(limits: list[Limit], most: int) -> str:
+def _only_while(limits: list[TensorRange], most: int) -> str:
     def end(value: float | None, missing: str) -> str:
         return missing if value is None else f"{value:.3g}"
 
@@ -145,9 +145,5 @@ def _reasons(entries: list[LeftOver]) -> list[Field]:
     reasons = dict.fromkeys(
         f"{rewrite}: {reason}" if rewrite else reason for entry in entries for rewrite, reason in entry.reasons.items()
     )
-    # What the user can change with an option, or what nearly worked, says more than a guard that did not match.
-    ranked = sorted(
-        reasons, key=lambda reason: ("--" not in reason, "leads to" not in reason and "check" not in reason)
-    )
-    more = Field("", f"and {len(ranked) - _MAX_REASONS} more reasons; --verbose shows all", "faint")
-    return at_most(_MAX_REASONS, fields("left", ranked), more)
+    more = Field("", f"and {len(reasons) - _MAX_REASONS} more reasons; --verbose shows all", "faint")
+    return at_most(_MAX_REASONS, fields("left", list(reasons)), more)

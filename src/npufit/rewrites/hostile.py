@@ -36,11 +36,11 @@ _BLOCK = 4099  # values that are drawn, then repeated; a prime, so that they nev
 _MOST_CONSTANTS = 16
 _SENTINELS = (-1e9, -1e9, 1e9, -1e4, FLOAT16_MAX, 2**24 + 1)  # the last is the first integer that float32 lacks
 
-Draw = Callable[[np.random.Generator, int, "_Input"], Array]
+Sampler = Callable[[np.random.Generator, int, "_InputRange"], Array]
 
 
 @dataclass(frozen=True)
-class _Input:
+class _InputRange:
     dtype: np.dtype[Any]
     bounds: Bounds
     constants: Array  # those of the graph, which its comparisons and bounds may tie with
@@ -53,9 +53,9 @@ class _Input:
 
 
 @dataclass(frozen=True)
-class Kind:
+class ValueKind:
     words: str
-    draw: Draw
+    draw: Sampler
     is_plain: bool = False  # its values are of one size, and a tie among them is meant
     is_mixed: bool = False  # it holds so many sorts of value that it is worth running on a large graph
     needs: Callable[[Bounds], bool] = lambda _: True
@@ -63,40 +63,40 @@ class Kind:
     is_even: bool = False  # all its values are about equal, so what rounding does to one result it may do to any
 
 
-def _sized(low: float, high: float) -> Draw:
+def _sized(low: float, high: float) -> Sampler:
     return lambda random, count, _: random.choice([-1, 1], count) * low * (high / low) ** random.random(count)
 
 
-def _among_ordinary(special: Callable[[_Input], Any]) -> Draw:
+def _among_ordinary(special: Callable[[_InputRange], Any]) -> Sampler:
     """Sparse in the first half, so that ordinary values show beside them, and dense in the second."""
 
-    def draw(random: np.random.Generator, count: int, of: _Input) -> Array:
+    def draw(random: np.random.Generator, count: int, of: _InputRange) -> Array:
         shares = np.roll(np.where(np.arange(count) < count // 2, 0.1, 0.6), random.integers(count))
         return np.where(random.random(count) < shares, random.choice(special(of), count), random.normal(0, 2, count))
 
     return draw
 
 
-def _ties(random: np.random.Generator, count: int, of: _Input) -> Array:
+def _ties(random: np.random.Generator, count: int, of: _InputRange) -> Array:
     halves = random.integers(-6, 7, count) / 2
     others = [random.integers(-64, 256, count), np.zeros(count), random.choice(of.constants, count)]
     return np.asarray(np.choose(random.integers(0, 6, count), [halves, halves, halves, *others]))
 
 
-def _close_together(random: np.random.Generator, count: int, _: _Input) -> Array:
+def _close_together(random: np.random.Generator, count: int, _: _InputRange) -> Array:
     return random.normal(random.choice([-1e3, 1e3]), 1, count)
 
 
-def _throughout(random: np.random.Generator, count: int, of: _Input) -> Array:
+def _throughout(random: np.random.Generator, count: int, of: _InputRange) -> Array:
     low, high = of.ends
     shares = random.random(count).round(1)  # so that the ends themselves come often
     return np.asarray(low * (1 - shares) + high * shares)
 
 
-def made_up(size: float, *, is_signed: bool) -> Draw:
+def plausible_values(size: float, *, is_signed: bool) -> Sampler:
     """Stands in for a user's data: reals of about that size, and integers as small as flags or as large as ids."""
 
-    def draw(random: np.random.Generator, count: int, of: _Input) -> Array:
+    def draw(random: np.random.Generator, count: int, of: _InputRange) -> Array:
         if of.dtype.kind != "f":
             low, high = of.ends.clip(-_LARGEST_ID, _LARGEST_ID)
             ids = _LARGEST_ID ** random.random(count), random.uniform(low, high, count)
@@ -108,42 +108,42 @@ def made_up(size: float, *, is_signed: bool) -> Draw:
     return draw
 
 
-KINDS = (
-    Kind("sentinels such as -1e9", _among_ordinary(lambda _: _SENTINELS), is_mixed=True),
-    Kind("ties and zeros", _ties, is_plain=True, is_mixed=True),
-    Kind("ordinary values", lambda random, count, _: random.normal(0, 1, count), is_plain=True),
-    Kind("the tails of its function", _sized(3, 120), is_fine=True),
-    Kind("values of very different sizes", _sized(1 / LARGEST_TERM, LARGEST_TERM)),
-    Kind("tiny values", _sized(1e-10, 1e-7)),
-    Kind("large values close together", _close_together, is_even=True),
-    Kind("zeros alone", lambda _, count, __: np.zeros(count)),
-    Kind("values throughout its range", _throughout),
-    Kind(
+VALUE_KINDS = (
+    ValueKind("sentinels such as -1e9", _among_ordinary(lambda _: _SENTINELS), is_mixed=True),
+    ValueKind("ties and zeros", _ties, is_plain=True, is_mixed=True),
+    ValueKind("ordinary values", lambda random, count, _: random.normal(0, 1, count), is_plain=True),
+    ValueKind("the tails of its function", _sized(3, 120), is_fine=True),
+    ValueKind("values of very different sizes", _sized(1 / LARGEST_TERM, LARGEST_TERM)),
+    ValueKind("tiny values", _sized(1e-10, 1e-7)),
+    ValueKind("large values close together", _close_together, is_even=True),
+    ValueKind("zeros alone", lambda _, count, __: np.zeros(count)),
+    ValueKind("values throughout its range", _throughout),
+    ValueKind(
         "the largest values",
         _among_ordinary(lambda of: of.ends),
         is_mixed=True,
         needs=lambda one: one.peak > LARGEST_TERM,
     ),
-    Kind(
+    ValueKind(
         "infinities", _among_ordinary(lambda _: [-np.inf, np.inf]), is_mixed=True, needs=lambda one: one.peak == np.inf
     ),
-    Kind("NaN", _among_ordinary(lambda _: [np.nan]), is_mixed=True, needs=lambda one: one.has_nan),
+    ValueKind("NaN", _among_ordinary(lambda _: [np.nan]), is_mixed=True, needs=lambda one: one.has_nan),
 )
 
 
 def is_composite(graph: Graph) -> bool:
-    """Whether it holds one of those operators, or an attention that is spelt out."""
+    """Whether it holds an operator with many inner steps, such as an LSTM, or an attention that is spelt out."""
     types = {node.op for node in graph.nodes}
     return bool(types & _COMPOSITE) or types >= {"MatMul", "Softmax"}
 
 
 def only_copies(graph: Graph) -> bool:
-    """Then it treats all values alike, and ordinary ones show any mistake."""
+    """Whether it only moves real values. Then it treats all alike, and ordinary ones show any mistake."""
     is_real = all(known.dtype is not None and known.dtype.kind == "f" for known in graph.inputs.values())
     return is_real and all(node.op in _COPYING for node in graph.nodes)
 
 
-def promised(graph: Graph, results: Sequence[str]) -> dict[str, Bounds]:
+def promised_bounds(graph: Graph, results: Sequence[str]) -> dict[str, Bounds]:
     """The values of each input for which a grade is promised: all, except those that no sum or ranking can take.
 
     An input that the `results` do not depend on is only there for their readers, and stays finite.
@@ -198,7 +198,7 @@ def _leaves_nan_open(op: Op) -> bool:
     )
 
 
-class Hostile:
+class HostileInputs:
     """Draws a graph's inputs within their bounds."""
 
     def __init__(self, graph: Graph, bounds: Mapping[str, Bounds]) -> None:
@@ -211,14 +211,14 @@ class Hostile:
         for name, known in graph.inputs.items():
             dtype = known.dtype
             if dtype is not None and (valid := Bounds() if dtype.kind == "f" else _valid_integers(Tensor(graph, name))):
-                self._inputs[name] = _Input(dtype, bounds[name] & valid, tying)
+                self._inputs[name] = _InputRange(dtype, bounds[name] & valid, tying)
 
-    def kinds(self, *, is_brief: bool = False) -> list[Kind]:
+    def kinds(self, *, is_brief: bool = False) -> list[ValueKind]:
         """Those that can reach it. The brief list, for a large graph, has only those that mix many values."""
-        kinds = (kind for kind in KINDS if kind.is_mixed or not is_brief)
+        kinds = (kind for kind in VALUE_KINDS if kind.is_mixed or not is_brief)
         return [kind for kind in kinds if any(kind.needs(one.bounds) for one in self._inputs.values())]
 
-    def feeds(self, draw: Draw, ordinary: Feeds, seed: int) -> Feeds:
+    def feeds(self, draw: Sampler, ordinary: Feeds, seed: int) -> Feeds:
         """`ordinary` gives the inputs that must not be varied."""
         random, feeds = np.random.default_rng(seed), dict(ordinary)
         for name, one in self._inputs.items():
@@ -228,7 +228,7 @@ class Hostile:
         return feeds
 
 
-def _inside(values: Array, of: _Input, random: np.random.Generator) -> Array:
+def _inside(values: Array, of: _InputRange, random: np.random.Generator) -> Array:
     low, high = of.bounds.low, of.bounds.high
     values = values if of.bounds.has_nan else np.nan_to_num(values, posinf=math.inf, neginf=-math.inf)
     values = np.where(np.isinf(values), values, values.clip(*of.ends) if of.dtype == "float16" else values)
@@ -242,10 +242,10 @@ def _inside(values: Array, of: _Input, random: np.random.Generator) -> Array:
 
 
 def _valid_integers(tensor: Tensor) -> Bounds | None:
-    """None where no more is known than that the ordinary values are valid."""
+    """The values that an integer tensor may take. None where only the ordinary ones are known to be valid."""
     if tensor.dtype.kind not in "iu":
         return None
-    # A sum or a difference of two must not wrap around. Codes and pixels span their type.
+    # A sum or a difference of two must not wrap around. Quantised values and pixels span their type.
     bits = 8 * tensor.dtype.itemsize
     valid = Bounds.of_type(tensor.dtype) & (Bounds(-(2 ** (bits // 2 + 13)), 2 ** (bits // 2 + 13)))
     reached = [tensor]

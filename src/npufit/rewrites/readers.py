@@ -18,7 +18,7 @@ _FARTHEST, _MOST_LOOKED_AT = 5, 24
 
 
 def with_readers(graph: Graph, piece: Graph) -> Graph:
-    """A piece of the graph with those operators, whose results are further outputs. The piece itself if it has none."""
+    """Extends a piece by the readers that magnify its errors, as further outputs. Without any, the piece itself."""
     paths: list[tuple[Tensor, tuple[Node, ...]]] = [(Tensor(graph, name), ()) for name in piece.outputs]
     nodes: set[Node] = set()
     ends: dict[str, None] = {}
@@ -45,7 +45,7 @@ def has_jumps(graph: Graph, name: str, results: Collection[str]) -> bool:
 
 
 def _plain_readers(tensor: Tensor) -> Iterable[Op]:
-    """Those on real numbers of known shapes. A quantiser drowns a small error in its own."""
+    """The readers that work on real numbers of known shapes. A quantiser drowns a small error in its own."""
     for op in map(tensor.graph.op, tensor.graph.consumers(tensor.name)):
         is_known = all(one.type.shape is not None and one.type.dtype is not None for one in (*op.inputs, *op.outputs))
         is_plain = is_known and not op.form and all(one.is_constant for one in op.parameter_inputs.values())

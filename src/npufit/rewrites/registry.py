@@ -11,7 +11,7 @@ from enum import Enum, StrEnum, auto
 from functools import cache
 from typing import TYPE_CHECKING, TypeVar
 
-from npufit.rewrites.reasons import Declined
+from npufit.rewrites.reasons import Declined, Reason
 
 if TYPE_CHECKING:
     from npufit.graph import Op, Tensor
@@ -82,9 +82,9 @@ def register(new: Rewrite) -> None:
     _REWRITES[new.id] = new
 
 
-def require(condition: object, reason: str) -> None:
+def require(condition: object, words: str, reason: Reason = Reason.NOT_APPLICABLE) -> None:
     if not condition:
-        raise Declined(reason)
+        raise Declined(words, reason)
 
 
 def found(value: T | None, reason: str) -> T:

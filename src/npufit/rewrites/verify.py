@@ -29,9 +29,9 @@ from npufit.numerics.tolerances import (
 )
 from npufit.rewrites.bounds import Bounds, is_sum
 from npufit.rewrites.candidate import Candidate
-from npufit.rewrites.hostile import MODEST_TERM, Hostile, Kind, is_composite, only_copies, promised
+from npufit.rewrites.hostile import MODEST_TERM, HostileInputs, ValueKind, is_composite, only_copies, promised_bounds
 from npufit.rewrites.readers import has_jumps
-from npufit.rewrites.reasons import Declined
+from npufit.rewrites.reasons import Declined, Reason
 from npufit.rewrites.registry import Grade, require
 
 _PATTERNS: tuple[Pattern, ...] = ("normal", "positive", "wide", "negative")
@@ -45,18 +45,6 @@ _CHANCE_TIES = 0.01  # of its values, rounding may carry this share across a rea
 class Agreement:
     largest_error: float
     in_steps: bool  # the error counts quantisation steps rather than real units
-
-
-class TooNoisy(Declined):
-    """A quantised result is off by more than a step, which narrower ranges may cure and sample data can judge."""
-
-
-class OutOfRange(Declined):
-    """A form is right for ordinary values, but not for all that can reach it."""
-
-
-class Undefined(Declined):
-    """The original gives NaN throughout, so nothing was compared."""
 
 
 def before_graph(candidate: Candidate) -> Graph:
@@ -110,8 +98,10 @@ class Verifier:
         """`reaching` narrows what the inputs can hold. An approximation says itself where it is not close."""
         if self.grade is Grade.APPROXIMATE or (only_copies(self.before) and only_copies(self.after)):
             return
-        bounds = promised(self.before, self._results)
-        hostile = Hostile(self.before, {name: one & (reaching or {}).get(name, one) for name, one in bounds.items()})
+        bounds = promised_bounds(self.before, self._results)
+        hostile = HostileInputs(
+            self.before, {name: one & (reaching or {}).get(name, one) for name, one in bounds.items()}
+        )
         repeats = min(_MOST_REPEATS, max(1, _MIN_COMPARED_VALUES // _fewest_results(self.before)))
         for number, kind in enumerate(hostile.kinds(is_brief=_is_large(self.before))):
             seeds = range(number * repeats, (number + 1) * repeats)
@@ -125,7 +115,7 @@ class Verifier:
         try:
             return list(_samples(self.before))
         except InputError as error:
-            raise _unchecked(error) from error
+            raise _not_runnable(error) from error
 
     @cached_property
     def _ordinary_runs(self) -> list[tuple[Feeds, Feeds]]:
@@ -155,7 +145,7 @@ class Verifier:
         try:
             return self._sessions[0](feeds), self._sessions[1](feeds)
         except (RunError, InputError) as error:
-            raise _unchecked(error) from error
+            raise _not_runnable(error) from error
 
     def _valid_runs(self, trials: list[Feeds]) -> tuple[list[Feeds], list[tuple[Feeds, Feeds]]]:
         """Without those that the original refuses, such as an index that a sum takes out of its table."""
@@ -168,32 +158,33 @@ class Verifier:
             try:
                 runs.append((expected, self._sessions[1](feeds)))
             except RunError as error:
-                raise OutOfRange(f"it refuses inputs that the original takes ({first_line(error, 120)})") from error
+                words = f"it refuses inputs that the original takes ({first_line(error, 120)})"
+                raise Declined(words, Reason.OUT_OF_RANGE) from error
             valid.append(feeds)
         return valid, runs
 
     def _agreement_in(self, runs: list[tuple[Feeds, Feeds]], samples: Sequence[Feeds] = ()) -> Agreement:
-        agreements = (self._agreement(name, *_joined(runs, name), samples) for name in self._results)
+        agreements = (self._agreement(name, *_concatenated(runs, name), samples) for name in self._results)
         return max(agreements, key=lambda agreement: agreement.largest_error)
 
     def _agreement(self, name: str, expected: Array, actual: Array, samples: Sequence[Feeds]) -> Agreement:
-        is_codes = expected.dtype.kind != "f" and bool(step_of(self.before, name))
+        is_quantized = expected.dtype.kind != "f" and bool(step_of(self.before, name))
         if self.grade is Grade.NOISE:
-            return _noise(expected, actual, is_codes, _natural_step(self.after, name))
+            return _noise_agreement(expected, actual, is_quantized, _natural_step(self.after, name))
         found, step = self._difference(name, expected, actual), self._lost_step(name)
         if found.beyond and samples and expected.dtype.kind == "f":  # real data may well cancel
-            slack = self._share(expected) * typical_size(expected) + self._leeway(name, samples, expected)
+            slack = self._share(expected) * typical_size(expected) + self._sensitivity(name, samples, expected)
             found = self._difference(name, expected, actual, slack)
         if found.values and not found.compared:
-            raise Undefined("its result is undefined for every test input")
+            raise Declined("its result is undefined for every test input", Reason.UNDEFINED)
         if found.beyond:
-            amount = f"{found.largest / (step or 1):.3g}" + " quantisation steps" * bool(is_codes or step)
-            refusal = TooNoisy if is_codes else Declined
-            raise refusal(f"it failed its check: off by {amount}, which is more than '{self.grade}' allows")
-        return Agreement(found.largest / (step or 1), is_codes or bool(step))
+            amount = f"{found.largest / (step or 1):.3g}" + " quantisation steps" * bool(is_quantized or step)
+            words = f"it failed its check: off by {amount}, which is more than '{self.grade}' allows"
+            raise Declined(words, Reason.TOO_NOISY if is_quantized else Reason.FAILED_CHECK)
+        return Agreement(found.largest / (step or 1), is_quantized or bool(step))
 
-    def _hold_to_grade(self, name: str, kind: Kind, trials: list[Feeds], runs: list[tuple[Feeds, Feeds]]) -> None:
-        expected, actual = _joined(runs, name)
+    def _hold_to_grade(self, name: str, kind: ValueKind, trials: list[Feeds], runs: list[tuple[Feeds, Feeds]]) -> None:
+        expected, actual = _concatenated(runs, name)
         is_own, is_float = name in self._results, expected.dtype.kind == "f"
         if is_float:
             expected, actual = _saturated(expected), _saturated(actual)
@@ -210,14 +201,17 @@ class Verifier:
                 terms = max((peak(one) for feeds in trials for one in feeds.values() if is_real(one)), default=0)
                 floor += self._share(expected) * typical_size(expected) + FINEST_PROBABILITY * min(terms, MODEST_TERM)
             if (found := self._difference(name, expected, actual, floor)).beyond:
-                leeway = self._leeway(name, trials, expected)
-                found = self._difference(name, expected, actual, floor + (leeway.max() if kind.is_even else leeway))
+                sensitivity = self._sensitivity(name, trials, expected)
+                found = self._difference(
+                    name, expected, actual, floor + (sensitivity.max() if kind.is_even else sensitivity)
+                )
             is_kept = not found.beyond
         if not is_kept:
-            where = "" if is_own else f" after the {self.before.producers[name].op} that reads it"
+            words = f"it failed its check on {kind.words}: off by {found.largest:.3g}"
             if not is_float and step_of(self.before, name):
-                raise TooNoisy(f"it failed its check on {kind.words}: off by {found.largest:.3g} quantisation steps")
-            raise OutOfRange(f"it failed its check on {kind.words}: off by {found.largest:.3g}{where}")
+                raise Declined(f"{words} quantisation steps", Reason.TOO_NOISY)
+            where = "" if is_own else f" after the {self.before.producers[name].op} that reads it"
+            raise Declined(words + where, Reason.OUT_OF_RANGE)
 
     def _difference(self, name: str, expected: Array, actual: Array, slack: Array | float | None = None) -> Difference:
         """`slack` takes the place of the share of the typical size."""
@@ -236,12 +230,12 @@ class Verifier:
         return APPROXIMATION if self.grade is Grade.APPROXIMATE else rounding(expected.dtype) * self._roundings
 
     def _lost_step(self, name: str) -> float:
-        """Of a result that is no longer rounded to its grid."""
+        """Of a result that is no longer quantised."""
         return 0.0 if grid_step(self.after, name) else grid_step(self.before, name) or 0.0
 
-    def _leeway(self, name: str, trials: Sequence[Feeds], expected: Array) -> Array:
+    def _sensitivity(self, name: str, trials: Sequence[Feeds], expected: Array) -> Array:
         """How far each value of the original moves when its inputs are rounded a little differently."""
-        random, leeway = np.random.default_rng(0), np.zeros(expected.shape, np.float32)
+        random, sensitivity = np.random.default_rng(0), np.zeros(expected.shape, np.float32)
         for _ in range(_NUDGES):
             nudged = [{key: self._nudged(value, random) for key, value in feeds.items()} for feeds in trials]
             try:
@@ -251,8 +245,8 @@ class Verifier:
             with np.errstate(all="ignore"):
                 moved = _saturated(moved)
                 distance = np.where(moved == expected, 0, np.abs(moved - expected))
-                leeway = np.maximum(leeway, _NUDGES * np.nan_to_num(distance, nan=np.inf, posinf=np.inf))
-        return leeway
+                sensitivity = np.maximum(sensitivity, _NUDGES * np.nan_to_num(distance, nan=np.inf, posinf=np.inf))
+        return sensitivity
 
     def _nudged(self, values: Array, random: np.random.Generator) -> Array:
         """Towards zero, so that the largest value stays finite."""
@@ -270,11 +264,11 @@ def _saturated(values: Array) -> Array:
     return values.clip(-largest, largest)
 
 
-def _unchecked(error: Exception) -> Declined:
-    return Declined(f"it cannot be checked on ONNX Runtime ({first_line(error, 160)})")
+def _not_runnable(error: Exception) -> Declined:
+    return Declined(f"it cannot be checked on ONNX Runtime ({first_line(error, 160)})", Reason.UNCHECKED)
 
 
-def _joined(runs: list[tuple[Feeds, Feeds]], name: str) -> tuple[Array, Array]:
+def _concatenated(runs: list[tuple[Feeds, Feeds]], name: str) -> tuple[Array, Array]:
     pairs = [(np.asarray(expected[name]), np.asarray(actual[name])) for expected, actual in runs]
     require(all((a.shape, a.dtype) == (b.shape, b.dtype) for a, b in pairs), f"it changes the shape of {name!r}")
     expected, actual = (np.concatenate([array.reshape(-1) for array in side]) for side in zip(*pairs))
@@ -287,16 +281,16 @@ def _natural_step(graph: Graph, name: str) -> float | None:
     return grid_step(graph, name) if producer and producer.type in NATURAL_RANGES else None
 
 
-def _noise(expected: Array, actual: Array, is_codes: bool, step: float | None) -> Agreement:
+def _noise_agreement(expected: Array, actual: Array, is_quantized: bool, step: float | None) -> Agreement:
     finite = np.isfinite(expected)
     errors = np.abs(expected[finite].astype(np.float64) - actual[finite])
     if not errors.any():
-        return Agreement(0.0, is_codes)
+        return Agreement(0.0, is_quantized)
     noise, signal = float(np.sqrt(np.square(errors).mean())), float(expected[finite].std(dtype=np.float64))
-    is_kept = noise <= max(CLOSE_ERROR * signal, 1.0 if is_codes else step or 0.0)
+    is_kept = noise <= max(CLOSE_ERROR * signal, 1.0 if is_quantized else step or 0.0)
     share = f"{noise / signal:.0%} of" if signal else "more than"
-    require(is_kept, f"it failed its check: on the sample data its error is {share} the signal")
-    return Agreement(float(errors.max()), is_codes)
+    require(is_kept, f"it failed its check: on the sample data its error is {share} the signal", Reason.FAILED_CHECK)
+    return Agreement(float(errors.max()), is_quantized)
 
 
 def _is_large(graph: Graph) -> bool:
@@ -314,10 +308,10 @@ def _samples(graph: Graph) -> Iterator[Feeds]:
         pattern = _PATTERNS[seed % len(_PATTERNS)]
         feeds = random_inputs(graph, seed, pattern)
         if pattern == "normal":
-            # Codes spread over their whole range saturate a large sum, and two saturated results always agree.
+            # Integer values spread over their whole range saturate a large sum, and two saturated results always agree.
             generator = np.random.default_rng(seed)
             for tensor in (tensor for op in graph.ops() for tensor in op.variables):
-                codes = tensor.qdq_node.inputs[0] if tensor.qdq_node else tensor.name
-                if tensor.quant and codes in feeds:
-                    feeds[codes] = tensor.quant.quantize(generator.normal(0, 20 * tensor.quant.step, tensor.shape))
+                integers = tensor.qdq_node.inputs[0] if tensor.qdq_node else tensor.name
+                if tensor.quant and integers in feeds:
+                    feeds[integers] = tensor.quant.quantize(generator.normal(0, 20 * tensor.quant.step, tensor.shape))
         yield feeds

@@ -1,28 +1,53 @@
-"""What to do about the operators that no rewrite cures."""
+"""Why operators were left as they are, and what to do about them."""
 
-from npufit.graph import Graph
 from npufit.prediction.boundary import best_boundary
 from npufit.prediction.cut_options import cut_options
-from npufit.prediction.judge import Judge
-from npufit.prediction.prediction import Prediction
+from npufit.rewrites.reasons import Reason
+from npufit.rewrites.registry import all_rewrites, rewrites_for
+from npufit.search.result import AdviceLine, LeftOver
+from npufit.search.selection import Selection
 
 _NAMES_SHOWN = 4
 _SMALLEST_USEFUL_HEAD = 0.1
 
 
-def advise(graph: Graph, judge: Judge, prediction: Prediction) -> list[str]:
-    """Lines for the user about the fixed graph. One that starts with a space is to be pasted, and is not wrapped."""
-    if not any(verdict.fails for verdict in prediction.verdicts.values()):
+def left_over(selection: Selection) -> list[LeftOver]:
+    """Each operator that still fails, with the reason against each of its rewrites."""
+    # A rewrite for every operator says something only when an option would let it help, or it nearly worked.
+    general = {one.id for one in all_rewrites().values() if not one.ops}
+    left = []
+    for node, verdict in selection.prediction.verdicts.items():
+        if not verdict.fails:
+            continue
+        refusals = selection.refusals.get(node.name) or selection.refusals.get(selection.root(node)) or {}
+        ranked = sorted(refusals.items(), key=lambda pair: pair[1].reason)
+        reasons = {name: str(why) for name, why in ranked if name not in general or why.reason < Reason.NO_BETTER}
+        if any(rule.scope == "partition" for rule in verdict.rules):
+            reasons = {"": "the toolchain accepts it, but not the partition that it is in"}
+        elif not reasons and not any(rewrite.ops for rewrite in rewrites_for(selection.graph.op(node).type)):
+            reasons = {"": f"no rewrite is known for {node.op}"}
+        left.append(LeftOver(node.name, node.op, [rule.id for rule in verdict.rules if rule.fails], reasons))
+    return left
+
+
+def advise(selection: Selection) -> list[AdviceLine]:
+    """Where to cut the new model, if something in it still fails, and the vendor's options that do the same."""
+    graph, judge = selection.graph, selection.judge
+    if not any(verdict.fails for verdict in selection.prediction.verdicts.values()):
         return []
     boundary = best_boundary(graph, judge)
     if boundary is None or not boundary.tail or boundary.share < _SMALLEST_USEFUL_HEAD:
-        return ["What is left comes so early that `npufit split` would leave the NPU little or nothing to do."]
+        return [
+            AdviceLine("What is left comes so early that `npufit split` would leave the NPU little or nothing to do.")
+        ]
     names = ", ".join(boundary.tensors[:_NAMES_SHOWN]) + (" and others" if boundary.tensors[_NAMES_SHOWN:] else "")
     share = "over 99%" if boundary.share > 0.99 else f"{boundary.share:.0%}"
-    lines = [
-        f"`npufit split` with the same target cuts the new model at {names}: "
-        f"an NPU head with {share} of the compute, and a CPU tail."
-    ]
+    cut = f"cuts the new model at {names}: an NPU head with {share} of the compute, and a CPU tail"
+    lines = [AdviceLine(f"`npufit split` with the same target {cut}.")]
     for option in cut_options(graph, boundary, judge.target):
-        lines += filter(None, (f"{option.purpose}:", option.text and f"  {option.text}", option.caveat))
+        lines.append(AdviceLine(f"{option.purpose}:"))
+        if option.text:
+            lines.append(AdviceLine(option.text, is_to_paste=True))
+        if option.caveat:
+            lines.append(AdviceLine(option.caveat))
     return lines

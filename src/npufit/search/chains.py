@@ -1,58 +1,360 @@
-"""What the search works with: a chain of rewrites, a place within one, and what was learnt from earlier ones."""
+"""Lists the chains of rewrites that help one operator, by a best-first search over patches that are applied and undone.
+
+A chain is a rewrite, followed by links: the chains that cure the operators that it made.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
-from npufit.graph import Node, Patch
-from npufit.rewrites.candidate import Candidate
-from npufit.rewrites.registry import Grade, Rewrite
-from npufit.search.ledger import Cost, Entry
+from npufit.errors import InputError, first_line
+from npufit.graph import Node, Op, Patch
+from npufit.graph.fingerprint import operator_key
+from npufit.graph.op_types import MOVES, QDQ
+from npufit.quantization.scheme import QuantScheme
+from npufit.rewrites.candidate import Candidate, propose
+from npufit.rewrites.reasons import Declined, Reason
+from npufit.rewrites.registry import Grade, Rewrite, require, rewrites_for
+from npufit.rewrites.sample_values import SampleValues
+from npufit.search.ledger import Ledger
+from npufit.search.objective import Score, is_slower_than_the_cpu
+from npufit.search.options import SearchOptions
 
-INTERNAL_ERROR = "it met a case that it does not handle, which is a bug in npufit"
+# The budget of one operator, in nodes tried: a measure of time that is the same on every machine.
+_MOST_NODES, _MOST_NODES_IN_LINKS = 30_000, 3_000
+_LONGEST_CHAIN, _LONGEST_CHAIN_FOR_A_SUSPICION = 4, 2
+_MOST_FOLLOWED_FOR_A_LINK = 6
+_MOST_FAILURES_OF_A_FINDING = 2  # in the links of one operator, for each success
+_MOST_COPIES_OF_A_FINDING = 16
+MOST_NODES_FOR_A_SUSPICION = 12
+_OBSTACLES_SHOWN = 3
+_ONLY_COPY = MOVES | {"Concat", "Pad", "Resize"}
+_BUG = "it met a case that it does not handle, which is a bug in npufit"
 
-Reasons = dict[str, str]  # why each rewrite did not help
+Refusals = dict[str, Declined]  # why each rewrite did not help; the empty key is about them all
+
+
+class Recipe(NamedTuple):
+    """A chain without its graph, by which a like operator gets the same chain with no search."""
+
+    rewrite: Rewrite
+    links: Mapping[int, Recipe]  # by the place of their operator among the rewrite's new nodes
+    findings: tuple[int, ...]  # of the change that it made
 
 
 @dataclass(frozen=True)
 class Chain:
-    """A rewrite, then those of the nodes that it made."""
-
     first: Candidate
-    patches: tuple[Patch, ...]
-    rewrites: tuple[Rewrite, ...]
-    change: Cost
-    obstacles: tuple[str, ...]  # the troubled operators that it makes and does not cure
-    leftover: Cost  # theirs
-    needs_data: bool = False  # it adds quantisation noise, which only the user's samples can judge
-    is_calibrated: bool = False
+    links: Mapping[int, Chain]
+    change: Score
+    obstacles: tuple[str, ...]  # the operators with findings that it makes and does not cure, in words
+    leftover: Score  # theirs
+    is_calibrated: bool = False  # its new tensors have their ranges from the user's samples
+
+    @property
+    def steps(self) -> list[Candidate]:
+        return [self.first, *(step for link in self.links.values() for step in link.steps)]
+
+    @property
+    def patches(self) -> list[Patch]:
+        return [step.patch for step in self.steps]
+
+    @property
+    def rewrite_ids(self) -> list[str]:
+        return list(dict.fromkeys(step.rewrite.id for step in self.steps))
+
+    @property
+    def needs_data(self) -> bool:
+        """Whether it adds quantisation noise, which only the user's samples can judge."""
+        return any(step.needs_data for step in self.steps)
 
     @property
     def grade(self) -> Grade:
         least = Grade.NOISE if self.needs_data or self.is_calibrated else Grade.EXACT
-        return max((least, *(rewrite.grade for rewrite in self.rewrites)), key=lambda grade: grade.rank)
+        return max((least, *(step.rewrite.grade for step in self.steps)), key=lambda grade: grade.rank)
+
+    @property
+    def recipe(self) -> Recipe:
+        links = {index: link.recipe for index, link in self.links.items()}
+        return Recipe(self.first.rewrite, links, self.change.findings)
 
 
 @dataclass(frozen=True)
-class Place:
+class _Path:
     """Where in a chain the search stands."""
 
     used: tuple[str, ...] = ()  # the rewrites that lead here
-    own: set[Node] | None = None  # deeper rewrites may take in only what the chain itself has made
-    check_link: Callable[[Chain], list[Entry]] | None = None  # applies a link if it passes its own check
-    is_calibrated: bool = False  # new tensors get their ranges from the user's samples
+    made: set[Node] = field(default_factory=set)  # a link may take in only these
 
 
-@dataclass
-class Lessons:
-    """What one search learns that spares the next some work. Models repeat their blocks."""
+_START = _Path()
 
-    winners: dict[Hashable, Rewrite | Reasons] = field(default_factory=dict)  # by the signature of an operator
-    checks: dict[Hashable, Any] = field(default_factory=dict)  # their outcomes
-    defeats: Counter[Hashable] = field(default_factory=Counter)  # by the kind of trouble
-    successes: Counter[Hashable] = field(default_factory=Counter)
-    has_given_up: bool = False  # on a trouble, for the defeats of its kind
-    wasted_effort: int = 0  # on operators that were not cured
+
+def neighbourhood_key(op: Op, ledger: Ledger, options: SearchOptions) -> Hashable:
+    """Equal for operators that the same chains will help. Models repeat their blocks, and rewrites their steps."""
+    producers = op.producers
+    neighbours = (
+        tuple((operator_key(one), one.name in options.keep) for one in side) for side in (producers, op.consumers)
+    )
+    sharing = tuple(one.only_consumer is None for one in (op, *producers))
+    return operator_key(op), *neighbours, sharing, *(rule.id for rule in ledger.verdict(op.node).findings)
+
+
+class ChainFinder:
+    """Searches for one operator, within a budget of its own. Each public method leaves the graph as it was."""
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        options: SearchOptions,
+        values: SampleValues | None = None,
+        bad_links: Collection[str] = (),
+    ) -> None:
+        """No link starts with a rewrite in `bad_links`. With the `values` of samples, the chains are calibrated."""
+        self._ledger, self._options, self._values, self._bad_links = ledger, options, values, bad_links
+        self._scheme = QuantScheme.of(ledger.judge.target.scheme)
+        self._nodes_tried = self._nodes_tried_in_links = 0
+        self._links: dict[Hashable, Recipe | None] = {}  # by neighbourhood
+        self._failures: Counter[Hashable] = Counter()  # by finding
+
+    def helpful(self, op: Op, refusals: Refusals, path: _Path = _START) -> Iterator[Chain]:
+        """The chains that are a gain: whole cures as they are found, and only then the partial ones."""
+        goal = _Goal(op, path, self._ledger, self._options)
+        untried = [one for one in goal.rewrites(refusals) if not path.used or one.id not in self._bad_links]
+        partial = []
+        for names in (self._options.preferred, goal.known_cures, [rewrite.id for rewrite in untried]):
+            for chain in self._gains([rewrite for rewrite in untried if rewrite.id in names], goal, refusals):
+                if not goal.is_met_by(chain):
+                    partial.append(chain)
+                    continue
+                yield chain
+                if chain.first.rewrite.grade is Grade.NOISE:
+                    return  # only its Q and DQ nodes are missing, and any other form of it would miss them too
+            untried = [rewrite for rewrite in untried if rewrite.id not in names]
+        yield from sorted(partial, key=lambda chain: (chain.change.findings, goal.rank(chain)))
+
+    def starting_with(self, rewrite: Rewrite, op: Op) -> Chain:
+        """The chain that starts with this rewrite, whether or not it helps. Raises Declined."""
+        with self._ledger.trial():
+            return self._apply(self._propose(rewrite, op, _START), _START, links=None)
+
+    def repeat(self, recipe: Recipe, op: Op) -> Chain:
+        """Raises Declined unless the recipe does for this operator what it did for its own."""
+        with self._ledger.trial():
+            return self._apply_recipe(recipe, op, _START)
+
+    def _gains(self, rewrites: Iterable[Rewrite], goal: _Goal, refusals: Refusals) -> Iterator[Chain]:
+        """Cheapest first. A rewrite's own cost is a floor for its chain, so the dear ones are rarely followed."""
+        queue = list(self._first_steps(rewrites, goal, refusals))
+        followed: set[Rewrite] = set()
+        is_nearly_cured = False
+        while queue:
+            # A form that meets the same refusal again is a step sideways, and there are many of those: they go last.
+            queue.sort(key=lambda chain: (goal.label in chain.obstacles, goal.rank(chain)))
+            chain = queue.pop(0)
+            rewrite = chain.first.rewrite
+            if self._is_too_slow(chain):
+                words = f"it writes {chain.change.elements:,} more values to memory"
+                refusals[rewrite.id] = Declined(words, Reason.NOT_WORTH_IT)
+            elif is_nearly_cured and goal.label in chain.obstacles:
+                return
+            elif rewrite not in followed and goal.may_follow(chain, len(followed)) and self._can_afford(chain.first):
+                followed.add(rewrite)
+                with self._ledger.trial():
+                    queue.append(self._apply(chain.first, goal.path, links=None, may_give_up=True))
+            else:
+                refusals[rewrite.id] = _no_gain(chain)
+                if goal.is_helped_by(chain):
+                    left = goal.score.plus(chain.change)
+                    is_nearly_cured |= left.suspected_fallbacks > 0 and max(left.faults, left.off_npu) <= 0
+                    yield chain
+
+    def _first_steps(self, rewrites: Iterable[Rewrite], goal: _Goal, refusals: Refusals) -> Iterator[Chain]:
+        for rewrite in rewrites:
+            try:
+                candidate = self._propose(rewrite, goal.op, goal.path)
+                is_small = sum(node.op not in QDQ for node in candidate.patch.added) <= MOST_NODES_FOR_A_SUSPICION
+                require(
+                    is_small or not goal.is_only_suspected, "it is too large for a mere suspicion", Reason.NOT_WORTH_IT
+                )
+                words = "the search has reached its limit; --use tries it all the same"
+                require(self._can_afford(candidate), words, Reason.NEEDS_OPTION)
+                self._nodes_tried += len(candidate.patch.added)
+                self._nodes_tried_in_links += len(candidate.patch.added) * bool(goal.path.used)
+                with self._ledger.trial():
+                    chain = self._apply(candidate, goal.path, links={})
+            except Declined as declined:
+                refusals[rewrite.id] = declined.copy()
+            else:
+                yield chain
+
+    def _propose(self, rewrite: Rewrite, op: Op, path: _Path) -> Candidate:
+        try:
+            parameters = self._ledger.judge.target.rewrite_parameters(self._ledger.verdict(op.node).findings)
+            candidate = propose(rewrite, op, self._scheme, self._values, parameters, may_guess=self._values is None)
+        except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+            # One rewrite that trips over an odd operator must not cost the user all the others.
+            raise Declined(f"{_BUG} ({type(error).__name__}: {first_line(error)})", Reason.BUG) from error
+        is_kept = any(one.name in self._options.keep for one in candidate.covered)
+        require(not is_kept, "--keep holds a node it needs", Reason.NEEDS_OPTION)
+        require(not path.used or path.made.issuperset(one.node for one in candidate.covered), "it reaches too far")
+        return candidate
+
+    def _apply(
+        self, candidate: Candidate, path: _Path, *, links: Mapping[int, Recipe] | None, may_give_up: bool = False
+    ) -> Chain:
+        """Applies a candidate and then the `links` for what it makes. Where they are None, they are searched for."""
+        ledger, start = self._ledger, self._ledger.change
+        replaced = self._replaced(candidate)
+        try:
+            made = ledger.apply(candidate.patch)
+        except InputError as error:
+            raise Declined(f"{_BUG} ({first_line(error)})", Reason.BUG) from error
+        deeper = _Path((*path.used, candidate.rewrite.id), set(made))
+        applied: dict[int, Chain] = {}
+        stuck, obstacles = Score(), list[str]()
+        for index, node in enumerate(made):
+            if not any(ledger.score(node).findings):
+                continue
+            op, link = ledger.graph.op(node), None
+            if links is None and not candidate.released:
+                link = self._apply_best_link(op, deeper)
+            elif links and index in links:
+                link = self._apply_recipe(links[index], op, deeper)
+            if link:
+                applied[index] = link
+                obstacles += link.obstacles
+                deeper.made.update(node for patch in link.patches for node in patch.added)
+                continue
+            obstacles.append(_label(op, ledger))
+            stuck = stuck.plus(ledger.score(node))
+            is_no_better = stuck.faults or stuck.off_npu >= max(1, replaced.off_npu)
+            if may_give_up and stuck.faults >= replaced.faults and is_no_better:
+                break
+        leftover = Score.total([stuck, *(link.leftover for link in applied.values())])
+        change, is_calibrated = ledger.change.minus(start), self._values is not None
+        return Chain(candidate, applied, change, tuple(dict.fromkeys(obstacles)), leftover, is_calibrated)
+
+    def _apply_recipe(self, recipe: Recipe, op: Op, path: _Path) -> Chain:
+        chain = self._apply(self._propose(recipe.rewrite, op, path), path, links=recipe.links)
+        require(chain.change.findings == recipe.findings, "it does something else here")
+        return chain
+
+    def _apply_best_link(self, op: Op, path: _Path) -> Chain | None:
+        ledger, patch_count = self._ledger, self._ledger.patch_count
+        key = neighbourhood_key(op, ledger, self._options), len(path.used)
+        if recipe := self._links.get(key):
+            with suppress(Declined):
+                return self._apply_recipe(recipe, op, path)
+            ledger.undo_to(patch_count)
+        elif key in self._links:
+            return None
+        # Operators with the same findings tend to be all curable or all hopeless.
+        finding = op.type, op.is_quantized, len(path.used), *(rule.id for rule in ledger.verdict(op.node).findings)
+        if self._failures[finding] >= _MOST_FAILURES_OF_A_FINDING or self._nodes_tried_in_links > _MOST_NODES_IN_LINKS:
+            return None
+        link = next(self.helpful(op, {}, path), None)
+        self._links[key] = link.recipe if link else None
+        self._failures[finding] += -_MOST_FAILURES_OF_A_FINDING if link else 1
+        for patch in link.patches if link else ():
+            ledger.apply(patch)
+        return link
+
+    def _replaced(self, candidate: Candidate) -> Score:
+        return Score.total(self._ledger.score(one.node) for one in candidate.covered)
+
+    def _is_too_slow(self, chain: Chain) -> bool:
+        """Only a fault or the user's wish is worth a form that is slower than the CPU."""
+        replaced, is_asked_for = self._replaced(chain.first), chain.first.rewrite.id in self._options.named
+        return not replaced.faults and not is_asked_for and is_slower_than_the_cpu(replaced, chain.change)
+
+    def _can_afford(self, candidate: Candidate) -> bool:
+        is_asked_for = candidate.rewrite.id in self._options.named
+        return is_asked_for or self._nodes_tried + len(candidate.patch.added) <= _MOST_NODES
+
+
+class _Goal:
+    """The findings of one operator: which rewrites may be tried on it, in what order, and when it is cured."""
+
+    def __init__(self, op: Op, path: _Path, ledger: Ledger, options: SearchOptions) -> None:
+        self.op, self.path, self._ledger, self._options = op, path, ledger, options
+        self._findings, self.score = ledger.verdict(op.node).findings, ledger.score(op.node)
+        self.label = _label(op, ledger)
+        self.known_cures = [name for rule in self._findings for name in rule.rewrites]
+        self.is_only_suspected = not any(self.score._replace(suspected_fallbacks=0).findings)
+
+    def rewrites(self, refusals: Refusals) -> list[Rewrite]:
+        """Those to try. Those that an option rules out go into `refusals`."""
+        options, preferred = self._options, self._options.preferred
+        measured = [rule for rule in self._findings if rule.evidence == "measured"]
+        has_evidence = not self.path.used and any(rule.kind in ("wrong-result", "crash") for rule in measured)
+        # Another form of the same computation would lose the same accuracy, and merely escape the rule.
+        is_only_loss = self.score.losses and not any(self.score._replace(losses=0, measured_losses=0).findings)
+        is_wiped_out = any(rule.fails and "narrowest_input_steps" in rule.when for rule in self._findings)
+        needs_known_cure = is_wiped_out or (is_only_loss and (self.known_cures or not measured))
+        allowed = []
+        for rewrite in rewrites_for(self.op.type):
+            is_named = rewrite.id in self.known_cures or rewrite.id in preferred
+            needs_a_name = needs_known_cure or (rewrite.needs_evidence and not has_evidence)
+            if rewrite.id in self.path.used or (needs_a_name and not is_named):
+                continue
+            if words := options.ruling_out(rewrite):
+                refusals[rewrite.id] = Declined(words, Reason.NEEDS_OPTION)
+            else:
+                allowed.append(rewrite)
+        return allowed
+
+    def rank(self, chain: Chain) -> tuple[int, ...]:
+        """The order in which chains are followed and offered."""
+        name = chain.first.rewrite.id
+        # One step of difference can grow into many through later layers, so integer values stay exact where they can.
+        # Data that is only moved stays exact too: a device would round it in the Conv or MatMul that stood in.
+        should_stay_exact = self.op.is_quantized or self.op.type in _ONLY_COPY
+        noise = chain.grade.rank if should_stay_exact else max(chain.grade.rank, Grade.ROUNDING.rank)
+        # Curing one node of a spelt-out norm by itself would spoil the fusion that cures them all.
+        taken_in = sum(any(self._ledger.score(one.node).findings) for one in chain.first.covered)
+        is_unasked, is_unknown = name not in self._options.preferred, name not in self.known_cures
+        return chain.needs_data, is_unasked, is_unknown, noise, -taken_in, chain.change.cost
+
+    def may_follow(self, chain: Chain, followed: int) -> bool:
+        """Whether to look for the links of a first step, when so many others have been `followed`."""
+        depth = len(self.path.used) + 1
+        if not chain.obstacles or depth >= _LONGEST_CHAIN or (depth > 1 and followed >= _MOST_FOLLOWED_FOR_A_LINK):
+            return False
+        if self.is_only_suspected and (depth >= _LONGEST_CHAIN_FOR_A_SUSPICION or chain.change.off_npu > 0):
+            return False
+        return self.label not in chain.obstacles or chain.change.off_npu <= _MOST_COPIES_OF_A_FINDING
+
+    def is_helped_by(self, chain: Chain) -> bool:
+        """A suspected fault of the user's own operator counts only on request."""
+        change = chain.change
+        if change.suspected_faults < 0 and not self.path.used and not self._options.suspicions:
+            change = change._replace(suspected_faults=0)
+        return change.is_gain
+
+    def is_met_by(self, chain: Chain) -> bool:
+        """A form that the user or a rule names may leave a suspected fallback."""
+        left = self.score.plus(chain.change)
+        is_named = chain.first.rewrite.id in (*self.known_cures, *self._options.preferred)
+        if is_named and not self.is_only_suspected:
+            left = left._replace(suspected_fallbacks=0)
+        # Curing its neighbours too can outweigh in the sum what the chain itself leaves wrong.
+        return max(left.findings) <= 0 and not (chain.leftover.faults or chain.leftover.off_npu)
+
+
+def _label(op: Op, ledger: Ledger) -> str:
+    """An operator with its first finding, such as `Log (RULE)`."""
+    findings = ledger.verdict(op.node).findings
+    return f"{op.node.op} ({findings[0].id})" if findings else op.node.op
+
+
+def _no_gain(chain: Chain) -> Declined:
+    if not chain.obstacles:
+        return Declined("it does no good here")
+    return Declined(
+        f"it leads to {', '.join(chain.obstacles[:_OBSTACLES_SHOWN])}, which is no better", Reason.NO_BETTER
+    )

@@ -19,11 +19,12 @@ from npufit.numerics.usability import OutputTally
 from npufit.search.result import Equivalence
 
 _MAX_KEPT_BYTES = 2**26  # of the original's results; later ones are computed again for each comparison
+UNCHANGED = Equivalence("identical", "No node changed.", 0.0)
 _LOCAL = "Each rewrite passed its own check."
 
 
 @dataclass(frozen=True)
-class Compared:
+class ComparedOutputs:
     equivalence: Equivalence
     differing: tuple[str, ...] = ()  # outputs
     is_close: bool = False  # they differ, but by no more than a good 8-bit model does
@@ -33,7 +34,7 @@ class _OriginalError(Exception):
     """The original does not run."""
 
 
-class Comparison:
+class EquivalenceCheck:
     """Compares other graphs with the original, a sample at a time."""
 
     def __init__(self, original: Graph, samples: Sequence[Feeds]) -> None:
@@ -51,7 +52,7 @@ class Comparison:
     def __call__(self, changed: Graph) -> Equivalence:
         return self.in_detail(changed).equivalence
 
-    def in_detail(self, changed: Graph) -> Compared:
+    def in_detail(self, changed: Graph) -> ComparedOutputs:
         graph = self._original
         totals = dict.fromkeys(graph.outputs, Difference())
         tallies = {name: OutputTally(graph, name) for name in graph.outputs}
@@ -67,17 +68,13 @@ class Comparison:
                         tallies[name].add(feeds, *(in_real_numbers(one, stated_grid(graph, name)) for one in pair))
         except _OriginalError as error:
             detail = f"The whole model could not be compared: {error}. {_LOCAL}"
-            return Compared(Equivalence("local-only", detail, compared=0.0))
+            return ComparedOutputs(Equivalence("local-only", detail, compared=0.0))
         except RunError as error:
             detail = f"ONNX Runtime cannot run the result: {first_line(error)}."
-            return Compared(Equivalence("differs", detail, math.inf), graph.outputs)
+            return ComparedOutputs(Equivalence("differs", detail, math.inf), graph.outputs)
         differing = tuple(name for name, total in totals.items() if total.beyond)
         is_close = is_gradable and all(tallies[name].on_worst_sample().grade == "close" for name in differing)
-        return Compared(self._described(totals), differing, is_close)
-
-    def starting_from(self, other: Graph) -> "Comparison":
-        """With another original, on the same data."""
-        return Comparison(other, self._given)
+        return ComparedOutputs(self._described(totals), differing, is_close)
 
     def noise(self, changed: Graph) -> Equivalence:
         loss = measure_loss(self._original, changed, self._given)

@@ -1,108 +1,79 @@
-"""What each operator costs on the target, kept up to date while patches come and go."""
+"""The verdict and the score of each operator, kept up to date while patches are applied and undone."""
 
-from __future__ import annotations
-
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from npufit.graph import Graph, Node, Op, Patch
-from npufit.graph.work import operations
 from npufit.prediction.judge import Judge, Verdict
 from npufit.prediction.prediction import is_judged, own_verdicts
+from npufit.search.objective import Score, operator_score
 
-# In multiply-accumulates: starting a layer at all, and moving one element through memory.
-_PRICE_OF_A_NODE = 20_000
-_PRICE_OF_AN_ELEMENT = 4
-_SLOW_FACTOR = 8
 _REACH = 2  # how many operators away a rule can look, patterns aside
-
-
-class Cost(NamedTuple):
-    """Worst first, so that costs compare as tuples."""
-
-    faults: int = 0  # wrong results and crashes
-    dangers: int = 0  # suspected ones
-    off_npu: int = 0  # on the CPU, or placed by no rule at all
-    doubts: int = 0  # suspected fallbacks
-    losses: int = 0  # of accuracy
-    price: int = 0
-    work: int = 0
-    operators: int = 0
-    elements: int = 0  # written to memory
-
-    @classmethod
-    def total(cls, costs: Iterable[Cost]) -> Cost:
-        return cls(*map(sum, zip(*costs)))
-
-    def plus(self, other: Cost, sign: int = 1) -> Cost:
-        return Cost(*[mine + sign * theirs for mine, theirs in zip(self, other)])
-
-    @property
-    def harm(self) -> tuple[int, ...]:
-        return self.faults, self.dangers, self.off_npu, self.doubts, self.losses
-
-
-NOTHING = Cost()
-
-
-@dataclass(frozen=True)
-class Entry:
-    """One applied patch, with all that is needed to take it back."""
-
-    undo: Patch
-    change: Cost
-    replaced: dict[Node, tuple[Verdict, Cost] | None]
+_ZERO = Score()
+_Entry = tuple[Verdict, Score]
 
 
 class Ledger:
     def __init__(self, graph: Graph, judge: Judge) -> None:
         self.graph, self.judge = graph, judge
-        self.effort = 0  # nodes tried so far: a measure of time that is the same on every machine
-        self._accounts = {node: self._assess(node, verdict) for node, verdict in own_verdicts(graph, judge)}
+        self.change = _ZERO  # that all the applied patches make
+        self._entries = {node: self._entry(node, verdict) for node, verdict in own_verdicts(graph, judge)}
+        self._undoing: list[tuple[Patch, Score, dict[Node, _Entry | None]]] = []
 
-    def cost(self, node: Node) -> Cost:
-        account = self._accounts.get(node)
-        return account[1] if account else NOTHING
+    def score(self, node: Node) -> Score:
+        entry = self._entries.get(node)
+        return entry[1] if entry else _ZERO
 
     def verdict(self, node: Node) -> Verdict:
-        return self._accounts[node][0]
+        return self._entries[node][0]
 
-    def apply(self, patch: Patch) -> Entry:
-        self.effort += len(patch.added)
+    @property
+    def patch_count(self) -> int:
+        return len(self._undoing)
+
+    def apply(self, patch: Patch) -> tuple[Node, ...]:
+        """Applies a patch, judges the operators around it again, and returns the new nodes."""
         affected = self.around(patch.removed)
         undo = self.graph.apply(patch)
-        replaced: dict[Node, tuple[Verdict, Cost] | None] = {}
+        replaced: dict[Node, _Entry | None] = {}
+        self._undoing.append((undo, self.change, replaced))
 
-        def reassess(nodes: Iterable[Node]) -> None:
+        def judge_again(nodes: Iterable[Node]) -> None:
             for node in nodes:
-                if node not in replaced:
-                    replaced[node] = self._accounts.pop(node, None)
-                    if node in self.graph.positions and is_judged(self.graph, node):
-                        self._accounts[node] = self._assess(node, self.judge(self.graph.op(node)))
+                if node in replaced:
+                    continue
+                before, replaced[node] = self.score(node), self._entries.pop(node, None)
+                if node in self.graph.positions and is_judged(self.graph, node):
+                    self._entries[node] = self._entry(node, self.judge(self.graph.op(node)))
+                if (after := self.score(node)) != before:
+                    self.change = self.change.plus(after).minus(before)
 
-        reassess((*undo.added, *undo.removed, *affected))
-        reassess(self.around(undo.removed))
-        change = NOTHING
-        for node, account in replaced.items():
-            before, after = account[1] if account else NOTHING, self.cost(node)
-            if before != after:
-                change = change.plus(after).plus(before, -1)
-        return Entry(undo, change, replaced)
+        judge_again((*undo.added, *undo.removed, *affected))
+        judge_again(self.around(undo.removed))
+        return undo.removed
 
-    def revert(self, entries: list[Entry]) -> None:
-        while entries:
-            entry = entries.pop()
-            self.graph.apply(entry.undo)
-            for node, account in entry.replaced.items():
-                if account:
-                    self._accounts[node] = account
+    def undo_to(self, patch_count: int) -> None:
+        while len(self._undoing) > patch_count:
+            undo, self.change, replaced = self._undoing.pop()
+            self.graph.apply(undo)
+            for node, entry in replaced.items():
+                if entry:
+                    self._entries[node] = entry
                 else:
-                    self._accounts.pop(node, None)
+                    self._entries.pop(node, None)
+
+    @contextmanager
+    def trial(self) -> Iterator[None]:
+        """Undoes whatever is applied inside it."""
+        patch_count = self.patch_count
+        try:
+            yield
+        finally:
+            self.undo_to(patch_count)
 
     def around(self, nodes: Iterable[Node]) -> list[Node]:
         """The operators whose verdict can depend on these nodes."""
-        ops = [self.graph.op(node) for node in nodes if node in self._accounts]
+        ops = [self.graph.op(node) for node in nodes if node in self._entries]
         found: dict[Op, None] = {}
         for op in ops:
             for rule in self.verdict(op.node).rules:
@@ -117,29 +88,11 @@ class Ledger:
             found.update(dict.fromkeys((*before, *after)))
         return [op.node for op in found]
 
-    def _assess(self, node: Node, verdict: Verdict) -> tuple[Verdict, Cost]:
+    def _entry(self, node: Node, verdict: Verdict) -> _Entry:
         op = self.graph.op(node)
         # An Identity that a rewrite leaves behind is bypassed as soon as the rewrite is accepted.
         if node.op == "Identity" and node.origin != node.name and not self.graph.type(node.inputs[0]).container:
             is_through = op.inputs[0].is_graph_input and op.output.name in self.graph.output_set
             if not is_through:
-                return verdict, NOTHING
-        known = [rule.kind for rule in verdict.findings if rule.evidence != "inferred"]
-        suspected = [rule.kind for rule in verdict.findings if rule.evidence == "inferred"]
-        has_rules = bool(self.judge.target.family_name)
-        is_blind = verdict.placement == "unknown" and has_rules and "fallback" not in suspected
-        work = 0 if verdict.placement == "folded" or self.graph.is_constant(node) else operations(op)
-        moved = (op.output, *(tensor for tensor in op.inputs if tensor.is_constant and op.type != "Gather"))
-        price = work and work + _PRICE_OF_AN_ELEMENT * sum(tensor.type.size or 0 for tensor in moved)
-        is_slow = verdict.placement in ("hybrid", "gpu") or "slow" in known
-        return verdict, Cost(
-            faults="wrong-result" in known or "crash" in known,
-            dangers="wrong-result" in suspected or "crash" in suspected,
-            off_npu=verdict.placement == "cpu" or is_blind,
-            doubts="fallback" in suspected and verdict.placement != "cpu",
-            losses="accuracy" in known,
-            price=(price + _PRICE_OF_A_NODE) * (_SLOW_FACTOR if is_slow else 1),
-            work=work,
-            operators=1,
-            elements=work and (op.output.type.size or 0),
-        )
+                return verdict, _ZERO
+        return verdict, operator_score(op, verdict, self.judge)

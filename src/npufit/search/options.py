@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from npufit.errors import InputError, did_you_mean
 from npufit.graph import Graph
 from npufit.graph.validation import require_nodes
-from npufit.rewrites.registry import all_rewrites
+from npufit.rewrites.registry import Grade, Rewrite, all_rewrites
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,14 @@ class SearchOptions:
     def forced(self) -> dict[str, str]:
         """Node name to rewrite."""
         return {node: name for name, _, node in (entry.partition("@") for entry in self.use) if node}
+
+    def ruling_out(self, rewrite: Rewrite) -> str | None:
+        """Why the options do not allow a rewrite, in words."""
+        if rewrite.id in self.forbid:
+            return "--forbid rules it out"
+        if rewrite.grade is Grade.APPROXIMATE and not self.approximate and rewrite.id not in self.preferred:
+            return "it is approximate; --approximate allows it"
+        return None
 
     def validate(self, graph: Graph) -> None:
         used = self.named

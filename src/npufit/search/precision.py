@@ -30,8 +30,8 @@ from npufit.numerics.tolerances import (
 )
 from npufit.prediction.judge import Judge, Verdict
 from npufit.rewrites.bounds import Bounds
-from npufit.rewrites.hostile import Draw, Hostile, made_up
-from npufit.rewrites.reasons import Declined
+from npufit.rewrites.hostile import HostileInputs, Sampler, plausible_values
+from npufit.rewrites.reasons import Declined, Reason
 
 _BITS = {"int8": 8, "int16": 16}
 _PIXELS = 255
@@ -39,16 +39,8 @@ _TAKE_SETTINGS = frozenset({"Resize", "Upsample", "Clip", "Pow"})  # their const
 _FINEST_STEP = 1e-37  # float32 cannot divide by less
 
 
-class Imprecise(Declined):
-    """A form is equal on ONNX Runtime, but not in the device's precision."""
-
-
-class Noisy(Imprecise):
-    """In fixed point it is further off than a form should be, but not ruined: the model's outputs may not show it."""
-
-
 @dataclass(frozen=True)
-class Placed:
+class PlacedGraph:
     """A piece of a model, and where each of its nodes runs."""
 
     graph: Graph
@@ -56,7 +48,7 @@ class Placed:
     fused: frozenset[Node]  # the vendor merges them with their neighbours, and never stores their results
 
     @classmethod
-    def of(cls, graph: Graph, verdict: Callable[[Node], Verdict]) -> Placed:
+    def of(cls, graph: Graph, verdict: Callable[[Node], Verdict]) -> PlacedGraph:
         verdicts = {op.node: verdict(op.node) for op in graph.ops()}
         on_npu = frozenset(node for node, one in verdicts.items() if one.placement != "cpu")
         fused = {node for node, one in verdicts.items() if is_fused(one)}
@@ -74,12 +66,12 @@ def is_fused(verdict: Verdict) -> bool:
     return any(rule.pattern and rule.placement for rule in verdict.rules)
 
 
-class Device:
+class DevicePrecision:
     """The precision in which a model's float tensors are held, and which of them the NPU holds from the start."""
 
     def __init__(self, graph: Graph, judge: Judge, verdicts: Iterable[tuple[Node, Verdict]]) -> None:
-        target, has_codes = judge.target, any(op.is_quantized for op in graph.ops())
-        self._precision = target.family.float_precision if has_codes else target.precision
+        target, is_quantized = judge.target, any(op.is_quantized for op in graph.ops())
+        self._precision = target.family.float_precision if is_quantized else target.precision
         self._outputs = graph.output_set
         self._made, read_by_cpu, read = set[str](), set(graph.outputs), set[str]()
         for node, verdict in verdicts:
@@ -87,11 +79,11 @@ class Device:
             self._made.update(() if verdict.placement == "cpu" else node.outputs)
         self._read = read - read_by_cpu
 
-    def move(self, before: Placed, after: Placed, *, is_rewrite: bool = True) -> Move | None:
-        """None when there is nothing to simulate. A quantised piece states its own rounding, which is verified."""
+    def check_of(self, before: PlacedGraph, after: PlacedGraph, *, is_rewrite: bool = True) -> PrecisionCheck | None:
+        """The check of a change. None when there is nothing to simulate: a quantised piece states its own rounding."""
         ops, precision = list(after.graph.ops()), self._precision
-        has_codes = any(tensor.is_quantized for op in ops for tensor in (*op.inputs, *op.outputs))
-        if precision is None or precision == "float32" or has_codes or not after.on_npu:
+        is_quantized = any(tensor.is_quantized for op in ops for tensor in (*op.inputs, *op.outputs))
+        if precision is None or precision == "float32" or is_quantized or not after.on_npu:
             return None
         held = self._made.intersection(before.graph.inputs) | self._read.intersection(before.graph.outputs)
         if held >= before.graph.inputs.keys() and all(op.type in MOVES for op in ops):
@@ -99,16 +91,16 @@ class Device:
         # A whole network loses some accuracy in fixed point, and the user has chosen that for its own operators.
         is_strict = is_rewrite or precision == "float16"
         tolerated = (MOVE_ERROR, CLOSE_ERROR) if is_strict else (RUINED_ERROR, RUINED_ERROR)
-        return Move(precision, before, after, frozenset(held), self._outputs, *tolerated)
+        return PrecisionCheck(precision, before, after, frozenset(held), self._outputs, *tolerated)
 
 
 @dataclass(frozen=True)
-class Move:
-    """From one placed piece to another. Each check raises Imprecise when the device would lose the result by it."""
+class PrecisionCheck:
+    """Compares a piece before and after a change. Raises Declined when the device would lose the result by it."""
 
     precision: Precision
-    before: Placed
-    after: Placed
+    before: PlacedGraph
+    after: PlacedGraph
     held: frozenset[str]  # the inputs and outputs that are rounded in any case, by their other side
     model_outputs: frozenset[str]
     tolerated: float  # in its own results
@@ -116,32 +108,34 @@ class Move:
 
     @cached_property
     def key(self) -> tuple[object, ...]:
-        """Equal for two moves of the same structure only if they are the same check."""
+        """Equal for two checks of the same structure only if they are the same."""
         edges = (*self.before.graph.inputs, *self.before.graph.outputs)
         return self.before.places, self.after.places, *((one in self.held, one in self.model_outputs) for one in edges)
 
-    def check(self, feeds: Feeds) -> None:
-        """On one of the user's samples."""
+    def on_sample(self, feeds: Feeds) -> None:
         if error := self._error(feeds, FLOAT16_MAX / RANGE_MARGIN):
-            refusal = Noisy if self.precision in _BITS and error < RUINED_ERROR else Imprecise
-            raise refusal(self._reason(error, "your sample data"))
+            is_slight = self.precision in _BITS and error < RUINED_ERROR
+            reason = Reason.SLIGHTLY_IMPRECISE if is_slight else Reason.IMPRECISE
+            raise Declined(self._words(error, "your sample data"), reason)
 
-    def check_without_samples(self, reaching: Mapping[str, Bounds]) -> None:
+    def on_made_up_values(self, reaching: Mapping[str, Bounds]) -> None:
         """On values as large as pixels, and smaller ones. Integers, which may be ids, are larger."""
         piece = self.before.graph
-        hostile, ordinary = Hostile(piece, reaching), random_inputs(piece)
+        hostile, ordinary = HostileInputs(piece, reaching), random_inputs(piece)
 
-        def error(draw: Draw) -> float:
+        def error(draw: Sampler) -> float:
             return self._error(hostile.feeds(draw, ordinary, 0), FLOAT16_MAX)
 
         if self.precision == "float16":
-            worst = max(error(made_up(size, is_signed=size < _PIXELS)) for size in (1 / _PIXELS, 1, _PIXELS))
+            worst = max(error(plausible_values(size, is_signed=size < _PIXELS)) for size in (1 / _PIXELS, 1, _PIXELS))
         else:
-            # A grid follows the values' size. The kinder sign decides: a divisor near zero may never come.
-            worst = error(made_up(1, is_signed=True)) and error(made_up(1, is_signed=False))
-            worst = math.inf if self._has_readers and error(made_up(8, is_signed=True)) == math.inf else worst
+            # The step follows the values' size. The kinder sign decides: a divisor near zero may never come.
+            worst = error(plausible_values(1, is_signed=True)) and error(plausible_values(1, is_signed=False))
+            worst = math.inf if self._has_readers and error(plausible_values(8, is_signed=True)) == math.inf else worst
         if worst:
-            raise Imprecise(self._reason(worst, "made-up values; --inputs may show that yours are kinder"))
+            raise Declined(
+                self._words(worst, "made-up values; --inputs may show that yours are kinder"), Reason.IMPRECISE
+            )
 
     @property
     def _has_readers(self) -> bool:
@@ -151,7 +145,7 @@ class Move:
         """As the device would give them."""
         return self._run(self.after, self._given(feeds), FLOAT16_MAX / RANGE_MARGIN)
 
-    def _reason(self, error: float, data: str) -> str:
+    def _words(self, error: float, data: str) -> str:
         state = f"{error:.0%} off" if error < math.inf else "out of range"
         way_out = "; --precision int16 may allow it" * (self.precision == "int8")
         return f"in {self.precision} on the NPU its result is {state}, on {data}{way_out}"
@@ -160,7 +154,7 @@ class Move:
         """Of the worst output that is beyond what is tolerated, or else 0."""
         graph, given = self.before.graph, self._given(feeds)
         try:
-            expected = self._run(Placed(graph, frozenset(), frozenset()), given, largest)
+            expected = self._run(PlacedGraph(graph, frozenset(), frozenset()), given, largest)
         except RunError:
             return 0.0
         after = self._errors(self.after, given, expected, largest)
@@ -174,7 +168,7 @@ class Move:
         given = {name: feeds[name] for name in self.before.graph.inputs}
         return given | {name: self._rounded(given[name], FLOAT16_MAX) for name in self.held & given.keys()}
 
-    def _errors(self, piece: Placed, given: Feeds, expected: Feeds, largest: float) -> list[float]:
+    def _errors(self, piece: PlacedGraph, given: Feeds, expected: Feeds, largest: float) -> list[float]:
         graph, errors = self.before.graph, []
         try:
             actual = self._run(piece, given, largest)
@@ -189,7 +183,7 @@ class Move:
             errors.append(max(damage(*pair) for pair in [(wanted, got), *pairs]))
         return errors
 
-    def _run(self, piece: Placed, given: Feeds, largest: float) -> Feeds:
+    def _run(self, piece: PlacedGraph, given: Feeds, largest: float) -> Feeds:
         graph, values = piece.graph, dict(given)
         is_rounded = set(self.held & given.keys())
         last_reader = {name: node for node in graph.nodes for name in node.reads}
@@ -210,7 +204,7 @@ class Move:
         return {name: graph.value(name) if name in graph.weights else values[name] for name in graph.outputs}
 
     def _rounded(self, values: Array, largest: float) -> Array:
-        """In fixed point, on the symmetric grid that calibration would choose, unsigned where it can be."""
+        """In fixed point, with the symmetric scale that calibration would choose, unsigned where it can be."""
         if not is_real(values) or not values.size:
             return values
         low, high = float(values.min()), float(values.max())
@@ -220,12 +214,12 @@ class Move:
                 is_inside = -largest <= low and high <= largest
                 return halves if is_inside else np.where(np.abs(values) > largest, values * np.inf, halves)
             reach = max(-low, high)
-            if not math.isfinite(reach):  # a grid holds neither an infinity nor NaN
+            if not math.isfinite(reach):  # fixed point holds neither an infinity nor NaN
                 reach = peak(values)
                 values = np.nan_to_num(values, posinf=reach, neginf=-reach)
                 low = float(values.min())
             step = reach / (2 ** (_BITS[self.precision] - int(low < 0)) - 1)
             if step < _FINEST_STEP:
                 return values
-            codes = np.asarray(values / step)
-            return np.asarray(np.multiply(np.rint(codes, out=codes), step, out=codes))
+            steps = np.asarray(values / step)
+            return np.asarray(np.multiply(np.rint(steps, out=steps), step, out=steps))

@@ -1,13 +1,13 @@
 """The parts of the result of `fix`. These objects are also its JSON."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
 from npufit.numerics.loss import Loss
 
 
-class Limit(Struct):
+class TensorRange(Struct):
     """The form is right only while this tensor stays in this range. Every sample stays well inside it."""
 
     tensor: str
@@ -27,14 +27,28 @@ class AppliedRewrite(Struct):
     added_operations: int
     largest_error: float  # in its own check
     error_in_steps: bool
-    limits: list[Limit] = []  # none when it is right for every value that can reach it
+    limits: list[TensorRange] = []  # none when it is right for every value that can reach it
 
 
 class LeftOver(Struct):
     node: str
     op: str
     rules: list[str]
-    reasons: dict[str, str]  # by rewrite; the empty key holds a reason that is about them all
+    reasons: dict[str, str]  # by rewrite, the most useful first; the empty key holds one about them all
+
+
+class AdviceLine(NamedTuple):
+    """In the JSON it is one string, which is indented if it is to be pasted."""
+
+    text: str
+    is_to_paste: bool = False
+
+    @classmethod
+    def from_stored(cls, line: str) -> "AdviceLine":
+        return cls(line.removeprefix("  "), line.startswith("  "))
+
+    def as_stored(self) -> str:
+        return f"  {self.text}" if self.is_to_paste else self.text
 
 
 class Equivalence(Struct):

@@ -1,245 +1,94 @@
-"""Cures one operator: takes the best chain of rewrites that passes its check, and leaves it applied."""
+"""The search, in four steps: normalise, list each operator's verified chains, select among them, verify the whole.
 
-from __future__ import annotations
+A cure that fails the last step is banned, and the selection is made again. An operator whose next cure fails
+too is left as it is.
+"""
 
-import itertools
-import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from npufit.graph import Graph, Node, Op
-from npufit.graph.features.ranges import WIPES_OUT, would_wipe_out
-from npufit.graph.op_types import RELABELS
+from npufit.errors import InputError
+from npufit.graph import Graph, Op
+from npufit.graph.work import operations
 from npufit.numerics.reference import Feeds
-from npufit.rewrites.bounds import Bounds
-from npufit.rewrites.cleanup.folding import bypass
-from npufit.rewrites.readers import with_readers
-from npufit.rewrites.reasons import Declined
-from npufit.rewrites.registry import Grade, Rewrite, all_rewrites, require, rewrites_for
+from npufit.prediction.judge import Judge
+from npufit.prediction.prediction import as_imported
+from npufit.rewrites.reasons import Declined, Reason
 from npufit.rewrites.sample_values import SampleValues
-from npufit.rewrites.verify import Agreement, OutOfRange, TooNoisy, after_graph, before_graph, verify
-from npufit.search.chains import Chain, Lessons, Place, Reasons
-from npufit.search.checking import Check
-from npufit.search.growing import Grower
-from npufit.search.ledger import Entry, Ledger
+from npufit.search.chains import Refusals
+from npufit.search.cures import Cure
+from npufit.search.equivalence import UNCHANGED, EquivalenceCheck
+from npufit.search.every_sample import ruined_by_moving
+from npufit.search.normal_forms import NormalForm, normal_forms, untouched
+from npufit.search.objective import WORTH_A_PARTITION
 from npufit.search.options import SearchOptions
-from npufit.search.precision import Device, Move, Noisy, Placed
-from npufit.search.result import AppliedRewrite, Limit
-
-NEEDS_INPUTS = "the cure adds quantisation noise, so it needs sample data from --inputs"
-
-
-@dataclass(frozen=True)
-class Cure:
-    node: Node
-    root: str  # the node of the graph at the search's start that `node` is, or was made for
-    chain: Chain
-    cured: tuple[str, ...]  # the rules that spoke against the node
-    added: tuple[str, ...]  # node names
-    before: Graph
-    after: Graph
-    agreement: Agreement
-    limits: Mapping[str, Bounds]  # it is right only while these tensors stay inside, as the samples do
-    move: Move | None  # what the device's precision makes of it
+from npufit.search.result import Equivalence
+from npufit.search.selection import MAKES_IT_WORSE, Selection, Selector
+from npufit.search.whole_model import is_optional, judge_cures
 
 
 @dataclass(frozen=True)
-class _Checked:
-    entries: list[Entry]
-    before: Graph
-    after: Graph
-    agreement: Agreement
-    limits: Mapping[str, Bounds]
-    move: Move | None
+class SearchResult:
+    cleanups: tuple[str, ...]
+    selection: Selection
+    equivalence: Equivalence
+    ruin: Declined | None = None  # of an operator that the clean-ups alone take from the CPU
 
 
-# In nodes tried. After so much effort in vain, only small cures are still looked for, except for faults.
-_EFFORT_FOR_ONE, _WASTE_ALLOWED, _EFFORT_WHEN_TIRED = 30_000, 60_000, 600
-_NOISY_FORMS_TRIED = 2  # then the noise is more likely the operator's than the form's
-
-Veto = Callable[[Op, Chain], str | None]
-
-
-class Search:
-    def __init__(self, ledger: Ledger, options: SearchOptions, values: SampleValues | None, lessons: Lessons) -> None:
-        self.ledger, self.graph = ledger, ledger.graph
-        self.options, self.values, self.lessons = options, values, lessons
-        self._device = Device(self.graph, ledger.judge, ((op.node, ledger.verdict(op.node)) for op in self.graph.ops()))
-        self._grower = Grower(ledger, options, values, lessons)
-        self.reasons: dict[Node, Reasons] = {}  # of the operators that were not cured
-        self.roots: dict[str, str] = {}  # for each new node, by name
-        self._failed_among: dict[Node, set[Node]] = {}  # it is tried again only when a neighbour has changed
-
-    def is_troubled(self, node: Node) -> bool:
-        cost = self.ledger.cost(node)
-        # Nothing is plainer than a Reshape, so a doubt about one cannot be rewritten away.
-        is_suspected = (cost.doubts and node.op not in RELABELS) or (cost.dangers and self.options.suspicions)
-        return bool(cost.faults or cost.off_npu or cost.losses or is_suspected)
-
-    def cure(self, op: Op, veto: Veto, forced: str | None = None) -> Cure | None:
-        """`veto` may turn a chain down for what it does to the model as a whole."""
-        has_failed = not forced and op.node in self._failed_among
-        if has_failed and self._failed_among[op.node] == set(self.ledger.around([op.node])):
-            return None
-        start = self.ledger.effort
-        is_patient = self.lessons.wasted_effort < _WASTE_ALLOWED or self.ledger.cost(op.node).faults
-        self._grower.effort_limit = start + (_EFFORT_FOR_ONE if is_patient else _EFFORT_WHEN_TIRED)
-        cure = self._first_that_passes(op, veto, forced)
-        if cure is None and self.ledger.effort > start:
-            self.lessons.wasted_effort += self.ledger.effort - start
-            self._failed_among[op.node] = set(self.ledger.around([op.node]))
-        return cure
-
-    def _first_that_passes(self, op: Op, veto: Veto, forced: str | None) -> Cure | None:
-        reasons = self.reasons[op.node] = {}
-        chains = self._forced(op, forced, reasons) if forced else self._grower.helpful(op, Place(), reasons)
-        noisy: dict[Rewrite, None] = {}
-        doubtful: dict[Rewrite, Chain] = {}
-        imprecise = 0
-        for found in itertools.chain(chains, self._calibrated(op, noisy, reasons)):
-            for chain in self._with_careful_retry(op, found):
-                if objection := veto(op, chain):
-                    reasons[chain.first.rewrite.id] = objection
-                    break
-                try:
-                    return self._accept(op, chain)
-                except OutOfRange as reason:
-                    reasons[chain.first.rewrite.id] = f"{reason}; --inputs can show that such values never reach it"
-                    doubtful.setdefault(chain.first.rewrite, chain)
-                except Declined as reason:
-                    reasons[chain.first.rewrite.id] = str(reason)
-                    if isinstance(reason, TooNoisy):
-                        noisy[chain.first.rewrite] = None
-                    if isinstance(reason, Noisy):
-                        doubtful.setdefault(chain.first.rewrite, chain)
-                        imprecise += 1
-                        break
-            if imprecise == _NOISY_FORMS_TRIED:
-                break
-        # Only now, since a form that is right everywhere is better than a cheaper one that rests on the samples.
-        for chain in doubtful.values() if self.values else ():
-            try:
-                return self._accept(op, chain, rests_on_samples=True)
-            except Declined as reason:
-                within = ", even within the range of your samples" if isinstance(reason, OutOfRange) else ""
-                reasons[chain.first.rewrite.id] = f"{reason}{within}"
-        return None
-
-    def _accept(self, op: Op, chain: Chain, *, rests_on_samples: bool = False) -> Cure:
-        """Raises Declined when the chain fails its check."""
-        cured = tuple(rule.id for rule in self.ledger.verdict(op.node).findings)
-        checked = self._apply_checked(chain, rests_on_samples=rests_on_samples)
-        added = [node.name for entry in checked.entries for node in entry.undo.removed]
-        self._bypass_identities(added)
-        del self.reasons[op.node]
-        root = self.roots.get(op.name, op.name)
-        self.roots.update(dict.fromkeys(added, root))
-        remaining = tuple(filter(self.graph.node, added))
-        found = checked.before, checked.after, checked.agreement, checked.limits, checked.move
-        return Cure(op.node, root, chain, cured, remaining, *found)
-
-    def _forced(self, op: Op, name: str, reasons: Reasons) -> Iterator[Chain]:
-        rewrite = all_rewrites()[name]
-        try:
-            require(rewrite in rewrites_for(op.type), f"it is for {', '.join(rewrite.ops)}, not for {op.type}")
-            yield self._grower.grow(rewrite, op, Place())
-        except Declined as reason:
-            reasons[name] = str(reason)
-
-    def _calibrated(self, op: Op, noisy: Iterable[Rewrite], reasons: Reasons) -> Iterator[Chain]:
-        """The last resort: chains that would help, but that stay within no quantisation step without sample data."""
-        for rewrite in list(noisy):
-            if self.values is None:
-                reasons[rewrite.id] = NEEDS_INPUTS
-                continue
-            try:
-                chain = self._grower.grow(rewrite, op, Place(is_calibrated=True))
-                require(self._grower.is_gain(chain, Place()) or op.name in self.options.forced, "it does no good here")
-                yield replace(chain, is_calibrated=True)
-            except Declined as reason:
-                reasons[rewrite.id] = str(reason)
-
-    def _with_careful_retry(self, op: Op, chain: Chain) -> Iterator[Chain]:
-        """When a chain fails its check, one bad link may be to blame: search it again, checking every link."""
-        yield chain
-        if len(chain.rewrites) > 1 and chain.grade is not Grade.NOISE:
-            careful = Place(check_link=lambda link: self._apply_checked(link).entries)
-            with suppress(Declined):
-                # No later link can make up for the first one.
-                head = replace(chain, patches=chain.patches[:1], rewrites=chain.rewrites[:1])
-                self.ledger.revert(self._apply_checked(head).entries)
-                retried = self._grower.grow(chain.first.rewrite, op, careful)
-                if self._grower.is_gain(retried, careful):
-                    yield retried
-
-    def _apply_checked(self, chain: Chain, *, rests_on_samples: bool = False) -> _Checked:
-        # The error of a whole tensor does not show that its small part is gone.
-        require(not chain.needs_data or not any(map(would_wipe_out, chain.first.covered)), WIPES_OUT)
-        if chain.needs_data and not chain.is_calibrated:
-            raise TooNoisy("it adds quantisation noise")
-        before = before_graph(chain.first)
-        if chain.is_calibrated and self.values:
-            return self._apply_measured(chain, before, self.values.values(self.graph, before.inputs))
-        wider = Placed.of(with_readers(self.graph, before), self.ledger.verdict)
-        entries = list(map(self.ledger.apply, chain.patches))
-        try:
-            after = after_graph(self.graph, before)
-            wider_after = after if wider.graph is before else after_graph(self.graph, wider.graph)
-            check = Check(self.graph, wider.graph, wider_after, before.outputs, chain.grade, self.lessons.checks)
-            agreement, limits = check.require_grade(self._few_samples(wider.graph) if rests_on_samples else ())
-            is_asked_for = chain.first.rewrite.id in self.options.named
-            move = None if is_asked_for else self._device.move(wider, Placed.of(wider_after, self.ledger.verdict))
-            if move:
-                samples = [] if self.options.is_measured_later else self._few_samples(wider.graph)
-                check.require_precision(move, samples, may_be_noisy=rests_on_samples)
-        except Declined:
-            self.ledger.revert(entries)
-            raise
-        return _Checked(entries, before, after, agreement, limits, None if self.options.is_measured_later else move)
-
-    def _apply_measured(self, chain: Chain, before: Graph, samples: list[Feeds]) -> _Checked:
-        """A chain with new quantisation noise promises no more than what the samples show."""
-        entries = list(map(self.ledger.apply, chain.patches))
-        try:
-            after = after_graph(self.graph, before)
-            return _Checked(entries, before, after, verify(before, after, chain.grade, samples), {}, None)
-        except Declined:
-            self.ledger.revert(entries)
-            raise
-
-    def _few_samples(self, piece: Graph) -> list[Feeds]:
-        """Enough to choose a form by. The finished plan is held to all of them."""
-        is_computed = all(name in self.graph.producers or name in self.graph.inputs for name in piece.inputs)
-        if self.values and is_computed:
-            with suppress(Declined):
-                return self.values.few.values(self.graph, piece.inputs)
-        return []
-
-    def _bypass_identities(self, names: list[str]) -> None:
-        for name in names:
-            node = self.graph.node(name)
-            if node and node.op == "Identity" and (patch := bypass(self.graph, node)):
-                self.ledger.apply(patch)
+def search(graph: Graph, judge: Judge, options: SearchOptions, samples: Sequence[Feeds]) -> SearchResult:
+    """The best equivalent graph that was found. It is no worse than `graph`, unless a rewrite is forced."""
+    values = SampleValues(samples) if samples else None
+    compare, original = EquivalenceCheck(graph, samples), Selection(as_imported(graph, judge).graph, judge)
+    results = []
+    for form in normal_forms(graph, judge, options):
+        result = _verified(graph, form, Selector(form.graph, judge, options, values), compare, options)
+        if result.equivalence.status == "differs":
+            continue
+        if not result.ruin and result.selection.score.predicted <= original.score.predicted:
+            return result
+        results.append(result)
+    if not results:
+        detail = result.equivalence.detail
+        raise InputError(f"Folding this model's constants changes it, so nothing was written. {detail}")
+    best = min(results, key=lambda one: (bool(one.ruin), one.selection.score.predicted))
+    if options.forced or (not best.ruin and _is_worth_partitions(best.selection, original)):
+        return best
+    form, refusals = untouched(graph), {node.name: {"": best.ruin or MAKES_IT_WORSE} for node in graph.nodes}
+    return SearchResult(form.cleanups, Selection(form.graph, judge, refusals=refusals), UNCHANGED)
 
 
-def applied(cure: Cure) -> AppliedRewrite:
-    chain = cure.chain
-    return AppliedRewrite(
-        rewrite=chain.first.rewrite.id,
-        node=cure.node.origin,
-        op=cure.node.op,
-        grade=chain.grade.value,
-        chain=list(dict.fromkeys(rewrite.id for rewrite in chain.rewrites)),
-        cured=list(cure.cured),
-        replaced=[op.name for op in chain.first.covered],
-        added=list(cure.added),
-        added_operations=chain.change.work,
-        largest_error=cure.agreement.largest_error,
-        error_in_steps=cure.agreement.in_steps,
-        limits=[Limit(name, _finite(one.low), _finite(one.high)) for name, one in cure.limits.items()],
-    )
+def _verified(
+    original: Graph, form: NormalForm, selector: Selector, compare: EquivalenceCheck, options: SearchOptions
+) -> SearchResult:
+    """Selects until no cure fails in the whole model. The result differs only if the clean-ups are to blame."""
+    bans: dict[str, Refusals] = {}
+    while True:
+        selection = selector.best(bans)
+        if set(selection.graph.nodes) == set(original.nodes):
+            equivalence, failed = UNCHANGED, dict[Cure, Declined]()
+        else:
+            equivalence, failed = judge_cures(compare, form.graph, selection.graph, selection.cures)
+        ruined: dict[Op, Declined] = {}
+        if compare.has_samples and not options.is_measured_later and not failed and equivalence.status != "differs":
+            ruined = ruined_by_moving(original, selection, compare.samples)
+            failed = {cure: why for op, why in ruined.items() for cure in _cures_that_move(op, selection)}
+        if not failed:
+            return SearchResult(form.cleanups, selection, equivalence, next(iter(ruined.values()), None))
+        for cure, why in failed.items():
+            # The exact chains came first, so any other would need sample data too.
+            is_last = cure.root in bans or why.reason is Reason.NEEDS_INPUTS
+            bans.setdefault(cure.root, {})["" if is_last else cure.chain.first.rewrite.id] = why
 
 
-def _finite(end: float) -> float | None:
-    return end if math.isfinite(end) else None
+def _cures_that_move(op: Op, selection: Selection) -> list[Cure]:
+    """The cures that may have taken an operator from the CPU: those next to it, or else all that are optional."""
+    optional = list(filter(is_optional, selection.cures))
+    neighbours = {selection.root(one.node) for one in (*op.producers, *op.consumers)}
+    return [cure for cure in optional if cure.root in neighbours] or optional
+
+
+def _is_worth_partitions(cleaned: Selection, original: Selection) -> bool:
+    """Clean-ups may cost partitions if they mend the model as a whole, or give the NPU much of the CPU's work."""
+    before, after = (sum(rule.fails for rule in one.prediction.model_rules) for one in (original, cleaned))
+    spared = sum(map(operations, original.on_cpu)) - sum(map(operations, cleaned.on_cpu))
+    return after < before or spared > WORTH_A_PARTITION * original.score.work

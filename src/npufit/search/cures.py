@@ -1,0 +1,220 @@
+"""Cures one operator: takes the best of its chains that passes its check, and leaves it applied."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from npufit.graph import Node, Op
+from npufit.graph.op_types import RELABELS
+from npufit.rewrites.cleanup.folding import bypass
+from npufit.rewrites.reasons import Declined, Reason
+from npufit.rewrites.registry import Grade, all_rewrites, require, rewrites_for
+from npufit.rewrites.sample_values import SampleValues
+from npufit.search.chains import Chain, ChainFinder, Recipe, Refusals, neighbourhood_key
+from npufit.search.checking import ChainChecker, PassedCheck
+from npufit.search.ledger import Ledger
+from npufit.search.options import SearchOptions
+from npufit.search.result import AppliedRewrite, TensorRange
+
+NEEDS_INPUTS = Declined("the cure adds quantisation noise, so it needs sample data from --inputs", Reason.NEEDS_INPUTS)
+_MOST_IMPRECISE_FORMS = 2  # then the error is more likely the operator's than the form's
+_MOST_BAD_LINKS = 3
+
+Veto = Callable[[Op, Chain], Declined | None]
+
+
+@dataclass(frozen=True, eq=False)
+class Cure:
+    node: Node
+    root: str  # the node of the graph at the search's start that `node` is, or was made for
+    chain: Chain
+    cured: tuple[str, ...]  # the rules that spoke against the node
+    added: tuple[str, ...]  # node names
+    check: PassedCheck
+
+    @property
+    def is_of_a_fault(self) -> bool:
+        return self.chain.change.faults < 0
+
+    def described(self) -> AppliedRewrite:
+        def finite(end: float) -> float | None:
+            return end if math.isfinite(end) else None
+
+        chain, check = self.chain, self.check
+        return AppliedRewrite(
+            rewrite=chain.first.rewrite.id,
+            node=self.node.origin,
+            op=self.node.op,
+            grade=chain.grade.value,
+            chain=chain.rewrite_ids,
+            cured=list(self.cured),
+            replaced=[op.name for op in chain.first.covered],
+            added=list(self.added),
+            added_operations=chain.change.work,
+            largest_error=check.agreement.largest_error,
+            error_in_steps=check.agreement.in_steps,
+            limits=[TensorRange(name, finite(one.low), finite(one.high)) for name, one in check.limits.items()],
+        )
+
+
+@dataclass
+class _Listing:
+    """The helpful chains of an operator, best first, as far as they were asked for."""
+
+    recipes: list[Recipe] = field(default_factory=list)
+    refusals: Refusals = field(default_factory=dict)
+    is_complete: bool = False
+
+
+@dataclass
+class SearchCache:
+    """Spares like operators, and later selections, the work that is done already. It changes no outcome."""
+
+    listings: dict[Hashable, _Listing] = field(default_factory=dict)
+    checks: dict[Hashable, Any] = field(default_factory=dict)
+
+
+class CureFinder:
+    def __init__(
+        self, ledger: Ledger, options: SearchOptions, values: SampleValues | None, cache: SearchCache | None = None
+    ) -> None:
+        self.ledger, self.graph = ledger, ledger.graph
+        self._options, self._values, self._cache = options, values, cache or SearchCache()
+        self._checker = ChainChecker(ledger, options, values, self._cache.checks)
+        self.refusals: dict[str, Refusals] = {}  # of the operators that were not cured, by name
+        self.roots: dict[str, str] = {}  # for each new node, by name
+
+    def needs_cure(self, node: Node) -> bool:
+        score = self.ledger.score(node)
+        # Nothing is plainer than a Reshape, so a doubt about one cannot be rewritten away.
+        may_fall_back = score.suspected_fallbacks and node.op not in RELABELS
+        may_be_faulty = score.suspected_faults and self._options.suspicions
+        return bool(score.faults or score.off_npu or score.losses or may_fall_back or may_be_faulty)
+
+    def cure(self, op: Op, veto: Veto, forced: str | None = None) -> Cure | None:
+        """`veto` may turn a chain down before it is checked. A `forced` rewrite is applied whether it helps or not."""
+        cured = tuple(rule.id for rule in self.ledger.verdict(op.node).findings)
+        listed: Refusals = {}
+        failed: Refusals = {}
+        chains = self._forced(op, forced, listed) if forced else self._listed(op, listed)
+        passed = self._apply_first_sound(op, chains, veto, failed)
+        if passed is None:
+            self.refusals[op.name] = listed | failed
+            return None
+        chain, check = passed
+        added = [node.name for patch in chain.patches for node in patch.added]
+        for name in added:
+            if (node := self.graph.node(name)) and node.op == "Identity" and (patch := bypass(self.graph, node)):
+                self.ledger.apply(patch)
+        self.refusals.pop(op.name, None)
+        root = self.roots.get(op.name, op.name)
+        self.roots.update(dict.fromkeys(added, root))
+        return Cure(op.node, root, chain, cured, tuple(filter(self.graph.node, added)), check)
+
+    def _forced(self, op: Op, name: str, refusals: Refusals) -> Iterator[Chain]:
+        rewrite = all_rewrites()[name]
+        try:
+            require(rewrite in rewrites_for(op.type), f"it is for {', '.join(rewrite.ops)}, not for {op.type}")
+            yield ChainFinder(self.ledger, self._options).starting_with(rewrite, op)
+        except Declined as declined:
+            refusals[name] = declined.copy()
+
+    def _listed(self, op: Op, refusals: Refusals) -> Iterator[Chain]:
+        """The helpful chains, best first. Those of a like operator are repeated, and only further ones searched for."""
+        finder, key = (
+            ChainFinder(self.ledger, self._options),
+            neighbourhood_key(op, self.ledger, self._options),
+        )
+        known, repeated = self._cache.listings.get(key, _Listing()), []
+        with suppress(Declined):
+            for recipe in known.recipes:
+                yield finder.repeat(recipe, op)
+                repeated.append(recipe)
+            if known.is_complete:
+                refusals |= known.refusals
+                return
+        listing = self._cache.listings[key] = _Listing(refusals=refusals)
+        for chain in finder.helpful(op, refusals):
+            listing.recipes.append(chain.recipe)
+            if chain.recipe not in repeated:
+                yield chain
+        listing.is_complete = True
+
+    def _apply_first_sound(
+        self, op: Op, chains: Iterator[Chain], veto: Veto, refusals: Refusals
+    ) -> tuple[Chain, PassedCheck] | None:
+        """A form that is right everywhere is better than a cheaper one that rests on the samples, so those wait."""
+        noisy: dict[str, Chain] = {}
+        doubtful: dict[str, Chain] = {}
+        imprecise = 0
+        for found in itertools.chain(chains, self._calibrated(op, noisy, refusals)):
+            name = found.first.rewrite.id
+            for chain in self._with_other_links(op, found):
+                if declined := veto(op, chain):
+                    refusals[name] = declined
+                    break
+                try:
+                    return chain, self._checker.apply(chain)
+                except Declined as failure:
+                    reason, is_out_of_range = failure.reason, failure.reason is Reason.OUT_OF_RANGE
+                    refusals[name] = failure.copy(
+                        "; --inputs can show that such values never reach it" * is_out_of_range
+                    )
+                if reason is Reason.TOO_NOISY:
+                    noisy[name] = chain
+                elif reason in (Reason.OUT_OF_RANGE, Reason.SLIGHTLY_IMPRECISE):
+                    doubtful.setdefault(name, chain)
+                if reason is Reason.SLIGHTLY_IMPRECISE:
+                    imprecise += 1
+                    break
+            if imprecise == _MOST_IMPRECISE_FORMS:
+                break
+        for name, chain in doubtful.items() if self._values else ():
+            try:
+                return chain, self._checker.apply(chain, trusts_samples=True)
+            except Declined as failure:
+                is_out_of_range = failure.reason is Reason.OUT_OF_RANGE
+                refusals[name] = failure.copy(", even within the range of your samples" * is_out_of_range)
+        return None
+
+    def _calibrated(self, op: Op, noisy: dict[str, Chain], refusals: Refusals) -> Iterator[Chain]:
+        """The chains that were off by more than a quantisation step, again with ranges from the samples."""
+        for name in list(noisy):
+            if self._values is None:
+                refusals[name] = NEEDS_INPUTS
+                continue
+            try:
+                finder = ChainFinder(self.ledger, self._options, self._values)
+                chain = finder.starting_with(all_rewrites()[name], op)
+                require(chain.change.is_gain or op.name in self._options.forced, "it does no good here")
+                yield chain
+            except Declined as declined:
+                refusals[name] = declined.copy()
+
+    def _with_other_links(self, op: Op, chain: Chain) -> Iterator[Chain]:
+        """The chain and, as long as one of its links is to blame for its failure, the best one without that link."""
+        yield chain
+        bad_links: list[str] = []
+        while chain.links and chain.grade is not Grade.NOISE and len(bad_links) < _MOST_BAD_LINKS:
+            if (bad := self._bad_link(chain)) is None:
+                return
+            bad_links.append(bad)
+            chain = ChainFinder(self.ledger, self._options, bad_links=bad_links).starting_with(chain.first.rewrite, op)
+            if not chain.change.is_gain:
+                return
+            yield chain
+
+    def _bad_link(self, chain: Chain) -> str | None:
+        """The rewrite of the first step that fails by itself. No other link can make up for the very first."""
+        with self.ledger.trial():
+            for step in chain.steps:
+                try:
+                    self._checker.apply(replace(chain, first=step, links={}))
+                except Declined:
+                    return None if step is chain.first else step.rewrite.id
+        return None
