@@ -7,8 +7,8 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
+from npufit.api.comparing import compare_run
 from npufit.cli.options import parse_shapes
-from npufit.comparison import compare_run
 from npufit.device.session import Session
 from npufit.errors import NpufitError
 from npufit.graph import load
@@ -25,7 +25,7 @@ def main():
         try:
             graph = load(path, parse_shapes(tuple(shapes)))
             with closing(open_toolchain(target)) as toolchain:
-                result = compare_run(graph, [random_inputs(graph)], Session(toolchain), target)
+                result = compare_run(graph, [random_inputs(graph)], Session(toolchain, limit=24), target)
         except NpufitError as error:
             print(f"{label}: {error}", flush=True)
             continue

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
+from npufit.api.comparing import compare_outputs
 from npufit.cli.options import parse_shapes
-from npufit.comparison import compare_outputs
 from npufit.graph import load
 from npufit.numerics.data.inputs import read_inputs
 from npufit.numerics.samples import random_inputs

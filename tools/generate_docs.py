@@ -15,11 +15,11 @@ from pathlib import Path
 import msgspec
 
 from npufit.api.checking import CheckedSideBySide, Logged
+from npufit.api.comparing import Compared
 from npufit.api.fixing import Fixed
 from npufit.api.probing import Exported, Probed
 from npufit.api.quantizing import Quantized
 from npufit.api.splitting import Parted
-from npufit.comparison.result import CompareResult
 from npufit.confirmation.result import ConfirmedNode, ConfirmedResult
 from npufit.graph.features import MODEL_FEATURES, OP_FEATURES, TENSOR_FEATURES
 from npufit.prediction.result import CheckResult
@@ -41,7 +41,7 @@ _FINDINGS = {
 _RESULTS: dict[str, tuple[type, ...]] = {
     "check": (CheckResult, ConfirmedResult, Logged, CheckedSideBySide),
     "fix": (Fixed, HealResult),
-    "compare": (CompareResult,),
+    "compare": (Compared,),
     "reduce": (ReduceResult,),
     "probe": (Probed, Exported),
     "quantize": (Quantized,),

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from npufit.comparison import compare_traces, open_traces
+from npufit.api.comparing import compare_traces
+from npufit.comparison.traces import open_traces
 from npufit.numerics.layers import walk
 from npufit.numerics.noise import judge_outputs
 from npufit.numerics.reference import run

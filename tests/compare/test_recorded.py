@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import npufit
-from npufit.comparison import compare_outputs, compare_traces, open_traces
+from npufit.api.comparing import compare_outputs, compare_traces
+from npufit.comparison.traces import open_traces
 from npufit.errors import InputError
 from npufit.graph import load, save
 from npufit.numerics.metrics import metrics

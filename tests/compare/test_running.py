@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import npufit
-from npufit.comparison import compare_run, exposure
+from npufit.api.comparing import compare_run
+from npufit.device import exposure
 from npufit.device.session import Session
 from npufit.errors import InputError
 from npufit.graph import save
@@ -27,7 +28,7 @@ def shift(values):
 
 
 def compared(device, **options):
-    result = compare_run(net(), [random_inputs(net())], Session(device), Target(), **options)
+    result = compare_run(net(), [random_inputs(net())], Session(device, **options), Target())
     assert result.toolchain_calls == device.calls
     return result
 
@@ -56,7 +57,7 @@ def test_a_fault_that_exposure_hides_is_laid_on_its_fused_group(group, most_outp
 
 
 def test_the_budget_holds_and_the_culprit_then_covers_the_fault():
-    result = compared(StandIn(*at_nodes({"swish": shift}), noise=half, most_outputs=1), budget=3)
+    result = compared(StandIn(*at_nodes({"swish": shift}), noise=half, most_outputs=1), limit=3)
     assert result.toolchain_calls == 3
     assert "swish" in result.culprits[0].nodes
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import npufit
+from npufit.api.comparing import compare_outputs, compare_run, compare_traces
 from npufit.api.probing import ProbeOptions, probe_toolchain
-from npufit.comparison import compare_outputs, compare_run, compare_traces
 from npufit.confirmation.running import confirm_by_run
 from npufit.device.session import Session
 from npufit.graph import to_proto

@@ -1,5 +1,6 @@
 """The faults that can be planted in the simulated device."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -51,15 +52,17 @@ def at_nodes(functions, fused=()):
     With `fused`, they strike only when all those nodes are there and none but the last is exposed.
     """
 
-    def is_fused(graph):
-        nodes = [graph.node(name) for name in fused]
-        return all(nodes) and not any(node.outputs[0] in graph.output_set for node in nodes[:-1])
+    def strikes(op, name):
+        prefix = re.match(r"(p[0-9]+_)?", op.name)[0]  # of a piece that is packed beside others
+        nodes = [op.graph.node(prefix + one) for one in fused]
+        is_fused = all(nodes) and not any(node.outputs[0] in op.graph.output_set for node in nodes[:-1])
+        return op.name == prefix + name and is_fused
 
     def planted(name, function):
         def spoil(graph, node, arguments, run):
             return [np.asarray(function(result), result.dtype) for result in run(node, arguments)]
 
-        return Planted("*", spoil, lambda op: op.name == name and is_fused(op.graph))
+        return Planted("*", spoil, lambda op: strikes(op, name))
 
     return [planted(name, function) for name, function in functions.items()]
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from npufit.comparison import compare_traces, open_traces
+from npufit.api.comparing import compare_traces
+from npufit.comparison.traces import open_traces
 from npufit.rules.target import Target
 from tests.simulation.faults import Planted, at_nodes
 from tests.simulation.fixed_point import FixedPoint, Settings

@@ -1,8 +1,1 @@
-"""Names the layers that a device gets wrong: from its traces, from its outputs, or by running it."""
-
-from npufit.comparison.outputs import compare_outputs
-from npufit.comparison.result import CompareResult, Culprit
-from npufit.comparison.running import compare_run
-from npufit.comparison.traces import compare_traces, open_traces
-
-__all__ = ["CompareResult", "Culprit", "compare_outputs", "compare_run", "compare_traces", "open_traces"]
+"""Reads the traces and outputs that a device has written, and sums up what `compare` has found."""

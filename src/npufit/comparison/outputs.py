@@ -4,11 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from npufit.comparison.examination import Examination, KnownPrecision, Progress, reference_errors_as_input, silent
-from npufit.comparison.harness import examine_fairly, layout_mistakes
 from npufit.comparison.output_files import OutputSource, by_sample, read_outputs
-from npufit.comparison.result import CompareResult
-from npufit.comparison.summary import output_metrics, summarize
+from npufit.comparison.summary import ComparedData, output_metrics
+from npufit.device.examination import Examination, KnownPrecision, Progress, reference_errors_as_input, silent
+from npufit.device.io_mistakes import examine_fairly, layout_mistakes
 from npufit.errors import InputError
 from npufit.graph import Array, Graph
 from npufit.numerics.alignment import align, arrangements
@@ -21,9 +20,9 @@ from npufit.plugins import SavedRun
 from npufit.rules.target import Target
 
 
-def compare_outputs(
+def examine_outputs(
     graph: Graph, samples: Sequence[Feeds], source: OutputSource, target: Target, progress: Progress = silent
-) -> CompareResult:
+) -> ComparedData:
     """`samples` may be empty when a vendor's saved run holds the inputs."""
     stored = read_outputs(graph, source)
     if not samples and stored.run:
@@ -39,13 +38,11 @@ def compare_outputs(
     _name_stuck_outputs(found, references, actuals)
     if any(not culprit.located for culprit in found.culprits):
         found.notes.append("Final outputs cannot show which layer is wrong. Layer traces or --run can.")
-    found.harness += layout_mistakes(found, harmless=True)
-    result = summarize(graph, found, judge.usability(), target, "outputs")
-    result.samples, result.examined_samples = len(samples), len(furthest)
+    found.mistakes += layout_mistakes(found, harmless=True)
     if stored.run and len(stored.run.host_outputs) == len(graph.outputs):
-        references = _host_outputs(graph, stored.run, references, result)
-    result.outputs = output_metrics(graph, references, actuals)
-    return result
+        references = _host_outputs(graph, stored.run, references, found)
+    metrics = output_metrics(graph, references, actuals)
+    return ComparedData(found, judge.usability(), metrics, len(samples), len(furthest))
 
 
 def _judge_samples(
@@ -85,7 +82,7 @@ def _saved_inputs(graph: Graph, run: SavedRun) -> list[Feeds]:
     return read_inputs(graph, fitted) if fitted else []
 
 
-def _host_outputs(graph: Graph, run: SavedRun, ours: list[Feeds], result: CompareResult) -> list[Feeds]:
+def _host_outputs(graph: Graph, run: SavedRun, ours: list[Feeds], found: Examination) -> list[Feeds]:
     """The references for the metrics: the vendor's own run of the model, so that they equal the vendor's."""
     theirs = [dict(sample) for sample in ours]
     for name, arrays in zip(graph.outputs, run.host_outputs):
@@ -95,7 +92,7 @@ def _host_outputs(graph: Graph, run: SavedRun, ours: list[Feeds], result: Compar
             aligned = align(array, expected, grid)
             sample[name] = sample[name] if aligned is None else aligned.values
         if relative_error(in_real_numbers(ours[0][name], grid), in_real_numbers(theirs[0][name], grid)) > 0.25:
-            result.notes.append(f"The saved run on the host also differs from this model at {name!r}. Is it the same?")
+            found.notes.append(f"The saved run on the host also differs from this model at {name!r}. Is it the same?")
     return theirs
 
 

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from npufit.comparison.result import Culprit
+from npufit.device.examination import Culprit
 from npufit.errors import InputError
 from npufit.files import atomic_write, output_folder
 from npufit.numerics.data.names import bare

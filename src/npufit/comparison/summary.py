@@ -1,61 +1,58 @@
-"""Turns an examination into the result: known defects, quantisation loss and metrics."""
+"""What `compare` adds to the layers' verdicts: metrics, usability, known defects and quantisation loss."""
 
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field
 
 import numpy as np
+from msgspec import Struct
 
-from npufit.comparison.examination import Examination, in_graph_order
-from npufit.comparison.result import CompareResult, Culprit, Layer, Output, QuantizationLoss
+from npufit.device.examination import Culprit, Examination, Layer
 from npufit.graph import Array, Graph
 from npufit.numerics.alignment import align
 from npufit.numerics.grids import in_real_numbers, stated_grid
-from npufit.numerics.metrics import metrics
-from npufit.numerics.noise import coarsest
+from npufit.numerics.metrics import Metrics, metrics
 from npufit.numerics.usability import OutputTally, Usability
 from npufit.prediction.findings import Explainer
 from npufit.prediction.judge import Judge
 from npufit.prediction.result import Finding
-from npufit.rules.schema import Family, Precision
+from npufit.rules.schema import Family
 from npufit.rules.target import Target
 
 _NOTABLE_LOSS = 0.02
 _RANKED = 5
 
 
-def summarize(
-    graph: Graph,
-    found: Examination,
-    usability: Mapping[str, Usability],
-    target: Target,
-    source: str,
-    family: Family | None = None,
-) -> CompareResult:
-    """`family` is the vendor that the files betray, for when there is no target."""
-    precision = target.precision or _common_precision(found.layers)
-    if found.culprits and target.rules:
-        _link_defects(graph, found.culprits, replace(target, precision=precision))
-    notes = [*found.notes, *_notes(found, target)]
-    usability = {name: _beside_disputes(found, one) for name, one in usability.items()}
-    usable = {one.is_usable for one in usability.values()}
-    worst_error = max((one.error for one in usability.values()), default=0.0)
-    result = CompareResult(
-        verdict="mismatch" if False in usable else "incomplete" if None in usable else "match",
-        culprits=_marking_repeats(in_graph_order(graph, found.culprits)),
-        usability=usability,
-        harness=found.harness,
-        source=source,
-        target=target.name,
-        sdk=target.sdk,
-        precision=precision,
-        quantization_loss=_loss(graph, found, worst_error, target.family if target.name else family or target.family),
-        layers=found.layers,
-        notes=notes,
-    )
-    result.verdict = "mismatch" if result.shows_a_fault else result.verdict
-    return result
+class Unmatched(Struct, frozen=True):
+    name: str
+    reason: str
+
+
+class Output(Struct):
+    name: str
+    metrics: Metrics
+
+
+class QuantizationLoss(Struct):
+    """Error that a healthy device has too."""
+
+    output_error: float
+    layers: list[Layer]  # those that lose most, the worst first
+    advice: str
+
+
+@dataclass
+class ComparedData:
+    """What one source of device results has shown."""
+
+    found: Examination
+    usability: Mapping[str, Usability] = field(default_factory=dict)
+    outputs: list[Output] = field(default_factory=list)
+    samples: int = 1
+    examined_samples: int = 1
+    unmatched: list[Unmatched] = field(default_factory=list)
+    family: Family | None = None  # of the vendor whose format the files have
 
 
 def output_metrics(
@@ -100,8 +97,8 @@ def traced_usability(graph: Graph, feeds: Mapping[str, Array], found: Examinatio
     return usability
 
 
-def _beside_disputes(found: Examination, usability: Usability) -> Usability:
-    """An output cannot be called ruined by the word of a reference that another one contradicts."""
+def beside_disputes(found: Examination, usability: Usability) -> Usability:
+    """Grades a ruined output as uncompared if ONNX's own reference contradicts ONNX Runtime at some layer."""
     disputed = next((layer for layer in found.layers if layer.status == "disputed"), None)
     if disputed is None or found.culprits or usability.grade != "ruined":
         return usability
@@ -109,7 +106,8 @@ def _beside_disputes(found: Examination, usability: Usability) -> Usability:
     return Usability("uncompared", usability.error, remark, usability.sample)
 
 
-def _marking_repeats(culprits: list[Culprit]) -> list[Culprit]:
+def marking_repeats(culprits: list[Culprit]) -> list[Culprit]:
+    """Fills in `same_as`."""
     firsts: dict[tuple[str, str], Culprit] = {}
     for culprit in culprits:
         first = firsts.setdefault((culprit.op, culprit.code), culprit)
@@ -117,14 +115,8 @@ def _marking_repeats(culprits: list[Culprit]) -> list[Culprit]:
     return culprits
 
 
-def _common_precision(layers: Iterable[Layer]) -> Precision | None:
-    """The coarsest that more than a stray layer shows."""
-    counts = Counter(layer.precision for layer in layers if layer.status in ("ok", "wrong", "unsure"))
-    common = [precision for precision, count in counts.items() if count >= 0.1 * counts.total()]
-    return coarsest(*common) if common else None
-
-
-def _link_defects(graph: Graph, culprits: list[Culprit], target: Target) -> None:
+def link_defects(graph: Graph, culprits: list[Culprit], target: Target) -> None:
+    """Fills in `known_defects`. In a long run, the one operator with such a defect becomes the culprit's node."""
     judge = Judge(target, graph)
     explainer = Explainer(graph, judge)
     for culprit in culprits:
@@ -141,7 +133,8 @@ def _link_defects(graph: Graph, culprits: list[Culprit], target: Target) -> None
             culprit.node, culprit.op = op.name, op.type
 
 
-def _loss(graph: Graph, found: Examination, part_error: float, family: Family) -> QuantizationLoss | None:
+def quantization_loss(graph: Graph, found: Examination, part_error: float, family: Family) -> QuantizationLoss | None:
+    """None unless a healthy 8-bit device is notably off. `part_error` is that of the outputs' worst part."""
     measured = [layer for layer in found.layers if layer.status == "ok" and math.isfinite(layer.accumulated_error)]
     ends = [layer for layer in measured if layer.tensor in graph.output_set] or measured[-1:]
     error = max([part_error, *(layer.accumulated_error for layer in ends)])
@@ -157,7 +150,7 @@ def _loss(graph: Graph, found: Examination, part_error: float, family: Family) -
     return QuantizationLoss(error, worst, advice.replace("{tensors}", ", ".join(layer.tensor for layer in worst)))
 
 
-def _notes(found: Examination, target: Target) -> Iterable[str]:
+def layer_notes(found: Examination, target: Target) -> Iterable[str]:
     for layer in found.layers:
         if layer.status == "disputed":
             yield (

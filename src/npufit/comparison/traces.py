@@ -6,11 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from npufit.comparison.dumps import read_dumps
-from npufit.comparison.examination import Examination, KnownPrecision, Progress, silent
-from npufit.comparison.harness import examine_fairly, layout_mistakes
-from npufit.comparison.input_mistakes import ANOTHER_INPUT, InputCheck, check_input
-from npufit.comparison.result import CompareResult, Unmatched
-from npufit.comparison.summary import summarize, traced_metrics, traced_usability
+from npufit.comparison.summary import ComparedData, Unmatched, traced_metrics, traced_usability
+from npufit.device.examination import Examination, KnownPrecision, Progress, silent
+from npufit.device.io_mistakes import ANOTHER_INPUT, InputCheck, check_input, examine_fairly, layout_mistakes
 from npufit.errors import InputError
 from npufit.graph import Array, Graph
 from npufit.numerics.alignment import arrangements
@@ -31,9 +29,9 @@ def open_traces(graph: Graph, path: Path, layer_info: Sequence[Path] = ()) -> La
     return read_dumps(graph, path)
 
 
-def compare_traces(
+def examine_traces(
     graph: Graph, samples: Sequence[Feeds], traces: Mapping[str, Array], target: Target, progress: Progress = silent
-) -> CompareResult:
+) -> ComparedData:
     """`samples` may be empty when the traces hold the inputs."""
     unmatched = [Unmatched(*item) for item in traces.unmatched.items()] if isinstance(traces, LazyArrays) else []
     if not any(name in graph.producers for name in traces):
@@ -42,19 +40,18 @@ def compare_traces(
     before = Examination()
     feeds = _own_feeds(graph, samples, traces, before)
     found = examine_fairly(graph, feeds, traces, KnownPrecision(target.precision, target.usual_precision), progress)
-    if not found.has_judged and not before.harness:
+    if not found.has_judged and not before.mistakes:
         reason = found.layers[0].reason
         raise InputError(f"No layer can be judged; for the first, {reason}. Give the device's input with --inputs.")
     _weigh_misfits(graph, traces, found)
     _excuse_another_input(graph, traces, found)
-    found.harness += before.harness + layout_mistakes(found, harmless=True)
+    found.mistakes += before.mistakes + layout_mistakes(found, harmless=True)
     found.notes += before.notes
     vendor = traces.vendor if isinstance(traces, LazyArrays) else None
     family = next((one.family for one in catalog.entries() if one.vendor is vendor), None) if vendor else None
-    result = summarize(graph, found, traced_usability(graph, feeds, found), target, "traces", family)
-    result.unmatched = unmatched + [Unmatched(one.tensor, one.reason) for one in found.layers if one.status == "misfit"]
-    result.outputs = traced_metrics(graph, found)
-    return result
+    unmatched += [Unmatched(one.tensor, one.reason) for one in found.layers if one.status == "misfit"]
+    usability, metrics = traced_usability(graph, feeds, found), traced_metrics(graph, found)
+    return ComparedData(found, usability, metrics, unmatched=unmatched, family=family)
 
 
 def _own_feeds(graph: Graph, samples: Sequence[Feeds], traces: Mapping[str, Array], found: Examination) -> Feeds:
@@ -65,7 +62,7 @@ def _own_feeds(graph: Graph, samples: Sequence[Feeds], traces: Mapping[str, Arra
     index, checks = _traced_sample(graph, samples, traced)
     if len(samples) > 1:
         found.notes.append(f"Traces hold one frame. Sample {index + 1} of {len(samples)} was taken as its input.")
-    found.harness += dict.fromkeys(one.mistake for one in checks.values() if one.mistake)
+    found.mistakes += dict.fromkeys(one.mistake for one in checks.values() if one.mistake)
     feeds = samples[index] | {name: one.as_seen for name, one in checks.items()}
     return {name: array for name, array in feeds.items() if array is not None}
 
@@ -118,7 +115,7 @@ def _excuse_another_input(graph: Graph, traces: Mapping[str, Array], found: Exam
     is_unrelated = any(culprit.code == "unrelated" for culprit in culprits)
     if is_unrelated and len(culprits) == len(first) < len(found.layers):
         found.culprits = [culprit for culprit in found.culprits if culprit.tensor not in tensors]
-        found.harness.append(ANOTHER_INPUT)
+        found.mistakes.append(ANOTHER_INPUT)
         for layer in first:
             layer.status, layer.reason = "unchecked", "the input that it ran on is not known"
 

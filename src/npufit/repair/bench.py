@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from npufit.device.piece import Piece
-from npufit.device.session import Session
 from npufit.graph.packing import Pack
 from npufit.numerics.noise import OutputVerdict, judge_outputs
 from npufit.numerics.usability import Grade, grade_of
-from npufit.rules.schema import Precision
+from npufit.repair.measuring import ModelTester
 from npufit.toolchain.seam import Outcome
 
 # Of one call:
@@ -29,8 +28,8 @@ class Answer:
 
 
 class Bench:
-    def __init__(self, device: Session, precision: Precision | None, usual: Precision | None = None) -> None:
-        self.device, self.precision, self._usual = device, precision, usual
+    def __init__(self, tester: ModelTester) -> None:
+        self.device, self.tester = tester.session, tester
         self.answers: dict[Piece, Answer] = {}
         self.crashes = 0  # since the latest question
 
@@ -68,7 +67,7 @@ class Bench:
         on_cpu = frozenset(op.type for op in ops if "cpu" in map(placement.get, (op.name, op.node.outputs[0])))
         if not self.device.runs_models or piece.expected is None:
             return Answer(outcome, on_cpu=on_cpu)
-        verdicts = judge_outputs(piece.graph, piece.feeds, outputs, self.precision, self._usual).values()
+        verdicts = judge_outputs(piece.graph, piece.feeds, outputs, *self.tester.precision).values()
         wrong = max((one for one in verdicts if one.is_wrong), key=lambda one: one.score, default=None)
         grade = grade_of(max(one.usability.error for one in verdicts))
         return Answer(outcome, max(one.error for one in verdicts), wrong, on_cpu, grade)

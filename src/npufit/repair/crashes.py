@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 
+from npufit.device.fault import Kind, kind_of
 from npufit.device.minimize import Search
 from npufit.device.parts import Parts
 from npufit.device.piece import Piece
@@ -12,7 +13,7 @@ from npufit.graph import Graph, Op
 from npufit.numerics.reference import Feeds
 from npufit.reduction.stored import secrets
 from npufit.reduction.synthetic import with_synthetic
-from npufit.repair.faults import Kind, Proof, Symptom, kind_of, ops_at, passed_kinds, sizes_of
+from npufit.repair.faults import Proof, Symptom, ops_at, passed_kinds, sizes_of
 from npufit.toolchain.seam import Outcome
 
 _MOST_TOGETHER = 8  # a crash that needs more operators is about the model's size, which no form of one cures

@@ -2,36 +2,16 @@
 
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal
 
+from npufit.device.fault import Kind, kind_of
 from npufit.device.piece import Piece
 from npufit.device.session import Session
 from npufit.graph import Graph, Op
-from npufit.learning import Example
 from npufit.toolchain.seam import Outcome
 
 FaultKind = Literal["wrong-result", "crash", "fallback"]
 Site = tuple[str, ...]  # an operator, or a few that go wrong only together, in running order
-
-
-class Kind(NamedTuple):
-    """Operators of one kind differ in their sizes and their weights at most."""
-
-    type: str
-    traits: frozenset[tuple[str, str]]  # what sets it apart from a plain use of the operator
-    operands: Hashable
-
-    @property
-    def trait_names(self) -> set[str]:
-        return {name for name, _ in self.traits}
-
-
-def kind_of(op: Op) -> Kind:
-    example = Example(op)
-    # The number of groups grows with the channels.
-    traits = ((key[1], "" if key[1] == "attr.group" else repr(example.values[key])) for key in example.traits)
-    operands = tuple((one.is_constant, one.type.element, len(one.type.dims or ())) for one in op.inputs)
-    return Kind(op.type, frozenset(traits), operands)
 
 
 def passed_kinds(session: Session, types: Collection[str]) -> set[Kind]:

@@ -6,13 +6,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from npufit.device.fault import Kind, kind_of
 from npufit.device.session import OutOfCallsError, control_model
 from npufit.graph import Graph, Op
 from npufit.graph.op_types import WEIGHTED
+from npufit.repair.bench import Bench
 from npufit.repair.crashes import CrashSearch
-from npufit.repair.faults import Fault, Kind, Site, Symptom, kind_of, ops_at, sizes_of
+from npufit.repair.faults import Fault, Site, Symptom, ops_at, sizes_of
 from npufit.repair.forms import Change, Workshop
-from npufit.repair.measuring import Measurement, Meter
+from npufit.repair.measuring import Measurement, ModelTester
 from npufit.repair.study import Study
 from npufit.rewrites.reasons import Declined
 from npufit.search.cures import Cure
@@ -39,11 +41,11 @@ class Attempt:
 
 
 class Loop:
-    def __init__(self, meter: Meter, workshop: Workshop, compare: EquivalenceCheck) -> None:
+    def __init__(self, meter: ModelTester, workshop: Workshop, compare: EquivalenceCheck) -> None:
         """`compare` holds the results of the workshop's graph, from which the loop starts."""
         self._meter, self._workshop, self._compare = meter, workshop, compare
-        self._graph, self._device = workshop.graph, meter.bench.device
-        self._study = Study(workshop, meter.bench)
+        self._graph, self._device = workshop.graph, meter.session
+        self._study = Study(workshop, Bench(meter))
         self.faults: list[Fault] = []
         self._setbacks: dict[Fault, int] = defaultdict(int)
         self._built: set[Hashable] = set()

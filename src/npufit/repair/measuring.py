@@ -1,33 +1,31 @@
 """Runs a whole model on the toolchain, and says what is wrong with it and where."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import islice
 
-from npufit.comparison.examination import KnownPrecision, examine
-from npufit.comparison.exposure import all_layers, exposing, result_of
-from npufit.comparison.result import CompareResult
-from npufit.comparison.running import compare_run
 from npufit.confirmation.findings import toolchain_label
 from npufit.confirmation.merge import conclude
 from npufit.confirmation.result import ConfirmedNode, ConfirmedResult
 from npufit.confirmation.running import ToolchainRun, confirm_by_run
+from npufit.device import exposure
+from npufit.device.examination import Examination, KnownPrecision, examine
+from npufit.device.fault import Fault
+from npufit.device.locate import Locator, faults_of, run_exposed, wrong_windows
 from npufit.device.parts import Parts
-from npufit.graph import Graph
+from npufit.device.session import Session
+from npufit.graph import Array, Graph
 from npufit.numerics.grids import fits_half
 from npufit.numerics.noise import OutputVerdict, Precision, coarsest, is_above
 from npufit.numerics.parts import worst_part_error
 from npufit.numerics.reference import Feeds
 from npufit.numerics.tolerances import CLEARLY_MORE, RUINED_ERROR
 from npufit.prediction.result import Finding, ToolchainFinding
-from npufit.repair.bench import Bench
-from npufit.repair.faults import Site, Symptom, ops_at
-from npufit.repair.fusions import wrong_windows
+from npufit.repair.faults import Symptom
 from npufit.rules.target import Target
 from npufit.toolchain.seam import Outcome
 
-_CALLS_OF_A_BISECTION = 6
 _CALLS_OF_A_PRECAUTION = 3
 _CHEAP_TO_EXPOSE = 2**21  # elements
 _SPOT_CHECKED = 2**19  # elements
@@ -105,17 +103,19 @@ def _is_wrong(findings: Iterable[Finding]) -> bool:
     return any(finding.fails and finding.kind != "fallback" for finding in findings)
 
 
-class Meter:
-    def __init__(self, target: Target, samples: Sequence[Feeds], bench: Bench) -> None:
-        self._target, self._samples, self.bench, self._session = target, samples, bench, bench.device
+class ModelTester:
+    def __init__(self, session: Session, target: Target, samples: Sequence[Feeds]) -> None:
+        self.session, self._target, self._samples = session, target, samples
+        self._given = KnownPrecision(target.precision or session.toolchain.float_precision, target.usual_precision)
+        self.precision = self._given  # where none is stated, the first layers that are judged show it
 
     def run(self, graph: Graph, task: str) -> Measurement:
         """One call, which shows a crash, the fallbacks and how far off the outputs are."""
-        for _ in self._session.run(graph, self._samples, task, dump_layers=True, is_patient=True):
+        for _ in self.session.run(graph, self._samples, task, dump_layers=True, is_patient=True):
             pass  # the rest read its saved answers
-        run = self._confirm(graph, "int8" if self.bench.precision == "int8" else None)
+        run = self._confirm(graph)
         feeds = self._samples[run.sample]
-        measured = Measurement(graph, self._session.run_one(graph, feeds, task), run.result, feeds, run.verdicts)
+        measured = Measurement(graph, self.session.run_one(graph, feeds, task), run.result, feeds, run.verdicts)
         operators = {op.name for op in graph.ops()}
         for node, one in zip(graph.nodes, measured.result.nodes):
             if isinstance(one, ConfirmedNode) and one.confirmed == "cpu" and node.name in operators:
@@ -123,43 +123,27 @@ class Meter:
         return measured
 
     def examine(self, measured: Measurement) -> Measurement:
-        """Look for wrong layers. That takes one call, or two where exposing the tensors changes the outputs."""
+        """Looks for wrong layers. That takes one call, or two where exposing the tensors changes the outputs."""
         if measured.is_examined or measured.has_crashed or not measured.verdicts:
             return measured
-        graph, device = measured.graph, self._session
-        is_seen = bool(measured.outcome.layers) or not all_layers(graph)
-        if not is_seen:
-            measured.is_examined = device.left > 0 and self._passes_a_spot_check(measured)
-            if measured.is_examined or not device.left:
+        shows_layers = bool(measured.outcome.layers) or not exposure.all_layers(measured.graph)
+        if not shows_layers:
+            measured.is_examined = self._passes_a_spot_check(measured)
+            if measured.is_examined or self.session.left <= 0:
                 return measured
-        compared = self._compare(measured, 1)
-        if self.bench.precision is None and compared.precision:
-            # A form may be computed in float16 where the model was not.
-            self.bench.precision = coarsest("float16", compared.precision)
-        is_noise = not compared.shows_a_fault
-        if measured.is_in_doubt and (is_noise or self.bench.precision == "int8"):  # the layers have settled it
-            self.bench.precision, run = "int8", self._confirm(graph, "int8")
-            measured.result, measured.verdicts = run.result, run.verdicts
-        # A long run that has tensors to expose was wrong only without them, and its culprits are yet to be found.
-        found: list[Symptom] | None = [one for one in _located(compared) if is_seen or _is_one_layer(graph, one.site)]
-        is_off = not is_noise or any(one.answer in ("fault", "guessed") for one in measured.verdicts)
-        if not found and not is_seen and (is_off or self._may_hide_a_fusion(measured)):
-            spared = 0 if is_off else max(0, device.left - _CALLS_OF_A_PRECAUTION)
-            found = wrong_windows(Parts(graph, measured.feeds, records_all=True), self.bench, spared=spared)
-            if found is None and spared:  # every layer is right, and so are the outputs with all their fusions
+        locator = Locator(self.session, measured.graph, [measured.feeds], self._given, is_thorough=False)
+        locator.take([measured.outcome])
+        layers = locator.locate()
+        self._learn_precision(measured, layers)
+        is_off = layers.shows_a_fault or any(one.answer in ("fault", "guessed") for one in measured.verdicts)
+        found: list[Symptom] | None = _symptoms(faults_of(layers.culprits))
+        if not found and not shows_layers and (is_off or self._may_hide_a_fusion(measured)):
+            is_precaution = not is_off and self.session.left > _CALLS_OF_A_PRECAUTION
+            found = self._wrong_windows(measured, _CALLS_OF_A_PRECAUTION if is_precaution else math.inf)
+            if found is None and is_precaution:  # every layer is right, and so are the outputs with all their fusions
                 found, measured.has_untried_fusions = [], True
-            if not found and is_off:
-                if device.left > _CALLS_OF_A_BISECTION:
-                    compared = self._compare(measured, _CALLS_OF_A_BISECTION)
-                found = _located(compared)
-        measured.is_examined = found is not None
-        if not found and is_off:
-            causes = [*(one.message for one in compared.harness), *(one.diagnosis for one in compared.culprits)]
-            found = [Symptom("wrong-result", (), next(iter(causes), "No layer is wrong, and yet the outputs are."))]
-        ruined = (one for one in measured.verdicts if one.usability.grade == "ruined")
-        if not found and (output := next(ruined, None)):
-            found = [Symptom("wrong-result", (), f"No layer is wrong, but {output.name!r} {output.usability.remark}.")]
-        measured.note(found or ())
+        measured.is_examined = found is not None or is_off
+        measured.note(found or _unlocated(measured, layers, is_off=is_off))
         return measured
 
     def look_closer(self, measured: Measurement) -> bool:
@@ -167,59 +151,75 @@ class Meter:
         known = [set(one.site) for one in measured.symptoms if one.kind == "wrong-result"]
         if measured.outcome.layers or not any(known) or not self._may_hide_a_fusion(measured):
             return False
-        found = wrong_windows(Parts(measured.graph, measured.feeds, records_all=True), self.bench) or []
+        found = self._wrong_windows(measured) or []
         fresh = [one for one in found if len(one.site) > 1 and not any(site <= set(one.site) for site in known)]
         measured.note(fresh)
         return bool(fresh)
 
-    def _confirm(self, graph: Graph, shown: Precision | None) -> ToolchainRun:
-        return confirm_by_run(graph, self._target, self._session, self._samples, shown)
+    def _confirm(self, graph: Graph) -> ToolchainRun:
+        shown: Precision | None = "int8" if self.precision.stated == "int8" else None
+        return confirm_by_run(graph, self._target, self.session, self._samples, shown)
+
+    def _learn_precision(self, measured: Measurement, layers: Examination) -> None:
+        """Takes the precision from the layers, and judges again the outputs that were right only in 8 bits."""
+        if self.precision.stated is None and layers.precision:
+            # A form may be computed in float16 where the model was not.
+            self.precision = self.precision._replace(stated=coarsest("float16", layers.precision))
+        if measured.is_in_doubt and (not layers.shows_a_fault or self.precision.stated == "int8"):
+            self.precision = self.precision._replace(stated="int8")
+            run = self._confirm(measured.graph)
+            measured.result, measured.verdicts = run.result, run.verdicts
+
+    def _wrong_windows(self, measured: Measurement, most_calls: float = math.inf) -> list[Symptom] | None:
+        parts = Parts(measured.graph, measured.feeds, records_all=True)
+        found = wrong_windows(self.session, parts, self.precision, most_calls=most_calls)
+        return None if found is None else _symptoms(found)
 
     def _passes_a_spot_check(self, measured: Measurement) -> bool:
-        """Exposing large tensors can slow a compiler down tenfold. In float, the small ones between them will do."""
-        graph, outputs = measured.graph, measured.outcome.outputs
-        sizes = {name: graph.type(name).size or 0 for name in all_layers(graph)}
-        precision = self.bench.precision or ("float16" if all(map(fits_half, outputs.values())) else "int8")
-        is_quiet = precision.startswith("float") and all(one.is_right for one in measured.verdicts)
-        is_quantized = any(op.is_quantized for op in graph.ops())
-        if not is_quiet or is_quantized or sum(sizes.values()) <= _CHEAP_TO_EXPOSE:
-            return False
-        ranked = sorted(sizes, key=sizes.__getitem__)
-        names = [
-            name for name, total in zip(ranked, accumulate(map(sizes.__getitem__, ranked))) if total <= _SPOT_CHECKED
-        ]
-        outcome = self._session.run_one(
-            exposing(graph, names), measured.feeds, "the same with its smaller tensors exposed"
-        )
-        if outcome.status != "ok" or is_above(_change(measured, outcome), 0, "float16"):
-            return False
-        return examine(graph, measured.feeds, outcome.outputs, KnownPrecision(precision)).is_clean
+        """Exposes only the small tensors of a large float model whose outputs are right, and judges the layers between.
 
-    def _compare(self, measured: Measurement, calls: int) -> CompareResult:
-        graph, outcome = measured.graph, measured.outcome
-        return compare_run(graph, [measured.feeds], self._session, self._target, budget=calls, outcomes=[outcome])
+        Exposing large tensors can slow a compiler down tenfold.
+        """
+        graph, feeds, outputs = measured.graph, measured.feeds, measured.outcome.outputs
+        precision = self.precision.stated or ("float16" if all(map(fits_half, outputs.values())) else "int8")
+        is_quiet = precision.startswith("float") and all(one.is_right for one in measured.verdicts)
+        is_cheap = exposure.value_count(graph, exposure.all_layers(graph)) <= _CHEAP_TO_EXPOSE
+        if not is_quiet or is_cheap or any(op.is_quantized for op in graph.ops()):
+            return False
+        names = exposure.smallest_layers(graph, _SPOT_CHECKED)
+        tensors = next(run_exposed(self.session, graph, names, [feeds], "with its smaller tensors exposed"), None)
+        if tensors is None or is_above(_change(measured, tensors), 0, "float16"):
+            return False
+        return examine(graph, feeds, tensors, KnownPrecision(precision)).is_clean
 
     def _may_hide_a_fusion(self, measured: Measurement) -> bool:
-        graph = measured.graph
-        exposed = self._session.run_one(exposing(graph, all_layers(graph)), measured.feeds, "with its tensors exposed")
-        if exposed.status != "ok":
+        """Whether exposing every tensor changes the outputs at all. The locator has made that call already."""
+        exposed = exposure.exposing(measured.graph, exposure.all_layers(measured.graph))
+        outcome = self.session.run_one(exposed, measured.feeds, "with its tensors exposed")
+        if outcome.status != "ok":
             return True
-        change = _change(measured, exposed)  # codes repeat exactly, unless something is fused in another way
-        return is_above(change, 0, "float16") if self.bench.precision in ("float32", "float16") else change > 0
+        change = _change(measured, outcome.outputs)  # integers repeat exactly, unless they are fused in another way
+        return is_above(change, 0, "float16") if self.precision.stated in ("float32", "float16") else change > 0
 
 
-def _change(measured: Measurement, exposed: Outcome) -> float:
+def _change(measured: Measurement, exposed: Mapping[str, Array]) -> float:
     """How far exposing tensors moves the outputs. One that is all noise, being near zero, says nothing."""
     names = [one.name for one in measured.verdicts if one.error < RUINED_ERROR or one.answer != "noise"]
     plain = measured.outcome.outputs
-    changes = (worst_part_error(measured.graph, name, exposed.outputs[name], plain[name]) for name in names)
-    return max(changes, default=math.inf)
+    return max((worst_part_error(measured.graph, name, exposed[name], plain[name]) for name in names), default=math.inf)
 
 
-def _is_one_layer(graph: Graph, site: Site) -> bool:
-    return not any(map(result_of, ops_at(graph, site)[:-1]))
+def _unlocated(measured: Measurement, layers: Examination, *, is_off: bool) -> list[Symptom]:
+    """The fault of a model whose outputs are wrong or ruined, although no layer could be blamed."""
+    if is_off:
+        causes = [*(one.message for one in layers.mistakes), *(one.diagnosis for one in layers.culprits)]
+        return [Symptom("wrong-result", (), next(iter(causes), "No layer is wrong, and yet the outputs are."))]
+    ruined = (one for one in measured.verdicts if one.usability.grade == "ruined")
+    return [
+        Symptom("wrong-result", (), f"No layer is wrong, but {output.name!r} {output.usability.remark}.")
+        for output in islice(ruined, 1)
+    ]
 
 
-def _located(compared: CompareResult) -> list[Symptom]:
-    culprits = (culprit for culprit in compared.culprits if culprit.located)
-    return [Symptom("wrong-result", tuple(one.nodes), one.diagnosis, one.error) for one in culprits]
+def _symptoms(faults: list[Fault]) -> list[Symptom]:
+    return [Symptom("wrong-result", one.site, one.message, one.error) for one in faults]

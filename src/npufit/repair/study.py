@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, zip_longest
 
+from npufit.device.fault import kind_of
+from npufit.device.locate import wrong_windows
 from npufit.device.parts import Parts
 from npufit.device.piece import Piece
 from npufit.numerics.noise import is_above
@@ -12,9 +14,8 @@ from npufit.numerics.tolerances import CLEARLY_MORE, FAR_MORE
 from npufit.reduction.stored import secrets
 from npufit.reduction.synthetic import with_synthetic
 from npufit.repair.bench import Answer, Bench
-from npufit.repair.faults import Fault, Proof, kind_of, ops_at, passed_kinds
+from npufit.repair.faults import Fault, Proof, ops_at, passed_kinds
 from npufit.repair.forms import Draft, Workshop
-from npufit.repair.fusions import wrong_windows
 
 _MOST_BLIND_FORMS = 2
 _FIRST_WAVE_OPERATORS = 200  # for each fault
@@ -80,7 +81,9 @@ class Study:
             fault.is_deepened = True
         if hidden and self._bench.device.left > spared + 1:
             around = {name for fault in hidden for site in fault.sites for name in site}
-            windows = wrong_windows(self._parts, self._bench, around=around, spared=spared + 1) or []
+            session, precision = self._bench.device, self._bench.tester.precision
+            calls = session.left - spared - 1
+            windows = wrong_windows(session, self._parts, precision, around=around, most_calls=calls) or []
             for fault in hidden:
                 own = {name for site in fault.sites for name in site}
                 if sites := [window.site for window in windows if own & set(window.site)]:

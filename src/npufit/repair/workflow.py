@@ -18,12 +18,11 @@ from npufit.graph.work import operations
 from npufit.numerics.reference import Feeds
 from npufit.numerics.samples import random_inputs
 from npufit.repair.account import Account
-from npufit.repair.bench import Bench
 from npufit.repair.faults import Symptom
 from npufit.repair.forms import Workshop
 from npufit.repair.lessons import learned_rules
 from npufit.repair.loop import Attempt, Loop
-from npufit.repair.measuring import Measurement, Meter
+from npufit.repair.measuring import Measurement, ModelTester
 from npufit.repair.result import HealResult
 from npufit.rewrites.sample_values import SampleValues
 from npufit.rules.profiles import merge_profile
@@ -87,8 +86,7 @@ class _Healing:
         planned, cap = self._planned, options.max_added_compute
         room = None if cap is None else planned.operations_before * (1 + cap / 100) - planned.operations_after
         workshop = Workshop(self._start, target, options, values, room)
-        bench = Bench(device, target.precision or device.toolchain.float_precision, target.usual_precision)
-        self.meter = Meter(target, samples or [random_inputs(graph)], bench)
+        self.meter = ModelTester(device, target, samples or [random_inputs(graph)])
         self._loop = Loop(self.meter, workshop, EquivalenceCheck(self._start, samples))
 
     def improve(self, own: Measurement) -> Attempt:

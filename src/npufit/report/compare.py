@@ -30,14 +30,16 @@ from npufit.report.plot import error_plot
 from npufit.report.words import count, percent, some
 
 if TYPE_CHECKING:
-    from npufit.comparison.result import CompareResult, Culprit, Layer, QuantizationLoss, Unmatched
+    from npufit.api.comparing import Compared
+    from npufit.comparison.summary import QuantizationLoss, Unmatched
+    from npufit.device.examination import Culprit, Layer
     from npufit.numerics.diagnosis import HeatMaps
 
 _SHOWN, _SHOWN_OUTPUTS = 10, 4
 _PLATFORMS = {"emulator": "on an emulator, not a board", "board": "on a board", "runner": "", "compiler": ""}
 
 
-def compare_document(result: CompareResult) -> Document:
+def compare_document(result: Compared) -> Document:
     causes = [_cause(first, repeats) for first, *repeats in _causes(result)]
     more = Text(f"And {count(len(causes) - _SHOWN, 'more cause')}; -v shows all.", "faint")
     sections = [
@@ -56,7 +58,7 @@ def compare_document(result: CompareResult) -> Document:
     return Document(Section(list(_answer(result))), sections, plots, [layer_map(result)], maps_come_first=False)
 
 
-def _causes(result: CompareResult) -> list[list[Culprit]]:
+def _causes(result: Compared) -> list[list[Culprit]]:
     """The culprits, with those that fail in the same way together."""
     causes: dict[str, list[Culprit]] = {}
     for culprit in result.culprits:
@@ -64,7 +66,7 @@ def _causes(result: CompareResult) -> list[list[Culprit]]:
     return list(causes.values())
 
 
-def _answer(result: CompareResult) -> Iterator[Text]:
+def _answer(result: Compared) -> Iterator[Text]:
     judged = result.judged
     subject = count(judged, "output" if result.source == "outputs" else "layer")
     remarks = [f"Output {name!r} {one.remark}." for name, one in result.usability.items() if one.remark]
@@ -105,7 +107,7 @@ def _answer(result: CompareResult) -> Iterator[Text]:
         yield Text(f"{first.node} ({first.op}): {first.diagnosis}", shown_in=PAGE)
 
 
-def _sample_words(result: CompareResult) -> str:
+def _sample_words(result: Compared) -> str:
     if result.examined_samples < result.samples:
         return f", on the {result.examined_samples} of {result.samples} samples that were furthest off"
     return f", on all {result.samples} samples" if result.samples > 1 else ""
@@ -172,7 +174,7 @@ def _layer_table(layers: Sequence[Layer]) -> Table:
     return Table(("status", "own error", "accumulated", "clipped", "op", "node"), rows)
 
 
-def _metrics(result: CompareResult) -> Section:
+def _metrics(result: Compared) -> Section:
     names = ("acc", "rmse", "mae", "l2r", "mean", "std", "snr", "nse", "cos")
     rows = []
     for output in result.outputs:

@@ -16,7 +16,7 @@ from npufit.prediction.result import CheckResult, Finding, NodeResult
 from npufit.report.findings import Group, harm
 
 if TYPE_CHECKING:
-    from npufit.comparison.result import CompareResult
+    from npufit.api.comparing import Compared
 
 _STATES = {"ok": "ok", "wrong": "wrong", "unsure": "unsure", "unchecked": "unjudged"}  # any other is unknown
 
@@ -43,7 +43,7 @@ def placement_map(title: str, result: CheckResult, *, is_fixed: bool = False) ->
     return GraphMap(title, "runs on", partial(_placed_nodes, result), result.compute_share.items(), is_fixed)
 
 
-def layer_map(result: CompareResult) -> GraphMap:
+def layer_map(result: Compared) -> GraphMap:
     return GraphMap("Layers", "status", partial(_judged_nodes, result))
 
 
@@ -59,7 +59,7 @@ def _placed_nodes(result: CheckResult, graph: Graph) -> dict[Node, MapNode]:
     return drawn
 
 
-def _judged_nodes(result: CompareResult, graph: Graph) -> dict[Node, MapNode]:
+def _judged_nodes(result: Compared, graph: Graph) -> dict[Node, MapNode]:
     named = {op.name: MapNode("unjudged") for op in graph.ops()}
     for layer in result.layers:
         errors = (("own error", layer.local_error), ("accumulated", layer.accumulated_error))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from npufit.comparison.result import Layer
+    from npufit.device.examination import Layer
 
 LEFT, RIGHT, TOP, BOTTOM = 70, 985, 12, 212
 _MOST_DOTS = 300

@@ -15,7 +15,7 @@ from npufit.numerics.runs import Run
 # disputed: ONNX Runtime differs, but ONNX's own reference agrees with the device.
 # unsure: beyond the noise of the likely precision. Only 8 bits explain it, and too few layers show them.
 # misfit: the device's array has a shape that this tensor cannot have.
-Status = Literal["ok", "wrong", "disputed", "unsure", "unchecked", "misfit"]
+LayerStatus = Literal["ok", "wrong", "disputed", "unsure", "unchecked", "misfit"]
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class LayerVerdict:
     """It holds the layer's arrays, so keep only those that you need."""
 
     run: Run
-    status: Status
+    status: LayerStatus
     precision: Precision = "float32"
     accumulated_error: float = math.nan  # against the plain reference, end to end
     seen: Observation | None = None

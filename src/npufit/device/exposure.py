@@ -1,6 +1,7 @@
 """Which inner tensors to ask a device for. Each one that becomes an output can change what the compiler fuses."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from itertools import accumulate
 
 from npufit.graph import Graph, Op, Tensor
 from npufit.graph.op_types import RECURRENT, WEIGHTED
@@ -31,13 +32,24 @@ def layer_inputs(graph: Graph) -> list[str]:
     return _within_budget(graph, ends)
 
 
+def smallest_layers(graph: Graph, most_values: int) -> list[str]:
+    """The smallest of all layers, as many as hold that many values together."""
+    names = sorted(all_layers(graph), key=lambda name: value_count(graph, [name]))
+    totals = accumulate(value_count(graph, [name]) for name in names)
+    return [name for name, total in zip(names, totals) if total <= most_values]
+
+
+def value_count(graph: Graph, names: Iterable[str]) -> int:
+    return sum(graph.type(name).size or 0 for name in names)
+
+
 def results_within(graph: Graph, nodes: Collection[str]) -> list[str]:
     return _within_budget(graph, [op for op in graph.ops() if op.name in nodes])
 
 
 def most_samples(graph: Graph, names: list[str]) -> int:
     """How many samples a build may run with those tensors exposed, since their values wait on disk."""
-    return max(1, MOST_EXPOSED // max(1, sum(graph.type(name).size or 0 for name in names)))
+    return max(1, MOST_EXPOSED // max(1, value_count(graph, names)))
 
 
 def exposing(graph: Graph, names: list[str]) -> Graph:

@@ -1,19 +1,29 @@
-"""The usual mistakes in feeding a device, and whether a traced input shows one."""
+"""Rules out the usual mistakes in feeding a device and in reading its outputs, before the device is blamed.
 
-from collections.abc import Iterator
+Each is made on purpose in the reference. One that reproduces the device's results is the explanation.
+"""
+
+from collections import ChainMap
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
 
-from npufit.comparison.result import Mistake
+from npufit.device.examination import Examination, KnownPrecision, Mistake, Progress, examine, silent
 from npufit.graph import Array, Graph
-from npufit.numerics.alignment import align
+from npufit.graph.runtime import RunError
+from npufit.numerics.alignment import align, error_of
 from npufit.numerics.data.preparation import channel_axis
 from npufit.numerics.grids import in_real_numbers, stated_grid
+from npufit.numerics.layers import LayerVerdict
 from npufit.numerics.measures import is_real, peak, relative_error, rms
 from npufit.numerics.reference import Feeds
 
+_EXPLAINED = 0.3  # of the error may be left
+_SUSPICIOUS = 0.1  # error at which even an output that passes is worth a look
+_FEWEST_VALUES = 5  # among some twenty guesses, one fits fewer values by chance
 _MOST_INPUTS = 8  # for which each one and each pair is tried
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _RESCALINGS = {
@@ -40,7 +50,108 @@ class InputCheck(NamedTuple):
     mistake: Mistake | None  # how that differs from the given one
 
 
+def examine_fairly(
+    graph: Graph, feeds: Feeds, tensors: Mapping[str, Array], precision: KnownPrecision, progress: Progress = silent
+) -> Examination:
+    """Like `examine`, but what a mistake in the inputs or outputs explains is listed as that, and draws no culprit."""
+    found = examine(graph, feeds, tensors, precision, progress)
+    mistakes = []
+    if swapped := _swapped_outputs(found, tensors):
+        pairs = ", ".join(f"{other!r} holds {name!r}" for name, other in swapped.items())
+        mistakes.append(Mistake("swapped-outputs", f"The outputs are swapped: {pairs}. Check their order."))
+        tensors = ChainMap({name: tensors[other] for name, other in swapped.items()}, tensors)  # type: ignore[arg-type]
+        found = examine(graph, feeds, tensors, precision, progress)
+    if guess := _explaining_mistake(graph, feeds, tensors, found):
+        again = examine(graph, guess[1], tensors, precision, progress)
+        if len(again.culprits) < len(found.culprits) or again.is_clean:
+            mistakes.append(guess[0])
+            found = again
+    for culprit in [one for one in found.culprits if one.code == "layout" and one.tensor in graph.output_set]:
+        if not culprit.located or len(found.layers) <= len(graph.outputs):
+            mistakes.append(Mistake("layout", f"Output {culprit.tensor!r}: {culprit.diagnosis} Check how it is read."))
+            found.culprits.remove(culprit)
+            next(layer for layer in found.layers if layer.tensor == culprit.tensor).status = "ok"
+    found.mistakes = mistakes
+    return found
+
+
+def layout_mistakes(found: Examination, *, harmless: bool) -> list[Mistake]:
+    """Reports the arrays that came padded, or with their axes in another order."""
+    padded = [name for name, layout in found.rearranged.items() if layout == "padded"]
+    reordered = [name for name in found.rearranged if name not in padded]
+    # A single array whose shape does not say so may be the device's error, or be misread by the application.
+    is_habit = len(reordered) > 1 or "permuted" in found.rearranged.values()
+    kinds = (
+        ("layout", reordered, "have their axes in another order, such as NHWC against NCHW", harmless and is_habit),
+        ("padded-buffers", padded, "are padded buffers, larger than their tensors", harmless),
+    )
+    mistakes = []
+    for code, names, what, is_harmless in kinds:
+        if names:
+            message = f"{len(names)} of the device's arrays {what}; the first is {names[0]!r}. npufit allowed for that."
+            mistakes.append(Mistake(code, message, is_harmless))
+    return mistakes
+
+
+def _explaining_mistake(
+    graph: Graph, feeds: Feeds, tensors: Mapping[str, Array], found: Examination
+) -> tuple[Mistake, Feeds] | None:
+    # A flat trace of an input does not say in which order it holds the axes.
+    unsure = {name for name in feeds if name not in tensors or np.ndim(tensors[name]) == 1 < feeds[name].ndim}
+    suspects = [
+        verdict
+        for verdict in found.evidence.values()
+        if verdict.seen
+        and (verdict.status == "wrong" or verdict.local_error > _SUSPICIOUS)
+        and verdict.seen.actual.size >= _FEWEST_VALUES
+        and verdict.seen.actual.min() < verdict.seen.actual.max()
+        and not unsure.isdisjoint(verdict.run.inputs)
+    ]
+    if not suspects:
+        return None
+    suspect = max(suspects, key=lambda verdict: (verdict.status == "wrong", verdict.local_error))
+    best, least = None, _EXPLAINED * min(suspect.local_error, 1.0)
+    for mistake, wrong in _mistaken_feeds(graph, feeds):
+        inputs = {name: wrong.get(name, array) for name, array in suspect.run.inputs.items()}
+        if any(inputs[name] is not array for name, array in suspect.run.inputs.items()):
+            try:
+                expected = replace(suspect.run, inputs=inputs).replay()
+            except RunError:
+                continue
+            error = error_of(graph, suspect.run.tensor, expected, tensors[suspect.run.tensor])
+            if error < least:
+                best, least = (mistake, wrong), 0.8 * error
+    return best
+
+
+def _swapped_outputs(found: Examination, tensors: Mapping[str, Array]) -> dict[str, str]:
+    """Each output that is wrong where it stands, to the one under whose name it came."""
+    suspects = [
+        verdict
+        for name, verdict in found.evidence.items()
+        if name in verdict.run.graph.output_set
+        and (verdict.status == "misfit" or verdict.local_error > _SUSPICIOUS or verdict.layout)
+    ]
+    swapped = {}
+    for verdict in suspects if len(suspects) > 1 else ():
+        if (expected := _expected(verdict)) is not None:
+            graph, name = verdict.run.graph, verdict.run.tensor
+            errors = {one.run.tensor: error_of(graph, name, expected, tensors[one.run.tensor]) for one in suspects}
+            best = min(errors, key=errors.__getitem__)
+            if errors[best] < _EXPLAINED * min(errors[name], 1.5):
+                swapped[name] = best
+    return swapped if set(swapped) == set(swapped.values()) else {}
+
+
+def _expected(verdict: LayerVerdict) -> Array | None:
+    try:
+        return verdict.seen.expected if verdict.seen else verdict.run.replay()
+    except (RunError, KeyError):
+        return None
+
+
 def check_input(graph: Graph, name: str, feeds: Feeds, traced: Array) -> InputCheck:
+    """Compares the trace of an input with the values that the user has given for it."""
     grid = stated_grid(graph, name)
     if traced.dtype == feeds[name].dtype and np.array_equal(traced, feeds[name], equal_nan=is_real(traced)):
         return InputCheck(feeds[name], None)
@@ -58,7 +169,7 @@ def check_input(graph: Graph, name: str, feeds: Feeds, traced: Array) -> InputCh
 
     if (own := read_as(feeds[name])) is not None:
         return InputCheck(own, None)
-    for mistake, wrong in mistaken_feeds(graph, feeds):
+    for mistake, wrong in _mistaken_feeds(graph, feeds):
         if wrong[name] is not feeds[name] and (own := read_as(wrong[name])) is not None:
             return InputCheck(own, mistake)
     given = in_real_numbers(feeds[name], grid)
@@ -69,8 +180,8 @@ def check_input(graph: Graph, name: str, feeds: Feeds, traced: Array) -> InputCh
     return InputCheck(own, _rescaling(name, given, aligned.values) or ANOTHER_INPUT)
 
 
-def mistaken_feeds(graph: Graph, feeds: Feeds) -> Iterator[tuple[Mistake, Feeds]]:
-    """Each mistake made on all inputs, as a harness would, and then on each alone."""
+def _mistaken_feeds(graph: Graph, feeds: Feeds) -> Iterator[tuple[Mistake, Feeds]]:
+    """Each mistake made on all inputs, as an application would, and then on each alone."""
     groups = [list(feeds), *([name] for name in feeds if 1 < len(feeds) <= _MOST_INPUTS)]
     for names in groups:
         changed: dict[tuple[str, str], Feeds] = {}
