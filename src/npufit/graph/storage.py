@@ -18,6 +18,7 @@ from npufit.errors import InputError
 from npufit.files import StableFile
 from npufit.graph import wire
 from npufit.graph.node import ELEMENTS, Array, TensorType, Weight, bodies, initializers
+from npufit.plugins import vendors
 
 _MAX_PROTOBUF_BYTES = 2**31
 _PICKLES = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")  # one for each protocol
@@ -186,3 +187,10 @@ def _tensors_in(node: onnx.NodeProto) -> Iterator[onnx.TensorProto]:
         yield from (sparse.indices for sparse in body.sparse_initializer)
         for inner in body.node:
             yield from _tensors_in(inner)
+
+
+def _why_no_model(start: bytes) -> str:
+    for suffix, signature in (one for vendor in vendors() for one in vendor.compiled_formats):
+        if start.startswith(signature):
+            return f"a compiled {suffix} network. Give the ONNX model that it was built from"
+    return "cut short or is not an ONNX model. Export or download it again"
