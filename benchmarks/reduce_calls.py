@@ -1,6 +1,6 @@
 """How many calls `npufit reduce --no-shrink` needs for faults planted in real models.
 
-    python benchmarks/reduce_calls.py MODELS_FOLDER [--samples N] [--validate]
+    python -m benchmarks.reduce_calls MODELS_FOLDER [--samples N] [--validate]
 
 A planted fault is "these nodes are all present". Each sample is a whole reduction, with the check in this process.
 The worst case comes from the search alone, run for every rare operator, every Conv and many pairs.
@@ -16,15 +16,15 @@ from pathlib import Path
 
 import onnx
 
-from npufit.device.minimize import Search
-from npufit.device.parts import Parts
-from npufit.device.priors import RARE, prior
+from npufit.device.cutter import Cutter
+from npufit.device.minimize import Minimizer, prior
+from npufit.device.piece import Piece
 from npufit.graph import load, save, to_proto
 from npufit.numerics.samples import random_inputs
-from npufit.reduction.faults import Fault, Observation, setup_of
-from npufit.reduction.journal import Answer
-from npufit.reduction.trust import PROOF_CALLS
-from npufit.reduction.workflow import Options, reduce
+from npufit.reduction.checks import UserCheck
+from npufit.reduction.proof import PROOF_CALLS
+from npufit.toolchain.seam import Outcome
+from tests.reduce.helpers import reduce
 
 # File, input shapes, and whether to quantise it to QDQ first.
 MODELS = [
@@ -39,23 +39,21 @@ MODELS = [
     ("yunet_s_dynamic", {"input": (1, 3, 160, 160)}, True),
 ]
 SEARCHED_PAIRS = 150
+RARE = 5  # operators of one type in the model
 
 
-class Planted(Fault):
-    identity, advice, sees_inputs = "planted", "", False
+class Planted(UserCheck):
+    name, reads_inputs = "check", False
 
     def __init__(self, names, validate):
         super().__init__()
         self.names, self.validate = names, validate
 
-    def observe(self, candidate, first):
+    def _call(self, graph, feeds, scratch, dump_layers):
         if self.validate:
-            onnx.checker.check_model(to_proto(candidate.graph), full_check=True)
-            assert candidate.expected is not None
-        return Observation(Answer("shows" if all(map(candidate.graph.node, self.names)) else "gone"))
-
-    def setup(self, target):
-        return setup_of(target, "check")
+            onnx.checker.check_model(to_proto(graph), full_check=True)
+            assert Piece(graph, feeds).expected is not None
+        return Outcome("crash" if all(map(graph.node, self.names)) else "ok")
 
 
 class Counted:
@@ -99,37 +97,37 @@ def quantized(graph, path):
     return load(path)
 
 
-def planted_faults(parts, generator):
-    operators = [number for number, node in enumerate(parts.operators) if node.op != "Constant"]
-    counts = Counter(node.op for node in parts.operators)
-    near = [(one, number) for number in operators for one in parts.producers(number) if one in operators]
+def planted_faults(cutter, generator):
+    operators = [number for number, node in enumerate(cutter.operators) if node.op != "Constant"]
+    counts = Counter(node.op for node in cutter.operators)
+    near = [(one, number) for number in operators for one in cutter.producers(number) if one in operators]
     return {
-        "rare": [(number,) for number in operators if counts[parts.operators[number].op] <= RARE],
-        "Conv": [(number,) for number in operators if parts.operators[number].op == "Conv"],
+        "rare": [(number,) for number in operators if counts[cutter.operators[number].op] <= RARE],
+        "Conv": [(number,) for number in operators if cutter.operators[number].op == "Conv"],
         "near pair": generator.sample(near, min(len(near), SEARCHED_PAIRS)),
         "any pair": [tuple(generator.sample(operators, 2)) for _ in range(SEARCHED_PAIRS)],
     }
 
 
 def measure(graph, scratch, samples, validate):
-    parts, generator, cells = Parts(graph, random_inputs(graph)), random.Random(0), []
-    chances, neighbours = prior(parts), parts.neighbours()
+    cutter, generator, cells = Cutter(graph, random_inputs(graph)), random.Random(0), []
+    chances, neighbours = prior(cutter), cutter.neighbours()
     with_constants = {
         number
-        for number, node in enumerate(parts.operators)
-        if any(tensor and tensor.is_constant for tensor in parts.graph.op(node).inputs)
+        for number, node in enumerate(cutter.operators)
+        if any(tensor and tensor.is_constant for tensor in cutter.graph.op(node).inputs)
     }
-    for faults in planted_faults(parts, generator).values():
+    for faults in planted_faults(cutter, generator).values():
         calls = {}
         for needed in faults:
             questions = Counted(needed, with_constants)
-            found = Search(chances, neighbours, questions).run(set(chances))
+            found = Minimizer(chances, neighbours, questions).run(set(chances))
             assert set(found) == set(needed)
             calls[needed] = questions.calls()
         # The costliest faults are also reduced for real, which must take no more calls than counted.
         for needed in sorted(calls, key=calls.get, reverse=True)[:samples]:
-            names = {parts.operators[number].name for number in needed}
-            result = reduce(graph, Planted(names, validate), scratch / "bundle", options=Options(shrink=False))
+            names = {cutter.operators[number].name for number in needed}
+            result = reduce(graph, Planted(names, validate), scratch / "bundle", shrink=False)
             assert {node.name for node in result.operators} == names, (names, result.operators)
             assert result.calls <= calls[needed], (names, result.calls, calls[needed])
         cells.append(f"{statistics.median(calls.values()):g} / {max(calls.values())}" if calls else "none")

@@ -1,6 +1,6 @@
 """What `npufit reduce` hands over when its check fails at random, and when a real fault comes and goes.
 
-    python benchmarks/reduce_flaky.py [--runs N] [--runs-with-fault N]
+    python -m benchmarks.reduce_flaky [--runs N] [--runs-with-fault N]
 
 The check runs in this process, and its false alarms have the fault's own message. The first call, on the whole
 model, always fails, which is the worst case.
@@ -16,18 +16,18 @@ import onnx
 
 from npufit.errors import NpufitError
 from npufit.graph import load
-from npufit.reduction.faults import Fault, Observation, setup_of
-from npufit.reduction.journal import Answer
-from npufit.reduction.workflow import Options, reduce
+from npufit.reduction.checks import UserCheck
+from npufit.toolchain.seam import Outcome
+from tests.reduce.helpers import reduce
 
-NO_SHRINK = Options(shrink=False)
+NO_SHRINK = {"shrink": False}
 # Title, operators, options, the chance that a call fails, and the chance that it is interrupted.
 WITHOUT_FAULT = [
-    ("Default options", 12, Options(), 0.5, 0),
+    ("Default options", 12, {}, 0.5, 0),
     ("`--no-shrink`", 12, NO_SHRINK, 0.5, 0),
     ("One operator", 1, NO_SHRINK, 0.5, 0),
-    ("`--max-calls 4`", 12, Options(max_calls=4), 0.5, 0),
-    ("`--repeat 3 --anonymize`", 4, Options(shrink=False, repeat=3, anonymize=True), 0.5, 0),
+    ("`--max-calls 4`", 12, {"max_calls": 4}, 0.5, 0),
+    ("`--repeat 3 --anonymize`", 4, NO_SHRINK | {"repeat": 3, "anonymize": True}, 0.5, 0),
     ("Interrupted and resumed", 4, NO_SHRINK, 0.5, 0.1),
     *(("`--no-shrink`", 4, NO_SHRINK, chance, 0) for chance in (0.05, 0.3, 0.7, 0.95)),
 ]
@@ -36,22 +36,20 @@ WITH_FAULT = [(0.1, 0), (0.3, 0), (0.5, 0), (0, 0.05), (0, 0.2)]
 OUTCOMES = ("Exact", "Too large", "Refused", "Without the fault", "With a false condition")
 
 
-class Flaky(Fault):
-    identity, advice, sees_inputs = "flaky", "", False
+class Flaky(UserCheck):
+    name, reads_inputs = "check", False
 
-    def __init__(self, generator, false_alarm, interruption=0, name="", miss=0):
+    def __init__(self, generator, false_alarm, interruption=0, node="", miss=0):
         super().__init__()
         self.generator, self.false_alarm, self.interruption = generator, false_alarm, interruption
-        self.name, self.miss = name, miss
+        self.node, self.miss, self.has_failed = node, miss, False
 
-    def observe(self, candidate, first):
+    def _call(self, graph, feeds, scratch, dump_layers):
         if self.generator.random() < self.interruption:
             raise InterruptedError
-        chance = 1 - self.miss if candidate.graph.node(self.name) else self.false_alarm
-        return Observation(Answer("shows" if first is None or self.generator.random() < chance else "gone"))
-
-    def setup(self, target):
-        return setup_of(target, "check")
+        chance = 1 - self.miss if graph.node(self.node) else self.false_alarm
+        fails, self.has_failed = not self.has_failed or self.generator.random() < chance, True
+        return Outcome("crash" if fails else "ok")
 
 
 def chain(size):
@@ -66,14 +64,14 @@ def outcome(graph, fault, options):
     with tempfile.TemporaryDirectory() as folder:
         while True:
             try:
-                result = reduce(graph, fault, Path(folder), options=options)
+                result = reduce(graph, fault, Path(folder), **options)
                 break
             except InterruptedError:
                 continue
             except NpufitError:
                 return "Refused"
     kept = [node.name for node in result.operators]
-    if fault.name not in kept:
+    if fault.node not in kept:
         return "Without the fault"
     return "With a false condition" if result.depends_on else "Exact" if len(kept) == 1 else "Too large"
 
@@ -94,8 +92,8 @@ def main():
     for miss, false_alarm in WITH_FAULT:
         counts = Counter()
         for generator in map(random.Random, range(arguments.runs_with_fault)):
-            fault = Flaky(generator, false_alarm, name=generator.choice(graph.nodes).name, miss=miss)
-            counts[outcome(graph, fault, Options())] += 1
+            fault = Flaky(generator, false_alarm, node=generator.choice(graph.nodes).name, miss=miss)
+            counts[outcome(graph, fault, {})] += 1
         print(f"| {miss:.0%} | {false_alarm:.0%} | {' | '.join(str(counts[one]) for one in OUTCOMES)} |", flush=True)
 
 

@@ -19,11 +19,11 @@ from npufit.api.comparing import Compared
 from npufit.api.fixing import Fixed
 from npufit.api.probing import Exported, Probed
 from npufit.api.quantizing import Quantized
+from npufit.api.reducing import Reduced
 from npufit.api.splitting import Parted
 from npufit.confirmation.result import ConfirmedNode, ConfirmedResult
 from npufit.graph.features import MODEL_FEATURES, OP_FEATURES, TENSOR_FEATURES
 from npufit.prediction.result import CheckResult
-from npufit.reduction.result import ReduceResult
 from npufit.repair.result import HealResult
 from npufit.rewrites.registry import Rewrite, all_rewrites
 from npufit.rules import catalog
@@ -42,7 +42,7 @@ _RESULTS: dict[str, tuple[type, ...]] = {
     "check": (CheckResult, ConfirmedResult, Logged, CheckedSideBySide),
     "fix": (Fixed, HealResult),
     "compare": (Compared,),
-    "reduce": (ReduceResult,),
+    "reduce": (Reduced,),
     "probe": (Probed, Exported),
     "quantize": (Quantized,),
     "split": (Parted,),

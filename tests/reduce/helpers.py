@@ -5,37 +5,33 @@ import sys
 
 import onnx
 
+from npufit.api.reducing import ReduceOptions, reduce_on
+from npufit.device.piece import Piece
 from npufit.graph import to_proto
 from npufit.numerics import reference
-from npufit.reduction.faults import Fault, Observation, setup_of
-from npufit.reduction.journal import Answer
-from npufit.reduction.workflow import Options, reduce
+from npufit.reduction.checks import UserCheck
 from npufit.toolchain.seam import Outcome, Toolchain
 from tests import support
 
 
-class Planted(Fault):
+class Planted(UserCheck):
     """`test(candidate)` gives a false value when healthy, and else True or the message to fail with."""
 
-    identity, advice = "planted", ""
+    name = "check"
 
     def __init__(self, test, *, sees_inputs=False, must_run=True):
         super().__init__()
-        self.test, self.sees_inputs, self.must_run, self.seen = test, sees_inputs, must_run, []
+        self.test, self.reads_inputs, self.must_run, self.seen = test, sees_inputs, must_run, []
 
-    def observe(self, candidate, first):
+    def _call(self, graph, feeds, scratch, dump_layers):
+        candidate = Piece(graph, feeds)
         onnx.checker.check_model(to_proto(candidate.graph), full_check=True)
         assert candidate.expected is not None or not self.must_run, "every candidate must run"
         result = self.test(candidate)
         self.seen.append(candidate.digest)
         if not result:
-            return Observation(Answer("gone"))
-        return Observation(
-            self._failure("check", "exit status 1", result if isinstance(result, str) else "", candidate, first)
-        )
-
-    def setup(self, target):
-        return setup_of(target, "check")
+            return Outcome("ok")
+        return Outcome("crash", exit_status=1, log=result if isinstance(result, str) else "")
 
 
 class Device(Toolchain):
@@ -64,11 +60,16 @@ def has_type(op):
     return lambda candidate: any(node.op == op for node in candidate.graph.nodes)
 
 
+def reduce(graph, toolchain, folder, *, samples=(), **keywords):
+    """The command, for a graph and a toolchain that are at hand already."""
+    options = ReduceOptions(output=folder, **keywords)
+    options.graph, options.samples, options.data_files = graph, list(samples), list(graph.source.files)
+    return reduce_on(toolchain, options)
+
+
 def reduced(graph, test, folder, *, feeds=None, sees_inputs=False, must_run=True, **options):
     fault = Planted(test, sees_inputs=sees_inputs, must_run=must_run)
-    return reduce(
-        graph, fault, folder, samples=[feeds] if feeds else [], options=Options(**{"shrink": False} | options)
-    )
+    return reduce(graph, fault, folder, samples=[feeds] if feeds else [], **{"shrink": False} | options)
 
 
 def kept(result):

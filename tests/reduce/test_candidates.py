@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from npufit.device.parts import Parts
+from npufit.device.cutter import Cutter
 from npufit.graph import load, to_proto
 from npufit.numerics import reference
 from npufit.numerics.samples import random_inputs
@@ -50,8 +50,8 @@ def stored(folder):
 def test_any_subset_is_valid_and_computes_what_it_did_in_the_whole(make, data):
     whole = make()
     feeds = random_inputs(whole)
-    parts = Parts(whole, feeds)
-    candidate = parts.candidate(data.draw(st.sets(st.sampled_from(range(len(parts.operators))), min_size=1)))
+    parts = Cutter(whole, feeds)
+    candidate = parts.piece(data.draw(st.sets(st.sampled_from(range(len(parts.operators))), min_size=1)))
     onnx.checker.check_model(to_proto(candidate.graph), full_check=True)
     np.testing.assert_equal(candidate.expected, reference.run(whole, feeds, candidate.graph.outputs))
 

@@ -13,16 +13,13 @@ from npufit.errors import InputError
 from npufit.graph import load
 from npufit.numerics.samples import random_inputs
 from npufit.reduction.bundle import write_bundle
-from npufit.reduction.device import DeviceFault
-from npufit.reduction.journal import FILE_NAME
-from npufit.reduction.trust import PROOF_CALLS
-from npufit.reduction.workflow import Options, reduce
+from npufit.reduction.proof import PROOF_CALLS
+from npufit.reduction.tester import STATE_FILE
 from npufit.rules.target import Target, resolve
 from npufit.toolchain.seam import Outcome
-from tests.reduce.helpers import Device, Planted, has, kept, network, reduced, script
+from tests.reduce.helpers import Device, Planted, has, kept, network, reduce, reduced, script
 from tests.support import SHARED, graph, model, needs_shared, run_cli
 
-NO_SHRINK = Options(shrink=False)
 FINDS_POOL = "sh -c '! grep -q AveragePool \"$0\"' {model}"
 
 
@@ -33,7 +30,7 @@ def model_file(tmp_path):
 
 
 def on_device(spoil, folder, kind=None):
-    return reduce(load(network(3)), DeviceFault(Device(spoil), Target(), kind), folder, options=NO_SHRINK)
+    return reduce(load(network(3)), Device(spoil), folder, fault=kind, shrink=False)
 
 
 def test_check_writes_a_bundle_whose_script_shows_the_fault(model_file, tmp_path):
@@ -91,19 +88,19 @@ def test_resuming_repeats_no_call_and_a_finished_run_saves_nothing(tmp_path):
     first, second, third = Planted(interrupted), Planted(test), Planted(test)
     with pytest.raises(KeyboardInterrupt):
         reduce(load(network()), first, tmp_path)
-    assert [path.name for path in tmp_path.iterdir()] == [FILE_NAME]
-    assert "conv" not in (tmp_path / FILE_NAME).read_text()
+    assert [path.name for path in tmp_path.iterdir()] == [STATE_FILE]
+    assert "conv" not in (tmp_path / STATE_FILE).read_text()
     reduce(load(network()), second, tmp_path)
     reduce(load(network()), third, tmp_path)
     assert first.seen + second.seen == third.seen
-    assert not (tmp_path / FILE_NAME).exists()
+    assert not (tmp_path / STATE_FILE).exists()
 
 
 def test_saved_state_of_another_run_or_format_is_not_used(tmp_path):
-    (tmp_path / FILE_NAME).write_text('{"format": 99}')
+    (tmp_path / STATE_FILE).write_text('{"format": 99}')
     with pytest.raises(InputError, match="format 99"):
         reduced(load(network()), has("pool"), tmp_path)
-    (tmp_path / FILE_NAME).write_text('{"format": 1, "run": "other", "answers": []}')
+    (tmp_path / STATE_FILE).write_text('{"format": 1, "run": "other", "answers": []}')
     assert kept(reduced(load(network()), has("pool"), tmp_path)) == ["pool"]
 
 
@@ -114,7 +111,7 @@ def test_only_our_own_unchanged_files_are_replaced(tmp_path):
     with pytest.raises(InputError, match="also an input"):
         reduced(load(tmp_path / "model.onnx"), has("conv0"), tmp_path)
     (tmp_path / "report.md").write_text("edited")
-    with pytest.raises(InputError, match="would be overwritten"):
+    with pytest.raises(InputError, match="no earlier output"):
         reduced(load(network()), has("pool"), tmp_path)
     assert ((tmp_path / "notes.txt").read_text(), (tmp_path / "report.md").read_text()) == ("mine", "edited")
 
@@ -129,7 +126,7 @@ def test_a_read_only_file_of_an_earlier_bundle_stays(tmp_path, name):
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
-@pytest.mark.parametrize("name", ["reproducer.json", FILE_NAME])
+@pytest.mark.parametrize("name", ["reproducer.json", STATE_FILE])
 def test_nothing_is_written_through_a_link(tmp_path, name):
     (tmp_path / "mine.json").write_text('{"npufit_reproducer": 1}')
     (tmp_path / name).symlink_to("mine.json")

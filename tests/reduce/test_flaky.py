@@ -2,52 +2,59 @@
 
 import itertools
 import random
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from npufit.device.cutter import Cutter
 from npufit.device.piece import Piece
+from npufit.device.session import Session
 from npufit.errors import NpufitError, ToolchainError
 from npufit.graph import load
-from npufit.reduction import trust
-from npufit.reduction.device import DeviceFault
-from npufit.reduction.faults import Observation
-from npufit.reduction.journal import Answer
-from npufit.reduction.trials import FlakyError, Trials
-from npufit.reduction.workflow import Options, reduce
+from npufit.reduction import proof
+from npufit.reduction.checks import UserCheck
+from npufit.reduction.matching import FaultMatcher
+from npufit.reduction.tester import FlakyError, SavedAnswers
+from npufit.reduction.tester import Tester as CandidateTester
 from npufit.rules.target import Target
 from npufit.toolchain.seam import Outcome
-from tests.reduce.helpers import Device, has, kept, network, reduced
+from tests.reduce.helpers import Device, has, kept, network, reduce, reduced
 from tests.support import graph
 
 SMALL = network(2)
 TINY = graph("(float[4] x) => (float[4] y) { [n] y = Neg(x) }")
-CANDIDATE = Piece(TINY, {"x": np.ones(4, np.float32)})
+CUTTER = Cutter(TINY, {"x": np.ones(4, np.float32)})
 
 
 class _NoMoreAnswersError(Exception):
     pass
 
 
+class Scripted(UserCheck):
+    def __init__(self, answers):
+        super().__init__()
+        self.pending = list(answers)
+
+    def _call(self, *_, **__):
+        if not self.pending:
+            raise _NoMoreAnswersError
+        return Outcome({"shows": "crash", "gone": "ok", "other": "refused"}[self.pending.pop(0)])
+
+    __call__ = _call  # a scratch folder for each of these many calls would take minutes
+
+
 def passes_proof(answers, *, is_flaky):
     """None when the proof would ask for more answers than these."""
-    pending = ["shows", *answers]
-
-    def observe(*_):
-        if not pending:
-            raise _NoMoreAnswersError
-        return Observation(Answer(pending.pop(0)))
-
-    fault = SimpleNamespace(observe=observe, sees_inputs=False, noun="check")
-    trials = Trials(fault, SimpleNamespace(replay=lambda _: None, add=lambda *_: None), lambda _: None)
-    trials.shows(CANDIDATE, "")
-    trials.is_flaky = is_flaky
+    check = Scripted(["shows", *answers])
+    matcher = FaultMatcher(check, Target(), CUTTER, None, None)
+    tester = CandidateTester(Session(check), matcher, SavedAnswers(None, "", (), print))
+    tester.shows(CUTTER.whole(), "")
+    tester.is_flaky = is_flaky
     try:
-        trust.prove(trials, [])
+        proof.prove(tester, [])
     except _NoMoreAnswersError:
         return None
-    except (FlakyError, trust.UselessCheckError):
+    except (FlakyError, proof.UselessCheckError):
         return False
     return True
 
@@ -99,7 +106,7 @@ def test_so_is_a_toolchain(tmp_path, kind):
 
     for _ in range(6):
         with pytest.raises(NpufitError):
-            reduce(TINY, DeviceFault(Device(spoil), Target(), kind), tmp_path, options=Options(shrink=False))
+            reduce(TINY, Device(spoil), tmp_path, fault=kind, shrink=False)
 
 
 def test_an_interruption_gives_no_second_chance(tmp_path):

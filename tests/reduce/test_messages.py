@@ -2,18 +2,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from npufit.reduction import redaction
-from npufit.reduction.device import setup_with
-from npufit.reduction.messages import Vocabulary
+from npufit.reduction import messages
+from npufit.reduction.bundle import setup_of
+from npufit.reduction.messages import ModelWords
 from npufit.rules.target import Target
 from tests.reduce.helpers import Device
 from tests.support import graph
 
-WORDS = Vocabulary(graph('(float[4] x) => (y) { ["/head/a"] t = Relu(x) [second] y = Tanh(t) }'))
+WORDS = ModelWords(graph('(float[4] x) => (y) { ["/head/a"] t = Relu(x) [second] y = Tanh(t) }'))
 
 
 def is_same(first, later):
-    return WORDS.gist(later, {}).is_like(WORDS.gist(WORDS.scrubbed(first), {}))
+    return WORDS.is_like(later, WORDS.redacted(first), {})
 
 
 @pytest.mark.parametrize(
@@ -42,8 +42,8 @@ def test_a_line_is_like_itself_after_scrubbing(line):
 
 def test_paths_and_hosts_are_hidden_but_node_names_are_not():
     line = "root@10.0.0.7: /head/a failed in /home/me/net.onnx"
-    assert WORDS.scrubbed(line) == "<local>: /head/a failed in <local>"
-    assert WORDS.scrubbed("cannot read /home/Jo Doe/secret net/x") == "cannot read <local> <local> <local>"
+    assert WORDS.redacted(line) == "<local>: /head/a failed in <local>"
+    assert WORDS.redacted("cannot read /home/Jo Doe/secret net/x") == "cannot read <local> <local> <local>"
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_paths_and_hosts_are_hidden_but_node_names_are_not():
     ],
 )
 def test_hosts_logins_and_credentials_are_hidden(line, secrets):
-    assert [word for word in secrets.split() if word in WORDS.scrubbed(line)] == []
+    assert [word for word in secrets.split() if word in WORDS.redacted(line)] == []
 
 
 @pytest.mark.parametrize(
@@ -85,17 +85,17 @@ def test_hosts_logins_and_credentials_are_hidden(line, secrets):
     ],
 )
 def test_what_tells_the_fault_stays(line):
-    assert WORDS.scrubbed(line) == line
+    assert WORDS.redacted(line) == line
 
 
 def test_this_machine_and_its_user_are_hidden_anywhere(monkeypatch):
     monkeypatch.setattr("socket.gethostname", lambda: "Zeus.example.com")
     monkeypatch.setattr("getpass.getuser", lambda: "jdoe")
-    monkeypatch.setattr(redaction, "_own_names", redaction._own_names.__wrapped__)
-    assert WORDS.scrubbed("zeus says that jdoe failed") == "<local> says that <local> failed"
+    monkeypatch.setattr(messages, "_own_names", messages._own_names.__wrapped__)
+    assert WORDS.redacted("zeus says that jdoe failed") == "<local> says that <local> failed"
 
 
 def test_only_numbers_and_modes_among_the_options_are_reported():
     public = {"tensor_bits": "16", "advanced_options:quantization_scale_type": "4", "optimization": "none"}
     private = {"password": "1234", "host": "zeus", "project": "falcon", "board": "3", "mode": "/home/jo"}
-    assert setup_with(Device(None), Target(), public | private).options == public
+    assert setup_of(Device(None), Target(), public | private).options == public

@@ -5,18 +5,14 @@ import pytest
 
 from npufit.errors import InputError
 from npufit.numerics import reference
-from npufit.reduction.device import DeviceFault
-from npufit.reduction.trust import PROOF_CALLS
-from npufit.reduction.workflow import Options, reduce
-from npufit.rules.target import Target
+from npufit.reduction.proof import PROOF_CALLS
 from npufit.toolchain.seam import OneBuildToolchain, Outcome, Toolchain
-from tests.reduce.helpers import Device, Planted, kept
+from tests.reduce.helpers import Device, Planted, kept, reduce
 from tests.support import graph
 
 CHAIN = graph("(float[64] x) => (float[64] y) { [neg] a = Neg(x) [abs] b = Abs(a) [root] y = Sqrt(b) }")
 CALM = [{"x": np.random.default_rng(seed).standard_normal(64, np.float32)} for seed in range(5)]
 LOUD = {"x": CALM[0]["x"] * 1000}
-NO_SHRINK = Options(shrink=False)
 
 
 def saturating_root(graph, feeds):
@@ -43,7 +39,7 @@ class AllSamples(OneBuildToolchain):
 @pytest.mark.parametrize(("toolchain", "survey"), [(EachSample, 6), (AllSamples, 1)])
 def test_a_wrong_result_on_the_last_sample_outranks_a_fallback(tmp_path, toolchain, survey):
     device = toolchain()
-    result = reduce(CHAIN, DeviceFault(device, Target()), tmp_path, samples=[*CALM, LOUD], options=NO_SHRINK)
+    result = reduce(CHAIN, device, tmp_path, samples=[*CALM, LOUD], shrink=False)
     assert (result.fault, kept(result), result.original_data) == ("wrong-result", ["root"], [])
     assert "The fault first showed on sample 6 of 6." in result.notes
     assert result.calls == device.calls == survey + 3 + PROOF_CALLS
@@ -53,7 +49,7 @@ def test_a_check_that_reads_the_inputs_gets_each_sample(tmp_path):
     def test(candidate):
         return candidate.graph.node("abs") and any(np.abs(array).max() > 100 for array in candidate.feeds.values())
 
-    result = reduce(CHAIN, Planted(test, sees_inputs=True), tmp_path, samples=[*CALM[:2], LOUD], options=NO_SHRINK)
+    result = reduce(CHAIN, Planted(test, sees_inputs=True), tmp_path, samples=[*CALM[:2], LOUD], shrink=False)
     assert kept(result) == ["abs"]
     with pytest.raises(InputError, match="on any of the 5 samples"):
         reduce(CHAIN, Planted(test, sees_inputs=True), tmp_path, samples=CALM)
@@ -62,8 +58,8 @@ def test_a_check_that_reads_the_inputs_gets_each_sample(tmp_path):
 @pytest.mark.parametrize("toolchain", [EachSample, AllSamples])
 def test_a_layer_that_the_outputs_hide_is_found_on_a_later_sample(tmp_path, toolchain):
     hiding = graph("(float[64] x) => (float[64] y) { [abs] a = Abs(x) [root] b = Sqrt(a) y = Sign(b) }")
-    fault = DeviceFault(toolchain(), Target(), "wrong-result")
-    assert kept(reduce(hiding, fault, tmp_path, samples=[*CALM[:2], LOUD], options=NO_SHRINK)) == ["root"]
+    result = reduce(hiding, toolchain(), tmp_path, samples=[*CALM[:2], LOUD], fault="wrong-result", shrink=False)
+    assert kept(result) == ["root"]
 
 
 @pytest.mark.parametrize(
@@ -78,10 +74,10 @@ def test_a_layer_that_the_outputs_hide_is_found_on_a_later_sample(tmp_path, tool
 def test_what_was_not_compared_is_not_called_healthy(tmp_path, body, outcome, cause):
     small = graph(f"(float[64] x) => (float[64] y) {{ {body} }}")
     with pytest.raises(InputError, match=f"nor to be right.*{cause}"):
-        reduce(small, DeviceFault(Device(lambda _: outcome), Target()), tmp_path, samples=CALM[:1])
+        reduce(small, Device(lambda _: outcome), tmp_path, samples=CALM[:1])
 
 
 def test_nor_is_one_sample_among_others(tmp_path):
     small, sizes = graph("(float[64] x) => (float[64] y) { y = Log(x) }"), np.abs(CALM[0]["x"])
     with pytest.raises(InputError, match="was not compared"):
-        reduce(small, DeviceFault(Device(lambda _: None), Target()), tmp_path, samples=[{"x": sizes}, {"x": -sizes}])
+        reduce(small, Device(lambda _: None), tmp_path, samples=[{"x": sizes}, {"x": -sizes}])

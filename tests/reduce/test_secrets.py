@@ -12,8 +12,8 @@ from onnx import TensorProto, helper, numpy_helper
 import npufit
 from npufit.errors import InputError
 from npufit.graph import load
-from npufit.reduction.journal import FILE_NAME
-from npufit.reduction.structure import is_textbook
+from npufit.reduction.secrets import is_textbook
+from npufit.reduction.tester import STATE_FILE
 from tests.reduce.helpers import has, network, reduced
 from tests.support import graph, model, run_cli
 
@@ -308,8 +308,8 @@ def test_values_that_the_fault_needs_are_refused_and_then_kept_on_request(tmp_pa
 
     with pytest.raises(InputError, match=r"your own values in w2\. .*--keep-values"):
         reduced(original, test, tmp_path, anonymize=anonymize)
-    assert [path.name for path in tmp_path.iterdir()] == [FILE_NAME]
-    assert "conv2" not in (tmp_path / FILE_NAME).read_text()
+    assert [path.name for path in tmp_path.iterdir()] == [STATE_FILE]
+    assert "conv2" not in (tmp_path / STATE_FILE).read_text()
     result = reduced(original, pytest.fail, tmp_path, anonymize=anonymize, keep_values=True)
     report = (tmp_path / "report.md").read_text()
     assert [one.shape for one in result.original_data] == [[6, 6, 3, 3]]

@@ -269,12 +269,13 @@ class Request:
         self,
         target: Target,
         *,
+        toolchain: Toolchain | None = None,
         limit: int | None = None,
         answers: Path | None = None,
         remembers: bool = False,
         restart: bool = False,
     ) -> "Iterator[Session]":
-        """Opens the toolchain for at most `limit` calls. Time limits adapt to it unless --timeout is given.
+        """Opens the toolchain, unless one is given, for at most `limit` calls. Time limits adapt without --timeout.
 
         Its answers are kept in the folder `answers`, or with `remembers` alone in a temporary one. They outlive only a
         run that was cut short, as by Ctrl-C or a board that dropped out, since a toolchain may change unseen.
@@ -283,7 +284,7 @@ class Request:
         from npufit.device.session import Session
 
         with ExitStack() as stack:
-            toolchain = stack.enter_context(self.toolchain(target))
+            toolchain = toolchain or stack.enter_context(self.toolchain(target))
             # Saved answers are found by this very text, so a change in its spelling ends every interrupted run.
             setup = (self.runner, self.tool_option, Path.cwd(), target.name, target.tools, target.precision)
             identity = repr((toolchain.name, toolchain.time_limit, repr(setup))) + (self.firmware or "")

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from npufit.device import exposure
+from npufit.device.cutter import Cutter
 from npufit.device.examination import (
     Culprit,
     Examination,
@@ -23,7 +24,6 @@ from npufit.device.examination import (
 )
 from npufit.device.fault import Fault, Site
 from npufit.device.io_mistakes import examine_fairly, layout_mistakes
-from npufit.device.parts import Parts
 from npufit.device.piece import Piece
 from npufit.device.session import Session
 from npufit.device.windows import WindowSearch, is_large
@@ -67,7 +67,7 @@ def first_wrong_layer(
 
 def wrong_windows(
     session: Session,
-    parts: Parts,
+    parts: Cutter,
     precision: KnownPrecision,
     *,
     around: Collection[str] = (),
@@ -296,8 +296,8 @@ class Locator:
         return search.confirmed(culprits) if self._is_thorough else culprits
 
     @cached_property
-    def _parts(self) -> Parts:
-        return Parts(self._graph, self.sample.feeds, records_all=self._fits_in_memory)
+    def _parts(self) -> Cutter:
+        return Cutter(self._graph, self.sample.feeds, records_all=self._fits_in_memory)
 
     @property
     def _fits_in_memory(self) -> bool:

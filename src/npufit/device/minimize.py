@@ -1,4 +1,4 @@
-"""Finds the operators that a fault needs. It knows them only as numbers, and the toolchain only as a question.
+"""Finds the operators that a fault needs. The search knows them only as numbers, and the toolchain as a question.
 
 Line the operators up, likeliest first, and look for the shortest front part of the line that still shows the fault.
 Its last operator is needed, and all behind it can go. Each call halves the probability, not the count, and its answer
@@ -6,11 +6,15 @@ is of use however many operators the fault turns out to need. Then line up what 
 """
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import accumulate
 from typing import Protocol, TypeVar
 
-Item = TypeVar("Item")
+from npufit.device.cutter import Cutter
+
+Change = TypeVar("Change")
+_CONSTANT_WEIGHT = 0.01  # of an operator's: a Constant node computes nothing
 _NEAR, _LIKELY, _ANY = 0.3, 0.1, 0.6  # where the next operator is expected: near a find, by its prior, or anywhere
 _NEAR_STEPS, _NEAR_DECAY = 4, 0.3  # how far nearness reaches, and what each step leaves of it
 _NONE_MORE, _ALL_OF_THEM = 0.5, 2.0  # the odds that no further operator is needed, or the last in line again
@@ -32,7 +36,43 @@ class Questions(Protocol):
         """Whether something hints that fewer operators can show a fault that more of them hide."""
 
 
-class Search:
+def needed_operators(
+    cutter: Cutter, questions: Questions, suspects: Collection[int] = (), *, among: Collection[int] | None = None
+) -> list[int]:
+    """The operators without which the fault is gone. The whole model shows it, and so do those in `among`.
+
+    The last question that is answered with yes is about the result, with synthetic values if they keep the fault.
+    """
+    chances = prior(cutter, suspects)
+    needed = Minimizer(chances, cutter.neighbours(), questions).run(set(chances if among is None else among))
+    if not questions.shows_as_final(needed):
+        questions.shows(needed)
+    return needed
+
+
+def prior(cutter: Cutter, suspects: Collection[int] = ()) -> dict[int, float]:
+    """Each operator's chance to be needed before any call is made, the likeliest first.
+
+    The suspects share half of it. For the rest three guesses count alike: the fault is in any one operator; it is in
+    one operator of any one type; or it is in all operators of any one type, and then the first of them will do.
+    """
+    types = {number: cutter.graph.op(node).type for number, node in enumerate(cutter.operators)}
+    counts = Counter(name for name in types.values() if name != "Constant")
+    firsts = {name: number for number, name in reversed(types.items())}
+
+    def weight(number: int, name: str) -> float:
+        if name == "Constant":
+            return _CONSTANT_WEIGHT / len(types)
+        return 1 / counts.total() + (1 / counts[name] + (firsts[name] == number)) / len(counts)
+
+    named = dict.fromkeys(suspects, 1.0)
+    weights = {number: weight(number, name) for number, name in types.items() if number not in named}
+    others = dict(sorted(weights.items(), key=lambda item: -item[1]))
+    groups = [(group, sum(group.values())) for group in (named, others) if group]
+    return {number: share / total / len(groups) for group, total in groups for number, share in group.items()}
+
+
+class Minimizer:
     def __init__(self, prior: Mapping[int, float], neighbours: Sequence[Sequence[int]], questions: Questions) -> None:
         self._prior, self._neighbours, self._ask = prior, neighbours, questions
         self._needed: list[int] = []
@@ -153,12 +193,12 @@ class Search:
         return needed
 
 
-def apply_all_that_hold(changes: Sequence[Item], holds: Callable[[Sequence[Item]], bool]) -> list[Item]:
+def apply_all_that_hold(changes: Sequence[Change], holds: Callable[[Sequence[Change]], bool]) -> list[Change]:
     """Make all the changes in one call if possible, and else by halves. Returns those that lose the fault.
 
     `holds` tries some changes on top of those that held before.
     """
-    lost: list[Item] = []
+    lost: list[Change] = []
     pending = [(changes, False)] if changes else []
     while pending:
         group, is_known_to_fail = pending.pop()

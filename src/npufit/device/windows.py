@@ -9,10 +9,10 @@ from itertools import islice
 
 from msgspec.structs import replace
 
+from npufit.device.cutter import Cutter
 from npufit.device.examination import LONGEST_FUSION, Culprit, KnownPrecision, examine
 from npufit.device.fault import Site, kind_of
 from npufit.device.packing import MAX_ELEMENTS, MAX_PIECES, run_packed
-from npufit.device.parts import Parts
 from npufit.device.piece import Piece
 from npufit.device.session import Session
 from npufit.errors import InputError
@@ -32,7 +32,7 @@ def is_large(graph: Graph) -> bool:
 class WindowSearch:
     """Each window is fed the reference's values, and is judged by itself."""
 
-    def __init__(self, session: Session, parts: Parts, precision: KnownPrecision, *, is_packed: bool = True) -> None:
+    def __init__(self, session: Session, parts: Cutter, precision: KnownPrecision, *, is_packed: bool = True) -> None:
         """Without `is_packed` each window takes a call, for a toolchain that fails on a model with many outputs."""
         self._session, self._parts, self._precision, self._is_packed = session, parts, precision, is_packed
         self._ops = {op.name: op for op in parts.graph.ops() if op.name in parts.numbers}
@@ -75,7 +75,7 @@ class WindowSearch:
     def _run(self, windows: Sequence[Site], most_calls: float = math.inf) -> Iterator[Culprit]:
         """A window that holds a shorter wrong one is neither run nor judged, where that is known in time."""
         numbers, wrong = self._parts.numbers, list[set[str]]()
-        sites = {self._parts.candidate(map(numbers.__getitem__, site)): site for site in sorted(windows, key=len)}
+        sites = {self._parts.piece(map(numbers.__getitem__, site)): site for site in sorted(windows, key=len)}
 
         def is_wanted(piece: Piece) -> bool:
             return not any(known.issubset(sites[piece]) for known in wrong)

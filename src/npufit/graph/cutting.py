@@ -1,4 +1,4 @@
-"""Parts of a graph: any subset of its nodes as a graph of its own, and what a tensor is computed from."""
+"""Cutter of a graph: any subset of its nodes as a graph of its own, and what a tensor is computed from."""
 
 from collections.abc import Iterable, Mapping, Sequence
 

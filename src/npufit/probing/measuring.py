@@ -15,7 +15,7 @@ from npufit.probing.result import CaseStatus, CaseVerdict
 from npufit.probing.suspicions import CONFIRMATIONS, Suspicions
 from npufit.probing.verdicts import classify
 from npufit.rules.target import Target
-from npufit.toolchain.journal import State, StateFile
+from npufit.toolchain.journal import RunState, StateFile
 
 Progress = Callable[[str, int, int], None]  # what is being done, how many cases are done, and of how many
 _REPEATED_A_SUBJECT = 12
@@ -24,7 +24,7 @@ _SHRINKING = 4  # of the packs, each time that their size is seen to change the 
 _ALONE = 3  # cases that are run alone before packing is blamed for all that are like them
 
 
-class ProbeState(State):
+class ProbeState(RunState):
     version: str  # of the toolchain
     measured: dict[str, CaseVerdict]
 

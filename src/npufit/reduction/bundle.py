@@ -1,18 +1,24 @@
-"""Writes a reproducer: the model, its data, a report for the vendor's forum and a script that shows the fault."""
+"""Writes a reproducer: the model, its data, a report for the vendor's forum and a script that shows the fault.
 
+A file in the folder is replaced or removed only if npufit wrote it and nobody has changed it since.
+"""
+
+import hashlib
 import io
+import os
 import tempfile
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
+import msgspec
 import numpy as np
-from msgspec import structs
 from PIL import Image
 
-from npufit.device.parts import Parts
+from npufit.device.cutter import Cutter
+from npufit.device.fault import FaultKind
 from npufit.device.piece import Piece, is_plain_array, plain_arrays
 from npufit.errors import InputError
-from npufit.files import output_folder
+from npufit.files import check_destination, output_folder, require_writable
 from npufit.graph import Array, Graph
 from npufit.graph.operators import is_qdq_node
 from npufit.numerics.data.arrays import write_npz
@@ -21,21 +27,27 @@ from npufit.numerics.grids import stated_grid
 from npufit.numerics.measures import peak
 from npufit.numerics.noise import OutputVerdict
 from npufit.numerics.reference import Feeds
+from npufit.plugins import vendors as installed_vendors
 from npufit.reduction import forum, vendors
-from npufit.reduction.device import diagnosis_of, setup_with, verdicts_of, worst_wrong
-from npufit.reduction.faults import Observation, write_candidate
-from npufit.reduction.folder import check_folder, publish
-from npufit.reduction.journal import Answer, FaultKind
-from npufit.reduction.messages import Vocabulary
+from npufit.reduction.checks import Person, UserCheck, write_piece
+from npufit.reduction.matching import CheckAnswer, TriedPiece, diagnosis_of, verdicts_of, worst_wrong
+from npufit.reduction.messages import ModelWords, is_public_option
 from npufit.reduction.naming import custom_operators, neutral_names
-from npufit.reduction.result import History, KeptNode, Original, ReduceResult, Setup
-from npufit.reduction.stored import originals
-from npufit.reduction.trials import Shown
+from npufit.reduction.reproducer import FORMAT, KeptNode, Original, Reproducer, Setup
+from npufit.reduction.secrets import originals
+from npufit.reduction.tester import STATE_FILE
 from npufit.rules.target import Target
+from npufit.toolchain.process import interruptions_held
 from npufit.toolchain.seam import Outcome, Toolchain
 
 _UNMEASURED_SHARE = 0.05  # of an output's peak: the script's tolerance when no device output was seen
 _GAP = 12  # pixels between the pictures
+
+MANIFEST = "reproducer.json"
+FILE_NAMES = (
+    *("model.onnx", "model.onnx.data", "inputs.npz", "expected.npz", "actual.npz", "report.md", "repro.py"),
+    "heatmap.png",
+)
 
 
 def write_bundle(
@@ -49,15 +61,15 @@ def write_bundle(
     *,
     synthetic: Collection[str] = (),
     settings: Mapping[str, str] | None = None,
-) -> ReduceResult:
+) -> Reproducer:
     """The reproducer of a small graph that `toolchain` has just failed on with `outcome`. Makes no call.
 
     Values cannot be replaced without a call to prove that the fault survives. So they stay, and the report lists all
     but those that `synthetic` names. Raises InputError when `folder` holds files of the user's that would be lost.
     """
     check_folder(folder, graph.source.files)
-    candidate = Parts(graph, feeds, synthetic=synthetic).whole()
-    setup = setup_with(toolchain, target, settings or {})
+    candidate = Cutter(graph, feeds, synthetic=synthetic).whole()
+    setup = setup_of(toolchain, target, settings or {})
     message, outputs = outcome.message, None
     if kind == "fallback":
         message = next(iter(outcome.reasons.values()), "")
@@ -65,22 +77,22 @@ def write_bundle(
         outputs = dict(outcome.outputs)
         wrong = worst_wrong(verdicts_of(candidate, outputs, setup.precision, target.usual_precision))
         message = diagnosis_of(wrong).words if wrong else ""
-    answer = Answer("shows", kind, message=message)
-    history = History(operators_before=len(_operators(graph)))
-    return write_shown(folder, Shown(candidate, Observation(answer, outputs)), history, setup, target)
+    tried = TriedPiece(candidate, CheckAnswer("shows", kind, message=message), outputs)
+    result = describe(tried, setup)
+    write_reproducer(folder, result, tried, target)
+    return result
 
 
-def write_shown(folder: Path, shown: Shown, history: History, setup: Setup, target: Target) -> ReduceResult:
-    """Stores the very candidate that last showed the fault."""
-    candidate, actual = shown.candidate, shown.observation.outputs
-    result = _result(shown, history, setup)
+def write_reproducer(folder: Path, result: Reproducer, tried: TriedPiece, target: Target) -> None:
+    """Stores the very candidate that last showed the fault, and lists the files in `result`."""
+    candidate, actual, setup = tried.piece, tried.outputs, result.setup
     verdicts = verdicts_of(candidate, actual, setup.precision, target.usual_precision) if actual else {}
     wrong = worst_wrong(verdicts)
     vendor = vendors.template_of(target)
     try:
         with output_folder(folder), tempfile.TemporaryDirectory(prefix=".npufit-", dir=folder) as scratch:
             draft = Path(scratch)
-            write_candidate(candidate, draft)
+            write_piece(candidate, draft)
             vendors.write_inputs(target, candidate, draft)
             if actual is not None:
                 write_npz(draft / "actual.npz", plain_arrays(actual))
@@ -89,22 +101,40 @@ def write_shown(folder: Path, shown: Shown, history: History, setup: Setup, targ
             script = vendors.script(vendor, candidate, result, _tolerances(candidate, verdicts))
             (draft / "repro.py").write_text(script, "utf-8")
             (draft / "report.md").write_text(forum.report(result, candidate, wrong, vendor), "utf-8")
-            result.files = publish(draft, folder)
+            result.files = _publish(draft, folder)
     except OSError as error:
         raise InputError(f"Cannot write into {folder}: {error.strerror}. Free some space, then run again.") from error
-    return result
 
 
-def _result(shown: Shown, history: History, setup: Setup) -> ReduceResult:
-    candidate, answer = shown.candidate, shown.observation.answer
+def setup_of(toolchain: Toolchain, target: Target, options: Mapping[str, str]) -> Setup:
+    """Where the fault was seen, without the tool options that may name a path, a host or a credential."""
+    setup = Setup(
+        target=target.name,
+        device=target.device.title if target.device else None,
+        sdk=target.tools or None,
+        firmware=target.firmware or None,
+        precision=target.precision or toolchain.float_precision,
+        time_limit=None if isinstance(toolchain, Person) else toolchain.time_limit,
+        platform=toolchain.name if isinstance(toolchain, UserCheck) else toolchain.platform,
+    )
+    if not isinstance(toolchain, UserCheck):
+        private = {key for vendor in installed_vendors() for key in vendor.private_options}
+        setup.toolchain, setup.version = toolchain.name, toolchain.version
+        setup.options = {key: one for key, one in options.items() if key not in private and is_public_option(key, one)}
+    return setup
+
+
+def describe(tried: TriedPiece, setup: Setup) -> Reproducer:
+    """What the model and its answer tell. How it was found is for the caller to add."""
+    candidate, answer = tried.piece, tried.answer
     graph = candidate.graph
     message = (
         f"{answer.message} ({answer.ending})" if answer.message and answer.ending else answer.message or answer.ending
     )
     if answer.kind != "wrong-result":  # that is told in npufit's own words
-        message = Vocabulary(graph).scrubbed(message)
-    return ReduceResult(
-        **structs.asdict(history),
+        message = ModelWords(graph).redacted(message)
+    return Reproducer(
+        operators_before=len(_operators(graph)),
         fault=answer.kind,
         message=message,
         setup=setup,
@@ -147,3 +177,58 @@ def _write_heat_map(expected: Array, actual: Array, path: Path) -> None:
     for index, picture in enumerate(pictures):
         sheet.paste(picture, (index * (width + _GAP), 0))
     sheet.save(path)
+
+
+class _Manifest(msgspec.Struct):
+    npufit_reproducer: int  # the format
+    sha256: dict[str, str] = {}
+
+
+def check_folder(folder: Path, inputs: Collection[Path] = ()) -> list[Path]:
+    """Refuse a folder that cannot take a bundle without loss. Returns the files of an earlier bundle in it."""
+    if os.path.lexists(folder) and not folder.is_dir():
+        raise InputError(f"{folder} is a file. Give a folder for the reproducer.")
+    names = dict.fromkeys((*FILE_NAMES, *(vendor.input_file for vendor in installed_vendors() if vendor.input_file)))
+    present = [folder / name for name in (MANIFEST, STATE_FILE, *names) if os.path.lexists(folder / name)]
+    require_writable(folder)
+    for path in present:
+        if path.is_symlink() or not path.is_file():
+            what = "a link" if path.is_symlink() else "no plain file"
+            raise InputError(f"{path} is {what}, and would be overwritten. Move it, or choose another folder.")
+        require_writable(path)
+    recorded, earlier = _recorded(folder), [path for path in present if path.name in names]
+    for path in earlier:
+        check_destination(path, inputs, lambda file: recorded.get(file.name) == _file_digest(file))
+    return earlier
+
+
+def _publish(draft: Path, folder: Path) -> list[str]:
+    """Move a finished bundle in. An earlier one is touched only once nothing is left to write."""
+    files = sorted(draft.iterdir())
+    manifest = _Manifest(FORMAT, {path.name: _file_digest(path) for path in files})
+    (draft / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
+    earlier = check_folder(folder)
+    with interruptions_held():
+        for path in earlier:
+            path.unlink()
+        for path in (draft / MANIFEST, *files):  # the manifest first, so that after a kill every file is known as ours
+            path.replace(folder / path.name)
+    return [*manifest.sha256, MANIFEST]
+
+
+def _file_digest(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def _recorded(folder: Path) -> dict[str, str]:
+    path = folder / MANIFEST
+    if not os.path.lexists(path):
+        return {}
+    try:
+        manifest = msgspec.json.decode(path.read_bytes(), type=_Manifest)
+    except (OSError, msgspec.DecodeError) as error:
+        raise InputError(f"{path} would be overwritten, and is not npufit's. Choose another folder.") from error
+    if manifest.npufit_reproducer != FORMAT:
+        raise InputError(f"{folder} holds a reproducer of format {manifest.npufit_reproducer}. Choose another folder.")
+    return manifest.sha256

@@ -9,9 +9,8 @@ import numpy as np
 from npufit.device.piece import Piece
 from npufit.graph import Graph, TensorType
 from npufit.numerics.noise import OutputVerdict
-from npufit.reduction.folder import FORMAT
-from npufit.reduction.result import Original, ReduceResult
-from npufit.reduction.stored import SECRET_ROLES, originals
+from npufit.reduction.reproducer import FORMAT, Original, Reproducer
+from npufit.reduction.secrets import SECRET_ROLES, originals
 from npufit.reduction.vendors import VendorTemplate, commands, remarks
 
 _MOST_LINES, _MOST_VALUES, _MOST_NAMES = 120, 8, 12
@@ -36,7 +35,7 @@ _HARMLESS = {
 }
 
 
-def report(result: ReduceResult, candidate: Piece, wrong: OutputVerdict | None, vendor: VendorTemplate) -> str:
+def report(result: Reproducer, candidate: Piece, wrong: OutputVerdict | None, vendor: VendorTemplate) -> str:
     setup = result.setup
     types = " ".join(list(dict.fromkeys(node.op for node in result.operators))[:6])
     title = f"# {_FAULTS[result.fault]} in {_code(types)}" + (f" on {setup.device}" if setup.device else "")
@@ -61,17 +60,17 @@ def report(result: ReduceResult, candidate: Piece, wrong: OutputVerdict | None, 
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
-def fault_in_words(result: ReduceResult) -> str:
+def fault_in_words(result: Reproducer) -> str:
     return f"{_FAULTS[result.fault]}: {result.message}" if result.message else f"{_FAULTS[result.fault]}."
 
 
-def tally_in_words(result: ReduceResult) -> str:
+def tally_in_words(result: Reproducer) -> str:
     if result.times_tried == 1:
         return "It was tried once."
     return f"It showed the fault in {result.times_shown} of {result.times_tried} tries."
 
 
-def original_data_in_words(result: ReduceResult, most: int | None = _MOST_NAMES) -> list[str]:
+def original_data_in_words(result: Reproducer, most: int | None = _MOST_NAMES) -> list[str]:
     def listed(tensors: list[Original]) -> str:
         shown = ", ".join(f"{one.name} {one.shape}" if one.shape else one.name for one in tensors[:most])
         return shown + (f" and {len(tensors) - most:,} more" if most and len(tensors) > most else "")
@@ -104,7 +103,7 @@ def original_data_in_words(result: ReduceResult, most: int | None = _MOST_NAMES)
     return [*sentences, f"{structure} {names} Metadata was dropped."]
 
 
-def _setup_rows(result: ReduceResult, graph: Graph) -> list[tuple[str, str | None]]:
+def _setup_rows(result: Reproducer, graph: Graph) -> list[tuple[str, str | None]]:
     setup = result.setup
     opsets = ", ".join(f"{domain or 'ai.onnx'} {number}" for domain, number in graph.opsets.items())
     tool = f"{setup.toolchain} {setup.version}".strip() if setup.platform != "runner" else ""

@@ -6,16 +6,14 @@ next many small pieces of the model go side by side into one model, each with it
 
 from collections.abc import Sequence
 
-from npufit.device.parts import Parts
+from npufit.device.cutter import Cutter
 from npufit.device.piece import Piece
 from npufit.graph.op_types import WEIGHTED
 from npufit.graph.packing import Pack
 from npufit.graph.runtime import RunError
 from npufit.numerics.layers import LayerJudge
-from npufit.reduction.device import DeviceFault, worst_wrong
-from npufit.reduction.faults import Observation
-from npufit.reduction.journal import Answer
-from npufit.reduction.trials import Trials
+from npufit.reduction.matching import CheckAnswer, worst_wrong
+from npufit.reduction.tester import Tester
 from npufit.toolchain.seam import Outcome
 
 LARGEST_FUSION = 8  # operators
@@ -25,14 +23,14 @@ Window = tuple[int, ...]
 
 
 class Locator:
-    def __init__(self, parts: Parts, trials: Trials, fault: DeviceFault) -> None:
-        self._parts, self._trials, self._fault = parts, trials, fault
+    def __init__(self, parts: Cutter, tester: Tester) -> None:
+        self._parts, self._tester = parts, tester
 
-    def wrong_layer(self, wholes: Sequence[Piece]) -> Answer:
+    def wrong_layer(self, wholes: Sequence[Piece]) -> CheckAnswer:
         """The first wrong layer and the sample that shows it. `wholes` are one model with different samples."""
         label = "every layer on its own inputs"
         question = label if wholes[0].digest == self._parts.whole().digest else f"{label} {wholes[0].digest}"
-        return self._trials.call(question, label, lambda: Observation(self._judge_layers(wholes))).answer
+        return self._tester.ask(question, label, lambda: self._judge_layers(wholes, label))
 
     def wrong_fusion(self) -> Window:
         """The fewest connected operators that are wrong together."""
@@ -45,22 +43,22 @@ class Locator:
                 return self._first_wrong(smaller) or window
         return ()
 
-    def _judge_layers(self, wholes: Sequence[Piece]) -> Answer:
-        parts, toolchain = self._parts, self._fault.toolchain
+    def _judge_layers(self, wholes: Sequence[Piece], label: str) -> CheckAnswer:
+        parts, session = self._parts, self._tester.session
         graph = wholes[0].graph
-        if not toolchain.dumps_layers:
+        if not session.toolchain.dumps_layers:
             inner = (tensor.aliases[-1] for op in graph.ops() for tensor in op.outputs if parts.can_cut(tensor.name))
             graph = graph.copy(outputs=list(dict.fromkeys([*graph.outputs, *inner])))
-        outcomes = toolchain.run_samples(graph, [whole.feeds for whole in wholes], dump_layers=True)
+        outcomes = session.run(graph, [whole.feeds for whole in wholes], label, dump_layers=True, is_patient=True)
         for sample, (whole, outcome) in enumerate(zip(wholes, outcomes)):
             if outcome.status == "ok" and (layer := self._first_wrong_layer(whole, outcome)):
-                return Answer("shows", "wrong-result", operators=layer, sample=sample)
-        return Answer("gone", "wrong-result")
+                return CheckAnswer("shows", "wrong-result", operators=layer, sample=sample)
+        return CheckAnswer("gone", "wrong-result")
 
     def _first_wrong_layer(self, whole: Piece, outcome: Outcome) -> Window:
         numbers, tensors = self._parts.numbers, {**(outcome.layers or {}), **outcome.outputs}
         try:
-            verdicts = LayerJudge(whole.graph, whole.feeds, tensors, self._fault.precision)
+            verdicts = LayerJudge(whole.graph, whole.feeds, tensors, self._tester.matcher.precision)
             wrong = next((verdict for verdict in verdicts if verdict.status == "wrong"), None)
         except RunError:
             return ()
@@ -97,14 +95,14 @@ class Locator:
         return batches
 
     def _first_wrong(self, pieces: Sequence[Window]) -> Window:
-        def observe() -> Observation:
-            copies = [self._parts.candidate(piece) for piece in pieces]
+        def observe() -> CheckAnswer:
+            copies = [self._parts.piece(piece) for piece in pieces]
             pack = Pack([copy.graph for copy in copies])
-            outcome = self._fault.toolchain(pack.graph, pack.joined([copy.feeds for copy in copies]))
+            outcome = self._tester.session.run_one(pack.graph, pack.joined([copy.feeds for copy in copies]), label)
             for index, piece in enumerate(pieces) if outcome.status == "ok" else ():
-                if worst_wrong(self._fault.verdicts(copies[index], pack.share(index, outcome.outputs))):
-                    return Observation(Answer("shows", "wrong-result", operators=piece))
-            return Observation(Answer("gone", "wrong-result"))
+                if worst_wrong(self._tester.matcher.verdicts(copies[index], pack.share(index, outcome.outputs))):
+                    return CheckAnswer("shows", "wrong-result", operators=piece)
+            return CheckAnswer("gone", "wrong-result")
 
         label = f"{len(pieces)} pieces side by side"
-        return self._trials.call(label, label, observe).answer.operators if pieces else ()
+        return self._tester.ask(label, label, observe).operators if pieces else ()

@@ -1,70 +1,13 @@
-"""Takes the user's words out of a model: comments and stack traces always, and names on request."""
+"""Gives a model neutral names, for --anonymize."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
-
-import onnx
-from google.protobuf.message import Message
 
 from npufit.device.piece import INSIDE, Piece
-from npufit.graph import Graph, Node, TensorType, Weight
+from npufit.graph import Graph
 from npufit.graph.node import all_bodies, initializers
 from npufit.graph.rename import by_table, renamed_graph
 from npufit.graph.runtime import operator_names
-
-# The fields of ONNX's messages that hold the user's words or paths, and that no computation reads.
-_NOTES = (
-    *("doc_string", "metadata_props", "denotation", "dim_param", "external_data", "device_configurations"),
-    *("overload", "ref_attr_name"),
-)
-
-
-def without_metadata(node: Node) -> Node:
-    """Exporters leave the source file and line of every node in these fields."""
-    proto = node.to_proto()
-    for body in all_bodies(proto):
-        body.name = "body"
-        del body.value_info[:]  # they would go stale when sizes change
-        del body.quantization_annotation[:]
-    _clear_notes(proto)
-    proto.DiscardUnknownFields()
-    return replace(node, proto=proto)
-
-
-def type_without_metadata(known: TensorType) -> TensorType:
-    """A sequence's type keeps the names of its dimensions."""
-    if not known.container:
-        return known
-    proto = known.to_proto()
-    _clear_notes(proto)
-    return TensorType.from_proto(proto)
-
-
-def weight_without_metadata(weight: Weight) -> Weight:
-    if not isinstance(weight.content, onnx.TensorProto):
-        return weight
-    proto = onnx.TensorProto()
-    proto.CopyFrom(weight.content)
-    _clear_notes(proto)
-    proto.DiscardUnknownFields()
-    return weight if proto.ByteSize() == weight.content.ByteSize() else Weight(weight.array)
-
-
-def _clear_notes(root: Message) -> None:
-    """At any depth."""
-    messages = [root]
-    for message in messages:
-        for field, value in message.ListFields():
-            if field.name in _NOTES:
-                message.ClearField(field.name)
-            elif field.message_type:
-                inner = [value] if isinstance(value, Message) else list(value)
-                for one in (
-                    inner if field.name in ("t", "tensors", "sparse_tensor", "sparse_tensors", "indices") else ()
-                ):
-                    (one.values if isinstance(one, onnx.SparseTensorProto) else one).ClearField("name")
-                messages += inner
 
 
 def custom_operators(graph: Graph) -> list[str]:

@@ -14,7 +14,7 @@ from npufit.graph import Graph
 from npufit.graph.op_types import QDQ
 from npufit.numerics.grids import stated_grid
 from npufit.plugins import vendors
-from npufit.reduction.result import ReduceResult, Setup
+from npufit.reduction.reproducer import Reproducer, Setup
 from npufit.rules.catalog import read_toml
 from npufit.rules.target import Target
 from npufit.toolchain.process import COMMAND_PIECE
@@ -54,7 +54,7 @@ def write_inputs(target: Target, candidate: Piece, folder: Path) -> None:
         vendor.write_inputs(list(filter(is_plain_array, candidate.feeds.values())), folder / vendor.input_file)
 
 
-def script(vendor: VendorTemplate, candidate: Piece, result: ReduceResult, tolerances: Mapping[str, float]) -> str:
+def script(vendor: VendorTemplate, candidate: Piece, result: Reproducer, tolerances: Mapping[str, float]) -> str:
     """Names from the model reach it only inside one JSON string."""
     graph, outputs = candidate.graph, []
     for name in graph.outputs:

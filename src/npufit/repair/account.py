@@ -10,9 +10,8 @@ from pathlib import Path
 from npufit.device.session import Session
 from npufit.errors import InputError
 from npufit.graph import Graph
-from npufit.reduction.bundle import write_bundle
-from npufit.reduction.folder import check_folder
-from npufit.reduction.stored import secrets
+from npufit.reduction.bundle import check_folder, write_bundle
+from npufit.reduction.secrets import secrets
 from npufit.repair.faults import Fault, Proof, Symptom, ops_at
 from npufit.repair.loop import CALLS_OF_A_MEASUREMENT, Attempt
 from npufit.repair.result import FaultReport

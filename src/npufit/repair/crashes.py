@@ -3,15 +3,13 @@
 import re
 from collections.abc import Collection
 
+from npufit.device.cutter import Cutter
 from npufit.device.fault import Kind, kind_of
-from npufit.device.minimize import Search
-from npufit.device.parts import Parts
+from npufit.device.minimize import needed_operators
 from npufit.device.piece import Piece
-from npufit.device.priors import prior
 from npufit.device.session import Session, control_model
 from npufit.graph import Graph, Op
 from npufit.numerics.reference import Feeds
-from npufit.reduction.stored import secrets
 from npufit.reduction.synthetic import with_synthetic
 from npufit.repair.faults import Proof, Symptom, ops_at, passed_kinds, sizes_of
 from npufit.toolchain.seam import Outcome
@@ -27,7 +25,7 @@ class CrashSearch:
     """The questions of reduce's search, where any failure counts."""
 
     def __init__(self, graph: Graph, feeds: Feeds, device: Session, outcome: Outcome) -> None:
-        self._parts, self._device, self._outcome = Parts(graph, feeds), device, outcome
+        self._parts, self._device, self._outcome = Cutter(graph, feeds), device, outcome
         self._proofs: dict[frozenset[int], Proof] = {}
 
     def run(self, suspects: Collection[str]) -> list[Symptom]:
@@ -35,17 +33,15 @@ class CrashSearch:
         ops = [op for op in parts.graph.ops() if op.name in parts.numbers]
         words = set(re.findall(r"[^\s'\"(),:;]+", self._outcome.message))
         likely = [op.name for op in ops if op.name in words] or [op.name for op in ops if op.type in words]
-        chances = prior(parts, [parts.numbers[name] for name in likely or suspects if name in parts.numbers])
+        numbers = [parts.numbers[name] for name in likely or suspects if name in parts.numbers]
         try:
-            needed = sorted(Search(chances, parts.neighbours(), self).run(range(len(parts.operators))))
+            needed = sorted(needed_operators(parts, self, numbers))
         except _NoCulpritError:
             return [Symptom("crash", (), self._outcome.message)]
         if not self._device.successes:
             self._device.require_working_toolchain(
                 [control_model({parts.operators[number].op for number in needed}, parts.graph.opset)]
             )
-        if not self.shows_as_final(needed):
-            self.shows(needed)
         proof = self._proofs.get(frozenset(needed))
         message = (proof.outcome if proof else self._outcome).message
         found = Symptom("crash", tuple(parts.operators[number].name for number in needed), message, proof=proof)
@@ -53,11 +49,11 @@ class CrashSearch:
         return [found, *(Symptom("crash", tuple(op.name for op in site), message) for site in like)]
 
     def shows(self, operators: Collection[int]) -> bool:
-        return self._fails(operators, self._parts.candidate(operators), "")
+        return self._fails(operators, self._parts.piece(operators), "")
 
     def shows_as_final(self, operators: Collection[int]) -> bool:
-        real = self._parts.candidate(operators)
-        made_up = with_synthetic(real, secrets(real)) if len(operators) <= _MOST_TOGETHER else None
+        real = self._parts.piece(operators)
+        made_up = with_synthetic(real) if len(operators) <= _MOST_TOGETHER else None
         return made_up is not None and self._fails(operators, made_up, ", with synthetic values")
 
     def repeat_last_success(self) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from npufit.device.parts import Parts
+from npufit.device.cutter import Cutter
 from npufit.device.piece import Piece
 from npufit.graph import Graph, Op
 from npufit.graph.work import operations
@@ -60,7 +60,7 @@ class Workshop:
         self._allowance = default_compute_cap(sum(map(operations, graph.ops())))
         self._scratches: dict[frozenset[str], tuple[Ledger, CureFinder]] = {}
 
-    def drafts(self, fault: Fault, parts: Parts, distrusted: Collection[str]) -> list[Draft]:
+    def drafts(self, fault: Fault, parts: Cutter, distrusted: Collection[str]) -> list[Draft]:
         """Each form of the fault's first site that is equivalent on ONNX Runtime, the cheapest first."""
         found: dict[object, Draft] = {}
         for anchor, op in enumerate(ops_at(self.graph, fault.sites[0])):
@@ -103,7 +103,7 @@ class Workshop:
                 yield rewrite.id
 
     def _variants(
-        self, fault: Fault, form: Form, parts: Parts, own_type: str, distrusted: Collection[str]
+        self, fault: Fault, form: Form, parts: Cutter, own_type: str, distrusted: Collection[str]
     ) -> Iterator[Draft]:
         """The form as it is, then without the culprit's own type, then without any type that has failed."""
         draft = self._draft(fault, form, parts)
@@ -116,7 +116,7 @@ class Workshop:
         if draft:
             yield draft
 
-    def _draft(self, fault: Fault, form: Form, parts: Parts) -> Draft | None:
+    def _draft(self, fault: Fault, form: Form, parts: Cutter) -> Draft | None:
         if form.avoided not in self._scratches:
             ledger = Ledger(self.graph.copy(), self._judge(form.avoided))
             self._scratches[form.avoided] = ledger, self._search(ledger)
@@ -126,7 +126,7 @@ class Workshop:
         try:
             ledger.undo_to(len(cure.chain.patches))  # its Identity nodes keep the names of the results
             names = {*site, *(op.name for op in cure.chain.first.covered)}
-            before = parts.candidate(parts.numbers[name] for name in names)
+            before = parts.piece(parts.numbers[name] for name in names)
             if not ledger.graph.producers.keys() >= before.graph.output_set:
                 return None
             after = after_graph(ledger.graph, before.graph)

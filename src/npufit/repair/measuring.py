@@ -10,10 +10,10 @@ from npufit.confirmation.merge import conclude
 from npufit.confirmation.result import ConfirmedNode, ConfirmedResult
 from npufit.confirmation.running import ToolchainRun, confirm_by_run
 from npufit.device import exposure
+from npufit.device.cutter import Cutter
 from npufit.device.examination import Examination, KnownPrecision, examine
 from npufit.device.fault import Fault
 from npufit.device.locate import Locator, faults_of, run_exposed, wrong_windows
-from npufit.device.parts import Parts
 from npufit.device.session import Session
 from npufit.graph import Array, Graph
 from npufit.numerics.grids import fits_half
@@ -171,7 +171,7 @@ class ModelTester:
             measured.result, measured.verdicts = run.result, run.verdicts
 
     def _wrong_windows(self, measured: Measurement, most_calls: float = math.inf) -> list[Symptom] | None:
-        parts = Parts(measured.graph, measured.feeds, records_all=True)
+        parts = Cutter(measured.graph, measured.feeds, records_all=True)
         found = wrong_windows(self.session, parts, self.precision, most_calls=most_calls)
         return None if found is None else _symptoms(found)
 

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, zip_longest
 
+from npufit.device.cutter import Cutter
 from npufit.device.fault import kind_of
 from npufit.device.locate import wrong_windows
-from npufit.device.parts import Parts
 from npufit.device.piece import Piece
 from npufit.numerics.noise import is_above
 from npufit.numerics.reference import Feeds
 from npufit.numerics.tolerances import CLEARLY_MORE, FAR_MORE
-from npufit.reduction.stored import secrets
+from npufit.reduction.secrets import secrets
 from npufit.reduction.synthetic import with_synthetic
 from npufit.repair.bench import Answer, Bench
 from npufit.repair.faults import Fault, Proof, ops_at, passed_kinds
@@ -36,14 +36,14 @@ class Study:
     def __init__(self, workshop: Workshop, bench: Bench) -> None:
         self._workshop, self._bench = workshop, bench
         self.feeds: Feeds = {}  # the sample that shows the faults
-        self._cut: tuple[Feeds, Parts] | None = None
+        self._cut: tuple[Feeds, Cutter] | None = None
         self._distrusted: set[str] = set()  # operator types that have failed in any way
         self._distrusted_then: dict[Fault, set[str]] = {}
 
     @property
-    def _parts(self) -> Parts:
+    def _parts(self) -> Cutter:
         if self._cut is None or self._cut[0] is not self.feeds:
-            self._cut = self.feeds, Parts(self._workshop.graph, self.feeds, records_all=True)
+            self._cut = self.feeds, Cutter(self._workshop.graph, self.feeds, records_all=True)
         return self._cut[1]
 
     def run(self, faults: Sequence[Fault], spared: int) -> None:
@@ -103,7 +103,7 @@ class Study:
         drafts = self._workshop.drafts(fault, self._parts, self._distrusted)
         if fault.kind == "crash":
             return _Case(fault, drafts, None, None)
-        control = self._parts.candidate(self._parts.numbers[name] for name in fault.sites[0])
+        control = self._parts.piece(self._parts.numbers[name] for name in fault.sites[0])
         made_up = with_synthetic(control, secrets(control))
         return _Case(fault, drafts, control, None if made_up is control else made_up)
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 import click
 
+from npufit.reduction.checks import Presence
 from npufit.reduction.forum import fault_in_words, original_data_in_words, tally_in_words
-from npufit.reduction.journal import Verdict
-from npufit.reduction.stored import SECRET_ROLES
+from npufit.reduction.secrets import SECRET_ROLES
 from npufit.report.document import Content, Document, Field, Section, Table, Text
 from npufit.report.terminal import tell
 from npufit.report.words import count
@@ -19,7 +19,14 @@ if TYPE_CHECKING:
     from npufit.api.reducing import Reduced
 
 _MOST_ROWS = 20
-_ANSWERS: dict[str, Verdict] = {"y": "shows", "yes": "shows", "n": "gone", "no": "gone", "o": "other", "other": "other"}
+_ANSWERS: dict[str, Presence] = {
+    "y": "shows",
+    "yes": "shows",
+    "n": "gone",
+    "no": "gone",
+    "o": "other",
+    "other": "other",
+}
 
 
 def reduce_document(result: Reduced) -> Document:
@@ -47,7 +54,7 @@ def _fault(result: Reduced) -> Iterator[Content]:
     yield from (Text(note, "faint") for note in result.notes)
 
 
-def ask_person(folder: Path) -> Verdict:
+def ask_person(folder: Path) -> Presence:
     tell(f"Try {folder / 'model.onnx'}. Beside it are inputs.npz and expected.npz.")
     question = "Does it show the fault? [y]es, [n]o, or it fails in an[o]ther way"
     try:

@@ -21,7 +21,7 @@ class Versioned(Struct):
     format: int
 
 
-class State(Versioned):
+class RunState(Versioned):
     run: str  # a hash of all that the answers depend on
 
     @property
@@ -31,7 +31,7 @@ class State(Versioned):
 
 
 V = TypeVar("V", bound=Versioned)
-S = TypeVar("S", bound=State)
+S = TypeVar("S", bound=RunState)
 
 
 class StateFile(Generic[S]):

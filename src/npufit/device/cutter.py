@@ -1,13 +1,15 @@
-"""A model as a list of operators, any subset of which makes a candidate that runs."""
+"""Cuts any subset of a model's operators out as a piece that runs, and that holds none of its metadata."""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
+import onnx
+from google.protobuf.message import Message
 
 from npufit.device.piece import Piece, bare_source, plain_arrays
 from npufit.errors import InputError, first_line
-from npufit.graph import Graph, Node, TensorType, cut
+from npufit.graph import Graph, Node, TensorType, Weight, cut
 from npufit.graph.cutting import ancestors
 from npufit.graph.node import all_bodies
 from npufit.graph.operators import is_qdq_node
@@ -15,23 +17,27 @@ from npufit.graph.runtime import RunError
 from npufit.numerics import reference
 from npufit.numerics.reference import Feeds
 from npufit.numerics.samples import random_inputs
-from npufit.reduction.naming import type_without_metadata, weight_without_metadata, without_metadata
 
-MAX_RECORDED_ELEMENTS = 2**22  # above this, values are computed again for each candidate instead of kept
+MAX_RECORDED_ELEMENTS = 2**22  # above this, values are computed again for each piece instead of kept
+# The fields of ONNX's messages that hold the user's words or paths, and that no computation reads.
+_NOTES = (
+    *("doc_string", "metadata_props", "denotation", "dim_param", "external_data", "device_configurations"),
+    *("overload", "ref_attr_name"),
+)
 
 
-class Parts:
+class Cutter:
     """Operators are numbered in running order. Q and DQ nodes are no operators: they come with their neighbours."""
 
     def __init__(
         self, graph: Graph, feeds: Feeds, *, synthetic: Collection[str] = (), records_all: bool = False
     ) -> None:
-        """`records_all` spends memory on every tensor, for a caller that cuts many candidates."""
+        """`records_all` spends memory on every tensor, for a caller that cuts many pieces."""
         inputs = {name: TensorType.of_array(feeds[name]) for name in graph.inputs}
-        nodes = [without_metadata(node) for node in graph.nodes]
-        declared = {name: type_without_metadata(known) for name, known in graph.source.declared.items()}
+        nodes = [_node_without_metadata(node) for node in graph.nodes]
+        declared = {name: _type_without_metadata(known) for name, known in graph.source.declared.items()}
         source = bare_source(graph.source.header.ir_version, declared)
-        weights = {name: weight_without_metadata(weight) for name, weight in graph.weights.items()}
+        weights = {name: _weight_without_metadata(weight) for name, weight in graph.weights.items()}
         self.graph = graph.copy(
             nodes=nodes, inputs=inputs, weights=weights, opsets=_used_opsets(graph, nodes), source=source
         )
@@ -49,17 +55,17 @@ class Parts:
     def whole(self) -> Piece:
         return Piece(self.graph, self._feeds, self._synthetic)
 
-    def candidate(self, numbers: Iterable[int]) -> Piece:
+    def piece(self, numbers: Iterable[int]) -> Piece:
         """These operators alone. A cut edge becomes an input that is fed what flowed through it."""
         chosen = {self.operators[number] for number in numbers}
         if len(chosen) == len(self.operators):
             return self.whole()
         try:
-            return self._cut(self._with_wrappers(chosen, self._uncuttable))
+            return self._cut(self._with_qdq_nodes(chosen, self._uncuttable))
         except InputError:
             # A recorded rank can contradict ONNX's shape rules, as with NonZero of a scalar. Leave such edges uncut.
             dynamic = {name for name in self.graph.producers if self.graph.type(name).shape is None}
-            return self._cut(self._with_wrappers(chosen, self._uncuttable | dynamic))
+            return self._cut(self._with_qdq_nodes(chosen, self._uncuttable | dynamic))
 
     def can_cut(self, tensor: str) -> bool:
         return tensor not in self._uncuttable
@@ -99,7 +105,7 @@ class Parts:
         made_up = piece.inputs.keys() - self._recorded.keys() if self.run_error else set()
         return Piece(piece, {name: values[name] for name in piece.inputs}, self._synthetic | made_up)
 
-    def _with_wrappers(self, chosen: set[Node], uncut: set[str]) -> set[Node]:
+    def _with_qdq_nodes(self, chosen: set[Node], uncut: set[str]) -> set[Node]:
         """Add the Q and DQ nodes on both sides, and the producers of what cannot be an input, such as a sequence."""
         graph, nodes = self.graph, set(chosen)
         before = [name for node in chosen for name in node.reads]
@@ -111,9 +117,9 @@ class Parts:
         after = [name for node in chosen for name in node.outputs if name]
         for name in after:
             readers = graph.consumers(name)
-            wrappers = [node for node in readers if node.name not in self.numbers and node.inputs[0] == name]
-            # Exporters repeat a wrapper for each reader. One is enough, unless a kept operator needs its own.
-            for node in [node for node in wrappers if node in nodes] or wrappers[:1]:
+            qdq_nodes = [node for node in readers if node.name not in self.numbers and node.inputs[0] == name]
+            # Exporters repeat a Q or DQ node for each reader. One is enough, unless a kept operator needs its own.
+            for node in [node for node in qdq_nodes if node in nodes] or qdq_nodes[:1]:
                 nodes.add(node)
                 after.append(node.outputs[0])
         return nodes
@@ -162,3 +168,50 @@ def _used_opsets(graph: Graph, nodes: Sequence[Node]) -> dict[str, int]:
     domains = {"", *(node.domain for node in nodes)}
     domains.update(inner.domain for node in nodes for body in all_bodies(node.proto) for inner in body.node)
     return {domain: version for domain, version in graph.opsets.items() if domain in domains}
+
+
+def _node_without_metadata(node: Node) -> Node:
+    """Drops comments and the like, in which exporters leave the source file and line of every node."""
+    proto = node.to_proto()
+    for body in all_bodies(proto):
+        body.name = "body"
+        del body.value_info[:]  # they would go stale when sizes change
+        del body.quantization_annotation[:]
+    _clear_notes(proto)
+    proto.DiscardUnknownFields()
+    return replace(node, proto=proto)
+
+
+def _type_without_metadata(known: TensorType) -> TensorType:
+    """Drops the names of dimensions, which a sequence's type keeps."""
+    if not known.container:
+        return known
+    proto = known.to_proto()
+    _clear_notes(proto)
+    return TensorType.from_proto(proto)
+
+
+def _weight_without_metadata(weight: Weight) -> Weight:
+    if not isinstance(weight.content, onnx.TensorProto):
+        return weight
+    proto = onnx.TensorProto()
+    proto.CopyFrom(weight.content)
+    _clear_notes(proto)
+    proto.DiscardUnknownFields()
+    return weight if proto.ByteSize() == weight.content.ByteSize() else Weight(weight.array)
+
+
+def _clear_notes(root: Message) -> None:
+    """Clears those fields, and the names of tensors that attributes hold, at any depth."""
+    messages = [root]
+    for message in messages:
+        for field, value in message.ListFields():
+            if field.name in _NOTES:
+                message.ClearField(field.name)
+            elif field.message_type:
+                inner = [value] if isinstance(value, Message) else list(value)
+                for one in (
+                    inner if field.name in ("t", "tensors", "sparse_tensor", "sparse_tensors", "indices") else ()
+                ):
+                    (one.values if isinstance(one, onnx.SparseTensorProto) else one).ClearField("name")
+                messages += inner

@@ -1,10 +1,12 @@
-"""What `reduce` returns. These objects are also its JSON."""
+"""What is known of a reproducer: the JSON of `reduce`, and what its report.md is made from."""
 
 from msgspec import Struct
 
-from npufit.reduction.journal import FaultKind
-from npufit.reduction.stored import Role
+from npufit.reduction.matching import ReportedKind
+from npufit.reduction.secrets import Role
 from npufit.rules.schema import Precision
+
+FORMAT = 1  # of the folder
 
 
 class KeptNode(Struct):
@@ -35,9 +37,7 @@ class Setup(Struct, kw_only=True):
     options: dict[str, str] = {}
 
 
-class History(Struct, kw_only=True):
-    """How the reproducer came about."""
-
+class Reproducer(Struct, kw_only=True):
     calls: int = 0
     operators_before: int = 0
     depends_on: list[str] = []
@@ -46,10 +46,7 @@ class History(Struct, kw_only=True):
     times_tried: int = 1
     complete: bool = True  # False when --max-calls ended the work early
     notes: list[str] = []
-
-
-class ReduceResult(History, kw_only=True):
-    fault: FaultKind
+    fault: ReportedKind
     message: str
     setup: Setup
     operators: list[KeptNode]

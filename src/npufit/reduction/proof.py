@@ -17,7 +17,7 @@ from itertools import cycle
 from npufit.device.piece import Piece
 from npufit.device.session import control_model
 from npufit.errors import NpufitError, ToolchainError
-from npufit.reduction.trials import FlakyError, Trials
+from npufit.reduction.tester import FlakyError, Tester
 
 ROUNDS = 4
 PROOF_CALLS = 2 * ROUNDS
@@ -35,70 +35,70 @@ class UselessCheckError(NothingToResumeError, ToolchainError):
     """The check's answers say nothing about the model."""
 
 
-def prove(trials: Trials, doubted: Sequence[Piece]) -> None:
+def prove(tester: Tester, doubted: Sequence[Piece]) -> None:
     """Show that the best candidate fails because of what it is. Raises FlakyError when an answer changes.
 
     `doubted` are the healthy candidates on which the result rests most. They serve as controls.
     """
-    if trials.is_flaky:
-        _long_proof(trials)
+    if tester.is_flaky:
+        _long_proof(tester)
     else:
-        _short_proof(trials, doubted)
+        _short_proof(tester, doubted)
 
 
-def _short_proof(trials: Trials, doubted: Sequence[Piece]) -> None:
+def _short_proof(tester: Tester, doubted: Sequence[Piece]) -> None:
     """In each round the reproducer must fail, and a control must not."""
-    controls = cycle(doubted or reversed(trials.healthy))
+    controls = cycle(doubted or reversed(tester.healthy))
     for _ in range(ROUNDS):
-        _require_fault(trials)
-        if _has_control(trials) and (control := next(controls, None)):
-            _require_healthy(trials, [control])
+        _require_fault(tester)
+        if _has_control(tester) and (control := next(controls, None)):
+            _require_healthy(tester, [control])
         else:
-            refuse_blind_check(trials)
-        if not trials.was_healthy:  # a control that stops earlier, for another reason, tells nothing of chance
-            _require_fault(trials)
-    _require_healthy(trials, doubted[ROUNDS if _has_control(trials) else 0 :])
+            refuse_blind_check(tester)
+        if not tester.was_healthy:  # a control that stops earlier, for another reason, tells nothing of chance
+            _require_fault(tester)
+    _require_healthy(tester, doubted[ROUNDS if _has_control(tester) else 0 :])
 
 
-def _long_proof(trials: Trials) -> None:
+def _long_proof(tester: Tester) -> None:
     """For a fault that comes and goes. A model that passed may have it too, so the control is an unrelated one."""
     failures = misses = 0
     while failures < _FAILURES_OF_LONG_PROOF:
-        is_shown = trials.shows_again()
-        refuse_blind_check(trials)
-        failures, misses = (failures + 1, 0) if is_shown and trials.was_healthy else (failures, misses + 1)
-        if misses == 2 * trials.tries:
+        is_shown = tester.shows_again()
+        refuse_blind_check(tester)
+        failures, misses = (failures + 1, 0) if is_shown and tester.was_healthy else (failures, misses + 1)
+        if misses == 2 * tester.tries:
             raise FlakyError
 
 
-def _has_control(trials: Trials) -> bool:
-    """A fallback is one operator's, so no model without that operator could show it."""
-    return trials.first is not None and trials.first.kind != "fallback"
+def _has_control(tester: Tester) -> bool:
+    """Whether a control tells anything. A fallback is one operator's, so no model without it could show the fault."""
+    return tester.kind != "fallback"
 
 
-def _require_fault(trials: Trials) -> None:
-    if not trials.shows_again():
+def _require_fault(tester: Tester) -> None:
+    if not tester.shows_again():
         raise FlakyError
 
 
-def _require_healthy(trials: Trials, candidates: Sequence[Piece]) -> None:
+def _require_healthy(tester: Tester, candidates: Sequence[Piece]) -> None:
     for candidate in candidates:
-        if trials.once(candidate, "a model that passed, as a control").answer.verdict == "shows":
+        if tester.try_once(candidate, "a model that passed, as a control").answer.shows:
             raise FlakyError
 
 
-def refuse_blind_check(trials: Trials) -> None:
-    """A check that fails on everything, or at random, would make any operator look guilty. One call."""
-    assert trials.first and trials.best
-    if not _has_control(trials):
+def refuse_blind_check(tester: Tester) -> None:
+    """Spends a call on an unrelated model. A check that fails on everything would make any operator look guilty."""
+    if not _has_control(tester):
         return
-    graph = trials.best.candidate.graph
+    graph = tester.best.piece.graph
     control = control_model({node.op for node in graph.nodes}, graph.opset)
     op = control.graph.nodes[0].op
-    if trials.once(control, f"a lone {op}, as a control").answer.verdict == "shows":
-        said = ", ".join(filter(None, (trials.first.message, trials.first.ending)))
-        how = "is flaky, and also fails" if trials.is_flaky else "fails in the same way"
+    if tester.try_once(control, f"a lone {op}, as a control").answer.shows:
+        said = ", ".join(filter(None, (tester.first.message, tester.first.ending)))
+        how = "is flaky, and also fails" if tester.is_flaky else "fails in the same way"
+        noun = "check" if tester.matcher.is_user_check else "toolchain"
         raise UselessCheckError(
-            f"The {trials.fault.noun} {how} on an unrelated model of one {op}{f' ({said})' * bool(said)}. "
+            f"The {noun} {how} on an unrelated model of one {op}{f' ({said})' * bool(said)}. "
             "Try it by hand on a healthy model."
         )
