@@ -8,7 +8,7 @@ import pytest
 
 import npufit
 from npufit.api.comparing import compare_run
-from npufit.device import exposure
+from npufit.device import exposure, windows
 from npufit.device.session import Session
 from npufit.errors import InputError
 from npufit.graph import save
@@ -18,7 +18,7 @@ from tests.simulation.device import StandIn
 from tests.simulation.faults import at_nodes
 from tests.simulation.networks import net
 from tests.simulation.number_formats import eight_bit, exact, half, hiss
-from tests.support import SHARED, model, needs_shared, run_cli
+from tests.support import SHARED, graph, model, needs_shared, run_cli
 
 NOISES = [exact, half, eight_bit, hiss]
 
@@ -53,13 +53,39 @@ def test_a_device_that_crashes_on_exposed_tensors_is_bisected(noise):
 def test_a_fault_that_exposure_hides_is_laid_on_its_fused_group(group, most_outputs):
     result = compared(StandIn(*at_nodes({group[-1]: shift}, fused=group), noise=half, most_outputs=most_outputs))
     assert [culprit.nodes for culprit in result.culprits] == [group]
-    assert result.toolchain_calls <= 12
+    assert result.toolchain_calls <= (12 if most_outputs else 3)
 
 
 def test_the_budget_holds_and_the_culprit_then_covers_the_fault():
     result = compared(StandIn(*at_nodes({"swish": shift}), noise=half, most_outputs=1), limit=3)
     assert result.toolchain_calls == 3
     assert "swish" in result.culprits[0].nodes
+    assert not result.culprits[0].located
+
+
+def test_a_run_of_the_same_kind_is_a_culprit_only_if_it_is_wrong_itself():
+    pairs = " ".join(f"[neg{at}] n{at} = Neg(t{at}) [sin{at}] t{at + 1} = Sin(n{at})" for at in range(3))
+    subject = graph(f"(float[1,4,8,8] t0) => (t3) {{ {pairs} }}")
+    faults = [fault for at in (0, 2) for fault in at_nodes({f"sin{at}": shift}, [f"neg{at}", f"sin{at}"])]
+    result = compare_run(subject, [random_inputs(subject)], Session(StandIn(*faults, noise=half)), Target())
+    assert ([one.nodes for one in result.culprits], result.toolchain_calls) == ([["neg0", "sin0"], ["neg2", "sin2"]], 4)
+
+
+def test_a_fused_group_loses_the_side_branch_that_it_does_not_need():
+    subject = graph(
+        "(float[1,4,8,8] x) => (y) { [side] a = Abs(x) [neg] b = Neg(x) [sin] c = Sin(b) [join] y = Add(a, c) }"
+    )
+    device = StandIn(*at_nodes({"join": shift}, ["neg", "sin", "join"]), noise=half)
+    result = compare_run(subject, [random_inputs(subject)], Session(device), Target())
+    assert [one.nodes for one in result.culprits] == [["neg", "sin", "join"]]
+
+
+def test_a_large_model_is_searched_with_fewer_tensors_exposed_before_its_windows(monkeypatch):
+    monkeypatch.setattr(windows, "MAX_ELEMENTS", 1000)
+    lines = []
+    result = compared(StandIn(*at_nodes({"swish": shift}, ["gate", "swish"]), noise=half), tell=lines.append)
+    assert ([one.nodes for one in result.culprits], result.toolchain_calls) == ([["gate", "swish"]], 4)
+    assert "fewer tensors" in lines[2]
 
 
 def test_a_large_tensor_is_kept_with_its_activation_unless_they_go_wrong(monkeypatch):

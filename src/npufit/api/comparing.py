@@ -35,9 +35,14 @@ class CompareOptions(Request):
     layer_info: Files = ()
     outputs: Data = ()
     max_calls: int = 24
+    restart: bool = False
     heatmaps: File | None = None
     html: File | None = None
     progress: Progress = silent
+
+    def announce(self, call: str) -> None:
+        self.tell(call)
+        self.progress(call, 0, 1)
 
 
 class Compared(Report, Struct, kw_only=True, dict=True):
@@ -90,6 +95,8 @@ def compare(options: CompareOptions) -> Compared:
         raise InputError(
             "compare needs one source of device results. Give one of --traces, --outputs, --run, --runner."
         )
+    if options.restart:
+        options.refuse_without_toolchain(restart=True)
     require_at_least(1, max_calls=options.max_calls)
     target, graph, layer_info = options.resolve(required=False), options.graph, paths(options.layer_info)
     options.check_outputs(html=options.html)
@@ -106,8 +113,8 @@ def compare(options: CompareOptions) -> Compared:
     elif outputs:
         result = compare_outputs(graph, samples, outputs, target, progress)
     else:
-        with options.session(target, limit=options.max_calls) as session:
-            session.tell = lambda line: progress(line, 0, 1)
+        with options.session(target, limit=options.max_calls, caches=True, restart=options.restart) as session:
+            session.tell = options.announce
             result = compare_run(graph, samples or [random_inputs(graph)], session, target, progress)
     if result.verdict in ("match", "incomplete") and not result.judged:
         reason = next((layer.reason for layer in result.layers), "no node computes an output")
@@ -146,6 +153,9 @@ def compare_run(
         result = _result(graph, replace(data, examined_samples=locator.examined), target, source)
     result.platform, result.samples = toolchain.platform, len(samples)
     result.toolchain_calls = session.calls + session.extra_calls
+    if session.resumed_calls:
+        resumed = f"{session.resumed_calls} of the calls"
+        result.notes.append(f"The answers to {resumed} come from an interrupted run. --restart asks again.")
     return result
 
 

@@ -273,14 +273,16 @@ class Request:
         limit: int | None = None,
         answers: Path | None = None,
         remembers: bool = False,
+        caches: bool = False,
         restart: bool = False,
     ) -> "Iterator[Session]":
         """Opens the toolchain, unless one is given, for at most `limit` calls. Time limits adapt without --timeout.
 
-        Its answers are kept in the folder `answers`, or with `remembers` alone in a temporary one. They outlive only a
-        run that was cut short, as by Ctrl-C or a board that dropped out, since a toolchain may change unseen.
+        Its answers are kept in the folder `answers`, with `caches` in the user's cache, or with `remembers` alone in a
+        temporary folder. They outlive only a run that was cut short, as by Ctrl-C or a board that dropped out, since a
+        toolchain may change unseen.
         """
-        from npufit.device.answers import AnswerFolder
+        from npufit.device.answers import AnswerFolder, CachedAnswers
         from npufit.device.session import Session
 
         with ExitStack() as stack:
@@ -291,6 +293,8 @@ class Request:
             if remembers and answers is None:
                 answers = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="npufit-")), "answers")
             folder = AnswerFolder(answers, identity) if answers else None
+            if caches:
+                folder = CachedAnswers(self.graph, identity)
             if folder and restart:
                 folder.delete()
             adapts = self.timeout is None

@@ -3,6 +3,7 @@ from typing import Any
 import click
 
 from npufit.cli.options import FILE, inputs_option, model_options, prints_result, run_options, target_options
+from npufit.report.terminal import tell
 
 
 @click.command("compare")
@@ -16,6 +17,7 @@ from npufit.cli.options import FILE, inputs_option, model_options, prints_result
 @click.option("--outputs", multiple=True, metavar="[NAME=]FILE", help="The device's final outputs; repeatable.")
 @run_options
 @click.option("--max-calls", type=click.IntRange(1), default=24, show_default=True, help="Limit on toolchain calls.")
+@click.option("--restart", is_flag=True, help="Do not resume an interrupted run.")
 @inputs_option
 @target_options
 @click.option("-o", "--heatmaps", type=FILE, metavar="DIR", help="For the heat maps. Default: a new temporary folder.")
@@ -35,7 +37,7 @@ def command(**options: Any) -> object:
     from npufit.report.progress import compare_progress
 
     with compare_progress() as progress:
-        result = compare(**options, progress=progress)
+        result = compare(**options, progress=progress, tell=tell)
     if not options["heatmaps"]:
         write_heat_maps(result.culprits, None)
     return result

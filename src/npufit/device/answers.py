@@ -1,7 +1,10 @@
 """Keeps a toolchain's answers in a folder, so that a run asks nothing twice and can resume after an interruption."""
 
 import hashlib
+import os
 import re
+import shutil
+import time
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
@@ -13,11 +16,15 @@ import msgspec
 from npufit.device.piece import Piece
 from npufit.errors import InputError
 from npufit.files import atomic_write
+from npufit.graph import Graph
+from npufit.graph.fingerprint import graph_digest
 from npufit.numerics.data.arrays import read_npz, write_npz
 from npufit.toolchain.seam import Outcome
 
 FORMAT = 1
 _OWN_FILE = re.compile(r"([0-9a-f]{64})\.(json|outputs\.npz|layers\.npz)")
+_OWN_FOLDER = re.compile(r"[0-9a-f]{64}")
+_CACHE_SECONDS = 24 * 3600  # for which an abandoned run can be resumed
 _ARRAYS = ("outputs", "layers")
 
 
@@ -83,3 +90,47 @@ class AnswerFolder:
                 path.unlink()
         with suppress(OSError):
             self._folder.rmdir()
+
+
+class CachedAnswers(AnswerFolder):
+    """The answers of a command that has no output path to keep them beside. They lie in the user's cache.
+
+    Saving is only a convenience here, so a full or read-only cache never stops the run.
+    """
+
+    def __init__(self, model: Graph, identity: str) -> None:
+        home = os.path.expanduser("~")  # noqa: PTH111  (pathlib raises an error for a user without a home)
+        cache = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or Path(home, ".cache")
+        runs = Path(cache, "npufit", "answers")
+        super().__init__(runs / hashlib.sha256((identity + graph_digest(model)).encode()).hexdigest(), identity)
+        self._is_usable = runs.is_absolute()
+        with suppress(OSError):
+            for folder in runs.iterdir() if self._is_usable else ():
+                if _OWN_FOLDER.fullmatch(folder.name) and _age(folder) > _CACHE_SECONDS:
+                    shutil.rmtree(folder, ignore_errors=True)
+        self._is_usable &= _age(self._folder) <= _CACHE_SECONDS  # in case it could not be deleted
+
+    def read(self, key: str) -> TimedOutcome | None:
+        return super().read(key) if self._is_usable else None
+
+    def write(self, key: str, answer: TimedOutcome) -> None:
+        """Keeps no failure, since a board that has dropped out is a common reason to interrupt a run."""
+        if not self._is_usable or answer.outcome.status != "ok":
+            return
+        try:
+            self._folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            super().write(key, answer)
+        except (OSError, InputError):
+            self.delete()  # which gives the space back
+            self._is_usable = False
+
+    def delete(self, keys: Collection[str] | None = None) -> None:
+        with suppress(OSError):
+            super().delete(keys)
+
+
+def _age(folder: Path) -> float:
+    """The seconds since its oldest file was written. 0 for a folder that is missing or cannot be read."""
+    with suppress(OSError):
+        return time.time() - min(path.stat().st_mtime for path in (folder, *folder.iterdir()))
+    return 0.0

@@ -13,13 +13,8 @@ _SECONDS_A_LINE = 10
 
 @contextmanager
 def compare_progress() -> Iterator[Progress]:
-    """A log gets one line for each toolchain call."""
-
-    def log(task: str, done: int, total: int) -> None:
-        if (done, total) == (0, 1) and ":" in task:
-            tell(task)
-
-    with _bar_or(log) as progress:
+    """A log gets nothing from here: its lines are the toolchain's calls."""
+    with _bar_or(lambda *_: None) as progress:
         yield progress
 
 
