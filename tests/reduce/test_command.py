@@ -8,6 +8,7 @@ import onnx
 import pytest
 from click.testing import CliRunner
 
+from npufit.api.reducing import reduce as reduce_command
 from npufit.cli import npufit
 from npufit.errors import InputError
 from npufit.graph import load
@@ -172,6 +173,49 @@ def test_a_crash_keeps_its_signal(tmp_path):
         return number and Outcome("crash", "died", number)
 
     assert kept(on_device(crashes, tmp_path)) == ["add1"]
+
+
+class Hanging(Device):
+    """It never answers for `add2`. For the operator `slow` it takes 100 s."""
+
+    def __init__(self, slow=""):
+        super().__init__(self.answer)
+        self.slow, self.waits = slow, []
+
+    def answer(self, graph):
+        if graph.node("add2") or (graph.node(self.slow) and self.time_limit < 100):
+            self.waits.append(self.time_limit)
+            return Outcome("timeout", f"no answer within {self.time_limit:g} s")
+        return None
+
+
+def test_the_search_for_a_hang_gives_up_early_and_the_proof_does_not(tmp_path):
+    device = Hanging()
+    result = reduce(load(network()), device, tmp_path, shrink=False)
+    assert (kept(result), result.fault, result.message) == (["add2"], "hang", "no answer within 600 s")
+    search, proof = device.waits[:-5], device.waits[-5:]  # one call confirms the hang before the proof's four
+    assert (search[-1], proof) == (20, [600] * 5)
+
+
+def test_a_slow_operator_is_not_taken_for_the_hang(tmp_path):
+    told = []
+    result = reduce(load(network()), Hanging("conv1"), tmp_path, shrink=False, tell=told.append)
+    assert (kept(result), result.flaky) == (["add2"], False)
+    assert any("was slow and did not hang" in line for line in told)
+
+
+def test_a_check_that_fails_only_on_the_users_own_file(model_file, tmp_path):
+    proto = onnx.load(model_file)
+    proto.doc_string = "poison"
+    onnx.save(proto, model_file)
+    result = run_cli("reduce", model_file, "--check", FINDS_POOL.replace("AveragePool", "poison"), "-o", tmp_path / "o")
+    assert (result.exit_code, "fails on your file" in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(("answer", "words"), [("other", "not in the way asked for"), ("yes", "returned 'yes'")])
+def test_a_persons_answer_that_is_not_the_fault(model_file, tmp_path, answer, words):
+    with pytest.raises(InputError, match=words):
+        reduce_command(model_file, output=tmp_path / "out", ask=lambda _: answer)
 
 
 def test_a_fallback_needs_no_search(tmp_path):

@@ -45,8 +45,8 @@ _GAP = 12  # pixels between the pictures
 
 MANIFEST = "reproducer.json"
 FILE_NAMES = (
-    *("model.onnx", "model.onnx.data", "inputs.npz", "expected.npz", "actual.npz", "report.md", "repro.py"),
-    "heatmap.png",
+    *("model.onnx", "model.onnx.data", "inputs.npz", "expected.npz", "actual.npz"),
+    *("report.md", "repro.py", "heatmap.png"),
 )
 
 
@@ -60,16 +60,15 @@ def write_bundle(
     target: Target,
     *,
     synthetic: Collection[str] = (),
-    settings: Mapping[str, str] | None = None,
 ) -> Reproducer:
-    """The reproducer of a small graph that `toolchain` has just failed on with `outcome`. Makes no call.
+    """Writes the reproducer of a small graph that `toolchain` has just failed on with `outcome`. Makes no call.
 
     Values cannot be replaced without a call to prove that the fault survives. So they stay, and the report lists all
     but those that `synthetic` names. Raises InputError when `folder` holds files of the user's that would be lost.
     """
     check_folder(folder, graph.source.files)
     candidate = Cutter(graph, feeds, synthetic=synthetic).whole()
-    setup = setup_of(toolchain, target, settings or {})
+    setup = setup_of(toolchain, target, {})
     message, outputs = outcome.message, None
     if kind == "fallback":
         message = next(iter(outcome.reasons.values()), "")
@@ -158,9 +157,9 @@ def _tolerances(candidate: Piece, verdicts: Mapping[str, OutputVerdict]) -> dict
     for name, expected in (candidate.expected or {}).items():
         if not is_plain_array(expected) or not expected.size:
             continue
-        grid, verdict = stated_grid(candidate.graph, name), verdicts.get(name)
+        quant, verdict = stated_grid(candidate.graph, name), verdicts.get(name)
         is_real = expected.dtype.kind == "f"
-        tolerance = _UNMEASURED_SHARE * peak(expected) if is_real else 2.0 if grid else 0.0
+        tolerance = _UNMEASURED_SHARE * peak(expected) if is_real else 2.0 if quant else 0.0
         if verdict and verdict.seen and verdict.assessment and is_real:
             errors = np.abs(verdict.seen.actual - verdict.seen.expected)
             noise, error = peak(np.asarray(verdict.assessment.tolerance)), peak(errors)

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from npufit.reduction.matching import ReportedKind
-from npufit.reduction.secrets import Role
+from npufit.reduction.secrets import ValueRole
 from npufit.rules.schema import Precision
 
 FORMAT = 1  # of the folder
@@ -18,7 +18,7 @@ class Original(Struct):
     """A tensor or an attribute in the bundle that still has the user's values."""
 
     name: str
-    role: Role
+    role: ValueRole
     shape: list[int]
 
 

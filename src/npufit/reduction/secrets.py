@@ -21,7 +21,7 @@ from npufit.graph.op_types import QDQ, REDUCTIONS
 from npufit.graph.quantization import integer_form
 from npufit.graph.runtime import operator_names
 
-Role = Literal["weight", "data", "scale", "setting", "number"]
+ValueRole = Literal["weight", "data", "scale", "setting", "number"]
 SECRET_ROLES = ("weight", "data", "scale")
 # What made-up values must be like. None can take the place of a tree's links: wrong ones hang ONNX Runtime.
 Constraint = Literal["none", "distinct", "links"]
@@ -91,7 +91,7 @@ class StoredValues:
     """A tensor or an attribute whose values are in the bundle."""
 
     name: str  # a tensor's; or a node's first output, INSIDE, and the way to the values within that node
-    role: Role
+    role: ValueRole
     array: Array
     constraint: Constraint = "none"
 
@@ -152,7 +152,7 @@ def with_values(candidate: Piece, values: Mapping[str, Array]) -> Piece | None:
     )
 
 
-def _role(array: Array, use: Use | None, *, is_input: bool) -> Role:
+def _role(array: Array, use: Use | None, *, is_input: bool) -> ValueRole:
     if use == "setting" or (use == "setting's source" and not is_input and array.size <= _LONGEST_SHAPE):
         return "setting"
     # Fusions depend on the numbers of a formula. In data, such as a token, only all zeros or all ones tell nothing.
