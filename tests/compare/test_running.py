@@ -68,7 +68,7 @@ def test_a_run_of_the_same_kind_is_a_culprit_only_if_it_is_wrong_itself():
     subject = graph(f"(float[1,4,8,8] t0) => (t3) {{ {pairs} }}")
     faults = [fault for at in (0, 2) for fault in at_nodes({f"sin{at}": shift}, [f"neg{at}", f"sin{at}"])]
     result = compare_run(subject, [random_inputs(subject)], Session(StandIn(*faults, noise=half)), Target())
-    assert ([one.nodes for one in result.culprits], result.toolchain_calls) == ([["neg0", "sin0"], ["neg2", "sin2"]], 4)
+    assert ([one.nodes for one in result.culprits], result.toolchain_calls) == ([["neg0", "sin0"], ["neg2", "sin2"]], 3)
 
 
 def test_a_fused_group_loses_the_side_branch_that_it_does_not_need():

@@ -161,7 +161,7 @@ def test_a_wrong_fusion_is_found_without_a_rule(tmp_path):
         return graph.copy(nodes=nodes)
 
     result = on_device(drops_fused_relu, tmp_path)
-    assert (kept(result), result.fault, result.calls) == (["conv1", "relu1"], "wrong-result", 5 + PROOF_CALLS)
+    assert (kept(result), result.fault, result.calls) == (["conv1", "relu1"], "wrong-result", 4 + PROOF_CALLS)
     assert "heatmap.png" in result.files
     assert script(tmp_path, "--outputs", tmp_path / "actual.npz").returncode == 1
     assert script(tmp_path, "--outputs", tmp_path / "expected.npz").returncode == 0

@@ -54,20 +54,27 @@ def run_exposed(
 
 
 def first_wrong_layer(
-    session: Session, graph: Graph, samples: Sequence[Feeds], precision: KnownPrecision
-) -> tuple[int, Site] | None:
-    """The first sample on which a layer is wrong, and that layer. It is the one call that a `Locator` starts with."""
+    session: Session, graph: Graph, samples: Sequence[Feeds], precision: KnownPrecision, task: str
+) -> tuple[int, Fault] | None:
+    """The first sample on which a layer is wrong, and its first wrong layer. It takes one call."""
     names = [] if session.toolchain.dumps_layers else exposure.all_layers(graph)
-    for index, tensors in enumerate(run_exposed(session, graph, names, samples, "every layer on its own inputs")):
+    for index, tensors in enumerate(run_exposed(session, graph, names, samples, task)):
         with suppress(InputError):  # ONNX Runtime cannot run it
             if culprits := examine(graph, samples[index], tensors, precision).culprits:
-                return index, tuple(culprits[0].nodes)
+                return index, _fault(culprits[0])
     return None
+
+
+def first_wrong_window(session: Session, whole: Piece, precision: KnownPrecision) -> Fault | None:
+    """The fewest neighbours that are wrong together."""
+    search = WindowSearch(session, _cutter(whole.graph, whole.feeds), precision)
+    culprits = search.wrong_sites(search.windows())
+    return _fault(culprits[0]) if culprits else None
 
 
 def wrong_windows(
     session: Session,
-    parts: Cutter,
+    cutter: Cutter,
     precision: KnownPrecision,
     *,
     around: Collection[str] = (),
@@ -77,15 +84,15 @@ def wrong_windows(
 
     None when none is wrong, but some could not be tried. With `around`, only runs that hold one of those operators.
     """
-    search = WindowSearch(session, parts, precision)
+    search = WindowSearch(session, cutter, precision)
     windows = [window for window in search.windows() if not around or any(name in around for name in window)]
-    faults = faults_of(search.with_alike(search.wrong(windows, most_calls)))
+    faults = faults_of(search.wrong_kinds(windows, most_calls))
     return faults if faults or search.is_complete else None
 
 
 def faults_of(culprits: Iterable[Culprit]) -> list[Fault]:
     """Of those that are located."""
-    return [Fault("wrong-result", tuple(one.nodes), one.diagnosis, one.error) for one in culprits if one.located]
+    return [_fault(culprit) for culprit in culprits if culprit.located]
 
 
 @dataclass
@@ -239,7 +246,7 @@ class Locator:
         return found
 
     def _by_windows(self, plain: Examination) -> Examination | None:
-        if plain.is_clean or not self._takes_many_outputs or not self._fits_in_memory:
+        if plain.is_clean or not self._takes_many_outputs or not _fits_in_memory(self._graph):
             return None
         culprits = self._wrong_windows(lambda window: True)
         return replace(plain, culprits=culprits) if culprits else None
@@ -290,18 +297,23 @@ class Locator:
     def _wrong_windows(self, is_chosen: Callable[[Site], bool]) -> list[Culprit]:
         if self._session.left <= 0:
             return []
-        search = WindowSearch(self._session, self._parts, self._precision, is_packed=self._takes_many_outputs)
+        cutter = _cutter(self._graph, self.sample.feeds)
+        search = WindowSearch(self._session, cutter, self._precision, is_packed=self._takes_many_outputs)
         windows = [one for one in search.windows() if is_chosen(one) and self._known_nodes.isdisjoint(one)]
-        culprits = search.with_alike(search.wrong(windows))
-        return search.confirmed(culprits) if self._is_thorough else culprits
+        return search.wrong_sites(windows) if self._is_thorough else search.wrong_kinds(windows)
 
-    @cached_property
-    def _parts(self) -> Cutter:
-        return Cutter(self._graph, self.sample.feeds, records_all=self._fits_in_memory)
 
-    @property
-    def _fits_in_memory(self) -> bool:
-        return exposure.value_count(self._graph, self._graph.producers) <= exposure.MOST_EXPOSED
+def _fault(culprit: Culprit) -> Fault:
+    return Fault("wrong-result", tuple(culprit.nodes), culprit.diagnosis, culprit.error)
+
+
+def _fits_in_memory(graph: Graph) -> bool:
+    """Whether the values of all its tensors can be kept."""
+    return exposure.value_count(graph, graph.producers) <= exposure.MOST_EXPOSED
+
+
+def _cutter(graph: Graph, feeds: Feeds) -> Cutter:
+    return Cutter(graph, feeds, records_all=_fits_in_memory(graph))
 
 
 def _middle(graph: Graph, runs: list[list[str]], tried: set[str]) -> str | None:

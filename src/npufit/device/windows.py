@@ -4,7 +4,7 @@ Exposing the tensors between such operators would undo the very fusion. A window
 """
 
 import math
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import islice
 
 from msgspec.structs import replace
@@ -32,64 +32,77 @@ def is_large(graph: Graph) -> bool:
 class WindowSearch:
     """Each window is fed the reference's values, and is judged by itself."""
 
-    def __init__(self, session: Session, parts: Cutter, precision: KnownPrecision, *, is_packed: bool = True) -> None:
+    def __init__(self, session: Session, cutter: Cutter, precision: KnownPrecision, *, is_packed: bool = True) -> None:
         """Without `is_packed` each window takes a call, for a toolchain that fails on a model with many outputs."""
-        self._session, self._parts, self._precision, self._is_packed = session, parts, precision, is_packed
-        self._ops = {op.name: op for op in parts.graph.ops() if op.name in parts.numbers}
+        self._session, self._cutter, self._precision, self._is_packed = session, cutter, precision, is_packed
+        self._ops = {op.name: op for op in cutter.graph.ops() if op.name in cutter.numbers}
         # Sizes seldom decide a fusion, so in a large model they do not set windows apart.
-        with_sizes = not is_large(parts.graph)
+        with_sizes = not is_large(cutter.graph)
         self._outlines = {name: _outline(op, with_sizes=with_sizes) for name, op in self._ops.items()}
-        self._alike: dict[Hashable, list[Site]] = {}  # by kind, the smallest first
-        self._verdicts: dict[Site, Culprit | None] = {}
+        self._judged: set[Site] = set()
+        self._wrong: list[Culprit] = []
         self.is_complete = True  # False once the calls did not last for all the windows of a question
 
     def windows(self) -> list[Site]:
         found = (self._site(op.name for op in window) for end in self._ops.values() for window in _windows(end))
         return list(dict.fromkeys(found))
 
-    def wrong(self, windows: Iterable[Site], most_calls: float = math.inf) -> Iterator[Culprit]:
-        """Runs the smallest window of each kind, and yields the wrong ones, the shortest first."""
-        for window in sorted(windows, key=lambda site: sum(self._ops[name].output.type.size or 0 for name in site)):
-            self._alike.setdefault(self._kind(window), []).append(window)
-        return self._run([sites[0] for sites in self._alike.values()], most_calls)
-
-    def with_alike(self, culprits: Iterable[Culprit]) -> list[Culprit]:
-        """Adds the other windows of each culprit's kind, without running them. They have no tensor and no pictures."""
-        found = list(culprits)
-        for culprit in list(found):
-            site = tuple(culprit.nodes)
-            for other in self._alike[self._kind(site)][1:]:
-                node = dict(zip(site, other)).get(culprit.node, other[-1])
+    def wrong_kinds(self, windows: Sequence[Site], most_calls: float = math.inf) -> list[Culprit]:
+        """Runs one window of each kind, and blames all of its kind. The others have no tensor and no pictures."""
+        alike = self._by_kind(windows)
+        self._run(list(alike), most_calls)
+        found = list(self._wrong)
+        for culprit in self._wrong:
+            for other in alike[tuple(culprit.nodes)]:
+                node = dict(zip(culprit.nodes, other)).get(culprit.node, other[-1])
                 found.append(replace(culprit, node=node, nodes=list(other), tensor="", pictures=None))
         return _without_larger(found)
 
-    def confirmed(self, culprits: Iterable[Culprit]) -> list[Culprit]:
-        """The smallest parts of those windows that a run shows to be wrong. It takes no call if nothing is untried."""
-        sites = [tuple(culprit.nodes) for culprit in culprits]
-        passed = {self._kind(site) for site, culprit in self._verdicts.items() if culprit is None}
-        smaller = (part for site in sites for part in islice(self._connected_parts(site), MAX_PIECES))
-        untried = dict.fromkeys([*sites, *(part for part in smaller if self._kind(part) not in passed)])
-        known = list(filter(None, self._verdicts.values()))
-        return _without_larger([*known, *self._run([site for site in untried if site not in self._verdicts])])
+    def wrong_sites(self, windows: Sequence[Site]) -> list[Culprit]:
+        """The smallest groups that were run and were wrong, the shortest first.
 
-    def _run(self, windows: Sequence[Site], most_calls: float = math.inf) -> Iterator[Culprit]:
-        """A window that holds a shorter wrong one is neither run nor judged, where that is known in time."""
-        numbers, wrong = self._parts.numbers, list[set[str]]()
-        sites = {self._parts.piece(map(numbers.__getitem__, site)): site for site in sorted(windows, key=len)}
+        One window of each kind goes first. The others fill the packs, and get packs of their own only while nothing is
+        found. One more call takes what is still untried of the wrong windows' kinds and parts.
+        """
+        alike = self._by_kind(windows)
+        others = sorted((site for sites in alike.values() for site in sites), key=len)
+        self._run([*alike, *others], is_needed=lambda site: site in alike or not self._wrong)
+        sites = [tuple(culprit.nodes) for culprit in _without_larger(self._wrong)]
+        kinds = set(map(self._kind, sites))
+        closer = [one for one in windows if self._kind(one) in kinds or any(set(one) < set(site) for site in sites)]
+        closer += [part for site in sites for part in islice(self._connected_parts(site), MAX_PIECES)]
+        self._run(sorted(dict.fromkeys(closer), key=len))
+        return sorted(_without_larger(self._wrong), key=lambda culprit: len(culprit.nodes))
+
+    def _by_kind(self, windows: Sequence[Site]) -> dict[Site, list[Site]]:
+        """The window of each kind with the fewest values, to the others of that kind. The shortest come first."""
+        alike: dict[Hashable, list[Site]] = {}
+        for window in sorted(windows, key=lambda site: sum(self._ops[name].output.type.size or 0 for name in site)):
+            alike.setdefault(self._kind(window), []).append(window)
+        return {first: others for first, *others in sorted(alike.values(), key=lambda sites: len(sites[0]))}
+
+    def _run(
+        self, windows: Sequence[Site], most_calls: float = math.inf, is_needed: Callable[[Site], bool] = lambda _: True
+    ) -> None:
+        """Runs and judges them in that order. A window that holds one known to be wrong is neither run nor judged."""
+        cutter = self._cutter
+        sites = {cutter.piece(map(cutter.numbers.__getitem__, one)): one for one in windows if self._is_open(one)}
 
         def is_wanted(piece: Piece) -> bool:
-            return not any(known.issubset(sites[piece]) for known in wrong)
+            return is_needed(sites[piece]) and self._is_open(sites[piece])
 
         groups = [list(sites)] if self._is_packed else [[piece] for piece in sites]
         most_calls = min(most_calls, _MOST_PACKS if self._is_packed else LONGEST_FUSION)
         answers = run_packed(self._session, groups, "runs of neighbours", most_calls=most_calls, is_wanted=is_wanted)
         for piece, outcome in answers:
-            if is_wanted(piece):
-                culprit = self._verdicts[sites[piece]] = self._judge(piece, outcome, sites[piece])
-                if culprit:
-                    wrong.append(set(culprit.nodes))
-                    yield culprit
-        self.is_complete &= all(site in self._verdicts for piece, site in sites.items() if is_wanted(piece))
+            if self._is_open(site := sites[piece]):
+                self._judged.add(site)
+                if culprit := self._judge(piece, outcome, site):
+                    self._wrong.append(culprit)
+        self.is_complete &= not any(map(is_wanted, sites))
+
+    def _is_open(self, site: Site) -> bool:
+        return site not in self._judged and not any(set(culprit.nodes) <= set(site) for culprit in self._wrong)
 
     def _judge(self, piece: Piece, outcome: Outcome, site: Site) -> Culprit | None:
         """None also for a window that the toolchain or ONNX Runtime cannot run."""
@@ -114,7 +127,7 @@ class WindowSearch:
             found += [one for one in grown if one not in found]
 
     def _site(self, names: Iterable[str]) -> Site:
-        return tuple(sorted(names, key=self._parts.numbers.__getitem__))
+        return tuple(sorted(names, key=self._cutter.numbers.__getitem__))
 
     def _kind(self, site: Site) -> Hashable:
         return tuple(self._outlines[name] for name in site)

@@ -9,15 +9,18 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from npufit.device.cutter import Cutter
+from npufit.device.examination import KnownPrecision
+from npufit.device.fault import Fault
+from npufit.device.locate import first_wrong_layer, first_wrong_window
 from npufit.device.minimize import needed_operators
 from npufit.device.piece import Piece
+from npufit.device.session import OutOfCallsError
 from npufit.errors import InputError
 from npufit.graph import Graph, TensorType
 from npufit.numerics.reference import Feeds
 from npufit.prediction.judge import Judge
 from npufit.prediction.prediction import is_judged
 from npufit.reduction.checks import CheckCommand, Person
-from npufit.reduction.locate import Locator
 from npufit.reduction.matching import CheckAnswer, ReportedKind
 from npufit.reduction.proof import NothingToResumeError
 from npufit.reduction.synthetic import with_synthetic
@@ -44,6 +47,7 @@ class OperatorSearch:
 
     def __init__(self, cutter: Cutter, tester: Tester, target: Target) -> None:
         self.cutter, self._tester, self._target = cutter, tester, target
+        self._precision = KnownPrecision(tester.matcher.precision, target.usual_precision)
         self._accepted: list[Collection[int]] = [range(len(cutter.operators))]
         self._searched: list[int] = []  # the search's result; empty when the suspects settled it
         self.notes: list[str] = []
@@ -82,6 +86,19 @@ class OperatorSearch:
     def is_irregular(self) -> bool:
         return self._tester.is_flaky or self._tester.verdicts["other"] > 0 or self._tester.kind == "wrong-result"
 
+    def wrong_layer(self, wholes: Sequence[Piece]) -> CheckAnswer:
+        """The first wrong layer and the sample that shows it. `wholes` are one model with different samples."""
+        session, label = self._tester.session, "every layer on its own inputs"
+
+        def find_out() -> CheckAnswer:
+            if session.left <= 0:
+                raise OutOfCallsError
+            found = first_wrong_layer(session, wholes[0].graph, [one.feeds for one in wholes], self._precision, label)
+            return self._answer(found[1], found[0]) if found else self._answer(None)
+
+        question = label if wholes[0].digest == self.cutter.whole().digest else f"{label} {wholes[0].digest}"
+        return self._tester.ask(question, label, find_out)
+
     def _try_suspects(self, groups: list[_Flagged]) -> bool:
         """Whether they settle the matter. If they only narrow it down, the search goes on from there."""
         tester = self._tester
@@ -94,10 +111,21 @@ class OperatorSearch:
                 return True
         if tester.kind != "wrong-result":
             return False
-        locator = Locator(self.cutter, tester)
-        if (layer := locator.wrong_layer([self.cutter.whole()]).operators) and self._shows_in_any_form(layer):
+        if (layer := self.wrong_layer([self.cutter.whole()]).operators) and self._shows_in_any_form(layer):
             return len(layer) == 1
-        return bool(fusion := locator.wrong_fusion()) and self._shows_in_any_form(fusion)
+        fusion = tester.ask("runs of neighbours", "runs of neighbours", self._wrong_window).operators
+        return bool(fusion) and self._shows_in_any_form(fusion)
+
+    def _wrong_window(self) -> CheckAnswer:
+        fault = first_wrong_window(self._tester.session, self.cutter.whole(), self._precision)
+        if self._tester.session.left <= 0:  # what was found so far is no answer to save
+            raise OutOfCallsError
+        return self._answer(fault)
+
+    def _answer(self, fault: Fault | None, sample: int = 0) -> CheckAnswer:
+        numbers = self.cutter.numbers
+        operators = tuple(numbers[name] for name in fault.site if name in numbers) if fault else ()
+        return CheckAnswer("shows" if operators else "gone", "wrong-result", operators=operators, sample=sample)
 
     def _shows_in_any_form(self, operators: Collection[int]) -> bool:
         return self.shows_as_final(operators) or self.shows(operators)
@@ -226,8 +254,8 @@ class WholeModelTest:
         matcher = self._tester.matcher
         if matcher.is_user_check or matcher.kind not in (None, "wrong-result") or self._cutter.run_error:
             return None
-        layer = self._first_that_shows(Locator(self._cutter, self._tester).wrong_layer).operators
-        search = OperatorSearch(self._cutter, self._tester, self._target)
+        layer = self._first_that_shows(OperatorSearch(self._cutter, self._tester, self._target).wrong_layer).operators
+        search = OperatorSearch(self._cutter, self._tester, self._target)  # with the sample that shows it
         return search if layer and search.shows(layer) else None
 
     def _fails_on_file(self) -> bool:

@@ -171,8 +171,8 @@ class ModelTester:
             measured.result, measured.verdicts = run.result, run.verdicts
 
     def _wrong_windows(self, measured: Measurement, most_calls: float = math.inf) -> list[Symptom] | None:
-        parts = Cutter(measured.graph, measured.feeds, records_all=True)
-        found = wrong_windows(self.session, parts, self.precision, most_calls=most_calls)
+        cutter = Cutter(measured.graph, measured.feeds, records_all=True)
+        found = wrong_windows(self.session, cutter, self.precision, most_calls=most_calls)
         return None if found is None else _symptoms(found)
 
     def _passes_a_spot_check(self, measured: Measurement) -> bool:
