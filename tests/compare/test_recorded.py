@@ -49,7 +49,7 @@ def case(tmp_path):
 
 @pytest.mark.parametrize("traces_input", [False, True])
 @pytest.mark.parametrize("code", MISTAKES)
-def test_the_harness_is_ruled_out_in_traces(code, traces_input):
+def test_the_set_up_is_ruled_out_in_traces(code, traces_input):
     feeds = random_inputs(net())
     fed = {"x": np.ascontiguousarray(MISTAKES[code](feeds["x"]))}
     tensors = tensors_of(net(), fed, eight_bit) | (fed if traces_input else {})
@@ -58,14 +58,14 @@ def test_the_harness_is_ruled_out_in_traces(code, traces_input):
 
 
 @pytest.mark.parametrize("code", ["bgr", "layout", "input-scale"])
-def test_the_harness_is_ruled_out_in_final_outputs(code):
+def test_the_set_up_is_ruled_out_in_final_outputs(code):
     feeds = random_inputs(net())
     tensors = tensors_of(net(), {"x": np.ascontiguousarray(MISTAKES[code](feeds["x"]))}, eight_bit)
     result = compare_outputs(net(), [feeds], {"y": tensors["y"]}, Target())
     assert (result.culprits, [mistake.code for mistake in result.harness]) == ([], [code])
 
 
-def test_a_harness_mistake_does_not_hide_a_fault():
+def test_a_mistake_in_the_set_up_does_not_hide_a_fault():
     feeds = random_inputs(net())
     tensors = tensors_of(net(), {"x": feeds["x"][:, ::-1].copy()}, half, pool=np.zeros_like)
     result = compare_traces(net(), [feeds], tensors, Target())

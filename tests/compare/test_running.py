@@ -103,7 +103,7 @@ def test_exposure_keeps_to_its_budget_and_still_finds_the_layer(monkeypatch):
     ]
 
 
-def test_a_runner_that_feeds_bgr_is_a_harness_mistake():
+def test_a_runner_that_feeds_bgr_is_a_mistake_in_the_set_up():
     result = compared(StandIn(noise=eight_bit, prepare=lambda x: x[:, ::-1].copy()))
     assert (result.verdict, result.culprits, [mistake.code for mistake in result.harness]) == ("mismatch", [], ["bgr"])
 

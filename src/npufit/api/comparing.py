@@ -15,9 +15,9 @@ from npufit.comparison.outputs import examine_outputs
 from npufit.comparison.pictures import check_folder, write_heat_maps
 from npufit.comparison.summary import ComparedData, Output, QuantizationLoss, Unmatched
 from npufit.comparison.traces import examine_traces, open_traces
-from npufit.device.examination import Culprit, KnownPrecision, Layer, Mistake, Progress, in_graph_order
+from npufit.device.examination import Culprit, KnownPrecision, Layer, Mistake, in_graph_order
 from npufit.device.locate import Locator
-from npufit.device.session import Session
+from npufit.device.session import Progress, Session
 from npufit.errors import InputError
 from npufit.graph import Array, Graph
 from npufit.numerics.reference import Feeds

@@ -12,14 +12,14 @@ from msgspec import Struct
 
 from npufit.api.report import Report, refuse_other_page
 from npufit.api.request import File, Names, Request, command, optional_path, paths, require_at_least, separated, silent
-from npufit.device.session import Session
+from npufit.device.session import Progress, Session
 from npufit.errors import InputError
 from npufit.numerics.samples import random_inputs
 from npufit.prediction.judge import Judge
 from npufit.probing.case import Case
 from npufit.probing.causes import Cause
 from npufit.probing.folder import export_suite, import_suite, require_empty
-from npufit.probing.measuring import Measurer, ProbeState, Progress
+from npufit.probing.measuring import Measurer, ProbeState
 from npufit.probing.model_cases import model_cases, on_worst_samples
 from npufit.probing.profile import Measurements, learn_profile
 from npufit.probing.result import CaseResult, CaseStatus, LearnedRule, RuleComparison, Support

@@ -6,8 +6,9 @@ import numpy as np
 
 from npufit.comparison.output_files import OutputSource, by_sample, read_outputs
 from npufit.comparison.summary import ComparedData, output_metrics
-from npufit.device.examination import Examination, KnownPrecision, Progress, reference_errors_as_input, silent
+from npufit.device.examination import Examination, KnownPrecision, reference_errors_as_input, silent
 from npufit.device.io_mistakes import examine_fairly, layout_mistakes
+from npufit.device.session import Progress
 from npufit.errors import InputError
 from npufit.graph import Array, Graph
 from npufit.numerics.alignment import align, arrangements

@@ -7,8 +7,9 @@ import numpy as np
 
 from npufit.comparison.dumps import read_dumps
 from npufit.comparison.summary import ComparedData, Unmatched, traced_metrics, traced_usability
-from npufit.device.examination import Examination, KnownPrecision, Progress, silent
+from npufit.device.examination import Examination, KnownPrecision, silent
 from npufit.device.io_mistakes import ANOTHER_INPUT, InputCheck, check_input, examine_fairly, layout_mistakes
+from npufit.device.session import Progress
 from npufit.errors import InputError
 from npufit.graph import Array, Graph
 from npufit.numerics.alignment import arrangements

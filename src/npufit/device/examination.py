@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from npufit.device.session import Progress
 from npufit.errors import InputError, first_line
 from npufit.graph import Array, Graph
 from npufit.graph.op_types import WEIGHTED
@@ -23,8 +24,6 @@ from npufit.numerics.runs import Run
 from npufit.numerics.scales import Scales
 from npufit.prediction.result import Finding
 
-# Told what is going on, how much of it is done, and how much there is.
-Progress = Callable[[str, int, int], None]
 MOST_PICTURED = 24
 LONGEST_FUSION = 12  # operators; no compiler fuses more into one layer
 

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npufit.device.examination import Examination, KnownPrecision, Mistake, Progress, examine, silent
+from npufit.device.examination import Examination, KnownPrecision, Mistake, examine, silent
+from npufit.device.session import Progress
 from npufit.graph import Array, Graph
 from npufit.graph.runtime import RunError
 from npufit.numerics.alignment import align, error_of

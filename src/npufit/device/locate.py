@@ -17,7 +17,6 @@ from npufit.device.examination import (
     Culprit,
     Examination,
     KnownPrecision,
-    Progress,
     examine,
     reference_errors_as_input,
     silent,
@@ -25,7 +24,7 @@ from npufit.device.examination import (
 from npufit.device.fault import Fault, Site
 from npufit.device.io_mistakes import examine_fairly, layout_mistakes
 from npufit.device.piece import Piece
-from npufit.device.session import Session
+from npufit.device.session import Progress, Session
 from npufit.device.windows import WindowSearch, is_large
 from npufit.errors import InputError, ToolchainError
 from npufit.graph import Array, Graph, cut

@@ -13,6 +13,7 @@ from npufit.graph import Array, Graph, Node, TensorType
 from npufit.toolchain.seam import Outcome, Toolchain
 
 Sample = Mapping[str, Array] | None  # None asks for the build alone
+Progress = Callable[[str, int, int], None]  # is told the task, and how many of how many steps are done
 
 _SLOWEST_CALLS_WAITED = 8  # a call hangs after this many times the slowest good one, and more for a larger model
 _SHORTEST_TIME_LIMIT = 20.0

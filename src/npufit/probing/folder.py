@@ -12,13 +12,13 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from npufit.device.packing import next_pack
+from npufit.device.session import Progress
 from npufit.errors import InputError, ToolchainError, first_line
 from npufit.files import output_folder, read_text, require_writable, write_text
 from npufit.graph import cut, load, save
 from npufit.graph.packing import Pack
 from npufit.numerics.data.arrays import read_npz, write_npz
 from npufit.probing.case import Case, prefix_for
-from npufit.probing.measuring import Progress
 from npufit.probing.model_cases import on_worst_samples
 from npufit.probing.result import CaseVerdict
 from npufit.probing.verdicts import allow_for_loud_noise, classify, settle_precision

@@ -2,13 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, zip_longest
 
 from msgspec.structs import replace
 
 from npufit.device.packing import Packer, next_pack
-from npufit.device.session import Session
+from npufit.device.session import Progress, Session
 from npufit.errors import InputError
 from npufit.probing.case import Case, prefix_for
 from npufit.probing.result import CaseStatus, CaseVerdict
@@ -17,7 +17,6 @@ from npufit.probing.verdicts import classify
 from npufit.rules.target import Target
 from npufit.toolchain.journal import RunState, StateFile
 
-Progress = Callable[[str, int, int], None]  # what is being done, how many cases are done, and of how many
 _REPEATED_A_SUBJECT = 12
 _FEW_CRASHES = 2  # of one subject; they may be chance
 _SHRINKING = 4  # of the packs, each time that their size is seen to change the placement

@@ -2,12 +2,12 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
+from npufit.device.session import Progress
 from npufit.report.terminal import clean, tell
 
-Progress = Callable[[str, int, int], None]  # the task, and how many of how many steps are done
 _SECONDS_A_LINE = 10
 
 

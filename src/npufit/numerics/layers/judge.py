@@ -12,10 +12,10 @@ from npufit.numerics.alignment import Aligned, align, is_cube, is_permuted
 from npufit.numerics.diagnosis import diagnose
 from npufit.numerics.diagnosis.second_opinion import second_opinion
 from npufit.numerics.grids import ENOUGH_LEVELS, in_real_numbers, stated_grid
-from npufit.numerics.layers.hidden_gain import GainWatch
-from npufit.numerics.layers.precision_vote import PrecisionVote, Undecided
+from npufit.numerics.layers.gain_faults import GainTracker
+from npufit.numerics.layers.precision_inference import PrecisionInference, UndecidedLayer
 from npufit.numerics.layers.verdict import LayerVerdict
-from npufit.numerics.layers.walk import Value, Walk
+from npufit.numerics.layers.walk import ReferenceWalk, TensorValue
 from npufit.numerics.measures import MASK_VALUE, is_flat, is_real, peak, relative_error, rms
 from npufit.numerics.noise import Precision, coarsest
 from npufit.numerics.noise.assessment import assess, precision_for
@@ -27,7 +27,7 @@ from npufit.numerics.scales import FEWEST_FITTED, Scales
 from npufit.numerics.tolerances import GARBAGE_ABOVE, GARBAGE_BELOW, RUINED_ERROR, SECOND_OPINION_LEAVES
 from npufit.numerics.usability import ALL_NAN
 
-_NO_SCALE = "the scale of the raw codes could not be recovered there"
+_NO_SCALE = "the scale of the raw integers could not be recovered there"
 _NO_INPUTS = "the values that it reads are not known"
 _GARBAGE = "garbage from an earlier fault reached it"
 _UNDEFINED = "the reference has NaN in its input"
@@ -53,7 +53,11 @@ class LayerJudge:
         """`usual` is the target's precision, for when none is stated."""
         self._graph, self._tensors, self._stated = graph, tensors, precision
         self._scales = scales or Scales()
-        self._walk, self._vote, self._gains = Walk(graph, feeds), PrecisionVote(usual), GainWatch(self._scales)
+        self._walk, self._inference, self._gains = (
+            ReferenceWalk(graph, feeds),
+            PrecisionInference(usual),
+            GainTracker(self._scales),
+        )
         self._blamed: set[Node] = set()
         self._closer_to_own = self._clipping = 0  # counts of layers
         self._has_met_channels_last = False
@@ -68,10 +72,10 @@ class LayerJudge:
         yield from self._decided(is_final=True)
 
     def _decided(self, *, is_final: bool = False) -> list[LayerVerdict]:
-        cleared, faults = self._vote.decide(is_final=is_final)
+        cleared, faults = self._inference.decide(is_final=is_final)
         return [*cleared, *map(self._blame, faults)]
 
-    def _visit(self, value: Value) -> LayerVerdict | None:
+    def _visit(self, value: TensorValue) -> LayerVerdict | None:
         """Judge the device's tensor, then let it stand in for the computed one. None when the verdict has to wait."""
         graph, name = self._graph, value.name
         run, raw = self._walk.run_to(value), np.asarray(self._tensors[name])
@@ -103,7 +107,7 @@ class LayerJudge:
         self._adopt(value, computed.dtype, aligned, verdict or unjudged)
         return verdict
 
-    def _computed(self, value: Value, raw: Array) -> Array | None:
+    def _computed(self, value: TensorValue, raw: Array) -> Array | None:
         """The reference's array, or one of its shape and type where it has none."""
         computed = value.plain if value.local is None else value.local
         shape, dtype = self._graph.type(value.name).shape, self._graph.type(value.name).dtype
@@ -127,7 +131,9 @@ class LayerJudge:
             is_permuted(np.shape(self._tensors[name]), shape) for name, shape in shapes.items() if len(shape) > 2
         )
 
-    def _observe(self, value: Value, run: Run, expected: Array, aligned: Aligned) -> tuple[LayerVerdict, Observation]:
+    def _observe(
+        self, value: TensorValue, run: Run, expected: Array, aligned: Aligned
+    ) -> tuple[LayerVerdict, Observation]:
         error = relative_error(expected, aligned.values)
         plain, drift = None, math.nan
         if value.plain is not None:
@@ -140,7 +146,7 @@ class LayerJudge:
         seen = Observation(run, expected, aligned.values, aligned.fitted_step, value.is_downstream, self._clipping >= 2)
         return LayerVerdict(run, "ok", accumulated_error=drift, seen=seen, layout=aligned.layout, plain=plain), seen
 
-    def _adopt(self, value: Value, dtype: np.dtype[np.generic], aligned: Aligned, verdict: LayerVerdict) -> None:
+    def _adopt(self, value: TensorValue, dtype: np.dtype[np.generic], aligned: Aligned, verdict: LayerVerdict) -> None:
         grid = stated_grid(self._graph, value.name)
         shown = verdict.seen.actual if verdict.seen else aligned.values
         with np.errstate(all="ignore"):
@@ -168,43 +174,47 @@ class LayerJudge:
                 steps[value.name] = step
 
     def _judge(self, verdict: LayerVerdict, seen: Observation, doubt: str) -> LayerVerdict | None:
-        vote = self._vote
-        vote.count(seen.run)
+        inference = self._inference
+        inference.count(seen.run)
         if not seen.error and np.array_equal(seen.expected, seen.actual):
-            vote.count_quiet(seen.run)
-            return replace(verdict, precision=self._stated or vote.level, assessment=Assessment(0.0))
-        precision = coarsest(precision_for(seen, self._stated), vote.level)
+            inference.count_quiet(seen.run)
+            return replace(verdict, precision=self._stated or inference.level, assessment=Assessment(0.0))
+        precision = coarsest(precision_for(seen, self._stated), inference.level)
         if doubt and seen.error > RUINED_ERROR:  # it cannot be blamed, and no trial would clear it
             return replace(verdict, status="unchecked", precision=precision, reason=doubt)
         found = assess(seen, precision)
         strict = replace(verdict, precision=precision, assessment=found)
         has_scale = not doubt and not self._lacks_scale(seen)
-        if has_scale and (mending := self._gains.mend(seen, precision, is_wrong=found.is_wrong)):
-            if mending.fault:
-                return replace(strict, status="wrong", diagnosis=self._gains.blame(mending, mending.fault))
-            # Going on from the mended scales keeps the drift from growing.
-            if mending.corrects_inputs:
-                self._walk.correct(mending.mended.run.inputs)
-            return replace(strict, seen=mending.mended, assessment=Assessment(0.0, step=mending.mended.fitted_step))
+        if has_scale and (correction := self._gains.correct(seen, precision, is_wrong=found.is_wrong)):
+            if correction.fault:
+                return replace(strict, status="wrong", diagnosis=self._gains.blame(correction, correction.fault))
+            # Going on from the corrected scales keeps the drift from growing.
+            if correction.corrects_inputs:
+                self._walk.correct(correction.corrected.run.inputs)
+            return replace(
+                strict, seen=correction.corrected, assessment=Assessment(0.0, step=correction.corrected.fitted_step)
+            )
         if not found.is_wrong:
             self._clipping += found.clipped > 0
             if self._stated is None:
-                vote.witness(seen.evident_precision)
-                vote.count_quiet(seen.run)
+                inference.note_precision(seen.evident_precision)
+                inference.count_quiet(seen.run)
             return strict
         if doubt:
             return replace(strict, status="unchecked", reason=doubt)
         return self._blame(strict) if self._stated else self._blame_or_hold_back(strict, seen)
 
     def _blame_or_hold_back(self, strict: LayerVerdict, seen: Observation) -> LayerVerdict | None:
-        """The precision is not stated, so a coarser one may yet explain the layer."""
-        is_half = seen.evident_precision == self._vote.level == "float16"
-        levels = [level for level in self._vote.open_levels if level in coarser_than(strict.precision) and not is_half]
+        """Blames the layer, unless a coarser precision explains it. None then, until the precision is known."""
+        is_half = seen.evident_precision == self._inference.level == "float16"
+        levels = [
+            level for level in self._inference.open_levels if level in coarser_than(strict.precision) and not is_half
+        ]
         found = None
         for level in levels:
             found = assess(seen, level)
             if not found.is_wrong:
-                self._vote.hold_back(Undecided(replace(strict, precision=level, assessment=found), strict))
+                self._inference.hold_back(UndecidedLayer(replace(strict, precision=level, assessment=found), strict))
                 return None
         # Should the device prove coarse, the finer tolerance would blur the diagnosis.
         if found and seen.evident_precision == "float32" and not math.isinf(seen.error):
@@ -238,7 +248,7 @@ class LayerJudge:
         return self._lacks_scale(seen) and code not in certain
 
     def _lacks_scale(self, seen: Observation) -> bool:
-        """Raw codes are scaled by the reference, which takes enough values and no fault before them."""
+        """Whether raw integers could not be scaled by the reference. That takes enough values, and no earlier fault."""
         if not seen.fitted_step:
             return False
         run = seen.run

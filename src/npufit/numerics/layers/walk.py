@@ -13,14 +13,14 @@ from npufit.numerics.runs import Run, arguments_of, execute, variables
 
 
 @dataclass(eq=False, slots=True)
-class Value:
+class TensorValue:
     """A tensor on its way through the graph. One that the device did not show remembers what it was made from."""
 
     name: str
     local: Array | None  # from the device's tensors; None when it cannot be computed
     plain: Array | None  # from the graph's inputs alone
     node: Node | None = None
-    parents: tuple["Value", ...] = ()
+    parents: tuple["TensorValue", ...] = ()
     is_downstream: bool = False  # of a fault
     doubt: str = ""  # why a layer that reads it cannot be blamed
     is_fitted: bool = False  # whether its scale is an estimate
@@ -30,18 +30,18 @@ class Value:
         self.local, self.node, self.parents = shown, None, ()
 
 
-class Walk:
+class ReferenceWalk:
     """Yields each computed tensor in graph order, and holds it only until its last reader has run."""
 
     def __init__(self, graph: Graph, feeds: Mapping[str, Array]) -> None:
         self._graph, self._feeds = graph, feeds
-        self._live: dict[str, Value] = {}
+        self._live: dict[str, TensorValue] = {}
         # These fill the fields of the same names in each Run.
         self.peaks: dict[str, float] = {}
         self.floors: dict[str, float] = {}
         self.steps: dict[str, float] = {}
 
-    def __iter__(self) -> Iterator[Value]:
+    def __iter__(self) -> Iterator[TensorValue]:
         graph = self._graph
         nodes = [node for node in graph.nodes if not graph.is_constant(node) or graph.output_set & set(node.outputs)]
         readers = Counter(name for node in nodes for name in set(node.reads))
@@ -65,7 +65,7 @@ class Walk:
         for name in shown.keys() & self._live.keys():
             self._live[name].local = shown[name]
 
-    def run_to(self, value: Value) -> Run:
+    def run_to(self, value: TensorValue) -> Run:
         """The nodes between `value` and the tensors that the device has shown."""
         nodes, sources, pending, visited = set(), [], [value], {value}
         while pending:
@@ -81,12 +81,12 @@ class Walk:
         fitted = frozenset(source.name for source in sources if source.is_fitted)
         return Run(self._graph, ordered, inputs, value.name, self.peaks, self.floors, self.steps, fitted)
 
-    def _input(self, name: str) -> Value:
+    def _input(self, name: str) -> TensorValue:
         given = self._feeds.get(name)
         self._note_range(name, given)
-        return Value(name, given, given)
+        return TensorValue(name, given, given)
 
-    def _compute(self, node: Node, parents: tuple[Value, ...]) -> list[Value]:
+    def _compute(self, node: Node, parents: tuple[TensorValue, ...]) -> list[TensorValue]:
         plain = self._execute(node, {parent.name: parent.plain for parent in parents}, is_plain=True)
         is_same = all(parent.local is parent.plain for parent in parents)
         local = plain if is_same else self._execute(node, {parent.name: parent.local for parent in parents})
@@ -96,7 +96,7 @@ class Walk:
         names = list(filter(None, node.outputs))
         for name, array in zip(names, plain):
             self._note_range(name, array)
-        return [Value(*named, node, parents, is_downstream, doubt) for named in zip(names, local, plain)]
+        return [TensorValue(*named, node, parents, is_downstream, doubt) for named in zip(names, local, plain)]
 
     def _execute(self, node: Node, given: Mapping[str, Array | None], *, is_plain: bool = False) -> list[Array | None]:
         known = {name: array for name, array in given.items() if array is not None}

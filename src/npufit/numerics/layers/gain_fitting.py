@@ -18,7 +18,7 @@ _NUDGE = 0.02  # the same for a derivative
 _FEWEST_CHANNELS = 4
 
 
-class Change(NamedTuple):
+class InputChange(NamedTuple):
     """Of one input."""
 
     gain: float = 1.0
@@ -26,7 +26,7 @@ class Change(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Hint:
+class GainEstimate:
     """What a layer's result says of the scale of one of its inputs."""
 
     excess: float = 0.0  # the input's gain, less 1
@@ -35,7 +35,7 @@ class Hint:
     passes_on: float = 1.0  # the share of a gain that reaches the scale of the result
 
 
-def changed(seen: Observation, changes: Mapping[str, Change]) -> Observation:
+def changed(seen: Observation, changes: Mapping[str, InputChange]) -> Observation:
     """Raises RunError when the layer cannot be run on such inputs."""
     inputs = dict(seen.run.inputs)
     for name, (gain, bias) in changes.items():
@@ -47,7 +47,7 @@ def changed(seen: Observation, changes: Mapping[str, Change]) -> Observation:
     return replace(seen, run=run, expected=expected)
 
 
-def misfit(seen: Observation, *, but_for_bias: bool) -> float:
+def residual(seen: Observation, *, but_for_bias: bool) -> float:
     """The share of the result that no scale of the reference accounts for."""
     kept = _fitted_positions(seen)
     expected, actual = (sample(array)[kept].astype(np.float64) for array in (seen.expected, seen.actual))
@@ -59,8 +59,8 @@ def misfit(seen: Observation, *, but_for_bias: bool) -> float:
 
 
 def best_changes(
-    seen: Observation, start: Mapping[str, Change], limits: Mapping[str, float], *, with_biases: bool
-) -> dict[str, Change]:
+    seen: Observation, start: Mapping[str, InputChange], limits: Mapping[str, float], *, with_biases: bool
+) -> dict[str, InputChange]:
     """Gauss-Newton from `start`. No gain or bias of an input moves further than its limit, and none without need."""
     names, kept = list(start), _fitted_positions(seen)
     origin = np.array([start[name] for name in names])  # a row for each input: gain, bias
@@ -68,7 +68,7 @@ def best_changes(
     unknowns = [(row, column) for row in range(len(names)) for column in range(1 + with_biases)]
 
     def result(point: Array) -> Array:
-        changes = {name: Change(*map(float, row)) for name, row in zip(names, point)}
+        changes = {name: InputChange(*map(float, row)) for name, row in zip(names, point)}
         return np.asarray(sample(changed(seen, changes).expected)[kept], np.float64)
 
     point, actual = origin.copy(), sample(seen.actual)[kept].astype(np.float64)
@@ -81,34 +81,34 @@ def best_changes(
         # The result's own scale and zero point are estimates too.
         own = [here, np.ones_like(here)] if with_biases else [here]
         columns = np.stack([*slopes, *own], axis=1)
-        reluctance = np.diag([1e-5 * float(here @ here)] * len(slopes) + [0.0] * len(own))
-        solution = np.linalg.lstsq(columns.T @ columns + reluctance, columns.T @ actual)[0]
+        damping = np.diag([1e-5 * float(here @ here)] * len(slopes) + [0.0] * len(own))
+        solution = np.linalg.lstsq(columns.T @ columns + damping, columns.T @ actual)[0]
         if not solution[len(slopes)] > 0:
             break
         for unknown, move in zip(unknowns, solution / solution[len(slopes)]):
             point[unknown] += move
         point = np.clip(point, origin - reach, origin + reach)
-    return {name: Change(*map(float, row)) for name, row in zip(names, point)}
+    return {name: InputChange(*map(float, row)) for name, row in zip(names, point)}
 
 
-def hint(seen: Observation, name: str, *, but_for_bias: bool) -> Hint:
+def estimate_gain(seen: Observation, name: str, *, but_for_bias: bool) -> GainEstimate:
     """Fits the result as a mix of the reference and of how that changes with the input's gain.
 
     The rounding of weights moves a whole channel at once, so the uncertainty comes from leaving out each in turn.
     """
     try:
-        probed = changed(seen, {name: Change(1 + _PROBE)}).expected
+        probed = changed(seen, {name: InputChange(1 + _PROBE)}).expected
     except RunError:
-        return Hint()
+        return GainEstimate()
     before, after = sample(seen.expected).astype(np.float64), sample(probed).astype(np.float64)
     if but_for_bias:
         before, after = before - before.mean(), after - after.mean()
     if not 0 < before @ before < math.inf:
-        return Hint(passes_on=0.0)
+        return GainEstimate(passes_on=0.0)
     growth = float(before @ after / (before @ before))
     passes_on, reshaped = abs(growth - 1) / _PROBE, rms(after - growth * before) / seen.fitted_step
     if reshaped < 0.4:  # of a step: a device that truncates does as much
-        return Hint(is_linear=reshaped < 0.05 and passes_on > 0.5, passes_on=passes_on)
+        return GainEstimate(is_linear=reshaped < 0.05 and passes_on > 0.5, passes_on=passes_on)
     with np.errstate(all="ignore"):
         arrays = (seen.expected, (probed - seen.expected) / _PROBE, seen.actual)
         plain, slope, actual = _by_channel(seen, arrays, but_for_bias=but_for_bias)
@@ -118,8 +118,8 @@ def hint(seen: Observation, name: str, *, but_for_bias: bool) -> Hint:
         excess, others = float(_excess(total)[0]), _excess(total - sums)
         uncertainty = float(others.std() * math.sqrt(others.size - 1))
     if others.size < _FEWEST_CHANNELS or not math.isfinite(excess + uncertainty):
-        return Hint(passes_on=passes_on)
-    return Hint(excess, uncertainty, passes_on=passes_on)
+        return GainEstimate(passes_on=passes_on)
+    return GainEstimate(excess, uncertainty, passes_on=passes_on)
 
 
 def channel_axis(seen: Observation) -> int:

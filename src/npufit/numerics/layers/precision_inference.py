@@ -15,24 +15,24 @@ from npufit.numerics.tolerances import FEWEST_WITNESSES
 _MOST_HELD_BACK = 12
 
 
-class Undecided(NamedTuple):
+class UndecidedLayer(NamedTuple):
     """A layer whose error only a coarser precision than the known one explains."""
 
     as_noise: LayerVerdict
     as_fault: LayerVerdict
 
 
-class PrecisionVote:
+class PrecisionInference:
     def __init__(self, usual: Precision | None) -> None:
         """`usual` is the target's precision. Only a grid in the values can show a coarser one."""
         self.level: Precision = "float32"
-        self._usual, self._undecided = usual, list[Undecided]()
+        self._usual, self._undecided = usual, list[UndecidedLayer]()
         self._layers = self._weighted = self._quiet = 0
         self._shown: Counter[Precision] = Counter()
 
     @property
     def open_levels(self) -> list[Precision]:
-        """The coarser precisions that the device may yet turn out to have. 16-bit codes show by their grid alone."""
+        """The coarser precisions that the device may yet turn out to have. 16-bit integers show by their grid alone."""
         excluded = ("int16", *(coarser_than(self._usual) if self._usual else ()))
         return [level for level in coarser_than(self.level) if level not in excluded]
 
@@ -44,13 +44,13 @@ class PrecisionVote:
         """A layer that is within the noise of the known precision speaks against a coarser one."""
         self._quiet += run.lead.type not in MAY_BE_EXACT
 
-    def witness(self, evident: Precision) -> None:
+    def note_precision(self, evident: Precision) -> None:
         """Small tensors cannot show their precision, so they go by what the others have shown."""
         self._shown[evident] += 1
         if self._shown[evident] >= (1 if evident == "int8" else 2):
             self.level = coarsest(self.level, evident)
 
-    def hold_back(self, layer: Undecided) -> None:
+    def hold_back(self, layer: UndecidedLayer) -> None:
         self._undecided.append(layer)
 
     def decide(self, *, is_final: bool = False) -> tuple[list[LayerVerdict], list[LayerVerdict]]:
