@@ -11,7 +11,6 @@ import onnx
 import pytest
 
 import npufit
-from npufit.api.request import OfflineOptions, Options
 from npufit.cli import npufit as command_line
 from npufit.graph import to_proto
 from npufit.numerics.samples import random_inputs
@@ -37,8 +36,7 @@ def test_the_public_surface():
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_every_option_is_a_keyword(name):
-    shared = {"quantize": OfflineOptions, "split": OfflineOptions}.get(name, Options)
-    keywords = {*inspect.signature(getattr(npufit, name)).parameters, *shared.__optional_keys__}
+    keywords = set(inspect.signature(getattr(npufit, name)).parameters)
     options = {one.name for one in command_line.get_command(click.Context(command_line), name).params}
     assert options - keywords <= {"as_json", "verbose", "interactive", "no_shrink"}
 

@@ -122,7 +122,7 @@ def test_real_output_fits_the_published_schemas(tmp_path):
         ("ConfirmedResult", "check", gate, *GATE, "--runner", RUNNER),
         ("Fixed", "fix", gate, *GATE, "-o", out),
         ("HealResult", "fix", gate, "--runner", RUNNER, "-o", out),
-        ("CompareResult", "compare", *traced(tmp_path)),
+        ("Compared", "compare", *traced(tmp_path)),
         ("Reduced", "reduce", gate, "--check", "sh -c '! grep -q Sigmoid $0' {model}", "-o", tmp_path / "small"),
         ("Exported", "probe", "--op", "Abs", "--quick", "--export", tmp_path / "suite"),
         ("Probed", "probe", "--op", "Abs", "--quick", "--runner", RUNNER),

@@ -11,7 +11,7 @@ from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import asdict
 
 from npufit.api.report import Report, refuse_other_page
-from npufit.api.request import File, Files, Names, Request, command, listed, paths, separated, silent
+from npufit.api.request import File, Files, NameList, Request, command, listed, paths, separated, silent
 from npufit.confirmation.result import ConfirmedResult
 from npufit.errors import InputError
 from npufit.graph import Graph, ModelSource
@@ -34,8 +34,8 @@ Several = list[str] | tuple[str, ...]
 @dataclass(kw_only=True)
 class CheckOptions(Request):
     log: Files = ()
-    fail_on: Names = ()
-    accept: Names = ()
+    fail_on: NameList = ()
+    accept: NameList = ()
     html: File | None = None
     netron: File | None = None
     model_explorer: File | None = None

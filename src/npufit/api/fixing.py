@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from npufit.api.checking import node_names
 from npufit.api.report import WithModel, refuse_other_page
-from npufit.api.request import File, Names, Request, command, listed, optional_path, require_at_least, separated
+from npufit.api.request import File, NameList, Request, command, listed, optional_path, require_at_least, separated
 from npufit.errors import InputError
 from npufit.graph import Graph, save
 from npufit.graph.bodies import inline_branches
@@ -30,9 +30,9 @@ from npufit.search.search import search
 @dataclass(kw_only=True)
 class FixOptions(Request):
     output: File | None = None
-    use: Names = ()
-    forbid: Names = ()
-    keep: Names = ()
+    use: NameList = ()
+    forbid: NameList = ()
+    keep: NameList = ()
     max_added_compute: float | None = None
     approximate: bool = False
     suspicions: bool = False
@@ -40,8 +40,8 @@ class FixOptions(Request):
     learn: File | None = None
     reproducers: File | None = None
     restart: bool = False
-    fail_on: Names = ()
-    accept: Names = ()
+    fail_on: NameList = ()
+    accept: NameList = ()
     html: File | None = None
 
     @property

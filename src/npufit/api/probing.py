@@ -11,7 +11,17 @@ from typing import Literal
 from msgspec import Struct
 
 from npufit.api.report import Report, refuse_other_page
-from npufit.api.request import File, Names, Request, command, optional_path, paths, require_at_least, separated, silent
+from npufit.api.request import (
+    File,
+    NameList,
+    Request,
+    command,
+    optional_path,
+    paths,
+    require_at_least,
+    separated,
+    silent,
+)
 from npufit.device.session import Progress, Session
 from npufit.errors import InputError
 from npufit.numerics.samples import random_inputs
@@ -38,8 +48,8 @@ class ProbeOptions(Request):
     export: File | None = None
     output: File | None = None
     import_from: File | None = None
-    op: Names = ()
-    form: Names = ()
+    op: NameList = ()
+    form: NameList = ()
     quick: bool = False
     pack: int = 64
     seed: int = 0

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from npufit.api.fixing import fix_graph
 from npufit.api.report import WithModel
-from npufit.api.request import File, Names, Request, command, listed
+from npufit.api.request import File, NameList, Request, command, listed
 from npufit.errors import InputError, first_line
 from npufit.graph import Graph, Node, Op, save
 from npufit.graph.checker import checked
@@ -46,7 +46,7 @@ _ORDERINGS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 class QuantizeOptions(Request):
     output: File | None = None
     random_inputs: bool = False
-    keep_float: Names = ()
+    keep_float: NameList = ()
     fix: bool = True
 
 

@@ -9,7 +9,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property, wraps
 from numbers import Integral
 from pathlib import Path
-from typing import TYPE_CHECKING, ParamSpec, TypedDict, TypeVar, get_args
+from typing import TYPE_CHECKING, ParamSpec, TypeVar, get_args
 
 from npufit.errors import InputError, system_errors_as_ours
 from npufit.files import check_destination, require_writable
@@ -25,41 +25,13 @@ if TYPE_CHECKING:
 
 File = str | os.PathLike[str]
 Files = File | Sequence[File]
-Names = str | Sequence[str]
+NameList = str | Sequence[str]
 Data = Files | Mapping[str, Array]
 
 _LONGEST_TIMEOUT = 1_000_000  # seconds; the system calls that wait take little more
 P = ParamSpec("P")
 R = TypeVar("R")
 Q = TypeVar("Q", bound="Request")
-
-
-class ModelOptions(TypedDict, total=False):
-    shape: Mapping[str, Sequence[int]]
-    precision: Precision | None
-    profile: Files
-    inputs: Data
-
-
-class Versions(TypedDict, total=False):
-    sdk: str | None
-    firmware: str | None
-
-
-class RunOptions(TypedDict, total=False):
-    run: bool
-    runner: str | None
-    timeout: float | None
-    tool_option: Mapping[str, str]
-    tell: Callable[[str], None]  # gets a line now and then about what is being done
-
-
-class OfflineOptions(ModelOptions, Versions, total=False):
-    pass
-
-
-class Options(ModelOptions, Versions, RunOptions, total=False):
-    pass
 
 
 def entry_point(function: Callable[P, R]) -> Callable[P, R]:
@@ -124,7 +96,7 @@ def as_data(values: Data) -> Mapping[str, Array] | list[str]:
     return values if isinstance(values, Mapping) else listed(values)
 
 
-def separated(values: Names) -> list[str]:
+def separated(values: NameList) -> list[str]:
     """For names without commas or spaces, which may then separate them."""
     return [name for text in listed(values) for name in text.replace(",", " ").split()]
 
@@ -152,7 +124,7 @@ class Request:
     runner: str | None = None
     timeout: float | None = None
     tool_option: Mapping[str, str] | None = None
-    tell: Callable[[str], None] = silent
+    tell: Callable[[str], None] = silent  # gets a line now and then about what is being done
     only_predicts: bool = field(default=False, init=False)  # so that most weights need never be read
     other_paths: list[Path] = field(default_factory=list, init=False)  # for a page to hide, like those in `files`
     _claims: dict[str, str] = field(default_factory=dict, init=False)  # each output's real path, with its option

@@ -11,7 +11,7 @@ import onnx
 from msgspec import Struct
 
 from npufit.api.report import Report
-from npufit.api.request import File, Names, Request, command, listed
+from npufit.api.request import File, NameList, Request, command, listed
 from npufit.errors import InputError, first_line
 from npufit.files import check_destination, output_folder
 from npufit.graph import Graph, Node, Weight, cut, save, to_proto
@@ -37,7 +37,7 @@ _MARK = "npufit.split"
 @dataclass(kw_only=True)
 class SplitOptions(Request):
     output: File | None = None
-    at: Names = ()
+    at: NameList = ()
 
 
 class ModelPart(Struct):

@@ -1,18 +1,23 @@
 """Findings that rest on the toolchain's own output."""
 
+from __future__ import annotations
+
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import islice
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from npufit.numerics.noise.outputs import Answer, OutputVerdict
 from npufit.numerics.usability import grade_of
 from npufit.prediction.result import Finding, MessageFinding, ToolchainFinding
 from npufit.rules import catalog
 from npufit.rules.schema import Kind
 from npufit.toolchain.build import Accuracy, BuildReport, Doubt, Message, Placed
+
+if TYPE_CHECKING:
+    from npufit.numerics.noise.outputs import Answer, OutputVerdict
 
 UNNAMED_FALLBACK = "toolchain-fallback-unnamed"
 _WRONG, _ODD = "toolchain-wrong-output", "toolchain-odd-output"

@@ -12,7 +12,7 @@ from npufit.graph.features import AnyOf, FeatureValue, reader
 from npufit.rules.schema import Conditions, Limit, Rule, Scalar, Test
 
 Predicate = Callable[[FeatureValue], bool]
-FeatureReader = Callable[[Any], FeatureValue | AnyOf]
+ReadFeature = Callable[[Any], FeatureValue | AnyOf]
 _NUMBER = r"-?\d+(?:\.\d+)?"
 _NUMBER_LIST = re.compile(rf"{_NUMBER}(?:\s*[x,]\s*{_NUMBER})+")
 COMMUTATIVE = frozenset({"Add", "Mul", "Sum", "Max", "Min", "And", "Or", "Equal"})
@@ -25,7 +25,7 @@ class Clause:
     `reader` finds the function behind a feature's name.
     """
 
-    def __init__(self, conditions: Conditions, reader: Callable[[str], FeatureReader], rule_id: str) -> None:
+    def __init__(self, conditions: Conditions, reader: Callable[[str], ReadFeature], rule_id: str) -> None:
         try:
             self._tests = [(reader(feature), predicate(test)) for feature, test in conditions.items()]
         except InputError as error:

@@ -16,7 +16,7 @@ from npufit.graph.bodies import Body, has_bodies, live_bodies
 from npufit.graph.features import reader
 from npufit.graph.features.paths import model_reader
 from npufit.graph.runtime import operator_names
-from npufit.prediction.conditions import Clause, FeatureReader, RulePattern
+from npufit.prediction.conditions import Clause, ReadFeature, RulePattern
 from npufit.prediction.verdict import RuleSite, Verdict, judge_body, with_bodies, worst
 from npufit.rules.schema import Precision, Rule
 from npufit.rules.target import Target
@@ -27,7 +27,7 @@ __all__ = ["Judge", "Verdict"]
 class CompiledRule:
     def __init__(self, rule: Rule, is_users: bool) -> None:
         self.rule, self.is_users = rule, is_users
-        self.reader: Callable[[str], FeatureReader] = model_reader if rule.scope == "model" else reader
+        self.reader: Callable[[str], ReadFeature] = model_reader if rule.scope == "model" else reader
         self._when = Clause(rule.when, self.reader, rule.id)
         self._unless = [Clause(conditions, self.reader, rule.id) for conditions in rule.unless]
         self.pattern = RulePattern(rule) if rule.pattern else None
