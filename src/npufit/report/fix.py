@@ -74,8 +74,8 @@ def changes(result: Fixed) -> list[Section]:
 
 
 def advice(result: Fixed) -> Section:
-    # An indented line is to be pasted.
-    return Section([Verbatim(line.text) if line.is_to_paste else Text(line.text) for line in result.advice_lines])
+    lines = result.advice_lines
+    return Section([Verbatim(line.text, indent=1) if line.is_to_paste else Text(line.text) for line in lines])
 
 
 def cured_findings(result: Fixed) -> Iterator[Section]:
