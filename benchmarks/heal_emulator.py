@@ -15,12 +15,13 @@ from pathlib import Path
 
 import numpy as np
 
+from npufit.api.fixing import FixOptions
+from npufit.api.healing import heal
 from npufit.api.quantizing import quantize_graph
 from npufit.cli.options import parse_shapes
 from npufit.graph import load
 from npufit.numerics.data.arrays import read_npz, write_npz
 from npufit.numerics.samples import random_inputs
-from npufit.repair.workflow import HealOptions, heal
 from npufit.rules.schema import Profile
 from npufit.rules.target import Target, resolve
 from npufit.toolchain.selection import open_toolchain
@@ -98,8 +99,8 @@ def main():
         if options.only and name not in options.only:
             continue
         started, tell = time.monotonic(), print if options.verbose else lambda _: None
-        with closing(open_toolchain(target, command if options.runner else None)) as toolchain:
-            _, result = heal(graph, target, toolchain, HealOptions(15), samples=samples, tell=tell)
+        runner = command if options.runner else None
+        _, result = heal(graph, target, FixOptions(max_calls=15, runner=runner, tell=tell), samples)
         errors = [max((one.error for one in side.outputs), default=np.inf) for side in (result.before, result.after)]
         cures = ", ".join(dict.fromkeys("+".join(one.chain) for one in result.rewrites))
         verdict, seconds = "confirmed" if result.confirmed else "NOT CONFIRMED", time.monotonic() - started

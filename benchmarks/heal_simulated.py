@@ -13,11 +13,12 @@ from itertools import islice
 
 import numpy as np
 
+from npufit.api.fixing import FixOptions
+from npufit.api.healing import heal
 from npufit.graph import load
 from npufit.numerics.measures import relative_error
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
-from npufit.repair.workflow import HealOptions, heal
 from npufit.rules.target import Target
 from tests.simulation import faults
 from tests.simulation.device import StandIn
@@ -97,7 +98,8 @@ def main():
         feeds = random_inputs(graph, seed=1)
         expected = run(graph, feeds)
         started, tell = time.process_time(), print if options.verbose else lambda _: None
-        fixed, result = heal(graph, Target(), StandIn(*planted, noise=options.noise), HealOptions(15), tell=tell)
+        device = StandIn(*planted, noise=options.noise)
+        fixed, result = heal(graph, Target(), FixOptions(max_calls=15, tell=tell), toolchain=device)
         seconds = time.process_time() - started
         before, after = (error_on(planted, options.noise, one, feeds, expected) for one in (graph, fixed))
         is_cured = error_on(planted, None, fixed, feeds, expected) < 1e-3

@@ -17,6 +17,7 @@ import msgspec
 from npufit.api.checking import CheckedSideBySide, Logged
 from npufit.api.comparing import Compared
 from npufit.api.fixing import Fixed
+from npufit.api.healing import Healed
 from npufit.api.probing import Exported, Probed
 from npufit.api.quantizing import Quantized
 from npufit.api.reducing import Reduced
@@ -24,7 +25,6 @@ from npufit.api.splitting import Parted
 from npufit.confirmation.result import ConfirmedNode, ConfirmedResult
 from npufit.graph.features import MODEL_FEATURES, OP_FEATURES, TENSOR_FEATURES
 from npufit.prediction.result import CheckResult
-from npufit.repair.result import HealResult
 from npufit.rewrites.registry import Rewrite, all_rewrites
 from npufit.rules import catalog
 from npufit.rules.describe import show_limit, show_outcome, show_pattern, show_reach, show_subject
@@ -40,7 +40,7 @@ _FINDINGS = {
 }
 _RESULTS: dict[str, tuple[type, ...]] = {
     "check": (CheckResult, ConfirmedResult, Logged, CheckedSideBySide),
-    "fix": (Fixed, HealResult),
+    "fix": (Fixed, Healed),
     "compare": (Compared,),
     "reduce": (Reduced,),
     "probe": (Probed, Exported),

@@ -7,13 +7,14 @@ import pytest
 
 import npufit
 from npufit.api.comparing import compare_outputs, compare_run, compare_traces
+from npufit.api.fixing import FixOptions
+from npufit.api.healing import heal
 from npufit.api.probing import ProbeOptions, probe_toolchain
 from npufit.confirmation.running import confirm_by_run
 from npufit.device.session import Session
 from npufit.graph import to_proto
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
-from npufit.repair.workflow import HealOptions, heal
 from npufit.report.compare import compare_document
 from npufit.report.terminal import show
 from npufit.rules.target import Target, resolve
@@ -41,7 +42,7 @@ def answers(subject, samples, device, target=None):
     target = target or Target()
     compared = compare_run(subject, samples, Session(device), target)
     checked = confirm_by_run(subject, target, Session(device), samples).result
-    healed = heal(subject, target, device, HealOptions(4), samples=samples)[1]
+    healed = heal(subject, target, FixOptions(max_calls=4), samples, device)[1]
     return compared.ok, checked.ok, healed.confirmed_right
 
 
@@ -79,7 +80,7 @@ def test_a_fault_on_a_late_sample_is_found_by_every_command():
     assert answers(subject, samples, saturating)[:2] == (False, False)
     result = compare_run(subject, samples, Session(saturating), Target())
     assert ([one.node for one in result.culprits], result.notes[0]) == (["square"], "This is sample 39 of 40.")
-    _, healed = heal(subject, Target(), saturating, HealOptions(4), samples=samples)
+    _, healed = heal(subject, Target(), FixOptions(max_calls=4), samples, saturating)
     assert not healed.before.right
 
 
@@ -203,8 +204,7 @@ def test_fix_writes_no_reproducer_that_needs_the_users_values(tmp_path):
                 values *= values.flat[0] != -1.25
             return outcome
 
-    _, result = heal(
-        subject, Target(), Picky(noise=half), HealOptions(10, reproducers=tmp_path / "faults"), samples=[feeds]
-    )
+    options = FixOptions(max_calls=10, reproducers=tmp_path / "faults")
+    _, result = heal(subject, Target(), options, [feeds], Picky(noise=half))
     assert [(fault.reproducer, fault.reproducer_has_your_values) for fault in result.faults] == [(None, True)]
     assert not list(tmp_path.iterdir())

@@ -1,16 +1,18 @@
 """The loop against a synthetic 8-bit device. A cure is checked on the same device without its noise."""
 
+import math
+
 import numpy as np
 import pytest
 
+from npufit.api.fixing import FixOptions
+from npufit.api.healing import heal
 from npufit.errors import ToolchainError
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
 from npufit.prediction.check import check
-from npufit.repair.workflow import HealOptions, heal
 from npufit.rules.schema import Profile, Rule
 from npufit.rules.target import Target, resolve
-from npufit.search.options import SearchOptions
 from npufit.toolchain.seam import Outcome
 from tests.simulation.device import StandIn
 from tests.simulation.faults import (
@@ -29,8 +31,9 @@ LEAKY = "(float[1,4,8,8] x) => (y) { [gate] a = Tanh(x) [leaky] y = LeakyRelu<al
 IGNORES_ALPHA = attribute_ignored("LeakyRelu", "alpha")
 
 
-def healed(model, *planted, calls=15, target=None, options=None, **device):
-    return heal(model, target or Target(), StandIn(*planted, **{"noise": "grid"} | device), HealOptions(calls), options)
+def healed(model, *planted, calls=15, target=None, noise="grid", places=False, device=None, **options):
+    device = device or StandIn(*planted, noise=noise, places=places)
+    return heal(model, target or Target(), FixOptions(max_calls=calls, **options), toolchain=device)
 
 
 def assert_cured(model, fixed, *planted):
@@ -77,14 +80,14 @@ def test_a_crash_and_the_wrong_result_behind_it_are_both_cured():
     assert {fault.kind for fault in result.faults} == {"crash", "wrong-result"}
 
 
-def test_a_form_that_crashes_the_packed_call_is_dropped():
+def test_an_alternative_that_crashes_the_packed_call_is_dropped():
     model, planted = graph(LEAKY), (IGNORES_ALPHA, abort("PRelu"))
     fixed, result = healed(model, *planted)
     assert_cured(model, fixed, *planted)
     assert result.confirmed
 
 
-def test_a_form_that_fails_in_the_whole_model_gives_way_to_the_next():
+def test_an_alternative_that_fails_in_the_whole_model_gives_way_to_the_next():
     model, planted = graph(LEAKY), (IGNORES_ALPHA, wrong_fusion("Tanh", "PRelu"))
     fixed, result = healed(model, *planted)
     assert_cured(model, fixed, *planted)
@@ -102,7 +105,7 @@ def test_values_beyond_float16_are_rescaled_and_say_little_of_other_models(tmp_p
     text = """(float[1,4,8,8] x) => (y) {
         a = Mul(x, loud)  b = Mul(a, a)  c = ReduceMean<axes=[1]>(b)  y = Sqrt(c) }"""
     model = graph(text, loud=300.0)
-    fixed, result = heal(model, Target(), StandIn(noise="half"), HealOptions(15, learn=tmp_path / "board.toml"))
+    fixed, result = healed(model, noise="half", learn=tmp_path / "board.toml")
     learned = resolve(None, profiles=[tmp_path / "board.toml"])
     assert check(graph(text.replace("8,8", "9,9"), loud=1.0), learned).ok
     feeds = random_inputs(model)
@@ -113,12 +116,7 @@ def test_values_beyond_float16_are_rescaled_and_say_little_of_other_models(tmp_p
 
 def test_a_fault_that_only_the_whole_model_shows_is_learned_as_measured_for_its_shapes_alone(tmp_path):
     crowded = Planted("LeakyRelu", "cpu", lambda op: op.graph.node("gate"))
-    heal(
-        graph(LEAKY),
-        Target(),
-        StandIn(crowded, noise="grid", places=True),
-        HealOptions(15, learn=tmp_path / "board.toml"),
-    )
+    healed(graph(LEAKY), device=StandIn(crowded, noise="grid", places=True), learn=tmp_path / "board.toml")
     learned = resolve(None, profiles=[tmp_path / "board.toml"])
     for size, evidence in (("8,8", "measured"), ("9,9", "inferred")):
         _, leaky = check(graph(LEAKY.replace("8,8", size)), learned).nodes
@@ -132,8 +130,8 @@ def test_a_fallback_is_cured_by_a_form_that_is_on_the_npu():
 
 
 def test_a_right_form_on_the_cpu_beats_a_wrong_one_on_the_npu():
-    options = SearchOptions(forbid=["leaky-to-max", "leaky-to-relus"])
-    fixed, result = healed(graph(LEAKY), IGNORES_ALPHA, fallback("PRelu"), places=True, options=options)
+    forbid = ["leaky-to-max", "leaky-to-relus"]
+    fixed, result = healed(graph(LEAKY), IGNORES_ALPHA, fallback("PRelu"), places=True, forbid=forbid)
     assert types(fixed) == ["Tanh", "PRelu"]
     assert [(fault.kind, fault.status) for fault in result.faults] == [
         ("wrong-result", "cured"),
@@ -144,7 +142,7 @@ def test_a_right_form_on_the_cpu_beats_a_wrong_one_on_the_npu():
 
 def test_a_fault_without_a_cure_is_named_and_the_model_kept():
     model = graph(LEAKY)
-    fixed, result = healed(model, IGNORES_ALPHA, options=SearchOptions(keep=["leaky"]))
+    fixed, result = healed(model, IGNORES_ALPHA, keep=["leaky"])
     assert fixed is model and not result.ok and not result.confirmed
     assert [(fault.nodes, fault.status) for fault in result.faults] == [(["leaky"], "remains")]
     assert [node.name for node in result.after.nodes if node.findings] == ["leaky"]
@@ -164,13 +162,13 @@ def test_the_users_model_wins_when_a_rule_makes_it_crash():
 
 def test_a_run_does_not_clear_a_defect_seen_on_boards():
     target = rule("Tanh", seen_on="board")
-    _, kept = healed(graph(LEAKY), target=target, options=SearchOptions(keep=["gate"]))
+    _, kept = healed(graph(LEAKY), target=target, keep=["gate"])
     assert not kept.ok and not kept.confirmed
     fixed, result = healed(graph(LEAKY), target=target)
     assert "Tanh" not in types(fixed) and any("only a board" in doubt for doubt in result.unconfirmed)
 
 
-def test_a_form_with_a_known_defect_is_never_chosen():
+def test_an_alternative_with_a_known_defect_is_never_chosen():
     fixed, result = healed(graph(LEAKY), IGNORES_ALPHA, target=rule("PRelu", seen_on="board"))
     assert "PRelu" not in types(fixed) and result.confirmed
 
@@ -179,7 +177,7 @@ def test_a_form_with_a_known_defect_is_never_chosen():
 @pytest.mark.parametrize("planted", [IGNORES_ALPHA, abort("Tanh")])
 def test_the_limit_holds_and_nothing_unmeasured_is_confirmed(calls, planted):
     model, device = graph(LEAKY), StandIn(planted, noise="grid")
-    fixed, result = heal(model, Target(), device, HealOptions(calls))
+    fixed, result = healed(model, calls=calls, device=device)
     assert device.calls == result.calls <= calls
     assert result.ok == result.confirmed == (fixed is not model)
     assert result.ok or any(fault.status == "remains" for fault in result.faults)
@@ -191,7 +189,7 @@ def test_a_toolchain_that_fails_on_everything_is_broken(tmp_path):
             return Outcome("crash", "no route to the board")
 
     with pytest.raises(ToolchainError, match="no route to the board"):
-        heal(graph(LEAKY), Target(), Dead(), HealOptions(15, state=tmp_path / "state"))
+        healed(graph(LEAKY), device=Dead(), output=tmp_path / "out.onnx")
     assert not list(tmp_path.iterdir())
 
 
@@ -200,11 +198,11 @@ def test_a_board_that_drops_out_is_not_blamed_on_the_model_and_the_run_resumes(t
         def _call(self, *arguments):
             return Outcome("crash", "no route to the board") if self.calls > 3 else super()._call(*arguments)
 
-    options = HealOptions(30, state=tmp_path / "state", learn=tmp_path / "board.toml")
+    options = {"calls": 30, "output": tmp_path / "out.onnx", "learn": tmp_path / "board.toml"}
     with pytest.raises(ToolchainError, match="stopped working"):
-        heal(graph(LEAKY), Target(), Unplugged(IGNORES_ALPHA, noise="grid"), options)
-    assert not options.learn.exists()
-    _, result = heal(graph(LEAKY), Target(), StandIn(IGNORES_ALPHA, noise="grid"), options)
+        healed(graph(LEAKY), device=Unplugged(IGNORES_ALPHA, noise="grid"), **options)
+    assert not options["learn"].exists()
+    _, result = healed(graph(LEAKY), device=StandIn(IGNORES_ALPHA, noise="grid"), **options)
     assert result.confirmed and result.resumed_calls == 3
 
 
@@ -231,11 +229,70 @@ def test_an_interrupted_run_resumes_and_a_finished_one_does_not(tmp_path):
                 raise KeyboardInterrupt
             return super()._call(*arguments)
 
-    options = HealOptions(15, state=tmp_path / "state")
+    options = {"output": tmp_path / "out.onnx"}
     with pytest.raises(KeyboardInterrupt):
-        heal(graph(LEAKY), Target(), Interrupted(IGNORES_ALPHA, noise="grid"), options)
+        healed(graph(LEAKY), device=Interrupted(IGNORES_ALPHA, noise="grid"), **options)
     for resumed in (3, 0):
         device = StandIn(IGNORES_ALPHA, noise="grid")
-        _, result = heal(graph(LEAKY), Target(), device, options)
+        _, result = healed(graph(LEAKY), device=device, **options)
         assert result.confirmed and (result.resumed_calls, device.calls) == (resumed, result.calls - resumed)
-        assert not list(tmp_path.iterdir())
+        assert {path.name for path in tmp_path.iterdir()} == {"out.onnx", "out.faults"}
+
+
+def test_operators_like_one_that_crashes_are_cured_with_it_unless_their_like_has_passed():
+    text = """(float[1,4,8,8] x) => (y) {
+        [a] a = Elu<alpha=0.5>(x)  [plain] b = Elu(a)  [c] c = Elu<alpha=0.7>(b)  [d] y = Elu<alpha=0.9>(c) }"""
+    _, result = healed(graph(text), abort("Elu", "alpha"))
+    assert result.confirmed and sorted(one.node for one in result.rewrites) == ["a", "c", "d"]
+    assert result.calls <= 10
+
+
+class Timed(StandIn):
+    """A model takes the seconds that `needs` gives for its operator types. It notes each limit that it runs into."""
+
+    def __init__(self, needs, *planted):
+        super().__init__(*planted, noise="grid")
+        self.needs, self.waits = needs, []
+
+    def _call(self, model, *arguments):
+        if self.needs(types(model)) > self.time_limit:
+            self.waits.append(self.time_limit)
+            return Outcome("timeout", f"no answer within {self.time_limit:g} s")
+        return super()._call(model, *arguments)
+
+
+def hangs_on(op):
+    return lambda ops: math.inf if op in ops else 0
+
+
+def test_a_hang_takes_the_full_time_limit_only_for_the_whole_model_and_for_its_culprit():
+    device = Timed(hangs_on("Softmax"))
+    _, result = healed(network([BLOCKS["softmax"]]), device=device)
+    assert result.confirmed and [(fault.kind, fault.ops) for fault in result.faults] == [("crash", ["Softmax"])]
+    first, *search, last = device.waits
+    assert first == last == 600 and search and max(search) < 60
+
+
+def test_a_given_time_limit_is_never_shortened():
+    device = Timed(hangs_on("Softmax"))
+    healed(network([BLOCKS["softmax"]]), device=device, timeout=600)
+    assert set(device.waits) == {600}
+
+
+def test_an_alternative_that_hangs_is_not_waited_for():
+    device = Timed(hangs_on("PRelu"), IGNORES_ALPHA)
+    assert healed(graph(LEAKY), device=device)[1].confirmed
+    assert set(device.waits) == {20}
+
+
+def test_a_slow_whole_model_is_no_hang_though_its_parts_were_quick():
+    device = Timed(lambda ops: math.inf if "Tanh" in ops else 500 if "LeakyRelu" in ops and len(ops) > 1 else 0)
+    _, result = healed(graph(LEAKY), device=device)
+    assert result.confirmed and [fault.nodes for fault in result.faults] == [["gate"]]
+
+
+@pytest.mark.parametrize(("hanging", "slow"), [("Tanh", "LeakyRelu"), ("LeakyRelu", "Tanh")])
+def test_a_slow_operator_is_not_blamed_for_the_hang_of_another(hanging, slow):
+    device = Timed(lambda ops: math.inf if hanging in ops else 500 * (slow in ops))
+    _, result = healed(graph(LEAKY), device=device)
+    assert result.confirmed and [fault.ops for fault in result.faults] == [[hanging]]

@@ -121,7 +121,7 @@ def test_real_output_fits_the_published_schemas(tmp_path):
         ("CheckedSideBySide", "check", gate, "-t", "tda4vh,stm32n6"),
         ("ConfirmedResult", "check", gate, *GATE, "--runner", RUNNER),
         ("Fixed", "fix", gate, *GATE, "-o", out),
-        ("HealResult", "fix", gate, "--runner", RUNNER, "-o", out),
+        ("Healed", "fix", gate, "--runner", RUNNER, "-o", out),
         ("Compared", "compare", *traced(tmp_path)),
         ("Reduced", "reduce", gate, "--check", "sh -c '! grep -q Sigmoid $0' {model}", "-o", tmp_path / "small"),
         ("Exported", "probe", "--op", "Abs", "--quick", "--export", tmp_path / "suite"),

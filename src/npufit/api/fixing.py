@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from npufit.api.checking import node_names
 from npufit.api.report import WithModel, refuse_other_page
-from npufit.api.request import File, NameList, Request, command, listed, optional_path, require_at_least, separated
+from npufit.api.request import File, NameList, Request, command, listed, require_at_least, separated
 from npufit.errors import InputError
 from npufit.graph import Graph, save
 from npufit.graph.bodies import inline_branches
@@ -91,10 +91,10 @@ def fix(options: FixOptions) -> Fixed:
     refuse_other_page(options.html)
     result: Fixed
     if options.is_run:
-        from npufit.api.healing import Loop
+        from npufit.api.healing import heal
 
-        loop = Loop(optional_path(output), max_calls, optional_path(learn), optional_path(reproducers), options.restart)
-        result = loop.run(options, target, options.for_search)
+        fixed, result = heal(graph, target, options, options.samples)
+        fixed = checked(fixed, graph)
     else:
         policy.require_rules(target)
         fixed, result = fix_graph(graph, target, options.for_search, options.samples)
@@ -102,9 +102,8 @@ def fix(options: FixOptions) -> Fixed:
         policy.require_nodes([*node_names(graph), *node_names(fixed)])
         if output is not None:
             save(fixed, Path(output))
-        result.attach(options, fixed, written=output)
     policy.apply([result.before, result.after])
-    return result.with_page(options.html)
+    return result.attach(options, fixed, written=output).with_page(options.html)
 
 
 def fix_graph(

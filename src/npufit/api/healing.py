@@ -1,55 +1,126 @@
-"""`npufit.fix` with a toolchain."""
+"""`npufit fix --run`: applies the rules, then cures what the toolchain still gets wrong, and says what is confirmed."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 
-from npufit.api.request import Request
+from msgspec import structs
+
+from npufit.api.fixing import Fixed, FixOptions, fix_graph
+from npufit.api.request import optional_path
+from npufit.device.session import Session
 from npufit.errors import InputError
 from npufit.graph import Graph, save
 from npufit.graph.checker import checked
-from npufit.repair.result import HealResult
-from npufit.repair.workflow import HealOptions, heal
+from npufit.graph.work import operations
+from npufit.numerics.reference import Feeds
+from npufit.numerics.samples import random_inputs
+from npufit.repair.alternatives import Rewriter
+from npufit.repair.measuring import Measurement, ModelTester
+from npufit.repair.repairer import Attempt, Repairer
+from npufit.repair.result import FaultReport, fault_reports, learned_rules, unconfirmed
 from npufit.report.heal import heal_document
-from npufit.rules.profiles import existing_profile
+from npufit.rewrites.sample_values import SampleValues
+from npufit.rules.profiles import existing_profile, merge_profile
 from npufit.rules.target import Target
+from npufit.search.equivalence import UNCHANGED, EquivalenceCheck
 from npufit.search.options import SearchOptions
+from npufit.toolchain.seam import Toolchain
 
 DEFAULT_MAX_CALLS = 30
+_SUREST_FIRST = ("identical", "rounding", "amplified", "local-only", "noise")
 
 
-class Healed(HealResult):
+class Healed(Fixed, kw_only=True):
+    """`before` and `after` are as in `check --run`."""
+
+    confirmed: bool  # `confirmed_right`, and no fault of any kind remains
+    confirmed_right: bool  # every layer of the written model was right, and every output close to the reference
+    toolchain: str
+    platform: str  # emulator, board, compiler or runner
+    unconfirmed: list[str]  # what this run could not show
+    faults: list[FaultReport]
+    calls: int
+    resumed_calls: int  # those of `calls` that an interrupted run had made
+    learned: list[str]  # ids of the rules that --learn saved
+
     document = heal_document
 
 
-@dataclass(frozen=True)
-class Loop:
-    output: Path | None
-    max_calls: int | None
-    learn: Path | None
-    reproducers: Path | None
-    restart: bool
+def heal(
+    graph: Graph, target: Target, options: FixOptions, samples: Sequence[Feeds] = (), toolchain: Toolchain | None = None
+) -> tuple[Graph, Healed]:
+    """The best graph that was measured, and what was shown of it. It is written before the reproducers and rules."""
+    answers, reproducers = _folders(options)
+    if options.learn is not None:
+        existing_profile(Path(options.learn), options.data_files)
+    limit = options.max_calls or DEFAULT_MAX_CALLS
+    with options.session(
+        target, limit=limit, answers=answers, remembers=True, restart=options.restart, toolchain=toolchain
+    ) as session:
+        planned, repairer = _apply_rules(graph, target, options.for_search, samples, session)
+        own, best = repairer.repair(graph, is_rewritten=bool(planned.rewrites))
+        fixed, measured = _with_measured(planned, own, best), best.measured
+        if options.output is not None:
+            save(checked(measured.graph, graph), Path(options.output))
+        cured_rules = {rule for one in fixed.rewrites for rule in one.cured}
+        result = Healed(
+            **structs.asdict(fixed),
+            confirmed=measured.is_confirmed_right and measured.result.ok,
+            confirmed_right=measured.is_confirmed_right,
+            toolchain=f"{session.toolchain.name} {session.toolchain.version}".strip(),
+            platform=session.toolchain.platform,
+            unconfirmed=list(unconfirmed(measured, session, target, cured_rules)),
+            faults=list(fault_reports(repairer, best, target, reproducers)),
+            calls=session.calls + session.extra_calls,
+            resumed_calls=session.resumed_calls,
+            learned=[],
+        )
+        if options.learn is not None:
+            rules = learned_rules(repairer, best)
+            merge_profile(Path(options.learn), rules, "fix", toolchain=result.toolchain, target=target.name or "")
+            result.learned = [rule.id for rule in rules]
+    return measured.graph, result
 
-    def run(self, request: Request, target: Target, allowed: SearchOptions) -> Healed:
-        def write(best: Graph) -> None:
-            if self.output:
-                save(checked(best, request.graph), self.output)
 
-        settings, graph, samples = self._settings(request, target), request.graph, request.samples
-        with request.toolchain(target) as toolchain:
-            best, result = heal(graph, target, toolchain, settings, allowed, samples, write=write, tell=request.tell)
-        return Healed.of(result, request, checked(best, graph), written=self.output)
+def _folders(options: FixOptions) -> tuple[Path | None, Path | None]:
+    """Those for the saved answers and for the reproducers. A bad path is refused now, before any call is made."""
+    output, reproducers, answers = optional_path(options.output), optional_path(options.reproducers), None
+    if output and (output.is_file() or not output.exists()):  # a device such as /dev/null has no folder beside it
+        reproducers = reproducers or output.with_name(f"{output.stem}.faults")
+        answers = output.with_name(f".{output.name}.npufit-state")
+    if reproducers and not next(one for one in (reproducers, *reproducers.parents) if one.exists()).is_dir():
+        raise InputError(f"{reproducers} is a file, or lies under one. Name a folder with --reproducers.")
+    options.claim(reproducers=reproducers)
+    return answers, reproducers
 
-    def _settings(self, request: Request, target: Target) -> HealOptions:
-        """Refuses, before any call is made, a path that would fail or destroy something at the end."""
-        output, reproducers, state = self.output, self.reproducers, None
-        # A device such as /dev/null has no folder of ours beside it.
-        if output and (output.is_file() or not output.exists()):
-            reproducers = reproducers or output.with_name(f"{output.stem}.faults")
-            state = output.with_name(f".{output.name}.npufit-state")
-        if reproducers and not next(one for one in (reproducers, *reproducers.parents) if one.exists()).is_dir():
-            raise InputError(f"{reproducers} is a file, or lies under one. Name a folder with --reproducers.")
-        request.claim(reproducers=reproducers)
-        if self.learn:
-            existing_profile(self.learn, request.data_files)
-        identity = repr((request.runner, request.tool_option, Path.cwd(), target.name, target.tools, target.precision))
-        return HealOptions(self.max_calls or DEFAULT_MAX_CALLS, reproducers, self.learn, state, identity, self.restart)
+
+def _apply_rules(
+    graph: Graph, target: Target, options: SearchOptions, samples: Sequence[Feeds], session: Session
+) -> tuple[Fixed, Repairer]:
+    """The result of plain `fix`, and a repairer that goes on from its model."""
+    start, planned = fix_graph(graph, target, options, samples)
+    cap = options.max_added_compute
+    room = None if cap is None else planned.operations_before * (1 + cap / 100) - planned.operations_after
+    rewriter = Rewriter(start, target, options, SampleValues(samples) if samples else None, room)
+    tester = ModelTester(session, target, samples or [random_inputs(graph)])
+    return planned, Repairer(tester, rewriter, EquivalenceCheck(start, samples))
+
+
+def _with_measured(planned: Fixed, own: Measurement, best: Attempt) -> Fixed:
+    """The result of plain `fix`, with the measurements in place of its predictions, and with the further rewrites."""
+    measured = best.measured
+    if measured is own:
+        planned = structs.replace(planned, rewrites=[], cleanups=[], left=[], advice=[], equivalence=UNCHANGED)
+    equivalences = filter(None, (best.equivalence, planned.equivalence))
+    failing = {node.name for node in measured.result.nodes if any(one.fails for one in node.findings)}
+    found = [structs.replace(one.cure.described(), cured=[f"toolchain-{one.group.kind}"]) for one in best.changes]
+    return structs.replace(
+        planned,
+        before=own.result,
+        after=measured.result,
+        rewrites=[*planned.rewrites, *found],
+        left=[entry for entry in planned.left if entry.node in failing],
+        equivalence=max(equivalences, key=lambda one: _SUREST_FIRST.index(one.status)),
+        operations_after=sum(map(operations, measured.graph.ops())),
+        advice=planned.advice if failing and not best.changes else [],
+    )

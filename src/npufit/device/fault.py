@@ -11,6 +11,7 @@ from npufit.learning import Example
 from npufit.toolchain.seam import Outcome
 
 FaultKind = Literal["wrong-result", "crash", "hang", "fallback"]
+ReportedKind = Literal["wrong-result", "crash", "fallback"]  # in findings and rules, where a hang is a crash
 Site = tuple[str, ...]  # the name of an operator, or of a few that go wrong only together, in running order
 
 
@@ -30,13 +31,17 @@ class Fault:
     error: float = 0.0  # of a wrong result, relative to the reference
     reproduction: Reproduction | None = None
 
+    @property
+    def reported_kind(self) -> ReportedKind:
+        return "crash" if self.kind == "hang" else self.kind
+
 
 def kind_of_failure(outcome: Outcome) -> FaultKind:
     """The kind of fault that a call is which did not end well. A refusal counts as a crash: nothing was built."""
     return "hang" if outcome.status == "timeout" else "crash"
 
 
-class Kind(NamedTuple):
+class OperatorKind(NamedTuple):
     """Operators of one kind differ in their sizes and their weights at most."""
 
     type: str
@@ -48,9 +53,9 @@ class Kind(NamedTuple):
         return {name for name, _ in self.traits}
 
 
-def kind_of(op: Op) -> Kind:
-    """A fault of one operator is likely to be one of all its kind."""
+def kind_of(op: Op) -> OperatorKind:
+    """The operator's kind. A fault of one operator is likely to be one of all its kind."""
     example = Example(op)
     # The number of groups grows with the channels.
     traits = ((key[1], "" if key[1] == "attr.group" else repr(example.values[key])) for key in example.traits)
-    return Kind(op.type, frozenset(traits), operands_key(op))
+    return OperatorKind(op.type, frozenset(traits), operands_key(op))

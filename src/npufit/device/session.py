@@ -46,10 +46,12 @@ class Session:
         self.resumed_calls = 0
         self.extra_calls = 0  # what further samples cost on a toolchain that builds anew for each
         self.successes = 0
+        self.failures = 0
         self.failures_in_a_row = 0
         self.controls: list[Piece] = []  # if given, `try_piece` runs them first, and after many failures in a row
         self.passed_types: set[str] = set()  # of the operators in calls that ended well
-        self.passed_graphs: list[Graph] = []  # of those calls
+        self.keeps_passed_graphs = False
+        self.passed_graphs: list[Graph] = []  # of those calls, if they are kept
         self._answers, self._adapts_time_limit, self._time_limit = answers, adapts_time_limit, toolchain.time_limit
         self._asked: set[str] = set()  # the keys of the answers that this run has counted
         self._latest_failures: list[str] = []
@@ -128,7 +130,7 @@ class Session:
         except ToolchainError as error:  # such as a runner that writes nothing for this model
             if not self.successes:
                 raise
-            self.failures_in_a_row += 1
+            self.failures, self.failures_in_a_row = self.failures + 1, self.failures_in_a_row + 1
             return Outcome("crash", str(error).rstrip("."))
 
     def _outcomes(
@@ -174,11 +176,13 @@ class Session:
     def _note(self, graph: Graph, answer: TimedOutcome, key: str = "") -> None:
         self._asked.add(key)
         if answer.outcome.status != "ok":
-            self.failures_in_a_row += 1
+            self.failures, self.failures_in_a_row = self.failures + 1, self.failures_in_a_row + 1
             self._latest_failures.append(key)
             return
         self.successes, self.failures_in_a_row, self._latest_failures = self.successes + 1, 0, []
         self.passed_types.update(node.op for node in graph.nodes)
+        if self.keeps_passed_graphs and graph not in self.passed_graphs[-1:]:
+            self.passed_graphs.append(graph)
         if answer.seconds:
             self._slowest = max(self._slowest, answer.seconds)
             self._most_nodes = max(self._most_nodes, len(graph.nodes))

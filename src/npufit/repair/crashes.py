@@ -4,17 +4,18 @@ import re
 from collections.abc import Collection
 
 from npufit.device.cutter import Cutter
-from npufit.device.fault import Kind, kind_of
+from npufit.device.fault import Fault, OperatorKind, Reproduction, kind_of, kind_of_failure
 from npufit.device.minimize import needed_operators
 from npufit.device.piece import Piece
 from npufit.device.session import Session, control_model
 from npufit.graph import Graph, Op
+from npufit.graph.fingerprint import sizes_key
 from npufit.numerics.reference import Feeds
 from npufit.reduction.synthetic import with_synthetic
-from npufit.repair.faults import Proof, Symptom, ops_at, passed_kinds, sizes_of
+from npufit.repair.faults import ops_at, passed_kinds
 from npufit.toolchain.seam import Outcome
 
-_MOST_TOGETHER = 8  # a crash that needs more operators is about the model's size, which no form of one cures
+_MOST_TOGETHER = 8  # a crash that needs more operators is about the model's size, which no rewrite of one cures
 
 
 class _NoCulpritError(Exception):
@@ -22,78 +23,96 @@ class _NoCulpritError(Exception):
 
 
 class CrashSearch:
-    """The questions of reduce's search, where any failure counts."""
+    """Answers the minimiser's questions, where any failure counts."""
 
-    def __init__(self, graph: Graph, feeds: Feeds, device: Session, outcome: Outcome) -> None:
-        self._parts, self._device, self._outcome = Cutter(graph, feeds), device, outcome
-        self._proofs: dict[frozenset[int], Proof] = {}
+    def __init__(self, graph: Graph, feeds: Feeds, session: Session, outcome: Outcome) -> None:
+        """`outcome` is the whole model's failure."""
+        self._cutter, self._session, self._outcome = Cutter(graph, feeds), session, outcome
+        self._shown: dict[frozenset[int], Reproduction] = {}
+        self._is_patient = False  # after a hang, the session otherwise waits only as long as good calls suggest
 
-    def run(self, suspects: Collection[str]) -> list[Symptom]:
-        parts = self._parts
-        ops = [op for op in parts.graph.ops() if op.name in parts.numbers]
+    def run(self, suspects: Collection[str]) -> list[Fault]:
+        """The fault, then those at like sites."""
+        cutter, session = self._cutter, self._session
+        if self._outcome.status == "timeout" and not session.successes:
+            self._require_working_toolchain()  # which also shows how long a good call takes
+        ops = [op for op in cutter.graph.ops() if op.name in cutter.numbers]
         words = set(re.findall(r"[^\s'\"(),:;]+", self._outcome.message))
         likely = [op.name for op in ops if op.name in words] or [op.name for op in ops if op.type in words]
-        numbers = [parts.numbers[name] for name in likely or suspects if name in parts.numbers]
+        numbers = [cutter.numbers[name] for name in likely or suspects if name in cutter.numbers]
         try:
-            needed = sorted(needed_operators(parts, self, numbers))
+            needed = sorted(needed_operators(cutter, self, numbers))
+            if self._was_only_slow(needed):
+                self._is_patient, self._shown = True, {}
+                needed = sorted(needed_operators(cutter, self, numbers))
         except _NoCulpritError:
-            return [Symptom("crash", (), self._outcome.message)]
-        if not self._device.successes:
-            self._device.require_working_toolchain(
-                [control_model({parts.operators[number].op for number in needed}, parts.graph.opset)]
-            )
-        proof = self._proofs.get(frozenset(needed))
-        message = (proof.outcome if proof else self._outcome).message
-        found = Symptom("crash", tuple(parts.operators[number].name for number in needed), message, proof=proof)
-        like = self._like_sites(ops_at(parts.graph, found.site), ops)
-        return [found, *(Symptom("crash", tuple(op.name for op in site), message) for site in like)]
+            return [Fault(kind_of_failure(self._outcome), (), self._outcome.message)]
+        if not session.successes:
+            self._require_working_toolchain(needed)
+        shown = self._shown.get(frozenset(needed))
+        outcome, site = shown.outcome if shown else self._outcome, tuple(cutter.operators[one].name for one in needed)
+        found = Fault(kind_of_failure(outcome), site, outcome.message, reproduction=shown)
+        like = self._like_sites(ops_at(cutter.graph, site), ops)
+        return [found, *(Fault(found.kind, tuple(op.name for op in other), found.message) for other in like)]
 
     def shows(self, operators: Collection[int]) -> bool:
-        return self._fails(operators, self._parts.piece(operators), "")
+        return self._fails(operators, self._cutter.piece(operators), "")
 
     def shows_as_final(self, operators: Collection[int]) -> bool:
-        real = self._parts.piece(operators)
-        made_up = with_synthetic(real) if len(operators) <= _MOST_TOGETHER else None
+        made_up = with_synthetic(self._cutter.piece(operators)) if len(operators) <= _MOST_TOGETHER else None
         return made_up is not None and self._fails(operators, made_up, ", with synthetic values")
 
     def repeat_last_success(self) -> None:
-        """The search asks for this once it needs more than two operators."""
-        if min(map(len, self._proofs), default=len(self._parts.operators)) > _MOST_TOGETHER:
+        """Gives up on a crash of many operators. The minimiser calls this once it needs more than two."""
+        if min(map(len, self._shown), default=len(self._cutter.operators)) > _MOST_TOGETHER:
             raise _NoCulpritError
 
     def is_irregular(self) -> bool:
         return False
 
-    def _fails(self, operators: Collection[int], piece: Piece, detail: str) -> bool:
-        task = f"looking for the crash in {len(operators):,} of {len(self._parts.operators):,} operators{detail}"
-        outcome = self._device.run_one(piece.graph, piece.feeds, task)
-        if outcome.status != "ok" and (piece.synthetic or frozenset(operators) not in self._proofs):
-            self._proofs[frozenset(operators)] = Proof(piece, outcome)
+    def _fails(self, operators: Collection[int], piece: Piece, detail: str, *, is_patient: bool = False) -> bool:
+        task = f"looking for the crash in {len(operators):,} of {len(self._cutter.operators):,} operators{detail}"
+        outcome = self._session.run_one(piece.graph, piece.feeds, task, is_patient=is_patient or self._is_patient)
+        if outcome.status != "ok" and (piece.synthetic or is_patient or frozenset(operators) not in self._shown):
+            self._shown[frozenset(operators)] = Reproduction(piece, outcome)
         return outcome.status != "ok"
+
+    def _was_only_slow(self, culprits: Collection[int]) -> bool:
+        """Whether culprits that ran into a shortened time limit pass with the full one."""
+        shown = self._shown.get(frozenset(culprits))
+        if shown is None or shown.outcome.status != "timeout":
+            return False
+        return not self._fails(culprits, shown.piece, ", with the full time limit", is_patient=True)
+
+    def _require_working_toolchain(self, culprits: Collection[int] | None = None) -> None:
+        """Runs a control of no type that the culprits have, or before they are known, that the model has."""
+        operators = self._cutter.operators
+        avoided = {node.op for number, node in enumerate(operators) if culprits is None or number in culprits}
+        self._session.require_working_toolchain([control_model(avoided, self._cutter.graph.opset)])
 
     def _like_sites(self, culprits: list[Op], ops: list[Op]) -> list[list[Op]]:
         first, last = culprits[0], culprits[-1]
         if len(culprits) == 1:
-            return [[op] for op in self._kin(first, ops)]
+            return [[op] for op in self._like_operators(first, ops)]
         if len(culprits) > 2 or first not in last.producers:
             return []
         pairs = ([before, op] for op in ops if op.type == last.type for before in op.producers)
         return [pair for pair in pairs if pair[0].type == first.type and pair != culprits]
 
-    def _kin(self, culprit: Op, ops: list[Op]) -> list[Op]:
-        """Finding each of them by a search of its own would take several calls."""
+    def _like_operators(self, culprit: Op, ops: list[Op]) -> list[Op]:
+        """Those of the culprit's type that are likely to crash too. A search for each would take several calls."""
         kinds = {op: kind_of(op) for op in ops if op.type == culprit.type}
         own = kinds.pop(culprit, None) or kind_of(culprit)
         if own in self._passed(culprit.type):
-            return [op for op, kind in kinds.items() if kind == own and sizes_of(op) == sizes_of(culprit)]
+            return [op for op, kind in kinds.items() if kind == own and sizes_key(op) == sizes_key(culprit)]
         others = [op for op, kind in kinds.items() if kind != own]
         if others and not self._passed(culprit.type):
             plainest = min(others, key=lambda op: (len(kinds[op].traits & own.traits), len(kinds[op].traits)))
-            if self.shows([self._parts.numbers[plainest.name]]):
+            if self.shows([self._cutter.numbers[plainest.name]]):
                 return list(kinds)
         passed = self._passed(culprit.type)
         telling = own.trait_names - {name for kind in passed for name in kind.trait_names}
         return [op for op, kind in kinds.items() if kind == own or (telling and telling <= kind.trait_names)]
 
-    def _passed(self, op_type: str) -> list[Kind]:
-        return list(passed_kinds(self._device, [op_type]))
+    def _passed(self, op_type: str) -> list[OperatorKind]:
+        return list(passed_kinds(self._session, [op_type]))

@@ -1,52 +1,18 @@
-"""What went wrong where, and which operators count as alike."""
+"""Faults that are alike, and the rewrites that may cure them."""
 
-from collections.abc import Collection, Hashable
+from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Literal
 
-from npufit.device.fault import Kind, kind_of
-from npufit.device.piece import Piece
+from npufit.device.fault import OperatorKind, ReportedKind, Reproduction, Site, kind_of
 from npufit.device.session import Session
 from npufit.graph import Graph, Op
-from npufit.toolchain.seam import Outcome
-
-FaultKind = Literal["wrong-result", "crash", "fallback"]
-Site = tuple[str, ...]  # an operator, or a few that go wrong only together, in running order
-
-
-def passed_kinds(session: Session, types: Collection[str]) -> set[Kind]:
-    """The kinds of those operator types that were part of a call that ended well."""
-    return {kind_of(op) for graph in session.passed_graphs for op in graph.ops() if op.type in types}
-
-
-def sizes_of(op: Op) -> Hashable:
-    return tuple(tensor.type.dims for tensor in (*op.inputs, *op.outputs))
-
-
-def ops_at(graph: Graph, site: Site) -> list[Op]:
-    return [graph.op(node) for node in map(graph.node, site) if node]
+from npufit.rewrites.registry import Role, all_rewrites
+from npufit.search.cures import Cure
 
 
 @dataclass(frozen=True)
-class Proof:
-    """A small model, and the toolchain's bad answer to it."""
-
-    piece: Piece
-    outcome: Outcome
-
-
-@dataclass(frozen=True)
-class Symptom:
-    kind: FaultKind
-    site: Site  # empty when it could not be located
-    message: str
-    error: float = 0.0
-    proof: Proof | None = None
-
-
-@dataclass(frozen=True)
-class Form:
-    """A recipe for an equivalent form, which holds at any site of the same kind."""
+class RewriteChoice:
+    """A way to rewrite a site, which holds at any site of the same kind."""
 
     anchor: int  # the operator of the site that is rewritten
     rewrite: str
@@ -54,24 +20,49 @@ class Form:
     is_on_cpu: bool = False  # it is right, but falls back
 
     @property
-    def is_barrier(self) -> bool:
-        return self.rewrite.startswith("barrier")
-
-    @property
-    def rescales(self) -> bool:
-        return self.rewrite.startswith("rescale")
+    def role(self) -> Role:
+        return all_rewrites()[self.rewrite].role
 
 
 @dataclass(eq=False)
-class Fault:
-    """The sites of one kind that go wrong in one way. The first is the one whose forms are tried in small."""
+class FaultGroup:
+    """The sites of one kind that go wrong in one way. Alternatives are tested on the first."""
 
-    kind: FaultKind
+    kind: ReportedKind
     message: str
     sites: list[Site]
-    proof: Proof | None = None
-    forms: list[Form] = field(default_factory=list)  # those that may still cure it, the best first
-    tried: dict[str, str] = field(default_factory=dict)  # what became of each form
+    reproduction: Reproduction | None = None
+    choices: list[RewriteChoice] = field(default_factory=list)  # those that may still cure it, the best first
+    tried: dict[str, str] = field(default_factory=dict)  # what became of each alternative
     unflagged: list[Site] = field(default_factory=list)  # like sites, where the data may only have hidden it
-    is_shown_in_small: bool = False
-    is_deepened: bool = False
+    shows_alone: bool = False  # the first site is faulty without the rest of the model too
+    is_widened: bool = False  # the second, wider search for a cure has been made
+    failures: int = 0  # of its choices in the whole model
+
+
+@dataclass(frozen=True)
+class SiteChange:
+    """A choice, applied at one site."""
+
+    group: FaultGroup
+    site: Site
+    choice: RewriteChoice
+    cure: Cure
+
+    @property
+    def label(self) -> str:
+        chain = " + ".join(self.cure.chain.rewrite_ids)
+        return f"{chain} at {self.site[self.choice.anchor]}" if len(self.site) > 1 else chain
+
+
+def ops_at(graph: Graph, site: Site) -> list[Op]:
+    return [graph.op(node) for node in map(graph.node, site) if node]
+
+
+def types_at(graph: Graph, site: Site) -> list[str]:
+    return [op.type for op in ops_at(graph, site)]
+
+
+def passed_kinds(session: Session, types: Collection[str]) -> set[OperatorKind]:
+    """The kinds of those operator types that were part of a call that ended well."""
+    return {kind_of(op) for graph in session.passed_graphs for op in graph.ops() if op.type in types}

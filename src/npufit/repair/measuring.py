@@ -22,8 +22,8 @@ from npufit.numerics.parts import worst_part_error
 from npufit.numerics.reference import Feeds
 from npufit.numerics.tolerances import CLEARLY_MORE, RUINED_ERROR
 from npufit.prediction.result import Finding, ToolchainFinding
-from npufit.repair.faults import Symptom
 from npufit.rules.target import Target
+from npufit.search.objective import Score
 from npufit.toolchain.seam import Outcome
 
 _CALLS_OF_A_PRECAUTION = 3
@@ -38,7 +38,7 @@ class Measurement:
     result: ConfirmedResult
     feeds: Feeds  # the sample that went worst, which `outcome` is of and on which layers are judged
     verdicts: list[OutputVerdict]  # of each output, over all samples
-    symptoms: list[Symptom] = field(default_factory=list)
+    faults: list[Fault] = field(default_factory=list)
     is_examined: bool = False  # layer by layer, since a fault can drown in the noise of the outputs
     has_untried_fusions: bool = False
 
@@ -64,19 +64,19 @@ class Measurement:
         return self.is_examined and not self.is_wrong and not self.doubtful_outputs
 
     @property
-    def rank(self) -> tuple[int, ...]:
-        """Worst first. What our rules know from boards counts as well, since an emulator cannot clear it."""
-        if self.has_crashed:  # a change that leaves it crashing has proved nothing
-            return (True,)
+    def score(self) -> Score:
+        """The objective of `fix`, as measured. What rules know from boards counts too: an emulator cannot clear it."""
+        if self.has_crashed:  # worse than any wrong result, and a change that leaves it crashing has proved nothing
+            return Score(model_faults=2)
         result = self.result
         wrong = [node for node in result.nodes if _is_wrong(node.findings)]
         on_cpu = sum(node.placement == "cpu" and not node.wrapper for node in result.nodes)
         origins = {node.origin for one in wrong if (node := self.graph.node(one.name))}
-        return False, self.is_wrong, len(origins), max(1, result.partitions), on_cpu
+        return Score(self.is_wrong, faults=len(origins), partitions=max(1, result.partitions), off_npu=on_cpu)
 
     def is_better_than(self, other: "Measurement") -> bool:
         """Fewer wrong layers are no gain if the outputs end up further from the reference."""
-        return self.rank < other.rank and not (other.is_wrong and self.is_further_off_than(other))
+        return self.score < other.score and not (other.is_wrong and self.is_further_off_than(other))
 
     def is_further_off_than(self, other: "Measurement") -> bool:
         """A right output may be somewhat noisier than it was with a fault that hardly showed in it."""
@@ -85,16 +85,17 @@ class Measurement:
             for new, old in zip(self.verdicts, other.verdicts)
         )
 
-    def note(self, symptoms: Iterable[Symptom]) -> None:
-        """Add them, also as findings on their nodes."""
+    def note(self, faults: Iterable[Fault]) -> None:
+        """Adds them, also as findings on their nodes."""
         result, source = self.result, toolchain_label(self.result.toolchain)
         nodes = {node.name: one for node, one in zip(self.graph.nodes, result.nodes)}
-        for symptom in symptoms:
-            self.symptoms.append(symptom)
-            finding = ToolchainFinding(f"toolchain-{symptom.kind}", symptom.kind, "measured", symptom.message, source)
-            for name in symptom.site:
+        for fault in faults:
+            self.faults.append(fault)
+            kind = fault.reported_kind
+            finding = ToolchainFinding(f"toolchain-{kind}", kind, "measured", fault.message, source)
+            for name in fault.site:
                 nodes[name].findings.append(finding)
-            if not symptom.site and not _is_wrong(result.findings):
+            if not fault.site and not _is_wrong(result.findings):
                 result.findings.append(finding)
         conclude(result)
 
@@ -119,7 +120,7 @@ class ModelTester:
         operators = {op.name for op in graph.ops()}
         for node, one in zip(graph.nodes, measured.result.nodes):
             if isinstance(one, ConfirmedNode) and one.confirmed == "cpu" and node.name in operators:
-                measured.symptoms.append(Symptom("fallback", (node.name,), one.reason or "It runs on the CPU."))
+                measured.faults.append(Fault("fallback", (node.name,), one.reason or "It runs on the CPU."))
         return measured
 
     def examine(self, measured: Measurement) -> Measurement:
@@ -136,7 +137,7 @@ class ModelTester:
         layers = locator.locate()
         self._learn_precision(measured, layers)
         is_off = layers.shows_a_fault or any(one.answer in ("fault", "guessed") for one in measured.verdicts)
-        found: list[Symptom] | None = _symptoms(faults_of(layers.culprits))
+        found: list[Fault] | None = faults_of(layers.culprits)
         if not found and not shows_layers and (is_off or self._may_hide_a_fusion(measured)):
             is_precaution = not is_off and self.session.left > _CALLS_OF_A_PRECAUTION
             found = self._wrong_windows(measured, _CALLS_OF_A_PRECAUTION if is_precaution else math.inf)
@@ -148,7 +149,7 @@ class ModelTester:
 
     def look_closer(self, measured: Measurement) -> bool:
         """Whether a wrong fusion hides behind the wrong layers, which `examine` leaves until they are cured."""
-        known = [set(one.site) for one in measured.symptoms if one.kind == "wrong-result"]
+        known = [set(one.site) for one in measured.faults if one.kind == "wrong-result"]
         if measured.outcome.layers or not any(known) or not self._may_hide_a_fusion(measured):
             return False
         found = self._wrong_windows(measured) or []
@@ -163,17 +164,16 @@ class ModelTester:
     def _learn_precision(self, measured: Measurement, layers: Examination) -> None:
         """Takes the precision from the layers, and judges again the outputs that were right only in 8 bits."""
         if self.precision.stated is None and layers.precision:
-            # A form may be computed in float16 where the model was not.
+            # A cure may be computed in float16 where the model was not.
             self.precision = self.precision._replace(stated=coarsest("float16", layers.precision))
         if measured.is_in_doubt and (not layers.shows_a_fault or self.precision.stated == "int8"):
             self.precision = self.precision._replace(stated="int8")
             run = self._confirm(measured.graph)
             measured.result, measured.verdicts = run.result, run.verdicts
 
-    def _wrong_windows(self, measured: Measurement, most_calls: float = math.inf) -> list[Symptom] | None:
+    def _wrong_windows(self, measured: Measurement, most_calls: float = math.inf) -> list[Fault] | None:
         cutter = Cutter(measured.graph, measured.feeds, records_all=True)
-        found = wrong_windows(self.session, cutter, self.precision, most_calls=most_calls)
-        return None if found is None else _symptoms(found)
+        return wrong_windows(self.session, cutter, self.precision, most_calls=most_calls)
 
     def _passes_a_spot_check(self, measured: Measurement) -> bool:
         """Exposes only the small tensors of a large float model whose outputs are right, and judges the layers between.
@@ -209,17 +209,13 @@ def _change(measured: Measurement, exposed: Mapping[str, Array]) -> float:
     return max((worst_part_error(measured.graph, name, exposed[name], plain[name]) for name in names), default=math.inf)
 
 
-def _unlocated(measured: Measurement, layers: Examination, *, is_off: bool) -> list[Symptom]:
+def _unlocated(measured: Measurement, layers: Examination, *, is_off: bool) -> list[Fault]:
     """The fault of a model whose outputs are wrong or ruined, although no layer could be blamed."""
     if is_off:
         causes = [*(one.message for one in layers.mistakes), *(one.diagnosis for one in layers.culprits)]
-        return [Symptom("wrong-result", (), next(iter(causes), "No layer is wrong, and yet the outputs are."))]
+        return [Fault("wrong-result", (), next(iter(causes), "No layer is wrong, and yet the outputs are."))]
     ruined = (one for one in measured.verdicts if one.usability.grade == "ruined")
     return [
-        Symptom("wrong-result", (), f"No layer is wrong, but {output.name!r} {output.usability.remark}.")
+        Fault("wrong-result", (), f"No layer is wrong, but {output.name!r} {output.usability.remark}.")
         for output in islice(ruined, 1)
     ]
-
-
-def _symptoms(faults: list[Fault]) -> list[Symptom]:
-    return [Symptom("wrong-result", one.site, one.message, one.error) for one in faults]

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from npufit.prediction.result import CheckResult
     from npufit.repair.result import FaultReport
 
-_MAX_FAULTS, _MAX_FORMS, _MAX_NODES = 12, 4, 6
+_MAX_FAULTS, _MAX_TRIED, _MAX_NODES = 12, 4, 6
 _LABEL_WIDTH = 12
 _KINDS = {"wrong-result": "wrong result", "crash": "crash", "fallback": "fallback"}
 
@@ -74,7 +74,7 @@ def _faults(faults: list[FaultReport]) -> Iterator[Section]:
     yield from at_most(_MAX_FAULTS, list(map(_fault, tried)), Section([more], is_joined=True))
     for message in dict.fromkeys(fault.message for fault in untried):
         names = [name for fault in untried if fault.message == message for name in fault.nodes]
-        title = f"Remains: fallback of {count(len(names), 'operator')}, with no form to try"
+        title = f"Remains: fallback of {count(len(names), 'operator')}, with no alternative to try"
         parts: list[Content] = [NodeList("at", names, most=_MAX_NODES), Field("seen", message)]
         yield Section(parts, title, "bad", "fallback", _LABEL_WIDTH)
 
@@ -127,11 +127,11 @@ def _fault(fault: FaultReport) -> Section:
     parts.append(Field("seen", fault.message))
     if fault.cure:
         parts.append(Field("cure", " + ".join(fault.cure)))
-    tried = [Field("tried", f"{form}: {outcome}") for form, outcome in fault.tried.items()]
+    tried = [Field("tried", f"{label}: {outcome}") for label, outcome in fault.tried.items()]
     if fault.ops and not tried:
-        tried = [Field("tried", "no equivalent form was run")]
-    more = Field("", f"and {count(len(tried) - _MAX_FORMS, 'more form')}; --verbose shows all", "faint")
-    parts += only_in(DETAIL, tried) if is_cured else at_most(_MAX_FORMS, tried, more)
+        tried = [Field("tried", "no alternative was run")]
+    more = Field("", f"and {count(len(tried) - _MAX_TRIED, 'more alternative')}; --verbose shows all", "faint")
+    parts += only_in(DETAIL, tried) if is_cured else at_most(_MAX_TRIED, tried, more)
     if fault.reproducer:
         parts.append(Verbatim(fault.reproducer, label="reproducer"))
     elif fault.reproducer_has_your_values:

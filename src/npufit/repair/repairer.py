@@ -1,0 +1,248 @@
+"""Measures, finds cures, rebuilds and measures again, until the model is right or the cures or the calls run out."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from npufit.device.fault import Fault, OperatorKind, Site, kind_of, kind_of_failure
+from npufit.device.session import OutOfCallsError, control_model
+from npufit.graph import Graph, Op
+from npufit.graph.fingerprint import graph_digest, sizes_key
+from npufit.graph.op_types import WEIGHTED
+from npufit.repair.alternatives import Rewriter
+from npufit.repair.crashes import CrashSearch
+from npufit.repair.faults import FaultGroup, SiteChange, ops_at, types_at
+from npufit.repair.measuring import Measurement, ModelTester
+from npufit.repair.testing import CALLS_OF_A_MEASUREMENT, AlternativeTester
+from npufit.rewrites.reasons import Declined
+from npufit.search.cures import Cure
+from npufit.search.equivalence import EquivalenceCheck
+from npufit.search.result import Equivalence
+from npufit.search.whole_model import judge_cures
+
+_MOST_FAILURES = 4  # of one group's choices in the whole model
+
+
+@dataclass
+class Attempt:
+    """A whole model that was measured, and the changes that made it."""
+
+    measured: Measurement
+    changes: list[SiteChange] = field(default_factory=list)
+    equivalence: Equivalence | None = None  # with the model that the changes were made in
+
+    def change_at(self, fault: Fault) -> SiteChange | None:
+        """The change that has made this fault, or has failed to cure it."""
+        names = set(fault.site)
+        made = (one for one in self.changes if names.intersection(one.cure.added))
+        missed = (one for one in self.changes if one.group.kind == fault.reported_kind and names.intersection(one.site))
+        return next(made, None) or next(missed, None)
+
+
+class Repairer:
+    def __init__(self, whole: ModelTester, rewriter: Rewriter, equivalence: EquivalenceCheck) -> None:
+        """It starts from the rewriter's graph, which is the user's model as the rules would have it."""
+        self._whole, self._rewriter, self._equivalence = whole, rewriter, equivalence
+        self.graph, self.session = rewriter.graph, whole.session
+        self.session.keeps_passed_graphs = True
+        self._tester = AlternativeTester(rewriter, whole)
+        self._groups: list[FaultGroup] = []  # their sites are operators of `graph`
+        self._built: set[Hashable] = set()
+
+    def repair(self, original: Graph, *, is_rewritten: bool) -> tuple[Measurement, Attempt]:
+        """The measurement of the user's model, and the best attempt, which may be that very model."""
+        whole = self._whole
+        own = whole.run(original, "your model as it is")
+        # A model that runs right, and that no rule would rewrite, needs none of the clean-ups either.
+        if not is_rewritten and (own.result.ok or own.is_in_doubt) and whole.examine(own).result.ok:
+            return own, Attempt(own)
+        is_same = graph_digest(self.graph) == graph_digest(original)
+        try:
+            start = whole.examine(own if is_same else whole.run(self.graph, "the model as the rules would have it"))
+        except OutOfCallsError:
+            return own, Attempt(own)
+        best = self._improve(start)
+        if not best.measured.result.ok and not is_same:
+            with suppress(OutOfCallsError):
+                whole.examine(own)
+        self._note_inherited_faults(own, best)
+        return own, Attempt(own) if self._is_no_gain(best.measured, own) else best
+
+    def real_groups(self, best: Attempt) -> list[FaultGroup]:
+        """Leaves out the layers that looked wrong only because of a fault before them."""
+        changed = {change.group for change in best.changes}
+        return [
+            group
+            for group in self._groups
+            if group.shows_alone or group.reproduction or group in changed or not self.is_cured(group, best)
+        ]
+
+    def is_cured(self, group: FaultGroup, attempt: Attempt) -> bool:
+        measured = attempt.measured
+        if measured.has_crashed or (group.kind == "wrong-result" and not measured.is_examined):
+            return False
+        return not any(self.group_of(fault, attempt) is group for fault in measured.faults)
+
+    def group_of(self, fault: Fault, attempt: Attempt) -> FaultGroup | None:
+        change = attempt.change_at(fault)
+        if change and change.group.kind == fault.reported_kind:
+            return change.group
+        groups = (group for group in self._groups if group.kind == fault.reported_kind)
+        return next((group for group in groups if any(set(fault.site) & set(site) for site in group.sites)), None)
+
+    def _improve(self, start: Measurement) -> Attempt:
+        """The best attempt that was measured."""
+        best = Attempt(start)
+        latest: Attempt | None = best
+        with suppress(OutOfCallsError):
+            while latest:
+                self._locate_crash(latest, has_run=not best.measured.has_crashed)
+                self._tester.feeds = latest.measured.feeds
+                self._tester.test(self._new_groups(latest))
+                latest = self._next(latest, start)
+                if latest and latest.measured.is_better_than(best.measured):
+                    best = latest
+            if self.session.failures_in_a_row:  # or a board that has dropped out would be blamed on the model
+                faulty = {name for group in self._groups for name in types_at(self.graph, group.sites[0])}
+                self.session.require_working_toolchain([control_model(faulty, self.graph.opset)])
+        return best
+
+    def _next(self, latest: Attempt, start: Measurement) -> Attempt | None:
+        if latest.measured.result.ok:
+            return None
+        if attempt := self._attempt(self._groups):
+            return attempt
+        seen = {(fault.reported_kind, fault.site) for fault in latest.measured.faults}
+        stuck = [one for one in self._groups if (one.kind, one.sites[0]) in seen and not one.is_widened]
+        self._tester.widen([one for one in stuck if not one.choices and not one.failures])
+        if attempt := self._attempt(self._groups):
+            return attempt
+        if self.session.left > CALLS_OF_A_MEASUREMENT + 1 and self._whole.look_closer(latest.measured):
+            return latest
+        # An operator that is won for the NPU between two on the CPU only adds a partition.
+        is_split = latest.measured.result.partitions > max(1, start.result.partitions)
+        return self._attempt([one for one in self._groups if one.kind != "fallback"]) if is_split else None
+
+    def _attempt(self, groups: Sequence[FaultGroup]) -> Attempt | None:
+        """Builds and measures the model with the best choices that are left. None when that is nothing new."""
+        while self.session.left >= CALLS_OF_A_MEASUREMENT:
+            graph, changes = self._rewriter.build([group for group in groups if group.choices])
+            key = tuple((change.site, change.choice) for change in changes)
+            if not changes or key in self._built:
+                return None
+            self._built.add(key)
+            equivalence, rejected = self._check_equivalence(graph, changes)
+            if not rejected and equivalence.status != "differs":
+                measured = self._whole.examine(self._whole.run(graph, "the whole model with the cures"))
+                return Attempt(measured, changes, equivalence)
+            for change in changes:
+                if reason := rejected.get(change.cure):
+                    _reject(change, f"on ONNX Runtime, {reason}")
+        return None
+
+    def _check_equivalence(
+        self, graph: Graph, changes: Sequence[SiteChange]
+    ) -> tuple[Equivalence, dict[Cure, Declined]]:
+        optional = {change.cure.root for change in changes if change.group.kind == "fallback"}
+        cures = [change.cure for change in changes]
+        return judge_cures(self._equivalence, self.graph, graph, cures, lambda cure: cure.root in optional)
+
+    def _locate_crash(self, attempt: Attempt, *, has_run: bool) -> None:
+        """`has_run` says that the model did not crash before these changes."""
+        measured, changes, outcome = attempt.measured, attempt.changes, attempt.measured.outcome
+        if not measured.has_crashed:
+            return
+        if has_run and len({change.group for change in changes}) == 1:  # then its cure is to blame
+            measured.note([Fault(kind_of_failure(outcome), changes[0].cure.added or changes[0].site, outcome.message)])
+            return
+        crashing = {name for one in self._groups if one.kind == "crash" for name in types_at(self.graph, one.sites[0])}
+        suspects = [op.name for op in measured.graph.ops() if op.type in crashing]
+        suspects += [name for change in changes if has_run for name in change.cure.added]
+        suspects += [node.name for node in measured.result.nodes if any(one.kind == "crash" for one in node.findings)]
+        search = CrashSearch(measured.graph, measured.feeds, self.session, outcome)
+        measured.note(search.run(list(dict.fromkeys(suspects))))
+
+    def _new_groups(self, attempt: Attempt) -> list[FaultGroup]:
+        """Groups the faults that are new, and those at sites that their group's cure does not serve."""
+        fresh, rewritten = _drop_failed_changes(attempt), {change.group for change in attempt.changes}
+        for fault in attempt.measured.faults:
+            if fault.site and not attempt.change_at(fault) and all(map(self.graph.node, fault.site)):
+                alike = (one for one in self._groups if one.kind == fault.reported_kind)
+                known = next((one for one in alike if fault.site in one.sites), None)
+                if known and known in rewritten and fault.site != known.sites[0]:  # none of its choices fits here
+                    known.sites.remove(fault.site)
+                elif known:
+                    continue
+                fresh.append(fault)
+        groups: dict[Hashable, FaultGroup] = {}
+        for fault in sorted(fresh, key=lambda one: (one.reproduction is None, -one.error)):
+            key = fault.reported_kind, *map(kind_of, ops_at(self.graph, fault.site))
+            group = groups.setdefault(key, FaultGroup(fault.reported_kind, fault.message, [], fault.reproduction))
+            if fault.site not in group.sites:
+                group.sites.append(fault.site)
+        for group in groups.values():
+            if group.kind == "wrong-result" and len(group.sites[0]) == 1:
+                group.unflagged = self._like_sites(group)
+        self._groups += groups.values()
+        return list(groups.values())
+
+    def _like_sites(self, group: FaultGroup) -> list[Site]:
+        """Other operators of the kind, where this input may hide the fault, as small values hide a lost Clip."""
+        flagged = [op for site in group.sites for op in ops_at(self.graph, site)]
+        taken = {site for one in self._groups for site in (*one.sites, *one.unflagged)} | set(group.sites)
+        others = [op for op in self._by_kind[kind_of(flagged[0])] if (op.name,) not in taken]
+        if flagged[0].type in WEIGHTED or len(others) > len(flagged):  # then it is more likely that sizes matter
+            others = [op for op in others if sizes_key(op) in map(sizes_key, flagged)]
+        return [(op.name,) for op in others]
+
+    @cached_property
+    def _by_kind(self) -> dict[OperatorKind, list[Op]]:
+        by_kind = defaultdict(list)
+        for op in self.graph.ops():
+            by_kind[kind_of(op)].append(op)
+        return by_kind
+
+    def _note_inherited_faults(self, own: Measurement, best: Attempt) -> None:
+        """Notes the faults of nodes that the rules left alone on the user's model as well."""
+        kind = "crash" if own.has_crashed else "wrong-result"
+        known = {one.site for one in own.faults if one.reported_kind == kind}
+        for group in self.real_groups(best):
+            sites = (site for site in group.sites if group.kind == kind and site not in known)
+            own.note(Fault(group.kind, site, group.message) for site in sites if all(map(own.graph.node, site)))
+
+    def _is_no_gain(self, new: Measurement, own: Measurement) -> bool:
+        has_lost = not new.is_better_than(own) and new.score != own.score
+        is_further_off = new.is_wrong and new.is_further_off_than(own)
+        is_less_sure = self.session.runs_models and own.is_examined and own.result.ok and not new.is_examined
+        return has_lost or is_further_off or is_less_sure
+
+
+def _drop_failed_changes(attempt: Attempt) -> list[Fault]:
+    """Rejects a choice that failed at its group's first site. Other sites leave their group, and are returned."""
+    failed = [(fault, change) for fault in attempt.measured.faults if (change := attempt.change_at(fault))]
+    failed = [(fault, change) for fault, change in failed if fault.kind != "fallback" or not change.choice.is_on_cpu]
+    at_first_site = {change.group for _, change in failed if change.site == change.group.sites[0]}
+    ungrouped = []
+    for fault, change in failed:
+        group = change.group
+        if group in at_first_site:
+            if change.site == group.sites[0]:
+                _reject(change, f"{fault.kind} in the whole model: {fault.message}")
+        elif change.site in group.sites:  # what cured the first site is not for this one
+            group.sites.remove(change.site)
+            ungrouped.append(Fault(group.kind, change.site, group.message))
+        elif change.site in group.unflagged:
+            group.unflagged.remove(change.site)
+    return ungrouped
+
+
+def _reject(change: SiteChange, reason: str) -> None:
+    group = change.group
+    if change.choice in group.choices:
+        group.tried[change.label] = reason
+        group.failures += 1
+        group.choices.remove(change.choice)
+        if group.failures == _MOST_FAILURES:
+            group.choices.clear()
