@@ -39,6 +39,13 @@ def test_a_quantised_network(emulator, precision):
     assert_runs_whole(emulator, quantised(graph(NETWORK, **WEIGHTS), "sm8650", precision, fix=True)[0])
 
 
+@pytest.mark.parametrize("precision", ["int8", "int16"])
+@pytest.mark.parametrize("norm", ["LayerNormalization", "InstanceNormalization"])
+def test_a_normalisation_with_gains_of_both_signs(emulator, norm, precision):
+    original = graph(f"(float[1,8,4,8] x) => (y) {{ y = {norm}(x, gain, b) }}", 17, gain=(8,), b=(8,))
+    assert_runs_whole(emulator, quantised(original, "sm8650", precision)[0])
+
+
 def test_a_detector_that_ends_in_float(emulator):
     assert_runs_whole(emulator, quantised(graph(DETECTOR, stride=np.float32(100)), "sm8650")[0])
 

@@ -89,6 +89,8 @@ def test_the_reported_loss_is_the_real_one():
         ("y = MatMul(x, w)", {"w": (2, 6, 3)}),
         ("a = MatMul(x, w) y = Gemm<transB = 1>(a, w)", {"w": (6, 6)}),
         ("x_scale = Neg(x) x_QuantizeLinear_Output = Abs(x) y = Sub(x_scale, x_QuantizeLinear_Output)", {}),
+        ("y = BatchNormalization(x, one, b, b, one)", {"one": np.linspace(1, 2, 6), "b": (6,)}),
+        ("w = Tanh(x) y = Gemm<transB = 1>(x, w, b)", {"b": (4,)}),
         ("a, b = Split<axis = 1>(x) y = Mul(a, b)", {}),
         ("c = Greater(x, zero) y = Where(c, x, zero)", {"zero": np.float32(0)}),
         ("v = Reshape(x, s) y = ConvTranspose<group = 2>(v, w, b)", {"s": [1, 4, 2, 3], "w": (4, 3, 2, 2), "b": (6,)}),

@@ -7,10 +7,13 @@ import onnx
 import pytest
 from hypothesis import currently_in_test_context
 
-from npufit.graph import Node, QuantParams, Weight, load, to_proto
-from npufit.graph.op_types import MOVES
+from npufit.graph import load, to_proto
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
+from npufit.quantization.calibration import measured_ranges
+from npufit.quantization.parameters import plan_parameters, real_tensors
+from npufit.quantization.scheme import QuantScheme
+from npufit.quantization.writer import write_qdq
 from npufit.rewrites.bounds import Bounds
 from npufit.rewrites.candidate import propose
 from npufit.rewrites.cleanup import convert_opset
@@ -116,52 +119,7 @@ def op_types(graph):
 
 
 def quantized(graph, dtype=np.int8):
-    """A float graph as QDQ: every run-time tensor on a calibrated grid, and every real constant quantised."""
-    tensors = [*graph.inputs, *(tensor.name for op in graph.ops() for tensor in op.outputs)]
-    seen = [run(graph, feeds, tensors) for feeds in (random_inputs(graph, seed) for seed in range(3))]
-    nodes, weights, grids, read_as = [], dict(graph.weights), {}, {}
-
-    def wrap(op, source, target, name):
-        grid = grids[name]
-        weights[f"{name}_scale"], weights[f"{name}_zero"] = Weight(grid.scale), Weight(grid.zero_point)
-        axis = {} if grid.axis is None else {"axis": grid.axis}
-        nodes.append(Node.make(f"{name}_{op}", op, [source, f"{name}_scale", f"{name}_zero"], [target], axis))
-
-    def calibrate(name, source, target, like=None):
-        low, high = min(float(run[name].min()) for run in seen), max(float(run[name].max()) for run in seen)
-        grids[name] = like or QuantParams.covering(low, high, np.dtype(dtype))
-        wrap("QuantizeLinear", source, f"{name}_codes", name)
-        wrap("DequantizeLinear", f"{name}_codes", target, name)
-        read_as[name] = target
-
-    for name in graph.inputs:
-        if graph.type(name).dtype == np.float32:
-            calibrate(name, name, f"{name}_real")
-    for op in graph.ops():
-        for index, tensor in enumerate(op.inputs):
-            if tensor.is_constant and tensor.is_float and tensor.name not in grids:
-                grids[tensor.name] = _constant_grid(op, index, grids, dtype)
-                weights[f"{tensor.name}_codes"] = Weight(grids[tensor.name].quantize(tensor.value))
-                wrap("DequantizeLinear", f"{tensor.name}_codes", f"{tensor.name}_real", tensor.name)
-                read_as[tensor.name] = f"{tensor.name}_real"
-        floats = [tensor.name for tensor in op.outputs if tensor.is_float]
-        outputs = [f"{name}_raw" if name in floats else name for name in op.node.outputs]
-        nodes.append(Node.make(op.name, op.node.op, op.node.reading(read_as).inputs, outputs, op.node.attributes))
-        for name in floats:
-            keeps_grid = op.type in MOVES or op.type in ("Pad", "Resize")
-            calibrate(name, f"{name}_raw", name, grids.get(op.inputs[0].name) if keeps_grid else None)
-    constants = [node for node in graph.nodes if graph.is_constant(node)]
-    return graph.copy(nodes=constants + nodes, weights=weights)
-
-
-def _constant_grid(op, index, grids, dtype):
-    value = op.inputs[index].value
-    if op.type not in ("Conv", "ConvTranspose", "Gemm", "MatMul") or index == 0:
-        return QuantParams.covering(float(value.min()), float(value.max()), np.dtype(dtype))
-    if index == 2:
-        scale = np.asarray(grids[op.inputs[0].name].scale * grids[op.inputs[1].name].scale)
-        return QuantParams(scale, np.zeros(scale.shape, np.int32), 0 if scale.ndim else None)
-    if op.type == "Conv" and op.graph.opset >= 13 and len(value) > 1:
-        scale = np.abs(value).reshape(len(value), -1).max(1) / 127
-        return QuantParams(scale, np.zeros(scale.shape, np.int8), 0)
-    return QuantParams(np.asarray(np.abs(value).max() / 127, np.float32), np.zeros((), np.int8))
+    """A float graph as QDQ, with the ranges that random data reaches."""
+    names = [tensor.name for op in graph.ops() for tensor in real_tensors(op)]
+    tensors = (pair for seed in range(3) for pair in run(graph, random_inputs(graph, seed), names).items())
+    return write_qdq(graph, plan_parameters(graph, measured_ranges(tensors), QuantScheme(np.dtype(dtype))))

@@ -75,20 +75,20 @@ def test_without_a_target_the_head_ends_before_nms():
 def test_a_quantised_model_crosses_as_codes_and_its_head_is_whole():
     original = classifier()
     parts = split(original, resolve("stm32n6"))
-    assert [(one.name, one.dtype) for one in parts.result.boundary] == [("b_codes", "int8")]
+    assert [(one.name, one.dtype) for one in parts.result.boundary] == [("b_Q_out", "int8")]
     assert parts.result.head_check.whole
     assert all(op.is_quantized for op in parts.tail.ops())
     assert_together_equal(original, parts)
 
 
 def test_codes_that_the_toolchain_does_not_take_at_a_boundary_cross_as_float():
-    parts = split(classifier(), resolve("tda4vh"), at=["b_codes"])
-    assert parts.head.outputs == ("b_codes",)  # a name is always honoured
+    parts = split(classifier(), resolve("tda4vh"), at=["b_Q_out"])
+    assert parts.head.outputs == ("b_Q_out",)  # a name is always honoured
     rules = [refusing("Softmax")]
     assert split(classifier(), resolve("tda4vh", profiles=rules)).head.outputs == ("b",)
 
 
-@pytest.mark.parametrize("name", ["a_raw", "a_codes", "a"])
+@pytest.mark.parametrize("name", ["a_raw", "a_Q_out", "a"])
 def test_a_named_cut_anywhere_around_q_and_dq_keeps_the_head_quantised(name):
     original = classifier()
     parts = split(original, at=[name])

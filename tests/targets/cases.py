@@ -1,10 +1,11 @@
 """Small builders for the rule tables."""
 
 import numpy as np
-from onnx import helper, numpy_helper
 
-from npufit.graph import load
+from npufit.graph import QuantParams, load, to_proto
 from npufit.prediction.check import check
+from npufit.quantization.parameters import QuantPlan
+from npufit.quantization.writer import write_qdq
 from npufit.rules.target import resolve
 from tests.support import model
 
@@ -25,37 +26,22 @@ def one(shape, body, opset=13, **weights):
 
 def quantized(proto, zero_point=0, dtype=np.int8, skip=(), per_channel=False):
     """The same model with Q and DQ on every float tensor but those in `skip`. Only the structure is meaningful."""
-    body = proto.graph
-    types = load(proto).types
-    channels = {weight.name: weight.dims[0] for weight in body.initializer if per_channel and len(weight.dims) > 1}
-    wrapped, nodes = set(), []
+    graph, plan = load(proto), QuantPlan()
 
-    def wrap(source, result):
-        shape = (channels[source],) if source in channels else ()
-        grid = [f"{source}_scale", f"{source}_zero"]
-        body.initializer.append(numpy_helper.from_array(np.full(shape, 0.1, np.float32), grid[0]))
-        body.initializer.append(numpy_helper.from_array(np.full(shape, zero_point, dtype), grid[1]))
-        nodes.append(helper.make_node("QuantizeLinear", [source, *grid], [f"{source}_codes"], axis=0))
-        nodes.append(helper.make_node("DequantizeLinear", [f"{source}_codes", *grid], [result], axis=0))
+    def parameters(shape=(), axis=None):
+        return QuantParams(np.full(shape, 0.1, np.float32), np.full(shape, zero_point, dtype), axis)
 
-    def is_wanted(name):
-        return name and name not in skip and types[name].dtype == np.float32
-
-    for node in body.node:
-        for index, name in enumerate(node.input):
-            if is_wanted(name):
-                if name not in wrapped:
-                    wrapped.add(name)
-                    wrap(name, f"{name}_real")
-                node.input[index] = f"{name}_real"
-        nodes.append(node)
-        if node.output[0] == "y" and is_wanted("y"):
-            node.name, node.output[0] = "y", "y_raw"
-            wrap("y_raw", "y")
-            nodes[-1].name = "y_dequantize"
-    body.ClearField("node")
-    body.node.extend(nodes)
-    return proto
+    for node in graph.nodes:
+        for position, name in enumerate(node.inputs + node.outputs):
+            known = graph.type(name)
+            if name in skip or known.dtype != np.float32:
+                continue
+            if name not in graph.constants:
+                plan.activations[name] = parameters()
+            elif position < len(node.inputs):
+                layout = (known.dims[:1], 0) if per_channel and len(known.dims) > 1 else ()
+                plan.constants.setdefault(node, {})[position] = parameters(*layout)
+    return to_proto(write_qdq(graph, plan))
 
 
 def checked(proto, target):

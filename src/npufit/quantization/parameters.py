@@ -92,7 +92,7 @@ def constant_parameters(
     """
     names = [tensor.name for tensor in (*op.inputs, *op.outputs) if tensor.name not in constants]
     activations = {name: settled[name] for name in names if name in settled}
-    if not activations:
+    if not activations or not constants:
         return {}
     scheme = replace(scheme, activations=next(iter(activations.values())).dtype)
     settings = input_parameters(op.node, op.graph.opset)

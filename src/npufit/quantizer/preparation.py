@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from npufit.errors import InputError
 from npufit.graph import Graph, Patch
-from npufit.graph.checker import settle_shapes
 from npufit.graph.features.paths import model_reader
 from npufit.quantization.scheme import OPSET_WITH_CHANNEL_SCALES, OPSET_WITH_QUANTIZE
 from npufit.rewrites.candidate import Candidate, propose
@@ -32,13 +31,11 @@ def refuse_unless_float(graph: Graph) -> None:
 
 
 def prepare(graph: Graph, target: Target, kept: Collection[str]) -> tuple[Graph, list[str]]:
-    """The graph, and what was done in words."""
-    graph, done = make_static(graph)
-    for clean_up in (drop_no_ops, settle_shapes):
-        graph, dropped = clean_up(graph, kept)
-        done += dropped
+    """Cleans the graph up as `fix` does, and fuses what is better rounded once. Also says what was done."""
+    graph, done = make_static(graph, kept)
+    graph, dropped = drop_no_ops(graph, kept)
     graph, moved = toward_opset(graph, max(graph.opset, OPSET_WITH_CHANNEL_SCALES), target.release)
-    done += moved
+    done += dropped + moved
     if graph.opset < OPSET_WITH_QUANTIZE:
         raise InputError(f"Opset {graph.opset} has no QuantizeLinear, and the model {moved[0]}. Export at opset 13.")
     if folded := fold_into_weights(graph := graph.copy(), kept):
@@ -49,7 +46,7 @@ def prepare(graph: Graph, target: Target, kept: Collection[str]) -> tuple[Graph,
 
 
 def fuse_softmaxes(graph: Graph, kept: Collection[str]) -> int:
-    """Rounded step by step, a Softmax keeps little of its signal. Changes `graph`."""
+    """Makes one node of each spelt-out Softmax, which keeps little of its signal otherwise. Changes `graph`."""
     fused = 0
     for candidate in _candidates(graph, "fuse-softmax", ("Exp",), kept):
         graph.apply(candidate.patch)
@@ -58,7 +55,7 @@ def fuse_softmaxes(graph: Graph, kept: Collection[str]) -> int:
 
 
 def fold_into_weights(graph: Graph, kept: Collection[str]) -> int:
-    """Each of these steps would otherwise be rounded by itself. Changes `graph`; the layer keeps its name."""
+    """Folds steps per channel into the layer before, which keeps its name. Changes `graph`, and counts the steps."""
     folded = 0
     for candidate in _candidates(graph, "affine-into-producer", ("BatchNormalization", "Mul", "Add"), kept):
         layer, patch = candidate.covered[0].node, candidate.patch
@@ -69,7 +66,7 @@ def fold_into_weights(graph: Graph, kept: Collection[str]) -> int:
 
 
 def _candidates(graph: Graph, rewrite: str, types: Collection[str], kept: Collection[str]) -> Iterator[Candidate]:
-    """For each operator of these types that is still there when its turn comes."""
+    """A rewrite's candidate for each operator of these types that is still there when its turn comes."""
     for node in [op.node for op in graph.ops() if op.type in types]:
         with suppress(Declined):
             require(node in graph.positions, "an earlier candidate took it in")

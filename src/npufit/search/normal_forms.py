@@ -8,7 +8,6 @@ import numpy as np
 import onnx
 
 from npufit.graph import Graph, Op
-from npufit.graph.checker import settle_shapes
 from npufit.graph.fingerprint import operator_key
 from npufit.prediction.judge import Judge
 from npufit.prediction.prediction import own_verdicts
@@ -34,8 +33,7 @@ class NormalForm:
 
 def normal_forms(graph: Graph, judge: Judge, options: SearchOptions) -> Iterator[NormalForm]:
     """The graph with the opset and the integer types that suit the target. Then, should that do harm, with its own."""
-    tidied = NormalForm(graph).then(*make_static(graph))
-    tidied = tidied.then(*settle_shapes(tidied.graph, options.keep))
+    tidied = NormalForm(graph).then(*make_static(graph, options.keep))
     release, opset = judge.target.release, graph.opset
     verdicts = (verdict for _, verdict in own_verdicts(tidied.graph, judge))
     if options.use or any(verdict.findings or verdict.placement == "unknown" for verdict in verdicts):

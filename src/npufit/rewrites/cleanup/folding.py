@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from npufit.graph import Graph, Node, Op, Patch, UnknownError, Weight
 from npufit.graph.bodies import inline_branches
+from npufit.graph.checker import settle_shapes
 from npufit.graph.cutting import ancestors
 from npufit.graph.op_types import MOVES
 from npufit.graph.structure import Source
@@ -12,7 +13,7 @@ from npufit.graph.structure import Source
 _MAX_EXPANDED_ELEMENTS = 2**24
 
 
-def make_static(graph: Graph) -> tuple[Graph, list[str]]:
+def make_static(graph: Graph, keep: Collection[str] = ()) -> tuple[Graph, list[str]]:
     """The graph as it would read back from a file that we saved, and what had to be done, in words."""
     source, done = with_pinned_inputs(graph)
     if source.listed_weights:
@@ -32,7 +33,8 @@ def make_static(graph: Graph) -> tuple[Graph, list[str]]:
     if source.stored_shapes is not None and not source.stored_shapes.issuperset(inner):
         done.append("stored the inferred shapes")
     settled = replace(source, stored_shapes=None, listed_weights=())
-    return graph.copy(nodes=nodes, weights=weights, source=settled), done
+    graph, restated = settle_shapes(graph.copy(nodes=nodes, weights=weights, source=settled), keep)
+    return graph, done + restated
 
 
 def with_pinned_inputs(graph: Graph) -> tuple[Source, list[str]]:
