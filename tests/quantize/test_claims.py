@@ -80,7 +80,7 @@ def test_a_concat_is_balanced_by_every_sample():
     assert result.loss[0].snr_db > 30
 
 
-def test_16_bit_codes_are_not_written_for_a_toolchain_that_imports_none(tmp_path):
+def test_16_bit_integers_are_not_written_for_a_toolchain_that_imports_none(tmp_path):
     with pytest.raises(InputError, match=r"float model.*tensor_bits = 16"):
         npufit.quantize(
             model(LAYER, w=(3, 4, 1, 1)), "tda4vh", precision="int16", random_inputs=True, output=tmp_path / "out.onnx"
@@ -89,7 +89,7 @@ def test_16_bit_codes_are_not_written_for_a_toolchain_that_imports_none(tmp_path
 
 
 @pytest.mark.parametrize("command", [npufit.check, npufit.fix])
-def test_16_bit_codes_from_elsewhere_are_a_crash(command):
+def test_16_bit_integers_from_elsewhere_are_a_crash(command):
     wide = npufit.quantize(model(LAYER, w=(3, 4, 1, 1)), "sm8650", precision="int16", random_inputs=True).model
     result = command(wide, "tda4vh@11.2")
     assert not result.ok

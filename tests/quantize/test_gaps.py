@@ -38,8 +38,8 @@ def between(body, shape=(1, 8, 6, 6), form=(np.int8, 13), ending=True, **weights
     text = f"""(float[{dims(shape)}] x) => ({"y" if ending else "b"}) {{
         q = QuantizeLinear(x, s, z) a = DequantizeLinear(q, s, z) {body} {last}
     }}"""
-    grid = QuantParams.covering(-4, 4, np.dtype(form[0]))
-    return graph(text, form[1], s=grid.scale, z=grid.zero_point, **weights)
+    quant = QuantParams.covering(-4, 4, np.dtype(form[0]))
+    return graph(text, form[1], s=quant.scale, z=quant.zero_point, **weights)
 
 
 def samples_for(subject):
@@ -72,7 +72,7 @@ def test_quantize_constants(shape, form, call):
 
 
 @given(SHAPES, FORMS, st.sampled_from(["Tanh(r)", "Mul(r, a)", "Softmax<axis = 0>(r)"]), st.booleans())
-def test_share_neighbour_grids_changes_no_code(shape, form, call, is_clamped):
+def test_share_neighbour_grids_changes_no_integer_value(shape, form, call, is_clamped):
     ending = "n = Relu(m) b = Reshape(n, flat)" if is_clamped else "b = Reshape(m, flat)"
     original = between(f"r = Reshape(a, same) [culprit] m = {call} {ending}", shape, form, same=shape, flat=[-1])
     result = rewritten(original, "share-neighbour-grids")
@@ -189,7 +189,7 @@ def test_fix_restores_the_scores_even_where_that_costs_placement(target, use):
     assert np.abs(run(again, feeds)["y"] - run(real, feeds)["y"])[..., 4:].max() < 0.02
 
 
-def test_scores_that_were_put_on_the_boxes_grid_get_their_own():
+def test_scores_that_were_put_on_the_boxes_scale_get_their_own():
     text = """(float[1,4] x) => (y) {
         q = QuantizeLinear(x, fine, z) a = DequantizeLinear(q, fine, z)
         m = Mul(a, stride) mq = QuantizeLinear(m, wide, z) boxes = DequantizeLinear(mq, wide, z)

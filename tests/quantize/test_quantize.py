@@ -102,13 +102,13 @@ def test_forms_that_trip_a_default_quantiser(body, weights):
     assert snr(report) > 28
 
 
-def test_a_relu_is_left_to_the_grid_unless_others_need_its_input():
+def test_a_relu_is_left_to_the_q_node_unless_others_need_its_input():
     text = "(float[4,6] x) => (%s) { a = MatMul(x, w) y = Relu(a) }"
     assert op_types(quantised(graph(text % "y", w=(6, 6)))[0]) == {"MatMul": 1}
     assert snr(quantised(graph(text % "y, a", w=(6, 6)))[1]) > 30
 
 
-def test_a_long_model_is_joined_without_double_rounding_and_shares_its_weights():
+def test_a_long_model_rounds_each_tensor_once_and_shares_its_weights():
     steps = " ".join(f"m{i} = MatMul(t{i}, w) t{i + 1} = Add(m{i}, t0)" for i in range(30))
     result, report = quantised(graph(f"(float[4,6] t0) => (t30) {{ {steps} }}", w=np.eye(6) / 2))
     assert sum(node.op == "QuantizeLinear" for node in result.nodes) == 61
