@@ -15,7 +15,6 @@ from npufit.graph.operators import Op
 from npufit.graph.structure import Graph
 
 _LARGEST_SETTING = 8  # elements; a larger constant counts as a weight
-_LARGEST_COMPARED = 2**15  # elements; to hash a larger weight costs more than a match is likely to save
 _weight_digests: WeakKeyDictionary[Weight, bytes] = WeakKeyDictionary()
 
 
@@ -42,18 +41,12 @@ def sizes_key(op: Op) -> Hashable:
     return tuple(tensor.type.dims for tensor in (*op.inputs, *op.outputs))
 
 
-def graph_key(graph: Graph, *, read_all_weights: bool = False) -> Hashable:
-    """Equal for two graphs only if they compute the same, with their inputs and outputs taken by position.
-
-    Unless `read_all_weights`, two large weights are equal only if they are one object.
-    """
+def graph_key(graph: Graph) -> Hashable:
+    """Equal for two graphs only if they compute the same, with their inputs and outputs taken by position."""
     numbers = {name: index for index, name in enumerate((*graph.inputs, *graph.producers))}
 
     def tensor(name: str) -> Hashable:
-        weight = graph.weights.get(name)
-        if weight is None:
-            return numbers.get(name)
-        return array_digest(weight.array) if read_all_weights or weight.array.size <= _LARGEST_COMPARED else weight
+        return array_digest(graph.value(name)) if name in graph.weights else numbers.get(name)
 
     nodes = tuple(
         (node.op, node.domain, node.attribute_key, *map(tensor, node.inputs + node.captures + node.outputs))

@@ -54,7 +54,7 @@ class Rewriter:
             for name in self._offered(op, group, anchor):
                 for one in self._variants(group, RewriteChoice(anchor, name), cutter, op.type, distrusted):
                     if not one.is_defective and one.piece.graph.inputs:
-                        found.setdefault(graph_key(one.piece.graph, read_all_weights=True), one)
+                        found.setdefault(graph_key(one.piece.graph), one)
 
         def rank(one: Alternative) -> tuple[bool, bool, int]:
             # Rescaling can part a fusion as well, but only by chance.

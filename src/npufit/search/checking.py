@@ -166,7 +166,7 @@ class _PieceCheck:
 
     @cached_property
     def _key(self) -> Hashable:
-        pieces = (graph_key(piece, read_all_weights=True) for piece in (self._before, self._after))
+        pieces = (graph_key(piece) for piece in (self._before, self._after))
         return *pieces, len(self._results), self._grade
 
     def _once(self, what: Hashable, check: Callable[[], T]) -> T:
