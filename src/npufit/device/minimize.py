@@ -13,7 +13,7 @@ from typing import Protocol, TypeVar
 
 from npufit.device.cutter import Cutter
 
-Change = TypeVar("Change")
+AnyChange = TypeVar("AnyChange")
 _CONSTANT_WEIGHT = 0.01  # of an operator's: a Constant node computes nothing
 _NEAR, _LIKELY, _ANY = 0.3, 0.1, 0.6  # where the next operator is expected: near a find, by its prior, or anywhere
 _NEAR_STEPS, _NEAR_DECAY = 4, 0.3  # how far nearness reaches, and what each step leaves of it
@@ -193,12 +193,12 @@ class Minimizer:
         return needed
 
 
-def apply_all_that_hold(changes: Sequence[Change], holds: Callable[[Sequence[Change]], bool]) -> list[Change]:
+def apply_all_that_hold(changes: Sequence[AnyChange], holds: Callable[[Sequence[AnyChange]], bool]) -> list[AnyChange]:
     """Make all the changes in one call if possible, and else by halves. Returns those that lose the fault.
 
     `holds` tries some changes on top of those that held before.
     """
-    lost: list[Change] = []
+    lost: list[AnyChange] = []
     pending = [(changes, False)] if changes else []
     while pending:
         group, is_known_to_fail = pending.pop()

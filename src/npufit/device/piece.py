@@ -47,7 +47,7 @@ class Piece:
     def changed(
         self, feeds: Feeds | None = None, *, made_up: frozenset[str] = frozenset(), **parts: Any
     ) -> "Piece | None":
-        """This candidate with other inputs or other parts of its graph. None when that is no sound model."""
+        """This piece with other inputs or other parts of its graph. None when that is no sound model."""
         feeds = self.feeds if feeds is None else feeds
         inputs = {name: TensorType.of_array(array) for name, array in feeds.items()}
         try:
