@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from npufit.device import exposure
 from npufit.device.cutter import Cutter
@@ -236,10 +236,10 @@ class Locator:
         plain = self._examine(self.sample.feeds, self.sample.tensors)
         if plain.is_clean and not self._is_thorough:
             return plain
-        # All windows of a small model take one call. Those of a large one cost more than a build with fewer tensors.
-        found = None if is_large(self._graph) else self._by_windows(plain)
-        found = found or self._by_fewer_tensors(plain, exposed_count)
-        found = found or (self._by_windows(plain) if is_large(self._graph) else None) or self._by_bisection(plain)
+        ways = [partial(self._by_windows, plain), partial(self._by_fewer_tensors, plain, exposed_count)]
+        if self._is_thorough and is_large(self._graph):
+            ways.reverse()  # all its windows would take several large builds
+        found = ways[0]() or ways[1]() or self._by_bisection(plain)
         if self._session.left <= 0 and found.culprits:
             self._notes.append(f"The search stopped at its limit of {self._session.limit} toolchain calls.")
         return found
