@@ -5,8 +5,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from msgspec import Struct, structs
-
 from npufit.api.request import File, Request, entry_point
 from npufit.errors import InputError
 from npufit.files import check_destination, read_start, write_text
@@ -29,10 +27,6 @@ class Report:
     written = ""  # the path of the model or folder that was written
     _graphs: Sequence[Graph] = ()  # the user's model, then those that were made of it
     _files: Sequence[Path] = ()
-
-    @classmethod
-    def of(cls, result: Struct, request: Request, *made: Graph, written: File | None = None) -> Self:
-        return cls(**structs.asdict(result)).attach(request, *made, written=written)
 
     def attach(self, request: Request, *made: Graph, written: File | None = None) -> Self:
         """Gives the result what its text and page need besides the JSON: the models, and the paths to hide."""
