@@ -8,6 +8,9 @@ import numpy as np
 import onnx
 import pytest
 
+import npufit
+from tests.simulation.device import StandIn
+from tests.simulation.faults import Planted
 from tests.support import model, run_cli
 from tests.toolchains.synthetic import GATED
 
@@ -73,6 +76,14 @@ def test_a_fault_is_a_finding(check, change, rule, seen):
     (finding,) = ran.json["findings"]
     assert (ran.exit_code, ran.json["right"], finding["rule"], finding["evidence"]) == (1, False, rule, "measured")
     assert seen in str(finding["seen"])
+
+
+@pytest.mark.parametrize(("effect", "blamed", "calls"), [("zeros", ["gate"], 2), ("cpu", [], 1)])
+def test_a_wrong_output_is_laid_on_its_layer_with_one_more_call(monkeypatch, effect, blamed, calls):
+    device = StandIn(Planted("Mul", effect), noise="float16")
+    monkeypatch.setattr("npufit.toolchain.selection.open_toolchain", lambda *_: device)
+    result = npufit.check(model(GATED), run=True)
+    assert ([node.name for node in result.nodes if node.findings], device.calls) == (blamed, calls)
 
 
 def test_a_runner_that_writes_nothing_is_broken(check):

@@ -73,6 +73,13 @@ def test_a_healthy_model_stays_as_it_is():
     assert fixed is model and result.confirmed and not result.rewrites and result.calls == 2
 
 
+def test_noise_on_zeros_is_no_fault_of_a_root_before_a_comparison():
+    random = np.random.default_rng(6)
+    model = network([BLOCKS[name] for name in random.choice(list(BLOCKS), 6, replace=False)], 6)
+    assert {"Sqrt", "Greater"} <= set(types(model))
+    assert not healed(model, noise="added")[1].faults
+
+
 def test_a_crash_and_the_wrong_result_behind_it_are_both_cured():
     model, planted = graph(LEAKY), (abort("Tanh"), IGNORES_ALPHA)
     fixed, result = healed(model, *planted)

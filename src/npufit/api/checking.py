@@ -169,13 +169,16 @@ def _refuse_contradictions(options: CheckOptions) -> None:
 def _by_target(options: CheckOptions, target: Target) -> Checked:
     if not options.is_run:
         return Checked(**asdict(predicted_result(options.graph, target)))
-    from npufit.confirmation.running import confirm_by_run
+    from npufit.confirmation.running import blame_wrong_layer, confirm_by_run
 
     graph, samples = options.graph, options.samples
     with options.session(target) as session:
         options.tell(f"Asking {'the runner' if options.runner else session.toolchain.name} ...")
-        session.tell = silent  # there is just this one call
-        return Confirmed(**asdict(confirm_by_run(graph, target, session, samples).result))
+        session.tell = silent  # that line stands for the usual single call
+        run = confirm_by_run(graph, target, session, samples)
+        session.tell = options.tell
+        blame_wrong_layer(run, graph, target, session)
+        return Confirmed(**asdict(run.result))
 
 
 def _by_log(options: CheckOptions, logs: list[Path]) -> Confirmed | Logged:

@@ -25,7 +25,7 @@ _MOST_NAMES, _MOST_SUBJECTS = 10, 4
 _SHOWN_METRICS = ("cos", "l2r", "rmse")
 _PLATFORMS = {"board": "on a board", "emulator": "on an emulator", "compiler": "compiler only", "runner": ""}
 _MOST_OUTPUTS = 8
-_LOCATE = "`npufit compare` with the same --run or --runner names the first wrong node."
+_LOCATE = "`npufit compare` with the same --run or --runner compares every layer, and draws the wrong ones."
 
 
 class FailedCall(Message):

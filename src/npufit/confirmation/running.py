@@ -6,6 +6,9 @@ from dataclasses import dataclass, replace
 from npufit.confirmation import findings
 from npufit.confirmation.merge import Merger, conclude, predicted_placements
 from npufit.confirmation.result import ConfirmedResult, OutputCheck
+from npufit.device.examination import KnownPrecision
+from npufit.device.fault import Fault
+from npufit.device.locate import first_wrong_layer
 from npufit.device.session import Session
 from npufit.errors import first_line
 from npufit.graph import Graph
@@ -15,7 +18,7 @@ from npufit.numerics.noise.outputs import sample_limit_notes
 from npufit.numerics.reference import Feeds
 from npufit.numerics.samples import random_inputs
 from npufit.prediction.check import check
-from npufit.prediction.result import CheckResult
+from npufit.prediction.result import CheckResult, ToolchainFinding
 from npufit.rules.target import Target
 from npufit.toolchain.build import BuildReport, Located, Placed, ReadOutcome, node_called
 from npufit.toolchain.messages import known_messages
@@ -33,7 +36,7 @@ class ToolchainRun:
     """What a toolchain made of a model, and how its outputs were judged."""
 
     result: ConfirmedResult
-    sample: int  # the one that went worst, counted from 0
+    feeds: Feeds  # the sample that went worst; empty when the model was only built
     verdicts: list[OutputVerdict]
 
 
@@ -81,7 +84,29 @@ def confirm_by_run(
     result = merger.merge(findings.from_verdicts(build, verdicts), was_tidied=_was_tidied(graph))
     result.outputs, result.samples = checks, len(outcomes) if is_run else 0
     conclude(result)
-    return ToolchainRun(result, sample, verdicts)
+    return ToolchainRun(result, samples[sample] if samples else {}, verdicts)
+
+
+def blame_wrong_layer(run: ToolchainRun, graph: Graph, target: Target, session: Session) -> None:
+    """If the outputs show a fault, spends one more call to put it on the first wrong layer."""
+    if any(verdict.answer == "fault" for verdict in run.verdicts):
+        precision = KnownPrecision(target.precision or session.toolchain.float_precision, target.usual_precision)
+        if found := first_wrong_layer(session, graph, [run.feeds], precision, "with its tensors exposed"):
+            add_faults(run.result, graph, [found[1]])
+
+
+def add_faults(result: ConfirmedResult, graph: Graph, faults: Sequence[Fault]) -> None:
+    """Adds each as a finding on its nodes. One without nodes stands for the model, unless such a finding does."""
+    source = findings.toolchain_label(result.toolchain)
+    nodes = {node.name: one for node, one in zip(graph.nodes, result.nodes)}
+    for fault in faults:
+        kind = fault.reported_kind
+        finding = ToolchainFinding(f"toolchain-{kind}", kind, "measured", fault.message, source)
+        for name in fault.site:
+            nodes[name].findings.append(finding)
+        if not fault.site and not any(one.fails and one.kind != "fallback" for one in result.findings):
+            result.findings.append(finding)
+    conclude(result)
 
 
 def _check_of(verdict: OutputVerdict) -> OutputCheck:

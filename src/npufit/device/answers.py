@@ -1,7 +1,6 @@
 """Keeps a toolchain's answers in a folder, so that a run asks nothing twice and can resume after an interruption."""
 
 import hashlib
-import os
 import re
 import shutil
 import time
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from platformdirs import user_cache_path
 
 from npufit.device.piece import Piece
 from npufit.errors import InputError
@@ -99,9 +99,7 @@ class CachedAnswers(AnswerFolder):
     """
 
     def __init__(self, model: Graph, identity: str) -> None:
-        home = os.path.expanduser("~")  # noqa: PTH111  (pathlib raises an error for a user without a home)
-        cache = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or Path(home, ".cache")
-        runs = Path(cache, "npufit", "answers")
+        runs = user_cache_path("npufit", appauthor=False) / "answers"
         super().__init__(runs / hashlib.sha256((identity + graph_digest(model)).encode()).hexdigest(), identity)
         self._is_usable = runs.is_absolute()
         with suppress(OSError):

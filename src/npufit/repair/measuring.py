@@ -5,10 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
-from npufit.confirmation.findings import toolchain_label
-from npufit.confirmation.merge import conclude
 from npufit.confirmation.result import ConfirmedNode, ConfirmedResult
-from npufit.confirmation.running import ToolchainRun, confirm_by_run
+from npufit.confirmation.running import ToolchainRun, add_faults, confirm_by_run
 from npufit.device import exposure
 from npufit.device.cutter import Cutter
 from npufit.device.examination import Examination, KnownPrecision, examine
@@ -21,7 +19,7 @@ from npufit.numerics.noise import OutputVerdict, Precision, coarsest, is_above
 from npufit.numerics.parts import worst_part_error
 from npufit.numerics.reference import Feeds
 from npufit.numerics.tolerances import CLEARLY_MORE, RUINED_ERROR
-from npufit.prediction.result import Finding, ToolchainFinding
+from npufit.prediction.result import Finding
 from npufit.rules.target import Target
 from npufit.search.objective import Score
 from npufit.toolchain.seam import Outcome
@@ -85,19 +83,10 @@ class Measurement:
             for new, old in zip(self.verdicts, other.verdicts)
         )
 
-    def note(self, faults: Iterable[Fault]) -> None:
+    def note(self, faults: Sequence[Fault]) -> None:
         """Adds them, also as findings on their nodes."""
-        result, source = self.result, toolchain_label(self.result.toolchain)
-        nodes = {node.name: one for node, one in zip(self.graph.nodes, result.nodes)}
-        for fault in faults:
-            self.faults.append(fault)
-            kind = fault.reported_kind
-            finding = ToolchainFinding(f"toolchain-{kind}", kind, "measured", fault.message, source)
-            for name in fault.site:
-                nodes[name].findings.append(finding)
-            if not fault.site and not _is_wrong(result.findings):
-                result.findings.append(finding)
-        conclude(result)
+        self.faults += faults
+        add_faults(self.result, self.graph, faults)
 
 
 def _is_wrong(findings: Iterable[Finding]) -> bool:
@@ -115,7 +104,7 @@ class ModelTester:
         for _ in self.session.run(graph, self._samples, task, dump_layers=True, is_patient=True):
             pass  # the rest read its saved answers
         run = self._confirm(graph)
-        feeds = self._samples[run.sample]
+        feeds = run.feeds
         measured = Measurement(graph, self.session.run_one(graph, feeds, task), run.result, feeds, run.verdicts)
         operators = {op.name for op in graph.ops()}
         for node, one in zip(graph.nodes, measured.result.nodes):

@@ -210,7 +210,7 @@ class Repairer:
         known = {one.site for one in own.faults if one.reported_kind == kind}
         for group in self.real_groups(best):
             sites = (site for site in group.sites if group.kind == kind and site not in known)
-            own.note(Fault(group.kind, site, group.message) for site in sites if all(map(own.graph.node, site)))
+            own.note([Fault(group.kind, site, group.message) for site in sites if all(map(own.graph.node, site))])
 
     def _is_no_gain(self, new: Measurement, own: Measurement) -> bool:
         has_lost = not new.is_better_than(own) and new.score != own.score

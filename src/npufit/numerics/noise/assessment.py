@@ -49,7 +49,7 @@ def assess(seen: Observation, precision: Precision) -> Assessment:
         return Assessment(0.0)
     with np.errstate(all="ignore"):
         if not is_real(seen.expected):
-            return _assess_flips(seen, precision, 0.0)
+            return _assess_flips(seen, precision, Trials(seen.run, precision), 0.0)
         return _assess_values(seen, precision)
 
 
@@ -72,7 +72,7 @@ def _assess_values(seen: Observation, precision: Precision) -> Assessment:
     is_on_grid = precision != "int8" or stated_grid(seen.run.graph, seen.run.tensor) or seen.found_grid[0]
     trials = Trials(seen.run, precision, keeps_zeros=bool(is_on_grid))
     if trials.can_jump:
-        return _assess_flips(replace(seen, expected=expected, actual=actual), precision, OUTLIER * floor)
+        return _assess_flips(replace(seen, expected=expected, actual=actual), precision, trials, OUTLIER * floor)
     spread = Spread(expected, actual - expected, floor, len(seen.run.ops))
     parts = [part for part in own_scale_parts(seen, precision) if part.mask is not None]
     spreads = [spread, *(PartSpread(part, expected, actual, floor, len(seen.run.ops)) for part in parts)]
@@ -121,11 +121,10 @@ def _trial(trials: Trials, seen: Observation) -> Array:
     return result if result.shape == seen.expected.shape else np.full(seen.expected.shape, np.nan, np.float32)
 
 
-def _assess_flips(seen: Observation, precision: Precision, tolerance: Array | float) -> Assessment:
+def _assess_flips(seen: Observation, precision: Precision, trials: Trials, tolerance: Array | float) -> Assessment:
     """Indices, masks and whatever follows them: a value may flip where rounding can flip it, and hardly elsewhere."""
     parts = own_scale_parts(seen, precision) or [Part("", "plain")]
     flips = [Flips(part, seen.expected, seen.actual, tolerance) for part in parts]
-    trials = Trials(seen.run, precision)
     for _ in range(_TRIALS_FOR_FLIPS):
         if all(one.is_explained for one in flips):
             return Assessment(0.0, tolerance)
