@@ -22,7 +22,7 @@ except ImportError as error:
     print("The board lacks a module: %s" % error, file=sys.stderr)
     sys.exit(3)
 
-def grid(info):
+def quantization(info):
     kind = str(info.get_qtype())
     if "staticAffine" in kind:
         return info.get_scale(), info.get_zero_point()
@@ -34,16 +34,16 @@ if network.get_num_inputs() != len(inputs.files):
     sys.exit("error: the .nb file takes %d inputs for the model's %d" % (network.get_num_inputs(), len(inputs.files)))
 for index, (name, info) in enumerate(zip(inputs.files, network.get_input_infos())):
     array, dtype = inputs[name], np.dtype(info.get_dtype())
-    if array.dtype.kind == "f" and dtype.kind in "iu" and grid(info):
-        scale, zero = grid(info)
+    if array.dtype.kind == "f" and dtype.kind in "iu" and quantization(info):
+        scale, zero = quantization(info)
         array = np.clip(np.rint(array / scale) + zero, np.iinfo(dtype).min, np.iinfo(dtype).max)
     network.set_input(index, np.ascontiguousarray(array, dtype).reshape(info.get_shape()))
 network.run()
 outputs = []
 for index, info in enumerate(network.get_output_infos()):
     array = np.asarray(network.get_output(index))
-    if array.dtype.kind in "iu" and grid(info):
-        scale, zero = grid(info)
+    if array.dtype.kind in "iu" and quantization(info):
+        scale, zero = quantization(info)
         array = (array.astype(np.float32) - zero) * np.float32(scale)
     outputs.append(array)
 np.savez("outputs.npz", *outputs)

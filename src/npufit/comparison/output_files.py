@@ -123,16 +123,16 @@ def _samples(graph: Graph, name: str, parts: list[StoredArray], expected: Array,
 
 
 def _raw_type(graph: Graph, name: str, data: Array, expected: Array) -> np.dtype[np.generic] | None:
-    grid = stated_grid(graph, name)
-    wanted = in_real_numbers(expected, grid)
+    quant = stated_grid(graph, name)
+    wanted = in_real_numbers(expected, quant)
 
     def readings() -> Iterator[tuple[float, np.dtype[np.generic]]]:
         for dtype in (expected.dtype, *map(np.dtype, _RAW_TYPES)):
-            aligned = None if data.size % dtype.itemsize else align(data.view(dtype), wanted, grid)
+            aligned = None if data.size % dtype.itemsize else align(data.view(dtype), wanted, quant)
             if aligned:
                 error = relative_error(wanted, aligned.values)
-                # Any bytes make a padded buffer or codes of some scale, so those count only where they fit.
-                is_bold = aligned.layout == "padded" or (dtype.kind == "i" and wanted.dtype.kind == "f" and not grid)
+                # Any bytes make a padded buffer or integers of some scale, so those count only where they fit.
+                is_bold = aligned.layout == "padded" or (dtype.kind == "i" and wanted.dtype.kind == "f" and not quant)
                 if error < (0.1 if dtype.kind == "i" else 0.5) or not is_bold:
                     yield min(error, 1.0), dtype
 

@@ -87,12 +87,12 @@ def _host_outputs(graph: Graph, run: SavedRun, ours: list[Feeds], found: Examina
     """The references for the metrics: the vendor's own run of the model, so that they equal the vendor's."""
     theirs = [dict(sample) for sample in ours]
     for name, arrays in zip(graph.outputs, run.host_outputs):
-        grid = stated_grid(graph, name)
+        quant = stated_grid(graph, name)
         for sample, array in zip(theirs, arrays):
-            expected = in_real_numbers(sample[name], grid)
-            aligned = align(array, expected, grid)
+            expected = in_real_numbers(sample[name], quant)
+            aligned = align(array, expected, quant)
             sample[name] = sample[name] if aligned is None else aligned.values
-        if relative_error(in_real_numbers(ours[0][name], grid), in_real_numbers(theirs[0][name], grid)) > 0.25:
+        if relative_error(in_real_numbers(ours[0][name], quant), in_real_numbers(theirs[0][name], quant)) > 0.25:
             found.notes.append(f"The saved run on the host also differs from this model at {name!r}. Is it the same?")
     return theirs
 

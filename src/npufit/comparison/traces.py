@@ -83,13 +83,13 @@ def _traced_sample(
 
 
 def _as_input(graph: Graph, name: str, raw: Array) -> Array | None:
-    shape, dtype, grid = graph.type(name).shape, graph.type(name).dtype, stated_grid(graph, name)
+    shape, dtype, quant = graph.type(name).shape, graph.type(name).dtype, stated_grid(graph, name)
     arranged = next(arrangements(raw, raw.shape if shape is None else shape), None)
     if arranged is None or dtype is None or raw.dtype.kind not in "biuf":
         return None
     if dtype.kind == "f" and not is_real(raw):
-        is_stated = grid is not None and grid.dtype.itemsize == raw.itemsize
-        return grid.dequantize(arranged[1].view(grid.dtype)) if grid and is_stated else None
+        is_stated = quant is not None and quant.dtype.itemsize == raw.itemsize
+        return quant.dequantize(arranged[1].view(quant.dtype)) if quant and is_stated else None
     return np.array(arranged[1], dtype, order="C")
 
 
