@@ -25,10 +25,9 @@ from npufit.search.objective import Score, is_slower_than_the_cpu
 from npufit.search.options import SearchOptions
 
 # The budget of one operator, in nodes tried: a measure of time that is the same on every machine.
-_MOST_NODES, _MOST_NODES_IN_LINKS = 30_000, 3_000
+_MOST_NODES, _MOST_NODES_IN_LINKS, _MOST_NODES_IN_UNLIKELY_LINKS = 30_000, 3_000, 200
 _LONGEST_CHAIN, _LONGEST_CHAIN_FOR_A_SUSPICION = 4, 2
 _MOST_FOLLOWED_FOR_A_LINK = 6
-_MOST_FAILURES_OF_A_FINDING = 2  # in the links of one operator, for each success
 _MOST_COPIES_OF_A_FINDING = 16
 MOST_NODES_FOR_A_SUSPICION = 12
 _OBSTACLES_SHOWN = 3
@@ -119,7 +118,7 @@ class ChainFinder:
         self._scheme = QuantScheme.of(ledger.judge.target.scheme)
         self._nodes_tried = self._nodes_tried_in_links = 0
         self._links: dict[Hashable, Recipe | None] = {}  # by neighbourhood
-        self._failures: Counter[Hashable] = Counter()  # by finding
+        self._failures: Counter[Hashable] = Counter()  # less the successes, by finding
 
     def helpful(self, op: Op, refusals: Refusals, path: _Path = _START) -> Iterator[Chain]:
         """The chains that are a gain: whole cures as they are found, and only then the partial ones."""
@@ -253,13 +252,14 @@ class ChainFinder:
             ledger.undo_to(patch_count)
         elif key in self._links:
             return None
-        # Operators with the same findings tend to be all curable or all hopeless.
+        # Operators with the same findings tend to be all curable or all hopeless, which a long search goes by.
         finding = op.type, op.is_quantized, len(path.used), *(rule.id for rule in ledger.verdict(op.node).findings)
-        if self._failures[finding] >= _MOST_FAILURES_OF_A_FINDING or self._nodes_tried_in_links > _MOST_NODES_IN_LINKS:
+        budget = _MOST_NODES_IN_UNLIKELY_LINKS if self._failures[finding] > 0 else _MOST_NODES_IN_LINKS
+        if self._nodes_tried_in_links > budget:
             return None
         link = next(self.helpful(op, {}, path), None)
         self._links[key] = link.recipe if link else None
-        self._failures[finding] += -_MOST_FAILURES_OF_A_FINDING if link else 1
+        self._failures[finding] += -1 if link else 1
         for patch in link.patches if link else ():
             ledger.apply(patch)
         return link

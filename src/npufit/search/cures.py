@@ -91,8 +91,8 @@ class CureFinder:
 
     def needs_cure(self, node: Node) -> bool:
         score = self.ledger.score(node)
-        # Nothing is plainer than a Reshape, so a doubt about one cannot be rewritten away.
-        may_fall_back = score.suspected_fallbacks and node.op not in RELABELS
+        # A doubt cannot be rewritten away from a Reshape, since nothing is plainer. A chain has tried its own nodes.
+        may_fall_back = score.suspected_fallbacks and node.op not in RELABELS and node.name not in self.roots
         may_be_faulty = score.suspected_faults and self._options.suspicions
         return bool(score.faults or score.off_npu or score.losses or may_fall_back or may_be_faulty)
 

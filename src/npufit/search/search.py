@@ -16,15 +16,15 @@ from npufit.prediction.prediction import as_imported
 from npufit.rewrites.reasons import Declined, Reason
 from npufit.rewrites.sample_values import SampleValues
 from npufit.search.chains import Refusals
-from npufit.search.cures import Cure
+from npufit.search.cures import NEEDS_INPUTS, Cure
 from npufit.search.equivalence import UNCHANGED, EquivalenceCheck
 from npufit.search.every_sample import ruined_by_moving
 from npufit.search.normal_forms import NormalForm, normal_forms, untouched
 from npufit.search.objective import WORTH_A_PARTITION
 from npufit.search.options import SearchOptions
 from npufit.search.result import Equivalence
-from npufit.search.selection import MAKES_IT_WORSE, Selection, Selector
-from npufit.search.whole_model import is_optional, judge_cures
+from npufit.search.selection import MAKES_IT_WORSE, Bans, Selection, Selector
+from npufit.search.whole_model import adds_noise, is_optional, judge_cures, may_move_a_step
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,10 @@ def _verified(
             equivalence, failed = UNCHANGED, dict[Cure, Declined]()
         else:
             equivalence, failed = judge_cures(compare, form.graph, selection.graph, selection.cures)
+        if any(why.reason is Reason.NEEDS_INPUTS for why in failed.values()) and _only_faults_move_steps(
+            selection, selector, bans
+        ):
+            equivalence, failed = judge_cures(compare, form.graph, selection.graph, selection.cures, adds_noise)
         ruined: dict[Op, Declined] = {}
         if compare.has_samples and not options.is_measured_later and not failed and equivalence.status != "differs":
             ruined = ruined_by_moving(original, selection, compare.samples)
@@ -78,6 +82,16 @@ def _verified(
             # The exact chains came first, so any other would need sample data too.
             is_last = cure.root in bans or why.reason is Reason.NEEDS_INPUTS
             bans.setdefault(cure.root, {})["" if is_last else cure.chain.first.rewrite.id] = why
+
+
+def _only_faults_move_steps(selection: Selection, selector: Selector, bans: Bans) -> bool:
+    """Whether the outputs differ through the cures of faults alone. Those stay, and the others are not to blame."""
+    moving = list(filter(may_move_a_step, selection.cures))
+    optional = {cure.root: {"": NEEDS_INPUTS} for cure in moving if is_optional(cure)}
+    if not optional or all(map(is_optional, moving)):
+        return False
+    without = selector.best({**bans, **optional})
+    return EquivalenceCheck(without.graph, ())(selection.graph).status != "differs"
 
 
 def _cures_that_move(op: Op, selection: Selection) -> list[Cure]:

@@ -91,8 +91,15 @@ class Selector:
             return bans.get(finder.roots.get(op.name, op.name), {})
 
         def veto(op: Op, chain: Chain) -> Declined | None:
-            limit = exceeded_limit(op, ledger.verdict(op.node), chain, self._options, self._work, added_work)
-            return banned(op).get(chain.first.rewrite.id) or limit
+            if ban := banned(op).get(chain.first.rewrite.id):
+                return ban
+            # Or a cure that was dropped would come back, starting from a neighbour.
+            for other in (
+                chain.first.covered if chain.change.faults >= 0 and op.name not in self._options.forced else ()
+            ):
+                if ban := banned(other).get(""):
+                    return ban
+            return exceeded_limit(op, ledger.verdict(op.node), chain, self._options, self._work, added_work)
 
         for _ in range(_MOST_VISITS):
             cured_so_far = len(cures)

@@ -21,7 +21,7 @@ _CHANGES_OUTPUTS = Declined("the whole model's outputs changed with it", Reason.
 
 
 def is_optional(cure: Cure) -> bool:
-    return not cure.is_of_a_fault or _adds_noise(cure)
+    return not cure.is_of_a_fault or adds_noise(cure)
 
 
 def judge_cures(
@@ -42,7 +42,7 @@ def judge_cures(
     differs = equivalence.status == "differs"
     is_measurable = equivalence.status != "local-only" and equivalence.largest_difference != math.inf
     # A step here and there is within each grade, but it is new noise once it shows in the outputs.
-    noisy = [cure for cure in cures if _adds_noise(cure) or (differs and _may_move_a_step(cure))]
+    noisy = [cure for cure in cures if adds_noise(cure) or (differs and may_move_a_step(cure))]
     if noisy and not compare.has_samples:
         if optional := list(filter(is_optional, noisy)):
             known_to_move = [cure for cure in optional if cure.check.agreement.largest_error]
@@ -52,7 +52,7 @@ def judge_cures(
         noisy.sort(key=lambda cure: cure.check.agreement.largest_error)
         worse_half = noisy[len(noisy) // 2 :] if any(loss.is_lost for loss in equivalence.loss) else []
         return equivalence, dict.fromkeys(worse_half, _DROWNS)
-    if equivalence.status == "rounding" and any(map(_may_move_a_step, cures)):
+    if equivalence.status == "rounding" and any(map(may_move_a_step, cures)):
         # Each run may move an output by a step, and none knows of the others.
         return replace(equivalence, detail=f"{equivalence.detail} {_STEPS_ADD_UP}"), {}
     if not differs or not cures:
@@ -68,9 +68,9 @@ def judge_cures(
     return equivalence, dict.fromkeys(list(filter(is_optional, inexact)) or inexact or cures, _CHANGES_OUTPUTS)
 
 
-def _adds_noise(cure: Cure) -> bool:
+def adds_noise(cure: Cure) -> bool:
     return cure.chain.grade is Grade.NOISE
 
 
-def _may_move_a_step(cure: Cure) -> bool:
+def may_move_a_step(cure: Cure) -> bool:
     return cure.check.agreement.in_steps and cure.chain.grade is Grade.ROUNDING
