@@ -25,7 +25,7 @@ from npufit.search.objective import Score, is_slower_than_the_cpu
 from npufit.search.options import SearchOptions
 
 # The budget of one operator, in nodes tried: a measure of time that is the same on every machine.
-_MOST_NODES, _MOST_NODES_IN_LINKS, _MOST_NODES_IN_UNLIKELY_LINKS = 30_000, 3_000, 200
+_MOST_NODES, _MOST_NODES_IN_LINKS = 30_000, 3_000
 _LONGEST_CHAIN, _LONGEST_CHAIN_FOR_A_SUSPICION = 4, 2
 _MOST_FOLLOWED_FOR_A_LINK = 6
 _MOST_COPIES_OF_A_FINDING = 16
@@ -252,10 +252,10 @@ class ChainFinder:
             ledger.undo_to(patch_count)
         elif key in self._links:
             return None
-        # Operators with the same findings tend to be all curable or all hopeless, which a long search goes by.
-        finding = op.type, op.is_quantized, len(path.used), *(rule.id for rule in ledger.verdict(op.node).findings)
-        budget = _MOST_NODES_IN_UNLIKELY_LINKS if self._failures[finding] > 0 else _MOST_NODES_IN_LINKS
-        if self._nodes_tried_in_links > budget:
+        # Operators with the same findings tend to be all curable or all hopeless.
+        rules = (rule.id for rule in ledger.verdict(op.node).findings)
+        finding = op.type, op.is_quantized, len(path.used), *rules
+        if self._failures[finding] > 0 or self._nodes_tried_in_links > _MOST_NODES_IN_LINKS:
             return None
         link = next(self.helpful(op, {}, path), None)
         self._links[key] = link.recipe if link else None

@@ -22,6 +22,8 @@ from npufit.search.options import SearchOptions
 from npufit.search.result import AppliedRewrite, TensorRange
 
 NEEDS_INPUTS = Declined("the cure adds quantisation noise, so it needs sample data from --inputs", Reason.NEEDS_INPUTS)
+_INPUTS_MAY_HELP = "; --inputs can show that such values never reach it"
+_INPUTS_DO_NOT_HELP = ", even within the range of your samples"
 _MOST_IMPRECISE_FORMS = 2  # then the error is more likely the operator's than the form's
 _MOST_BAD_LINKS = 3
 
@@ -73,7 +75,7 @@ class _Listing:
 
 @dataclass
 class SearchCache:
-    """Spares like operators, and later selections, the work that is done already. It changes no outcome."""
+    """Spares like operators, and later selections, the work that is done already."""
 
     listings: dict[Hashable, _Listing] = field(default_factory=dict)
     checks: dict[Hashable, Any] = field(default_factory=dict)
@@ -88,11 +90,13 @@ class CureFinder:
         self._checker = ChainChecker(ledger, options, values, self._cache.checks)
         self.refusals: dict[str, Refusals] = {}  # of the operators that were not cured, by name
         self.roots: dict[str, str] = {}  # for each new node, by name
+        # A chain may make dozens of like nodes, and has tried each. For a mere doubt only the first is tried again.
+        self._repeats: set[Node] = set()
 
     def needs_cure(self, node: Node) -> bool:
         score = self.ledger.score(node)
-        # A doubt cannot be rewritten away from a Reshape, since nothing is plainer. A chain has tried its own nodes.
-        may_fall_back = score.suspected_fallbacks and node.op not in RELABELS and node.name not in self.roots
+        # Nothing is plainer than a Reshape, so a doubt about one cannot be rewritten away.
+        may_fall_back = score.suspected_fallbacks and node.op not in RELABELS and node not in self._repeats
         may_be_faulty = score.suspected_faults and self._options.suspicions
         return bool(score.faults or score.off_npu or score.losses or may_fall_back or may_be_faulty)
 
@@ -107,7 +111,10 @@ class CureFinder:
             self.refusals[op.name] = listed | failed
             return None
         chain, check = passed
-        added = [node.name for patch in chain.patches for node in patch.added]
+        made = [node for patch in chain.patches for node in patch.added]
+        first_of_type = {node.op: node for node in reversed(made) if node in self.graph.positions}
+        self._repeats.update(node for node in made if node is not first_of_type.get(node.op))
+        added = [node.name for node in made]
         for name in added:
             if (node := self.graph.node(name)) and node.op == "Identity" and (patch := bypass(self.graph, node)):
                 self.ledger.apply(patch)
@@ -126,10 +133,8 @@ class CureFinder:
 
     def _listed(self, op: Op, refusals: Refusals) -> Iterator[Chain]:
         """The helpful chains, best first. Those of a like operator are repeated, and only further ones searched for."""
-        finder, key = (
-            ChainFinder(self.ledger, self._options),
-            neighbourhood_key(op, self.ledger, self._options),
-        )
+        finder = ChainFinder(self.ledger, self._options)
+        key = neighbourhood_key(op, self.ledger, self._options)
         known, repeated = self._cache.listings.get(key, _Listing()), []
         with suppress(Declined):
             for recipe in known.recipes:
@@ -148,7 +153,10 @@ class CureFinder:
     def _apply_first_sound(
         self, op: Op, chains: Iterator[Chain], veto: Veto, refusals: Refusals
     ) -> tuple[Chain, PassedCheck] | None:
-        """A form that is right everywhere is better than a cheaper one that rests on the samples, so those wait."""
+        """Applies the first chain that passes its check.
+
+        A form that is right everywhere is better than a cheaper one that rests on the samples, so those come last.
+        """
         noisy: dict[str, Chain] = {}
         doubtful: dict[str, Chain] = {}
         imprecise = 0
@@ -161,10 +169,8 @@ class CureFinder:
                 try:
                     return chain, self._checker.apply(chain)
                 except Declined as failure:
-                    reason, is_out_of_range = failure.reason, failure.reason is Reason.OUT_OF_RANGE
-                    refusals[name] = failure.copy(
-                        "; --inputs can show that such values never reach it" * is_out_of_range
-                    )
+                    reason = failure.reason
+                    refusals[name] = failure.copy(_INPUTS_MAY_HELP if reason is Reason.OUT_OF_RANGE else "")
                 if reason is Reason.TOO_NOISY:
                     noisy[name] = chain
                 elif reason in (Reason.OUT_OF_RANGE, Reason.SLIGHTLY_IMPRECISE):
@@ -178,8 +184,7 @@ class CureFinder:
             try:
                 return chain, self._checker.apply(chain, trusts_samples=True)
             except Declined as failure:
-                is_out_of_range = failure.reason is Reason.OUT_OF_RANGE
-                refusals[name] = failure.copy(", even within the range of your samples" * is_out_of_range)
+                refusals[name] = failure.copy(_INPUTS_DO_NOT_HELP if failure.reason is Reason.OUT_OF_RANGE else "")
         return None
 
     def _calibrated(self, op: Op, noisy: dict[str, Chain], refusals: Refusals) -> Iterator[Chain]:

@@ -69,18 +69,24 @@ class Selector:
         kept = _banning(self._options.keep, Declined("--keep holds it", Reason.NEEDS_OPTION))
         bans = {**self._on_cpu_in_any_case(), **bans, **kept}
         best = self._with_cures(bans)
+        untouched: set[str] = set()
         for suspects in (self._stranded, self._partly_cured, self._adding_partitions):
             if dropped := suspects(best) & self._optional(best):
                 fewer = {**bans, **_banning(dropped, _ADDS_A_PARTITION)}
-                if (narrower := self._with_cures(fewer)).score < best.score:
+                if (narrower := self._with_cures(fewer, untouched)).score < best.score:
                     best, bans = narrower, fewer
+                else:  # the same cures may have come back, starting from a neighbour
+                    untouched |= dropped
         if best.score.predicted > self._uncured.score.predicted and not self._options.forced:
             refusals = {**best.refusals, **_banning([cure.node.name for cure in best.cures], MAKES_IT_WORSE)}
             return _in_best_order(replace(self._uncured, refusals=refusals))
         return best
 
-    def _with_cures(self, bans: Bans) -> Selection:
-        """Cures the operators in running order. One is visited again only when a cure has changed its neighbours."""
+    def _with_cures(self, bans: Bans, untouched: Collection[str] = ()) -> Selection:
+        """Cures the operators in running order. One is visited again only when a cure has changed its neighbours.
+
+        Only the cure of a fault may take in the operators that are to stay `untouched`.
+        """
         ledger = Ledger(graph := self._graph.copy(), self._judge)
         finder, forced = CureFinder(ledger, self._options, self._values, self._cache), self._options.forced
         cures: list[Cure] = []
@@ -93,12 +99,9 @@ class Selector:
         def veto(op: Op, chain: Chain) -> Declined | None:
             if ban := banned(op).get(chain.first.rewrite.id):
                 return ban
-            # Or a cure that was dropped would come back, starting from a neighbour.
-            for other in (
-                chain.first.covered if chain.change.faults >= 0 and op.name not in self._options.forced else ()
-            ):
-                if ban := banned(other).get(""):
-                    return ban
+            is_optional = chain.change.faults >= 0 and op.name not in self._options.forced
+            if is_optional and any(one.name in untouched for one in chain.first.covered):
+                return _ADDS_A_PARTITION
             return exceeded_limit(op, ledger.verdict(op.node), chain, self._options, self._work, added_work)
 
         for _ in range(_MOST_VISITS):
