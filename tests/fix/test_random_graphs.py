@@ -44,13 +44,17 @@ def assert_same_outputs(original, fixed):
         np.testing.assert_allclose(actual[output], expected, rtol=0, atol=tolerance, strict=True)
 
 
-def exercise(seed, name, sdk):
+def subject(seed, name, sdk):
     original = random_graph(seed, with_rare_layers=seed % 4 == 2)
-    needs_codes = name == "stm32n6"
-    target = resolve(name, sdk, precision="int8" if needs_codes and seed % 2 else None)
-    if seed % 3 == 0 or (needs_codes and seed % 3 == 1):
+    needs_integers = name == "stm32n6"
+    target = resolve(name, sdk, precision="int8" if needs_integers and seed % 2 else None)
+    if seed % 3 == 0 or (needs_integers and seed % 3 == 1):
         original = quantized(original)
-    original = load(to_proto(original))
+    return load(to_proto(original)), target
+
+
+def exercise(seed, name, sdk):
+    original, target = subject(seed, name, sdk)
     fixed, result = fix_graph(original, target)
     assert not [why for left in result.left for why in left.reasons.values() if "a bug in npufit" in why]
 
@@ -70,6 +74,7 @@ def exercise(seed, name, sdk):
     assert harm(second.after)[:comparable] <= after[:comparable]
     if second.rewrites and second.equivalence.status != "amplified":
         assert_same_outputs(saved, again)
+    return after[:3]
 
 
 ONCE_WRONG = {
@@ -79,7 +84,7 @@ ONCE_WRONG = {
     "a second run that allowed itself another step": 700_162,
     "a cure dropped before the one that makes it fit": 500_450,
     "cures dropped in bulk": 100_966,
-    "a trouble given up on for the defeats of its kind": 398,
+    "an operator given up on because others like it had failed": 398,
     "a partition of loose Q and DQ nodes": 1_000_695,
 }
 
@@ -87,6 +92,24 @@ ONCE_WRONG = {
 @pytest.mark.parametrize("seed", ONCE_WRONG.values(), ids=ONCE_WRONG)
 def test_hard_graphs(seed):
     exercise(seed, *TARGETS[seed // SEEDS_A_TARGET])
+
+
+@pytest.mark.parametrize(("seed", "on_cpu"), [(100_497, 0), (100_966, 1)])
+def test_cures_that_do_no_harm_are_kept(seed, on_cpu):
+    assert exercise(seed, *TARGETS[seed // SEEDS_A_TARGET]) == (0, 1, on_cpu)
+
+
+def test_each_of_two_runs_moves_at_most_a_step_and_says_that_they_add_up():
+    original, target = subject(700_162, *TARGETS[7])
+    once, first = fix_graph(original, target)
+    assert once.source.header.metadata_props == original.source.header.metadata_props
+    twice, second = fix_graph(load(to_proto(once)), target)
+    assert second.rewrites and "come on top" in first.equivalence.detail and "come on top" in second.equivalence.detail
+    feeds = random_inputs(original)
+    actual = run(twice, feeds)
+    for output, expected in run(original, feeds).items():
+        step = float(original.value(original.producers[output].inputs[1]))
+        np.testing.assert_allclose(actual[output], expected, rtol=0, atol=2.01 * step)
 
 
 @pytest.mark.parametrize(("name", "sdk"), TARGETS)

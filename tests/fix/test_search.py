@@ -16,6 +16,7 @@ from npufit.rewrites import registry
 from npufit.rewrites.registry import Grade, Rewrite
 from npufit.rules.schema import Profile, Rule
 from npufit.rules.target import resolve
+from npufit.search.objective import Score
 from npufit.search.options import SearchOptions
 from tests.rewrites.harness import assert_same_results, op_types
 from tests.support import graph, model, run_cli
@@ -219,3 +220,84 @@ def test_a_form_that_would_overflow_float16_is_declined_there():
     assert fix_graph(original, target)[1].rewrites[0].rewrite == "divide-by-asinh"
     in_float16 = fix_graph(original, replace(target, precision="float16"))[1]
     assert "in float16 on the NPU its result is out of range" in in_float16.left[0].reasons["divide-by-asinh"]
+
+
+def test_the_objective_puts_faults_before_accuracy_before_placement_before_cost():
+    worst_first = [
+        Score(faults=1),
+        Score(measured_losses=9),
+        Score(partitions=99),
+        Score(off_npu=999),
+        Score(cost=10**9),
+    ]
+    assert sorted(worst_first, reverse=True) == worst_first
+    assert Score(faults=-1, off_npu=1).is_gain and not Score(cost=-1).is_gain
+    assert not Score(off_npu=-1, suspected_faults=1).is_gain and not Score(measured_losses=-1, off_npu=1).is_gain
+
+
+def test_a_chain_that_fails_in_the_whole_model_gives_way_to_the_next(only):
+    """The Sign that shows the lost digits is too far away for the chain's own check."""
+    only(
+        {
+            ("cheap", "Neg"): lambda op, g: g.op("Sub", 1, g.op("Add", op.inputs[0], 1)),
+            ("dear", "Neg"): lambda op, g: g.op("Mul", g.op("Mul", minus(op, g), 2), 0.5),
+        }
+    )
+    moves = " ".join(f"t{at + 1} = Transpose(t{at})" for at in range(8))
+    original = graph(f"(float[8,8] x) => (y) {{ t0 = Neg(x) {moves} y = Sign(t8) }}")
+    for size, wanted in ((1, "cheap"), (1e-9, "dear")):
+        result = fix_graph(original, refusing("Neg"), None, [{"x": np.full((8, 8), size, np.float32)}])[1]
+        assert [one.rewrite for one in result.rewrites] == [wanted]
+
+
+def test_hopeless_operators_do_not_use_up_the_search_for_a_later_one(only):
+    def only_the_shortest(op, g):
+        registry.require(op.output.size == 2, "it is too long")
+        return minus(op, g)
+
+    def via_neg(op, g):
+        return g.add(op.inputs[0], g.op("Neg", op.inputs[1]))
+
+    only({("via-neg", "Sub"): via_neg, ("short", "Neg"): only_the_shortest})
+    sizes = range(20, 1, -1)
+    inputs, outputs = ", ".join(f"float[{n}] x{n}" for n in sizes), ", ".join(f"y{n}" for n in sizes)
+    body = " ".join(f"r{n} = Relu(x{n}) y{n} = Sub(x{n}, r{n})" for n in sizes)
+    result = fix_graph(graph(f"({inputs}) => ({outputs}) {{ {body} }}"), refusing("Sub", "Neg"))[1]
+    assert [(one.node, one.chain) for one in result.rewrites] == [("y2", ["via-neg", "short"])]
+
+
+def test_reasons_come_with_the_most_useful_first(only):
+    def guarded(op, g):
+        registry.require(False, "it does not match")
+
+    only({("a", "Neg"): guarded, ("b", "Neg"): lambda op, g: g.op("Abs", op.inputs[0]), ("c", "Neg"): minus})
+    result = fix_graph(graph("(float[8] x) => (y) { y = Neg(x) }"), refusing("Neg"), SearchOptions(forbid=["c"]))[1]
+    assert list(result.left[0].reasons) == ["c", "b", "a"]
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [
+        "n = LayerNormalization(a, gain)",
+        "m = ReduceMean(a, last) c = Sub(a, m) s = Pow(c, two) v = ReduceMean(s, last) p = Add(v, e) d = Sqrt(p) "
+        "n = Div(c, d)",
+    ],
+)
+def test_the_opset_is_lowered_to_one_at_which_a_rule_fuses_the_pattern(norm):
+    text = f"(float[1,50,64] x) => (y) {{ a = MatMul(x, w) {norm} y = MatMul(n, w) }}"
+    original = graph(text, 18, w=(64, 64), gain=(64,), last=[-1], two=2.0, e=1e-5)
+    fixed, result = fix_graph(original, resolve("tda4vh", "9.2"))
+    assert (result.before.whole, result.after.whole, fixed.opset) == (False, True, 17)
+
+
+def test_the_opset_stays_where_no_pattern_would_gain():
+    fixed, result = fix_graph(graph("(float[1,4,8,8] x) => (y) { y = Neg(x) }", 18), resolve("tda4vh", "9.2"))
+    assert result.rewrites and fixed.opset == 18
+
+
+def test_a_model_with_the_search_state_of_an_older_release_is_fixed(tmp_path):
+    proto = build(examples()["n6_neg"])
+    onnx.helper.set_model_props(proto, {"npufit": "1", "npufit.left_for_noise.1": '["culprit"]'})
+    onnx.save(proto, tmp_path / "m.onnx")
+    assert run_cli("fix", tmp_path / "m.onnx", "-t", "stm32n6", "-o", tmp_path / "out.onnx").exit_code == 0
+    assert "Neg" not in op_types(load(tmp_path / "out.onnx"))

@@ -5,13 +5,13 @@ from npufit.prediction.cut_options import cut_options
 from npufit.rewrites.reasons import Reason
 from npufit.rewrites.registry import all_rewrites, rewrites_for
 from npufit.search.result import AdviceLine, LeftOver
-from npufit.search.selection import Selection
+from npufit.search.selection import CureSelection
 
 _NAMES_SHOWN = 4
 _SMALLEST_USEFUL_HEAD = 0.1
 
 
-def left_over(selection: Selection) -> list[LeftOver]:
+def left_over(selection: CureSelection) -> list[LeftOver]:
     """Each operator that still fails, with the reason against each of its rewrites."""
     # A rewrite for every operator says something only when an option would let it help, or it nearly worked.
     general = {one.id for one in all_rewrites().values() if not one.ops}
@@ -30,7 +30,7 @@ def left_over(selection: Selection) -> list[LeftOver]:
     return left
 
 
-def advise(selection: Selection) -> list[AdviceLine]:
+def advise(selection: CureSelection) -> list[AdviceLine]:
     """Where to cut the new model, if something in it still fails, and the vendor's options that do the same."""
     graph, judge = selection.graph, selection.judge
     if not any(verdict.fails for verdict in selection.prediction.verdicts.values()):

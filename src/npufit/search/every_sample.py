@@ -24,7 +24,7 @@ from npufit.rewrites.registry import require
 from npufit.rewrites.verify import Verifier
 from npufit.search.cures import Cure
 from npufit.search.precision import DevicePrecision, PlacedGraph, PrecisionCheck, is_fused
-from npufit.search.selection import Selection
+from npufit.search.selection import CureSelection
 
 K = TypeVar("K", Cure, Op)
 
@@ -102,7 +102,7 @@ def wrong_cures(uncured: Graph, cures: Sequence[Cure], samples: Iterable[Feeds])
     return _failures(_with_made_tensors(uncured, cures, checks), checks, samples)
 
 
-def ruined_by_moving(original: Graph, selection: Selection, samples: Iterable[Feeds]) -> dict[Op, Declined]:
+def ruined_by_moving(original: Graph, selection: CureSelection, samples: Iterable[Feeds]) -> dict[Op, Declined]:
     """The operators that leave the CPU without a cure of their own, and lose their result on the NPU."""
     graph, now, earlier = selection.graph, selection.prediction.verdicts, predict(original, selection.judge).verdicts
     device = DevicePrecision(original, selection.judge, earlier.items())

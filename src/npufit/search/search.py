@@ -23,14 +23,14 @@ from npufit.search.normal_forms import NormalForm, normal_forms, untouched
 from npufit.search.objective import WORTH_A_PARTITION
 from npufit.search.options import SearchOptions
 from npufit.search.result import Equivalence
-from npufit.search.selection import MAKES_IT_WORSE, Bans, Selection, Selector
+from npufit.search.selection import MAKES_IT_WORSE, Bans, CureSelection, CureSelector
 from npufit.search.whole_model import adds_noise, is_optional, judge_cures, may_move_a_step
 
 
 @dataclass(frozen=True)
 class SearchResult:
     cleanups: tuple[str, ...]
-    selection: Selection
+    selection: CureSelection
     equivalence: Equivalence
     ruin: Declined | None = None  # of an operator that the clean-ups alone take from the CPU
 
@@ -38,10 +38,10 @@ class SearchResult:
 def search(graph: Graph, judge: Judge, options: SearchOptions, samples: Sequence[Feeds]) -> SearchResult:
     """The best equivalent graph that was found. It is no worse than `graph`, unless a rewrite is forced."""
     values = SampleValues(samples) if samples else None
-    compare, original = EquivalenceCheck(graph, samples), Selection(as_imported(graph, judge).graph, judge)
+    compare, original = EquivalenceCheck(graph, samples), CureSelection(as_imported(graph, judge).graph, judge)
     results = []
     for form in normal_forms(graph, judge, options):
-        result = _verified(graph, form, Selector(form.graph, judge, options, values), compare, options)
+        result = _verified(graph, form, CureSelector(form.graph, judge, options, values), compare, options)
         if result.equivalence.status == "differs":
             continue
         if not result.ruin and result.selection.score.predicted <= original.score.predicted:
@@ -54,11 +54,11 @@ def search(graph: Graph, judge: Judge, options: SearchOptions, samples: Sequence
     if options.forced or (not best.ruin and _is_worth_partitions(best.selection, original)):
         return best
     form, refusals = untouched(graph), {node.name: {"": best.ruin or MAKES_IT_WORSE} for node in graph.nodes}
-    return SearchResult(form.cleanups, Selection(form.graph, judge, refusals=refusals), UNCHANGED)
+    return SearchResult(form.cleanups, CureSelection(form.graph, judge, refusals=refusals), UNCHANGED)
 
 
 def _verified(
-    original: Graph, form: NormalForm, selector: Selector, compare: EquivalenceCheck, options: SearchOptions
+    original: Graph, form: NormalForm, selector: CureSelector, compare: EquivalenceCheck, options: SearchOptions
 ) -> SearchResult:
     """Selects until no cure fails in the whole model. The result differs only if the clean-ups are to blame."""
     bans: dict[str, Refusals] = {}
@@ -84,7 +84,7 @@ def _verified(
             bans.setdefault(cure.root, {})["" if is_last else cure.chain.first.rewrite.id] = why
 
 
-def _only_faults_move_steps(selection: Selection, selector: Selector, bans: Bans) -> bool:
+def _only_faults_move_steps(selection: CureSelection, selector: CureSelector, bans: Bans) -> bool:
     """Whether the outputs differ through the cures of faults alone. Those stay, and the others are not to blame."""
     moving = list(filter(may_move_a_step, selection.cures))
     optional = {cure.root: {"": NEEDS_INPUTS} for cure in moving if is_optional(cure)}
@@ -94,14 +94,14 @@ def _only_faults_move_steps(selection: Selection, selector: Selector, bans: Bans
     return EquivalenceCheck(without.graph, ())(selection.graph).status != "differs"
 
 
-def _cures_that_move(op: Op, selection: Selection) -> list[Cure]:
+def _cures_that_move(op: Op, selection: CureSelection) -> list[Cure]:
     """The cures that may have taken an operator from the CPU: those next to it, or else all that are optional."""
     optional = list(filter(is_optional, selection.cures))
     neighbours = {selection.root(one.node) for one in (*op.producers, *op.consumers)}
     return [cure for cure in optional if cure.root in neighbours] or optional
 
 
-def _is_worth_partitions(cleaned: Selection, original: Selection) -> bool:
+def _is_worth_partitions(cleaned: CureSelection, original: CureSelection) -> bool:
     """Clean-ups may cost partitions if they mend the model as a whole, or give the NPU much of the CPU's work."""
     before, after = (sum(rule.fails for rule in one.prediction.model_rules) for one in (original, cleaned))
     spared = sum(map(operations, original.on_cpu)) - sum(map(operations, cleaned.on_cpu))

@@ -31,7 +31,7 @@ Bans = Mapping[str, Refusals]
 
 
 @dataclass
-class Selection:
+class CureSelection:
     """A graph with some cures applied."""
 
     graph: Graph
@@ -57,14 +57,14 @@ class Selection:
         return self.roots.get(node.name, node.name)
 
 
-class Selector:
+class CureSelector:
     def __init__(self, graph: Graph, judge: Judge, options: SearchOptions, values: SampleValues | None) -> None:
         self._graph, self._judge, self._options, self._values = graph, judge, options, values
-        self._uncured = Selection(graph, judge)
+        self._uncured = CureSelection(graph, judge)
         self._work = sum(map(operations, graph.ops()))
         self._cache = SearchCache()
 
-    def best(self, bans: Bans) -> Selection:
+    def best(self, bans: Bans) -> CureSelection:
         """The best by the objective of: all cures, fewer and fewer of those that only place an operator, and none."""
         kept = _banning(self._options.keep, Declined("--keep holds it", Reason.NEEDS_OPTION))
         bans = {**self._on_cpu_in_any_case(), **bans, **kept}
@@ -82,7 +82,7 @@ class Selector:
             return _in_best_order(replace(self._uncured, refusals=refusals))
         return best
 
-    def _with_cures(self, bans: Bans, untouched: Collection[str] = ()) -> Selection:
+    def _with_cures(self, bans: Bans, untouched: Collection[str] = ()) -> CureSelection:
         """Cures the operators in running order. One is visited again only when a cure has changed its neighbours.
 
         Only the cure of a fault may take in the operators that are to stay `untouched`.
@@ -118,7 +118,9 @@ class Selector:
             if len(cures) == cured_so_far:
                 break
         return _in_best_order(
-            Selection(graph if cures else self._graph, self._judge, cures, {**bans, **finder.refusals}, finder.roots)
+            CureSelection(
+                graph if cures else self._graph, self._judge, cures, {**bans, **finder.refusals}, finder.roots
+            )
         )
 
     def _on_cpu_in_any_case(self) -> Bans:
@@ -134,12 +136,12 @@ class Selector:
         faultless = [node.name for node, verdict in prediction.verdicts.items() if not verdict.on_cpu().is_faulty]
         return _banning(faultless, Declined(words, Reason.NOT_WORTH_IT))
 
-    def _optional(self, selection: Selection) -> set[str]:
+    def _optional(self, selection: CureSelection) -> set[str]:
         """The operators that were rewritten for placement alone."""
         needed = {cure.root for cure in selection.cures if cure.is_of_a_fault} | {*self._options.forced}
         return {cure.root for cure in selection.cures} - needed
 
-    def _stranded(self, selection: Selection) -> set[str]:
+    def _stranded(self, selection: CureSelection) -> set[str]:
         """The operators whose cures only make a small partition of their own, between operators on the CPU."""
 
         def work(group: list[Node]) -> int:
@@ -157,7 +159,7 @@ class Selector:
                 stranded.update(map(selection.root, group))
         return stranded
 
-    def _partly_cured(self, selection: Selection) -> set[str]:
+    def _partly_cured(self, selection: CureSelection) -> set[str]:
         """If there are more partitions than before, each connected run of CPU operators of which some stay there."""
         was_on_cpu = set(self._uncured.on_cpu)
         stuck = {selection.root(op.node) for op in selection.on_cpu}
@@ -169,7 +171,7 @@ class Selector:
             reached += fresh
         return {op.name for op in seen} & self._adding_partitions(selection)
 
-    def _adding_partitions(self, selection: Selection) -> set[str]:
+    def _adding_partitions(self, selection: CureSelection) -> set[str]:
         """If there are more partitions than before, all the operators that were cured."""
         has_more = selection.score.partitions > self._uncured.score.partitions
         return {cure.root for cure in selection.cures if has_more}
@@ -179,7 +181,7 @@ def _banning(names: Collection[str], declined: Declined) -> Bans:
     return {name: {"": declined} for name in names}
 
 
-def _in_best_order(selection: Selection) -> Selection:
+def _in_best_order(selection: CureSelection) -> CureSelection:
     """Some vendors end a partition at any refused node in the file, even on another branch. Order can spare that."""
     graph, judge, verdicts = selection.graph, selection.judge, selection.prediction.verdicts
     if selection.score.partitions == 1 or judge.target.partitioning.method != "consecutive":

@@ -15,7 +15,7 @@ from npufit.search.every_sample import unsound_cures, wrong_cures
 from npufit.search.result import Equivalence
 
 _AMPLIFIED = "Each rewrite keeps its grade on that data; the layers after it magnify the difference."
-_STEPS_ADD_UP = "If this model came from `fix`, the quantisation steps that it moved then come on top."
+_STEPS_ADD_UP = "If an earlier `fix` wrote your model, the quantisation steps that it moved come on top."
 _DROWNS = Declined("its quantisation noise drowned an output of the model", Reason.FAILED_CHECK)
 _CHANGES_OUTPUTS = Declined("the whole model's outputs changed with it", Reason.FAILED_CHECK)
 
