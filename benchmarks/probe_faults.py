@@ -17,7 +17,7 @@ from npufit.api.probing import ProbeOptions, probe_toolchain
 from npufit.device.session import Session
 from npufit.prediction.judge import Judge
 from npufit.probing.families import FAMILIES, Sizes
-from npufit.probing.suite import Selection, Suite
+from npufit.probing.suite import CaseSelection, Suite
 from npufit.probing.verdicts import classify
 from npufit.rules.describe import show_limit, show_pattern
 from npufit.rules.schema import Profile, Scheme
@@ -111,7 +111,7 @@ def drawn_fault(seed):
 
 def held_out(ops, wanted):
     """Other draws, at sizes that the suite does not have."""
-    suite = Suite(Selection(ops, seed=99), Scheme())
+    suite = Suite(CaseSelection(ops, seed=99), Scheme())
     for family in (family for family in suite.families if wanted in family.ops):
         sizes = {name: Sizes((6, 11, 14, 20, 24, 0)) for name, one in family.options.items() if isinstance(one, Sizes)}
         if "channels" in sizes:

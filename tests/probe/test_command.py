@@ -8,7 +8,7 @@ import npufit
 from npufit.graph import load, to_proto
 from npufit.numerics.data.arrays import read_npz
 from npufit.probing import rounds
-from npufit.probing.suite import Selection, Suite
+from npufit.probing.suite import CaseSelection, Suite
 from npufit.rules.schema import Scheme
 from tests.simulation.device import RUNNER, StandIn
 from tests.simulation.faults import Planted
@@ -16,7 +16,7 @@ from tests.support import model, run_cli
 
 
 def test_every_family_builds_valid_models():
-    suite = Suite(Selection(is_quick=True, forms=["int8", "float"]), Scheme())
+    suite = Suite(CaseSelection(is_quick=True, forms=["int8", "float"]), Scheme())
     for family in suite.families:
         cases = suite.drawn(family, 1)
         assert cases, family.name

@@ -60,7 +60,7 @@ def test_a_rule_is_refuted_by_a_healthy_case_that_is_moved_inside_it(monkeypatch
     assert not kinds(result, unary("LeakyRelu<alpha=1.5>", "50"))
 
 
-def test_a_rule_on_a_setting_and_a_size_is_measured_once_it_has_foretold_fresh_cases():
+def test_a_rule_on_a_setting_and_a_size_is_measured_once_it_has_predicted_fresh_cases():
     fault = Planted("LeakyRelu", "zeros", lambda op: op.attrs["alpha"] < 0.3 and op.inputs[0].shape[-1] > 12)
     assert kinds(run(StandIn(fault), "LeakyRelu", form=["float"]), unary("LeakyRelu<alpha=0.1>", "1,9,9,40"))
 

@@ -5,7 +5,7 @@ import pytest
 
 from npufit.api.quantizing import quantize_graph
 from npufit.probing.families import FAMILIES
-from npufit.probing.suite import Selection, Suite
+from npufit.probing.suite import CaseSelection, Suite
 from npufit.quantization.scheme import QuantScheme
 from npufit.rewrites.candidate import propose
 from npufit.rewrites.registry import all_rewrites
@@ -28,7 +28,7 @@ def forms(graph, scheme):
 @pytest.mark.parametrize("target", [resolve(name) for name in TARGETS], ids=TARGETS)
 @pytest.mark.parametrize("name", OPS)
 def test_probe_measures_the_form_that_quantize_writes(name, target):
-    suite, family = Suite(Selection(), target.scheme), FAMILIES[name]
+    suite, family = Suite(CaseSelection(), target.scheme), FAMILIES[name]
     real, probed = (
         suite.build(family, suite.plain(family) | {"form": one}) for one in ("float", target.scheme.activations)
     )

@@ -34,7 +34,7 @@ from npufit.probing.model_cases import model_cases, on_worst_samples
 from npufit.probing.profile import Measurements, learn_profile
 from npufit.probing.result import CaseResult, CaseStatus, LearnedRule, RuleComparison, Support
 from npufit.probing.rounds import Rounds
-from npufit.probing.suite import Selection, Suite, controls
+from npufit.probing.suite import CaseSelection, Suite, controls
 from npufit.probing.verdicts import allow_for_loud_noise, settle_precision
 from npufit.report.probe import export_document, probe_document
 from npufit.rules.describe import is_chain
@@ -60,8 +60,8 @@ class ProbeOptions(Request):
     progress: Progress = silent
 
     @cached_property
-    def selection(self) -> Selection:
-        return Selection(separated(self.op), separated(self.form), self.quick, self.seed)
+    def selection(self) -> CaseSelection:
+        return CaseSelection(separated(self.op), separated(self.form), self.quick, self.seed)
 
     @property
     def is_thorough(self) -> bool:
@@ -205,8 +205,8 @@ def _state_file(
 ) -> StateFile[ProbeState]:
     """The hidden file beside the profile. A device such as /dev/null has none."""
 
-    def run_hash(*setup: object) -> str:
-        digest = hashlib.sha256(repr(setup).encode())
+    def run_hash(setup: str) -> str:
+        digest = hashlib.sha256(setup.encode())
         for case in cases:
             digest.update(case.name.encode(errors="replace"))
             for array in (*case.feeds.values(), *(weight.array for weight in case.graph.weights.values())):
@@ -216,11 +216,16 @@ def _state_file(
     output, path = optional_path(options.output), None
     if output and (output.is_file() or not output.exists()):
         path = output.with_name(f".{output.name}.probe-state.json")
-    empty = ProbeState(FORMAT, run_hash(session.identity, options.selection, options.label), "", {})
-    # Release 0.2.0 spelled the same run in this way.
-    setting = ("0.2.0", session.toolchain.name, target.name, target.tools, target.firmware, target.precision)
-    released = run_hash(setting, options.selection, repr((options.runner, options.tool_option)), options.label)
+    empty = ProbeState(FORMAT, run_hash(repr((session.identity, options.selection, options.label))), "", {})
+    released = run_hash(_setup_as_released(session, target, options))
     return StateFile(path, empty, options.tell, restart=options.restart, same_run=released)
+
+
+def _setup_as_released(session: Session, target: Target, options: ProbeOptions) -> str:
+    """The text by which release 0.2.0 knew this run, so that one which it began can be resumed."""
+    setting = ("0.2.0", session.toolchain.name, target.name, target.tools, target.firmware, target.precision)
+    chosen = ", ".join(f"{name}={value!r}" for name, value in vars(options.selection).items())
+    return f"({setting!r}, Selection({chosen}), {repr((options.runner, options.tool_option))!r}, {options.label!r})"
 
 
 def _result(found: Measurements, target: Target, output: Path | None) -> Probed:

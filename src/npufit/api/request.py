@@ -4,7 +4,7 @@ import inspect
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property, wraps
 from numbers import Integral
@@ -230,13 +230,6 @@ class Request:
         return claimed
 
     @contextmanager
-    def toolchain(self, target: Target) -> Iterator[Toolchain]:
-        from npufit.toolchain.selection import open_toolchain
-
-        with closing(open_toolchain(target, self.runner, self.time_limit, self.tool_option)) as toolchain:
-            yield toolchain
-
-    @contextmanager
     def session(
         self,
         target: Target,
@@ -256,9 +249,12 @@ class Request:
         """
         from npufit.device.answers import AnswerFolder, CachedAnswers
         from npufit.device.session import Session
+        from npufit.toolchain.selection import open_toolchain
 
         with ExitStack() as stack:
-            toolchain = toolchain or stack.enter_context(self.toolchain(target))
+            if toolchain is None:
+                toolchain = open_toolchain(target, self.runner, self.time_limit, self.tool_option)
+                stack.callback(toolchain.close)
             # Saved answers are found by this very text, so a change in its spelling ends every interrupted run.
             setup = (self.runner, self.tool_option, Path.cwd(), target.name, target.tools, target.precision)
             identity = repr((toolchain.name, toolchain.time_limit, repr(setup))) + (self.firmware or "")

@@ -11,7 +11,7 @@ from npufit.learning import Example
 from npufit.toolchain.seam import Outcome
 
 FaultKind = Literal["wrong-result", "crash", "hang", "fallback"]
-ReportedKind = Literal["wrong-result", "crash", "fallback"]  # in findings and rules, where a hang is a crash
+FailingKind = Literal["wrong-result", "crash", "fallback"]  # in findings and rules, where a hang is a crash
 Site = tuple[str, ...]  # the name of an operator, or of a few that go wrong only together, in running order
 
 
@@ -32,7 +32,7 @@ class Fault:
     reproduction: Reproduction | None = None
 
     @property
-    def reported_kind(self) -> ReportedKind:
+    def reported_kind(self) -> FailingKind:
         return "crash" if self.kind == "hang" else self.kind
 
 

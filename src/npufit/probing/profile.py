@@ -105,8 +105,8 @@ class _Baseline:
         groups: dict[tuple[str, CaseStatus, tuple[str, ...]], list[Case]] = defaultdict(list)
         for case in self._cases:
             found, claims = self._measured[case.name], self._claims(case)
-            is_foreseen = any(rule.kind == found.kind for rule in self._predicting[case].values())
-            if not (is_foreseen if found.kind else not claims):
+            is_predicted = any(rule.kind == found.kind for rule in self._predicting[case].values())
+            if not (is_predicted if found.kind else not claims):
                 groups[case.subject, found.status, tuple(rule.id for rule in claims)].append(case)
         differences = list(map(self._difference, groups.values()))
         return RuleComparison(against, len(self._cases) - sum(one.cases for one in differences), differences)

@@ -32,7 +32,7 @@ _LEFT_PLAIN_IN_A_QUICK_RUN = ("form", "opset", "rank", "batch", "channels", "hei
 
 
 @dataclass(frozen=True)
-class Selection:
+class CaseSelection:
     ops: Sequence[str] = ()  # empty for all
     forms: Sequence[str] = ()  # "float", "int8" and "uint8"; empty for all
     is_quick: bool = False
@@ -42,7 +42,7 @@ class Selection:
 class Suite:
     """It hands out no case twice."""
 
-    def __init__(self, selection: Selection, scheme: Scheme, newest_opset: int | None = None) -> None:
+    def __init__(self, selection: CaseSelection, scheme: Scheme, newest_opset: int | None = None) -> None:
         self._selection, self._scheme, self._newest_opset = selection, scheme, newest_opset
         own = scheme.activations
         # Listed as often as they are to be drawn: the other integer type is a sideline.
@@ -127,7 +127,7 @@ class Suite:
 def controls(scheme: Scheme) -> list[Case]:
     """Plain cases, of which any working toolchain runs at least one."""
     wanted = (("Relu", "float"), ("Conv", scheme.activations), ("Conv", "float"), ("Add", "float"))
-    suite = Suite(Selection(), scheme)
+    suite = Suite(CaseSelection(), scheme)
     cases = (suite.build(FAMILIES[op], suite.plain(FAMILIES[op]) | {"form": form}) for op, form in wanted)
     return [case for case in cases if case]
 

@@ -1,1 +1,1 @@
-"""The loop behind `fix --run`: measure the model, try other forms of its culprits in small, and measure it again."""
+"""The work of `fix --run`: measures the model, tests alternatives to its culprits, and measures it again."""

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from npufit.device.fault import OperatorKind, ReportedKind, Reproduction, Site, kind_of
+from npufit.device.fault import FailingKind, OperatorKind, Reproduction, Site, kind_of
 from npufit.device.session import Session
 from npufit.graph import Graph, Op
 from npufit.rewrites.registry import Role, all_rewrites
@@ -28,7 +28,7 @@ class RewriteChoice:
 class FaultGroup:
     """The sites of one kind that go wrong in one way. Alternatives are tested on the first."""
 
-    kind: ReportedKind
+    kind: FailingKind
     message: str
     sites: list[Site]
     reproduction: Reproduction | None = None

@@ -12,7 +12,7 @@ from typing import Literal, get_args
 from msgspec import Struct
 
 from npufit.confirmation.findings import toolchain_label
-from npufit.device.fault import Fault, ReportedKind, Reproduction, kind_of_failure
+from npufit.device.fault import FailingKind, Fault, Reproduction, kind_of_failure
 from npufit.device.session import Session
 from npufit.errors import InputError
 from npufit.learning import Example, learn, rules_of
@@ -34,7 +34,7 @@ _LOUD_NOISE = (
 
 
 class FaultReport(Struct, kw_only=True):
-    kind: ReportedKind
+    kind: FailingKind
     status: Literal["cured", "remains"]
     ops: list[str]  # of one site; empty when the fault could not be located
     nodes: list[str]  # of all its sites
@@ -81,7 +81,7 @@ def _ungrouped_faults(repairer: Repairer, best: Attempt) -> Iterator[Fault]:
         )
 
 
-def _write(root: Path, kind: ReportedKind, shown: Reproduction, toolchain: Toolchain, target: Target) -> Path:
+def _write(root: Path, kind: FailingKind, shown: Reproduction, toolchain: Toolchain, target: Target) -> Path:
     """Writes a reproducer's folder, named after its content, so that it replaces only an untouched copy of itself."""
     piece, outcome = shown.piece, shown.outcome
     words = [*(op.type for op in itertools.islice(piece.graph.ops(), 3)), kind, piece.digest[:6]]
@@ -130,7 +130,7 @@ def learned_rules(repairer: Repairer, best: Attempt) -> list[Rule]:
     source = f"npufit fix --run with {toolchain_label(best.measured.result.toolchain)}"
     seen_on = None if platform == "runner" else platform
     rules: dict[str, Rule] = {}
-    for kind in get_args(ReportedKind):
+    for kind in get_args(FailingKind):
         sites = [(group, site) for group in groups if group.kind == kind for site in group.sites]
         failing = {Example(*ops_at(repairer.graph, site)): (group, site) for group, site in sites}
         healthy = _healthy_examples(best.measured, {link.op for example in failing for link in example.links})
