@@ -29,7 +29,7 @@ from npufit.numerics.samples import random_inputs
 from npufit.prediction.check import check
 from npufit.prediction.result import CheckResult
 from npufit.rules.target import Target, resolve
-from npufit.toolchain.seam import Toolchain
+from npufit.toolchain.interface import Toolchain
 from npufit.toolchain.selection import open_toolchain
 
 _REASONS_SHOWN = 3

@@ -23,7 +23,7 @@ from npufit.graph import load, save, to_proto
 from npufit.numerics.samples import random_inputs
 from npufit.reduction.checks import UserCheck
 from npufit.reduction.proof import PROOF_CALLS
-from npufit.toolchain.seam import Outcome
+from npufit.toolchain.interface import Outcome
 from tests.reduce.helpers import reduce
 
 # File, input shapes, and whether to quantise it to QDQ first.

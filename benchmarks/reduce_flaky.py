@@ -17,7 +17,7 @@ import onnx
 from npufit.errors import NpufitError
 from npufit.graph import load
 from npufit.reduction.checks import UserCheck
-from npufit.toolchain.seam import Outcome
+from npufit.toolchain.interface import Outcome
 from tests.reduce.helpers import reduce
 
 NO_SHRINK = {"shrink": False}

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from npufit.numerics.data.arrays import LazyArrays
     from npufit.rules.target import Target
     from npufit.toolchain.build import Reading
-    from npufit.toolchain.seam import Toolchain
+    from npufit.toolchain.interface import Toolchain
 
 GROUP = "npufit.vendors"  # of entry points, and the package of the built-in vendors
 T = TypeVar("T")

@@ -9,7 +9,7 @@ import pytest
 import npufit
 from npufit.graph import to_proto
 from npufit.toolchain import selection
-from npufit.toolchain.seam import Outcome
+from npufit.toolchain.interface import Outcome
 from tests.simulation.device import StandIn
 from tests.simulation.faults import at_nodes
 from tests.simulation.networks import net

@@ -7,7 +7,7 @@ from npufit.device.session import Session
 from npufit.graph.packing import Pack
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
-from npufit.toolchain.seam import Outcome
+from npufit.toolchain.interface import Outcome
 from tests.simulation.device import StandIn
 from tests.simulation.faults import Planted, fallback
 from tests.support import graph

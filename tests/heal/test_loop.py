@@ -13,7 +13,7 @@ from npufit.numerics.samples import random_inputs
 from npufit.prediction.check import check
 from npufit.rules.schema import Profile, Rule
 from npufit.rules.target import Target, resolve
-from npufit.toolchain.seam import Outcome
+from npufit.toolchain.interface import Outcome
 from tests.simulation.device import StandIn
 from tests.simulation.faults import (
     Planted,

@@ -10,7 +10,7 @@ from npufit.device.piece import Piece
 from npufit.graph import to_proto
 from npufit.numerics import reference
 from npufit.reduction.checks import UserCheck
-from npufit.toolchain.seam import Outcome, Toolchain
+from npufit.toolchain.interface import Outcome, Toolchain
 from tests import support
 
 

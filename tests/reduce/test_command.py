@@ -17,7 +17,7 @@ from npufit.reduction.bundle import write_bundle
 from npufit.reduction.proof import PROOF_CALLS
 from npufit.reduction.tester import STATE_FILE
 from npufit.rules.target import Target, resolve
-from npufit.toolchain.seam import Outcome
+from npufit.toolchain.interface import Outcome
 from tests.reduce.helpers import Device, Planted, has, kept, network, reduce, reduced, script
 from tests.support import SHARED, graph, model, needs_shared, run_cli
 

@@ -17,7 +17,7 @@ from npufit.reduction.matching import FaultMatcher
 from npufit.reduction.tester import FlakyError, SavedAnswers
 from npufit.reduction.tester import Tester as CandidateTester
 from npufit.rules.target import Target
-from npufit.toolchain.seam import Outcome
+from npufit.toolchain.interface import Outcome
 from tests.reduce.helpers import Device, has, kept, network, reduce, reduced
 from tests.support import graph
 

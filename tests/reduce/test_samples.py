@@ -6,7 +6,7 @@ import pytest
 from npufit.errors import InputError
 from npufit.numerics import reference
 from npufit.reduction.proof import PROOF_CALLS
-from npufit.toolchain.seam import OneBuildToolchain, Outcome, Toolchain
+from npufit.toolchain.interface import OneBuildToolchain, Outcome, Toolchain
 from tests.reduce.helpers import Device, Planted, kept, reduce
 from tests.support import graph
 

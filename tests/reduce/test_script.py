@@ -9,7 +9,7 @@ import pytest
 from npufit.numerics.samples import random_inputs
 from npufit.reduction.bundle import write_bundle
 from npufit.rules.target import Target, resolve
-from npufit.toolchain.seam import Outcome
+from npufit.toolchain.interface import Outcome
 from tests.reduce.helpers import Device, script
 from tests.support import graph
 from tests.toolchains.standins import Replay

@@ -13,7 +13,7 @@ from npufit.graph import load
 from npufit.numerics.data.arrays import read_npz
 from npufit.numerics.runs import arguments_of
 from npufit.numerics.samples import random_inputs
-from npufit.toolchain.seam import Outcome, Toolchain
+from npufit.toolchain.interface import Outcome, Toolchain
 from tests.simulation.faults import Planted, at_nodes
 from tests.simulation.number_formats import exact, number_format
 

@@ -18,13 +18,13 @@ from npufit.repair.alternatives import Rewriter
 from npufit.repair.measuring import Measurement, ModelTester
 from npufit.repair.repairer import Attempt, Repairer
 from npufit.repair.result import FaultReport, fault_reports, learned_rules, unconfirmed
-from npufit.report.heal import heal_document
+from npufit.report.repair import heal_document
 from npufit.rewrites.sample_values import SampleValues
 from npufit.rules.profiles import existing_profile, merge_profile
 from npufit.rules.target import Target
 from npufit.search.equivalence import UNCHANGED, EquivalenceCheck
 from npufit.search.options import SearchOptions
-from npufit.toolchain.seam import Toolchain
+from npufit.toolchain.interface import Toolchain
 
 DEFAULT_MAX_CALLS = 30
 _SUREST_FIRST = ("identical", "rounding", "amplified", "local-only", "noise")

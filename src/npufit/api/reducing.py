@@ -29,7 +29,7 @@ from npufit.reduction.steps import Reduction
 from npufit.reduction.tester import STATE_FILE, SavedAnswers, Tester
 from npufit.report.reduce import reduce_document
 from npufit.rules.target import Target
-from npufit.toolchain.seam import Toolchain
+from npufit.toolchain.interface import Toolchain
 
 _MOST_NAMED = 5
 

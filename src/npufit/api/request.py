@@ -17,7 +17,7 @@ from npufit.graph import Array, Graph, ModelSource, load
 from npufit.graph.saving import WRITER, is_marked, mark
 from npufit.rules.schema import Precision
 from npufit.rules.target import Target, resolve
-from npufit.toolchain.seam import DEFAULT_TIME_LIMIT, Toolchain
+from npufit.toolchain.interface import DEFAULT_TIME_LIMIT, Toolchain
 
 if TYPE_CHECKING:
     from npufit.device.session import Session

@@ -13,7 +13,7 @@ from npufit.numerics.data.arrays import is_typed, read_array, read_bytes, read_n
 from npufit.numerics.data.inputs import split_name
 from npufit.numerics.data.names import Names
 from npufit.numerics.data.paths import matching_paths, visible
-from npufit.numerics.grids import in_real_numbers, stated_grid
+from npufit.numerics.grids import in_real_numbers, stated_params
 from npufit.numerics.measures import relative_error
 from npufit.plugins import SavedRun, answers
 
@@ -123,7 +123,7 @@ def _samples(graph: Graph, name: str, parts: list[StoredArray], expected: Array,
 
 
 def _raw_type(graph: Graph, name: str, data: Array, expected: Array) -> np.dtype[np.generic] | None:
-    quant = stated_grid(graph, name)
+    quant = stated_params(graph, name)
     wanted = in_real_numbers(expected, quant)
 
     def readings() -> Iterator[tuple[float, np.dtype[np.generic]]]:

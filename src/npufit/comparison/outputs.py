@@ -13,7 +13,7 @@ from npufit.errors import InputError
 from npufit.graph import Array, Graph
 from npufit.numerics.alignment import align, arrangements
 from npufit.numerics.data.inputs import read_inputs
-from npufit.numerics.grids import in_real_numbers, stated_grid
+from npufit.numerics.grids import in_real_numbers, stated_params
 from npufit.numerics.measures import relative_error
 from npufit.numerics.noise import OutputJudge
 from npufit.numerics.reference import Feeds
@@ -87,7 +87,7 @@ def _host_outputs(graph: Graph, run: SavedRun, ours: list[Feeds], found: Examina
     """The references for the metrics: the vendor's own run of the model, so that they equal the vendor's."""
     theirs = [dict(sample) for sample in ours]
     for name, arrays in zip(graph.outputs, run.host_outputs):
-        quant = stated_grid(graph, name)
+        quant = stated_params(graph, name)
         for sample, array in zip(theirs, arrays):
             expected = in_real_numbers(sample[name], quant)
             aligned = align(array, expected, quant)

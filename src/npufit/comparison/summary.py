@@ -11,7 +11,7 @@ from msgspec import Struct
 from npufit.device.examination import Culprit, Examination, Layer
 from npufit.graph import Array, Graph
 from npufit.numerics.alignment import align
-from npufit.numerics.grids import in_real_numbers, stated_grid
+from npufit.numerics.grids import in_real_numbers, stated_params
 from npufit.numerics.metrics import Metrics, metrics
 from npufit.numerics.usability import OutputTally, Usability
 from npufit.prediction.findings import Explainer
@@ -60,7 +60,7 @@ def output_metrics(
 ) -> list[Output]:
     outputs = []
     for name in samples[0]:
-        grid = stated_grid(graph, name)
+        grid = stated_params(graph, name)
         pairs: list[tuple[Array, Array]] = []
         for reference, sample in zip(references, samples):
             expected = in_real_numbers(np.asarray(reference[name]), grid)

@@ -14,7 +14,7 @@ from npufit.errors import InputError
 from npufit.graph import Array, Graph
 from npufit.numerics.alignment import arrangements
 from npufit.numerics.data.arrays import LazyArrays
-from npufit.numerics.grids import stated_grid
+from npufit.numerics.grids import stated_params
 from npufit.numerics.measures import is_real
 from npufit.numerics.reference import Feeds
 from npufit.plugins import answers
@@ -83,7 +83,7 @@ def _traced_sample(
 
 
 def _as_input(graph: Graph, name: str, raw: Array) -> Array | None:
-    shape, dtype, quant = graph.type(name).shape, graph.type(name).dtype, stated_grid(graph, name)
+    shape, dtype, quant = graph.type(name).shape, graph.type(name).dtype, stated_params(graph, name)
     arranged = next(arrangements(raw, raw.shape if shape is None else shape), None)
     if arranged is None or dtype is None or raw.dtype.kind not in "biuf":
         return None

@@ -16,7 +16,7 @@ from npufit.prediction.result import CheckResult, all_findings
 from npufit.rules.schema import Placement
 from npufit.rules.target import Target
 from npufit.text import table_rows
-from npufit.toolchain.seam import Outcome, Platform
+from npufit.toolchain.interface import Outcome, Platform
 
 Shapes = Mapping[str, Sequence[int]]
 MANIFEST = "MANIFEST.tsv"

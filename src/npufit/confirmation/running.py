@@ -13,16 +13,17 @@ from npufit.device.session import Session
 from npufit.errors import first_line
 from npufit.graph import Graph
 from npufit.graph.runtime import RunError
-from npufit.numerics.noise import OutputJudge, OutputVerdict, Precision, worst_of
+from npufit.numerics.noise import OutputJudge, OutputVerdict, worst_of
 from npufit.numerics.noise.outputs import sample_limit_notes
 from npufit.numerics.reference import Feeds
 from npufit.numerics.samples import random_inputs
 from npufit.prediction.check import check
 from npufit.prediction.result import CheckResult, ToolchainFinding
+from npufit.rules.schema import Precision
 from npufit.rules.target import Target
 from npufit.toolchain.build import BuildReport, Located, Placed, ReadOutcome, node_called
+from npufit.toolchain.interface import Outcome
 from npufit.toolchain.messages import known_messages
-from npufit.toolchain.seam import Outcome
 
 _FAILURES = {
     "refused": "The toolchain refuses the model.",

@@ -19,7 +19,7 @@ from npufit.files import atomic_write
 from npufit.graph import Graph
 from npufit.graph.fingerprint import graph_digest
 from npufit.numerics.data.arrays import read_npz, write_npz
-from npufit.toolchain.seam import Outcome
+from npufit.toolchain.interface import Outcome
 
 FORMAT = 1
 _OWN_FILE = re.compile(r"([0-9a-f]{64})\.(json|outputs\.npz|layers\.npz)")

@@ -19,10 +19,11 @@ from npufit.graph.runtime import RunError
 from npufit.numerics.alignment import Layout
 from npufit.numerics.diagnosis import Diagnosis, HeatMaps, heat_maps
 from npufit.numerics.layers import LayerJudge, LayerStatus, LayerVerdict
-from npufit.numerics.noise import Precision, coarsest
+from npufit.numerics.noise import coarsest
 from npufit.numerics.runs import Run
 from npufit.numerics.scales import Scales
 from npufit.prediction.result import Finding
+from npufit.rules.schema import Precision
 
 MOST_PICTURED = 24
 LONGEST_FUSION = 12  # operators; no compiler fuses more into one layer

@@ -8,7 +8,7 @@ from npufit.device.piece import Piece
 from npufit.graph import Op
 from npufit.graph.fingerprint import operands_key
 from npufit.learning import Example
-from npufit.toolchain.seam import Outcome
+from npufit.toolchain.interface import Outcome
 
 FaultKind = Literal["wrong-result", "crash", "hang", "fallback"]
 FailingKind = Literal["wrong-result", "crash", "fallback"]  # in findings and rules, where a hang is a crash

@@ -17,7 +17,7 @@ from npufit.graph import Array, Graph
 from npufit.graph.runtime import RunError
 from npufit.numerics.alignment import align, error_of
 from npufit.numerics.data.preparation import channel_axis
-from npufit.numerics.grids import in_real_numbers, stated_grid
+from npufit.numerics.grids import in_real_numbers, stated_params
 from npufit.numerics.layers import LayerVerdict
 from npufit.numerics.measures import is_real, peak, relative_error, rms
 from npufit.numerics.reference import Feeds
@@ -153,7 +153,7 @@ def _expected(verdict: LayerVerdict) -> Array | None:
 
 def check_input(graph: Graph, name: str, feeds: Feeds, traced: Array) -> InputCheck:
     """Compares the trace of an input with the values that the user has given for it."""
-    grid = stated_grid(graph, name)
+    grid = stated_params(graph, name)
     if traced.dtype == feeds[name].dtype and np.array_equal(traced, feeds[name], equal_nan=is_real(traced)):
         return InputCheck(feeds[name], None)
 
@@ -239,7 +239,7 @@ def _other_layouts(given: Array, axis: int | None) -> Iterator[tuple[str, Array]
 
 
 def _as_fed(graph: Graph, name: str, values: Array, like: Array) -> Array:
-    grid = stated_grid(graph, name)
+    grid = stated_params(graph, name)
     return grid.quantize(values) if grid and not is_real(like) else values.astype(like.dtype)
 
 

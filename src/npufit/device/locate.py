@@ -29,11 +29,12 @@ from npufit.device.windows import WindowSearch, is_large
 from npufit.errors import InputError, ToolchainError
 from npufit.graph import Array, Graph, cut
 from npufit.graph.cutting import ancestors
-from npufit.numerics.noise import OutputJudge, Precision, coarsest, is_above
+from npufit.numerics.noise import OutputJudge, coarsest, is_above
 from npufit.numerics.parts import worst_part_error
 from npufit.numerics.reference import Feeds
 from npufit.numerics.tolerances import CLEARLY_MORE, FAR_MORE
-from npufit.toolchain.seam import Outcome
+from npufit.rules.schema import Precision
+from npufit.toolchain.interface import Outcome
 
 _BLIND_CALLS = 4  # of a bisection, on long runs that pass: their noise can cover a fault
 

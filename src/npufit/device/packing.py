@@ -8,7 +8,7 @@ from typing import TypeVar
 from npufit.device.piece import Piece
 from npufit.device.session import Session, element_count
 from npufit.graph.packing import Pack
-from npufit.toolchain.seam import Outcome
+from npufit.toolchain.interface import Outcome
 
 PieceT = TypeVar("PieceT", bound=Piece)
 

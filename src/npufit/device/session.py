@@ -10,7 +10,7 @@ from npufit.device.answers import AnswerFolder, TimedOutcome
 from npufit.device.piece import Piece
 from npufit.errors import ToolchainError
 from npufit.graph import Array, Graph, Node, TensorType
-from npufit.toolchain.seam import Outcome, Toolchain
+from npufit.toolchain.interface import Outcome, Toolchain
 
 Sample = Mapping[str, Array] | None  # None asks for the build alone
 Progress = Callable[[str, int, int], None]  # is told the task, and how many of how many steps are done

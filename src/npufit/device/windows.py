@@ -19,7 +19,7 @@ from npufit.errors import InputError
 from npufit.graph import Graph, Op
 from npufit.graph.fingerprint import sizes_key
 from npufit.graph.op_types import WEIGHTED
-from npufit.toolchain.seam import Outcome
+from npufit.toolchain.interface import Outcome
 
 _MOST_PACKS = 7  # for one question
 

@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from npufit.graph import Array, Graph, QuantParams
-from npufit.numerics.grids import in_real_numbers, stated_grid
+from npufit.numerics.grids import in_real_numbers, stated_params
 from npufit.numerics.measures import is_real, likeness, peak, relative_error, rms, sample
 from npufit.numerics.scales import Scales
 
@@ -61,7 +61,7 @@ def align(
 
 def error_of(graph: Graph, name: str, reference: Array, raw: Array) -> float:
     """The relative error of a device's array for the tensor `name`; infinite when it does not fit."""
-    grid = stated_grid(graph, name)
+    grid = stated_params(graph, name)
     expected = in_real_numbers(np.asarray(reference), grid)
     aligned = align(raw, expected, grid)
     return math.inf if aligned is None else relative_error(expected, aligned.values)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from npufit.graph import Array, Graph
-from npufit.numerics.loss import grid_step
+from npufit.numerics.loss import output_step
 from npufit.numerics.measures import peak, rms, sample
 from npufit.numerics.parts import parts_of
 from npufit.numerics.tolerances import (
@@ -109,7 +109,7 @@ def step_of(graph: Graph, name: str) -> float:
     """Of the grid that a tensor lies on, as real values or as codes. 0 when it has none."""
     producer = graph.producers.get(name)
     is_codes = producer and (producer.op == "QuantizeLinear" or graph.op(producer).form)
-    return 1.0 if is_codes and graph.type(name).dtype != np.float32 else grid_step(graph, name) or 0.0
+    return 1.0 if is_codes and graph.type(name).dtype != np.float32 else output_step(graph, name) or 0.0
 
 
 def typical_size(values: Array) -> float:

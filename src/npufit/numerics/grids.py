@@ -13,7 +13,7 @@ ENOUGH_LEVELS = 8  # different values, to show a grid
 _MOST_CODES = 70_000
 
 
-def stated_grid(graph: Graph, name: str) -> QuantParams | None:
+def stated_params(graph: Graph, name: str) -> QuantParams | None:
     """The grid of the codes that `name` holds, that it was made from, or that it is put on at once."""
     producer, readers = graph.producers.get(name), graph.consumers(name)
     quant = None
@@ -26,7 +26,7 @@ def stated_grid(graph: Graph, name: str) -> QuantParams | None:
     elif producer and producer.op in MOVES and graph.type(name).dtype in ("int8", "uint8"):
         while (earlier := graph.producers.get(producer.inputs[0])) and earlier.op in MOVES:
             producer = earlier
-        quant = stated_grid(graph, producer.inputs[0])
+        quant = stated_params(graph, producer.inputs[0])
         quant = quant if quant and quant.axis is None else None
     return quant if quant and quant.dtype.kind in "iu" and not quant.block_size and quant.step > 0 else None
 

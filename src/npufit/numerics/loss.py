@@ -9,7 +9,7 @@ from msgspec import Struct
 from npufit.graph import Array, Graph
 from npufit.graph.operators import is_qdq_node
 from npufit.graph.quantization import quant_of
-from npufit.numerics.grids import in_real_numbers, stated_grid
+from npufit.numerics.grids import in_real_numbers, stated_params
 from npufit.numerics.reference import Feeds, Reference
 from npufit.numerics.usability import OutputTally, Usability
 
@@ -85,13 +85,13 @@ def measure_loss(original: Graph, changed: Graph, samples: Sequence[Feeds]) -> l
         expected, actual = run_original(feeds), run_changed(feeds)
         for name, tally in tallies.items():
             tally.add(expected[name], actual[name])
-            wanted = in_real_numbers(np.asarray(expected[name]), stated_grid(original, name))
-            got = in_real_numbers(np.asarray(actual[name]), stated_grid(original, name))
+            wanted = in_real_numbers(np.asarray(expected[name]), stated_params(original, name))
+            got = in_real_numbers(np.asarray(actual[name]), stated_params(original, name))
             graded[name].add(feeds, wanted, got if got.shape == wanted.shape else None)
-    return [tally.loss(name, grid_step(changed, name), graded[name].on_average()) for name, tally in tallies.items()]
+    return [tally.loss(name, output_step(changed, name), graded[name].on_average()) for name, tally in tallies.items()]
 
 
-def grid_step(graph: Graph, output: str) -> float | None:
+def output_step(graph: Graph, output: str) -> float | None:
     """The step of a float tensor that comes straight from a DQ node."""
     last = graph.producers.get(output)
     return quant_of(graph, last).step if last and last.op == "DequantizeLinear" and is_qdq_node(graph, last) else None

@@ -13,7 +13,7 @@ from npufit.numerics.measures import MASK_VALUE, is_real, peak, relative_error
 from npufit.numerics.tolerances import FEWEST_IN_PART, NUMERICAL_ZERO, PART_SCALE_GAP
 
 # In the first two, a value near zero means "no", however far off it is as a share of itself.
-Kind = Literal["probability", "rectified", "plain"]
+PartKind = Literal["probability", "rectified", "plain"]
 
 _PROBABILITIES = frozenset({"Sigmoid", "HardSigmoid", "Softmax"})
 _RECTIFIERS = frozenset({"Relu", "Clip", "LeakyRelu", "PRelu", "HardSwish", "Gelu", "Mish", "Swish", "Softplus"})
@@ -24,7 +24,7 @@ _LONGEST_LOOK_BACK = 16  # operators
 @dataclass(frozen=True)
 class Part:
     name: str  # for a message; empty for the whole tensor
-    kind: Kind
+    kind: PartKind
     mask: Array | None = None  # where it lies; None for the whole tensor
 
     def of(self, values: Array) -> Array:
@@ -97,13 +97,13 @@ def _source_name(tensor: Tensor) -> str:
     return f"{tensor.producer.type} {tensor.producer.name}" if tensor.producer else repr(tensor.root)
 
 
-def kind_of(tensor: Tensor, largest: float) -> Kind:
+def kind_of(tensor: Tensor, largest: float) -> PartKind:
     """What its values are, by the operators that computed them and by the `largest` of them."""
     kind = _likely_kind(tensor, _LONGEST_LOOK_BACK, {})
     return "plain" if kind == "probability" and largest > 1 else kind
 
 
-def _likely_kind(tensor: Tensor, depth: int, joined: dict[Op, set[Kind]]) -> Kind:
+def _likely_kind(tensor: Tensor, depth: int, joined: dict[Op, set[PartKind]]) -> PartKind:
     """`joined` holds the kinds that meet in each Mul and Concat, so that none is walked twice."""
     op = tensor.producer if depth > 0 else None
     if op is None or (op.type == "TopK" and tensor.type.dtype == np.int64):
@@ -122,7 +122,7 @@ def _likely_kind(tensor: Tensor, depth: int, joined: dict[Op, set[Kind]]) -> Kin
     return "probability" if activation in _PROBABILITIES else "rectified" if activation in _RECTIFIERS else "plain"
 
 
-def _parts_by_scale(sizes: Array, kind: Kind) -> list[Part]:
+def _parts_by_scale(sizes: Array, kind: PartKind) -> list[Part]:
     """Along the first axis whose slices fall into groups of far different scale."""
     for axis, length in enumerate(sizes.shape):
         if kind == "plain" and 1 < length <= sizes.size // FEWEST_IN_PART:

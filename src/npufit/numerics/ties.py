@@ -6,7 +6,7 @@ import numpy as np
 
 from npufit.graph import Array, Graph, Node, Tensor
 from npufit.graph.runtime import RunError
-from npufit.numerics.grids import in_real_numbers, stated_grid
+from npufit.numerics.grids import in_real_numbers, stated_params
 from npufit.numerics.measures import is_real
 from npufit.numerics.parts import kind_of
 from npufit.numerics.runs import Arguments, execute, jumps, run_to
@@ -30,7 +30,7 @@ def nearest_by_ties(graph: Graph, name: str, feeds: Mapping[str, Array], expecte
             return execute(graph, node, arguments)
 
         try:
-            other = in_real_numbers(np.asarray(run.replay(step)), stated_grid(graph, name))
+            other = in_real_numbers(np.asarray(run.replay(step)), stated_params(graph, name))
         except RunError:
             continue
         if other.shape == expected.shape:

@@ -4,9 +4,8 @@ An error is the norm of a difference over the norm of the reference, unless it s
 """
 
 from dataclasses import dataclass
-from typing import Literal
 
-Precision = Literal["float32", "float16", "int16", "int8"]
+from npufit.rules.schema import Precision
 
 # Is the output usable? These hold whatever the precision, for each part of an output by itself.
 

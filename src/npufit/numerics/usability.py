@@ -11,20 +11,20 @@ import numpy as np
 from msgspec import Struct
 
 from npufit.graph import Array, Graph
-from npufit.numerics.grids import found_step, stated_grid
+from npufit.numerics.grids import found_step, stated_params
 from npufit.numerics.measures import MASK_VALUE, is_flat, is_real, peak, relative_error, rms
 from npufit.numerics.parts import Part, parts_of
 from npufit.numerics.ties import nearest_by_ties
 from npufit.numerics.tolerances import CLOSE_ERROR, NEGLIGIBLE_PROBABILITY, NEGLIGIBLE_STEPS, RUINED_ERROR
 
-Grade = Literal["close", "noisy", "uncompared", "ruined"]
+UsabilityGrade = Literal["close", "noisy", "uncompared", "ruined"]
 
 ALL_NAN = "the reference is NaN everywhere"
 OTHER_SIZE = "its size depends on the data, and differs from the reference's"
 
 
 class Usability(Struct, frozen=True):
-    grade: Grade
+    grade: UsabilityGrade
     error: float = 0.0  # of its worst part on its worst sample
     remark: str = ""  # completes "The output ...", unless it is close
     sample: int = 0  # the worst, counted from 0
@@ -34,7 +34,7 @@ class Usability(Struct, frozen=True):
         return None if self.grade == "uncompared" else self.grade != "ruined"
 
 
-def grade_of(error: float) -> Grade:
+def grade_of(error: float) -> UsabilityGrade:
     return "close" if error <= CLOSE_ERROR else "noisy" if error < RUINED_ERROR else "ruined"
 
 
@@ -59,7 +59,7 @@ class OutputTally:
     """Grades one output of `graph` over any number of samples, and keeps none of their arrays."""
 
     def __init__(self, graph: Graph, name: str) -> None:
-        self._graph, self._name, self._grid = graph, name, stated_grid(graph, name)
+        self._graph, self._name, self._grid = graph, name, stated_params(graph, name)
         self._gaps: list[_Gap] = []
         self._skipped: dict[int, str] = {}
         self._samples = 0

@@ -23,9 +23,9 @@ from npufit.probing.model_cases import on_worst_samples
 from npufit.probing.result import CaseVerdict
 from npufit.probing.verdicts import allow_for_loud_noise, classify, settle_precision
 from npufit.rules.target import Target
+from npufit.toolchain.interface import Outcome
 from npufit.toolchain.journal import FORMAT, Versioned, read_versioned, write_versioned
 from npufit.toolchain.runner import match_outputs, read_placement
-from npufit.toolchain.seam import Outcome
 
 MANIFEST = "suite.json"
 _PARTS_OF_A_FAILURE = 8

@@ -27,7 +27,7 @@ from npufit.numerics.tolerances import (
 from npufit.probing.case import Case
 from npufit.probing.result import CaseStatus, CaseVerdict
 from npufit.rules.schema import Placement, Precision
-from npufit.toolchain.seam import Outcome
+from npufit.toolchain.interface import Outcome
 
 _FEW_VALUES = 4
 _HIGHEST_SCORE = 1000.0

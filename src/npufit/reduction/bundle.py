@@ -23,7 +23,7 @@ from npufit.graph import Array, Graph
 from npufit.graph.operators import is_qdq_node
 from npufit.numerics.data.arrays import write_npz
 from npufit.numerics.diagnosis import heat_maps
-from npufit.numerics.grids import stated_grid
+from npufit.numerics.grids import stated_params
 from npufit.numerics.measures import peak
 from npufit.numerics.noise import OutputVerdict
 from npufit.numerics.reference import Feeds
@@ -37,8 +37,8 @@ from npufit.reduction.reproducer import FORMAT, KeptNode, Original, Reproducer, 
 from npufit.reduction.secrets import originals
 from npufit.reduction.tester import STATE_FILE
 from npufit.rules.target import Target
+from npufit.toolchain.interface import Outcome, Toolchain
 from npufit.toolchain.process import interruptions_held
-from npufit.toolchain.seam import Outcome, Toolchain
 
 _UNMEASURED_SHARE = 0.05  # of an output's peak: the script's tolerance when no device output was seen
 _GAP = 12  # pixels between the pictures
@@ -157,7 +157,7 @@ def _tolerances(candidate: Piece, verdicts: Mapping[str, OutputVerdict]) -> dict
     for name, expected in (candidate.expected or {}).items():
         if not is_plain_array(expected) or not expected.size:
             continue
-        quant, verdict = stated_grid(candidate.graph, name), verdicts.get(name)
+        quant, verdict = stated_params(candidate.graph, name), verdicts.get(name)
         is_real = expected.dtype.kind == "f"
         tolerance = _UNMEASURED_SHARE * peak(expected) if is_real else 2.0 if quant else 0.0
         if verdict and verdict.seen and verdict.assessment and is_real:

@@ -8,8 +8,8 @@ from npufit.device.piece import Piece, plain_arrays
 from npufit.errors import InputError
 from npufit.graph import Array, Graph, save
 from npufit.numerics.data.arrays import write_npz
+from npufit.toolchain.interface import Outcome, Toolchain
 from npufit.toolchain.process import CommandTemplate, run_process
-from npufit.toolchain.seam import Outcome, Toolchain
 
 Presence = Literal["shows", "gone", "other"]  # of the fault; "other" is a failure of another kind
 _OUTCOMES_OF_PERSON = {"shows": Outcome("crash"), "gone": Outcome("ok"), "other": Outcome("refused")}

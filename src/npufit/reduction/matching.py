@@ -15,14 +15,15 @@ from npufit.device.piece import Piece
 from npufit.errors import InputError, ToolchainError
 from npufit.graph import Array
 from npufit.numerics.diagnosis import Diagnosis, diagnose
-from npufit.numerics.noise import OutputVerdict, Precision, judge_outputs
+from npufit.numerics.noise import OutputVerdict, judge_outputs
 from npufit.reduction.checks import Presence, UserCheck
 from npufit.reduction.messages import ModelWords
+from npufit.rules.schema import Precision
 from npufit.rules.target import Target
-from npufit.toolchain.seam import Outcome, Toolchain
+from npufit.toolchain.interface import Outcome, Toolchain
 from npufit.toolchain.text import lines_of, telling_line
 
-ReportedKind = Literal["check", FaultKind]  # "check" is whatever the user's command or a person calls a failure
+ReducedKind = Literal["check", FaultKind]  # "check" is whatever the user's command or a person calls a failure
 _CANNOT_RUN = (126, 127)  # a shell's statuses for a program that is missing or not executable
 # These diagnoses say little, and change with the size of the tensor.
 _VAGUE_PATTERNS = ("mismatch", "scattered", "input-independent", "region-wrong")
@@ -32,7 +33,7 @@ class CheckAnswer(Struct, frozen=True, omit_defaults=True):
     """What is concluded from an outcome. It is saved for resuming, and so holds no values."""
 
     verdict: Presence
-    kind: ReportedKind = "check"
+    kind: ReducedKind = "check"
     ending: str = ""  # "exit status 1", "signal 11"
     message: str = ""  # one line, without local paths
     pattern: str = ""  # how a wrong result is wrong
@@ -70,7 +71,7 @@ class FaultMatcher:
         self.use(cutter)
 
     @property
-    def kind(self) -> ReportedKind | None:
+    def kind(self) -> ReducedKind | None:
         """The kind of fault that is looked for. None while any will do."""
         return self.first.kind if self.first else self._asked_kind
 
@@ -104,7 +105,7 @@ class FaultMatcher:
     def _judge_failure(self, piece: Piece, outcome: Outcome) -> CheckAnswer:
         """A failure is the same fault when it ends the same way and says the same thing."""
         first, numbers = self.first, self._cutter.numbers
-        kind: ReportedKind = kind_of_failure(outcome)
+        kind: ReducedKind = kind_of_failure(outcome)
         if self.is_user_check and outcome.status == "refused":
             return CheckAnswer("other")
         if self.is_user_check and kind == "crash":

@@ -21,12 +21,12 @@ from npufit.numerics.reference import Feeds
 from npufit.prediction.judge import Judge
 from npufit.prediction.prediction import is_judged
 from npufit.reduction.checks import CheckCommand, Person
-from npufit.reduction.matching import CheckAnswer, ReportedKind
+from npufit.reduction.matching import CheckAnswer, ReducedKind
 from npufit.reduction.proof import NothingToResumeError
 from npufit.reduction.synthetic import with_synthetic
 from npufit.reduction.tester import FLAKY_TRIES, FlakyError, Tester
 from npufit.rules.target import Target
-from npufit.toolchain.seam import OneBuildToolchain
+from npufit.toolchain.interface import OneBuildToolchain
 
 _GROUPS_TRIED_ALONE = 2
 _MOST_DOUBTED = 4  # in a larger result, asking about each operator again costs too much
@@ -141,7 +141,7 @@ class OperatorSearch:
         return " and ".join(f"{node.op} {node.name}" for node in map(self.cutter.operators.__getitem__, operators))
 
 
-def _flagged(cutter: Cutter, target: Target, kind: ReportedKind) -> list[_Flagged]:
+def _flagged(cutter: Cutter, target: Target, kind: ReducedKind) -> list[_Flagged]:
     """What the target's rules flag: one occurrence of each rule, then their second ones; observed defects first."""
     if not target.rules:
         return []

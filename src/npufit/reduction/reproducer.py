@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from npufit.reduction.matching import ReportedKind
+from npufit.reduction.matching import ReducedKind
 from npufit.reduction.secrets import ValueRole
 from npufit.rules.schema import Precision
 
@@ -46,7 +46,7 @@ class Reproducer(Struct, kw_only=True):
     times_tried: int = 1
     complete: bool = True  # False when --max-calls ended the work early
     notes: list[str] = []
-    fault: ReportedKind
+    fault: ReducedKind
     message: str
     setup: Setup
     operators: list[KeptNode]

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from npufit.device.piece import Piece
 from npufit.device.session import Session
 from npufit.reduction.checks import UserCheck
-from npufit.reduction.matching import CheckAnswer, FaultMatcher, ReportedKind, TriedPiece
+from npufit.reduction.matching import CheckAnswer, FaultMatcher, ReducedKind, TriedPiece
 from npufit.reduction.messages import with_names_replaced
 from npufit.toolchain.journal import FORMAT, RunState, StateFile
 
@@ -96,7 +96,7 @@ class Tester:
         return self.matcher.first
 
     @property
-    def kind(self) -> ReportedKind:
+    def kind(self) -> ReducedKind:
         return self.first.kind
 
     @property

@@ -12,13 +12,13 @@ from npufit.device.piece import Piece, is_plain_array
 from npufit.files import read_text
 from npufit.graph import Graph
 from npufit.graph.op_types import QDQ
-from npufit.numerics.grids import stated_grid
+from npufit.numerics.grids import stated_params
 from npufit.plugins import vendors
 from npufit.reduction.reproducer import Reproducer, Setup
 from npufit.rules.catalog import read_toml
 from npufit.rules.target import Target
+from npufit.toolchain.interface import DEFAULT_TIME_LIMIT
 from npufit.toolchain.process import COMMAND_PIECE
-from npufit.toolchain.seam import DEFAULT_TIME_LIMIT
 
 _BITS = {"float32": 32, "int16": 16}
 _TEMPLATES = Path(__file__).with_name("templates")
@@ -58,7 +58,7 @@ def script(vendor: VendorTemplate, candidate: Piece, result: Reproducer, toleran
     """Names from the model reach it only inside one JSON string."""
     graph, outputs = candidate.graph, []
     for name in graph.outputs:
-        quant = stated_grid(graph, name)
+        quant = stated_params(graph, name)
         dtype = graph.type(name).dtype
         # A device may hand back the integer values of an output that the model dequantises.
         is_quantized = (

@@ -13,7 +13,7 @@ from npufit.graph.fingerprint import sizes_key
 from npufit.numerics.reference import Feeds
 from npufit.reduction.synthetic import with_synthetic
 from npufit.repair.faults import ops_at, passed_kinds
-from npufit.toolchain.seam import Outcome
+from npufit.toolchain.interface import Outcome
 
 _MOST_TOGETHER = 8  # a crash that needs more operators is about the model's size, which no rewrite of one cures
 

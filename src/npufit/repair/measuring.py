@@ -15,14 +15,15 @@ from npufit.device.locate import Locator, faults_of, run_exposed, wrong_windows
 from npufit.device.session import Session
 from npufit.graph import Array, Graph
 from npufit.numerics.grids import fits_half
-from npufit.numerics.noise import OutputVerdict, Precision, coarsest, is_above
+from npufit.numerics.noise import OutputVerdict, coarsest, is_above
 from npufit.numerics.parts import worst_part_error
 from npufit.numerics.reference import Feeds
 from npufit.numerics.tolerances import CLEARLY_MORE, RUINED_ERROR
 from npufit.prediction.result import Finding
+from npufit.rules.schema import Precision
 from npufit.rules.target import Target
 from npufit.search.objective import Score
-from npufit.toolchain.seam import Outcome
+from npufit.toolchain.interface import Outcome
 
 _CALLS_OF_A_PRECAUTION = 3
 _CHEAP_TO_EXPOSE = 2**21  # elements

@@ -24,7 +24,7 @@ from npufit.repair.repairer import Attempt, Repairer
 from npufit.repair.testing import CALLS_OF_A_MEASUREMENT
 from npufit.rules.schema import Rule
 from npufit.rules.target import Target
-from npufit.toolchain.seam import Toolchain
+from npufit.toolchain.interface import Toolchain
 
 _OF_OUTPUTS = ("toolchain-wrong-output", "toolchain-ruined-output")
 _LOUD_NOISE = (

@@ -12,13 +12,13 @@ from npufit.device.piece import Piece
 from npufit.numerics.noise import is_above, judge_outputs
 from npufit.numerics.reference import Feeds
 from npufit.numerics.tolerances import CLEARLY_MORE, FAR_MORE
-from npufit.numerics.usability import Grade, grade_of
+from npufit.numerics.usability import UsabilityGrade, grade_of
 from npufit.reduction.synthetic import with_synthetic
 from npufit.repair.alternatives import Alternative, Rewriter
 from npufit.repair.faults import FaultGroup, ops_at, passed_kinds, types_at
 from npufit.repair.measuring import ModelTester
 from npufit.rewrites.registry import Role
-from npufit.toolchain.seam import Outcome
+from npufit.toolchain.interface import Outcome
 
 CALLS_OF_A_MEASUREMENT = 2  # of the whole model; they are always kept back
 _MOST_CALLS = 7  # for one round of alternatives
@@ -35,7 +35,7 @@ class _PieceVerdict:
     on_cpu: frozenset[str] = frozenset()  # operator types
     is_wrong: bool = False
     error: float = 0.0  # of the worst output
-    grade: Grade = "close"  # of the worst output
+    grade: UsabilityGrade = "close"  # of the worst output
 
 
 @dataclass

@@ -14,7 +14,7 @@ from npufit.graph.features.ranges import NATURAL_RANGES, origin_of
 from npufit.graph.runtime import RunError
 from npufit.graph.work import operations
 from npufit.numerics.equivalence import Difference, difference, rounding, step_of, typical_size
-from npufit.numerics.loss import grid_step
+from npufit.numerics.loss import output_step
 from npufit.numerics.measures import is_real, peak, sample
 from npufit.numerics.reference import Feeds, Reference
 from npufit.numerics.samples import Pattern, random_inputs
@@ -231,7 +231,7 @@ class Verifier:
 
     def _lost_step(self, name: str) -> float:
         """Of a result that is no longer quantised."""
-        return 0.0 if grid_step(self.after, name) else grid_step(self.before, name) or 0.0
+        return 0.0 if output_step(self.after, name) else output_step(self.before, name) or 0.0
 
     def _sensitivity(self, name: str, trials: Sequence[Feeds], expected: Array) -> Array:
         """How far each value of the original moves when its inputs are rounded a little differently."""
@@ -278,7 +278,7 @@ def _concatenated(runs: list[tuple[Feeds, Feeds]], name: str) -> tuple[Array, Ar
 def _natural_step(graph: Graph, name: str) -> float | None:
     """Of a probability, which is not drowned just because it stays near zero."""
     producer = origin_of(Tensor(graph, name)).producer
-    return grid_step(graph, name) if producer and producer.type in NATURAL_RANGES else None
+    return output_step(graph, name) if producer and producer.type in NATURAL_RANGES else None
 
 
 def _noise_agreement(expected: Array, actual: Array, is_quantized: bool, step: float | None) -> Agreement:

@@ -11,7 +11,7 @@ from npufit.errors import InputError, first_line
 from npufit.graph import Graph
 from npufit.graph.runtime import RunError
 from npufit.numerics.equivalence import Difference, output_difference
-from npufit.numerics.grids import in_real_numbers, stated_grid
+from npufit.numerics.grids import in_real_numbers, stated_params
 from npufit.numerics.loss import measure_loss
 from npufit.numerics.reference import Feeds, Reference, is_random
 from npufit.numerics.samples import random_inputs
@@ -65,7 +65,7 @@ class EquivalenceCheck:
                     is_gradable &= found.largest < math.inf and not (found.beyond and isinstance(actual[name], list))
                     if found.beyond and is_gradable:
                         pair = (np.asarray(side[name]) for side in (expected, actual))
-                        tallies[name].add(feeds, *(in_real_numbers(one, stated_grid(graph, name)) for one in pair))
+                        tallies[name].add(feeds, *(in_real_numbers(one, stated_params(graph, name)) for one in pair))
         except _OriginalError as error:
             detail = f"The whole model could not be compared: {error}. {_LOCAL}"
             return ComparedOutputs(Equivalence("local-only", detail, compared=0.0))

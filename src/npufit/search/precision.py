@@ -19,19 +19,12 @@ from npufit.numerics.parts import parts_of
 from npufit.numerics.reference import Feeds
 from npufit.numerics.runs import FOLDED, arguments_of, execute
 from npufit.numerics.samples import random_inputs
-from npufit.numerics.tolerances import (
-    CLOSE_ERROR,
-    FEWEST_IN_PART,
-    MOVE_ERROR,
-    MOVE_FACTOR,
-    RANGE_MARGIN,
-    RUINED_ERROR,
-    Precision,
-)
+from npufit.numerics.tolerances import CLOSE_ERROR, FEWEST_IN_PART, MOVE_ERROR, MOVE_FACTOR, RANGE_MARGIN, RUINED_ERROR
 from npufit.prediction.judge import Judge, Verdict
 from npufit.rewrites.bounds import Bounds
 from npufit.rewrites.hostile import HostileInputs, Sampler, plausible_values
 from npufit.rewrites.reasons import Declined, Reason
+from npufit.rules.schema import Precision
 
 _BITS = {"int8": 8, "int16": 16}
 _PIXELS = 255

@@ -12,7 +12,7 @@ from msgspec import Struct
 from npufit.errors import InputError
 from npufit.graph import Graph, Node
 from npufit.rules.schema import Conditions, Evidence, Kind, Placement
-from npufit.toolchain.seam import Outcome, Platform
+from npufit.toolchain.interface import Outcome, Platform
 from npufit.toolchain.text import log_pattern
 
 # How a placement is known: the vendor's output says so of this node, or the node is the best fit for what it says.

@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 from npufit.errors import InputError, ToolchainError, first_line
-from npufit.toolchain.seam import Outcome
+from npufit.toolchain.interface import Outcome
 from npufit.toolchain.text import lines_of, telling_line
 
 _GRACE_SECONDS = 2  # for a program that was asked to end, such as `docker run`, to end what it started elsewhere

@@ -11,8 +11,8 @@ from typing import TypeVar
 from npufit.errors import InputError, ToolchainError
 from npufit.graph import Array, Graph
 from npufit.toolchain.build import Reading, ReadOutcome, UnusableLogError
+from npufit.toolchain.interface import OneBuildToolchain, Outcome
 from npufit.toolchain.process import Finished, run_process
-from npufit.toolchain.seam import OneBuildToolchain, Outcome
 
 Own = TypeVar("Own", bound=Reading)
 Samples = Sequence[Mapping[str, Array]]

@@ -14,8 +14,8 @@ from npufit.numerics.data.arrays import LazyArrays, lasting_npz_readers, write_n
 from npufit.numerics.data.names import Names
 from npufit.numerics.samples import random_inputs
 from npufit.rules.schema import Placement
+from npufit.toolchain.interface import Outcome, Toolchain
 from npufit.toolchain.process import CommandTemplate, run_process
-from npufit.toolchain.seam import Outcome, Toolchain
 
 T = TypeVar("T")  # an array, or what reads it
 _NUMBERED = re.compile(r"(arr|out|output)?_?\d*")  # a key that says no more than a position

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from npufit.errors import InputError
 from npufit.rules.target import Target
+from npufit.toolchain.interface import DEFAULT_TIME_LIMIT, Toolchain
 from npufit.toolchain.runner import Runner
-from npufit.toolchain.seam import DEFAULT_TIME_LIMIT, Toolchain
 
 
 def open_toolchain(

@@ -16,7 +16,7 @@ from npufit.numerics.data.names import Names
 from npufit.numerics.data.paths import exists, matching_paths
 from npufit.numerics.data.preparation import IMAGE_SUFFIXES, Preparation, read_image, split_settings
 from npufit.numerics.data.raw import doubt, looks_signed
-from npufit.numerics.grids import stated_grid
+from npufit.numerics.grids import stated_params
 from npufit.numerics.reference import Feeds
 from npufit.plugins import vendors
 
@@ -215,7 +215,7 @@ def _from_raw(graph: Graph, names: list[str], path: Path, preparation: Preparati
 
 def _require_evident_type(graph: Graph, name: str, frames: Array, preparation: Preparation, path: Path) -> None:
     """Refuse raw data whose type the user has not stated, if it may well be another."""
-    reason, own, quant = doubt(frames, len(frames)), graph.type(name).dtype, stated_grid(graph, name)
+    reason, own, quant = doubt(frames, len(frames)), graph.type(name).dtype, stated_params(graph, name)
     if frames.dtype != own:  # one byte for each value, taken for pixels
         if looks_signed(frames):
             reason = "they look like int8"
@@ -264,7 +264,7 @@ def _unstacked(array: Array, dims: tuple[int | None, ...] | None) -> Iterator[Ar
 
 
 def _typed(graph: Graph, name: str, array: Array, label: str) -> Array:
-    dtype, quant = graph.type(name).dtype, stated_grid(graph, name)
+    dtype, quant = graph.type(name).dtype, stated_params(graph, name)
     if dtype is None or dtype.kind not in "biuf":
         return array.copy()
     if quant and dtype.kind == "f" and array.dtype == quant.dtype == np.int8:
@@ -286,7 +286,7 @@ def _cast(name: str, array: Array, dtype: np.dtype[Any], label: str) -> Array:
 
 def _as_integers(graph: Graph, name: str, samples: list[Array]) -> list[Array]:
     """Floats for a quantised input are real values if any sample has a fraction, and else its integer values."""
-    dtype, quant = graph.type(name).dtype, stated_grid(graph, name)
+    dtype, quant = graph.type(name).dtype, stated_params(graph, name)
     if quant is None or dtype is None or dtype.kind not in "iu":
         return samples
     floats = [sample for sample in samples if sample.dtype.kind == "f"]

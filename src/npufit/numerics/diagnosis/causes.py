@@ -11,7 +11,7 @@ from npufit.graph.op_types import WEIGHTED
 from npufit.graph.runtime import RunError
 from npufit.numerics.diagnosis.symptoms import EXPLAINED, Diagnosis, describe
 from npufit.numerics.diagnosis.variants import Variant, variants
-from npufit.numerics.grids import in_real_numbers, stated_grid
+from npufit.numerics.grids import in_real_numbers, stated_params
 from npufit.numerics.measures import is_real, rms
 from npufit.numerics.noise.observation import Assessment, Observation
 from npufit.numerics.runs import Arguments, Run, Step, execute
@@ -70,7 +70,7 @@ def _instead(op: Op, step: Step) -> Step:
 def _rest(seen: Observation, found: Assessment, run: Run, step: Step | None) -> float:
     """The share of the error that is left when the run is replayed another way."""
     try:
-        guess = in_real_numbers(np.asarray(run.replay(step)), stated_grid(run.graph, run.tensor))
+        guess = in_real_numbers(np.asarray(run.replay(step)), stated_params(run.graph, run.tensor))
     except (RunError, ValueError):
         return math.inf
     if guess.shape != seen.actual.shape:

@@ -27,11 +27,11 @@ from npufit.numerics.layers.gain_fitting import (
     residual,
 )
 from npufit.numerics.measures import peak
-from npufit.numerics.noise import Precision
 from npufit.numerics.noise.assessment import assess
 from npufit.numerics.noise.observation import Observation
 from npufit.numerics.runs import TABLES, Run
 from npufit.numerics.scales import FEWEST_FITTED, Scales
+from npufit.rules.schema import Precision
 
 _LEAST_GAIN = 0.14  # estimated scales can be off by less in a healthy device
 _LEAST_DRIFT = 0.015  # that is worth correcting

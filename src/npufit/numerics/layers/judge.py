@@ -11,13 +11,13 @@ from npufit.graph import Array, Graph, Node
 from npufit.numerics.alignment import Aligned, align, is_cube, is_permuted
 from npufit.numerics.diagnosis import diagnose
 from npufit.numerics.diagnosis.second_opinion import second_opinion
-from npufit.numerics.grids import ENOUGH_LEVELS, in_real_numbers, stated_grid
+from npufit.numerics.grids import ENOUGH_LEVELS, in_real_numbers, stated_params
 from npufit.numerics.layers.gain_faults import GainTracker
 from npufit.numerics.layers.precision_inference import PrecisionInference, UndecidedLayer
 from npufit.numerics.layers.verdict import LayerVerdict
 from npufit.numerics.layers.walk import ReferenceWalk, TensorValue
 from npufit.numerics.measures import MASK_VALUE, is_flat, is_real, peak, relative_error, rms
-from npufit.numerics.noise import Precision, coarsest
+from npufit.numerics.noise import coarsest
 from npufit.numerics.noise.assessment import assess, precision_for
 from npufit.numerics.noise.observation import Assessment, Observation
 from npufit.numerics.noise.precision import coarser_than
@@ -26,6 +26,7 @@ from npufit.numerics.runs import Run, jumps
 from npufit.numerics.scales import FEWEST_FITTED, Scales
 from npufit.numerics.tolerances import GARBAGE_ABOVE, GARBAGE_BELOW, RUINED_ERROR, SECOND_OPINION_LEAVES
 from npufit.numerics.usability import ALL_NAN
+from npufit.rules.schema import Precision
 
 _NO_SCALE = "the scale of the raw integers could not be recovered there"
 _NO_INPUTS = "the values that it reads are not known"
@@ -87,7 +88,7 @@ class LayerJudge:
             if raw.ndim == computed.ndim:
                 value.replace_with(raw.astype(computed.dtype))
             return LayerVerdict(run, "unchecked", reason="its size depends on values that rounding can change")
-        expected = in_real_numbers(computed, stated_grid(graph, name))
+        expected = in_real_numbers(computed, stated_params(graph, name))
         aligned = self._align(run, raw, expected)
         if aligned is None:
             if raw.dtype.kind not in "biuf":
@@ -119,7 +120,7 @@ class LayerJudge:
         is_last = self._has_met_channels_last or (
             is_cube(expected.shape) and raw.ndim > 1 and self._has_permuted_arrays
         )
-        grid, reach = stated_grid(self._graph, run.tensor), calibrated_range(run, run.tensor)
+        grid, reach = stated_params(self._graph, run.tensor), calibrated_range(run, run.tensor)
         aligned = align(raw, expected, grid, self._scales, reach=reach, channels_last=is_last)
         self._has_met_channels_last |= aligned is not None and aligned.layout in ("permuted", "interleaved")
         return aligned
@@ -137,7 +138,7 @@ class LayerJudge:
         error = relative_error(expected, aligned.values)
         plain, drift = None, math.nan
         if value.plain is not None:
-            plain = in_real_numbers(value.plain, stated_grid(self._graph, value.name))
+            plain = in_real_numbers(value.plain, stated_params(self._graph, value.name))
             drift = error if plain is expected else relative_error(plain, aligned.values)
         if not value.is_downstream and error > 1e-6:
             # A device that rounds only what it shows stays closer to the plain reference than to its own inputs.
@@ -147,7 +148,7 @@ class LayerJudge:
         return LayerVerdict(run, "ok", accumulated_error=drift, seen=seen, layout=aligned.layout, plain=plain), seen
 
     def _adopt(self, value: TensorValue, dtype: np.dtype[np.generic], aligned: Aligned, verdict: LayerVerdict) -> None:
-        grid = stated_grid(self._graph, value.name)
+        grid = stated_params(self._graph, value.name)
         shown = verdict.seen.actual if verdict.seen else aligned.values
         with np.errstate(all="ignore"):
             value.replace_with(grid.quantize(shown) if grid and dtype.kind != "f" else shown.astype(dtype, copy=False))
@@ -232,7 +233,7 @@ class LayerJudge:
         second = second_opinion(run)
         is_confirmed = False
         if second is not None and second.shape == seen.expected.shape:
-            second = in_real_numbers(second, stated_grid(run.graph, run.tensor))
+            second = in_real_numbers(second, stated_params(run.graph, run.tensor))
             is_confirmed = relative_error(seen.expected, second) < 0.1 * seen.error
             if not is_confirmed and relative_error(second, seen.actual) < SECOND_OPINION_LEAVES * seen.error:
                 return replace(verdict, status="disputed")

@@ -7,10 +7,11 @@ from typing import NamedTuple
 from npufit.graph import Node
 from npufit.graph.op_types import WEIGHTED
 from npufit.numerics.layers.verdict import LayerVerdict
-from npufit.numerics.noise import Precision, coarsest
+from npufit.numerics.noise import coarsest
 from npufit.numerics.noise.precision import coarser_than, likeliest
 from npufit.numerics.runs import MAY_BE_EXACT, Run
 from npufit.numerics.tolerances import FEWEST_WITNESSES
+from npufit.rules.schema import Precision
 
 _MOST_HELD_BACK = 12
 

@@ -7,10 +7,10 @@ from typing import Literal
 from npufit.graph import Array
 from npufit.numerics.alignment import Layout
 from npufit.numerics.diagnosis import Diagnosis
-from npufit.numerics.noise import Precision
 from npufit.numerics.noise.observation import Assessment, Observation
 from npufit.numerics.parts import worst_part_error
 from npufit.numerics.runs import Run
+from npufit.rules.schema import Precision
 
 # disputed: ONNX Runtime differs, but ONNX's own reference agrees with the device.
 # unsure: beyond the noise of the likely precision. Only 8 bits explain it, and too few layers show them.

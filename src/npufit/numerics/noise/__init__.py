@@ -2,6 +2,5 @@
 
 from npufit.numerics.noise.outputs import OutputJudge, OutputVerdict, judge_outputs, worst_of
 from npufit.numerics.noise.precision import coarsest, is_above
-from npufit.numerics.tolerances import Precision
 
-__all__ = ["OutputJudge", "OutputVerdict", "Precision", "coarsest", "is_above", "judge_outputs", "worst_of"]
+__all__ = ["OutputJudge", "OutputVerdict", "coarsest", "is_above", "judge_outputs", "worst_of"]

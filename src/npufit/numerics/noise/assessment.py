@@ -12,9 +12,12 @@ import numpy as np
 from npufit.graph import Array
 from npufit.graph.op_types import WEIGHTED
 from npufit.graph.runtime import RunError
-from npufit.numerics.grids import in_real_numbers, stated_grid
+from npufit.numerics.grids import in_real_numbers, stated_params
 from npufit.numerics.measures import is_real, relative_error, rms
-from npufit.numerics.noise.allowances import (
+from npufit.numerics.noise.observation import Assessment, Observation
+from npufit.numerics.noise.precision import coarsest
+from npufit.numerics.noise.spread import DetailSpread, Flips, PartSpread, Spread
+from npufit.numerics.noise.storing import (
     clipping_bounds,
     comparable,
     device_step,
@@ -22,12 +25,10 @@ from npufit.numerics.noise.allowances import (
     noise_floor,
     own_scale_parts,
 )
-from npufit.numerics.noise.observation import Assessment, Observation
-from npufit.numerics.noise.precision import coarsest
-from npufit.numerics.noise.spread import DetailSpread, Flips, PartSpread, Spread
 from npufit.numerics.noise.trials import Trials
 from npufit.numerics.parts import Part
-from npufit.numerics.tolerances import OUTLIER, Precision
+from npufit.numerics.tolerances import OUTLIER
+from npufit.rules.schema import Precision
 
 # Most layers pass at once. Trials are spent only on the doubtful, and the more the closer the call.
 # Each round: the trials in all, and the scores below and above which it is not needed.
@@ -69,7 +70,7 @@ def _assess_values(seen: Observation, precision: Precision) -> Assessment:
         clipped, clipping_score = _clipping(seen, unclipped, expected, step)
     bounds = max(low, bottom), min(high, top)
 
-    is_on_grid = precision != "int8" or stated_grid(seen.run.graph, seen.run.tensor) or seen.found_grid[0]
+    is_on_grid = precision != "int8" or stated_params(seen.run.graph, seen.run.tensor) or seen.found_grid[0]
     trials = Trials(seen.run, precision, keeps_zeros=bool(is_on_grid))
     if trials.can_jump:
         return _assess_flips(replace(seen, expected=expected, actual=actual), precision, trials, OUTLIER * floor)
@@ -101,7 +102,7 @@ def _clipping(seen: Observation, expected: Array, held: Array, step: float) -> t
     """
     count = int(np.count_nonzero(np.abs(held - expected) > 2 * step))
     share = count / expected.size
-    if count < 16 or seen.is_downstream or stated_grid(seen.run.graph, seen.run.tensor):
+    if count < 16 or seen.is_downstream or stated_params(seen.run.graph, seen.run.tensor):
         return share, 0.0
     return share, min(share / 0.05, relative_error(expected, held) / (0.5 if seen.clips_elsewhere else 0.2))
 
@@ -115,7 +116,7 @@ def _has_rounded_weights(seen: Observation, precision: Precision) -> bool:
 def _trial(trials: Trials, seen: Observation) -> Array:
     """One trial, or NaN where rounding alone can derail the run."""
     try:
-        result = in_real_numbers(np.asarray(trials()), stated_grid(seen.run.graph, seen.run.tensor))
+        result = in_real_numbers(np.asarray(trials()), stated_params(seen.run.graph, seen.run.tensor))
     except RunError:
         return np.full(seen.expected.shape, np.nan, np.float32)
     return result if result.shape == seen.expected.shape else np.full(seen.expected.shape, np.nan, np.float32)

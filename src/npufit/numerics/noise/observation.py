@@ -7,11 +7,11 @@ from functools import cached_property
 import numpy as np
 
 from npufit.graph import Array
-from npufit.numerics.grids import ENOUGH_LEVELS, fits_half, found_step, stated_grid
+from npufit.numerics.grids import ENOUGH_LEVELS, fits_half, found_step, stated_params
 from npufit.numerics.measures import is_real, peak, relative_error
 from npufit.numerics.parts import Part, parts_of
 from npufit.numerics.runs import Run
-from npufit.numerics.tolerances import Precision
+from npufit.rules.schema import Precision
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Observation:
     def evident_precision(self) -> Precision:
         """The precision that the model or the values themselves prove."""
         graph = self.run.graph
-        if grid := stated_grid(graph, self.run.tensor):
+        if grid := stated_params(graph, self.run.tensor):
             return "int8" if grid.dtype.itemsize == 1 else "int16"
         if any(tensor.is_quantized for op in self.run.ops for tensor in op.variables):
             return "int8"

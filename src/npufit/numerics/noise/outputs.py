@@ -9,7 +9,7 @@ import numpy as np
 
 from npufit.graph import Array, Graph
 from npufit.numerics.alignment import Aligned, align
-from npufit.numerics.grids import in_real_numbers, stated_grid
+from npufit.numerics.grids import in_real_numbers, stated_params
 from npufit.numerics.measures import relative_error
 from npufit.numerics.noise.assessment import assess, precision_for
 from npufit.numerics.noise.observation import Assessment, Observation
@@ -17,8 +17,9 @@ from npufit.numerics.noise.precision import coarsest, likeliest
 from npufit.numerics.parts import worst_part_error
 from npufit.numerics.reference import Feeds, Reference, is_random
 from npufit.numerics.runs import Run, run_to
-from npufit.numerics.tolerances import DEEP_FROM_OPERATORS, MOST_JUDGED_SAMPLES, SURE_FROM_SCORE, Precision
+from npufit.numerics.tolerances import DEEP_FROM_OPERATORS, MOST_JUDGED_SAMPLES, SURE_FROM_SCORE
 from npufit.numerics.usability import OutputTally, Usability
+from npufit.rules.schema import Precision
 
 # slight: marginally beyond the noise, in a deep model.
 # guessed: beyond the noise of the likely precision. Only 8 bits explain it, and nothing shows that the device has them.
@@ -79,7 +80,7 @@ class OutputJudge:
             if obstacle := self._obstacle(name, sample.reference[name], actual):
                 tally.skip(obstacle)
                 continue
-            expected, grid = self._expected(sample, name), stated_grid(self._graph, name)
+            expected, grid = self._expected(sample, name), stated_params(self._graph, name)
             raw = np.asarray(actual[name])
             is_resized = self._graph.type(name).shape is None and raw.size != expected.size
             aligned = None if is_resized else align(raw, expected, grid)
@@ -118,7 +119,7 @@ class OutputJudge:
         return "it depends on random numbers" if is_drawn else ""
 
     def _expected(self, sample: _Sample, name: str) -> Array:
-        return in_real_numbers(np.asarray(sample.reference[name]), stated_grid(self._graph, name))
+        return in_real_numbers(np.asarray(sample.reference[name]), stated_params(self._graph, name))
 
     def _run(self, name: str, feeds: Mapping[str, Array] | None = None) -> Run:
         given = {key: np.asarray(feeds[key] if feeds else 0) for key in self._graph.inputs}

@@ -1,6 +1,7 @@
 """The precisions that devices compute in, by how much they round."""
 
-from npufit.numerics.tolerances import CLEARLY_MORE, ROUNDING, Precision
+from npufit.numerics.tolerances import CLEARLY_MORE, ROUNDING
+from npufit.rules.schema import Precision
 
 FINEST_FIRST: tuple[Precision, ...] = ("float32", "float16", "int16", "int8")
 

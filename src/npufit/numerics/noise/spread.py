@@ -126,7 +126,7 @@ class DetailSpread(Spread):
     """The same for what varies within each channel of a picture.
 
     Rounded weights move a whole channel up or down, in a flat picture by far more than they disturb its detail. That
-    allowance would otherwise cover a wrong row.
+    tolerance would otherwise cover a wrong row.
     """
 
     def __init__(self, expected: Array, error: Array, floor: Array | float, depth: int) -> None:

@@ -11,10 +11,11 @@ import numpy as np
 from npufit.graph import Array, Node, Op
 from npufit.graph.op_types import MOVES, RECURRENT, WEIGHTED
 from npufit.graph.operators import is_qdq_node
-from npufit.numerics.grids import stated_grid
+from npufit.numerics.grids import stated_params
 from npufit.numerics.measures import is_real, peak
 from npufit.numerics.runs import TABLES, Arguments, Run, execute, jumps
-from npufit.numerics.tolerances import ROUNDING, Precision
+from npufit.numerics.tolerances import ROUNDING
+from npufit.rules.schema import Precision
 
 # Devices give these a fixed range, however small the values are.
 _UNIT_RANGE = frozenset({"Sigmoid", "Softmax", "Tanh", "HardSigmoid", "Erf"})
@@ -53,7 +54,7 @@ class Trials:
             return value
         if name in self._run.fitted:
             value = np.asarray(value * self._random.uniform(0.97, 1.03), value.dtype)
-        is_inner = name not in self._run.graph.inputs and not stated_grid(self._run.graph, name)
+        is_inner = name not in self._run.graph.inputs and not stated_params(self._run.graph, name)
         if self._rounding.codes and is_inner and not self._run.reads_shown:
             return self._unrounded(value, self._step_of(name, value))
         readers = [node for node in self._run.graph.consumers(name) if node in self._members]
@@ -86,7 +87,7 @@ class Trials:
         return results
 
     def _stored(self, name: str, value: Array) -> Array:
-        if grid := stated_grid(self._run.graph, name):
+        if grid := stated_params(self._run.graph, name):
             return np.asarray(value + self._uniform(value) * (0.6 * grid.step), value.dtype)
         if not self._rounding.codes:
             return np.asarray(value * (1 + self._uniform(value) * self._rounding.relative), value.dtype)

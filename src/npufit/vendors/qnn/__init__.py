@@ -9,7 +9,7 @@ from npufit.plugins import Vendor
 
 if TYPE_CHECKING:
     from npufit.rules.target import Target
-    from npufit.toolchain.seam import Toolchain
+    from npufit.toolchain.interface import Toolchain
 
 
 class Qualcomm(Vendor):

@@ -19,7 +19,7 @@ from npufit.graph import Array, Graph, save
 from npufit.graph.saving import undo_tidying
 from npufit.rules.schema import Placement
 from npufit.text import without_colours
-from npufit.toolchain.seam import OneBuildToolchain, Outcome
+from npufit.toolchain.interface import OneBuildToolchain, Outcome
 from npufit.toolchain.worker import Reply, Worker
 
 # Without a SoC the emulator computes in float32, which no chip does. The second keeps the outer Q and DQ on the NPU.

@@ -11,7 +11,7 @@ from npufit.plugins import SavedRun, Vendor
 if TYPE_CHECKING:
     from npufit.graph import Array
     from npufit.rules.target import Target
-    from npufit.toolchain.seam import Toolchain
+    from npufit.toolchain.interface import Toolchain
     from npufit.vendors.stedgeai.reports import StReading
 
 

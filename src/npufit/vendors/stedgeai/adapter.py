@@ -12,8 +12,9 @@ import numpy as np
 
 from npufit.errors import InputError, ToolchainError
 from npufit.graph import Array, Graph, save
-from npufit.numerics.grids import in_real_numbers, stated_grid
+from npufit.numerics.grids import in_real_numbers, stated_params
 from npufit.rules.target import Target
+from npufit.toolchain.interface import Outcome, Toolchain
 from npufit.toolchain.messages import find_messages
 from npufit.toolchain.process import split_command
 from npufit.toolchain.programs import (
@@ -27,7 +28,6 @@ from npufit.toolchain.programs import (
     read_build,
     texts_of,
 )
-from npufit.toolchain.seam import Outcome, Toolchain
 from npufit.toolchain.text import last_match, tidy
 from npufit.vendors.stedgeai import console, reports, vendor
 from npufit.vendors.stedgeai.acuity.adapter import Acuity
@@ -228,7 +228,7 @@ def _batch(arrays: list[Array]) -> Array:
 
 def _as_stated(graph: Graph, name: str, array: Array) -> Array:
     """Real numbers or integer values, whichever the model's output holds."""
-    quant = stated_grid(graph, name)
+    quant = stated_params(graph, name)
     if (graph.type(name).dtype or np.dtype(np.float32)).kind == "f":
         return in_real_numbers(array, quant)
     # The reader has applied the scale in ST's CSV header.

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from npufit.graph import Array, Graph
     from npufit.numerics.data.arrays import LazyArrays
     from npufit.rules.target import Target
-    from npufit.toolchain.seam import Toolchain
+    from npufit.toolchain.interface import Toolchain
     from npufit.vendors.tidl.reports import TidlReading
 
 

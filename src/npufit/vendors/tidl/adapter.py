@@ -10,9 +10,9 @@ from npufit.graph import Array, Graph
 from npufit.numerics.data.inputs import read_inputs
 from npufit.numerics.samples import random_inputs
 from npufit.rules.target import Target
+from npufit.toolchain.interface import Outcome
 from npufit.toolchain.messages import known_messages
 from npufit.toolchain.programs import ProgramFailedError, ProgramToolchain, Samples, read_build, texts_of
-from npufit.toolchain.seam import Outcome
 from npufit.vendors.tidl import console, reports, vendor
 from npufit.vendors.tidl.traces import read_traces
 

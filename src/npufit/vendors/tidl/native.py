@@ -11,9 +11,9 @@ from npufit.errors import InputError, ToolchainError, first_line
 from npufit.graph import Array, Graph, save
 from npufit.rules.schema import Placement
 from npufit.rules.target import Target
+from npufit.toolchain.interface import Outcome
 from npufit.toolchain.process import Finished
 from npufit.toolchain.programs import Job, ProgramFailedError, Samples, find_program
-from npufit.toolchain.seam import Outcome
 from npufit.vendors.tidl.adapter import Tidl, is_prequantized
 
 _ELEMENT_TYPES = {"uint8": 0, "int8": 1, "uint16": 2, "int16": 3, "float32": 6}

@@ -13,9 +13,9 @@ from npufit.errors import InputError, ToolchainError, first_line
 from npufit.graph import Array, Graph, save
 from npufit.numerics.data.arrays import read_npz, write_npz
 from npufit.rules.target import Target
+from npufit.toolchain.interface import Outcome
 from npufit.toolchain.process import Finished
 from npufit.toolchain.programs import Job, Samples, find_program, in_own_shape
-from npufit.toolchain.seam import Outcome
 from npufit.vendors.tidl import worker
 from npufit.vendors.tidl.adapter import Tidl, is_prequantized
 

@@ -15,10 +15,10 @@ from npufit.graph import Array, Graph, to_proto
 from npufit.graph.node import all_bodies
 from npufit.graph.rename import rename_in_place
 from npufit.numerics.data.arrays import write_npz
-from npufit.numerics.grids import in_real_numbers, stated_grid
+from npufit.numerics.grids import in_real_numbers, stated_params
 from npufit.numerics.samples import random_inputs
+from npufit.toolchain.interface import Outcome
 from npufit.toolchain.programs import Job, ProgramToolchain, Samples, find_program
-from npufit.toolchain.seam import Outcome
 from npufit.vendors.stedgeai.acuity import engines, worker
 
 _EMULATOR = {
@@ -58,7 +58,7 @@ class Acuity(ProgramToolchain):
         model, plain = with_plain_names(graph)
         onnx.save(model, job.folder / "model.onnx")
         frames = [
-            {plain[name]: in_real_numbers(feeds[name], stated_grid(graph, name)) for name in graph.inputs}
+            {plain[name]: in_real_numbers(feeds[name], stated_params(graph, name)) for name in graph.inputs}
             for feeds in samples or [random_inputs(graph)]
         ]
         export = self._export(graph, frames, job)
@@ -125,7 +125,7 @@ def _read_outputs(graph: Graph, order: list[str], folder: Path) -> dict[str, Arr
         values, known = np.array(text.read_bytes().split(), np.float32), graph.type(name)
         if values.size != math.prod(map(int, text.stem.split("_")[1:])):  # the file's name states its shape
             raise ToolchainError(f"Acuity's emulator wrote only a part of {name!r}. Check the room on the disk.")
-        raw, quant = text.with_suffix(".dat").read_bytes(), stated_grid(graph, name)
+        raw, quant = text.with_suffix(".dat").read_bytes(), stated_params(graph, name)
         if known.dtype == np.float32 and not quant and len(raw) == 2 * values.size:
             values = np.frombuffer(raw, np.float16).astype(np.float32)  # the text keeps only six decimals
         if values.size == known.size:

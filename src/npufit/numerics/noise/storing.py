@@ -7,13 +7,14 @@ import numpy as np
 from npufit.graph import Array
 from npufit.graph.node import FLOAT16_MAX
 from npufit.graph.op_types import WEIGHTED
-from npufit.numerics.grids import ENOUGH_LEVELS, stated_grid
+from npufit.numerics.grids import ENOUGH_LEVELS, stated_params
 from npufit.numerics.measures import MASK_VALUE, peak, rms
 from npufit.numerics.noise.observation import Observation
 from npufit.numerics.noise.trials import likely_range
 from npufit.numerics.parts import Part
 from npufit.numerics.runs import Run
-from npufit.numerics.tolerances import FLOAT16_FLUSHED, ROUNDING, Precision
+from npufit.numerics.tolerances import FLOAT16_FLUSHED, ROUNDING
+from npufit.rules.schema import Precision
 
 _UNBOUNDED = (-math.inf, math.inf)
 
@@ -37,7 +38,7 @@ def comparable(seen: Observation, precision: Precision) -> tuple[Array, Array]:
 
 def device_step(seen: Observation, expected: Array, precision: Precision) -> float:
     run, codes = seen.run, ROUNDING[precision].codes
-    if grid := stated_grid(run.graph, run.tensor):
+    if grid := stated_params(run.graph, run.tensor):
         return grid.step
     if not codes:
         return 0.0
@@ -56,7 +57,7 @@ def device_step(seen: Observation, expected: Array, precision: Precision) -> flo
 def noise_floor(seen: Observation, expected: Array, precision: Precision, step: float) -> Array | float:
     """The standard deviation that is allowed before any trial: the result's own rounding, with a margin."""
     relative = ROUNDING[precision].relative
-    if precision == "int8" or stated_grid(seen.run.graph, seen.run.tensor):
+    if precision == "int8" or stated_params(seen.run.graph, seen.run.tensor):
         return max(math.hypot(0.5 * step, 3 * relative * rms(expected)), 1e-30)
     tiny = FLOAT16_FLUSHED if precision == "float16" else 1e-30
     typical: Array | float = _typical_size(expected)
@@ -68,7 +69,7 @@ def noise_floor(seen: Observation, expected: Array, precision: Precision, step: 
 
 def own_scale_parts(seen: Observation, precision: Precision) -> list[Part]:
     """In floating point each part is as exact as its own size allows. Codes share one step, whatever that does."""
-    return [] if precision == "int8" or stated_grid(seen.run.graph, seen.run.tensor) else seen.parts
+    return [] if precision == "int8" or stated_params(seen.run.graph, seen.run.tensor) else seen.parts
 
 
 def _typical_size(values: Array) -> float:
@@ -80,7 +81,7 @@ def clipping_bounds(
 ) -> tuple[float, float]:
     """The range to which a healthy device may have clipped the result."""
     run, lowest, highest = seen.run, float(actual.min()), float(actual.max())
-    if grid := stated_grid(run.graph, run.tensor):
+    if grid := stated_params(run.graph, run.tensor):
         return grid.range if grid.range[0] - step <= lowest and highest <= grid.range[1] + step else _UNBOUNDED
     if not ROUNDING[precision].codes:
         return _UNBOUNDED
