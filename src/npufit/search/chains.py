@@ -28,6 +28,7 @@ from npufit.search.options import SearchOptions
 _MOST_NODES, _MOST_NODES_IN_LINKS = 30_000, 3_000
 _LONGEST_CHAIN, _LONGEST_CHAIN_FOR_A_SUSPICION = 4, 2
 _MOST_FOLLOWED_FOR_A_LINK = 6
+_MOST_FAILURES, _MOST_FAILURES_OF_A_SUSPICION = 2, 1  # of links for one finding, beyond its successes
 _MOST_COPIES_OF_A_FINDING = 16
 MOST_NODES_FOR_A_SUSPICION = 12
 _OBSTACLES_SHOWN = 3
@@ -255,7 +256,8 @@ class ChainFinder:
         # Operators with the same findings tend to be all curable or all hopeless.
         rules = (rule.id for rule in ledger.verdict(op.node).findings)
         finding = op.type, op.is_quantized, len(path.used), *rules
-        if self._failures[finding] > 0 or self._nodes_tried_in_links > _MOST_NODES_IN_LINKS:
+        most_failures = _MOST_FAILURES_OF_A_SUSPICION if _is_only_suspected(ledger.score(op.node)) else _MOST_FAILURES
+        if self._failures[finding] >= most_failures or self._nodes_tried_in_links > _MOST_NODES_IN_LINKS:
             return None
         link = next(self.helpful(op, {}, path), None)
         self._links[key] = link.recipe if link else None
@@ -285,7 +287,7 @@ class _Goal:
         self._findings, self.score = ledger.verdict(op.node).findings, ledger.score(op.node)
         self.label = _label(op, ledger)
         self.known_cures = [name for rule in self._findings for name in rule.rewrites]
-        self.is_only_suspected = not any(self.score._replace(suspected_fallbacks=0).findings)
+        self.is_only_suspected = _is_only_suspected(self.score)
 
     def rewrites(self, refusals: Refusals) -> list[Rewrite]:
         """Those to try. Those that an option rules out go into `refusals`."""
@@ -344,6 +346,10 @@ class _Goal:
             left = left._replace(suspected_fallbacks=0)
         # Curing its neighbours too can outweigh in the sum what the chain itself leaves wrong.
         return max(left.findings) <= 0 and not (chain.leftover.faults or chain.leftover.off_npu)
+
+
+def _is_only_suspected(score: Score) -> bool:
+    return not any(score._replace(suspected_fallbacks=0).findings)
 
 
 def _label(op: Op, ledger: Ledger) -> str:
