@@ -152,4 +152,4 @@ def test_a_request_keeps_answers_only_after_an_interruption(tmp_path, monkeypatc
 
     assert [resumed_calls(), resumed_calls(), resumed_calls(restart=True)] == [0, 1, 0]
     assert resumed_calls(runner="other") == resumed_calls(firmware="2") == 0
-    assert resumed_calls(is_interrupted=False) == 1 and not list(tmp_path.iterdir())
+    assert resumed_calls(firmware="2", is_interrupted=False) == 1 and not list(tmp_path.iterdir())

@@ -3,6 +3,7 @@ identity, with a runner that ignores the slope of LeakyRelu:
 
 fix-state          fix leaky.onnx --runner RUNNER -o out.onnx, until the runner failed from its fourth call on
 learned.toml       the same to its end, with --learn
+fix-state-firmware fix as above with FIRMWARE, until the runner failed in its second call
 probe-state.json   probe --runner RUNNER --op LeakyRelu --form float --quick --pack 3, failing from the third call on
 probed.toml        the same to its end, without --pack
 probe-suite        probe --export probe-suite --op LeakyRelu --quick
@@ -24,6 +25,7 @@ from tests.support import run_cli
 
 STORED = Path(__file__).parent / "0.2.0"
 RUN = ("--runner", "board {model} {inputs} {outputs}")
+FIRMWARE = ("-t", "tda4vh", "--sdk", "9.2", "--firmware", "09_02_07_00")
 PROBE = ("probe", *RUN, "--op", "LeakyRelu", "--form", "float", "--quick")
 
 
@@ -46,6 +48,11 @@ def test_fix_resumes(board, tmp_path):
     assert result["confirmed"] and not state.exists()
     # The third saved call tried that release's alternatives, which need not be today's.
     assert result["resumed_calls"] >= 2 and board.calls == result["calls"] - result["resumed_calls"]
+
+
+def test_fix_resumes_under_a_named_firmware(board, tmp_path):
+    shutil.copytree(STORED / "fix-state-firmware", tmp_path / ".out.onnx.npufit-state")
+    assert result_of("fix", STORED / "leaky.onnx", *RUN, *FIRMWARE, "-o", tmp_path / "out.onnx")["resumed_calls"] == 1
 
 
 def test_probe_resumes(board, tmp_path):

@@ -257,10 +257,11 @@ class Request:
                 stack.callback(toolchain.close)
             # Saved answers are found by this very text, so a change in its spelling ends every interrupted run.
             setup = (self.runner, self.tool_option, Path.cwd(), target.name, target.tools, target.precision)
-            identity = repr((toolchain.name, toolchain.time_limit, repr(setup))) + (self.firmware or "")
+            known_as, firmware = repr((toolchain.name, toolchain.time_limit, repr(setup))), self.firmware or ""
+            identity = known_as + firmware
             if remembers and answers is None:
                 answers = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="npufit-")), "answers")
-            folder = AnswerFolder(answers, identity) if answers else None
+            folder = AnswerFolder(answers, known_as, firmware) if answers else None
             if caches:
                 folder = CachedAnswers(self.graph, identity)
             if folder and restart:

@@ -44,12 +44,13 @@ class _AnswerFile(msgspec.Struct):
     outcome: dict[str, Any]
     seconds: float = 0.0
     is_cut_short: bool = False
+    firmware: str | None = None  # release 0.2.0 did not note it, and its answers serve any
 
 
 class AnswerFolder:
-    def __init__(self, folder: Path, identity: str = "") -> None:
-        """`identity` is all that is known of the toolchain's setup. Answers under another are never used."""
-        self._folder, self._identity = folder, identity
+    def __init__(self, folder: Path, identity: str = "", firmware: str = "") -> None:
+        """`identity` and `firmware` are all that is known of the setup. Answers under another are never used."""
+        self._folder, self._identity, self._firmware = folder, identity, firmware
         # This run's own, without their arrays. An adapter's outcome can hold more than a file does.
         self._written: dict[str, Outcome] = {}
 
@@ -60,7 +61,7 @@ class AnswerFolder:
         """None also for an answer that is damaged or of another format, since asking again is always right."""
         with suppress(OSError, msgspec.DecodeError, TypeError, InputError):
             saved = msgspec.json.decode((self._folder / f"{key}.json").read_bytes(), type=_AnswerFile)
-            if saved.format == FORMAT:
+            if saved.format == FORMAT and saved.firmware in (None, self._firmware):
                 outputs, layers = (read_npz(self._folder / f"{key}.{part}.npz") for part in _ARRAYS)
                 outcome = self._written.get(key) or Outcome(**saved.outcome)
                 outcome = replace(outcome, outputs=outputs, layers=layers or None)
@@ -78,7 +79,7 @@ class AnswerFolder:
                 f"Cannot write into {self._folder}: {error.strerror}. Free some space or choose another output path."
             ) from error
         rest = {one.name: getattr(outcome, one.name) for one in fields(Outcome) if one.name not in _ARRAYS}
-        saved = _AnswerFile(FORMAT, answer.version, rest, answer.seconds, answer.is_cut_short)
+        saved = _AnswerFile(FORMAT, answer.version, rest, answer.seconds, answer.is_cut_short, self._firmware)
         with atomic_write(self._folder / f"{key}.json") as stream:  # the last to be written, so it vouches for all
             stream.write(msgspec.json.encode(saved))
         self._written[key] = replace(outcome, outputs={}, layers=None)
