@@ -126,6 +126,12 @@ def test_bad_input_raises_our_error(options, words):
         npufit.check(**{"model": example(), **options})
 
 
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_misspelt_keyword_names_the_function_and_the_right_spelling(name):
+    with pytest.raises(TypeError, match=rf"^{name}\(\) has no keyword 'shapes'. Did you mean 'shape'"):
+        getattr(npufit, name)(example(), shapes={})
+
+
 def test_none_and_numpy_numbers_are_taken():
     result = npufit.check(
         example(), "tda4vh", shape={"x": np.array([1, 8, 24, 40])}, log=None, accept=None, profile=None

@@ -10,7 +10,7 @@ from typing import Any, overload
 from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import asdict
 
-from npufit.api.report import Report, refuse_other_page
+from npufit.api.report import Report
 from npufit.api.request import File, Files, NameList, Request, command, listed, paths, separated, silent
 from npufit.confirmation.result import ConfirmedResult
 from npufit.errors import InputError
@@ -21,7 +21,7 @@ from npufit.prediction.result import CheckResult, Finding, NodeResult, passes
 from npufit.report.check import check_document
 from npufit.report.confirm import confirmed_document, log_document
 from npufit.report.side_by_side import side_by_side_document
-from npufit.report.viewers import refuse_other_export, write_for_model_explorer, write_for_netron
+from npufit.report.viewers import write_for_model_explorer, write_for_netron
 from npufit.rules import catalog
 from npufit.rules.target import Target, find_device, releases_of
 from npufit.rules.versions import compare, parse_version
@@ -115,9 +115,8 @@ def check(options: CheckOptions) -> Checked | CheckedSideBySide | Logged:
     policy, logs = options.policy, paths(options.log)
     _refuse_contradictions(options)
     targets = [] if logs else _targets(options)
+    options.also_read += logs
     options.check_outputs(html=options.html, netron=options.netron, model_explorer=options.model_explorer)
-    refuse_other_page(options.html, logs)
-    refuse_other_export(options.netron, options.model_explorer)
     if options.model is not None and policy.accept:
         policy.require_nodes(node_names(options.graph))
     if not logs and not options.is_run:  # a toolchain brings ids of its own
@@ -185,7 +184,6 @@ def _by_log(options: CheckOptions, logs: list[Path]) -> Confirmed | Logged:
     from npufit.confirmation.logged import confirm_by_log, target_of
     from npufit.toolchain.logs import read_logs
 
-    options.other_paths += logs
     reading = read_logs(logs, next(iter(options.data_files), None), options.sdk)
     profiles = paths(options.profile)
     target = target_of(reading, options.target, options.sdk, options.firmware, options.precision, profiles)

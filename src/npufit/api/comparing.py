@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import Struct, structs
 
-from npufit.api.report import Report, refuse_other_page
+from npufit.api.report import Report
 from npufit.api.request import Data, File, Files, Request, as_data, command, paths, require_at_least, silent
 from npufit.comparison import summary
 from npufit.comparison.output_files import OutputSource
@@ -99,11 +99,9 @@ def compare(options: CompareOptions) -> Compared:
         options.refuse_without_toolchain(restart=True)
     require_at_least(1, max_calls=options.max_calls)
     target, graph, layer_info = options.resolve(required=False), options.graph, paths(options.layer_info)
+    options.also_read += layer_info + ([] if isinstance(traces, Mapping) else paths(traces or ()))
     options.check_outputs(html=options.html)
     options.claim(heatmaps=heatmaps)
-    read = layer_info + ([] if traces is None or isinstance(traces, Mapping) else [Path(traces)])
-    refuse_other_page(options.html, read)
-    options.other_paths += read
     if heatmaps:
         check_folder(Path(heatmaps))
     samples = options.samples

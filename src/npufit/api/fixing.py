@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from npufit.api.checking import node_names
-from npufit.api.report import WithModel, refuse_other_page
+from npufit.api.report import WithModel
 from npufit.api.request import File, NameList, Request, command, listed, require_at_least, separated
 from npufit.errors import InputError
 from npufit.graph import Graph, save
@@ -88,7 +88,6 @@ def fix(options: FixOptions) -> Fixed:
     target, graph = options.resolve(required=not options.is_run), options.graph
     options.check_outputs(output=output, html=options.html)
     options.claim(learn=learn, reproducers=reproducers)
-    refuse_other_page(options.html)
     result: Fixed
     if options.is_run:
         from npufit.api.healing import heal

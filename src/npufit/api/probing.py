@@ -10,7 +10,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from npufit.api.report import Report, refuse_other_page
+from npufit.api.report import Report
 from npufit.api.request import (
     File,
     NameList,
@@ -106,8 +106,7 @@ def probe(options: ProbeOptions) -> Probed | Exported:
     target = options.resolve(required=False)
     options.claim(output=options.output, export=options.export)
     options.check_outputs(html=options.html)
-    refuse_other_page(options.html)
-    options.other_paths += paths(options.import_from or ())
+    options.also_read += paths(options.import_from or ())
     if options.output is not None:
         existing_profile(Path(options.output), options.data_files)
     if options.export is not None:

@@ -3,20 +3,18 @@
 import html
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
+
+import onnx
 
 from npufit.api.request import File, Request, entry_point
 from npufit.errors import InputError
-from npufit.files import check_destination, read_start, write_text
+from npufit.files import check_destination, write_text
 from npufit.graph import Graph, save, to_proto
 from npufit.graph.saving import is_marked
 from npufit.report import terminal
 from npufit.report.document import Document
-
-if TYPE_CHECKING:
-    import onnx
-
-_PAGE_START = b'<!doctype html>\n<html lang="en" class="npufit">'
+from npufit.report.html import is_page
 
 
 class Report:
@@ -31,7 +29,7 @@ class Report:
     def attach(self, request: Request, *made: Graph, written: File | None = None) -> Self:
         """Gives the result what its text and page need besides the JSON: the models, and the paths to hide."""
         graphs = () if request.model is None else (request.graph, *made)
-        files = [*request.files, *request.other_paths]
+        files = [*request.files, *request.claimed.values()]
         vars(self).update(_graphs=graphs, _files=files, written="" if written is None else str(written))
         return self
 
@@ -54,7 +52,7 @@ class Report:
     def with_page(self, file: File | None) -> Self:
         """Write the page, if there is a `file` for it."""
         if file is not None:
-            refuse_other_page(file)  # it may have appeared during the work
+            check_destination(Path(file), is_ours=is_page)  # it may have appeared during the work
             write_text(Path(file), self.to_html())
         return self
 
@@ -76,7 +74,7 @@ class WithModel(Report):
     __slots__ = ()
 
     @property
-    def model(self) -> "onnx.ModelProto":
+    def model(self) -> onnx.ModelProto:
         """The new model, as a fresh copy each time."""
         return to_proto(self._made()[-1])
 
@@ -85,9 +83,3 @@ class WithModel(Report):
         """Write the new model, with external data if it needs that. It replaces only a model that npufit wrote."""
         check_destination(Path(file), self._made()[-1].source.files, is_marked)
         save(self._made()[-1], Path(file))
-
-
-def refuse_other_page(file: File | None, read: Sequence[Path] = ()) -> None:
-    """A page replaces only an earlier page of ours, and none of the files in `read`."""
-    if file is not None:
-        check_destination(Path(file), read, lambda path: read_start(path, len(_PAGE_START)) == _PAGE_START)

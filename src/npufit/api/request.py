@@ -11,10 +11,14 @@ from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, ParamSpec, TypeVar, get_args
 
-from npufit.errors import InputError, system_errors_as_ours
+import onnx
+
+from npufit.errors import InputError, did_you_mean, system_errors_as_ours
 from npufit.files import check_destination, require_writable
 from npufit.graph import Array, Graph, ModelSource, load
 from npufit.graph.saving import WRITER, is_marked, mark
+from npufit.report.html import is_page
+from npufit.report.viewers import is_netron_copy, is_node_data
 from npufit.rules.schema import Precision
 from npufit.rules.target import Target, resolve
 from npufit.toolchain.interface import DEFAULT_TIME_LIMIT, Toolchain
@@ -29,6 +33,8 @@ NameList = str | Sequence[str]
 Data = Files | Mapping[str, Array]
 
 _LONGEST_TIMEOUT = 1_000_000  # seconds; the system calls that wait take little more
+# An output replaces only an earlier one of its kind: the path next to a model is easily that of another model.
+_IS_EARLIER = {"output": is_marked, "html": is_page, "netron": is_netron_copy, "model_explorer": is_node_data}
 P = ParamSpec("P")
 R = TypeVar("R")
 Q = TypeVar("Q", bound="Request")
@@ -51,13 +57,17 @@ def command(options: Callable[P, Q]) -> Callable[[Callable[[Q], R]], Callable[P,
     """Makes a public function of one that takes its options as one object: it gets that class's parameters."""
 
     def decorate(function: Callable[[Q], R]) -> Callable[P, R]:
+        signature = inspect.signature(options).replace(return_annotation=inspect.signature(function).return_annotation)
+
         @entry_point
         @wraps(function)
         def public(*arguments: P.args, **keywords: P.kwargs) -> R:
+            if unknown := [name for name in keywords if name not in signature.parameters]:
+                hint = did_you_mean(unknown[0], signature.parameters)
+                raise TypeError(f"{function.__name__}() has no keyword {unknown[0]!r}. {hint}See docs/api.md.")
             return function(options(*arguments, **keywords))
 
-        returns = inspect.signature(function).return_annotation
-        vars(public)["__signature__"] = inspect.signature(options).replace(return_annotation=returns)
+        vars(public)["__signature__"] = signature
         return public
 
     return decorate
@@ -126,8 +136,8 @@ class Request:
     tool_option: Mapping[str, str] | None = None
     tell: Callable[[str], None] = silent  # gets a line now and then about what is being done
     only_predicts: bool = field(default=False, init=False)  # so that most weights need never be read
-    other_paths: list[Path] = field(default_factory=list, init=False)  # for a page to hide, like those in `files`
-    _claims: dict[str, str] = field(default_factory=dict, init=False)  # each output's real path, with its option
+    also_read: list[Path] = field(default_factory=list, init=False)  # such as logs and traces
+    claimed: dict[str, Path] = field(default_factory=dict, init=False)  # the outputs, by keyword
 
     def __post_init__(self) -> None:
         if self.precision not in (None, *get_args(Precision)):
@@ -161,8 +171,6 @@ class Request:
 
     @cached_property
     def graph(self) -> Graph:
-        import onnx
-
         if not isinstance(self.model, str | os.PathLike | onnx.ModelProto):
             raise InputError("No model given. Name an ONNX file, or in Python pass a path or an onnx.ModelProto.")
         graph = load(self.model, self.shape, lazily=self.only_predicts)
@@ -192,7 +200,7 @@ class Request:
     @property
     def files(self) -> list[Path]:
         """Everything that is read, and so never written."""
-        return [*self.data_files, *paths(self.profile)]
+        return [*self.data_files, *paths(self.profile), *self.also_read]
 
     def refuse_without_toolchain(self, **given: object) -> None:
         for name, value in {**given, "tool_option": self.tool_option}.items():
@@ -204,16 +212,13 @@ class Request:
             raise InputError(f"{command} asks no toolchain. Run check with --run or --runner on its result.")
 
     def check_outputs(self, **outputs: File | None) -> None:
-        """Refuses, before the work, a file that cannot be written or that would land on an input or another output.
+        """Claims these files before the work, and refuses one that is an input or no earlier output of its kind."""
+        self.claim(**outputs)
+        for keyword in filter(self.claimed.get, outputs):
+            check_destination(self.claimed[keyword], self.files, _IS_EARLIER[keyword])
 
-        `output` is a model, and replaces only one that npufit wrote.
-        """
-        for option, path in self.claim(**outputs).items():
-            check_destination(path, self.files, is_marked if option == "-o" else None)
-
-    def claim(self, **outputs: File | None) -> dict[str, Path]:
+    def claim(self, **outputs: File | None) -> None:
         """Refuses a read-only path, and two outputs at one. Alone it suits a folder, or a profile to add to."""
-        claimed = {}
         for keyword, file in outputs.items():
             if file is None:
                 continue
@@ -222,12 +227,11 @@ class Request:
                 continue  # a device such as /dev/null takes anything
             if os.fspath(file).startswith("--") or os.fspath(file) == "-":
                 raise InputError(f"{option} needs a file name, and got {os.fspath(file)}. Add one.")
-            if (other := self._claims.setdefault(os.path.realpath(path), option)) != option:
-                raise InputError(f"{other} and {option} need a path each. Choose different ones.")
+            for other, taken in self.claimed.items():
+                if other != keyword and os.path.realpath(taken) == os.path.realpath(path):
+                    raise InputError(f"{_option(other)} and {option} need a path each. Choose different ones.")
             require_writable(path)
-            self.other_paths.append(path)
-            claimed[option] = path
-        return claimed
+            self.claimed[keyword] = path
 
     @contextmanager
     def session(

@@ -1,33 +1,22 @@
-"""The `npufit` command. Each subcommand is a module here whose `command` imports its heavy parts only when it runs."""
+"""The `npufit` command. It turns errors and signals into one line and an exit status."""
 
 import gc
-import importlib
 import io
 import os
-import pkgutil
 import signal
 import sys
 from typing import Any
 
 import click
 
+from npufit.cli.commands import COMMANDS
 from npufit.errors import NpufitError, first_line, system_errors_as_ours
 from npufit.report.terminal import tell
 
-_SHARED_MODULES = {"options"}
 _INTERRUPTED, _BROKEN_PIPE = 130, 141
 
 
-class _Commands(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return sorted({module.name for module in pkgutil.iter_modules(__path__)} - _SHARED_MODULES)
-
-    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
-        if name not in self.list_commands(ctx):
-            return None
-        command: click.Command = importlib.import_module(f"{__name__}.{name}").command
-        return command
-
+class _Group(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             with system_errors_as_ours():
@@ -48,7 +37,7 @@ class _Commands(click.Group):
             ctx.exit(_INTERRUPTED)
 
 
-@click.group("npufit", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group("npufit", cls=_Group, commands=COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="npufit")
 def npufit() -> None:
     """Make an ONNX model run whole and right on an edge NPU.

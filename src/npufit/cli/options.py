@@ -1,7 +1,5 @@
 """Options that several commands share. Each is named as the keyword of npufit.api that it is handed to."""
 
-from __future__ import annotations
-
 import functools
 import re
 import sys
@@ -38,10 +36,10 @@ def print_result(result: object, document: Document, as_json: bool) -> None:
 def prints_result(*, html: bool = False, verbose: bool = True) -> Decorator:
     """Gives a command the options that choose its output, prints what it returns, and leaves with the exit status."""
 
-    def decorate(function: Callable[..., Report]) -> Callable[..., None]:
+    def decorate(function: Callable[..., "Report"]) -> Callable[..., None]:
         @functools.wraps(function)
         def command(as_json: bool, verbose: bool = False, **options: Any) -> None:
-            result = function(**options)
+            result = function(**options, tell=terminal.tell)
             if as_json:
                 click.echo(result.to_json().encode(), nl=False)
             else:
@@ -69,9 +67,9 @@ def parse_shapes(texts: tuple[str, ...]) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def parse_pairs(texts: tuple[str, ...], option: str) -> dict[str, str]:
+def _parse_tool_options(texts: tuple[str, ...]) -> dict[str, str]:
     if bad := [text for text in texts if "=" not in text]:
-        raise InputError(f"{option} {bad[0]!r} has no value. Write it like KEY=VALUE.")
+        raise InputError(f"--tool-option {bad[0]!r} has no value. Write it like KEY=VALUE.")
     return dict(text.split("=", 1) for text in texts)
 
 
@@ -85,26 +83,25 @@ def complete_target(ctx: click.Context, param: click.Parameter, typed: str) -> l
     return [earlier + comma + name for name in names or aliases]
 
 
+def _one_or_several(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> str | list[str] | None:
+    values = [value.strip() for text in texts for value in text.split(",") if value.strip()]
+    values = list(dict.fromkeys(values or texts))
+    return values if len(values) > 1 or "all" in map(str.lower, values) else next(iter(values), None)
+
+
 def targeting(*, several: bool) -> Decorator:
     more = " Several, or `all`, are set side by side." if several else ""
+    option = functools.partial(click.option, multiple=several, callback=_one_or_several if several else None)
     return together(
-        click.option(
+        option(
             "-t",
             "--target",
-            multiple=several,
             metavar="TARGET",
             shell_complete=complete_target,
             help=f"The chip; `npufit targets` lists them.{more}",
         ),
-        click.option(
-            "--sdk",
-            multiple=several,
-            metavar="VERSION",
-            help=f"As the vendor spells it. Default: the newest known.{more}",
-        ),
-        click.option(
-            "--firmware", multiple=several, metavar="VERSION", help="As the vendor spells it. Default: the SDK's own."
-        ),
+        option("--sdk", metavar="VERSION", help=f"As the vendor spells it. Default: the newest known.{more}"),
+        option("--firmware", metavar="VERSION", help="As the vendor spells it. Default: the SDK's own."),
         click.option(
             "--precision",
             type=click.Choice(PRECISIONS, case_sensitive=False),
@@ -136,7 +133,7 @@ run_options = together(
         "--tool-option",
         multiple=True,
         metavar="KEY=VALUE",
-        callback=lambda _context, _option, texts: parse_pairs(texts, "--tool-option"),
+        callback=lambda _context, _option, texts: _parse_tool_options(texts),
         help="See docs/toolchains.md.",
     ),
 )
@@ -146,6 +143,7 @@ inputs_option = click.option(
     metavar="DATA",
     help="Sample data, such as an .npz by input name. Default: seeded random.",
 )
+restart_option = click.option("--restart", is_flag=True, help="Do not resume an interrupted run.")
 policy_options = together(
     click.option(
         "--fail-on",

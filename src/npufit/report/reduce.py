@@ -1,32 +1,19 @@
-"""The document of `reduce`, and the question of its interactive mode."""
+"""The document of `reduce`."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-import click
-
-from npufit.reduction.checks import Presence
 from npufit.reduction.forum import fault_in_words, original_data_in_words, tally_in_words
 from npufit.reduction.secrets import SECRET_ROLES
 from npufit.report.document import Content, Document, Field, Section, Table, Text
-from npufit.report.terminal import tell
 from npufit.report.words import count
 
 if TYPE_CHECKING:
     from npufit.api.reducing import Reduced
 
 _MOST_ROWS = 20
-_ANSWERS: dict[str, Presence] = {
-    "y": "shows",
-    "yes": "shows",
-    "n": "gone",
-    "no": "gone",
-    "o": "other",
-    "other": "other",
-}
 
 
 def reduce_document(result: Reduced) -> Document:
@@ -52,13 +39,3 @@ def _fault(result: Reduced) -> Iterator[Content]:
     if result.flaky:
         yield Text(f"The check is flaky, and the reproducer may be too. {tally_in_words(result)}", "warn")
     yield from (Text(note, "faint") for note in result.notes)
-
-
-def ask_person(folder: Path) -> Presence:
-    tell(f"Try {folder / 'model.onnx'}. Beside it are inputs.npz and expected.npz.")
-    question = "Does it show the fault? [y]es, [n]o, or it fails in an[o]ther way"
-    try:
-        answer = click.prompt(question, type=click.Choice(list(_ANSWERS), False), show_choices=False, err=True)
-    except click.Abort:
-        raise KeyboardInterrupt from None
-    return _ANSWERS[answer]

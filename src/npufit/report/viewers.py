@@ -2,13 +2,11 @@
 
 import json
 from collections.abc import Sequence
-from functools import partial
-from os import PathLike
 from pathlib import Path
 
 import onnx
 
-from npufit.files import check_destination, read_start, write_text
+from npufit.files import read_start, write_text
 from npufit.graph import Graph, save
 from npufit.graph.saving import is_marked, mark, without_large_weights
 from npufit.prediction.result import NodeResult
@@ -19,11 +17,12 @@ _COLOURS = {"npu": "#bfe6d5", "cpu": "#ffd3a1", "gpu": "#c5dbff", "hybrid": "#e0
 _FOLDED, _FAULTY = "#eeeeee", "#ffb3b3"
 
 
-def refuse_other_export(netron: str | PathLike[str] | None, explorer: str | PathLike[str] | None) -> None:
-    """An export replaces only an earlier one: the path next to a model is easily that of another model."""
-    for file, is_ours in ((netron, partial(is_marked, key=_MARK)), (explorer, _is_node_data)):
-        if file:
-            check_destination(Path(file), is_ours=is_ours)
+def is_netron_copy(path: Path) -> bool:
+    return is_marked(path, _MARK)
+
+
+def is_node_data(path: Path) -> bool:
+    return _NAME.encode() in read_start(path, 64)
 
 
 def write_for_netron(graph: Graph, nodes: Sequence[NodeResult], path: Path) -> None:
@@ -61,7 +60,3 @@ def _explorer_ids(graph: Graph) -> list[str]:
         proto.name = node.proto.name
     model.graph.input.extend(onnx.ValueInfoProto(name=name) for name in large)
     return [str(node.name) for node in NameFixPass()(onnx_ir.from_proto(model)).model.graph]
-
-
-def _is_node_data(path: Path) -> bool:
-    return _NAME.encode() in read_start(path, 64)
