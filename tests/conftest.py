@@ -2,6 +2,8 @@ import os
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
+from hypothesis.internal.constants_ast import Constants
 
 pytest_plugins = ["tests.rewrites.audit"]
 
@@ -15,6 +17,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("npufit")
+# Hypothesis also draws the constants of whichever modules are loaded, which would tie the examples to the tests' order.
+providers._get_local_constants = Constants
 
 
 @pytest.fixture(autouse=True)
