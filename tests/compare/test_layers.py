@@ -3,6 +3,7 @@ import pytest
 
 from npufit.api.comparing import compare_traces
 from npufit.comparison.traces import open_traces
+from npufit.errors import InputError
 from npufit.numerics.layers import walk
 from npufit.numerics.noise import judge_outputs
 from npufit.numerics.reference import run
@@ -200,3 +201,20 @@ def test_a_layer_with_two_results_is_diagnosed():
         "(float[4,1,8] x) => (y) { a, h = GRU<hidden_size=8>(x, w, r) y = Neg(h) }", w=(1, 24, 8), r=(1, 24, 8)
     )
     assert blamed(compared(subject, {"y": np.roll(tensors_of(subject)["y"], 3)}, resolve("sm8650")))
+
+
+def test_a_layer_that_draws_random_numbers_in_training_is_left_unchecked():
+    subject = graph(
+        "(float[8,8] x) => (y) { [drop] a = Dropout(x, ratio, training) [turn] y = Neg(a) }",
+        ratio=0.5,
+        training=np.array(True),
+    )
+    kept = np.where(np.eye(8), 2 * random_inputs(subject)["x"], 0)
+    result = compared(subject, {"a": kept, "y": -kept})
+    assert [(layer.node, layer.status) for layer in result.layers] == [("drop", "unchecked"), ("turn", "ok")]
+
+
+def test_traces_of_constants_alone_are_refused():
+    subject = graph("(float[8] x) => (y) { k = Neg(w) y = Add(x, k) }", w=(8,))
+    with pytest.raises(InputError, match="No trace belongs to a layer"):
+        compared(subject, {"k": np.ones(8, "f")})

@@ -10,8 +10,7 @@ from msgspec import Struct, structs
 from npufit.api.report import Report
 from npufit.api.request import Data, File, Files, Request, as_data, command, paths, require_at_least, silent
 from npufit.comparison import summary
-from npufit.comparison.output_files import OutputSource
-from npufit.comparison.outputs import examine_outputs
+from npufit.comparison.outputs import OutputSource, examine_outputs
 from npufit.comparison.pictures import check_folder, write_heat_maps
 from npufit.comparison.summary import ComparedData, Output, QuantizationLoss, Unmatched
 from npufit.comparison.traces import examine_traces, open_traces

@@ -11,8 +11,8 @@ from msgspec import Struct
 from npufit.device.examination import Culprit, Examination, Layer
 from npufit.graph import Array, Graph
 from npufit.numerics.alignment import align
-from npufit.numerics.grids import in_real_numbers, stated_params
 from npufit.numerics.metrics import Metrics, metrics
+from npufit.numerics.precision import stated_params
 from npufit.numerics.usability import OutputTally, Usability
 from npufit.prediction.findings import Explainer
 from npufit.prediction.judge import Judge
@@ -60,20 +60,17 @@ def output_metrics(
 ) -> list[Output]:
     outputs = []
     for name in samples[0]:
-        grid = stated_params(graph, name)
-        pairs: list[tuple[Array, Array]] = []
-        for reference, sample in zip(references, samples):
-            expected = in_real_numbers(np.asarray(reference[name]), grid)
-            aligned = align(sample[name], expected, grid)
-            if aligned and expected.size and (not pairs or pairs[0][0].shape == expected.shape):
-                pairs.append((expected, aligned.values))
+        quant = stated_params(graph, name)
+        aligned = (align(sample[name], reference[name], quant) for reference, sample in zip(references, samples))
+        pairs = [(one.expected, one.values) for one in aligned if one and one.expected.size]
+        pairs = [pair for pair in pairs if pair[0].shape == pairs[0][0].shape]
         if pairs:
             outputs.append(Output(name, metrics(*(np.stack(side) for side in zip(*pairs)))))
     return outputs
 
 
 def traced_metrics(graph: Graph, found: Examination) -> list[Output]:
-    """Of the outputs among the examined tensors."""
+    """The metrics of the outputs among the examined tensors."""
     references, actuals = {}, {}
     for name, verdict in found.evidence.items():
         if name in graph.output_set and verdict.seen and verdict.plain is not None:
@@ -82,13 +79,12 @@ def traced_metrics(graph: Graph, found: Examination) -> list[Output]:
 
 
 def traced_usability(graph: Graph, feeds: Mapping[str, Array], found: Examination) -> dict[str, Usability]:
-    """Of the outputs that layers compute, from the examined tensors."""
+    """Grades the outputs that layers compute, from the examined tensors."""
     usability = {}
     for name in (name for name in graph.outputs if name in graph.producers):
         tally, verdict = OutputTally(graph, name), found.evidence.get(name)
         if verdict and verdict.seen and verdict.plain is not None:
-            is_same_shape = verdict.plain.shape == verdict.seen.actual.shape
-            tally.add(feeds, verdict.plain, verdict.seen.actual if is_same_shape else None)
+            tally.add(feeds, verdict.plain, verdict.seen.actual)
         elif verdict:
             tally.skip(verdict.reason or "the inputs that the device ran on are not known")
         elif name not in graph.constants:

@@ -1,11 +1,11 @@
 """--traces: compares a model with the layers that a device has dumped."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from npufit.comparison.dumps import read_dumps
 from npufit.comparison.summary import ComparedData, Unmatched, traced_metrics, traced_usability
 from npufit.device.examination import Examination, KnownPrecision, silent
 from npufit.device.io_mistakes import ANOTHER_INPUT, InputCheck, check_input, examine_fairly, layout_mistakes
@@ -13,13 +13,17 @@ from npufit.device.session import Progress
 from npufit.errors import InputError
 from npufit.graph import Array, Graph
 from npufit.numerics.alignment import arrangements
-from npufit.numerics.data.arrays import LazyArrays
-from npufit.numerics.grids import stated_params
+from npufit.numerics.data.arrays import ArrayReader, LazyArrays, is_typed, npz_readers, read_array, read_bytes
+from npufit.numerics.data.names import TensorNames
+from npufit.numerics.data.paths import files_under
 from npufit.numerics.measures import is_real
+from npufit.numerics.precision import stated_params
 from npufit.numerics.reference import Feeds
 from npufit.plugins import answers
 from npufit.rules import catalog
 from npufit.rules.target import Target
+
+_RAW_SUFFIXES = frozenset({".bin", ".raw", ".dat"})
 
 
 def open_traces(graph: Graph, path: Path, layer_info: Sequence[Path] = ()) -> LazyArrays:
@@ -27,15 +31,18 @@ def open_traces(graph: Graph, path: Path, layer_info: Sequence[Path] = ()) -> La
     for vendor, traces in answers(lambda one: one.read_traces(graph, path, layer_info)) if path.is_dir() else ():
         traces.vendor = vendor
         return traces
-    return read_dumps(graph, path)
+    return _read_dumps(graph, path)
 
 
 def examine_traces(
     graph: Graph, samples: Sequence[Feeds], traces: Mapping[str, Array], target: Target, progress: Progress = silent
 ) -> ComparedData:
     """`samples` may be empty when the traces hold the inputs."""
-    unmatched = [Unmatched(*item) for item in traces.unmatched.items()] if isinstance(traces, LazyArrays) else []
-    if not any(name in graph.producers for name in traces):
+    files = traces if isinstance(traces, LazyArrays) else LazyArrays({})
+    unmatched = [Unmatched(*item) for item in files.unmatched.items()]
+    if not any(
+        name in graph.producers and (name not in graph.constants or name in graph.output_set) for name in traces
+    ):
         example = f" For example, {unmatched[0].name}: {unmatched[0].reason}." if unmatched else ""
         raise InputError(f"No trace belongs to a layer of this model.{example} Check the model and the folder.")
     before = Examination()
@@ -48,8 +55,9 @@ def examine_traces(
     _excuse_another_input(graph, traces, found)
     found.mistakes += before.mistakes + layout_mistakes(found, harmless=True)
     found.notes += before.notes
-    vendor = traces.vendor if isinstance(traces, LazyArrays) else None
-    family = next((one.family for one in catalog.entries() if one.vendor is vendor), None) if vendor else None
+    family = (
+        next((one.family for one in catalog.entries() if one.vendor is files.vendor), None) if files.vendor else None
+    )
     unmatched += [Unmatched(one.tensor, one.reason) for one in found.layers if one.status == "misfit"]
     usability, metrics = traced_usability(graph, feeds, found), traced_metrics(graph, found)
     return ComparedData(found, usability, metrics, unmatched=unmatched, family=family)
@@ -71,7 +79,7 @@ def _own_feeds(graph: Graph, samples: Sequence[Feeds], traces: Mapping[str, Arra
 def _traced_sample(
     graph: Graph, samples: Sequence[Feeds], traced: Mapping[str, Array]
 ) -> tuple[int, dict[str, InputCheck]]:
-    """Each frame's traces overwrite those before, so the last one is the likeliest, and stands when none fits."""
+    """The last sample that fits the traced inputs, or else the last of all: each frame overwrites those before."""
 
     def check(index: int) -> tuple[int, dict[str, InputCheck]]:
         return index, {name: check_input(graph, name, samples[index], raw) for name, raw in traced.items()}
@@ -94,7 +102,7 @@ def _as_input(graph: Graph, name: str, raw: Array) -> Array | None:
 
 
 def _weigh_misfits(graph: Graph, traces: Mapping[str, Array], found: Examination) -> None:
-    """A few inner arrays may be a compiler's own. Most of them, or an output, must not pass as a match."""
+    """Refuses traces of which most do not fit, and blames such an output. A few may be a compiler's own."""
     misfits = [layer for layer in found.layers if layer.status == "misfit"]
     if 2 * len(misfits) > len(found.layers):
         raise InputError(
@@ -108,7 +116,7 @@ def _weigh_misfits(graph: Graph, traces: Mapping[str, Array], found: Examination
 
 
 def _excuse_another_input(graph: Graph, traces: Mapping[str, Array], found: Examination) -> None:
-    """With no trace of the input, another frame shows as first layers that follow nothing and later ones that pass."""
+    """Takes it for another frame, and no fault, when all readers of an untraced input are wrong and one unrelated."""
     untraced = {name for name in graph.inputs if name not in traces}
     first = [layer for layer in found.layers if any(_reads(graph, node, untraced) for node in layer.nodes)]
     tensors = {layer.tensor for layer in first}
@@ -124,3 +132,58 @@ def _excuse_another_input(graph: Graph, traces: Mapping[str, Array], found: Exam
 def _reads(graph: Graph, name: str, inputs: set[str]) -> bool:
     node = graph.node(name)
     return node is not None and any(tensor.root in inputs for tensor in graph.op(node).inputs)
+
+
+def _read_dumps(graph: Graph, path: Path) -> LazyArrays:
+    """A folder or an .npz of arrays that are named after tensors."""
+    readers: dict[str, ArrayReader] = {}
+    labels: dict[str, str] = {}
+    unmatched: dict[str, str] = {}
+    for label, name, reader in _entries(graph, path):
+        if name is None:
+            unmatched[label] = "it is named after no tensor of the model, or after more than one"
+        elif reader is None:
+            unmatched[label] = f"its size does not fit {name!r}"
+        elif name in readers:
+            raise InputError(f"Both {labels[name]} and {label} hold {name!r}. Keep the files of one run only.")
+        else:
+            readers[name], labels[name] = reader, label
+    return LazyArrays(readers, unmatched)
+
+
+def _entries(graph: Graph, path: Path) -> Iterator[tuple[str, str | None, ArrayReader | None]]:
+    """For each array: what the user knows it by, its tensor, and how to read it."""
+    names = TensorNames(graph)
+    for file in files_under(path):
+        label = file.relative_to(path).as_posix() if path.is_dir() else file.name
+        suffix = file.suffix.lower()
+        # A name with slashes may have become folders.
+        name = names.find(label.removesuffix(file.suffix)) or names.find(file.stem)
+        if is_typed(file):
+            yield label, name, partial(read_array, file)
+        elif suffix in _RAW_SUFFIXES:
+            yield label, name, _raw_reader(graph, name, file) if name else None
+        elif suffix == ".npz" or not path.is_dir():
+            members = npz_readers(file)
+            for key, reader in members.items():
+                own = names.find(key) or (name if len(members) == 1 else None)
+                yield f"{label}:{key}" if path.is_dir() else key, own, reader
+        elif whole_name := name or names.find(label):
+            yield label, whole_name, _raw_reader(graph, whole_name, file)
+
+
+def _raw_reader(graph: Graph, name: str, file: Path) -> ArrayReader | None:
+    """The file's size tells its type, if it is the whole tensor and nothing more."""
+    size, own, byte_count = graph.type(name).size, graph.type(name).dtype, file.stat().st_size
+    if own is None:
+        return None
+    if size is None:
+        fitting = [own] if byte_count % own.itemsize == 0 else []
+    else:
+        others = ("<f4", "<f2", "u1", "<f8") if own.kind == "f" else ("<i4", "<i2", "u1")
+        fitting = [dtype for dtype in (own, *map(np.dtype, others)) if dtype.itemsize * size == byte_count]
+    return partial(_read_raw, file, fitting[0]) if fitting else None
+
+
+def _read_raw(path: Path, dtype: np.dtype[np.generic]) -> Array:
+    return read_bytes(path).view(dtype)

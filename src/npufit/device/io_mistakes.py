@@ -17,9 +17,9 @@ from npufit.graph import Array, Graph
 from npufit.graph.runtime import RunError
 from npufit.numerics.alignment import align, error_of
 from npufit.numerics.data.preparation import channel_axis
-from npufit.numerics.grids import in_real_numbers, stated_params
 from npufit.numerics.layers import LayerVerdict
 from npufit.numerics.measures import is_real, peak, relative_error, rms
+from npufit.numerics.precision import in_real_numbers, stated_params
 from npufit.numerics.reference import Feeds
 
 _EXPLAINED = 0.3  # of the error may be left

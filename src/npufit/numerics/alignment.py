@@ -9,8 +9,8 @@ from typing import Literal
 import numpy as np
 
 from npufit.graph import Array, Graph, QuantParams
-from npufit.numerics.grids import in_real_numbers, stated_params
 from npufit.numerics.measures import is_real, likeness, peak, relative_error, rms, sample
+from npufit.numerics.precision import in_real_numbers, stated_params
 from npufit.numerics.scales import Scales
 
 # permuted: its shape shows another order of axes. interleaved: only its values show that the channels come last.
@@ -23,48 +23,53 @@ _MOST_PERMUTED_AXES = 5
 
 @dataclass(frozen=True)
 class Aligned:
-    values: Array  # real numbers, even where the tensor holds codes
+    """The reference's array and the device's in one shape, and in real numbers even where the tensor is quantised."""
+
+    expected: Array
+    values: Array
     layout: Layout = ""
-    fitted_step: float = 0.0  # of raw codes whose scale is stated nowhere
+    fitted_step: float = 0.0  # of raw integers whose scale is stated nowhere
     is_guess: bool = False  # whether that step is only an estimate
+
+    @property
+    def error(self) -> float:
+        return relative_error(self.expected, self.values)
 
 
 def align(
     raw: Array,
-    expected: Array,
-    grid: QuantParams | None,
+    reference: Array,
+    quant: QuantParams | None,
     scales: Scales | None = None,
     *,
     reach: float = 0.0,
     channels_last: bool = False,
 ) -> Aligned | None:
-    """`expected` is in real numbers. None when `raw` cannot be this tensor.
+    """Reads `raw` as the tensor that should hold `reference`. None when it cannot be that tensor.
 
     `channels_last` says that the device's other arrays have them there.
     """
-    raw = np.asarray(raw)
+    raw, expected = np.asarray(raw), in_real_numbers(reference, quant)
     choices = list(arrangements(raw, expected.shape, channels_last=channels_last))
     if not choices or raw.dtype.kind not in "biuf" or expected.dtype.kind not in "biuf":
         return None
     layout, array = _likeliest(choices, expected)
     array = np.array(array, array.dtype.newbyteorder("="), order="C", copy=None)
     if not is_real(expected) or not expected.size:
-        return Aligned(array, layout)
-    if grid and (array.dtype.kind in "iu" or _could_be_codes(array, grid)):
-        return Aligned(_dequantized(array, expected, grid), layout)
+        return Aligned(expected, array, layout)
+    if quant and (array.dtype.kind in "iu" or _could_be_integers(array, quant)):
+        return Aligned(expected, _dequantized(array, expected, quant), layout)
     if array.dtype.kind in "iu" and not np.array_equal(array, expected):
-        decoded = (scales or Scales()).decode(array, expected, max(reach, peak(expected)))
-        return Aligned(decoded.values, layout, decoded.step, decoded.is_guess)
+        values, step, is_guess = (scales or Scales()).decode(array, expected, max(reach, peak(expected)))
+        return Aligned(expected, values, layout, step, is_guess)
     with np.errstate(over="ignore"):
-        return Aligned(array.astype(expected.dtype, copy=False), layout)
+        return Aligned(expected, array.astype(expected.dtype, copy=False), layout)
 
 
 def error_of(graph: Graph, name: str, reference: Array, raw: Array) -> float:
     """The relative error of a device's array for the tensor `name`; infinite when it does not fit."""
-    grid = stated_params(graph, name)
-    expected = in_real_numbers(np.asarray(reference), grid)
-    aligned = align(raw, expected, grid)
-    return math.inf if aligned is None else relative_error(expected, aligned.values)
+    aligned = align(raw, reference, stated_params(graph, name))
+    return aligned.error if aligned else math.inf
 
 
 def arrangements(raw: Array, shape: tuple[int, ...], *, channels_last: bool = False) -> Iterator[tuple[Layout, Array]]:
@@ -148,22 +153,22 @@ def _likeness_of_any_sign(array: Array, expected: Array) -> float:
     return max(likeness(seen.view(f"{kind}{seen.itemsize}"), wanted) for kind in kinds)
 
 
-def _could_be_codes(array: Array, grid: QuantParams) -> bool:
-    """Floats that are all zero are a known fault, and must not pass for the code 0."""
-    limits = np.iinfo(grid.dtype)
+def _could_be_integers(array: Array, quant: QuantParams) -> bool:
+    """Whether floats may hold the integer values. All zeros are a known fault, and must not pass for those."""
+    limits = np.iinfo(quant.dtype)
     is_whole = array.any() and np.array_equal(array, np.rint(array))
     return bool(is_whole and limits.min <= array.min() and array.max() <= limits.max)
 
 
-def _dequantized(array: Array, expected: Array, grid: QuantParams) -> Array:
-    """The plain reading, unless another one fits closely: the other sign, or floats that are codes after all."""
+def _dequantized(array: Array, expected: Array, quant: QuantParams) -> Array:
+    """The plain reading, unless another one fits closely: the other sign, or floats that hold integer values."""
     if array.dtype.kind == "f":
-        plain, other = array.astype(np.float32), grid.dequantize(array)
-    elif array.itemsize != grid.dtype.itemsize:
-        plain = other = grid.dequantize(array)
+        plain, other = array.astype(np.float32), quant.dequantize(array)
+    elif array.itemsize != quant.dtype.itemsize:
+        plain = other = quant.dequantize(array)
     else:
-        codes = array.view(grid.dtype)
-        top_bit = np.array(1 << (8 * codes.itemsize - 1)).astype(codes.dtype)
-        plain, other = grid.dequantize(codes), grid.dequantize(codes ^ top_bit)
+        integers = array.view(quant.dtype)
+        top_bit = np.array(1 << (8 * integers.itemsize - 1)).astype(integers.dtype)
+        plain, other = quant.dequantize(integers), quant.dequantize(integers ^ top_bit)
     is_other = rms(other - expected) < min(0.25 * rms(plain - expected), 0.5 * rms(expected))
     return np.asarray(other if is_other else plain, expected.dtype)

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from npufit.graph import Array, Graph
-from npufit.numerics.loss import output_step
-from npufit.numerics.measures import peak, rms, sample
+from npufit.numerics.measures import error_share, peak, relative_error, rms, sample
 from npufit.numerics.parts import parts_of
+from npufit.numerics.precision import output_step
 from npufit.numerics.tolerances import (
     FINEST_PROBABILITY,
     LAYER_ROUNDING,
@@ -24,7 +24,7 @@ from npufit.numerics.tolerances import (
 
 @dataclass(frozen=True)
 class Difference:
-    """Of one pair of tensors. The sum of two covers both pairs."""
+    """How far two tensors are apart. The sum of two differences covers both pairs."""
 
     values: int = 0
     compared: int = 0  # the reference defines them: they are not NaN
@@ -51,7 +51,7 @@ def rounding(dtype: np.dtype[Any]) -> float:
 def difference(
     expected: Array, actual: Array, share: float = 0.0, slack: Array | float = 0.0, typical: float | None = None
 ) -> Difference:
-    """A value may be off by `share` of its own size plus the typical one, and by `slack`.
+    """Compares value by value. Each may be off by `share` of its own size plus the typical one, and by `slack`.
 
     Where the reference is NaN the result is undefined, and nothing is compared.
     """
@@ -81,7 +81,7 @@ def difference(
 
 
 def output_difference(graph: Graph, name: str, expected: Any, actual: Any, *, is_network: bool = True) -> Difference:
-    """Of one of the graph's tensors, with each of its parts on its own scale.
+    """Compares two results for the tensor `name`, with each of its parts on its own scale.
 
     After a network of rewrites it may be off by their rounding or by one step, and else by one layer's rounding.
     """
@@ -106,10 +106,10 @@ def output_difference(graph: Graph, name: str, expected: Any, actual: Any, *, is
 
 
 def step_of(graph: Graph, name: str) -> float:
-    """Of the grid that a tensor lies on, as real values or as codes. 0 when it has none."""
+    """The quantisation step of a tensor in its own units: 1 for integer values, and 0 when it is not quantised."""
     producer = graph.producers.get(name)
-    is_codes = producer and (producer.op == "QuantizeLinear" or graph.op(producer).form)
-    return 1.0 if is_codes and graph.type(name).dtype != np.float32 else output_step(graph, name) or 0.0
+    is_quantized = producer and (producer.op == "QuantizeLinear" or graph.op(producer).form)
+    return 1.0 if is_quantized and graph.type(name).dtype != np.float32 else output_step(graph, name) or 0.0
 
 
 def typical_size(values: Array) -> float:
@@ -130,18 +130,13 @@ def damage(expected: Array, actual: Array) -> float:
         if expected.dtype != np.float32:
             expected, actual = expected.astype(np.float64), actual.astype(np.float64)
         if expected.min(initial=0) > -SENTINEL_FROM and expected.max(initial=0) < SENTINEL_FROM:
-            return _share_off(expected, actual)
+            return relative_error(expected, actual)
         sizes = np.abs(expected)
         if (np.isinf(sizes) & (expected != actual)).any():
             return math.inf
-        is_ordinary = sizes < _sentinels_from(sizes)
-        groups = is_ordinary, np.isfinite(sizes) & ~is_ordinary
-        return max(_share_off(expected[group], actual[group]) for group in groups)
-
-
-def _share_off(expected: Array, actual: Array) -> float:
-    error = rms(np.asarray(actual - expected))
-    return 0.0 if not error else error / (rms(expected) or error) if math.isfinite(error) else math.inf
+        is_below = sizes < _sentinels_from(sizes)
+        groups = is_below, np.isfinite(sizes) & ~is_below
+        return max(error_share(rms(actual[group] - expected[group]), rms(expected[group])) for group in groups)
 
 
 def _sentinels_from(sizes: Array) -> float:

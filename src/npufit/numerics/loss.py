@@ -7,9 +7,7 @@ import numpy as np
 from msgspec import Struct
 
 from npufit.graph import Array, Graph
-from npufit.graph.operators import is_qdq_node
-from npufit.graph.quantization import quant_of
-from npufit.numerics.grids import in_real_numbers, stated_params
+from npufit.numerics.precision import output_step
 from npufit.numerics.reference import Feeds, Reference
 from npufit.numerics.usability import OutputTally, Usability
 
@@ -21,7 +19,7 @@ class Loss(Struct):
     rmse: float
     largest_error: float
     peak: float  # the original's largest absolute value
-    step: float | None  # of the output's own grid
+    step: float | None  # of the output's quantisation
     top1_agreement: float | None  # for an output that is one vector a sample
     incomparable: int  # samples in which the shapes differ, or a value is finite on one side only
     usability: Usability  # of its worst part
@@ -33,7 +31,7 @@ class Loss(Struct):
 
 
 class Tally:
-    """Sums over samples, so that none has to be kept."""
+    """Sums the errors over samples, so that none has to be kept."""
 
     def __init__(self) -> None:
         self.signal = self.other = self.product = self.noise = self.largest = self.peak = 0.0
@@ -63,20 +61,16 @@ class Tally:
     def snr_db(self) -> float | None:
         return 10 * math.log10(max(self.signal, 1e-10 * self.noise) / self.noise) if self.noise else None
 
-    @property
-    def rmse(self) -> float:
-        return math.sqrt(self.noise / (self.values or 1))
-
     def loss(self, output: str, step: float | None, usability: Usability) -> Loss:
         norms = math.sqrt(self.signal * self.other)
         cosine = self.product / norms if norms else float(not self.noise)
         top1 = self.agreeing / self.vectors if self.vectors else None
-        sizes = self.rmse, self.largest, self.peak
+        sizes = math.sqrt(self.noise / (self.values or 1)), self.largest, self.peak
         return Loss(output, self.snr_db, cosine, *sizes, step, top1, self.incomparable, usability)
 
 
 def measure_loss(original: Graph, changed: Graph, samples: Sequence[Feeds]) -> list[Loss]:
-    """Of each numeric output. Raises RunError when ONNX Runtime cannot run one of the two."""
+    """The loss of each numeric output. Raises RunError when ONNX Runtime cannot run one of the two."""
     dtypes = {name: changed.type(name).dtype for name in original.outputs}
     tallies = {name: Tally() for name, dtype in dtypes.items() if dtype is not None and dtype.kind in "biuf"}
     graded = {name: OutputTally(original, name) for name in tallies}
@@ -85,13 +79,5 @@ def measure_loss(original: Graph, changed: Graph, samples: Sequence[Feeds]) -> l
         expected, actual = run_original(feeds), run_changed(feeds)
         for name, tally in tallies.items():
             tally.add(expected[name], actual[name])
-            wanted = in_real_numbers(np.asarray(expected[name]), stated_params(original, name))
-            got = in_real_numbers(np.asarray(actual[name]), stated_params(original, name))
-            graded[name].add(feeds, wanted, got if got.shape == wanted.shape else None)
+            graded[name].add(feeds, expected[name], np.asarray(actual[name]))
     return [tally.loss(name, output_step(changed, name), graded[name].on_average()) for name, tally in tallies.items()]
-
-
-def output_step(graph: Graph, output: str) -> float | None:
-    """The step of a float tensor that comes straight from a DQ node."""
-    last = graph.producers.get(output)
-    return quant_of(graph, last).step if last and last.op == "DequantizeLinear" and is_qdq_node(graph, last) else None

@@ -8,12 +8,16 @@ import numpy as np
 from npufit.graph import Array
 
 MASK_VALUE = -1e9  # and below: stands for minus infinity, whatever the device makes of it
-
 SAMPLE_SIZE = 4096
 
 
 def is_real(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind == "f"
+
+
+def is_ordinary(values: Array) -> Array:
+    """For each value, whether it is finite and no mask."""
+    return np.asarray(np.isfinite(values) & (values > MASK_VALUE))
 
 
 def is_flat(values: Array) -> bool:
@@ -67,8 +71,14 @@ def relative_error(expected: Array, actual: Array) -> float:
     with np.errstate(all="ignore"):
         size = rms(expected)
         if not size < -MASK_VALUE:
-            usable = np.isfinite(expected) & (expected > MASK_VALUE)
-            expected, actual = expected[usable], actual[usable]
+            kept = is_ordinary(expected)
+            expected, actual = expected[kept], actual[kept]
             size = rms(expected)
-        error = rms(actual - expected)
-    return 0.0 if not error else error / (size or error) if math.isfinite(error) else math.inf
+        return error_share(rms(actual - expected), size)
+
+
+def error_share(error: float, size: float) -> float:
+    """`error` over `size`. Any error beside a size of 0 counts as 100%, and NaN as infinite."""
+    if not math.isfinite(error):
+        return math.inf
+    return error / (size or error) if error else 0.0

@@ -9,7 +9,7 @@ import numpy as np
 
 from npufit.graph import Array, Graph, Op, Tensor, UnknownError
 from npufit.graph.op_types import MOVES, RELABELS
-from npufit.numerics.measures import MASK_VALUE, is_real, peak, relative_error
+from npufit.numerics.measures import MASK_VALUE, is_ordinary, is_real, peak, relative_error
 from npufit.numerics.tolerances import FEWEST_IN_PART, NUMERICAL_ZERO, PART_SCALE_GAP
 
 # In the first two, a value near zero means "no", however far off it is as a share of itself.
@@ -31,6 +31,9 @@ class Part:
         return values if self.mask is None else values[self.mask]
 
 
+WHOLE = Part("", "plain")
+
+
 def parts_of(graph: Graph, name: str, expected: Array) -> list[Part]:
     """Parts that together are the tensor, whose values should be `expected`. Most tensors have one.
 
@@ -42,7 +45,7 @@ def parts_of(graph: Graph, name: str, expected: Array) -> list[Part]:
         return [Part("", kind_of(tensor, peak(expected)) if is_real(expected) else "plain")]
     sizes = np.abs(expected)
     if not sizes.max() < -MASK_VALUE:
-        sizes = np.where(np.isfinite(expected) & (expected > MASK_VALUE), sizes, 0)
+        sizes = np.where(is_ordinary(expected), sizes, 0)
     joined = _joined_parts(tensor, sizes)
     return joined if len(joined) > 1 else _parts_by_scale(sizes, joined[0].kind)
 
@@ -123,7 +126,7 @@ def _likely_kind(tensor: Tensor, depth: int, joined: dict[Op, set[PartKind]]) ->
 
 
 def _parts_by_scale(sizes: Array, kind: PartKind) -> list[Part]:
-    """Along the first axis whose slices fall into groups of far different scale."""
+    """Splits along the first axis whose slices fall into groups of far different scale."""
     for axis, length in enumerate(sizes.shape):
         if kind == "plain" and 1 < length <= sizes.size // FEWEST_IN_PART:
             peaks = sizes.max(axis=tuple(other for other in range(sizes.ndim) if other != axis), keepdims=True)

@@ -1,6 +1,6 @@
 """A run of nodes with its inputs at hand, which can be replayed as written, disturbed or altered."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -8,11 +8,13 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from npufit.graph import Array, Graph, Node, Op, TensorType
+from npufit.graph import Array, Graph, Node, Op, QuantParams, TensorType
 from npufit.graph.constants import run_node
+from npufit.graph.cutting import ancestors
 from npufit.graph.op_types import MOVES, RECURRENT, RELABELS, WEIGHTED
 from npufit.graph.operators import is_qdq_node
-from npufit.graph.runtime import CpuSession, ir_version_for
+from npufit.graph.runtime import CpuSession, RunError, ir_version_for
+from npufit.numerics.precision import in_real_numbers, stated_params
 
 Arguments = list[Array | None]  # a node's inputs, then the tensors that its bodies capture
 Step = Callable[[Node, Arguments], list[Array]]
@@ -58,12 +60,18 @@ class Run:
         nodes = [node for node in self.nodes if not is_qdq_node(self.graph, node)] or self.nodes
         return [self.graph.op(node) for node in nodes]
 
+    @cached_property
+    def quant(self) -> QuantParams | None:
+        """The quantisation parameters that the model states for the result."""
+        return stated_params(self.graph, self.tensor)
+
     @property
     def lead(self) -> Op:
         """The operator that a fused group is known by."""
         return max(self.ops, key=_prominence)
 
     def replay(self, step: Step | None = None) -> Array:
+        """The result, with each node run by `step` if there is one. Raises RunError when a node cannot be run."""
         graph, values = self.graph, dict(self.inputs)
         last_reader = {name: node for node in self.nodes for name in node.reads}
         for node in self.nodes:
@@ -76,18 +84,24 @@ class Run:
                     values.pop(name, None)
         return values[self.tensor]
 
+    def try_replay(self, shape: tuple[int, ...], step: Step | None = None) -> Array | None:
+        """The result in real numbers, or None when the replay fails or does not give that `shape`."""
+        try:
+            result = in_real_numbers(self.replay(step), self.quant)
+        except RunError:
+            return None
+        return result if result.shape == shape else None
 
-def run_to(graph: Graph, tensor: str, known: Mapping[str, Array]) -> Run:
-    """Everything between the `known` tensors and `tensor`."""
-    nodes, inputs = set(), {}
-    pending = [graph.producers[tensor]]
-    while pending:
-        node = pending.pop()
-        if node not in nodes:
-            nodes.add(node)
-            inputs.update({name: known[name] for name in node.reads if name in known})
-            pending += [graph.producers[name] for name in variables(graph, node.reads) if name not in known]
-    return Run(graph, sorted(nodes, key=graph.positions.__getitem__), inputs, tensor)
+
+def nodes_to(graph: Graph, tensor: str) -> list[Node]:
+    """The nodes that compute `tensor` from the graph's inputs and its other constants."""
+    return ancestors(graph, [tensor], graph.constants - {tensor})
+
+
+def run_to(graph: Graph, tensor: str, feeds: Mapping[str, Array]) -> Run:
+    nodes = nodes_to(graph, tensor)
+    inputs = {name: np.asarray(feeds[name]) for node in nodes for name in node.reads if name in graph.inputs}
+    return Run(graph, nodes, inputs, tensor)
 
 
 def jumps(op: Op) -> bool:
@@ -99,10 +113,6 @@ def jumps(op: Op) -> bool:
         return len(op.outputs) > 1
     is_exact = not op.node.captures and all(tensor.type.dtype in ("int32", "int64", "bool") for tensor in op.inputs)
     return op.type in _JUMPS and not is_exact and not is_qdq_node(op.graph, op.node)
-
-
-def variables(graph: Graph, names: Iterable[str]) -> list[str]:
-    return [name for name in names if name not in graph.constants]
 
 
 def arguments_of(graph: Graph, node: Node, values: Mapping[str, Array]) -> Arguments:

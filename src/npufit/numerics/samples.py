@@ -5,10 +5,9 @@ from typing import Literal
 import numpy as np
 
 from npufit.errors import InputError
-from npufit.graph import Array, Graph, QuantParams, Tensor, UnknownError
+from npufit.graph import Array, Graph, Tensor, UnknownError
 from npufit.graph.op_types import RELABELS
-from npufit.graph.operators import is_qdq_node
-from npufit.graph.quantization import quant_of
+from npufit.numerics.precision import stated_params
 from npufit.numerics.reference import MAX_RUN_ELEMENTS, Feeds
 
 Pattern = Literal["normal", "positive", "negative", "wide", "ramp"]
@@ -33,7 +32,8 @@ def _sample(graph: Graph, name: str, generator: np.random.Generator, pattern: Pa
     if dtype.kind in "iu":
         low, high = _integer_range(graph, name, dtype)
         return np.asarray(generator.integers(low, high, shape, dtype, endpoint=True))
-    if quant := _grid(graph, name):
+    # An input that is quantised at once spans the range that the model was calibrated for.
+    if (quant := stated_params(graph, name)) and np.isfinite(quant.range).all():
         return np.asarray(generator.uniform(*quant.range, shape), dtype)
     if pattern == "ramp":
         return np.linspace(-2, 3, int(np.prod(shape))).reshape(shape).astype(dtype)
@@ -43,17 +43,8 @@ def _sample(graph: Graph, name: str, generator: np.random.Generator, pattern: Pa
     return np.asarray(values * 8 if pattern == "wide" else values, dtype)
 
 
-def _grid(graph: Graph, name: str) -> QuantParams | None:
-    """The grid that an input is put on at once. Its range is the range that the model was calibrated for."""
-    readers = graph.consumers(name)
-    if readers and all(node.op == "QuantizeLinear" and is_qdq_node(graph, node) for node in readers):
-        quant = quant_of(graph, readers[0])
-        return quant if np.isfinite(quant.range).all() else None
-    return None
-
-
 def _integer_range(graph: Graph, name: str, dtype: np.dtype[np.integer]) -> tuple[int, int]:
-    """Codes and pixels span their type, indices span their table, and other integers stay small."""
+    """The least and the greatest value to draw. Indices span their table, narrow types all they hold, others little."""
     sizes, tensors = [], [Tensor(graph, name)]
     for tensor in tensors:
         for op in tensor.consumers:

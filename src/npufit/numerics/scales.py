@@ -18,13 +18,6 @@ _Zero = Literal["centred", "free", "unknown"]  # the device's zero points
 
 
 @dataclass(frozen=True)
-class Decoded:
-    values: Array
-    step: float
-    is_guess: bool  # False where the conventions leave no doubt of step and zero point
-
-
-@dataclass(frozen=True)
 class _Fit:
     step: float  # 0 when the integers do not show it
     zero_point: float
@@ -57,7 +50,7 @@ class Scales:
 
     @property
     def has_learned_enough(self) -> bool:
-        """These conventions call for a second pass anyway, so the first need not go on."""
+        """Whether the first pass can stop, since the conventions are certain and call for a second one."""
         is_certain = self._signed >= _CERTAIN_FROM and self._powers >= 0.8 * self._fits
         return is_certain and self._settled is None
 
@@ -67,8 +60,11 @@ class Scales:
         is_misread = bool(self._assumed_zeros - {zero}) or zero == "free"
         return is_misread or (not powers) in self._assumed_powers
 
-    def decode(self, integers: Array, expected: Array, reach: float) -> Decoded:
-        """`reach` is the magnitude that the device has made room for, which serves when the integers are all alike."""
+    def decode(self, integers: Array, expected: Array, reach: float) -> tuple[Array, float, bool]:
+        """The real values, their step, and whether that is a guess: the conventions may leave no doubt of it.
+
+        `reach` is the magnitude that the device has made room for, which serves when the integers are all alike.
+        """
         wanted = np.nan_to_num(sample(expected, _MOST_FITTED).astype(np.float64), posinf=0, neginf=0)
         integers = _with_right_sign(integers, expected)
         seen = sample(integers, _MOST_FITTED).astype(np.float64)
@@ -96,7 +92,7 @@ class Scales:
             zero_point = float(np.median(seen[wanted == 0]))
         values = (integers.astype(np.float32) - np.float32(round(zero_point))) * np.float32(step)
         is_known = self.are_powers_of_two and fit.is_clear and not self.has_zero_points
-        return Decoded(np.asarray(values), step, is_guess=not is_known)
+        return np.asarray(values), step, not is_known
 
     @property
     def _zero(self) -> _Zero:
@@ -121,7 +117,7 @@ def _nearest_power(step: float) -> float:
 
 
 def _with_right_sign(integers: Array, expected: Array) -> Array:
-    """The integers that have their top bit set are the highest when unsigned, and the lowest when signed."""
+    """The same bits as signed or as unsigned integers, by whether those with the top bit set are lowest or highest."""
     if integers.itemsize > 2:
         return integers
     signed, wanted = integers.view(f"i{integers.itemsize}"), sample(expected)

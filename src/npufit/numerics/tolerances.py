@@ -34,8 +34,8 @@ class Rounding:
     relative: float  # of each value
     table: float  # the error of an approximated function, as a share of its largest result
     negligible: float  # an error that any short run of layers has, and that so tells nothing
-    codes: int = 0  # from zero to the largest value, in fixed point
-    weight_codes: int = 0
+    steps: int = 0  # from zero to the largest value, in fixed point
+    weight_steps: int = 0
 
 
 ROUNDING: dict[Precision, Rounding] = {

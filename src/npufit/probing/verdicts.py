@@ -13,7 +13,6 @@ from npufit.graph import Array
 from npufit.graph.runtime import RunError
 from npufit.numerics.diagnosis import diagnose
 from npufit.numerics.diagnosis.second_opinion import second_opinion
-from npufit.numerics.measures import relative_error
 from npufit.numerics.noise import OutputVerdict, is_above, judge_outputs, worst_of
 from npufit.numerics.runs import MAY_BE_EXACT
 from npufit.numerics.tolerances import (
@@ -21,7 +20,6 @@ from npufit.numerics.tolerances import (
     HIDES_A_FAULT,
     LOUDEST_USUAL_SCORE,
     OPERATORS_FOR_USUAL_SCORE,
-    SECOND_OPINION_LEAVES,
     TIMES_THE_USUAL_SCORE,
 )
 from npufit.probing.case import Case
@@ -111,7 +109,6 @@ def _wrong_or_unclear(verdict: OutputVerdict, raw: Array) -> tuple[CaseStatus, s
         return "wrong", f"The output has the shape {list(raw.shape)}, not {list(np.shape(verdict.expected))}."
     if verdict.is_marginal:
         return "unclear", f"It is {verdict.error:.1%} off, which is barely beyond the noise."
-    second = second_opinion(seen.run)
-    if second is not None and relative_error(np.asarray(second), seen.actual) < SECOND_OPINION_LEAVES * seen.error:
+    if second_opinion(seen) == "device":
         return "unclear", "It differs from ONNX Runtime, but agrees with ONNX's own reference."
     return "wrong", diagnose(seen, found).words

@@ -23,9 +23,9 @@ from npufit.graph import Array, Graph
 from npufit.graph.operators import is_qdq_node
 from npufit.numerics.data.arrays import write_npz
 from npufit.numerics.diagnosis import heat_maps
-from npufit.numerics.grids import stated_params
 from npufit.numerics.measures import peak
 from npufit.numerics.noise import OutputVerdict
+from npufit.numerics.precision import stated_params
 from npufit.numerics.reference import Feeds
 from npufit.plugins import vendors as installed_vendors
 from npufit.reduction import forum, vendors

@@ -12,7 +12,7 @@ from npufit.device.piece import Piece, is_plain_array
 from npufit.files import read_text
 from npufit.graph import Graph
 from npufit.graph.op_types import QDQ
-from npufit.numerics.grids import stated_params
+from npufit.numerics.precision import stated_params
 from npufit.plugins import vendors
 from npufit.reduction.reproducer import Reproducer, Setup
 from npufit.rules.catalog import read_toml

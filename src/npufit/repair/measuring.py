@@ -14,9 +14,9 @@ from npufit.device.fault import Fault
 from npufit.device.locate import Locator, faults_of, run_exposed, wrong_windows
 from npufit.device.session import Session
 from npufit.graph import Array, Graph
-from npufit.numerics.grids import fits_half
 from npufit.numerics.noise import OutputVerdict, coarsest, is_above
 from npufit.numerics.parts import worst_part_error
+from npufit.numerics.precision import fits_half
 from npufit.numerics.reference import Feeds
 from npufit.numerics.tolerances import CLEARLY_MORE, RUINED_ERROR
 from npufit.prediction.result import Finding

@@ -14,8 +14,8 @@ from npufit.graph.features.ranges import NATURAL_RANGES, origin_of
 from npufit.graph.runtime import RunError
 from npufit.graph.work import operations
 from npufit.numerics.equivalence import Difference, difference, rounding, step_of, typical_size
-from npufit.numerics.loss import output_step
 from npufit.numerics.measures import is_real, peak, sample
+from npufit.numerics.precision import output_step
 from npufit.numerics.reference import Feeds, Reference
 from npufit.numerics.samples import Pattern, random_inputs
 from npufit.numerics.tolerances import (

@@ -5,13 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
-
 from npufit.errors import InputError, first_line
 from npufit.graph import Graph
 from npufit.graph.runtime import RunError
 from npufit.numerics.equivalence import Difference, output_difference
-from npufit.numerics.grids import in_real_numbers, stated_params
 from npufit.numerics.loss import measure_loss
 from npufit.numerics.reference import Feeds, Reference, is_random
 from npufit.numerics.samples import random_inputs
@@ -64,8 +61,7 @@ class EquivalenceCheck:
                     totals[name] += (found := output_difference(graph, name, expected[name], actual[name]))
                     is_gradable &= found.largest < math.inf and not (found.beyond and isinstance(actual[name], list))
                     if found.beyond and is_gradable:
-                        pair = (np.asarray(side[name]) for side in (expected, actual))
-                        tallies[name].add(feeds, *(in_real_numbers(one, stated_params(graph, name)) for one in pair))
+                        tallies[name].add(feeds, expected[name], actual[name])
         except _OriginalError as error:
             detail = f"The whole model could not be compared: {error}. {_LOCAL}"
             return ComparedOutputs(Equivalence("local-only", detail, compared=0.0))

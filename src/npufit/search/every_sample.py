@@ -61,7 +61,7 @@ class _PrecisionInOutputs:
         for name, wanted in run_whole(sample).items():
             if name in actual and isinstance(wanted, np.ndarray) and wanted.dtype.kind in "biuf":
                 tally = OutputTally(self.graph, name)
-                tally.add(sample, wanted, actual[name] if actual[name].shape == wanted.shape else None)
+                tally.add(sample, wanted, actual[name])
                 if tally.on_worst_sample().error > self.check.tolerated_in_outputs:
                     return True
         return False

@@ -16,7 +16,7 @@ from npufit.numerics.data.names import Names
 from npufit.numerics.data.paths import exists, matching_paths
 from npufit.numerics.data.preparation import IMAGE_SUFFIXES, Preparation, read_image, split_settings
 from npufit.numerics.data.raw import doubt, looks_signed
-from npufit.numerics.grids import stated_params
+from npufit.numerics.precision import stated_params
 from npufit.numerics.reference import Feeds
 from npufit.plugins import vendors
 

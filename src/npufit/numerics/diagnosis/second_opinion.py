@@ -1,13 +1,17 @@
 """ONNX's own reference implementation, asked before a device is blamed: ONNX Runtime can be the odd one out."""
 
 import warnings
+from typing import Literal
 
 import numpy as np
 
 from npufit.graph import Array, Node, Op
 from npufit.graph.op_types import SOFTMAXES, WEIGHTED
 from npufit.graph.work import operations
+from npufit.numerics.measures import relative_error
+from npufit.numerics.noise.observation import Observation
 from npufit.numerics.runs import Arguments, Run, execute, node_model
+from npufit.numerics.tolerances import SECOND_OPINION_LEAVES
 
 # It is written in Python, and some of its operators loop over single values.
 _MOST_WORK = 200_000_000
@@ -16,7 +20,17 @@ _LOOPED = frozenset({"MaxPool", "AveragePool", "LpPool", "ConvTranspose", "GridS
 _MOST_OPS = 16
 
 
-def second_opinion(run: Run) -> Array | None:
+def second_opinion(seen: Observation) -> Literal["device", "reference", "neither"]:
+    """Whose result it agrees with: the device's or ONNX Runtime's. Neither, too, when it cannot be asked."""
+    second = _second_result(seen.run, seen.expected.shape)
+    if second is None:
+        return "neither"
+    if relative_error(seen.expected, second) < 0.1 * seen.error:
+        return "reference"
+    return "device" if relative_error(second, seen.actual) < SECOND_OPINION_LEAVES * seen.error else "neither"
+
+
+def _second_result(run: Run, shape: tuple[int, ...]) -> Array | None:
     """The run's result, or None when it is too large or holds nothing that the second reference can compute."""
     from onnx.reference import ReferenceEvaluator
 
@@ -34,7 +48,7 @@ def second_opinion(run: Run) -> Array | None:
 
     try:
         with warnings.catch_warnings(action="ignore"):
-            return run.replay(step)
+            return run.try_replay(shape, step)
     except Exception:  # its operators raise whatever NumPy does
         return None
 

@@ -1,6 +1,5 @@
 """Judges a whole model's layers, each on the device's own inputs."""
 
-from npufit.numerics.layers.judge import LayerJudge
-from npufit.numerics.layers.verdict import LayerStatus, LayerVerdict
+from npufit.numerics.layers.judge import LayerJudge, LayerStatus, LayerVerdict
 
 __all__ = ["LayerJudge", "LayerStatus", "LayerVerdict"]

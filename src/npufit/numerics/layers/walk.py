@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from npufit.graph import Array, Graph, Node
-from npufit.graph.op_types import RANDOM
 from npufit.graph.runtime import RunError
 from npufit.numerics.measures import is_real, peak
-from npufit.numerics.runs import Run, arguments_of, execute, variables
+from npufit.numerics.reference import is_random
+from npufit.numerics.runs import Run, arguments_of, execute
 
 
 @dataclass(eq=False, slots=True)
@@ -47,7 +47,7 @@ class ReferenceWalk:
         readers = Counter(name for node in nodes for name in set(node.reads))
         values = self._live = {name: self._input(name) for name in graph.inputs}
         for node in nodes:
-            parents = tuple(values[name] for name in variables(graph, dict.fromkeys(node.reads)))
+            parents = tuple(values[name] for name in dict.fromkeys(node.reads) if name not in graph.constants)
             for value in self._compute(node, parents):
                 yield value
                 if readers[value.name]:
@@ -91,7 +91,7 @@ class ReferenceWalk:
         is_same = all(parent.local is parent.plain for parent in parents)
         local = plain if is_same else self._execute(node, {parent.name: parent.local for parent in parents})
         is_downstream = any(parent.is_downstream for parent in parents)
-        doubt = "it draws random numbers" if node.op in RANDOM else ""
+        doubt = "it draws random numbers" if is_random(self._graph, [node]) else ""
         doubt = doubt or next((parent.doubt for parent in parents if parent.doubt), "")
         names = list(filter(None, node.outputs))
         for name, array in zip(names, plain):

@@ -7,9 +7,9 @@ from functools import cached_property
 import numpy as np
 
 from npufit.graph import Array
-from npufit.numerics.grids import ENOUGH_LEVELS, fits_half, found_step, stated_params
 from npufit.numerics.measures import is_real, peak, relative_error
 from npufit.numerics.parts import Part, parts_of
+from npufit.numerics.precision import ENOUGH_LEVELS, fits_half, found_step
 from npufit.numerics.runs import Run
 from npufit.rules.schema import Precision
 
@@ -18,7 +18,7 @@ from npufit.rules.schema import Precision
 class Assessment:
     score: float  # the error as a multiple of the most that noise explains
     tolerance: Array | float = 0.0  # for each value
-    step: float = 0.0  # of the device's grid
+    step: float = 0.0  # between the values that the device can hold
     clipped: float = 0.0  # the share of values beyond the range that the device has room for
     bounds: tuple[float, float] = (-math.inf, math.inf)  # that range
 
@@ -48,20 +48,20 @@ class Observation:
 
     @cached_property
     def found_grid(self) -> tuple[float, int]:
+        """The step between the device's values, or 0; and how many different values show it."""
         return (self.fitted_step, 256) if self.fitted_step else found_step(self.actual)
 
     @cached_property
     def evident_precision(self) -> Precision:
         """The precision that the model or the values themselves prove."""
-        graph = self.run.graph
-        if grid := stated_params(graph, self.run.tensor):
-            return "int8" if grid.dtype.itemsize == 1 else "int16"
+        if quant := self.run.quant:
+            return "int8" if quant.dtype.itemsize == 1 else "int16"
         if any(tensor.is_quantized for op in self.run.ops for tensor in op.variables):
             return "int8"
         if not is_real(self.actual) or not self.actual.size:
             return "float32"
         step, levels = self.found_grid
-        is_half = graph.type(self.run.tensor).dtype == np.float16 or (
+        is_half = self.run.graph.type(self.run.tensor).dtype == np.float16 or (
             levels >= ENOUGH_LEVELS and fits_half(self.actual)
         )
         # float16 values of one magnitude lie on an even grid too, but on a finer one than 8 bits can make.

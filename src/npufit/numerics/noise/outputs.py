@@ -9,14 +9,12 @@ import numpy as np
 
 from npufit.graph import Array, Graph
 from npufit.numerics.alignment import Aligned, align
-from npufit.numerics.grids import in_real_numbers, stated_params
-from npufit.numerics.measures import relative_error
 from npufit.numerics.noise.assessment import assess, precision_for
 from npufit.numerics.noise.observation import Assessment, Observation
-from npufit.numerics.noise.precision import coarsest, likeliest
 from npufit.numerics.parts import worst_part_error
+from npufit.numerics.precision import coarsest, likeliest, stated_params
 from npufit.numerics.reference import Feeds, Reference, is_random
-from npufit.numerics.runs import Run, run_to
+from npufit.numerics.runs import nodes_to, run_to
 from npufit.numerics.tolerances import DEEP_FROM_OPERATORS, MOST_JUDGED_SAMPLES, SURE_FROM_SCORE
 from npufit.numerics.usability import OutputTally, Usability
 from npufit.rules.schema import Precision
@@ -74,18 +72,17 @@ class OutputJudge:
         self._samples: list[_Sample] = []
 
     def add(self, feeds: Mapping[str, Array], actual: Mapping[str, Array]) -> Feeds:
-        """Returns the reference's outputs."""
+        """Takes the device's outputs for one sample, and returns the reference's."""
         sample = _Sample(feeds, self.reference(feeds), {})
         for name, tally in self._tallies.items():
             if obstacle := self._obstacle(name, sample.reference[name], actual):
                 tally.skip(obstacle)
                 continue
-            expected, grid = self._expected(sample, name), stated_params(self._graph, name)
-            raw = np.asarray(actual[name])
-            is_resized = self._graph.type(name).shape is None and raw.size != expected.size
-            aligned = None if is_resized else align(raw, expected, grid)
+            reference, raw = sample.reference[name], np.asarray(actual[name])
+            is_resized = self._graph.type(name).shape is None and raw.size != reference.size
+            aligned = None if is_resized else align(raw, reference, stated_params(self._graph, name))
             aligned = None if aligned and aligned.layout and not self._allows_layout else aligned
-            if tally.add(feeds, expected, aligned.values if aligned else None):
+            if tally.add(feeds, reference, aligned.values if aligned else None):
                 sample.aligned[name] = aligned
         self._samples.append(sample)
         return sample.reference
@@ -94,7 +91,7 @@ class OutputJudge:
         return {name: tally.on_worst_sample() for name, tally in self._tallies.items()}
 
     def furthest_samples(self) -> list[int]:
-        """Those that are worth the test for a fault, by their error, the largest first."""
+        """The samples that are worth the test for a fault, by their error, the largest first."""
         errors = [max(each) for each in zip(*(tally.errors() for tally in self._tallies.values()))]
         return sorted(range(len(errors)), key=lambda index: -errors[index])[:MOST_JUDGED_SAMPLES]
 
@@ -115,15 +112,8 @@ class OutputJudge:
             return "the device's results lack it"
         if not isinstance(reference, np.ndarray | np.generic) or reference.dtype.kind not in "biuf":
             return "it is no tensor of numbers"
-        is_drawn = self._is_random and name in self._graph.producers and is_random(self._graph, self._run(name).nodes)
+        is_drawn = self._is_random and is_random(self._graph, nodes_to(self._graph, name))
         return "it depends on random numbers" if is_drawn else ""
-
-    def _expected(self, sample: _Sample, name: str) -> Array:
-        return in_real_numbers(np.asarray(sample.reference[name]), stated_params(self._graph, name))
-
-    def _run(self, name: str, feeds: Mapping[str, Array] | None = None) -> Run:
-        given = {key: np.asarray(feeds[key] if feeds else 0) for key in self._graph.inputs}
-        return run_to(self._graph, name, given)
 
     def _verdict(
         self, name: str, index: int, usability: Usability, precision: Precision | None, usual: Precision | None
@@ -134,16 +124,17 @@ class OutputJudge:
             return replace(verdict, answer="uncompared")
         if (aligned := sample.aligned[name]) is None:
             return replace(verdict, answer="fault", score=math.inf, error=math.inf)
-        expected = self._expected(sample, name)
         if name not in self._graph.producers:  # an input or a weight, handed on with no layer between
             answer: Answer = "noise" if usability.grade == "close" else "fault"
-            return replace(verdict, answer=answer, error=relative_error(expected, aligned.values))
-        seen = Observation(self._run(name, sample.feeds), expected, aligned.values, aligned.fitted_step)
+            return replace(verdict, answer=answer, error=aligned.error)
+        seen = Observation(
+            run_to(self._graph, name, sample.feeds), aligned.expected, aligned.values, aligned.fitted_step
+        )
         chosen = precision_for(seen, precision)
         is_open = precision is None and chosen == "float32"
         chosen = coarsest(chosen, likely) if is_open else chosen
         found = assess(seen, chosen)
-        error = worst_part_error(self._graph, name, expected, aligned.values)
+        error = worst_part_error(self._graph, name, seen.expected, seen.actual)
         verdict = replace(verdict, score=found.score, error=error, precision=chosen, seen=seen, assessment=found)
         if not found.is_wrong:
             return verdict
@@ -170,7 +161,7 @@ def judge_outputs(
     precision: Precision | None = None,
     usual: Precision | None = None,
 ) -> dict[str, OutputVerdict]:
-    """The same for one sample."""
+    """The verdict on each output, for a single sample."""
     judge = OutputJudge(graph)
     judge.add(feeds, actual)
     return judge.verdicts(precision, usual)

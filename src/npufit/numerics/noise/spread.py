@@ -6,19 +6,19 @@ import numpy as np
 
 from npufit.graph import Array
 from npufit.numerics.measures import is_flat, is_real, peak, relative_error, rms
-from npufit.numerics.parts import Part
+from npufit.numerics.parts import WHOLE, Part
 from npufit.numerics.tolerances import DEEP_FROM_OPERATORS, NUMERICAL_ZERO, OUTLIER
 
 _LEAST_LINE = 1.6  # standard deviations, over a whole row or column
-_SMALLEST_PLANE = 16  # values
 _WIDE_RANGE = 16  # times the rounding of one value
 
 
 class Spread:
-    """The device's error beside the errors of the trials."""
+    """The device's error beside the errors of the trials, in a tensor or in one `part` of it."""
 
-    def __init__(self, expected: Array, error: Array, floor: Array | float, depth: int) -> None:
-        self._expected, self._error, self._floor = expected, error, floor
+    def __init__(self, expected: Array, error: Array, floor: Array | float, depth: int, part: Part = WHOLE) -> None:
+        expected, floor = part.of(expected), part.of(floor) if isinstance(floor, np.ndarray) else floor
+        self._part, self._expected, self._error, self._floor = part, expected, part.of(error), floor
         self.is_deep = depth >= DEEP_FROM_OPERATORS
         self.count, self.least_range = 0, math.inf
         self._unit = peak(expected) or 1.0  # keeps squares within float32
@@ -31,6 +31,7 @@ class Spread:
         self._leverage = float(self._lever @ self._lever) * self._unit
 
     def add(self, trial: Array) -> None:
+        trial = self._part.of(trial)
         error = np.nan_to_num(trial - self._expected, nan=self._unit, posinf=self._unit, neginf=-self._unit)
         self.count += 1
         self.least_range = min(self.least_range, float(np.ptp(trial)))
@@ -70,7 +71,7 @@ class Spread:
         )
 
     def _outlier_score(self, squares: Array, largest: float) -> float:
-        """One extreme value, or more than a small share of outliers."""
+        """Scores one extreme value, or more than a small share of outliers."""
         share, extreme = (0.02, 60) if self.is_deep else (0.002, 20)
         if largest <= OUTLIER:
             return largest / extreme
@@ -78,7 +79,7 @@ class Spread:
         return max(largest / extreme, math.sqrt(np.partition(squares.reshape(-1), rank)[rank]) / OUTLIER)
 
     def _line_score(self, squares: Array, overall_limit: float) -> float:
-        """The worst row, column or channel."""
+        """Scores the worst row, column or channel."""
         worst = 0.0
         for axis, length in enumerate(squares.shape):
             if not 1 < length <= squares.size / 8:
@@ -110,18 +111,6 @@ class Spread:
         return abs(float(self._error.mean())) / (2.2 * floor + 0.02 * rms(self._expected) + 5 * chance)
 
 
-class PartSpread(Spread):
-    """The same for one part of the tensor, whose errors would drown among those of larger values."""
-
-    def __init__(self, part: Part, expected: Array, actual: Array, floor: Array | float, depth: int) -> None:
-        self._part = part
-        own_floor = part.of(np.broadcast_to(floor, expected.shape))
-        super().__init__(part.of(expected), part.of(actual) - part.of(expected), own_floor, depth)
-
-    def add(self, trial: Array) -> None:
-        super().add(self._part.of(trial))
-
-
 class DetailSpread(Spread):
     """The same for what varies within each channel of a picture.
 
@@ -131,10 +120,6 @@ class DetailSpread(Spread):
 
     def __init__(self, expected: Array, error: Array, floor: Array | float, depth: int) -> None:
         super().__init__(expected, _detail(error), floor, depth)
-
-    @staticmethod
-    def applies_to(expected: Array) -> bool:
-        return expected.ndim >= 4 and math.prod(expected.shape[2:]) >= _SMALLEST_PLANE
 
     def add(self, trial: Array) -> None:
         super().add(self._expected + _detail(trial - self._expected))

@@ -11,8 +11,9 @@ import numpy as np
 from npufit.graph import Array, Node, Op
 from npufit.graph.op_types import MOVES, RECURRENT, WEIGHTED
 from npufit.graph.operators import is_qdq_node
-from npufit.numerics.grids import stated_params
 from npufit.numerics.measures import is_real, peak
+from npufit.numerics.noise.observation import Observation
+from npufit.numerics.precision import stated_params
 from npufit.numerics.runs import TABLES, Arguments, Run, execute, jumps
 from npufit.numerics.tolerances import ROUNDING
 from npufit.rules.schema import Precision
@@ -32,22 +33,25 @@ def calibrated_range(run: Run, name: str) -> float:
 
 
 class Trials:
-    def __init__(self, run: Run, precision: Precision, *, keeps_zeros: bool = True) -> None:
-        """Rounding leaves a zero as it is. A device whose values lie on no grid may not."""
-        self._keeps_zeros = keeps_zeros
-        self._run, self._rounding = run, ROUNDING[precision]
+    def __init__(self, seen: Observation, precision: Precision) -> None:
+        run = self._run = seen.run
+        self._shape, self._rounding = seen.expected.shape, ROUNDING[precision]
+        # Rounding leaves a zero as it is. An 8-bit device whose values lie on no grid may not.
+        self._keeps_zeros = precision != "int8" or not is_real(seen.expected) or run.quant or seen.found_grid[0]
         self._random = np.random.default_rng(0)
         self._members = set(run.nodes)
         self.can_jump = any(map(jumps, run.ops))
         self._sign, self._seed = -1, 0
 
     def __call__(self) -> Array:
+        """One more trial. It is NaN where rounding alone can derail the run."""
         # Nudges come in opposite pairs, so that every tie is broken both ways.
         self._sign = -self._sign
         self._seed += self._sign > 0
         inputs = {name: self._entering(name, value) for name, value in self._run.inputs.items()}
         with np.errstate(all="ignore"):
-            return replace(self._run, inputs=inputs).replay(self._step)
+            result = replace(self._run, inputs=inputs).try_replay(self._shape, self._step)
+        return np.full(self._shape, np.nan, np.float32) if result is None else result
 
     def _entering(self, name: str, value: Array) -> Array:
         if not is_real(value):
@@ -55,11 +59,11 @@ class Trials:
         if name in self._run.fitted:
             value = np.asarray(value * self._random.uniform(0.97, 1.03), value.dtype)
         is_inner = name not in self._run.graph.inputs and not stated_params(self._run.graph, name)
-        if self._rounding.codes and is_inner and not self._run.reads_shown:
+        if self._rounding.steps and is_inner and not self._run.reads_shown:
             return self._unrounded(value, self._step_of(name, value))
         readers = [node for node in self._run.graph.consumers(name) if node in self._members]
         if name in self._run.steps and all(node.op in WEIGHTED for node in readers):
-            return value  # a multiplier takes the codes as they are
+            return value  # a multiplier takes the integers as they are
         return self._stored(name, value)
 
     def _unrounded(self, value: Array, step: float) -> Array:
@@ -87,25 +91,25 @@ class Trials:
         return results
 
     def _stored(self, name: str, value: Array) -> Array:
-        if grid := stated_params(self._run.graph, name):
-            return np.asarray(value + self._uniform(value) * (0.6 * grid.step), value.dtype)
-        if not self._rounding.codes:
+        if quant := stated_params(self._run.graph, name):
+            return np.asarray(value + self._uniform(value) * (0.6 * quant.step), value.dtype)
+        if not self._rounding.steps:
             return np.asarray(value * (1 + self._uniform(value) * self._rounding.relative), value.dtype)
         step = self._step_of(name, value)
         if not self._keeps_zeros and self._sign > 0 and name not in self._run.steps:
             noisy = value + self._uniform(value) * step
             return np.asarray(np.abs(noisy) if self._needs_sign(name) else noisy, value.dtype)
         # Some devices round and some truncate.
-        return self._on_grid(value, step, self._random.uniform(0.1, 0.9))
+        return self._rounded(value, step, self._random.uniform(0.1, 0.9))
 
     def _step_of(self, name: str, value: Array) -> float:
-        return self._run.steps.get(name) or likely_range(self._run, name, value) / self._rounding.codes
+        return self._run.steps.get(name) or likely_range(self._run, name, value) / self._rounding.steps
 
     def _needs_sign(self, name: str) -> bool:
         return any(node.op in ("Sqrt", "Log", "Pow") for node in self._run.graph.consumers(name))
 
     def _approximated(self, op: Op, name: str, value: Array) -> Array:
-        """A table is off by similar amounts for similar values, so its error does not average out."""
+        """Adds the error of a table. That is alike for similar values, and so does not average out."""
         reach = peak(value) if op.type == "Softmax" else likely_range(self._run, name, value)
         if not reach:
             return value
@@ -118,14 +122,16 @@ class Trials:
         if value is None or not is_real(value) or name in self._run.graph.constants:
             return value
         size = self._rounding.relative * np.abs(value) + 1e-30
-        if self._rounding.codes:
-            size = size + (self._run.steps.get(name) or peak(value) / self._rounding.codes)
+        if self._rounding.steps:
+            size = size + (self._run.steps.get(name) or peak(value) / self._rounding.steps)
         nudges = np.random.default_rng([self._seed, *name.encode()]).uniform(-2, 2, value.shape)
         return np.asarray(value + self._sign * nudges * size, value.dtype)
 
-    def _flipped(self, codes: Array) -> Array:
-        limits = np.iinfo(codes.dtype)
-        return np.asarray(np.clip(codes + np.rint(self._uniform(codes) * 0.7), limits.min, limits.max), codes.dtype)
+    def _flipped(self, integers: Array) -> Array:
+        limits = np.iinfo(integers.dtype)
+        return np.asarray(
+            np.clip(integers + np.rint(self._uniform(integers) * 0.7), limits.min, limits.max), integers.dtype
+        )
 
     def _with_rounded_weights(self, op: Op, arguments: Arguments) -> Arguments:
         weights = {tensor.name for tensor in op.inputs if tensor.is_constant and not tensor.is_quantized}
@@ -136,13 +142,13 @@ class Trials:
             is_statistic = op.type == "BatchNormalization" and index > 2
             if value is None or name not in weights or not is_real(value) or is_statistic:
                 continue
-            if not self._rounding.weight_codes:
+            if not self._rounding.weight_steps:
                 rounded[index] = np.asarray(value * (1 + self._uniform(value) * self._rounding.relative), value.dtype)
                 continue
-            step: Array | float = peak(value) / self._rounding.weight_codes
+            step: Array | float = peak(value) / self._rounding.weight_steps
             if index == 1 and (gains := self._folded_gains(op, value)) is not None:
-                step = np.maximum(step, peak(value * gains) / self._rounding.weight_codes / gains)
-            rounded[index] = self._on_grid(value, step, 0.5)
+                step = np.maximum(step, peak(value * gains) / self._rounding.weight_steps / gains)
+            rounded[index] = self._rounded(value, step, 0.5)
         return rounded
 
     def _folded_gains(self, op: Op, weight: Array) -> Array | None:
@@ -161,7 +167,7 @@ class Trials:
             return None
         return np.asarray(np.maximum(np.abs(gains), 1e-12)).reshape((-1,) + (1,) * (weight.ndim - 1 - axis))
 
-    def _on_grid(self, value: Array, step: Array | float, offset: float) -> Array:
+    def _rounded(self, value: Array, step: Array | float, offset: float) -> Array:
         if not np.all(step):
             return value
         # A scale that must be a power of two is up to twice as coarse as it need be.

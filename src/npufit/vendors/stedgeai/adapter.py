@@ -12,7 +12,7 @@ import numpy as np
 
 from npufit.errors import InputError, ToolchainError
 from npufit.graph import Array, Graph, save
-from npufit.numerics.grids import in_real_numbers, stated_params
+from npufit.numerics.precision import in_real_numbers, stated_params
 from npufit.rules.target import Target
 from npufit.toolchain.interface import Outcome, Toolchain
 from npufit.toolchain.messages import find_messages

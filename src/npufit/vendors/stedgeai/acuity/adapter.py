@@ -15,7 +15,7 @@ from npufit.graph import Array, Graph, to_proto
 from npufit.graph.node import all_bodies
 from npufit.graph.rename import rename_in_place
 from npufit.numerics.data.arrays import write_npz
-from npufit.numerics.grids import in_real_numbers, stated_params
+from npufit.numerics.precision import in_real_numbers, stated_params
 from npufit.numerics.samples import random_inputs
 from npufit.toolchain.interface import Outcome
 from npufit.toolchain.programs import Job, ProgramToolchain, Samples, find_program

@@ -1,4 +1,4 @@
-"""The grid that a tensor's values lie on: as the model states it, or as the values themselves betray it."""
+"""How finely a tensor is stored: by the model's quantisation parameters, or as the device's values show it."""
 
 import numpy as np
 
@@ -8,13 +8,16 @@ from npufit.graph.op_types import MOVES
 from npufit.graph.operators import is_qdq_node
 from npufit.graph.quantization import quant_of
 from npufit.numerics.measures import SAMPLE_SIZE, sample
+from npufit.numerics.tolerances import CLEARLY_MORE, ROUNDING
+from npufit.rules.schema import Precision
 
 ENOUGH_LEVELS = 8  # different values, to show a grid
-_MOST_CODES = 70_000
+_MOST_STEPS = 70_000  # a little more than 16 bits span
+FINEST_FIRST: tuple[Precision, ...] = ("float32", "float16", "int16", "int8")
 
 
 def stated_params(graph: Graph, name: str) -> QuantParams | None:
-    """The grid of the codes that `name` holds, that it was made from, or that it is put on at once."""
+    """The quantisation parameters of the integers that `name` holds, was made from, or is turned into at once."""
     producer, readers = graph.producers.get(name), graph.consumers(name)
     quant = None
     if producer and is_qdq_node(graph, producer):
@@ -29,6 +32,12 @@ def stated_params(graph: Graph, name: str) -> QuantParams | None:
         quant = stated_params(graph, producer.inputs[0])
         quant = quant if quant and quant.axis is None else None
     return quant if quant and quant.dtype.kind in "iu" and not quant.block_size and quant.step > 0 else None
+
+
+def output_step(graph: Graph, name: str) -> float | None:
+    """The step of a float tensor that comes straight from a DQ node."""
+    last = graph.producers.get(name)
+    return quant_of(graph, last).step if last and last.op == "DequantizeLinear" and is_qdq_node(graph, last) else None
 
 
 def found_step(values: Array) -> tuple[float, int]:
@@ -47,7 +56,7 @@ def found_step(values: Array) -> tuple[float, int]:
     # With few levels, no two need be neighbours.
     for parts in range(1, 2 if levels.size > 64 else 33):
         step = gaps[0] / parts
-        if levels[-1] - levels[0] > step * (_MOST_CODES if parts == 1 else 256):
+        if levels[-1] - levels[0] > step * (_MOST_STEPS if parts == 1 else 256):
             break
         near = gaps[gaps < 16.5 * gaps[0]]
         step = near.sum() / np.rint(near / step).sum()
@@ -64,7 +73,27 @@ def fits_half(values: Array) -> bool:
     return bool(some.any()) and np.array_equal(some.astype(np.float16), some)
 
 
-def in_real_numbers(array: Array, grid: QuantParams | None) -> Array:
-    if grid and array.dtype.kind in "iu":
-        array = grid.dequantize(array)
+def in_real_numbers(values: Array, quant: QuantParams | None) -> Array:
+    """Integers dequantised, if they have parameters, and float16 widened. Anything else stays as it is."""
+    array = np.asarray(values)
+    if quant and array.dtype.kind in "iu":
+        array = quant.dequantize(array)
     return array.astype(np.float32) if array.dtype == np.float16 else array
+
+
+def coarsest(*precisions: Precision) -> Precision:
+    return max(precisions, key=FINEST_FIRST.index)
+
+
+def coarser_than(precision: Precision) -> tuple[Precision, ...]:
+    return FINEST_FIRST[FINEST_FIRST.index(precision) + 1 :]
+
+
+def likeliest(usual: Precision | None) -> Precision:
+    """The precision behind floats that lie on no grid: the target's, or float16, since 8 bits would have left one."""
+    return usual or "float16"
+
+
+def is_above(error: float, other: float, precision: Precision, times: float = CLEARLY_MORE) -> bool:
+    """Whether one error is clearly larger than another, or with `times=FAR_MORE` of another order."""
+    return error > times * other + ROUNDING[precision].negligible
