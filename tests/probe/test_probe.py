@@ -165,6 +165,31 @@ def test_a_device_that_stops_answering_is_no_finding_and_the_run_resumes(tmp_pat
     assert run(StandIn(), "Abs", "Tanh", output=path, pack=8).toolchain_calls == resumed.toolchain_calls + 2
 
 
+def test_a_run_does_not_resume_on_a_model_with_another_attribute(tmp_path):
+    def chain(alpha):
+        nodes = f"a = Abs(x) b = Exp(a) c = Neg(b) y = LeakyRelu<alpha={alpha}>(c)"
+        return {"model": model(f"(float[1,8] x) => (y) {{ {nodes} }}"), "output": tmp_path / "p.toml", "pack": 1}
+
+    told = []
+    with pytest.raises(ToolchainError):
+        run(Unplugged(), **chain(0.1))
+    run(StandIn(), **chain(0.2), tell=told.append)
+    assert any("Starting afresh" in line for line in told)
+
+
+def test_noise_that_may_be_8_bits_is_no_fault_in_later_rounds_either():
+    result = run(StandIn(Planted("Tanh", "crash", lambda op: op.inputs[0].rank == 3), noise="gaussian"), "Tanh")
+    assert result.totals["unclear"] and {one.rule.kind for one in result.rules} == {"crash"}
+
+
+@pytest.mark.parametrize(("source", "is_lifted"), [("npufit probe on a runner", True), ("npufit fix --run", False)])
+def test_a_runner_lifts_only_what_a_probe_has_learned(source, is_lifted):
+    stated = {"kind": "wrong-result", "message": "Zeros.", "evidence": "measured", "source": source}
+    earlier = Profile(rule=[Rule(id="renamed", ops=["Tanh"], **stated)])
+    result = run(StandIn(), "Tanh", target=resolve(None, profiles=[earlier]))
+    assert bool(node(result, unary("Tanh"), earlier).findings) != is_lifted
+
+
 def test_a_device_that_runs_nothing_is_broken():
     device = StandIn(Planted("*", "crash"))
     with pytest.raises(ToolchainError, match="plainest"):

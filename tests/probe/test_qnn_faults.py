@@ -9,6 +9,8 @@ from npufit.graph import load
 from npufit.numerics.samples import random_inputs
 from npufit.prediction.check import check
 from npufit.probing.case import Case
+from npufit.probing.families import FAMILIES
+from npufit.probing.suite import CaseSelection, Suite
 from npufit.probing.verdicts import classify
 from npufit.rules.target import resolve
 from npufit.toolchain.selection import open_toolchain
@@ -46,3 +48,13 @@ def test_the_emulator_shows_the_fault(emulator, rule):
     outcome = emulator(graph, feeds)
     kind = classify(Case(graph, feeds, name=rule), outcome, "float16").kind
     assert kind == findings(graph)[rule]
+
+
+@pytest.mark.parametrize(("value", "status"), [(None, "wrong"), (0.0, "right")])
+def test_a_result_that_is_all_padding_shows_the_known_fault_of_a_default_pad_value(emulator, value, status):
+    suite, family = Suite(CaseSelection(), TARGET.scheme), FAMILIES["Pad"]
+    choices = {"amounts": "crop", "value": value, "rank": 3, "batch": 2, "channels": 1, "width": 8, "form": "int8"}
+    case = suite.build(family, suite.plain(family) | choices)
+    assert not any(array.any() for array in case.expected.values())
+    assert classify(case, emulator(case.graph, case.feeds), "float16").status == status
+    assert ("qnn-defect-pad-signed-default" in findings(case.graph)) == (status == "wrong")

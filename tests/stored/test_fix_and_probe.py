@@ -7,6 +7,9 @@ fix-state-firmware fix as above with FIRMWARE, until the runner failed in its se
 probe-state.json   probe --runner RUNNER --op LeakyRelu --form float --quick --pack 3, failing from the third call on
 probed.toml        the same to its end, without --pack
 probe-suite        probe --export probe-suite --op LeakyRelu --quick
+
+probe-state-all-forms.json   probe --runner RUNNER --op Gemm,LeakyRelu, interrupted in its second round
+probe-state-noisy.json       the same with --op Abs,Exp,Neg,Sigmoid,Tanh and 8-bit noise, interrupted after one pack
 """
 
 import json
@@ -18,9 +21,12 @@ import pytest
 
 from npufit.graph import load
 from npufit.numerics.data.arrays import read_npz
+from npufit.probing import measuring
+from npufit.probing.verdicts import classify
 from npufit.rules.catalog import read_profile
 from tests.simulation.device import StandIn
 from tests.simulation.faults import attribute_ignored
+from tests.simulation.number_formats import number_format
 from tests.support import run_cli
 
 STORED = Path(__file__).parent / "0.2.0"
@@ -68,6 +74,35 @@ def test_a_probe_state_does_not_serve_other_cases(board, tmp_path):
     shutil.copy(STORED / "probe-state.json", tmp_path / ".p.toml.probe-state.json")
     finished = run_cli(*PROBE, "--form", "int8", "-o", tmp_path / "p.toml")
     assert finished.exit_code == 0 and "Starting afresh" in finished.stderr
+
+
+def resumed(name, folder, *options):
+    shutil.copy(STORED / name, folder / ".p.toml.probe-state.json")
+    return run_cli("probe", *options, "-o", folder / "p.toml", "--json")
+
+
+def test_a_probe_with_quantised_cases_keeps_those_that_are_still_the_same_model(board, tmp_path, monkeypatch):
+    asked = set()
+    monkeypatch.setattr(measuring, "classify", lambda case, *rest: asked.add(case.name) or classify(case, *rest))
+    finished = resumed("probe-state-all-forms.json", tmp_path, *RUN, "--op", "Gemm,LeakyRelu")
+    assert "14 of its 117 cases are quantised differently" in finished.stderr
+    assert "Resuming after 103 cases" in finished.stderr
+    stored = json.loads((STORED / "probe-state-all-forms.json").read_text())["measured"]
+    again = {name for name in asked & stored.keys() if stored[name]["status"] == "right"}
+    assert "Gemm: form=int8" in again and len(again) <= 14 and all("form=" in name for name in again)
+    assert "LeakyRelu: form=int8" in stored.keys() - asked
+    assert [one["rule"]["ops"] for one in json.loads(finished.stdout)["rules"]] == [["LeakyRelu"]]
+
+
+@pytest.mark.parametrize("other", [("--runner", "other {model} {inputs} {outputs}"), (*RUN, "--label", "SDK 2")])
+def test_a_probe_state_does_not_serve_another_board(board, tmp_path, other):
+    assert "Starting afresh" in resumed("probe-state-all-forms.json", tmp_path, *other, "--op", "Gemm,LeakyRelu").stderr
+
+
+def test_kept_cases_do_not_make_an_8_bit_device_pass_for_float16(board, tmp_path):
+    board.numbers = number_format("gaussian")
+    finished = resumed("probe-state-noisy.json", tmp_path, *RUN, "--op", "Abs,Exp,Neg,Sigmoid,Tanh")
+    assert "Resuming after 58 cases" in finished.stderr and not json.loads(finished.stdout)["rules"]
 
 
 def test_an_exported_suite_is_imported(board, tmp_path):

@@ -30,12 +30,13 @@ from npufit.probing.case import Case
 from npufit.probing.causes import Cause
 from npufit.probing.folder import export_suite, import_suite, require_empty
 from npufit.probing.measuring import Measurer, ProbeState
+from npufit.probing.migration import migrate_state, released_setup
 from npufit.probing.model_cases import model_cases, on_worst_samples
 from npufit.probing.profile import Measurements, learn_profile
 from npufit.probing.result import CaseResult, CaseStatus, LearnedRule, RuleComparison, Support
 from npufit.probing.rounds import Rounds
 from npufit.probing.suite import CaseSelection, Suite, controls
-from npufit.probing.verdicts import allow_for_loud_noise, settle_precision
+from npufit.probing.verdicts import allow_for_loud_noise
 from npufit.report.probe import export_document, probe_document
 from npufit.rules.describe import is_chain
 from npufit.rules.profiles import existing_profile
@@ -123,11 +124,11 @@ def probe(options: ProbeOptions) -> Probed | Exported:
 def probe_toolchain(session: Session, target: Target, options: ProbeOptions) -> Probed:
     cases, suite, notes = _first_cases(target, options)
     Judge(target, cases[0].graph)  # a mistake in a profile should show now, and not after the last call
-    state, toolchain = _state_file(session, target, options, cases), session.toolchain
+    state, toolchain = _state_file(session, target, options, cases, suite), session.toolchain
     session.controls += controls(target.scheme)
     measurer = Measurer(session, state, target, options.pack, options.progress)
     measurer.measure(cases, "Probing")
-    measurer.usual = measurer.usual or settle_precision(cases, measurer.measured)
+    measurer.settle_precision(cases)
     cases = on_worst_samples(cases, measurer.measured)
     allow_for_loud_noise(cases, measurer.measured)
     tested: list[Cause] = []
@@ -200,31 +201,19 @@ def _first_cases(target: Target, options: ProbeOptions) -> tuple[list[Case], Sui
 
 
 def _state_file(
-    session: Session, target: Target, options: ProbeOptions, cases: Sequence[Case]
+    session: Session, target: Target, options: ProbeOptions, cases: Sequence[Case], suite: Suite | None
 ) -> StateFile[ProbeState]:
     """The hidden file beside the profile. A device such as /dev/null has none."""
-
-    def run_hash(setup: str) -> str:
-        digest = hashlib.sha256(setup.encode())
-        for case in cases:
-            digest.update(case.name.encode(errors="replace"))
-            for array in (*case.feeds.values(), *(weight.array for weight in case.graph.weights.values())):
-                digest.update(array.tobytes())
-        return digest.hexdigest()
-
+    asked = [(case.name, case.digest) for case in cases]
+    run = hashlib.sha256(repr((session.identity, options.selection, options.label, asked)).encode()).hexdigest()
     output, path = optional_path(options.output), None
     if output and (output.is_file() or not output.exists()):
         path = output.with_name(f".{output.name}.probe-state.json")
-    empty = ProbeState(FORMAT, run_hash(repr((session.identity, options.selection, options.label))), "", {})
-    released = run_hash(_setup_as_released(session, target, options))
-    return StateFile(path, empty, options.tell, restart=options.restart, same_run=released)
-
-
-def _setup_as_released(session: Session, target: Target, options: ProbeOptions) -> str:
-    """The text by which release 0.2.0 knew this run, so that one which it began can be resumed."""
-    setting = ("0.2.0", session.toolchain.name, target.name, target.tools, target.firmware, target.precision)
-    chosen = ", ".join(f"{name}={value!r}" for name, value in vars(options.selection).items())
-    return f"({setting!r}, Selection({chosen}), {repr((options.runner, options.tool_option))!r}, {options.label!r})"
+    if path and path.exists() and not options.restart:
+        called = options.runner, options.tool_option
+        setup = released_setup(session.toolchain.name, target, options.selection, called, options.label)
+        migrate_state(path, run, setup, cases, suite, options.tell)
+    return StateFile(path, ProbeState(FORMAT, run, "", {}), options.tell, restart=options.restart)
 
 
 def _result(found: Measurements, target: Target, output: Path | None) -> Probed:

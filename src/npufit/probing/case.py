@@ -144,9 +144,6 @@ class CaseBuilder:
             self.shape(name)
         return outputs
 
-    def finished(self, outputs: Sequence[str]) -> Graph:
-        return self.graph.copy(outputs=outputs)
-
     def _setting(self, key: str, value: Any) -> str:
         return self.constant(value, np.float32 if key in _FLOAT_SETTINGS else np.int64)
 

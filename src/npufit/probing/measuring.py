@@ -13,8 +13,9 @@ from npufit.errors import InputError
 from npufit.probing.case import Case, prefix_for
 from npufit.probing.result import CaseStatus, CaseVerdict
 from npufit.probing.suspicions import CONFIRMATIONS, Suspicions
-from npufit.probing.verdicts import classify
+from npufit.probing.verdicts import classify, decide_guess, settle_precision
 from npufit.rules.target import Target
+from npufit.toolchain.interface import Outcome
 from npufit.toolchain.journal import RunState, StateFile
 
 _REPEATED_A_SUBJECT = 12
@@ -38,7 +39,8 @@ class Measurer:
     ) -> None:
         self._session, self._state, self.progress = session, state, progress
         self._precision = target.precision or session.toolchain.float_precision
-        self.usual = target.usual_precision  # what float models are computed in, where no precision is stated
+        self._usual = target.usual_precision  # what float models are computed in, where no precision is stated
+        self._is_settled = False
         self.measured = state.state.measured
         self._suspicions = Suspicions(self.measured)
         self._packer, self._is_packing = Packer(session, pack_size, most_nodes=math.inf), pack_size > 1
@@ -53,6 +55,10 @@ class Measurer:
             else:
                 self._try_suspect(pending)
         self._check_toolchain()
+
+    def settle_precision(self, cases: Sequence[Case]) -> None:
+        """Learns the device's usual precision from the first cases, and judges all later ones by it."""
+        self._usual, self._is_settled = self._usual or settle_precision(cases, self.measured), True
 
     def measure_until_one_runs(self, suspects: Iterable[Case]) -> list[Case]:
         """Builds each alone, and presumes nothing. Returns those that it has measured."""
@@ -162,7 +168,11 @@ class Measurer:
 
     def _calls(self, pack: Sequence[Case]) -> Iterator[dict[Case, CaseVerdict]]:
         for outcomes in self._packer.run(pack, "cases"):
-            yield {case: classify(case, outcome, self._precision, self.usual) for case, outcome in outcomes.items()}
+            yield {case: self._verdict(case, outcome) for case, outcome in outcomes.items()}
+
+    def _verdict(self, case: Case, outcome: Outcome) -> CaseVerdict:
+        found = classify(case, outcome, self._precision, self._usual)
+        return decide_guess(found, self._usual) if self._is_settled else found
 
     def _check_toolchain(self) -> None:
         if self._session.failures_in_a_row:

@@ -15,7 +15,7 @@ from npufit.probing.case import Case
 from npufit.probing.causes import PREFIX, Cause, Measured, SharedKeys, find_causes, learned_rules
 from npufit.probing.result import CaseStatus, LearnedRule, RuleComparison, RuleDifference
 from npufit.rules.profiles import existing_profile, merge_profile
-from npufit.rules.schema import FAILING_KINDS, Conditions, Limit, Precision, Rule
+from npufit.rules.schema import FAILING_KINDS, Conditions, Limit, Precision, ProbedRule, Rule
 from npufit.rules.target import Target
 
 AUTHOR = "probe"
@@ -166,9 +166,8 @@ class _Baseline:
             return True
         if rule.seen_on in ("emulator", "compiler"):
             return is_accelerated or self._platform == "emulator"
-        # Not one from `fix --learn`, whose fault may need the rest of a model. A profile tells them apart only by id.
-        is_from_probe = rule.origin == "learned" and rule.id.startswith(f"{PREFIX}-")
-        return self._platform == "runner" and rule.seen_on is None and is_from_probe
+        # Not one from `fix --learn`, whose fault may need the rest of a model.
+        return self._platform == "runner" and rule.seen_on is None and isinstance(rule, ProbedRule)
 
 
 def _seen_values(rule: Rule, cases: Sequence[Case]) -> Conditions | None:

@@ -19,7 +19,7 @@ class CaseVerdict(Struct, frozen=True, omit_defaults=True):
     is_faint: bool = False  # right only within noise so loud that it would hide a fault
     score: float = 0.0  # the error as a multiple of the most that the precision's noise explains
     builds: int = 1  # how many builds held it
-    shows_8_bits: bool = False  # in the even steps between its values
+    shows_8_bits: bool | None = False  # in the even steps between its values; None when that was not recorded
     is_guessed: bool = False  # only 8-bit noise explains it, and nothing in the case itself shows that
 
     @property

@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -23,6 +23,7 @@ from npufit.quantization.writer import write_qdq
 from npufit.rules.schema import Scheme
 
 Choices = Mapping[str, Any]
+CaseQuantizer = Callable[[Graph, Feeds, QuantScheme], tuple[Graph, Feeds]]
 _KEPT_PLAIN = 0.45  # the chance that a draw leaves an option alone, so that few causes are mixed in one case
 _TRIES_A_DRAW = 8
 _POINTS_A_GAP = 5
@@ -107,10 +108,28 @@ class Suite:
     def plain(self, family: CaseFamily) -> dict[str, Any]:
         return {name: values[0] for name, values in self.options(family).items()}
 
-    def build(self, family: CaseFamily, choices: Choices) -> Case | None:
-        if not choices["form"] or choices["opset"] > (self._newest_opset or choices["opset"]):
+    def build(self, family: CaseFamily, choices: Choices, quantize: CaseQuantizer | None = None) -> Case | None:
+        """None when the choices do not go together, or when the reference has no finite answer."""
+        name, options = _name(family, choices), with_shape(choices)
+        form, opset = options.pop("form"), options.pop("opset")
+        if not form or opset > (self._newest_opset or opset):
             return None
-        return _build_case(family, choices, QuantScheme.of(self._scheme))
+        builder = CaseBuilder(name, opset)
+        try:
+            made = family.build(builder, family.ops[0], **options)
+            graph, feeds = builder.graph.copy(outputs=[made] if isinstance(made, str) else made), builder.feeds
+            values = run_reference(graph, feeds, list(graph.producers))
+        except (ImpossibleError, RunError, UnknownError, InputError):
+            return None
+        if any(array.shape != graph.type(key).shape or not np.isfinite(array).all() for key, array in values.items()):
+            return None
+        if form != "float":
+            if opset < OPSET_WITH_QUANTIZE or any(array.dtype == np.float16 for array in values.values()):
+                return None
+            scheme = replace(QuantScheme.of(self._scheme), activations=np.dtype(form))
+            graph, feeds = (quantize or _quantized)(graph, feeds | values, scheme)
+        case = Case(graph, feeds, name=name, has_rare_data=builder.has_rare_data, family=family.name, choices=choices)
+        return case if case.is_quantized == (form != "float") else None
 
     def hand_out(self, name: str) -> bool:
         """False when that case has been handed out before."""
@@ -134,28 +153,8 @@ def controls(scheme: Scheme) -> list[Case]:
 
 def _name(family: CaseFamily, choices: Choices) -> str:
     plain = {name: values[0] for name, values in family.options.items()} | {"form": "float"}
-    changed = [f"{key}={_shown(value)}" for key, value in choices.items() if value != plain[key]]
+    changed = [f"{key}={spelled_choice(value)}" for key, value in choices.items() if value != plain[key]]
     return f"{family.name}: {', '.join(changed) or 'plain'}"
-
-
-def _build_case(family: CaseFamily, choices: Choices, scheme: QuantScheme) -> Case | None:
-    """None when the options do not go together, or when the reference has no finite answer."""
-    name, options = _name(family, choices), with_shape(choices)
-    form, builder = options.pop("form"), CaseBuilder(name, options.pop("opset"))
-    try:
-        made = family.build(builder, family.ops[0], **options)
-        graph, feeds = builder.finished([made] if isinstance(made, str) else made), builder.feeds
-        values = run_reference(graph, feeds, list(graph.producers))
-    except (ImpossibleError, RunError, UnknownError, InputError):
-        return None
-    if any(array.shape != graph.type(key).shape or not np.isfinite(array).all() for key, array in values.items()):
-        return None
-    if form != "float":
-        if graph.opset < OPSET_WITH_QUANTIZE or any(array.dtype == np.float16 for array in values.values()):
-            return None
-        graph, feeds = _quantized(graph, feeds | values, replace(scheme, activations=np.dtype(form)))
-    case = Case(graph, feeds, name=name, has_rare_data=builder.has_rare_data, family=family.name, choices=choices)
-    return case if case.is_quantized == (form != "float") else None
 
 
 def _quantized(graph: Graph, values: Feeds, scheme: QuantScheme) -> tuple[Graph, Feeds]:
@@ -196,9 +195,10 @@ def _between(family: CaseFamily, failing: Sequence[Case], healthy: Sequence[Case
                 break
 
 
-def _shown(value: object) -> str:
+def spelled_choice(value: object) -> str:
+    """The value of an option, as the name of a case has it."""
     if isinstance(value, dict):
-        return "(" + " ".join(f"{key} {_shown(item)}" for key, item in value.items()) + ")"
+        return "(" + " ".join(f"{key} {spelled_choice(item)}" for key, item in value.items()) + ")"
     if isinstance(value, tuple):
-        return "(" + ",".join(map(_shown, value)) + ")"
+        return "(" + ",".join(map(spelled_choice, value)) + ")"
     return f"{value:.4g}" if isinstance(value, float) else str(value)

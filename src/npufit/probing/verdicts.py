@@ -52,20 +52,26 @@ def classify(case: Case, outcome: Outcome, precision: Precision | None, usual: P
 
 def settle_precision(cases: Sequence[Case], measured: dict[str, CaseVerdict]) -> Precision | None:
     """What the device computes float models in, by most operators. Decides the cases that only 8 bits explain."""
-    ran = {case: measured[case.name] for case in cases if not case.is_quantized}
+    in_float = {case: measured[case.name] for case in cases if not case.is_quantized}
+    ran = {case: found for case, found in in_float.items() if found.shows_8_bits is not None}
+    if in_float and not ran:
+        return None
     coarse = {case.subject for case, found in ran.items() if found.shows_8_bits or found.is_guessed}
     computing = (case for case in ran if any(op.type not in MAY_BE_EXACT for op in case.ops))
     quiet = {case.subject for case in computing if ran[case].status == "right"} - coarse
     is_shown = len(coarse) >= FEWEST_WITNESSES or any(found.shows_8_bits for found in ran.values())
     usual: Precision | None = "float16" if len(coarse) <= len(quiet) else "int8" if is_shown else None
-    for case, found in ran.items():
-        if found.is_guessed and usual == "int8":
-            measured[case.name] = replace(found, status="right", detail="", score=0.0)
-        elif found.is_guessed and usual is None:
-            measured[case.name] = replace(
-                found, status="unclear", detail="8-bit noise could explain it. Add --precision."
-            )
+    measured.update({case.name: decide_guess(found, usual) for case, found in ran.items()})
     return usual
+
+
+def decide_guess(found: CaseVerdict, usual: Precision | None) -> CaseVerdict:
+    """The final verdict on a case that only 8-bit noise explains. `usual` is None if the cases have not shown it."""
+    if found.is_guessed and usual == "int8":
+        return replace(found, status="right", detail="", score=0.0)
+    if found.is_guessed and usual is None:
+        return replace(found, status="unclear", detail="8-bit noise could explain it. Add --precision.")
+    return found
 
 
 def allow_for_loud_noise(cases: Sequence[Case], measured: dict[str, CaseVerdict]) -> None:

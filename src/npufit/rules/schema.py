@@ -156,6 +156,10 @@ class GeneratedRule(Rule, frozen=True):
     origin = "learned"
 
 
+class ProbedRule(GeneratedRule, frozen=True):
+    """One of those that `probe` wrote."""
+
+
 class Device(RuleData, frozen=True):
     name: str
     title: str
@@ -251,5 +255,9 @@ class Profile(RuleData, frozen=True):
 
     def __post_init__(self) -> None:
         """Tells the learned rules from the typed ones. In the file, the source of a learned rule names the command."""
-        rules = [GeneratedRule(**structs.asdict(one)) if one.source.startswith("npufit ") else one for one in self.rule]
-        structs.force_setattr(self, "rule", rules)
+        structs.force_setattr(self, "rule", list(map(_by_author, self.rule)))
+
+
+def _by_author(rule: Rule) -> Rule:
+    kind = ProbedRule if rule.source.startswith("npufit probe ") else GeneratedRule
+    return kind(**structs.asdict(rule)) if rule.source.startswith("npufit ") else rule
