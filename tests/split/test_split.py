@@ -2,6 +2,7 @@ import ast
 import errno
 import json
 import os
+import pickle
 import shlex
 
 import numpy as np
@@ -170,7 +171,8 @@ def test_fix_recommends_the_same_cut():
     fixed, result = fix_graph(detector(), resolve("tda4vh"))
     (option,) = split(fixed, resolve("tda4vh")).result.options
     assert "npufit split" in result.advice[0]
-    assert f"  {option.text}" in result.advice
+    assert f"  {option.text}" in json.loads(result.to_json())["advice"]
+    assert f"\n  {option.text}\n" in pickle.loads(pickle.dumps(result)).to_text()
     assert "nms" in option.text
 
 

@@ -18,9 +18,8 @@ from npufit.graph import Graph, ModelSource
 from npufit.prediction.check import check as predicted_result
 from npufit.prediction.policy import Policy
 from npufit.prediction.result import CheckResult, Finding, NodeResult, passes
-from npufit.report.check import check_document
+from npufit.report.check import check_document, side_by_side_document
 from npufit.report.confirm import confirmed_document, log_document
-from npufit.report.side_by_side import side_by_side_document
 from npufit.report.viewers import write_for_model_explorer, write_for_netron
 from npufit.rules import catalog
 from npufit.rules.target import Target, find_device, releases_of

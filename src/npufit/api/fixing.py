@@ -23,7 +23,7 @@ from npufit.report.fix import fix_document
 from npufit.rules.target import Target
 from npufit.search.advice import advise, left_over
 from npufit.search.options import SearchOptions
-from npufit.search.result import AdviceLine, AppliedRewrite, Equivalence, LeftOver
+from npufit.search.result import AppliedRewrite, Equivalence, LeftOver
 from npufit.search.search import search
 
 
@@ -52,6 +52,7 @@ class FixOptions(Request):
 
 class Fixed(WithModel, Struct, kw_only=True, dict=True):
     command = "fix"
+    document = fix_document
 
     before: CheckResult
     after: CheckResult
@@ -66,12 +67,6 @@ class Fixed(WithModel, Struct, kw_only=True, dict=True):
     @property
     def ok(self) -> bool:
         return self.after.ok
-
-    @property
-    def advice_lines(self) -> list[AdviceLine]:
-        return [AdviceLine.from_stored(line) for line in self.advice]
-
-    document = fix_document
 
 
 @command(FixOptions)
@@ -129,5 +124,5 @@ def fix_graph(
         equivalence=found.equivalence,
         operations_before=sum(map(operations, inline_branches(graph).graph.ops())),
         operations_after=sum(map(operations, selection.graph.ops())),
-        advice=[line.as_stored() for line in advise(selection)],
+        advice=advise(selection),
     )

@@ -18,7 +18,7 @@ from npufit.repair.alternatives import Rewriter
 from npufit.repair.measuring import Measurement, ModelTester
 from npufit.repair.repairer import Attempt, Repairer
 from npufit.repair.result import FaultReport, fault_reports, learned_rules, unconfirmed
-from npufit.report.repair import heal_document
+from npufit.report.fix import heal_document
 from npufit.rewrites.sample_values import SampleValues
 from npufit.rules.profiles import existing_profile, merge_profile
 from npufit.rules.target import Target

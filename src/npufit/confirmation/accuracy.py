@@ -68,9 +68,9 @@ def measure(
     folder: Path,
     target: Target,
     session: Session,
-    shapes: Shapes | None = None,
-    manifest: Path | None = None,
-    progress: Callable[[str], None] = lambda text: None,
+    shapes: Shapes,
+    manifest: Path | None,
+    progress: Callable[[str], None],
 ) -> AccuracyResult:
     """`shapes` pins the inputs of those names in every model that has them; a manifest's own shapes come first."""
     listed = list_models(folder, manifest)
@@ -78,7 +78,7 @@ def measure(
     for index, (file, own_shapes) in enumerate(listed.items(), 1):
         progress(f"[{index}/{len(listed)}] {file}")
         try:
-            graph = _load(folder / file, shapes or {}, own_shapes)
+            graph = _load(folder / file, shapes, own_shapes)
             predicted = check(graph, target)
             models.append(_compare(file, graph, predicted, session.run_one(graph, None, file, is_patient=True)))
         except InputError as error:

@@ -59,7 +59,7 @@ def confirm_by_log(graph: Graph, target: Target, reading: Reading) -> ConfirmedR
     _admit(build)
     predicted = check(graph, target)
     located = reading.locate(graph, predicted_placements(graph, predicted))
-    return Merger(graph, replace(target, precision=predicted.precision), predicted, build, located).merge()
+    return Merger(graph, target, predicted, build, located).merge()
 
 
 def findings_without_model(reading: Reading) -> tuple[list[Finding], bool | None]:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from msgspec import UNSET
 from msgspec.structs import asdict
@@ -21,11 +22,12 @@ from npufit.prediction.result import (
     NodeResult,
     Rightness,
     Wholeness,
+    all_findings,
     rightness,
     set_answers,
     wholeness,
 )
-from npufit.rules.schema import Partitioning, Placement
+from npufit.rules.schema import Placement
 from npufit.rules.target import Target
 from npufit.toolchain.build import BuildReport, BuildStep, Located, Message, Placed
 
@@ -40,19 +42,10 @@ def predicted_placements(graph: Graph, predicted: CheckResult) -> dict[str, Plac
     return {node.name: result.placement for node, result in zip(graph.nodes, predicted.nodes)}
 
 
-def _disagree(predicted: Placement, real: Placement) -> bool:
+def _differ(predicted: Placement, real: Placement) -> bool:
     """Whether a node was fused away or ran on the accelerator makes no difference to the user."""
     both = {predicted, real}
     return len(both) > 1 and "unknown" not in both and ("cpu" in both or "folded" not in both)
-
-
-def _by_cause(disagreements: list[Disagreement]) -> list[Disagreement]:
-    """Those that say the same of several nodes become one."""
-    causes: dict[tuple[object, ...], Disagreement] = {}
-    for one in disagreements:
-        first = causes.setdefault((one.node is None, one.message, *one.rules), one)
-        first.nodes += [one.node] if one.node else []
-    return list(causes.values())
 
 
 class Merger:
@@ -60,29 +53,38 @@ class Merger:
         self, graph: Graph, target: Target, predicted: CheckResult, build: BuildReport, located: Located
     ) -> None:
         self.graph, self.target, self.predicted, self.build, self.located = graph, target, predicted, build, located
-        self.findings = list(predicted.findings)
-        self.notes = [*build.notes, *predicted.notes]
-        self.disagreements: list[Disagreement] = []
-        self.nodes: dict[str, ConfirmedNode] = {}
+        answers = Predicted(predicted.whole, predicted.right, predicted.partitions)
+        self.result = ConfirmedResult(**asdict(predicted), predicted=answers, toolchain=build, disagreements=[])
+        self.result.findings, self.result.notes = list(predicted.findings), [*build.notes, *predicted.notes]
+        self._causes: dict[tuple[object, ...], Disagreement] = {}
         self._is_offloaded = bool(build.counts.get("npu")) or any(
             placed.placement not in ("cpu", "folded") for placed in located.nodes.values()
         )
-        self._platforms = {rule.id: rule.seen_on or "anywhere" for rule in target.rules}
+        target = replace(target, precision=predicted.precision)
+        self._seen_on = {
+            rule.id: rule.seen_on or "anywhere" for rule in target.rules
+        }  # the toolchain's own ids are not here
         self._npu_only = {rule.id for rule in target.rules if rule.only_on_npu}
         # A profile need not say so, since the toolchain's word on the placement is at hand.
         self._npu_only.update(one.id for one in target.profile_rules if one.kind != "crash" or one.seen_on == "board")
+        self.nodes = {node.name: self._node(node, result) for node, result in zip(graph.nodes, predicted.nodes)}
+        self.result.nodes = list(self.nodes.values())
 
     def merge(self, extra: Sequence[Finding] = (), *, was_tidied: bool = False) -> ConfirmedResult:
         """`was_tidied`: the toolchain saw the model with shapes that the user's file lacks."""
-        for node, result in zip(self.graph.nodes, self.predicted.nodes):
-            self.nodes[node.name] = self._node(node, result)
+        result, build = self.result, self.build
         self._follow_qdq_nodes()
         self._add_costs()
         self._add_doubts()
         self._add_messages()
-        self.findings += [*extra, *findings.from_accuracy(self.build), *findings.conversions(self.build)]
+        result.findings += [*extra, *findings.from_accuracy(build), *findings.conversions(build)]
         self._drop_disproved(was_tidied)
-        return self._result()
+        self._count_partitions()
+        result.disagreements += self._causes.values()
+        if self.located.nodes or build.built or build.counts or build.accuracy or build.messages:
+            result.claim = "confirmed"
+        conclude(result)
+        return result
 
     def _node(self, node: Node, result: NodeResult) -> ConfirmedNode:
         placed = self.located.nodes.get(node.name)
@@ -127,14 +129,12 @@ class Merger:
             if expected in ("gpu", "hybrid") and placed.placement == "npu":
                 refuted += [one for one in node.findings if one.kind == "slow"]
             node.findings = [one for one in node.findings if one not in refuted]
-        if _disagree(expected, placed.placement) and not node.wrapper:
+        if _differ(expected, placed.placement) and not node.wrapper:
             hedge = "probably " if placed.basis == "likely" else ""
             # Where nothing at all is offloaded, the cause is one and lies in no operator.
             subject = node.op if self._is_offloaded or self.build.partitions != 0 else "Nothing is offloaded"
             message = f"{subject}: predicted {_WHERE[expected]}, {hedge}really {_WHERE[placed.placement]}."
-            self.disagreements.append(
-                Disagreement(node.name, message, list(dict.fromkeys(one.rule for one in refuted)))
-            )
+            self._disagree(node.name, message, [one.rule for one in refuted])
 
     def _follow_qdq_nodes(self) -> None:
         """A Q or DQ node that the vendor does not list leaves the CPU when its operator does."""
@@ -159,12 +159,12 @@ class Merger:
             node.cycles = sum(step.cycles or 0 for step in own) or None
 
     def _add_doubts(self) -> None:
-        self.findings += findings.unnamed_fallback(self.build, self.located.doubts)
+        self.result.findings += findings.unnamed_fallback(self.build, self.located.doubts)
         for doubt in self.located.doubts if self.predicted.target else ():
             expected = sum(self.nodes[name].placement == doubt.placement for name in doubt.candidates)
             if expected != doubt.count:
                 what = f"Unnamed {doubt.op or 'operators'} {_WHERE[doubt.placement]}"
-                self.disagreements.append(Disagreement(None, f"{what}: predicted {expected}, really {doubt.count}."))
+                self._disagree(None, f"{what}: predicted {expected}, really {doubt.count}.")
 
     def _add_messages(self) -> None:
         if not self.build.messages:
@@ -176,7 +176,7 @@ class Merger:
                 continue
             finding = findings.from_message(message, suspects)
             if not message.nodes or message.kind == "fallback":
-                self.findings.append(finding)
+                self.result.findings.append(finding)
                 continue
             for node in map(self.nodes.__getitem__, message.nodes):
                 if node.confirmed != "cpu" or message.kind == "crash":
@@ -184,11 +184,12 @@ class Merger:
                     node.wrapper = False
 
     def _drop_disproved(self, was_tidied: bool) -> None:
-        has_failed = any(one.kind == "crash" and one.fails for one in self._all_findings() if not self._seen_on(one))
+        shown = (one for one in all_findings(self.result) if one.rule not in self._seen_on)
+        has_failed = any(one.kind == "crash" and one.fails for one in shown)
         cleared = _DISPROVED_BY.get(self.build.platform, ()) if self.build.built and not has_failed else ()
 
         def is_disproved(finding: Finding) -> bool:
-            return finding.kind == "crash" and self._seen_on(finding) in cleared
+            return finding.kind == "crash" and self._seen_on.get(finding.rule) in cleared
 
         for node in self.nodes.values():
             self._drop(node.name, node.findings, [one for one in node.findings if is_disproved(one)])
@@ -198,36 +199,45 @@ class Merger:
             if is_disproved(one) or (one.kind == "fallback" and self._is_offloaded)
         ]
         if was_tidied and about_file:
-            self.notes.insert(0, _TIDIED)
+            self.result.notes.insert(0, _TIDIED)
         else:
-            self._drop(None, self.findings, about_file)
+            self._drop(None, self.result.findings, about_file)
 
     def _drop(self, node: str | None, held: list[Finding], disproved: list[Finding]) -> None:
         for finding in disproved:
             held.remove(finding)
             if finding.fails:
-                message = f"A {finding.kind} was predicted, and did not happen."
-                self.disagreements.append(Disagreement(node, message, [finding.rule]))
+                self._disagree(node, f"A {finding.kind} was predicted, and did not happen.", [finding.rule])
 
-    def _seen_on(self, finding: Finding) -> str | None:
-        """None for a finding that comes from the toolchain and not from a rule."""
-        return self._platforms.get(finding.rule)
+    def _disagree(self, node: str | None, message: str, rules: Sequence[str] = ()) -> None:
+        """Notes a disagreement. Those that say the same of several nodes become one."""
+        rules = list(dict.fromkeys(rules))
+        first = self._causes.setdefault((node is None, message, *rules), Disagreement(node, message, rules))
+        first.nodes += [node] if node else []
 
-    def _all_findings(self) -> list[Finding]:
-        return [*self.findings, *(finding for node in self.nodes.values() for finding in node.findings)]
+    def _count_partitions(self) -> None:
+        """Divides the compute again, now that the nodes have their real placement. The vendor's count outranks ours."""
+        result, stated, groups = self.result, self.build.partitions, self._groups()
+        result.partitions = len(groups) if stated is None else stated
+        if result.target and stated not in (None, self.predicted.partitions):
+            message = f"NPU partitions: predicted {self.predicted.partitions}, really {stated}."
+            result.disagreements.append(Disagreement(None, message))
+        groups = groups if len(groups) == result.partitions else []
+        group_of = {node.name: index for index, group in enumerate(groups) for node in group}
+        for name, node in self.nodes.items():
+            node.partition = group_of.get(name)
+        result.compute_share, result.subgraphs = divide_compute(self.graph, result.nodes, groups)
+        if stated and stated > 1 and wholeness(result) != "fallback":
+            result.findings.append(findings.split(self.build))
 
-    def _result(self) -> ConfirmedResult:
-        predicted, build = self.predicted, self.build
-        result = ConfirmedResult(
-            **asdict(predicted),
-            predicted=Predicted(predicted.whole, predicted.right, predicted.partitions),
-            toolchain=build,
-            disagreements=_by_cause(self.disagreements),
-        )
-        if self.located.nodes or build.built or build.counts or build.accuracy or build.messages:
-            result.claim = "confirmed"
-        result.nodes, result.findings, result.notes = list(self.nodes.values()), self.findings, self.notes
-        return _add_up(self.graph, result, self.located.groups, self.target.partitioning)
+    def _groups(self) -> list[list[Node]]:
+        """The subgraphs as the vendor lists them, or else as they follow from the placements."""
+        graph, operators = self.graph, {op.name: op.node for op in self.graph.ops()}
+        if self.located.groups is not None:
+            return [[operators[name] for name in group if name in operators] for group in self.located.groups]
+        judged = (node for node in graph.nodes if node.name in operators or graph.is_constant(node))
+        on_cpu = {node for node in judged if self.nodes[node.name].placement == "cpu"}
+        return partition(graph, on_cpu, self.target.partitioning).groups
 
 
 def _blame(graph: Graph, message: Message, results: Mapping[str, NodeResult], names: TensorNames) -> list[str]:
@@ -261,31 +271,6 @@ def _named(graph: Graph, names: TensorNames, subject: str) -> list[str]:
     return [node.name for node in graph.nodes if node.op == subject] if subject.isalpha() else []
 
 
-def _add_up(
-    graph: Graph, result: ConfirmedResult, listed: list[list[str]] | None, partitioning: Partitioning
-) -> ConfirmedResult:
-    """Works out the partitions, shares and answers again, now that the nodes have their real placement.
-
-    `listed` holds the subgraphs where the vendor lists them. Its count outranks ours in any case.
-    """
-    nodes = {node.name: one for node, one in zip(graph.nodes, result.nodes)}
-    stated = result.toolchain.partitions
-    groups = _groups(graph, nodes, listed, partitioning)
-    result.partitions = len(groups) if stated is None else stated
-    if result.target and stated not in (None, result.predicted.partitions):
-        message = f"NPU partitions: predicted {result.predicted.partitions}, really {stated}."
-        result.disagreements.insert(0, Disagreement(None, message))
-    groups = groups if len(groups) == result.partitions else []
-    group_of = {node.name: index for index, group in enumerate(groups) for node in group}
-    for name, node in nodes.items():
-        node.partition = group_of.get(name)
-    result.compute_share, result.subgraphs = divide_compute(graph, result.nodes, groups)
-    if stated and stated > 1 and wholeness(result) != "fallback":
-        result.findings.append(findings.split(result.toolchain))
-    conclude(result)
-    return result
-
-
 def conclude(result: ConfirmedResult) -> None:
     """Sets `whole` and `right` from the findings, and from how far the toolchain got."""
     set_answers(result, _wholeness(result), _rightness(result))
@@ -309,13 +294,3 @@ def _rightness(result: ConfirmedResult) -> Rightness:
     is_doubted = any(one.kind == "wrong-result" and one.origin == "toolchain" for one in result.findings)
     is_doubted |= any(output.remark or not output.within_noise for output in result.outputs)
     return "outputs-noisy" if is_doubted else "outputs-agree"
-
-
-def _groups(
-    graph: Graph, nodes: Mapping[str, NodeResult], listed: list[list[str]] | None, partitioning: Partitioning
-) -> list[list[Node]]:
-    operators = {op.name: op.node for op in graph.ops()}
-    if listed is not None:
-        return [[operators[name] for name in group if name in operators] for group in listed]
-    judged = (node for node in graph.nodes if node.name in operators or graph.is_constant(node))
-    return partition(graph, {node for node in judged if nodes[node.name].placement == "cpu"}, partitioning).groups

@@ -1,7 +1,7 @@
 """check --run and check --runner: one build, run on every sample."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from npufit.confirmation import findings
 from npufit.confirmation.merge import Merger, conclude, predicted_placements
@@ -81,7 +81,7 @@ def confirm_by_run(
         build.notes.append("The model was built but not run. `npufit compare --run` checks its results.")
     if outcome.status == "ok" and not located.nodes:
         build.notes.append("The toolchain does not say where nodes run, so their placement is only predicted.")
-    merger = Merger(graph, replace(target, precision=predicted.precision), predicted, build, located)
+    merger = Merger(graph, target, predicted, build, located)
     result = merger.merge(findings.from_verdicts(build, verdicts), was_tidied=_was_tidied(graph))
     result.outputs, result.samples = checks, len(outcomes) if is_run else 0
     conclude(result)

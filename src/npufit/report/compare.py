@@ -14,8 +14,8 @@ from npufit.report.document import (
     Content,
     Document,
     Field,
+    GraphMap,
     NodeList,
-    Picture,
     Pictures,
     Section,
     Table,
@@ -25,8 +25,6 @@ from npufit.report.document import (
     notes,
     only_in,
 )
-from npufit.report.maps import layer_map
-from npufit.report.plot import error_plot
 from npufit.report.words import count, percent, some
 
 if TYPE_CHECKING:
@@ -36,7 +34,8 @@ if TYPE_CHECKING:
     from npufit.numerics.diagnosis import HeatMaps
 
 _SHOWN, _SHOWN_OUTPUTS = 10, 4
-_PLATFORMS = {"emulator": "on an emulator, not a board", "board": "on a board", "runner": "", "compiler": ""}
+_METRIC_FORMATS = {"acc": ".2%", "rmse": ".9f", "mae": ".9f", "l2r": ".9f"}
+_PLATFORMS = {"emulator": "on an emulator, not a board", "board": "on a board"}
 
 
 def compare_document(result: Compared) -> Document:
@@ -54,8 +53,8 @@ def compare_document(result: Compared) -> Document:
     if result.unmatched:
         sections.append(_unmatched(result.unmatched))
     sections.append(notes(result.notes))
-    plots = list(filter(None, [error_plot(result.layers)]))
-    return Document(Section(list(_answer(result))), sections, plots, [layer_map(result)], maps_come_first=False)
+    maps = [GraphMap("Layers", result)]
+    return Document(Section(list(_answer(result))), sections, maps, maps_come_first=False, plotted=result.layers)
 
 
 def _causes(result: Compared) -> list[list[Culprit]]:
@@ -134,14 +133,7 @@ def _cause(culprit: Culprit, repeats: Sequence[Culprit]) -> Section:
 
 def _heat_maps(maps: HeatMaps, paths: list[str]) -> Iterator[Content]:
     """The page holds the pictures, and the terminal names their files."""
-    pictures = [
-        Picture("reference", f"\u00b1{maps.value_range:.3g}", maps.reference),
-        Picture("device", f"\u00b1{maps.value_range:.3g}", maps.device),
-        Picture("difference", f"\u00b1{maps.difference_range:.3g}", maps.difference),
-    ]
-    yield Pictures(
-        pictures, f"The worst channel, {list(maps.channel)}. Blue is negative, red positive, black not finite."
-    )
+    yield Pictures(maps, f"The worst channel, {list(maps.channel)}. Blue is negative, red positive, black not finite.")
     if paths:
         yield Text(f"Heat maps of its worst channel, {list(maps.channel)}:", shown_in=TERMINAL)
         yield from (Verbatim(path, "faint", 1, shown_in=TERMINAL) for path in paths)
@@ -175,16 +167,15 @@ def _layer_table(layers: Sequence[Layer]) -> Table:
 
 
 def _metrics(result: Compared) -> Section:
-    names = ("acc", "rmse", "mae", "l2r", "mean", "std", "snr", "nse", "cos")
-    rows = []
-    for output in result.outputs:
-        values = {name: getattr(output.metrics, name) for name in names}
-        digits = {name: 9 if name in ("rmse", "mae", "l2r") else 6 for name in names}
-        cells = [f"{values[name]:.{digits[name]}f}" for name in names[1:]]
-        rows.append(("n.a." if values["acc"] is None else f"{values['acc']:.2%}", *cells, output.name))
-    halves = slice(4), slice(4, len(names))  # to fit 80 columns
-    tables = [Table((*names[half], "output"), [(*row[half], row[-1]) for row in rows]) for half in halves]
+    tables = []
+    for names in ("acc", "rmse", "mae", "l2r"), ("mean", "std", "snr", "nse", "cos"):  # two, to fit 80 columns
+        rows = [(*(_metric(name, getattr(one.metrics, name)) for name in names), one.name) for one in result.outputs]
+        tables.append(Table((*names, "output"), rows))
     return Section(tables, "Metrics:")
+
+
+def _metric(name: str, value: float | None) -> str:
+    return "n.a." if value is None else format(value, _METRIC_FORMATS.get(name, ".6f"))
 
 
 def _share(error: float) -> str:

@@ -10,7 +10,20 @@ from npufit.confirmation.findings import UNNAMED_FALLBACK, toolchain_label
 from npufit.confirmation.result import ConfirmedNode, ConfirmedResult, OutputCheck
 from npufit.prediction.result import all_findings
 from npufit.report.check import placement_cell
-from npufit.report.document import BRIEF, DETAIL, Content, Document, Field, Section, Table, Text, Tone, at_most, notes
+from npufit.report.document import (
+    BRIEF,
+    DETAIL,
+    Content,
+    Document,
+    Field,
+    GraphMap,
+    Section,
+    Table,
+    Text,
+    Tone,
+    at_most,
+    notes,
+)
 from npufit.report.findings import (
     PLACES,
     Group,
@@ -20,7 +33,6 @@ from npufit.report.findings import (
     target_label,
     whole_answer,
 )
-from npufit.report.maps import placement_map
 from npufit.report.words import count, percent, some, tally
 from npufit.toolchain.build import BuildReport, BuildStep, NpuLayer
 
@@ -47,17 +59,16 @@ def confirmed_document(result: ConfirmedResult) -> Document:
         notes([*_harmless(build), *result.notes]),
     ]
     answer = Section(list(_confirmed_answer(result, operators)))
-    return Document(answer, sections, maps=[placement_map("Placement", result)])
+    return Document(answer, sections, [GraphMap("Placement", result)])
 
 
 def log_document(result: Logged) -> Document:
     build = result.toolchain
+    off_npu = [step for step in build.steps if step.placement != "npu"]
     sections = [
-        Section(
-            [_step_table(build, [one for one in build.steps if one.placement != "npu"], _MAX_ROWS)], shown_in=BRIEF
-        ),
+        Section([_step_table(build, off_npu, _MAX_ROWS)], shown_in=BRIEF),
         Section([_step_table(build, build.steps)], shown_in=DETAIL),
-        *(finding_section(Group([finding], [])) for finding in result.findings),
+        *(finding_section(Group([finding])) for finding in result.findings),
         Section(list(_measurements(build))),
         notes([*_harmless(build), *result.notes]),
     ]
@@ -164,25 +175,14 @@ def _disagreements(result: ConfirmedResult) -> Section:
 def _node_table(build: BuildReport, nodes: list[ConfirmedNode], most: int | None = None) -> Table:
     """The steps off the NPU that belong to no node come last."""
     rows = [_node_row(build, node) for node in nodes]
-    loose = [step for step in build.steps if step.placement in ("cpu", "hybrid") and not step.nodes]
-    rows += [
-        (
-            "",
-            placement_cell(step.placement),
-            step.op,
-            _cost(build, step.milliseconds, step.cycles),
-            f"?  [{step.label}]",
-        )
-        for step in loose
-    ]
+    for step in build.steps:
+        if step.placement in ("cpu", "hybrid") and not step.nodes:
+            rows.append(("", placement_cell(step.placement), step.op, _cost(build, step), f"?  [{step.label}]"))
     return _table(("predicted", "confirmed", "op", "time", "node"), rows, most)
 
 
 def _step_table(build: BuildReport, steps: list[BuildStep], most: int | None = None) -> Table:
-    rows = [
-        (one.label, placement_cell(one.placement), one.op, _cost(build, one.milliseconds, one.cycles), _about(one))
-        for one in steps
-    ]
+    rows = [(one.label, placement_cell(one.placement), one.op, _cost(build, one), _about(one)) for one in steps]
     return _table(("step", "confirmed", "op", "time", "about"), rows, most)
 
 
@@ -190,8 +190,7 @@ def _node_row(build: BuildReport, node: ConfirmedNode) -> tuple[str, ...]:
     confirmed = (node.confirmed or "-") + (" (likely)" if node.basis == "likely" else "")
     details = "; ".join(filter(None, (_span(node.steps), node.reason)))
     name = f"{node.name}  [{details}]" if details else node.name
-    cost = _cost(build, node.milliseconds, node.cycles)
-    return placement_cell(node.predicted), placement_cell(confirmed), node.op, cost, name
+    return placement_cell(node.predicted), placement_cell(confirmed), node.op, _cost(build, node), name
 
 
 def _span(labels: list[str]) -> str:
@@ -210,9 +209,13 @@ def _about(step: BuildStep) -> str:
     return "; ".join(filter(None, (some(step.tensors, 2) or name, "in float" if step.in_float else "", step.reason)))
 
 
-def _cost(build: BuildReport, milliseconds: float | None, cycles: int | None) -> str:
-    if milliseconds is None:
-        return f"{cycles:,} cycles" if cycles else ""
+def _cost(build: BuildReport, timed: BuildStep | ConfirmedNode) -> str:
+    if timed.milliseconds is None:
+        return f"{timed.cycles:,} cycles" if timed.cycles else ""
+    return _time(build, timed.milliseconds)
+
+
+def _time(build: BuildReport, milliseconds: float) -> str:
     share = f" {percent(milliseconds / build.milliseconds)}" if build.milliseconds else ""
     return f"{milliseconds:.3f} ms{share}"
 
@@ -223,15 +226,13 @@ def _measurements(build: BuildReport) -> Iterator[Content]:
         spent: dict[str, float] = defaultdict(float)
         for step in timed:
             spent[step.placement] += step.milliseconds or 0
-        shares = (f"{PLACES.get(place, place)} {_cost(build, time, None)}" for place, time in spent.items())
+        shares = (f"{PLACES.get(place, place)} {_time(build, time)}" for place, time in spent.items())
         yield Field("Time", f"{build.milliseconds:g} ms an inference: {', '.join(shares)}")
     layers = [step for step in timed if isinstance(step, NpuLayer)]
     layers.sort(key=lambda step: -(step.cycles or step.milliseconds or 0))
     if layers:
         yield Text("Slowest layers on the NPU:")
-        rows = [
-            (one.label, _cost(build, one.milliseconds, one.cycles), some(one.nodes) or _about(one)) for one in layers
-        ]
+        rows = [(one.label, _cost(build, one), some(one.nodes) or _about(one)) for one in layers]
         yield Table(("step", "time", "node"), rows, _SLOWEST_LAYERS)
     for output in build.accuracy:
         metrics = ", ".join(f"{name} {value:.6g}" for name, value in output.metrics.items())

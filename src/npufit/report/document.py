@@ -11,8 +11,10 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING, Literal, TypeVar
 
 if TYPE_CHECKING:
-    from npufit.report.maps import GraphMap
-    from npufit.report.plot import Plot
+    from npufit.api.comparing import Compared
+    from npufit.device.examination import Layer
+    from npufit.numerics.diagnosis import HeatMaps
+    from npufit.prediction.result import CheckResult
 
 Tone = Literal["plain", "strong", "faint", "good", "warn", "bad"]
 Medium = Literal["brief", "verbose", "page"]  # the terminal, the terminal with -v, and the page
@@ -81,17 +83,10 @@ class Table(Element):
 
 
 @dataclass
-class Picture:
-    title: str
-    caption: str
-    png: bytes
-
-
-@dataclass
 class Pictures(Element):
-    """Only a page shows these."""
+    """The heat maps of one tensor. Only a page shows them."""
 
-    pictures: Sequence[Picture]
+    maps: HeatMaps
     caption: str
 
 
@@ -118,13 +113,22 @@ class Section(Element):
 
 
 @dataclass
+class GraphMap:
+    """A drawing of the graph, with each node's placement or with its status in a comparison."""
+
+    title: str
+    result: CheckResult | Compared
+    is_fixed: bool = False  # it shows the model that `fix` made, and not the user's
+
+
+@dataclass
 class Document:
     answer: Section
     sections: Sequence[Section] = ()
     # Only a page draws these.
-    plots: Sequence[Plot] = ()
     maps: Sequence[GraphMap] = ()
     maps_come_first: bool = True  # before the sections
+    plotted: Sequence[Layer] = ()  # their errors, along the network
 
 
 E = TypeVar("E", bound=Element)

@@ -1,10 +1,12 @@
 """What every report says of a check: is it whole, is it right, and the findings by how much they hurt."""
 
+from __future__ import annotations
+
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import get_args
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, get_args
 
 from msgspec import UNSET
 
@@ -26,9 +28,12 @@ from npufit.report.document import (
 from npufit.report.words import count, percent, some
 from npufit.rules.schema import Kind
 
+if TYPE_CHECKING:
+    from npufit.search.result import LeftOver
+
 PLACES = {"npu": "NPU", "cpu": "CPU", "gpu": "GPU"}
 _FAULTS = {"wrong-result": "wrong result", "crash": "crash"}
-_MAX_LIMIT_LENGTH = 240
+_MAX_LIMIT_LENGTH, _MAX_REASONS = 240, 4
 _MOST_SEEN, _MOST_SEEN_ON_PAGE = 3, 5  # a rule may have seen other values at each of a thousand nodes
 _ADDRESS = re.compile(r"https?://(github\.com/[^/\s]+/[^/\s]+|[^/\s]+)\S*")
 
@@ -38,7 +43,7 @@ class Group:
     """One rule's findings."""
 
     findings: list[Finding]
-    nodes: list[NodeResult]
+    nodes: list[NodeResult] = field(default_factory=list)
 
     @property
     def first(self) -> Finding:
@@ -46,10 +51,10 @@ class Group:
 
 
 def grouped_findings(result: CheckResult) -> list[Group]:
-    groups = {(finding.rule, finding.accepted): Group([finding], []) for finding in result.findings}
+    groups = {(finding.rule, finding.accepted): Group([finding]) for finding in result.findings}
     for node in result.nodes:
         for finding in () if node.wrapper else node.findings:
-            group = groups.setdefault((finding.rule, finding.accepted), Group([], []))
+            group = groups.setdefault((finding.rule, finding.accepted), Group([]))
             group.findings.append(finding)
             group.nodes.append(node)
     return sorted(groups.values(), key=harm)
@@ -151,10 +156,21 @@ def prediction(result: CheckResult, heading: str = "Predicted") -> Section:
     return Section([target, Text(*whole_answer(result)), Text(*right_answer(result))])
 
 
-def finding_sections(result: CheckResult, is_detail: Callable[[Finding], bool] = lambda _: False) -> list[Section]:
-    """A section for each rule, the worst first. `is_detail` picks those that show only with -v."""
-    sections = ((finding_section(group), is_detail(group.first)) for group in grouped_findings(result))
-    return [replace(section, shown_in=DETAIL) if is_hidden else section for section, is_hidden in sections]
+def finding_sections(
+    result: CheckResult,
+    is_detail: Callable[[Finding], bool] = lambda _: False,
+    *,
+    left: Sequence[LeftOver] | None = None,
+) -> Iterator[Section]:
+    """A section for each rule, the worst first. `is_detail` picks those that show only with -v.
+
+    `left` is for a model that `fix` made, and holds its reasons against each rewrite.
+    """
+    by_node = {entry.node: entry for entry in left or ()}
+    for group in grouped_findings(result):
+        reasons = _reasons([by_node[node.name] for node in group.nodes if node.name in by_node])
+        section = finding_section(group, reasons, rewrites_tried=left is not None)
+        yield replace(section, shown_in=DETAIL) if is_detail(group.first) else section
 
 
 def finding_section(group: Group, more: Sequence[Content] = (), *, rewrites_tried: bool = False) -> Section:
@@ -185,6 +201,14 @@ def finding_facts(group: Group) -> Iterator[Content]:
         shortened = f"{first.limit[:_MAX_LIMIT_LENGTH].rpartition(' ')[0]} ... (npufit explain {first.rule})"
         yield Field("limit", first.limit, short=shortened if len(first.limit) > _MAX_LIMIT_LENGTH else None)
     yield Field("evidence", f"{first.evidence}; {first.source}", short=f"{first.evidence}; {_short_source(first)}")
+
+
+def _reasons(entries: list[LeftOver]) -> list[Field]:
+    reasons = dict.fromkeys(
+        f"{rewrite}: {reason}" if rewrite else reason for entry in entries for rewrite, reason in entry.reasons.items()
+    )
+    more = Field("", f"and {len(reasons) - _MAX_REASONS} more reasons; --verbose shows all", "faint")
+    return at_most(_MAX_REASONS, fields("left", list(reasons)), more)
 
 
 def _ways_out(group: Group, rewrites_tried: bool) -> Iterator[str]:

@@ -1,45 +1,55 @@
-"""The document of `fix`: before and after, what changed at what cost, and why anything was left."""
+"""The documents of `fix` and `fix --run`: before and after, what changed at what cost, and why anything was left."""
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from npufit.confirmation.findings import toolchain_label
+from npufit.confirmation.result import ConfirmedResult
+from npufit.numerics.loss import Loss
 from npufit.report.document import (
     DETAIL,
     PAGE,
     Content,
     Document,
     Field,
+    GraphMap,
     NodeList,
     Section,
+    Table,
     Text,
     Verbatim,
     at_most,
     fields,
     notes,
+    only_in,
     wrote,
 )
 from npufit.report.findings import (
     finding_facts,
     finding_section,
+    finding_sections,
     grouped_findings,
     right_answer,
     target_label,
     whole_answer,
 )
-from npufit.report.loss import loss_parts
-from npufit.report.maps import placement_map
-from npufit.report.words import count, percent
+from npufit.report.words import count, percent, some
+from npufit.search.result import AppliedRewrite, TensorRange, ToPaste
 
 if TYPE_CHECKING:
     from npufit.api.fixing import Fixed
-    from npufit.report.maps import GraphMap
-    from npufit.search.result import AppliedRewrite, LeftOver, TensorRange
+    from npufit.api.healing import Healed
+    from npufit.prediction.result import CheckResult
+    from npufit.repair.result import FaultReport
 
-_MAX_REASONS, _MAX_LIMITS = 4, 2
+_MAX_LIMITS = 2
+_MAX_FAULTS, _MAX_TRIED, _MAX_NODES = 12, 4, 6
+_LABEL_WIDTH = 12
 
 
 def fix_document(result: Fixed) -> Document:
@@ -50,21 +60,21 @@ def fix_document(result: Fixed) -> Document:
         Field("", *right_answer(result.after)),
     ]
     sections = [
-        *changes(result),
-        *_remaining(result),
-        advice(result),
+        *_changes(result),
+        *finding_sections(result.after, is_detail=lambda finding: finding.kind == "slow", left=result.left),
+        _advice(result),
         notes(result.after.notes),
         wrote(result.written),
-        *cured_findings(result),
+        *_cured_findings(result),
     ]
-    return Document(Section(answer, label_width=8), sections, maps=before_and_after(result))
+    return Document(Section(answer, label_width=8), sections, maps=_before_and_after(result))
 
 
-def before_and_after(result: Fixed) -> list[GraphMap]:
-    return [placement_map("Before", result.before), placement_map("After", result.after, is_fixed=True)]
+def _before_and_after(result: Fixed) -> list[GraphMap]:
+    return [GraphMap("Before", result.before), GraphMap("After", result.after, is_fixed=True)]
 
 
-def changes(result: Fixed) -> list[Section]:
+def _changes(result: Fixed) -> list[Section]:
     """Each rewrite with its cost, and how the new model compares with the old."""
     alike: dict[tuple[str, ...], list[AppliedRewrite]] = defaultdict(list)
     for applied in result.rewrites:
@@ -73,12 +83,13 @@ def changes(result: Fixed) -> list[Section]:
     return [first, *(replace(section, is_joined=True) for section in rest)]
 
 
-def advice(result: Fixed) -> Section:
-    lines = result.advice_lines
-    return Section([Verbatim(line.text, indent=1) if line.is_to_paste else Text(line.text) for line in lines])
+def _advice(result: Fixed) -> Section:
+    return Section(
+        [Verbatim(one.lstrip(), indent=1) if isinstance(one, ToPaste) else Text(one) for one in result.advice]
+    )
 
 
-def cured_findings(result: Fixed) -> Iterator[Section]:
+def _cured_findings(result: Fixed) -> Iterator[Section]:
     """For the page, the predicted findings that are gone. What a toolchain showed has sections of its own."""
     left = {group.first.rule for group in grouped_findings(result.after)}
     for group in grouped_findings(result.before):
@@ -133,17 +144,127 @@ def _growth(added: int, total: int) -> str:
     return f"{share} {'more' if added > 0 else 'less'}" if added else "the same"
 
 
-def _remaining(result: Fixed) -> Iterator[Section]:
-    left = {entry.node: entry for entry in result.left}
-    for group in grouped_findings(result.after):
-        reasons = _reasons([left[node.name] for node in group.nodes if node.name in left])
-        section = finding_section(group, reasons, rewrites_tried=True)
-        yield replace(section, shown_in=DETAIL) if group.first.kind == "slow" else section
-
-
-def _reasons(entries: list[LeftOver]) -> list[Field]:
-    reasons = dict.fromkeys(
-        f"{rewrite}: {reason}" if rewrite else reason for entry in entries for rewrite, reason in entry.reasons.items()
+def loss_parts(losses: Sequence[Loss]) -> Iterator[Content]:
+    yield Table(
+        ("SNR", "cosine", "largest error", "largest value", "same top 1", "output"), list(map(_loss_row, losses))
     )
-    more = Field("", f"and {len(reasons) - _MAX_REASONS} more reasons; --verbose shows all", "faint")
-    return at_most(_MAX_REASONS, fields("left", list(reasons)), more)
+    for loss in losses:
+        if loss.is_lost:
+            lost = "is lost: it " if loss.usability.grade == "ruined" else ""
+            yield Text(f"Output {loss.output!r} {lost}{loss.usability.remark}.", "bad")
+        if loss.incomparable:
+            samples = count(loss.incomparable, "sample")
+            yield Text(f"In {samples}, {loss.output!r} has another shape, or is not finite where it was.", "warn")
+
+
+def _loss_row(loss: Loss) -> tuple[str, ...]:
+    snr = "no error" if loss.snr_db is None else f"{loss.snr_db:.1f} dB"
+    top1 = "-" if loss.top1_agreement is None else percent(loss.top1_agreement)
+    return snr, f"{loss.cosine:.4f}", f"{loss.largest_error:.3g}", f"{loss.peak:.3g}", top1, loss.output
+
+
+def heal_document(result: Healed) -> Document:
+    sections = [
+        *_faults(result.faults),
+        *_other_findings(result.after),
+        *_changes(result),
+        _advice(result),
+        Section([Field("Learned", some(result.learned))] if result.learned else [], is_joined=True),
+        wrote(result.written),
+        *_cured_findings(result),
+    ]
+    return Document(Section(list(_measured_answer(result)), label_width=8), sections, maps=_before_and_after(result))
+
+
+def _measured_answer(result: Healed) -> Iterator[Content]:
+    assert isinstance(result.after, ConfirmedResult)
+    resumed = f", {result.resumed_calls} of them before the interruption" if result.resumed_calls else ""
+    yield Text(
+        f"Measured with {toolchain_label(result.after.toolchain)}: {count(result.calls, 'call')}{resumed}", "faint"
+    )
+    yield Field("Before", _state(result.before))
+    yield Field("After", _state(result.after), "good" if result.ok else "bad")
+    if result.confirmed_right:
+        yield Text(_confirmation(result.after.samples), "good")
+    for doubt in result.unconfirmed:
+        yield Field("Not confirmed", doubt, "warn")
+
+
+def _faults(faults: list[FaultReport]) -> Iterator[Section]:
+    """Those that remain come first. Fallbacks for which there was nothing to try come last, by their message."""
+    untried = [one for one in faults if one.kind == "fallback" and not one.tried and not one.reproducer]
+    tried = sorted(
+        (one for one in faults if one not in untried),
+        key=lambda fault: (fault.status == "cured", fault.kind == "fallback"),
+    )
+    more = Text(f"and {count(len(tried) - _MAX_FAULTS, 'more fault')}; --verbose shows all", "faint")
+    yield from at_most(_MAX_FAULTS, list(map(_fault, tried)), Section([more], is_joined=True))
+    for message in dict.fromkeys(fault.message for fault in untried):
+        names = [name for fault in untried if fault.message == message for name in fault.nodes]
+        title = f"Remains: fallback of {count(len(names), 'operator')}, with no alternative to try"
+        parts: list[Content] = [NodeList("at", names, most=_MAX_NODES), Field("seen", message)]
+        yield Section(parts, title, "bad", "fallback", _LABEL_WIDTH)
+
+
+def _other_findings(after: CheckResult) -> Iterator[Section]:
+    """Without -v, only those that no fault tells of."""
+    told = ("slow", "fallback") if _is_placed(after) else ("slow",)
+    return finding_sections(after, is_detail=lambda one: one.origin == "toolchain" or one.kind in told, left=())
+
+
+def _confirmation(samples: int) -> str:
+    if samples == 1:
+        return "Confirmed on this input: the outputs and the layers behind them match ONNX Runtime within noise."
+    return (
+        f"Confirmed on all {samples} samples: the outputs match ONNX Runtime within noise. "
+        "So do the layers behind them, on the sample that was furthest off."
+    )
+
+
+def _is_placed(checked: CheckResult) -> bool:
+    return any(getattr(node, "confirmed", None) for node in checked.nodes)
+
+
+def _state(checked: CheckResult) -> str:
+    assert isinstance(checked, ConfirmedResult)
+    if not checked.toolchain.built:
+        return "The toolchain fails on it."
+    findings = (group.first for group in grouped_findings(checked))
+    origins = [one.origin for one in findings if one.fails and one.kind != "fallback"]
+    words = ["Its outputs are within noise." if checked.outputs else "It builds."]
+    if remarked := next((one for one in checked.outputs if one.remark), None):
+        noise = ", within the noise of its precision" if remarked.within_noise else ""
+        words = [f"Output {remarked.name!r} {remarked.remark}{noise}."]
+    if errors := [one.error for one in checked.outputs if not one.within_noise and one.usable is not None]:
+        words = [f"An output is {f'{max(errors):.1%} off' if max(errors) < math.inf else 'not finite, or misshapen'}."]
+    if origins:
+        is_seen = "toolchain" in origins
+        seen = "Not right." if errors or False in (one.usable for one in checked.outputs) else "Yet a layer is wrong."
+        words.append(seen if is_seen else "Predicted to go wrong, though this run did not show it.")
+    if _is_placed(checked) or checked.target:
+        words.append(whole_answer(checked)[0] + ("" if _is_placed(checked) else " That is only predicted."))
+    return " ".join(words)
+
+
+def _fault(fault: FaultReport) -> Section:
+    is_cured = fault.status == "cured"
+    parts: list[Content] = [NodeList("at", fault.nodes, most=_MAX_NODES)] if fault.nodes else []
+    parts.append(Field("seen", fault.message))
+    if fault.cure:
+        parts.append(Field("cure", " + ".join(fault.cure)))
+    tried = [Field("tried", f"{label}: {outcome}") for label, outcome in fault.tried.items()]
+    if fault.ops and not tried:
+        tried = [Field("tried", "no alternative was run")]
+    more = Field("", f"and {count(len(tried) - _MAX_TRIED, 'more alternative')}; --verbose shows all", "faint")
+    parts += only_in(DETAIL, tried) if is_cured else at_most(_MAX_TRIED, tried, more)
+    if fault.reproducer:
+        parts.append(Verbatim(fault.reproducer, label="reproducer"))
+    elif fault.reproducer_has_your_values:
+        withheld = "none, since only your own weights or data show it; `npufit reduce --keep-values` writes one"
+        parts.append(Field("reproducer", withheld))
+    elif not is_cured:
+        parts.append(Field("reproducer", "none yet; `npufit reduce` searches for one"))
+    what = fault.kind.replace("-", " ") + (f" in {' > '.join(fault.ops)}" if fault.ops else ", not located")
+    if is_cured:
+        return Section(parts, f"Cured: {what}", "good", "cured", _LABEL_WIDTH)
+    return Section(parts, f"Remains: {what}", "bad", fault.kind, _LABEL_WIDTH)

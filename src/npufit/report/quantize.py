@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from npufit.quantizer.noise import LOST_OUTPUT
 from npufit.report.document import Content, Document, Field, Section, Text, notes, wrote
 from npufit.report.findings import finding_sections, grouped_findings, prediction
-from npufit.report.loss import loss_parts
+from npufit.report.fix import loss_parts
 from npufit.report.words import count, some
 
 if TYPE_CHECKING:

@@ -1,5 +1,6 @@
 """Draws a document as text. Everything passes through `clean`, since names come from strangers' models and logs."""
 
+import json
 import re
 import shutil
 import textwrap
@@ -47,12 +48,11 @@ def tell(text: str) -> None:
 def as_json(result: object) -> bytes:
     import msgspec
 
+    plain = str.__str__  # msgspec takes no subclass of str. Any other type stays an error
     try:
-        return msgspec.json.format(msgspec.json.encode(result), indent=1) + b"\n"
+        return msgspec.json.format(msgspec.json.encode(result, enc_hook=plain), indent=1) + b"\n"
     except UnicodeEncodeError:  # a path that is not UTF-8 can only be written with escapes
-        import json
-
-        return json.dumps(msgspec.to_builtins(result), indent=1).encode() + b"\n"
+        return json.dumps(msgspec.to_builtins(result, enc_hook=plain), indent=1).encode() + b"\n"
 
 
 def clean(text: str) -> str:

@@ -4,7 +4,7 @@ from npufit.prediction.boundary import best_boundary
 from npufit.prediction.cut_options import cut_options
 from npufit.rewrites.reasons import Reason
 from npufit.rewrites.registry import all_rewrites, rewrites_for
-from npufit.search.result import AdviceLine, LeftOver
+from npufit.search.result import LeftOver, ToPaste
 from npufit.search.selection import CureSelection
 
 _NAMES_SHOWN = 4
@@ -30,24 +30,22 @@ def left_over(selection: CureSelection) -> list[LeftOver]:
     return left
 
 
-def advise(selection: CureSelection) -> list[AdviceLine]:
+def advise(selection: CureSelection) -> list[str]:
     """Where to cut the new model, if something in it still fails, and the vendor's options that do the same."""
     graph, judge = selection.graph, selection.judge
     if not any(verdict.fails for verdict in selection.prediction.verdicts.values()):
         return []
     boundary = best_boundary(graph, judge)
     if boundary is None or not boundary.tail or boundary.share < _SMALLEST_USEFUL_HEAD:
-        return [
-            AdviceLine("What is left comes so early that `npufit split` would leave the NPU little or nothing to do.")
-        ]
+        return ["What is left comes so early that `npufit split` would leave the NPU little or nothing to do."]
     names = ", ".join(boundary.tensors[:_NAMES_SHOWN]) + (" and others" if boundary.tensors[_NAMES_SHOWN:] else "")
     share = "over 99%" if boundary.share > 0.99 else f"{boundary.share:.0%}"
     cut = f"cuts the new model at {names}: an NPU head with {share} of the compute, and a CPU tail"
-    lines = [AdviceLine(f"`npufit split` with the same target {cut}.")]
+    lines = [f"`npufit split` with the same target {cut}."]
     for option in cut_options(graph, boundary, judge.target):
-        lines.append(AdviceLine(f"{option.purpose}:"))
+        lines.append(f"{option.purpose}:")
         if option.text:
-            lines.append(AdviceLine(option.text, is_to_paste=True))
+            lines.append(ToPaste(f"  {option.text}"))
         if option.caveat:
-            lines.append(AdviceLine(option.caveat))
+            lines.append(option.caveat)
     return lines

@@ -1,6 +1,6 @@
 """The parts of the result of `fix`. These objects are also its JSON."""
 
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from msgspec import Struct
 
@@ -37,18 +37,8 @@ class LeftOver(Struct):
     reasons: dict[str, str]  # by rewrite, the most useful first; the empty key holds one about them all
 
 
-class AdviceLine(NamedTuple):
-    """In the JSON it is one string, which is indented if it is to be pasted."""
-
-    text: str
-    is_to_paste: bool = False
-
-    @classmethod
-    def from_stored(cls, line: str) -> "AdviceLine":
-        return cls(line.removeprefix("  "), line.startswith("  "))
-
-    def as_stored(self) -> str:
-        return f"  {self.text}" if self.is_to_paste else self.text
+class ToPaste(str):
+    """A line of advice that is a vendor's option. It is indented, which sets it apart in the JSON."""
 
 
 class Equivalence(Struct):

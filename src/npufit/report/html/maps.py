@@ -1,15 +1,35 @@
 """The data from which the page draws its maps: operators, their tensors' types, and a verdict on each. No weights."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from __future__ import annotations
 
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from npufit.confirmation.result import ConfirmedNode
 from npufit.graph import Graph, Node, Tensor
-from npufit.prediction.result import Finding
-from npufit.report.document import Field
-from npufit.report.findings import Group, finding_section
-from npufit.report.maps import GraphMap
+from npufit.graph.operators import is_qdq_node
+from npufit.prediction.result import CheckResult, Finding, NodeResult
+from npufit.report.document import Field, GraphMap
+from npufit.report.findings import Group, finding_section, harm
 from npufit.report.terminal import clean
 from npufit.report.words import percent
+
+if TYPE_CHECKING:
+    from npufit.api.comparing import Compared
+
+_STATES = {"ok": "ok", "wrong": "wrong", "unsure": "unsure", "unchecked": "unjudged"}  # any other is unknown
+
+
+@dataclass
+class MapNode:
+    state: str  # the placement, or in a comparison the status; it chooses the colour
+    partition: int | None = None
+    mark: str = ""  # the worst finding's kind
+    facts: Sequence[tuple[str, str]] = ()
+    findings: Sequence[list[Finding]] = ()  # by rule
 
 
 class MapData:
@@ -25,7 +45,11 @@ class MapData:
         self._finding_numbers: dict[str, int] = {}
 
     def add(self, view: GraphMap, graph: Graph) -> None:
-        drawn = view.nodes(graph)
+        if isinstance(result := view.result, CheckResult):
+            drawn, state_label = _placed_nodes(result, graph), "runs on"
+            shares = [(place, share, percent(share)) for place, share in result.compute_share.items()]
+        else:
+            drawn, state_label, shares = _judged_nodes(result, graph), "status", []
         number = self._graph_numbers.setdefault(tuple(drawn), len(self.graphs))
         if number == len(self.graphs):
             self.graphs.append(_structure(graph, list(drawn)))
@@ -34,15 +58,14 @@ class MapData:
             facts = [(label, self._prose(text)) for label, text in node.facts]
             findings = [self._number(of_one_rule, view.is_fixed) for of_one_rule in node.findings]
             rows.append((node.state, node.partition, node.mark, facts, findings))
-        shares = [(place, share, percent(share)) for place, share in view.shares]
         self.views.append(
-            {"title": view.title, "stateLabel": view.state_label, "graph": number, "shares": shares, "verdicts": rows}
+            {"title": view.title, "stateLabel": state_label, "graph": number, "shares": shares, "verdicts": rows}
         )
 
     def _number(self, findings: list[Finding], is_fixed: bool) -> int:
         number = self._finding_numbers.setdefault(repr((findings, is_fixed)), len(self.findings))
         if number == len(self.findings):
-            section = finding_section(Group(findings, []), rewrites_tried=is_fixed)
+            section = finding_section(Group(findings), rewrites_tried=is_fixed)
             lines = [(one.label, self._prose(one.text), one.tone) for one in section.parts if isinstance(one, Field)]
             self.findings.append([("", self._prose(section.title), section.tone), *lines])
         return number
@@ -71,3 +94,50 @@ def _structure(graph: Graph, nodes: Sequence[Node]) -> dict[str, Any]:
         origin = "" if node.origin in (node.name, name) else node.origin
         rows.append((clean(name), clean(node.op), clean(origin), read, list(map(number, op.outputs))))
     return {"nodes": rows, "tensors": tensors}
+
+
+def _placed_nodes(result: CheckResult, graph: Graph) -> dict[Node, MapNode]:
+    drawn = {}
+    for node, one in zip(graph.nodes, result.nodes):
+        is_operator = not graph.is_constant(node) and not is_qdq_node(graph, node)
+        if is_operator or (one.findings and not one.wrapper):
+            by_rule: dict[str, list[Finding]] = defaultdict(list)  # a body may meet one rule many times
+            for finding in sorted(one.findings, key=lambda finding: harm(Group([finding]))):
+                by_rule[finding.rule].append(finding)
+            drawn[node] = MapNode(one.placement, one.partition, _mark(one.findings), _facts(one), [*by_rule.values()])
+    return drawn
+
+
+def _judged_nodes(result: Compared, graph: Graph) -> dict[Node, MapNode]:
+    named = {op.name: MapNode("unjudged") for op in graph.ops()}
+    for layer in result.layers:
+        errors = (("own error", layer.local_error), ("accumulated", layer.accumulated_error))
+        facts = [(label, f"{error:.3%}") for label, error in errors if math.isfinite(error)]
+        facts += [("judged with", ", ".join(layer.nodes))] if 1 < len(layer.nodes) <= 12 else []
+        facts += [("why", layer.reason)] if layer.reason else []
+        named |= dict.fromkeys(named.keys() & layer.nodes, MapNode(_STATES.get(layer.status, "unknown"), facts=facts))
+    for culprit in (one for one in result.culprits if one.node in named):
+        facts = [("diagnosis", culprit.diagnosis), *named[culprit.node].facts]
+        named[culprit.node] = MapNode("wrong", None, "wrong-result", facts, [[one] for one in culprit.known_defects])
+    return {op.node: named[op.name] for op in graph.ops()}
+
+
+def _mark(findings: Sequence[Finding]) -> str:
+    if all(one.accepted is True for one in findings):
+        return "accepted" if findings else ""
+    failing = {one.kind for one in findings if one.fails and one.accepted is not True}
+    return next((kind for kind in ("wrong-result", "crash", "fallback") if kind in failing), "caution")
+
+
+def _facts(node: NodeResult) -> list[tuple[str, str]]:
+    facts = {
+        "once cured": node.placement_once_cured,
+        "undecided": ", ".join(node.undecided),
+        "on the NPU": ", ".join(dict.fromkeys(f"would meet {one.rule}" for one in node.findings_on_npu)),
+        "units": ", ".join(f"{number} {unit}" for unit, number in node.units.items()),
+    }
+    if isinstance(node, ConfirmedNode):
+        basis = " (likely)" if node.basis == "likely" else ""
+        facts |= {"predicted": node.predicted, "confirmed": f"{node.confirmed or 'no'}{basis}", "reason": node.reason}
+        facts["time"] = "" if node.milliseconds is None else f"{node.milliseconds:.3f} ms"
+    return [(label, text) for label, text in facts.items() if text]

@@ -12,6 +12,7 @@ from npufit.graph import Graph
 from npufit.report.document import Alarm, Content, Document, Note, Section, Table
 from npufit.report.html.maps import MapData
 from npufit.report.html.paths import path_hider
+from npufit.report.html.plot import error_plot
 from npufit.report.terminal import clean, node_names
 
 _HERE = Path(__file__).parent
@@ -44,6 +45,7 @@ def render(command: str, document: Document, graphs: Sequence[Graph], files: Seq
         cards=cards,
         kinds=list(dict.fromkeys(card.kind for card in cards if card.kind)),
         notes=[part for one in (document.answer, *sections) for part in one.parts if isinstance(part, Note)],
+        plot=error_plot(document.plotted),
         views=maps.views,
         data={"views": maps.views, "graphs": maps.graphs, "findings": maps.findings},
         script=script,

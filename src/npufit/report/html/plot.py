@@ -1,14 +1,10 @@
 """The error along the network, as coordinates on a logarithmic axis."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from npufit.device.examination import Layer
+from npufit.device.examination import Layer
 
 LEFT, RIGHT, TOP, BOTTOM = 70, 985, 12, 212
 _MOST_DOTS = 300
