@@ -6,6 +6,7 @@ import msgspec
 import pytest
 
 from npufit.errors import InputError
+from npufit.graph.features import reader
 from npufit.prediction.check import check
 from npufit.prediction.conditions import predicate
 from npufit.rules.schema import Limit, Profile
@@ -136,3 +137,26 @@ def test_a_finding_about_a_pattern_stands_on_every_node_of_it():
 def test_a_learned_rule_may_name_an_operator_that_looks_misspelt():
     rule = {"id": "r", "evidence": "measured", "source": "npufit probe on a board", "ops": ["GlobalAvgPool"]}
     assert check(CONV, resolve(None, profiles=[msgspec.convert({"rule": [rule]}, Profile)])).nodes
+
+
+@pytest.mark.parametrize(("width", "found", "undecided"), [("W", 0, ["r0"]), (16, 1, []), (4, 0, [])])
+def test_a_defect_whose_step_needs_a_run_time_shape_is_undecided(width, found, undecided):
+    subject = graph(f"(float[1,{width}] x) => (y) {{ s = Sigmoid(x) y = Mul(x, s) }}")
+    rule = SWISH % ', when = { "in0.width" = { min = 9 } }' + 'kind = "crash"\nmessage = "It hangs."'
+    assert [(len(node.findings), node.undecided) for node in judged(subject, rule)] == [(found, undecided)] * 2
+
+
+@pytest.mark.parametrize(
+    ("body", "feature", "value"),
+    [
+        ("y = Identity(x)", "operations", 0),
+        ("y = Relu(x)", "model.listed_weights", 0),
+        ("y = Pad(x, pads)", "last_axis_pad", 2),
+        ("q = QuantizeLinear(x, scale) t = Transpose(q) y = Abs(t)", "in0.moved_codes", True),
+        ("s = Sigmoid(x) m = Mul(x, scale) y = Concat<axis = 1>(s, m)", "joins_scores_and_pixels", True),
+        ("m = Mul(x, scale) y = Concat<axis = 1>(x, m)", "joins_scores_and_pixels", False),
+    ],
+)
+def test_features(body, feature, value):
+    subject = graph(f"(float[1,4] x) => (y) {{ {body} }}", pads=[0, 1, 3, 2], scale=8.0)
+    assert reader(feature)(subject.op(subject.nodes[-1])) == value

@@ -133,6 +133,18 @@ def test_any_cut_of_any_graph_equals_the_original(data):
     assert_together_equal(original, split(original, at=at))
 
 
+def test_an_operator_without_operands_can_be_in_the_head():
+    text = "(float[4] x) => (y) { none = SequenceEmpty() s = SequenceInsert(none, x) a = SequenceAt(s, k) y = Neg(a) }"
+    original = graph(text, k=0)
+    assert_together_equal(original, split(original, at=["a"]))
+
+
+def test_the_head_ends_before_a_shape_that_the_data_decides():
+    subject = graph("(float[4] x, int64[1] n) => (y) { a = Relu(x) [tile] t = Tile(a, n) y = Neg(t) }")
+    boundary = best_boundary(subject)
+    assert (boundary.tensors, [node.name for node in boundary.obstacles]) == (["a"], ["tile"])
+
+
 def test_a_cut_that_changed_the_results_is_refused(monkeypatch):
     make = splitting._part
     wrong = graph("(float[1,4,8,8] b) => (float[1,4,8,8] y) { y = Neg(b) }")

@@ -15,7 +15,6 @@ from npufit.errors import InputError, first_line
 from npufit.graph import Graph, Node, Op, save
 from npufit.graph.checker import checked
 from npufit.graph.runtime import RunError
-from npufit.graph.validation import require_nodes
 from npufit.numerics.loss import Loss, measure_loss
 from npufit.numerics.reference import Feeds
 from npufit.numerics.samples import random_inputs
@@ -107,7 +106,7 @@ def quantize_graph(
 ) -> tuple[Graph, Quantized]:
     """The quantised graph, and what was done. With None for `samples`, the ranges come from random data."""
     refuse_unless_float(graph)
-    require_nodes(graph, keep_float)
+    graph.require_nodes(keep_float)
     if target.precision not in (None, "int8", "int16"):
         raise InputError(f"--precision {target.precision} needs no quantisation. Give int8 or int16.")
     if target.precision == "int16" and (remedy := target.family.quantized_models.instead_of_int16):

@@ -35,10 +35,6 @@ class Inlined:
     count: int = 0
 
 
-def has_bodies(node: Node) -> bool:
-    return any(bodies(node.proto))
-
-
 def taken_branch(graph: Graph, node: Node) -> str | None:
     """The branch that an If always takes. None for any other node."""
     condition = _flag(graph, node.inputs[0]) if node.op == "If" and not node.domain else None
@@ -145,7 +141,7 @@ def _as_graph(graph: Graph, holder: Node, label: str, proto: onnx.GraphProto, in
     body = Graph(constants, captured | dict(inputs), (), weights, graph.opsets, source)
     # A branch that is always taken is as good as part of the graph around it.
     body.memo[HOLDER] = graph.memo.get(HOLDER) if is_decided(graph, holder) else holder.op
-    nodes = [_node(inner, _label(inner), holder.origin) for inner in proto.node]
+    nodes = [Node.from_proto(inner, _label(inner), holder.origin) for inner in proto.node]
     # A body's results are read by its holder, and are no outputs of the model.
     results = {f"{label} {at}": value.name for at, value in enumerate(proto.output)}
     ends = [Node.make(end, "Identity", [name], [end]) for end, name in results.items()]
@@ -189,13 +185,6 @@ def _label(proto: onnx.NodeProto) -> str:
     return proto.name or next(filter(None, proto.output), proto.op_type)
 
 
-def _node(proto: onnx.NodeProto, name: str, origin: str) -> Node:
-    domain = "" if proto.domain == "ai.onnx" else proto.domain
-    return Node(
-        name, proto.op_type, tuple(proto.input), tuple(proto.output), domain, proto, origin, captured_names(proto)
-    )
-
-
 class _Names:
     """Hands out names that nothing else in the model has, at any depth."""
 
@@ -226,7 +215,7 @@ def _branch_nodes(result: Graph, node: Node, label: str, names: _Names) -> dict[
     for tensor in body.initializer:
         result.add_weight(tensor.name, Weight(tensor))
     nodes = {
-        _node(proto, names.fresh(proto.name or f"{node.name}_{proto.op_type}"), node.origin): name
+        Node.from_proto(proto, names.fresh(proto.name or f"{node.name}_{proto.op_type}"), node.origin): name
         for proto, name in zip(body.node, labels)
     }
     return nodes | {

@@ -15,9 +15,8 @@ from npufit.graph.op_types import POOLS
 from npufit.graph.operators import Op
 from npufit.graph.parameters import window_spans
 from npufit.graph.saving import without_large_weights
-from npufit.graph.shapes import LARGEST_SETTING, schema_of
+from npufit.graph.shapes import LARGEST_SETTING, ONNX_ERRORS, schema_of
 from npufit.graph.structure import Graph
-from npufit.graph.validation import contradicts
 
 
 def checked(made: Graph, original: Graph) -> Graph:
@@ -56,7 +55,7 @@ def _undefined(graph: Graph) -> set[str]:
 def _complaint(model: onnx.ModelProto) -> str | None:
     try:
         onnx.checker.check_model(model, full_check=True)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError, RuntimeError) as error:
+    except ONNX_ERRORS as error:
         return first_line(error)
     return None
 
@@ -86,9 +85,9 @@ def _disputed(graph: Graph) -> frozenset[str]:
     del model.graph.output[:]
     try:
         inferred = onnx.shape_inference.infer_shapes(model).graph.value_info
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+    except ONNX_ERRORS:
         return frozenset()
-    return frozenset(one.name for one in inferred if contradicts(TensorType.from_proto(one.type), graph.type(one.name)))
+    return frozenset(one.name for one in inferred if TensorType.from_proto(one.type).contradicts(graph.type(one.name)))
 
 
 def settle_shapes(graph: Graph, keep: Collection[str] = ()) -> tuple[Graph, list[str]]:

@@ -12,7 +12,7 @@ import onnx
 from onnx import helper
 
 from npufit.errors import InputError, first_line
-from npufit.graph.node import Array, Node, TensorType, bodies
+from npufit.graph.node import Array, Node, TensorType
 from npufit.graph.op_types import QDQ, RANDOM
 from npufit.graph.quantization import quant_of
 from npufit.graph.runtime import CpuSession, NoKernelError, RunError, ir_version_for
@@ -35,7 +35,7 @@ def is_foldable(graph: Graph, node: Node) -> bool:
         return False
     if node.op in RANDOM or node.op == "Dropout" or (node.domain and node.op not in QDQ):
         return False
-    return not any(bodies(node.proto)) and all(graph.type(name).element for name in node.outputs if name)
+    return not node.has_bodies and all(graph.type(name).element for name in node.outputs if name)
 
 
 def evaluate(graph: Graph, tensor: str) -> Array:

@@ -1,4 +1,4 @@
-"""Cutter of a graph: any subset of its nodes as a graph of its own, and what a tensor is computed from."""
+"""Any subset of a graph's nodes as a graph of its own, and what a tensor is computed from."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -65,9 +65,7 @@ def is_overridable(graph: Graph, name: str) -> bool:
     """Whether a constant is, or is computed from, a weight that is also an input, so that a caller may override it."""
     if name not in graph.constants or not graph.source.overridable_weights:
         return False
-    if "overridable" not in graph.memo:
-        graph.memo["overridable"] = frozenset(graph.source.overridable_weights)
     shapes = (node.inputs[0] for node in ancestors(graph, [name]) if node.op in ("Shape", "Size"))
     nodes = ancestors(graph, [name], stop_at=shapes)
     read = (one for node in nodes if node.op not in ("Shape", "Size") for one in node.reads)
-    return not graph.memo["overridable"].isdisjoint((name, *read))
+    return not graph.source.overridable_weights.isdisjoint((name, *read))

@@ -12,15 +12,17 @@ from typing import Any
 import onnx
 
 from npufit.errors import InputError, first_line
-from npufit.graph.node import Node, TensorType, Weight, all_nodes, captured_names
+from npufit.graph.constants import require_room
+from npufit.graph.node import Node, TensorType, Weight, all_nodes
+from npufit.graph.shapes import ONNX_ERRORS
 from npufit.graph.storage import Storage
 from npufit.graph.structure import Graph, Source
-from npufit.graph.validation import pin_inputs, require_sizes, stale_shapes
 from npufit.graph.versions import defined_since
 
 ModelSource = str | os.PathLike[str] | onnx.ModelProto
 OLDEST_OPSET = 7
 MAX_NODES = 1_000_000
+MAX_TENSOR_ELEMENTS = 2**32 - 1
 _PLAIN_ATTRIBUTES = frozenset({1, 2, 3, 6, 7, 8})  # numbers, text and lists of them
 
 
@@ -49,7 +51,7 @@ def load(model: ModelSource, shapes: Mapping[str, Sequence[int]] | None = None, 
 
     weights = {tensor.name: storage.weight(tensor) for tensor in body.initializer}
     given = [value for value in body.input if value.name not in weights]
-    inputs = pin_inputs(given, shapes or {})
+    inputs = _pin_inputs(given, shapes or {})
     dynamic = [value.name for value in given if TensorType.from_proto(value.type).shape is None]
     # The caller's own messages may change after the call.
     nodes, given_names = _read_nodes(onnx.GraphProto(node=body.node) if proto is model else body, storage)
@@ -73,8 +75,8 @@ def load(model: ModelSource, shapes: Mapping[str, Sequence[int]] | None = None, 
         notes=tuple(notes),
     )
     graph = Graph(nodes, inputs, outputs, weights, opsets, source)
-    require_sizes(graph)
-    if not dynamic and (stale := stale_shapes(graph, proto, stated)):
+    _require_sizes(graph)
+    if not dynamic and (stale := _stale_shapes(graph, proto, stated)):
         note = f"The file stores a wrong shape for {stale[0]!r}, which can mislead an importer. `npufit fix` mends it."
         graph.source = replace(source, stored_shapes=with_shapes.difference(stale), notes=(*notes, note))
     return graph
@@ -146,12 +148,9 @@ def _read_nodes(body: onnx.GraphProto, storage: Storage) -> tuple[list[Node], di
         if name != given:
             given_names[name] = given
         taken.add(name)
-        captures: tuple[str, ...] = ()
         if not all(attribute.type in _PLAIN_ATTRIBUTES for attribute in proto.attribute):
             storage.embed_attribute_data(proto)
-            captures = captured_names(proto)
-        domain = "" if proto.domain == "ai.onnx" else proto.domain
-        nodes.append(Node(name, proto.op_type, tuple(proto.input), outputs, domain, proto, name, captures))
+        nodes.append(Node.from_proto(proto, name, name))
     return nodes, given_names
 
 
@@ -186,3 +185,67 @@ def _in_running_order(nodes: list[Node], available: set[str], outputs: list[str]
         stuck = next(node for node, count in zip(nodes, missing) if count)
         raise InputError(f"The graph has a cycle at or before node {stuck.name!r}. Export the model again.")
     return ordered
+
+
+def _require_sizes(graph: Graph) -> None:
+    for name, known in graph.types.items():
+        if (known.size or 0) > MAX_TENSOR_ELEMENTS and name not in graph.weights:
+            raise InputError(f"Tensor {name!r} has the shape {list(known.dims or ())}, too large to hold. Check it.")
+    require_room(graph, [node for node in graph.nodes if graph.is_constant(node)])
+
+
+def _stale_shapes(graph: Graph, proto: onnx.ModelProto, stated: Mapping[str, TensorType]) -> list[str]:
+    """The tensors whose stored type is not what their node gives. On an output that is refused: callers rely on it."""
+    stale = [name for name, known in stated.items() if known.contradicts(graph.type(name))]
+    outputs = [name for name in stale if name in graph.output_set]
+    # We follow ONNX Runtime's kernels where ONNX's inference differs, and a file may hold either's answer.
+    try:
+        if outputs:
+            onnx.shape_inference.infer_shapes(proto, strict_mode=True)
+    except ONNX_ERRORS as error:
+        name = outputs[0]
+        raise InputError(
+            f"Output {name!r} is declared as {_described(stated[name])}, but the graph gives "
+            f"{_described(graph.type(name))}. Export the model again, or correct the declaration."
+        ) from error
+    return stale
+
+
+def _described(known: TensorType) -> str:
+    return f"{known.dtype}[{','.join('?' if dim is None else str(dim) for dim in known.dims or ())}]"
+
+
+def _pin_inputs(given: list[onnx.ValueInfoProto], shapes: Mapping[str, Sequence[int]]) -> dict[str, TensorType]:
+    """Gives dynamic inputs their sizes: from --shape, from a symbol that they share, or a batch of 1."""
+    inputs = {value.name: TensorType.from_proto(value.type) for value in given}
+    for name, known in inputs.items():
+        if not known.container and not known.element:
+            raise InputError(f"Input {name!r} has no valid type. Export the model again.")
+    for name, shape in shapes.items():
+        _require_fit(name, shape, inputs)
+        inputs[name] = inputs[name]._replace(dims=tuple(shape))
+    symbols = {value.name: [str(dim.dim_param) for dim in value.type.tensor_type.shape.dim] for value in given}
+    bound = _symbol_sizes(symbols, shapes)
+    for name, known in inputs.items():
+        if known.dims and None in known.dims:
+            sizes = [bound.get(symbol) if dim is None else dim for dim, symbol in zip(known.dims, symbols[name])]
+            inputs[name] = known._replace(dims=(1 if sizes[0] is None else sizes[0], *sizes[1:]))
+    return inputs
+
+
+def _require_fit(name: str, shape: Sequence[int], inputs: Mapping[str, TensorType]) -> None:
+    if name not in inputs:
+        known_names = ", ".join(map(repr, inputs))
+        raise InputError(f"--shape names {name!r}, but the model's inputs are {known_names}. Give one --shape each.")
+    dims = inputs[name].dims
+    if dims is not None and (len(dims) != len(shape) or any(a not in (None, 0, b) for a, b in zip(dims, shape))):
+        stated = "x".join("?" if dim is None else str(dim) for dim in dims)
+        raise InputError(f"--shape {name!r} does not fit the model's {stated}. Only a ? can be chosen.")
+
+
+def _symbol_sizes(symbols: Mapping[str, list[str]], shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
+    batches = {names[0]: 1 for name, names in symbols.items() if names and name not in shapes}
+    pinned = {symbol: size for name, shape in shapes.items() for symbol, size in zip(symbols[name], shape)}
+    # "?" and the like are placeholders, not one size that several axes share.
+    sizes = (batches | pinned).items()
+    return {symbol: size for symbol, size in sizes if any(map(str.isalpha, symbol)) and symbol != "None"}

@@ -71,6 +71,16 @@ class TensorType(NamedTuple):
         """The same element type and rank."""
         return self._replace(dims=self.dims and (None,) * len(self.dims))
 
+    def contradicts(self, inferred: TensorType) -> bool:
+        """Whether a file that states this type is wrong."""
+        if self.element and inferred.element and self.element != inferred.element:
+            return True
+        # Tools write no dimensions, or a 0, for what they do not know.
+        if self.dims == inferred.dims or not self.dims or inferred.dims is None:
+            return False
+        pairs = zip(self.dims, inferred.dims)
+        return len(self.dims) != len(inferred.dims) or any(ours and its and ours != its for its, ours in pairs)
+
 
 UNKNOWN_TYPE = TensorType()
 
@@ -128,6 +138,16 @@ class Node:
                 helper.make_attribute(key, value, attr_type=AttributeProto.INTS if is_empty_list else None)
             )
         return cls(name, op, tuple(inputs), tuple(outputs), domain, proto, origin or name, captured_names(proto))
+
+    @classmethod
+    def from_proto(cls, proto: onnx.NodeProto, name: str, origin: str) -> Node:
+        domain = "" if proto.domain == "ai.onnx" else proto.domain
+        inputs, outputs = tuple(proto.input), tuple(proto.output)
+        return cls(name, proto.op_type, inputs, outputs, domain, proto, origin, captured_names(proto))
+
+    @property
+    def has_bodies(self) -> bool:
+        return any(bodies(self.proto))
 
     @property
     def reads(self) -> tuple[str, ...]:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from npufit.graph.structure import Graph
 
 HUB_NEIGHBOURS = 256
+_SCALARS = frozenset({"min", "max", "value", "k", "axis", "ratio", "training_mode"})
 _SAME_AS = {"Upsample": "Resize"}
 
 
@@ -135,9 +136,8 @@ class Op:
             name in graph.constants for index, name in enumerate(node.inputs) if name and index not in form.operands
         )
         self.form: IntegerForm | None = form if is_fixed else None
-        is_custom = node.domain not in ("", "com.microsoft")
         self.type = self.form.plain_op if self.form else _SAME_AS.get(node.op, node.op)
-        if is_custom:
+        if node.domain not in ("", "com.microsoft"):
             self.type = f"{node.domain}.{node.op}"
 
     def __eq__(self, other: object) -> bool:
@@ -167,7 +167,7 @@ class Op:
     def parameter_inputs(self) -> dict[str, Tensor]:
         """The configuring operands that arrive as tensors at this opset."""
         names = self.node.inputs
-        configuring = {} if self.form else parameters.input_parameters(self.node, self.graph.opset)
+        configuring = parameters.input_parameters(self.node, self.graph.opset)
         return {key: self._operand(names[at]) for at, key in configuring.items() if at < len(names) and names[at]}
 
     @cached_property
@@ -194,7 +194,12 @@ class Op:
     @cached_property
     def given(self) -> dict[str, Any]:
         """Attributes and constant configuring operands as the file states them, without defaults."""
-        return parameters.given(self)
+        settings = self.node.attributes
+        for key, tensor in self.parameter_inputs.items():
+            if tensor.is_constant and tensor.size:
+                values = tuple(tensor.value.reshape(-1).tolist())
+                settings[key] = values[0] if key in _SCALARS else values
+        return settings
 
     @cached_property
     def attrs(self) -> parameters.Attributes:

@@ -29,17 +29,13 @@ from npufit.graph.shapes import schema_of
 if TYPE_CHECKING:
     from npufit.graph.operators import Op
 
-# Operators whose inputs from this position on configure them.
-_FIRST_PARAMETER = dict.fromkeys(
-    (
-        *REDUCTIONS,
-        *("Clip", "CumSum", "Dropout", "Expand", "Pad", "Reshape", "Resize", "Slice", "Split", "Squeeze", "Tile"),
-        *("TopK", "Trilu", "Unsqueeze", "Upsample"),
-    ),
-    1,
-)
+# Operators whose inputs after the first configure them.
+_CONFIGURED_BY_INPUTS = {
+    *REDUCTIONS,
+    *("Clip", "CumSum", "Dropout", "Expand", "Pad", "Reshape", "Resize", "Slice", "Split", "Squeeze", "Tile"),
+    *("TopK", "Trilu", "Unsqueeze", "Upsample"),
+}
 _CANONICAL_NAMES = {"constant_value": "value", "K": "k"}
-_SCALARS = frozenset({"min", "max", "value", "k", "axis", "ratio", "training_mode"})
 
 
 class Attributes(dict[str, Any]):
@@ -51,10 +47,8 @@ class Attributes(dict[str, Any]):
 def parameter_positions(op: str, opset: int) -> dict[int, str]:
     """The input positions that hold settings, with each setting's name."""
     schema = schema_of(op, "", opset)
-    if schema is None or op not in _FIRST_PARAMETER:
-        return {}
-    formals = list(enumerate(schema.inputs))[_FIRST_PARAMETER[op] :]
-    return {index: _CANONICAL_NAMES.get(formal.name, formal.name) for index, formal in formals}
+    formals = schema.inputs[1:] if schema and op in _CONFIGURED_BY_INPUTS else ()
+    return {index: _CANONICAL_NAMES.get(formal.name, formal.name) for index, formal in enumerate(formals, 1)}
 
 
 def with_settings(
@@ -79,15 +73,6 @@ def with_settings(
 
 def input_parameters(node: Node, opset: int) -> dict[int, str]:
     return {} if node.domain else parameter_positions(node.op, opset)
-
-
-def given(op: Op) -> dict[str, Any]:
-    settings = op.node.attributes
-    for key, tensor in op.parameter_inputs.items():
-        if tensor.is_constant and tensor.size:
-            values = tuple(tensor.value.reshape(-1).tolist())
-            settings[key] = values[0] if key in _SCALARS else values
-    return settings
 
 
 def normalized(op: Op) -> Attributes:
@@ -116,9 +101,14 @@ def _defaults(op: str, opset: int) -> dict[str, Any]:
     return {name: attribute_value(formal.default_value) for name, formal in attributes if formal.default_value.type}
 
 
+def _is_fixed(op: Op, key: str) -> bool:
+    """Whether a setting is known before the model runs."""
+    return key not in op.parameter_inputs or op.parameter_inputs[key].is_constant
+
+
 def _take(op: Op, attrs: Attributes, key: str, default: Any = None) -> Any:
     """Remove a setting in order to store its normal form. Raises when it is computed at run time."""
-    if key in op.parameter_inputs and not op.parameter_inputs[key].is_constant:
+    if not _is_fixed(op, key):
         raise UnknownError(f"{key} is computed at run time")
     return attrs.pop(key, default)
 
@@ -174,10 +164,10 @@ def _softmax(op: Op, attrs: Attributes) -> None:
 
 def _slice(op: Op, attrs: Attributes) -> None:
     stated = {key: attrs.pop(key, None) for key in ("starts", "ends", "axes", "steps")}
-    if "steps" not in op.parameter_inputs or op.parameter_inputs["steps"].is_constant:
+    if _is_fixed(op, "steps"):
         count = len(stated["starts"] or stated["axes"] or (0,))
         attrs["steps"] = stated["steps"] or (1,) * count
-    if "axes" not in op.parameter_inputs or op.parameter_inputs["axes"].is_constant:
+    if _is_fixed(op, "axes"):
         axes = stated["axes"] or range(len(stated["starts"] or ()) or op.parameter_inputs["starts"].size)
         attrs["axes"] = tuple(axis % op.inputs[0].rank for axis in axes)
     if stated["starts"] is None or stated["ends"] is None:
@@ -232,7 +222,7 @@ def _resize(op: Op, attrs: Attributes) -> None:
 def _clip(op: Op, attrs: Attributes) -> None:
     for key, open_end in (("min", -math.inf), ("max", math.inf)):
         attrs.pop(key, None)
-        if key not in op.parameter_inputs or op.parameter_inputs[key].is_constant:
+        if _is_fixed(op, key):
             bound = op.given.get(key, open_end)
             attrs[key] = bound if abs(bound) < 3.4e38 else math.copysign(math.inf, bound)
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from onnx import helper
 
 from npufit.graph.node import Array, Node
 
@@ -84,7 +83,7 @@ def read_quant(graph: Graph, scale: str, zero_point: str, integers: str, axis: i
 
 def quant_of(graph: Graph, node: Node) -> QuantParams:
     """The parameters of a QuantizeLinear or DequantizeLinear node whose scale and zero point are constant."""
-    attributes = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.proto.attribute}
+    attributes = node.attributes
     integers = node.outputs[0] if node.op == "QuantizeLinear" else node.inputs[0]
     zero_point = node.inputs[2] if len(node.inputs) > 2 else ""
     axis, block_size = attributes.get("axis", 1), attributes.get("block_size", 0)

@@ -30,7 +30,7 @@ def renamed_graph(graph: Graph, new: Renaming) -> Graph:
 
 def renamed_node(node: Node, new: Renaming) -> Node:
     """A copy in which the node, its tensors and all that its bodies hold have their new names."""
-    proto = node.to_proto() if any(bodies(node.proto)) else node.proto
+    proto = node.to_proto() if node.has_bodies else node.proto
     for body in bodies(proto):
         rename_in_place(body, new, nodes_too=True)
     inputs, outputs, captures = (

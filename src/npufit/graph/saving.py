@@ -97,7 +97,8 @@ def without_large_weights(
 def undo_tidying(graph: Graph, model: onnx.ModelProto) -> None:
     """List the weights as inputs, and store the shapes, just as the user's file does. Compilers answer otherwise."""
     body, source = model.graph, graph.source
-    listed = (name for name in source.overridable_weights if name in graph.weights and graph.is_used(name))
+    overridable = (name for name in source.listed_weights if name in source.overridable_weights)
+    listed = (name for name in overridable if name in graph.weights and graph.is_used(name))
     body.input.extend(helper.make_value_info(name, graph.types[name].to_proto()) for name in listed)
     if source.stored_shapes is not None:
         stated = source.stored_shapes & source.declared.keys()

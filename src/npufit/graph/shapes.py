@@ -12,7 +12,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from npufit.errors import InputError, first_line
-from npufit.graph.node import UNKNOWN_TYPE, Array, Node, TensorType, bodies
+from npufit.graph.node import UNKNOWN_TYPE, Array, Node, TensorType
 from npufit.graph.op_types import QDQ
 from npufit.graph.quantization import integer_form
 from npufit.graph.runtime import operator_names
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from npufit.graph.structure import Graph
 
 LARGEST_SETTING = 4096  # elements; no shape depends on the values of a larger constant
+ONNX_ERRORS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError)
 _MAX_REMEMBERED = 20_000
 # These take sizes from operands that need not be int64.
 _SIZED_BY_VALUES = frozenset({"Resize", "Upsample", "Range", "OneHot", "Slice", "Pad", "STFT", "DFT", "CenterCropPad"})
@@ -41,10 +42,7 @@ class InvalidNodeError(InputError):
 
 @cache
 def schema_of(op: str, domain: str, opset: int) -> onnx.defs.OpSchema | None:
-    try:
-        return onnx.defs.get_schema(op, opset, domain)
-    except onnx.defs.SchemaError:
-        return None
+    return onnx.defs.get_schema(op, opset, domain) if onnx.defs.has(op, opset, domain) else None
 
 
 def infer(graph: Graph, node: Node) -> None:
@@ -67,9 +65,10 @@ def infer(graph: Graph, node: Node) -> None:
         if len(key[3]) < LARGEST_SETTING:
             _remembered[key] = types
     for name, inferred in zip(node.outputs, types):
+        if inferred.dims is None and not inferred.container and (declared := graph.source.declared.get(name)):
+            inferred = declared._replace(element=inferred.element or declared.element)
         if name:
-            known = inferred.dims is not None or inferred.container
-            graph.types[name] = inferred if known else _with_declared(inferred, graph.source.declared.get(name))
+            graph.types[name] = inferred
 
 
 def complete_from_values(graph: Graph, node: Node) -> None:
@@ -77,10 +76,6 @@ def complete_from_values(graph: Graph, node: Node) -> None:
     for name in node.outputs:
         if name and graph.types[name].shape is None:
             graph.types[name] = TensorType.of_array(graph.value(name))
-
-
-def _with_declared(inferred: TensorType, declared: TensorType | None) -> TensorType:
-    return inferred if declared is None else declared._replace(element=inferred.element or declared.element)
 
 
 def _size_operands(graph: Graph, node: Node) -> dict[int, Array]:
@@ -120,8 +115,8 @@ def _infer_types(graph: Graph, node: Node, values: dict[int, Array]) -> list[Ten
     try:
         inferred = _ask_onnx(schema, node, types, data, graph.opsets)
         return _as_it_runs(graph, node, inferred, values)
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError) as error:
-        if any(bodies(node.proto)) and not isinstance(error, onnx.checker.ValidationError):
+    except ONNX_ERRORS as error:
+        if node.has_bodies and not isinstance(error, onnx.checker.ValidationError):
             return unknown  # a branch that is never taken need not fit the shapes at hand
         shown = ", ".join(str(list(known.dims)) for known in types.values() if known.dims is not None)
         raise InvalidNodeError(
@@ -220,7 +215,7 @@ def _as_plain(graph: Graph, node: Node) -> list[TensorType] | None:
     as_float = {name: graph.type(name)._replace(element=onnx.TensorProto.FLOAT) for name in operands}
     try:
         inferred = _as_it_runs(graph, plain, _ask_onnx(schema, plain, as_float, {}, {"": 13}), {})
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+    except ONNX_ERRORS:
         return [TensorType(element)]
     return [known._replace(element=element) for known in inferred]
 

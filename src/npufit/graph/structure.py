@@ -5,12 +5,13 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import onnx
 
-from npufit.errors import InputError
+from npufit.errors import InputError, did_you_mean
 from npufit.graph import constants, shapes
 from npufit.graph.node import UNKNOWN_TYPE, Array, Node, TensorType, Weight
 from npufit.graph.operators import Op, is_qdq_node
@@ -54,10 +55,10 @@ class Source:
     is_verbatim: bool = False  # saving must not tidy it
     disputed: frozenset[str] = frozenset()  # tensors that ONNX and ONNX Runtime size differently; saving states no size
 
-    @property
-    def overridable_weights(self) -> tuple[str, ...]:
+    @cached_property
+    def overridable_weights(self) -> frozenset[str]:
         """From IR 4 on, a weight that is also listed as an input is only that input's default."""
-        return self.listed_weights if self.header.ir_version >= 4 else ()
+        return frozenset(self.listed_weights if self.header.ir_version >= 4 else ())
 
 
 class Graph:
@@ -91,8 +92,8 @@ class Graph:
         self._named: dict[str, Node] = {}
         self._serials: dict[str, int] = {}
         self._ops: dict[Node, Op] = {}
-        self._order: list[Node] | None = None
-        self._kept_order: list[Node] | None = None  # kept up across patches, once `next_operator` needs it
+        self._order: list[Node] = []  # sorted by position
+        self._snapshot: list[Node] | None = None  # of that list, so that a caller may patch while it walks `nodes`
         for index, node in enumerate(nodes):
             self.add(node, (index,))
 
@@ -102,12 +103,19 @@ class Graph:
 
     @property
     def nodes(self) -> list[Node]:
-        if self._order is None:
-            self._order = sorted(self.positions, key=self.positions.__getitem__)
-        return self._order
+        if self._snapshot is None:
+            self._snapshot = self._order.copy()
+        return self._snapshot
 
     def node(self, name: str) -> Node | None:
         return self._named.get(name)
+
+    def require_nodes(self, names: Iterable[str]) -> None:
+        """Refuses an option that names a node which is not there."""
+        for name in names:
+            if name not in self._named:
+                hint = did_you_mean(name, self._named)
+                raise InputError(f"The model has no node {name!r}. {hint}`npufit check --verbose` lists them.")
 
     def consumers(self, tensor: str) -> list[Node]:
         readers = self._consumers.get(tensor, ())
@@ -138,18 +146,13 @@ class Graph:
 
     def ops(self) -> Iterator[Op]:
         """The operators that compute something at run time: no constants and no Q/DQ nodes."""
-        return (self.op(node) for node in self.nodes if not self.is_constant(node) and not is_qdq_node(self, node))
+        return (self.op(node) for node in self.nodes if self._computes(node))
 
     def next_operator(self, node: Node) -> Node | None:
         """The node that follows in the file, constants and Q/DQ nodes aside."""
-        if self._kept_order is None:
-            self._kept_order = list(self.nodes)
-        nodes = self._kept_order
-        start = bisect_right(nodes, self.positions[node], key=self.positions.__getitem__)
-        following = (nodes[index] for index in range(start, len(nodes)))
-        return next(
-            (later for later in following if not self.is_constant(later) and not is_qdq_node(self, later)), None
-        )
+        start = bisect_right(self._order, self.positions[node], key=self.positions.__getitem__)
+        following = (self._order[index] for index in range(start, len(self._order)))
+        return next(filter(self._computes, following), None)
 
     def fresh_name(self, stem: str) -> str:
         """A name that no node and no tensor has, and that this graph has not handed out before."""
@@ -163,8 +166,7 @@ class Graph:
     def add(self, node: Node, position: Position) -> None:
         self.positions[node] = position
         self._named[node.name] = node
-        if self._kept_order is not None:
-            insort(self._kept_order, node, key=self.positions.__getitem__)
+        insort(self._order, node, key=self.positions.__getitem__)
         self._note_change()
         for name in node.reads:
             self._consumers.setdefault(name, {})[node] = None
@@ -240,16 +242,18 @@ class Graph:
             del self.weights[name]
             self.constants.discard(name)
 
+    def _computes(self, node: Node) -> bool:
+        return not self.is_constant(node) and not is_qdq_node(self, node)
+
     def _note_change(self) -> None:
-        self._order = None
+        self._snapshot = None
         self.revision += 1
         self.until_patched.clear()
 
     def _remove(self, node: Node) -> Position:
         del self._named[node.name]
-        if self._kept_order is not None:
-            first = bisect_left(self._kept_order, self.positions[node], key=self.positions.__getitem__)
-            del self._kept_order[self._kept_order.index(node, first)]
+        first = bisect_left(self._order, self.positions[node], key=self.positions.__getitem__)
+        del self._order[self._order.index(node, first)]
         self._note_change()
         self._ops.pop(node, None)
         for name in node.reads:

@@ -40,7 +40,7 @@ def best_boundary(graph: Graph, judge: Judge | None = None) -> Boundary | None:
             _give_back(graph, head)
         if not head:
             return None
-        boundary = boundary_around(graph, head, integer_types, obstacles)
+        boundary = _boundary(graph, _with_qdq_nodes(graph, head, integer_types), obstacles)
         # Being last changes some verdicts: an importer may fail on an output, or lose a fusion.
         further = _new_faults(graph, boundary, judge, whole) if judge and whole else {}
         if not further:
@@ -49,13 +49,8 @@ def best_boundary(graph: Graph, judge: Judge | None = None) -> Boundary | None:
     return None
 
 
-def boundary_around(
-    graph: Graph,
-    operators: Collection[Node],
-    integer_types: Collection[str] | None = None,
-    obstacles: dict[Node, str] | None = None,
-) -> Boundary:
-    """`operators` must hold all that they depend on. Quantised tensors cross as integers, if `integer_types` allows."""
+def _with_qdq_nodes(graph: Graph, operators: Collection[Node], integer_types: Collection[str] | None) -> set[Node]:
+    """The head that holds `operators`. Quantised tensors leave it as integers, if `integer_types` allows."""
     running = [node for node in graph.nodes if not graph.is_constant(node)]
     head = set(operators)
     for node in reversed(running):
@@ -66,17 +61,23 @@ def boundary_around(
             is_refused = integer_types is not None and str(graph.type(node.inputs[0]).dtype) not in integer_types
             if node.op == "QuantizeLinear" or is_refused or node.outputs[0] in graph.output_set:
                 head.add(node)
-    tail = [node for node in running if node not in head]
+    return head
+
+
+def _boundary(graph: Graph, head: set[Node], obstacles: dict[Node, str]) -> Boundary:
+    """`head` must hold all that its nodes depend on."""
+    ordered = [node for node in graph.nodes if node in head]
+    tail = [node for node in graph.nodes if node not in head and not graph.is_constant(node)]
     needed = {name for node in tail for name in node.reads} | graph.output_set
-    tensors = [name for node in running if node in head for name in node.outputs if name in needed]
+    tensors = [name for node in ordered for name in node.outputs if name in needed]
     work = {op.node: operations(op) for op in graph.ops()}
-    share = sum(work[node] for node in operators) / (sum(work.values()) or 1)
+    share = sum(work.get(node, 0) for node in ordered) / (sum(work.values()) or 1)
     first = {
         node: reason
-        for node, reason in (obstacles or {}).items()
-        if all(producer.node not in (obstacles or {}) for producer in graph.op(node).producers)
+        for node, reason in obstacles.items()
+        if all(producer.node not in obstacles for producer in graph.op(node).producers)
     }
-    return Boundary([node for node in running if node in head], tail, tensors, share, first)
+    return Boundary(ordered, tail, tensors, share, first)
 
 
 def _obstacles(graph: Graph, prediction: Prediction | None) -> dict[Node, str]:
@@ -173,19 +174,13 @@ def boundary_at(graph: Graph, names: Sequence[str], integer_types: Collection[st
     operators = {node for node in needed if not is_qdq_node(graph, node)}
     if not operators:
         raise InputError(f"No operator comes before {tensors[0]!r}, so the head would be empty. Name a later tensor.")
-    around = boundary_around(graph, operators, integer_types)
     # Q and DQ nodes after a named tensor belong to the tail, unless the head's own operators read through them.
-    head = needed | set(around.head)
-    for node in around.head:
-        source = node.inputs[0]
-        if node not in needed and (source in tensors or graph.producers.get(source) not in head):
-            head.discard(node)
-    running = [node for node in graph.nodes if not graph.is_constant(node)]
-    tail = [node for node in running if node not in head]
-    read = {name for node in tail for name in node.reads} | graph.output_set
-    ordered = [node for node in running if node in head]
-    others = [name for node in ordered for name in node.outputs if name in read]
-    return graph, replace(around, head=ordered, tail=tail, tensors=list(dict.fromkeys([*tensors, *others])))
+    head = set(needed)
+    for node in sorted(_with_qdq_nodes(graph, operators, integer_types) - needed, key=graph.positions.__getitem__):
+        if node.inputs[0] not in tensors and graph.producers.get(node.inputs[0]) in head:
+            head.add(node)
+    boundary = _boundary(graph, head, {})
+    return graph, replace(boundary, tensors=list(dict.fromkeys([*tensors, *boundary.tensors])))
 
 
 def _tensors_called(graph: Graph, name: str) -> list[str]:

@@ -9,7 +9,7 @@ from npufit.graph.features.paths import model_reader
 from npufit.graph.work import operations, stored_bytes
 from npufit.prediction.findings import Explainer, inside
 from npufit.prediction.judge import Judge
-from npufit.prediction.prediction import all_verdicts, as_imported, fold_duplicates, predict
+from npufit.prediction.prediction import all_verdicts, as_imported, predict
 from npufit.prediction.result import CheckResult, Crossing, Finding, NodeResult, Subgraph, UnitUse, set_answers
 from npufit.prediction.verdict import Verdict, placement_of_parts
 from npufit.rules.schema import Placement
@@ -28,9 +28,7 @@ def check(graph: Graph, target: Target) -> CheckResult:
 
 def _check(graph: Graph, judge: Judge) -> CheckResult:
     target, prediction, explainer = judge.target, predict(graph, judge), Explainer(graph, judge)
-    if target.partitioning.merges_duplicates:
-        prediction = fold_duplicates(graph, prediction)
-    verdicts = all_verdicts(graph, prediction) | dict.fromkeys(prediction.offloaded, Verdict("folded"))
+    verdicts = all_verdicts(graph, prediction, merges_duplicates=target.partitioning.merges_duplicates)
     all_on_cpu = any(rule.placement == "cpu" and rule.fails for rule in prediction.model_rules)
     # `fix` goes by the prediction, which keeps the defects that a node meets once the model is offloaded.
     shown = {node: verdict.on_cpu() for node, verdict in verdicts.items()} if all_on_cpu else verdicts
@@ -38,9 +36,9 @@ def _check(graph: Graph, judge: Judge) -> CheckResult:
     group_of = {node: index for index, group in enumerate(groups) for node in group}
 
     findings: dict[Node, list[Finding]] = {}
-    for node, verdict in prediction.verdicts.items():
+    for node in prediction.verdicts:
         findings[node] = explainer.findings(shown[node].sites, graph.op(node))
-        for part in graph.op(node).nodes if verdict.placement == "cpu" else ():
+        for part in graph.op(node).nodes if verdicts[node].placement == "cpu" else ():
             if part is not node and verdicts[part].placement == "cpu":
                 findings.setdefault(part, [one for one in findings[node] if one.kind == "fallback" and one.fails][:1])
 

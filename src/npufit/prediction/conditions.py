@@ -84,7 +84,9 @@ def _one_of(wanted: Scalar | list[Scalar]) -> Predicate:
 class RulePattern:
     """Finds the occurrence that a given operator is part of, looking only at its neighbourhood."""
 
-    def __init__(self, rule: Rule) -> None:
+    def __init__(self, rule: Rule, *, is_lenient: bool = False) -> None:
+        """With `is_lenient`, a step matches also when its conditions cannot be decided."""
+        self._matching_answers = (True, None) if is_lenient else (True,)
         self._steps = {step.name: step for step in rule.pattern}
         self._clauses = {step.name: Clause(step.when, reader, rule.id) for step in rule.pattern}
         self._next = {label: step.name for step in rule.pattern for label in step.inputs if label in self._steps}
@@ -114,7 +116,7 @@ class RulePattern:
         if bound is not None:
             if isinstance(bound, Op) and bound.node is op.node:
                 yield bindings
-        elif op.type in step.ops and op not in bindings.values() and self._clauses[name](op):
+        elif op.type in step.ops and op not in bindings.values() and self._clauses[name](op) in self._matching_answers:
             is_swappable = op.type in COMMUTATIVE and len(op.inputs) == 2
             for operands in (op.inputs, op.inputs[::-1]) if is_swappable else (op.inputs,):
                 if len(operands) >= len(step.inputs):

@@ -8,7 +8,6 @@ from npufit.graph import Graph
 from npufit.prediction.boundary import Boundary
 from npufit.rules.schema import CutOption
 from npufit.rules.target import Target
-from npufit.rules.versions import parse_version
 
 
 class VendorOption(Struct, omit_defaults=True):
@@ -18,7 +17,7 @@ class VendorOption(Struct, omit_defaults=True):
 
 
 def cut_options(graph: Graph, boundary: Boundary, target: Target) -> list[VendorOption]:
-    options = (one for one in target.family.cut_option if not one.sdk or one.sdk.holds(parse_version(target.tools)))
+    options = (one for one in target.family.cut_option if target.has_sdk(one.sdk))
     return [_filled(option, graph, boundary) for option in options] if boundary.tail else []
 
 

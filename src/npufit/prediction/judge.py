@@ -12,7 +12,7 @@ import onnx
 
 from npufit.errors import InputError
 from npufit.graph import Graph, Op
-from npufit.graph.bodies import Body, has_bodies, live_bodies
+from npufit.graph.bodies import Body, live_bodies
 from npufit.graph.features import reader
 from npufit.graph.features.paths import model_reader
 from npufit.graph.runtime import operator_names
@@ -20,8 +20,6 @@ from npufit.prediction.conditions import Clause, ReadFeature, RulePattern
 from npufit.prediction.verdict import RuleSite, Verdict, judge_body, with_bodies, worst
 from npufit.rules.schema import Precision, Rule
 from npufit.rules.target import Target
-
-__all__ = ["Judge", "Verdict"]
 
 
 class CompiledRule:
@@ -31,6 +29,8 @@ class CompiledRule:
         self._when = Clause(rule.when, self.reader, rule.id)
         self._unless = [Clause(conditions, self.reader, rule.id) for conditions in rule.unless]
         self.pattern = RulePattern(rule) if rule.pattern else None
+        may_be_undecided = rule.fails and any(step.when for step in rule.pattern)
+        self._lenient_pattern = RulePattern(rule, is_lenient=True) if may_be_undecided else None
         self.ops = frozenset(rule.ops or (op for step in rule.pattern for op in step.ops))
         is_typed = is_users and rule.origin != "learned"  # a learned rule names what a model held
         for op in self.ops if is_typed else ():
@@ -42,6 +42,11 @@ class CompiledRule:
             return op
         members = self.pattern.around(op)
         return members[-1] if members else None
+
+    def may_match(self, op: Op) -> bool:
+        """Whether a failing rule could speak if the undecided conditions of its pattern's steps held."""
+        members = self._lenient_pattern.around(op) if self._lenient_pattern else None
+        return members is not None and self.speaks(members[-1]) is not False
 
     def speaks(self, subject: Any) -> bool | None:
         answer = subject is not None and self._when(subject)
@@ -95,7 +100,7 @@ class Judge:
 
     def __call__(self, op: Op) -> Verdict:
         verdict = self.without_bodies(op)
-        if not has_bodies(op.node):
+        if not op.node.has_bodies:
             return verdict
         return with_bodies(verdict, list(map(self._body, live_bodies(op.graph, op.node))))
 
@@ -112,7 +117,7 @@ class Judge:
                 defaults.append(compiled)
             elif answer := compiled.speaks(compiled.subject(op)):
                 spoken.append(compiled)
-            elif answer is None:
+            elif answer is None or compiled.may_match(op):
                 undecided.append(compiled)
         may_accept = any(one.rule.placement and not one.rule.kind for one in undecided)
         lifted = {rule_id for one in spoken if one.is_users for rule_id in one.rule.overrides}

@@ -3,6 +3,7 @@
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import groupby, islice
 
 from npufit.graph import Graph, Node
 from npufit.graph.operators import is_qdq_node
@@ -94,15 +95,9 @@ def _by_runs(graph: Graph, on_cpu: Collection[Node], settings: Partitioning) -> 
 
 
 def _runs(nodes: list[Node], on_cpu: Collection[Node], limit: int) -> Iterator[list[Node]]:
-    run: list[Node] = []
-    for node in nodes:
-        if run and (node in on_cpu or len(run) == limit):
+    for is_refused, members in groupby(nodes, lambda node: node in on_cpu):
+        while not is_refused and (run := list(islice(members, limit))):
             yield run
-            run = []
-        if node not in on_cpu:
-            run.append(node)
-    if run:
-        yield run
 
 
 def _breadth_first(graph: Graph, nodes: list[Node]) -> list[Node]:

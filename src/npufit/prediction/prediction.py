@@ -1,13 +1,12 @@
 """Every node's verdict, and the partitions that follow from them."""
 
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import cast
 
 from npufit.graph import Graph, Node
 from npufit.graph.bodies import Inlined, inline_branches
 from npufit.graph.cutting import is_overridable
-from npufit.graph.node import bodies
 from npufit.graph.op_types import RANDOM
 from npufit.graph.operators import is_qdq_node
 from npufit.prediction.judge import Judge
@@ -75,33 +74,24 @@ def is_judged(graph: Graph, node: Node) -> bool:
     return node.op != "Constant" and not is_qdq_node(graph, node)
 
 
-def _qdq_verdicts(graph: Graph, prediction: Prediction) -> dict[Node, Verdict]:
-    """The run-time Q and DQ nodes that the CPU must execute because their operator runs there in float."""
-    on_cpu = {}
-    for node, verdict in prediction.verdicts.items():
+def all_verdicts(graph: Graph, prediction: Prediction, *, merges_duplicates: bool) -> dict[Node, Verdict]:
+    """The verdict that a report shows for each node, Q and DQ nodes included.
+
+    With `merges_duplicates`, a refused operator that computes the same as another is folded, since the runtime drops
+    it. The prediction itself keeps every copy, since a cure must take in all of them.
+    """
+    own, refused = dict(prediction.verdicts), placed(prediction.verdicts, "cpu")
+    if merges_duplicates and len(refused) > 1:
+        own |= dict.fromkeys(refused & _duplicates(graph), _FOLDED)
+    verdicts = dict.fromkeys(graph.nodes, _FOLDED) | own
+    for node, verdict in own.items():
         causes = [rule for rule in verdict.own if rule.placement == "cpu" and rule.fails]
-        if causes and not all(rule.integer_kernel for rule in causes):
+        # Where an operator runs on the CPU in float, the CPU must execute its Q and DQ nodes too.
+        if not all(rule.integer_kernel for rule in causes):
             for part in graph.op(node).nodes:
                 if part is not node and not graph.is_constant(part):
-                    on_cpu[part] = Verdict("cpu", tuple(causes[:1]))
-    return on_cpu
-
-
-def all_verdicts(graph: Graph, prediction: Prediction) -> dict[Node, Verdict]:
-    verdicts = prediction.verdicts | _qdq_verdicts(graph, prediction)
-    return {node: verdicts.get(node, _FOLDED) for node in graph.nodes}
-
-
-def fold_duplicates(graph: Graph, prediction: Prediction) -> Prediction:
-    """Folds each refused operator that computes the same as another, since the runtime drops it.
-
-    This is for reports: a cure must still take in every copy.
-    """
-    refused = placed(prediction.verdicts, "cpu")
-    if len(refused) < 2:
-        return prediction
-    folded = dict.fromkeys(refused & _duplicates(graph), Verdict("folded"))
-    return replace(prediction, verdicts=prediction.verdicts | folded)
+                    verdicts[part] = Verdict("cpu", tuple(causes[:1]))
+    return verdicts | dict.fromkeys(prediction.offloaded, _FOLDED)
 
 
 def _duplicates(graph: Graph) -> set[Node]:
@@ -110,7 +100,7 @@ def _duplicates(graph: Graph) -> set[Node]:
     first: dict[Hashable, Node] = {}
     repeats = set()
     for node in _depth_first(graph):
-        if graph.is_constant(node) or node.op in RANDOM or any(bodies(node.proto)):
+        if graph.is_constant(node) or node.op in RANDOM or node.has_bodies:
             continue
         if node.op == "Identity":
             same_as[node.outputs[0]] = same_as.get(node.inputs[0], node.inputs[0])

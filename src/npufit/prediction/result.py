@@ -23,27 +23,15 @@ Rightness = Literal[
     "not-compared",
 ]
 _MOSTLY = 0.5  # of the compute
-_WHOLE: dict[Wholeness, bool | None] = {
-    "on-npu": True,
-    "fallback": False,
-    "split": False,
-    "on-gpu": False,
-    "unknown": None,
-    "not-built": None,
-    "partial-log": None,
-}
-_RIGHT: dict[Rightness, bool | None] = {
+# The answer for each reason. With any other reason it cannot be told.
+_WHOLE: dict[Wholeness, bool] = {"on-npu": True, "fallback": False, "split": False, "on-gpu": False}
+_RIGHT: dict[Rightness, bool] = {
     "no-defect": True,
     "outputs-agree": True,
     "outputs-noisy": True,
     "suspected": True,
     "accuracy": True,
     "fault": False,
-    "undecided": None,
-    "not-covered": None,
-    "no-target": None,
-    "not-run": None,
-    "not-compared": None,
 }
 
 
@@ -191,4 +179,4 @@ def rightness(result: CheckResult) -> Rightness:
 def set_answers(result: CheckResult, whole: Wholeness | None = None, right: Rightness | None = None) -> None:
     """Sets both answers with their reasons. A reason that is given rests on more than the findings."""
     result.whole_because, result.right_because = whole or wholeness(result), right or rightness(result)
-    result.whole, result.right = _WHOLE[result.whole_because], _RIGHT[result.right_because]
+    result.whole, result.right = _WHOLE.get(result.whole_because), _RIGHT.get(result.right_because)

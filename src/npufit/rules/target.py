@@ -26,6 +26,7 @@ from npufit.rules.schema import (
     RewriteParameters,
     Rule,
     Scheme,
+    VersionRange,
 )
 from npufit.rules.versions import Version, compare, parse_version
 
@@ -70,8 +71,7 @@ class Target:
 
     @property
     def partitioning(self) -> Partitioning:
-        fitting = (way for way in self.family.partitioning if not way.sdk or way.sdk.holds(parse_version(self.tools)))
-        return next(fitting, Partitioning())
+        return next((way for way in self.family.partitioning if self.has_sdk(way.sdk)), Partitioning())
 
     @property
     def scheme(self) -> Scheme:
@@ -81,7 +81,7 @@ class Target:
     def quantized_note(self) -> str:
         """What the user of a model that is quantised already must know, or nothing."""
         models = self.family.quantized_models
-        return models.note if not models.sdk or models.sdk.holds(parse_version(self.tools)) else ""
+        return models.note if self.has_sdk(models.sdk) else ""
 
     @cached_property
     def profile_rules(self) -> tuple[Rule, ...]:
@@ -112,10 +112,13 @@ class Target:
     def _rules_with_parameters(self) -> tuple[Rule, ...]:
         return tuple(rule for rule in self.rules if rule.parameters)
 
+    def has_sdk(self, span: VersionRange | None) -> bool:
+        return not span or not self.tools or span.holds(parse_version(self.tools))
+
     def covers(self, rule: Rule) -> bool:
         return (
             (not rule.devices or not self.device or self.device.name in rule.devices)
-            and (not rule.sdk or not self.tools or rule.sdk.holds(parse_version(self.tools)))
+            and self.has_sdk(rule.sdk)
             and (not rule.firmware or rule.firmware.holds(parse_version(self.firmware or "0")))
             and (not rule.precisions or self.precision in rule.precisions)
         )

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from npufit.graph import Graph, Node, Op, Patch
-from npufit.prediction.judge import Judge, Verdict
+from npufit.prediction.judge import Judge
 from npufit.prediction.prediction import is_judged, own_verdicts
+from npufit.prediction.verdict import Verdict
 from npufit.search.objective import Score, operator_score
 
 _REACH = 2  # how many operators away a rule can look, patterns aside

@@ -4,7 +4,7 @@ from functools import partial
 
 from npufit.graph import Op
 from npufit.graph.work import operations
-from npufit.prediction.judge import Verdict
+from npufit.prediction.verdict import Verdict
 from npufit.rewrites.reasons import Declined, Reason
 from npufit.search.chains import MOST_NODES_FOR_A_SUSPICION, Chain
 from npufit.search.options import SearchOptions

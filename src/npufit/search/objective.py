@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from npufit.graph import Graph, Op
 from npufit.graph.work import operations
-from npufit.prediction.judge import Judge, Verdict
+from npufit.prediction.judge import Judge
 from npufit.prediction.prediction import Prediction
+from npufit.prediction.verdict import Verdict
 
 # In multiply-accumulates: starting a layer at all, and moving one element through memory.
 _COST_OF_A_NODE, _COST_OF_AN_ELEMENT = 20_000, 4

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from npufit.errors import InputError, did_you_mean
 from npufit.graph import Graph
-from npufit.graph.validation import require_nodes
 from npufit.rewrites.registry import Grade, Rewrite, all_rewrites
 
 
@@ -47,6 +46,6 @@ class SearchOptions:
                 raise InputError(
                     f"There is no rewrite {name!r}. {did_you_mean(name, all_rewrites())}docs/rewrites.md lists them."
                 )
-        require_nodes(graph, (*self.keep, *self.forced))
+        graph.require_nodes((*self.keep, *self.forced))
         if both := {*used} & {*self.forbid} or {*self.keep} & {*self.forced}:
             raise InputError(f"{min(both)!r} is both asked for with --use and ruled out. Drop one of the two.")

@@ -20,7 +20,8 @@ from npufit.numerics.reference import Feeds
 from npufit.numerics.runs import FOLDED, arguments_of, execute
 from npufit.numerics.samples import random_inputs
 from npufit.numerics.tolerances import CLOSE_ERROR, FEWEST_IN_PART, MOVE_ERROR, MOVE_FACTOR, RANGE_MARGIN, RUINED_ERROR
-from npufit.prediction.judge import Judge, Verdict
+from npufit.prediction.judge import Judge
+from npufit.prediction.verdict import Verdict
 from npufit.rewrites.bounds import Bounds
 from npufit.rewrites.hostile import HostileInputs, Sampler, plausible_values
 from npufit.rewrites.reasons import Declined, Reason

@@ -68,13 +68,10 @@ def reader(path: str) -> FeatureReader:
 
 
 def model_reader(path: str) -> Callable[[Graph], FeatureValue]:
+    """The function behind a name such as `model.opset`. It works the value out once for a graph."""
     read = _lookup({f"model.{name}": function for name, function in MODEL_FEATURES.items()}, path)
 
-    def remembered(graph: Graph) -> FeatureValue:
-        value: FeatureValue = graph.memo[path] if path in graph.memo else graph.memo.setdefault(path, read(graph))
-        return value
-
-    return remembered
+    return lambda graph: graph.memo[path] if path in graph.memo else graph.memo.setdefault(path, read(graph))
 
 
 def _tensor_reader(path: str) -> Callable[[Tensor], FeatureValue | AnyOf]:

@@ -54,12 +54,18 @@ def narrowest_input_steps(op: Op) -> float | None:
 
 
 @op_feature("Concat")
+def joins_scores(op: Op) -> bool:
+    """Whether one of its inputs is a probability."""
+    sources = (origin_of(tensor).producer for tensor in op.variables)
+    return any(source and source.type in ("Sigmoid", "Softmax") for source in sources)
+
+
+@op_feature("Concat")
 def joins_scores_and_pixels(op: Op) -> bool:
     """Whether one input is a probability and another was multiplied up by a constant, as a detector's boxes are."""
-    sources = [source for tensor in op.variables if (source := origin_of(tensor).producer)]
-    gains = [tensor for one in sources if one.type == "Mul" for tensor in one.inputs if tensor.is_constant]
-    has_scores = any(source.type in ("Sigmoid", "Softmax") for source in sources)
-    return has_scores and any(gain.value.max(initial=0) >= _SMALLEST_STRIDE for gain in gains)
+    sources = (origin_of(tensor).producer for tensor in op.variables)
+    gains = [tensor for one in sources if one and one.type == "Mul" for tensor in one.inputs if tensor.is_constant]
+    return joins_scores(op) and any(gain.value.max(initial=0) >= _SMALLEST_STRIDE for gain in gains)
 
 
 def would_wipe_out(op: Op) -> bool:
@@ -87,10 +93,3 @@ def delivered(tensor: Tensor) -> bool:
         if len(reached) < _MOST_TENSORS:
             reached += [result for reader in readers if reader.type in _PASSES_ON for result in reader.outputs]
     return False
-
-
-@op_feature("Concat")
-def joins_scores(op: Op) -> bool:
-    """Whether one of its inputs is a probability."""
-    sources = (origin_of(tensor).producer for tensor in op.variables)
-    return any(source and source.type in ("Sigmoid", "Softmax") for source in sources)

@@ -21,13 +21,11 @@ OP_FEATURES: dict[str, OpFeature] = {}
 TENSOR_FEATURES: dict[str, Callable[[Tensor], FeatureValue]] = {}
 MODEL_FEATURES: dict[str, Callable[[Graph], FeatureValue]] = {}
 
-OnOp = TypeVar("OnOp", bound=Callable[[Op], FeatureValue])
-OnTensor = TypeVar("OnTensor", bound=Callable[[Tensor], FeatureValue])
-OnModel = TypeVar("OnModel", bound=Callable[[Graph], FeatureValue])
+FeatureFunction = TypeVar("FeatureFunction", bound=Callable[..., FeatureValue])
 
 
-def op_feature(*ops: str) -> Callable[[OnOp], OnOp]:
-    def register(function: OnOp) -> OnOp:
+def op_feature(*ops: str) -> Callable[[FeatureFunction], FeatureFunction]:
+    def register(function: FeatureFunction) -> FeatureFunction:
         if function.__name__ in OP_FEATURES:
             raise ValueError(f"the feature {function.__name__} is defined twice")
         OP_FEATURES[function.__name__] = OpFeature(function, frozenset(ops))
@@ -36,11 +34,11 @@ def op_feature(*ops: str) -> Callable[[OnOp], OnOp]:
     return register
 
 
-def tensor_feature(function: OnTensor) -> OnTensor:
+def tensor_feature(function: FeatureFunction) -> FeatureFunction:
     TENSOR_FEATURES[function.__name__] = function
     return function
 
 
-def model_feature(function: OnModel) -> OnModel:
+def model_feature(function: FeatureFunction) -> FeatureFunction:
     MODEL_FEATURES[function.__name__] = function
     return function

@@ -1,7 +1,6 @@
 """Features of one tensor. Rules reach them through a prefix such as `in0.` or `any_tensor.`."""
 
 import itertools
-import math
 
 import numpy as np
 
@@ -11,12 +10,8 @@ from npufit.graph.operators import Tensor
 from npufit.graph.work import stored_bytes
 
 
-def size_from_end(tensor: Tensor, position: int) -> int:
+def _size_from_end(tensor: Tensor, position: int) -> int:
     return tensor.shape[-position] if tensor.rank >= position else 1
-
-
-def is_prime(number: int) -> bool:
-    return number > 1 and all(number % divisor for divisor in range(2, math.isqrt(number) + 1))
 
 
 @tensor_feature
@@ -76,19 +71,19 @@ def batch(tensor: Tensor) -> int:
 @tensor_feature
 def depth(tensor: Tensor) -> int:
     """Size of axis -3; 1 when there is none."""
-    return size_from_end(tensor, 3)
+    return _size_from_end(tensor, 3)
 
 
 @tensor_feature
 def height(tensor: Tensor) -> int:
     """Size of axis -2; 1 when there is none."""
-    return size_from_end(tensor, 2)
+    return _size_from_end(tensor, 2)
 
 
 @tensor_feature
 def width(tensor: Tensor) -> int:
     """Size of axis -1; 1 when there is none."""
-    return size_from_end(tensor, 1)
+    return _size_from_end(tensor, 1)
 
 
 @tensor_feature

@@ -3,7 +3,6 @@
 import math
 
 from npufit.graph.features.registry import op_feature
-from npufit.graph.features.tensor import is_prime
 from npufit.graph.op_types import BROADCASTING, CONVOLUTIONS, POOLS, WINDOWED
 from npufit.graph.operators import Op
 from npufit.graph.parameters import window_spans
@@ -70,7 +69,8 @@ def output_channels(op: Op) -> int:
 @op_feature(*CONVOLUTIONS, "Gemm", "MatMul")
 def prime_input_channels(op: Op) -> bool:
     """Whether the number of input channels in one group is prime."""
-    return is_prime(input_channels(op) // op.attrs.get("group", 1))
+    count = input_channels(op) // op.attrs.get("group", 1)
+    return count > 1 and all(count % divisor for divisor in range(2, math.isqrt(count) + 1))
 
 
 @op_feature(*WINDOWED)
@@ -160,8 +160,7 @@ def height_pad(op: Op) -> int:
 @op_feature("Pad")
 def last_axis_pad(op: Op) -> int:
     """The larger of the two pads on the last axis."""
-    pads = op.attrs["pads"]
-    return int(max(pads[op.inputs[0].rank - 1], pads[-1]))
+    return width_pad(op)
 
 
 @op_feature(*WINDOWED)
