@@ -77,6 +77,16 @@ def test_what_the_graph_proves(inputs, body, wanted):
     assert bounds_of(Tensor(piece(body, inputs), "y")) == wanted
 
 
+def test_a_nan_is_not_forgotten_in_bfloat16():
+    subject = piece("c = Clip(x, low, six) b = Cast<to=16>(c) y = Cast<to=1>(b)")
+    assert bounds_of(Tensor(subject, "y")).has_nan
+
+
+def test_a_product_of_constants_is_not_bounded_by_its_bias():
+    subject = piece("s = Sigmoid(x) t = Abs(w) c = Mul(t, six) y = Gemm(c, t, s)")
+    assert bounds_of(Tensor(subject, "y")).high >= run(subject, {"x": np.zeros((8, 8), np.float32)})["y"].max()
+
+
 def test_a_sum_is_not_trusted_to_be_finite_where_that_matters():
     assert bounds_of(Tensor(piece("y = MatMul(x, w)"), "y"), trusts_sums=False) == Bounds()
 

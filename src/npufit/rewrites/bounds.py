@@ -149,16 +149,14 @@ def _constant(tensor: Tensor) -> Bounds:
 
 def _in_type(found: Bounds, dtype: np.dtype[Any] | None) -> Bounds:
     """The bounds once stored in a type: an integer that leaves it wraps around, and a real becomes infinite."""
-    if dtype is None or dtype.kind != "f":
+    if dtype is None or dtype.kind not in "biuf":
+        return Bounds()
+    if dtype.kind != "f":
         whole = Bounds.of_type(dtype)
-        return Bounds(math.floor(found.low), math.ceil(found.high), False) if _is_inside(found, whole) else whole
+        return Bounds(math.floor(found.low), math.ceil(found.high), False) if whole.holds(found) else whole
     largest = float(np.finfo(dtype).max)
     low, high = -math.inf if found.low < -largest else found.low, math.inf if found.high > largest else found.high
     return replace(found, low=low, high=high)
-
-
-def _is_inside(found: Bounds, whole: Bounds) -> bool:
-    return math.isfinite(found.peak) and whole.holds(found)
 
 
 def _result(graph: Graph, node: Node, name: str, operand: Callable[[Tensor], Bounds], trusts_sums: bool) -> Bounds:
@@ -268,15 +266,16 @@ def _sum(op: Op, name: str, x: Bounds, operand: Callable[[Tensor], Bounds]) -> B
             found = _corners(function, found, operand(tensor))
         return found
     if kind in PRODUCTS and x.peak < LARGEST_TERM:
-        found = _product(op, x, operand)
+        found = _product(op, operand)
         bias = _ZERO if op.input(2) is None else operand(op.inputs[2])
         gains = (Bounds(gain, gain, False) for gain in (op.attrs.get("alpha", 1.0), op.attrs.get("beta", 1.0)))
         return _corners(np.add, *(_corners(np.multiply, one, gain) for one, gain in zip((found, bias), gains)))
     return anything if kind in PRODUCTS | RECURRENT else Bounds()
 
 
-def _product(op: Op, x: Bounds, operand: Callable[[Tensor], Bounds]) -> Bounds:
+def _product(op: Op, operand: Callable[[Tensor], Bounds]) -> Bounds:
     if op.inputs[1].is_constant:
+        x = operand(op.inputs[0])
         return Bounds.of(linear_reach(op, op.inputs[1].value, min(x.low, 0.0), max(x.high, 0.0)))
     most_terms = op.inputs[0].shape[-1] if op.type == "MatMul" else op.inputs[1].size
     return _corners(np.multiply, _corners(np.multiply, *map(operand, op.inputs[:2])), Bounds(0, most_terms, False))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -25,6 +26,7 @@ Operand = Tensor | Array | float | None
 MAX_NEW_NODES = 8192
 # In one tensor, unless the operators that are replaced hold a quarter as many.
 MAX_NEW_ELEMENTS, MAX_NEW_WEIGHTS = 2**26, 2**23
+NEAREST = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
 _TYPED_LIKE_DATA = frozenset({"min", "max", "value"})
 _FLOAT_PARAMETERS = frozenset({"scales", "roi", "ratio"})
 
@@ -119,6 +121,30 @@ class Builder:
 
     def mul(self, a: Operand, b: Operand) -> Tensor:
         return self.op("Mul", a, b)
+
+    def negated(self, x: Tensor) -> Tensor:
+        """x * -1. Forms are built of Mul and Add where they can be, since far more toolchains take those than Neg."""
+        require(x.dtype.kind in "fi", "unsigned integers have no -1")
+        return self.mul(x, -1)
+
+    def minus(self, a: Operand, b: Tensor) -> Tensor:
+        """a - b by Mul and Add, which every target takes."""
+        return self.add(a, self.negated(b)) if isinstance(a, Tensor) else self.add(self.negated(b), a)
+
+    def affine(self, x: Tensor, gain: Operand = None, offset: Operand = None) -> Tensor:
+        """x * gain + offset, leaving out a gain of 1 and an offset of 0."""
+        if gain is not None and not _is_filled_with(gain, 1):
+            x = self.mul(x, gain)
+        if offset is not None and not _is_filled_with(offset, 0):
+            x = self.add(x, offset)
+        return x
+
+    def cast(self, x: Tensor, dtype: np.dtype[Any]) -> Tensor:
+        return x if x.dtype == dtype else self.op("Cast", x, to=helper.np_dtype_to_tensor_dtype(dtype))
+
+    def expand(self, x: Tensor, shape: Sequence[int]) -> Tensor:
+        """An Expand, or a Reshape if it would repeat nothing."""
+        return self.reshape(x, shape) if x.size == math.prod(shape) else self.op("Expand", x, shape=shape)
 
     def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:
         """A Reshape. Several in a row collapse into one, and none is made when nothing changes."""
@@ -221,6 +247,12 @@ def parameter_array(key: str, value: Any, data_type: np.dtype[Any]) -> Array:
     """A setting as the tensor that later opsets take it as."""
     wanted = data_type if key in _TYPED_LIKE_DATA else np.float32 if key in _FLOAT_PARAMETERS else np.int64
     return np.asarray([value] if key == "k" else value, wanted)
+
+
+def _is_filled_with(operand: Tensor | Array | float, value: float) -> bool:
+    if isinstance(operand, Tensor):
+        return operand.is_constant and operand.size > 0 and _is_filled_with(operand.value, value)
+    return bool(np.all(operand == value))
 
 
 def _as_attribute(value: Any, kind: Any) -> Any:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import importlib
-import inspect
 import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
 from functools import cache
@@ -58,10 +57,6 @@ class Rewrite:
     needs_evidence: bool = False
     role: Role = Role.REPLACES
 
-    @property
-    def description(self) -> str:
-        return inspect.getdoc(self.identity) or ""
-
 
 _REWRITES: dict[str, Rewrite] = {}
 
@@ -92,6 +87,13 @@ def found(value: T | None, reason: str) -> T:
     if value is None:
         raise Declined(reason)
     return value
+
+
+def of_type(op: Op | None, types: Collection[str], reason: str) -> Op:
+    """A neighbour of one of these types, or decline."""
+    if op is None or op.type not in types:
+        raise Declined(reason)
+    return op
 
 
 @cache

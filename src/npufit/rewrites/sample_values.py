@@ -8,6 +8,7 @@ import numpy as np
 
 from npufit.errors import InputError, first_line
 from npufit.graph import Array, Graph, Node, cut
+from npufit.graph.cutting import ancestors
 from npufit.graph.runtime import RunError
 from npufit.numerics.reference import Feeds, Reference
 from npufit.rewrites.reasons import Declined
@@ -33,7 +34,8 @@ class SampleValues:
     def values(self, graph: Graph, names: Iterable[str]) -> list[Feeds]:
         """Of run-time tensors, for each sample. Raises Declined when they cannot be computed."""
         names = list(names)
-        if nodes := self._missing(graph, names):
+        kept = (name for producer, name in self._kept if graph.producers.get(name) is producer)
+        if nodes := set(ancestors(graph, names, [*graph.constants, *kept])):
             leaving = cut(graph, nodes).outputs
             computed = [name for name in names if graph.producers.get(name) in nodes]
             self._compute(graph, cut(graph, nodes, list(dict.fromkeys([*computed, *leaving]))))
@@ -41,21 +43,6 @@ class SampleValues:
         while self._kept_bytes > _MAX_KEPT_BYTES:
             self._kept_bytes -= _size(self._kept.popitem(last=False)[1])
         return found
-
-    def _missing(self, graph: Graph, names: list[str]) -> set[Node]:
-        nodes, pending = set(), list(names)
-        while pending:
-            name = pending.pop()
-            producer = graph.producers.get(name)
-            if (
-                producer
-                and name not in graph.constants
-                and (producer, name) not in self._kept
-                and producer not in nodes
-            ):
-                nodes.add(producer)
-                pending += producer.reads
-        return nodes
 
     def _compute(self, graph: Graph, part: Graph) -> None:
         try:

@@ -88,21 +88,17 @@ def _changes_nothing(op: Op) -> bool:
 
 
 def _folded(graph: Graph, alive: list[Node]) -> tuple[list[Node], dict[str, Weight]]:
-    on_a_grid: set[str] = set()  # folding these would turn quantised weights back into float ones
+    dequantized: set[str] = set()  # folding these would turn quantised weights back into float ones
     for node in alive:
-        if node.op == "DequantizeLinear" or (node.op in MOVES and node.inputs[0] in on_a_grid):
-            on_a_grid.update(node.outputs)
+        if node.op == "DequantizeLinear" or (node.op in MOVES and node.inputs[0] in dequantized):
+            dequantized.update(node.outputs)
     needed, nodes, weights = set(graph.outputs), [], {}
     for node in reversed(alive):
         wanted = needed.intersection(node.outputs)
         if not wanted:
             continue
-        if (
-            not graph.is_constant(node)
-            or wanted & on_a_grid
-            or _expands(graph, node)
-            or _is_literal_output(graph, node)
-        ):
+        is_literal_output = node.op == "Constant" and node.outputs[0] in graph.output_set
+        if not graph.is_constant(node) or wanted & dequantized or _expands(graph, node) or is_literal_output:
             nodes.append(node)
             needed.update(node.reads)
         elif len(node.outputs) == 1 and wanted <= graph.output_set:
@@ -111,10 +107,6 @@ def _folded(graph: Graph, alive: list[Node]) -> tuple[list[Node], dict[str, Weig
             weights.update({name: Weight(graph.value(name)) for name in node.outputs if name in wanted})
     stored = {name: weight for name, weight in graph.weights.items() if name in needed}
     return nodes[::-1], stored | dict(reversed(weights.items()))
-
-
-def _is_literal_output(graph: Graph, node: Node) -> bool:
-    return node.op == "Constant" and node.outputs[0] in graph.output_set
 
 
 def _expands(graph: Graph, node: Node) -> bool:

@@ -3,9 +3,9 @@
 onnx.version_converter cannot lower most operators, and raises Resize to opset 11 with the wrong coordinate rule.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -106,26 +106,22 @@ def _expand(op: Op, opset: int, depth: int, used: tuple[str, ...] = ()) -> bool:
     """Rewrite an operator into ones that the other opset has, in the fewest nodes."""
     graph, candidates = op.graph, []
     for rewrite in rewrites_for(op.type) if depth else ():
-        try:
-            if rewrite.grade is not Grade.APPROXIMATE and not rewrite.needs_evidence and rewrite.id not in used:
+        if rewrite.grade is not Grade.APPROXIMATE and not rewrite.needs_evidence and rewrite.id not in used:
+            with suppress(Declined):
                 candidates.append(propose(rewrite, op))
-        except Declined:
-            continue
     for candidate in sorted(candidates, key=lambda one: len(one.patch.added)):
         before = before_graph(candidate)
         try:
             undo = graph.apply(candidate.patch)
         except InputError:
             continue
-        try:
+        with suppress(Declined):
             verify(before, after_graph(graph, before), candidate.rewrite.grade)
             blocked = [node for node in undo.removed if _obstacle(graph.op(node), opset)]
             # Only a single leftover is followed, so that a failure further down has nothing else to undo.
             path = (*used, candidate.rewrite.id)
             if not blocked or (len(blocked) == 1 and _expand(graph.op(blocked[0]), opset, depth - 1, path)):
                 return True
-        except Declined:
-            pass
         graph.apply(undo)
     return False
 
@@ -174,23 +170,17 @@ def _converted(op: Op, opset: int, weights: dict[str, Weight]) -> Node:
     while len(inputs) > new.min_input and not inputs[-1]:
         inputs.pop()
     require(new.min_input <= len(inputs) <= new.max_input, f"{name} takes other inputs at opset {opset}")
-    _require_types(graph, inputs, name, opset, is_input=True)
-    _require_types(graph, node.outputs, name, opset, is_input=False)
+    _require_types(graph, inputs, new.inputs, f"{name} takes", opset)
+    _require_types(graph, node.outputs, new.outputs, f"{name} gives", opset)
     return replace(node.with_attributes(attributes), op=name, inputs=tuple(inputs))
 
 
-def _require_types(graph: Graph, tensors: Iterable[str], op: str, opset: int, *, is_input: bool) -> None:
-    formals = _allowed_types(op, opset, is_input)
+def _require_types(graph: Graph, tensors: Iterable[str], formals: Sequence[Any], subject: str, opset: int) -> None:
+    """Declines a tensor whose type its formal input or output in the schema does not allow."""
     for index, name in enumerate(tensors):
         if formals and (known := _type_name(graph.type(name))):
-            is_allowed = known in formals[min(index, len(formals) - 1)]  # the last may be variadic
-            require(is_allowed, f"{op} {'takes' if is_input else 'gives'} no {known} at opset {opset}")
-
-
-@cache
-def _allowed_types(op: str, opset: int, is_input: bool) -> list[set[str]]:
-    schema = onnx.defs.get_schema(op, opset)
-    return [set(formal.types) for formal in (schema.inputs if is_input else schema.outputs)]
+            formal = formals[min(index, len(formals) - 1)]  # the last may be variadic
+            require(known in formal.types, f"{subject} no {known} at opset {opset}")
 
 
 def _type_name(known: TensorType) -> str | None:

@@ -17,7 +17,6 @@ from npufit.graph.op_types import CONTROL_FLOW, MOVES, QDQ, RECURRENT
 from npufit.graph.quantization import PLAIN_OPS_OF_INTEGER_FORMS
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.shared.activation_names import Activation
-from npufit.rewrites.identities.shared.arithmetic import affine
 from npufit.rewrites.identities.shared.permuting import flipped
 from npufit.rewrites.ranges import COMMUTE_WITH_ROUNDING
 from npufit.rewrites.registry import Grade, found, require, rewrite
@@ -127,7 +126,7 @@ def _with_own_scale(tensor: Tensor, g: Builder) -> Tensor:
 def unfuse_conv(op: Op, g: Builder) -> Tensor:
     """FusedConv(x, W, B, Z) = activation(Conv(x, W, B) + Z)"""
     window = {key: op.attrs[key] for key in ("strides", "dilations", "pads", "group")}
-    result = affine(g, g.conv(op.inputs[0], op.inputs[1], op.input(2), **window), offset=op.input(3))
+    result = g.affine(g.conv(op.inputs[0], op.inputs[1], op.input(2), **window), offset=op.input(3))
     if not op.attrs.get("activation"):
         return result
     values = iter(op.attrs.get("activation_params", ()))
@@ -153,7 +152,7 @@ def unfuse_matmul(op: Op, g: Builder) -> Tensor:
         if op.attrs.get(f"transBatch{letter}"):
             x = g.transpose(x, (*range(1, x.rank - 1), 0, x.rank - 1))
         operands.append(flipped(g, x) if op.attrs.get(f"trans{letter}") and x.rank > 1 else x)
-    return affine(g, g.op("MatMul", *operands), op.attrs.get("alpha"))
+    return g.affine(g.op("MatMul", *operands), op.attrs.get("alpha"))
 
 
 @rewrite(*PLAIN_OPS_OF_INTEGER_FORMS, grade=Grade.ROUNDING)

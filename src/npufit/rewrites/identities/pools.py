@@ -9,12 +9,11 @@ from functools import reduce
 import numpy as np
 
 from npufit.graph import Array, Op, Tensor
-from npufit.rewrites.builder import Builder
+from npufit.rewrites.builder import NEAREST, Builder
 from npufit.rewrites.identities.shared.arithmetic import FLOAT16_TINY
 from npufit.rewrites.identities.shared.axes import AlongAxis, cut, join, pad, take, with_length
 from npufit.rewrites.identities.shared.axis_maps import MAX_AXIS_LENGTH, map_axis_by_conv, map_axis_by_matmul
 from npufit.rewrites.identities.shared.permuting import near_root
-from npufit.rewrites.identities.shared.resize_weights import NEAREST
 from npufit.rewrites.identities.shared.windows import Window, counts_padding, placed, slide, windows_of
 from npufit.rewrites.registry import Grade, require, rewrite
 

@@ -12,7 +12,6 @@ from npufit.graph import Array, Op, Tensor
 from npufit.graph.op_types import RECURRENT
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.shared.activation_names import Activation, recurrent_activations
-from npufit.rewrites.identities.shared.arithmetic import cast, minus
 from npufit.rewrites.identities.shared.axes import pieces
 from npufit.rewrites.identities.shared.permuting import permute_into
 from npufit.rewrites.registry import Grade, found, require, rewrite
@@ -125,7 +124,7 @@ class _Cell:
         admit = gate(0, cell)
         new_cell = g.mul(admit, self._activate(1, sums[3]))
         if cell:
-            keep = minus(g, 1, admit) if self.op.attrs.get("input_forget") else gate(2, cell)
+            keep = g.minus(1, admit) if self.op.attrs.get("input_forget") else gate(2, cell)
             new_cell = g.add(g.mul(keep, cell), new_cell)
         return [g.mul(gate(1, new_cell), self.activations[2].apply(g, new_cell)), new_cell]
 
@@ -141,9 +140,9 @@ class _Cell:
             candidate = self._with_state(candidate, g.mul(reset, hidden), recurrence)
         candidate = self._activate(1, candidate)
         if hidden and not self.layout.is_planar:
-            change = minus(g, hidden, candidate) if hidden.is_constant else g.op("Sub", hidden, candidate)
+            change = g.minus(hidden, candidate) if hidden.is_constant else g.op("Sub", hidden, candidate)
             return g.add(candidate, g.mul(keep, change))
-        admitted = g.mul(rest[0] if rest else minus(g, 1, keep), candidate)
+        admitted = g.mul(rest[0] if rest else g.minus(1, keep), candidate)
         return g.add(admitted, g.mul(keep, hidden)) if hidden else admitted
 
     def _gate_rows(self, rows: Array) -> Array:
@@ -177,7 +176,7 @@ def _unroll(op: Op, layout: _Layout) -> list[Tensor]:
                 latest = [g.mul(state, masks[step]) for state in latest]
             outputs[step] = latest[0]
             if masks:  # past the end of its sequence, a state stays as it was
-                idle = minus(g, 1, masks[step])
+                idle = g.minus(1, masks[step])
                 latest = [g.add(new, g.mul(old, idle)) if old else new for new, old in zip(latest, states)]
             states = list(latest)
         sequences.append([outputs[step] for step in range(layout.steps)])
@@ -210,7 +209,7 @@ def _masks(op: Op, layout: _Layout) -> list[Tensor]:
     g, lengths = layout.g, op.input(4)
     if lengths is None or (lengths.is_constant and (lengths.value == layout.steps).all()):
         return []
-    real = cast(g, lengths, op.inputs[0].dtype)
+    real = g.cast(lengths, op.inputs[0].dtype)
     column = g.reshape(real, (1, 1, 1, -1) if layout.is_planar else (-1, 1))
     left = g.add(column, layout.per_feature(-np.arange(layout.steps, dtype=float)))
     return pieces(g, g.op("Clip", left, min=0, max=1), 1, layout.steps)

@@ -11,7 +11,7 @@ from functools import partial, update_wrapper
 from npufit.graph import Op, Tensor
 from npufit.graph.op_types import MOVES, PRODUCTS, RELABELS
 from npufit.rewrites.builder import Builder
-from npufit.rewrites.identities.shared.arithmetic import minus, negated, uniform_value
+from npufit.rewrites.identities.shared.arithmetic import uniform_value
 from npufit.rewrites.registry import Grade, Rewrite, Role, found, register, require, rewrite
 
 # f(c * x) = c * f(x) for a positive c
@@ -79,7 +79,7 @@ def _halves(g: Builder, x: Tensor) -> Tensor:
 
 def _signs(g: Builder, x: Tensor) -> Tensor:
     require(x.is_float and not x.is_quantized, "it is quantised, or works on integers")
-    return minus(g, g.op("Relu", x), g.op("Relu", negated(g, x)))
+    return g.minus(g.op("Relu", x), g.op("Relu", g.negated(x)))
 
 
 def rescale(op: Op, g: Builder, exponent: int) -> Tensor:

@@ -6,7 +6,7 @@ import numpy as np
 
 from npufit.graph import Op, Tensor
 from npufit.rewrites.builder import Builder
-from npufit.rewrites.identities.shared.arithmetic import affine, minus, negated, polynomial, real_input, uniform_value
+from npufit.rewrites.identities.shared.arithmetic import polynomial, real_input, uniform_value
 from npufit.rewrites.registry import Grade, found, require, rewrite
 
 _HIGHEST_POWER = 16
@@ -87,7 +87,7 @@ def hyperbolic_to_exp(op: Op, g: Builder) -> Tensor:
     """Cosh(x) = Exp(x) / 2 + Exp(-x) / 2, and Sinh(x) = Tanh(x) * Cosh(x), which does not cancel near zero"""
     x = op.inputs[0]
     # Halving inside the Exp keeps it finite for as long as the result is.
-    rising, falling = (g.op("Exp", affine(g, x, sign, -math.log(2))) for sign in (1, -1))
+    rising, falling = (g.op("Exp", g.affine(x, sign, -math.log(2))) for sign in (1, -1))
     cosh = g.add(rising, falling)
     return cosh if op.type == "Cosh" else g.mul(g.op("Tanh", x), cosh)
 
@@ -97,9 +97,9 @@ def inverse_hyperbolic_to_log(op: Op, g: Builder) -> Tensor:
     """Acosh(x) = 2 * Log(Sqrt((x + 1) / 2) + Sqrt((x - 1) / 2)), and likewise Asinh and Atanh"""
     x = op.inputs[0]
     if op.type == "Atanh":
-        return g.mul(minus(g, g.op("Log", g.add(x, 1)), g.op("Log", minus(g, 1, x))), 0.5)
+        return g.mul(g.minus(g.op("Log", g.add(x, 1)), g.op("Log", g.minus(1, x))), 0.5)
     if op.type == "Acosh":
-        return g.mul(g.op("Log", g.add(*(g.op("Sqrt", affine(g, x, 0.5, half)) for half in (0.5, -0.5)))), 2)
+        return g.mul(g.op("Log", g.add(*(g.op("Sqrt", g.affine(x, 0.5, half)) for half in (0.5, -0.5)))), 2)
     size = g.op("Abs", x)
     larger = g.op("Max", size, 1)  # taken out of the root, so that no square overflows
     ratio, rest = g.op("Div", size, larger), g.op("Reciprocal", larger)
@@ -113,10 +113,10 @@ def trigonometry_by_complement(op: Op, g: Builder) -> Tensor:
     x = op.inputs[0]
     if op.type == "Cos":
         half = g.op("Sin", g.mul(x, 0.5))
-        return affine(g, g.mul(half, half), -2, 1)
+        return g.affine(g.mul(half, half), -2, 1)
     if op.type == "Sin":
         return g.op("Cos", g.add(x, -math.pi / 2))
-    return minus(g, math.pi / 2, g.op("Asin" if op.type == "Acos" else "Acos", x))
+    return g.minus(math.pi / 2, g.op("Asin" if op.type == "Acos" else "Acos", x))
 
 
 @rewrite("Tan", grade=Grade.ROUNDING)
@@ -128,7 +128,7 @@ def tan_to_div(op: Op, g: Builder) -> Tensor:
 @rewrite("Floor", "Ceil", grade=Grade.EXACT)
 def floor_by_opposite(op: Op, g: Builder) -> Tensor:
     """Ceil(x) = -Floor(-x), and the reverse"""
-    return negated(g, g.op("Floor" if op.type == "Ceil" else "Ceil", negated(g, op.inputs[0])))
+    return g.negated(g.op("Floor" if op.type == "Ceil" else "Ceil", g.negated(op.inputs[0])))
 
 
 @rewrite("Round", grade=Grade.EXACT)
@@ -137,8 +137,8 @@ def round_to_floor(op: Op, g: Builder) -> Tensor:
     x = op.inputs[0]
     whole = g.op("Floor", x)
     odd = g.add(whole, g.mul(g.op("Floor", g.mul(whole, 0.5)), -2))
-    halves = g.mul(minus(g, x, whole), 2)  # of the rest; twice x itself could leave fp16's range
+    halves = g.mul(g.minus(x, whole), 2)  # of the rest; twice x itself could leave fp16's range
     whole_halves = g.op("Floor", halves)
     from_half = g.op("Clip", whole_halves, min=0, max=1)  # the rest of a tiny negative x rounds up to 1
-    is_inexact = negated(g, g.add(whole_halves, g.op("Floor", negated(g, halves))))
+    is_inexact = g.negated(g.add(whole_halves, g.op("Floor", g.negated(halves))))
     return g.add(whole, g.mul(from_half, g.op("Clip", g.add(odd, is_inexact), min=0, max=1)))

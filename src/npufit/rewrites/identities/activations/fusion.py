@@ -9,7 +9,7 @@ import numpy as np
 from npufit.graph import Array, Op, Tensor
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.activations.smooth import erf_gelu, tanh_gelu
-from npufit.rewrites.identities.shared.arithmetic import affine, uniform_value
+from npufit.rewrites.identities.shared.arithmetic import uniform_value
 from npufit.rewrites.identities.shared.regions import Region, regions, sources
 from npufit.rewrites.reasons import Declined
 from npufit.rewrites.registry import Grade, found, require, rewrite
@@ -37,11 +37,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     **{"Where": np.where, "Erf": _erf, "Sigmoid": _sigmoid, "Reciprocal": np.reciprocal},
     **{"Relu": lambda x: np.maximum(x, 0), "Softplus": lambda x: np.logaddexp(0, x)},
 }
-
-
 _PARTS = (*_OPERATORS, "Clip", "HardSigmoid")
-
-
 _CURVES: dict[str, Array] = {
     "Gelu": _gelu(_POINTS),
     "TanhGelu": _POINTS * (1 + np.tanh(math.sqrt(2 / math.pi) * (_POINTS + 0.044715 * _POINTS**3))) / 2,
@@ -83,7 +79,7 @@ def erf_gate_to_gelu(op: Op, g: Builder) -> Tensor:
                 stretch, gain, slope = fit
                 require(abs(stretch - 1) > _TOLERANCE or slope or abs(gain - 1) > _TOLERANCE, "it is a true GELU")
                 g.absorb(*region.members)
-                result = affine(g, erf_gelu(g, affine(g, x, stretch)), gain)
+                result = g.affine(erf_gelu(g, g.affine(x, stretch)), gain)
                 return g.add(result, g.mul(x, slope)) if slope else result
     raise Declined("it is not part of an x * (Erf(a * x) + b)")
 
@@ -93,7 +89,7 @@ def tanh_gelu_to_erf(op: Op, g: Builder) -> Tensor:
     """GELU's tanh form is within 0.0005 of its Erf form"""
     if op.type in ("Gelu", "FastGelu"):
         require(op.type == "FastGelu" or op.attrs.get("approximate") == "tanh", "it is the Erf form already")
-        return erf_gelu(g, affine(g, op.inputs[0], offset=op.input(1)))
+        return erf_gelu(g, g.affine(op.inputs[0], offset=op.input(1)))
     return erf_gelu(g, _region(op, g, _is_curve("TanhGelu"), "it is not part of a GELU in tanh form").source)
 
 

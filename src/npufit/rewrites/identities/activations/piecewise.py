@@ -8,15 +8,7 @@ from npufit.graph import Op, Tensor
 from npufit.graph.node import FLOAT16_MAX
 from npufit.rewrites.bounds import bounds_of
 from npufit.rewrites.builder import Builder
-from npufit.rewrites.identities.shared.arithmetic import (
-    affine,
-    minus,
-    negated,
-    real_input,
-    require_finite,
-    require_unmasked,
-    uniform_value,
-)
+from npufit.rewrites.identities.shared.arithmetic import real_input, require_finite, require_unmasked, uniform_value
 from npufit.rewrites.reasons import Declined
 from npufit.rewrites.registry import Grade, found, require, rewrite
 
@@ -57,13 +49,13 @@ def clip_to_relus(op: Op, g: Builder) -> Tensor:
     reach, is_guard = bounds_of(x), 0 < low < _TINY_BOUND <= high
     near = math.inf if reach.has_mask else _SMALL_BOUND if reach.peak <= FLOAT16_MAX else _MODEST_BOUND
     if high < math.inf and not is_guard and high <= near:
-        x = affine(g, g.op("Relu", affine(g, x, -1, high)), -1, high)
+        x = g.affine(g.op("Relu", g.affine(x, -1, high)), -1, high)
     elif high < math.inf:
-        x = minus(g, x, g.op("Relu", g.add(x, -high)))
+        x = g.minus(x, g.op("Relu", g.add(x, -high)))
     if low > -math.inf and low >= -near:
-        x = affine(g, g.op("Relu", affine(g, x, offset=-low)), offset=low)
+        x = g.affine(g.op("Relu", g.affine(x, offset=-low)), offset=low)
     elif low > -math.inf:
-        x = g.add(x, g.op("Relu", minus(g, low, x)))
+        x = g.add(x, g.op("Relu", g.minus(low, x)))
     return x
 
 
@@ -74,7 +66,7 @@ def clip_from_zero(op: Op, g: Builder) -> Tensor:
     require(x.is_float and low < high and (low > 0 or high <= 0), "its bounds lie around zero already")
     if low > 0:
         return g.add(_clipped(g, g.add(x, -low), 0, high - low), low)
-    return affine(g, _clipped(g, affine(g, x, -1, high), 0, high - low), -1, high)
+    return g.affine(_clipped(g, g.affine(x, -1, high), 0, high - low), -1, high)
 
 
 @rewrite("Clip", grade=Grade.EXACT)
@@ -96,8 +88,8 @@ def relu_to_abs(op: Op, g: Builder) -> Tensor:
 def leaky_to_relus(op: Op, g: Builder) -> Tensor:
     """PRelu(x, a) = Relu(x) - a * Relu(-x), where LeakyRelu has one a and Abs has -1"""
     x = real_input(op)
-    gain = negated(g, op.inputs[1]) if op.type == "PRelu" else -op.attrs.get("alpha", -1)
-    return g.add(g.op("Relu", x), affine(g, g.op("Relu", negated(g, x)), gain))
+    gain = g.negated(op.inputs[1]) if op.type == "PRelu" else -op.attrs.get("alpha", -1)
+    return g.add(g.op("Relu", x), g.affine(g.op("Relu", g.negated(x)), gain))
 
 
 @rewrite("LeakyRelu", "PRelu", "Abs", grade=Grade.ROUNDING)
@@ -128,17 +120,17 @@ def hard_sigmoid_to_clip(op: Op, g: Builder) -> Tensor:
     """HardSigmoid(x) = Clip(alpha * x + beta, 0, 1), and HardSwish is x times that"""
     x, alpha, beta = op.inputs[0], op.attrs.get("alpha", 1 / 6), op.attrs.get("beta", 0.5)
     if x.is_quantized and alpha:  # clipping first spends all the integer values on the slope
-        gate = affine(g, _clipped(g, x, *sorted((-beta / alpha, (1 - beta) / alpha))), alpha, beta)
+        gate = g.affine(_clipped(g, x, *sorted((-beta / alpha, (1 - beta) / alpha))), alpha, beta)
     else:
-        gate = _clipped(g, affine(g, x, alpha, beta), 0, 1)
+        gate = _clipped(g, g.affine(x, alpha, beta), 0, 1)
     return g.mul(x, gate) if op.type == "HardSwish" else gate
 
 
 @rewrite("HardSigmoid", grade=Grade.ROUNDING)
 def hard_sigmoid_to_relus(op: Op, g: Builder) -> Tensor:
     """HardSigmoid(x) = Relu(1 - Relu(1 - alpha * x - beta))"""
-    shortfall = g.op("Relu", affine(g, op.inputs[0], -op.attrs["alpha"], 1 - op.attrs["beta"]))
-    return g.op("Relu", minus(g, 1, shortfall))
+    shortfall = g.op("Relu", g.affine(op.inputs[0], -op.attrs["alpha"], 1 - op.attrs["beta"]))
+    return g.op("Relu", g.minus(1, shortfall))
 
 
 @rewrite("HardSwish", grade=Grade.ROUNDING)
@@ -155,15 +147,15 @@ def max_to_relu(op: Op, g: Builder) -> Tensor:
     require_finite(a, b)
     require(uniform_value(b) is None, "a single bound is a Clip")
     if op.type == "Max":
-        return g.add(a, g.op("Relu", minus(g, b, a)))
-    return minus(g, a, g.op("Relu", minus(g, a, b)))
+        return g.add(a, g.op("Relu", g.minus(b, a)))
+    return g.minus(a, g.op("Relu", g.minus(a, b)))
 
 
 @rewrite("Max", "Min", grade=Grade.EXACT)
 def max_by_opposite(op: Op, g: Builder) -> Tensor:
     """Min(a, b) = -Max(-a, -b), and the reverse"""
     real_input(op)
-    return negated(g, g.op("Min" if op.type == "Max" else "Max", *(negated(g, x) for x in op.inputs)))
+    return g.negated(g.op("Min" if op.type == "Max" else "Max", *(g.negated(x) for x in op.inputs)))
 
 
 @rewrite("Max", "Min", grade=Grade.EXACT)

@@ -7,10 +7,10 @@ import numpy as np
 from npufit.graph import Array, Op, Tensor
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.products.dense import dense_layer
-from npufit.rewrites.identities.shared.arithmetic import affine, compacted, minus, negated, plus_epsilon
+from npufit.rewrites.identities.shared.arithmetic import compacted, plus_epsilon
 from npufit.rewrites.identities.shared.permuting import Lines
 from npufit.rewrites.reasons import Declined
-from npufit.rewrites.registry import Grade, found, require, rewrite
+from npufit.rewrites.registry import Grade, found, of_type, require, rewrite
 
 _AFFINE = ("Sub", "Neg", "Add", "Mul", "Div", "BatchNormalization")
 _EPSILON = 2.0**-10
@@ -19,13 +19,13 @@ _EPSILON = 2.0**-10
 @rewrite("Neg", grade=Grade.EXACT)
 def neg_to_mul(op: Op, g: Builder) -> Tensor:
     """-x = x * -1"""
-    return negated(g, op.inputs[0])
+    return g.negated(op.inputs[0])
 
 
 @rewrite("Sub", grade=Grade.ROUNDING)
 def sub_to_mul_add(op: Op, g: Builder) -> Tensor:
     """a - b = a + b * -1"""
-    return minus(g, op.inputs[0], op.inputs[1])
+    return g.minus(op.inputs[0], op.inputs[1])
 
 
 @rewrite(*_AFFINE, grade=Grade.ROUNDING)
@@ -44,8 +44,7 @@ def affine_to_depthwise(op: Op, g: Builder) -> Tensor:
 def affine_into_producer(op: Op, g: Builder) -> Tensor:
     """Conv(x, W, B) * a + b = Conv(x, W * a, B * a + b), and likewise ConvTranspose and Gemm, at no cost"""
     result, gain, offset = _affine_chain(op, g, only_per_channel=True)
-    layer = found(result.producer, "no Conv or Gemm comes before it")
-    require(layer.type in ("Conv", "ConvTranspose", "Gemm"), "no Conv or Gemm comes before it")
+    layer = of_type(result.producer, ["Conv", "ConvTranspose", "Gemm"], "no Conv or Gemm comes before it")
     require(layer.only_consumer, f"others read the {layer.type} before it too")
     x, weight, *bias = layer.inputs
     is_plain = layer.attrs.get("beta", 1) == 1 and all(one.shape == result.shape[1:2] for one in bias)
@@ -98,10 +97,10 @@ def batchnorm_to_mul_add(op: Op, g: Builder) -> Tensor:
     _require_inference(op)
     x = op.inputs[0]
     if len(op.variables) == 1:
-        return affine(g, *_affine(op))
+        return g.affine(*_affine(op))
     scale, bias, mean, variance = (g.reshape(one, (1, -1, *(1,) * (x.rank - 2))) for one in op.inputs[1:])
     inverse = g.op("Reciprocal", g.op("Sqrt", plus_epsilon(g, variance, op.attrs["epsilon"])))
-    return affine(g, minus(g, x, mean), affine(g, inverse, scale), bias)
+    return g.affine(g.minus(x, mean), g.affine(inverse, scale), bias)
 
 
 @rewrite("BatchNormalization", grade=Grade.EXACT)

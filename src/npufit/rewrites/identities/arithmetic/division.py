@@ -11,7 +11,6 @@ import numpy as np
 from npufit.graph import Op, Tensor
 from npufit.graph.op_types import MOVES
 from npufit.rewrites.builder import Builder
-from npufit.rewrites.identities.shared.arithmetic import minus
 from npufit.rewrites.registry import Grade, require, rewrite
 
 _SMALLEST_ARGUMENT = 16  # from here the estimate is within 0.1%, and so the result within 1e-6
@@ -31,7 +30,7 @@ def divide_by_asinh(op: Op, g: Builder) -> Tensor:
     lowest = _lower_bound(g, b)
     require(lowest >= _SMALLEST_DIVISOR, "its divisor is not known to stay above zero")
     estimate = _estimate(g, b, lowest)
-    reciprocal = g.mul(estimate, minus(g, 2, g.mul(b, estimate)))
+    reciprocal = g.mul(estimate, g.minus(2, g.mul(b, estimate)))
     return g.mul(op.inputs[0], reciprocal) if op.type == "Div" else reciprocal
 
 
@@ -52,9 +51,9 @@ def softmax_without_div(op: Op, g: Builder) -> Tensor:
     x, axes = op.inputs[0], op.attrs["axes"]
     require(x.dtype == "float32", "it is not in float32")
     require(math.prod(x.shape[axis] for axis in axes) <= _LONGEST_SOFTMAX, f"it has over {_LONGEST_SOFTMAX} classes")
-    weights = g.op("Exp", minus(g, x, g.op("ReduceMax", x, axes=axes, keepdims=1)))
+    weights = g.op("Exp", g.minus(x, g.op("ReduceMax", x, axes=axes, keepdims=1)))
     shares = g.mul(weights, _estimate(g, g.op("ReduceSum", weights, axes=axes, keepdims=1), 1.0))
-    return g.mul(shares, minus(g, 2, g.op("ReduceSum", shares, axes=axes, keepdims=1)))
+    return g.mul(shares, g.minus(2, g.op("ReduceSum", shares, axes=axes, keepdims=1)))
 
 
 def _estimate(g: Builder, b: Tensor, lowest: float) -> Tensor:

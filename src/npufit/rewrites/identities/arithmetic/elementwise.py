@@ -9,9 +9,8 @@ from npufit.graph import Op, Tensor
 from npufit.graph.node import FLOAT16_MAX
 from npufit.graph.op_types import RESHAPES
 from npufit.rewrites.builder import Builder
-from npufit.rewrites.identities.shared.arithmetic import affine, cast, compacted, minus, negated, real_input, stretched
+from npufit.rewrites.identities.shared.arithmetic import compacted, real_input
 from npufit.rewrites.identities.shared.permuting import Lines, plane
-from npufit.rewrites.reasons import Declined
 from npufit.rewrites.registry import Grade, require, rewrite
 
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div")
@@ -26,7 +25,7 @@ def variadic_to_pairs(op: Op, g: Builder) -> Tensor:
     pairwise = "Add" if op.type in ("Sum", "Mean") else op.type
     require(pairwise != op.type or len(op.inputs) != 2, "it has two operands already")
     result = reduce(lambda a, b: g.op(pairwise, a, b), op.inputs)
-    return affine(g, result, 1 / len(op.inputs)) if op.type == "Mean" else result
+    return g.affine(result, 1 / len(op.inputs)) if op.type == "Mean" else result
 
 
 @rewrite("Add", "Sub", "Sum", "Mean", grade=Grade.ROUNDING)
@@ -44,7 +43,7 @@ def add_to_conv(op: Op, g: Builder) -> Tensor:
 def add_to_sub(op: Op, g: Builder) -> Tensor:
     """a + b = a - b * -1"""
     a, b = sorted(op.inputs, key=lambda tensor: tensor.is_constant)
-    return g.op("Sub", a, negated(g, b))
+    return g.op("Sub", a, g.negated(b))
 
 
 @rewrite("Add", "Mul", "Max", "Min", "Sum", grade=Grade.EXACT)
@@ -60,7 +59,7 @@ def swap_operands(op: Op, g: Builder) -> Tensor:
 def mul_to_matmul(op: Op, g: Builder) -> Tensor:
     """a * b = a MatMul of 1x1 matrices"""
     real_input(op)
-    a, b = (g.reshape(stretched(g, x, op.output.shape), (-1, 1, 1)) for x in op.inputs)
+    a, b = (g.reshape(g.expand(x, op.output.shape), (-1, 1, 1)) for x in op.inputs)
     return g.reshape(g.op("MatMul", a, b), op.output.shape)
 
 
@@ -168,7 +167,7 @@ def mod_to_division(op: Op, g: Builder) -> Tensor:
     step = np.abs(divisor.value)
     require(all(math.frexp(one)[0] == 0.5 for one in step.flat), "rounding would move its jumps: no power of two")
     above, below = (g.op("Floor", g.op("Relu", g.mul(x, sign / step))) for sign in (1, -1))
-    return g.add(x, g.mul(minus(g, below, above), step))
+    return g.add(x, g.mul(g.minus(below, above), step))
 
 
 def _variable_and_constant(op: Op) -> tuple[Tensor, Tensor]:
@@ -198,12 +197,9 @@ def cast_at_input(op: Op, g: Builder) -> Tensor:
     """Cast(Reshape(x)) = Reshape(Cast(x)), back to the graph's input"""
     x = op.inputs[0]
     moves: list[Op] = []
-    while (
-        (earlier := x.producer)
-        and earlier.type in _COMMUTE_WITH_CAST
-        and len(moves) < _LONGEST_RUN
-        and not x.is_quantized
-    ):
+    while (earlier := x.producer) and earlier.type in _COMMUTE_WITH_CAST and not x.is_quantized:
+        if len(moves) == _LONGEST_RUN:
+            break
         moves.append(earlier)
         x = earlier.inputs[0]
     require(moves and x.is_graph_input, "more than reshaping lies between it and an input, or nothing does")
@@ -219,8 +215,7 @@ def cast_at_output(op: Op, g: Builder) -> Tensor:
     """Reshape(Cast(x)) = Cast(Reshape(x)), up to the graph's output"""
     x, last = op.inputs[0], op
     while (later := last.only_consumer) and later.type in _COMMUTE_WITH_CAST and not last.output.is_quantized:
-        if later.inputs[0].root != last.output.root:
-            raise Declined("its result is a setting of the next operator")
+        require(later.inputs[0].root == last.output.root, "its result is a setting of the next operator")
         g.absorb(last := later)
         x = g.like(later, x)
     require(last is not op and last.output.is_graph_output, "more than reshaping follows it, or nothing does")
@@ -233,12 +228,12 @@ def cast_through_int32(op: Op, g: Builder) -> Tensor:
     x = op.inputs[0]
     require(x.dtype.kind in "iu" and x.dtype.itemsize <= 2, "its operand is not an integer of 8 or 16 bits")
     require(op.output.is_float, "its result is not real")
-    return cast(g, cast(g, x, np.dtype(np.int32)), op.output.dtype)
+    return g.cast(g.cast(x, np.dtype(np.int32)), op.output.dtype)
 
 
 def _cast_like(g: Builder, x: Tensor, op: Op) -> Tensor:
     require(op.output.dtype.kind in "biuf", "its type is not a plain number")
-    return cast(g, x, op.output.dtype)
+    return g.cast(x, op.output.dtype)
 
 
 def _is_lossless(op: Op) -> bool:

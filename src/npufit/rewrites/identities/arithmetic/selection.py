@@ -1,25 +1,16 @@
 """Comparisons, logic and Where as arithmetic on masks of 0 and 1, since many NPUs have no booleans."""
 
+from functools import reduce
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto
 
 from npufit.graph import Op, QuantParams, Tensor
 from npufit.rewrites.bounds import bounds_of
 from npufit.rewrites.builder import Builder
-from npufit.rewrites.identities.shared.arithmetic import (
-    affine,
-    cast,
-    minus,
-    negated,
-    real_input,
-    require_finite,
-    stretched,
-    uniform_value,
-)
+from npufit.rewrites.identities.shared.arithmetic import real_input, require_finite, uniform_value
 from npufit.rewrites.reasons import Declined
-from npufit.rewrites.registry import Grade, found, require, rewrite
+from npufit.rewrites.registry import Grade, found, of_type, require, rewrite
 
 _MIRRORED = {"Greater": "Less", "Less": "Greater", "GreaterOrEqual": "LessOrEqual", "LessOrEqual": "GreaterOrEqual"}
 _COMPARISONS = (*_MIRRORED, "Equal")
@@ -33,14 +24,13 @@ _EXACT_FLOAT16_INTEGERS = 2048
 def where_to_max(op: Op, g: Builder) -> Tensor:
     """Where(a > b, a, b) = Max(a, b), and likewise Min"""
     where = _reader(op, "Where")
-    comparison = found(where.inputs[0].producer, "no comparison chooses")
-    require(comparison.type in _MIRRORED, "no comparison chooses")
+    comparison = of_type(where.inputs[0].producer, _MIRRORED, "no comparison chooses")
     compared, chosen = ([_identity(x) for x in tensors] for tensors in (comparison.inputs, where.inputs[1:]))
     require(chosen in (compared, compared[::-1]), "it does not choose between what it compares")
     g.absorb(comparison, where)
     takes_larger = comparison.type.startswith("Greater") == (chosen == compared)
     operands = sorted(where.inputs[1:], key=lambda tensor: tensor.is_constant)
-    return stretched(g, g.op("Max" if takes_larger else "Min", *operands), where.output.shape)
+    return g.expand(g.op("Max" if takes_larger else "Min", *operands), where.output.shape)
 
 
 @rewrite("Where", grade=Grade.ROUNDING)
@@ -49,25 +39,23 @@ def where_to_arithmetic(op: Op, g: Builder) -> Tensor:
     condition, a, b = op.inputs
     require(a.dtype.kind in "fi", "it does not choose between signed numbers")
     if not condition.is_constant:
-        return _blend(g, op, cast(g, condition, a.dtype))
+        return _blend(g, op, g.cast(condition, a.dtype))
     chosen = condition.value
     if chosen.all() or not chosen.any():
-        return stretched(g, a if chosen.all() else b, op.output.shape)
+        return g.expand(a if chosen.all() else b, op.output.shape)
     require_finite(*op.variables)
     terms = [
         g.constant(np.where(mask, x.value, 0), x.dtype) if x.is_constant else g.mul(x, g.constant(mask, x.dtype))
         for x, mask in sorted([(a, chosen), (b, ~chosen)], key=lambda pair: pair[0].is_constant)
     ]
-    return affine(g, terms[0], offset=terms[1]) if terms[0].shape == op.output.shape else g.add(*terms)
+    return g.affine(terms[0], offset=terms[1]) if terms[0].shape == op.output.shape else g.add(*terms)
 
 
 @rewrite("Where", grade=Grade.EXACT)
 def where_by_opposite(op: Op, g: Builder) -> Tensor:
     """Where(Not(c), a, b) = Where(c, b, a)"""
     condition, a, b = op.inputs
-    negation = condition.producer
-    if negation is None or negation.type != "Not":
-        raise Declined("no Not comes before it")
+    negation = of_type(condition.producer, ["Not"], "no Not comes before it")
     g.absorb(negation)
     return g.op("Where", negation.inputs[0], b, a)
 
@@ -75,8 +63,8 @@ def where_by_opposite(op: Op, g: Builder) -> Tensor:
 @rewrite("Where", grade=Grade.EXACT, needs_evidence=True)
 def where_to_gather(op: Op, g: Builder) -> Tensor:
     """Where(c, a, b) = GatherElements([b, a], c), which never touches the value that is not chosen"""
-    condition, a, b = (g.reshape(stretched(g, x, op.output.shape), (1, -1)) for x in op.inputs)
-    rows = g.op("Cast", condition, to=TensorProto.INT32)
+    condition, a, b = (g.reshape(g.expand(x, op.output.shape), (1, -1)) for x in op.inputs)
+    rows = g.cast(condition, np.dtype(np.int32))
     return g.reshape(g.op("GatherElements", g.concat([b, a], 0), rows, axis=0), op.output.shape)
 
 
@@ -84,13 +72,12 @@ def where_to_gather(op: Op, g: Builder) -> Tensor:
 def softmax_mask_to_add(op: Op, g: Builder) -> Tensor:
     """Softmax(Where(c, x, -huge)) = Softmax(x - 10000 * not c), unless scores are huge or a whole row is masked"""
     condition, a, b = op.inputs
-    softmax = op.only_consumer
-    if softmax is None or softmax.type != "Softmax" or sum(_is_blocking(x) for x in (a, b)) != 1:
-        raise Declined("it does not mask the scores of a Softmax")
+    softmax = of_type(op.only_consumer, ["Softmax"], "it does not mask the scores of a Softmax")
+    require(_is_blocking(a) != _is_blocking(b), "it does not mask the scores of a Softmax")
     g.absorb(softmax)
-    mask = cast(g, condition, a.dtype)
-    scores, blocked = (b, mask) if _is_blocking(a) else (a, minus(g, 1, mask))
-    return g.like(softmax, stretched(g, g.add(scores, g.mul(blocked, _BLOCKED)), op.output.shape))
+    mask = g.cast(condition, a.dtype)
+    scores, blocked = (b, mask) if _is_blocking(a) else (a, g.minus(1, mask))
+    return g.like(softmax, g.expand(g.add(scores, g.mul(blocked, _BLOCKED)), op.output.shape))
 
 
 @rewrite("Where", "Cast", *_COMPARISONS, *_LOGIC, grade=Grade.ROUNDING)
@@ -108,8 +95,7 @@ def comparison_to_floor(op: Op, g: Builder) -> Tensor:
 def comparison_to_hard_sigmoid(op: Op, g: Builder) -> Tensor:
     """A quantised a < b, for a Where or a Cast = a HardSigmoid so steep that it rises within one quantisation step"""
     reader = _reader(op, "Where", "Cast")
-    comparison = found(reader.inputs[0].producer, "no comparison comes before it")
-    require(comparison.type in _MIRRORED, "no comparison comes before it")
+    comparison = of_type(reader.inputs[0].producer, _MIRRORED, "no comparison comes before it")
     result_quant = found(reader.output.quant, "its result is not quantised")
     g.absorb(comparison, reader)
     x, edge, slope = _edge_between_steps(g, comparison)
@@ -124,7 +110,7 @@ def comparison_to_hard_sigmoid(op: Op, g: Builder) -> Tensor:
     sides = [(side, mask(sign * slope)) for side, sign in zip(reader.inputs[1:], (1, -1)) if uniform_value(side) != 0]
     require(sides, "both sides are zero")
     terms = [g.with_quant(g.mul(share, side), result_quant) for side, share in sides]
-    return stretched(g, g.add(*terms) if len(terms) == 2 else terms[0], reader.output.shape)
+    return g.expand(reduce(g.add, terms), reader.output.shape)
 
 
 def _edge_between_steps(g: Builder, comparison: Op) -> tuple[Tensor, float, float]:
@@ -149,10 +135,10 @@ def _edge_between_steps(g: Builder, comparison: Op) -> tuple[Tensor, float, floa
 def one_hot_product_to_gather(op: Op, g: Builder) -> Tensor:
     """Cast(i == 0, 1, 2, ...) @ W = Gather(W, i), with a row of zeros for an i that is out of range"""
     product = _reader(op, "MatMul", through=("Equal", "Cast"))
-    to_real = product.inputs[0].producer
-    equal = to_real.inputs[0].producer if to_real and to_real.type == "Cast" else None
-    if to_real is None or equal is None or equal.type != "Equal" or len(equal.variables) != 1:
-        raise Declined("it does not multiply a one-hot tensor")
+    reason = "it does not multiply a one-hot tensor"
+    to_real = of_type(product.inputs[0].producer, ["Cast"], reason)
+    equal = of_type(to_real.inputs[0].producer, ["Equal"], reason)
+    require(len(equal.variables) == 1, reason)
     index, table = equal.variables[0], product.inputs[1]
     classes = next(tensor for tensor in equal.inputs if tensor.is_constant)
     require(index.dtype in (np.int32, np.int64) and index.shape[-1:] == (1,), "it does not compare an index")
@@ -194,7 +180,7 @@ def logic_by_opposite(op: Op, g: Builder) -> Tensor:
 @rewrite(*_LOGIC, grade=Grade.EXACT)
 def logic_to_arithmetic(op: Op, g: Builder) -> Tensor:
     """a and b = (a * b > 0.5) on masks of 0 and 1, and likewise or, xor and not"""
-    masks = [cast(g, x, np.dtype(np.float32)) for x in op.inputs]
+    masks = [g.cast(x, np.dtype(np.float32)) for x in op.inputs]
     return g.op("Greater", _combined(g, op.type, masks), 0.5)
 
 
@@ -206,7 +192,7 @@ def threshold_to_where(op: Op, g: Builder) -> Tensor:
         return g.op("Where", g.op("Greater", x, op.attrs["alpha"]), x, 0)
     edge, bias = op.attrs.get("lambd", 0), op.attrs.get("bias", 0)
     above, below = (
-        g.constant(sign, x.dtype) if op.type == "Sign" else affine(g, x, offset=-sign * bias) for sign in (1, -1)
+        g.constant(sign, x.dtype) if op.type == "Sign" else g.affine(x, offset=-sign * bias) for sign in (1, -1)
     )
     return g.op("Where", g.op("Less", x, -edge), below, g.op("Where", g.op("Greater", x, edge), above, 0))
 
@@ -215,7 +201,7 @@ def threshold_to_where(op: Op, g: Builder) -> Tensor:
 def sign_to_floor(op: Op, g: Builder) -> Tensor:
     """Sign(x) = (x > 0) - (x < 0), by Clip and Floor"""
     x = real_input(op)
-    return minus(g, _is_negative(g, negated(g, x)), _is_negative(g, x))
+    return g.minus(_is_negative(g, g.negated(x)), _is_negative(g, x))
 
 
 def _reader(op: Op, *types: str, through: tuple[str, ...] = (*_COMPARISONS, *_LOGIC)) -> Op:
@@ -255,7 +241,7 @@ def _mask(g: Builder, condition: Tensor, dtype: np.dtype[Any], depth: int) -> Te
     op = condition.producer
     if op is None or not depth or op.type not in (*_COMPARISONS, *_LOGIC):
         require(depth < _DEEPEST_LOGIC, "no comparison comes before it")
-        return cast(g, condition, dtype)
+        return g.cast(condition, dtype)
     g.absorb(op)
     if op.type in _LOGIC:
         return _combined(g, op.type, [_mask(g, x, dtype, depth - 1) for x in op.inputs])
@@ -264,21 +250,21 @@ def _mask(g: Builder, condition: Tensor, dtype: np.dtype[Any], depth: int) -> Te
     # Integers turn into reals in order, and stay apart from a constant that reals hold exactly.
     is_small = any(x.is_constant and (np.abs(x.value) < _EXACT_FLOAT16_INTEGERS).all() for x in op.inputs)
     require(a.dtype == dtype or (a.dtype.kind in "iu" and is_small), "it compares values of another type")
-    a, b = cast(g, a, dtype), cast(g, b, dtype)
-    difference = affine(g, a, offset=-b.value) if b.is_constant else g.add(negated(g, b), a)
+    a, b = g.cast(a, dtype), g.cast(b, dtype)
+    difference = g.affine(a, offset=-b.value) if b.is_constant else g.add(g.negated(b), a)
     if op.type == "Equal" and not op.inputs[0].is_float:
-        return g.op("Relu", minus(g, 1, g.op("Abs", difference)))
-    is_less = _is_negative(g, negated(g, g.op("Abs", difference)) if op.type == "Equal" else difference)
-    return is_less if op.type in ("Less", "Greater") else minus(g, 1, is_less)
+        return g.op("Relu", g.minus(1, g.op("Abs", difference)))
+    is_less = _is_negative(g, g.negated(g.op("Abs", difference)) if op.type == "Equal" else difference)
+    return is_less if op.type in ("Less", "Greater") else g.minus(1, is_less)
 
 
 def _is_negative(g: Builder, x: Tensor) -> Tensor:
-    return g.op("Clip", negated(g, g.op("Floor", x)), min=0, max=1)
+    return g.op("Clip", g.negated(g.op("Floor", x)), min=0, max=1)
 
 
 def _combined(g: Builder, logic: str, masks: list[Tensor]) -> Tensor:
     if logic == "Not":
-        return minus(g, 1, masks[0])
+        return g.minus(1, masks[0])
     both = g.mul(*masks)
     return both if logic == "And" else g.add(g.add(*masks), g.mul(both, -1 if logic == "Or" else -2))
 
@@ -287,7 +273,7 @@ def _blend(g: Builder, where: Op, mask: Tensor) -> Tensor:
     condition, a, b = where.inputs
     require_finite(a, b)
     _require_no_test_for_nan(condition)
-    sides = [(a, mask), (b, minus(g, 1, mask))]
+    sides = [(a, mask), (b, g.minus(1, mask))]
     terms = [g.mul(share, x) if x.is_constant else g.mul(x, share) for x, share in sides if uniform_value(x) != 0]
     require(terms, "both sides are zero")
-    return stretched(g, g.add(*terms) if len(terms) == 2 else terms[0], where.output.shape)
+    return g.expand(reduce(g.add, terms), where.output.shape)

@@ -105,7 +105,8 @@ def conv_to_matmul(op: Op, g: Builder) -> Tensor:
     """Conv = a shifted Slice for each tap, joined into one row for each window, then MatMul with the weights"""
     x, weight, groups = op.inputs[0], op.inputs[1], op.attrs["group"]
     require(groups == 1 or not op.is_quantized, "the weights of its groups would be rounded to shared scales")
-    require(math.prod(weight.shape[2:]) <= _MAX_TAPS or _is_tiled(op), "its kernel has too many taps")
+    is_tiled = op.attrs["kernel_shape"] == op.attrs["strides"] and max(op.attrs["dilations"]) == 1
+    require(math.prod(weight.shape[2:]) <= _MAX_TAPS or is_tiled, "its kernel has too many taps")
     windows, (batch, channels, *plane) = windows_of(op), op.output.shape
     for window in windows:
         x = take(g, window.padded(g, x), window.axis, (window.taps - window.first).reshape(-1))
@@ -122,10 +123,6 @@ def conv_to_matmul(op: Op, g: Builder) -> Tensor:
     y = permute(g, g.reshape(product, (groups, batch, -1, channels // groups)), (1, 0, 3, 2))
     y = g.reshape(y, op.output.shape)
     return y if op.is_quantized else _plus_bias(op, g, y)
-
-
-def _is_tiled(op: Op) -> bool:
-    return bool(op.attrs["kernel_shape"] == op.attrs["strides"] and max(op.attrs["dilations"]) == 1)
 
 
 @rewrite("Conv", grade=Grade.ROUNDING)

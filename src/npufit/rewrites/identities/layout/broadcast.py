@@ -3,10 +3,9 @@
 import numpy as np
 
 from npufit.graph import Op, Shape, Tensor
-from npufit.rewrites.builder import Builder
+from npufit.rewrites.builder import NEAREST, Builder
 from npufit.rewrites.identities.shared.axes import gather, repeat
-from npufit.rewrites.identities.shared.resize_weights import NEAREST
-from npufit.rewrites.registry import Grade, found, require, rewrite
+from npufit.rewrites.registry import Grade, of_type, require, rewrite
 
 _BINARY = ("Add", "Sub", "Mul", "Div", "Max", "Min", "Sum", "Pow")
 
@@ -68,8 +67,7 @@ def expand_to_tile(op: Op, g: Builder) -> Tensor:
 @rewrite("Expand", grade=Grade.EXACT)
 def expand_into_broadcast(op: Op, g: Builder) -> Tensor:
     """Expand(s) * x = s * x, where x has the full shape"""
-    reader = found(op.only_consumer, "no element-wise operator is its only reader")
-    require(reader.type in _BINARY, "no element-wise operator is its only reader")
+    reader = of_type(op.only_consumer, _BINARY, "no element-wise operator is its only reader")
     operands = [op.inputs[0] if x.root == op.output.name else x for x in reader.inputs]
     require(np.broadcast_shapes(*(x.shape for x in operands)) == reader.output.shape, "its reader needs the full shape")
     g.absorb(reader)

@@ -7,7 +7,7 @@ import numpy as np
 from npufit.graph import Array, Op, Tensor
 from npufit.rewrites.bounds import bounds_of
 from npufit.rewrites.builder import Builder
-from npufit.rewrites.identities.shared.axes import cut, gather, join, take, with_length
+from npufit.rewrites.identities.shared.axes import cut, gather, join, take
 from npufit.rewrites.identities.shared.axis_maps import MAX_AXIS_LENGTH, take_by_conv, take_by_matmul
 from npufit.rewrites.identities.shared.permuting import permute
 from npufit.rewrites.registry import Grade, require, rewrite
@@ -129,7 +129,7 @@ def _replaced(g: Builder, x: Tensor, axis: int, picked: Array, new: Tensor) -> T
         return join(g, [*head, new, *([cut(g, x, axis, end, length)] if end < length else [])], axis)
     sources = np.arange(length)
     sources[picked] = length + np.arange(len(picked))
-    return g.reshape(take(g, join(g, [x, new], axis), axis, sources), with_length(x.shape, axis, length))
+    return take(g, join(g, [x, new], axis), axis, sources)
 
 
 def _owners(op: Op, g: Builder) -> Array:

@@ -15,7 +15,7 @@ from npufit.rewrites.identities.layout.transpose import depth_move_axes
 from npufit.rewrites.identities.shared.axes import cut, take
 from npufit.rewrites.identities.shared.permuting import permute
 from npufit.rewrites.reasons import Declined
-from npufit.rewrites.registry import Grade, found, require, rewrite
+from npufit.rewrites.registry import Grade, found, of_type, require, rewrite
 
 _TRACEABLE = (*RESHAPES, "Transpose", "Slice", "Split", "Gather", "Concat")
 MAX_RUN = 512
@@ -213,8 +213,7 @@ def matmul_on_unmerged_rows(op: Op, g: Builder) -> Tensor:
     reason = "it is not part of a Reshape, MatMul, Reshape"
     product = op if op.type == "MatMul" else found(op.only_consumer, reason)
     require(product.type == "MatMul" and product.inputs[1].is_constant and product.inputs[1].rank == 2, reason)
-    first, last = found(product.inputs[0].producer, reason), found(product.only_consumer, reason)
-    require(first.type in RESHAPES and last.type in RESHAPES, reason)
+    first, last = (of_type(one, RESHAPES, reason) for one in (product.inputs[0].producer, product.only_consumer))
     require(first.inputs[0].shape[-1:] == first.output.shape[-1:], "the first Reshape changes the summed axis")
     g.absorb(first, product, last)
     result = g.with_quant(g.op("MatMul", first.inputs[0], product.inputs[1]), product.output.quant)

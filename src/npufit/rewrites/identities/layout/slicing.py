@@ -169,9 +169,8 @@ def _parts(op: Op) -> list[Tensor]:
 def _placed_parts(op: Op, g: Builder) -> Iterator[tuple[int, Tensor]]:
     parts = _parts(op)
     require(op.output.is_float, "its values are not real numbers")
-    require(
-        1 < len(parts) <= g.parameters.max_parts, f"it joins only one tensor, or more than {g.parameters.max_parts}"
-    )
+    most = g.parameters.max_parts
+    require(1 < len(parts) <= most, f"it joins only one tensor, or more than {most}")
     return zip(itertools.accumulate((x.shape[op.attrs["axis"]] for x in parts), initial=0), parts)
 
 

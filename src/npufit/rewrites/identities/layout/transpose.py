@@ -8,8 +8,8 @@ import numpy as np
 from npufit.graph import Array, Op, Shape, Tensor
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.shared.arithmetic import require_unmasked
-from npufit.rewrites.identities.shared.permuting import permute, permute_by_blocks, permute_by_slices
-from npufit.rewrites.registry import Grade, found, require, rewrite
+from npufit.rewrites.identities.shared.permuting import permute, permute_by_blocks
+from npufit.rewrites.registry import Grade, of_type, require, rewrite
 
 _DEPTH_MOVES = ("DepthToSpace", "SpaceToDepth")
 _MAX_INDICES = 2**20
@@ -31,7 +31,7 @@ def transpose_to_plane_swaps(op: Op, g: Builder) -> Tensor:
 def transpose_to_slices(op: Op, g: Builder) -> Tensor:
     """Transpose = Split along one axis and Concat along the other, once for each small factor of the axis's length"""
     view, perm = _as_transpose(op)
-    return g.reshape(permute_by_slices(g, g.reshape(op.inputs[0], view), perm), op.output.shape)
+    return g.reshape(permute_by_blocks(g, g.reshape(op.inputs[0], view), perm, by_slices=True), op.output.shape)
 
 
 # An index for every element is slow on any device, however few nodes it takes.
@@ -52,10 +52,9 @@ def transpose_to_gather(op: Op, g: Builder) -> Tensor:
 @rewrite("Transpose", grade=Grade.EXACT)
 def merge_transposes(op: Op, g: Builder) -> Tensor:
     """Transpose(Transpose(x)) = one Transpose, or none"""
-    earlier = op.inputs[0].producer
-    pair = (earlier, op) if earlier and earlier.type == "Transpose" else (op, op.only_consumer)
-    first, second = pair[0], found(pair[1], "no other Transpose is next to it")
-    require(second.type == "Transpose", "no other Transpose is next to it")
+    first, second = op.inputs[0].producer, op
+    if first is None or first.type != "Transpose":
+        first, second = op, of_type(op.only_consumer, ["Transpose"], "no other Transpose is next to it")
     g.absorb(first, second)
     return g.transpose(first.inputs[0], [first.attrs["perm"][axis] for axis in second.attrs["perm"]])
 

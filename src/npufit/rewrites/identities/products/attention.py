@@ -8,7 +8,7 @@ from npufit.graph import Array, Op, Tensor
 from npufit.graph.node import FLOAT16_MAX
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.products.matmul import MAX_MATRICES, matrices
-from npufit.rewrites.identities.shared.arithmetic import affine, cast, minus, negated, stretched, uniform_value
+from npufit.rewrites.identities.shared.arithmetic import uniform_value
 from npufit.rewrites.identities.shared.axes import AlongAxis, take
 from npufit.rewrites.identities.shared.axis_maps import take_by_matmul
 from npufit.rewrites.identities.shared.permuting import flipped, is_flip
@@ -37,7 +37,7 @@ def attention_by_heads(op: Op, g: Builder) -> Tensor:
     require(1 < math.prod(operands[0].shape[:-2]) <= MAX_MATRICES, f"it has one head, or more than {MAX_MATRICES}")
     heads = []
     for query, key, value in zip(*(matrices(g, x) for x in operands)):
-        head = g.op("MatMul", g.op("Softmax", affine(g, g.op("MatMul", query, key), gain), axis=1), value)
+        head = g.op("MatMul", g.op("Softmax", g.affine(g.op("MatMul", query, key), gain), axis=1), value)
         heads.append(g.reshape(head, (1, 1, *head.shape)))
     return g.reshape(g.concat(heads, 1), mix.output.shape)
 
@@ -66,7 +66,7 @@ def attention_to_usual_layout(op: Op, g: Builder) -> Tensor:
     if turn and is_flip(turn):
         g.absorb(turn)
         query = by_tokens(turn.inputs[0])
-    logits = g.op("MatMul", affine(g, query, gain), flipped(g, by_tokens(scores.inputs[1])))
+    logits = g.op("MatMul", g.affine(query, gain), flipped(g, by_tokens(scores.inputs[1])))
     return flipped(g, g.op("MatMul", g.op("Softmax", logits, axis=logits.rank - 1), by_tokens(mix.inputs[0])))
 
 
@@ -129,7 +129,7 @@ def _masked_softmax(g: Builder, scores: Tensor, bias: Tensor) -> Tensor:
     if is_open.is_constant and is_open.value.all():
         return g.op("Softmax", g.add(scores, bias), axis=3)
     weights = g.op("Softmax", g.add(scores, g.op("Where", is_open, bias, 0)), axis=3)
-    return g.mul(weights, cast(g, is_open, scores.dtype))
+    return g.mul(weights, g.cast(is_open, scores.dtype))
 
 
 def _runtime_attention(op: Op, g: Builder) -> list[Tensor]:
@@ -138,18 +138,18 @@ def _runtime_attention(op: Op, g: Builder) -> list[Tensor]:
     require(not op.input(4 if is_projecting else 6) and not op.attrs.get("do_rotary"), "it has a cache, or rotates")
     parts = _projections(op, g) if is_projecting else _biased(op, g)
     query, key, value = (_to_heads(g, x, op.attrs["num_heads"]) for x in parts)
-    scores = affine(g, _scores(g, query, key, op.attrs.get("scale")), offset=bias)
+    scores = g.affine(_scores(g, query, key, op.attrs.get("scale")), offset=bias)
     masked = op.attrs.get("mask_filter_value", _MASKED_SCORE)
     if mask:
         batch, keys = key.shape[0], key.shape[2]
         require(mask.shape in ((batch,), (batch, keys)), "its mask is neither lengths nor one flag a key")
-        kept = cast(g, g.reshape(mask, (batch, 1, 1, -1)), query.dtype)
+        kept = g.cast(g.reshape(mask, (batch, 1, 1, -1)), query.dtype)
         kept = g.add(kept, -np.arange(keys, dtype=float)) if mask.rank == 1 else kept
         kept = g.op("Clip", kept, min=0, max=1)
         if masked < -FLOAT16_MAX:
             # In fp16, 0 times such a value is not 0. It swallows the score that it is added to, so take that out.
             scores, masked = g.mul(scores, kept), -FLOAT16_MAX / 2
-        scores = g.add(scores, g.mul(minus(g, 1, kept), masked))
+        scores = g.add(scores, g.mul(g.minus(1, kept), masked))
     if op.attrs.get("unidirectional"):
         scores = g.add(scores, _causal(scores, 0))
     return [_from_heads(g, g.op("MatMul", g.op("Softmax", scores, axis=3), value))]
@@ -159,7 +159,7 @@ def _projections(op: Op, g: Builder) -> list[Tensor]:
     x, weight, bias = op.inputs[0], op.inputs[1], op.input(2)
     ends = np.cumsum(op.attrs.get("qkv_hidden_sizes") or [weight.shape[1] // 3] * 3).tolist()
     return [
-        affine(g, g.op("MatMul", x, g.slice(weight, 1, start, end)), offset=bias and g.slice(bias, 0, start, end))
+        g.affine(g.op("MatMul", x, g.slice(weight, 1, start, end)), offset=bias and g.slice(bias, 0, start, end))
         for start, end in zip([0, *ends], ends)
     ]
 
@@ -168,12 +168,12 @@ def _biased(op: Op, g: Builder) -> list[Tensor]:
     parts, bias = [x for x in op.slots[:3] if x and x.rank == 3], op.input(3)
     require(len(parts) == 3, "its query, key and value are packed together")
     ends = np.cumsum([x.shape[2] for x in parts]).tolist()
-    return [affine(g, x, offset=bias and g.slice(bias, 0, end - x.shape[2], end)) for x, end in zip(parts, ends)]
+    return [g.affine(x, offset=bias and g.slice(bias, 0, end - x.shape[2], end)) for x, end in zip(parts, ends)]
 
 
 def _scores(g: Builder, query: Tensor, key: Tensor, scale: float | None) -> Tensor:
     # The scale goes first, so that the products stay inside fp16's range.
-    return g.op("MatMul", affine(g, query, scale or 1 / math.sqrt(query.shape[3])), flipped(g, key))
+    return g.op("MatMul", g.affine(query, scale or 1 / math.sqrt(query.shape[3])), flipped(g, key))
 
 
 def _causal(scores: Tensor, offset: int) -> Array:
@@ -192,7 +192,7 @@ def _repeated(g: Builder, x: Tensor, heads: int) -> Tensor:
     """Keys or values that several heads share, once for each."""
     batch, groups = x.shape[:2]
     grouped = g.reshape(x, (batch, groups, 1, -1))
-    copies = stretched(g, grouped, (batch, groups, heads // groups, grouped.shape[3]))
+    copies = g.expand(grouped, (batch, groups, heads // groups, grouped.shape[3]))
     return g.reshape(copies, (batch, heads, *x.shape[2:]))
 
 
@@ -223,7 +223,7 @@ def _rotated(op: Op, g: Builder, pick: AlongAxis) -> Tensor:
         pair, is_second, partner = features // 2, features % 2, features ^ 1
     else:
         pair, is_second, partner = features % pairs, features // pairs, np.roll(features, pairs)
-    signed_sin = g.concat([negated(g, sin), sin], 2)
+    signed_sin = g.concat([g.negated(sin), sin], 2)
     own_share = g.reshape(pick(g, cos, 2, pair), per_token)
     partner_share = g.reshape(pick(g, signed_sin, 2, pair + pairs * is_second), per_token)
     front = g.slice(heads, 3, 0, turned)

@@ -6,10 +6,9 @@ import numpy as np
 
 from npufit.graph import Array, Op, Tensor
 from npufit.rewrites.builder import Builder
-from npufit.rewrites.identities.shared.arithmetic import affine, real_input
+from npufit.rewrites.identities.shared.arithmetic import real_input
 from npufit.rewrites.identities.shared.permuting import Lines, flipped, permute_into, plane
-from npufit.rewrites.reasons import Declined
-from npufit.rewrites.registry import Grade, found, require, rewrite
+from npufit.rewrites.registry import Grade, found, of_type, require, rewrite
 
 _LONGEST_TRANSFORM = 2048
 _LAST_WITH_AXIS_ATTRIBUTE = 19
@@ -39,7 +38,7 @@ def matmul_to_conv(op: Op, g: Builder) -> Tensor:
 def gemm_to_matmul(op: Op, g: Builder) -> Tensor:
     """Gemm(A, B, C) = alpha * A @ B + beta * C"""
     a, b, gain, offset = _gemm_terms(op, g)
-    return affine(g, g.op("MatMul", a, b), gain, offset)
+    return g.affine(g.op("MatMul", a, b), gain, offset)
 
 
 @rewrite("Gemm", grade=Grade.ROUNDING)
@@ -52,7 +51,7 @@ def gemm_to_plain_gemm(op: Op, g: Builder) -> Tensor:
     require(settings != (1, 1, 0, 0) or not has_plain_bias, "it is plain already")
     # A bias of zeros keeps an optimiser from making the following Add the Gemm's third input again.
     zeros = None if offset is None else np.zeros(b.shape[1])
-    return affine(g, g.op("Gemm", a, b, bias or zeros), gain, None if bias else offset)
+    return g.affine(g.op("Gemm", a, b, bias or zeros), gain, None if bias else offset)
 
 
 @rewrite("MatMul", "Gemm", grade=Grade.ROUNDING)
@@ -96,9 +95,9 @@ def split_projection(op: Op, g: Builder) -> list[Tensor]:
     require(product.type in ("MatMul", "Gemm"), "no MatMul comes before it")
     g.absorb(product)
     x, weight, bias = dense_layer(product, g)
-    split = next((one for one in g.covered if one.type == "Add"), product).only_consumer
-    if split is None or split.type != "Split" or split.attrs["axis"] != split.inputs[0].rank - 1:
-        raise Declined("no Split of the product's columns follows")
+    reason = "no Split of the product's columns follows"
+    split = of_type(next((one for one in g.covered if one.type == "Add"), product).only_consumer, ["Split"], reason)
+    require(split.attrs["axis"] == split.inputs[0].rank - 1, reason)
     require(op.type != "Split" or split.node is op.node, "another Split comes before it")
     g.absorb(split)
     rows, ends = g.reshape(x, (-1, weight.shape[0])), np.cumsum(split.attrs["split"]).tolist()
@@ -135,9 +134,9 @@ def _gemm_terms(op: Op, g: Builder) -> tuple[Tensor, Tensor, float, Tensor | Non
     a = flipped(g, a) if op.attrs["transA"] else a
     b = flipped(g, b) if op.attrs["transB"] else b
     if b.is_constant:
-        b, gain = affine(g, b, gain), 1
+        b, gain = g.affine(b, gain), 1
     beta = op.attrs.get("beta", 1)
-    return a, b, gain, affine(g, offset, beta) if offset and beta else None
+    return a, b, gain, g.affine(offset, beta) if offset and beta else None
 
 
 def _row_bias(g: Builder, offset: Tensor | None, columns: int) -> Tensor | None:
@@ -178,9 +177,8 @@ def dft_to_matmul(op: Op, g: Builder) -> Tensor:
     default_axis = op.attrs["axis"] if g.opset <= _LAST_WITH_AXIS_ATTRIBUTE else -2
     axis = (stated_axis.value.item() if stated_axis else default_axis) % x.rank
     length = stated_length.value.item() if stated_length else x.shape[axis]
-    waves = _waves(x.shape[axis], length, op.output.shape[axis], 1 if is_inverse else -1) / (
-        length if is_inverse else 1
-    )
+    sign, divisor = (1, length) if is_inverse else (-1, 1)
+    waves = _waves(x.shape[axis], length, op.output.shape[axis], sign) / divisor
     # A row for each real part, and after it one for the imaginary part, if there is any.
     table = _real_and_imaginary(np.stack([waves, 1j * waves][: x.shape[-1]], 1))
     lines = Lines(g, x, [axis, x.rank - 1])

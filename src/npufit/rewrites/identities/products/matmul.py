@@ -4,9 +4,8 @@ import math
 
 import numpy as np
 
-from npufit.graph import Op, Tensor
+from npufit.graph import Op, Shape, Tensor
 from npufit.rewrites.builder import Builder
-from npufit.rewrites.identities.shared.arithmetic import negated, stretched
 from npufit.rewrites.identities.shared.axes import pieces
 from npufit.rewrites.identities.shared.permuting import flipped, is_flip
 from npufit.rewrites.registry import Grade, require, rewrite
@@ -104,7 +103,7 @@ def matmul_of_negated(op: Op, g: Builder) -> Tensor:
     """A @ B = (-A) @ (-B), so that an operand that is never negative, such as a Softmax, is stored signed"""
     kinds = [x.producer.type for x in op.variables if x.producer]
     require(len(op.variables) == 2 and {"Softmax", "Relu", "Sigmoid"} & set(kinds), "no operand would be unsigned")
-    return g.op("MatMul", *(negated(g, x) for x in op.inputs))
+    return g.op("MatMul", *(g.negated(x) for x in op.inputs))
 
 
 def matrices(g: Builder, x: Tensor) -> list[Tensor]:
@@ -120,15 +119,13 @@ def _stacks(op: Op, g: Builder) -> tuple[Tensor, Tensor]:
     a_matrix, b_matrix = (1, *a.shape)[-2:], b.shape[-2:] if b.rank > 1 else (b.size, 1)
     if math.prod(b.shape[:-2]) == 1:
         return g.reshape(a, (1, -1, a_matrix[1])), g.reshape(b, (1, *b_matrix))
-    a, b = _with_batch_axes(g, a, b, (a_matrix[0], a_matrix[1]), (b_matrix[0], b_matrix[1]))
+    a, b = _with_batch_axes(g, a, b, a_matrix, b_matrix)
     lead = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    a, b = (g.reshape(stretched(g, x, (*lead, *x.shape[-2:])), (-1, *x.shape[-2:])) for x in (a, b))
+    a, b = (g.reshape(g.expand(x, (*lead, *x.shape[-2:])), (-1, *x.shape[-2:])) for x in (a, b))
     return a, b
 
 
-def _with_batch_axes(
-    g: Builder, a: Tensor, b: Tensor, a_matrix: tuple[int, int], b_matrix: tuple[int, int]
-) -> tuple[Tensor, Tensor]:
+def _with_batch_axes(g: Builder, a: Tensor, b: Tensor, a_matrix: Shape, b_matrix: Shape) -> tuple[Tensor, Tensor]:
     """Both operands at one rank, with as few batch axes as broadcasting allows, to keep the product at rank 4."""
     rank = max(a.rank, b.rank, 2) - 2
     merged: list[tuple[int, int]] = []

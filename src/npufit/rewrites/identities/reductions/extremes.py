@@ -1,11 +1,10 @@
 """ArgMax, ArgMin, Hardmax and TopK."""
 
 import numpy as np
-from onnx import TensorProto
 
 from npufit.graph import Op, Tensor
 from npufit.rewrites.builder import Builder
-from npufit.rewrites.identities.shared.arithmetic import cast, minus, negated, real_input
+from npufit.rewrites.identities.shared.arithmetic import real_input
 from npufit.rewrites.identities.shared.permuting import Lines
 from npufit.rewrites.registry import Grade, require, rewrite
 
@@ -24,7 +23,7 @@ def arg_along_channels(op: Op, g: Builder) -> Tensor:
 @rewrite("ArgMax", "ArgMin", grade=Grade.EXACT)
 def arg_by_opposite(op: Op, g: Builder) -> Tensor:
     """ArgMin(x) = ArgMax(-x), and the reverse"""
-    return g.op("ArgMin" if op.type == "ArgMax" else "ArgMax", negated(g, real_input(op)), **op.attrs)
+    return g.op("ArgMin" if op.type == "ArgMax" else "ArgMax", g.negated(real_input(op)), **op.attrs)
 
 
 @rewrite("ArgMax", "ArgMin", grade=Grade.EXACT)
@@ -45,11 +44,12 @@ def arg_to_reductions(op: Op, g: Builder) -> Tensor:
     x = lines.along_height()
     ramp = np.arange(lines.length, dtype=float).reshape(-1, 1)
     is_last = op.attrs.get("select_last_index")
-    scores = g.mul(_peaks(g, x, "ReduceMax" if op.type == "ArgMax" else "ReduceMin"), ramp if is_last else ramp[::-1])
+    is_peak = g.op("Equal", x, g.op(op.type.replace("Arg", "Reduce"), x, axes=[2], keepdims=1))
+    scores = g.mul(g.cast(is_peak, x.dtype), ramp if is_last else ramp[::-1])
     best = g.op("ReduceMax", scores, axes=[2], keepdims=1)
     # The half keeps the Cast, which truncates, from turning a device's 2.999 into 2.
-    index = g.reshape(g.add(best, 0.5) if is_last else minus(g, lines.length - 0.5, best), op.output.shape)
-    return g.op("Cast", index, to=TensorProto.INT64)
+    index = g.reshape(g.add(best, 0.5) if is_last else g.minus(lines.length - 0.5, best), op.output.shape)
+    return g.cast(index, op.output.dtype)
 
 
 @rewrite("Hardmax", grade=Grade.EXACT)
@@ -58,13 +58,7 @@ def hardmax_to_argmax(op: Op, g: Builder) -> Tensor:
     lines = Lines(g, op.inputs[0], op.attrs["axes"])
     index = g.op("ArgMax", lines.along_channels(), axis=1, keepdims=1)
     chosen = g.op("Equal", index, np.arange(lines.length).reshape(-1, 1, 1))
-    return lines.restored(cast(g, chosen, op.output.dtype))
-
-
-def _peaks(g: Builder, x: Tensor, reduction: str) -> Tensor:
-    """1 where a value is the extreme of its column, else 0."""
-    is_peak = g.op("Equal", x, g.op(reduction, x, axes=[2], keepdims=1))
-    return cast(g, is_peak, x.dtype)
+    return lines.restored(g.cast(chosen, op.output.dtype))
 
 
 @rewrite("TopK", grade=Grade.EXACT)

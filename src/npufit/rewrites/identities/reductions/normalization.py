@@ -7,16 +7,7 @@ import numpy as np
 
 from npufit.graph import Op, Shape, Tensor
 from npufit.rewrites.builder import Builder
-from npufit.rewrites.identities.shared.arithmetic import (
-    FLOAT16_TINY,
-    affine,
-    cast,
-    minus,
-    negated,
-    plus_epsilon,
-    stretched,
-    uniform_value,
-)
+from npufit.rewrites.identities.shared.arithmetic import FLOAT16_TINY, plus_epsilon, uniform_value
 from npufit.rewrites.identities.shared.moments import NORM_PARTS, spelt_out_norm
 from npufit.rewrites.identities.shared.permuting import Lines, plane
 from npufit.rewrites.reasons import Declined
@@ -43,7 +34,7 @@ class _Norm:
     bias: Tensor | None
 
     def finished(self, g: Builder, plain: Tensor) -> Tensor:
-        return affine(g, g.reshape(plain, self.shape), self.scale, self.bias)
+        return g.affine(g.reshape(plain, self.shape), self.scale, self.bias)
 
 
 @rewrite(*_ANY_FORM, "LpNormalization", grade=Grade.ROUNDING)
@@ -51,10 +42,7 @@ def norm_to_usual_chain(op: Op, g: Builder) -> Tensor:
     """Any normalisation = ReduceMean, Sub, Pow, ReduceMean, Add, Sqrt, Div over the last axis, which vendors fuse"""
     norm = _norm(op, g)
     lines, x = _along_last_axis(g, norm)
-    last = x.rank - 1
-    centred = g.op("Sub", x, g.op("ReduceMean", x, axes=[last], keepdims=1))
-    plain = _divided_by_rms(g, centred, norm.epsilon)
-    return norm.finished(g, lines.restored(g.slice(plain, last, 0, lines.length)))
+    return norm.finished(g, lines.restored(g.slice(_usual_chain(g, x, norm.epsilon), -1, 0, lines.length)))
 
 
 @rewrite(*_ANY_FORM, "LpNormalization", grade=Grade.ROUNDING)
@@ -118,10 +106,8 @@ def magnitude_to_norm(op: Op, g: Builder) -> Tensor:
     sides = [g.reshape(side, shape) for side in _squared_terms(g, op.inputs[0])]
     require(any(not side.is_constant for side in sides) and len(sides) > 1, "it is not the root of a sum of squares")
     vector = g.concat(sides, 1)
-    lines = Lines(g, g.concat([vector, negated(g, vector)], 1), [1])
-    x = lines.along_width()
-    centred = g.op("Sub", x, g.op("ReduceMean", x, axes=[3], keepdims=1))
-    direction = g.slice(lines.restored(_divided_by_rms(g, centred, _NEGLIGIBLE)), 1, 0, len(sides))
+    lines = Lines(g, g.concat([vector, g.negated(vector)], 1), [1])
+    direction = g.slice(lines.restored(_usual_chain(g, lines.along_width(), _NEGLIGIBLE)), 1, 0, len(sides))
     total = g.conv(g.mul(vector, direction), np.full((1, len(sides), 1, 1), len(sides) ** -0.5))
     return g.reshape(total, op.output.shape)
 
@@ -132,7 +118,7 @@ def unfuse_skip_norm(op: Op, g: Builder) -> list[Tensor]:
     is_centred = op.type == "SkipLayerNormalization"
     used = [index for index, name in enumerate(op.node.outputs) if name and op.graph.is_used(name)]
     require(not {1, 2} & set(used), "its statistics are read too")
-    total = affine(g, g.add(op.inputs[0], op.inputs[1]), offset=op.input(4 if is_centred else 3))
+    total = g.affine(g.add(op.inputs[0], op.inputs[1]), offset=op.input(4 if is_centred else 3))
     result = _fused_tail(op, g, total, op.inputs[2], op.input(3) if is_centred else None, is_centred=is_centred)
     return [total if index == 3 else result for index, name in enumerate(op.node.outputs) if name]
 
@@ -148,7 +134,7 @@ def unfuse_embed_norm(op: Op, g: Builder) -> list[Tensor]:
     if segments and segment_rows:
         total = g.add(total, g.op("Gather", segment_rows, segments))
     if mask:
-        unmasked = g.op("ReduceSum", cast(g, g.op("Equal", mask, 1), mask.dtype), axes=[1], keepdims=0)
+        unmasked = g.op("ReduceSum", g.cast(g.op("Equal", mask, 1), mask.dtype), axes=[1], keepdims=0)
     else:
         unmasked = g.constant(np.zeros(batch, np.int32))
     results = _fused_tail(op, g, total, scale, bias, is_centred=True), unmasked, total
@@ -160,8 +146,7 @@ def _fused_tail(op: Op, g: Builder, x: Tensor, scale: Tensor, bias: Tensor | Non
     epsilon = op.attrs.get("epsilon", 1e-12)
     if is_centred and g.opset >= 17:
         return g.op("LayerNormalization", x, scale, bias, axis=-1, epsilon=epsilon)
-    centred = g.op("Sub", x, g.op("ReduceMean", x, axes=[x.rank - 1], keepdims=1)) if is_centred else x
-    return affine(g, _divided_by_rms(g, centred, epsilon), scale, bias)
+    return g.affine(_usual_chain(g, x, epsilon, is_centred=is_centred), scale, bias)
 
 
 def _norm(op: Op, g: Builder, *, even_our_own: bool = False) -> _Norm:
@@ -188,7 +173,7 @@ def _norm(op: Op, g: Builder, *, even_our_own: bool = False) -> _Norm:
         return _Norm(x, axes, epsilon, op.type not in _RMS, x.shape, *weights)
     channels, groups = x.shape[1], op.attrs.get("num_groups")
     # Before opset 21 a group norm has one scale a group.
-    columns = [one and stretched(g, g.reshape(one, (-1, 1)), (one.size, channels // one.size)) for one in weights]
+    columns = [one and g.expand(g.reshape(one, (-1, 1)), (one.size, channels // one.size)) for one in weights]
     scale, bias = (one and g.reshape(one, (channels, *(1,) * (x.rank - 2))) for one in columns)
     view = g.reshape(x, (1, x.shape[0], groups, -1)) if groups else x
     return _Norm(view, (3,) if groups else tuple(range(2, x.rank)), epsilon, True, x.shape, scale, bias)
@@ -228,22 +213,20 @@ def _squared_terms(g: Builder, total: Tensor) -> list[Tensor]:
     return sides
 
 
-def _is_last(norm: _Norm) -> bool:
-    return norm.axes == (norm.x.rank - 1,)
-
-
 def _along_last_axis(g: Builder, norm: _Norm) -> tuple[Lines, Tensor]:
     """The lines on the last axis. Those of an RMS norm are followed by their negatives, which makes each mean zero."""
     lines = Lines(g, norm.x, norm.axes)
-    x = norm.x if _is_last(norm) and norm.x.rank <= 4 else lines.along_width()
-    return lines, x if norm.is_centred else g.concat([x, negated(g, x)], x.rank - 1)
+    x = norm.x if norm.axes == (norm.x.rank - 1,) and norm.x.rank <= 4 else lines.along_width()
+    return lines, x if norm.is_centred else g.concat([x, g.negated(x)], x.rank - 1)
 
 
 def _centred(g: Builder, norm: _Norm) -> Tensor:
-    return minus(g, norm.x, g.op("ReduceMean", norm.x, axes=norm.axes, keepdims=1)) if norm.is_centred else norm.x
+    return g.minus(norm.x, g.op("ReduceMean", norm.x, axes=norm.axes, keepdims=1)) if norm.is_centred else norm.x
 
 
-def _divided_by_rms(g: Builder, x: Tensor, epsilon: float) -> Tensor:
+def _usual_chain(g: Builder, x: Tensor, epsilon: float, *, is_centred: bool = True) -> Tensor:
+    """Normalises over the last axis, in the operators that vendors fuse."""
+    x = g.op("Sub", x, g.op("ReduceMean", x, axes=[x.rank - 1], keepdims=1)) if is_centred else x
     variance = g.op("ReduceMean", g.op("Pow", x, 2), axes=[x.rank - 1], keepdims=1)
     return g.op("Div", x, g.op("Sqrt", plus_epsilon(g, variance, epsilon)))
 
@@ -254,7 +237,7 @@ def lp_norm_to_primitives(op: Op, g: Builder) -> Tensor:
     x, axes = op.inputs[0], [op.attrs["axis"]]
     # Dividing by the peak first keeps squares inside fp16's range, and leaves a sum of at least 1 unless all is zero.
     peak = g.op("ReduceMax", g.op("Abs", x), axes=axes, keepdims=1)
-    is_empty = g.op("Relu", g.add(g.op("Floor", negated(g, peak)), 1))
+    is_empty = g.op("Relu", g.add(g.op("Floor", g.negated(peak)), 1))
     unit = g.op("Div", x, g.add(peak, is_empty))
     terms = g.op("Abs", unit) if op.attrs["p"] == 1 else g.mul(unit, unit)
     total = g.add(g.op("ReduceSum", terms, axes=axes, keepdims=1), is_empty)
@@ -273,7 +256,7 @@ def lp_norm_to_reduction(op: Op, g: Builder) -> Tensor:
 def mean_variance_norm_to_primitives(op: Op, g: Builder) -> Tensor:
     """MeanVarianceNormalization(x) = d / (Sqrt(mean(d * d)) + 1e-9), with d = x - mean(x)"""
     x, axes = op.inputs[0], op.attrs["axes"]
-    centred = minus(g, x, g.op("ReduceMean", x, axes=axes, keepdims=1))
+    centred = g.minus(x, g.op("ReduceMean", x, axes=axes, keepdims=1))
     deviation = g.op("Sqrt", g.op("ReduceMean", g.mul(centred, centred), axes=axes, keepdims=1))
     return g.op("Div", centred, plus_epsilon(g, deviation, 1e-9))
 
@@ -298,4 +281,4 @@ def lrn_to_pool(op: Op, g: Builder) -> Tensor:
     squares = g.reshape(g.mul(x, x), (1, *x.shape[:2], -1))
     padded = g.op("Pad", squares, pads=(0, 0, (size - 1) // 2, 0, 0, 0, size // 2, 0))
     mean = g.reshape(g.op("AveragePool", padded, kernel_shape=(size, 1)), x.shape)
-    return g.op("Div", x, g.op("Pow", affine(g, mean, op.attrs["alpha"], op.attrs["bias"]), op.attrs["beta"]))
+    return g.op("Div", x, g.op("Pow", g.affine(mean, op.attrs["alpha"], op.attrs["bias"]), op.attrs["beta"]))

@@ -8,7 +8,7 @@ from npufit.graph import Op, Tensor
 from npufit.graph.node import FLOAT16_MAX
 from npufit.graph.op_types import REDUCTIONS
 from npufit.rewrites.builder import Builder
-from npufit.rewrites.identities.shared.arithmetic import affine, minus, negated, real_input, require_unmasked
+from npufit.rewrites.identities.shared.arithmetic import real_input, require_unmasked
 from npufit.rewrites.identities.shared.permuting import Lines, plane
 from npufit.rewrites.registry import Grade, require, rewrite
 
@@ -49,7 +49,7 @@ def reduce_to_global_pool(op: Op, g: Builder) -> Tensor:
     if op.type == "ReduceMax":
         pooled = g.op("GlobalMaxPool", planes)
     elif op.type == "ReduceMin":
-        pooled = negated(g, g.op("GlobalMaxPool", negated(g, planes)))
+        pooled = g.negated(g.op("GlobalMaxPool", g.negated(planes)))
     else:
         pooled = g.op("GlobalAveragePool", planes)
         pooled = _times(g, pooled, lines.length) if op.type == "ReduceSum" else pooled
@@ -85,7 +85,7 @@ def reduce_by_halving(op: Op, g: Builder) -> Tensor:
     x, combine = lines.along_height(), _PAIRWISE[op.type]
     # Half of a mean's factor goes first, so that in fp16 neither the sum overflows nor the terms underflow.
     share = lines.length**-0.5 if op.type == "ReduceMean" else 1
-    x = affine(g, x, share)
+    x = g.affine(x, share)
     odd_ones = []
     while (length := x.shape[2]) > 1:
         half = length // 2
@@ -93,7 +93,7 @@ def reduce_by_halving(op: Op, g: Builder) -> Tensor:
         x = g.op(combine, g.slice(x, 2, 0, half), g.slice(x, 2, half, 2 * half))
     for odd_one in odd_ones:
         x = g.op(combine, x, odd_one)
-    return g.reshape(affine(g, x, share), op.output.shape)
+    return g.reshape(g.affine(x, share), op.output.shape)
 
 
 @rewrite(*_COMPOSITE, grade=Grade.ROUNDING)
@@ -114,7 +114,7 @@ def reduce_to_sum(op: Op, g: Builder) -> Tensor:
         largest = float(np.finfo(np.float16 if x.dtype == np.float16 else np.float32).max)
         peak = g.op("ReduceMax", x, axes=axes, keepdims=1)
         peak = peak if x.is_quantized else g.op("Clip", peak, min=-largest, max=largest)
-        return g.add(g.op("Log", total(g.op("Exp", minus(g, x, peak)))), g.reshape(peak, op.output.shape))
+        return g.add(g.op("Log", total(g.op("Exp", g.minus(x, peak)))), g.reshape(peak, op.output.shape))
     squares = total(g.mul(x, x))
     return g.op("Sqrt", squares) if op.type == "ReduceL2" else squares
 
@@ -138,8 +138,8 @@ def sum_to_mean(op: Op, g: Builder) -> Tensor:
 def reduce_by_opposite(op: Op, g: Builder) -> Tensor:
     """min(x) = -max(-x), and the reverse"""
     opposite = "ReduceMin" if op.type == "ReduceMax" else "ReduceMax"
-    flipped = negated(g, _lines(op, g).x)
-    return negated(g, g.op(opposite, flipped, axes=op.attrs["axes"], keepdims=op.attrs["keepdims"]))
+    flipped = g.negated(_lines(op, g).x)
+    return g.negated(g.op(opposite, flipped, axes=op.attrs["axes"], keepdims=op.attrs["keepdims"]))
 
 
 @rewrite(*REDUCTIONS, grade=Grade.ROUNDING)
@@ -195,4 +195,4 @@ def _weight(op: Op, length: int) -> float:
 
 def _times(g: Builder, x: Tensor, count: int) -> Tensor:
     require(count <= FLOAT16_MAX, f"a factor of {count:,} would be infinite in fp16")
-    return affine(g, x, count)
+    return g.affine(x, count)

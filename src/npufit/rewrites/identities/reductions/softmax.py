@@ -4,7 +4,6 @@ import math
 
 from npufit.graph import Op, Tensor
 from npufit.rewrites.builder import Builder
-from npufit.rewrites.identities.shared.arithmetic import minus
 from npufit.rewrites.identities.shared.moments import SOFTMAX_PARTS, spelt_out_softmax
 from npufit.rewrites.identities.shared.permuting import Lines
 from npufit.rewrites.registry import Grade, found, require, rewrite
@@ -39,7 +38,7 @@ def softmax_to_sigmoid(op: Op, g: Builder) -> Tensor:
     require([x.shape[axis] for axis in long_axes] == [2], "it has other than two classes")
     axis = long_axes[0]
     swapped = g.concat([g.slice(x, axis, 1, 2), g.slice(x, axis, 0, 1)], axis)
-    return g.op("Sigmoid", minus(g, x, swapped))
+    return g.op("Sigmoid", g.minus(x, swapped))
 
 
 @rewrite("Softmax", "LogSoftmax", grade=Grade.APPROXIMATE)
@@ -75,10 +74,10 @@ def softmax_channels_to_height(op: Op, g: Builder) -> Tensor:
 def softmax_to_exp(op: Op, g: Builder) -> Tensor:
     """Softmax(x) = e / sum(e) and LogSoftmax(x) = d - Log(sum(e)), with d = x - max(x) and e = Exp(d)"""
     x, axes = op.inputs[0], op.attrs["axes"]
-    shifted = minus(g, x, g.op("ReduceMax", x, axes=axes, keepdims=1))
+    shifted = g.minus(x, g.op("ReduceMax", x, axes=axes, keepdims=1))
     weights = g.op("Exp", shifted)
     total = g.op("ReduceSum", weights, axes=axes, keepdims=1)
-    return g.op("Div", weights, total) if op.type == "Softmax" else minus(g, shifted, g.op("Log", total))
+    return g.op("Div", weights, total) if op.type == "Softmax" else g.minus(shifted, g.op("Log", total))
 
 
 @rewrite("LogSoftmax", grade=Grade.ROUNDING)
@@ -86,7 +85,7 @@ def log_softmax_to_softmax(op: Op, g: Builder) -> Tensor:
     """LogSoftmax(x) = x - max(x) + Log(max(Softmax(x))); unlike Log(Softmax(x)), this never takes the Log of 0"""
     x, axes = op.inputs[0], op.attrs["axes"]
     likeliest = g.op("ReduceMax", g.op("Softmax", x, axis=op.attrs["axis"]), axes=axes, keepdims=1)
-    return g.add(minus(g, x, g.op("ReduceMax", x, axes=axes, keepdims=1)), g.op("Log", likeliest))
+    return g.add(g.minus(x, g.op("ReduceMax", x, axes=axes, keepdims=1)), g.op("Log", likeliest))
 
 
 @rewrite("Softmax", grade=Grade.ROUNDING, needs_evidence=True)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from npufit.graph import Op, Tensor
 from npufit.rewrites.builder import Builder
-from npufit.rewrites.identities.shared.arithmetic import affine
 from npufit.rewrites.registry import found
 
 # The parameters of each, with their defaults.
@@ -37,9 +36,9 @@ class Activation:
 
     def apply(self, g: Builder, x: Tensor) -> Tensor:
         if self.name == "Affine":
-            return affine(g, x, self.settings["alpha"], self.settings["beta"])
+            return g.affine(x, self.settings["alpha"], self.settings["beta"])
         if self.name == "ScaledTanh":
-            return affine(g, g.op("Tanh", affine(g, x, self.settings["beta"])), self.settings["alpha"])
+            return g.affine(g.op("Tanh", g.affine(x, self.settings["beta"])), self.settings["alpha"])
         return g.op(self.name, x, **self.settings)
 
 

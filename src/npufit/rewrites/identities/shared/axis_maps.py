@@ -1,6 +1,7 @@
 """A fixed matrix [new length, old length] applied along one axis of a tensor, in independent forms."""
 
 import math
+from functools import partial
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from npufit.graph import Array, QuantParams, Tensor
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.shared.arithmetic import require_unmasked
 from npufit.rewrites.identities.shared.axes import cut, image_view, join, with_length
-from npufit.rewrites.identities.shared.permuting import permute, permute_by_slices
+from npufit.rewrites.identities.shared.permuting import permute, permute_by_blocks
 from npufit.rewrites.registry import require
 
 MAX_AXIS_LENGTH = 4096
@@ -53,7 +54,7 @@ def map_axis_by_matmul(g: Builder, x: Tensor, axis: int, matrix: Array) -> Tenso
 def map_axis_by_shared_conv(g: Builder, x: Tensor, axis: int, matrix: Array, *, by_slices: bool = False) -> Tensor:
     """Move the axis to the channels, apply an ungrouped 1x1 Conv, and move it back."""
     require_unmasked(x)
-    move = permute_by_slices if by_slices else permute
+    move = partial(permute_by_blocks, by_slices=True) if by_slices else permute
     order = [axis, *(other for other in range(x.rank) if other != axis)]
     moved = move(g, x, order)
     rest = [size for size in moved.shape[1:] if size != 1] or [1]

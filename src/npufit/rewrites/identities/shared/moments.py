@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from npufit.graph.op_types import RELABELS
 from npufit.rewrites.identities.shared.arithmetic import uniform_value
 from npufit.rewrites.identities.shared.regions import Region, regions, sources
 from npufit.rewrites.reasons import Declined
+from npufit.rewrites.registry import require
 
 _SUMS = ("ReduceMean", "ReduceSum", "ReduceSumSquare", "ReduceL2")
 _CHANGE_ONLY_SHAPE = (RELABELS - {"Dropout"}) | {"Expand"}
@@ -71,21 +73,10 @@ class Normalisation(NamedTuple):
     bias: Array
 
 
-class _MismatchError(Exception):
-    """The operator does something that no normalisation does."""
-
-
 def spelt_out_norm(op: Op) -> tuple[Region[_Sum], Normalisation]:
     """The largest normalisation that `op` is part of, with any constant scale and bias."""
     for x, axes in _reduced_sources(op, _SUMS):
-
-        def step(one: Op, values: Mapping[str, _Sum], x: Tensor = x, axes: tuple[int, ...] = axes) -> _Sum | None:
-            try:
-                return _evaluate(one, values, x, axes) if one.type in _WALKED and _is_aligned(one, x, axes) else None
-            except _MismatchError:
-                return None
-
-        for region in regions(op, x, _Sum({_X: np.ones(())}), step, lambda value: value.root):
+        for region in regions(op, x, _Sum({_X: np.ones(())}), partial(_norm_step, x, axes), lambda value: value.root):
             found = _as_norm(region.value, axes)
             if found and region.members[-1].output.shape == x.shape:
                 return region, found
@@ -95,16 +86,13 @@ def spelt_out_norm(op: Op) -> tuple[Region[_Sum], Normalisation]:
 def spelt_out_softmax(op: Op) -> tuple[Region[str], tuple[int, ...]]:
     """Exp(x) / sum(Exp(x)), with or without the largest value taken off first, and its axes."""
     for x, axes in _reduced_sources(op, ("ReduceMax", "ReduceSum")):
-
-        def step(one: Op, values: Mapping[str, str], x: Tensor = x, axes: tuple[int, ...] = axes) -> str | None:
-            return _softmax_step(one, values) if one.type in _WALKED and _is_aligned(one, x, axes) else None
-
-        for region in regions(op, x, "x", step, lambda value: value == "softmax"):
+        for region in regions(op, x, "x", partial(_softmax_step, x, axes), lambda value: value == "softmax"):
             return region, axes
     raise Declined("it is not part of a Softmax")
 
 
-def _softmax_step(op: Op, values: Mapping[str, str]) -> str | None:
+def _softmax_step(x: Tensor, axes: tuple[int, ...], op: Op, values: Mapping[str, str]) -> str | None:
+    _need(op.type in _WALKED and _is_aligned(op, x, axes))
     operands = tuple(values[tensor.root] for tensor in op.variables)
     bounds = [uniform_value(tensor) for tensor in op.inputs if tensor.is_constant]
     if (op.type in _CHANGE_ONLY_SHAPE and not bounds) or (op.type == "Max" and bounds == [-np.inf]):
@@ -154,7 +142,8 @@ def _is_aligned(op: Op, x: Tensor, axes: tuple[int, ...]) -> bool:
     return all(one.size == (1 if one.is_constant else count) for one in (*op.inputs, op.output))
 
 
-def _evaluate(op: Op, values: Mapping[str, _Sum], x: Tensor, axes: tuple[int, ...]) -> _Sum:
+def _norm_step(x: Tensor, axes: tuple[int, ...], op: Op, values: Mapping[str, _Sum]) -> _Sum | None:
+    _need(op.type in _WALKED and _is_aligned(op, x, axes))
     operands = [_constant(tensor.value) if tensor.is_constant else values[tensor.root] for tensor in op.inputs]
     first, last = operands[0], operands[-1]
     if op.type in _CHANGE_ONLY_SHAPE:
@@ -178,8 +167,8 @@ def _evaluate(op: Op, values: Mapping[str, _Sum], x: Tensor, axes: tuple[int, ..
         scale, bias = (_constant(one.value.reshape(-1, *(1,) * (x.rank - 2))) for one in op.inputs[1:3])
         deviation = _root(last + _constant(op.attrs["epsilon"]))
         return (first + operands[3] * _constant(-1)) * _inverse(deviation) * scale + bias
-    if op.type == "Pow":
-        exponent = uniform_value(op.inputs[1])
+    if op.type in ("Pow", "Sqrt", "Reciprocal"):
+        exponent = {"Sqrt": 0.5, "Reciprocal": -1}.get(op.type) or uniform_value(op.inputs[1])
         _need(exponent in (2, 0.5, -0.5, -1))
         base = first * first if exponent == 2 else first if exponent == -1 else _root(first)
         return _inverse(base) if exponent in (-0.5, -1) else base
@@ -194,11 +183,7 @@ def _evaluate(op: Op, values: Mapping[str, _Sum], x: Tensor, axes: tuple[int, ..
             return first * last
         case "Div":
             return first * _inverse(last)
-        case "Reciprocal":
-            return _inverse(first)
-        case "Sqrt":
-            return _root(first)
-    raise _MismatchError
+    return None
 
 
 def _guard(op: Op) -> float | None:
@@ -259,5 +244,4 @@ def _as_norm(value: _Sum, axes: tuple[int, ...]) -> Normalisation | None:
 
 
 def _need(condition: object) -> None:
-    if not condition:
-        raise _MismatchError
+    require(condition, "the operator does not fit the formula")

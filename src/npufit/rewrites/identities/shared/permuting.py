@@ -1,7 +1,7 @@
 """A tensor's axes in another order, by plain Transposes at rank 4 or without one, and 4-D views of its lines."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -36,20 +36,9 @@ def permute(g: Builder, x: Tensor, perm: Sequence[int]) -> Tensor:
     return g.reshape(result, [x.shape[axis] for axis in perm])
 
 
-def permute_by_blocks(g: Builder, x: Tensor, perm: Sequence[int]) -> Tensor:
-    """Permutes by Transposes at rank 4, each of which moves one block of axes to the end."""
-    return _by_rotations(g, x, perm, _rotate_by_transpose)
-
-
-def permute_by_slices(g: Builder, x: Tensor, perm: Sequence[int]) -> Tensor:
-    return _by_rotations(g, x, perm, _rotate_by_slices)
-
-
-def _by_rotations(
-    g: Builder, x: Tensor, perm: Sequence[int], rotate: Callable[[Builder, Tensor, int, int], Tensor]
-) -> Tensor:
-    """Permutes by repeated calls of `rotate`, which moves the axes from `first` up to `end` behind all the others."""
-    shape = x.shape
+def permute_by_blocks(g: Builder, x: Tensor, perm: Sequence[int], *, by_slices: bool = False) -> Tensor:
+    """Permutes by moving one block of axes at a time to the end, by a Transpose at rank 4 or by Splits and Concats."""
+    shape, rotate = x.shape, _rotate_by_slices if by_slices else _rotate_by_transpose
     order, wanted = ([axis for axis in axes if shape[axis] != 1] for axes in (range(x.rank), perm))
     x = g.reshape(x, [shape[axis] for axis in order])
     done = next((at for at in range(1, len(wanted)) if wanted[at] < wanted[at - 1]), len(wanted))
@@ -64,6 +53,7 @@ def _by_rotations(
 
 
 def _rotate_by_transpose(g: Builder, x: Tensor, first: int, end: int) -> Tensor:
+    """Moves the axes from `first` up to `end` behind all the others."""
     groups = merge_axes(x.shape, lambda _, right: right not in (first, end))
     spare = 4 - len(groups)
     merged = sorted(range(len(groups)), key=lambda at: first <= groups[at][0] < end)

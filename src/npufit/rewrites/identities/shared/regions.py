@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from npufit.graph import Node, Op, Tensor, UnknownError
+from npufit.rewrites.reasons import Declined
 from npufit.rewrites.registry import require
 
 V = TypeVar("V")
-# Gives an operator's value from the values known so far, by tensor root; or None when it does not fit.
+# Gives an operator's value from the values known so far, by tensor root. If it does not fit: None, or Declined.
 Evaluator = Callable[[Op, Mapping[str, V]], V | None]
 _MAX_SOURCES = 28
 _MAX_MEMBERS = 48
@@ -59,7 +60,7 @@ def regions(
         if is_ready and one.node not in reached and len(reached) < _MAX_MEMBERS:
             try:
                 value = step(one, values)
-            except UnknownError:
+            except (Declined, UnknownError):
                 continue
             if value is not None:
                 values[one.output.root], reached[one.node] = value, one
