@@ -85,15 +85,13 @@ def test_good_calls_shorten_the_time_limit_of_pieces_unless_one_was_given():
         assert device.limits == [FULL, limit] and device.time_limit == FULL
 
 
-def test_other_models_get_a_short_limit_only_while_a_hang_at_the_full_one_stands():
+def test_other_models_get_the_full_limit_unless_they_ask_for_the_short_one():
     session = Session(device := Timed())
     session.run_one(ABS.graph, ABS.feeds, "")
-    session.try_piece(SIN, "")
     session.run_one(SIN.graph, SIN.feeds, "")
+    session.run_one(COS.graph, COS.feeds, "", is_patient=False)
     session.run_one(COS.graph, COS.feeds, "")
-    session.run_one(COS.graph, COS.feeds, "", is_patient=True)
-    session.run_one(COS.graph, COS.feeds, "")
-    assert device.limits == [FULL, SHORTEST, FULL, SHORTEST, FULL, FULL]
+    assert device.limits == [FULL, FULL, SHORTEST, FULL]
 
 
 def test_a_time_out_under_a_short_limit_never_answers_a_patient_call(tmp_path):

@@ -11,6 +11,7 @@ from npufit.errors import ToolchainError
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
 from npufit.prediction.check import check
+from npufit.repair import measuring
 from npufit.rules.schema import Profile, Rule
 from npufit.rules.target import Target, resolve
 from npufit.toolchain.interface import Outcome
@@ -211,6 +212,57 @@ def test_a_board_that_drops_out_is_not_blamed_on_the_model_and_the_run_resumes(t
     assert not options["learn"].exists()
     _, result = healed(graph(LEAKY), device=StandIn(IGNORES_ALPHA, noise="grid"), **options)
     assert result.confirmed and result.resumed_calls == 3
+
+
+@pytest.mark.parametrize("is_mute", [False, True])
+def test_a_board_that_drops_out_after_the_first_call_confirms_nothing(is_mute):
+    class Unplugged(StandIn):
+        def _call(self, *arguments):
+            if self.calls > 1 and is_mute:
+                raise ToolchainError("The runner wrote no outputs.")
+            return Outcome("crash", "no route to the board") if self.calls > 1 else super()._call(*arguments)
+
+    with pytest.raises(ToolchainError, match="stopped working"):
+        healed(graph(LEAKY), device=Unplugged(noise="grid"))
+
+
+def test_layers_that_the_toolchain_never_showed_are_not_confirmed():
+    model = network([BLOCKS["swish"]])
+    fixed, result = healed(model, device=StandIn(noise="grid", most_outputs=1))
+    assert fixed is model and result.ok and not result.confirmed_right
+    assert result.unconfirmed[0].startswith("That every layer is right")
+
+
+@pytest.mark.parametrize(("most_values", "exposed"), [(4000, "its smaller tensors"), (1, "its tensors")])
+def test_a_large_float_model_has_only_its_small_tensors_exposed_if_it_has_any(monkeypatch, most_values, exposed):
+    monkeypatch.setattr(measuring, "_CHEAP_TO_EXPOSE", 4000)
+    monkeypatch.setattr(measuring, "_SPOT_CHECKED", most_values)
+    lines = []
+    _, result = healed(network([BLOCKS["swish"]]), noise="half", tell=lines.append)
+    assert result.confirmed and lines[1] == f"Call 2: with {exposed} exposed"
+
+
+def test_a_wrong_fusion_is_cured_behind_a_fault_that_has_no_cure():
+    text = "(float[1,4,8,8] x) => (y) { [leaky] a = LeakyRelu<alpha=0.5>(x)  b = Neg(a)  y = Tanh(b) }"
+    _, result = healed(graph(text), IGNORES_ALPHA, wrong_fusion("Neg", "Tanh"), keep=["leaky"])
+    assert {(*fault.ops, fault.status) for fault in result.faults} == {
+        ("LeakyRelu", "remains"),
+        ("Neg", "Tanh", "cured"),
+    }
+
+
+def test_a_layer_that_is_right_alone_is_tried_with_its_neighbours():
+    after_tanh = Planted("LeakyRelu", {"alpha": None}, lambda op: any(one.type == "Tanh" for one in op.producers))
+    fixed, result = healed(graph(LEAKY), after_tanh)
+    assert_cured(graph(LEAKY), fixed, after_tanh)
+    assert [(fault.ops, fault.status) for fault in result.faults] == [(["Tanh", "LeakyRelu"], "cured")]
+
+
+def test_one_search_serves_every_pair_like_one_that_crashes():
+    pairs = " ".join(f"a{at} = Tanh(t{at})  t{at + 1} = Elu(a{at})" for at in range(4))
+    after_tanh = Planted("Elu", "crash", lambda op: any(one.type == "Tanh" for one in op.producers))
+    _, result = healed(graph(f"(float[1,4,8,8] t0) => (t4) {{ {pairs} }}"), after_tanh)
+    assert result.confirmed and [len(fault.nodes) for fault in result.faults] == [8]
 
 
 def test_an_output_that_drowns_in_noise_is_no_fault_and_is_not_confirmed():

@@ -11,6 +11,8 @@ from tests.support import SHARED, needs_shared
 
 
 class Hidden:
+    """`test` gives None for a failure of another kind."""
+
     def __init__(self, test):
         self.test, self.asked = test, set()
 
@@ -24,13 +26,13 @@ class Hidden:
         pass
 
     def is_irregular(self):
-        return False
+        return any(self.test(set(operators)) is None for operators in self.asked)
 
 
-def search_a_chain(size, test):
+def search_a_chain(size, test, prior=None):
     questions = Hidden(test)
     neighbours = [[other for other in (at - 1, at + 1) if 0 <= other < size] for at in range(size)]
-    found = Minimizer(dict.fromkeys(range(size), 1 / size), neighbours, questions).run(range(size))
+    found = Minimizer(prior or dict.fromkeys(range(size), 1 / size), neighbours, questions).run(range(size))
     return set(found), len(questions.asked)
 
 
@@ -49,6 +51,20 @@ def test_a_long_chain_costs_about_a_call_an_operator():
     found, calls = search_a_chain(1000, needed.__le__)
     assert found == needed
     assert calls <= 85
+
+
+def test_a_fault_that_needs_any_thirty_operators_costs_under_two_calls_for_each():
+    found, calls = search_a_chain(120, lambda operators: len(operators) >= 30)
+    assert len(found) == 30 and calls < 60
+
+
+def test_a_toolchain_that_takes_only_connected_models_is_searched_from_the_end():
+    def test(operators):
+        return 70 in operators if max(operators) - min(operators) < len(operators) else None
+
+    scattered = dict.fromkeys((at * 37 % 120 for at in range(120)), 1 / 120)
+    found, calls = search_a_chain(120, test, scattered)
+    assert found == {70} and calls <= 25
 
 
 @given(st.sets(st.integers(0, 15)))

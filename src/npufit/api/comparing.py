@@ -138,9 +138,9 @@ def compare_run(
     graph: Graph, samples: Sequence[Feeds], session: Session, target: Target, progress: Progress = silent
 ) -> Compared:
     toolchain = session.toolchain
-    precision = KnownPrecision(target.precision or toolchain.float_precision, target.usual_precision)
+    precision = KnownPrecision.of(target, toolchain)
     locator = Locator(session, graph, samples, precision, progress)
-    failure = locator.take(session.run(graph, samples, "the model as it is", dump_layers=True, is_patient=True))
+    failure = locator.take(session.run(graph, samples, "the model as it is", dump_layers=True))
     source = f"{toolchain.name} {toolchain.version}".strip()
     if failure:
         result = Compared(verdict="crash", source=source, target=target.name, sdk=target.sdk, failure=failure)

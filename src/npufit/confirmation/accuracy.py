@@ -80,7 +80,7 @@ def measure(
         try:
             graph = _load(folder / file, shapes, own_shapes)
             predicted = check(graph, target)
-            models.append(_compare(file, graph, predicted, session.run_one(graph, None, file, is_patient=True)))
+            models.append(_compare(file, graph, predicted, session.run_one(graph, None, file)))
         except InputError as error:
             models.append(ModelAccuracy(file=file, status="unreadable", message=str(error)))
     if all(model.status == "unreadable" for model in models):

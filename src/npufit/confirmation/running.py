@@ -91,7 +91,7 @@ def confirm_by_run(
 def blame_wrong_layer(run: ToolchainRun, graph: Graph, target: Target, session: Session) -> None:
     """If the outputs show a fault, spends one more call to put it on the first wrong layer."""
     if any(verdict.answer == "fault" for verdict in run.verdicts):
-        precision = KnownPrecision(target.precision or session.toolchain.float_precision, target.usual_precision)
+        precision = KnownPrecision.of(target, session.toolchain)
         if found := first_wrong_layer(session, graph, [run.feeds], precision, "with its tensors exposed"):
             add_faults(run.result, graph, [found[1]])
 

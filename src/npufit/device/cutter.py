@@ -7,13 +7,14 @@ import numpy as np
 import onnx
 from google.protobuf.message import Message
 
-from npufit.device.piece import Piece, bare_source, plain_arrays
+from npufit.device.piece import Piece, plain_arrays
 from npufit.errors import InputError, first_line
 from npufit.graph import Graph, Node, TensorType, Weight, cut
 from npufit.graph.cutting import ancestors
 from npufit.graph.node import all_bodies
 from npufit.graph.operators import is_qdq_node
 from npufit.graph.runtime import RunError
+from npufit.graph.structure import Source
 from npufit.numerics import reference
 from npufit.numerics.reference import Feeds
 from npufit.numerics.samples import random_inputs
@@ -36,7 +37,7 @@ class Cutter:
         inputs = {name: TensorType.of_array(feeds[name]) for name in graph.inputs}
         nodes = [_node_without_metadata(node) for node in graph.nodes]
         declared = {name: _type_without_metadata(known) for name, known in graph.source.declared.items()}
-        source = bare_source(graph.source.header.ir_version, declared)
+        source = Source(onnx.ModelProto(ir_version=graph.source.header.ir_version), declared=declared)
         weights = {name: _weight_without_metadata(weight) for name, weight in graph.weights.items()}
         self.graph = graph.copy(
             nodes=nodes, inputs=inputs, weights=weights, opsets=_used_opsets(graph, nodes), source=source
@@ -66,9 +67,6 @@ class Cutter:
             # A recorded rank can contradict ONNX's shape rules, as with NonZero of a scalar. Leave such edges uncut.
             dynamic = {name for name in self.graph.producers if self.graph.type(name).shape is None}
             return self._cut(self._with_qdq_nodes(chosen, self._uncuttable | dynamic))
-
-    def can_cut(self, tensor: str) -> bool:
-        return tensor not in self._uncuttable
 
     def producers(self, number: int) -> list[int]:
         """The operators that feed this one, through any Q and DQ nodes."""

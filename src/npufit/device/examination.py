@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from npufit.device.fault import Fault
 from npufit.device.session import Progress
 from npufit.errors import InputError, first_line
 from npufit.graph import Array, Graph
@@ -24,6 +25,8 @@ from npufit.numerics.runs import Run
 from npufit.numerics.scales import Scales
 from npufit.prediction.result import Finding
 from npufit.rules.schema import Precision
+from npufit.rules.target import Target
+from npufit.toolchain.interface import Toolchain
 
 MOST_PICTURED = 24
 LONGEST_FUSION = 12  # operators; no compiler fuses more into one layer
@@ -36,6 +39,10 @@ def silent(task: str, done: int, total: int) -> None:
 class KnownPrecision(NamedTuple):
     stated: Precision | None = None  # by the user, or by the toolchain
     usual: Precision | None = None  # the target's, which values on a grid can overrule
+
+    @classmethod
+    def of(cls, target: Target, toolchain: Toolchain) -> "KnownPrecision":
+        return cls(target.precision or toolchain.float_precision, target.usual_precision)
 
 
 class Culprit(Struct, kw_only=True):
@@ -52,6 +59,10 @@ class Culprit(Struct, kw_only=True):
     known_defects: list[Finding] = []
     heat_maps: dict[str, str] = {}  # reference, device and difference to the file, once they are written
     pictures: HeatMaps | None = None
+
+    @property
+    def fault(self) -> Fault:
+        return Fault("wrong-result", tuple(self.nodes), self.diagnosis, self.error)
 
 
 class Layer(Struct, kw_only=True):

@@ -43,6 +43,11 @@ def value_count(graph: Graph, names: Iterable[str]) -> int:
     return sum(graph.type(name).size or 0 for name in names)
 
 
+def fits_in_memory(graph: Graph) -> bool:
+    """Whether the values of all its tensors can be kept."""
+    return value_count(graph, graph.producers) <= MOST_EXPOSED
+
+
 def results_within(graph: Graph, nodes: Collection[str]) -> list[str]:
     return _within_budget(graph, [op for op in graph.ops() if op.name in nodes])
 
@@ -50,10 +55,6 @@ def results_within(graph: Graph, nodes: Collection[str]) -> list[str]:
 def most_samples(graph: Graph, names: list[str]) -> int:
     """How many samples a build may run with those tensors exposed, since their values wait on disk."""
     return max(1, MOST_EXPOSED // max(1, value_count(graph, names)))
-
-
-def exposing(graph: Graph, names: list[str]) -> Graph:
-    return graph.copy(outputs=list(dict.fromkeys([*graph.outputs, *names])))
 
 
 def _is_large_before_activation(op: Op) -> bool:

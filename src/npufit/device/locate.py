@@ -6,21 +6,13 @@ short runs of neighbours, with fewer tensors exposed, and last by bisection, whi
 """
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from npufit.device import exposure
-from npufit.device.cutter import Cutter
-from npufit.device.examination import (
-    Culprit,
-    Examination,
-    KnownPrecision,
-    examine,
-    reference_errors_as_input,
-    silent,
-)
+from npufit.device.examination import Culprit, Examination, KnownPrecision, examine, reference_errors_as_input, silent
 from npufit.device.fault import Fault, Site
 from npufit.device.io_mistakes import examine_fairly, layout_mistakes
 from npufit.device.piece import Piece
@@ -48,8 +40,8 @@ def run_exposed(
     """
     if session.left > 0:
         with suppress(ToolchainError):
-            exposed = exposure.exposing(graph, names)
-            outcomes = session.run(exposed, samples, task, dump_layers=not names, is_patient=True)
+            exposed = graph.copy(outputs=list(dict.fromkeys([*graph.outputs, *names])))
+            outcomes = session.run(exposed, samples, task, dump_layers=not names)
             yield from ({**(one.layers or {}), **one.outputs} for one in outcomes if one.status == "ok")
 
 
@@ -61,43 +53,13 @@ def first_wrong_layer(
     for index, tensors in enumerate(run_exposed(session, graph, names, samples, task)):
         with suppress(InputError):  # ONNX Runtime cannot run it
             if culprits := examine(graph, samples[index], tensors, precision).culprits:
-                return index, _fault(culprits[0])
+                return index, culprits[0].fault
     return None
 
 
-def first_wrong_window(session: Session, whole: Piece, precision: KnownPrecision) -> Fault | None:
-    """The fewest neighbours that are wrong together."""
-    search = WindowSearch(session, _cutter(whole.graph, whole.feeds), precision)
-    culprits = search.wrong_sites(search.windows())
-    return _fault(culprits[0]) if culprits else None
-
-
-def wrong_windows(
-    session: Session,
-    cutter: Cutter,
-    precision: KnownPrecision,
-    *,
-    around: Collection[str] = (),
-    most_calls: float = math.inf,
-) -> list[Fault] | None:
-    """The shortest runs of neighbours that are wrong by themselves, and those of their kind.
-
-    None when none is wrong, but some could not be tried. With `around`, only runs that hold one of those operators.
-    """
-    search = WindowSearch(session, cutter, precision)
-    windows = [window for window in search.windows() if not around or any(name in around for name in window)]
-    faults = faults_of(search.wrong_kinds(windows, most_calls))
-    return faults if faults or search.is_complete else None
-
-
-def faults_of(culprits: Iterable[Culprit]) -> list[Fault]:
-    """Of those that are located."""
-    return [_fault(culprit) for culprit in culprits if culprit.located]
-
-
 @dataclass
-class _PlainRun:
-    """What the model as it is gave on one sample."""
+class _SampleRun:
+    """The tensors that one build gave on one sample."""
 
     index: int
     feeds: Feeds
@@ -112,7 +74,7 @@ class _PlainRun:
 class Locator:
     """Give it the outcomes of the model as it is with `take`, then call `locate`. It stops at the session's limit."""
 
-    sample: _PlainRun  # the one that the search goes on with
+    sample: _SampleRun  # the one that the search goes on with
 
     def __init__(
         self,
@@ -132,6 +94,7 @@ class Locator:
         self._session, self._graph, self._samples = session, graph, samples
         self._precision, self._progress, self._is_thorough = precision, progress, is_thorough
         self.examined = 0  # samples whose layers were judged
+        self.exposed_outputs: Mapping[str, Array] | None = None  # with every tensor exposed, if that build ran
         self._outputs: list[Mapping[str, Array]] = []
         self._notes: list[str] = []
         self._is_dumped = False
@@ -164,9 +127,9 @@ class Locator:
         found.notes += self._notes
         return found
 
-    def _plain_run(self, index: int, shown: Mapping[str, Array]) -> _PlainRun:
+    def _plain_run(self, index: int, shown: Mapping[str, Array]) -> _SampleRun:
         tensors = {name: shown[name] for name in shown if name in self._graph.producers}
-        return _PlainRun(index, self._samples[index], tensors, self._examine)
+        return _SampleRun(index, self._samples[index], tensors, self._examine)
 
     def _examine(self, feeds: Feeds, tensors: Mapping[str, Array]) -> Examination:
         return examine_fairly(self._graph, feeds, tensors, self._precision, self._progress)
@@ -202,26 +165,28 @@ class Locator:
         self._known_nodes = {node for culprit in exposed.culprits for node in culprit.nodes}
         return _with_culprits(exposed, self._search_hidden(len(names)).culprits)
 
-    def _exposed_on(self, suspects: list[_PlainRun], names: list[str]) -> Examination | None:
+    def _exposed_on(self, suspects: list[_SampleRun], names: list[str]) -> Examination | None:
         """Settles on the first sample on which a layer is wrong or exposing helps, or else on the first of all."""
-        first, feeds = None, [one.feeds for one in suspects]
-        for sample, found in zip(suspects, self._exposed(names, feeds, "with its tensors exposed")):
+        chosen = None
+        for sample, exposed in zip(suspects, self._exposed(names, suspects, "with its tensors exposed")):
             self.examined += 1
-            is_telling = bool(found.culprits) or _is_worse(self._graph, sample.found, found)
-            if first is None or is_telling:
-                self.sample, first = sample, found
+            is_telling = bool(exposed.found.culprits) or _is_worse(self._graph, sample.found, exposed.found)
+            if chosen is None or is_telling:
+                self.sample, chosen = sample, exposed.found
+                self.exposed_outputs = {name: exposed.tensors[name] for name in self._graph.outputs}
             if is_telling:
                 break
-        return first
+        return chosen
 
-    def _exposed(self, names: list[str], samples: list[Feeds], task: str) -> Iterator[Examination]:
+    def _exposed(self, names: list[str], samples: list[_SampleRun], task: str) -> Iterator[_SampleRun]:
         """Stops at a failure, and when too many of the tensors come back in a wrong shape."""
-        for feeds, tensors in zip(samples, run_exposed(self._session, self._graph, names, samples, task)):
-            found = self._examine(feeds, tensors)
-            if sum(layer.status == "misfit" for layer in found.layers) > 0.25 * len(found.layers) + 1:
+        shown = run_exposed(self._session, self._graph, names, [one.feeds for one in samples], task)
+        for sample, tensors in zip(samples, shown):
+            exposed = replace(sample, tensors=tensors)
+            if sum(layer.status == "misfit" for layer in exposed.found.layers) > 0.25 * len(exposed.found.layers) + 1:
                 return
             self._takes_many_outputs = True
-            yield found
+            yield exposed
 
     def _with_large_tensors(self, found: Examination, names: list[str]) -> Examination:
         """Within the culprits, also exposes the tensors that were left out for their size."""
@@ -229,8 +194,8 @@ class Locator:
         more = list(dict.fromkeys([*names, *exposure.results_within(self._graph, suspects)]))
         if len(more) == len(names):
             return found
-        closer = next(self._exposed(more, [self.sample.feeds], "with the culprits' large tensors too"), None)
-        return closer if closer and len(closer.culprits) >= len(found.culprits) else found
+        closer = next(self._exposed(more, [self.sample], "with the culprits' large tensors too"), None)
+        return closer.found if closer and len(closer.found.culprits) >= len(found.culprits) else found
 
     def _search_hidden(self, exposed_count: int) -> Examination:
         """Looks for a fault that exposing every tensor hides or forbids. The first way that shows one is taken."""
@@ -246,7 +211,7 @@ class Locator:
         return found
 
     def _by_windows(self, plain: Examination) -> Examination | None:
-        if plain.is_clean or not self._takes_many_outputs or not _fits_in_memory(self._graph):
+        if plain.is_clean or not self._takes_many_outputs or not exposure.fits_in_memory(self._graph):
             return None
         culprits = self._wrong_windows(lambda window: True)
         return replace(plain, culprits=culprits) if culprits else None
@@ -256,7 +221,7 @@ class Locator:
         graph, names = self._graph, exposure.layer_inputs(self._graph)
         if not _is_suspect(graph, plain, "float16") or not 0 < len(names) < exposed_count:
             return None
-        found = next(self._exposed(names, [self.sample.feeds], "with fewer tensors exposed"), None)
+        found = next((one.found for one in self._exposed(names, [self.sample], "with fewer tensors exposed")), None)
         if found is None or _is_worse(graph, plain, found) or not (found.culprits or plain.is_clean):
             return None
         return self._narrowed(found, lambda culprit: len(culprit.nodes) > 1)
@@ -297,23 +262,15 @@ class Locator:
     def _wrong_windows(self, is_chosen: Callable[[Site], bool]) -> list[Culprit]:
         if self._session.left <= 0:
             return []
-        cutter = _cutter(self._graph, self.sample.feeds)
-        search = WindowSearch(self._session, cutter, self._precision, is_packed=self._takes_many_outputs)
-        windows = [one for one in search.windows() if is_chosen(one) and self._known_nodes.isdisjoint(one)]
-        return search.wrong_sites(windows) if self._is_thorough else search.wrong_kinds(windows)
-
-
-def _fault(culprit: Culprit) -> Fault:
-    return Fault("wrong-result", tuple(culprit.nodes), culprit.diagnosis, culprit.error)
-
-
-def _fits_in_memory(graph: Graph) -> bool:
-    """Whether the values of all its tensors can be kept."""
-    return exposure.value_count(graph, graph.producers) <= exposure.MOST_EXPOSED
-
-
-def _cutter(graph: Graph, feeds: Feeds) -> Cutter:
-    return Cutter(graph, feeds, records_all=_fits_in_memory(graph))
+        search = WindowSearch(
+            self._session,
+            self._graph,
+            self.sample.feeds,
+            self._precision,
+            lambda window: is_chosen(window) and self._known_nodes.isdisjoint(window),
+            is_packed=self._takes_many_outputs,
+        )
+        return search.wrong_sites() if self._is_thorough else search.wrong_kinds()
 
 
 def _middle(graph: Graph, runs: list[list[str]], tried: set[str]) -> str | None:

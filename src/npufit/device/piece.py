@@ -13,7 +13,6 @@ from npufit.errors import InputError
 from npufit.graph import Array, Graph, TensorType, to_proto
 from npufit.graph.fingerprint import array_digest, graph_digest
 from npufit.graph.runtime import RunError
-from npufit.graph.structure import Source
 from npufit.numerics import reference
 from npufit.numerics.reference import Feeds
 
@@ -60,11 +59,6 @@ class Piece:
             return result if _is_as_sound(result, self) else None
         except InputError:
             return None
-
-
-def bare_source(ir_version: int, declared: Mapping[str, TensorType]) -> Source:
-    """No metadata. `declared` gives the type and rank of tensors that inference knows nothing about."""
-    return Source(onnx.ModelProto(ir_version=ir_version), declared=declared)
 
 
 def is_plain_array(value: object) -> bool:

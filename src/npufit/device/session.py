@@ -47,15 +47,13 @@ class Session:
         self.extra_calls = 0  # what further samples cost on a toolchain that builds anew for each
         self.successes = 0
         self.failures = 0
-        self.failures_in_a_row = 0
         self.controls: list[Piece] = []  # if given, `try_piece` runs them first, and after many failures in a row
         self.passed_types: set[str] = set()  # of the operators in calls that ended well
         self.keeps_passed_graphs = False
         self.passed_graphs: list[Graph] = []  # of those calls, if they are kept
         self._answers, self._adapts_time_limit, self._time_limit = answers, adapts_time_limit, toolchain.time_limit
         self._asked: set[str] = set()  # the keys of the answers that this run has counted
-        self._latest_failures: list[str] = []
-        self._has_hung = False  # the latest call that was given the full time limit
+        self._latest_failures: list[str] = []  # the keys of the calls since the last good one
         self._slowest, self._most_nodes, self._most_elements = 0.0, 1, 1  # of the calls that ended well
 
     @property
@@ -63,30 +61,73 @@ class Session:
         return math.inf if self.limit is None else self.limit - self.calls
 
     @property
+    def failures_in_a_row(self) -> int:
+        return len(self._latest_failures)
+
+    @property
     def runs_models(self) -> bool:
         """False for a compiler, which only builds."""
         return self.toolchain.platform != "compiler"
 
     def run(
-        self, graph: Graph, samples: Sequence[Sample], task: str, *, dump_layers: bool = False, is_patient: bool = False
+        self,
+        graph: Graph,
+        samples: Sequence[Sample],
+        task: str,
+        *,
+        dump_layers: bool = False,
+        is_patient: bool = True,
+        asks_anew: bool = False,
     ) -> Iterator[Outcome]:
-        """Yields an outcome for each sample, up to the first failure. It takes one call unless all are known.
+        """Yields an outcome for each sample, up to the first failure: the saved ones, then those of one call.
 
-        The time limit is the full one until a call hangs, and good calls set it from then on. A whole model needs
-        `is_patient`, which keeps the full limit: the time of its parts says too little of its own.
+        Without `is_patient`, the good calls so far set the time limit. They say too little of a whole model's time.
         """
-        is_adapted = self._has_hung and not is_patient
-        return self._outcomes(graph, samples, task, dump_layers=dump_layers, is_adapted=is_adapted)
+        answers = None if asks_anew else self._answers
+        given = [
+            {name: one[name] for name in graph.inputs} if one is not None and self.runs_models else None
+            for one in samples
+        ]
+        fresh, is_counted = None, False
+        for index, feeds in enumerate(given):
+            key = answers.key(Piece(graph, feeds or {})) if answers else ""
+            answer = self._usable(answers.read(key), key, is_patient=is_patient) if answers and not fresh else None
+            is_new = answer is None or key not in self._asked
+            if is_new and not is_counted:
+                self.count_call(task, is_resumed=answer is not None)
+                is_counted = True
+            elif answer is None and fresh is None:  # the earlier run was interrupted among these samples
+                self.resumed_calls -= 1
+            if answer is None:
+                fresh = fresh or self._call(graph, given[index:], dump_layers=dump_layers, is_patient=is_patient)
+                answer = next(fresh)
+                if answers:
+                    answers.write(key, answer)
+            if is_new:
+                self._note(graph, answer, key)
+            yield answer.outcome
+            if answer.outcome.status != "ok" or feeds is None:
+                return
 
-    def run_one(self, graph: Graph, feeds: Sample, task: str, *, is_patient: bool = False) -> Outcome:
+    def run_one(self, graph: Graph, feeds: Sample, task: str, *, is_patient: bool = True) -> Outcome:
         return next(self.run(graph, [feeds], task, is_patient=is_patient))
 
-    def try_piece(self, piece: Piece, task: str, *, is_patient: bool = False) -> Outcome:
-        """Runs a model that npufit cut out or packed. Good calls so far set its time limit, unless `is_patient`."""
-        if self.controls and (not self.successes or self.failures_in_a_row >= _FAILURES_BEFORE_DOUBT):
+    def try_piece(self, piece: Piece, task: str, *, is_patient: bool = False, is_control: bool = False) -> Outcome:
+        """Runs a model that npufit made. A toolchain that has worked, and breaks on such a model, has crashed on it.
+
+        A control is always asked anew, since a saved answer says nothing of the toolchain's state now.
+        """
+        is_in_doubt = not self.successes or self.failures_in_a_row >= _FAILURES_BEFORE_DOUBT
+        if self.controls and is_in_doubt and not is_control:
             self.require_working_toolchain()
-        outcomes = self._outcomes(piece.graph, [piece.feeds], task, dump_layers=False, is_adapted=not is_patient)
-        return self._first_or_crash(outcomes)
+        try:
+            return next(self.run(piece.graph, [piece.feeds], task, is_patient=is_patient, asks_anew=is_control))
+        except ToolchainError as error:  # such as a runner that writes nothing for this model
+            if not self.successes:
+                raise
+            self.failures += 1
+            self._latest_failures.append("")
+            return Outcome("crash", str(error).rstrip("."))
 
     def count_call(self, task: str, *, is_resumed: bool = False) -> None:
         """Counts and announces a call. A command with a `StateFile` does this for each that it finds answered there."""
@@ -104,7 +145,8 @@ class Session:
         """
         message = ""
         for control in controls or self.controls:
-            outcome = self._first_or_crash(self._control_outcome(control))
+            types = " and ".join(op.type for op in control.graph.ops())
+            outcome = self.try_piece(control, f"a lone {types}, as a control", is_control=True)
             if outcome.status == "ok":
                 self.controls.sort(key=lambda one: one is not control)  # the others may be of a form that it refuses
                 return
@@ -115,71 +157,23 @@ class Session:
             raise ToolchainError(f"The toolchain has stopped working: {message}. Mend it; the same command resumes.")
         raise ToolchainError(f"The toolchain fails on the plainest models too: {message}. Try it by hand.")
 
-    def _control_outcome(self, control: Piece) -> Iterator[Outcome]:
-        """Always asks anew, since a saved answer says nothing of the toolchain's state now."""
-        self.count_call(f"a lone {' and '.join(op.type for op in control.graph.ops())}, as a control")
-        feeds = control.feeds if self.runs_models else None
-        answer = next(self._call(control.graph, [feeds], dump_layers=False, is_adapted=True))
-        self._note(control.graph, answer)
-        yield answer.outcome
-
-    def _first_or_crash(self, outcomes: Iterator[Outcome]) -> Outcome:
-        """A toolchain that has worked, and breaks on a model of npufit's making, has crashed on it."""
-        try:
-            return next(outcomes)
-        except ToolchainError as error:  # such as a runner that writes nothing for this model
-            if not self.successes:
-                raise
-            self.failures, self.failures_in_a_row = self.failures + 1, self.failures_in_a_row + 1
-            return Outcome("crash", str(error).rstrip("."))
-
-    def _outcomes(
-        self, graph: Graph, samples: Sequence[Sample], task: str, *, dump_layers: bool, is_adapted: bool
-    ) -> Iterator[Outcome]:
-        """The saved outcomes as far as they go, and then those of one call for the other samples."""
-        given = [
-            {name: one[name] for name in graph.inputs} if one is not None and self.runs_models else None
-            for one in samples
-        ]
-        fresh, is_counted = None, False
-        for index, feeds in enumerate(given):
-            key = self._answers.key(Piece(graph, feeds or {})) if self._answers else ""
-            answer = self._saved(key, is_adapted=is_adapted) if fresh is None else None
-            is_new = answer is None or key not in self._asked
-            if is_new and not is_counted:
-                self.count_call(task, is_resumed=answer is not None)
-                is_counted = True
-            elif answer is None and fresh is None:  # the earlier run was interrupted among these samples
-                self.resumed_calls -= 1
-            if answer is None:
-                fresh = fresh or self._call(graph, given[index:], dump_layers=dump_layers, is_adapted=is_adapted)
-                answer = next(fresh)
-                if self._answers:
-                    self._answers.write(key, answer)
-            if is_new:
-                self._note(graph, answer, key)
-                self._has_hung = self._has_hung if is_adapted else answer.outcome.status == "timeout"
-            yield answer.outcome
-            if answer.outcome.status != "ok" or feeds is None:
-                return
-
-    def _saved(self, key: str, *, is_adapted: bool) -> TimedOutcome | None:
-        """None also for an answer of another version, or for a time-out that was given less time than is due now."""
-        toolchain, answer = self.toolchain, self._answers.read(key) if self._answers else None
-        if answer is None or (answer.is_cut_short and not is_adapted):
+    def _usable(self, answer: TimedOutcome | None, key: str, *, is_patient: bool) -> TimedOutcome | None:
+        """A saved answer, unless it is of another version, or a time-out that was given less time than is due now."""
+        toolchain = self.toolchain
+        if answer is None or (answer.is_cut_short and is_patient):
             return None
         if key not in self._asked and toolchain.version and answer.version not in ("", toolchain.version):
             return None
         toolchain.version = toolchain.version or answer.version
         return answer
 
-    def _note(self, graph: Graph, answer: TimedOutcome, key: str = "") -> None:
+    def _note(self, graph: Graph, answer: TimedOutcome, key: str) -> None:
         self._asked.add(key)
         if answer.outcome.status != "ok":
-            self.failures, self.failures_in_a_row = self.failures + 1, self.failures_in_a_row + 1
+            self.failures += 1
             self._latest_failures.append(key)
             return
-        self.successes, self.failures_in_a_row, self._latest_failures = self.successes + 1, 0, []
+        self.successes, self._latest_failures = self.successes + 1, []
         self.passed_types.update(node.op for node in graph.nodes)
         if self.keeps_passed_graphs and graph not in self.passed_graphs[-1:]:
             self.passed_graphs.append(graph)
@@ -196,9 +190,9 @@ class Session:
         return min(self._time_limit, math.ceil(wait))
 
     def _call(
-        self, graph: Graph, samples: Sequence[Sample], *, dump_layers: bool, is_adapted: bool
+        self, graph: Graph, samples: Sequence[Sample], *, dump_layers: bool, is_patient: bool
     ) -> Iterator[TimedOutcome]:
-        toolchain, time_limit = self.toolchain, self._adapted_time_limit(graph) if is_adapted else self._time_limit
+        toolchain, time_limit = self.toolchain, self._time_limit if is_patient else self._adapted_time_limit(graph)
         outcomes = _ask(toolchain, graph, samples, dump_layers)
         for index in range(len(samples)):
             started, calls_before, toolchain.time_limit = time.monotonic(), toolchain.calls, time_limit

@@ -4,22 +4,23 @@ Exposing the tensors between such operators would undo the very fusion. A window
 """
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 
 from msgspec.structs import replace
 
 from npufit.device.cutter import Cutter
 from npufit.device.examination import LONGEST_FUSION, Culprit, KnownPrecision, examine
+from npufit.device.exposure import fits_in_memory
 from npufit.device.fault import Site, kind_of
 from npufit.device.packing import MAX_ELEMENTS, MAX_PIECES, run_packed
 from npufit.device.piece import Piece
 from npufit.device.session import Session
 from npufit.errors import InputError
-from npufit.graph import Graph, Op
+from npufit.graph import Array, Graph, Op
 from npufit.graph.fingerprint import sizes_key
 from npufit.graph.op_types import WEIGHTED
-from npufit.toolchain.interface import Outcome
+from npufit.numerics.reference import Feeds
 
 _MOST_PACKS = 7  # for one question
 
@@ -32,24 +33,32 @@ def is_large(graph: Graph) -> bool:
 class WindowSearch:
     """Each window is fed the reference's values, and is judged by itself."""
 
-    def __init__(self, session: Session, cutter: Cutter, precision: KnownPrecision, *, is_packed: bool = True) -> None:
+    def __init__(
+        self,
+        session: Session,
+        graph: Graph,
+        feeds: Feeds,
+        precision: KnownPrecision,
+        is_chosen: Callable[[Site], bool] = lambda _: True,
+        *,
+        is_packed: bool = True,
+    ) -> None:
         """Without `is_packed` each window takes a call, for a toolchain that fails on a model with many outputs."""
+        cutter = Cutter(graph, feeds, records_all=fits_in_memory(graph))
         self._session, self._cutter, self._precision, self._is_packed = session, cutter, precision, is_packed
         self._ops = {op.name: op for op in cutter.graph.ops() if op.name in cutter.numbers}
         # Sizes seldom decide a fusion, so in a large model they do not set windows apart.
         with_sizes = not is_large(cutter.graph)
         self._outlines = {name: _outline(op, with_sizes=with_sizes) for name, op in self._ops.items()}
+        sites = (self._site(op.name for op in window) for end in self._ops.values() for window in _windows(end))
+        self._windows = list(filter(is_chosen, dict.fromkeys(sites)))
         self._judged: set[Site] = set()
         self._wrong: list[Culprit] = []
-        self.is_complete = True  # False once the calls did not last for all the windows of a question
+        self.is_complete = True  # False once a window has failed to run, or the calls did not last for it
 
-    def windows(self) -> list[Site]:
-        found = (self._site(op.name for op in window) for end in self._ops.values() for window in _windows(end))
-        return list(dict.fromkeys(found))
-
-    def wrong_kinds(self, windows: Sequence[Site], most_calls: float = math.inf) -> list[Culprit]:
+    def wrong_kinds(self, most_calls: float = math.inf) -> list[Culprit]:
         """Runs one window of each kind, and blames all of its kind. The others have no tensor and no pictures."""
-        alike = self._by_kind(windows)
+        alike = self._by_kind()
         self._run(list(alike), most_calls)
         found = list(self._wrong)
         for culprit in self._wrong:
@@ -58,13 +67,13 @@ class WindowSearch:
                 found.append(replace(culprit, node=node, nodes=list(other), tensor="", pictures=None))
         return _without_larger(found)
 
-    def wrong_sites(self, windows: Sequence[Site]) -> list[Culprit]:
+    def wrong_sites(self) -> list[Culprit]:
         """The smallest groups that were run and were wrong, the shortest first.
 
         One window of each kind goes first. The others fill the packs, and get packs of their own only while nothing is
         found. One more call takes what is still untried of the wrong windows' kinds and parts.
         """
-        alike = self._by_kind(windows)
+        alike, windows = self._by_kind(), self._windows
         others = sorted((site for sites in alike.values() for site in sites), key=len)
         self._run([*alike, *others], is_needed=lambda site: site in alike or not self._wrong)
         sites = [tuple(culprit.nodes) for culprit in _without_larger(self._wrong)]
@@ -74,10 +83,10 @@ class WindowSearch:
         self._run(sorted(dict.fromkeys(closer), key=len))
         return sorted(_without_larger(self._wrong), key=lambda culprit: len(culprit.nodes))
 
-    def _by_kind(self, windows: Sequence[Site]) -> dict[Site, list[Site]]:
+    def _by_kind(self) -> dict[Site, list[Site]]:
         """The window of each kind with the fewest values, to the others of that kind. The shortest come first."""
         alike: dict[Hashable, list[Site]] = {}
-        for window in sorted(windows, key=lambda site: sum(self._ops[name].output.type.size or 0 for name in site)):
+        for window in sorted(self._windows, key=lambda site: sum(self._ops[at].output.type.size or 0 for at in site)):
             alike.setdefault(self._kind(window), []).append(window)
         return {first: others for first, *others in sorted(alike.values(), key=lambda sites: len(sites[0]))}
 
@@ -97,19 +106,19 @@ class WindowSearch:
         for piece, outcome in answers:
             if self._is_open(site := sites[piece]):
                 self._judged.add(site)
-                if culprit := self._judge(piece, outcome, site):
+                if outcome.status != "ok":
+                    self.is_complete = False
+                elif culprit := self._judge(piece, outcome.outputs, site):
                     self._wrong.append(culprit)
         self.is_complete &= not any(map(is_wanted, sites))
 
     def _is_open(self, site: Site) -> bool:
         return site not in self._judged and not any(set(culprit.nodes) <= set(site) for culprit in self._wrong)
 
-    def _judge(self, piece: Piece, outcome: Outcome, site: Site) -> Culprit | None:
-        """None also for a window that the toolchain or ONNX Runtime cannot run."""
-        if outcome.status != "ok":
-            return None
+    def _judge(self, piece: Piece, outputs: Mapping[str, Array], site: Site) -> Culprit | None:
+        """None also for a window that ONNX Runtime cannot run."""
         try:
-            found = examine(piece.graph, piece.feeds, outcome.outputs, self._precision)
+            found = examine(piece.graph, piece.feeds, outputs, self._precision)
         except InputError:
             return None
         for layer in found.layers:

@@ -15,6 +15,7 @@ import numpy as np
 from PIL import Image
 
 from npufit.device.cutter import Cutter
+from npufit.device.examination import KnownPrecision
 from npufit.device.fault import FaultKind
 from npufit.device.piece import Piece, is_plain_array, plain_arrays
 from npufit.errors import InputError
@@ -68,36 +69,34 @@ def write_bundle(
     """
     check_folder(folder, graph.source.files)
     candidate = Cutter(graph, feeds, synthetic=synthetic).whole()
-    setup = setup_of(toolchain, target, {})
-    message, outputs = outcome.message, None
+    message, outputs, verdicts = outcome.message, None, {}
     if kind == "fallback":
         message = next(iter(outcome.reasons.values()), "")
     elif kind == "wrong-result":
         outputs = dict(outcome.outputs)
-        wrong = worst_wrong(verdicts_of(candidate, outputs, setup.precision, target.usual_precision))
-        message = diagnosis_of(wrong).words if wrong else ""
-    tried = TriedPiece(candidate, CheckAnswer("shows", kind, message=message), outputs)
-    result = describe(tried, setup)
+        verdicts = verdicts_of(candidate, outputs, KnownPrecision.of(target, toolchain))
+        message = diagnosis_of(wrong).words if (wrong := worst_wrong(verdicts)) else ""
+    tried = TriedPiece(candidate, CheckAnswer("shows", kind, message=message), outputs, verdicts)
+    result = describe(tried, setup_of(toolchain, target, {}))
     write_reproducer(folder, result, tried, target)
     return result
 
 
 def write_reproducer(folder: Path, result: Reproducer, tried: TriedPiece, target: Target) -> None:
     """Stores the very candidate that last showed the fault, and lists the files in `result`."""
-    candidate, actual, setup = tried.piece, tried.outputs, result.setup
-    verdicts = verdicts_of(candidate, actual, setup.precision, target.usual_precision) if actual else {}
-    wrong = worst_wrong(verdicts)
+    candidate, actual, wrong = tried.piece, tried.outputs, worst_wrong(tried.verdicts)
     vendor = vendors.template_of(target)
     try:
         with output_folder(folder), tempfile.TemporaryDirectory(prefix=".npufit-", dir=folder) as scratch:
             draft = Path(scratch)
             write_piece(candidate, draft)
-            vendors.write_inputs(target, candidate, draft)
+            if (maker := target.vendor) and maker.input_file:
+                maker.write_inputs(list(plain_arrays(candidate.feeds).values()), draft / maker.input_file)
             if actual is not None:
                 write_npz(draft / "actual.npz", plain_arrays(actual))
             if wrong and wrong.seen and wrong.seen.expected.size:
                 _write_heat_map(wrong.seen.expected, wrong.seen.actual, draft / "heatmap.png")
-            script = vendors.script(vendor, candidate, result, _tolerances(candidate, verdicts))
+            script = vendors.script(vendor, candidate, result, _tolerances(candidate, tried.verdicts))
             (draft / "repro.py").write_text(script, "utf-8")
             (draft / "report.md").write_text(forum.report(result, candidate, wrong, vendor), "utf-8")
             result.files = _publish(draft, folder)

@@ -3,15 +3,17 @@
 import re
 from collections.abc import Iterator
 from importlib.metadata import version
+from string import Template
 
 import numpy as np
 
 from npufit.device.piece import Piece
 from npufit.graph import Graph, TensorType
+from npufit.graph.op_types import QDQ
 from npufit.numerics.noise import OutputVerdict
 from npufit.reduction.reproducer import FORMAT, Original, Reproducer
 from npufit.reduction.secrets import SECRET_ROLES, originals
-from npufit.reduction.vendors import VendorTemplate, commands, remarks
+from npufit.reduction.vendors import VendorTemplate
 
 _MOST_LINES, _MOST_VALUES, _MOST_NAMES = 120, 8, 12
 _FAULTS = {
@@ -49,7 +51,10 @@ def report(result: Reproducer, candidate: Piece, wrong: OutputVerdict | None, ve
     if result.depends_on:
         blocks += ["## What the fault depends on", _fenced(*result.depends_on)]
     blocks += ["## Expected against actual", *_numbers(candidate, wrong)]
-    blocks += ["## To reproduce", _fenced(*commands(vendor, setup).splitlines()), *remarks(vendor, candidate.graph)]
+    commands = Template(vendor.commands).substitute(target=setup.target, bits=setup.bits).strip()
+    blocks += ["## To reproduce", _fenced(*commands.splitlines()), vendor.remark]
+    if any(node.op in QDQ for node in candidate.graph.nodes):
+        blocks.append(vendor.quantized_remark)
     blocks.append("`repro.py` needs no npufit. It exits with 1 while the fault is there; its first lines say more.")
     if not vendor.tried:
         blocks.append("These commands follow the vendor's documentation, and were not run to make this report.")

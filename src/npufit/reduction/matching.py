@@ -3,13 +3,14 @@
 import re
 import signal
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from npufit.device.cutter import Cutter
+from npufit.device.examination import KnownPrecision
 from npufit.device.fault import FaultKind, kind_of_failure
 from npufit.device.piece import Piece
 from npufit.errors import InputError, ToolchainError
@@ -18,7 +19,6 @@ from npufit.numerics.diagnosis import Diagnosis, diagnose
 from npufit.numerics.noise import OutputVerdict, judge_outputs
 from npufit.reduction.checks import Presence, UserCheck
 from npufit.reduction.messages import ModelWords
-from npufit.rules.schema import Precision
 from npufit.rules.target import Target
 from npufit.toolchain.interface import Outcome, Toolchain
 from npufit.toolchain.text import lines_of, telling_line
@@ -52,6 +52,7 @@ class TriedPiece:
     piece: Piece
     answer: CheckAnswer
     outputs: Mapping[str, Array] | None = None  # the device's, when they are wrong
+    verdicts: Mapping[str, OutputVerdict] = field(default_factory=dict)  # on those outputs
 
 
 class FaultMatcher:
@@ -64,10 +65,10 @@ class FaultMatcher:
         except re.error as error:
             raise InputError(f"--match is no regular expression: {error}. Escape its special characters.") from error
         self.first: CheckAnswer | None = None  # the whole model's answer, which says what the same fault is
-        self.precision: Precision | None = target.precision or toolchain.float_precision
+        self.precision = KnownPrecision.of(target, toolchain)
         self.is_user_check = isinstance(toolchain, UserCheck)
         self._is_command = toolchain.platform == "runner"
-        self._asked_kind, self._usual_precision = kind, target.usual_precision
+        self._asked_kind = kind
         self.use(cutter)
 
     @property
@@ -86,21 +87,18 @@ class FaultMatcher:
         if self.is_user_check:
             return TriedPiece(piece, CheckAnswer("gone"))
         judges_outputs = self.kind in (None, "wrong-result")
-        verdicts = self.verdicts(piece, outcome.outputs) if judges_outputs else {}
+        verdicts = verdicts_of(piece, outcome.outputs, self.precision) if judges_outputs else {}
         if wrong := worst_wrong(verdicts):
             found = diagnosis_of(wrong)
             pattern = "" if found.code in _VAGUE_PATTERNS else found.code
             is_same = self.first is None or self.first.pattern in ("", pattern)
             answer = CheckAnswer("shows" if is_same else "other", "wrong-result", "", found.words, pattern)
-            return TriedPiece(piece, answer, dict(outcome.outputs))
+            return TriedPiece(piece, answer, dict(outcome.outputs), verdicts)
         if self.kind in (None, "fallback") and (fallback := self._judge_placement(piece, outcome)):
             return TriedPiece(piece, fallback)
         if judges_outputs and (doubt := _doubt(verdicts, is_whole=self.first is None)):
             return TriedPiece(piece, CheckAnswer("other", "wrong-result", message=doubt, is_undecided=True))
         return TriedPiece(piece, CheckAnswer("gone"))
-
-    def verdicts(self, piece: Piece, actual: Mapping[str, Array]) -> dict[str, OutputVerdict]:
-        return verdicts_of(piece, actual, self.precision, self._usual_precision)
 
     def _judge_failure(self, piece: Piece, outcome: Outcome) -> CheckAnswer:
         """A failure is the same fault when it ends the same way and says the same thing."""
@@ -169,13 +167,11 @@ class FaultMatcher:
         return CheckAnswer("shows" if is_same else "other", "fallback", message=reason, operators=(number,))
 
 
-def verdicts_of(
-    piece: Piece, actual: Mapping[str, Array], precision: Precision | None, usual: Precision | None
-) -> dict[str, OutputVerdict]:
+def verdicts_of(piece: Piece, actual: Mapping[str, Array], precision: KnownPrecision) -> dict[str, OutputVerdict]:
     """The verdict on each output, or none at all when ONNX Runtime cannot run the piece."""
     if piece.expected is None:
         return {}
-    return judge_outputs(piece.graph, piece.feeds, actual, precision, usual)
+    return judge_outputs(piece.graph, piece.feeds, actual, *precision)
 
 
 def worst_wrong(verdicts: Mapping[str, OutputVerdict]) -> OutputVerdict | None:

@@ -5,15 +5,14 @@ from collections.abc import Iterator, Mapping
 
 from npufit.device.piece import INSIDE, Piece
 from npufit.graph import Graph
-from npufit.graph.node import all_bodies, initializers
+from npufit.graph.node import all_bodies, all_nodes, initializers
 from npufit.graph.rename import by_table, renamed_graph
 from npufit.graph.runtime import operator_names
 
 
 def custom_operators(graph: Graph) -> list[str]:
     """Their names are the user's words, and no toolchain would know them by others."""
-    protos = [node.to_proto() for node in graph.nodes]
-    protos += [inner for proto in protos for body in all_bodies(proto) for inner in body.node]
+    protos = all_nodes(node.to_proto() for node in graph.nodes)
     custom = (one for one in protos if one.op_type not in operator_names("" if one.domain == "ai.onnx" else one.domain))
     return sorted({f"{one.domain}.{one.op_type}".lstrip(".") for one in custom})
 

@@ -9,12 +9,11 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from npufit.device.cutter import Cutter
-from npufit.device.examination import KnownPrecision
-from npufit.device.fault import Fault
-from npufit.device.locate import first_wrong_layer, first_wrong_window
+from npufit.device.locate import first_wrong_layer
 from npufit.device.minimize import needed_operators
 from npufit.device.piece import Piece
 from npufit.device.session import OutOfCallsError
+from npufit.device.windows import WindowSearch
 from npufit.errors import InputError
 from npufit.graph import Graph, TensorType
 from npufit.numerics.reference import Feeds
@@ -47,7 +46,7 @@ class OperatorSearch:
 
     def __init__(self, cutter: Cutter, tester: Tester, target: Target) -> None:
         self.cutter, self._tester, self._target = cutter, tester, target
-        self._precision = KnownPrecision(tester.matcher.precision, target.usual_precision)
+        self._precision = tester.matcher.precision
         self._accepted: list[Collection[int]] = [range(len(cutter.operators))]
         self._searched: list[int] = []  # the search's result; empty when the suspects settled it
         self.notes: list[str] = []
@@ -94,7 +93,7 @@ class OperatorSearch:
             if session.left <= 0:
                 raise OutOfCallsError
             found = first_wrong_layer(session, wholes[0].graph, [one.feeds for one in wholes], self._precision, label)
-            return self._answer(found[1], found[0]) if found else self._answer(None)
+            return self._answer(found[1].site, found[0]) if found else self._answer(())
 
         question = label if wholes[0].digest == self.cutter.whole().digest else f"{label} {wholes[0].digest}"
         return self._tester.ask(question, label, find_out)
@@ -117,14 +116,14 @@ class OperatorSearch:
         return bool(fusion) and self._shows_in_any_form(fusion)
 
     def _wrong_window(self) -> CheckAnswer:
-        fault = first_wrong_window(self._tester.session, self.cutter.whole(), self._precision)
-        if self._tester.session.left <= 0:  # what was found so far is no answer to save
+        session, whole = self._tester.session, self.cutter.whole()
+        culprits = WindowSearch(session, whole.graph, whole.feeds, self._precision).wrong_sites()
+        if session.left <= 0:  # what was found so far is no answer to save
             raise OutOfCallsError
-        return self._answer(fault)
+        return self._answer(culprits[0].nodes if culprits else ())
 
-    def _answer(self, fault: Fault | None, sample: int = 0) -> CheckAnswer:
-        numbers = self.cutter.numbers
-        operators = tuple(numbers[name] for name in fault.site if name in numbers) if fault else ()
+    def _answer(self, names: Sequence[str], sample: int = 0) -> CheckAnswer:
+        operators = tuple(self.cutter.numbers[name] for name in names if name in self.cutter.numbers)
         return CheckAnswer("shows" if operators else "gone", "wrong-result", operators=operators, sample=sample)
 
     def _shows_in_any_form(self, operators: Collection[int]) -> bool:
@@ -240,7 +239,7 @@ class WholeModelTest:
     def _run_all(self, wholes: Sequence[Piece], label: str) -> CheckAnswer:
         """Runs the samples in one call. A fallback is passed over: it is the same for all, and one may show worse."""
         tester, found = self._tester, CheckAnswer("gone")
-        outcomes = tester.session.run(wholes[0].graph, [whole.feeds for whole in wholes], label, is_patient=True)
+        outcomes = tester.session.run(wholes[0].graph, [whole.feeds for whole in wholes], label)
         for sample, (whole, outcome) in enumerate(zip(wholes, outcomes)):
             answer = replace(tester.matcher.judge(whole, outcome).answer, sample=sample)
             if answer.shows and answer.kind != "fallback":
@@ -263,7 +262,7 @@ class WholeModelTest:
         if not isinstance(self._toolchain, CheckCommand) or not self._graph.source.files:
             return False
         feeds = self._cutter.whole().feeds
-        return self._tester.session.run_one(self._graph, feeds, "your own file", is_patient=True).status != "ok"
+        return self._tester.session.run_one(self._graph, feeds, "your own file").status != "ok"
 
     def _why_not_seen(self, doubt: CheckAnswer | None) -> str:
         if doubt and doubt.is_undecided:

@@ -36,6 +36,11 @@ class Setup(Struct, kw_only=True):
     platform: str = ""  # emulator, board, compiler, runner, check or person
     options: dict[str, str] = {}
 
+    @property
+    def bits(self) -> int:
+        """The width that a vendor's tools are asked to compute in."""
+        return {"float32": 32, "int16": 16}.get(self.precision or "", 8)
+
 
 class Reproducer(Struct, kw_only=True):
     calls: int = 0

@@ -9,16 +9,14 @@ from functools import partial
 from typing import Any, Literal
 
 import numpy as np
-import onnx
-from onnx import helper
 
 from npufit.device.piece import INSIDE, Piece
-from npufit.graph import Graph, Node, Op, Weight
+from npufit.graph import Array, Graph, Node, Op, Weight
+from npufit.graph.bodies import Inlined, inline_branches
 from npufit.graph.cutting import ancestors
-from npufit.graph.node import attribute_value, captured_names
+from npufit.graph.node import attribute_value
 from npufit.graph.op_types import WINDOWED
 from npufit.graph.operators import is_qdq_node
-from npufit.graph.rename import by_table, renamed_node
 from npufit.graph.runtime import RunError
 from npufit.graph.shapes import schema_of
 from npufit.numerics import reference
@@ -42,7 +40,26 @@ _SIZE_OPERANDS = ("shape", "sizes", "split", "ends", "k")
 class Simplification:
     condition: str  # what it takes away
     node: Node
-    apply: Callable[[Piece], Piece | None]
+    attributes: Mapping[str, Any]  # their new values; None removes one
+    new_kernel: Callable[[Array], Array] | None = None
+    kept_inputs: int | None = None
+
+    def apply(self, candidate: Piece) -> Piece | None:
+        """None when that leaves no sound model, or takes an operator with it that the fault was seen to need."""
+        graph, weights = candidate.graph, dict(candidate.graph.weights)
+        old = graph.node(self.node.name)
+        assert old
+        if self.new_kernel and (kernel := graph.op(old).input(1)) and kernel.root in weights:
+            weights[kernel.root] = Weight(self.new_kernel(graph.value(kernel.root)))
+        node = replace(old.with_attributes(self.attributes), inputs=old.inputs[: self.kept_inputs])
+        nodes = [node if other is old else other for other in graph.nodes]
+        for other in reversed(ancestors(graph, set(old.inputs) - set(node.inputs))):
+            is_read = any(name in reader.reads for name in other.outputs for reader in nodes)
+            if not is_read and graph.output_set.isdisjoint(other.outputs):
+                if not is_qdq_node(graph, other):
+                    return None
+                nodes.remove(other)
+        return candidate.changed(nodes=nodes, weights=weights)
 
 
 @dataclass(frozen=True)
@@ -90,16 +107,6 @@ def with_plain_values(candidate: Piece) -> Piece | None:
     return with_values(candidate, ramps)
 
 
-def _with_attributes(node: Node, changes: Mapping[str, Any]) -> Node:
-    """The node with these attributes. None removes one."""
-    proto = node.to_proto()
-    kept = [attribute for attribute in node.proto.attribute if attribute.name not in changes]
-    del proto.attribute[:]
-    proto.attribute.extend(kept)
-    proto.attribute.extend(helper.make_attribute(key, value) for key, value in changes.items() if value is not None)
-    return replace(node, proto=proto)
-
-
 def _simplifications(op: Op, secret: Collection[str]) -> Iterator[Simplification]:
     node = op.node
     schema = schema_of(node.op, node.domain, op.graph.opsets.get(node.domain, 1))
@@ -110,72 +117,26 @@ def _simplifications(op: Op, secret: Collection[str]) -> Iterator[Simplification
         condition = f"{key}={list(value) if isinstance(value, tuple) else value}"
         if f"{next(filter(None, node.outputs))}{INSIDE}{key}" in secret:  # it may yet be replaced
             condition = f"{key} is given"
-        if key == "kernel_shape":
-            if set(value) != {1}:  # type: ignore[arg-type]
-                yield Simplification(condition, node, partial(_with_unit_kernel, node.name))
-        elif key == "group" and op.type == "Conv" and value != 1:
-            yield Simplification("group>1", node, partial(_with_one_group, node.name))
+        if key == "kernel_shape" and isinstance(value, tuple):
+            if set(value) != {1}:
+                yield Simplification(condition, node, {key: (1,) * len(value)}, partial(_first_entry, len(value)))
+        elif key == "group" and op.type == "Conv" and isinstance(value, int) and value != 1:
+            yield Simplification("group>1", node, {key: 1}, partial(np.repeat, repeats=value, axis=1))
         elif not formal.required and not _is_default(key, value, formal):
-            yield Simplification(condition, node, partial(_without_attribute, node.name, key))
+            yield Simplification(condition, node, {key: None})
     if node.op in _WITH_BIAS and op.input(2):
-        yield Simplification("a bias is given", node, partial(_without_bias, node.name))
+        yield Simplification("a bias is given", node, {}, kept_inputs=2)
+
+
+def _first_entry(rank: int, kernel: Array) -> Array:
+    """The kernel with a window of one value. `rank` is the number of the window's axes."""
+    return kernel[(slice(None),) * (kernel.ndim - rank) + (slice(1),) * rank].copy()
 
 
 def _is_default(key: str, value: Any, formal: Any) -> bool:
     if key in _NEUTRAL_ENTRY and isinstance(value, tuple):
         return set(value) <= {_NEUTRAL_ENTRY[key]}
     return bool(formal.default_value.type) and attribute_value(formal.default_value) == value
-
-
-def _without_attribute(name: str, key: str, candidate: Piece) -> Piece | None:
-    return _exchanged(candidate, _with_attributes(_op(candidate, name).node, {key: None}))
-
-
-def _without_bias(name: str, candidate: Piece) -> Piece | None:
-    node = _op(candidate, name).node
-    return _exchanged(candidate, replace(node, inputs=node.inputs[:2]))
-
-
-def _with_unit_kernel(name: str, candidate: Piece) -> Piece | None:
-    op = _op(candidate, name)
-    rank = len(op.node.attributes["kernel_shape"])
-    node = _with_attributes(op.node, {"kernel_shape": (1,) * rank})
-    return _exchanged(candidate, node, _kernel(op, lambda kernel: kernel[(..., *[slice(1)] * rank)].copy()))
-
-
-def _with_one_group(name: str, candidate: Piece) -> Piece | None:
-    op = _op(candidate, name)
-    groups = op.node.attributes["group"]
-    node = _with_attributes(op.node, {"group": 1})
-    return _exchanged(candidate, node, _kernel(op, lambda kernel: np.repeat(kernel, groups, axis=1)))
-
-
-def _kernel(op: Op, change: Callable[[Any], Any]) -> dict[str, Weight]:
-    tensor = op.input(1)
-    if tensor is None or tensor.root not in op.graph.weights:
-        return {}
-    return {tensor.root: Weight(change(op.graph.value(tensor.root)))}
-
-
-def _op(candidate: Piece, name: str) -> Op:
-    node = candidate.graph.node(name)
-    assert node
-    return candidate.graph.op(node)
-
-
-def _exchanged(candidate: Piece, node: Node, weights: Mapping[str, Weight] | None = None) -> Piece | None:
-    graph = candidate.graph
-    old = graph.node(node.name)
-    assert old
-    nodes = [node if other is old else other for other in graph.nodes]
-    unread = set(ancestors(graph, set(old.inputs) - set(node.inputs)))
-    for other in sorted(unread, key=graph.positions.__getitem__, reverse=True):
-        is_read = any(name in reader.reads for name in other.outputs for reader in nodes)
-        if not is_read and graph.output_set.isdisjoint(other.outputs):
-            if not is_qdq_node(graph, other):
-                return None  # an operator that the fault was seen to need
-            nodes.remove(other)
-    return candidate.changed(nodes=nodes, weights={**graph.weights, **(weights or {})})
 
 
 @dataclass(frozen=True)
@@ -305,7 +266,7 @@ def _resized(candidate: Piece, dimension: Sequence[SizePlace], size: int) -> Pie
         if place.kind == "attribute":
             value = nodes[place.owner].attributes[place.attribute]
             value = (*value[: place.index], new, *value[place.index + 1 :]) if isinstance(value, tuple) else new
-            nodes[place.owner] = _with_attributes(nodes[place.owner], {place.attribute: value})
+            nodes[place.owner] = nodes[place.owner].with_attributes({place.attribute: value})
         elif place.kind == "entry":
             entries = weights[place.owner].array.copy()
             entries.flat[place.index] = new
@@ -327,24 +288,15 @@ def with_branches(candidate: Piece) -> Iterator[tuple[str, Piece]]:
             is_then = bool(reference.run(graph, candidate.feeds, node.inputs)[node.inputs[0]].all())
         except RunError:
             continue
-        for key in ("then_branch", "else_branch") if is_then else ("else_branch", "then_branch"):
-            nodes, weights = _inlined(graph.copy(), node, node.attributes[key])
-            at = graph.nodes.index(node)
-            nodes = [*graph.nodes[:at], *nodes, *graph.nodes[at + 1 :]]
-            if result := candidate.changed(nodes=nodes, weights=graph.weights | weights):
-                yield f"the {key} of {node.name} in its place", result
+        for is_true in (is_then, not is_then):
+            inlined = _with_branch(graph, node, is_true=is_true)
+            result = candidate.changed(nodes=inlined.graph.nodes, weights=inlined.graph.weights)
+            if result and inlined.count:
+                yield f"the {'then' if is_true else 'else'}_branch of {node.name} in its place", result
 
 
-def _inlined(graph: Graph, holder: Node, body: onnx.GraphProto) -> tuple[list[Node], dict[str, Weight]]:
-    local = [*(tensor.name for tensor in body.initializer), *(name for inner in body.node for name in inner.output)]
-    names = {name: graph.fresh_name(name) for name in local if name}
-    nodes = []
-    for inner in body.node:
-        name = graph.fresh_name(inner.name or f"{inner.output[0]}_node")
-        inputs, outputs = tuple(inner.input), tuple(inner.output)
-        node = Node(name, inner.op_type, inputs, outputs, inner.domain, inner, name, captured_names(inner))
-        nodes.append(renamed_node(node, by_table(names)))
-    for result, output in zip(body.output, holder.outputs):
-        source = names.get(result.name, result.name)
-        nodes.append(Node.make(graph.fresh_name(f"{holder.name}_result"), "Identity", [source], [output]))
-    return nodes, {names[tensor.name]: Weight(tensor) for tensor in body.initializer}
+def _with_branch(graph: Graph, holder: Node, *, is_true: bool) -> Inlined:
+    flag = graph.copy().fresh_name(f"{holder.name}_condition")
+    nodes = [replace(node, inputs=(flag,)) if node is holder else node for node in graph.nodes]
+    decided = graph.copy(nodes=nodes, weights=graph.weights | {flag: Weight(np.array(is_true))})
+    return inline_branches(decided, lambda op: op.node.inputs == (flag,))

@@ -79,7 +79,7 @@ class Tester:
         self._saved = saved
         self._best: TriedPiece | None = None
         self._known: dict[str, CheckAnswer] = {}
-        self._asked, self._shown = Counter[str](), Counter[str]()  # calls on each candidate, and those that failed
+        self._calls: dict[str, list[bool]] = defaultdict(list)  # on each candidate, with whether they showed the fault
         self._waits_in_full = False  # for a hang, once a slow model was taken for one
         self._best_was_cut_short = False
 
@@ -115,8 +115,8 @@ class Tester:
 
     def tally(self, candidate: Piece) -> tuple[int, int]:
         """How many calls on this very candidate showed the fault, and how many there were."""
-        key = self._key(candidate)
-        return self._shown[key], self._asked[key]
+        calls = self._calls[self._key(candidate)]
+        return sum(calls), len(calls)
 
     def shows(self, candidate: Piece, label: str, *, asks_anew: bool = False) -> bool:
         """Whether the candidate shows the fault, and then it is the best. What is known already costs no call."""
@@ -124,7 +124,7 @@ class Tester:
         if asks_anew or key not in self._known:
             tried = self._try_until_shown(candidate, label)
         elif self._known[key].shows and self._key(self.best.piece) == key:
-            tried = TriedPiece(candidate, self.best.answer, self.best.outputs)
+            tried = TriedPiece(candidate, self.best.answer, self.best.outputs, self.best.verdicts)
         else:
             tried = TriedPiece(candidate, self._known[key])
         self.latest = self._known[key] = tried.answer
@@ -169,8 +169,7 @@ class Tester:
             self._save(key, tried.answer)
         self.latest = tried.answer
         self.verdicts[tried.answer.verdict] += 1
-        self._asked[key] += 1
-        self._shown[key] += tried.answer.shows
+        self._calls[key].append(tried.answer.shows)
         return tried
 
     def ask(self, question: str, label: str, find_out: Callable[[], CheckAnswer]) -> CheckAnswer:

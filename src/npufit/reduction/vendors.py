@@ -8,19 +8,17 @@ from string import Template
 import msgspec
 import numpy as np
 
-from npufit.device.piece import Piece, is_plain_array
+from npufit.device.piece import Piece
 from npufit.files import read_text
-from npufit.graph import Graph
 from npufit.graph.op_types import QDQ
 from npufit.numerics.precision import stated_params
 from npufit.plugins import vendors
-from npufit.reduction.reproducer import Reproducer, Setup
+from npufit.reduction.reproducer import Reproducer
 from npufit.rules.catalog import read_toml
 from npufit.rules.target import Target
 from npufit.toolchain.interface import DEFAULT_TIME_LIMIT
 from npufit.toolchain.process import COMMAND_PIECE
 
-_BITS = {"float32": 32, "int16": 16}
 _TEMPLATES = Path(__file__).with_name("templates")
 
 
@@ -41,19 +39,6 @@ def template_of(target: Target) -> VendorTemplate:
     return msgspec.structs.replace(read_toml(path, VendorTemplate), code=read_text(path.with_suffix(".py.txt")))
 
 
-def commands(vendor: VendorTemplate, setup: Setup) -> str:
-    return Template(vendor.commands).substitute(target=setup.target, bits=_bits(setup)).strip()
-
-
-def remarks(vendor: VendorTemplate, graph: Graph) -> list[str]:
-    return [vendor.remark, vendor.quantized_remark if _has_qdq(graph) else ""]
-
-
-def write_inputs(target: Target, candidate: Piece, folder: Path) -> None:
-    if (vendor := target.vendor) and vendor.input_file:
-        vendor.write_inputs(list(filter(is_plain_array, candidate.feeds.values())), folder / vendor.input_file)
-
-
 def script(vendor: VendorTemplate, candidate: Piece, result: Reproducer, tolerances: Mapping[str, float]) -> str:
     """Names from the model reach it only inside one JSON string."""
     graph, outputs = candidate.graph, []
@@ -71,8 +56,8 @@ def script(vendor: VendorTemplate, candidate: Piece, result: Reproducer, toleran
         "outputs": outputs,
         "output_keys": [key for one in vendors() for key in one.output_keys],
         "options": result.setup.options,
-        "bits": _bits(result.setup),
-        "quantized": _has_qdq(graph),
+        "bits": result.setup.bits,
+        "quantized": any(node.op in QDQ for node in graph.nodes),
         "flaky": result.flaky,
         "time_limit": result.setup.time_limit or DEFAULT_TIME_LIMIT,
     }
@@ -80,11 +65,3 @@ def script(vendor: VendorTemplate, candidate: Piece, result: Reproducer, toleran
     return template.substitute(
         facts=repr(json.dumps(facts)), piece=repr(COMMAND_PIECE.pattern), device=vendor.code.strip()
     )
-
-
-def _has_qdq(graph: Graph) -> bool:
-    return any(node.op in QDQ for node in graph.nodes)
-
-
-def _bits(setup: Setup) -> int:
-    return _BITS.get(setup.precision or "", 8)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 
 from npufit.device.cutter import Cutter
-from npufit.device.fault import Fault, OperatorKind, Reproduction, kind_of, kind_of_failure
+from npufit.device.fault import Fault, Reproduction, kind_of, kind_of_failure
 from npufit.device.minimize import needed_operators
 from npufit.device.piece import Piece
 from npufit.device.session import Session, control_model
@@ -29,12 +29,13 @@ class CrashSearch:
         """`outcome` is the whole model's failure."""
         self._cutter, self._session, self._outcome = Cutter(graph, feeds), session, outcome
         self._shown: dict[frozenset[int], Reproduction] = {}
-        self._is_patient = False  # after a hang, the session otherwise waits only as long as good calls suggest
+        self._has_hung = outcome.status == "timeout"  # then parts get only as long as good calls suggest
+        self._waits_in_full = False  # for a hang, once a slow operator was taken for one
 
     def run(self, suspects: Collection[str]) -> list[Fault]:
         """The fault, then those at like sites."""
         cutter, session = self._cutter, self._session
-        if self._outcome.status == "timeout" and not session.successes:
+        if self._has_hung and not session.successes:
             self._require_working_toolchain()  # which also shows how long a good call takes
         ops = [op for op in cutter.graph.ops() if op.name in cutter.numbers]
         words = set(re.findall(r"[^\s'\"(),:;]+", self._outcome.message))
@@ -43,7 +44,7 @@ class CrashSearch:
         try:
             needed = sorted(needed_operators(cutter, self, numbers))
             if self._was_only_slow(needed):
-                self._is_patient, self._shown = True, {}
+                self._waits_in_full, self._shown = True, {}
                 needed = sorted(needed_operators(cutter, self, numbers))
         except _NoCulpritError:
             return [Fault(kind_of_failure(self._outcome), (), self._outcome.message)]
@@ -72,7 +73,9 @@ class CrashSearch:
 
     def _fails(self, operators: Collection[int], piece: Piece, detail: str, *, is_patient: bool = False) -> bool:
         task = f"looking for the crash in {len(operators):,} of {len(self._cutter.operators):,} operators{detail}"
-        outcome = self._session.run_one(piece.graph, piece.feeds, task, is_patient=is_patient or self._is_patient)
+        waits = is_patient or self._waits_in_full or not self._has_hung
+        outcome = self._session.run_one(piece.graph, piece.feeds, task, is_patient=waits)
+        self._has_hung |= outcome.status == "timeout"
         if outcome.status != "ok" and (piece.synthetic or is_patient or frozenset(operators) not in self._shown):
             self._shown[frozenset(operators)] = Reproduction(piece, outcome)
         return outcome.status != "ok"
@@ -103,16 +106,14 @@ class CrashSearch:
         """Those of the culprit's type that are likely to crash too. A search for each would take several calls."""
         kinds = {op: kind_of(op) for op in ops if op.type == culprit.type}
         own = kinds.pop(culprit, None) or kind_of(culprit)
-        if own in self._passed(culprit.type):
+        passed = passed_kinds(self._session, [culprit.type])
+        if own in passed:
             return [op for op, kind in kinds.items() if kind == own and sizes_key(op) == sizes_key(culprit)]
         others = [op for op, kind in kinds.items() if kind != own]
-        if others and not self._passed(culprit.type):
+        if others and not passed:
             plainest = min(others, key=lambda op: (len(kinds[op].traits & own.traits), len(kinds[op].traits)))
             if self.shows([self._cutter.numbers[plainest.name]]):
                 return list(kinds)
-        passed = self._passed(culprit.type)
+            passed = {kinds[plainest]}
         telling = own.trait_names - {name for kind in passed for name in kind.trait_names}
         return [op for op, kind in kinds.items() if kind == own or (telling and telling <= kind.trait_names)]
-
-    def _passed(self, op_type: str) -> list[OperatorKind]:
-        return list(passed_kinds(self._session, [op_type]))

@@ -3,16 +3,15 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
 
 from npufit.confirmation.result import ConfirmedNode, ConfirmedResult
 from npufit.confirmation.running import ToolchainRun, add_faults, confirm_by_run
 from npufit.device import exposure
-from npufit.device.cutter import Cutter
 from npufit.device.examination import Examination, KnownPrecision, examine
 from npufit.device.fault import Fault
-from npufit.device.locate import Locator, faults_of, run_exposed, wrong_windows
+from npufit.device.locate import Locator, run_exposed
 from npufit.device.session import Session
+from npufit.device.windows import WindowSearch
 from npufit.graph import Array, Graph
 from npufit.numerics.noise import OutputVerdict, coarsest, is_above
 from npufit.numerics.parts import worst_part_error
@@ -40,6 +39,7 @@ class Measurement:
     faults: list[Fault] = field(default_factory=list)
     is_examined: bool = False  # layer by layer, since a fault can drown in the noise of the outputs
     has_untried_fusions: bool = False
+    exposed_outputs: Mapping[str, Array] | None = None  # with every tensor exposed, if that build ran
 
     @property
     def has_crashed(self) -> bool:
@@ -59,8 +59,13 @@ class Measurement:
         return [one for one in self.verdicts if one.answer != "noise" or one.usability.grade != "close"]
 
     @property
+    def has_unseen_layers(self) -> bool:
+        """Whether the toolchain has run them neither exposed nor all cut out."""
+        return self.has_untried_fusions and self.exposed_outputs is None
+
+    @property
     def is_confirmed_right(self) -> bool:
-        return self.is_examined and not self.is_wrong and not self.doubtful_outputs
+        return self.is_examined and not self.has_unseen_layers and not self.is_wrong and not self.doubtful_outputs
 
     @property
     def score(self) -> Score:
@@ -97,12 +102,12 @@ def _is_wrong(findings: Iterable[Finding]) -> bool:
 class ModelTester:
     def __init__(self, session: Session, target: Target, samples: Sequence[Feeds]) -> None:
         self.session, self._target, self._samples = session, target, samples
-        self._given = KnownPrecision(target.precision or session.toolchain.float_precision, target.usual_precision)
+        self._given = KnownPrecision.of(target, session.toolchain)
         self.precision = self._given  # where none is stated, the first layers that are judged show it
 
     def run(self, graph: Graph, task: str) -> Measurement:
         """One call, which shows a crash, the fallbacks and how far off the outputs are."""
-        for _ in self.session.run(graph, self._samples, task, dump_layers=True, is_patient=True):
+        for _ in self.session.run(graph, self._samples, task, dump_layers=True):
             pass  # the rest read its saved answers
         run = self._confirm(graph)
         feeds = run.feeds
@@ -125,15 +130,18 @@ class ModelTester:
         locator = Locator(self.session, measured.graph, [measured.feeds], self._given, is_thorough=False)
         locator.take([measured.outcome])
         layers = locator.locate()
+        measured.exposed_outputs = locator.exposed_outputs
         self._learn_precision(measured, layers)
         is_off = layers.shows_a_fault or any(one.answer in ("fault", "guessed") for one in measured.verdicts)
-        found: list[Fault] | None = faults_of(layers.culprits)
+        found, is_complete = [culprit.fault for culprit in layers.culprits if culprit.located], True
         if not found and not shows_layers and (is_off or self._may_hide_a_fusion(measured)):
+            # With right outputs the windows are only a precaution, which need not be complete.
             is_precaution = not is_off and self.session.left > _CALLS_OF_A_PRECAUTION
-            found = self._wrong_windows(measured, _CALLS_OF_A_PRECAUTION if is_precaution else math.inf)
-            if found is None and is_precaution:  # every layer is right, and so are the outputs with all their fusions
-                found, measured.has_untried_fusions = [], True
-        measured.is_examined = found is not None or is_off
+            search = WindowSearch(self.session, measured.graph, measured.feeds, self.precision)
+            found = [one.fault for one in search.wrong_kinds(_CALLS_OF_A_PRECAUTION if is_precaution else math.inf)]
+            is_complete = search.is_complete or is_precaution
+            measured.has_untried_fusions = is_precaution and not found and not search.is_complete
+        measured.is_examined = bool(found) or is_complete or is_off
         measured.note(found or _unlocated(measured, layers, is_off=is_off))
         return measured
 
@@ -142,8 +150,8 @@ class ModelTester:
         known = [set(one.site) for one in measured.faults if one.kind == "wrong-result"]
         if measured.outcome.layers or not any(known) or not self._may_hide_a_fusion(measured):
             return False
-        found = self._wrong_windows(measured) or []
-        fresh = [one for one in found if len(one.site) > 1 and not any(site <= set(one.site) for site in known)]
+        found = WindowSearch(self.session, measured.graph, measured.feeds, self.precision).wrong_kinds()
+        fresh = [one.fault for one in found if len(one.nodes) > 1 and not any(site <= set(one.nodes) for site in known)]
         measured.note(fresh)
         return bool(fresh)
 
@@ -161,10 +169,6 @@ class ModelTester:
             run = self._confirm(measured.graph)
             measured.result, measured.verdicts = run.result, run.verdicts
 
-    def _wrong_windows(self, measured: Measurement, most_calls: float = math.inf) -> list[Fault] | None:
-        cutter = Cutter(measured.graph, measured.feeds, records_all=True)
-        return wrong_windows(self.session, cutter, self.precision, most_calls=most_calls)
-
     def _passes_a_spot_check(self, measured: Measurement) -> bool:
         """Exposes only the small tensors of a large float model whose outputs are right, and judges the layers between.
 
@@ -174,21 +178,19 @@ class ModelTester:
         precision = self.precision.stated or ("float16" if all(map(fits_half, outputs.values())) else "int8")
         is_quiet = precision.startswith("float") and all(one.is_right for one in measured.verdicts)
         is_cheap = exposure.value_count(graph, exposure.all_layers(graph)) <= _CHEAP_TO_EXPOSE
-        if not is_quiet or is_cheap or any(op.is_quantized for op in graph.ops()):
-            return False
         names = exposure.smallest_layers(graph, _SPOT_CHECKED)
+        if not is_quiet or is_cheap or not names or any(op.is_quantized for op in graph.ops()):
+            return False
         tensors = next(run_exposed(self.session, graph, names, [feeds], "with its smaller tensors exposed"), None)
         if tensors is None or is_above(_change(measured, tensors), 0, "float16"):
             return False
         return examine(graph, feeds, tensors, KnownPrecision(precision)).is_clean
 
     def _may_hide_a_fusion(self, measured: Measurement) -> bool:
-        """Whether exposing every tensor changes the outputs at all. The locator has made that call already."""
-        exposed = exposure.exposing(measured.graph, exposure.all_layers(measured.graph))
-        outcome = self.session.run_one(exposed, measured.feeds, "with its tensors exposed")
-        if outcome.status != "ok":
+        """Whether exposing every tensor fails, or changes the outputs at all."""
+        if measured.exposed_outputs is None:
             return True
-        change = _change(measured, outcome.outputs)  # integers repeat exactly, unless they are fused in another way
+        change = _change(measured, measured.exposed_outputs)  # integers repeat exactly, unless fused in another way
         return is_above(change, 0, "float16") if self.precision.stated in ("float32", "float16") else change > 0
 
 
@@ -204,8 +206,6 @@ def _unlocated(measured: Measurement, layers: Examination, *, is_off: bool) -> l
     if is_off:
         causes = [*(one.message for one in layers.mistakes), *(one.diagnosis for one in layers.culprits)]
         return [Fault("wrong-result", (), next(iter(causes), "No layer is wrong, and yet the outputs are."))]
-    ruined = (one for one in measured.verdicts if one.usability.grade == "ruined")
-    return [
-        Fault("wrong-result", (), f"No layer is wrong, but {output.name!r} {output.usability.remark}.")
-        for output in islice(ruined, 1)
-    ]
+    if ruined := next((one for one in measured.verdicts if one.usability.grade == "ruined"), None):
+        return [Fault("wrong-result", (), f"No layer is wrong, but {ruined.name!r} {ruined.usability.remark}.")]
+    return []

@@ -1,14 +1,12 @@
 """Measures, finds cures, rebuilds and measures again, until the model is right or the cures or the calls run out."""
 
-from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
 
-from npufit.device.fault import Fault, OperatorKind, Site, kind_of, kind_of_failure
+from npufit.device.fault import Fault, Site, kind_of, kind_of_failure
 from npufit.device.session import OutOfCallsError, control_model
-from npufit.graph import Graph, Op
+from npufit.graph import Graph
 from npufit.graph.fingerprint import graph_digest, sizes_key
 from npufit.graph.op_types import WEIGHTED
 from npufit.repair.alternatives import Rewriter
@@ -57,6 +55,7 @@ class Repairer:
         own = whole.run(original, "your model as it is")
         # A model that runs right, and that no rule would rewrite, needs none of the clean-ups either.
         if not is_rewritten and (own.result.ok or own.is_in_doubt) and whole.examine(own).result.ok:
+            self._require_working_toolchain()
             return own, Attempt(own)
         is_same = graph_digest(self.graph) == graph_digest(original)
         try:
@@ -99,15 +98,18 @@ class Repairer:
         with suppress(OutOfCallsError):
             while latest:
                 self._locate_crash(latest, has_run=not best.measured.has_crashed)
-                self._tester.feeds = latest.measured.feeds
-                self._tester.test(self._new_groups(latest))
+                self._tester.test(self._new_groups(latest), latest.measured.feeds)
                 latest = self._next(latest, start)
                 if latest and latest.measured.is_better_than(best.measured):
                     best = latest
-            if self.session.failures_in_a_row:  # or a board that has dropped out would be blamed on the model
-                faulty = {name for group in self._groups for name in types_at(self.graph, group.sites[0])}
-                self.session.require_working_toolchain([control_model(faulty, self.graph.opset)])
+        self._require_working_toolchain()
         return best
+
+    def _require_working_toolchain(self) -> None:
+        """After failed calls, tries a plain operator, or a board that has dropped out would be blamed on the model."""
+        if self.session.failures_in_a_row and self.session.left > 0:
+            faulty = {name for group in self._groups for name in types_at(self.graph, group.sites[0])}
+            self.session.require_working_toolchain([control_model(faulty, self.graph.opset)])
 
     def _next(self, latest: Attempt, start: Measurement) -> Attempt | None:
         if latest.measured.result.ok:
@@ -116,7 +118,7 @@ class Repairer:
             return attempt
         seen = {(fault.reported_kind, fault.site) for fault in latest.measured.faults}
         stuck = [one for one in self._groups if (one.kind, one.sites[0]) in seen and not one.is_widened]
-        self._tester.widen([one for one in stuck if not one.choices and not one.failures])
+        self._tester.widen([one for one in stuck if not one.choices and not one.failures], latest.measured.feeds)
         if attempt := self._attempt(self._groups):
             return attempt
         if self.session.left > CALLS_OF_A_MEASUREMENT + 1 and self._whole.look_closer(latest.measured):
@@ -192,17 +194,12 @@ class Repairer:
         """Other operators of the kind, where this input may hide the fault, as small values hide a lost Clip."""
         flagged = [op for site in group.sites for op in ops_at(self.graph, site)]
         taken = {site for one in self._groups for site in (*one.sites, *one.unflagged)} | set(group.sites)
-        others = [op for op in self._by_kind[kind_of(flagged[0])] if (op.name,) not in taken]
+        kind = kind_of(flagged[0])
+        others = [op for op in self.graph.ops() if op.type == kind.type and kind_of(op) == kind]
+        others = [op for op in others if (op.name,) not in taken]
         if flagged[0].type in WEIGHTED or len(others) > len(flagged):  # then it is more likely that sizes matter
             others = [op for op in others if sizes_key(op) in map(sizes_key, flagged)]
         return [(op.name,) for op in others]
-
-    @cached_property
-    def _by_kind(self) -> dict[OperatorKind, list[Op]]:
-        by_kind = defaultdict(list)
-        for op in self.graph.ops():
-            by_kind[kind_of(op)].append(op)
-        return by_kind
 
     def _note_inherited_faults(self, own: Measurement, best: Attempt) -> None:
         """Notes the faults of nodes that the rules left alone on the user's model as well."""

@@ -112,8 +112,10 @@ def unconfirmed(measured: Measurement, session: Session, target: Target, cured_r
             remark = output.usability.remark or f"is {output.error:.1%} off"
             cause = "" if output.answer == "uncompared" else _LOUD_NOISE
             yield f"That the output {output.name!r} is right: it {remark}.{cause} Try typical data with --inputs."
-    if measured.has_untried_fusions:
-        yield "That no wrong fusion hides in the outputs' noise: there were too many neighbours to run them all."
+    if measured.has_unseen_layers:
+        yield "That every layer is right: the toolchain fails when they are exposed, and has not run each by itself."
+    elif measured.has_untried_fusions:
+        yield "That no wrong fusion hides in the outputs' noise: not all neighbours could be run together."
     if not measured.has_crashed and not measured.outcome.placement:
         yield "Where nodes run: the toolchain does not say. A runner can, by writing {placement}."
     on_boards = cured_rules & {rule.id for rule in target.rules if rule.seen_on == "board"}

@@ -6,9 +6,9 @@ from itertools import accumulate, zip_longest
 
 from npufit.device.cutter import Cutter
 from npufit.device.fault import Reproduction, kind_of
-from npufit.device.locate import wrong_windows
 from npufit.device.packing import run_packed
 from npufit.device.piece import Piece
+from npufit.device.windows import WindowSearch
 from npufit.numerics.noise import is_above, judge_outputs
 from npufit.numerics.reference import Feeds
 from npufit.numerics.tolerances import CLEARLY_MORE, FAR_MORE
@@ -49,33 +49,26 @@ class _Experiment:
 class AlternativeTester:
     def __init__(self, rewriter: Rewriter, whole: ModelTester) -> None:
         self._rewriter, self._graph, self._whole, self._session = rewriter, rewriter.graph, whole, whole.session
-        self.feeds: Feeds = {}  # the sample that shows the faults
-        self._cut: tuple[Feeds, Cutter] | None = None
-        self._verdicts: dict[Piece, _PieceVerdict] = {}
+        self._verdicts: dict[Piece | None, _PieceVerdict] = {}
         self._distrusted: set[str] = set()  # operator types that have failed in any way
         self._distrusted_then: dict[FaultGroup, set[str]] = {}
-
-    @property
-    def _cutter(self) -> Cutter:
-        if self._cut is None or self._cut[0] is not self.feeds:
-            self._cut = self.feeds, Cutter(self._graph, self.feeds, records_all=True)
-        return self._cut[1]
 
     @property
     def _spare_calls(self) -> float:
         return self._session.left - CALLS_OF_A_MEASUREMENT
 
-    def test(self, groups: Sequence[FaultGroup]) -> None:
-        """Fills in each group's choices, what was tried, and its reproduction."""
+    def test(self, groups: Sequence[FaultGroup], feeds: Feeds) -> None:
+        """Fills in each group's choices, what was tried, and its reproduction. `feeds` show the faults."""
         lone = (group.sites[0] for group in groups if len(group.sites[0]) == 1)
         self._distrusted.update(name for site in lone for name in types_at(self._graph, site))
         if groups and self._spare_calls > 0:
-            experiments = [self._experiment(group) for group in groups if self._can_be_cut_out(group)]
+            cutter = Cutter(self._graph, feeds, records_all=True)
+            experiments = [self._experiment(group, cutter) for group in groups if self._can_be_cut_out(group, cutter)]
             self._run(experiments)
             for experiment in experiments:
                 self._conclude(experiment)
 
-    def widen(self, groups: Sequence[FaultGroup]) -> None:
+    def widen(self, groups: Sequence[FaultGroup], feeds: Feeds) -> None:
         """Tests uncured groups again: with their neighbours if they were right alone, or else avoiding more types."""
         hidden = [one for one in groups if one.kind == "wrong-result" and not one.shows_alone]
         again = [one for one in groups if self._distrusted - self._distrusted_then.get(one, self._distrusted)]
@@ -83,28 +76,30 @@ class AlternativeTester:
             group.is_widened = True
         if hidden and self._spare_calls > 1:
             around = {name for group in hidden for site in group.sites for name in site}
-            precision, calls = self._whole.precision, self._spare_calls - 1
-            windows = wrong_windows(self._session, self._cutter, precision, around=around, most_calls=calls) or []
+            search = WindowSearch(
+                self._session, self._graph, feeds, self._whole.precision, lambda site: not around.isdisjoint(site)
+            )
+            windows = [one.fault.site for one in search.wrong_kinds(self._spare_calls - 1)]
             for group in hidden:
                 own = {name for site in group.sites for name in site}
-                if sites := [window.site for window in windows if own & set(window.site)]:
+                if sites := [site for site in windows if not own.isdisjoint(site)]:
                     first = types_at(self._graph, sites[0])
                     group.sites = [site for site in sites if types_at(self._graph, site) == first]
                     group.unflagged = []
-        self.test([*hidden, *(group for group in again if group.shows_alone)])
+        self.test([*hidden, *(group for group in again if group.shows_alone)], feeds)
 
-    def _can_be_cut_out(self, group: FaultGroup) -> bool:
+    def _can_be_cut_out(self, group: FaultGroup, cutter: Cutter) -> bool:
         """False also for a fallback with dynamic shapes, which a piece would clear by having fixed ones."""
         ops = ops_at(self._graph, group.sites[0])
         is_static = all(tensor.type.shape is not None for op in ops for tensor in (*op.inputs, *op.outputs))
-        return (is_static or group.kind != "fallback") and all(op.name in self._cutter.numbers for op in ops)
+        return (is_static or group.kind != "fallback") and all(op.name in cutter.numbers for op in ops)
 
-    def _experiment(self, group: FaultGroup) -> _Experiment:
+    def _experiment(self, group: FaultGroup, cutter: Cutter) -> _Experiment:
         self._distrusted_then[group] = set(self._distrusted)
-        alternatives = self._rewriter.alternatives(group, self._cutter, self._distrusted)
+        alternatives = self._rewriter.alternatives(group, cutter, self._distrusted)
         if group.kind == "crash":
             return _Experiment(group, alternatives, None, None)
-        control = self._cutter.piece(self._cutter.numbers[name] for name in group.sites[0])
+        control = cutter.piece(cutter.numbers[name] for name in group.sites[0])
         made_up = with_synthetic(control)
         return _Experiment(group, alternatives, control, None if made_up is control else made_up)
 
@@ -156,16 +151,14 @@ class AlternativeTester:
         error, grade = max(one.error for one in outputs), grade_of(max(one.usability.error for one in outputs))
         return _PieceVerdict(outcome, on_cpu, any(one.is_wrong for one in outputs), error, grade)
 
-    def _verdict(self, piece: Piece | None) -> _PieceVerdict | None:
-        return self._verdicts.get(piece) if piece else None
-
     def _is_on_cpu(self, alternative: Alternative) -> bool:
         verdict = self._verdicts[alternative.piece]
         return bool(verdict.on_cpu) if verdict.outcome.placement else alternative.choice.is_on_cpu
 
     def _objection(self, experiment: _Experiment, alternative: Alternative) -> str | None:
         """Why an alternative that was run is no cure."""
-        group, verdict, control = experiment.group, self._verdicts[alternative.piece], self._verdict(experiment.control)
+        group, verdict = experiment.group, self._verdicts[alternative.piece]
+        control = self._verdicts.get(experiment.control)
         if verdict.outcome.status != "ok":
             return f"{verdict.outcome.status}: {verdict.outcome.message}"
         if verdict.is_wrong:
@@ -196,7 +189,7 @@ class AlternativeTester:
         for piece in filter(None, (experiment.control, experiment.made_up)):
             if (verdict := verdicts.get(piece)) and (verdict.on_cpu if group.kind == "fallback" else verdict.is_wrong):
                 group.reproduction = Reproduction(piece, verdict.outcome)
-        control, least = self._verdict(experiment.control), min((verdicts[one.piece].error for one in cures), default=1)
+        control, least = verdicts.get(experiment.control), min((verdicts[one.piece].error for one in cures), default=1)
         stands_out = group.kind == "wrong-result" and control is not None and _is_far_above(control.error, least)
         group.shows_alone = group.kind == "crash" or group.reproduction is not None or stands_out
         if not group.shows_alone:
