@@ -54,7 +54,7 @@ def require_writable(path: Path) -> None:
 
 
 def _is_read_only(path: Path) -> bool:
-    """The system lets root write anything, so the mode counts too."""
+    """Whether it may not be written. The system lets root write anything, so the mode counts too."""
     # A folder's mode means nothing on Windows, and Red Hat ships / and /root without the bit.
     is_exempt = path.is_dir() and (os.name == "nt" or str(path) in ("/", "/root"))
     return not os.access(path, os.W_OK) or not (is_exempt or path.stat().st_mode & stat.S_IWUSR)
@@ -114,7 +114,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
-    """A file or a pipe. A device may never end, so it is refused."""
+    """The content of a file or a pipe. A device may never end, so it is refused."""
     try:
         if path.is_char_device() or path.is_block_device():
             raise InputError(f"{path} is a device. Give a file.")
@@ -165,7 +165,7 @@ class StableFile:
 
 
 def _without_waiting(path: str, flags: int) -> int:
-    """A named pipe that nobody writes to then reads as empty, instead of hanging."""
+    """Opens a file so that a named pipe that nobody writes to reads as empty, instead of hanging."""
     if os.name != "posix":
         return os.open(path, flags)
     descriptor = os.open(path, flags | os.O_NONBLOCK)

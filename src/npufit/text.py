@@ -4,17 +4,11 @@ import csv
 import json
 import re
 from collections.abc import Collection, Iterable, Iterator
-from typing import NamedTuple
 
 # A paste may have lost the escape character, or show it in another form.
 _COLOURS = re.compile(r"(?:\x1b|\\x1b|\\033|\^\[|\u241b|\ufffd)?\[[\d;]{1,20}m|\x1b\[[\d;?]{0,20}[A-Za-z]")
 _SEPARATORS = "\t,;"
 _PADDING = ' ";'
-
-
-class TableRow(NamedTuple):
-    cells: dict[str, str]  # by the lower-case name of their column; a short row has empty ones
-    separator: str
 
 
 def decode(content: bytes, errors: str = "strict") -> str:
@@ -34,8 +28,11 @@ def split_cells(line: str, separator: str) -> list[str]:
         raise ValueError(str(error)) from error
 
 
-def table_rows(lines: Iterable[str], columns: Collection[str]) -> Iterator[TableRow]:
-    """Every line below a header, which is a line of several cells with one of `columns` among them."""
+def table_rows(lines: Iterable[str], columns: Collection[str]) -> Iterator[tuple[dict[str, str], str]]:
+    """Each line below a header, as its cells by the lower-case name of their column, and its separator.
+
+    A header is a line of several cells with one of `columns` among them. A short row is filled with empty cells.
+    """
     header: list[str] = []
     separator = ""
     for line in lines:
@@ -47,7 +44,7 @@ def table_rows(lines: Iterable[str], columns: Collection[str]) -> Iterator[Table
                 break
         else:
             if header:
-                yield TableRow(dict.fromkeys(header, "") | dict(zip(header, _bare_cells(line, separator))), separator)
+                yield dict.fromkeys(header, "") | dict(zip(header, _bare_cells(line, separator))), separator
 
 
 def _bare_cells(line: str, separator: str) -> list[str]:

@@ -66,14 +66,14 @@ def test_independent_faults_are_all_named_and_their_heirs_are_not():
 
 
 @pytest.mark.parametrize("habits", [{"asymmetric": True}, {"bits": 16}])
-def test_raw_codes_of_other_devices(habits):
+def test_raw_integers_of_other_devices(habits):
     outcomes = [trial for trial, _ in trials(net(), 2, ["clean", "clean", "row", "shift"], raw=True, **habits)]
     assert [trial.is_found for trial in outcomes] == [True] * 4
 
 
 @pytest.mark.parametrize("gain", [0.8, 1.2])
 @pytest.mark.parametrize("planted", ["first", "turn", "pool"])
-def test_a_gain_in_raw_codes_of_a_free_scale_is_traced_back_through_linear_layers(planted, gain, tmp_path):
+def test_a_gain_in_raw_integers_of_a_free_scale_is_traced_back_through_linear_layers(planted, gain, tmp_path):
     subject = graph(
         """(float[1,8,16,16] x) => (y) { [first] a = Conv(x, w, bias) [turn] b = Transpose<perm=[0,1,3,2]>(a)
         [pool] c = MaxPool<kernel_shape=[2,2]>(b) [reader] y = Conv(c, w, bias) }""",
@@ -194,6 +194,32 @@ def test_quantisation_loss_is_ranked_with_the_vendors_option():
     assert result.verdict == "match"
     assert result.quantization_loss.layers[0].node == "skip"
     assert 'output_feature_16bit_names_list = "g, ' in result.quantization_loss.advice
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int8", "int16"])
+def test_raw_dumps_are_read_by_their_size_and_16_bit_integers_do_not_pass_for_float16(dtype, tmp_path):
+    for name, values in tensors_of(net()).items():
+        stored = np.rint(values / np.abs(values).max() * np.iinfo(dtype).max) if "int" in dtype else values
+        stored.astype(dtype).tofile(tmp_path / f"{name}.bin")
+    if dtype == "int16":
+        with pytest.raises(InputError, match="does not look like float16"):
+            compared(net(), open_traces(net(), tmp_path))
+    else:
+        assert compared(net(), open_traces(net(), tmp_path)).verdict == "match"
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda values: values.swapaxes(2, 3).reshape(values.shape), "rows and columns are transposed"),
+        (lambda values: values[:, ::-1], "channels are in reverse order"),
+        (lambda values: values * np.linspace(0.3, 3, 8, dtype="f").reshape(8, 1, 1), "wrong gain of its own"),
+        (lambda values: np.where(np.arange(8).reshape(8, 1, 1) == 2, np.float32(7), values), "stuck at 7: channel 2"),
+    ],
+)
+def test_the_pattern_of_an_error_is_named(spoil, words):
+    (culprit,) = compared(net(), tensors_of(net(), stem=spoil)).culprits
+    assert words in culprit.diagnosis
 
 
 def test_a_layer_with_two_results_is_diagnosed():

@@ -24,6 +24,7 @@ from npufit.rules import catalog
 from npufit.rules.target import Target
 
 _RAW_SUFFIXES = frozenset({".bin", ".raw", ".dat"})
+_MOST_NAN_PATTERNS = 8
 
 
 def open_traces(graph: Graph, path: Path, layer_info: Sequence[Path] = ()) -> LazyArrays:
@@ -81,13 +82,14 @@ def _traced_sample(
 ) -> tuple[int, dict[str, InputCheck]]:
     """The last sample that fits the traced inputs, or else the last of all: each frame overwrites those before."""
 
-    def check(index: int) -> tuple[int, dict[str, InputCheck]]:
-        return index, {name: check_input(graph, name, samples[index], raw) for name, raw in traced.items()}
+    def check(index: int) -> dict[str, InputCheck]:
+        return {name: check_input(graph, name, samples[index], raw) for name, raw in traced.items()}
 
-    for index, checks in map(check, reversed(range(len(samples)))):
+    for index in reversed(range(len(samples))):
+        checks = check(index)
         if all(one.mistake != ANOTHER_INPUT for one in checks.values()):
             return index, checks
-    return check(len(samples) - 1)
+    return len(samples) - 1, check(len(samples) - 1)
 
 
 def _as_input(graph: Graph, name: str, raw: Array) -> Array | None:
@@ -96,8 +98,9 @@ def _as_input(graph: Graph, name: str, raw: Array) -> Array | None:
     if arranged is None or dtype is None or raw.dtype.kind not in "biuf":
         return None
     if dtype.kind == "f" and not is_real(raw):
-        is_stated = quant is not None and quant.dtype.itemsize == raw.itemsize
-        return quant.dequantize(arranged[1].view(quant.dtype)) if quant and is_stated else None
+        return (
+            quant.dequantize(arranged[1].view(quant.dtype)) if quant and quant.dtype.itemsize == raw.itemsize else None
+        )
     return np.array(arranged[1], dtype, order="C")
 
 
@@ -186,4 +189,8 @@ def _raw_reader(graph: Graph, name: str, file: Path) -> ArrayReader | None:
 
 
 def _read_raw(path: Path, dtype: np.dtype[np.generic]) -> Array:
-    return read_bytes(path).view(dtype)
+    values = read_bytes(path).view(dtype)
+    # 16-bit integers have the same size. Read as float16 they give NaN of many bit patterns, and a device only of few.
+    if dtype == np.float16 and np.unique(values[np.isnan(values)].view(np.uint16)).size > _MOST_NAN_PATTERNS:
+        raise InputError(f"{path} has two bytes a value, but does not look like float16. Save the traces as .npy.")
+    return values

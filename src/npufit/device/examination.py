@@ -20,7 +20,7 @@ from npufit.graph.runtime import RunError
 from npufit.numerics.alignment import Layout
 from npufit.numerics.diagnosis import Diagnosis, HeatMaps, heat_maps
 from npufit.numerics.layers import LayerJudge, LayerStatus, LayerVerdict
-from npufit.numerics.noise import coarsest
+from npufit.numerics.precision import coarsest
 from npufit.numerics.runs import Run
 from npufit.numerics.scales import Scales
 from npufit.prediction.result import Finding

@@ -21,8 +21,9 @@ from npufit.device.windows import WindowSearch, is_large
 from npufit.errors import InputError, ToolchainError
 from npufit.graph import Array, Graph, cut
 from npufit.graph.cutting import ancestors
-from npufit.numerics.noise import OutputJudge, coarsest, is_above
+from npufit.numerics.noise import OutputJudge
 from npufit.numerics.parts import worst_part_error
+from npufit.numerics.precision import coarsest, is_above
 from npufit.numerics.reference import Feeds
 from npufit.numerics.tolerances import CLEARLY_MORE, FAR_MORE
 from npufit.rules.schema import Precision

@@ -13,7 +13,8 @@ from npufit.graph import Array
 from npufit.graph.runtime import RunError
 from npufit.numerics.diagnosis import diagnose
 from npufit.numerics.diagnosis.second_opinion import second_opinion
-from npufit.numerics.noise import OutputVerdict, is_above, judge_outputs, worst_of
+from npufit.numerics.noise import OutputVerdict, judge_outputs, worst_of
+from npufit.numerics.precision import is_above
 from npufit.numerics.runs import MAY_BE_EXACT
 from npufit.numerics.tolerances import (
     FEWEST_WITNESSES,

@@ -13,9 +13,9 @@ from npufit.device.locate import Locator, run_exposed
 from npufit.device.session import Session
 from npufit.device.windows import WindowSearch
 from npufit.graph import Array, Graph
-from npufit.numerics.noise import OutputVerdict, coarsest, is_above
+from npufit.numerics.noise import OutputVerdict
 from npufit.numerics.parts import worst_part_error
-from npufit.numerics.precision import fits_half
+from npufit.numerics.precision import coarsest, fits_half, is_above
 from npufit.numerics.reference import Feeds
 from npufit.numerics.tolerances import CLEARLY_MORE, RUINED_ERROR
 from npufit.prediction.result import Finding

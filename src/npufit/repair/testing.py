@@ -9,7 +9,8 @@ from npufit.device.fault import Reproduction, kind_of
 from npufit.device.packing import run_packed
 from npufit.device.piece import Piece
 from npufit.device.windows import WindowSearch
-from npufit.numerics.noise import is_above, judge_outputs
+from npufit.numerics.noise import judge_outputs
+from npufit.numerics.precision import is_above
 from npufit.numerics.reference import Feeds
 from npufit.numerics.tolerances import CLEARLY_MORE, FAR_MORE
 from npufit.numerics.usability import UsabilityGrade, grade_of

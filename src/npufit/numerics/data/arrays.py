@@ -68,7 +68,7 @@ def is_typed(path: Path) -> bool:
 
 
 def read_array(path: Path, decimal: Decimal | None = None) -> Array:
-    """`decimal` is that of a text file, if the user has stated it."""
+    """The array in an .npy, .pb or text file. `decimal` is the mark of a text file, if the user has stated it."""
     with _reading(path, "an array", "Save it again."), StableFile(path, MAX_FILE_BYTES).opened() as stream:
         if _is_npy(path):
             _require_room(path, path.stat().st_size)
@@ -103,7 +103,7 @@ def npz_readers(path: Path) -> dict[str, ArrayReader]:
 
 
 def lasting_npz_readers(path: Path) -> dict[str, ArrayReader]:
-    """The same for a file that is about to be deleted. A large one stays on disk, as a copy with no name."""
+    """Readers for an .npz that is about to be deleted. A large one stays on disk, as a copy with no name."""
     with _reading_npz(path):
         if path.stat().st_size <= _HELD_BYTES:
             return {name: partial(np.asarray, array) for name, array in read_npz(path).items()}

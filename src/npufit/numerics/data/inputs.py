@@ -10,10 +10,9 @@ import numpy as np
 
 from npufit.errors import InputError
 from npufit.graph import Array, Graph
-from npufit.numerics.data.arrays import is_text, is_typed, read_array, read_bytes, read_npz
-from npufit.numerics.data.folders import UNREAD_PICTURES, folder_samples
+from npufit.numerics.data.arrays import ARRAY_SUFFIXES, is_text, is_typed, read_array, read_bytes, read_npz
 from npufit.numerics.data.names import Names
-from npufit.numerics.data.paths import exists, matching_paths
+from npufit.numerics.data.paths import exists, matching_paths, visible
 from npufit.numerics.data.preparation import IMAGE_SUFFIXES, Preparation, read_image, split_settings
 from npufit.numerics.data.raw import doubt, looks_signed
 from npufit.numerics.precision import stated_params
@@ -25,6 +24,16 @@ MAX_SAMPLES = 100_000
 # Keys that go by position from 0, such as those of np.savez without names, and keys for a model's only input.
 _KEYS = ("in_{}", "arr_{}", "input_{}", "x_test", "inputs")
 _LIKELY_RAW_TYPES = ("uint8", "int8", "float16", "int16", "float32", "int32", "float64", "int64")
+
+_UNREAD_PICTURES = frozenset({".heic", ".heif", ".avif", ".jp2", ".jxl", ".exr", ".dng"})
+_RAW_SUFFIXES = frozenset({".bin", ".raw", ".dat", ".y", ".yuv", ".rgb"})
+_BINARY_SUFFIXES = frozenset({".npz", *ARRAY_SUFFIXES, *IMAGE_SUFFIXES, *_RAW_SUFFIXES})
+# Notes, scripts and models, and the expected outputs that ONNX's test data sets keep beside the inputs.
+_NO_SAMPLE = re.compile(
+    r".*\.(md|rst|json|ya?ml|toml|xml|ini|cfg|log|py|sh|bat|onnx)|(readme|licen[cs]e)(\.txt)?|labels?\.(txt|csv)"
+    r"|output_\d+\.pb",
+    re.IGNORECASE,
+)
 
 Columns = dict[str, list[Array]]  # input name to its samples
 
@@ -76,9 +85,9 @@ def _sample_files(graph: Graph, names: list[str], path: Path, preparation: Prepa
     """The files that a path stands for. What a folder holds besides them must not be a sample of `names` too."""
     if not path.is_dir():
         return [path]
-    files, others = folder_samples(path)
+    files, others = _folder_samples(path)
     for other in others:
-        if other.suffix.lower() in UNREAD_PICTURES or any(_fits(graph, name, other, preparation) for name in names):
+        if other.suffix.lower() in _UNREAD_PICTURES or any(_fits(graph, name, other, preparation) for name in names):
             raise InputError(
                 f"{other} looks like a sample too, but is of another kind or folder than {files[0]}. "
                 f"Name those to read by patterns, such as '{files[0].parent / ('*' + files[0].suffix)}'."
@@ -94,7 +103,7 @@ def _fits(graph: Graph, name: str, path: Path, preparation: Preparation) -> bool
 
 
 def _read_unnamed(graph: Graph, names: list[str], given: list[tuple[Path, Preparation]]) -> Columns:
-    """Files that the user did not tie to an input. `names` are the inputs that still have no data."""
+    """Reads the files that the user did not tie to an input. `names` are the inputs that still have no data."""
     columns: Columns = {}
     files = [(file, settings) for path, settings in given for file in _sample_files(graph, names, path, settings)]
     if files and not names:
@@ -140,7 +149,7 @@ def _read_for(graph: Graph, name: str, path: Path, preparation: Preparation) -> 
 
 
 def _shaped_table(table: Array, shape: tuple[int, ...], path: Path) -> Array:
-    """One sample in any rows, or several in rows that fit. `1,5` on each line may be one number and not two."""
+    """A table as one sample in any rows, or as several in rows that fit: `1,5` on each line may be one number."""
     size, columns = math.prod(shape), table.shape[1]
     core = [length for length in shape if length != 1]
     if len(core) == 2 and columns == core[0] != core[1] and len(table) % core[1] == 0:
@@ -187,7 +196,7 @@ def _keys_by_position(arrays: Mapping[str, Array], count: int, label: str) -> li
 
 
 def _from_raw(graph: Graph, names: list[str], path: Path, preparation: Preparation) -> Columns:
-    """All of `names` back to back, frame after frame."""
+    """Reads a file that holds all of `names` back to back, frame after frame."""
     data = read_bytes(path)
     shapes, own = [], []
     for name in names:
@@ -307,7 +316,7 @@ def _extend(columns: Columns, more: Columns) -> None:
 
 
 def _as_feeds(graph: Graph, columns: Columns) -> list[Feeds]:
-    """An input with a single sample, such as a state or a threshold, keeps it for all."""
+    """One feed dictionary a sample. An input with a single one, such as a state, keeps it for all."""
     if missing := [name for name in graph.inputs if name not in columns]:
         raise InputError(f"There is no sample data for input {missing[0]!r}. Add --inputs '{missing[0]}=FILE'.")
     count = max(map(len, columns.values()), default=1)
@@ -315,3 +324,25 @@ def _as_feeds(graph: Graph, columns: Columns) -> list[Feeds]:
         raise InputError(f"Input {short[0]!r} has {len(columns[short[0]])} samples, and another {count}. Give as many.")
     columns = {name: _as_integers(graph, name, samples) for name, samples in columns.items()}
     return [{name: columns[name][at % len(columns[name])] for name in graph.inputs} for at in range(count)]
+
+
+def _folder_samples(folder: Path) -> tuple[list[Path], list[Path]]:
+    """The files of the likeliest kind, or else those of the folders within; and the other files that may be samples."""
+    entries = visible(folder)
+    files = [path for path in entries if (path.is_file() or not path.exists()) and not _NO_SAMPLE.fullmatch(path.name)]
+    inner = [path for path in entries if path.is_dir() and not folder.resolve().is_relative_to(path.resolve())]
+    if inner and not any(_likelihood(path) > 1 for path in files):
+        parts = [_folder_samples(path) for path in inner]
+        return [one for part in parts for one in part[0]], [*files, *(one for part in parts for one in part[1])]
+    if not files:
+        raise InputError(f"The folder {folder} holds no sample files. Check the path.")
+    best = max(map(_likelihood, files))
+    samples = [path for path in files if _likelihood(path) == best]
+    deeper = [next(path.rglob(f"[!.]*{samples[0].suffix}"), None) for path in inner]
+    return samples, [*sorted(set(files) - set(samples)), *filter(None, deeper)]
+
+
+def _likelihood(path: Path) -> int:
+    """Ranks a file as a sample: binary data, then tables, then a .txt, which is as often a note."""
+    suffix = path.suffix.lower()
+    return 3 if suffix in _BINARY_SUFFIXES else 1 if suffix == ".txt" else 2 if is_text(path) else 0

@@ -23,7 +23,7 @@ class Names:
             self._by_bare.setdefault(bare(name), []).append(name)
 
     def find(self, text: str) -> str | None:
-        """None also when it could be either of two."""
+        """The name that `text` stands for. None also when it could be either of two."""
         text = as_unicode(text)
         if not text or text in self._exact:
             return text or None

@@ -82,7 +82,7 @@ def split_settings(text: str) -> tuple[str, Preparation]:
 
 
 def read_image(path: Path, name: str, wanted: TensorType, preparation: Preparation) -> Array:
-    """Stretched to the input's size, with its channels where the input has them."""
+    """The picture, stretched to the input's size, with its channels where the input has them."""
     from PIL import Image, ImageOps
 
     shape = wanted.shape

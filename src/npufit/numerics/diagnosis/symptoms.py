@@ -28,9 +28,9 @@ def describe(expected: Array, actual: Array, found: Assessment) -> Diagnosis:
     """The symptom, from the two tensors alone."""
     view = _View(expected, actual, found)
     with np.errstate(all="ignore"):
-        symptoms = (test(view) for test in _TESTS)
-        if symptom := next(filter(None, symptoms), None):
-            return symptom
+        for test in _TESTS:
+            if symptom := test(view):
+                return symptom
     share, error = float(view.wrong.mean()), relative_error(expected, actual)
     if 0 < share < 0.05:
         worst = np.unravel_index(np.abs(view.actual - view.expected).argmax(), view.expected.shape)
@@ -170,18 +170,6 @@ def _flat_or_copied_lines(view: _View) -> Diagnosis | None:
     return None
 
 
-def _repeated_to_the_end(view: _View) -> Diagnosis | None:
-    """The copies may lie close to the truth in places, and then the wrong lines do not mark them out."""
-    for axis, noun in view.sides.items():
-        moves = np.flatnonzero(view.across(np.abs(np.diff(view.actual, axis=axis)), axis))
-        should_move = view.across(np.abs(np.diff(view.expected, axis=axis)), axis) > view.found.step / 2
-        source = int(moves[-1]) + 1 if moves.size else 0
-        if should_move[source:].sum() >= 2 and view.wrong.take(range(source), axis).sum() <= 0.002 * view.wrong.size:
-            where = _name_lines(noun, np.arange(source + 1, view.actual.shape[axis]))
-            return Diagnosis("region-repeated", f"A region repeats one {noun}: {noun} {source} is repeated in {where}.")
-    return None
-
-
 def _zeroed_box(view: _View) -> Diagnosis | None:
     if view.wrong.sum() < 4:
         return None
@@ -291,7 +279,6 @@ _TESTS: tuple[Callable[[_View], Diagnosis | None], ...] = (
     _not_finite,
     _flat,
     _flat_or_copied_lines,
-    _repeated_to_the_end,
     _zeroed_box,
     _gain_or_bias,
     _saturated,

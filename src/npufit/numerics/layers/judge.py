@@ -24,12 +24,7 @@ from npufit.numerics.parts import worst_part_error
 from npufit.numerics.precision import ENOUGH_LEVELS, coarser_than, coarsest, in_real_numbers, likeliest
 from npufit.numerics.runs import MAY_BE_EXACT, Run, jumps
 from npufit.numerics.scales import FEWEST_FITTED, Scales
-from npufit.numerics.tolerances import (
-    FEWEST_WITNESSES,
-    GARBAGE_ABOVE,
-    GARBAGE_BELOW,
-    RUINED_ERROR,
-)
+from npufit.numerics.tolerances import FEWEST_WITNESSES, GARBAGE_ABOVE, GARBAGE_BELOW, RUINED_ERROR
 from npufit.numerics.usability import ALL_NAN
 from npufit.rules.schema import Precision
 
