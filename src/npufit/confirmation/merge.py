@@ -57,8 +57,9 @@ class Merger:
         self.result = ConfirmedResult(**asdict(predicted), predicted=answers, toolchain=build, disagreements=[])
         self.result.findings, self.result.notes = list(predicted.findings), [*build.notes, *predicted.notes]
         self._causes: dict[tuple[object, ...], Disagreement] = {}
+        self._placed = {name: one for name, one in located.nodes.items() if one.placement != "unknown"}
         self._is_offloaded = bool(build.counts.get("npu")) or any(
-            placed.placement not in ("cpu", "folded") for placed in located.nodes.values()
+            placed.placement not in ("cpu", "folded") for placed in self._placed.values()
         )
         target = replace(target, precision=predicted.precision)
         self._seen_on = {
@@ -81,14 +82,13 @@ class Merger:
         self._drop_disproved(was_tidied)
         self._count_partitions()
         result.disagreements += self._causes.values()
-        if self.located.nodes or build.built or build.counts or build.accuracy or build.messages:
+        if self._placed or build.built or build.counts or build.accuracy or build.messages:
             result.claim = "confirmed"
         conclude(result)
         return result
 
     def _node(self, node: Node, result: NodeResult) -> ConfirmedNode:
-        placed = self.located.nodes.get(node.name)
-        placed = None if placed is None or placed.placement == "unknown" else placed
+        placed = self._placed.get(node.name)
         # A model that is offloaded at all has not met the fault that would keep all of it on the CPU.
         expected = (result.placement_once_cured if self._is_offloaded else None) or result.placement
         merged = ConfirmedNode(

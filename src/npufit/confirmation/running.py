@@ -79,7 +79,7 @@ def confirm_by_run(
             build.notes += sample_limit_notes(len(samples))
     else:
         build.notes.append("The model was built but not run. `npufit compare --run` checks its results.")
-    if outcome.status == "ok" and not located.nodes:
+    if outcome.status == "ok" and all(one.placement == "unknown" for one in located.nodes.values()):
         build.notes.append("The toolchain does not say where nodes run, so their placement is only predicted.")
     merger = Merger(graph, target, predicted, build, located)
     result = merger.merge(findings.from_verdicts(build, verdicts), was_tidied=_was_tidied(graph))
