@@ -87,6 +87,13 @@ def test_a_wrong_fusion_becomes_a_pattern():
     assert not kinds(result, unary("Relu"))
 
 
+def test_an_operator_that_falls_back_alone_is_placed_where_it_is_fused():
+    alone = Planted("Relu", "cpu", lambda op: not op.producers)
+    result = run(StandIn(alone, places=True), "Relu", "Sub", quick=True)
+    fused = "(float[1,9,9,9] a, float[1,9,9,9] b) => (y) { s = Sub(a, b) [it] y = Relu(s) }"
+    assert (node(result, unary("Relu")).placement, node(result, fused).placement) == ("cpu", "npu")
+
+
 @pytest.mark.parametrize("effect", ["crash", "hang"])
 def test_an_operator_that_always_fails_does_not_cost_a_call_a_case(effect):
     result = run(StandIn(Planted("Slice", effect)), "Relu", "Slice", "Tanh")

@@ -8,6 +8,8 @@ import pytest
 
 import npufit
 from npufit.errors import InputError
+from npufit.rules.profiles import merge_profile
+from npufit.rules.schema import Rule
 from tests.support import model, run_cli
 
 GENERATOR = np.random.default_rng(0)
@@ -111,3 +113,14 @@ def test_an_ir_version_that_the_runtime_refuses_fails_the_check(sdk, loads):
     for version in (loads, loads + 1):
         original.ir_version = version
         assert npufit.check(original, f"tda4vh@{sdk}").ok == (version == loads)
+
+
+def test_a_rewrite_that_would_lose_the_output_is_not_applied(tmp_path):
+    stated = {"kind": "fallback", "placement": "cpu", "message": "No.", "evidence": "measured", "source": "a test"}
+    merge_profile(tmp_path / "p.toml", [Rule(id="no-norm", ops=["LpNormalization"], **stated)], "probe")
+    # Squared, the quiet rows fall below one step of the loud ones.
+    rows = {"x": samples(8, 1, 8, 100)["x"] * np.geomspace(1, 25, 8, dtype=np.float32)[:, None]}
+    subject = model("(float[1,8,100] x) => (float[1,8,100] y) { [norm] y = LpNormalization(x) }")
+    result = npufit.quantize(subject, "stm32mp25", inputs=rows, profile=tmp_path / "p.toml")
+    assert not result.rewrites and not result.loss[0].is_lost
+    assert any("Rewriting norm would" in note for note in result.notes)

@@ -3,7 +3,7 @@
 import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -113,7 +113,7 @@ def probe(options: ProbeOptions) -> Probed | Exported:
     if options.export is not None:
         return _export(Path(options.export), target, options).attach(options)
     if options.import_from is not None:
-        result = _import(Path(options.import_from), target, options)
+        result = _result(import_suite(Path(options.import_from), target, options.progress), target, options)
     else:
         with options.session(target) as session:
             session.tell = silent  # hundreds of calls are better shown by `progress`
@@ -139,9 +139,9 @@ def probe_toolchain(session: Session, target: Target, options: ProbeOptions) -> 
         cases, tested = rounds.cases, rounds.tested
     measurer.confirm_all(cases)
     version = toolchain.version or state.state.version
-    name = options.label or ("a runner" if toolchain.name == "runner" else f"{toolchain.name} {version}".strip())
-    found = Measurements(cases, measurer.measured, name, options.on or toolchain.platform, options.is_thorough, tested)
-    result = _result(found, target, optional_path(options.output))
+    name = "a runner" if toolchain.name == "runner" else f"{toolchain.name} {version}".strip()
+    found = Measurements(cases, measurer.measured, options.is_thorough, tested, (), name, toolchain.platform)
+    result = _result(found, target, options)
     state.discard()
     result.toolchain_calls, result.notes = session.calls, notes
     return result
@@ -152,14 +152,6 @@ def _export(folder: Path, target: Target, options: ProbeOptions) -> Exported:
     cases, _, notes = _first_cases(target, options)
     pending = export_suite(folder, cases, options.pack, options.progress, is_thorough=options.is_thorough)
     return Exported(folder=str(folder), cases=len(cases), pending=pending, notes=notes)
-
-
-def _import(folder: Path, target: Target, options: ProbeOptions) -> Probed:
-    suite, name = import_suite(folder, target, options.progress), options.label or "an exported suite"
-    found = Measurements(suite.cases, suite.measured, name, options.on or "runner", suite.is_thorough)
-    result = _result(found, target, optional_path(options.output) if suite.cases else None)
-    result.pending = suite.pending
-    return result
 
 
 def _refuse_contradictions(options: ProbeOptions) -> None:
@@ -216,7 +208,10 @@ def _state_file(
     return StateFile(path, ProbeState(FORMAT, run, "", {}), options.tell, restart=options.restart)
 
 
-def _result(found: Measurements, target: Target, output: Path | None) -> Probed:
+def _result(found: Measurements, target: Target, options: ProbeOptions) -> Probed:
+    """Learns the rules, writes the profile if anything was measured, and sums up."""
+    found = replace(found, toolchain=options.label or found.toolchain, platform=options.on or found.platform)
+    output = optional_path(options.output) if found.cases else None
     rules, comparisons = learn_profile(found, target, output)
     verdicts = {case: found.measured[case.name] for case in found.cases}
     cases = [
@@ -231,6 +226,7 @@ def _result(found: Measurements, target: Target, output: Path | None) -> Probed:
         reports_placement=any(one.placements for one in verdicts.values()),
         totals=dict(Counter(case.status for case in cases).most_common()),
         presumed=sum(case.presumed for case in cases),
+        pending=list(found.pending),
         support=_support(cases),
         rules=rules,
         comparisons=comparisons,

@@ -35,7 +35,7 @@ class Condition:
     mask: int = 0  # a bit for each example that it holds for
 
     def holds(self, example: Example) -> bool:
-        """False also where a rule would be undecided, since the feature cannot be known."""
+        """Whether the example passes the test. False also when its feature cannot be known."""
         return self.key in example.values and self._predicate(example.values[self.key]) != self.is_negated
 
     @cached_property
@@ -73,7 +73,7 @@ def spanning(key: Key, examples: Sequence[Example]) -> Condition | None:
 
 
 def condition_for(values: Sequence[FeatureValue]) -> Test | None:
-    """Whole numbers become a range, and anything else a list."""
+    """The test for just these values: a range for whole numbers, or else a list. None when no rule can spell them."""
     texts = _spell(values)
     if not texts or any(spelled(value) is None for value in values):
         return None
@@ -103,7 +103,7 @@ def spelled(value: FeatureValue) -> Scalar | None:
 
 
 def _offers(op_type: str, feature: str, bad: list[FeatureValue], good: list[FeatureValue]) -> Iterator[_Offer]:
-    """One value among many says less about the others than a bound or a departure from the default, and costs more."""
+    """The tests worth trying on a feature. One value among many says less than a bound or a default, and costs more."""
     if None in bad or None in good:
         yield from (_Offer(Limit(present=present), 0.0) for present in (True, False))
     is_choice = all(value in (None, 0, 1) or isinstance(value, str) for value in (*bad, *good))
@@ -125,7 +125,8 @@ def _lists(bad: list[FeatureValue], good: list[FeatureValue], is_choice: bool) -
     yield from (_Offer(Limit(excluded=one), 0.3 if is_choice else 0.7) for one in _spell(good)[:_MOST_TRIED])
     only_bad, only_good = _spell(set(bad) - set(good)), _spell(set(good) - set(bad))
     each = 0.2 if is_choice else 0.7
-    for listed in (only_bad, _spell(bad), *(_pairs(bad) if is_choice else ())):
+    pairs = combinations(_spell(bad)[:_MOST_LISTED], 2) if is_choice else ()
+    for listed in (only_bad, _spell(bad), *map(list, pairs)):
         if 1 < len(listed) <= _MOST_LISTED:
             yield _Offer(listed, each * len(listed))
     if 1 < len(only_good) <= _MOST_LISTED:
@@ -135,7 +136,7 @@ def _lists(bad: list[FeatureValue], good: list[FeatureValue], is_choice: bool) -
 def _bounds(
     op_type: str, feature: str, bad: list[FeatureValue], good: list[FeatureValue], is_size: bool
 ) -> Iterator[_Offer]:
-    """Bounds stand at the last failing value, so that the gap up to the first healthy one is not claimed."""
+    """Upper and lower bounds. Each stands at the last failing value, so that the gap beyond it is not claimed."""
     lists = [numbers for value in bad if (numbers := _numbers(value))]
     lows, highs = sorted({min(numbers) for numbers in lists}), sorted({max(numbers) for numbers in lists})
     has_lists = any(isinstance(value, tuple) and len(value) > 1 for value in (*bad, *good))
@@ -151,10 +152,6 @@ def _bounds(
     if all(isinstance(number, int) for numbers in lists for number in numbers) and len(lists) > 1:
         for factor in (2, 4, 8, 16) if is_size else (2,):
             yield from (_Offer(Limit(multiple_of=factor), 0.9, is_negated) for is_negated in (False, True))
-
-
-def _pairs(values: list[FeatureValue]) -> Iterator[list[Scalar]]:
-    return map(list, combinations(_spell(values)[:_MOST_LISTED], 2))
 
 
 def _spread(bounds: list[float]) -> list[float]:
@@ -173,7 +170,7 @@ def _numbers(value: FeatureValue) -> list[float]:
 
 
 def _short(number: float) -> float:
-    """Models hold float32, in which 0.2 is 0.20000000298."""
+    """The shortest number that is the same in float32, in which a model holds 0.2 as 0.20000000298."""
     with np.errstate(over="ignore"):
         return float(str(np.float32(number))) if np.float32(number) == number else number
 

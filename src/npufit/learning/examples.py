@@ -39,8 +39,12 @@ _SIZES = frozenset(
 )
 # Settings that another feature states in a way that holds at every rank.
 _RESTATED = frozenset({"attr.axis", "attr.axes", "attr.scales"})
-_NEUTRAL = {"strides": 1, "dilations": 1, "steps": 1, "scales": 1, "group": 1, "pads": 0, "output_padding": 0}
-_NEUTRAL_ELSEWHERE = {"ceil_mode": 0, "value": 0, "antialias": 0, "min": -float("inf"), "max": float("inf")}
+_NEUTRAL = {
+    **dict.fromkeys(("strides", "dilations", "steps", "scales", "group"), 1),
+    **dict.fromkeys(("pads", "output_padding", "ceil_mode", "value", "antialias"), 0),
+    "min": -float("inf"),
+    "max": float("inf"),
+}
 _MARKED = ("depthwise", "overhangs", "drops_last_window", "first_row_is_padding", "stops_early", "in0.constant")
 _ALWAYS_TELLING = ("quantized", "axes_from_end", "broadcast_operands", "spells_gelu", "ratios")
 _TWO_SIDED = frozenset({"Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "MatMul", "Gemm", "Gather", "PRelu"})
@@ -55,7 +59,7 @@ class Link(NamedTuple):
 
 
 class Example:
-    """It keeps no reference to the graph, which may change afterwards.
+    """The feature values of some operators. It keeps no reference to the graph, which may change afterwards.
 
     Several operators must all lead to the last of them. Otherwise only those that do are kept.
     """
@@ -90,7 +94,7 @@ def cost_of(feature: str) -> float:
 def is_neutral(op_type: str, feature: str, value: FeatureValue) -> bool:
     """Whether a setting has the value that it has when left out."""
     name = feature.removeprefix("attr.")
-    neutral = _NEUTRAL.get(name, _NEUTRAL_ELSEWHERE.get(name, _default(op_type, name)))
+    neutral = _NEUTRAL.get(name, _default(op_type, name))
     return feature != name and all(item == neutral for item in (value if isinstance(value, tuple) else (value,)))
 
 

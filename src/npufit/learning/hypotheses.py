@@ -43,7 +43,7 @@ class Hypothesis:
 
     @property
     def borders(self) -> list[Condition]:
-        """Empty for a fault of the operator as such, or of its float or quantised form."""
+        """The deciding conditions but `quantized`. None for a fault of the operator as such, or of one form of it."""
         return [one for one in self.deciding if one.key[1] != "quantized"]
 
     @property

@@ -27,7 +27,7 @@ class Conjunction(NamedTuple):
         return Conjunction(self.mask & condition.mask, self.cost + condition.cost, (*self.conditions, condition))
 
     def admits(self, condition: Condition) -> bool:
-        """A rule has one test for each feature, which may hold several limits."""
+        """Whether it can be added: a rule has one test for each feature, which may hold several limits."""
         return condition.is_negated or all(
             isinstance(condition.test, Limit)
             and isinstance(other.test, Limit)
@@ -46,7 +46,7 @@ class _Growth(NamedTuple):
 
 @lru_cache(maxsize=256)  # from one round of a probe to the next, most operators keep their examples
 def cover(bad: tuple[Example, ...], good: tuple[Example, ...]) -> list[Conjunction]:
-    """Together they hold for all of `bad`. One holds for some of `good` only where nothing tells those apart."""
+    """Conjunctions that together hold for all of `bad`, and for those of `good` only that nothing tells apart."""
     failing, everything = (1 << len(bad)) - 1, (1 << len(bad) + len(good)) - 1
     offered = possible_conditions([*bad, *good], failing) if good else []
     found, left = [], failing

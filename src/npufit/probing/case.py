@@ -15,7 +15,7 @@ from npufit.device.session import element_count
 from npufit.graph import Array, Graph, Node, Op, Shape, TensorType, Weight
 from npufit.graph.parameters import with_settings
 from npufit.graph.shapes import schema_of
-from npufit.learning import Example
+from npufit.learning import Example, Hypothesis
 from npufit.numerics.reference import Feeds
 
 MAX_ELEMENTS = 150_000
@@ -46,9 +46,13 @@ class Case(Piece):
         return Example(*self.ops)
 
     @cached_property
-    def members(self) -> list[Example]:
+    def _members(self) -> list[Example]:
         """Each of its operators as an example of its own."""
         return [self.example] if len(self.ops) == 1 else [Example(op) for op in self.ops]
+
+    def matches(self, hypothesis: Hypothesis) -> bool:
+        """Whether it holds for the case as a whole or, if it is about one operator, for any of the case's."""
+        return any(map(hypothesis.holds, self._members if len(hypothesis.links) == 1 else [self.example]))
 
     @cached_property
     def is_quantized(self) -> bool:
@@ -60,6 +64,7 @@ class Case(Piece):
 
 
 def prefix_for(name: str) -> str:
+    """What every name in the graph of that case begins with."""
     return f"c{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:10]}_"
 
 
@@ -125,9 +130,9 @@ class CaseBuilder:
     def operand(self, array: Array, is_constant: bool) -> str:
         return self.constant(array, array.dtype) if is_constant else self.fed(array)
 
-    def weight(self, shape: Sequence[int], summed: int = 1) -> str:
+    def weight(self, shape: Sequence[int], summed: int, *, is_constant: bool = True) -> str:
         """Scaled so that a sum of `summed` products stays about as large as the data."""
-        return self.constant(self.values(shape, "unit") * (2 / math.sqrt(summed)))
+        return self.operand(self.values(shape, "unit") * (2 / math.sqrt(summed)), is_constant)
 
     def op(self, op_type: str, *operands: str, **settings: Any) -> str:
         return self.multi(op_type, 1, *operands, **settings)[0]

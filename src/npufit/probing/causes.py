@@ -15,7 +15,7 @@ from npufit.rules.schema import Conditions, Kind, Limit, Placement, Rule
 _KINDS: tuple[Kind, ...] = ("wrong-result", "crash", "fallback")
 _PLAIN_FORMS_A_SUBJECT = 6
 Measured = Mapping[str, CaseVerdict]  # by the case's name
-PREFIX = "probe"
+COMMAND = "probe"  # the author of the rules, with which their ids begin
 SharedKeys = dict[str, Any]  # the keys that all rules of a run share: `source`, `seen_on` and `devices`
 
 
@@ -30,7 +30,7 @@ class Cause:
     def explains(self, case: Case) -> bool:
         if not self.hypothesis.is_certain and not case.has_rare_data and case not in self.cases:
             return False
-        return any(map(self.hypothesis.holds, case.members if len(self.hypothesis.links) == 1 else [case.example]))
+        return case.matches(self.hypothesis)
 
 
 def find_causes(cases: Sequence[Case], measured: Measured, tested: Sequence[Cause] = ()) -> list[Cause]:
@@ -122,8 +122,10 @@ def _upheld(cause: Cause, failing: Mapping[Case, Example], healthy: Sequence[Cas
 
 
 def learned_rules(
-    cases: Sequence[Case], measured: Measured, causes: Sequence[Cause], shared_keys: SharedKeys
+    cases: Sequence[Case], measured: Measured, tested: Sequence[Cause], shared_keys: SharedKeys
 ) -> list[LearnedRule]:
+    """The rules for the faults, for the fusions that avoid a fallback, and for the placement of all else."""
+    causes = find_causes(cases, measured, tested)
     rules = [rule for cause in causes for rule in _fault_rules(cause, measured, shared_keys)]
     rules += [*_fusions(cases, measured, causes, shared_keys), *_placements(cases, measured, shared_keys)]
     return list({one.rule.id: one for one in rules}.values())
@@ -134,7 +136,7 @@ def _fault_rules(cause: Cause, measured: Measured, shared_keys: SharedKeys) -> l
     seen = measured[example.name]
     detail = f"In the case {example.name!r}: {seen.detail.rstrip('.')}." if seen.detail else ""
     only_on_npu = cause.kind == "wrong-result" and bool(seen.placements)
-    rules = rules_of(cause.hypothesis, PREFIX, cause.kind, detail=detail, only_on_npu=only_on_npu, **shared_keys)
+    rules = rules_of(cause.hypothesis, COMMAND, cause.kind, detail=detail, only_on_npu=only_on_npu, **shared_keys)
     if cause.hypothesis.is_guess and example.family:  # no real model has just the shapes of the suite's cases
         rules = [rule for rule in rules if rule.evidence == "inferred"]
     return [LearnedRule(rule, len(cause.cases), example.name) for rule in rules]
@@ -150,7 +152,7 @@ def _fusions(
     apart = [case.example for case in groups if measured[case.name].status == "fallback"]
     for hypothesis in learn(list(fused), apart):
         if hypothesis.is_certain:
-            measured_rule, *_ = rules_of(hypothesis, PREFIX, None, placement="npu", **shared_keys)
+            measured_rule, *_ = rules_of(hypothesis, COMMAND, None, placement="npu", **shared_keys)
             yield LearnedRule(measured_rule, len(hypothesis.failing), fused[hypothesis.failing[0]].name)
 
 
@@ -171,4 +173,4 @@ def _placements(cases: Sequence[Case], measured: Measured, shared_keys: SharedKe
         when["in0.code_type" if is_quantized else "in0.dtype"] = list(names)
         ops = sorted({case.subject for case in some})
         rule = Rule(id="", evidence="measured", ops=ops, when=when, otherwise=True, placement=placement, **shared_keys)
-        yield LearnedRule(named(rule, PREFIX), len(some), some[0].name)
+        yield LearnedRule(named(rule, COMMAND), len(some), some[0].name)

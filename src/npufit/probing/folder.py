@@ -2,12 +2,10 @@
 
 import math
 import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -20,6 +18,7 @@ from npufit.graph.packing import Pack
 from npufit.numerics.data.arrays import read_npz, write_npz
 from npufit.probing.case import Case, prefix_for
 from npufit.probing.model_cases import on_worst_samples
+from npufit.probing.profile import Measurements
 from npufit.probing.result import CaseVerdict
 from npufit.probing.verdicts import allow_for_loud_noise, classify, settle_precision
 from npufit.rules.target import Target
@@ -57,13 +56,6 @@ class _Manifest(Versioned):
     packs: list[_ExportedPack]
 
 
-class ImportedSuite(NamedTuple):
-    cases: list[Case]
-    measured: dict[str, CaseVerdict]
-    pending: list[str]  # the folders that still wait for their outputs
-    is_thorough: bool
-
-
 def require_empty(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} exists and is not an empty folder. Choose another.")
@@ -74,17 +66,23 @@ def export_suite(
 ) -> list[str]:
     """Writes a numbered folder for each pack, and returns their names."""
     manifest, pending = _Manifest(FORMAT, is_thorough, []), cases
-    with output_folder(folder), _emptied_on_failure(folder):
-        while pack := next_pack(pending, pack_size, most_nodes=math.inf):
-            progress("Writing", len(cases) - len(pending), len(cases))
-            _add_pack(folder, manifest, pack)
-            pending = [case for case in pending if case not in pack]
-        write_text(folder / "README.txt", _README)
-        write_versioned(folder / MANIFEST, manifest)
+    with output_folder(folder):
+        try:
+            while pack := next_pack(pending, pack_size, most_nodes=math.inf):
+                progress("Writing", len(cases) - len(pending), len(cases))
+                _add_pack(folder, manifest, pack)
+                pending = [case for case in pending if case not in pack]
+            write_text(folder / "README.txt", _README)
+            write_versioned(folder / MANIFEST, manifest)
+        except BaseException:  # half a suite cannot be imported, and would stand in the way of the next export
+            for place in folder.glob("[0-9]" * 4):
+                shutil.rmtree(place, ignore_errors=True)
+            (folder / "README.txt").unlink(missing_ok=True)
+            raise
     return [_name(index) for index in range(len(manifest.packs))]
 
 
-def import_suite(folder: Path, target: Target, progress: Progress) -> ImportedSuite:
+def import_suite(folder: Path, target: Target, progress: Progress) -> Measurements:
     """Judges the outputs that are there, and splits each pack that failed into new folders."""
     manifest = read_versioned(folder / MANIFEST, _Manifest, "Give a folder that --export wrote.")
     cases: list[Case] = []
@@ -116,19 +114,7 @@ def import_suite(folder: Path, target: Target, progress: Progress) -> ImportedSu
     settle_precision(cases, measured)
     cases = on_worst_samples(cases, measured)
     allow_for_loud_noise(cases, measured)
-    return ImportedSuite(cases, measured, pending, manifest.is_thorough and not pending)
-
-
-@contextmanager
-def _emptied_on_failure(folder: Path) -> Iterator[None]:
-    """Deletes a half-written suite, which cannot be imported and would stand in the way of the next export."""
-    try:
-        yield
-    except BaseException:
-        for place in folder.glob("[0-9]" * 4):
-            shutil.rmtree(place, ignore_errors=True)
-        (folder / "README.txt").unlink(missing_ok=True)
-        raise
+    return Measurements(cases, measured, manifest.is_thorough and not pending, pending=pending)
 
 
 def _name(index: int) -> str:

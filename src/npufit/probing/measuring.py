@@ -34,6 +34,8 @@ class ProbeState(RunState):
 
 
 class Measurer:
+    """Fills `measured`, which is saved after each good call."""
+
     def __init__(
         self, session: Session, state: StateFile[ProbeState], target: Target, pack_size: int, progress: Progress
     ) -> None:
@@ -112,7 +114,7 @@ class Measurer:
         return list(groups.values())
 
     def _confirm_wrong_results(self, groups: list[list[Case]]) -> None:
-        """Run some in other company, and some alone."""
+        """Runs some of each subject's wrong cases again in other company, and some alone."""
         mixed = [case for row in islice(zip_longest(*groups), _REPEATED_A_SUBJECT) for case in row if case]
         self._repeat([case for case in mixed if self.measured[case.name].builds < 2], self._packer.size)
         singles = {group[0].subject for group in groups}
@@ -180,7 +182,7 @@ class Measurer:
             self._save()
 
     def _save(self) -> None:
-        """Call it only after a good call, so that failures are kept only if the toolchain still worked after them."""
+        """Saves the state. Only after a good call, so that no failure of a toolchain that has broken down is kept."""
         saved, version = self._state.state, self._session.toolchain.version
         if saved.version not in ("", version):
             raise InputError(f"The interrupted run was on version {saved.version}, not {version}. Add --restart.")

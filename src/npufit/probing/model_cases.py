@@ -11,6 +11,7 @@ from npufit.graph import Graph, Op, TensorType, cut
 from npufit.graph.fingerprint import operator_key
 from npufit.graph.op_types import BROADCASTING, WEIGHTED
 from npufit.graph.operators import is_qdq_node
+from npufit.graph.rename import by_table, renamed_graph
 from npufit.graph.runtime import RunError
 from npufit.numerics.reference import Feeds, is_random
 from npufit.numerics.reference import run as run_reference
@@ -91,6 +92,7 @@ def _can_stand_alone(op: Op) -> bool:
 
 
 def _groups(ops: dict[Op, None]) -> Iterator[list[Op]]:
+    """Each operator alone, with its only reader, and with the element-wise chain after it."""
     for op in ops:
         yield [op]
         after = op.only_consumer
@@ -109,7 +111,7 @@ def _groups(ops: dict[Op, None]) -> Iterator[list[Op]]:
 
 
 def _part(graph: Graph, group: list[Op]) -> Graph:
-    """With a Q before each DQ and a DQ after each Q, as the compiler meets them in the model."""
+    """The group as a model, with a Q before each DQ and a DQ after each Q, as the compiler meets them."""
     nodes = {node for op in group for node in op.nodes if not graph.is_constant(node)}
     for node in list(nodes):
         if node.op == "DequantizeLinear":
@@ -124,12 +126,6 @@ def _part(graph: Graph, group: list[Op]) -> Graph:
 
 
 def _renamed(part: Graph, feeds: Feeds, prefix: str) -> tuple[Graph, Feeds]:
-    names = {old: f"{prefix}t{index}" for index, old in enumerate(part.types)} | {"": ""}
-    nodes = [
-        replace(node.reading(names), name=f"{prefix}n{index}", outputs=tuple(names[old] for old in node.outputs))
-        for index, node in enumerate(part.nodes)
-    ]
-    inputs = {names[old]: known for old, known in part.inputs.items()}
-    weights = {names[old]: weight for old, weight in part.weights.items()}
-    graph = Graph(nodes, inputs, [names[old] for old in part.outputs], weights, part.opsets)
-    return graph, {names[old]: array for old, array in feeds.items()}
+    names = {node.name: f"{prefix}n{index}" for index, node in enumerate(part.nodes)}
+    names |= {old: f"{prefix}t{index}" for index, old in enumerate(part.types)}
+    return renamed_graph(part, by_table(names)), {names[old]: array for old, array in feeds.items()}

@@ -12,25 +12,22 @@ from npufit.learning.conditions import condition_for
 from npufit.prediction.conditions import Clause
 from npufit.prediction.judge import Judge, infer_precision
 from npufit.probing.case import Case
-from npufit.probing.causes import PREFIX, Cause, Measured, SharedKeys, find_causes, learned_rules
+from npufit.probing.causes import COMMAND, Cause, Measured, SharedKeys, learned_rules
 from npufit.probing.result import CaseStatus, LearnedRule, RuleComparison, RuleDifference
 from npufit.rules.profiles import existing_profile, merge_profile
 from npufit.rules.schema import FAILING_KINDS, Conditions, Limit, Precision, ProbedRule, Rule
 from npufit.rules.target import Target
 
-AUTHOR = "probe"
-
 
 @dataclass(frozen=True)
 class Measurements:
-    """What was measured, and on what."""
-
     cases: Sequence[Case]
     measured: Measured
-    toolchain: str  # its name and version
-    platform: str  # "board", "emulator", or "runner" when nobody has said
     is_thorough: bool  # it has tried each of its operators in every way that the suite knows
     tested: Sequence[Cause] = ()
+    pending: Sequence[str] = ()  # folders of an exported suite that still wait for their outputs
+    toolchain: str = "an exported suite"  # its name and version
+    platform: str = "runner"  # "board", "emulator", or "runner" when nobody has said
 
 
 def learn_profile(
@@ -42,9 +39,7 @@ def learn_profile(
         "seen_on": found.platform if found.platform in ("board", "emulator") else None,
         "devices": _devices(target),
     }
-    rules = learned_rules(
-        found.cases, found.measured, find_causes(found.cases, found.measured, found.tested), shared_keys
-    )
+    rules = learned_rules(found.cases, found.measured, found.tested, shared_keys)
     comparisons = []
     if target.rules:
         baseline = _Baseline(target, found)
@@ -77,7 +72,7 @@ def _write(output: Path, rules: list[Rule], found: Measurements, target: Target)
         return is_ours and (rule.id in refuted or probed.issuperset(ops))
 
     fresh = [rule for rule in rules if rule.id not in outranking]
-    merge_profile(output, fresh, AUTHOR, toolchain=found.toolchain, target=target.name or "", is_outdated=is_outdated)
+    merge_profile(output, fresh, COMMAND, toolchain=found.toolchain, target=target.name or "", is_outdated=is_outdated)
     return comparisons
 
 
@@ -132,7 +127,7 @@ class _Baseline:
                     lifting = Rule(
                         id="", evidence="measured", ops=[subject], when=when, overrides=[rule_id], **shared_keys
                     )
-                    yield LearnedRule(named(lifting, PREFIX), len(right), right[0].name)
+                    yield LearnedRule(named(lifting, COMMAND), len(right), right[0].name)
 
     def _claims(self, case: Case) -> list[Rule]:
         """The failing rules that this run can check. A fallback needs a toolchain that says where nodes run."""

@@ -9,13 +9,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice
-from typing import Any
 
 from npufit.learning.conditions import Condition
 from npufit.learning.examples import SIZE
 from npufit.probing.case import Case
 from npufit.probing.causes import Cause, Measured, find_causes, is_healthy, plainest_forms
-from npufit.probing.families import FAMILIES, Sizes
+from npufit.probing.families import FAMILIES, Sizes, usual
 from npufit.probing.measuring import Measurer
 from npufit.probing.result import CaseVerdict
 from npufit.probing.suite import Choices, Suite
@@ -51,9 +50,24 @@ class Rounds:
             )
 
     def _test(self, causes: Sequence[Cause]) -> bool:
-        """Returns whether there was anything new to run."""
-        fresh, passed = challenge(causes, self.cases, self._suite, self._measurer)
-        self.tested = [*(cause for cause in causes if cause.hypothesis.is_tested), *passed]
+        """Runs fresh cases for each untested cause, and notes those that pass. Returns whether there were any cases."""
+        measured, due = self._measured, [cause for cause in causes if _is_due(cause, self._measured)]
+        drawn: dict[Cause, list[Case]] = {}
+        for index, cause in enumerate(due):
+            self._measurer.progress("Testing rules", index, len(due))
+            challenger, needed = _Challenger(cause, causes, self._suite, measured), _needed(cause)
+            if cause.kind == "crash":  # each takes a call of its own
+                drawn[cause] = self._measurer.measure_until_one_runs(challenger.cases(self.cases, needed))
+            else:
+                drawn[cause] = list(challenger.cases(self.cases, math.ceil(_SPARE_CASES * needed)))
+        fresh = sorted(chain(*drawn.values()), key=lambda case: len(case.ops))
+        self._measurer.measure(fresh, "Testing rules")
+        self.tested = [cause for cause in causes if cause.hypothesis.is_tested]
+        for cause, some in drawn.items():
+            found = [measured[case.name] for case in some]
+            predicted = sum(one.kind == cause.kind and not one.presumed for one in found)
+            if predicted >= _needed(cause) and not any(is_healthy(one, cause.kind) for one in found):
+                self.tested.append(replace(cause, hypothesis=replace(cause.hypothesis, is_tested=True)))
         self._add(fresh, "Testing rules")
         return bool(fresh)
 
@@ -97,30 +111,6 @@ def _is_surprise(case: Case, found: CaseVerdict, known: Sequence[Cause]) -> bool
     return found.kind not in kinds if found.kind else bool(kinds) and found.status == "right" and not found.is_faint
 
 
-def challenge(
-    causes: Sequence[Cause], cases: Sequence[Case], suite: Suite, measurer: Measurer
-) -> tuple[list[Case], list[Cause]]:
-    """The new cases, all measured, and the causes that have predicted enough of them."""
-    drawn: list[tuple[Cause, list[Case]]] = []
-    due = [cause for cause in causes if _is_due(cause, measurer.measured)]
-    for index, cause in enumerate(due):
-        measurer.progress("Testing rules", index, len(due))
-        challenger, needed = _Challenger(cause, causes, suite, measurer.measured), _needed(cause)
-        if cause.kind == "crash":  # each takes a call of its own
-            drawn.append((cause, measurer.measure_until_one_runs(challenger.cases(cases, needed))))
-        else:
-            drawn.append((cause, list(challenger.cases(cases, math.ceil(_SPARE_CASES * needed)))))
-    fresh = sorted((case for _, some in drawn for case in some), key=lambda case: len(case.ops))
-    measurer.measure(fresh, "Testing rules")
-    tested = []
-    for cause, some in drawn:
-        found = [measurer.measured[case.name] for case in some]
-        predicted = sum(one.kind == cause.kind and not one.presumed for one in found)
-        if predicted >= _needed(cause) and not any(is_healthy(one, cause.kind) for one in found):
-            tested.append(replace(cause, hypothesis=replace(cause.hypothesis, is_tested=True)))
-    return fresh, tested
-
-
 def _is_due(cause: Cause, measured: Measured) -> bool:
     hypothesis = cause.hypothesis
     if cause.kind == "crash" and not hypothesis.borders:  # its least alike cases have been run already
@@ -139,6 +129,8 @@ def _needed(cause: Cause) -> int:
 
 
 class _Challenger:
+    """Makes the fresh cases that test one cause."""
+
     def __init__(self, cause: Cause, causes: Sequence[Cause], suite: Suite, measured: Measured) -> None:
         self._cause, self._suite, self._measured = cause, suite, measured
         self._failing = [case for case in cause.cases if not measured[case.name].presumed]
@@ -156,17 +148,15 @@ class _Challenger:
         return islice(chain(from_healthy, (case for case in resized if self._suite.hand_out(case.name))), count)
 
     def _from_healthy(self, family: str, known: Sequence[Case]) -> Iterator[Case]:
-        """Those with settings that the fewest failing cases have come first."""
+        """Healthy cases, changed so that the hypothesis holds. Settings that few failing cases have come first."""
         wanted = list(self._one_change_away(family, known))
         self._random.shuffle(wanted)
+        wanted.sort(key=self._novelty)
         while wanted:
-            wanted.sort(key=self._novelty)
-            case = None
-            while wanted and case is None:
-                case = self._built(family, wanted.pop())
-            if case:
+            if case := self._built(family, wanted.pop()):
                 self._tries.update(_settings(case.choices))
                 yield self._resized(case) if self._random.random() < 0.5 else case
+                wanted.sort(key=self._novelty)
 
     def _one_change_away(self, family: str, known: Sequence[Case]) -> Iterator[Choices]:
         """Healthy cases that break just one condition, each with every change that may mend it."""
@@ -182,8 +172,7 @@ class _Challenger:
         levers = self._levers(inside) if near_misses else {}
         for case, condition in near_misses[:_MOST_NEAR_MISSES]:
             for name in levers[condition]:
-                values = _usual(options[name])
-                values += [inside.choices[name]] if inside.choices[name] not in values else []
+                values = _distinct([*usual(options[name]), inside.choices[name]])
                 yield from ({**case.choices, name: value} for value in values)
 
     def _levers(self, inside: Case) -> dict[Condition, list[str]]:
@@ -191,7 +180,7 @@ class _Challenger:
         family, conditions = FAMILIES[inside.family], self._cause.hypothesis.conditions
         levers: dict[Condition, list[str]] = {condition: [] for condition in conditions}
         for name, values in self._suite.options(family).items():
-            built = (self._suite.build(family, {**inside.choices, name: value}) for value in _usual(values))
+            built = (self._suite.build(family, {**inside.choices, name: value}) for value in _distinct(usual(values)))
             examples = [case.example for case in built if case]
             for condition in conditions:
                 if any(one.values.get(condition.key) != inside.example.values.get(condition.key) for one in examples):
@@ -199,9 +188,10 @@ class _Challenger:
         return levers
 
     def _resized(self, case: Case) -> Case:
-        """With each size drawn anew, as far as the hypothesis still holds."""
+        """The case with each size drawn anew, as far as the hypothesis still holds."""
         most_elements = max(_MOST_ELEMENTS, case.elements)
-        sizes = [item for item in FAMILIES[case.family].options.items() if _is_size(*item)]
+        options = FAMILIES[case.family].options.items()
+        sizes = [(name, known) for name, known in options if isinstance(known, Sizes) or name in _AXES]
         for name, known in self._random.sample(sizes, len(sizes)):
             largest = min(max(known), _LARGEST_SIZE) if isinstance(known, Sizes) else _LARGEST_PLAIN_SIZE
             size = round(math.exp(self._random.uniform(math.log(min(known)), math.log(largest))))
@@ -211,7 +201,7 @@ class _Challenger:
         return case
 
     def _built(self, family: str, choices: Choices) -> Case | None:
-        """None also when the case could not show the fault."""
+        """The case with these choices, or None when there is none or it could not show the fault."""
         case = self._suite.build(FAMILIES[family], choices)
         if case is None or case.has_rare_data or not self._cause.explains(case):
             return None
@@ -225,11 +215,5 @@ def _settings(choices: Choices) -> list[tuple[str, str]]:
     return [(name, repr(value)) for name, value in choices.items() if name not in _AXES]
 
 
-def _usual(values: Sequence[Any]) -> list[Any]:
-    """Each once, and without the extreme size."""
-    usual = values[:-1] if isinstance(values, Sizes) else values
-    return list({repr(value): value for value in usual}.values())
-
-
-def _is_size(name: str, values: Sequence[Any]) -> bool:
-    return isinstance(values, Sizes) or name in _AXES
+def _distinct(values: Sequence[object]) -> list[object]:
+    return list({repr(value): value for value in values}.values())

@@ -15,7 +15,7 @@ from npufit.graph.runtime import RunError
 from npufit.numerics.reference import Feeds
 from npufit.numerics.reference import run as run_reference
 from npufit.probing.case import Case, CaseBuilder, ImpossibleError
-from npufit.probing.families import FAMILIES, CaseFamily, Sizes, with_shape
+from npufit.probing.families import FAMILIES, CaseFamily, Sizes, usual, with_shape
 from npufit.quantization.calibration import measured_ranges, with_natural_ranges
 from npufit.quantization.parameters import plan_parameters
 from npufit.quantization.scheme import OPSET_WITH_QUANTIZE, QuantScheme
@@ -41,7 +41,7 @@ class CaseSelection:
 
 
 class Suite:
-    """It hands out no case twice."""
+    """Builds the cases of the chosen families, and hands none out twice."""
 
     def __init__(self, selection: CaseSelection, scheme: Scheme, newest_opset: int | None = None) -> None:
         self._selection, self._scheme, self._newest_opset = selection, scheme, newest_opset
@@ -69,6 +69,7 @@ class Suite:
         return cases + self.drawn(family, family.draws // _FEWER_IN_A_QUICK_RUN if is_quick else family.draws)
 
     def drawn(self, family: CaseFamily, count: int) -> list[Case]:
+        """Up to that many new cases, with random combinations of the options."""
         self._draws[family.name] += 1
         generator = self.generator(family.name, self._draws[family.name])
         options = self.options(family)
@@ -76,7 +77,7 @@ class Suite:
         def draw(values: Sequence[Any]) -> Any:
             if generator.random() < _KEPT_PLAIN and not isinstance(values, Sizes):
                 return values[0]
-            return generator.choice(values[:-1] if isinstance(values, Sizes) else values[1:] or values)
+            return generator.choice(usual(values) if isinstance(values, Sizes) else values[1:] or values)
 
         wanted = ({name: draw(values) for name, values in options.items()} for _ in range(count * _TRIES_A_DRAW))
         return list(islice(self._new_cases(family, wanted), count))
@@ -88,7 +89,7 @@ class Suite:
         ranked: list[tuple[float, Choices]] = []
         for name, values in self.options(family).items():
             seen = {repr(case.choices[name]) for case in failing}
-            for value in values[:-1] if isinstance(values, Sizes) and len(seen) > 2 else values:
+            for value in usual(values) if len(seen) > 2 else values:
                 for turn, case in enumerate(generator.sample(failing, min(len(failing), _CASES_A_CHANGE))):
                     # A value that no failing case has yet is either harmless or the cure, so it goes first.
                     rank = (repr(value) in seen) + turn + generator.random()
@@ -98,7 +99,7 @@ class Suite:
         return list(islice(self._new_cases(family, wanted), count))
 
     def generator(self, *occasion: object) -> random.Random:
-        """The same occasion always gives the same draws, so that an interrupted run can resume."""
+        """A random generator that the occasion and the seed decide, so that an interrupted run can resume."""
         return random.Random(" ".join(map(str, (self._selection.seed, *occasion))))
 
     def options(self, family: CaseFamily) -> dict[str, Sequence[Any]]:
@@ -132,7 +133,7 @@ class Suite:
         return case if case.is_quantized == (form != "float") else None
 
     def hand_out(self, name: str) -> bool:
-        """False when that case has been handed out before."""
+        """Notes that the case is handed out, and returns whether that is the first time."""
         is_new = name not in self._handed_out
         self._handed_out.add(name)
         return is_new

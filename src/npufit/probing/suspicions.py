@@ -3,15 +3,17 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from npufit.graph.features import reader
-from npufit.learning import Hypothesis, learn
+from npufit.learning import learn
 from npufit.learning.examples import SIZE, cost_of
 from npufit.probing.case import Case
 from npufit.probing.result import CaseVerdict
 
 CONFIRMATIONS = 4  # failures in a row, of the least alike suspects, before the rest are presumed to fail too
 _SUBJECTS_FOR_A_TRAIT = 3
+_TRAITS = ("model.opset", "in0.code_type", "in0.dtype", "highest_rank")
 
 
 @dataclass(eq=False)
@@ -33,7 +35,7 @@ class Suspicions:
         self._by_trait: dict[Hashable, Suspicion] = {}
 
     def meet(self, cases: Sequence[Case]) -> None:
-        """New cases can differ in new ways, so each suspicion is put to the test again."""
+        """Takes in new cases. They can differ in new ways, so each suspicion must be confirmed again."""
         for case in cases:
             self._cases[case.subject][case.name] = case
         for suspicion in (one for some in self._by_subject.values() for one in some.values()):
@@ -47,7 +49,7 @@ class Suspicions:
         return next((one for one in (*self._by_trait.values(), *own) if one.holds(case)), None)
 
     def revise(self, subject: str) -> None:
-        """Call it when a case has failed unsuspected, or passed though suspected."""
+        """Learns the subject's suspicions anew, after a case has failed unsuspected or passed though suspected."""
         cases = list(self._cases[subject].values())
         culprits = {case.example: case for case in cases if self._failed(case)}
         survivors = [case.example for case in cases if self._survived(case)]
@@ -55,8 +57,8 @@ class Suspicions:
         for hypothesis in learn(list(culprits), survivors, few=0):
             if hypothesis.is_certain:
                 key = (hypothesis.links, repr([(one.key, one.test, one.is_negated) for one in hypothesis.conditions]))
-                fresh = Suspicion(_test_of(hypothesis), [culprits[example] for example in hypothesis.failing])
-                self._by_subject[subject][key] = earlier.get(key, fresh)
+                holds, own = partial(Case.matches, hypothesis=hypothesis), [culprits[one] for one in hypothesis.failing]
+                self._by_subject[subject][key] = earlier.get(key, Suspicion(holds, own))
         self._revise_traits()
 
     def refuted(self, suspicion: Suspicion, survivor: Case) -> None:
@@ -66,7 +68,7 @@ class Suspicions:
         self.revise(survivor.subject)
 
     def _revise_traits(self) -> None:
-        """A toolchain may refuse an opset, an integer type or a rank whatever the operator."""
+        """Suspects each opset, type or rank with which several operators have failed and none has passed."""
         cases = [case for some in self._cases.values() for case in some.values()]
         culprits: dict[Hashable, list[Case]] = defaultdict(list)
         for case in filter(self._failed, cases):
@@ -76,7 +78,7 @@ class Suspicions:
         for trait, some in culprits.items():
             is_broad = len({case.subject for case in some}) >= _SUBJECTS_FOR_A_TRAIT
             if is_broad and not any(self._survived(case) and trait in _traits(case) for case in cases):
-                self._by_trait[trait] = earlier.get(trait) or Suspicion(_test_for(trait), some)
+                self._by_trait[trait] = earlier.get(trait) or Suspicion(partial(_has_trait, trait), some)
 
     def _failed(self, case: Case) -> bool:
         found = self._measured.get(case.name)
@@ -86,23 +88,16 @@ class Suspicions:
         return case.name in self._measured and self._measured[case.name].kind != "crash"
 
 
-def _test_of(hypothesis: Hypothesis) -> Callable[[Case], bool]:
-    if len(hypothesis.links) > 1:
-        return lambda case: hypothesis.holds(case.example)
-    return lambda case: any(map(hypothesis.holds, case.members))
-
-
-def _test_for(trait: Hashable) -> Callable[[Case], bool]:
-    return lambda case: trait in _traits(case)
+def _has_trait(trait: Hashable, case: Case) -> bool:
+    return trait in _traits(case)
 
 
 def _traits(case: Case) -> set[Hashable]:
-    features = ("model.opset", "in0.code_type", "in0.dtype", "highest_rank")
-    return {(feature, str(reader(feature)(case.ops[0]))) for feature in features}
+    return {(feature, str(reader(feature)(case.ops[0]))) for feature in _TRAITS}
 
 
 def _distance(case: Case, other: Case) -> float:
-    """Sizes count for little, since a fault seldom depends on them; and several operators are a last resort."""
+    """How unlike two cases are. Sizes count little, since faults seldom depend on them. Groups come last."""
     if case.subject != other.subject:
         return 100.0 if len(case.ops) == 1 else -1.0
     theirs = other.example.values

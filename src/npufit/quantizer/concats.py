@@ -55,7 +55,7 @@ def _feeds_only_weights(op: Op) -> bool:
 
 
 def _balance(graph: Graph, names: Collection[str], ranges: Mapping[str, Range]) -> int:
-    """Multiply narrow inputs up, and their weights down. Changes `graph`, and returns the number of inputs.
+    """Multiplies narrow inputs up, and their weights down. Changes `graph`, and returns the number of inputs.
 
     A narrow input matters only as far as its weights are larger than the others, so that ratio limits the gain too.
     """
@@ -77,6 +77,7 @@ def _balance(graph: Graph, names: Collection[str], ranges: Mapping[str, Range]) 
 
 
 def _weight_axis(reader: Op, concat: Op) -> int | None:
+    """The axis of the reader's weights that meets the joined axis, or None when it has no such weights."""
     if reader.type not in ("Conv", "Gemm", "MatMul") or reader.variables != [reader.inputs[0]]:
         return None
     axis = concat.attrs["axis"]

@@ -2,10 +2,11 @@
 
 from collections.abc import Collection
 
-from npufit.graph import Graph, Node, Tensor
+from npufit.graph import Graph, Node
 from npufit.prediction.boundary import DATA_DEPENDENT
 
 _FLOAT_ONLY = frozenset({"LSTM", "GRU", "RNN", "Range", "DynamicQuantizeLinear"})
+_COUNTS = ("int32", "int64")
 
 
 def left_in_float(graph: Graph, kept: Collection[Node]) -> dict[Node, str]:
@@ -33,17 +34,13 @@ def _index_arithmetic(graph: Graph) -> set[Node]:
     ops = list(graph.ops())
     from_integers: set[Node] = set()
     for op in ops:
-        if op.variables and all(_is_count(tensor, from_integers) for tensor in op.variables):
+        others = [tensor.producer for tensor in op.variables if tensor.type.dtype not in _COUNTS]
+        if op.variables and all(producer and producer.node in from_integers for producer in others):
             from_integers.add(op.node)
     found: set[Node] = set()
     for op in reversed(ops):
-        ends_as_count = op.type == "Cast" and op.output.type.dtype in ("int32", "int64")
+        ends_as_count = op.type == "Cast" and op.output.type.dtype in _COUNTS
         is_setting = any(op in (one.producer for one in reader.parameter_inputs.values()) for reader in op.consumers)
         if op.node in from_integers and (ends_as_count or is_setting or any(one.node in found for one in op.consumers)):
             found.add(op.node)
     return found
-
-
-def _is_count(tensor: Tensor, from_integers: set[Node]) -> bool:
-    producer = tensor.producer
-    return tensor.type.dtype in ("int32", "int64") or (producer is not None and producer.node in from_integers)

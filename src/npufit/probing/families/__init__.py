@@ -1,6 +1,6 @@
 """The suite's small models, by operator family."""
 
-from npufit.probing.families import (  # noqa: F401  (they register, the most common operators first)
+from npufit.probing.families import (  # noqa: F401  (they register their families)
     elementwise,
     layout,
     neighbours,
@@ -8,6 +8,6 @@ from npufit.probing.families import (  # noqa: F401  (they register, the most co
     statistics,
     windows,
 )
-from npufit.probing.families.registry import FAMILIES, CaseFamily, Sizes, with_shape
+from npufit.probing.families.registry import FAMILIES, CaseFamily, Sizes, usual, with_shape
 
-__all__ = ["FAMILIES", "CaseFamily", "Sizes", "with_shape"]
+__all__ = ["FAMILIES", "CaseFamily", "Sizes", "usual", "with_shape"]

@@ -2,11 +2,12 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from npufit.graph import Shape
+from npufit.graph import Array, Shape
 from npufit.probing.case import CaseBuilder, require
 from npufit.probing.families.registry import ANY_RANK, SIZES, Sizes, family
 
@@ -18,6 +19,12 @@ _HIGH_ORDERS = ((0, 2, 1, 3, 4), (0, 1, 3, 4, 2), (2, 0, 3, 1, 4), (0, 1, 4, 2, 
 def checked(axis: int, shape: Shape) -> int:
     require(-len(shape) <= axis < len(shape))
     return axis
+
+
+def widened(shape: Shape, axes: Sequence[int], least: int) -> list[int]:
+    """The shape with at least that size along each of the axes."""
+    chosen = {checked(axis, shape) % len(shape) for axis in axes}
+    return [max(size, least) if axis in chosen else size for axis, size in enumerate(shape)]
 
 
 @family("Transpose", draws=20, perm=((0, 2, 3, 1), *_ORDERS, *_HIGH_ORDERS), **SIZES)
@@ -50,9 +57,10 @@ def unit_axis(model: CaseBuilder, op: str, shape: Shape, axis: int) -> str:
     return model.op(op, model.fed(np.expand_dims(x, axis) if op == "Squeeze" else x), axes=[axis])
 
 
+@family("Trilu", draws=2, opset=(14,), upper=(1, 0), k=(None, 2), rank=(4, 2), width=(8,), height=(6,), channels=(6,))
 @family("Identity Dropout", draws=0, width=(10,), height=(7,))
-def unchanged(model: CaseBuilder, op: str, shape: Shape) -> str:
-    return model.op(op, model.input(shape))
+def on_one_input(model: CaseBuilder, op: str, shape: Shape, **settings: Any) -> str:
+    return model.op(op, model.input(shape), **settings)
 
 
 @family(
@@ -91,10 +99,7 @@ def split(model: CaseBuilder, op: str, shape: Shape, axis: int, parts: tuple[int
     "Slice", draws=36, axes=((-1,), (1,), (-2,), (0,), (-2, -1)), step=(1, 2, 3, -1, -2), start=(1, 0, -3), **ANY_RANK
 )
 def slice_(model: CaseBuilder, op: str, shape: Shape, axes: tuple[int, ...], step: int, start: int) -> str:
-    sizes = [
-        max(size, 4) if axis in [checked(one, shape) % len(shape) for one in axes] else size
-        for axis, size in enumerate(shape)
-    ]
+    sizes = widened(shape, axes, 4)
     first, end = (start, -1 if step == 1 else 2**31 - 1) if step > 0 else (-1 - abs(start), -(2**31))
     count = len(axes)
     x = model.input(sizes, "distinct")
@@ -158,8 +163,7 @@ def repeat(model: CaseBuilder, op: str, shape: Shape, axis: int, times: int) -> 
 _INDICES = ("constant", "run-time", "negative constant", "negative run-time")
 
 
-def _indices(model: CaseBuilder, shape: Shape, length: int, kind: str, dtype: str = "int64") -> str:
-    values = np.resize(model.random.permutation(length), shape).astype(dtype)
+def _indices(model: CaseBuilder, values: Array, length: int, kind: str) -> str:
     model.has_rare_data = kind == "negative run-time"
     return model.operand(np.asarray(values - length if "negative" in kind else values), "constant" in kind)
 
@@ -178,10 +182,10 @@ def gather(
     model: CaseBuilder, op: str, shape: Shape, axis: int, picks: Shape, indices: str, dtype: str, table: bool
 ) -> str:
     require(not (table and "constant" in indices))
-    sizes = list(shape)
-    sizes[axis] = max(sizes[checked(axis, shape)], 4)
+    sizes = widened(shape, [axis], 4)
     data = model.operand(model.values(sizes, "distinct"), table)
-    return model.op(op, data, _indices(model, picks, sizes[axis], indices, dtype), axis=axis)
+    picked = np.resize(model.random.permutation(sizes[axis]), picks).astype(dtype)
+    return model.op(op, data, _indices(model, picked, sizes[axis], indices), axis=axis)
 
 
 @family(
@@ -195,12 +199,10 @@ def gather(
     width=(8,),
 )
 def by_element(model: CaseBuilder, op: str, shape: Shape, axis: int, indices: str) -> str:
-    order = model.random.random(shape).argsort(axis=checked(axis, shape))
-    picked = order.take([0, 1], axis) - (shape[axis] if "negative" in indices else 0)
-    model.has_rare_data = indices == "negative run-time"
+    picked = model.random.random(shape).argsort(axis=checked(axis, shape)).take([0, 1], axis)
     updates = [model.input(picked.shape, "distinct")] if op == "ScatterElements" else []
     return model.op(
-        op, model.input(shape, "distinct"), model.operand(picked, "constant" in indices), *updates, axis=axis
+        op, model.input(shape, "distinct"), _indices(model, picked, shape[axis], indices), *updates, axis=axis
     )
 
 
@@ -211,8 +213,3 @@ def by_position(model: CaseBuilder, op: str, shape: Shape, depth: int, stored: b
     positions = model.operand(np.stack(np.unravel_index(flat, sizes[:depth]), axis=-1), stored)
     updates = [model.input((4, *sizes[depth:]), "distinct")] if op == "ScatterND" else []
     return model.op(op, model.input(sizes, "distinct"), positions, *updates)
-
-
-@family("Trilu", draws=2, opset=(14,), upper=(1, 0), k=(None, 2), rank=(4, 2), width=(8,), height=(6,), channels=(6,))
-def triangle(model: CaseBuilder, op: str, shape: Shape, **settings: Any) -> str:
-    return model.op(op, model.input(shape), **settings)

@@ -40,7 +40,7 @@ def _conv(model: CaseBuilder, x: str, variant: int) -> str:
 def _product(op: str) -> StepBuilder:
     def link(model: CaseBuilder, x: str, variant: int) -> str:
         inner = model.shape(x)[-1]
-        weight = model.operand(model.values((inner, 6), "unit") * (2 / math.sqrt(inner)), variant != 1)
+        weight = model.weight((inner, 6), inner, is_constant=variant != 1)
         return model.op(op, x, weight, model.constant(model.values([6], "distinct")) if op == "Gemm" else "")
 
     return link

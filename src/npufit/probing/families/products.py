@@ -35,12 +35,9 @@ def mat_mul(
     model: CaseBuilder, op: str, constant: str, stacks: Any, vector: str | None, rows: int, inner: int, columns: int
 ) -> str:
     left = model.values((inner,) if vector == "first" else (*stacks[0], rows, inner))
-    right = model.values((inner,) if vector == "second" else (*stacks[1], inner, columns), "unit")
-    operands = (
-        model.operand(left, constant == "first"),
-        model.operand(right * (2 / math.sqrt(inner)), constant == "second"),
-    )
-    return model.op(op, *operands)
+    first = model.operand(left, constant == "first")
+    right = (inner,) if vector == "second" else (*stacks[1], inner, columns)
+    return model.op(op, first, model.weight(right, inner, is_constant=constant == "second"))
 
 
 @family(

@@ -15,6 +15,11 @@ class Sizes(tuple[int, ...]):
     """An option that takes any whole number. The last is extreme: it is tried once, and never by chance."""
 
 
+def usual(values: Sequence[Any]) -> Sequence[Any]:
+    """The values of an option, without the extreme size."""
+    return values[:-1] if isinstance(values, Sizes) else values
+
+
 @dataclass(frozen=True)
 class CaseFamily:
     name: str
@@ -57,6 +62,7 @@ def family(ops: str, *, draws: int, opset: Sequence[int] = (13,), **options: Seq
 
 
 def with_shape(choices: Mapping[str, Any]) -> dict[str, Any]:
+    """The choices with one `shape` in place of the rank and the sizes."""
     rest = dict(choices)
     if "width" in rest:
         rank = rest.pop("rank", 4)
@@ -69,8 +75,3 @@ def with_shape(choices: Mapping[str, Any]) -> dict[str, Any]:
         }
         rest["shape"] = shapes.get(rank) or (batch, channels, *(2, 3)[6 - rank :], height, width)
     return rest
-
-
-def per_axis(value: int | tuple[int, ...], count: int) -> list[int]:
-    """One number for all spatial axes, or a pair for the last two."""
-    return [value] * count if isinstance(value, int) else [1, *value][-count:]

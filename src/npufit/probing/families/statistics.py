@@ -7,7 +7,7 @@ import numpy as np
 
 from npufit.graph import Shape
 from npufit.probing.case import CaseBuilder, require
-from npufit.probing.families.layout import AXES, checked
+from npufit.probing.families.layout import AXES, checked, widened
 from npufit.probing.families.registry import ANY_RANK, WITH_CHANNELS, family
 
 _REDUCED = ((-1,), (1,), (-2,), (-2, -1), (0,), (1, -1), None)
@@ -29,7 +29,7 @@ _EPSILONS = (None, 0.5, 3.0)
 def reduction(model: CaseBuilder, op: str, shape: Shape, axes: tuple[int, ...] | None, keepdims: int) -> str:
     reduced = [checked(axis, shape) % len(shape) for axis in axes] if axes else list(range(len(shape)))
     require(len(set(reduced)) == len(reduced))
-    sizes = [max(size, 3) if axis in reduced else size for axis, size in enumerate(shape)]
+    sizes = widened(shape, reduced, 3)
     values = model.values(sizes, "unit")
     # Each result gets a level of its own, since averages of plain noise are all alike.
     levels = model.values([1 if axis in reduced else size for axis, size in enumerate(sizes)], "positive")
@@ -45,8 +45,7 @@ def reduction(model: CaseBuilder, op: str, shape: Shape, axes: tuple[int, ...] |
 @family("LpNormalization", draws=4, axis=AXES[:3], p=(2, 1), **_FEW_SIZES)
 @family("ArgMax ArgMin", draws=8, axis=AXES, keepdims=(1, 0), select_last_index=(None, None, 1), **ANY_RANK)
 def along_axis(model: CaseBuilder, op: str, shape: Shape, axis: int, **settings: Any) -> str:
-    sizes = list(shape)
-    sizes[axis] = max(sizes[checked(axis, shape)], 3)
+    sizes = widened(shape, [axis], 3)
     picks = op in ("ArgMax", "ArgMin", "Hardmax")
     x = _without_ties(model, sizes, axis) if picks else model.input(sizes, "distinct")
     return model.op(op, x, axis=axis, **settings)

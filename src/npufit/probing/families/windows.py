@@ -7,19 +7,24 @@ import numpy as np
 
 from npufit.graph import Shape
 from npufit.probing.case import CaseBuilder, require
-from npufit.probing.families.registry import SIZES, WITH_CHANNELS, Sizes, family, per_axis
+from npufit.probing.families.registry import SIZES, WITH_CHANNELS, Sizes, family
 
 Pair = int | tuple[int, int]
 _PADS = ("none", "same", "one", "end", "start", "uneven", "rows", "SAME_UPPER", "SAME_LOWER", "VALID")
 _WINDOW_SIZES = WITH_CHANNELS | {"height": Sizes((9, 6, 8, 12, 16, 300)), "width": Sizes((12, 7, 8, 13, 32, 1100))}
 
 
+def _per_axis(value: Pair, count: int) -> list[int]:
+    """One number for all spatial axes, or a pair for the last two."""
+    return [value] * count if isinstance(value, int) else [1, *value][-count:]
+
+
 def _window(rank: int, kernel: Pair = 3, stride: Pair = 1, dilation: Pair = 1, pads: str = "same") -> dict[str, Any]:
     count = rank - 2
-    sizes, dilations = per_axis(kernel, count), per_axis(dilation, count)
+    sizes, dilations = _per_axis(kernel, count), _per_axis(dilation, count)
     spans = [(size - 1) * step for size, step in zip(sizes, dilations)]
     require(dilation == 1 or all(size > 1 for size, step in zip(sizes, dilations) if step > 1))
-    settings: dict[str, Any] = {"kernel_shape": sizes, "strides": per_axis(stride, count)}
+    settings: dict[str, Any] = {"kernel_shape": sizes, "strides": _per_axis(stride, count)}
     settings["dilations"] = None if dilation == 1 else dilations
     if pads.isupper():
         require(dilation == 1)  # ONNX Runtime has no SAME with dilation
@@ -49,8 +54,8 @@ def _window(rank: int, kernel: Pair = 3, stride: Pair = 1, dilation: Pair = 1, p
     bias=(True, False),
     **_WINDOW_SIZES,
 )
-def conv(model: CaseBuilder, op: str, shape: Shape, groups: str, filters: int, bias: bool, **window: Any) -> str:
-    return convolve(model, model.input(shape), groups, filters, bias, **window)
+def conv(model: CaseBuilder, op: str, shape: Shape, **settings: Any) -> str:
+    return convolve(model, model.input(shape), **settings)
 
 
 def convolve(
@@ -89,7 +94,7 @@ def conv_transpose(
     settings = _window(len(shape), **window)
     weight = model.weight((shape[1], filters // group, *settings["kernel_shape"]), shape[1] // group)
     offsets = model.constant(model.values([filters], "distinct")) if bias else ""
-    extra = per_axis(output_padding, len(shape) - 2) if output_padding else None
+    extra = _per_axis(output_padding, len(shape) - 2) if output_padding else None
     require(not extra or all(pad < stride for pad, stride in zip(extra, settings["strides"])))
     return model.op(op, model.input(shape), weight, offsets, group=group, output_padding=extra, **settings)
 
@@ -106,24 +111,14 @@ _POOL: dict[str, Any] = {
 @family(
     "AveragePool",
     draws=90,
-    opset=(13,),
     ceil_mode=(0, 1),
     count_include_pad=(0, 1),
     **_POOL,
 )
 @family("MaxPool", draws=70, ceil_mode=(0, 1), dilation=(1, 2, 3, (1, 2)), **_POOL)
-def pool(
-    model: CaseBuilder,
-    op: str,
-    shape: Shape,
-    kernel: Pair,
-    stride: Pair,
-    pads: str,
-    dilation: Pair = 1,
-    **settings: Any,
-) -> str:
+def pool(model: CaseBuilder, op: str, shape: Shape, pads: str, **settings: Any) -> str:
     require(not (pads.isupper() and settings.get("ceil_mode")))
-    window = _window(len(shape), kernel, stride, dilation, pads)
+    window = _window(len(shape), settings.pop("kernel"), settings.pop("stride"), settings.pop("dilation", 1), pads)
     require(all(size >= length for size, length in zip(shape[2:], window["kernel_shape"])))
     values = model.values(shape)
     # Far from zero, so that a wrong count or a zero in the padding stands out of 8-bit noise.
@@ -131,8 +126,8 @@ def pool(
 
 
 @family("AveragePool", draws=2, opset=(19,), dilation=(2, 1, (1, 2)), stride=(1, 2), width=(12,), height=(9,))
-def dilated(model: CaseBuilder, op: str, shape: Shape, dilation: Pair, stride: Pair) -> str:
-    return pool(model, op, shape, 3, stride, "none", dilation)
+def dilated(model: CaseBuilder, op: str, shape: Shape, **window: Pair) -> str:
+    return pool(model, op, shape, "none", kernel=3, **window)
 
 
 @family("GlobalAveragePool GlobalMaxPool", draws=6, **(WITH_CHANNELS | {"channels": Sizes((16, 3, 8, 33, 520))}))
