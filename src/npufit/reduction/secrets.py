@@ -247,11 +247,7 @@ def _uses(nodes: Iterable[Node]) -> dict[str, Use]:
 
 def _nodes_of(body: onnx.GraphProto) -> list[Node]:
     """The nodes of a body, which share their messages with it."""
-    nodes = []
-    for one in body.node:
-        domain = "" if one.domain == "ai.onnx" else one.domain
-        nodes.append(Node(one.name, one.op_type, tuple(one.input), tuple(one.output), domain, one, one.name))
-    return nodes
+    return [Node.from_proto(one, one.name, one.name) for one in body.node]
 
 
 def _use(node: Node, index: int, later: Mapping[str, Use]) -> Use | None:
