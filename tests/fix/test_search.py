@@ -301,3 +301,15 @@ def test_a_model_with_the_search_state_of_an_older_release_is_fixed(tmp_path):
     onnx.save(proto, tmp_path / "m.onnx")
     assert run_cli("fix", tmp_path / "m.onnx", "-t", "stm32n6", "-o", tmp_path / "out.onnx").exit_code == 0
     assert "Neg" not in op_types(load(tmp_path / "out.onnx"))
+
+
+def test_a_forced_rewrite_that_declines_is_not_replaced_by_another(only):
+    """The cure of its neighbour makes the search come back to the node."""
+
+    def declines(op, g):
+        registry.require(False, "it does not match")
+
+    only({("asked-for", "Neg"): declines, ("other", "Neg"): minus})
+    original = graph("(float[8] x) => (y) { [culprit] a = Neg(x) y = Neg(a) }")
+    with pytest.raises(InputError, match="asked-for cannot be used on 'culprit': it does not match"):
+        fix_graph(original, refusing("Neg"), SearchOptions(use=["asked-for@culprit"]))

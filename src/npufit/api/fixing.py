@@ -111,7 +111,7 @@ def fix_graph(
     selection, cleanups = found.selection, list(found.cleanups)
     for node, rewrite in options.forced.items():
         if not any(cure.node.name == node for cure in selection.cures):
-            why = next(iter(selection.refusals.get(node, {}).values()), "that node computes nothing at run time")
+            why = next(iter(selection.reasons(node).values()), "that node computes nothing at run time")
             raise InputError(f"{rewrite} cannot be used on {node!r}: {why}. Choose another rewrite.")
     if selection.is_reordered:
         cleanups.append("reordered the nodes, so that those on the CPU break fewer partitions")

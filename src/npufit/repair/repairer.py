@@ -18,7 +18,6 @@ from npufit.rewrites.reasons import Declined
 from npufit.search.cures import Cure
 from npufit.search.equivalence import EquivalenceCheck
 from npufit.search.result import Equivalence
-from npufit.search.whole_model import judge_cures
 
 _MOST_FAILURES = 4  # of one group's choices in the whole model
 
@@ -147,9 +146,9 @@ class Repairer:
     def _check_equivalence(
         self, graph: Graph, changes: Sequence[SiteChange]
     ) -> tuple[Equivalence, dict[Cure, Declined]]:
-        optional = {change.cure.root for change in changes if change.group.kind == "fallback"}
+        optional = [change.cure for change in changes if change.group.kind == "fallback"]
         cures = [change.cure for change in changes]
-        return judge_cures(self._equivalence, self.graph, graph, cures, lambda cure: cure.root in optional)
+        return self._equivalence.judge_cures(self.graph, graph, cures, optional)
 
     def _locate_crash(self, attempt: Attempt, *, has_run: bool) -> None:
         """`has_run` says that the model did not crash before these changes."""

@@ -4,7 +4,7 @@ from npufit.prediction.boundary import best_boundary
 from npufit.prediction.cut_options import cut_options
 from npufit.rewrites.reasons import Reason
 from npufit.rewrites.registry import all_rewrites, rewrites_for
-from npufit.search.result import LeftOver, ToPaste
+from npufit.search.result import ALL_REWRITES, LeftOver, ToPaste
 from npufit.search.selection import CureSelection
 
 _NAMES_SHOWN = 4
@@ -19,13 +19,13 @@ def left_over(selection: CureSelection) -> list[LeftOver]:
     for node, verdict in selection.prediction.verdicts.items():
         if not verdict.fails:
             continue
-        refusals = selection.refusals.get(node.name) or selection.refusals.get(selection.root(node)) or {}
+        refusals = selection.reasons(node.name) or selection.reasons(selection.root(node))
         ranked = sorted(refusals.items(), key=lambda pair: pair[1].reason)
         reasons = {name: str(why) for name, why in ranked if name not in general or why.reason < Reason.NO_BETTER}
         if any(rule.scope == "partition" for rule in verdict.rules):
-            reasons = {"": "the toolchain accepts it, but not the partition that it is in"}
+            reasons = {ALL_REWRITES: "the toolchain accepts it, but not the partition that it is in"}
         elif not reasons and not any(rewrite.ops for rewrite in rewrites_for(selection.graph.op(node).type)):
-            reasons = {"": f"no rewrite is known for {node.op}"}
+            reasons = {ALL_REWRITES: f"no rewrite is known for {node.op}"}
         left.append(LeftOver(node.name, node.op, [rule.id for rule in verdict.rules if rule.fails], reasons))
     return left
 

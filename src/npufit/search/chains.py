@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from npufit.errors import InputError, first_line
 from npufit.graph import Node, Op, Patch
@@ -35,21 +34,13 @@ _OBSTACLES_SHOWN = 3
 _ONLY_COPY = MOVES | {"Concat", "Pad", "Resize"}
 _BUG = "it met a case that it does not handle, which is a bug in npufit"
 
-Refusals = dict[str, Declined]  # why each rewrite did not help; the empty key is about them all
-
-
-class Recipe(NamedTuple):
-    """A chain without its graph, by which a like operator gets the same chain with no search."""
-
-    rewrite: Rewrite
-    links: Mapping[int, Recipe]  # by the place of their operator among the rewrite's new nodes
-    findings: tuple[int, ...]  # of the change that it made
+Refusals = dict[str, Declined]  # why each rewrite did not help
 
 
 @dataclass(frozen=True)
 class Chain:
     first: Candidate
-    links: Mapping[int, Chain]
+    links: Mapping[int, Chain]  # by the place of their operator among the new nodes of the first step
     change: Score
     obstacles: tuple[str, ...]  # the operators with findings that it makes and does not cure, in words
     leftover: Score  # theirs
@@ -73,14 +64,13 @@ class Chain:
         return any(step.needs_data for step in self.steps)
 
     @property
+    def cures_a_fault(self) -> bool:
+        return self.change.faults < 0
+
+    @property
     def grade(self) -> Grade:
         least = Grade.NOISE if self.needs_data or self.is_calibrated else Grade.EXACT
         return max((least, *(step.rewrite.grade for step in self.steps)), key=lambda grade: grade.rank)
-
-    @property
-    def recipe(self) -> Recipe:
-        links = {index: link.recipe for index, link in self.links.items()}
-        return Recipe(self.first.rewrite, links, self.change.findings)
 
 
 @dataclass(frozen=True)
@@ -118,7 +108,7 @@ class ChainFinder:
         self._ledger, self._options, self._values, self._bad_links = ledger, options, values, bad_links
         self._scheme = QuantScheme.of(ledger.judge.target.scheme)
         self._nodes_tried = self._nodes_tried_in_links = 0
-        self._links: dict[Hashable, Recipe | None] = {}  # by neighbourhood
+        self._links: dict[Hashable, Chain | None] = {}  # by neighbourhood
         self._failures: Counter[Hashable] = Counter()  # less the successes, by finding
 
     def helpful(self, op: Op, refusals: Refusals, path: _Path = _START) -> Iterator[Chain]:
@@ -142,10 +132,10 @@ class ChainFinder:
         with self._ledger.trial():
             return self._apply(self._propose(rewrite, op, _START), _START, links=None)
 
-    def repeat(self, recipe: Recipe, op: Op) -> Chain:
-        """Raises Declined unless the recipe does for this operator what it did for its own."""
+    def repeat(self, known: Chain, op: Op) -> Chain:
+        """The steps of a like operator's chain, with no search. Raises Declined unless they do the same here."""
         with self._ledger.trial():
-            return self._apply_recipe(recipe, op, _START)
+            return self._apply_like(known, op, _START)
 
     def _gains(self, rewrites: Iterable[Rewrite], goal: _Goal, refusals: Refusals) -> Iterator[Chain]:
         """Cheapest first. A rewrite's own cost is a floor for its chain, so the dear ones are rarely followed."""
@@ -205,7 +195,7 @@ class ChainFinder:
         return candidate
 
     def _apply(
-        self, candidate: Candidate, path: _Path, *, links: Mapping[int, Recipe] | None, may_give_up: bool = False
+        self, candidate: Candidate, path: _Path, *, links: Mapping[int, Chain] | None, may_give_up: bool = False
     ) -> Chain:
         """Applies a candidate and then the `links` for what it makes. Where they are None, they are searched for."""
         ledger, start = self._ledger, self._ledger.change
@@ -224,7 +214,7 @@ class ChainFinder:
             if links is None and not candidate.released:
                 link = self._apply_best_link(op, deeper)
             elif links and index in links:
-                link = self._apply_recipe(links[index], op, deeper)
+                link = self._apply_like(links[index], op, deeper)
             if link:
                 applied[index] = link
                 obstacles += link.obstacles
@@ -239,17 +229,17 @@ class ChainFinder:
         change, is_calibrated = ledger.change.minus(start), self._values is not None
         return Chain(candidate, applied, change, tuple(dict.fromkeys(obstacles)), leftover, is_calibrated)
 
-    def _apply_recipe(self, recipe: Recipe, op: Op, path: _Path) -> Chain:
-        chain = self._apply(self._propose(recipe.rewrite, op, path), path, links=recipe.links)
-        require(chain.change.findings == recipe.findings, "it does something else here")
+    def _apply_like(self, known: Chain, op: Op, path: _Path) -> Chain:
+        chain = self._apply(self._propose(known.first.rewrite, op, path), path, links=known.links)
+        require(chain.change.findings == known.change.findings, "it does something else here")
         return chain
 
     def _apply_best_link(self, op: Op, path: _Path) -> Chain | None:
         ledger, patch_count = self._ledger, self._ledger.patch_count
         key = neighbourhood_key(op, ledger, self._options), len(path.used)
-        if recipe := self._links.get(key):
+        if known := self._links.get(key):
             with suppress(Declined):
-                return self._apply_recipe(recipe, op, path)
+                return self._apply_like(known, op, path)
             ledger.undo_to(patch_count)
         elif key in self._links:
             return None
@@ -259,8 +249,7 @@ class ChainFinder:
         most_failures = _MOST_FAILURES_OF_A_SUSPICION if _is_only_suspected(ledger.score(op.node)) else _MOST_FAILURES
         if self._failures[finding] >= most_failures or self._nodes_tried_in_links > _MOST_NODES_IN_LINKS:
             return None
-        link = next(self.helpful(op, {}, path), None)
-        self._links[key] = link.recipe if link else None
+        link = self._links[key] = next(self.helpful(op, {}, path), None)
         self._failures[finding] += -1 if link else 1
         for patch in link.patches if link else ():
             ledger.apply(patch)

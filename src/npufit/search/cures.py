@@ -15,7 +15,7 @@ from npufit.rewrites.cleanup.folding import bypass
 from npufit.rewrites.reasons import Declined, Reason
 from npufit.rewrites.registry import Grade, all_rewrites, require, rewrites_for
 from npufit.rewrites.sample_values import SampleValues
-from npufit.search.chains import Chain, ChainFinder, Recipe, Refusals, neighbourhood_key
+from npufit.search.chains import Chain, ChainFinder, Refusals, neighbourhood_key
 from npufit.search.checking import ChainChecker, PassedCheck
 from npufit.search.ledger import Ledger
 from npufit.search.options import SearchOptions
@@ -40,8 +40,12 @@ class Cure:
     check: PassedCheck
 
     @property
-    def is_of_a_fault(self) -> bool:
-        return self.chain.change.faults < 0
+    def adds_noise(self) -> bool:
+        return self.chain.grade is Grade.NOISE
+
+    @property
+    def may_move_a_step(self) -> bool:
+        return self.check.agreement.in_steps and self.chain.grade is Grade.ROUNDING
 
     def described(self) -> AppliedRewrite:
         def finite(end: float) -> float | None:
@@ -68,7 +72,7 @@ class Cure:
 class _Listing:
     """The helpful chains of an operator, best first, as far as they were asked for."""
 
-    recipes: list[Recipe] = field(default_factory=list)
+    chains: list[Chain] = field(default_factory=list)
     refusals: Refusals = field(default_factory=dict)
     is_complete: bool = False
 
@@ -92,6 +96,9 @@ class CureFinder:
         self.roots: dict[str, str] = {}  # for each new node, by name
         # A chain may make dozens of like nodes, and has tried each. For a mere doubt only the first is tried again.
         self._repeats: set[Node] = set()
+
+    def root(self, name: str) -> str:
+        return self.roots.get(name, name)
 
     def needs_cure(self, node: Node) -> bool:
         score = self.ledger.score(node)
@@ -119,7 +126,7 @@ class CureFinder:
             if (node := self.graph.node(name)) and node.op == "Identity" and (patch := bypass(self.graph, node)):
                 self.ledger.apply(patch)
         self.refusals.pop(op.name, None)
-        root = self.roots.get(op.name, op.name)
+        root = self.root(op.name)
         self.roots.update(dict.fromkeys(added, root))
         return Cure(op.node, root, chain, cured, tuple(filter(self.graph.node, added)), check)
 
@@ -137,16 +144,16 @@ class CureFinder:
         key = neighbourhood_key(op, self.ledger, self._options)
         known, repeated = self._cache.listings.get(key, _Listing()), []
         with suppress(Declined):
-            for recipe in known.recipes:
-                yield finder.repeat(recipe, op)
-                repeated.append(recipe)
+            for chain in known.chains:
+                yield finder.repeat(chain, op)
+                repeated.append(chain.first.rewrite)
             if known.is_complete:
                 refusals |= known.refusals
                 return
         listing = self._cache.listings[key] = _Listing(refusals=refusals)
         for chain in finder.helpful(op, refusals):
-            listing.recipes.append(chain.recipe)
-            if chain.recipe not in repeated:
+            listing.chains.append(chain)
+            if chain.first.rewrite not in repeated:
                 yield chain
         listing.is_complete = True
 

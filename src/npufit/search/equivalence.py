@@ -1,27 +1,37 @@
-"""The last check: the whole model before and after, on ONNX Runtime, on every sample."""
+"""The last check: the whole model before and after, on ONNX Runtime, on every sample. It names the cures that fail."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from msgspec.structs import replace
+
 from npufit.errors import InputError, first_line
 from npufit.graph import Graph
+from npufit.graph.cutting import ancestors
 from npufit.graph.runtime import RunError
 from npufit.numerics.equivalence import Difference, output_difference
 from npufit.numerics.loss import measure_loss
 from npufit.numerics.reference import Feeds, Reference, is_random
 from npufit.numerics.samples import random_inputs
 from npufit.numerics.usability import OutputTally
+from npufit.rewrites.reasons import Declined, Reason
+from npufit.rewrites.registry import Grade
+from npufit.search.cures import NEEDS_INPUTS, Cure
+from npufit.search.every_sample import unsound_cures, wrong_cures
 from npufit.search.result import Equivalence
 
-_MAX_KEPT_BYTES = 2**26  # of the original's results; later ones are computed again for each comparison
 UNCHANGED = Equivalence("identical", "No node changed.", 0.0)
 _LOCAL = "Each rewrite passed its own check."
+_AMPLIFIED = "Each rewrite keeps its grade on that data; the layers after it magnify the difference."
+_STEPS_ADD_UP = "If an earlier `fix` wrote your model, the quantisation steps that it moved come on top."
+_DROWNS = Declined("its quantisation noise drowned an output of the model", Reason.FAILED_CHECK)
+_CHANGES_OUTPUTS = Declined("the whole model's outputs changed with it", Reason.FAILED_CHECK)
 
 
 @dataclass(frozen=True)
-class ComparedOutputs:
+class _ComparedOutputs:
     equivalence: Equivalence
     differing: tuple[str, ...] = ()  # outputs
     is_close: bool = False  # they differ, but by no more than a good 8-bit model does
@@ -38,8 +48,6 @@ class EquivalenceCheck:
         self._original, self._given, self.has_samples = original, samples, bool(samples)
         count = "your sample data" + f" (all {len(samples):,} samples)" * (len(samples) > 1)
         self._data = count if samples else "seeded random data"
-        self._kept: list[Feeds] = []
-        self._kept_bytes = 0
 
     @cached_property
     def samples(self) -> Sequence[Feeds]:
@@ -47,9 +55,49 @@ class EquivalenceCheck:
         return self._given or [random_inputs(self._original)]
 
     def __call__(self, changed: Graph) -> Equivalence:
-        return self.in_detail(changed).equivalence
+        return self._in_detail(changed).equivalence
 
-    def in_detail(self, changed: Graph) -> ComparedOutputs:
+    def judge_cures(
+        self, uncured: Graph, cured: Graph, cures: Sequence[Cure], optional: Collection[Cure]
+    ) -> tuple[Equivalence, dict[Cure, Declined]]:
+        """How `cured` compares with the original, and the cures to ban. If none is, the clean-ups are to blame.
+
+        Without sample data, new noise is a fair price only for a cure that is not `optional`.
+        """
+        compared = self._in_detail(cured)
+        equivalence = compared.equivalence
+        if self.has_samples and (unsound := unsound_cures(uncured, cures, self.samples)):
+            return equivalence, unsound
+        differs = equivalence.status == "differs"
+        is_measurable = equivalence.status != "local-only" and equivalence.largest_difference != math.inf
+        # A step here and there is within each grade, but it is new noise once it shows in the outputs.
+        noisy = [cure for cure in cures if cure.adds_noise or (differs and cure.may_move_a_step)]
+        if noisy and not self.has_samples:
+            if dropped := [cure for cure in noisy if cure in optional]:
+                known_to_move = [cure for cure in dropped if cure.check.agreement.largest_error]
+                return equivalence, dict.fromkeys(known_to_move or dropped, NEEDS_INPUTS)
+        elif noisy and is_measurable:
+            equivalence = self._noise(cured)
+            noisy.sort(key=lambda cure: cure.check.agreement.largest_error)
+            worse_half = noisy[len(noisy) // 2 :] if any(loss.is_lost for loss in equivalence.loss) else []
+            return equivalence, dict.fromkeys(worse_half, _DROWNS)
+        if equivalence.status == "rounding" and any(cure.may_move_a_step for cure in cures):
+            # Each run may move an output by a step, and none knows of the others.
+            return replace(equivalence, detail=f"{equivalence.detail} {_STEPS_ADD_UP}"), {}
+        if not differs or not cures:
+            return equivalence, {}
+        if (of_cleanups := self(uncured)).status == "differs":
+            return of_cleanups, {}
+        if failures := wrong_cures(uncured, cures, self.samples):
+            return equivalence, failures
+        upstream = {node.name for node in ancestors(uncured, compared.differing)}
+        inexact = [cure for cure in cures if cure.chain.grade is not Grade.EXACT and cure.root in upstream]
+        if inexact and compared.is_close:
+            return replace(equivalence, status="amplified", detail=f"{equivalence.detail} {_AMPLIFIED}"), {}
+        blamed = [cure for cure in inexact if cure in optional] or inexact or cures
+        return equivalence, dict.fromkeys(blamed, _CHANGES_OUTPUTS)
+
+    def _in_detail(self, changed: Graph) -> _ComparedOutputs:
         graph = self._original
         totals = dict.fromkeys(graph.outputs, Difference())
         tallies = {name: OutputTally(graph, name) for name in graph.outputs}
@@ -64,15 +112,15 @@ class EquivalenceCheck:
                         tallies[name].add(feeds, expected[name], actual[name])
         except _OriginalError as error:
             detail = f"The whole model could not be compared: {error}. {_LOCAL}"
-            return ComparedOutputs(Equivalence("local-only", detail, compared=0.0))
+            return _ComparedOutputs(Equivalence("local-only", detail, compared=0.0))
         except RunError as error:
             detail = f"ONNX Runtime cannot run the result: {first_line(error)}."
-            return ComparedOutputs(Equivalence("differs", detail, math.inf), graph.outputs)
+            return _ComparedOutputs(Equivalence("differs", detail, math.inf), graph.outputs)
         differing = tuple(name for name, total in totals.items() if total.beyond)
         is_close = is_gradable and all(tallies[name].on_worst_sample().grade == "close" for name in differing)
-        return ComparedOutputs(self._described(totals), differing, is_close)
+        return _ComparedOutputs(self._described(totals), differing, is_close)
 
-    def noise(self, changed: Graph) -> Equivalence:
+    def _noise(self, changed: Graph) -> Equivalence:
         loss = measure_loss(self._original, changed, self._given)
         largest = max((one.largest_error for one in loss), default=0.0)
         detail = f"Not bit for bit: new quantisation adds noise of up to {largest:.3g} to the outputs, on {self._data}."
@@ -81,15 +129,10 @@ class EquivalenceCheck:
     def _expected(self) -> Iterator[tuple[Feeds, Feeds]]:
         if is_random(self._original):
             raise _OriginalError("it has random operators")
-        run = None
         try:
-            yield from zip(self.samples, self._kept)
-            for index in range(len(self._kept), len(self.samples)):
-                expected = (run := run or Reference(self._original))(feeds := self.samples[index])
-                self._kept_bytes += sum(getattr(value, "nbytes", _MAX_KEPT_BYTES) for value in expected.values())
-                if self._kept_bytes <= _MAX_KEPT_BYTES:
-                    self._kept.append(expected)
-                yield feeds, expected
+            run = Reference(self._original)
+            for feeds in self.samples:
+                yield feeds, run(feeds)
         except InputError as error:
             raise _OriginalError(first_line(error).rstrip(".")) from error
         except RunError as error:

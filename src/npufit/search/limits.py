@@ -30,7 +30,7 @@ def exceeded_limit(
     """The limit that a chain exceeds. `work` is the model's compute, to which earlier cures added `added_work`."""
     change, cap = chain.change, options.max_added_compute
     is_forced = op.name in options.forced
-    is_optional = change.faults >= 0 and not is_forced
+    is_optional = not chain.cures_a_fault and not is_forced
     most = default_compute_cap(work) if cap is None else work * cap / 100
     if (is_optional or cap is not None) and change.work > 0 and added_work + change.work > most:
         return _needs_option(

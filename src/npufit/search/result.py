@@ -6,6 +6,8 @@ from msgspec import Struct
 
 from npufit.numerics.loss import Loss
 
+ALL_REWRITES = ""  # the key of a reason that is about no one rewrite
+
 
 class TensorRange(Struct):
     """The form is right only while this tensor stays in this range. Every sample stays well inside it."""
@@ -34,7 +36,7 @@ class LeftOver(Struct):
     node: str
     op: str
     rules: list[str]
-    reasons: dict[str, str]  # by rewrite, the most useful first; the empty key holds one about them all
+    reasons: dict[str, str]  # by rewrite, the most useful first
 
 
 class ToPaste(str):

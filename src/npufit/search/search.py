@@ -6,6 +6,7 @@ too is left as it is.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from npufit.errors import InputError
 from npufit.graph import Graph, Op
@@ -15,16 +16,14 @@ from npufit.prediction.judge import Judge
 from npufit.prediction.prediction import as_imported
 from npufit.rewrites.reasons import Declined, Reason
 from npufit.rewrites.sample_values import SampleValues
-from npufit.search.chains import Refusals
-from npufit.search.cures import NEEDS_INPUTS, Cure
+from npufit.search.cures import Cure
 from npufit.search.equivalence import UNCHANGED, EquivalenceCheck
 from npufit.search.every_sample import ruined_by_moving
 from npufit.search.normal_forms import NormalForm, normal_forms, untouched
 from npufit.search.objective import WORTH_A_PARTITION
 from npufit.search.options import SearchOptions
 from npufit.search.result import Equivalence
-from npufit.search.selection import MAKES_IT_WORSE, Bans, CureSelection, CureSelector
-from npufit.search.whole_model import adds_noise, is_optional, judge_cures, may_move_a_step
+from npufit.search.selection import MAKES_IT_WORSE, CureSelection, CureSelector
 
 
 @dataclass(frozen=True)
@@ -53,25 +52,22 @@ def search(graph: Graph, judge: Judge, options: SearchOptions, samples: Sequence
     best = min(results, key=lambda one: (bool(one.ruin), one.selection.score.predicted))
     if options.forced or (not best.ruin and _is_worth_partitions(best.selection, original)):
         return best
-    form, refusals = untouched(graph), {node.name: {"": best.ruin or MAKES_IT_WORSE} for node in graph.nodes}
-    return SearchResult(form.cleanups, CureSelection(form.graph, judge, refusals=refusals), UNCHANGED)
+    form, left_alone = untouched(graph), {node.name: best.ruin or MAKES_IT_WORSE for node in graph.nodes}
+    return SearchResult(form.cleanups, CureSelection(form.graph, judge, left_alone=left_alone), UNCHANGED)
 
 
 def _verified(
     original: Graph, form: NormalForm, selector: CureSelector, compare: EquivalenceCheck, options: SearchOptions
 ) -> SearchResult:
     """Selects until no cure fails in the whole model. The result differs only if the clean-ups are to blame."""
-    bans: dict[str, Refusals] = {}
     while True:
-        selection = selector.best(bans)
-        if set(selection.graph.nodes) == set(original.nodes):
-            equivalence, failed = UNCHANGED, dict[Cure, Declined]()
-        else:
-            equivalence, failed = judge_cures(compare, form.graph, selection.graph, selection.cures)
-        if any(why.reason is Reason.NEEDS_INPUTS for why in failed.values()) and _only_faults_move_steps(
-            selection, selector, bans
-        ):
-            equivalence, failed = judge_cures(compare, form.graph, selection.graph, selection.cures, adds_noise)
+        selection = selector.best()
+        judge_cures = partial(compare.judge_cures, form.graph, selection.graph, selection.cures)
+        is_unchanged = set(selection.graph.nodes) == set(original.nodes)
+        equivalence, failed = (UNCHANGED, {}) if is_unchanged else judge_cures(selection.optional)
+        needs_inputs = any(why.reason is Reason.NEEDS_INPUTS for why in failed.values())
+        if needs_inputs and _only_faults_move_steps(selection, selector):
+            equivalence, failed = judge_cures(optional=())
         ruined: dict[Op, Declined] = {}
         if compare.has_samples and not options.is_measured_later and not failed and equivalence.status != "differs":
             ruined = ruined_by_moving(original, selection, compare.samples)
@@ -79,26 +75,22 @@ def _verified(
         if not failed:
             return SearchResult(form.cleanups, selection, equivalence, next(iter(ruined.values()), None))
         for cure, why in failed.items():
-            # The exact chains came first, so any other would need sample data too.
-            is_last = cure.root in bans or why.reason is Reason.NEEDS_INPUTS
-            bans.setdefault(cure.root, {})["" if is_last else cure.chain.first.rewrite.id] = why
+            selector.ban(cure, why)
 
 
-def _only_faults_move_steps(selection: CureSelection, selector: CureSelector, bans: Bans) -> bool:
+def _only_faults_move_steps(selection: CureSelection, selector: CureSelector) -> bool:
     """Whether the outputs differ through the cures of faults alone. Those stay, and the others are not to blame."""
-    moving = list(filter(may_move_a_step, selection.cures))
-    optional = {cure.root: {"": NEEDS_INPUTS} for cure in moving if is_optional(cure)}
-    if not optional or all(map(is_optional, moving)):
+    optional = [cure.root for cure in selection.optional if cure.may_move_a_step]
+    if not 0 < len(optional) < sum(cure.may_move_a_step for cure in selection.cures):
         return False
-    without = selector.best({**bans, **optional})
+    without = selector.best(without=optional)
     return EquivalenceCheck(without.graph, ())(selection.graph).status != "differs"
 
 
 def _cures_that_move(op: Op, selection: CureSelection) -> list[Cure]:
     """The cures that may have taken an operator from the CPU: those next to it, or else all that are optional."""
-    optional = list(filter(is_optional, selection.cures))
     neighbours = {selection.root(one.node) for one in (*op.producers, *op.consumers)}
-    return [cure for cure in optional if cure.root in neighbours] or optional
+    return [cure for cure in selection.optional if cure.root in neighbours] or selection.optional
 
 
 def _is_worth_partitions(cleaned: CureSelection, original: CureSelection) -> bool:

@@ -19,6 +19,7 @@ from npufit.search.ledger import Ledger
 from npufit.search.limits import exceeded_limit
 from npufit.search.objective import WORTH_A_PARTITION, Score, model_score
 from npufit.search.options import SearchOptions
+from npufit.search.result import ALL_REWRITES
 
 _MOST_VISITS = 6  # of an operator, or of what was made for it
 _ADDS_A_PARTITION = Declined(
@@ -26,8 +27,7 @@ _ADDS_A_PARTITION = Declined(
 )
 MAKES_IT_WORSE = Declined("the model as a whole would get worse", Reason.NOT_WORTH_IT)
 
-# By node name: the rewrites that no chain of it may start with. Under the empty key, all of them.
-Bans = Mapping[str, Refusals]
+LeftAlone = dict[str, Declined]  # why no rewrite at all is tried on an operator, by its name
 
 
 @dataclass
@@ -37,7 +37,8 @@ class CureSelection:
     graph: Graph
     judge: Judge
     cures: list[Cure] = field(default_factory=list)
-    refusals: Bans = field(default_factory=dict)
+    refusals: Mapping[str, Refusals] = field(default_factory=dict)  # by node name
+    left_alone: LeftAlone = field(default_factory=dict)
     roots: Mapping[str, str] = field(default_factory=dict)  # see Cure.root
     is_reordered: bool = False
 
@@ -53,8 +54,18 @@ class CureSelection:
     def on_cpu(self) -> list[Op]:
         return [self.graph.op(node) for node, verdict in self.prediction.verdicts.items() if verdict.placement == "cpu"]
 
+    @property
+    def optional(self) -> list[Cure]:
+        """The cures that may be dropped for the noise that they bring."""
+        return [cure for cure in self.cures if cure.adds_noise or not cure.chain.cures_a_fault]
+
     def root(self, node: Node) -> str:
         return self.roots.get(node.name, node.name)
+
+    def reasons(self, name: str) -> Refusals:
+        """Why a node was not cured, by rewrite."""
+        general = {ALL_REWRITES: self.left_alone[name]} if name in self.left_alone else {}
+        return self.refusals.get(name, {}) | general
 
 
 class CureSelector:
@@ -63,26 +74,35 @@ class CureSelector:
         self._uncured = CureSelection(graph, judge)
         self._work = sum(map(operations, graph.ops()))
         self._cache = SearchCache()
+        kept = dict.fromkeys(options.keep, Declined("--keep holds it", Reason.NEEDS_OPTION))
+        self._left_alone = self._on_cpu_in_any_case() | kept
+        self._banned: dict[str, Refusals] = {}  # the rewrites that no chain of an operator may start with
 
-    def best(self, bans: Bans) -> CureSelection:
+    def ban(self, cure: Cure, why: Declined) -> None:
+        """Rules out a cure that failed in the whole model. An operator whose next cure fails too is left alone."""
+        # The exact chains came first, so any other would need sample data too.
+        if cure.root in self._banned or why.reason is Reason.NEEDS_INPUTS:
+            self._left_alone[cure.root] = why
+        else:
+            self._banned[cure.root] = {cure.chain.first.rewrite.id: why}
+
+    def best(self, without: Collection[str] = ()) -> CureSelection:
         """The best by the objective of: all cures, fewer and fewer of those that only place an operator, and none."""
-        kept = _banning(self._options.keep, Declined("--keep holds it", Reason.NEEDS_OPTION))
-        bans = {**self._on_cpu_in_any_case(), **bans, **kept}
-        best = self._with_cures(bans)
+        best = self._with_cures(self._left_alone | dict.fromkeys(without, MAKES_IT_WORSE))
         untouched: set[str] = set()
         for suspects in (self._stranded, self._partly_cured, self._adding_partitions):
             if dropped := suspects(best) & self._optional(best):
-                fewer = {**bans, **_banning(dropped, _ADDS_A_PARTITION)}
-                if (narrower := self._with_cures(fewer, untouched)).score < best.score:
-                    best, bans = narrower, fewer
+                narrower = self._with_cures(best.left_alone | dict.fromkeys(dropped, _ADDS_A_PARTITION), untouched)
+                if narrower.score < best.score:
+                    best = narrower
                 else:  # the same cures may have come back, starting from a neighbour
                     untouched |= dropped
         if best.score.predicted > self._uncured.score.predicted and not self._options.forced:
-            refusals = {**best.refusals, **_banning([cure.node.name for cure in best.cures], MAKES_IT_WORSE)}
-            return _in_best_order(replace(self._uncured, refusals=refusals))
+            left_alone = best.left_alone | {cure.node.name: MAKES_IT_WORSE for cure in best.cures}
+            return _in_best_order(replace(self._uncured, refusals=best.refusals, left_alone=left_alone))
         return best
 
-    def _with_cures(self, bans: Bans, untouched: Collection[str] = ()) -> CureSelection:
+    def _with_cures(self, left_alone: LeftAlone, untouched: Collection[str] = ()) -> CureSelection:
         """Cures the operators in running order. One is visited again only when a cure has changed its neighbours.
 
         Only the cure of a fault may take in the operators that are to stay `untouched`.
@@ -93,13 +113,10 @@ class CureSelector:
         visited_among: dict[Node, set[Node]] = {}
         added_work = 0
 
-        def banned(op: Op) -> Refusals:
-            return bans.get(finder.roots.get(op.name, op.name), {})
-
         def veto(op: Op, chain: Chain) -> Declined | None:
-            if ban := banned(op).get(chain.first.rewrite.id):
+            if ban := self._banned.get(finder.root(op.name), {}).get(chain.first.rewrite.id):
                 return ban
-            is_optional = chain.change.faults >= 0 and op.name not in self._options.forced
+            is_optional = not chain.cures_a_fault and op.name not in self._options.forced
             if is_optional and any(one.name in untouched for one in chain.first.covered):
                 return _ADDS_A_PARTITION
             return exceeded_limit(op, ledger.verdict(op.node), chain, self._options, self._work, added_work)
@@ -108,22 +125,20 @@ class CureSelector:
             cured_so_far = len(cures)
             for name in [op.name for op in graph.ops()]:
                 node = graph.node(name)
-                if node is None or not (name in forced or finder.needs_cure(node)) or "" in banned(graph.op(node)):
+                if node is None or not (name in forced or finder.needs_cure(node)) or finder.root(name) in left_alone:
                     continue
                 if visited_among.get(node) != (neighbours := set(ledger.around([node]))):
                     visited_among[node] = neighbours
-                    if cure := finder.cure(graph.op(node), veto, forced.pop(name, None)):
+                    if cure := finder.cure(graph.op(node), veto, forced.get(name)):
+                        forced.pop(name, None)
                         cures.append(cure)
                         added_work += cure.chain.change.work
             if len(cures) == cured_so_far:
                 break
-        return _in_best_order(
-            CureSelection(
-                graph if cures else self._graph, self._judge, cures, {**bans, **finder.refusals}, finder.roots
-            )
-        )
+        graph, refusals = graph if cures else self._graph, self._banned | finder.refusals
+        return _in_best_order(CureSelection(graph, self._judge, cures, refusals, left_alone, finder.roots))
 
-    def _on_cpu_in_any_case(self) -> Bans:
+    def _on_cpu_in_any_case(self) -> LeftAlone:
         """Where a finding about the model keeps all of it on the CPU, a cure for placement only adds work there."""
         prediction = self._uncured.prediction
         holding = [rule for rule in prediction.model_rules if rule.placement == "cpu" and rule.fails]
@@ -134,11 +149,11 @@ class CureSelector:
         way_out = "; --precision int8 rewrites it for a quantiser of your own" if wants_integers else ""
         words = f"the whole model stays on the CPU in any case ({holding[0].id}){way_out}"
         faultless = [node.name for node, verdict in prediction.verdicts.items() if not verdict.on_cpu().is_faulty]
-        return _banning(faultless, Declined(words, Reason.NOT_WORTH_IT))
+        return dict.fromkeys(faultless, Declined(words, Reason.NOT_WORTH_IT))
 
     def _optional(self, selection: CureSelection) -> set[str]:
         """The operators that were rewritten for placement alone."""
-        needed = {cure.root for cure in selection.cures if cure.is_of_a_fault} | {*self._options.forced}
+        needed = {cure.root for cure in selection.cures if cure.chain.cures_a_fault} | {*self._options.forced}
         return {cure.root for cure in selection.cures} - needed
 
     def _stranded(self, selection: CureSelection) -> set[str]:
@@ -175,10 +190,6 @@ class CureSelector:
         """If there are more partitions than before, all the operators that were cured."""
         has_more = selection.score.partitions > self._uncured.score.partitions
         return {cure.root for cure in selection.cures if has_more}
-
-
-def _banning(names: Collection[str], declined: Declined) -> Bans:
-    return {name: {"": declined} for name in names}
 
 
 def _in_best_order(selection: CureSelection) -> CureSelection:
