@@ -313,3 +313,22 @@ def test_a_forced_rewrite_that_declines_is_not_replaced_by_another(only):
     original = graph("(float[8] x) => (y) { [culprit] a = Neg(x) y = Neg(a) }")
     with pytest.raises(InputError, match="asked-for cannot be used on 'culprit': it does not match"):
         fix_graph(original, refusing("Neg"), SearchOptions(use=["asked-for@culprit"]))
+
+
+def test_what_a_cure_made_is_cured_together_with_its_neighbour(only):
+    """The link cannot take in the Abs, which its chain did not make."""
+
+    def three_in_one(op, g):
+        registry.require(op.only_consumer and op.only_consumer.type == "Neg", "no Neg reads it")
+        g.absorb(op.only_consumer, op.only_consumer.only_consumer)
+        return g.op("Sub", 0, op.inputs[0])
+
+    def into_abs(op, g):
+        registry.require(op.only_consumer and op.only_consumer.type == "Abs", "no Abs reads it")
+        g.absorb(op.only_consumer)
+        return g.op("Abs", op.inputs[1])
+
+    only({("three-in-one", "Neg"): three_in_one, ("into-abs", "Sub"): into_abs})
+    original = graph("(float[8] x) => (y) { a = Neg(x) b = Neg(a) c = Neg(b) y = Abs(c) }")
+    result = fix_graph(original, refusing("Sub", "Neg"))[1]
+    assert not result.left and [one.chain for one in result.rewrites] == [["three-in-one"], ["into-abs"]]

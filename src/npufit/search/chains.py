@@ -26,10 +26,8 @@ from npufit.search.options import SearchOptions
 # The budget of one operator, in nodes tried: a measure of time that is the same on every machine.
 _MOST_NODES, _MOST_NODES_IN_LINKS = 30_000, 3_000
 _LONGEST_CHAIN, _LONGEST_CHAIN_FOR_A_SUSPICION = 4, 2
-_MOST_FOLLOWED_FOR_A_LINK = 6
 _MOST_FAILURES, _MOST_FAILURES_OF_A_SUSPICION = 2, 1  # of links for one finding, beyond its successes
-_MOST_COPIES_OF_A_FINDING = 16
-MOST_NODES_FOR_A_SUSPICION = 12
+_MOST_NODES_FOR_A_SUSPICION = 12
 _OBSTACLES_SHOWN = 3
 _ONLY_COPY = MOVES | {"Concat", "Pad", "Resize"}
 _BUG = "it met a case that it does not handle, which is a bug in npufit"
@@ -152,7 +150,7 @@ class ChainFinder:
                 refusals[rewrite.id] = Declined(words, Reason.NOT_WORTH_IT)
             elif is_nearly_cured and goal.label in chain.obstacles:
                 return
-            elif rewrite not in followed and goal.may_follow(chain, len(followed)) and self._can_afford(chain.first):
+            elif rewrite not in followed and goal.may_follow(chain) and self._can_afford(chain.first):
                 followed.add(rewrite)
                 with self._ledger.trial():
                     queue.append(self._apply(chain.first, goal.path, links=None, may_give_up=True))
@@ -167,7 +165,7 @@ class ChainFinder:
         for rewrite in rewrites:
             try:
                 candidate = self._propose(rewrite, goal.op, goal.path)
-                is_small = sum(node.op not in QDQ for node in candidate.patch.added) <= MOST_NODES_FOR_A_SUSPICION
+                is_small = sum(node.op not in QDQ for node in candidate.patch.added) <= _MOST_NODES_FOR_A_SUSPICION
                 require(
                     is_small or not goal.is_only_suspected, "it is too large for a mere suspicion", Reason.NOT_WORTH_IT
                 )
@@ -311,14 +309,12 @@ class _Goal:
         is_unasked, is_unknown = name not in self._options.preferred, name not in self.known_cures
         return chain.needs_data, is_unasked, is_unknown, noise, -taken_in, chain.change.cost
 
-    def may_follow(self, chain: Chain, followed: int) -> bool:
-        """Whether to look for the links of a first step, when so many others have been `followed`."""
+    def may_follow(self, chain: Chain) -> bool:
+        """Whether to look for the links of a first step."""
         depth = len(self.path.used) + 1
-        if not chain.obstacles or depth >= _LONGEST_CHAIN or (depth > 1 and followed >= _MOST_FOLLOWED_FOR_A_LINK):
-            return False
         if self.is_only_suspected and (depth >= _LONGEST_CHAIN_FOR_A_SUSPICION or chain.change.off_npu > 0):
             return False
-        return self.label not in chain.obstacles or chain.change.off_npu <= _MOST_COPIES_OF_A_FINDING
+        return bool(chain.obstacles) and depth < _LONGEST_CHAIN
 
     def is_helped_by(self, chain: Chain) -> bool:
         """A suspected fault of the user's own operator counts only on request."""

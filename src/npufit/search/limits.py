@@ -6,7 +6,7 @@ from npufit.graph import Op
 from npufit.graph.work import operations
 from npufit.prediction.verdict import Verdict
 from npufit.rewrites.reasons import Declined, Reason
-from npufit.search.chains import MOST_NODES_FOR_A_SUSPICION, Chain
+from npufit.search.chains import Chain
 from npufit.search.options import SearchOptions
 
 MOST_NODES_FOR_A_CHEAP_TAIL = 48
@@ -58,11 +58,6 @@ def _of_a_placement_cure(op: Op, chain: Chain, work: int) -> Declined | None:
     change = chain.change
     if change.losses > 0:
         return _not_worth_it(f"it would lose accuracy, in {', '.join(chain.obstacles[:1]) or 'a neighbour'}")
-    if not (change.off_npu or change.losses or change.suspected_faults):
-        if chain.obstacles:
-            return _not_worth_it(f"it trades one suspicion for another, of {chain.obstacles[0]}")
-        if change.operators > MOST_NODES_FOR_A_SUSPICION:
-            return _not_worth_it(f"it takes {change.operators:,} more nodes to avoid a fallback that is only suspected")
     is_cheap_tail = not op.consumers and operations(op) < _CHEAP_SHARE * work
     if is_cheap_tail and change.operators > MOST_NODES_FOR_A_CHEAP_TAIL:
         return _not_worth_it(f"it takes {change.operators:,} more nodes to spare the CPU one cheap last step")

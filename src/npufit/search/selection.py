@@ -98,13 +98,15 @@ class CureSelector:
                 else:  # the same cures may have come back, starting from a neighbour
                     untouched |= dropped
         if best.score.predicted > self._uncured.score.predicted and not self._options.forced:
-            left_alone = best.left_alone | {cure.node.name: MAKES_IT_WORSE for cure in best.cures}
+            replaced = (op.name for cure in best.cures for op in cure.chain.first.covered)
+            left_alone = best.left_alone | dict.fromkeys(replaced, MAKES_IT_WORSE)
             return _in_best_order(replace(self._uncured, refusals=best.refusals, left_alone=left_alone))
         return best
 
     def _with_cures(self, left_alone: LeftAlone, untouched: Collection[str] = ()) -> CureSelection:
         """Cures the operators in running order. One is visited again only when a cure has changed its neighbours.
 
+        What a cure made is visited too: unlike a link, its cure may take in the operators around it.
         Only the cure of a fault may take in the operators that are to stay `untouched`.
         """
         ledger = Ledger(graph := self._graph.copy(), self._judge)
