@@ -50,7 +50,7 @@ def key_paths(value, prefix=""):
 
 def figures(result):
     """What users judge a result by. Less is better in each but the last."""
-    final = result.get("after") or result.get("check") or result
+    final = result.get("after") or result
     nodes = final.get("nodes", [])
     findings = [one for node in nodes for one in node["findings"] if one["evidence"] != "inferred"]
     return {
@@ -60,7 +60,7 @@ def figures(result):
         "on the CPU": sum(node["placement"] == "cpu" for node in nodes),
         "nodes": len(nodes),
         "operations": result.get("operations_after"),
-        "dB": [round(one["snr_db"], 1) for one in result.get("outputs", []) if one.get("snr_db") is not None],
+        "dB": [round(one["snr_db"], 1) for one in result.get("loss", []) if one.get("snr_db") is not None],
     }
 
 
