@@ -9,9 +9,12 @@ from hypothesis import strategies as st
 
 from npufit.api.fixing import fix_graph
 from npufit.examples import examples
-from npufit.graph import load
+from npufit.graph import load, to_proto
+from npufit.numerics.equivalence import damage
+from npufit.numerics.reference import run
 from npufit.rewrites.identities.reductions.softmax import MAX_ROWS
 from npufit.rules.target import resolve
+from npufit.search.precision import PlacedGraph, PrecisionCheck
 from tests.rewrites.harness import assert_same_results, op_types, quantized
 from tests.support import SHARED, dims, graph, needs_shared, run_cli, verdicts
 
@@ -107,3 +110,45 @@ def test_resize_at_any_size(channels, height, width, ratios, mode):
     body = f'r = Relu(x) [culprit] s = Resize<mode="{mode}">(r, roi, scales) y = Relu(s)'
     text = f"(float[1,{channels},{height},{width}] x) => (y) {{ {body} }}"
     cured(graph(text, 11, roi=np.zeros(0), scales=np.array([1.0, 1, *ratios])), "tda4vm", "8.0")
+
+
+@pytest.mark.parametrize(
+    ("shape", "ratios"), [("96,160", (1, 0.5)), ("96,160", (0.5, 1)), ("48,80", (1, 2)), ("48,80", (2, 1))]
+)
+def test_a_resize_of_real_size_becomes_ordinary_convs(shape, ratios):
+    text = f'(float[1,32,{shape}] x) => (y) {{ [culprit] y = Resize<mode="linear">(x, roi, scales) }}'
+    original = graph(text, 11, roi=np.zeros(0), scales=np.array([1.0, 1, *ratios]))
+    fixed, result = fix_graph(original, resolve("tda4vm", "8.0"))
+    assert set(op_types(fixed)) == {"Conv", "Pad"} and not any(node.findings for node in result.after.nodes)
+    assert max(op.attrs.get("group", 1) for op in fixed.ops()) <= 1024
+    stored = sum(len(one.raw_data) for one in to_proto(fixed).graph.initializer)
+    assert stored == result.rewrites[0].added_weight_bytes < 2**19
+
+
+@pytest.mark.parametrize(("shape", "axis"), [("1,4,72,200", 3), ("1,1,20000,3", 3), ("1,19,16,32", 1)])
+@pytest.mark.parametrize("sdk", ["9.1", "9.2"])
+def test_a_softmax_of_many_rows(shape, axis, sdk):
+    fixed = cured(graph(f"(float[{shape}] x) => (y) {{ [culprit] y = Softmax<axis={axis}>(x) }}"), "tda4vm", sdk)
+    assert "Softmax" not in op_types(fixed) and len(fixed.nodes) < 32
+
+
+@pytest.mark.parametrize(("shape", "most"), [((1, 4, 72, 200), 0.09), ((1, 1, 20000, 3), 0.025)])
+def test_a_softmax_of_many_rows_in_8_bits(shape, most):
+    """The figures of docs/cases.md; `pytest -s` prints them beside the error of the Softmax itself."""
+    original = graph(f"(float[{dims(shape)}] x) => (y) {{ [culprit] y = Softmax<axis=3>(x) }}")
+    pieces = [
+        PlacedGraph(one, frozenset(one.nodes), frozenset()) for one in (original, cured(original, "tda4vm", "9.2"))
+    ]
+    for spread in (1, 2, 4, 8):
+        feeds = {"x": np.random.default_rng(0).normal(0, spread, shape).astype(np.float32)}
+        checks = (PrecisionCheck("int8", pieces[0], one, frozenset(), frozenset(), 0, 0) for one in pieces)
+        own, new = (damage(run(original, feeds)["y"], check.results(feeds)["y"]) for check in checks)
+        print(f"{shape}, spread {spread}: {new:.1%}, against {own:.1%}")
+        assert new < most
+
+
+def test_the_update_comes_before_the_rewrite(tmp_path):
+    run_cli("example", "tda4vh_gate", "-o", tmp_path / "m.onnx")
+    for command in (["check"], ["fix", "-o", tmp_path / "fixed.onnx"]):
+        text = run_cli(*command, tmp_path / "m.onnx", "-t", "tda4vh", "--sdk", "9.2").stdout
+        assert text.index("Update the PC tools") < text.index("broadcast-by-resize")

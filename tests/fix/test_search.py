@@ -164,7 +164,7 @@ def test_nodes_are_reordered_where_the_vendor_partitions_by_file_order():
 
 
 def test_a_large_softmax_is_left_with_the_ways_out(tmp_path):
-    text = "(float[1,4,128,300] x) => (float[1,4,128,300] y) { s = Relu(x) [culprit] y = Softmax<axis=3>(s) }"
+    text = "(float[1,1,128,1200] x) => (float[1,1,128,1200] y) { s = Relu(x) [culprit] y = Softmax<axis=3>(s) }"
     onnx.save(onnx.shape_inference.infer_shapes(model(text)), tmp_path / "m.onnx")
     result = run_cli("fix", tmp_path / "m.onnx", "-t", "tda4vm", "--sdk", "9.2", "-o", tmp_path / "out.onnx")
     assert result.exit_code == 1 and (tmp_path / "out.onnx").exists()

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.rewrites.families import fewer, single
 from tests.rewrites.harness import declined, op_types, quantized, rewritten
 from tests.support import dims, graph
 
@@ -133,6 +134,46 @@ def test_softmax_before_argmax_is_dropped(shape, keepdims, opset):
     pick = f"ArgMax<axis=-1, keepdims={keepdims}>"
     text = f"(float[{dims(shape)}] x) => (y) {{ [culprit] p = Softmax<axis=-1>(x) y = {pick}(p) }}"
     assert op_types(rewritten(graph(text, opset), "drop-softmax-before-argmax")) == {"ArgMax": 1}
+
+
+@pytest.mark.parametrize("name", ["softmax-by-elu", "softmax-by-sigmoids"])
+@fewer
+@given(st.integers(65, 90), st.sampled_from([2, 3, 19, 23, 200, 700]), st.permutations(range(3)), opsets)
+def test_softmax_of_many_rows(name, rows, classes, order, opset):
+    shape, axis = [(rows, classes, 2)[at] for at in order], order.index(1)
+    if opset < 13:  # it spans all the axes from there on
+        shape, axis = [rows, 1, classes], 2
+    result = rewritten(single(shape, f"Softmax<axis={axis}>(x)", opset), name)
+    assert not {"Softmax", "Exp", "Div"} & set(op_types(result))
+    declined(single((64, classes), "Softmax<axis=1>(x)"), name, "at most 64 rows")
+    declined(single((rows, 1025), "Softmax<axis=1>(x)"), name, "over 1,024")
+
+
+@fewer
+@given(
+    st.sampled_from([1, 3, 131]),
+    st.integers(8, 130),
+    st.sampled_from([2, 3]),
+    st.sampled_from([0.25, 0.5, 2, 3, 8]),
+    st.sampled_from(["nearest", "linear"]),
+    opsets,
+)
+def test_resize_to_dilated_convs(channels, length, axis, ratio, mode, opset):
+    shape, scales = [1, channels, 3, 3], np.ones(4)
+    shape[axis], scales[axis] = length, ratio
+    original = single(shape, f'Resize<mode="{mode}">(x, roi, scales)', opset, roi=np.zeros(0), scales=scales)
+    result = rewritten(original, "resize-to-dilated-convs")
+    assert set(op_types(result)) <= {"Conv", "Pad", "Split", "Concat"}
+    assert all(op.attrs["axis"] == 1 for op in result.ops() if op.type in ("Split", "Concat"))
+    assert all(op.attrs["group"] <= 1024 for op in result.ops() if op.type == "Conv")
+
+
+def test_resize_near_misses():
+    def along_width(shape, ratio):
+        return single(shape, 'Resize<mode="linear">(x, , scales)', scales=np.array([1, 1, 1, ratio], float))
+
+    declined(along_width((1, 2, 4, 1000), 0.095), "resize-to-dilated-convs", "evenly spaced")
+    declined(along_width((1, 32, 96, 160), 0.5), "resize-axis-to-conv", "4,096 groups")
 
 
 def test_softmax_near_misses():

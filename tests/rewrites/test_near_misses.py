@@ -59,6 +59,7 @@ SPOIL_A_MASK = {
     "pad-to-matmul": "Pad(m, pads)",
     "relu-to-abs": "Relu(m)",
     "resize-axis-to-conv": "Resize(m, , scales)",
+    "resize-to-dilated-convs": "Resize(m, , scales)",
     "resize-to-conv-transpose": "Resize(m, , scales)",
     "slice-to-conv": "Slice(m, starts, ends)",
 }

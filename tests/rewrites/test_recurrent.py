@@ -11,7 +11,7 @@ from npufit.numerics.samples import random_inputs
 from npufit.rules.target import resolve
 from tests.rewrites.arithmetic import assert_same_on, briefly, flags, replaced
 from tests.rewrites.families import fewer
-from tests.rewrites.harness import declined, op_types
+from tests.rewrites.harness import declined, op_types, quantized
 from tests.support import dims, graph
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
@@ -154,3 +154,13 @@ def test_near_misses(rewrite_id):
     declined(layer("GRU", 600, 1), rewrite_id, "600 steps")
     text = "(float[2,1,2] x, float[1,3,2] w) => (y) { [culprit] y = RNN<hidden_size=3>(x, w, r) }"
     declined(graph(text, r=(1, 3, 3)), rewrite_id, "run time")
+
+
+@pytest.mark.parametrize("kind", GATES)
+@pytest.mark.parametrize("rewrite_id", FORMS)
+def test_the_steps_share_their_weights(kind, rewrite_id):
+    def matrices(model):
+        return sum(len(one.dims) > 1 for one in to_proto(model).graph.initializer)
+
+    short, long = (replaced(layer(kind, steps, 1, hidden=9), rewrite_id, kind) for steps in (2, 6))
+    assert matrices(long) == matrices(short) and matrices(quantized(long)) == matrices(quantized(short))

@@ -137,6 +137,7 @@ TABLE = {
     "resize-to-gather": (INTEGERS, "Gather", LINEAR, "interpolates"),
     "resize-to-maxpool": (HALF, "MaxPool", NEAREST, "every k-th"),
     "resize-axis-to-conv": (ODD, "Conv", INTEGERS, "integers"),
+    "resize-to-dilated-convs": (LINEAR, "Conv Pad", INTEGERS, "integers"),
     "resize-to-transposed-conv": (ODD, "Transpose Conv", INTEGERS, "integers"),
     "resize-to-sliced-conv": (ODD, "Split Concat Conv", INTEGERS, "integers"),
     "resize-to-matmul": (ODD, "Transpose MatMul", INTEGERS, "integers"),

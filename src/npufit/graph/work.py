@@ -6,6 +6,8 @@ from npufit.graph.node import UnknownError
 from npufit.graph.op_types import POOLS, RECURRENT, RELABELS
 from npufit.graph.operators import Op, Tensor
 
+ORDINARY_GROUPS = 1024  # about what the widest depthwise Convs of mobile networks have
+
 
 def operations(op: Op) -> int:
     """Multiply-accumulates, or elements touched where there are none. 0 when the shapes are not known."""

@@ -6,6 +6,7 @@ from typing import ClassVar, Literal, Protocol
 from msgspec import UNSET, Struct, UnsetType
 
 from npufit.rules.schema import FAILING_KINDS, Evidence, FindingOrigin, Kind, Placement, Precision
+from npufit.rules.target import FIRMWARE_UPGRADE
 
 # Why `whole` and `right` are what they are. docs/check.md explains each.
 Wholeness = Literal["on-npu", "fallback", "split", "on-gpu", "unknown", "not-built", "partial-log"]
@@ -54,6 +55,11 @@ class Finding(Struct, frozen=True):
     @property
     def fails(self) -> bool:
         return self.kind in FAILING_KINDS and self.evidence != "inferred"
+
+    @property
+    def needs_only_firmware(self) -> bool:
+        """Whether newer firmware for the same SDK is predicted to cure it."""
+        return (self.upgrade or "").startswith(FIRMWARE_UPGRADE)
 
 
 class LearnedFinding(Finding, frozen=True):

@@ -4,10 +4,9 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from npufit.graph import Array, Graph, Node, Patch, QuantParams, Weight
+from npufit.graph.fingerprint import array_digest
 from npufit.quantization.parameters import QuantPlan, is_idle_clamp
 from npufit.quantization.scheme import OPSET_WITH_16_BITS
-
-_LARGEST_COMPARED = 64  # elements of a constant that is shared by its value; a larger one must be the same array
 
 
 class QdqWriter:
@@ -17,7 +16,7 @@ class QdqWriter:
         self._graph, self._origin = graph, origin
         self.nodes: list[Node] = []
         self.weights: dict[str, Weight] = {}
-        self._stored: dict[Hashable, tuple[str, Array]] = {}  # the array is held, so that no other takes its id
+        self._stored: dict[Hashable, str] = {}
 
     def quantize(self, tensor: str, quant: QuantParams, stem: str, output: str | None = None) -> str:
         return self._node("QuantizeLinear", f"{stem}_Q", tensor, quant, stem, output)
@@ -37,14 +36,12 @@ class QdqWriter:
 
     def _store(self, value: Array, name: str, quant: QuantParams | None = None) -> str:
         """Adds a weight, once however many operators read it, as the steps of an unrolled GRU do."""
-        content = value.tobytes() if value.size < _LARGEST_COMPARED else id(value)
         rounding = quant and (quant.dtype, quant.axis, quant.scale.tobytes(), quant.zero_point.tobytes())
-        key = (name, value.dtype, value.shape, content, rounding)
+        key = (name, array_digest(value), rounding)
         if key not in self._stored:
-            fresh = self._graph.fresh_name(name)
-            self._stored[key] = fresh, value
+            fresh = self._stored[key] = self._graph.fresh_name(name)
             self.weights[fresh] = Weight(quant.quantize(value) if quant else value)
-        return self._stored[key][0]
+        return self._stored[key]
 
     def _node(self, op_type: str, name: str, tensor: str, quant: QuantParams, stem: str, output: str | None) -> str:
         name = self._graph.fresh_name(name)

@@ -212,13 +212,16 @@ def _reasons(entries: list[LeftOver]) -> list[Field]:
 
 
 def _ways_out(group: Group, rewrites_tried: bool) -> Iterator[str]:
-    if group.first.rewrites and not rewrites_tried:
-        yield f"npufit fix can try {', '.join(group.first.rewrites)}."
+    """An update of the firmware comes before a rewrite, and a rewrite before another SDK."""
+    first = group.first
+    rewrites = [f"npufit fix can try {', '.join(first.rewrites)}."] if first.rewrites and not rewrites_tried else []
+    yield from () if first.needs_only_firmware else rewrites
     for upgrade, cured in Counter(one.upgrade for one in group.findings if one.upgrade).most_common(2):
         share = "" if cured == len(group.findings) else f" ({cured} of them)"
         yield f"Predicted to go away with {upgrade}{share}."
-    if group.first.advice:
-        yield group.first.advice
+    if first.advice:
+        yield first.advice
+    yield from rewrites if first.needs_only_firmware else ()
 
 
 def _short_source(finding: Finding) -> str:

@@ -38,7 +38,7 @@ from npufit.report.findings import (
     target_label,
     whole_answer,
 )
-from npufit.report.words import count, percent, some
+from npufit.report.words import count, percent, size, some
 from npufit.search.result import AppliedRewrite, TensorRange, ToPaste
 
 if TYPE_CHECKING:
@@ -60,6 +60,7 @@ def fix_document(result: Fixed) -> Document:
         Field("", *right_answer(result.after)),
     ]
     sections = [
+        *_updates(result.before),
         *_changes(result),
         *finding_sections(result.after, is_detail=lambda finding: finding.kind == "slow", left=result.left),
         _advice(result),
@@ -68,6 +69,14 @@ def fix_document(result: Fixed) -> Document:
         *_cured_findings(result),
     ]
     return Document(Section(answer, label_width=8), sections, maps=_before_and_after(result))
+
+
+def _updates(before: CheckResult) -> Iterator[Section]:
+    """The vendor's own cure comes first: it needs no new model, and no board has run ours."""
+    for group in grouped_findings(before):
+        if all(one.needs_only_firmware for one in group.findings):
+            title = f"Try an update first: with {group.first.upgrade}, {group.first.rule} is predicted to go away."
+            yield Section([Text(group.first.advice)] if group.first.advice else [], title)
 
 
 def _before_and_after(result: Fixed) -> list[GraphMap]:
@@ -105,7 +114,8 @@ def _rewrite(group: list[AppliedRewrite], operations_before: int) -> Section:
         parts.append(Field("cures", ", ".join(cured)))
     nodes = count(sum(len(applied.added) for applied in group), "new node")
     work = _growth(sum(applied.added_operations for applied in group), operations_before)
-    parts.append(Field("cost", f"{nodes}, {work} compute"))
+    weights = sum(applied.added_weight_bytes for applied in group)
+    parts.append(Field("cost", f"{nodes}, {work} compute" + f", {size(weights)} of new weights" * (weights >= 2**10)))
     worst = max(group, key=lambda applied: applied.largest_error)
     error = f"{worst.largest_error:.2g}" + (" quantisation steps" if worst.error_in_steps else "")
     parts.append(Field("error", f"{f'at most {error}' if worst.largest_error else 'none'} when run alone"))

@@ -307,7 +307,8 @@ class _Goal:
         # Curing one node of a spelt-out norm by itself would spoil the fusion that cures them all.
         taken_in = sum(any(self._ledger.score(one.node).findings) for one in chain.first.covered)
         is_unasked, is_unknown = name not in self._options.preferred, name not in self.known_cures
-        return chain.needs_data, is_unasked, is_unknown, noise, -taken_in, chain.change.cost
+        may_fall_back = self.score.faults > 0 and chain.leftover.suspected_fallbacks > 0
+        return chain.needs_data, is_unasked, is_unknown, noise, -taken_in, may_fall_back, chain.change.cost
 
     def may_follow(self, chain: Chain) -> bool:
         """Whether to look for the links of a first step."""

@@ -38,6 +38,7 @@ class Cure:
     cured: tuple[str, ...]  # the rules that spoke against the node
     added: tuple[str, ...]  # node names
     check: PassedCheck
+    weight_bytes: int  # of its new constants
 
     @property
     def adds_noise(self) -> bool:
@@ -65,6 +66,7 @@ class Cure:
             largest_error=check.agreement.largest_error,
             error_in_steps=check.agreement.in_steps,
             limits=[TensorRange(name, finite(one.low), finite(one.high)) for name, one in check.limits.items()],
+            added_weight_bytes=self.weight_bytes,
         )
 
 
@@ -128,7 +130,9 @@ class CureFinder:
         self.refusals.pop(op.name, None)
         root = self.root(op.name)
         self.roots.update(dict.fromkeys(added, root))
-        return Cure(op.node, root, chain, cured, tuple(filter(self.graph.node, added)), check)
+        weights = {name: weight for patch in chain.patches for name, weight in patch.weights.items()}
+        weight_bytes = sum(weight.array.nbytes for name, weight in weights.items() if self.graph.consumers(name))
+        return Cure(op.node, root, chain, cured, tuple(filter(self.graph.node, added)), check, weight_bytes)
 
     def _forced(self, op: Op, name: str, refusals: Refusals) -> Iterator[Chain]:
         rewrite = all_rewrites()[name]

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from npufit.graph import Graph, Op
-from npufit.graph.work import operations
+from npufit.graph.work import ORDINARY_GROUPS, operations
 from npufit.prediction.judge import Judge
 from npufit.prediction.prediction import Prediction
 from npufit.prediction.verdict import Verdict
@@ -107,7 +107,9 @@ def _cost(op: Op, work: int, *, is_slow: bool) -> int:
     """The time that an operator takes, in multiply-accumulates. It is the same on every chip."""
     moved = (op.output, *(tensor for tensor in op.inputs if tensor.is_constant and op.type != "Gather"))
     traffic = work and _COST_OF_AN_ELEMENT * sum(tensor.type.size or 0 for tensor in moved)
-    return (work + traffic + _COST_OF_A_NODE) * (_SLOW_FACTOR if is_slow else 1)
+    # A matrix unit takes a Conv's groups one by one. Beyond what networks have, each counts as a layer.
+    layers = 1 + max(0, op.attrs["group"] - ORDINARY_GROUPS) if work and op.type == "Conv" else 1
+    return (work + traffic + layers * _COST_OF_A_NODE) * (_SLOW_FACTOR if is_slow else 1)
 
 
 def is_slower_than_the_cpu(replaced: Score, change: Score) -> bool:

@@ -30,6 +30,7 @@ class AppliedRewrite(Struct):
     largest_error: float  # in its own check
     error_in_steps: bool
     limits: list[TensorRange] = []  # none when it is right for every value that can reach it
+    added_weight_bytes: int = 0  # of its new constants, without taking off those that they replace
 
 
 class LeftOver(Struct):

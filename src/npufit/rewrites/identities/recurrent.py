@@ -5,6 +5,7 @@ Unrolling projects the input once for all steps, so that each step is as small a
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -130,7 +131,7 @@ class _Cell:
 
     def _gru(self, gate_input: Tensor, candidate: Tensor, hidden: _CellState) -> Tensor:
         g, size = self.layout.g, self.recurrence.shape[1]
-        gates = self._activate(0, self._with_state(gate_input, hidden, self._gate_rows(self.recurrence)))
+        gates = self._activate(0, self._with_state(gate_input, hidden, self._gate_recurrence))
         keep, reset, *rest = pieces(g, gates, 1, gates.shape[1] // size)
         recurrence, bias = self.recurrence[2 * size :], self.state_bias[2 * size :]
         if self.op.attrs.get("linear_before_reset"):
@@ -144,6 +145,10 @@ class _Cell:
             return g.add(candidate, g.mul(keep, change))
         admitted = g.mul(rest[0] if rest else g.minus(1, keep), candidate)
         return g.add(admitted, g.mul(keep, hidden)) if hidden else admitted
+
+    @cached_property
+    def _gate_recurrence(self) -> Array:
+        return self._gate_rows(self.recurrence)
 
     def _gate_rows(self, rows: Array) -> Array:
         """A GRU's z and r. Since 1 - Sigmoid(s) = Sigmoid(-s), a third gate gives 1 - z without a subtraction."""

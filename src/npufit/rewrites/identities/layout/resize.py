@@ -21,6 +21,7 @@ from npufit.rewrites.identities.shared.axis_maps import (
     map_axis_by_matmul,
     map_axis_by_shared_conv,
 )
+from npufit.rewrites.identities.shared.folding import map_axis_by_folding
 from npufit.rewrites.registry import Grade, require, rewrite
 
 _MAX_TAPS = 16
@@ -127,6 +128,15 @@ def resize_axis_to_conv(op: Op, g: Builder) -> Tensor:
     else cut into bands.
     """
     return _along_axes(op, g, _matrices(op), map_axis_by_conv)
+
+
+@rewrite("Resize", grade=Grade.ROUNDING)
+def resize_to_dilated_convs(op: Op, g: Builder) -> Tensor:
+    """Resize along one axis = dilated Convs that fold the axis onto the channels, a fixed Conv, Pads and Convs back
+
+    It needs no stride, Reshape or Transpose, and cuts and joins only channels.
+    """
+    return _along_axes(op, g, _matrices(op), map_axis_by_folding)
 
 
 @rewrite("Resize", grade=Grade.ROUNDING)

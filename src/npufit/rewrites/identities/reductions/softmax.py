@@ -1,14 +1,20 @@
 """Softmax in the forms that simple kernels take."""
 
 import math
+from collections.abc import Callable
 
-from npufit.graph import Op, Tensor
+import numpy as np
+
+from npufit.graph import Array, Op, Tensor
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.shared.moments import SOFTMAX_PARTS, spelt_out_softmax
 from npufit.rewrites.identities.shared.permuting import Lines
 from npufit.rewrites.registry import Grade, found, require, rewrite
 
 MAX_ROWS = 64
+_MOST_CLASSES = 1024  # in 8 bits, too much of a longer row's sum is in shares that round to zero
+_KNOT_RATIO = 2**0.5  # chords this long are within 3.1% of 1 / s, which two of Newton's steps bring to 1e-6
+_MOST_CHORDS = 9  # in one Conv, so that its smallest weight is still several 8-bit steps
 
 
 @rewrite("Softmax", grade=Grade.ROUNDING)
@@ -39,6 +45,59 @@ def softmax_to_sigmoid(op: Op, g: Builder) -> Tensor:
     axis = long_axes[0]
     swapped = g.concat([g.slice(x, axis, 1, 2), g.slice(x, axis, 0, 1)], axis)
     return g.op("Sigmoid", g.minus(x, swapped))
+
+
+@rewrite("Softmax", grade=Grade.ROUNDING)
+def softmax_by_elu(op: Op, g: Builder) -> Tensor:
+    """A Softmax of many rows = e / sum(e), with e = (Elu((x - max(x)) / 2) + 1) ^ 2; 1x1 Convs and Muls divide"""
+    return _normalized(op, g, lambda shifted: g.add(g.op("Elu", shifted, alpha=1.0), 1))
+
+
+@rewrite("Softmax", grade=Grade.ROUNDING)
+def softmax_by_sigmoids(op: Op, g: Builder) -> Tensor:
+    """The same as softmax-by-elu, with Exp(d) = s / (1 - s) as a short product, where s = Sigmoid(d - 1)"""
+
+    def exp(shifted: Tensor) -> Tensor:
+        power = g.op("Sigmoid", g.add(shifted, -1))
+        total = g.mul(power, math.e)
+        for step in range(4):  # s is at most 0.27, so s ** 16 is below float32's rounding
+            power = g.mul(power, power) if step else power
+            total = g.mul(total, g.add(power, 1))
+        return total
+
+    return _normalized(op, g, exp)
+
+
+def _normalized(op: Op, g: Builder, exp: Callable[[Tensor], Tensor]) -> Tensor:
+    """Softmax with the classes on the channels, where a Conv sums them and spreads one value over them.
+
+    The sum lies between 1 and the number of classes, and chords over that range estimate its reciprocal. Each of
+    Newton's steps then sums the shares themselves, and so also takes out what fixed point did to the estimate.
+    """
+    lines = Lines(g, op.inputs[0], op.attrs["axes"])
+    require(lines.x.dtype == "float32", "it is not in float32")
+    require(lines.count > MAX_ROWS, f"it has at most {MAX_ROWS} rows, for which softmax-by-rows rounds less")
+    require(1 < lines.length <= _MOST_CLASSES, f"it has one class, or over {_MOST_CLASSES:,}")
+    x, ones = lines.along_channels(), np.ones(lines.length)
+
+    def dense(x: Tensor, weight: Array, bias: Array | None = None) -> Tensor:
+        return g.conv(x, weight.reshape(-1, x.shape[1], 1, 1), bias)
+
+    peak = g.op("ReduceMax", g.reshape(x, (1, 1, lines.length, -1)), axes=[2], keepdims=1)
+    # Both ways to Exp are exact only to the last bits of 1. Squaring its root keeps small shares exact too.
+    root = exp(g.mul(g.add(x, dense(g.reshape(peak, (1, 1, *x.shape[2:])), -ones)), 0.5))
+    shares = g.mul(root, root)
+    top = math.ceil(math.log(lines.length, _KNOT_RATIO))
+    while top > 1:  # each round brings the sums down to its first knot, and the last one to 1
+        first = max(top - _MOST_CHORDS, 0)
+        knots = _KNOT_RATIO ** np.arange(first, top + 1)
+        heights = knots[0] / knots
+        bends = np.diff(np.diff(heights) / np.diff(knots), append=0) * knots[1:]
+        ramps = g.op("Relu", dense(dense(shares, ones), -1 / knots[1:], np.ones(len(bends))))
+        shares, top = g.mul(shares, dense(ramps, np.outer(ones, bends), ones * heights[-1])), first + 1
+    for _ in range(2):
+        shares = g.mul(shares, dense(dense(shares, ones), -ones, 2 * ones))
+    return lines.restored(shares)
 
 
 @rewrite("Softmax", "LogSoftmax", grade=Grade.APPROXIMATE)

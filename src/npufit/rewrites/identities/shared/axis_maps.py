@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from npufit.graph import Array, QuantParams, Tensor
+from npufit.graph.work import ORDINARY_GROUPS
 from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.shared.arithmetic import require_unmasked
 from npufit.rewrites.identities.shared.axes import cut, image_view, join, with_length
@@ -13,7 +14,7 @@ from npufit.rewrites.identities.shared.permuting import permute, permute_by_bloc
 from npufit.rewrites.registry import require
 
 MAX_AXIS_LENGTH = 4096
-MAX_WEIGHTS = 2**24
+MAX_WEIGHTS, MAX_GROUPS = 2**20, 4 * ORDINARY_GROUPS
 _INT8_MAX = 127
 _TILED_FROM_WEIGHTS = 2**14
 
@@ -80,6 +81,7 @@ def map_axis_by_conv(g: Builder, x: Tensor, axis: int, matrix: Array) -> Tensor:
 
 def _grouped_conv(g: Builder, x: Tensor, axis: int, blocks: Array) -> Tensor:
     outer = math.prod(x.shape[:axis])
+    require(outer * len(blocks) <= MAX_GROUPS, f"its Conv would need more than {MAX_GROUPS:,} groups")
     weight = np.tile(blocks.reshape(-1, blocks.shape[2]), (outer, 1))[:, :, None, None]
     planes = g.reshape(x, (1, outer * x.shape[axis], 1, -1))
     return g.reshape(g.conv(planes, fractions(g, weight), group=outer * len(blocks)), with_length(x.shape, axis, -1))
