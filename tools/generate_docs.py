@@ -165,7 +165,13 @@ def _family_page(name: str, family: Family) -> str:
         for device in family.device
     )
     releases = (
-        (one.version, ", ".join(one.tools), ", ".join(one.firmware), one.onnxruntime, one.note)
+        (
+            one.version,
+            ", ".join([*one.tools, *(f"{build} (preview)" for build in one.previews)]),
+            ", ".join(one.firmware),
+            "; ".join([one.onnxruntime, *(f"{later.onnxruntime} from {later.version}" for later in one.updates)]),
+            one.note,
+        )
         for one in family.release
     )
     fusions = [rule for rule in rules if rule.pattern and not rule.kind]

@@ -24,7 +24,7 @@ TARGETS = [
     for family in FAMILIES.values()
     for device in family.device
     for release in releases_of(family, device)
-    for tools in release.tools or [release.version]
+    for tools in release.previews + (release.tools or [release.version])
 ]
 CONTRIB_OPS = {"SimplifiedLayerNormalization", "SkipSimplifiedLayerNormalization"}
 

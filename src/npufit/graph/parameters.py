@@ -135,6 +135,8 @@ def _window(op: Op, attrs: Attributes) -> None:
         attrs["pads"] = stated_pads if stated_pads and auto_pad != "VALID" else (0,) * (2 * len(kernel))
         return
     sides = list(zip(op.inputs[0].shape[2:], op.output.shape[2:], strides, window_spans(attrs)))
+    if len(sides) < len(kernel):
+        raise UnknownError("ONNX infers too few axes for an output_shape that is smaller than the input")
     if extras is None:
         totals = [max(0, (result - 1) * stride + span - source) for source, result, stride, span in sides]
     else:

@@ -95,6 +95,7 @@ def show_reach(rule: Rule) -> str:
     parts = [
         ", ".join(rule.devices),
         rule.sdk and f"SDK {show_span(rule.sdk)}",
+        rule.established and f"inferred except for SDK {' and '.join(map(show_span, rule.established))}",
         rule.firmware and f"firmware {show_span(rule.firmware)}",
         " or ".join(rule.precisions),
     ]

@@ -109,6 +109,7 @@ class Rule(RuleData, frozen=True):
     # Where it holds. Empty means everywhere in its family.
     devices: list[str] = []
     sdk: VersionRange | None = None
+    established: list[VersionRange] = []  # the part of `sdk` that the evidence covers; elsewhere it is inferred
     firmware: VersionRange | None = None
     precisions: list[Precision] = []
     seen_on: Literal["board", "emulator", "compiler"] | None = None
@@ -172,11 +173,21 @@ class Device(RuleData, frozen=True):
 class Release(RuleData, frozen=True):
     version: str
     tools: list[str] = []  # exact builds; the first is what the bare version means
+    previews: list[str] = []  # earlier builds that rules single out; any other early build counts as the first
     firmware: list[str] = []  # the default, then the later ones that it can use
     note: str = ""  # shown with every result, for example that a neighbour's rules stand in
     newest_opset: int | None = None
     newest_ir: int | None = None
     onnxruntime: str = ""  # the release of ONNX Runtime that its tools are built on
+    updates: list[Release] = []  # from the build named as its `version`, each replaces the three entries above
+
+    def at(self, tools: str) -> Release:
+        """The release with the runtime of one of its builds."""
+        for one in reversed(self.updates):
+            if compare(parse_version(tools), parse_version(one.version)) >= 0:
+                runtime = {key: getattr(one, key) for key in ("newest_opset", "newest_ir", "onnxruntime")}
+                return structs.replace(self, **runtime)
+        return self
 
 
 class Partitioning(RuleData, frozen=True):

@@ -34,6 +34,8 @@ NEWEST_SDK_NOTE = "No --sdk given, so the newest known is assumed: {}."
 DEFAULT_FIRMWARE_NOTE = "Assuming this SDK's default firmware, {}; --firmware names another."
 _NO_FAMILY = Family(title="no built-in target", float_precision="float32")
 FIRMWARE_UPGRADE = "firmware "  # how the name of an upgrade within one SDK begins
+# Rules are compiled once for each object. The original is kept alive, and so its id unique.
+_CARRIED_OVER: dict[int, tuple[Rule, Rule]] = {}
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,7 @@ class Target:
 
     @cached_property
     def profile_rules(self) -> tuple[Rule, ...]:
-        return tuple(rule for profile in self.profiles for rule in profile.rule if self.covers(rule))
+        return tuple(self._graded(rule) for profile in self.profiles for rule in profile.rule if self.covers(rule))
 
     @cached_property
     def rules(self) -> tuple[Rule, ...]:
@@ -94,10 +96,18 @@ class Target:
         disabled = [pattern for profile in self.profiles for pattern in profile.disable]
         built_in = catalog.built_in_rules(self.family_name) if self.family_name else ()
         return self.profile_rules + tuple(
-            rule
+            self._graded(rule)
             for rule in built_in
             if self.covers(rule) and rule.id not in replaced and not any(fnmatchcase(rule.id, p) for p in disabled)
         )
+
+    def _graded(self, rule: Rule) -> Rule:
+        """Beyond its evidence a rule is only a suspicion, and silences no other."""
+        if not rule.established or any(map(self.has_sdk, rule.established)):
+            return rule
+        if id(rule) not in _CARRIED_OVER:
+            _CARRIED_OVER[id(rule)] = rule, msgspec.structs.replace(rule, evidence="inferred", overrides=[])
+        return _CARRIED_OVER[id(rule)][1]
 
     def rewrite_parameters(self, findings: Sequence[Rule] = ()) -> RewriteParameters:
         """The limits for rewriting an operator with these findings.
@@ -134,9 +144,9 @@ class Target:
         for release in releases_of(self.family, self.device):
             for index, tools in enumerate(release.tools or [release.version]):
                 if parse_version(tools) > parse_version(self.tools):
-                    firmware = self.firmware if release is self.release else next(iter(release.firmware), "")
+                    firmware = self.firmware if release.version == self.sdk else next(iter(release.firmware), "")
                     label = f"tools {tools}" if index else f"SDK {release.version}"
-                    yield label, replace(self, release=release, tools=tools, firmware=firmware)
+                    yield label, replace(self, release=release.at(tools), tools=tools, firmware=firmware)
 
 
 def resolve(
@@ -164,7 +174,7 @@ def resolve(
     elif release.firmware and sdk:
         notes.append(DEFAULT_FIRMWARE_NOTE.format(release.firmware[0]))
     firmware = firmware or next(iter(release.firmware), "")
-    return Target(family_name, device, release, tools, firmware, precision, loaded, tuple(notes))
+    return Target(family_name, device, release.at(tools), tools, firmware, precision, loaded, tuple(notes))
 
 
 def _with_device_names(rule: Rule) -> Rule:
@@ -214,7 +224,8 @@ def _pick_release(family: Family, device: Device, sdk: str | None) -> tuple[Rele
         return release, _default_tools(release), [note]
     default = _default_tools(release)
     # A build older than the release's default still belongs to it.
-    return release, sdk if len(wanted) > 2 and wanted > parse_version(default) else default, []
+    is_exact = (len(wanted) > 2 and wanted > parse_version(default)) or wanted in map(parse_version, release.previews)
+    return release, sdk if is_exact else default, []
 
 
 def _default_tools(release: Release) -> str:

@@ -1,4 +1,4 @@
-"""The clean-ups that come before the search, chosen for the target. None changes a value."""
+"""The clean-ups that come before the search, chosen for the target. None changes a value beyond rounding."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,6 +13,7 @@ from npufit.prediction.judge import Judge
 from npufit.prediction.prediction import own_verdicts
 from npufit.rewrites.candidate import propose
 from npufit.rewrites.cleanup import convert_opset, drop_no_ops, make_static, toward_opset, with_integer_types
+from npufit.rewrites.cleanup.float_types import in_float32
 from npufit.rewrites.cleanup.folding import with_pinned_inputs
 from npufit.rewrites.cleanup.opsets import OLDEST_USEFUL_OPSET, within_ir_version
 from npufit.rewrites.reasons import Declined
@@ -40,7 +41,7 @@ def normal_forms(graph: Graph, judge: Judge, options: SearchOptions) -> Iterator
         tidied = tidied.then(*drop_no_ops(tidied.graph, options.keep))
         opset = max(opset, OLDEST_USEFUL_OPSET)
     suited = tidied.then(*toward_opset(tidied.graph, opset, release))
-    for step in (_past_opset_faults, _to_opset_of_fusions, _to_native_integers):
+    for step in (_out_of_float16, _past_opset_faults, _to_opset_of_fusions, _to_native_integers):
         with suppress(Declined):
             suited = suited.then(*step(suited.graph, judge, options))
     yield suited
@@ -54,6 +55,14 @@ def untouched(graph: Graph) -> NormalForm:
     source, pinned = with_pinned_inputs(graph)
     why = "left the constants and the stored shapes alone, since tidying them does harm"
     return NormalForm(graph.copy(source=replace(source, is_verbatim=True)), (*pinned, why))
+
+
+def _out_of_float16(graph: Graph, judge: Judge, options: SearchOptions) -> tuple[Graph, list[str]]:
+    """Widens the model to float32, since an importer may read no float16 weights."""
+    rules = (rule for _, verdict in own_verdicts(graph, judge) for rule in verdict.findings)
+    require(any(rule.when.get("any_const.dtype") == "float16" for rule in rules), "float16 does no harm")
+    moved, done = drop_no_ops(in_float32(graph), options.keep)
+    return moved, ["moved from float16 to float32", *done]
 
 
 def _past_opset_faults(graph: Graph, judge: Judge, _: SearchOptions) -> tuple[Graph, list[str]]:

@@ -34,6 +34,13 @@ def same_shapes(op: Op) -> bool:
     return len({tensor.shape for tensor in op.inputs}) == 1
 
 
+@op_feature("HardSigmoid")
+def reaches_one_at(op: Op) -> float:
+    """The size of input from which the result is 1: 2.5 with ONNX's defaults, and 3 with PyTorch's."""
+    alpha, rest = abs(op.attrs["alpha"]), max(1 - op.attrs["beta"], 0)
+    return round(float(rest / alpha), 3) if alpha else math.inf if rest else 0.0
+
+
 @op_feature(*BROADCASTING)
 def broadcast_operands(op: Op) -> int:
     """Number of operands that are smaller than the result."""

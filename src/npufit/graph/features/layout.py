@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from npufit.graph.features.registry import op_feature
+from npufit.graph.node import UnknownError
 from npufit.graph.op_types import REDUCTIONS, RESHAPES, SOFTMAXES
 from npufit.graph.operators import Op
 
@@ -64,10 +65,20 @@ def first_axis_from_end(op: Op) -> int | None:
     return min(axes_from_end(op), default=None)
 
 
-@op_feature(*WITH_AXES)
+@op_feature(*WITH_AXES, "Gather")
 def long_axis_count(op: Op) -> int:
     """Number of axes that it works on and that are longer than 1."""
     return sum(op.inputs[0].shape[axis] > 1 for axis in axes_from_end(op))
+
+
+@op_feature("Slice")
+def plain_bounds(op: Op) -> bool:
+    """Whether no start is negative and no end lies outside its axis, but for the largest int64, which means all."""
+    if "ranges" not in op.attrs:
+        raise UnknownError("its bounds are known only at run time")
+    sizes = [op.inputs[0].shape[axis] for axis in op.attrs["axes"]]
+    ends_fit = all(abs(end) <= size or end == 2**63 - 1 for end, size in zip(op.given["ends"], sizes))
+    return ends_fit and all(start >= 0 for start in op.given["starts"])
 
 
 @op_feature("Transpose")

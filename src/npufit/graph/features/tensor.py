@@ -2,6 +2,8 @@
 
 import itertools
 
+import math
+
 import numpy as np
 
 from npufit.graph.features.registry import tensor_feature
@@ -84,6 +86,12 @@ def height(tensor: Tensor) -> int:
 def width(tensor: Tensor) -> int:
     """Size of axis -1; 1 when there is none."""
     return _size_from_end(tensor, 1)
+
+
+@tensor_feature
+def channel_elements(tensor: Tensor) -> int:
+    """Number of values in one channel of one sample: the product of the axes after the first two."""
+    return math.prod(tensor.shape[2:])
 
 
 @tensor_feature

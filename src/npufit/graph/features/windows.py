@@ -150,11 +150,11 @@ def drops_last_window(op: Op) -> bool:
     )
 
 
-@op_feature("Pad")
+@op_feature(*WINDOWED, "Pad")
 def height_pad(op: Op) -> int:
     """The larger of the two pads on axis -2."""
-    pads, rank = op.attrs["pads"], op.inputs[0].rank
-    return int(max(pads[rank - 2], pads[-2])) if rank > 1 else 0
+    pads = op.attrs["pads"]
+    return int(max(pads[len(pads) // 2 - 2], pads[-2])) if len(pads) > 2 else 0
 
 
 @op_feature("Pad")
