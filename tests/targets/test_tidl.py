@@ -1,8 +1,11 @@
 import numpy as np
+import onnx
 import pytest
 
+import npufit
 from npufit.graph import load
 from npufit.prediction.check import check
+from npufit.rules.schema import Profile
 from npufit.rules.target import resolve
 from tests.support import model
 from tests.targets.cases import assert_only_first_draws, checked, findings, floats, ints, one, quantized
@@ -84,6 +87,32 @@ def patch_merging(last_op):
     return one("1,16,8", f"g = Reshape(x, s) {body} y = {last_op}(a, b, c, d)", **constants)
 
 
+def gemm(rows):
+    return one(f"{rows},8", "y = Gemm(x, w, c)", w=(8, 4), c=(1, 4))
+
+
+def padded(value=0, pads=(1, 1, 1, 1), axes=(2, 3)):
+    return one(IMAGE, "y = Pad(x, p, v, a)", 18, p=ints(*pads), v=np.float32(value), a=ints(*axes))
+
+
+def window(settings, shape=IMAGE):
+    return one(shape, f"y = MaxPool<{settings}>(x)")
+
+
+def cut(start, end):
+    return one(IMAGE, "y = Slice(x, a, b, c)", a=ints(start), b=ints(end), c=ints(3))
+
+
+def instance_norm(channels):
+    return one(f"1,{channels},8,8", "y = InstanceNormalization(x, s, b)", s=(channels,), b=(channels,))
+
+
+def lstm(settings=""):
+    return one("3,1,4", f"y = LSTM<hidden_size=2{settings}>(x, w, r)", w=(1, 8, 4), r=(1, 8, 2))
+
+
+PREVIEW = "am68a 11_00_00_00"
+END_PADDED = "kernel_shape=[3,3], strides=[2,2], pads=[0,0,1,1]"
 TRANSPOSED = "t = Transpose<perm=[0,1,3,2]>(x) s = Softmax<axis=2>(t) y = Transpose<perm=[0,1,3,2]>(s)"
 FLOOR = 'mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor"'
 ASYMMETRIC = 'mode="linear", coordinate_transformation_mode="asymmetric"'
@@ -101,8 +130,6 @@ TABLE = [
     ("fusion-only-operator", "tda4vh 9.2", layernorm(1), layernorm(-1)),
     ("rank-above-4", "tda4vm 8.6", shuffle(between="other = Relu(x)"), shuffle()),
     ("slice-step", "tda4vh 10.1", patch_merging("Concat<axis=1>"), patch_merging("Concat<axis=3>")),
-    ("computed-constant", "tda4vh 10.1", SHAPED, reshape(1, 8, 16, 16)),
-    ("computed-setting", "tda4vh 10.1", SHAPED, reshape(1, 8, 16, 16)),
     ("qdq-model", "tda4vm 8.6", quantized(conv((3, 3))), None, "tda4vm 10.1"),
     ("conv-kernel", "tda4vh 10.1", conv((4, 4)), conv((5, 5))),
     ("conv-kernel", "tda4vh 10.1", conv((11, 11), "4,4"), conv((4, 4), "4,4")),
@@ -156,7 +183,7 @@ TABLE = [
     ("reshape-batch", "tda4vm 8.6", reshape(8, 1, 16, 16), reshape(1, 128, 1, 16)),
     ("transpose-firmware", "tda4vh 11.2 10_01_00_01", FIVE_AXES, None, "tda4vh 11.2"),
     ("pad-axes", "tda4vh 10.1", *(one(IMAGE, "y = Pad(x, p)", p=np.eye(8, dtype=np.int64)[at]) for at in (1, 2))),
-    ("gather-indices", "tda4vh 11.2", *(one("8,16", "y = Gather(x, i)", i=i) for i in (np.int64(1), ints(1)))),
+    ("gather-indices", "tda4vh 10.1", *(one("8,16", "y = Gather(x, i)", i=i) for i in (np.int64(1), ints(1)))),
     ("depth-to-space-chip", "am67a 10.1", one(IMAGE, "y = DepthToSpace<blocksize=2>(x)"), None, "tda4vl 10.1"),
     ("scatter-data-ignored", "tda4vh 9.2", scatter(np.ones((4, 4))), scatter(np.zeros((4, 4)))),
     ("sigmoid-hang", "tda4vm 8.2", one(IMAGE, "y = Sigmoid(x)"), None, "tda4vm 8.6"),
@@ -173,12 +200,110 @@ TABLE = [
     ("too-many-inputs", "tda4vh 10.1", *(one(IMAGE, f"y = Concat<axis=1>({'x,' * n}x)") for n in (24, 23))),
     ("transpose-width-outward", "tda4vh 11.2", one("2,3,4,5,6", "y = Transpose(x)"), FIVE_AXES),
     ("attention-layout", "tda4vm 10.0", attention(2), attention(1)),
+    ("conv-unvalidated", "tda4vh 11.0", conv((4, 4)), conv((5, 5))),
+    ("conv-stride-4", "tda4vh 11.0", conv((5, 5), "4,4"), conv((4, 4), "4,4")),
+    ("conv-large-kernel-stride-2", "tda4vh 11.0", conv((8, 8), "2,2"), conv((6, 6), "2,2")),
+    ("conv-stride-3", "am67a 11.2", conv((3, 3), "3,3", shape="1,8,9,9"), None, "tda4vh 11.2"),
+    ("pool-size-10", "tda4vh 11.0", pool(3, 1), window("kernel_shape=[3,3], pads=[1,1,1,1]")),
+    ("maxpool-storage-order", "tda4vh 11.0", window("kernel_shape=[2,2], strides=[2,2], storage_order=1"), None, "tda4vh 11.2"),
+    ("global-pool-plane", "tda4vh 11.2", *(one(f"1,64,{w}", "y = GlobalAveragePool(x)") for w in (1025, 100))),
+    ("global-pool-3d", "tda4vh 11.2", *(one(x, "y = GlobalAveragePool(x)") for x in ("1,1,4,4,4", "1,4,4,4"))),
+    ("too-many-axes", "tda4vh 10.1", one("2,2,3,4,5", "y = Flatten(x)"), None, "tda4vh 11.2"),
+    ("reduce-axes-input", "tda4vh 11.0", one(IMAGE, "y = ReduceMax(x, a)", 18, a=ints(2)), one(IMAGE, "y = ReduceMax<axes=[2]>(x)")),
+    ("layernorm-scale", "tda4vh 11.2", *(one(IMAGE, "y = LayerNormalization(x, s)", 17, s=s) for s in ((16, 16), (16,)))),
+    ("constant-operand-rank", "tda4vm 9.0", *(one(x, "y = Add(x, c)", 11, c=(1,)) for x in ("4,1,8", IMAGE))),
+    ("cast-inside", "tda4vh 11.2", one(IMAGE, "r = Relu(x) c = Cast<to=1>(r) y = Relu(c)"), None, "tda4vh 11_02_16_00"),
+    ("opset-above-19", "tda4vh 11.2", one(IMAGE, "y = Relu(x)", 21), None, "j742s2 11_02_17_00"),
+    ("recurrent-settings", "tda4vh 11_02_16_00", lstm(", clip=1.0"), lstm()),
+    ("operators-after-preview", PREVIEW, one(IMAGE, "y = Cos(x)"), None, "am68a 11.0"),
+    ("gather-index-rows", "tda4vh 11.2", *(one("8,16", "y = Gather(x, i)", i=np.zeros((n, 2), np.int64)) for n in (2, 1))),
+    ("concat-input-twice", "am67a 11.0", one(IMAGE, "y = Concat<axis=3>(x, x)"), pair("Concat<axis=3>", IMAGE)),
+    ("batch-dropped", "tda4vm 8.1", one("2,8,16,16", "y = Relu(x)", 11), None, "tda4vm 8.2"),
+    ("batch-of-large-planes", "tda4vm 8.2", *(conv((3, 3), shape=x) for x in ("2,8,224,224", "2,8,16,16"))),
+    ("optimizer-makes-gemm", "tda4vh 11.0", *(one(x, "p = MatMul(x, w) y = Add(p, c)", w=(8, 4), c=(4,)) for x in ("2,8", "1,8"))),
+]  # fmt: skip
+
+# What failed in TI's tests, a near miss, and whether fix cures it.
+TESTED = [
+    ("gemm-variable-crash", one("1,8; float[8,4] b", "y = Gemm(x, b)"), gemm(1), True),
+    ("gemm-rows", gemm(2), gemm(1), True),
+    ("matmul-six-axes", *(one(f"2,4; float[{n},2,2,2,4,3] b", "y = MatMul(x, b)") for n in (2, 1)), True),
+    ("deconv-dilation-ignored", deconv(2, "dilations=[2,2]"), deconv(2, "dilations=[1,1]"), True),
+    ("deconv-groups", one(IMAGE, "y = ConvTranspose<strides=[2,2], group=2>(x, w)", w=(8, 4, 2, 2)), deconv(2, "group=1"), True),
+    ("deconv-uneven-pads", deconv(4, "pads=[0,0,1,1]"), deconv(4, PADDED), True),
+    ("deconv-3d", one("1,4,1,4,4", "y = ConvTranspose<strides=[2,2,2]>(x, w)", w=(4, 2, 2, 2, 2)), deconv(2, "group=1"), True),
+    ("pool-uneven-pads", window(END_PADDED, "1,8,15,15"), window(END_PADDED), True),
+    ("pool-extra-window", *(window(f"kernel_shape=[1,1], strides=[2,2], ceil_mode={on}") for on in (1, 0)), True),
+    ("only-a-no-op", pool(1, 1), pool(1, 2), False),
+    ("hard-sigmoid-wraps", one(IMAGE, "y = HardSigmoid<alpha=1.0>(x)"), one(IMAGE, "y = HardSigmoid(x)"), True),
+    ("instance-norm-channels", instance_norm(4), instance_norm(1), True),
+    ("prelu-variable-slope", pair("PRelu", "8,1,1"), one(IMAGE, "y = PRelu(x, s)", s=(8, 1, 1)), False),
+    ("pad-value-wrong", padded(2), padded(), True),
+    ("pad-width-axis", padded(pads=(1, 1), axes=(3,)), padded(), True),
+    ("slice-bounds", cut(-4, 16), cut(2, 2**63 - 1), True),
+    ("slice-bounds", cut(2, 17), cut(2, -1), True),
+    ("gather-repeats-unit-axis", *(one(x, "y = Gather(x, i)", i=ints(0, 0)) for x in (IMAGE, "2,8,16,16")), True),
+    ("gather-seven-axes", *(one(x, "y = Gather(x, i)", i=np.zeros((1, 2), np.int64)) for x in ("2,2,2,2,2,2", "2,2,2")), False),
+    ("grid-sample-nearest", *(one(f"1,1,{n},{n}", 'y = GridSample<mode="nearest">(x, g)', 16, g=(1, 2, 2, 2)) for n in (160, 128)), False),
 ]  # fmt: skip
 
 
 @pytest.mark.parametrize("row", TABLE, ids=lambda row: f"{row[0]} {row[1]}")
 def test_rule_and_near_miss(row):
     assert_only_first_draws(f"tidl-{row[0]}", *row[1:])
+
+
+@pytest.mark.parametrize(("rule", "hit", "miss", "is_curable"), TESTED, ids=[row[0] for row in TESTED])
+def test_a_failure_of_tis_tests_is_foreseen_and_cured(rule, hit, miss, is_curable):
+    assert_only_first_draws(f"tidl-{rule}", PREVIEW, hit, miss)
+    assert not checked(hit, PREVIEW).ok
+    if is_curable:
+        assert npufit.fix(hit, "am68a", sdk="11_00_00_00").after.ok
+
+
+def test_a_rule_is_only_suspected_beyond_its_evidence():
+    graded = {sdk: [one.evidence for one in findings(checked(gemm(2), f"am68a {sdk}"))] for sdk in ("11_00_00_00", "11.0", "11.2")}
+    assert graded == {"11_00_00_00": ["measured"], "11.0": ["inferred"], "11.2": []}
+
+
+def test_a_suspicion_does_not_silence_a_documented_limit():
+    assert [one.rule for one in findings(checked(padded(2), "am68a 11.0"))] == ["tidl-pad-value-wrong"]
+    assert [one.rule for one in findings(checked(padded(2), "am68a 11.1"))] == ["tidl-pad-value"]
+
+
+@pytest.mark.parametrize(
+    ("proto", "rules"),
+    [
+        (SHAPED, ["tidl-computed-constant", "tidl-computed-setting"]),
+        (one(IMAGE, "v = Neg(w) y = Conv(x, v)", w=(8, 8, 1, 1)), ["tidl-computed-constant", "tidl-computed-weight"]),
+        (one(IMAGE, "a = Dropout(x) y = Relu(a)"), ["tidl-unsupported-operator"]),
+    ],
+)
+def test_the_optimizer_is_on_unless_a_profile_disables_it(proto, rules):
+    graph = load(proto).copy(source=None)
+    assert findings(check(graph, resolve("tda4vh"))) == []
+    without = resolve("tda4vh", profiles=[Profile(disable=["tidl-optimizer-*"])])
+    assert [one.rule for one in findings(check(graph, without))] == rules
+
+
+def test_the_optimizer_cannot_store_a_setting_that_arrives_at_run_time():
+    result = checked(one(f"{IMAGE}; int64[1] a", "y = ReduceSum(x, a)"), "tda4vh 11.2")
+    assert "tidl-computed-setting" in [one.rule for one in findings(result)]
+
+
+def test_newer_tools_keep_a_newer_opset():
+    assert [resolve("tda4vh", sdk).release.newest_opset for sdk in ("11.2", "11_02_16_00", "11_02_20_00")] == [19, 21, 21]
+
+
+@pytest.mark.parametrize("edge", ["float", "float16"])
+def test_fix_widens_float16_weights_and_keeps_the_interface(edge, tmp_path):
+    body = f"h = Cast<to=10>(x) c = Conv(h, w) y = Cast<to={1 if edge == 'float' else 10}>(c)"
+    proto = model(f"({edge}[{IMAGE}] x) => (y) {{ {body} }}", 13, w=np.full((8, 8, 1, 1), 0.1, np.float16))
+    result = npufit.fix(proto, "am67a", sdk="11.1", output=tmp_path / "out.onnx")
+    assert (result.before.right, result.after.right) == (False, True)
+    written = onnx.load(tmp_path / "out.onnx").graph
+    assert [one.data_type for one in written.initializer] == [onnx.TensorProto.FLOAT]
+    assert (written.input, written.output) == (proto.graph.input, proto.graph.output)
 
 
 def test_newer_firmware_is_offered_for_a_channel_gate():

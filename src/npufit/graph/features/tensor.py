@@ -1,7 +1,6 @@
 """Features of one tensor. Rules reach them through a prefix such as `in0.` or `any_tensor.`."""
 
 import itertools
-
 import math
 
 import numpy as np
