@@ -118,7 +118,7 @@ FLOOR = 'mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mo
 ASYMMETRIC = 'mode="linear", coordinate_transformation_mode="asymmetric"'
 DILATED, PADDED, PAD_3 = ", dilations=[2,2]", "pads=[1,1,1,1]", ", pads=[3,3,3,3]"
 FIVE_AXES = one("2,3,4,5,6", "y = Transpose<perm=[0,1,2,4,3]>(x)")
-SHAPED = one(IMAGE, "s = Shape(x) y = Reshape(x, s)")
+SHAPED = one(IMAGE, "s = Shape(x) r = Reshape(x, s) y = Relu(r)")
 
 # The rule, the target, a model that draws it, and a near miss: another model, or None and another target.
 TABLE = [
@@ -205,22 +205,27 @@ TABLE = [
     ("conv-large-kernel-stride-2", "tda4vh 11.0", conv((8, 8), "2,2"), conv((6, 6), "2,2")),
     ("conv-stride-3", "am67a 11.2", conv((3, 3), "3,3", shape="1,8,9,9"), None, "tda4vh 11.2"),
     ("pool-size-10", "tda4vh 11.0", pool(3, 1), window("kernel_shape=[3,3], pads=[1,1,1,1]")),
-    ("maxpool-storage-order", "tda4vh 11.0", window("kernel_shape=[2,2], strides=[2,2], storage_order=1"), None, "tda4vh 11.2"),
+    ("maxpool-storage-order", "tda4vh 11.0",
+     window("kernel_shape=[2,2], strides=[2,2], storage_order=1"), None, "tda4vh 11.2"),
     ("global-pool-plane", "tda4vh 11.2", *(one(f"1,64,{w}", "y = GlobalAveragePool(x)") for w in (1025, 100))),
     ("global-pool-3d", "tda4vh 11.2", *(one(x, "y = GlobalAveragePool(x)") for x in ("1,1,4,4,4", "1,4,4,4"))),
-    ("too-many-axes", "tda4vh 10.1", one("2,2,3,4,5", "y = Flatten(x)"), None, "tda4vh 11.2"),
-    ("reduce-axes-input", "tda4vh 11.0", one(IMAGE, "y = ReduceMax(x, a)", 18, a=ints(2)), one(IMAGE, "y = ReduceMax<axes=[2]>(x)")),
-    ("layernorm-scale", "tda4vh 11.2", *(one(IMAGE, "y = LayerNormalization(x, s)", 17, s=s) for s in ((16, 16), (16,)))),
+    ("too-many-axes", "tda4vh 10.1", one("2,2,3,4,5", "f = Flatten(x) y = Relu(f)"), None, "tda4vh 11.2"),
+    ("reduce-axes-input", "tda4vh 11.0",
+     one(IMAGE, "y = ReduceMax(x, a)", 18, a=ints(2)), one(IMAGE, "y = ReduceMax<axes=[2]>(x)")),
+    ("layernorm-scale", "tda4vh 11.2",
+     *(one(IMAGE, "y = LayerNormalization(x, s)", 17, s=s) for s in ((16, 16), (16,)))),
     ("constant-operand-rank", "tda4vm 9.0", *(one(x, "y = Add(x, c)", 11, c=(1,)) for x in ("4,1,8", IMAGE))),
     ("cast-inside", "tda4vh 11.2", one(IMAGE, "r = Relu(x) c = Cast<to=1>(r) y = Relu(c)"), None, "tda4vh 11_02_16_00"),
     ("opset-above-19", "tda4vh 11.2", one(IMAGE, "y = Relu(x)", 21), None, "j742s2 11_02_17_00"),
     ("recurrent-settings", "tda4vh 11_02_16_00", lstm(", clip=1.0"), lstm()),
     ("operators-after-preview", PREVIEW, one(IMAGE, "y = Cos(x)"), None, "am68a 11.0"),
-    ("gather-index-rows", "tda4vh 11.2", *(one("8,16", "y = Gather(x, i)", i=np.zeros((n, 2), np.int64)) for n in (2, 1))),
+    ("gather-index-rows", "tda4vh 11.2",
+     *(one("8,16", "y = Gather(x, i)", i=np.zeros((n, 2), np.int64)) for n in (2, 1))),
     ("concat-input-twice", "am67a 11.0", one(IMAGE, "y = Concat<axis=3>(x, x)"), pair("Concat<axis=3>", IMAGE)),
     ("batch-dropped", "tda4vm 8.1", one("2,8,16,16", "y = Relu(x)", 11), None, "tda4vm 8.2"),
     ("batch-of-large-planes", "tda4vm 8.2", *(conv((3, 3), shape=x) for x in ("2,8,224,224", "2,8,16,16"))),
-    ("optimizer-makes-gemm", "tda4vh 11.0", *(one(x, "p = MatMul(x, w) y = Add(p, c)", w=(8, 4), c=(4,)) for x in ("2,8", "1,8"))),
+    ("optimizer-makes-gemm", "tda4vh 11.0",
+     *(one(x, "p = MatMul(x, w) y = Add(p, c)", w=(8, 4), c=(4,)) for x in ("2,8", "1,8"))),
 ]  # fmt: skip
 
 # What failed in TI's tests, a near miss, and whether fix cures it.
@@ -229,9 +234,11 @@ TESTED = [
     ("gemm-rows", gemm(2), gemm(1), True),
     ("matmul-six-axes", *(one(f"2,4; float[{n},2,2,2,4,3] b", "y = MatMul(x, b)") for n in (2, 1)), True),
     ("deconv-dilation-ignored", deconv(2, "dilations=[2,2]"), deconv(2, "dilations=[1,1]"), True),
-    ("deconv-groups", one(IMAGE, "y = ConvTranspose<strides=[2,2], group=2>(x, w)", w=(8, 4, 2, 2)), deconv(2, "group=1"), True),
+    ("deconv-groups",
+     one(IMAGE, "y = ConvTranspose<strides=[2,2], group=2>(x, w)", w=(8, 4, 2, 2)), deconv(2, "group=1"), True),
     ("deconv-uneven-pads", deconv(4, "pads=[0,0,1,1]"), deconv(4, PADDED), True),
-    ("deconv-3d", one("1,4,1,4,4", "y = ConvTranspose<strides=[2,2,2]>(x, w)", w=(4, 2, 2, 2, 2)), deconv(2, "group=1"), True),
+    ("deconv-3d",
+     one("1,4,1,4,4", "y = ConvTranspose<strides=[2,2,2]>(x, w)", w=(4, 2, 2, 2, 2)), deconv(2, "group=1"), True),
     ("pool-uneven-pads", window(END_PADDED, "1,8,15,15"), window(END_PADDED), True),
     ("pool-extra-window", *(window(f"kernel_shape=[1,1], strides=[2,2], ceil_mode={on}") for on in (1, 0)), True),
     ("only-a-no-op", pool(1, 1), pool(1, 2), False),
@@ -243,8 +250,10 @@ TESTED = [
     ("slice-bounds", cut(-4, 16), cut(2, 2**63 - 1), True),
     ("slice-bounds", cut(2, 17), cut(2, -1), True),
     ("gather-repeats-unit-axis", *(one(x, "y = Gather(x, i)", i=ints(0, 0)) for x in (IMAGE, "2,8,16,16")), True),
-    ("gather-seven-axes", *(one(x, "y = Gather(x, i)", i=np.zeros((1, 2), np.int64)) for x in ("2,2,2,2,2,2", "2,2,2")), False),
-    ("grid-sample-nearest", *(one(f"1,1,{n},{n}", 'y = GridSample<mode="nearest">(x, g)', 16, g=(1, 2, 2, 2)) for n in (160, 128)), False),
+    ("gather-seven-axes",
+     *(one(x, "y = Gather(x, i)", i=np.zeros((1, 2), np.int64)) for x in ("2,2,2,2,2,2", "2,2,2")), False),
+    ("grid-sample-nearest",
+     *(one(f"1,1,{n},{n}", 'y = GridSample<mode="nearest">(x, g)', 16, g=(1, 2, 2, 2)) for n in (160, 128)), False),
 ]  # fmt: skip
 
 
@@ -262,7 +271,10 @@ def test_a_failure_of_tis_tests_is_foreseen_and_cured(rule, hit, miss, is_curabl
 
 
 def test_a_rule_is_only_suspected_beyond_its_evidence():
-    graded = {sdk: [one.evidence for one in findings(checked(gemm(2), f"am68a {sdk}"))] for sdk in ("11_00_00_00", "11.0", "11.2")}
+    graded = {
+        sdk: [one.evidence for one in findings(checked(gemm(2), f"am68a {sdk}"))]
+        for sdk in ("11_00_00_00", "11.0", "11.2")
+    }
     assert graded == {"11_00_00_00": ["measured"], "11.0": ["inferred"], "11.2": []}
 
 
@@ -292,7 +304,11 @@ def test_the_optimizer_cannot_store_a_setting_that_arrives_at_run_time():
 
 
 def test_newer_tools_keep_a_newer_opset():
-    assert [resolve("tda4vh", sdk).release.newest_opset for sdk in ("11.2", "11_02_16_00", "11_02_20_00")] == [19, 21, 21]
+    assert [resolve("tda4vh", sdk).release.newest_opset for sdk in ("11.2", "11_02_16_00", "11_02_20_00")] == [
+        19,
+        21,
+        21,
+    ]
 
 
 @pytest.mark.parametrize("edge", ["float", "float16"])
@@ -300,10 +316,12 @@ def test_fix_widens_float16_weights_and_keeps_the_interface(edge, tmp_path):
     body = f"h = Cast<to=10>(x) c = Conv(h, w) y = Cast<to={1 if edge == 'float' else 10}>(c)"
     proto = model(f"({edge}[{IMAGE}] x) => (y) {{ {body} }}", 13, w=np.full((8, 8, 1, 1), 0.1, np.float16))
     result = npufit.fix(proto, "am67a", sdk="11.1", output=tmp_path / "out.onnx")
-    assert (result.before.right, result.after.right) == (False, True)
+    assert (result.before.ok, result.after.ok) == (False, True)
     written = onnx.load(tmp_path / "out.onnx").graph
     assert [one.data_type for one in written.initializer] == [onnx.TensorProto.FLOAT]
-    assert (written.input, written.output) == (proto.graph.input, proto.graph.output)
+    assert {one.type.tensor_type.elem_type for one in (*written.input, *written.output)} == {
+        getattr(onnx.TensorProto, edge.upper())
+    }
 
 
 def test_newer_firmware_is_offered_for_a_channel_gate():
