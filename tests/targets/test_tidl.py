@@ -1,3 +1,5 @@
+import gzip
+
 import numpy as np
 import onnx
 import pytest
@@ -7,7 +9,7 @@ from npufit.graph import load
 from npufit.prediction.check import check
 from npufit.rules.schema import Profile
 from npufit.rules.target import resolve
-from tests.support import model
+from tests.support import SHARED, model, needs_shared
 from tests.targets.cases import assert_only_first_draws, checked, findings, floats, ints, one, quantized
 
 IMAGE = "1,8,16,16"
@@ -322,6 +324,23 @@ def test_fix_widens_float16_weights_and_keeps_the_interface(edge, tmp_path):
     assert {one.type.tensor_type.elem_type for one in (*written.input, *written.output)} == {
         getattr(onnx.TensorProto, edge.upper())
     }
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    ("file", "sdk", "off_npu", "partitions"),
+    [
+        ("alike-demo/model.onnx", "8.6", [], 1),
+        ("crnn/rebuilt.onnx.gz", "9.0", ["MaxPool", "MaxPool", "MatMul", "Add"], 3),
+        ("east-mobilenet/rebuilt_head.onnx", "9.0", ["Div"], 2),
+    ],
+)
+def test_a_real_build_is_matched(file, sdk, off_npu, partitions):
+    content = (SHARED / "vendor-results/tidl-builds" / file).read_bytes()
+    proto = onnx.load_from_string(gzip.decompress(content) if file.endswith(".gz") else content)
+    result = checked(proto, f"tda4vm {sdk}")
+    assert [node.op for node in result.nodes if node.placement not in ("npu", "folded")] == off_npu
+    assert result.partitions == partitions
 
 
 def test_newer_firmware_is_offered_for_a_channel_gate():
