@@ -19,6 +19,10 @@ class ToolchainError(NpufitError):
     exit_status = 3
 
 
+class SetupError(ToolchainError):
+    """A fault of the toolchain's setup that no model can cause, so that it never counts as a crash of one."""
+
+
 def first_line(error: BaseException | str, limit: int = 300) -> str:
     """Another library's message, cut down to fit in one of ours."""
     lines = str(error).strip().splitlines()

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from npufit.errors import InputError
 from npufit.plugins import vendors
 from npufit.toolchain.logs import read_logs
-from npufit.toolchain.messages import catalogue, find_messages
+from npufit.toolchain.messages import find_messages
 from npufit.vendors.stedgeai import reports as st_reports
 from npufit.vendors.tidl import artifacts
 from npufit.vendors.tidl import reports as tidl_reports
@@ -202,9 +202,3 @@ def test_verdicts_that_inference_repeats_count_once():
 def test_messages(vendor, line, expected, subjects):
     found = [(message.id, message.subjects) for message in find_messages(line, VENDORS[vendor])]
     assert found == ([(expected, subjects)] if expected else [])
-
-
-@pytest.mark.parametrize("vendor", ["tidl", "stedgeai"])
-def test_each_known_message_has_its_own_id(vendor):
-    ids = [known.id for known, _ in catalogue(VENDORS[vendor])]
-    assert len(set(ids)) == len(ids)

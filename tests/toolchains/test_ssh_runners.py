@@ -78,7 +78,7 @@ def test_tidl(replay):
 @pytest.mark.parametrize("file", ["artifacts/allowedNode.txt", "tools/tidl_model_import_onnx.so"])
 def test_tidl_that_is_broken_is_not_the_models_fault(replay, file):
     (replay.install_tidl().folder / file).unlink()
-    with pytest.raises(ToolchainError, match="Cannot find"):
+    with pytest.raises(ToolchainError, match=r"Cannot find|setup is at fault"):
         call("tidl_ssh.py")
 
 

@@ -81,7 +81,7 @@ class Logged(Report, Struct, kw_only=True, dict=True):
 
     @property
     def ok(self) -> bool:
-        return passes(self, [self.whole]) and not self.toolchain.gap
+        return passes(self, [self.whole]) and not (self.toolchain.gap or self.toolchain.blames_setup)
 
 
 class CheckedSideBySide(Report, Struct, dict=True):

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import TYPE_CHECKING
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from npufit.numerics.usability import grade_of
@@ -130,9 +131,10 @@ def from_message(message: Message, suspects: Sequence[str] = ()) -> Finding:
         seen["names"] = _some(message.subjects, _MOST_SUBJECTS)
     if suspects:
         seen["suspects"] = _some(suspects)
-    return (ToolchainFinding if isinstance(message, FailedCall) else MessageFinding)(
+    finding = (ToolchainFinding if isinstance(message, FailedCall) else MessageFinding)(
         message.id, message.kind, message.evidence, message.meaning, message.source, seen=seen, advice=message.advice
     )
+    return replace(finding, setup=message.setup or UNSET)
 
 
 def from_accuracy(build: BuildReport) -> list[Finding]:

@@ -16,6 +16,7 @@ from npufit.rules.schema import Precision
 from npufit.rules.target import Target, find_device, resolve
 from npufit.rules.versions import compare, parse_version
 from npufit.toolchain.build import BuildReport, GapKind, Reading
+from npufit.toolchain.logs import ANY_TOOL
 
 _LACKS: dict[GapKind, str] = {
     "end": "stops before the tool has finished",
@@ -40,7 +41,7 @@ def target_of(
         notes.append("The log does not name its chip, so nothing is predicted. Add -t to set our rules beside it.")
         return replace(resolve(None, precision=precision, profiles=profiles), notes=tuple(notes))
     family, device = find_device(name or build.device)
-    if catalog.entry(family).family.title != build.tool or (logged and logged[0] != family):
+    if build.tool not in (catalog.entry(family).family.title, ANY_TOOL) or (logged and logged[0] != family):
         built_for = logged[1].title if logged else build.tool
         raise InputError(f"The log is of a build for {built_for}, not for {device.title}. Change or leave out -t.")
     if logged and logged[1] != device:
@@ -66,11 +67,12 @@ def findings_without_model(reading: Reading) -> tuple[list[Finding], bool | None
     """The log's findings, and whether the model runs whole. None means that the log does not show it."""
     build = reading.build
     _admit(build)
-    on_cpu = _fallbacks(build)
     explained = [findings.from_message(message) for message in build.messages if message.kind]
+    is_told = any(one.kind == "fallback" and one.fails for one in explained)
+    on_cpu = findings.fallback_without_model(build) if is_told else _fallbacks(build)
     is_complete = reading.is_complete and not build.gap and (build.built or not build.shows_crash)
     found = [*explained, *findings.from_accuracy(build), *on_cpu, *findings.conversions(build)]
-    return found, False if on_cpu else True if is_complete else None
+    return found, False if on_cpu or is_told else True if is_complete else None
 
 
 def _fallbacks(build: BuildReport) -> list[Finding]:

@@ -171,10 +171,11 @@ class Merger:
             return
         names = TensorNames(self.graph)
         for message in self.build.messages:
-            suspects = _blame(self.graph, message, self.nodes, names)
+            suspects = [] if message.setup else _blame(self.graph, message, self.nodes, names)
             if message.kind is None:
                 continue
-            finding = findings.from_message(message, suspects)
+            is_refusal = message.kind == "fallback" and message.evidence != "inferred"  # it stays on the model
+            finding = findings.from_message(message, suspects or (message.nodes if is_refusal else []))
             if not message.nodes or message.kind == "fallback":
                 self.result.findings.append(finding)
                 continue
@@ -185,7 +186,7 @@ class Merger:
 
     def _drop_disproved(self, was_tidied: bool) -> None:
         shown = (one for one in all_findings(self.result) if one.rule not in self._seen_on)
-        has_failed = any(one.kind == "crash" and one.fails for one in shown)
+        has_failed = any(one.kind == "crash" and one.fails for one in shown) or self.build.blames_setup
         cleared = _DISPROVED_BY.get(self.build.platform, ()) if self.build.built and not has_failed else ()
 
         def is_disproved(finding: Finding) -> bool:

@@ -52,4 +52,4 @@ class ConfirmedResult(CheckResult, kw_only=True):
         """A partial log is no pass. Nor is an output that was not compared, unless --fail-on spares wrong results."""
         is_weighed = self.fail_on is UNSET or not {"wrong-result", "unknown"}.isdisjoint(self.fail_on)
         is_unjudged = is_weighed and any(one.usable is None for one in self.outputs)
-        return super().ok and not is_unjudged and not self.toolchain.gap
+        return super().ok and not is_unjudged and not (self.toolchain.gap or self.toolchain.blames_setup)

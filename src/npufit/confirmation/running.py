@@ -23,7 +23,7 @@ from npufit.rules.schema import Precision
 from npufit.rules.target import Target
 from npufit.toolchain.build import BuildReport, Located, Placed, ReadOutcome, node_called
 from npufit.toolchain.interface import Outcome
-from npufit.toolchain.messages import known_messages
+from npufit.toolchain.messages import known_messages, prevailing
 
 _FAILURES = {
     "refused": "The toolchain refuses the model.",
@@ -130,13 +130,16 @@ def _read(graph: Graph, target: Target, predicted: CheckResult, outcome: Outcome
             build.notes.append(
                 f"The placement names {len(strangers)} nodes that the model lacks, such as {strangers[0]!r}."
             )
-    build.messages = known_messages(outcome.log, target.vendor)
+    # The session has raised for a fault of the setup, so what is left of those is noise, or a lack of memory.
+    left = (None,) if outcome.status == "ok" else (None, "memory")
+    messages = [one for one in known_messages(outcome.log, target.vendor) if one.setup in left]
+    build.messages = prevailing(messages, target.vendor, is_placed=bool(located.nodes))
     return build, located
 
 
 def _add_failure(build: BuildReport, outcome: Outcome) -> None:
     """A known message says more than the bare failure, and takes its place."""
-    if not any(message.kind == "crash" and message.evidence != "inferred" for message in build.messages):
+    if not any(message.is_crash for message in build.messages):
         advice = "`npufit reduce` with the same --run or --runner finds the nodes that cause it."
         meaning, source = _FAILURES[outcome.status], findings.toolchain_label(build)
         build.messages.append(

@@ -8,9 +8,10 @@ import numpy as np
 
 from npufit.device.answers import AnswerFolder, TimedOutcome
 from npufit.device.piece import Piece
-from npufit.errors import ToolchainError
+from npufit.errors import SetupError, ToolchainError
 from npufit.graph import Array, Graph, Node, TensorType
 from npufit.toolchain.interface import Outcome, Toolchain
+from npufit.toolchain.messages import require_sound_setup
 
 Sample = Mapping[str, Array] | None  # None asks for the build alone
 Progress = Callable[[str, int, int], None]  # is told the task, and how many of how many steps are done
@@ -53,6 +54,7 @@ class Session:
         self.passed_graphs: list[Graph] = []  # of those calls, if they are kept
         self._answers, self._adapts_time_limit, self._time_limit = answers, adapts_time_limit, toolchain.time_limit
         self._asked: set[str] = set()  # the keys of the answers that this run has counted
+        self._noise: set[str] = set()  # the messages about the setup that calls have printed and survived
         self._latest_failures: list[str] = []  # the keys of the calls since the last good one
         self._slowest, self._most_nodes, self._most_elements = 0.0, 1, 1  # of the calls that ended well
 
@@ -123,7 +125,7 @@ class Session:
         try:
             return next(self.run(piece.graph, [piece.feeds], task, is_patient=is_patient, asks_anew=is_control))
         except ToolchainError as error:  # such as a runner that writes nothing for this model
-            if not self.successes:
+            if not self.successes or isinstance(error, SetupError):
                 raise
             self.failures += 1
             self._latest_failures.append("")
@@ -200,6 +202,7 @@ class Session:
                 outcome = next(outcomes)
             finally:
                 toolchain.time_limit = self._time_limit
+            require_sound_setup(outcome.log, self._noise, has_failed=outcome.status != "ok")
             self.extra_calls += toolchain.calls - calls_before - (index == 0)
             is_cut_short = outcome.status == "timeout" and time_limit < self._time_limit
             yield TimedOutcome(outcome, toolchain.version, time.monotonic() - started, is_cut_short)

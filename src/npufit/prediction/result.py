@@ -5,7 +5,7 @@ from typing import ClassVar, Literal, Protocol
 
 from msgspec import UNSET, Struct, UnsetType
 
-from npufit.rules.schema import FAILING_KINDS, Evidence, FindingOrigin, Kind, Placement, Precision
+from npufit.rules.schema import FAILING_KINDS, Evidence, FindingOrigin, Kind, Placement, Precision, SetupCause
 from npufit.rules.target import FIRMWARE_UPGRADE
 
 # Why `whole` and `right` are what they are. docs/check.md explains each.
@@ -51,6 +51,7 @@ class Finding(Struct, frozen=True):
     advice: str = ""
     accepted: bool | UnsetType = UNSET  # true when --accept names it
     inner: str | UnsetType = UNSET  # the node in a body that it is about, such as then_branch/pool
+    setup: SetupCause | UnsetType = UNSET  # of a toolchain's message that is no fault of the model
 
     @property
     def fails(self) -> bool:
@@ -168,7 +169,7 @@ def wholeness(result: CheckResult) -> Wholeness:
 
 
 def rightness(result: CheckResult) -> Rightness:
-    faults = [one for one in all_findings(result) if one.kind in ("wrong-result", "crash")]
+    faults = [one for one in all_findings(result) if one.kind in ("wrong-result", "crash") and not one.setup]
     if any(one.fails for one in faults):
         return "fault"
     if any(node.undecided_defect for node in result.nodes):

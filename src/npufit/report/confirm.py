@@ -34,6 +34,7 @@ from npufit.report.findings import (
     whole_answer,
 )
 from npufit.report.words import count, percent, some, tally
+from npufit.rules.schema import SetupCause
 from npufit.toolchain.build import BuildReport, BuildStep, NpuLayer
 
 if TYPE_CHECKING:
@@ -41,6 +42,14 @@ if TYPE_CHECKING:
 
 _MAX_ROWS = 25
 _SLOWEST_LAYERS = 5
+_SETUP: dict[SetupCause, str] = {
+    "install": "a part of the tools is missing",
+    "versions": "its parts are of versions that do not match",
+    "device": "the device cannot be reached",
+    "path": "a file or folder cannot be used",
+    "usage": "the tool was called wrongly",
+    "memory": "there is too little memory for this model",
+}
 
 
 def confirmed_document(result: ConfirmedResult) -> Document:
@@ -96,7 +105,7 @@ def _log_answer(result: Logged) -> Iterator[Content]:
         parts = "" if result.partitions is None else f" {count(result.partitions, 'NPU partition')}."
         answer = "Whole: nothing falls back to the CPU." if result.whole else "Not whole."
         yield Text(answer + parts, "good" if result.whole else "bad")
-    if any(finding.fails and finding.kind != "fallback" for finding in result.findings):
+    if any(finding.fails and finding.kind != "fallback" and not finding.setup for finding in result.findings):
         yield Text("Not right: the log shows a failure or a wrong result.", "bad")
     elif build.built:
         yield Text("The build reached its end.")
@@ -113,6 +122,9 @@ def _log_answer(result: Logged) -> Iterator[Content]:
 
 def _source(build: BuildReport, *, has_failure: bool, has_spoken: bool = True) -> Iterator[Content]:
     """A reader takes "Confirmed" for a pass, so it never heads a failure."""
+    for cause, evidence in {one.setup: one.evidence for one in build.messages if one.setup}.items():
+        yield Text(f"The setup is {'probably ' * (evidence == 'inferred')}at fault: {_SETUP[cause]}.", "bad")
+    has_failure |= build.shows_crash
     heading = "Nothing is confirmed by" if not has_spoken else "Checked with" if has_failure else "Confirmed by"
     yield Text(f"{'Read from a partial log of' if build.gap else heading} {toolchain_label(build)}", "strong")
     if build.files:
@@ -127,6 +139,8 @@ def _whole(result: ConfirmedResult, operators: list[ConfirmedNode]) -> tuple[str
         named = sum(node.confirmed == "cpu" for node in operators)
         parts = "" if result.toolchain.partitions is None else f"{count(result.partitions, 'NPU partition')}, "
         return f"Not whole: {parts}{count(named, 'named operator')} and some unnamed on the CPU.", "bad"
+    if result.whole_because == "fallback" and all(node.placement != "cpu" for node in operators):
+        return "Not whole: the toolchain leaves work to the CPU.", "bad"
     if placed == len(operators) or result.whole is None:
         return text, tone
     if not placed:
@@ -136,7 +150,8 @@ def _whole(result: ConfirmedResult, operators: list[ConfirmedNode]) -> tuple[str
 
 def _right(result: ConfirmedResult) -> tuple[str, Tone]:
     """As for a prediction, but it says what the toolchain itself has shown, and on how many samples."""
-    kinds = {one.kind for one in all_findings(result) if one.fails and one.origin in ("message", "toolchain")}
+    shown = (one for one in all_findings(result) if one.origin in ("message", "toolchain") and not one.setup)
+    kinds = {one.kind for one in shown if one.fails}
     samples = count(result.samples, "sample")
     if "crash" in kinds:
         return "Not right: the toolchain fails, or warns that the board will.", "bad"

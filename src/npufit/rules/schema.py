@@ -11,6 +11,7 @@ from npufit.rules.versions import Version, compare, parse_version
 
 Placement = Literal["npu", "gpu", "hybrid", "cpu", "folded", "unknown"]
 Kind = Literal["wrong-result", "crash", "fallback", "accuracy", "slow"]  # worst first
+SetupCause = Literal["install", "versions", "device", "path", "usage", "memory"]  # of a fault outside the model
 Evidence = Literal["measured", "reported", "documented", "inferred"]
 Precision = Literal["float32", "float16", "int16", "int8"]
 # Where a finding comes from: a rule that was typed, a rule that npufit learned from a toolchain, a known message in

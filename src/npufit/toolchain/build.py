@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from npufit.errors import InputError
 from npufit.graph import Graph, Node
-from npufit.rules.schema import Conditions, Evidence, Kind, Placement
+from npufit.rules.schema import Conditions, Evidence, Kind, Placement, SetupCause
 from npufit.toolchain.interface import Outcome, Platform
 from npufit.toolchain.text import log_pattern
 
@@ -64,6 +64,12 @@ class Message(Struct, omit_defaults=True):
     ops: list[str] = []  # the operators known to cause it
     when: Conditions = {}  # and what must hold of them
     nodes: list[str] = []  # the user's nodes that it is likely about
+    setup: SetupCause | None = None  # the fault is not the model's
+
+    @property
+    def is_crash(self) -> bool:
+        """Of a fault of the setup only the cause can be inferred. That the tool failed is certain."""
+        return self.kind == "crash" and (self.evidence != "inferred" or self.setup is not None)
 
 
 class Accuracy(Struct, omit_defaults=True):
@@ -100,7 +106,11 @@ class BuildReport(Struct, kw_only=True):
 
     @property
     def shows_crash(self) -> bool:
-        return any(one.kind == "crash" and one.evidence != "inferred" for one in self.messages)
+        return any(one.is_crash for one in self.messages)
+
+    @property
+    def blames_setup(self) -> bool:
+        return any(one.setup for one in self.messages)
 
     def absorb(self, other: "BuildReport") -> None:
         """Add what another file of the same build says. Where both speak, this one counts."""
@@ -228,7 +238,7 @@ def mark_gap(build: BuildReport, text: str, stages: Iterable[Stage], *, lacks_ro
 
 def require_substance(build: BuildReport, *, has_substance: bool) -> None:
     """Files that each look whole can still leave out what a build, a run or a failure would show."""
-    if not (has_substance or build.gap or build.shows_crash):
+    if not (has_substance or build.gap or build.shows_crash or build.blames_setup):
         build.gap = Gap("excerpt", build.files[0] if len(build.files) == 1 else "")
 
 

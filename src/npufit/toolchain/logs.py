@@ -7,13 +7,18 @@ from pathlib import Path
 from npufit.errors import InputError
 from npufit.files import read_bytes
 from npufit.plugins import Vendor, answers, vendors
+from npufit.rules import catalog
 from npufit.text import decode
-from npufit.toolchain.build import Reading
+from npufit.toolchain.build import BuildReport, Reading, require_substance
+from npufit.toolchain.messages import explained, find_messages, is_signed, prevailing
+from npufit.toolchain.text import last_match, log_pattern, tidy
 
 MAX_LOG_BYTES = 256 << 20
 MAX_FOLDER_ENTRIES = 100_000
 _TEXT_SUFFIXES = frozenset({".txt", ".log", ".json", ".csv", ".out"})
 _BINARY_SUFFIXES = frozenset({".onnx", ".tflite", ".bin", ".y", ".npz", ".npy"})
+_PARTITIONS = log_pattern(r"number of partitions supported by [\w ]{1,20}: (\d{1,6})")
+ANY_TOOL = "ONNX Runtime or another tool"  # whose messages are the same on every chip
 
 
 def read_logs(paths: Sequence[Path], model: Path | None = None, sdk: str | None = None) -> Reading:
@@ -30,17 +35,46 @@ def read_logs(paths: Sequence[Path], model: Path | None = None, sdk: str | None 
         return list(readings.values()) or None
 
     found = dict(answers(read_own))
-    for path in filter(named.__contains__, unclaimed):
-        if named[path].strip():
-            raise _unreadable(path)
-        raise InputError(f"{'The paste' if str(path) == '-' else path} is empty. Capture the log again, with 2>&1.")
-    if not found:
+    loose: list[tuple[Vendor | None, Reading]] = []
+    for path in filter(named.__contains__, unclaimed) if found else unclaimed:  # beside a build, strays are ignored
+        if read := _read_messages(path, tidy(named[path] if path in named else log_text(path))):
+            loose.append(read)
+        elif path in named:
+            empty = InputError(f"{_label(path)} is empty. Capture the log again, with 2>&1.")
+            raise _unreadable(path) if named[path].strip() else empty
+    if not (found or loose):
         raise InputError(f"--log finds nothing that it knows in {paths[0]}. {_known_logs()}.")
-    if len(found) > 1:
-        examples = " and ".join(readings[0].build.files[0] for readings in found.values())
+    owners = {vendor: one for vendor, one in loose if vendor} | {vendor: own[0] for vendor, own in found.items()}
+    if len(owners) > 1:
+        examples = " and ".join(reading.build.files[0] for reading in owners.values())
         raise InputError(f"{examples} are from different vendors' tools. Give --log the files of one build.")
-    vendor, readings = found.popitem()
-    return vendor.combine_logs(readings, model, sdk)
+    vendor, whole = owners.popitem() if owners else loose[0]
+    whole = vendor.combine_logs(found[vendor], model, sdk) if vendor and found else whole
+    build = whole.build
+    for other in (one for _, one in loose if one is not whole):
+        build.absorb(other.build)
+    is_placed = bool(build.counts) or any(step.placement == "cpu" for step in build.steps)
+    build.messages = prevailing(build.messages, vendor, is_placed=is_placed)
+    return whole
+
+
+def _read_messages(path: Path, text: str) -> tuple[Vendor | None, Reading] | None:
+    """A log with no tables to read. It can show a failure or a fallback, and never that a model runs whole."""
+    for vendor in (*vendors(), None):
+        messages = find_messages(text, vendor)
+        troubles = [one.text for one in messages if one.kind]  # whole again, where the paste has wrapped them
+        if (vendor and explained(messages, vendor)) or (troubles and is_signed("\n".join([text, *troubles]), vendor)):
+            tool = next((one.family.title for one in catalog.entries() if one.vendor is vendor), ANY_TOOL)
+            build = BuildReport(tool=tool, files=[str(path)], messages=messages, partitions=partitions_in(text))
+            require_substance(build, has_substance=False)
+            return vendor, Reading(build)
+    return None
+
+
+def partitions_in(text: str) -> int | None:
+    """As a provider of ONNX Runtime counts them."""
+    number = last_match(_PARTITIONS, text)
+    return int(number) if number else None
 
 
 def log_text(path: Path) -> str:
@@ -82,8 +116,15 @@ def _text_files(folder: Path) -> list[Path]:
 def _unreadable(path: Path) -> InputError:
     if path.suffix.lower() in (".npz", ".npy"):
         return InputError(f"{path} holds tensors and is no log. Give it to `npufit compare --outputs`.")
-    return InputError(f"{path} is no log that --log knows. {_known_logs()}. Tensors go to `npufit compare --outputs`.")
+    return InputError(
+        f"{_label(path)} is no log that --log knows. {_known_logs()}. Tensors go to `npufit compare --outputs`."
+    )
+
+
+def _label(path: Path) -> str:
+    return "The paste" if str(path) == "-" else str(path)
 
 
 def _known_logs() -> str:
-    return "It reads " + ", and ".join(vendor.known_logs for vendor in vendors() if vendor.known_logs)
+    known = "; ".join(vendor.known_logs for vendor in vendors() if vendor.known_logs)
+    return f"It reads {known}; and the errors and warnings of these tools and of ONNX Runtime"

@@ -15,6 +15,7 @@ from npufit.numerics.data.names import Names
 from npufit.numerics.samples import random_inputs
 from npufit.rules.schema import Placement
 from npufit.toolchain.interface import Outcome, Toolchain
+from npufit.toolchain.messages import require_sound_setup
 from npufit.toolchain.process import CommandTemplate, run_process
 
 T = TypeVar("T")  # an array, or what reads it
@@ -43,6 +44,7 @@ class Runner(Toolchain):
         try:
             readers = lasting_npz_readers(outputs)
         except InputError as error:
+            require_sound_setup(finished.log, set(), has_failed=True)
             said = "".join(f" It said: {first_line(line)}." for line in finished.log.strip().splitlines()[-1:])
             message = f"The runner ended well but left no readable .npz at {{outputs}}.{said} Check it."
             raise ToolchainError(message) from error

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 
 class Qualcomm(Vendor):
+    known_logs = "QNN's logs"
+
     def connect(self, target: Target, time_limit: float, options: Mapping[str, str]) -> Toolchain:
         from npufit.vendors.qnn.adapter import Qnn
 

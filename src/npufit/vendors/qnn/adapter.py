@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 import onnx
 
-from npufit.errors import InputError, ToolchainError, first_line
+from npufit.errors import InputError, SetupError, ToolchainError, first_line
 from npufit.graph import Array, Graph, save
 from npufit.graph.saving import undo_tidying
 from npufit.rules.schema import Placement
@@ -121,7 +121,7 @@ class Qnn(OneBuildToolchain):
             return replace(failure, log=log)
         if _BACKEND_FAILED in log:
             # The provider then leaves every node to the CPU, whose perfect results would pass for the NPU's.
-            raise ToolchainError(
+            raise SetupError(
                 f"The HTP backend does not start with soc_model {self._options['soc_model']}. "
                 "Check that number, or reinstall the provider: pip install 'npufit[qnn]'."
             )

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from npufit.errors import InputError, ToolchainError
+from npufit.errors import InputError, SetupError, ToolchainError
 from npufit.graph import Array, Graph, save
 from npufit.numerics.precision import in_real_numbers, stated_params
 from npufit.rules.target import Target
@@ -107,12 +107,15 @@ class StEdgeAi(ProgramToolchain):
         if failure is None:
             return
         if command == "validate" and _NO_BOARD.search(log):
-            raise ToolchainError(
+            # A board that stops answering within a run may have hung on the model.
+            raise (ToolchainError if "read timeout" in log else SetupError)(
                 f"stedgeai cannot reach the board {self.board}: {failure.message}. Check the connection."
             )
         if "wstring_convert" in log and not str(job.folder).isascii():
             raise ToolchainError(f"ST's compiler cannot read the path {job.folder}. Set TMPDIR to one in ASCII.")
-        causes = [message for message in find_messages(log, vendor) if message.kind == "crash"]
+        causes = [
+            message for message in find_messages(log, vendor) if message.is_crash and message.id.startswith("st-")
+        ]
         if causes and not failure.signal:
             is_crash = command == "validate" or "signo=" in log
             failure = replace(failure, status="crash" if is_crash else "refused", message=causes[0].text)

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from npufit.rules.schema import Placement
 from npufit.toolchain.build import Accuracy, BuildReport, BuildStep, Stage
+from npufit.toolchain.logs import partitions_in
 from npufit.toolchain.messages import find_messages
 from npufit.toolchain.text import last_match, log_pattern
 from npufit.vendors.stedgeai import vendor
@@ -84,6 +85,7 @@ def read_console(text: str) -> BuildReport:
         steps=_epochs(last),
         accuracy=_accuracy(last),
         messages=find_messages(text, vendor),
+        partitions=partitions_in(text),
     )
     if totals:
         build.counts = {"epochs": int(totals[-1][1])}
