@@ -173,6 +173,10 @@ def test_what_the_model_can_cause_or_a_run_survives_is_not(model, line, fails, s
     assert run_with(model, "check", line, fails=fails).exit_code == status
 
 
+def test_explain_knows_a_message():
+    assert "ADSP_LIBRARY_PATH" in run_cli("explain", "qnn-log-no-dsp").stdout
+
+
 def test_the_entries_are_sound():
     files = Path(npufit.__file__).parent.rglob("messages.toml")
     entries = [entry for file in files for entry in tomllib.loads(file.read_text())["message"]]

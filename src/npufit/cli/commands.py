@@ -337,7 +337,12 @@ def explain(rule: str, profiles: tuple[Path, ...], as_json: bool) -> None:
     from npufit.report.targets import explanation_document
     from npufit.rules.listing import explain
 
-    result = explain(rule, profiles)
+    messages = []
+    if "log" in rule.lower():  # they take ONNX to load
+        from npufit.toolchain.messages import as_rules
+
+        messages = as_rules()
+    result = explain(rule, profiles, messages)
     print_result(result, explanation_document(result), as_json)
 
 

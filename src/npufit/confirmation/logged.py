@@ -41,7 +41,8 @@ def target_of(
         notes.append("The log does not name its chip, so nothing is predicted. Add -t to set our rules beside it.")
         return replace(resolve(None, precision=precision, profiles=profiles), notes=tuple(notes))
     family, device = find_device(name or build.device)
-    if build.tool not in (catalog.entry(family).family.title, ANY_TOOL) or (logged and logged[0] != family):
+    tools = [one.family.title for one in catalog.entries() if one.vendor is catalog.entry(family).vendor]
+    if build.tool not in (*tools, ANY_TOOL) or (logged and logged[0] != family):
         built_for = logged[1].title if logged else build.tool
         raise InputError(f"The log is of a build for {built_for}, not for {device.title}. Change or leave out -t.")
     if logged and logged[1] != device:

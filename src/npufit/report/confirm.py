@@ -139,6 +139,8 @@ def _whole(result: ConfirmedResult, operators: list[ConfirmedNode]) -> tuple[str
         named = sum(node.confirmed == "cpu" for node in operators)
         parts = "" if result.toolchain.partitions is None else f"{count(result.partitions, 'NPU partition')}, "
         return f"Not whole: {parts}{count(named, 'named operator')} and some unnamed on the CPU.", "bad"
+    if result.whole is None and result.toolchain.blames_setup:
+        return "Cannot tell if it runs whole: the toolchain did not get that far.", "warn"
     if result.whole_because == "fallback" and all(node.placement != "cpu" for node in operators):
         return "Not whole: the toolchain leaves work to the CPU.", "bad"
     if placed == len(operators) or result.whole is None:

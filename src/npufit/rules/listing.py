@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 
 from msgspec import Struct
@@ -58,10 +59,10 @@ def list_targets(name: str | None = None) -> TargetList:
     return TargetList([_entry(*found) for found in (everything if name is None else [find_device(name)])])
 
 
-def explain(rule_id: str, profiles: Sequence[Path] = ()) -> Explanation:
+def explain(rule_id: str, profiles: Sequence[Path] = (), messages: Sequence[Rule] = ()) -> Explanation:
     """A profile's rule outranks a built-in one of the same id, as it does in a check."""
     wanted, known = _plain(rule_id), []
-    for origin, rule in _all_rules(profiles, wanted):
+    for origin, rule in chain(_all_rules(profiles, wanted), (("a log", one) for one in messages)):
         if _plain(rule.id) == wanted:
             return _explanation(rule, origin)
         known.append(rule.id)

@@ -11,7 +11,7 @@ from msgspec import Struct
 from npufit.errors import SetupError
 from npufit.plugins import Vendor, answers
 from npufit.rules.catalog import read_toml
-from npufit.rules.schema import Conditions, Evidence, Kind, SetupCause
+from npufit.rules.schema import Conditions, Evidence, Kind, Rule, SetupCause
 from npufit.toolchain.build import Message
 from npufit.toolchain.text import LONGEST_LINE, tidy
 
@@ -59,6 +59,28 @@ def catalogue(vendor: Vendor | None) -> dict[str, Known]:
     """By id, in the order in which they are tried."""
     entries = [*_file(vendor).message, *_file(None).message]
     return {known.id: known for known in sorted(entries, key=lambda known: known.generic)}
+
+
+def _every_entry() -> list[Known]:
+    return [*(one for _, file in answers(_file) for one in file.message), *_file(None).message]
+
+
+def as_rules() -> list[Rule]:
+    """For `explain`: the entries that give a finding."""
+    return [
+        Rule(
+            id=one.id,
+            evidence=one.evidence,
+            source=one.source,
+            message=one.meaning,
+            advice=one.advice,
+            scope="model",
+            kind=one.kind,
+            placement="cpu" if one.kind == "fallback" else None,
+        )
+        for one in _every_entry()
+        if one.kind
+    ]
 
 
 def find_messages(text: str, vendor: Vendor | None) -> list[Message]:
@@ -153,9 +175,10 @@ def require_sound_setup(log: str, noise: set[str], *, has_failed: bool) -> None:
     if not log.strip():
         return
     # A runner can stand for any vendor's tools. The harmless entries come along, since they hide others.
-    entries = [*(one for _, file in answers(_file) for one in file.message), *_file(None).message]
     wanted = {
-        one.id: one for one in entries if not one.kind or (one.setup not in (None, "memory") and not one.doubtful)
+        one.id: one
+        for one in _every_entry()
+        if not one.kind or (one.setup not in (None, "memory") and not one.doubtful)
     }
     found = [one for one in _find(tidy(log), wanted.values()) if one.setup and one.id not in noise]
     for one in sorted(found, key=lambda one: wanted[one.id].yields):
