@@ -60,7 +60,7 @@ class Vendor:
         return None
 
     def logs_beside(self, path: Path) -> Sequence[Path]:
-        """The files that must be read together with one that the user has named."""
+        """The files that must be read together with a file or folder that the user has named."""
         return ()
 
     def combine_logs(self, readings: Sequence[Any], model: Path | None, sdk: str | None) -> Reading:

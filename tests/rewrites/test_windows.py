@@ -223,6 +223,7 @@ def drawn_examples(draw):
         "lppool-to-conv": (f"[culprit] y = LpPool<{square}, p={stride}, pads={pads}>(x)", image, {}),
         "maxpool-by-enlarging": (f"[culprit] y = MaxPool<kernel_shape=[2,2], pads={pads}>(x)", image, {}),
         "maxpool-drop-indices": (f"[culprit] y, i = MaxPool<{square}, {strides}>(x)", image, {}),
+        "pool-drop-dilations": (f"[culprit] y = MaxPool<{square}, {strides}, dilations=[1,1]>(x)", image, {}),
         "conv-over-plane-to-pointwise": (f"[culprit] y = Conv<group={c}>(x, w)", image, {"w": (c * k, 1, h, w)}),
         "conv-split-input-channels": ("[culprit] y = Conv(x, w)", (1, 20 * h, w), {"w": (c, 20 * h, k)}),
         "conv-kernel-to-tiles": (f"[culprit] y = Conv<pads={pads}>(x, w)", image, {"w": (2, c, k + 2, 5)}),
@@ -352,6 +353,12 @@ TABLE = {
     "conv-stride-to-transpose": (conv("strides=[16]", (1, 4, 96), (4, 4, 32)), "Transpose Conv", PLAIN, "no stride"),
     "maxpool-to-reduce": (MAX_2, "ReduceMax", MAX_LONG, "too long"),
     "maxpool-drop-indices": (with_indices("y"), "MaxPool", with_indices("y, i"), "are used"),
+    "pool-drop-dilations": (
+        pool("Max", "kernel_shape=[2,2], dilations=[1,1]"),
+        "MaxPool",
+        pool("Max", "kernel_shape=[2,2], dilations=[2,1]"),
+        "is dilated",
+    ),
     "pool-ceil-to-padding": (
         CEIL,
         "AveragePool",

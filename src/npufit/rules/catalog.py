@@ -52,15 +52,19 @@ def families() -> dict[str, Family]:
 
 @cache
 def built_in_rules(name: str) -> tuple[Rule, ...]:
-    """The rules of one family: those that hold on any chip, then its own."""
+    """The rules of one family: those that hold on any chip, those that it borrows, then its own."""
     _, family, vendor = entry(name)
     prefix = f"{family.rule_prefix or name}-"
-    common = (
-        msgspec.structs.replace(rule, id=prefix + rule.id, overrides=[prefix + other for other in rule.overrides])
-        for rule in read_toml(_COMMON_RULES, RuleFile).rule
-    )
+
+    def renamed(path: Path, start: int) -> Iterator[Rule]:
+        """Each id gets this family's prefix, in the place of its first `start` words."""
+        for rule in read_toml(path, RuleFile).rule:
+            own, *others = (prefix + old.split("-", start)[-1] for old in (rule.id, *rule.overrides))
+            yield msgspec.structs.replace(rule, id=own, overrides=others)
+
+    borrowed = (rule for file in family.borrows for rule in renamed(vendor.folder / "rules" / file, 1))
     paths = (path for path in sorted((vendor.folder / "rules" / name).glob("*.toml")) if path.name != _FAMILY_FILE)
-    return (*common, *(rule for path in paths for rule in read_toml(path, RuleFile).rule))
+    return (*renamed(_COMMON_RULES, 0), *borrowed, *(rule for path in paths for rule in read_toml(path, RuleFile).rule))
 
 
 def all_rules(first: str = "") -> Iterator[tuple[str, Rule]]:

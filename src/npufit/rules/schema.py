@@ -241,6 +241,7 @@ class Family(RuleData, frozen=True):
     title: str  # of the vendor's toolchain
     float_precision: Precision  # what a float model is computed in by default
     rule_prefix: str = ""  # for the ids of the rules that hold on any chip; by default the name of its folder
+    borrows: list[str] = []  # rule files of the vendor's other families, as FAMILY/FILE; their ids take this prefix
     caveat: str = ""  # what the rules have and have not been checked against
     finer_precision: str = ""  # how to spare some layers 8 bits; {tensors} stands for their outputs
     device: list[Device] = []

@@ -91,7 +91,7 @@ def _files(paths: Sequence[Path]) -> dict[Path, bool]:
     files: dict[Path, bool] = {}
     for path in paths:
         if path.is_dir():
-            files = dict.fromkeys(_text_files(path), False) | files
+            files = dict.fromkeys([*_text_files(path), *_beside(path)], False) | files
         elif path.suffix.lower() in binary and path.exists():
             raise _unreadable(path)
         else:

@@ -41,6 +41,20 @@ def outer_elements(op: Op) -> int:
     return math.prod(op.inputs[0].shape[: min(_axes(op), default=0)])
 
 
+@op_feature("Concat", "Split")
+def equal_parts(op: Op) -> bool:
+    """Whether the parts that it joins or gives are all of one size."""
+    return len({part.shape for part in (op.inputs if op.type == "Concat" else op.outputs)}) == 1
+
+
+@op_feature("Concat")
+def joins_shared_input(op: Op) -> bool:
+    """Whether an input that another operator reads too is on the result's grid already, so that nothing rescales it."""
+    shared = [tensor.quant for tensor in op.variables if len(tensor.consumers) > 1]
+    grid = op.output.quant
+    return any(quant.step == grid.step if quant and grid else quant is grid for quant in shared)
+
+
 @op_feature("Transpose")
 def moves_batch(op: Op) -> bool:
     """Whether the first axis changes place."""

@@ -2,12 +2,15 @@
 
 import math
 
+import numpy as np
+
 from npufit.graph.features.registry import op_feature
 from npufit.graph.op_types import BROADCASTING, CONVOLUTIONS, POOLS, WINDOWED
 from npufit.graph.operators import Op
 from npufit.graph.parameters import window_spans
 
 _LONGEST_LOOK_BACK = 16
+_SMOOTH = 0.9  # the correlation of neighbouring taps; that of learned weights across channels is near 0
 _KEEPS_LAYOUT = (*BROADCASTING, "Relu", "LeakyRelu", "Clip", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Concat")
 
 
@@ -42,6 +45,18 @@ def overhangs(op: Op) -> bool:
     padded = [size + before + after for size, before, after in zip(op.inputs[0].shape[2:], pads, pads[len(spans) :])]
     last_starts = [(count - 1) * stride for count, stride in zip(op.output.shape[2:], op.attrs["strides"])]
     return any(start + span > size for start, span, size in zip(last_starts, spans, padded))
+
+
+@op_feature("Conv")
+def smooth_taps(op: Op) -> int:
+    """The most non-zero taps in a constant filter that is a smooth curve when read channels-last, as a wavelet is."""
+    if not op.inputs[1].is_constant or not op.inputs[1].size:
+        return 0
+    weight = op.inputs[1].value
+    taps = np.moveaxis(weight, 1, -1).reshape(len(weight), -1).astype(np.float64)
+    curve = taps - taps.mean(axis=1, keepdims=True)
+    is_smooth = (curve[:, 1:] * curve[:, :-1]).sum(axis=1) > _SMOOTH * (curve * curve).sum(axis=1)
+    return int(np.count_nonzero(taps[is_smooth & (np.ptp(taps, axis=1) > 0)], axis=1).max(initial=0))
 
 
 @op_feature(*CONVOLUTIONS)

@@ -262,6 +262,14 @@ def maxpool_drop_indices(op: Op, g: Builder) -> list[Tensor]:
     return [g.like(op, op.inputs[0], storage_order=None)] * len(op.outputs)
 
 
+@rewrite("MaxPool", "AveragePool", grade=Grade.EXACT)
+def pool_drop_dilations(op: Op, g: Builder) -> Tensor:
+    """A pool that states dilations of 1 = one that leaves them out"""
+    require("dilations" in op.given and max(op.attrs["dilations"]) == 1, "it is dilated, or states no dilations")
+    require(len(op.outputs) == 1, "it also gives the indices of its maxima")
+    return g.like(op, op.inputs[0], dilations=None)
+
+
 def _real_taps(window: Window) -> Array:
     """Its taps, with those in the padding moved to the window's nearest real one. That leaves a maximum as it is."""
     require(window.kernel <= _MAX_TAPS, "its window is too long")

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 class StMicroelectronics(Vendor):
     private_options = ("stedgeai", "board", "loader", "acuity")
-    known_logs = "ST Edge AI's reports and c_info.json"
+    known_logs = "ST Edge AI's reports, c_info.json and network.c"
     saved_run_file = "network_val_io.npz"
     input_file = "validation_inputs.npz"
     input_keys = ("m_inputs_{}", "c_inputs_{}", "m_inputs")
@@ -37,8 +37,9 @@ class StMicroelectronics(Vendor):
 
     def logs_beside(self, path: Path) -> Sequence[Path]:
         from npufit.vendors.stedgeai.c_info import name_table_beside
+        from npufit.vendors.stedgeai.network_c import networks_in
 
-        return name_table_beside(path)
+        return networks_in(path) if path.is_dir() else name_table_beside(path)
 
     def combine_logs(self, readings: Sequence[StReading], model: Path | None, sdk: str | None) -> StReading:
         from npufit.vendors.stedgeai.reports import combine

@@ -218,9 +218,14 @@ def _stm32mp2(target: Target, time_limit: float, options: Mapping[str, str]) -> 
     return Stm32Mpu(target, time_limit, options)
 
 
+def _vsinpu(target: Target, time_limit: float, options: Mapping[str, str]) -> Toolchain:
+    raise ToolchainError("The VSINPU provider runs only on the board. Reach it with --runner; see docs/toolchains.md.")
+
+
 TOOLCHAINS: dict[str, Callable[[Target, float, Mapping[str, str]], Toolchain]] = {
     "stm32n6": NeuralArt,
     "stm32mp2": _stm32mp2,
+    "vsinpu": _vsinpu,
 }
 
 

@@ -96,6 +96,12 @@ def name_table_beside(path: Path) -> list[Path]:
     return [one for one in tables if signatures & set(_SIGNATURE.findall(log_text(one)))][:1]
 
 
+def source_node(name: str) -> str:
+    """The imported node that a lowered one comes from. One that the compiler inserted has none."""
+    source = _SOURCE_NODE.match(name)
+    return source[0] if source else ""
+
+
 def is_json(text: str) -> bool:
     return any(key in text for key in ('"json_schema_version"', '"subgraph_nodes"', '"ST.EdgeAI.Core"'))
 
@@ -143,8 +149,7 @@ def _epochs(document: _Document) -> list[BuildStep]:
             part = working[0]
             placement: Placement = "hybrid" if one.mapping == "NODE_SW_HW" else "cpu"
             step = epoch(label, placement, part.op, lumps_hybrid=not part.type)
-            source = _SOURCE_NODE.match(part.name)
-            step.name = source[0] if source else ""
+            step.name = source_node(part.name)
             step.scales = sorted(
                 {scale for buffer in (*part.inputs, *part.outputs) for scale in scales.get(buffer, ())}
             )

@@ -122,7 +122,7 @@ def read_timings(text: str) -> list[BuildStep]:
     """Of the last run. The transfers that a hybrid epoch sets off have rows of their own, and count towards it."""
     steps: dict[str, BuildStep] = {}
     for kind, duration, first, last in _TIMING.findall(re.split("(?i)Inference time per node", text)[-1]):
-        label = _label(first, last)
+        label = epoch_label(first, last)
         step = steps.setdefault(label, BuildStep(label, _PLACES.get(kind.lower(), "npu"), milliseconds=0.0))
         step.milliseconds = round((step.milliseconds or 0.0) + float(duration), 6)
     return list(steps.values())
@@ -150,17 +150,17 @@ def _lacks_epochs(text: str, build: BuildReport) -> bool:
     )
 
 
-def _label(first: str, last: str = "") -> str:
+def epoch_label(first: str, last: str = "") -> str:
     return f"epochs {first}-{last}" if last and last != first else f"epoch {first}"
 
 
 def _epochs(text: str) -> list[BuildStep]:
     steps = [
-        epoch(_label(first, last), _PLACES[kind.lower()], op, lumps_hybrid=False, in_float="float" in form.lower())
+        epoch(epoch_label(first, last), _PLACES[kind.lower()], op, lumps_hybrid=False, in_float="float" in form.lower())
         for first, last, kind, op, form in _ROW_B.findall(text)
     ]
     steps = steps or [
-        epoch(_label(number), _PLACES[(on_npu or soft or odd).lower()], op, lumps_hybrid=True, in_float=bool(form))
+        epoch(epoch_label(number), _PLACES[(on_npu or soft or odd).lower()], op, lumps_hybrid=True, in_float=bool(form))
         for number, on_npu, soft, odd, op, form in _ROW_A.findall(text)
     ]
     return list({step.label: step for step in steps}.values())

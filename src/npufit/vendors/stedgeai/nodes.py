@@ -36,6 +36,7 @@ _COMPOSITE = frozenset({
 # One node can give several epochs of these, and the compiler adds the last three by itself.
 _UNCOUNTABLE = frozenset({"conv", "transpose", "concat", "split"})
 _LONGEST_HEAD = 19  # of a name that ST has shortened: the characters before its `..`
+_LARGEST_SCALE = 1e38  # that float32 holds
 _SPELLINGS = {"conv2d": "conv", "dense": "gemm"}
 
 
@@ -56,6 +57,12 @@ def count_known(graph: Graph, layers: Sequence[str]) -> int:
         return spelled(head) in starts if shortened else any(stem in names for stem in stems)
 
     return sum(map(is_known, layers))
+
+
+def count_scales(graph: Graph, scales: set[float]) -> int:
+    tensors = (tensor for op in graph.ops() for tensor in (*op.inputs, *op.outputs))
+    known = {float(scale) for tensor in tensors if tensor.quant for scale in tensor.quant.scale.flat}
+    return sum(float(np.float32(min(scale, _LARGEST_SCALE))) in known for scale in scales)
 
 
 def locate(graph: Graph, steps: list[BuildStep], predicted: Mapping[str, Placement], *, is_complete: bool) -> Located:

@@ -23,7 +23,7 @@ from npufit.toolchain.build import (
 )
 from npufit.toolchain.messages import explained
 from npufit.toolchain.text import tidy
-from npufit.vendors.stedgeai import c_info, console, nodes, vendor
+from npufit.vendors.stedgeai import c_info, console, network_c, nodes, vendor
 
 _FORM_OF_ERRORS = re.compile(r"E\d{3}\(\w{1,40}\):|TOOL ERROR:|INTERNAL ERROR:|NOT IMPLEMENTED:")
 _MOST_UNLISTED = 10_000  # a damaged total can be any number
@@ -34,7 +34,8 @@ class StReading(Reading):
     timings: list[BuildStep] = field(default_factory=list)
     layers: list[str] = field(default_factory=list)
     tensors: Mapping[str, list[str]] = field(default_factory=dict)
-    names_nodes: bool = False  # its steps come from c_info.json
+    scales: set[float] | None = None  # of results and weights; only network.c has them
+    names_nodes: bool = False  # its steps come from c_info.json or network.c
     is_own: bool = False  # of a build that we started ourselves
     is_validation: bool = False  # it holds a run of `validate` from its start
     timed_another_build: bool = False
@@ -62,10 +63,12 @@ class StReading(Reading):
         build = self.build
         if build.model and not build.model.lower().endswith(".onnx"):
             raise other_format(build.model)
-        known = nodes.count_known(graph, self.layers)
-        if 2 * known < len(self.layers):
-            raise other_model(f"only {known} of its {len(self.layers)} layer names are in this one")
-        evidence = f"{known} of its {len(self.layers)} layer names fit" if self.layers else "nothing else identifies it"
+        known, total, marks = nodes.count_known(graph, self.layers), len(self.layers), "layer names"
+        if self.scales:
+            known, total, marks = nodes.count_scales(graph, self.scales), len(self.scales), "quantisation scales"
+        if 2 * known < total:
+            raise other_model(f"only {known} of its {total} {marks} are in this one")
+        evidence = f"{known} of its {total} {marks} fit" if total else "nothing else identifies it"
         build.notes.append(f"The report has no signature of its model; {evidence}.")
 
 
@@ -76,6 +79,9 @@ def read_file(name: str, text: str) -> StReading | None:
         build.files = [name]
         return StReading(build, tensors=tensors, names_nodes=bool(build.steps), is_validation=bool(build.accuracy))
     text = tidy(text)
+    if network_c.is_network(text):
+        build, scales = network_c.read_network(text, name)
+        return StReading(build, scales=scales, names_nodes=True)
     build = console.read_console(text)
     build.files = [name]
     reading = StReading(build, console.version_by_compiler(text), console.read_timings(text), console.layer_names(text))
@@ -88,6 +94,10 @@ def read_file(name: str, text: str) -> StReading | None:
 
 def combine(readings: Sequence[StReading], model: Path | None = None, sdk: str | None = None) -> StReading:
     """Join the files of one build. Those of other models and releases are left out."""
+    # Nothing ties a network.c to a report, which also has the model's signature. So a whole report counts alone.
+    reported = [one for one in readings if one.scales is None]
+    if any(one.build.built and one.is_complete and not one.build.gap for one in reported):
+        readings = reported
     kept = _of_one_release(_of_one_model(readings, _signature(model) if model else None), sdk)
     tables = sorted((one for one in kept if one.build.built), key=lambda one: not one.names_nodes)
     if len({tuple(step.op for step in _off_npu(one)) for one in tables if one.is_complete and not one.build.gap}) > 1:
@@ -142,7 +152,7 @@ def _of_one_model(readings: Sequence[StReading], signature: str | None) -> list[
 def _of_one_release(readings: list[StReading], sdk: str | None) -> list[StReading]:
     versions = sorted({parse_version(one.build.version) for one in readings if one.build.version})
     wanted = [version for version in versions if sdk and not compare(version, parse_version(sdk))] or versions
-    return [one for one in readings if not one.build.version or parse_version(one.build.version) == wanted[-1]]
+    return [one for one in readings if not one.build.version or not compare(wanted[-1], parse_version(one.build.version))]
 
 
 def _add_timings(reading: StReading) -> None:
