@@ -1,6 +1,10 @@
+import json
+
 import numpy as np
 import pytest
 
+from npufit.graph import load, save
+from tests.support import run_cli
 from tests.targets.cases import assert_only_first_draws, checked, findings, floats, ints, one, quantized
 
 IMAGE = "1,8,16,16"
@@ -31,9 +35,38 @@ def sliced(end):
     return int8(IMAGE, "y = Slice(x, a, b, c)", a=ints(1), b=ints(end), c=ints(3))
 
 
-def residual(dilation):
-    body = f"c = Conv<dilations=[{dilation}], pads=[{dilation},{dilation}]>(x, w) s = Slice(c, a, b, t) y = Add(x, s)"
-    return quantized(one("1,8,16", body, w=(8, 8, 2), a=ints(0), b=ints(16), t=ints(2)), zero_point=-128)
+def residual(dilation, end="y = Add(x, s)"):
+    body = f"c = Conv<dilations=[{dilation}], pads=[{dilation},{dilation}]>(x, w) s = Slice(c, a, b, t) {end}"
+    return quantized(one("1,8,16", body, w=(8, 8, 2), a=ints(0), b=ints(16), t=ints(2)), -128, skip=["sum"])
+
+
+def skip_connection(channels):
+    return int8(IMAGE, "c = Conv(x, w) y = Concat<axis=1>(c, x)", w=(channels, 8, 1, 1))
+
+
+def split(axis, *sizes):
+    return int8(IMAGE, f"a, b = Split<axis={axis}>(x, s) y = Concat<axis={axis}>(b, a)", s=ints(*sizes))
+
+
+def filter_bank(taps):
+    weight = np.tile(taps.reshape(1, 1, 4, 112), (8, 1, 1, 1)).transpose(0, 3, 1, 2)
+    return int8("1,112,1,64", "y = Conv(x, w)", w=weight.astype(np.float32))
+
+
+def strided(stride):
+    return int8("1,1,1,640", f"y = Conv<strides=[1,{stride}]>(x, w)", w=(8, 1, 1, 32))
+
+
+def pooled(settings):
+    return int8(IMAGE, f"y = MaxPool<kernel_shape=[2,2], {settings}>(x)")
+
+
+def long_residual(width):
+    return int8(f"1,4,1,{width}", "c = Conv(x, w) y = Add(c, x)", w=(4, 4, 1, 1))
+
+
+def normalised(before):
+    return int8(IMAGE, f"{before} s = Add(m, c) y = Conv(s, w)", c=(8, 1, 1), w=(8, 8, 1, 1))
 
 
 def conv(**options):
@@ -54,6 +87,8 @@ PRODUCT = "1,16,12; float[1,12,8] b", "y = MatMul(x, b)"
 DENSE = "1,16,12", "y = MatMul(x, w)"
 MEAN = "y = ReduceMean<axes=[2,3]>(x)"
 ONE = np.ones(())
+WAVELET, NOISE = 8 * np.sin(np.arange(448) / 20), np.random.default_rng(0).normal(0, 3, 448)
+PROVIDER = "stm32mp25-vsinpu 6.1"
 
 # The rule, the target, a model that draws it, and a near miss: another model, or None and another target.
 TABLE = [
@@ -96,12 +131,65 @@ TABLE = [
     ("mp2-matmul-rank-5", "stm32mp25 2.2", *(int8(x, "y = MatMul(x, x)") for x in ("1,2,3,4,4", "2,3,4,4"))),
     ("mp2-per-channel-weights", "stm32mp25 2.2", conv(per_channel=True), conv()),
     ("mp2-float16-overflow", "stm32mp25 2.2", *(one(IMAGE, "y = Add(x, c)", c=floats(c)) for c in (-1e9, -np.inf))),
+    ("n6-residual-after-causal-slice", "stm32n6 4.1", *(residual(d, "sum = Add(x, s) y = Relu(sum)") for d in (2, 1))),
+    ("n6-concat-shared-input", "stm32n6 4.0", skip_connection(16), skip_connection(8)),
+    ("n6-split-inner-axis", "stm32n6 4.0", split(2, 8, 8), split(1, 4, 4)),
+    ("n6-not-quantized", "stm32n6 4.0", *(int8(IMAGE, f"t = {op}(x) y = Relu(t)", "x") for op in ("Exp", "Transpose"))),
+    ("n6-wide-codes-not-importable", "stm32n6 2.1", quantized(one(IMAGE, "y = Relu(x)", 21), dtype=np.int16), conv()),
+    ("n6-prelu-variable-slope", "stm32n6 2.2", *(int8("1,8", f"y = PRelu(x, {s})", s=(8,)) for s in "xs")),
+    ("mp2-dimension-too-long", "stm32mp25 2.2", *(int8(f"1,{size}", "y = Relu(x)") for size in (65536, 65535))),
+    ("mp2-quantized-input-scaling", "stm32mp25 2.2", *(normalised(f"m = {op}") for op in ("Mul(x, c)", "Relu(x)"))),
+    ("vsinpu-symbolic-input", PROVIDER, one("N,8", "y = Relu(x)"), one("1,8", "y = Relu(x)")),
+    ("vsinpu-old-operator", PROVIDER, one("1,8", "y = Pad<pads=[0,1,0,1]>(x)", 10), one("1,8", "y = Relu(x)", 10)),
+    ("vsinpu-per-channel-weights", PROVIDER, conv(per_channel=True), conv()),
+    ("vsinpu-gather-int64", PROVIDER, *(one(f"4,8; {kind}[2] i", "y = Gather(x, i)") for kind in ("int64", "int32"))),
+]  # fmt: skip
+# The same, for rules that `fix` must cure.
+CURABLE = [
+    ("n6-abs-ignores-zero-point", "stm32n6 2.2", *(quantized(one(IMAGE, "y = Abs(x)"), zero) for zero in (3, 0))),
+    ("n6-long-smooth-filter", "stm32n6 2.2", filter_bank(WAVELET), filter_bank(NOISE)),
+    ("n6-conv-long-stride", "stm32n6 2.2", strided(16), strided(4)),
+    ("n6-broadcast-second-operand", "stm32n6 2.2", *(int8(IMAGE, "y = Sub(x, c)", c=c) for c in ((8, 1, 1), ONE))),
+    ("n6-concat-first-axis", "stm32n6 2.2", *(int8("1,8", f"y = Concat<axis={axis}>(x, x)") for axis in (0, 1))),
+    ("n6-gather-first-axis", "stm32n6 2.2", int8("4,8", "y = Gather(x, i)", i=ints(1)), conv()),
+    ("n6-flatten-batch", "stm32n6 2.2", *(int8(IMAGE, f"y = Flatten<axis={axis}>(x)") for axis in (2, 1))),
+    ("n6-pool-dilated", "stm32n6 2.2", pooled("dilations=[2,2]"), pooled("dilations=[1,1]")),
+    ("n6-pool-storage-order", "stm32n6 2.2", pooled("storage_order=1"), pooled("storage_order=0")),
+    ("n6-reduce-noop", "stm32n6 2.2", *(quantized(one(IMAGE, f"y = ReduceMean<noop_with_empty_axes={flag}>(x, a)", 18, a=ints(2, 3))) for flag in (1, 0))),
+    ("mp2-matmul-depth-1", "stm32mp25 2.2", *(int8(f"4,16,{k}", "y = MatMul(x, w)", w=(k, 8)) for k in (1, 2))),
+    ("mp2-conv-add-long-row", "stm32mp25 2.2", long_residual(8192), long_residual(8191)),
+    ("mp2-long-sum", "stm32mp25 2.2", *(one(f"1,2,{n}", "y = ReduceSum(x, a)", a=ints(2)) for n in (24001, 512))),
+    ("vsinpu-no-builder", PROVIDER, int8(IMAGE, "y = ConvTranspose<strides=[2,2]>(x, w)", w=(8, 8, 2, 2)), conv()),
+    ("vsinpu-pool-dilations", PROVIDER, pooled("dilations=[1,1]"), pooled("strides=[2,2]")),
+    ("vsinpu-uneven-split", PROVIDER, split(1, 3, 5), split(1, 4, 4)),
+    ("vsinpu-pad-form", PROVIDER, *(one("1,8", "y = Pad(x, p)", p=ints(0, pad, 0, 0)) for pad in (-1, 1))),
+    ("vsinpu-resize-by-sizes", PROVIDER, one(IMAGE, 'y = Resize(x, "", "", s)', s=ints(1, 8, 32, 32)), resize(FLOOR)),
+    ("vsinpu-resize-form", PROVIDER, resize('mode="cubic"'), resize('mode="linear"')),
+    ("vsinpu-resize-misread", PROVIDER, *(resize(f'mode="linear", coordinate_transformation_mode="{way}half_pixel"') for way in ("pytorch_", ""))),
+    ("vsinpu-mean-axes-input", PROVIDER, one(IMAGE, "y = ReduceMean(x, a)", 18, a=ints(2, 3)), one(IMAGE, MEAN)),
+    ("vsinpu-gemm-bias", PROVIDER, *(one("4,8", "y = Gemm(x, w, c)", w=(8, 6), c=c) for c in ((4, 6), (6,)))),
+    ("vsinpu-matmul-vectors", PROVIDER, *(one("8", "y = MatMul(x, w)", w=w) for w in ((8,), (8, 2)))),
 ]  # fmt: skip
 
 
-@pytest.mark.parametrize("row", TABLE, ids=lambda row: f"{row[0]} {row[1]}")
+@pytest.mark.parametrize("row", TABLE + CURABLE, ids=lambda row: f"{row[0]} {row[1]}")
 def test_rule_and_near_miss(row):
     assert_only_first_draws(*row)
+
+
+@pytest.mark.parametrize("row", CURABLE, ids=lambda row: row[0])
+def test_fix_cures_it(row, tmp_path):
+    rule, (chip, sdk), path = row[0], row[1].split(), tmp_path / "model.onnx"
+    save(load(row[2]), path)
+    result = run_cli("fix", path, "-t", chip, "--sdk", sdk, "-o", tmp_path / "out.onnx", "--suspicions", "--json")
+    assert rule not in json.dumps(json.loads(result.stdout)["after"]["nodes"])
+    assert result.exit_code == 0
+
+
+def test_the_provider_is_run_only_through_a_runner(tmp_path):
+    save(load(conv()), tmp_path / "model.onnx")
+    result = run_cli("check", tmp_path / "model.onnx", "-t", "stm32mp25-vsinpu", "--run")
+    assert (result.exit_code, "--runner" in result.stderr) == (3, True)
 
 
 def test_a_float_model_is_told_once_and_shown_what_would_remain():

@@ -10,7 +10,7 @@ from npufit.graph.operators import Op
 from npufit.graph.parameters import window_spans
 
 _LONGEST_LOOK_BACK = 16
-_SMOOTH = 0.9  # the correlation of neighbouring taps; that of learned weights across channels is near 0
+_SMOOTH = 0.9  # a filter's correlation with itself shifted; that of learned weights across channels is near 0
 _KEEPS_LAYOUT = (*BROADCASTING, "Relu", "LeakyRelu", "Clip", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Concat")
 
 
@@ -49,13 +49,15 @@ def overhangs(op: Op) -> bool:
 
 @op_feature("Conv")
 def smooth_taps(op: Op) -> int:
-    """The most non-zero taps in a constant filter that is a smooth curve when read channels-last, as a wavelet is."""
+    """The most non-zero taps in a constant filter that is smooth or periodic when read channels-last, as a wavelet is."""
     if not op.inputs[1].is_constant or not op.inputs[1].size:
         return 0
     weight = op.inputs[1].value
     taps = np.moveaxis(weight, 1, -1).reshape(len(weight), -1).astype(np.float64)
     curve = taps - taps.mean(axis=1, keepdims=True)
-    is_smooth = (curve[:, 1:] * curve[:, :-1]).sum(axis=1) > _SMOOTH * (curve * curve).sum(axis=1)
+    # At every shift, so that folding a stride into the channels, which only interleaves the taps, hides nothing.
+    overlaps = np.fft.irfft(np.abs(np.fft.rfft(curve, 2 * curve.shape[1])) ** 2)[:, : curve.shape[1]]
+    is_smooth = overlaps[:, 1:].max(axis=1, initial=0) > _SMOOTH * overlaps[:, 0]
     return int(np.count_nonzero(taps[is_smooth & (np.ptp(taps, axis=1) > 0)], axis=1).max(initial=0))
 
 
