@@ -1,9 +1,9 @@
 import json
 
 import numpy as np
+import onnx
 import pytest
 
-from npufit.graph import load, save
 from tests.support import run_cli
 from tests.targets.cases import assert_only_first_draws, checked, findings, floats, ints, one, quantized
 
@@ -139,7 +139,6 @@ TABLE = [
     ("n6-prelu-variable-slope", "stm32n6 2.2", *(int8("1,8", f"y = PRelu(x, {s})", s=(8,)) for s in "xs")),
     ("mp2-dimension-too-long", "stm32mp25 2.2", *(int8(f"1,{size}", "y = Relu(x)") for size in (65536, 65535))),
     ("mp2-quantized-input-scaling", "stm32mp25 2.2", *(normalised(f"m = {op}") for op in ("Mul(x, c)", "Relu(x)"))),
-    ("vsinpu-symbolic-input", PROVIDER, one("N,8", "y = Relu(x)"), one("1,8", "y = Relu(x)")),
     ("vsinpu-old-operator", PROVIDER, one("1,8", "y = Pad<pads=[0,1,0,1]>(x)", 10), one("1,8", "y = Relu(x)", 10)),
     ("vsinpu-per-channel-weights", PROVIDER, conv(per_channel=True), conv()),
     ("vsinpu-gather-int64", PROVIDER, *(one(f"4,8; {kind}[2] i", "y = Gather(x, i)") for kind in ("int64", "int32"))),
@@ -180,14 +179,21 @@ def test_rule_and_near_miss(row):
 @pytest.mark.parametrize("row", CURABLE, ids=lambda row: row[0])
 def test_fix_cures_it(row, tmp_path):
     rule, (chip, sdk), path = row[0], row[1].split(), tmp_path / "model.onnx"
-    save(load(row[2]), path)
+    onnx.save(row[2], path)
     result = run_cli("fix", path, "-t", chip, "--sdk", sdk, "-o", tmp_path / "out.onnx", "--suspicions", "--json")
     assert rule not in json.dumps(json.loads(result.stdout)["after"]["nodes"])
     assert result.exit_code == 0
 
 
+def test_a_symbolic_batch_keeps_a_model_from_the_provider_until_it_is_pinned(tmp_path):
+    onnx.save(one("N,8", "y = Relu(x)"), tmp_path / "model.onnx")
+    result = run_cli("fix", tmp_path / "model.onnx", "-t", "vsinpu", "--shape", "x=1x8", "-o", tmp_path / "out.onnx")
+    assert "vsinpu-symbolic-input" in run_cli("check", tmp_path / "model.onnx", "-t", "vsinpu").stdout
+    assert (result.exit_code, run_cli("check", tmp_path / "out.onnx", "-t", "vsinpu").exit_code) == (0, 0)
+
+
 def test_the_provider_is_run_only_through_a_runner(tmp_path):
-    save(load(conv()), tmp_path / "model.onnx")
+    onnx.save(conv(), tmp_path / "model.onnx")
     result = run_cli("check", tmp_path / "model.onnx", "-t", "stm32mp25-vsinpu", "--run")
     assert (result.exit_code, "--runner" in result.stderr) == (3, True)
 

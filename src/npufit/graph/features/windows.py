@@ -10,6 +10,7 @@ from npufit.graph.operators import Op
 from npufit.graph.parameters import window_spans
 
 _LONGEST_LOOK_BACK = 16
+_FILTERS_READ = 16  # evenly spread; the filters of a bank are alike
 _SMOOTH = 0.9  # a filter's correlation with itself shifted; that of learned weights across channels is near 0
 _KEEPS_LAYOUT = (*BROADCASTING, "Relu", "LeakyRelu", "Clip", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Concat")
 
@@ -47,12 +48,15 @@ def overhangs(op: Op) -> bool:
     return any(start + span > size for start, span, size in zip(last_starts, spans, padded))
 
 
-@op_feature("Conv")
+@op_feature("Conv", "Gemm", "MatMul")
 def smooth_taps(op: Op) -> int:
     """The most non-zero taps in a constant filter that is smooth or periodic when read channels-last, as a wavelet is."""
-    if not op.inputs[1].is_constant or not op.inputs[1].size:
+    if not op.inputs[1].is_constant or not op.inputs[1].size or op.inputs[1].rank < 2:
         return 0
     weight = op.inputs[1].value
+    if op.type != "Conv" and not op.attrs.get("transB"):  # a product's filters are its columns
+        weight = np.swapaxes(weight, -1, -2).reshape(-1, weight.shape[-2])
+    weight = weight[:: math.ceil(len(weight) / _FILTERS_READ)]
     taps = np.moveaxis(weight, 1, -1).reshape(len(weight), -1).astype(np.float64)
     curve = taps - taps.mean(axis=1, keepdims=True)
     # At every shift, so that folding a stride into the channels, which only interleaves the taps, hides nothing.

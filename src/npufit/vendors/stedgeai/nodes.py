@@ -132,6 +132,10 @@ class _Finder:
             chosen = everyone
         if chosen is None and (kind == "conv" or any(op.type.lower() in _COMPOSITE for op in foreseen)):
             chosen = foreseen if foreseen and len(alike) % len(foreseen) == 0 else None
+        if chosen is None and kind == "split":  # a product of two stacks splits one operand or both
+            products = [op for op in everyone if op.type == "MatMul"]
+            fitting = [op for op in everyone if op in products or op in foreseen]
+            chosen = fitting if 0 <= len(alike) - len(fitting) <= len(products) else None
         self.runners_up.update(op.name for op in everyone)
         if chosen is None:
             names = [op.name for op in (floats if len(floats) >= len(alike) else everyone)]

@@ -152,7 +152,9 @@ def _of_one_model(readings: Sequence[StReading], signature: str | None) -> list[
 def _of_one_release(readings: list[StReading], sdk: str | None) -> list[StReading]:
     versions = sorted({parse_version(one.build.version) for one in readings if one.build.version})
     wanted = [version for version in versions if sdk and not compare(version, parse_version(sdk))] or versions
-    return [one for one in readings if not one.build.version or not compare(wanted[-1], parse_version(one.build.version))]
+    return [
+        one for one in readings if not one.build.version or not compare(wanted[-1], parse_version(one.build.version))
+    ]
 
 
 def _add_timings(reading: StReading) -> None:
