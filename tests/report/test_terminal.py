@@ -47,7 +47,11 @@ def test_colour_is_only_ours_and_only_for_a_terminal(tmp_path):
 
 @pytest.mark.parametrize(
     ("typed", "offered"),
-    [("STM32M", {"stm32mp23", "stm32mp25"}), ("am62a,stm32n", {"am62a,stm32n6"}), ("j784", {"j784s4"})],
+    [
+        ("STM32M", {"stm32mp23", "stm32mp25", "stm32mp23-vsinpu", "stm32mp25-vsinpu"}),
+        ("am62a,stm32n", {"am62a,stm32n6"}),
+        ("j784", {"j784s4"}),
+    ],
 )
 def test_target_names_are_completed(typed, offered):
     completer = ShellComplete(npufit, {}, "npufit", "_NPUFIT_COMPLETE")
