@@ -61,6 +61,14 @@ def pooled(settings):
     return int8(IMAGE, f"y = MaxPool<kernel_shape=[2,2], {settings}>(x)")
 
 
+def mean_by_input(noop):
+    return one(IMAGE, f"y = ReduceMean<noop_with_empty_axes={noop}>(x, a)", 18, a=ints(2, 3))
+
+
+def linear(coordinates):
+    return resize(f'mode="linear", coordinate_transformation_mode="{coordinates}"')
+
+
 def long_residual(width):
     return int8(f"1,4,1,{width}", "c = Conv(x, w) y = Add(c, x)", w=(4, 4, 1, 1))
 
@@ -137,6 +145,7 @@ TABLE = [
     ("n6-not-quantized", "stm32n6 4.0", *(int8(IMAGE, f"t = {op}(x) y = Relu(t)", "x") for op in ("Exp", "Transpose"))),
     ("n6-wide-codes-not-importable", "stm32n6 2.1", quantized(one(IMAGE, "y = Relu(x)", 21), dtype=np.int16), conv()),
     ("n6-prelu-variable-slope", "stm32n6 2.2", *(int8("1,8", f"y = PRelu(x, {s})", s=(8,)) for s in "xs")),
+    ("n6-long-smooth-filter", "stm32n6 2.2", filter_bank(WAVELET), filter_bank(NOISE)),
     ("mp2-dimension-too-long", "stm32mp25 2.2", *(int8(f"1,{size}", "y = Relu(x)") for size in (65536, 65535))),
     ("mp2-quantized-input-scaling", "stm32mp25 2.2", *(normalised(f"m = {op}") for op in ("Mul(x, c)", "Relu(x)"))),
     ("vsinpu-old-operator", PROVIDER, one("1,8", "y = Pad<pads=[0,1,0,1]>(x)", 10), one("1,8", "y = Relu(x)", 10)),
@@ -146,7 +155,6 @@ TABLE = [
 # The same, for rules that `fix` must cure.
 CURABLE = [
     ("n6-abs-ignores-zero-point", "stm32n6 2.2", *(quantized(one(IMAGE, "y = Abs(x)"), zero) for zero in (3, 0))),
-    ("n6-long-smooth-filter", "stm32n6 2.2", filter_bank(WAVELET), filter_bank(NOISE)),
     ("n6-conv-long-stride", "stm32n6 2.2", strided(16), strided(4)),
     ("n6-broadcast-second-operand", "stm32n6 2.2", *(int8(IMAGE, "y = Sub(x, c)", c=c) for c in ((8, 1, 1), ONE))),
     ("n6-concat-first-axis", "stm32n6 2.2", *(int8("1,8", f"y = Concat<axis={axis}>(x, x)") for axis in (0, 1))),
@@ -154,7 +162,7 @@ CURABLE = [
     ("n6-flatten-batch", "stm32n6 2.2", *(int8(IMAGE, f"y = Flatten<axis={axis}>(x)") for axis in (2, 1))),
     ("n6-pool-dilated", "stm32n6 2.2", pooled("dilations=[2,2]"), pooled("dilations=[1,1]")),
     ("n6-pool-storage-order", "stm32n6 2.2", pooled("storage_order=1"), pooled("storage_order=0")),
-    ("n6-reduce-noop", "stm32n6 2.2", *(quantized(one(IMAGE, f"y = ReduceMean<noop_with_empty_axes={flag}>(x, a)", 18, a=ints(2, 3))) for flag in (1, 0))),
+    ("n6-reduce-noop", "stm32n6 2.2", *(quantized(mean_by_input(noop)) for noop in (1, 0))),
     ("mp2-matmul-depth-1", "stm32mp25 2.2", *(int8(f"4,16,{k}", "y = MatMul(x, w)", w=(k, 8)) for k in (1, 2))),
     ("mp2-conv-add-long-row", "stm32mp25 2.2", long_residual(8192), long_residual(8191)),
     ("mp2-long-sum", "stm32mp25 2.2", *(one(f"1,2,{n}", "y = ReduceSum(x, a)", a=ints(2)) for n in (24001, 512))),
@@ -164,8 +172,8 @@ CURABLE = [
     ("vsinpu-pad-form", PROVIDER, *(one("1,8", "y = Pad(x, p)", p=ints(0, pad, 0, 0)) for pad in (-1, 1))),
     ("vsinpu-resize-by-sizes", PROVIDER, one(IMAGE, 'y = Resize(x, "", "", s)', s=ints(1, 8, 32, 32)), resize(FLOOR)),
     ("vsinpu-resize-form", PROVIDER, resize('mode="cubic"'), resize('mode="linear"')),
-    ("vsinpu-resize-misread", PROVIDER, *(resize(f'mode="linear", coordinate_transformation_mode="{way}half_pixel"') for way in ("pytorch_", ""))),
-    ("vsinpu-mean-axes-input", PROVIDER, one(IMAGE, "y = ReduceMean(x, a)", 18, a=ints(2, 3)), one(IMAGE, MEAN)),
+    ("vsinpu-resize-misread", PROVIDER, linear("pytorch_half_pixel"), linear("half_pixel")),
+    ("vsinpu-mean-axes-input", PROVIDER, mean_by_input(0), one(IMAGE, MEAN)),
     ("vsinpu-gemm-bias", PROVIDER, *(one("4,8", "y = Gemm(x, w, c)", w=(8, 6), c=c) for c in ((4, 6), (6,)))),
     ("vsinpu-matmul-vectors", PROVIDER, *(one("8", "y = MatMul(x, w)", w=w) for w in ((8,), (8, 2)))),
 ]  # fmt: skip
@@ -183,6 +191,14 @@ def test_fix_cures_it(row, tmp_path):
     result = run_cli("fix", path, "-t", chip, "--sdk", sdk, "-o", tmp_path / "out.onnx", "--suspicions", "--json")
     assert rule not in json.dumps(json.loads(result.stdout)["after"]["nodes"])
     assert result.exit_code == 0
+
+
+def test_a_long_smooth_filter_is_cured_only_by_shorter_sums(tmp_path):
+    onnx.save(filter_bank(WAVELET / 16), tmp_path / "model.onnx")
+    np.savez(tmp_path / "inputs.npz", x=np.random.default_rng(0).normal(0, 0.3, (4, 1, 112, 1, 64)).astype(np.float32))
+    options = "--suspicions", "--inputs", tmp_path / "inputs.npz", "-o", tmp_path / "out.onnx"
+    run_cli("fix", tmp_path / "model.onnx", "-t", "stm32n6", *options)
+    assert [node.op_type for node in onnx.load(tmp_path / "out.onnx").graph.node].count("Conv") == 4
 
 
 def test_a_symbolic_batch_keeps_a_model_from_the_provider_until_it_is_pinned(tmp_path):

@@ -50,7 +50,7 @@ def overhangs(op: Op) -> bool:
 
 @op_feature("Conv", "Gemm", "MatMul")
 def smooth_taps(op: Op) -> int:
-    """The most non-zero taps in a constant filter that is smooth or periodic when read channels-last, as a wavelet is."""
+    """The most non-zero taps in a constant filter that is smooth or periodic, as a wavelet is, read channels-last."""
     if not op.inputs[1].is_constant or not op.inputs[1].size or op.inputs[1].rank < 2:
         return 0
     weight = op.inputs[1].value
