@@ -67,7 +67,7 @@ def test_every_epoch_is_read(flags, ending):
 def test_a_cut_or_edited_file_is_never_complete(flags, data):
     text, n = network(flags), data.draw(st.integers(1, len(flags)))
     assert not is_taken_for_complete(text[: data.draw(st.integers(0, len(text) - 2))])
-    assert not is_taken_for_complete(text[data.draw(st.integers(text.index("epoch=0"), len(text))) :])
+    assert not is_taken_for_complete(text[data.draw(st.integers(1, len(text))) :])
     assert not is_taken_for_complete(network(flags, without=[n]))
     if flags[n - 1] in ("pure_sw", "hybrid"):
         assert not is_taken_for_complete(text.replace(f"Flags_{flags[n - 1]}", "Flags_pure_hw"))

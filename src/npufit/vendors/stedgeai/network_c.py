@@ -5,7 +5,7 @@ from itertools import islice
 from pathlib import Path
 
 from npufit.rules.schema import Placement
-from npufit.toolchain.build import BuildReport, BuildStep, Stage, mark_gap
+from npufit.toolchain.build import BuildReport, BuildStep, Gap, Stage, mark_gap
 from npufit.toolchain.text import last_match
 from npufit.vendors.stedgeai.c_info import source_node
 from npufit.vendors.stedgeai.console import TOOL, epoch, epoch_label
@@ -78,6 +78,8 @@ def read_network(text: str, file: str) -> tuple[BuildReport, set[float]]:
     build.counts = {place: sum(step.placement == place for step in build.steps) for place in ("cpu", "hybrid")}
     stops = text.count("{") != text.count("}") or not text.endswith(("}", "*/", "#endif"))
     mark_gap(build, text, _STAGES, lacks_rows=not is_sound, stops=stops)
+    if not build.gap and not (text.startswith(("/*", "//")) and "GIT_BRANCH" in code):
+        build.gap = Gap("excerpt", file)
     return build, {*scales.values(), *map(float, _WEIGHT_SCALE.findall(table))}
 
 
