@@ -16,7 +16,8 @@ from tests.rewrites.harness import assert_same_results, op_types, quantized, rew
 from tests.support import dims, graph
 
 NAMES = rewrites_in("convolutions", "pools")
-RESOLVE_CEIL_MODE = [name for name in NAMES if not name.startswith(("batch-", "window-"))]
+# The others keep the pool's windows, and with them the shape on which ONNX and the runtimes differ.
+RESOLVE_CEIL_MODE = [name for name in NAMES if not name.startswith(("batch-", "window-", "pool-drop-"))]
 ROUNDS_TWICE = {"conv-split-input-channels", "averagepool-to-cascade", "global-pool-in-two-stages"}
 ROUNDS_TWICE |= {"conv-to-conv-transpose", "lppool-to-conv", "averagepool-to-matmul", "averagepool-axis-to-conv"}
 
