@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from functools import cached_property
+from typing import NamedTuple
 
 from msgspec import UNSET
 from msgspec.structs import replace
@@ -19,6 +20,11 @@ from npufit.rules.schema import Rule
 _PLACEHOLDER = re.compile(r"\{([\w.]+)\}")
 
 
+class _Upgrade(NamedTuple):
+    label: str
+    judge: Judge
+
+
 def inside(finding: Finding, path: str, op: str) -> Finding:
     """The finding on the node at `path` in a body, as it stands on the body's holder."""
     if finding.inner is not UNSET:  # it is about a node deeper down, which its message names already
@@ -29,7 +35,7 @@ def inside(finding: Finding, path: str, op: str) -> Finding:
 class Explainer:
     def __init__(self, graph: Graph, judge: Judge) -> None:
         self._graph, self._judge = graph, judge
-        self._upgrades: dict[tuple[object, ...], str | None] = {}
+        self._upgrades: dict[tuple[object, ...], _Upgrade | None] = {}
         self._limits: dict[str, str] = {}
 
     def findings(self, sites: Iterable[RuleSite], op: Op) -> list[Finding]:
@@ -62,6 +68,7 @@ class Explainer:
             advice = advice.replace("{node}", op.name).replace("{input}", op.inputs[0].root if op.inputs else "")
         if rule.id not in self._limits:
             self._limits[rule.id] = show_limit(rule)
+        upgrade = self._upgrade(rule, op) if rule.fails and rule.scope != "partition" else None
         assert rule.kind is not None
         return (LearnedFinding if rule.origin == "learned" else Finding)(
             rule=rule.id,
@@ -72,18 +79,19 @@ class Explainer:
             limit=self._limits[rule.id],
             seen=seen,
             rewrites=rule.rewrites,
-            upgrade=self._upgrade(rule, op) if rule.fails and rule.scope != "partition" else None,
+            upgrade=upgrade.label if upgrade else None,
+            needs_only_firmware=True if upgrade and upgrade.judge.target.tools == self._judge.target.tools else UNSET,
             advice=advice,
         )
 
     @cached_property
-    def _later_judges(self) -> list[tuple[str, Judge]]:
-        return [(label, Judge(target, self._graph)) for label, target in self._judge.target.upgrades()]
+    def _known_upgrades(self) -> list[_Upgrade]:
+        return [_Upgrade(label, Judge(target, self._graph)) for label, target in self._judge.target.upgrades()]
 
-    def _upgrade(self, rule: Rule, op: Op | None) -> str | None:
+    def _upgrade(self, rule: Rule, op: Op | None) -> _Upgrade | None:
         key = (rule.id, op and (op.type, op.node.attribute_key, *map(op.graph.type, op.node.inputs)))
         if key not in self._upgrades:
-            curing = (label for label, judge in self._later_judges if self._is_cured(judge, rule, op))
+            curing = (one for one in self._known_upgrades if self._is_cured(one.judge, rule, op))
             self._upgrades[key] = next(curing, None)
         return self._upgrades[key]
 

@@ -6,7 +6,6 @@ from typing import ClassVar, Literal, Protocol
 from msgspec import UNSET, Struct, UnsetType
 
 from npufit.rules.schema import FAILING_KINDS, Evidence, FindingOrigin, Kind, Placement, Precision, SetupCause
-from npufit.rules.target import FIRMWARE_UPGRADE
 
 # Why `whole` and `right` are what they are. docs/check.md explains each.
 Wholeness = Literal["on-npu", "fallback", "split", "on-gpu", "unknown", "not-built", "partial-log"]
@@ -48,6 +47,7 @@ class Finding(Struct, frozen=True):
     seen: dict[str, str] = {}  # this node's values of the features in those conditions
     rewrites: list[str] = []
     upgrade: str | None = None  # the nearest firmware or SDK predicted to cure it
+    needs_only_firmware: bool | UnsetType = UNSET  # true when that upgrade keeps the SDK and its tools
     advice: str = ""
     accepted: bool | UnsetType = UNSET  # true when --accept names it
     inner: str | UnsetType = UNSET  # the node in a body that it is about, such as then_branch/pool
@@ -56,11 +56,6 @@ class Finding(Struct, frozen=True):
     @property
     def fails(self) -> bool:
         return self.kind in FAILING_KINDS and self.evidence != "inferred"
-
-    @property
-    def needs_only_firmware(self) -> bool:
-        """Whether newer firmware for the same SDK is predicted to cure it."""
-        return (self.upgrade or "").startswith(FIRMWARE_UPGRADE)
 
 
 class LearnedFinding(Finding, frozen=True):

@@ -33,7 +33,6 @@ from npufit.rules.versions import Version, compare, parse_version
 NEWEST_SDK_NOTE = "No --sdk given, so the newest known is assumed: {}."
 DEFAULT_FIRMWARE_NOTE = "Assuming this SDK's default firmware, {}; --firmware names another."
 _NO_FAMILY = Family(title="no built-in target", float_precision="float32")
-FIRMWARE_UPGRADE = "firmware "  # how the name of an upgrade within one SDK begins
 # Rules are compiled once for each object. The original is kept alive, and so its id unique.
 _CARRIED_OVER: dict[int, tuple[Rule, Rule]] = {}
 
@@ -140,7 +139,7 @@ class Target:
             return
         for firmware in self.release.firmware:
             if parse_version(firmware) > parse_version(self.firmware):
-                yield FIRMWARE_UPGRADE + firmware, replace(self, firmware=firmware)
+                yield f"firmware {firmware}", replace(self, firmware=firmware)
         for release in releases_of(self.family, self.device):
             for index, tools in enumerate(release.tools or [release.version]):
                 if parse_version(tools) > parse_version(self.tools):

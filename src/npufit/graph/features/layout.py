@@ -49,10 +49,10 @@ def equal_parts(op: Op) -> bool:
 
 @op_feature("Concat")
 def joins_shared_input(op: Op) -> bool:
-    """Whether an input that another operator reads too is on the result's grid already, so that nothing rescales it."""
+    """Whether an input that another operator reads too has the result's scale already, so that nothing rescales it."""
     shared = [tensor.quant for tensor in op.variables if len(tensor.consumers) > 1]
-    grid = op.output.quant
-    return any(quant.step == grid.step if quant and grid else quant is grid for quant in shared)
+    own = op.output.quant
+    return any(quant.step == own.step if quant and own else quant is own for quant in shared)
 
 
 @op_feature("Transpose")
