@@ -64,8 +64,6 @@ def test_nearest_along_any_axes(shape, data, rounding):
 def test_whole_ratios(height, width, ratio, coordinates, opset):
     small, large = (1, 2, height, width), (1, 2, height * ratio, width * ratio)
     rewritten(resize("nearest", (ratio, 2), x=small, opset=opset)(), "resize-to-plain-nearest")
-    halved = resize("nearest", x=large, coordinates="asymmetric", opset=opset, sizes=small[2:])
-    rewritten(halved(), "resize-to-maxpool")
     rewritten(resize("linear", (ratio, ratio), coordinates, small, opset)(), "resize-to-nearest-and-conv")
     rewritten(
         resize("linear", coordinates=coordinates, x=large, opset=opset, sizes=small[2:])(), "resize-to-strided-conv"

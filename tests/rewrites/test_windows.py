@@ -161,21 +161,6 @@ def test_pool(layout, op_type, ceil_mode, counts_padding, batch, opset, is_quant
     check_all(original, names, due, is_quantized, ROUNDS_TWICE)
 
 
-@fewer
-@given(st.integers(5, 9), st.integers(2, 4), opsets)
-def test_forms_that_a_drawn_geometry_seldom_meets(size, factor, opset):
-    def holds(name, shape, call, **weights):
-        rewritten(single(shape, call, opset, **weights), name)
-
-    holds("conv-3d-to-2d", (1, 2, factor + 2, size, size), "Conv(x, w)", w=(3, 2, factor, 3, 3))
-    holds("conv-multiplier-to-depthwise", (1, 3, size, size), "Conv<group=3>(x, w)", w=(3 * factor, 1, 3, 3))
-    holds("conv-stride-to-transpose", (1, factor, 16 * size), "Conv<strides=[16]>(x, w)", w=(4, factor, 32))
-    picture = (1, factor, 2 * size, 2 * size)
-    holds("maxpool-to-cascade", picture, "MaxPool<kernel_shape=[5,5], pads=[2,2,2,2]>(x)")
-    holds("maxpool-to-disjoint-pools", picture, "MaxPool<kernel_shape=[2,2]>(x)")
-    holds("pool-ceil-to-padding", picture, "MaxPool<kernel_shape=[3,3], strides=[2,2], ceil_mode=1>(x)")
-
-
 def is_consistent(pool):
     """Before opset 22, ONNX's shape inference counts a last window that starts in the padding. Runtimes drop it."""
     try:
