@@ -67,7 +67,7 @@ def jobs(peers: Path, model: str, shapes: list[str], target: list[str], scratch:
         ),
         "fix": (
             [[*NPUFIT, "fix", *ours, *target, "-o", output]],
-            [[str(peers / "onnxslim"), model, output, "--model-check", *for_slim]],
+            [[str(peers / "onnxslim"), model, str(scratch / "slim.onnx"), "--model-check", *for_slim]],
         ),
         "compare": (
             [[*NPUFIT, "compare", *ours, "--runner", runner]],

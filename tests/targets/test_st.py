@@ -4,7 +4,8 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.support import run_cli
+import npufit
+from tests.support import SHARED, needs_shared, run_cli
 from tests.targets.cases import assert_only_first_draws, checked, findings, floats, ints, one, quantized
 
 IMAGE = "1,8,16,16"
@@ -244,3 +245,11 @@ def test_the_cure_for_a_float_matmul_runs_on_the_gpu():
     result = checked(one("1,16,12; float[1,8,12] b", body, one=ints(1), two=ints(2), last=ints(3)), "stm32mp25 2.2")
     assert [node.placement for node in result.nodes[2:]] == ["gpu", "gpu"]
     assert (result.ok, result.whole, result.whole_because) == (True, False, "on-gpu")
+
+
+@needs_shared
+def test_a_suspected_sum_does_not_break_up_its_normalisation():
+    result = npufit.quantize(
+        SHARED / "models/magika_v3_3.onnx", "stm32n6", shape={"bytes": (1, 2048)}, random_inputs=True
+    )
+    assert "norm-to-products" in result.rewrites and result.loss[0].snr_db > 15
