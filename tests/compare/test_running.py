@@ -9,11 +9,14 @@ import pytest
 import npufit
 from npufit.api.comparing import compare_run
 from npufit.device import exposure, windows
+from npufit.device.locate import run_exposed
 from npufit.device.session import Session
 from npufit.errors import InputError
 from npufit.graph import save
+from npufit.numerics.data.arrays import LazyArrays
 from npufit.numerics.samples import random_inputs
 from npufit.rules.target import Target
+from npufit.toolchain.interface import Outcome
 from tests.simulation.device import StandIn
 from tests.simulation.faults import at_nodes
 from tests.simulation.networks import net
@@ -38,6 +41,14 @@ def test_a_healthy_device_and_a_plain_fault_take_two_calls(noise):
     healthy, faulty = compared(StandIn(noise=noise)), compared(StandIn(*at_nodes({"swish": shift}), noise=noise))
     assert (healthy.verdict, healthy.toolchain_calls) == ("match", 2)
     assert ([culprit.nodes for culprit in faulty.culprits], faulty.toolchain_calls) == ([["swish"]], 2)
+
+
+def test_exposed_tensors_are_read_only_as_they_are_judged():
+    class Lazy(StandIn):
+        def _call(self, *arguments):
+            return Outcome("ok", outputs=LazyArrays({"y": lambda: pytest.fail("it was read at once")}))
+
+    assert "y" in next(run_exposed(Session(Lazy()), net(), ["a"], [random_inputs(net())], "exposed"))
 
 
 @pytest.mark.parametrize("noise", NOISES)

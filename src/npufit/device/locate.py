@@ -43,7 +43,9 @@ def run_exposed(
         with suppress(ToolchainError):
             exposed = graph.copy(outputs=list(dict.fromkeys([*graph.outputs, *names])))
             outcomes = session.run(exposed, samples, task, dump_layers=not names)
-            yield from ({**(one.layers or {}), **one.outputs} for one in outcomes if one.status == "ok")
+            for outcome in (one for one in outcomes if one.status == "ok"):
+                # Joining them reads every array, and a runner's outputs are read only as they are judged.
+                yield {**outcome.layers, **outcome.outputs} if outcome.layers else outcome.outputs
 
 
 def first_wrong_layer(
