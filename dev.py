@@ -33,7 +33,7 @@ def demo() -> None:
 
 
 def test() -> None:
-    install("[dev]" if sys.platform == "darwin" else "[dev,qnn]")  # Qualcomm has no macOS build
+    install("[dev,tflite]" if sys.platform == "darwin" else "[dev,qnn,tflite]")  # Qualcomm has no macOS build
     run("ruff", "check", ".")
     run("ruff", "format", "--check", ".")
     run("mypy")

@@ -13,6 +13,7 @@ import onnx
 
 from npufit.errors import InputError, did_you_mean
 from npufit.graph import constants, shapes
+from npufit.graph.imported import Imported
 from npufit.graph.node import UNKNOWN_TYPE, Array, Node, TensorType, Weight
 from npufit.graph.operators import Op, is_qdq_node
 
@@ -54,6 +55,7 @@ class Source:
     notes: tuple[str, ...] = ()
     is_verbatim: bool = False  # saving must not tidy it
     disputed: frozenset[str] = frozenset()  # tensors that ONNX and ONNX Runtime size differently; saving states no size
+    imported: Imported | None = None  # of a file that is not ONNX
 
     @cached_property
     def overridable_weights(self) -> frozenset[str]:

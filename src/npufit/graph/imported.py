@@ -1,0 +1,41 @@
+"""What a front end knows of a file that is not ONNX. Code behind the loader goes by this, and never by the format."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from npufit.graph.node import Array
+
+
+class FileOperator(NamedTuple):
+    """An operator as the user's file has it."""
+
+    position: int
+    type: str  # in the format's own spelling, such as CONV_2D
+    name: str  # of its first result
+    nodes: tuple[str, ...]  # ours that compute it, without Q/DQ and layout nodes; the first one has its `name`
+    activation: str = ""  # fused into it, and then the last of `nodes` unless the result's range implies it
+
+
+class FileTensor(NamedTuple):
+    """Where our graph holds one of the file's run-time tensors."""
+
+    position: int
+    ours: str  # in real values, so after its DQ
+    axes: tuple[int, ...] | None = None  # ours.transpose(axes) has the file's layout; None if it has that already
+
+
+@dataclass(frozen=True)
+class Imported:
+    """Holds for the graph exactly as it was loaded. A graph that will be saved is ONNX, and has none."""
+
+    format: str  # the value of the feature model.format
+    title: str  # as users spell the format
+    file: Path
+    operators: Sequence[FileOperator]
+    tensors: Mapping[str, FileTensor]  # by the file's name, made unique
+    layout_nodes: frozenset[str]  # Transposes and Reshapes that only the import needs
+    runtime: str  # the name of the format's own reference
+    # Runs the file on that reference. It gives the named tensors as the file has them: its layout, and integers.
+    run: Callable[[Mapping[str, Array], Sequence[str]], dict[str, Array]]
