@@ -59,6 +59,9 @@ class ChainChecker:
         """
         # The error of a whole tensor does not show that its small part is gone.
         require(not chain.needs_data or not any(map(would_wipe_out, chain.first.covered)), WIPES_OUT)
+        if self._options.only_predicts:
+            before = before_graph(chain.first)
+            return PassedCheck(before, self._patched(chain, before), Agreement(0.0, in_steps=False))
         require(not chain.needs_data or chain.is_calibrated, "it adds quantisation noise", Reason.TOO_NOISY)
         patch_count = self._ledger.patch_count
         try:

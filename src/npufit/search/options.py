@@ -17,6 +17,7 @@ class SearchOptions:
     approximate: bool = False
     suspicions: bool = False  # also rewrite around defects that are only inferred
     is_measured_later: bool = False  # `quantize` follows, and measures on the samples what 8 bits really do
+    only_predicts: bool = False  # nothing is run or verified: the result tells placement and time, and is never written
 
     @property
     def preferred(self) -> list[str]:

@@ -25,6 +25,8 @@ from npufit.search.options import SearchOptions
 from npufit.search.result import Equivalence
 from npufit.search.selection import MAKES_IT_WORSE, CureSelection, CureSelector
 
+_NOT_COMPARED = Equivalence("local-only", "Nothing was run.", compared=0.0)
+
 
 @dataclass(frozen=True)
 class SearchResult:
@@ -62,6 +64,8 @@ def _verified(
     """Selects until no cure fails in the whole model. The result differs only if the clean-ups are to blame."""
     while True:
         selection = selector.best()
+        if options.only_predicts:
+            return SearchResult(form.cleanups, selection, _NOT_COMPARED)
         judge_cures = partial(compare.judge_cures, form.graph, selection.graph, selection.cures)
         is_unchanged = set(selection.graph.nodes) == set(original.nodes)
         equivalence, failed = (UNCHANGED, {}) if is_unchanged else judge_cures(selection.optional)
