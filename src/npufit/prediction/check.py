@@ -3,13 +3,14 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from npufit.estimation import Costs, Estimate, estimate, itemize
 from npufit.graph import Graph, Node
 from npufit.graph.bodies import Inlined
 from npufit.graph.features.paths import model_reader
 from npufit.graph.work import operations, stored_bytes
 from npufit.prediction.findings import Explainer, inside
 from npufit.prediction.judge import Judge
-from npufit.prediction.prediction import all_verdicts, as_imported, predict
+from npufit.prediction.prediction import Prediction, all_verdicts, as_imported, predict
 from npufit.prediction.result import CheckResult, Crossing, Finding, NodeResult, Subgraph, UnitUse, set_answers
 from npufit.prediction.verdict import Verdict, placement_of_parts
 from npufit.rules.schema import Placement
@@ -26,10 +27,34 @@ def check(graph: Graph, target: Target) -> CheckResult:
     return result
 
 
+def estimate_of(graph: Graph, target: Target) -> Estimate:
+    """The `estimate` of `check`, without the cost of explaining findings."""
+    graph = as_imported(graph, Judge(target, graph)).graph
+    prediction = predict(graph, Judge(target, graph))
+    verdicts = all_verdicts(graph, prediction, merges_duplicates=target.partitioning.merges_duplicates)
+    if _all_on_cpu(prediction):
+        return estimate(graph, dict.fromkeys(verdicts, "cpu"), [], Costs(target))
+    placements = {node: verdict.placement for node, verdict in verdicts.items()}
+    return estimate(graph, placements, prediction.partitions, Costs(target))
+
+
+def estimate_nodes(graph: Graph, nodes: Sequence[NodeResult], groups: Sequence[list[Node]], target: Target) -> Estimate:
+    """Estimates the model as `nodes` place it, and gives each of them its time."""
+    placements = {node: one.placement for node, one in zip(graph.nodes, nodes)}
+    whole, times = itemize(graph, placements, groups, Costs(target))
+    for node, one in zip(graph.nodes, nodes):
+        one.ms = times.get(node, 0.0)
+    return whole
+
+
+def _all_on_cpu(prediction: Prediction) -> bool:
+    return any(rule.placement == "cpu" and rule.fails for rule in prediction.model_rules)
+
+
 def _check(graph: Graph, judge: Judge) -> CheckResult:
     target, prediction, explainer = judge.target, predict(graph, judge), Explainer(graph, judge)
     verdicts = all_verdicts(graph, prediction, merges_duplicates=target.partitioning.merges_duplicates)
-    all_on_cpu = any(rule.placement == "cpu" and rule.fails for rule in prediction.model_rules)
+    all_on_cpu = _all_on_cpu(prediction)
     # `fix` goes by the prediction, which keeps the defects that a node meets once the model is offloaded.
     shown = {node: verdict.on_cpu() for node, verdict in verdicts.items()} if all_on_cpu else verdicts
     groups = [] if all_on_cpu else prediction.partitions
@@ -73,6 +98,7 @@ def _check(graph: Graph, judge: Judge) -> CheckResult:
         precision=target.precision,
         partitions=len(groups),
         compute_share=shares,
+        estimate=estimate_nodes(graph, nodes, groups, target),
         findings=model_findings,
         nodes=nodes,
         subgraphs=subgraphs,
@@ -141,6 +167,7 @@ def _onto_holders(graph: Graph, inlined: Inlined, result: CheckResult) -> None:
 
 
 def _joined(graph: Graph, holder: Node, parts: list[tuple[str, NodeResult]]) -> NodeResult:
+    times = [one.ms for _, one in parts]
     parts = [(path, one) for path, one in parts if not one.wrapper]
     results = [one for _, one in parts]
     placement = placement_of_parts(one.placement for one in results)
@@ -152,6 +179,7 @@ def _joined(graph: Graph, holder: Node, parts: list[tuple[str, NodeResult]]) -> 
         placement=placement,
         findings=[inside(finding, path, one.op) for path, one in parts for finding in one.findings],
         output=next(filter(None, holder.outputs)),
+        ms=None if None in times else sum(ms for ms in times if isinstance(ms, float)),
         partition=next(partitions, None),
         placement_once_cured=placement_of_parts(once_cured) if once_cured else None,
         undecided=list(dict.fromkeys(rule for one in results for rule in one.undecided)),

@@ -5,6 +5,7 @@ from typing import ClassVar, Literal, Protocol
 
 from msgspec import UNSET, Struct, UnsetType
 
+from npufit.estimation.result import Estimate
 from npufit.rules.schema import FAILING_KINDS, Evidence, FindingOrigin, Kind, Placement, Precision, SetupCause
 
 # Why `whole` and `right` are what they are. docs/check.md explains each.
@@ -76,6 +77,7 @@ class NodeResult(Struct, omit_defaults=True):
     placement: Placement
     findings: list[Finding]
     output: str  # its first output, which tells nodes of the same name apart
+    ms: float | UnsetType | None = UNSET  # None when its shapes are not known
     partition: int | None = None
     wrapper: bool = False  # a Q or DQ node that belongs to its neighbour
     placement_once_cured: Placement | None = None  # when a finding about the model keeps everything on the CPU
@@ -114,6 +116,7 @@ class CheckResult(Struct, kw_only=True):
     right_because: Rightness = "undecided"
     partitions: int
     compute_share: dict[Placement, float]
+    estimate: Estimate
     findings: list[Finding]
     nodes: list[NodeResult]
     subgraphs: list[Subgraph]

@@ -12,11 +12,13 @@ import msgspec
 from npufit.errors import InputError, first_line
 from npufit.files import read_bytes
 from npufit.plugins import Vendor, skipped_if_broken, vendors
+from npufit.rules.performance import Performance, PerformanceFile, overlaid
 from npufit.rules.schema import PROFILE_FORMAT, Conditions, Family, Profile, Rule, RuleFile
 from npufit.text import decode
 
 MAX_PROFILE_BYTES = 16 << 20
 _FAMILY_FILE = "family.toml"
+_PERFORMANCE_FILE = "performance.toml"
 _COMMON_RULES = Path(__file__).with_name("common.toml")
 T = TypeVar("T")
 
@@ -63,8 +65,23 @@ def built_in_rules(name: str) -> tuple[Rule, ...]:
             yield msgspec.structs.replace(rule, id=own, overrides=others)
 
     borrowed = (rule for file in family.borrows for rule in renamed(vendor.folder / "rules" / file, 1))
-    paths = (path for path in sorted((vendor.folder / "rules" / name).glob("*.toml")) if path.name != _FAMILY_FILE)
+    files = sorted((vendor.folder / "rules" / name).glob("*.toml"))
+    paths = (path for path in files if path.name not in (_FAMILY_FILE, _PERFORMANCE_FILE))
     return (*renamed(_COMMON_RULES, 0), *borrowed, *(rule for path in paths for rule in read_toml(path, RuleFile).rule))
+
+
+@cache
+def built_in_performance(name: str, chip: str) -> Performance:
+    """The constants of one chip. A family without any gets the defaults, and says so."""
+    path = entry(name).vendor.folder / "rules" / name / _PERFORMANCE_FILE
+    if not path.is_file():
+        return Performance(note="Nothing is known of this chip's speed, so the constants are those of a small NPU.")
+    file = read_toml(path, PerformanceFile)
+    base = built_in_performance(file.borrows, "") if file.borrows else Performance(note="")
+    try:
+        return overlaid(overlaid(base, file.common), file.chip.get(chip, {}))
+    except msgspec.ValidationError as error:
+        raise InputError(f"{path} has a mistake: {first_line(error)}. See docs/estimate.md.") from error
 
 
 def all_rules(first: str = "") -> Iterator[tuple[str, Rule]]:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
-from msgspec import Struct, field, structs
+from msgspec import Struct, ValidationError, field, structs
 
 from npufit.errors import InputError
+from npufit.rules.performance import Performance, overlaid
 from npufit.rules.versions import Version, compare, parse_version
 
 Placement = Literal["npu", "gpu", "hybrid", "cpu", "folded", "unknown"]
@@ -264,11 +265,16 @@ class Profile(RuleData, frozen=True):
     toolchain: str = ""  # name and version of what was measured
     target: str = ""
     disable: list[str] = []  # built-in rules to switch off, by id or with * as a wildcard
+    performance: dict[str, Any] = {}  # keys of `Performance` that differ on the user's board
     rule: list[Rule] = []
 
     def __post_init__(self) -> None:
         """Tells the learned rules from the typed ones. In the file, the source of a learned rule names the command."""
         structs.force_setattr(self, "rule", list(map(_by_author, self.rule)))
+        try:
+            overlaid(Performance(), self.performance)
+        except ValidationError as error:
+            raise ValueError(str(error).replace("`$", "`$.performance")) from error
 
 
 def _by_author(rule: Rule) -> Rule:

@@ -16,6 +16,7 @@ import msgspec
 from npufit.errors import InputError
 from npufit.plugins import Vendor
 from npufit.rules import catalog
+from npufit.rules.performance import Performance, overlaid
 from npufit.rules.schema import (
     Device,
     Family,
@@ -78,6 +79,14 @@ class Target:
     @property
     def scheme(self) -> Scheme:
         return next((one for one in self.family.scheme if not one.devices or self.name in one.devices), Scheme())
+
+    @cached_property
+    def performance(self) -> Performance:
+        """The chip's constants for time and memory, with what the profiles say of the user's board."""
+        constants = catalog.built_in_performance(self.family_name, self.name) if self.name else Performance()
+        for profile in self.profiles:
+            constants = overlaid(constants, profile.performance) if profile.performance else constants
+        return constants
 
     @property
     def quantized_note(self) -> str:
