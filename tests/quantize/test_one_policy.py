@@ -32,7 +32,7 @@ def test_probe_measures_the_form_that_quantize_writes(name, target):
     real, probed = (
         suite.build(family, suite.plain(family) | {"form": one}) for one in ("float", target.scheme.activations)
     )
-    written, _ = quantize_graph(real.graph, target, [real.feeds], fix=False)
+    written, _ = quantize_graph(real.graph, target, [real.feeds], fix=False, tune=False)
     assert forms(written, target.scheme) == forms(probed.graph, target.scheme)
 
 

@@ -8,6 +8,7 @@ from npufit.api.quantizing import quantize_graph
 from npufit.graph import load, save
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
+from npufit.quantizer.sampling import split_samples
 from npufit.rules.target import resolve
 from tests.support import graph
 
@@ -48,12 +49,12 @@ def both(tmp_path):
 
     def quantized(original, target="stm32n6", precision="int8"):
         samples = [random_inputs(original, seed) for seed in range(8)]
-        ours, result = quantize_graph(original, resolve(target, precision=precision), samples, fix=False)
+        ours, result = quantize_graph(original, resolve(target, precision=precision), samples, fix=False, tune=False)
         save(original, tmp_path / "float.onnx")
         quantize_static(
             tmp_path / "float.onnx",
             tmp_path / "theirs.onnx",
-            Samples(samples),
+            Samples(split_samples(samples).fit),
             per_channel=result.per_channel,
             activation_type=TYPES[result.activations],
             weight_type=TYPES[result.weights],

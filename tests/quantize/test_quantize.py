@@ -11,6 +11,7 @@ from npufit.graph import load, to_proto
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
 from npufit.quantizer.preparation import fold_into_weights
+from npufit.quantizer.sampling import split_samples
 from npufit.rules.target import resolve
 from tests.rewrites.harness import assert_same_results, op_types
 from tests.support import dims, graph, model, run_cli
@@ -68,7 +69,8 @@ def test_every_operator_and_constant_is_in_the_targets_scheme(target, precision,
 def test_the_reported_loss_is_the_real_one():
     original = graph(NETWORK, **WEIGHTS)
     result, report = quantised(original)
-    pairs = [[run(one, random_inputs(original, seed))["y"] for one in (original, result)] for seed in range(8)]
+    held_out = split_samples([random_inputs(original, seed) for seed in range(8)]).report
+    pairs = [[run(one, feeds)["y"] for one in (original, result)] for feeds in held_out]
     expected, actual = np.array(pairs).swapaxes(0, 1)
     assert report.loss[0].largest_error == pytest.approx(np.abs(expected - actual).max())
     ratio = np.linalg.norm(expected) / np.linalg.norm(expected - actual)

@@ -10,7 +10,8 @@ from msgspec import Struct
 
 from npufit.api.fixing import fix_graph
 from npufit.api.report import WithModel
-from npufit.api.request import File, NameList, Request, command, listed
+from npufit.api.request import File, NameList, Request, command, listed, silent
+from npufit.device.session import Progress
 from npufit.errors import InputError, first_line
 from npufit.graph import Graph, Node, Op, save
 from npufit.graph.checker import checked
@@ -20,14 +21,13 @@ from npufit.numerics.reference import Feeds
 from npufit.numerics.samples import random_inputs
 from npufit.prediction.check import check
 from npufit.prediction.result import CheckResult, Finding, rightness, set_answers
-from npufit.quantization.calibration import calibrate
-from npufit.quantization.parameters import plan_parameters, real_tensors
+from npufit.quantization.parameters import real_tensors
 from npufit.quantization.scheme import OPSET_WITH_CHANNEL_SCALES, QuantScheme
-from npufit.quantization.writer import drop_idle_clamps, write_qdq
-from npufit.quantizer.concats import guard_concats, wiping_concats
-from npufit.quantizer.coverage import left_in_float
+from npufit.quantizer.concats import guard_concats
+from npufit.quantizer.methods import Calibration, Method, best_outcome
 from npufit.quantizer.noise import LOST_OUTPUT, NoiseSource, noise_sources
 from npufit.quantizer.preparation import prepare, refuse_unless_float
+from npufit.quantizer.sampling import SampleSplit, split_samples
 from npufit.report.quantize import quantize_document
 from npufit.rewrites.sample_values import MAX_SAMPLES
 from npufit.rules.target import Target
@@ -47,6 +47,7 @@ class QuantizeOptions(Request):
     random_inputs: bool = False
     keep_float: NameList = ()
     fix: bool = True
+    progress: Progress = silent
 
 
 class InFloat(Struct):
@@ -64,12 +65,14 @@ class Quantized(WithModel, Struct, kw_only=True, dict=True):
     per_channel: bool
     symmetric_activations: bool
     samples: int
+    held_out: int  # how many of them fitted and chose nothing, and gave `loss`; 0 where they are too few
+    method: Method
     random_data: bool
     operators: int  # those that are quantised
     in_float: list[InFloat]
     cleanups: list[str]
     rewrites: dict[str, int]  # how often each was applied, in float or after quantising
-    loss: list[Loss]  # against the user's model, on the samples that gave the ranges
+    loss: list[Loss]  # against the user's model
     noise_sources: list[NoiseSource]
     after: CheckResult
     notes: list[str]
@@ -94,7 +97,9 @@ def quantize(options: QuantizeOptions) -> Quantized:
     refuse_unless_float(graph)  # before the samples, which such a model may not take
     options.check_outputs(output=options.output)
     samples = None if options.random_inputs else options.samples
-    quantized, result = quantize_graph(graph, target, samples, listed(options.keep_float), fix=options.fix)
+    quantized, result = quantize_graph(
+        graph, target, samples, listed(options.keep_float), fix=options.fix, progress=options.progress
+    )
     quantized = checked(quantized, graph)
     if options.output is not None:
         save(quantized, Path(options.output))
@@ -102,9 +107,19 @@ def quantize(options: QuantizeOptions) -> Quantized:
 
 
 def quantize_graph(
-    graph: Graph, target: Target, samples: Sequence[Feeds] | None, keep_float: Collection[str] = (), *, fix: bool = True
+    graph: Graph,
+    target: Target,
+    samples: Sequence[Feeds] | None,
+    keep_float: Collection[str] = (),
+    *,
+    fix: bool = True,
+    tune: bool = True,
+    progress: Progress = silent,
 ) -> tuple[Graph, Quantized]:
-    """The quantised graph, and what was done. With None for `samples`, the ranges come from random data."""
+    """The quantised graph, and what was done. With None for `samples`, the ranges come from random data.
+
+    Without `tune`, or from random data, they are plain minima and maxima: quick, and enough to tell the placement.
+    """
     refuse_unless_float(graph)
     graph.require_nodes(keep_float)
     if target.precision not in (None, "int8", "int16"):
@@ -117,12 +132,16 @@ def quantize_graph(
     if not data:
         raise InputError("The sample data holds no sample. Give some with --inputs.")
     prepared, cleanups = prepare(graph, target, keep_float)
+    split = SampleSplit(data, data, data) if samples is None else split_samples(data)
+    tunes = tune and samples is not None
 
     try:
-        wiping, raised = guard_concats(prepared, scheme, data)
+        wiping, raised = guard_concats(prepared, scheme, split.fit)
         cleanups += [f"scaled up {raised:,} narrow inputs of Concats, and their weights down"] if raised else []
-        best, notes = _Attempts(graph, prepared, target, scheme, data, keep_float, wiping, fix).best()
-        sources = noise_sources(prepared, best.graph, data[0]) if best.is_noisy else []
+        best, notes = _Attempts(graph, prepared, target, scheme, split, keep_float, wiping, fix, tunes, progress).best()
+        if split.report is not split.choose:
+            best = replace(best, loss=measure_loss(graph, best.graph, split.report))
+        sources = noise_sources(prepared, best.graph, split.report[0]) if best.is_noisy else []
     except RunError as error:
         cause = first_line(error)
         raise InputError(f"ONNX Runtime cannot run this model on the data ({cause}). Check both.") from error
@@ -132,6 +151,8 @@ def quantize_graph(
         per_channel=scheme.per_channel and best.graph.opset >= OPSET_WITH_CHANNEL_SCALES,
         symmetric_activations=scheme.symmetric,
         samples=len(data),
+        held_out=split.held_out,
+        method=best.method,
         random_data=samples is None,
         operators=sum(op.is_quantized for op in best.graph.ops()),
         in_float=[InFloat(node.name, node.op, reason) for node, reason in best.in_float.items()],
@@ -147,9 +168,10 @@ def quantize_graph(
 @dataclass(frozen=True)
 class _Attempt:
     graph: Graph
+    method: Method
     in_float: dict[Node, str]
     rewrites: list[str]
-    loss: list[Loss]
+    loss: list[Loss]  # on the choosing samples, until the best attempt is known
     has_late_rewrites: bool  # some came after quantising, and so chose ranges of their own
 
     @property
@@ -180,17 +202,19 @@ class _Attempts:
     prepared: Graph
     target: Target
     scheme: QuantScheme
-    samples: Sequence[Feeds]
+    samples: SampleSplit
     keep_float: Collection[str]
     wiping: Collection[str]
     may_rewrite: bool
+    tunes: bool
+    progress: Progress
 
     def best(self) -> tuple[_Attempt, list[str]]:
         """The fully rewritten model, unless the rewrites are what makes it noisy. With a note in that case."""
         best = self._attempt(())
         if not best.is_noisy or not best.rewrites:
             return best, []
-        sources = noise_sources(self.prepared, best.graph, self.samples[0])
+        sources = noise_sources(self.prepared, best.graph, self.samples.choose[0])
         suspects = [source.node for source in sources if best.graph.node(source.node) is None]
         if suspects and (careful := self._attempt(suspects)).is_much_better_than(best):
             names = ", ".join(dict.fromkeys(suspects[:_SOURCES_SHOWN]))
@@ -207,32 +231,27 @@ class _Attempts:
         # These have an exact cure once their operand is quantised, which one in float would forestall.
         thresholds = [op.name for op in self.prepared.ops() if _is_threshold(op)]
         real, earlier = self._fitted(self.prepared, [*held, *self.keep_float, *self.wiping, *thresholds])
-        quantized, in_float = self._quantized(real)
+        calibration = Calibration(real, self.scheme, self.samples, self.keep_float, self.progress)
+        method, quantized = self._quantized(calibration)
+        in_float = {node: reason for node, reason in calibration.in_float.items() if real_tensors(real.op(node))}
         quantized, later = self._fitted(quantized, [*held, *(node.name for node in in_float)])
-        loss = measure_loss(self.original, quantized, self.samples)
-        return _Attempt(quantized, in_float, earlier + later, loss, bool(later))
+        loss = measure_loss(self.original, quantized, self.samples.choose)
+        return _Attempt(quantized, method, in_float, earlier + later, loss, bool(later))
+
+    def _quantized(self, calibration: Calibration) -> tuple[Method, Graph]:
+        if not self.tunes:
+            return "min-max", calibration.write(calibration.plain_plan())
+        best = best_outcome(self.original, calibration)
+        return best.method, best.graph
 
     def _fitted(self, graph: Graph, held: Collection[str]) -> tuple[Graph, list[str]]:
         """What `fix` makes of the graph without touching the nodes that are `held`, and the rewrites that it took."""
         if not self.may_rewrite:
             return graph, []
         options = SearchOptions(keep=[name for name in held if graph.node(name)], is_measured_later=True)
-        fixed, result = fix_graph(graph, self.target, options, self.samples)
+        self.progress("Rewriting for the target", 0, 1)
+        fixed, result = fix_graph(graph, self.target, options, self.samples.fit)
         return fixed, [applied.rewrite for applied in result.rewrites]
-
-    def _quantized(self, graph: Graph) -> tuple[Graph, dict[Node, str]]:
-        """The graph with Q and DQ nodes, and the nodes that stay in float, each with the reason."""
-        in_float = left_in_float(graph, {op.node for op in graph.ops() if op.name in self.keep_float})
-        names = {tensor.name for op in graph.ops() if op.node not in in_float for tensor in real_tensors(op)}
-        if not names:
-            causes = [f"{node.op} {node.name!r} stays in float, since {reason}" for node, reason in in_float.items()]
-            why = causes[-1] if causes else "it has no float32 tensor"
-            raise InputError(f"Nothing in this model can be quantised: {why}. Export it without branches, in float32.")
-        ranges = calibrate(graph, names, self.samples, self.scheme.bits)
-        in_float = wiping_concats(graph, in_float, ranges, self.scheme) | in_float
-        quantized = write_qdq(graph, plan_parameters(graph, ranges, self.scheme, in_float))
-        drop_idle_clamps(quantized)
-        return quantized, {node: reason for node, reason in in_float.items() if real_tensors(graph.op(node))}
 
 
 def _checked_with_loss(attempt: _Attempt, target: Target) -> CheckResult:
@@ -242,7 +261,7 @@ def _checked_with_loss(attempt: _Attempt, target: Target) -> CheckResult:
         if loss.usability.grade == "ruined":
             message = f"Quantised, the output {loss.output!r} {loss.usability.remark}."
             advice = "Give more samples, or spare the nodes that lose most with --keep-float."
-            source = "ONNX Runtime, on the samples that gave the ranges"
+            source = "ONNX Runtime, on the samples"
             result.findings.append(Finding(LOST_OUTPUT, "wrong-result", "measured", message, source, advice=advice))
     usable = {loss.output for loss in attempt.loss if not loss.is_lost}
     if usable != attempt.graph.output_set:
@@ -260,5 +279,5 @@ def _data_notes(samples: Sequence[Feeds] | None, attempt: _Attempt) -> list[str]
     if len(samples) < _FEW_SAMPLES:
         return ["So few samples leave ranges too narrow, and real inputs will be clipped. Give some dozens or more."]
     if attempt.has_late_rewrites and len(samples) > MAX_SAMPLES:
-        return [f"Rewrites after quantising read {MAX_SAMPLES} of the samples for their ranges. The loss covers all."]
+        return [f"Rewrites after quantising read {MAX_SAMPLES} of the samples for their ranges."]
     return []

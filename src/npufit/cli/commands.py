@@ -243,7 +243,8 @@ def quantize(**options: Any) -> object:
       npufit quantize model.onnx -t sm8650 --precision int16 \\
           --inputs samples.npz -o int16.onnx
     """
-    return npufit.quantize(**options)
+    with progress_display(counts=True) as progress:
+        return npufit.quantize(**options, progress=progress)
 
 
 @click.command()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -16,8 +17,18 @@ _SOFTMAX_DEPTH = 16.0  # a logit this far below its row's largest has a share of
 _LONGEST_ENDING = 256
 
 
+@dataclass(frozen=True)
+class Reach:
+    ranges: dict[str, Range]
+    limits: dict[str, Range]  # beyond which a wider range gains nothing, whatever the input
+
+
 def calibrate(graph: Graph, names: Collection[str], samples: Sequence[Feeds], bits: int) -> dict[str, Range]:
     """The ranges of the named tensors of a float model. Raises RunError when ONNX Runtime cannot run it."""
+    return measure_reach(graph, names, samples, bits).ranges
+
+
+def measure_reach(graph: Graph, names: Collection[str], samples: Sequence[Feeds], bits: int) -> Reach:
     softmaxes: dict[str, list[Op]] = {}  # by their input
     for op in graph.ops():
         if op.type == "Softmax" and op.inputs[0].name in names:
@@ -35,14 +46,26 @@ def calibrate(graph: Graph, names: Collection[str], samples: Sequence[Feeds], bi
 
     seen = with_natural_ranges(graph, measured_ranges(tensors()))
     useful = _useful_ranges(graph, seen, lowest_winners, bits)
-    return {name: _within(seen[name], useful.get(name, _EVERYTHING)) for name in names}
+    limits = {name: useful.get(name, _EVERYTHING) for name in names}
+    ranges = {name: _within(seen[name], limits[name]) for name in names}
+    for op in graph.ops():
+        if op.output.name in limits and (bounds := _bounds(op)):
+            limits[op.output.name] = _within(limits[op.output.name], bounds)
+    return Reach(ranges, limits)
+
+
+def _bounds(op: Op) -> Range | None:
+    """Those that its result keeps, whatever the operand."""
+    if op.type == "Clip" and all(one.is_constant for one in op.parameter_inputs.values()):
+        return op.attrs["min"], op.attrs["max"]
+    return (0.0, math.inf) if op.type == "Relu" else NATURAL_RANGES.get(op.type)
 
 
 def measured_ranges(tensors: Iterable[tuple[str, Array]]) -> dict[str, Range]:
     """What each tensor reaches, with zero. A name comes once for each sample."""
     seen: dict[str, Range] = {}
     for name, values in tensors:
-        seen[name] = _hull([seen.get(name, (0.0, 0.0)), finite_range(values)])
+        seen[name] = hull([seen.get(name, (0.0, 0.0)), finite_range(values)])
     return seen
 
 
@@ -67,7 +90,7 @@ def with_natural_ranges(graph: Graph, measured: Mapping[str, Range]) -> dict[str
         elif op.type in MOVES or op.type == "Concat":
             operands = [seen[tensor.name] for tensor in op.inputs if tensor.name in seen]
             for tensor in op.outputs if operands else ():
-                seen[tensor.name] = _hull([seen.get(tensor.name, operands[0]), *operands])
+                seen[tensor.name] = hull([seen.get(tensor.name, operands[0]), *operands])
     return seen
 
 
@@ -92,7 +115,7 @@ def _useful_ranges(
     saturation = math.log(2) * (bits + 2)  # Sigmoid is within a quarter of a step of 0 or 1 from here
 
     def needed_by(reader: Op, tensor: Tensor) -> Range:
-        results = _hull([useful.get(one.name, _EVERYTHING) for one in reader.outputs])
+        results = hull([useful.get(one.name, _EVERYTHING) for one in reader.outputs])
         if reader.type == "Concat":
             return results
         if [one.name for one in reader.variables] != [tensor.name] or reader.inputs[0].name != tensor.name:
@@ -112,11 +135,11 @@ def _useful_ranges(
     results = [tensor for op in graph.ops() for tensor in op.outputs]
     for tensor in reversed([*(Tensor(graph, name) for name in graph.inputs), *results]):
         if tensor.consumers and not tensor.is_graph_output:
-            useful[tensor.name] = _hull([needed_by(reader, tensor) for reader in tensor.consumers])
+            useful[tensor.name] = hull([needed_by(reader, tensor) for reader in tensor.consumers])
     return useful
 
 
-def _hull(ranges: Sequence[Range]) -> Range:
+def hull(ranges: Sequence[Range]) -> Range:
     return min(low for low, _ in ranges), max(high for _, high in ranges)
 
 

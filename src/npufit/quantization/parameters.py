@@ -26,6 +26,8 @@ class QuantPlan:
 
     activations: dict[str, QuantParams] = field(default_factory=dict)
     constants: dict[Node, dict[int, QuantParams]] = field(default_factory=dict)  # by reader and input position
+    # What to store in place of those constants: weights as they were rounded, and corrected or added biases.
+    values: dict[Node, dict[int, Array]] = field(default_factory=dict)
 
 
 def plan_parameters(

@@ -64,7 +64,10 @@ def write_qdq(graph: Graph, plan: QuantPlan) -> Graph:
                 rounded_inputs[name] = writer.round(name, activations[name], name)
         inputs = [rounded_inputs.get(name, name) for name in node.inputs]
         for position, quant in plan.constants.get(node, {}).items():
-            inputs[position] = writer.constant(graph.value(inputs[position]), quant, inputs[position])
+            inputs += [""] * (position + 1 - len(inputs))
+            fitted = plan.values.get(node, {})
+            value = fitted[position] if position in fitted else graph.value(inputs[position])
+            inputs[position] = writer.constant(value, quant, inputs[position] or f"{node.name}_bias")
         raw = {name: graph.fresh_name(f"{name}_raw") for name in node.outputs if name in activations}
         outputs = tuple(raw.get(name, name) for name in node.outputs)
         writer.nodes.append(replace(node, inputs=tuple(inputs), outputs=outputs))

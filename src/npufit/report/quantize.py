@@ -49,7 +49,10 @@ def _changes(result: Quantized) -> Iterator[Field]:
 
 def _loss(result: Quantized) -> Iterator[Content]:
     data = count(result.samples, "random sample" if result.random_data else "sample")
-    yield Text(f"Loss against the original on ONNX Runtime, over the {data} that gave the ranges:")
+    data = (
+        f"{result.held_out:,} of {data}, set aside for this" if result.held_out else f"the {data} that gave the ranges"
+    )
+    yield Text(f"Loss against the original on ONNX Runtime, over {data}:")
     yield from loss_parts(result.loss)
     if result.noise_sources:
         places = [f"{one.node} ({one.op}, down to {one.snr_db_after:.0f} dB)" for one in result.noise_sources]

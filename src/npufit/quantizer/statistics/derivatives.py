@@ -173,7 +173,7 @@ def _pool(s: Step, _: int) -> Array:
             taken = left * (padded[tap] == s.y)
             gradient[tap] += taken
             left = left - taken
-    return gradient[(..., *(slice(begin, begin + size) for begin, size in zip(attrs["pads"], sizes)))]
+    return gradient[tuple(slice(begin, begin + size) for (begin, _), size in zip(margins, s.x.shape))]
 
 
 def _taps(s: Step) -> Iterator[tuple[slice, ...]]:
@@ -199,7 +199,7 @@ def _extreme(s: Step, _: int) -> Array:
 def _normalization(s: Step, _: int) -> Array:
     kind, x, gain = s.op.type, s.x, s.operand(1)
     if kind in ("InstanceNormalization", "GroupNormalization"):
-        groups = s.op.attrs.get("num_groups", x.shape[1])
+        groups = s.op.attrs["num_groups"] if kind == "GroupNormalization" else x.shape[1]
         g = (s.g.reshape(len(x), gain.size, -1) * gain[:, None]).reshape(len(x), groups, -1)
     else:
         g = (s.g * gain).reshape(*x.shape[: s.op.attrs["axis"]], -1)

@@ -12,13 +12,18 @@ _FIRST, _END = (127 - 40) * _PER_OCTAVE, (127 + 24) * _PER_OCTAVE  # 2**-40 and 
 _EDGES = (np.arange(_FIRST, _END + 1, dtype=np.uint32) << _DROPPED_BITS).view(np.float32).astype(np.float64)
 _CENTRES = (_EDGES[:-1] + _EDGES[1:]) / 2
 
+# Other samples will reach further than these. So clipping is priced on the values stretched by so many tails.
+_EXCESSES, _CHANCES = np.array([0, 1, 2.5, 5]), np.array([0.6, 0.25, 0.12, 0.03])
+_PEAKS_KEPT = 6
+_UNKNOWN_TAIL = 0.1
+
 
 class Histogram:
     """Every array has a row for the positive values and one for the negative, by magnitude."""
 
     def __init__(self) -> None:
         self._samples = 0
-        self._peaks = np.zeros(2)
+        self._peaks = np.zeros((2, _PEAKS_KEPT))  # of the samples that reach furthest, ascending
         self._counts, self._weights = np.zeros((2, 2, _CENTRES.size), np.float32)
         # Errors of one sign can add up, as before a pool. These are the squares of their sums, were all values above a
         # bin clipped to it, or all up to it rounded to zero.
@@ -28,7 +33,7 @@ class Histogram:
         """One sample: finite float32 values from `low` to `high`, with their gradient and its squares."""
         bins = (values.reshape(-1).view(np.uint32) >> _DROPPED_BITS).astype(np.intp)
         self._samples += 1
-        self._peaks = np.maximum(self._peaks, (high, -low))
+        self._peaks = np.sort(np.append(self._peaks, [[high], [-low]], 1))[:, 1:]
         self._counts += _binned(bins, None)
         self._weights += _binned(bins, squares)
         sums = _binned(bins, gradient)
@@ -39,24 +44,26 @@ class Histogram:
 
     def noise(self, step: Array, low: Array, high: Array) -> Array:
         """The output's noise-to-signal ratio for each of these steps and ranges. The three broadcast."""
-        return np.asarray(self._rounding(step) + self._clipping(0, high) + self._clipping(1, -low))
+        noise: Array = self._rounding(step) + self._clipping(0, high) + self._clipping(1, -low)
+        return noise
 
     def _rounding(self, step: Array) -> Array:
         """Values below half a step become zero, and the others are off by a uniform error."""
         weights = self._weights.sum(0, np.float64)
         half = np.searchsorted(_CENTRES, np.asarray(step) / 2)
         flushed = np.append(0, np.maximum(np.cumsum(weights * _CENTRES**2), self._flushed))
-        return np.asarray(flushed[half] + np.append(_from_top(weights), 0)[half] * np.square(step) / 12) / self._samples
+        uniform = np.append(_from_top(weights), 0)[half] * np.square(step) / 12
+        return np.asarray((flushed[half] + uniform) / self._samples)
 
     def _clipping(self, side: int, bound: Array) -> Array:
         centres, costs = self._clipping_curves[side]
-        return np.square(np.interp(bound, centres, costs, right=0))
+        return np.asarray(np.interp(bound, centres, costs, right=0) ** 2)
 
     @cached_property
     def _clipping_curves(self) -> list[tuple[Array, Array]]:
         """For each sign, bounds and the root of the noise that clipping at each adds."""
         curves = []
-        for side, peak in enumerate(self._peaks):
+        for side, peak in enumerate(self._peaks[:, -1]):
             size = min(int(np.searchsorted(_EDGES, peak, "right")), _CENTRES.size) or 1
             centres = np.append(_CENTRES[: size - 1], peak)
             counts, weights = (one[side, :size].astype(np.float64) for one in (self._counts, self._weights))
@@ -65,8 +72,16 @@ class Histogram:
             slopes = np.sqrt(weights / np.maximum(counts, 1))
             dragged = _beyond(counts, np.diff(centres) * np.minimum(slopes[1:], slopes[:-1]))
             costs = np.max([_beyond(weights, np.diff(centres)), dragged, self._clipped[side, :size]], axis=0)
-            curves.append((centres, np.sqrt(costs / self._samples)))
+            stretches = 1 + self._tail(side) * _EXCESSES
+            bounds = np.append(centres, peak * np.linspace(1, stretches[-1], 16)[1:])
+            stretched = np.interp(bounds[:, None] / stretches, centres, np.sqrt(costs), right=0) * stretches
+            curves.append((bounds, np.sqrt(stretched**2 @ _CHANCES / self._samples)))
         return curves
+
+    def _tail(self, side: int) -> float:
+        """By what share of the peak a sample that sets a new record typically exceeds it, if the tail is exponential."""
+        peaks = self._peaks[side, -max(2, (self._samples + 1) // 2) :]
+        return float((peaks[1:].mean() - peaks[0]) / peaks[-1]) if self._samples > 1 and peaks[-1] else _UNKNOWN_TAIL
 
 
 def _binned(bins: Array, weights: Array | None) -> Array:
@@ -76,7 +91,7 @@ def _binned(bins: Array, weights: Array | None) -> Array:
 
 
 def _from_top(values: Array) -> Array:
-    return np.cumsum(values[..., ::-1], -1)[..., ::-1]
+    return np.asarray(np.cumsum(values[..., ::-1], -1)[..., ::-1])
 
 
 def _beyond(weights: Array, gaps: Array) -> Array:

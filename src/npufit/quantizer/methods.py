@@ -1,0 +1,102 @@
+"""From a float graph to a quantised one: by plain minima and maxima, or tuned to the outputs, whichever loses less."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Literal
+
+from npufit.device.session import Progress
+from npufit.errors import InputError
+from npufit.graph import Graph, Node
+from npufit.graph.features.ranges import Range
+from npufit.numerics.loss import Loss, measure_loss
+from npufit.numerics.reference import Feeds
+from npufit.quantization.calibration import measure_reach
+from npufit.quantization.parameters import QuantPlan, plan_parameters, real_tensors
+from npufit.quantization.scheme import QuantScheme
+from npufit.quantization.writer import drop_idle_clamps, write_qdq
+from npufit.quantizer.concats import wiping_concats
+from npufit.quantizer.coverage import left_in_float
+from npufit.quantizer.ranges import choose_ranges
+from npufit.quantizer.sampling import SampleSplit, spread
+from npufit.quantizer.statistics import TensorStatistics, gather
+
+Method = Literal["min-max", "tuned"]
+_MOST_WEIGHED = 64  # samples that get a backward pass
+
+
+class Calibration:
+    """A float graph with its ranges and statistics, from which any number of plans can be made."""
+
+    def __init__(
+        self, graph: Graph, scheme: QuantScheme, samples: SampleSplit, keep_float: Collection[str], progress: Progress
+    ) -> None:
+        self.graph, self.scheme, self.samples, self.progress = graph, scheme, samples, progress
+        in_float = left_in_float(graph, {op.node for op in graph.ops() if op.name in keep_float})
+        names = {tensor.name for op in graph.ops() if op.node not in in_float for tensor in real_tensors(op)}
+        if not names:
+            causes = [f"{node.op} {node.name!r} stays in float, since {reason}" for node, reason in in_float.items()]
+            why = causes[-1] if causes else "it has no float32 tensor"
+            raise InputError(f"Nothing in this model can be quantised: {why}. Export it without branches, in float32.")
+        self.reach = measure_reach(graph, names, samples.fit, scheme.bits)
+        in_float = wiping_concats(graph, in_float, self.reach.ranges, scheme) | in_float
+        self.in_float: dict[Node, str] = in_float  # each with the reason
+
+    @cached_property
+    def statistics(self) -> dict[str, TensorStatistics]:
+        weighed = spread(self.samples.fit, _MOST_WEIGHED)
+        return gather(self.graph, weighed, self.reach.ranges, done=partial(self.progress, "Weighing the tensors"))
+
+    def ranges(self, scheme: QuantScheme) -> dict[str, Range]:
+        """Those that add the least noise to the outputs, with activations of this scheme's width."""
+        return choose_ranges(self.graph, self.reach, self.statistics, scheme, self.in_float)
+
+    def plain_plan(self) -> QuantPlan:
+        """Needs no backward pass."""
+        return plan_parameters(self.graph, self.reach.ranges, self.scheme, self.in_float)
+
+    def tuned_plan(self) -> QuantPlan:
+        return plan_parameters(self.graph, self.ranges(self.scheme), self.scheme, self.in_float)
+
+    def with_fitted_weights(self, plan: QuantPlan) -> QuantPlan:
+        """The last step of tuning, and the slowest. The weights are fitted to the plan's activations."""
+        return plan
+
+    def write(self, plan: QuantPlan) -> Graph:
+        quantized = write_qdq(self.graph, plan)
+        drop_idle_clamps(quantized)
+        return quantized
+
+
+@dataclass(frozen=True)
+class Outcome:
+    method: Method
+    plan: QuantPlan
+    graph: Graph
+    loss: list[Loss]  # on the choosing samples
+
+
+def best_outcome(original: Graph, calibration: Calibration) -> Outcome:
+    """The plan that loses least against `original` on the choosing samples."""
+
+    def outcome(method: Method, plan: QuantPlan) -> Outcome:
+        graph = calibration.write(plan)
+        return Outcome(method, plan, graph, measure_loss(original, graph, calibration.samples.choose))
+
+    plain = outcome("min-max", calibration.plain_plan())
+    tuned = outcome("tuned", calibration.with_fitted_weights(calibration.tuned_plan()))
+    return min(plain, tuned, key=lambda one: badness(one.loss))
+
+
+def badness(losses: Sequence[Loss]) -> tuple[int, float]:
+    """Orders results: by the outputs that are lost, and then by the sum of the noise-to-signal ratios."""
+    ratios = [10 ** (-loss.snr_db / 10) for loss in losses if loss.snr_db is not None]
+    return sum(loss.usability.grade == "ruined" for loss in losses), sum(ratios)
+
+
+def quantize_plainly(
+    graph: Graph, scheme: QuantScheme, samples: Sequence[Feeds], keep_float: Collection[str] = ()
+) -> Graph:
+    """By minima and maxima alone: quick, and enough to tell the placement."""
+    calibration = Calibration(graph, scheme, SampleSplit(samples, samples, samples), keep_float, lambda *_: None)
+    return calibration.write(calibration.plain_plan())

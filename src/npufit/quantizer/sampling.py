@@ -1,0 +1,92 @@
+"""Which samples fit the model, which choose between methods, and which only measure the result."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import overload
+
+import numpy as np
+
+from npufit.numerics.reference import Feeds
+
+_FEWEST_TO_REPORT, _FEWEST_TO_CHOOSE = 4, 8  # with fewer, none can be spared for that
+_MOST_CHOOSING, _MOST_REPORTING = 16, 128
+_RUNS = 4
+
+
+class Subset(Sequence[Feeds]):
+    """Some of the samples, which stay where they are."""
+
+    def __init__(self, samples: Sequence[Feeds], indices: Sequence[int]) -> None:
+        self._samples, self._indices = samples, indices
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __iter__(self) -> Iterator[Feeds]:
+        return (self._samples[index] for index in self._indices)
+
+    @overload
+    def __getitem__(self, index: int) -> Feeds: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Subset": ...
+    def __getitem__(self, index: int | slice) -> "Feeds | Subset":
+        if isinstance(index, slice):
+            return Subset(self._samples, self._indices[index])
+        return self._samples[self._indices[index]]
+
+
+@dataclass(frozen=True)
+class SampleSplit:
+    """Where samples are too few, `choose` or `report` is `fit` itself."""
+
+    fit: Sequence[Feeds]
+    choose: Sequence[Feeds]
+    report: Sequence[Feeds]
+    repeats: int = 0  # samples that were left out, being equal to an earlier one
+
+    @property
+    def held_out(self) -> int:
+        """How many samples measure the result, having fitted and chosen nothing."""
+        return 0 if self.report is self.fit else len(self.report)
+
+
+def split_samples(samples: Sequence[Feeds]) -> SampleSplit:
+    """Sets aside a sixth to report and an eighth to choose, in a few runs that are spread over the samples.
+
+    Spread, since samples may be sorted by class. In runs, since the frames of a recording resemble their neighbours.
+    """
+    firsts: dict[bytes, int] = {}
+    for index, feeds in enumerate(samples):
+        firsts.setdefault(_digest(feeds), index)
+    left = list(firsts.values())
+    count = len(left)
+    report = _take(left, min(max(count // 6, 1), _MOST_REPORTING)) if count >= _FEWEST_TO_REPORT else []
+    choose = _take(left, min(count // 8, _MOST_CHOOSING)) if count >= _FEWEST_TO_CHOOSE else []
+    fit = Subset(samples, left)
+    return SampleSplit(fit, Subset(samples, choose) or fit, Subset(samples, report) or fit, len(samples) - count)
+
+
+def spread(samples: Sequence[Feeds], most: int) -> Sequence[Feeds]:
+    """At most so many of the samples, evenly from the first to the last."""
+    if len(samples) <= most:
+        return samples
+    return Subset(samples, np.linspace(0, len(samples) - 1, most).round().astype(int).tolist())
+
+
+def _take(indices: list[int], count: int) -> list[int]:
+    """Removes `count` of the indices, but never the first or the last, and returns them."""
+    runs, taken = min(_RUNS, (count + 1) // 2), list[int]()
+    for run in reversed(range(runs)):
+        length = (count + run) // runs
+        start = (len(indices) + len(taken)) * (2 * run + 1) // (2 * runs) - length // 2
+        taken = indices[start : start + length] + taken
+        del indices[start : start + length]
+    return taken
+
+
+def _digest(feeds: Feeds) -> bytes:
+    digest = hashlib.sha256()
+    for values in map(np.asarray, feeds.values()):
+        digest.update(repr(values.tolist()).encode() if values.dtype.hasobject else values.tobytes())
+    return digest.digest()
