@@ -8,6 +8,8 @@ import pytest
 
 import npufit
 from npufit.errors import InputError
+from npufit.graph import load
+from npufit.numerics.loss import measure_loss
 from npufit.rules.profiles import merge_profile
 from npufit.rules.schema import Rule
 from tests.support import model, run_cli
@@ -62,11 +64,12 @@ def test_a_healthy_model_is_right():
     assert result.after.right
 
 
-def test_the_last_of_many_samples_counts():
-    data = samples(40, 1, 4, 6, 6)
-    data["x"][-1] *= 50
-    result = npufit.quantize(model(LAYER, w=(3, 4, 1, 1)), "stm32n6", inputs=data)
-    (loss,) = result.loss
+@pytest.mark.parametrize("at", [6, 39])  # the first would be set aside, were it like the others
+def test_one_loud_sample_among_many_counts(at):
+    original, data = model(LAYER, w=(3, 4, 1, 1)), samples(40, 1, 4, 6, 6)
+    data["x"][at] *= 50
+    result = npufit.quantize(original, "stm32n6", inputs=data)
+    (loss,) = measure_loss(load(original), load(result.model), [{"x": data["x"][at]}])
     assert result.samples == 40
     assert loss.peak > 100
     assert loss.largest_error < 0.05 * loss.peak

@@ -8,10 +8,12 @@ from typing import overload
 import numpy as np
 
 from npufit.numerics.reference import Feeds
+from npufit.quantization.calibration import finite_range
 
 _FEWEST_TO_REPORT, _FEWEST_TO_CHOOSE = 4, 8  # with fewer, none can be spared for that
 _MOST_CHOOSING, _MOST_REPORTING = 16, 128
 _RUNS = 4
+_LOUDER = 1.5
 
 
 class Subset(Sequence[Feeds]):
@@ -55,15 +57,19 @@ def split_samples(samples: Sequence[Feeds]) -> SampleSplit:
     """Sets aside a sixth to report and an eighth to choose, in a few runs that are spread over the samples.
 
     Spread, since samples may be sorted by class. In runs, since the frames of a recording resemble their neighbours.
+    A sample whose input reaches far beyond all others always fits, or the model would clip its like.
     """
     firsts: dict[bytes, int] = {}
+    peaks: dict[int, list[float]] = {}
     for index, feeds in enumerate(samples):
-        firsts.setdefault(_digest(feeds), index)
-    left = list(firsts.values())
-    count = len(left)
+        if firsts.setdefault(_digest(feeds), index) == index:
+            real = [values for values in map(np.asarray, feeds.values()) if values.dtype.kind == "f"]
+            peaks[index] = [max(map(abs, finite_range(values))) for values in real]
+    count, loud = len(peaks), _loud_ones(peaks)
+    left = [index for index in peaks if index not in loud]
     report = _take(left, min(max(count // 6, 1), _MOST_REPORTING)) if count >= _FEWEST_TO_REPORT else []
     choose = _take(left, min(count // 8, _MOST_CHOOSING)) if count >= _FEWEST_TO_CHOOSE else []
-    fit = Subset(samples, left)
+    fit = Subset(samples, sorted([*left, *loud]))
     return SampleSplit(fit, Subset(samples, choose) or fit, Subset(samples, report) or fit, len(samples) - count)
 
 
@@ -74,8 +80,17 @@ def spread(samples: Sequence[Feeds], most: int) -> Sequence[Feeds]:
     return Subset(samples, np.linspace(0, len(samples) - 1, most).round().astype(int).tolist())
 
 
+def _loud_ones(peaks: dict[int, list[float]]) -> set[int]:
+    """At most a quarter of the samples, for which `peaks` has the largest size of each input."""
+    if len(peaks) < _FEWEST_TO_REPORT:
+        return set()
+    indices, table = np.array(list(peaks)), np.array(list(peaks.values()))
+    is_loud = (table > _LOUDER * np.sort(table, 0)[-2]).any(1)
+    return set(indices[is_loud][: len(peaks) // 4].tolist())
+
+
 def _take(indices: list[int], count: int) -> list[int]:
-    """Removes `count` of the indices, but never the first or the last, and returns them."""
+    """Removes `count` of the indices, from the middles of equal stretches, and returns them."""
     runs, taken = min(_RUNS, (count + 1) // 2), list[int]()
     for run in reversed(range(runs)):
         length = (count + run) // runs

@@ -79,7 +79,7 @@ class Histogram:
         return curves
 
     def _tail(self, side: int) -> float:
-        """By what share of the peak a sample that sets a new record typically exceeds it, if the tail is exponential."""
+        """By what share of the peak a new record typically exceeds it, if the tail is exponential."""
         peaks = self._peaks[side, -max(2, (self._samples + 1) // 2) :]
         return float((peaks[1:].mean() - peaks[0]) / peaks[-1]) if self._samples > 1 and peaks[-1] else _UNKNOWN_TAIL
 
