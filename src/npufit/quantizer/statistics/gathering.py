@@ -13,6 +13,7 @@ from npufit.quantizer.statistics.backward import Backward
 from npufit.quantizer.statistics.histogram import Histogram
 
 _CHANNELS_FIRST = (*WINDOWED, "BatchNormalization", "InstanceNormalization", "GroupNormalization", "GlobalAveragePool")
+_DEEP_MASK = -1e6  # stands for -inf
 _CHANNELS_LAST = ("MatMul", "Gemm", "LayerNormalization", "RMSNormalization")
 
 
@@ -105,7 +106,10 @@ def _add(statistics: TensorStatistics, values: Array, gradient: Array, share: fl
     shape = (1, 1, -1) if axis is None else (math.prod(values.shape[:axis]), values.shape[axis], -1)
     values = np.ascontiguousarray(values).reshape(shape)
     lows, highs = values.min((0, 2)), values.max((0, 2))
+    counted, lowest = values, float(lows.min())
     if not np.isfinite([lows, highs]).all():
+        counted = np.nan_to_num(values, posinf=0, neginf=_DEEP_MASK)
+        lowest = float(counted.min())
         values = np.where(np.isfinite(values), values, np.float32(0))
         lows, highs = values.min((0, 2)), values.max((0, 2))
     gradient = gradient.reshape(shape) * (values != 0)
@@ -115,4 +119,4 @@ def _add(statistics: TensorStatistics, values: Array, gradient: Array, share: fl
     statistics.means += np.einsum("icj->c", values) * per_value
     statistics.mean_squares += np.einsum("icj,icj->c", values, values) * per_value
     statistics.sensitivity += np.einsum("icj->c", squares) * share
-    statistics.histogram.add(values, gradient, squares, float(lows.min()), float(highs.max()))
+    statistics.histogram.add(counted, gradient, squares, lowest, float(highs.max()))

@@ -69,7 +69,9 @@ class Histogram:
             counts, weights = (one[side, :size].astype(np.float64) for one in (self._counts, self._weights))
             # A saturated value has no gradient, yet clipping drags it to where others have one. So its error is also
             # taken as the integral of the typical gradient on the way.
-            slopes = np.sqrt(weights / np.maximum(counts, 1))
+            # Across empty bins, as below the last logit that is no mask, that fades as a Softmax's does.
+            last = np.maximum.accumulate(np.where(counts > 0, np.arange(size), 0))
+            slopes = np.sqrt(weights / np.maximum(counts, 1))[last] * np.exp(centres[last] - centres)
             dragged = _beyond(counts, np.diff(centres) * np.minimum(slopes[1:], slopes[:-1]))
             costs = np.max([_beyond(weights, np.diff(centres)), dragged, self._clipped[side, :size]], axis=0)
             stretches = 1 + self._tail(side) * _EXCESSES
