@@ -133,6 +133,8 @@ def check(options: CheckOptions) -> Checked | CheckedSideBySide | Logged:
 
 
 def node_names(graph: Graph) -> list[str]:
+    if imported := graph.source.imported:
+        return [name for one in imported.operators for name in (one.name, f"#{one.position}")]
     return [graph.source.given_names.get(node.name, node.name) for node in graph.nodes]
 
 

@@ -11,7 +11,7 @@ from npufit.device.session import Session
 from npufit.errors import InputError, ToolchainError
 from npufit.files import read_text
 from npufit.graph import Graph, load
-from npufit.prediction.check import check
+from npufit.prediction.check import check_nodes
 from npufit.prediction.result import CheckResult, all_findings
 from npufit.rules.schema import Placement
 from npufit.rules.target import Target
@@ -20,6 +20,7 @@ from npufit.toolchain.interface import Outcome, Platform
 
 Shapes = Mapping[str, Sequence[int]]
 MANIFEST = "MANIFEST.tsv"
+_SUFFIXES = (".onnx", ".tflite")
 _SHAPE_COLUMNS = ("shapes", "shapes_to_test")
 _SHAPE = re.compile(r"(.+)\[([0-9,x ]{0,200})\]")
 
@@ -78,9 +79,9 @@ def measure(
     for index, (file, own_shapes) in enumerate(listed.items(), 1):
         progress(f"[{index}/{len(listed)}] {file}")
         try:
-            graph = _load(folder / file, shapes, own_shapes)
-            predicted = check(graph, target)
-            models.append(_compare(file, graph, predicted, session.run_one(graph, None, file)))
+            graph = session.toolchain.given(_load(folder / file, shapes, own_shapes))
+            predicted = check_nodes(graph, target)
+            models.append(_compare(file, graph.as_in_file(), predicted, session.run_one(graph, None, file)))
         except InputError as error:
             models.append(ModelAccuracy(file=file, status="unreadable", message=str(error)))
     if all(model.status == "unreadable" for model in models):
@@ -149,9 +150,9 @@ def list_models(folder: Path, manifest: Path | None = None) -> dict[str, Shapes]
     """Every model's path within the folder, with the input shapes that the manifest gives it."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Name one that holds .onnx files; for one model, use check --run.")
-    paths = sorted(path for path in folder.rglob("*") if path.suffix.lower() == ".onnx" and path.is_file())
+    paths = sorted(path for path in folder.rglob("*") if path.suffix.lower() in _SUFFIXES and path.is_file())
     if not paths:
-        raise InputError(f"{folder} holds no .onnx file. Check the path.")
+        raise InputError(f"{folder} holds no .onnx or .tflite file. Check the path.")
     if manifest is None and (folder / MANIFEST).is_file():
         manifest = folder / MANIFEST
     shapes = read_manifest(manifest) if manifest else {}
@@ -164,7 +165,7 @@ def read_manifest(path: Path) -> dict[str, Shapes]:
     shapes = {}
     for cells, _ in table_rows(read_text(path).splitlines(), _SHAPE_COLUMNS):
         file = Path(cells.get("file", "").replace("\\", "/"))
-        if file.suffix.lower() == ".onnx":
+        if file.suffix.lower() in _SUFFIXES:
             column = next(name for name in _SHAPE_COLUMNS if name in cells)
             shapes[file.as_posix()] = _parse_shapes(cells[column], path)
     if not shapes:

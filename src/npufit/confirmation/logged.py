@@ -9,7 +9,7 @@ from npufit.confirmation.merge import Merger, predicted_placements
 from npufit.confirmation.result import ConfirmedResult
 from npufit.errors import InputError
 from npufit.graph import Graph
-from npufit.prediction.check import check
+from npufit.prediction.check import check_nodes
 from npufit.prediction.result import Finding
 from npufit.rules import catalog
 from npufit.rules.schema import Precision
@@ -59,7 +59,8 @@ def target_of(
 def confirm_by_log(graph: Graph, target: Target, reading: Reading) -> ConfirmedResult:
     build = reading.build
     _admit(build)
-    predicted = check(graph, target)
+    graph = graph.as_in_file()
+    predicted = check_nodes(graph, target)
     located = reading.locate(graph, predicted_placements(graph, predicted))
     return Merger(graph, target, predicted, build, located).merge()
 

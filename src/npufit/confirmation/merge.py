@@ -15,6 +15,7 @@ from npufit.graph.features import reader
 from npufit.numerics.data.names import TensorNames
 from npufit.prediction.check import divide_compute
 from npufit.prediction.conditions import Clause
+from npufit.prediction.holders import onto_file_operators
 from npufit.prediction.partitions import partition
 from npufit.prediction.result import (
     CheckResult,
@@ -58,6 +59,7 @@ class Merger:
         self.result.findings, self.result.notes = list(predicted.findings), [*build.notes, *predicted.notes]
         self._causes: dict[tuple[object, ...], Disagreement] = {}
         self._placed = {name: one for name, one in located.nodes.items() if one.placement != "unknown"}
+        self._follow_file_operators()
         self._is_offloaded = bool(build.counts.get("npu")) or any(
             placed.placement not in ("cpu", "folded") for placed in self._placed.values()
         )
@@ -85,7 +87,16 @@ class Merger:
         if self._placed or build.built or build.counts or build.accuracy or build.messages:
             result.claim = "confirmed"
         conclude(result)
-        return result
+        return onto_file_operators(self.graph, result)
+
+    def _follow_file_operators(self) -> None:
+        """What the vendor says of one of our nodes holds for the others of the same operator in the user's file."""
+        for operator in self.graph.shown_file.operators if self.graph.shown_file else ():
+            stated = [self._placed[name] for name in operator.nodes if name in self._placed]
+            if on_cpu := next((one for one in stated if one.placement == "cpu"), None):
+                self._placed |= dict.fromkeys(operator.nodes, on_cpu)
+            elif stated:
+                self._placed |= {name: stated[0] for name in operator.nodes if name not in self._placed}
 
     def _node(self, node: Node, result: NodeResult) -> ConfirmedNode:
         placed = self._placed.get(node.name)
@@ -238,7 +249,7 @@ class Merger:
             return [[operators[name] for name in group if name in operators] for group in self.located.groups]
         judged = (node for node in graph.nodes if node.name in operators or graph.is_constant(node))
         on_cpu = {node for node in judged if self.nodes[node.name].placement == "cpu"}
-        return partition(graph, on_cpu, self.target.partitioning).groups
+        return partition(graph, on_cpu, self.target.partitioning_of(graph.format)).groups
 
 
 def _blame(graph: Graph, message: Message, results: Mapping[str, NodeResult], names: TensorNames) -> list[str]:

@@ -1,8 +1,12 @@
 """What `check --run` and `check --log` return: the result of `check`, with the toolchain's word put first."""
 
-from msgspec import UNSET, Struct, field
+from collections.abc import Mapping, Sequence
 
-from npufit.prediction.result import CheckResult, NodeResult
+from msgspec import UNSET, Struct, field
+from msgspec.structs import asdict
+
+from npufit.prediction.result import CheckResult, NodeResult, renamed
+from npufit.prediction.verdict import placement_of_parts
 from npufit.rules.schema import Placement
 from npufit.toolchain.build import Basis, BuildReport
 
@@ -17,6 +21,24 @@ class ConfirmedNode(NodeResult, kw_only=True):
     steps: list[str] = field(default_factory=list)  # its epochs or layers
     milliseconds: float | None = None  # with the conversions around it
     cycles: int | None = None
+
+    @classmethod
+    def joined(cls, parts: Sequence[NodeResult]) -> "ConfirmedNode":
+        every = [one for one in parts if isinstance(one, ConfirmedNode)]
+        own = [one for one in every if not one.wrapper] or every
+        confirmed = placement_of_parts(stated) if (stated := [one.confirmed for one in own if one.confirmed]) else None
+        first = next((one for one in own if one.confirmed == confirmed), None)
+        times = [one.milliseconds for one in every if one.milliseconds is not None]
+        return cls(
+            **asdict(NodeResult.joined(parts)),
+            predicted=placement_of_parts(one.predicted for one in own),
+            confirmed=confirmed,
+            basis=first.basis if first else None,
+            reason=first.reason if first else "",
+            steps=list(dict.fromkeys(step for one in every for step in one.steps)),
+            milliseconds=round(sum(times), 6) if times else None,
+            cycles=sum(one.cycles or 0 for one in every) or None,
+        )
 
 
 class Disagreement(Struct):
@@ -46,6 +68,15 @@ class ConfirmedResult(CheckResult, kw_only=True):
     disagreements: list[Disagreement]
     outputs: list[OutputCheck] = field(default_factory=list)  # empty unless the toolchain ran the model
     samples: int = 0  # how many it ran
+
+    def rename(self, names: Mapping[str, str]) -> None:
+        super().rename(names)
+        for one in self.disagreements:
+            one.node, one.nodes = one.node and names.get(one.node, one.node), renamed(one.nodes, names)
+        for step in self.toolchain.steps:
+            step.nodes = renamed(step.nodes, names)
+        for message in self.toolchain.messages:
+            message.nodes = renamed(message.nodes, names)
 
     @property
     def ok(self) -> bool:

@@ -17,7 +17,8 @@ from npufit.numerics.noise import OutputJudge, OutputVerdict, worst_of
 from npufit.numerics.noise.outputs import sample_limit_notes
 from npufit.numerics.reference import Feeds
 from npufit.numerics.samples import random_inputs
-from npufit.prediction.check import check
+from npufit.prediction.check import check_nodes
+from npufit.prediction.holders import entries_by_node
 from npufit.prediction.result import CheckResult, ToolchainFinding
 from npufit.rules.schema import Precision
 from npufit.rules.target import Target
@@ -48,13 +49,16 @@ def confirm_by_run(
 
     `shown` is the precision that the device's layers have shown, in an earlier run.
     """
-    predicted, toolchain = check(graph, target), session.toolchain
+    toolchain, handover = session.toolchain, session.handover_notes(graph)
+    graph = toolchain.given(graph)
+    predicted, view = check_nodes(graph, target), graph.as_in_file()
     if not samples and toolchain.platform == "runner":
         samples = [random_inputs(graph)]
     is_run = bool(samples) and session.runs_models
     outcomes = list(session.run(graph, samples or [None], "the model as it is"))
     outcome, sample = outcomes[-1], len(outcomes) - 1
-    build, located = _read(graph, target, predicted, outcome)
+    build, located = _read(view, target, predicted, outcome)
+    build.notes += handover
     build.tool, build.version = toolchain.name, toolchain.version
     build.platform = toolchain.platform if is_run else "compiler"
     build.built, build.files = outcome.status == "ok", []
@@ -81,7 +85,7 @@ def confirm_by_run(
         build.notes.append("The model was built but not run. `npufit compare --run` checks its results.")
     if outcome.status == "ok" and all(one.placement == "unknown" for one in located.nodes.values()):
         build.notes.append("The toolchain does not say where nodes run, so their placement is only predicted.")
-    merger = Merger(graph, target, predicted, build, located)
+    merger = Merger(view, target, predicted, build, located)
     result = merger.merge(findings.from_verdicts(build, verdicts), was_tidied=_was_tidied(graph))
     result.outputs, result.samples = checks, len(outcomes) if is_run else 0
     conclude(result)
@@ -99,13 +103,14 @@ def blame_wrong_layer(run: ToolchainRun, graph: Graph, target: Target, session: 
 def add_faults(result: ConfirmedResult, graph: Graph, faults: Sequence[Fault]) -> None:
     """Adds each as a finding on its nodes. One without nodes stands for the model, unless such a finding does."""
     source = findings.toolchain_label(result.toolchain)
-    nodes = {node.name: one for node, one in zip(graph.nodes, result.nodes)}
+    nodes = {node.name: one for node, one in entries_by_node(graph, result.nodes).items()}
     for fault in faults:
         kind = fault.reported_kind
         finding = ToolchainFinding(f"toolchain-{kind}", kind, "measured", fault.message, source)
-        for name in fault.site:
-            nodes[name].findings.append(finding)
-        if not fault.site and not any(one.fails and one.kind != "fallback" for one in result.findings):
+        site = [nodes[name] for name in fault.site if name in nodes]
+        for node in site:
+            node.findings += [] if finding in node.findings else [finding]
+        if not site and not any(one.fails and one.kind != "fallback" for one in result.findings):
             result.findings.append(finding)
     conclude(result)
 
@@ -151,6 +156,8 @@ def _add_failure(build: BuildReport, outcome: Outcome) -> None:
 
 def _was_tidied(graph: Graph) -> bool:
     source = graph.source
+    if source.imported:
+        return False
     inner = (name for node in graph.nodes if not graph.is_constant(node) for name in node.outputs if name)
     lacks_shapes = source.stored_shapes is not None and not source.stored_shapes.issuperset(inner)
     return lacks_shapes or bool(source.pinned_inputs or source.dynamic_inputs)

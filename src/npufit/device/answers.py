@@ -55,7 +55,8 @@ class AnswerFolder:
         self._written: dict[str, Outcome] = {}
 
     def key(self, piece: Piece) -> str:
-        return hashlib.sha256((self._identity + piece.digest).encode()).hexdigest()
+        file = piece.graph.source.imported  # a toolchain may answer otherwise for the same model as ONNX
+        return hashlib.sha256((self._identity + piece.digest + (file.format if file else "")).encode()).hexdigest()
 
     def read(self, key: str) -> TimedOutcome | None:
         """None also for an answer that is damaged or of another format, since asking again is always right."""

@@ -71,6 +71,18 @@ class Session:
         """False for a compiler, which only builds."""
         return self.toolchain.platform != "compiler"
 
+    def handover_notes(self, graph: Graph) -> list[str]:
+        """In which format the toolchain gets a model that is not ONNX."""
+        file = graph.source.imported
+        if file is None:
+            return []
+        if self.toolchain.given(graph) is graph:
+            return [
+                f"The toolchain got your {file.title} file as it is. Any part of it, or changed form, goes as ONNX."
+            ]
+        why = "--shape changes" if file.format in self.toolchain.other_formats else "it does not read"
+        return [f"The toolchain got the model as ONNX, since {why} your {file.title} file."]
+
     def run(
         self,
         graph: Graph,
@@ -85,7 +97,7 @@ class Session:
 
         Without `is_patient`, the good calls so far set the time limit. They say too little of a whole model's time.
         """
-        answers = None if asks_anew else self._answers
+        graph, answers = self.toolchain.given(graph), None if asks_anew else self._answers
         given = [
             {name: one[name] for name in graph.inputs} if one is not None and self.runs_models else None
             for one in samples

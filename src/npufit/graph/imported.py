@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from npufit.graph.node import Array
+
+ONNX = "onnx"  # the format of every graph that has no `Imported`
 
 
 class FileOperator(NamedTuple):
@@ -39,3 +42,16 @@ class Imported:
     runtime: str  # the name of the format's own reference
     # Runs the file on that reference. It gives the named tensors as the file has them: its layout, and integers.
     run: Callable[[Mapping[str, Array], Sequence[str]], dict[str, Array]]
+
+    @cached_property
+    def operator_of(self) -> dict[str, FileOperator]:
+        """By the name of each of our nodes that computes one."""
+        return {node: operator for operator in self.operators for node in operator.nodes}
+
+    def operator_called(self, name: str) -> FileOperator | None:
+        """By the name of its result, or by its position as in #12."""
+        return self._by_name.get(name)
+
+    @cached_property
+    def _by_name(self) -> dict[str, FileOperator]:
+        return {f"#{one.position}": one for one in self.operators} | {one.name: one for one in self.operators}

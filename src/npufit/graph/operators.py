@@ -23,7 +23,12 @@ _SAME_AS = {"Upsample": "Resize"}
 
 
 def is_qdq_node(graph: Graph, node: Node) -> bool:
-    """Whether a node is a Q or DQ with constant parameters, and so part of its neighbour rather than an operator."""
+    """Whether a node is a Q or DQ with constant parameters, and so part of its neighbour rather than an operator.
+
+    In the view of `Graph.as_in_file`, so is a layout node.
+    """
+    if graph.shown_file and node.name in graph.shown_file.layout_nodes:
+        return True
     return node.op in QDQ and graph.constants.issuperset(filter(None, node.inputs[1:]))
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ import onnx
 
 from npufit.errors import InputError, did_you_mean
 from npufit.graph import constants, shapes
-from npufit.graph.imported import Imported
+from npufit.graph.imported import ONNX, Imported
 from npufit.graph.node import UNKNOWN_TYPE, Array, Node, TensorType, Weight
 from npufit.graph.operators import Op, is_qdq_node
 
@@ -90,6 +91,7 @@ class Graph:
         self.memo: dict[str, Any] = {}  # facts about the whole model, kept across patches
         self.until_patched: dict[Hashable, Any] = {}  # facts that the next patch makes stale
         self.revision = 0
+        self.shown_file: Imported | None = None  # only in the view that `as_in_file` gives
         self._consumers: dict[str, dict[Node, None]] = {}
         self._named: dict[str, Node] = {}
         self._serials: dict[str, int] = {}
@@ -102,6 +104,11 @@ class Graph:
     @property
     def opset(self) -> int:
         return self.opsets[""]
+
+    @property
+    def format(self) -> str:
+        """That in which the vendor's tools get the model."""
+        return self.shown_file.format if self.shown_file else ONNX
 
     @property
     def nodes(self) -> list[Node]:
@@ -220,7 +227,7 @@ class Graph:
         )
 
     def copy(self, **changes: Any) -> Graph:
-        """An independent graph, with any of the constructor's arguments exchanged."""
+        """An independent graph, with any of the constructor's arguments exchanged. It is ONNX, whatever was loaded."""
         parts: dict[str, Any] = {
             "nodes": self.nodes,
             "inputs": self.inputs,
@@ -230,9 +237,26 @@ class Graph:
             "source": self.source,
         }
         twin = Graph(**(parts | changes))
-        if not changes:
+        if twin.source.imported:
+            twin.source = replace(twin.source, imported=None)
+        if not changes and not self.shown_file:
             twin.until_patched.update(self.until_patched)
         return twin
+
+    def as_onnx(self) -> Graph:
+        """The model as it would be saved, in which the layout nodes of an import are operators like any other."""
+        return self.copy() if self.source.imported else self
+
+    def as_in_file(self) -> Graph:
+        """The model as a vendor's tools see the user's file. This view shares the nodes, and must not be patched.
+
+        Operators look through the layout nodes of an import, as they do through Q and DQ nodes.
+        """
+        if self.source.imported is None or self.shown_file:
+            return self
+        view = copy.copy(self)
+        view.shown_file, view.memo, view.until_patched, view._ops = self.source.imported, {}, {}, {}
+        return view
 
     def _take_back(self, patch: Patch, taken: Mapping[Node, Position]) -> None:
         """Undo a patch that was applied in part."""

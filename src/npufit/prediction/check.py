@@ -1,35 +1,42 @@
 """Turns a prediction into the result of `check`: each node with its findings, the partitions and the two answers."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 
 from npufit.estimation import Costs, Estimate, estimate, itemize
 from npufit.graph import Graph, Node
-from npufit.graph.bodies import Inlined
+from npufit.graph.features.files import file_op
 from npufit.graph.features.paths import model_reader
 from npufit.graph.work import operations, stored_bytes
-from npufit.prediction.findings import Explainer, inside
+from npufit.prediction.findings import Explainer
+from npufit.prediction.holders import onto_branch_holders, onto_file_operators
 from npufit.prediction.judge import Judge
 from npufit.prediction.prediction import Prediction, all_verdicts, as_imported, predict
 from npufit.prediction.result import CheckResult, Crossing, Finding, NodeResult, Subgraph, UnitUse, set_answers
-from npufit.prediction.verdict import Verdict, placement_of_parts
+from npufit.prediction.verdict import Verdict
 from npufit.rules.schema import Placement
 from npufit.rules.target import Target
 
 
 def check(graph: Graph, target: Target) -> CheckResult:
+    return onto_file_operators(graph, check_nodes(graph, target))
+
+
+def check_nodes(graph: Graph, target: Target) -> CheckResult:
+    """With an entry for each of the graph's nodes, also where the user's file has other operators."""
+    graph = graph.as_in_file()
     judge = Judge(target, graph)
     imported = as_imported(graph, judge)
     result = _check(imported.graph, Judge(target, imported.graph) if imported.count else judge)
     if imported.count:
-        _onto_holders(graph, imported, result)
+        onto_branch_holders(graph, imported, result)
     set_answers(result)
     return result
 
 
 def estimate_of(graph: Graph, target: Target) -> Estimate:
     """The `estimate` of `check`, without the cost of explaining findings."""
-    graph = as_imported(graph, Judge(target, graph)).graph
+    graph = as_imported(graph.as_in_file(), Judge(target, graph)).graph
     prediction = predict(graph, Judge(target, graph))
     verdicts = all_verdicts(graph, prediction, merges_duplicates=target.partitioning.merges_duplicates)
     if _all_on_cpu(prediction):
@@ -73,7 +80,7 @@ def _check(graph: Graph, judge: Judge) -> CheckResult:
         nodes.append(
             NodeResult(
                 name=graph.source.given_names.get(node.name, node.name),
-                op=node.op,
+                op=file_op(graph.op(node)) if graph.shown_file else node.op,
                 placement="cpu" if is_moved else verdict.placement,
                 findings=findings.get(node, []),
                 output=next(filter(None, node.outputs)),
@@ -148,42 +155,15 @@ def _notes(graph: Graph, target: Target) -> list[str]:
             notes.append(f"The symbolic batch of input {name!r} counts as 1.")
     if graph.source.pinned_inputs:
         notes.append("--shape pins the inputs for this prediction only; `npufit fix` writes a model that has them.")
-    if target.quantized_note and model_reader("model.quantized")(graph):
-        notes.append(target.quantized_note)
-    return [*notes, target.family.caveat] if target.family.caveat else notes
-
-
-def _onto_holders(graph: Graph, inlined: Inlined, result: CheckResult) -> None:
-    """Puts the results for the nodes of an inlined branch back on the If that the user's model has."""
-    found = dict(zip(inlined.graph.nodes, result.nodes))
-    parts: dict[Node, list[tuple[str, NodeResult]]] = defaultdict(list)
-    for node, one in found.items():
-        if owner := inlined.owners.get(node):
-            parts[owner.node].append((owner.path, one))
-    result.nodes = [found.get(node) or _joined(graph, node, parts[node]) for node in graph.nodes]
-    holders = {node.name: owner.node.name for node, owner in inlined.owners.items()}
-    for subgraph in result.subgraphs:
-        subgraph.nodes = list(dict.fromkeys(holders.get(name, name) for name in subgraph.nodes))
-
-
-def _joined(graph: Graph, holder: Node, parts: list[tuple[str, NodeResult]]) -> NodeResult:
-    times = [one.ms for _, one in parts]
-    parts = [(path, one) for path, one in parts if not one.wrapper]
-    results = [one for _, one in parts]
-    placement = placement_of_parts(one.placement for one in results)
-    once_cured = [one.placement_once_cured for one in results if one.placement_once_cured]
-    partitions = (one.partition for one in results if one.partition is not None and placement != "cpu")
-    return NodeResult(
-        name=graph.source.given_names.get(holder.name, holder.name),
-        op=holder.op,
-        placement=placement,
-        findings=[inside(finding, path, one.op) for path, one in parts for finding in one.findings],
-        output=next(filter(None, holder.outputs)),
-        ms=None if None in times else sum(ms for ms in times if isinstance(ms, float)),
-        partition=next(partitions, None),
-        placement_once_cured=placement_of_parts(once_cured) if once_cured else None,
-        undecided=list(dict.fromkeys(rule for one in results for rule in one.undecided)),
-        undecided_defect=any(one.undecided_defect for one in results),
-        units=dict(sum((Counter(one.units) for one in results), Counter[str]())),
-        findings_on_npu=[inside(finding, path, one.op) for path, one in parts for finding in one.findings_on_npu],
-    )
+    family, quantized, caveat = target.family, target.quantized_note, target.family.caveat
+    if file := graph.shown_file:
+        quantized = family.quantized_models.notes_by_format.get(file.format, "")
+        caveat = family.caveats_by_format.get(file.format, caveat)
+        if target.name and file.format not in family.formats:
+            caveat = (
+                f"The rules for {target.name} are those of a toolchain that reads no {file.title} file, so nothing is "
+                "predicted. `npufit fix` writes the model as ONNX, and checks that."
+            )
+    if quantized and model_reader("model.quantized")(graph):
+        notes.append(quantized)
+    return [*notes, caveat] if caveat else notes

@@ -11,6 +11,8 @@ from msgspec.structs import replace
 from npufit.errors import InputError
 from npufit.graph import Graph, Op, UnknownError
 from npufit.graph.bodies import HOLDER
+from npufit.graph.features import reader
+from npufit.graph.features.files import file_axes, file_shape, file_tensor
 from npufit.prediction.judge import Judge
 from npufit.prediction.result import Finding, LearnedFinding
 from npufit.prediction.verdict import RuleSite
@@ -18,6 +20,8 @@ from npufit.rules.describe import show_limit, show_value
 from npufit.rules.schema import Rule
 
 _PLACEHOLDER = re.compile(r"\{([\w.]+)\}")
+_IN_FILE = {"shape": "file_shape", "op": "file_op", "onnx_op": "file_op"}
+_AXES = ("attr.axis", "axes_from_end", "first_axis_from_end")
 
 
 class _Upgrade(NamedTuple):
@@ -30,6 +34,29 @@ def inside(finding: Finding, path: str, op: str) -> Finding:
     if finding.inner is not UNSET:  # it is about a node deeper down, which its message names already
         return replace(finding, inner=f"{path}/{finding.inner}")
     return replace(finding, inner=path, message=f"In {path} ({op}): {finding.message}")
+
+
+def _in_file_terms(feature: str, op: Op) -> str:
+    """Rules count axes with the channels first. The user of an imported file sees its own operators and shapes."""
+    path, dot, last = feature.rpartition(".")
+    if last in _IN_FILE and path not in ("attr", "given"):
+        return show_value(reader(f"{path}{dot}{_IN_FILE[last]}")(op))
+    ours = show_value(reader(feature)(op))
+    if feature in _AXES and reader("file_axes")(op) and file_shape(op.inputs[0]) != op.inputs[0].shape:
+        return f"{ours} ({','.join(map(str, file_axes(op)))} in your file)"
+    return ours
+
+
+def _operator_name(op: Op) -> str:
+    operator = op.graph.shown_file and op.graph.shown_file.operator_of.get(op.name)
+    return operator.name if operator else op.name
+
+
+def _input_name(op: Op) -> str:
+    if not op.inputs:
+        return ""
+    file, held = op.graph.shown_file, file_tensor(op.inputs[0])
+    return next(name for name, one in file.tensors.items() if one is held) if file and held else op.inputs[0].root
 
 
 class Explainer:
@@ -56,6 +83,8 @@ class Explainer:
 
         def show(feature: str) -> str:
             try:
+                if self._graph.shown_file and op:
+                    return _in_file_terms(feature, compiled.subject(op) or op)
                 return show_value(compiled.reader(feature)(subject))
             except UnknownError:
                 return "unknown"
@@ -65,7 +94,7 @@ class Explainer:
         seen = {feature: show(feature) for conditions in (rule.when, *rule.unless) for feature in conditions}
         message, advice = (_PLACEHOLDER.sub(lambda found: show(found[1]), text) for text in (rule.message, rule.advice))
         if op is not None:
-            advice = advice.replace("{node}", op.name).replace("{input}", op.inputs[0].root if op.inputs else "")
+            advice = advice.replace("{node}", _operator_name(op)).replace("{input}", _input_name(op))
         if rule.id not in self._limits:
             self._limits[rule.id] = show_limit(rule)
         upgrade = self._upgrade(rule, op) if rule.fails and rule.scope != "partition" else None

@@ -90,11 +90,12 @@ class Judge:
         self.rules = [CompiledRule(rule, is_users=True) for rule in self.target.rules[:users]]
         self.rules += map(_built_in, self.target.rules[users:])
         self.by_id = {compiled.rule.id: compiled for compiled in self.rules}
-        self._index: dict[tuple[str, bool], list[CompiledRule]] = {}
+        self._index: dict[tuple[str, bool, str], list[CompiledRule]] = {}
         self._bodies: dict[Graph | None, Verdict] = {}
 
     def model_rules(self, graph: Graph) -> list[Rule]:
-        spoken = [one.rule for one in self.rules if one.rule.scope == "model" and one.speaks(graph)]
+        fitting = (one for one in self.rules if one.rule.scope == "model" and self._is_for(one, graph.format))
+        spoken = [one.rule for one in fitting if one.speaks(graph)]
         silenced = {rule_id for rule in spoken for rule_id in rule.overrides}
         return [rule for rule in spoken if rule.id not in silenced]
 
@@ -112,7 +113,7 @@ class Judge:
     def without_bodies(self, op: Op) -> Verdict:
         is_constant = op.graph.is_constant(op.node)
         spoken, undecided, defaults = [], [], []
-        for compiled in self._rules_for(op.type, is_constant):
+        for compiled in self._rules_for(op.type, is_constant, op.graph.format):
             if compiled.rule.otherwise:
                 defaults.append(compiled)
             elif answer := compiled.speaks(compiled.subject(op)):
@@ -138,12 +139,17 @@ class Judge:
         placement = worst(placements, "folded" if is_constant else "unknown")
         return Verdict(placement, rules, open_rules, dormant=dormant if placement == "cpu" else ())
 
-    def _rules_for(self, op_type: str, is_constant: bool) -> list[CompiledRule]:
-        key, scope = (op_type, is_constant), "constant" if is_constant else "op"
+    def _rules_for(self, op_type: str, is_constant: bool, file_format: str) -> list[CompiledRule]:
+        key, scope = (op_type, is_constant, file_format), "constant" if is_constant else "op"
         if key not in self._index:
             fitting = [one for one in self.rules if one.rule.scope == scope and (not one.ops or op_type in one.ops)]
+            fitting = [one for one in fitting if self._is_for(one, file_format)]
             self._index[key] = sorted(fitting, key=lambda one: (not one.is_users, not one.ops))
         return self._index[key]
+
+    def _is_for(self, compiled: CompiledRule, file_format: str) -> bool:
+        formats = compiled.rule.formats or (() if compiled.is_users else self.target.family.formats)
+        return not formats or file_format in formats
 
 
 def infer_precision(graph: Graph, target: Target) -> Precision:

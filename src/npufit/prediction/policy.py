@@ -62,27 +62,28 @@ class Policy:
         return notes
 
     def _mark(self, result: HasFindings, used: set[str]) -> None:
-        def marked(finding: Finding, node: str | None) -> Finding:
-            entries = [entry for entry in self.accept if _covers(entry, finding, node)]
+        def marked(finding: Finding, names: Sequence[str]) -> Finding:
+            entries = [entry for entry in self.accept if _covers(entry, finding, names)]
             used.update(entries)
             return replace(finding, accepted=True) if entries else finding
 
-        result.findings = [marked(finding, None) for finding in result.findings]
+        result.findings = [marked(finding, ()) for finding in result.findings]
         operators = [node for node in result.nodes if not node.wrapper]
         for node in operators:
-            node.findings = [marked(finding, node.name) for finding in node.findings]
+            node.findings = [marked(finding, node.names) for finding in node.findings]
         # A Q or DQ node only repeats its operator's finding.
         on_operators = [finding for node in operators for finding in node.findings]
         accepted = {one.rule for one in on_operators} - {one.rule for one in on_operators if one.accepted is not True}
         for node in (node for node in result.nodes if node.wrapper):
             node.findings = [
-                replace(one, accepted=True) if one.rule in accepted else marked(one, node.name) for one in node.findings
+                replace(one, accepted=True) if one.rule in accepted else marked(one, node.names)
+                for one in node.findings
             ]
 
 
-def _covers(entry: str, finding: Finding, node: str | None) -> bool:
+def _covers(entry: str, finding: Finding, names: Sequence[str]) -> bool:
     rule, _, pattern = entry.partition("@")
-    return rule == finding.rule and (not pattern or (node is not None and _matches(node, pattern)))
+    return rule == finding.rule and (not pattern or any(_matches(name, pattern) for name in names))
 
 
 def _matches(name: str, pattern: str) -> bool:

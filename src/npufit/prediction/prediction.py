@@ -59,7 +59,8 @@ def _known_verdicts(graph: Graph, judge: Judge) -> dict[Node, Verdict]:
 
 def predict(graph: Graph, judge: Judge) -> Prediction:
     verdicts = dict(own_verdicts(graph, judge))
-    settings = judge.target.partitioning
+    settings = judge.target.partitioning_of(graph.format)
+    verdicts |= {node: verdicts[node].sent_to_cpu(None) for node in _parts_of_refused(graph, verdicts)}
     if refusal := judge.by_id.get(settings.outer_tensor_rule):
         verdicts |= {node: verdicts[node].sent_to_cpu(refusal.rule) for node in cut_off(graph, verdicts)}
     partitions = partition(graph, placed(verdicts, "cpu"), settings, placed(verdicts, "folded"))
@@ -68,6 +69,14 @@ def predict(graph: Graph, judge: Judge) -> Prediction:
     groups = partitions.groups
     counted, offloaded = with_conversions(graph, verdicts, groups) if settings.offloads_conversions else (groups, set())
     return Prediction(verdicts, groups, counted, offloaded, judge.model_rules(graph))
+
+
+def _parts_of_refused(graph: Graph, verdicts: dict[Node, Verdict]) -> Iterator[Node]:
+    """An operator of an imported file runs in one place, with its fused activation."""
+    for operator in graph.shown_file.operators if graph.shown_file else ():
+        parts = [node for node in map(graph.node, operator.nodes) if node and node in verdicts]
+        if any(verdicts[node].placement == "cpu" for node in parts):
+            yield from (node for node in parts if verdicts[node].placement != "cpu" and not graph.is_constant(node))
 
 
 def is_judged(graph: Graph, node: Node) -> bool:

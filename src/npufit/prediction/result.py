@@ -1,11 +1,13 @@
 """What `check` returns, which is also its JSON, and how the two answers, whole and right, follow from the findings."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar, Literal, Protocol
 
 from msgspec import UNSET, Struct, UnsetType
 
 from npufit.estimation.result import Estimate
+from npufit.prediction.verdict import placement_of_parts
 from npufit.rules.schema import FAILING_KINDS, Evidence, FindingOrigin, Kind, Placement, Precision, SetupCause
 
 # Why `whole` and `right` are what they are. docs/check.md explains each.
@@ -77,6 +79,7 @@ class NodeResult(Struct, omit_defaults=True):
     placement: Placement
     findings: list[Finding]
     output: str  # its first output, which tells nodes of the same name apart
+    index: int | None = None  # of the operator, in a file that numbers them
     ms: float | UnsetType | None = UNSET  # None when its shapes are not known
     partition: int | None = None
     wrapper: bool = False  # a Q or DQ node that belongs to its neighbour
@@ -85,6 +88,47 @@ class NodeResult(Struct, omit_defaults=True):
     undecided_defect: bool = False  # one of them is a wrong result or a crash
     units: dict[str, int] = {}
     findings_on_npu: list[Finding] = []  # of a node on the CPU: the defects that it would meet on the NPU
+
+    @property
+    def names(self) -> list[str]:
+        """What options may call it."""
+        return [self.name] if self.index is None else [self.name, f"#{self.index}"]
+
+    @property
+    def title(self) -> str:
+        """Its operator, with the index where it has one."""
+        return self.op if self.index is None else f"#{self.index} {self.op}"
+
+    @classmethod
+    def joined(cls, parts: Sequence["NodeResult"]) -> "NodeResult":
+        """One entry for several, without a name. Q and DQ nodes add only their time, unless there is nothing else."""
+        own = [one for one in parts if not one.wrapper] or parts
+        times = [one.ms for one in parts]
+        placement = placement_of_parts(one.placement for one in own)
+        once_cured = [one.placement_once_cured for one in own if one.placement_once_cured]
+        return NodeResult(
+            name="",
+            op="",
+            placement=placement,
+            findings=_distinct([finding for one in own for finding in one.findings]),
+            output="",
+            ms=None if None in times else sum((ms for ms in times if isinstance(ms, float)), 0.0),
+            partition=next((one.partition for one in own if one.partition is not None and placement != "cpu"), None),
+            wrapper=bool(own) and own[0].wrapper,
+            placement_once_cured=placement_of_parts(once_cured) if once_cured else None,
+            undecided=list(dict.fromkeys(rule for one in own for rule in one.undecided)),
+            undecided_defect=any(one.undecided_defect for one in own),
+            units=dict(sum((Counter(one.units) for one in own), Counter[str]())),
+            findings_on_npu=_distinct([finding for one in own for finding in one.findings_on_npu]),
+        )
+
+
+def _distinct(findings: list[Finding]) -> list[Finding]:
+    """A rule speaks once of an operator, however many of our nodes compute it."""
+    firsts: dict[tuple[object, ...], Finding] = {}
+    for one in findings:
+        firsts.setdefault((one.rule, one.inner, one.origin != "rule" and one.message), one)
+    return list(firsts.values())
 
 
 class Crossing(Struct):
@@ -124,11 +168,20 @@ class CheckResult(Struct, kw_only=True):
     notes: list[str]
     fail_on: list[str] | UnsetType = UNSET  # as given with --fail-on
 
+    def rename(self, names: Mapping[str, str]) -> None:
+        """Follows `nodes`, when several have become one."""
+        for subgraph in self.subgraphs:
+            subgraph.nodes = renamed(subgraph.nodes, names)
+
     @property
     def ok(self) -> bool:
         """False when a fallback, crash or wrong result is predicted, unless --fail-on or --accept say otherwise."""
         is_open = any(node.placement == "unknown" or node.undecided_defect for node in self.nodes)
         return passes(self, [self.whole, None if is_open or self.right_because == "not-compared" else True])
+
+
+def renamed(nodes: Sequence[str], names: Mapping[str, str]) -> list[str]:
+    return list(dict.fromkeys(names.get(node, node) for node in nodes))
 
 
 class HasFindings(Protocol):

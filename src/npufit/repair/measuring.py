@@ -18,6 +18,7 @@ from npufit.numerics.parts import worst_part_error
 from npufit.numerics.precision import coarsest, fits_half, is_above
 from npufit.numerics.reference import Feeds
 from npufit.numerics.tolerances import CLEARLY_MORE, RUINED_ERROR
+from npufit.prediction.holders import entries_by_node
 from npufit.prediction.result import Finding
 from npufit.rules.schema import Precision
 from npufit.rules.target import Target
@@ -113,7 +114,7 @@ class ModelTester:
         feeds = run.feeds
         measured = Measurement(graph, self.session.run_one(graph, feeds, task), run.result, feeds, run.verdicts)
         operators = {op.name for op in graph.ops()}
-        for node, one in zip(graph.nodes, measured.result.nodes):
+        for node, one in entries_by_node(graph, measured.result.nodes).items():
             if isinstance(one, ConfirmedNode) and one.confirmed == "cpu" and node.name in operators:
                 measured.faults.append(Fault("fallback", (node.name,), one.reason or "It runs on the CPU."))
         return measured

@@ -48,7 +48,7 @@ _MOST_COLUMNS = 10
 
 
 def check_document(result: CheckResult) -> Document:
-    nodes = [(placement_cell(node.placement), node.op, node.name) for node in result.nodes]
+    nodes = [(placement_cell(node.placement), node.title, node.name) for node in result.nodes]
     sections = [
         *finding_sections(result),
         *_unexplained(result),
@@ -68,7 +68,8 @@ def _unexplained(result: CheckResult) -> Iterator[Section]:
     for placement, words in (("unknown", "Placement unknown"), ("hybrid", "Hybrid"), ("gpu", "On the GPU")):
         if nodes := [node for node in result.nodes if node.placement == placement and not node.findings]:
             title = f"{words}: {', '.join(tally(node.op for node in nodes))}"
-            yield Section([NodeList("at", [node.name for node in nodes])], title, "warn", label_width=10)
+            titles = [node.title for node in nodes if node.index is not None]
+            yield Section([NodeList("at", [node.name for node in nodes], titles)], title, "warn", label_width=10)
     if any(node.placement_once_cured for node in result.nodes):
         left = tally(node.op for node in result.nodes if node.placement_once_cured == "cpu" and not node.wrapper)
         label = "Still on the CPU once the model-wide fallback is cured"

@@ -206,7 +206,7 @@ def _step_table(build: BuildReport, steps: list[BuildStep], most: int | None = N
 def _node_row(build: BuildReport, node: ConfirmedNode) -> tuple[str, ...]:
     confirmed = (node.confirmed or "-") + (" (likely)" if node.basis == "likely" else "")
     details = "; ".join(filter(None, (_span(node.steps), node.reason)))
-    name = f"{node.name}  [{details}]" if details else node.name
+    name = " ".join(reversed(node.names)) + (f"  [{details}]" if details else "")
     return placement_cell(node.predicted), placement_cell(confirmed), node.op, _cost(build, node), name
 
 

@@ -190,7 +190,7 @@ def finding_facts(group: Group) -> Iterator[Content]:
     """Where the rule spoke, why, and on what evidence."""
     first = group.first
     if holders := {node.output: node for node in group.nodes}.values():
-        yield NodeList("at", [node.name for node in holders], [node.op for node in holders])
+        yield NodeList("at", [node.name for node in holders], [node.title for node in holders])
     if len(inner := [one.inner for one in group.findings if one.inner is not UNSET]) > 1:
         yield Field("inside", ", ".join(inner), short=some(inner))
     yield Field("why", first.message)

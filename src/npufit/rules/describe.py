@@ -94,6 +94,7 @@ def show_reach(rule: Rule) -> str:
     """The chips, releases, firmware and precisions that a rule holds for."""
     parts = [
         ", ".join(rule.devices),
+        rule.formats and f"{' or '.join(rule.formats)} files",
         rule.sdk and f"SDK {show_span(rule.sdk)}",
         rule.established and f"inferred except for SDK {' and '.join(map(show_span, rule.established))}",
         rule.firmware and f"firmware {show_span(rule.firmware)}",

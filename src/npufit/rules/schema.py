@@ -110,6 +110,7 @@ class Rule(RuleData, frozen=True):
 
     # Where it holds. Empty means everywhere in its family.
     devices: list[str] = []
+    formats: list[str] = []  # of the model's file, as in the feature model.format
     sdk: VersionRange | None = None
     established: list[VersionRange] = []  # the part of `sdk` that the evidence covers; elsewhere it is inferred
     firmware: VersionRange | None = None
@@ -195,6 +196,7 @@ class Release(RuleData, frozen=True):
 class Partitioning(RuleData, frozen=True):
     method: Literal["dependency", "consecutive"] = "dependency"
     sdk: VersionRange | None = None
+    formats: list[str] = []  # empty for all
     order: Literal["file", "breadth-first"] = "file"
     max_partitions: int | None = None
     keep: Literal["first", "largest"] = "first"
@@ -223,6 +225,7 @@ class QuantizedModels(RuleData, frozen=True):
 
     note: str = ""  # shown with every result on such a model, for example the option that it needs
     sdk: VersionRange | None = None  # the releases that the note is for
+    notes_by_format: dict[str, str] = {}  # in the place of `note`, for a file that is not ONNX and in any release
     instead_of_int16: str = ""  # what to do, when the toolchain imports no 16-bit integers
 
 
@@ -231,11 +234,12 @@ class CutOption(RuleData, frozen=True):
 
     purpose: str
     template: str  # {names} stands for the comma-separated list, quoted
-    lists: Literal["tail_nodes", "head_outputs"]
+    lists: Literal["tail_nodes", "head_outputs", "head_output_positions"]  # the last as the file numbers its tensors
     quoting: Literal["shell", "python"]
     cannot_hold: str = ","  # characters that the tool splits or strips
     caveat: str = ""
     sdk: VersionRange | None = None
+    formats: list[str] = []  # empty for all
 
 
 class Family(RuleData, frozen=True):
@@ -244,6 +248,8 @@ class Family(RuleData, frozen=True):
     rule_prefix: str = ""  # for the ids of the rules that hold on any chip; by default the name of its folder
     borrows: list[str] = []  # rule files of the vendor's other families, as FAMILY/FILE; their ids take this prefix
     caveat: str = ""  # what the rules have and have not been checked against
+    formats: tuple[str, ...] = ("onnx",)  # that the toolchain reads. Of any other, its rules say nothing
+    caveats_by_format: dict[str, str] = {}  # in the place of `caveat`, for a file that is not ONNX
     finer_precision: str = ""  # how to spare some layers 8 bits; {tensors} stands for their outputs
     device: list[Device] = []
     release: list[Release] = []  # oldest first

@@ -74,7 +74,12 @@ class Target:
 
     @property
     def partitioning(self) -> Partitioning:
-        return next((way for way in self.family.partitioning if self.has_sdk(way.sdk)), Partitioning())
+        """That of an ONNX model."""
+        return self.partitioning_of("onnx")
+
+    def partitioning_of(self, file_format: str) -> Partitioning:
+        ways = (way for way in self.family.partitioning if file_format in (way.formats or self.family.formats))
+        return next((way for way in ways if self.has_sdk(way.sdk)), Partitioning())
 
     @property
     def scheme(self) -> Scheme:

@@ -190,7 +190,7 @@ class ReadOutcome(Outcome):
     def of(cls, graph: Graph, outcome: Outcome, reading: Reading | None) -> Outcome:
         if reading is None:
             return outcome
-        located = deepcopy(reading).locate(graph, {})
+        located = deepcopy(reading).locate(graph.as_in_file(), {})
         placement: dict[str, Placement] = {name: "unknown" for one in located.doubts for name in one.candidates}
         placement |= {name: placed.placement for name, placed in located.nodes.items()}
         reasons = {name: placed.reason for name, placed in located.nodes.items() if placed.reason}
@@ -256,8 +256,11 @@ def other_model(cause: str) -> InputError:
     return InputError(f"The log is of another model: {cause}. Give the model that was built, or leave out MODEL.")
 
 
-def other_format(model: str) -> InputError:
-    return InputError(f"The log is of {model}, not of an ONNX model. Leave out MODEL to read it.")
+def require_format(model: str, graph: Graph) -> None:
+    """`model` is the name of the file that a log is of, if it says that."""
+    if model and not model.lower().endswith(f".{graph.format}"):
+        own = f"a {graph.shown_file.title}" if graph.shown_file else "an ONNX"
+        raise InputError(f"The log is of {model}, not of {own} model. Give that file, or leave out MODEL.")
 
 
 def different_builds(*files: str) -> InputError:

@@ -1,5 +1,6 @@
 """What every command sees of a toolchain: one counted call that builds a model and may run it."""
 
+import shutil
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from npufit.graph import Array, Graph
+from npufit.graph import Array, Graph, save
 from npufit.rules.schema import Placement, Precision
 
 DEFAULT_TIME_LIMIT = 600.0
@@ -38,6 +39,7 @@ class Toolchain(ABC):
     version: str = ""  # may be known only after the first call
     float_precision: Precision | None = None  # what it computes a float model in, where that is known
     dumps_layers = False
+    other_formats: tuple[str, ...] = ()  # of the model files that it reads besides ONNX
 
     def __init__(self, time_limit: float = DEFAULT_TIME_LIMIT) -> None:
         self.time_limit = time_limit
@@ -48,6 +50,18 @@ class Toolchain(ABC):
         self.calls += 1
         with tempfile.TemporaryDirectory(prefix="npufit-") as scratch:
             return self._call(graph, feeds, Path(scratch), dump_layers and self.dumps_layers)
+
+    def given(self, graph: Graph) -> Graph:
+        """The model as this toolchain gets it: the user's own file if it reads that as it is, and otherwise ONNX."""
+        file = graph.source.imported
+        is_read = file and file.format in self.other_formats and not graph.source.pinned_inputs
+        return graph if is_read else graph.as_onnx()
+
+    def write_model(self, graph: Graph, folder: Path) -> Path:
+        if file := self.given(graph).source.imported:
+            return Path(shutil.copyfile(file.file, folder / f"model.{file.format}"))
+        save(graph, folder / "model.onnx")
+        return folder / "model.onnx"
 
     def run_samples(
         self, graph: Graph, samples: Sequence[Mapping[str, Array]], *, dump_layers: bool = False

@@ -9,7 +9,7 @@ from typing import TypeVar, cast, get_args
 import msgspec
 
 from npufit.errors import InputError, ToolchainError, first_line
-from npufit.graph import Array, Graph, save
+from npufit.graph import Array, Graph
 from npufit.numerics.data.arrays import LazyArrays, lasting_npz_readers, write_npz
 from npufit.numerics.data.names import Names
 from npufit.numerics.samples import random_inputs
@@ -25,15 +25,15 @@ _NUMBERED = re.compile(r"(arr|out|output)?_?\d*")  # a key that says no more tha
 class Runner(Toolchain):
     name = "runner"
     platform = "runner"
+    other_formats = ("tflite",)
 
     def __init__(self, command: str, time_limit: float) -> None:
         super().__init__(time_limit)
         self._command = CommandTemplate(command, "--runner", ("model", "outputs"))
 
     def _call(self, graph: Graph, feeds: Mapping[str, Array] | None, scratch: Path, dump_layers: bool) -> Outcome:
-        model, inputs, outputs = scratch / "model.onnx", scratch / "inputs.npz", scratch / "outputs.npz"
+        model, inputs, outputs = self.write_model(graph, scratch), scratch / "inputs.npz", scratch / "outputs.npz"
         placement = scratch / "placement.json"
-        save(graph, model)
         feeds = random_inputs(graph) if feeds is None else feeds
         write_npz(inputs, {name: feeds[name] for name in graph.inputs})
         # It starts in the user's folder, since the command may name its script by a relative path.

@@ -2,6 +2,7 @@
 
 from npufit.graph.features import (  # noqa: F401  (they register)
     arithmetic,
+    files,
     folding,
     layout,
     model,

@@ -10,7 +10,7 @@ from npufit.graph.op_types import REDUCTIONS, RESHAPES, SOFTMAXES
 from npufit.graph.operators import Op
 
 WITH_AXES = (*REDUCTIONS, *SOFTMAXES, "Slice")
-_WITH_AXIS = (
+WITH_AXIS = (
     *("Concat", "Split", "ArgMax", "ArgMin", "Gather", "GatherElements", "ScatterElements", "TopK", "CumSum"),
     *("LayerNormalization", "LpNormalization", "RMSNormalization"),
 )
@@ -23,19 +23,19 @@ def _axes(op: Op) -> tuple[int, ...]:
     return tuple(op.attrs["axes"]) if op.type in WITH_AXES else (op.attrs["axis"],)
 
 
-@op_feature(*WITH_AXES, *_WITH_AXIS, "Pad")
+@op_feature(*WITH_AXES, *WITH_AXIS, "Pad")
 def axes_from_end(op: Op) -> tuple[int, ...]:
     """The axes that it works on, as negative numbers: -1 is the width, -2 the height, -3 the channel."""
     return tuple(sorted(axis - op.inputs[0].rank for axis in _axes(op)))
 
 
-@op_feature(*WITH_AXES, *_WITH_AXIS, "Pad")
+@op_feature(*WITH_AXES, *WITH_AXIS, "Pad")
 def axis_count(op: Op) -> int:
     """Number of axes that it works on."""
     return len(_axes(op))
 
 
-@op_feature(*WITH_AXES, *_WITH_AXIS, "Pad")
+@op_feature(*WITH_AXES, *WITH_AXIS, "Pad")
 def outer_elements(op: Op) -> int:
     """Product of the dimensions before the first axis that it works on."""
     return math.prod(op.inputs[0].shape[: min(_axes(op), default=0)])

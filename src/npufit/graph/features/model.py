@@ -7,6 +7,12 @@ from npufit.graph.structure import Graph
 
 
 @model_feature
+def format(graph: Graph) -> str:
+    """The format of the file that the vendor's tools get: onnx or tflite."""
+    return graph.format
+
+
+@model_feature
 def opset(graph: Graph) -> int:
     """Version of the standard operator set."""
     return graph.opset

@@ -15,7 +15,7 @@ def op(op: Op) -> str:
 
 @op_feature()
 def onnx_op(op: Op) -> str:
-    """The operator as the file names it."""
+    """The operator as an ONNX file names it."""
     return op.node.op
 
 

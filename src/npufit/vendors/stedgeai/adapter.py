@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from npufit.errors import InputError, SetupError, ToolchainError
-from npufit.graph import Array, Graph, save
+from npufit.graph import Array, Graph
 from npufit.numerics.precision import in_real_numbers, stated_params
 from npufit.rules.target import Target
 from npufit.toolchain.interface import Outcome, Toolchain
@@ -42,6 +42,7 @@ _LOADED = re.compile(r"operation (achieved|did not achieve)")
 class StEdgeAi(ProgramToolchain):
     name = console.TOOL
     known_options: tuple[str, ...] = ("stedgeai", "board", "arguments")
+    other_formats = ("tflite",)
     setup = ""
 
     def __init__(self, target: Target, time_limit: float, options: Mapping[str, str]) -> None:
@@ -56,6 +57,7 @@ class StEdgeAi(ProgramToolchain):
         )
         self.root = Path(root).absolute() if root else self.program.resolve().parent.parent.parent
         self.options, self.board = options, options.get("board")
+        self._model = ""  # the name of the file of the current call
         self.platform = "board" if self.board else "compiler"
         self.extra = split_command(options.get("arguments", ""), "--tool-option arguments")
 
@@ -78,7 +80,7 @@ class StEdgeAi(ProgramToolchain):
                 "stedgeai runs a model only on a board. Name one with --tool-option board=..., "
                 f"as docs/toolchains.md shows.{self.setup}"
             )
-        save(graph, job.folder / "model.onnx")
+        self._model = self.write_model(graph, job.folder).name
         self.call(job, self._command(for_board=bool(samples)))
         # Up to 2.2 `validate` writes over c_info.json, so it is read now.
         output = job.folder / _OUTPUT
@@ -99,7 +101,7 @@ class StEdgeAi(ProgramToolchain):
     def call(self, job: Job, command: str, *arguments: str) -> None:
         folders = ("--name", "network", "--output", _OUTPUT, "--workspace", "st_ai_ws")
         finished = job.attempt(
-            self.program, command, "-m", "model.onnx", *folders, *self.extra, *arguments, *self._target_arguments()
+            self.program, command, "-m", self._model, *folders, *self.extra, *arguments, *self._target_arguments()
         )
         log = tidy(finished.log)
         self.version = console.read_console(log).version or self.version

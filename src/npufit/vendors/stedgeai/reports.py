@@ -17,8 +17,8 @@ from npufit.toolchain.build import (
     UnusableLogError,
     different_builds,
     mark_gap,
-    other_format,
     other_model,
+    require_format,
     require_substance,
 )
 from npufit.toolchain.messages import explained
@@ -61,8 +61,7 @@ class StReading(Reading):
 
     def _check_names(self, graph: Graph) -> None:
         build = self.build
-        if build.model and not build.model.lower().endswith(".onnx"):
-            raise other_format(build.model)
+        require_format(build.model, graph)
         known, total, marks = nodes.count_known(graph, self.layers), len(self.layers), "layer names"
         if self.scales:
             known, total, marks = nodes.count_scales(graph, self.scales), len(self.scales), "quantisation scales"

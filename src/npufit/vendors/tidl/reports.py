@@ -18,7 +18,7 @@ from npufit.toolchain.build import (
     Reading,
     different_builds,
     mark_gap,
-    other_format,
+    require_format,
     require_substance,
 )
 from npufit.toolchain.messages import explained
@@ -48,8 +48,7 @@ class TidlReading(Reading):
         return "cpu" in self.build.counts
 
     def locate(self, graph: Graph, predicted: Mapping[str, Placement]) -> Located:
-        if self.build.model.lower().endswith(".tflite"):
-            raise other_format(self.build.model)
+        require_format(self.build.model, graph)
         finder = nodes.Finder(graph, self.build, predicted)
         finder.by_name()
         if self.groups is not None:
