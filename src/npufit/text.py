@@ -1,4 +1,4 @@
-"""Text from other programs: its encoding, its colour codes and the cells of its tables."""
+"""Text from other programs: its encoding, its colour codes and the cells of its tables. And a time in words."""
 
 import csv
 import json
@@ -18,6 +18,14 @@ def decode(content: bytes, errors: str = "strict") -> str:
 
 def without_colours(text: str) -> str:
     return _COLOURS.sub("", text)
+
+
+def duration(ms: float | None) -> str:
+    """To two or three digits, which is more than any estimate has."""
+    if ms is None:
+        return "?"
+    amount, unit = (ms / 1000, "s") if ms >= 1000 else (ms, "ms")
+    return f"{amount:,.0f} {unit}" if amount >= 10 else f"{amount:.2g} {unit}" if amount >= 0.001 else "0 ms"
 
 
 def split_cells(line: str, separator: str) -> list[str]:

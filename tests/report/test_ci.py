@@ -99,9 +99,9 @@ def test_fix_accepts_what_it_leaves(tmp_path):
     ],
 )
 def test_several_targets_give_each_ones_own_result(tmp_path, arguments, pairs):
-    done = run_cli("check", path := saved(tmp_path), *arguments.split(), "--json")
+    done = run_cli("check", path := saved(tmp_path), *arguments.split(), "--json", "--no-rank")
     alone = [run_cli("check", path, "-t", pair.split()[0], "--sdk", pair.split()[1], "--json") for pair in pairs]
-    assert (done.exit_code, json.loads(done.stdout)) == (1, {"checks": [json.loads(one.stdout) for one in alone]})
+    assert (done.exit_code, json.loads(done.stdout)["checks"]) == (1, [json.loads(one.stdout) for one in alone])
 
 
 def test_side_by_side_names_the_release_that_cures_it(tmp_path):

@@ -84,7 +84,7 @@ def assert_consistent(result, lines):
 @given(st.integers(0, 10**6), st.booleans())
 def test_a_prediction_never_contradicts_itself(seed, is_quantized):
     proto = to_proto(subject_of(seed, is_quantized))
-    several = npufit.check(proto, TARGETS)
+    several = npufit.check(proto, TARGETS, rank=False)
     rows = [line.split()[3:5] for line in several.to_text().splitlines() if re.match(r"\d  [a-z]", line)]
     for target, row in zip(TARGETS, rows, strict=True):
         name, _, sdk = target.partition("@")

@@ -22,7 +22,7 @@ def test_check_and_fix_fit_80_columns(tmp_path, monkeypatch, name):
     target = ("-t", case.target, "--sdk", case.sdk)
     for arguments in (
         ("check", *target),
-        ("check", "-t", case.target, "--sdk", "all"),
+        ("check", "-t", case.target, "--sdk", "all", "--no-rank"),
         ("fix", *target, "-o", "f.onnx"),
     ):
         printed = run_cli(*arguments, path).stdout

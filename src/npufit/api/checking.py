@@ -17,6 +17,7 @@ from npufit.errors import InputError
 from npufit.graph import Graph, ModelSource
 from npufit.prediction.check import check as predicted_result
 from npufit.prediction.policy import Policy
+from npufit.prediction.ranking import Prospect, ranked
 from npufit.prediction.result import CheckResult, Finding, NodeResult, passes
 from npufit.report.check import check_document, side_by_side_document
 from npufit.report.confirm import confirmed_document, log_document
@@ -35,6 +36,7 @@ class CheckOptions(Request):
     log: Files = ()
     fail_on: NameList = ()
     accept: NameList = ()
+    rank: bool = True
     html: File | None = None
     netron: File | None = None
     model_explorer: File | None = None
@@ -89,6 +91,7 @@ class CheckedSideBySide(Report, Struct, dict=True):
     document = side_by_side_document
 
     checks: list[CheckResult]
+    ranking: list[Prospect] = []  # best first; it has no say in `ok`
 
     @property
     def ok(self) -> bool:
@@ -201,7 +204,12 @@ def _side_by_side(options: CheckOptions, targets: list[Target]) -> CheckedSideBy
     notes = options.policy.apply(checks)
     for one in checks[:-1]:  # they hold for every target
         one.notes += notes
-    return CheckedSideBySide(checks)
+    if not options.rank or len(targets) < 2:
+        return CheckedSideBySide(checks)
+    from npufit.api.ranking import best_prospect
+
+    prospects = (best_prospect(options.graph, targets[index], index, one) for index, one in enumerate(checks))
+    return CheckedSideBySide(checks, ranked(prospects))
 
 
 def _targets(options: CheckOptions) -> list[Target]:

@@ -33,6 +33,11 @@ class Report:
         vars(self).update(_graphs=graphs, _files=files, written="" if written is None else str(written))
         return self
 
+    @property
+    def model_file(self) -> str:
+        """The user's, as it was named. Empty for a model that was given in memory."""
+        return next((str(file) for graph in self._graphs[:1] for file in graph.source.files), "")
+
     def show(self, *, verbose: bool = False) -> None:
         """Print what the command prints."""
         terminal.show(self.document(), verbose=verbose)

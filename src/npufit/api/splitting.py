@@ -24,6 +24,7 @@ from npufit.numerics.samples import random_inputs
 from npufit.prediction.boundary import Boundary, best_boundary, boundary_at
 from npufit.prediction.check import check
 from npufit.prediction.cut_options import VendorOption, cut_options
+from npufit.prediction.cut_time import CutTimes, cut_times
 from npufit.prediction.judge import Judge
 from npufit.prediction.result import CheckResult
 from npufit.report.split import split_document
@@ -46,6 +47,7 @@ class ModelPart(Struct):
     inputs: list[str]
     outputs: list[str]
     path: str | None = None
+    ms: float | None = None  # estimated; None without a target or static shapes
 
 
 class BoundaryTensor(Struct):
@@ -67,6 +69,7 @@ class Parted(Report, Struct, kw_only=True, dict=True):
 
     head: ModelPart
     tail: ModelPart
+    uncut_ms: float | None = None  # the estimate for the model as one
     boundary: list[BoundaryTensor]
     obstacles: list[Obstacle]  # why the head ends where it does; empty for a cut at named tensors
     equivalent: bool | None  # on ONNX Runtime; None when it cannot run the model
@@ -124,6 +127,7 @@ def head_and_tail(
         if not marked.type(name).element and not marked.type(name).container:
             raise InputError(f"The type of {name!r} is not known, so it cannot cross the cut. Name others with --at.")
     head, tail = _part(marked, boundary.head, boundary.tensors), _part(marked, boundary.tail, graph.outputs)
+    times = cut_times(graph, head, tail, target) if target else CutTimes(None, None, None)
     notes = _notes(graph, boundary, bool(at))
     try:
         compared = _compare(graph, head, tail, samples)
@@ -131,8 +135,9 @@ def head_and_tail(
         compared = 0
         notes.append(f"The two could not be compared with the original: {first_line(error, 200)}.")
     result = Parted(
-        head=_summary(head, boundary.share),
-        tail=_summary(tail, 1 - boundary.share),
+        head=_summary(head, boundary.share, times.head),
+        tail=_summary(tail, 1 - boundary.share, times.tail),
+        uncut_ms=times.uncut,
         boundary=[_described(marked, name) for name in boundary.tensors],
         obstacles=[Obstacle(node.name, node.op, reason) for node, reason in boundary.obstacles.items()],
         equivalent=True if compared else None,
@@ -202,8 +207,8 @@ def _compare(graph: Graph, head: Graph, tail: Graph, samples: Sequence[Feeds]) -
     return len(samples)
 
 
-def _summary(part: Graph, share: float) -> ModelPart:
-    return ModelPart(sum(1 for _ in part.ops()), share, list(part.inputs), list(part.outputs))
+def _summary(part: Graph, share: float, ms: float | None) -> ModelPart:
+    return ModelPart(sum(1 for _ in part.ops()), share, list(part.inputs), list(part.outputs), ms=ms)
 
 
 def _described(graph: Graph, name: str) -> BoundaryTensor:

@@ -41,6 +41,7 @@ from npufit.report.terminal import show, tell
 @run_options
 @inputs_option
 @policy_options
+@click.option("--rank/--no-rank", default=True, help="Rank several targets by what they do after fix and quantize.")
 @click.option("--netron", type=FILE, metavar="COPY.onnx", help="Write a copy whose nodes describe their placement.")
 @click.option("--model-explorer", type=FILE, metavar="FILE.json", help="Write the placement as its node data.")
 @prints_result(html=True)

@@ -1,17 +1,20 @@
 """Where to cut a model into a head that is predicted to run whole on the NPU and a tail for the CPU."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from npufit.errors import InputError, did_you_mean
+from npufit.estimation import Costs
 from npufit.graph import Graph, Node, Op, Patch, Tensor, cut
 from npufit.graph.cutting import ancestors
 from npufit.graph.operators import is_qdq_node
-from npufit.graph.work import operations, stored_bytes
+from npufit.graph.work import operations
+from npufit.prediction.cut_time import GrowingTail
 from npufit.prediction.judge import Judge
 from npufit.prediction.prediction import Prediction, predict
 from npufit.quantization.writer import round_like
 from npufit.rules.schema import FAILING_KINDS
+from npufit.rules.target import Target
 
 # The data decides their control flow or the size or order of their results. Without a target they start the tail.
 DATA_DEPENDENT = frozenset({"NonMaxSuppression", "NonZero", "TopK", "Unique", "Compress", "If", "Loop", "Scan"})
@@ -29,20 +32,26 @@ class Boundary:
     obstacles: dict[Node, str]  # the first operators that cannot join the head, each with the reason
 
 
-def best_boundary(graph: Graph, judge: Judge | None = None) -> Boundary | None:
-    """The largest head, less a little compute where that lets fewer bytes cross. None if no operator can be in it."""
-    whole = predict(graph, judge) if judge else None
-    obstacles = _obstacles(graph, whole)
+def best_boundary(
+    graph: Graph, judge: Judge | None = None, tolerated: Collection[Node] = (), avoided: Collection[Node] = ()
+) -> Boundary | None:
+    """The largest head, less a little compute where that is faster. None if no operator can be in it.
+
+    The head may hold the `tolerated` fallbacks, and holds none of the `avoided` operators.
+    """
+    whole, tolerated = predict(graph, judge) if judge else None, set(tolerated)
+    obstacles = _obstacles(graph, whole, tolerated) | dict.fromkeys(avoided, "it loses accuracy")
     integer_types = judge.target.family.boundary_codes if judge else None
+    costs = Costs(judge.target if judge else Target())
     for _ in range(_MAX_RETREATS):
         head = _upstream_of(graph, obstacles)
         if len(head) < sum(1 for _ in graph.ops()):
-            _give_back(graph, head)
+            _give_back(graph, head, GrowingTail(whole, costs))
         if not head:
             return None
         boundary = _boundary(graph, _with_qdq_nodes(graph, head, integer_types), obstacles)
         # Being last changes some verdicts: an importer may fail on an output, or lose a fusion.
-        further = _new_faults(graph, boundary, judge, whole) if judge and whole else {}
+        further = _new_faults(graph, boundary, judge, whole, tolerated) if judge and whole else {}
         if not further:
             return boundary
         obstacles |= further
@@ -80,7 +89,7 @@ def _boundary(graph: Graph, head: set[Node], obstacles: dict[Node, str]) -> Boun
     return Boundary(ordered, tail, tensors, share, first)
 
 
-def _obstacles(graph: Graph, prediction: Prediction | None) -> dict[Node, str]:
+def _obstacles(graph: Graph, prediction: Prediction | None, tolerated: Collection[Node]) -> dict[Node, str]:
     """The operators that cannot be in the head, without those that wait for another such operator anyway."""
     has_static_inputs = all(known.shape is not None for known in graph.inputs.values())
     obstacles: dict[Node, str] = {}
@@ -89,6 +98,8 @@ def _obstacles(graph: Graph, prediction: Prediction | None) -> dict[Node, str]:
         verdict = prediction.verdicts[op.node] if prediction else None
         if any(producer.node in later for producer in op.producers):
             later.add(op.node)
+            continue
+        if op.node in tolerated:
             continue
         if verdict and verdict.fails:
             obstacles[op.node] = next(rule.id for rule in verdict.rules if rule.fails)
@@ -115,21 +126,19 @@ def _upstream_of(graph: Graph, obstacles: Collection[Node]) -> set[Node]:
     return head
 
 
-def _give_back(graph: Graph, head: set[Node]) -> None:
-    """Move light operators to the tail while that saves more bytes at the boundary than it costs operations."""
+def _give_back(graph: Graph, head: set[Node], tail: GrowingTail) -> None:
+    """Moves light operators to the tail where fewer bytes then cross, and the estimate is shorter for it."""
     budget = _MAX_SHARE_GIVEN_BACK * sum(map(operations, graph.ops()))
+    tail.move([op for op in graph.ops() if op.node not in head])
     for op in reversed([op for op in graph.ops() if op.node in head]):
         for tensor in op.outputs:
             moved = _readers_within(tensor, head)
             cost = sum(map(operations, moved))
-            if not moved or cost > budget:
+            if not moved or cost > budget or any(one.is_hub for op in moved for one in (op, *op.producers)):
                 continue
-            nodes = {one.node for one in moved}
-            touched = {*moved, *(producer for one in moved for producer in one.producers)}
-            if any(one.is_hub for one in touched):
-                continue
-            if _crossing_bytes(touched, head, ()) - _crossing_bytes(touched, head, nodes) > cost:
-                head -= nodes
+            if tail.added_bytes(moved) < 0 and tail.added_ms(moved) < 0:
+                tail.move(moved)
+                head -= {one.node for one in moved}
                 budget -= cost
 
 
@@ -143,20 +152,15 @@ def _readers_within(tensor: Tensor, head: set[Node]) -> list[Op]:
     return found
 
 
-def _crossing_bytes(ops: Iterable[Op], head: set[Node], moved: Collection[Node]) -> int:
-    def leaves(tensor: Tensor) -> bool:
-        return tensor.is_graph_output or any(op.node not in head or op.node in moved for op in tensor.consumers)
-
-    results = (tensor for op in ops if op.node not in moved for tensor in op.outputs)
-    return sum(stored_bytes(tensor) or 0 for tensor in results if leaves(tensor))
-
-
-def _new_faults(graph: Graph, boundary: Boundary, judge: Judge, whole: Prediction) -> dict[Node, str]:
+def _new_faults(
+    graph: Graph, boundary: Boundary, judge: Judge, whole: Prediction, tolerated: Collection[Node]
+) -> dict[Node, str]:
     head = cut(graph, boundary.head, boundary.tensors)
     head.memo.update(graph.memo)
     alone = predict(head, judge)
-    faults = {node: "it would start a second partition" for group in alone.groups[1:] for node in group}
-    for op in head.ops():
+    unwanted = [] if tolerated else alone.groups[1:]
+    faults = {node: "it would start a second partition" for group in unwanted for node in group}
+    for op in (op for op in head.ops() if op.node not in tolerated):
         verdict, known = alone.verdicts[op.node], {rule.id for rule in whole.verdicts[op.node].rules}
         new = [rule.id for rule in verdict.rules if rule.kind in FAILING_KINDS and rule.id not in known]
         if new or verdict.placement in ("cpu", "unknown"):

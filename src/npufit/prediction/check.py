@@ -11,11 +11,14 @@ from npufit.graph.work import operations, stored_bytes
 from npufit.prediction.findings import Explainer
 from npufit.prediction.holders import onto_branch_holders, onto_file_operators
 from npufit.prediction.judge import Judge
+from npufit.prediction.per_tensor import has_channel_scales, with_single_scales
 from npufit.prediction.prediction import Prediction, all_verdicts, as_imported, predict
 from npufit.prediction.result import CheckResult, Crossing, Finding, NodeResult, Subgraph, UnitUse, set_answers
 from npufit.prediction.verdict import Verdict
 from npufit.rules.schema import Placement
 from npufit.rules.target import Target
+
+_WORTH_QUANTIZING_AGAIN = 1.1  # times as fast
 
 
 def check(graph: Graph, target: Target) -> CheckResult:
@@ -31,6 +34,11 @@ def check_nodes(graph: Graph, target: Target) -> CheckResult:
     if imported.count:
         onto_branch_holders(graph, imported, result)
     set_answers(result)
+    on_gpu = (node for node, one in zip(graph.nodes, result.nodes) if one.placement == "gpu" and not one.wrapper)
+    if not target.scheme.per_channel and any(has_channel_scales(graph.op(node)) for node in on_gpu):
+        other, ms = estimate_of(with_single_scales(graph), target), result.estimate.ms
+        if ms and other.ms and other.ms * _WORTH_QUANTIZING_AGAIN < ms:
+            result.per_tensor_estimate = other
     return result
 
 

@@ -161,6 +161,7 @@ class CheckResult(Struct, kw_only=True):
     partitions: int
     compute_share: dict[Placement, float]
     estimate: Estimate
+    per_tensor_estimate: Estimate | UnsetType = UNSET  # where per-channel weights send products to the GPU
     findings: list[Finding]
     nodes: list[NodeResult]
     subgraphs: list[Subgraph]

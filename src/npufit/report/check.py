@@ -35,11 +35,13 @@ from npufit.report.findings import (
     right_answer,
     whole_answer,
 )
+from npufit.report.per_tensor import per_tensor_section
+from npufit.report.ranking import ranking_section
 from npufit.report.words import count, percent, size, some, tally
 from npufit.rules.target import DEFAULT_FIRMWARE_NOTE, NEWEST_SDK_NOTE
 
 if TYPE_CHECKING:
-    from npufit.api.checking import CheckedSideBySide
+    from npufit.api.checking import Checked, CheckedSideBySide
     from npufit.prediction.result import CheckResult, Crossing
 
 _MAX_PARTITION_ROWS = 10
@@ -47,10 +49,11 @@ _LONGEST_SPAN = 32
 _MOST_COLUMNS = 10
 
 
-def check_document(result: CheckResult) -> Document:
+def check_document(result: Checked) -> Document:
     nodes = [(placement_cell(node.placement), node.title, node.name) for node in result.nodes]
     sections = [
         *finding_sections(result),
+        per_tensor_section(result, result.model_file),
         *_unexplained(result),
         Section(list(_totals(result))),
         Section([Table(("placement", "op", "node"), nodes)], shown_in=DETAIL),
@@ -116,6 +119,7 @@ def side_by_side_document(result: CheckedSideBySide) -> Document:
         largest = max(groups.values(), key=lambda group: len(group.nodes))
         explained.append(finding_section(largest, [Field("on", ", ".join(names[number - 1] for number in groups))]))
     sections = [
+        ranking_section(result.ranking, names),
         Section(list(_matrix(ranked, len(names))) if ranked else []),
         *only_in(DETAIL, explained),
         *only_in(BRIEF, [notes(dict.fromkeys(_notes(result, names, is_brief=True)))]),

@@ -38,6 +38,7 @@ from npufit.report.findings import (
     target_label,
     whole_answer,
 )
+from npufit.report.per_tensor import per_tensor_section
 from npufit.report.words import count, percent, size, some
 from npufit.search.result import AppliedRewrite, TensorRange, ToPaste
 
@@ -63,6 +64,7 @@ def fix_document(result: Fixed) -> Document:
         *_updates(result.before),
         *_changes(result),
         *finding_sections(result.after, is_detail=lambda finding: finding.kind == "slow", left=result.left),
+        per_tensor_section(result.after, result.model_file),
         _advice(result),
         notes(result.after.notes),
         wrote(result.written),

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from npufit.prediction.cut_time import CutTimes
 from npufit.report.document import Content, Document, Field, Section, Table, Text, Verbatim, notes
 from npufit.report.findings import finding_sections, prediction
 from npufit.report.words import count, percent, size, some
+from npufit.text import duration
 
 if TYPE_CHECKING:
     from npufit.api.splitting import BoundaryTensor, Parted
@@ -29,7 +31,14 @@ def split_document(result: Parted) -> Document:
 def _answer(result: Parted) -> Iterator[Content]:
     for label, part in (("Head", result.head), ("Tail", result.tail)):
         facts = (part.path, count(part.operators, "operator"), f"{percent(part.compute_share)} of the compute")
-        yield Field(label, ", ".join(filter(None, facts)))
+        yield Field(label, ", ".join(filter(None, (*facts, None if part.ms is None else f"about {duration(part.ms)}"))))
+    times = CutTimes(result.head.ms, result.tail.ms, result.uncut_ms)
+    if result.head_check and times.together is not None and times.uncut is not None:
+        both = f"{duration(times.together)} together, {duration(times.uncut)} uncut"
+        basis = f"Estimated ({result.head_check.estimate.basis})"
+        yield Text(
+            f"{basis}: {both}." + " This cut costs time." * times.is_slower, "warn" if times.is_slower else "plain"
+        )
     if result.equivalent:
         samples = count(result.samples, "sample")
         yield Text(f"Equivalent: together they equal the original on ONNX Runtime ({samples}).", "good")

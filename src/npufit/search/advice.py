@@ -1,11 +1,15 @@
 """Why operators were left as they are, and what to do about them."""
 
-from npufit.prediction.boundary import best_boundary
+import shlex
+
+from npufit.prediction.cut_choice import PayingCut, paying_cut
 from npufit.prediction.cut_options import cut_options
+from npufit.prediction.cut_time import CutTimes
 from npufit.rewrites.reasons import Reason
 from npufit.rewrites.registry import all_rewrites, rewrites_for
 from npufit.search.result import ALL_REWRITES, LeftOver, ToPaste
 from npufit.search.selection import CureSelection
+from npufit.text import duration
 
 _NAMES_SHOWN = 4
 _SMALLEST_USEFUL_HEAD = 0.1
@@ -31,17 +35,22 @@ def left_over(selection: CureSelection) -> list[LeftOver]:
 
 
 def advise(selection: CureSelection) -> list[str]:
-    """Where to cut the new model, if something in it still fails, and the vendor's options that do the same."""
+    """Where to cut the new model, if that pays, and the vendor's options that do the same."""
     graph, judge = selection.graph, selection.judge
-    if not any(verdict.fails for verdict in selection.prediction.verdicts.values()):
+    found = paying_cut(graph, judge, selection.prediction)
+    if found is None:
         return []
-    boundary = best_boundary(graph, judge)
-    if boundary is None or not boundary.tail or boundary.share < _SMALLEST_USEFUL_HEAD:
-        return ["What is left comes so early that `npufit split` would leave the NPU little or nothing to do."]
+    boundary = found.boundary
+    if boundary is None or found.times is None or boundary.share < _SMALLEST_USEFUL_HEAD:
+        early = "The fault comes so early that `npufit split` would leave the NPU little or nothing to do."
+        return [early] if found.faults else []
     names = ", ".join(boundary.tensors[:_NAMES_SHOWN]) + (" and others" if boundary.tensors[_NAMES_SHOWN:] else "")
     share = "over 99%" if boundary.share > 0.99 else f"{boundary.share:.0%}"
+    command = "`npufit split` with the same target" + ("" if found.is_default else " and these options")
     cut = f"cuts the new model at {names}: an NPU head with {share} of the compute, and a CPU tail"
-    lines = [f"`npufit split` with the same target {cut}."]
+    lines = [f"{command} {cut}. {_gain(found)} {_times(found.times)}"]
+    if not found.is_default:
+        lines.append(ToPaste("  " + shlex.join(f"--at={name}" for name in boundary.tensors)))
     for option in cut_options(graph, boundary, judge.target):
         lines.append(f"{option.purpose}:")
         if option.text:
@@ -49,3 +58,17 @@ def advise(selection: CureSelection) -> list[str]:
         if option.caveat:
             lines.append(option.caveat)
     return lines
+
+
+def _gain(found: PayingCut) -> str:
+    gains = [f"avoids {', '.join(found.faults[:_NAMES_SHOWN])}"] * bool(found.faults)
+    gains += [f"saves an output's accuracy ({', '.join(found.losses[:_NAMES_SHOWN])})"] * bool(found.losses)
+    gains = gains or ["leaves the head whole" if found.is_default else "saves time"]
+    return f"That {' and '.join(gains)}."
+
+
+def _times(times: CutTimes) -> str:
+    if times.together is None or times.uncut is None:
+        head = "" if times.head is None else f"The head is estimated at {duration(times.head)}. "
+        return f"{head}The time of the whole depends on shapes that are known only at run time."
+    return f"Estimated: {duration(times.together)} when cut, {duration(times.uncut)} uncut."
