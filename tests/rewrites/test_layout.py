@@ -278,6 +278,7 @@ def drawn_examples(draw):
         "slice-steps-to-maxpool": ("[culprit] y = Slice(x, s, e, a, t)", (1, c, h, w + 1), steps),
         "concat-to-small-concats": (f"[culprit] y = Concat<axis={k - 2}>({', '.join('x' * (15 + k))})", image, {}),
         "pad-to-conv": ("[culprit] y = Pad(x, p, v)", image, {**plane_pads, "v": np.float32(k - 3)}),
+        "pad-channels-to-conv": ("[culprit] y = Pad(x, p)", image, {"p": ints(0, sides[0], 0, 0, 0, k, 0, 0)}),
         "pad-into-conv": ("[culprit] t = Pad(x, p) y = Conv(t, w)", image, {**plane_pads, "w": (k, c, 2, 2)}),
         "pad-on-height": ("[culprit] y = Pad(x, p)", image, {"p": ints(0, k, *sides[:2], 0, 1, *sides[2:])}),
         "pad-to-plain-pads": ("[culprit] y = Pad(x, p)", image, {"p": ints(0, -1, *sides[:2], 0, 1, *sides[2:])}),
@@ -369,6 +370,7 @@ TABLE = {
     "pad-to-gather": (padded("reflect"), "Gather", padded(), "with a constant"),
     "pad-to-matmul": (padded(value=2), "Transpose MatMul Add", CROPPED, "nothing of its input"),
     "pad-to-conv": (padded(), "Conv", padded("edge"), "with a constant"),
+    "pad-channels-to-conv": (padded(pads=(0, -1, 0, 0, 0, 2, 0, 0)), "Conv", padded(), "just the channels"),
     "pad-to-plain-pads": (one("Pad(x, p, , a)", opset=18, p=ints(1, -2), a=ints(-1)), "Slice Pad", padded(), "already"),
     "pad-on-height": (padded(pads=(0, 1, 0, 0, 0, 2, 0, 0)), "Pad", padded(), "last two axes"),
     "pad-into-conv": (

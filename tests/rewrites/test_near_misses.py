@@ -55,6 +55,7 @@ SPOIL_A_MASK = {
     "gather-to-conv": "Gather<axis=1>(m, two)",
     "gather-to-matmul": "Gather<axis=1>(m, two)",
     "leaky-to-prelu": "Relu(m)",
+    "pad-channels-to-conv": "Pad(m, channels)",
     "pad-to-conv": "Pad(m, pads)",
     "pad-to-matmul": "Pad(m, pads)",
     "relu-to-abs": "Relu(m)",
@@ -64,6 +65,7 @@ SPOIL_A_MASK = {
     "slice-to-conv": "Slice(m, starts, ends)",
 }
 SETTINGS = {"two": 2, "pads": [0, 0, 1, 1] * 2, "scales": [1.0, 1, 2, 2], "starts": [0, 1], "ends": [1, 3]}
+SETTINGS["channels"] = [0, 1, 0, 0] * 2
 
 
 @pytest.mark.parametrize(("rewrite_id", "node"), UNCONDITIONAL.items())

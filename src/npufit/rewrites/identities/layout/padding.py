@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from npufit.graph import Array, Op, Tensor
-from npufit.rewrites.builder import Builder
+from npufit.rewrites.builder import MAX_NEW_WEIGHTS, Builder
 from npufit.rewrites.identities.shared.arithmetic import require_unmasked
 from npufit.rewrites.identities.shared.axes import AlongAxis, along_axes, gather, image_view, pad, take, with_length
 from npufit.rewrites.identities.shared.axis_maps import take_by_matmul
@@ -34,6 +34,18 @@ def pad_to_gather(op: Op, g: Builder) -> Tensor:
 def pad_to_matmul(op: Op, g: Builder) -> Tensor:
     """Pad = a product with a matrix of 0 and 1 along each axis, plus the constant on the border"""
     return _with_border(op, g, _by_indices(op, g, take_by_matmul))
+
+
+@rewrite("Pad", grade=Grade.ROUNDING)
+def pad_channels_to_conv(op: Op, g: Builder) -> Tensor:
+    """Padding the channels with zeros = a 1x1 Conv that copies each channel, and has no weights for the new ones"""
+    x, amounts = op.inputs[0], list(_amounts(op))
+    require(op.attrs["mode"] == "constant" and x.is_float and not op.attrs["value"], "it does not pad reals with zeros")
+    require(x.rank == 4 and [axis for axis, *_ in amounts] == [1], "it does not pad just the channels of an image")
+    require_unmasked(x)
+    require(x.shape[1] * op.output.shape[1] <= MAX_NEW_WEIGHTS, "it has too many channels")
+    weight = _sources(op, *amounts[0])[:, None] == np.arange(x.shape[1])
+    return g.conv(x, weight.astype(x.dtype)[:, :, None, None])
 
 
 @rewrite("Pad", grade=Grade.ROUNDING)
