@@ -4,9 +4,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from npufit.graph.node import Array
+from npufit.graph.quantization import QuantParams
+
+if TYPE_CHECKING:
+    from npufit.graph.structure import Graph
+
+# Of a node that stands for an operator which ONNX cannot express. Only a CPU runs it, and ONNX Runtime does not.
+OPAQUE_DOMAIN = "npufit.opaque"
 
 ONNX = "onnx"  # the format of every graph that has no `Imported`
 
@@ -19,14 +26,16 @@ class FileOperator(NamedTuple):
     name: str  # of its first result
     nodes: tuple[str, ...]  # ours that compute it, without Q/DQ and layout nodes; the first one has its `name`
     activation: str = ""  # fused into it, and then the last of `nodes` unless the result's range implies it
+    why_opaque: str = ""  # set if its one node is of OPAQUE_DOMAIN
 
 
 class FileTensor(NamedTuple):
     """Where our graph holds one of the file's run-time tensors."""
 
     position: int
-    ours: str  # in real values, so after its DQ
+    ours: str  # in real values, so after its DQ. An integer output of the model has no DQ, and is its integers
     axes: tuple[int, ...] | None = None  # ours.transpose(axes) has the file's layout; None if it has that already
+    quant: QuantParams | None = None
 
 
 @dataclass(frozen=True)
@@ -41,7 +50,10 @@ class Imported:
     layout_nodes: frozenset[str]  # Transposes and Reshapes that only the import needs
     runtime: str  # the name of the format's own reference
     # Runs the file on that reference. It gives the named tensors as the file has them: its layout, and integers.
+    # Inner tensors may be fed too, and only the operators in between run. Raises RunError.
     run: Callable[[Mapping[str, Array], Sequence[str]], dict[str, Array]]
+    # The same model without the nodes that only mirror the file's operators, such as Transposes that cancel.
+    for_writing: Callable[[], "Graph"] | None = None
 
     @cached_property
     def operator_of(self) -> dict[str, FileOperator]:

@@ -35,6 +35,8 @@ def load(model: ModelSource, shapes: Mapping[str, Sequence[int]] | None = None, 
         storage, proto, label = Storage(None), model, "The model"
     else:
         storage, label = Storage(Path(model)), str(model)
+        if content := storage.read_tflite(Path(model)):
+            return _load_tflite(Path(model), content, shapes or {})
         proto = storage.read_model(Path(model))
     opsets = _opsets(proto, label)
     notes = []
@@ -79,6 +81,19 @@ def load(model: ModelSource, shapes: Mapping[str, Sequence[int]] | None = None, 
     if not dynamic and (stale := _stale_shapes(graph, proto, stated)):
         note = f"The file stores a wrong shape for {stale[0]!r}, which can mislead an importer. `npufit fix` mends it."
         graph.source = replace(source, stored_shapes=with_shapes.difference(stale), notes=(*notes, note))
+    return graph
+
+
+def _load_tflite(path: Path, content: bytes, shapes: Mapping[str, Sequence[int]]) -> Graph:
+    try:
+        from npufit.graph.tflite import loading
+    except (ImportError, OSError) as error:
+        state = "not installed" if isinstance(error, ModuleNotFoundError) else f"broken ({first_line(error)})"
+        raise InputError(
+            f"{path} is a TFLite model, and LiteRT is {state}. Run `pip install 'npufit[tflite]'`."
+        ) from error
+    graph = loading.load(path, content, shapes)
+    _require_sizes(graph)
     return graph
 
 

@@ -21,11 +21,12 @@ from npufit.graph.node import ELEMENTS, Array, TensorType, Weight, bodies, initi
 from npufit.plugins import vendors
 
 _MAX_PROTOBUF_BYTES = 2**31
+TFLITE_IDENTIFIER = b"TFL3"
 _PICKLES = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")  # one for each protocol
 # (offset, signature, what it is and what to do)
 _OTHER_FORMATS = (
     (0, b"version https://git-lfs", "a Git LFS pointer, not the model. Run `git lfs pull`"),
-    (4, b"TFL3", "a TFLite model. Convert it to ONNX first, for example with tf2onnx"),
+    (4, TFLITE_IDENTIFIER, "a TFLite model, where an ONNX one is needed"),
     (4, b"ORTM", "in ONNX Runtime's own .ort format. Give the .onnx file that it was made from"),
     (0, b"PK\x03\x04", "a zip archive, such as a PyTorch or Keras checkpoint. Export the model to ONNX first"),
     (0, _PICKLES, "a pickle, such as a PyTorch checkpoint. Export it with torch.onnx.export first"),
@@ -57,8 +58,20 @@ class Storage:
         self.files: dict[Path, StableFile] = {}
         self._embedded: dict[str, tuple[StableFile, wire.ByteRange]] = {}
 
+    def _file(self, path: Path) -> StableFile:
+        if path.absolute() not in self.files:  # a pipe can be read only once
+            self.files[path.absolute()] = StableFile(path, _MAX_PROTOBUF_BYTES)
+        return self.files[path.absolute()]
+
+    def read_tflite(self, path: Path) -> bytes | None:
+        """The whole file, if it has TFLite's identifier."""
+        with self._file(path).opened() as stream:
+            if stream.read(8)[4:] != TFLITE_IDENTIFIER:
+                return None
+            return _read(stream, range(self._file(path).size))
+
     def read_model(self, path: Path) -> onnx.ModelProto:
-        file = self.files[path.absolute()] = StableFile(path, _MAX_PROTOBUF_BYTES)
+        file = self._file(path)
         if not file.size:
             raise InputError(f"{path} is empty. Export or download the model again.")
         with file.opened() as stream:

@@ -197,7 +197,7 @@ class Graph:
 
         Raises InputError, with the graph as it was, when a new node is not valid.
         """
-        taken = {node: self._remove(node) for node in patch.removed}
+        taken = {node: self.remove(node) for node in patch.removed}
         for name, weight in patch.weights.items():
             self.add_weight(name, weight)
         try:
@@ -213,7 +213,7 @@ class Graph:
             name = suspects.pop()
             producer = self.producers.get(name)
             if producer is not None and not any(map(self.is_used, producer.outputs)):
-                taken[producer] = self._remove(producer)
+                taken[producer] = self.remove(producer)
                 suspects.extend(producer.reads)
             elif name in self.weights and not self.is_used(name):
                 dropped[name] = self.weights.pop(name)
@@ -261,7 +261,7 @@ class Graph:
     def _take_back(self, patch: Patch, taken: Mapping[Node, Position]) -> None:
         """Undo a patch that was applied in part."""
         for node in [node for node in patch.added if node in self.positions]:
-            self._remove(node)
+            self.remove(node)
         for node, position in sorted(taken.items(), key=lambda item: item[1]):
             self.add(node, position)
         for name in [name for name in patch.weights if not self.is_used(name)]:
@@ -276,7 +276,8 @@ class Graph:
         self.revision += 1
         self.until_patched.clear()
 
-    def _remove(self, node: Node) -> Position:
+    def remove(self, node: Node) -> Position:
+        """Takes out one node and nothing else. `apply` is the way to change a finished graph."""
         del self._named[node.name]
         first = bisect_left(self._order, self.positions[node], key=self.positions.__getitem__)
         del self._order[self._order.index(node, first)]

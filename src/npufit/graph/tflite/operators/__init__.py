@@ -1,0 +1,5 @@
+"""The table of built-in operators. Importing a family enters its functions."""
+
+from npufit.graph.tflite.operators import activations, arithmetic, indexing, products, reductions, reshaping, windows
+
+__all__ = ["activations", "arithmetic", "indexing", "products", "reductions", "reshaping", "windows"]
