@@ -28,6 +28,7 @@ from npufit.quantizer.methods import Calibration, Method, best_outcome
 from npufit.quantizer.noise import LOST_OUTPUT, NoiseSource, noise_sources
 from npufit.quantizer.preparation import prepare, refuse_unless_float
 from npufit.quantizer.sampling import SampleSplit, split_samples
+from npufit.quantizer.threads import one_blas_thread
 from npufit.report.quantize import quantize_document
 from npufit.rewrites.sample_values import MAX_SAMPLES
 from npufit.rules.target import Target
@@ -106,6 +107,7 @@ def quantize(options: QuantizeOptions) -> Quantized:
     return result.attach(options, quantized, written=options.output)
 
 
+@one_blas_thread()
 def quantize_graph(
     graph: Graph,
     target: Target,

@@ -20,6 +20,7 @@ from npufit.quantizer.coverage import left_in_float
 from npufit.quantizer.ranges import choose_ranges
 from npufit.quantizer.sampling import SampleSplit, spread
 from npufit.quantizer.statistics import TensorStatistics, gather
+from npufit.quantizer.weights import fit_weights
 
 Method = Literal["min-max", "tuned"]
 _MOST_WEIGHED = 64  # samples that get a backward pass
@@ -60,7 +61,8 @@ class Calibration:
 
     def with_fitted_weights(self, plan: QuantPlan) -> QuantPlan:
         """The last step of tuning, and the slowest. The weights are fitted to the plan's activations."""
-        return plan
+        done = partial(self.progress, "Fitting the weights")
+        return fit_weights(self.graph, plan, self.samples, self.statistics, done)
 
     def write(self, plan: QuantPlan) -> Graph:
         quantized = write_qdq(self.graph, plan)
