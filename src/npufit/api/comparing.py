@@ -13,7 +13,7 @@ from npufit.comparison import summary
 from npufit.comparison.outputs import OutputSource, examine_outputs
 from npufit.comparison.pictures import check_folder, write_heat_maps
 from npufit.comparison.summary import ComparedData, Output, QuantizationLoss, Unmatched
-from npufit.comparison.traces import examine_traces, open_traces
+from npufit.comparison.traces import examine_traces, in_our_terms, open_traces
 from npufit.device.examination import Culprit, KnownPrecision, Layer, Mistake, in_graph_order
 from npufit.device.locate import Locator
 from npufit.device.session import Progress, Session
@@ -105,7 +105,7 @@ def compare(options: CompareOptions) -> Compared:
         check_folder(Path(heatmaps))
     samples = options.samples
     if traces is not None:
-        tensors = traces if isinstance(traces, Mapping) else open_traces(graph, Path(traces), layer_info)
+        tensors = in_our_terms(graph, traces) if isinstance(traces, Mapping) else open_traces(graph, Path(traces), layer_info)
         result = compare_traces(graph, samples, tensors, target, progress)
     elif outputs:
         result = compare_outputs(graph, samples, outputs, target, progress)
@@ -137,7 +137,8 @@ def compare_outputs(
 def compare_run(
     graph: Graph, samples: Sequence[Feeds], session: Session, target: Target, progress: Progress = silent
 ) -> Compared:
-    toolchain = session.toolchain
+    toolchain, handover = session.toolchain, session.handover_notes(graph)
+    graph = toolchain.given(graph)
     precision = KnownPrecision.of(target, toolchain)
     locator = Locator(session, graph, samples, precision, progress)
     failure = locator.take(session.run(graph, samples, "the model as it is", dump_layers=True))
@@ -150,6 +151,7 @@ def compare_run(
         result = _result(graph, replace(data, examined_samples=locator.examined), target, source)
     result.platform, result.samples = toolchain.platform, len(samples)
     result.toolchain_calls = session.calls + session.extra_calls
+    result.notes += handover
     if session.resumed_calls:
         resumed = f"{session.resumed_calls} of the calls"
         result.notes.append(f"The answers to {resumed} come from an interrupted run. --restart asks again.")
@@ -160,15 +162,17 @@ def _result(graph: Graph, data: ComparedData, target: Target, source: str) -> Co
     found = data.found
     precision, family = target.precision or found.precision, target.family
     if found.culprits and target.rules:
-        summary.link_defects(graph, found.culprits, replace(target, precision=precision))
+        summary.link_defects(graph.as_in_file(), found.culprits, replace(target, precision=precision))
     if data.family and not target.name:
         family = data.family
     usability = {name: summary.beside_disputes(found, one) for name, one in data.usability.items()}
     usable = {one.is_usable for one in usability.values()}
     worst_error = max((one.error for one in usability.values()), default=0.0)
+    culprits, loss = in_graph_order(graph, found.culprits), summary.quantization_loss(graph, found, worst_error, family)
+    summary.name_file_operators(graph, [*culprits, *found.layers])
     return Compared(
         verdict="mismatch" if found.shows_a_fault or False in usable else "incomplete" if None in usable else "match",
-        culprits=summary.marking_repeats(in_graph_order(graph, found.culprits)),
+        culprits=summary.marking_repeats(culprits),
         harness=found.mistakes,
         source=source,
         target=target.name,
@@ -178,7 +182,7 @@ def _result(graph: Graph, data: ComparedData, target: Target, source: str) -> Co
         examined_samples=data.examined_samples,
         usability=usability,
         outputs=data.outputs,
-        quantization_loss=summary.quantization_loss(graph, found, worst_error, family),
+        quantization_loss=loss,
         layers=found.layers,
         unmatched=data.unmatched,
         notes=[*found.notes, *summary.layer_notes(found, target)],

@@ -111,6 +111,16 @@ def marking_repeats(culprits: list[Culprit]) -> list[Culprit]:
     return culprits
 
 
+def name_file_operators(graph: Graph, entries: Iterable[Culprit | Layer]) -> None:
+    """Puts the operators of an imported file in the place of our nodes. One that only moves our layout has none."""
+    operator_of = graph.source.imported.operator_of if graph.source.imported else {}
+    for entry in entries if operator_of else ():
+        if operators := list(dict.fromkeys(operator_of[name] for name in entry.nodes if name in operator_of)):
+            lead = operator_of.get(entry.node, operators[-1])
+            entry.node, entry.op, entry.index = lead.name, lead.type, lead.position
+            entry.nodes = [one.name for one in operators]
+
+
 def link_defects(graph: Graph, culprits: list[Culprit], target: Target) -> None:
     """Fills in `known_defects`. In a long run, the one operator with such a defect becomes the culprit's node."""
     judge = Judge(target, graph)

@@ -12,7 +12,7 @@ from npufit.device.io_mistakes import ANOTHER_INPUT, InputCheck, check_input, ex
 from npufit.device.session import Progress
 from npufit.errors import InputError
 from npufit.graph import Array, Graph
-from npufit.numerics.alignment import arrangements
+from npufit.numerics.alignment import arrangements, from_file_layout
 from npufit.numerics.data.arrays import ArrayReader, LazyArrays, is_typed, npz_readers, read_array, read_bytes
 from npufit.numerics.data.names import TensorNames
 from npufit.numerics.data.paths import files_under
@@ -25,14 +25,34 @@ from npufit.rules.target import Target
 
 _RAW_SUFFIXES = frozenset({".bin", ".raw", ".dat"})
 _MOST_NAN_PATTERNS = 8
+_NO_TENSOR = "it is named after no tensor of the model, or after more than one"
 
 
-def open_traces(graph: Graph, path: Path, layer_info: Sequence[Path] = ()) -> LazyArrays:
+def open_traces(graph: Graph, path: Path, layer_info: Sequence[Path] = ()) -> Mapping[str, Array]:
     """The traces in a vendor's own format, or else arrays that are named after tensors."""
     for vendor, traces in answers(lambda one: one.read_traces(graph, path, layer_info)) if path.is_dir() else ():
         traces.vendor = vendor
         return traces
-    return _read_dumps(graph, path)
+    return in_our_terms(graph, _read_dumps(graph, path))
+
+
+def in_our_terms(graph: Graph, traces: Mapping[str, Array]) -> Mapping[str, Array]:
+    """Arrays by the names and in the layout of an imported file, as our graph holds those tensors."""
+    if graph.source.imported is None:
+        return traces
+    names, readers = TensorNames(graph), {}
+    is_lazy = isinstance(traces, LazyArrays)  # then its names are ours already
+    unmatched = dict(traces.unmatched) if isinstance(traces, LazyArrays) else {}
+
+    def read(key: str, name: str) -> Array:
+        return from_file_layout(graph, name, np.asarray(traces[key]))
+
+    for key in traces:
+        if name := key if is_lazy else names.find(key):
+            readers[name] = partial(read, key, name)
+        else:
+            unmatched[key] = _NO_TENSOR
+    return LazyArrays(readers, unmatched)
 
 
 def examine_traces(
@@ -144,7 +164,7 @@ def _read_dumps(graph: Graph, path: Path) -> LazyArrays:
     unmatched: dict[str, str] = {}
     for label, name, reader in _entries(graph, path):
         if name is None:
-            unmatched[label] = "it is named after no tensor of the model, or after more than one"
+            unmatched[label] = _NO_TENSOR
         elif reader is None:
             unmatched[label] = f"its size does not fit {name!r}"
         elif name in readers:

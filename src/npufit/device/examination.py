@@ -9,7 +9,7 @@ from functools import partial
 from itertools import takewhile
 from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from npufit.device.fault import Fault
 from npufit.device.session import Progress
@@ -48,6 +48,7 @@ class KnownPrecision(NamedTuple):
 class Culprit(Struct, kw_only=True):
     node: str
     op: str
+    index: int | UnsetType = UNSET  # of the operator, in a file that numbers them
     diagnosis: str
     code: str
     nodes: list[str]  # the whole fused group, in graph order
@@ -68,6 +69,7 @@ class Culprit(Struct, kw_only=True):
 class Layer(Struct, kw_only=True):
     node: str
     op: str
+    index: int | UnsetType = UNSET
     nodes: list[str]
     tensor: str
     status: LayerStatus

@@ -60,6 +60,11 @@ class Imported:
         """By the name of each of our nodes that computes one."""
         return {node: operator for operator in self.operators for node in operator.nodes}
 
+    @cached_property
+    def tensor_at(self) -> dict[str, FileTensor]:
+        """By the name that our graph has for it."""
+        return {one.ours: one for one in self.tensors.values()}
+
     def operator_called(self, name: str) -> FileOperator | None:
         """By the name of its result, or by its position as in #12."""
         return self._by_name.get(name)

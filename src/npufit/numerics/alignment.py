@@ -72,6 +72,17 @@ def error_of(graph: Graph, name: str, reference: Array, raw: Array) -> float:
     return aligned.error if aligned else math.inf
 
 
+def from_file_layout(graph: Graph, name: str, raw: Array) -> Array:
+    """An array that lies as an imported file has the tensor `name`, in our layout. Any other stays as it is."""
+    held, shape = graph.source.imported and graph.source.imported.tensor_at.get(name), graph.type(name).shape
+    if not held or shape is None:
+        return raw
+    axes = held.axes or range(len(shape))
+    stated = tuple(shape[axis] for axis in axes)
+    fits = raw.shape == (math.prod(shape),) or _without_ones(raw.shape) == _without_ones(stated)
+    return raw.reshape(stated).transpose(np.argsort(axes)) if fits else raw
+
+
 def arrangements(raw: Array, shape: tuple[int, ...], *, channels_last: bool = False) -> Iterator[tuple[Layout, Array]]:
     """Each way to read `raw` as a tensor of `shape`, the likeliest first. Axes of size 1 mean nothing."""
     size = math.prod(shape)

@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from msgspec import UNSET
+
 from npufit.report.document import (
     DETAIL,
     PAGE,
@@ -127,7 +129,8 @@ def _cause(culprit: Culprit, repeats: Sequence[Culprit]) -> Section:
         parts.append(Text(f"See `npufit explain {defect.rule}`.{cure}", indent=1))
     if culprit.pictures:
         parts += _heat_maps(culprit.pictures, list(culprit.heat_maps.values()))
-    title = f"{'' if culprit.located else 'At or before '}{culprit.node} ({culprit.op})"
+    index = "" if culprit.index is UNSET else f"#{culprit.index} "
+    title = f"{'' if culprit.located else 'At or before '}{culprit.node} ({index}{culprit.op})"
     return Section(parts, title, "bad", "wrong-result")
 
 

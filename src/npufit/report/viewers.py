@@ -9,6 +9,7 @@ import onnx
 from npufit.files import read_start, write_text
 from npufit.graph import Graph, save
 from npufit.graph.saving import is_marked, mark, without_large_weights
+from npufit.prediction.holders import entries_by_node
 from npufit.prediction.result import NodeResult
 
 _MARK = "npufit.placement"
@@ -26,12 +27,16 @@ def is_node_data(path: Path) -> bool:
 
 
 def write_for_netron(graph: Graph, nodes: Sequence[NodeResult], path: Path) -> None:
-    """A copy of the model. Netron shows a node's doc_string as its description."""
+    """A copy of the model, as ONNX. Netron shows a node's doc_string as its description."""
+    entries = entries_by_node(graph, nodes)
 
     def annotate(model: onnx.ModelProto) -> None:
         mark(model, _MARK, "1")
-        for proto, node in zip(model.graph.node, nodes):
-            place = node.placement + ("" if node.partition is None else f", partition {node.partition}")
+        for proto, own in zip(model.graph.node, graph.nodes):
+            if (node := entries.get(own)) is None:
+                continue
+            place = ("" if node.index is None else f"{node.title}, ") + node.placement
+            place += ("" if node.partition is None else f", partition {node.partition}")
             findings = [f"{one.kind} {one.rule} ({one.evidence}): {one.message}" for one in node.findings]
             proto.doc_string = "\n".join(filter(None, [f"npufit: {place}", *findings, proto.doc_string]))
 
@@ -50,6 +55,8 @@ def write_for_model_explorer(graph: Graph, nodes: Sequence[NodeResult], path: Pa
 
 def _explorer_ids(graph: Graph) -> list[str]:
     """Its ONNX adapter uses node names, once onnx-ir has replaced the missing and the repeated ones."""
+    if graph.source.imported:  # its TFLite adapter numbers the operators
+        return [str(one.position) for one in graph.source.imported.operators]
     if all(node.name == node.proto.name for node in graph.nodes):
         return [node.name for node in graph.nodes]
     import onnx_ir

@@ -32,12 +32,21 @@ class Names:
 
 
 class TensorNames:
-    """The tensors that a graph computes or takes in, by their own name or by that of their node."""
+    """The tensors that a graph computes or takes in, by their own name or by that of their node.
+
+    Those of an imported file also go by the name or the index that they have there.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self._by_node = {node.name: node.outputs[0] for node in graph.nodes if not graph.is_constant(node)}
         self._tensors = Names(name for name in (*graph.inputs, *graph.producers) if name not in graph.constants)
         self._nodes = Names(self._by_node)
+        in_file = graph.source.imported.tensors if graph.source.imported else {}
+        self._by_file = {str(one.position): one.ours for one in in_file.values()}
+        self._by_file |= {name: one.ours for name, one in in_file.items()}
+        self._in_file = Names(self._by_file)
 
     def find(self, text: str) -> str | None:
+        if name := self._in_file.find(text):
+            return self._by_file[name]
         return self._tensors.find(text) or self._by_node.get(self._nodes.find(text) or "")

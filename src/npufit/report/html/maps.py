@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from npufit.confirmation.result import ConfirmedNode
 from npufit.graph import Graph, Node, Tensor
+from npufit.graph.features.files import file_shape
 from npufit.graph.operators import is_qdq_node
+from npufit.prediction.holders import entries_by_node
 from npufit.prediction.result import CheckResult, Finding, NodeResult
 from npufit.report.document import Field, GraphMap
 from npufit.report.findings import Group, finding_section, harm
@@ -45,11 +47,15 @@ class MapData:
         self._finding_numbers: dict[str, int] = {}
 
     def add(self, view: GraphMap, graph: Graph) -> None:
+        is_as_onnx = isinstance(view.result, CheckResult) and all(one.index is None for one in view.result.nodes)
+        graph = graph.as_onnx() if is_as_onnx else graph.as_in_file()
         if isinstance(result := view.result, CheckResult):
             drawn, state_label = _placed_nodes(result, graph), "runs on"
             shares = [(place, share, percent(share)) for place, share in result.compute_share.items()]
         else:
             drawn, state_label, shares = _judged_nodes(result, graph), "status", []
+        if file := graph.shown_file:  # an operator of the file is drawn once
+            drawn = {node: one for node, one in drawn.items() if file.operator_called(node.name)}
         number = self._graph_numbers.setdefault(tuple(drawn), len(self.graphs))
         if number == len(self.graphs):
             self.graphs.append(_structure(graph, list(drawn)))
@@ -79,7 +85,7 @@ def _structure(graph: Graph, nodes: Sequence[Node]) -> dict[str, Any]:
         root = tensor.root
         if root not in numbers:
             numbers[root] = len(tensors)
-            dims = tensor.type.dims
+            dims = tensor.type.dims if tensor.type.shape is None else file_shape(tensor)
             shape = "?" if dims is None else "\u00d7".join("?" if dim is None else str(dim) for dim in dims) or "scalar"
             dtype = tensor.quant.dtype if tensor.quant else tensor.type.dtype
             ends = "input" if root in graph.inputs else "output" if tensor.is_graph_output else ""
@@ -89,16 +95,24 @@ def _structure(graph: Graph, nodes: Sequence[Node]) -> dict[str, Any]:
     rows = []
     for op in map(graph.op, nodes):
         node, captured = op.node, (Tensor(graph, name) for name in op.node.captures)
-        read = [number(tensor) for tensor in (*op.inputs, *op.parameter_inputs.values(), *captured)]
         name = graph.source.given_names.get(node.name, node.name)
         origin = "" if node.origin in (node.name, name) else node.origin
+        if operator := graph.shown_file and graph.shown_file.operator_of.get(node.name):
+            parts = [graph.op(part) for part in map(graph.node, operator.nodes) if part]
+            made = {tensor.root: tensor for part in parts for tensor in part.outputs}
+            operands = {tensor.root: tensor for part in parts for tensor in part.inputs}
+            read = [number(tensor) for root, tensor in operands.items() if root not in made]
+            written = [number(tensor) for root, tensor in made.items() if root not in operands]
+            rows.append((clean(name), clean(f"#{operator.position} {operator.type}"), "", read, written))
+            continue
+        read = [number(tensor) for tensor in (*op.inputs, *op.parameter_inputs.values(), *captured)]
         rows.append((clean(name), clean(node.op), clean(origin), read, list(map(number, op.outputs))))
     return {"nodes": rows, "tensors": tensors}
 
 
 def _placed_nodes(result: CheckResult, graph: Graph) -> dict[Node, MapNode]:
     drawn = {}
-    for node, one in zip(graph.nodes, result.nodes):
+    for node, one in entries_by_node(graph, result.nodes).items():
         is_operator = not graph.is_constant(node) and not is_qdq_node(graph, node)
         if is_operator or (one.findings and not one.wrapper):
             by_rule: dict[str, list[Finding]] = defaultdict(list)  # a body may meet one rule many times

@@ -91,5 +91,7 @@ def is_prequantized(graph: Graph) -> bool:
 
 
 def _has_own_inputs(graph: Graph) -> bool:
+    if graph.source.imported:
+        return True
     stated = {value.name for value in graph.source.header.graph.input}
     return set(graph.inputs) == stated - set(graph.source.listed_weights)

@@ -58,7 +58,11 @@ _DENIALS_HEADER = log_pattern(r"^\|? ?Node ?\|? ?Node Name ?\|? ?Reason")
 _DENIAL = log_pattern(r"^\| ?(?P<op>[A-Za-z]\w{0,60}) ?\| ?(?P<name>[^|]*?) ?\| ?(?P<reason>[^|]*?) ?\|?$")
 _LEVEL = r"^(?:.{0,60}?\b(?:UNSUPPORTED|ERROR) ?: ?)?"
 _OP_AND_NAME = r"-+ layer type -+ ?(?P<op>\w+), ?Node name ?-+ ?(?P<name>.*)$"
+_TFLITE_NAME = r".{0,40}Tflite layer type -+ ?\d+ layer output name ?-+ ?(?P<name>.+)$"  # the type is only a number
 _VERDICTS: list[tuple[Placement, re.Pattern[str]]] = [
+    ("npu", log_pattern(rf"(?<!un)Supported TIDL layer type{_TFLITE_NAME}")),
+    ("cpu", log_pattern(rf"(?P<reason>Unsupported \([\w ]{{1,20}}\)|Layer type not supported by TIDL){_TFLITE_NAME}")),
+    ("cpu", log_pattern(r"Layer (?P<name>\S+) added to unsupported nodes (?P<reason>.{1,99}?) -+ tflite layer code")),
     ("npu", log_pattern(r"(?<!un)Supported TIDL layer type -+ ?(?P<op>[A-Za-z]\w*) -+ ?(?P<name>.*)$")),
     ("npu", log_pattern(rf"Layers? type supported by TIDL {_OP_AND_NAME}")),
     ("cpu", log_pattern(rf"{_LEVEL}(?P<reason>.{{1,200}}?) {_OP_AND_NAME}")),

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 from npufit.graph import Graph, Node
+from npufit.graph.features.files import file_op
 from npufit.graph.operators import is_qdq_node
 from npufit.rules.schema import Placement
 from npufit.toolchain.build import (
@@ -34,12 +35,16 @@ class Finder:
         self.located = Located()
         # ONNX Runtime turns Constant nodes into weights before TIDL sees the graph.
         self.seen = [node for node in graph.nodes if node.op != "Constant"]
+        self.by_position: list[Node | None] | None = None  # an imported file's operators, each as its first node
+        if file := graph.shown_file:
+            self.by_position = [graph.node(one.nodes[0]) if one.nodes else None for one in file.operators]
+            self.seen = list(filter(None, self.by_position))
         self.verdicts = [step for step in build.steps if not isinstance(step, NpuLayer)]
         self.is_listed = False
 
     def by_name(self) -> None:
         named = [(step, node_called(self.graph, step.name)) for step in self.verdicts if step.name]
-        known = [(step, node) for step, node in named if node and step.op.lower() in ("", node.op.lower())]
+        known = [(step, node) for step, node in named if node and step.op.lower() in ("", *self._types(node))]
         if named and len(known) < _LEAST_KNOWN_SHARE * len(named):
             raise other_model(f"this one has no {named[0][0].op} node called {named[0][0].name!r}")
         for step, node in known:
@@ -49,7 +54,11 @@ class Finder:
         """The indices count the nodes of the graph that ONNX Runtime handed over."""
         offloaded = {index for group in groups for index in group}
         listed: Sequence[Node | None] | None
-        if names:
+        if self.by_position is not None:
+            listed, is_sure = self.by_position, True
+            if max(offloaded, default=-1) >= len(listed) or len(names) not in (0, len(listed)):
+                raise other_model(f"it does not count this one's {len(listed)} operators")
+        elif names:
             listed, is_sure = self._listed_by_name(names), True
         else:
             highest = max(offloaded, default=-1)
@@ -66,8 +75,16 @@ class Finder:
             elif node and self.located.nodes.get(node.name, Placed("npu")).placement != "cpu":
                 self.located.nodes[node.name] = Placed("cpu", basis)
         members = ([listed[index] for index in group if index < len(listed)] for group in groups)
-        self.located.groups = [[node.name for node in group if node] for group in members]
+        self.located.groups = [[name for node in group if node for name in self._parts(node)] for group in members]
         self.is_listed = True
+
+    def _types(self, node: Node) -> tuple[str, str]:
+        """How TIDL may spell its operator."""
+        name = file_op(self.graph.op(node)).lower()
+        return name, f"custom_{name}"
+
+    def _parts(self, node: Node) -> Sequence[str]:
+        return self.graph.shown_file.operator_of[node.name].nodes if self.graph.shown_file else [node.name]
 
     def _listed_by_name(self, names: Mapping[int, GraphvizNode]) -> list[Node | None]:
         listed = [node_called(self.graph, names[at].name) if at in names else None for at in range(len(names))]
@@ -92,8 +109,10 @@ class Finder:
 
     def by_layers(self, networks: Sequence[Mapping[int, ListedLayer]]) -> None:
         """A subgraph holds the nodes that lie between its layers' tensors, the fused ones included."""
-        tensors = {name[-NET_LOG_NAME_LENGTH:]: name for name in self.graph.types}
-        tensors |= {name: name for name in self.graph.types}
+        tensors = {name: name for name in self.graph.types}
+        if file := self.graph.shown_file:
+            tensors |= {key: one.ours for name, one in file.tensors.items() for key in (str(one.position), name)}
+        tensors = {name[-NET_LOG_NAME_LENGTH:]: ours for name, ours in tensors.items()} | tensors
         for step in self.build.steps:
             tensor = _tensor(step.tensors[0], tensors) if step.tensors else None
             if tensor in self.graph.producers and step.op not in _PASSIVE_LAYERS:
@@ -114,12 +133,12 @@ class Finder:
                 continue
             # The checker's reason starts with the name of the layer.
             node = node_called(self.graph, step.reason.partition(" ")[0].rstrip(":"))
-            if node and node.op.lower() == step.op.lower():
+            if node and step.op.lower() in self._types(node):
                 self._place(node, step, "stated")
             else:
                 unnamed[step.op.lower()].append(step)
         for op, steps in unnamed.items():
-            alike = [node for node in self.seen if node.op.lower() == op]
+            alike = [node for node in self.seen if op in self._types(node)]
             if not alike and not self.located.nodes and len(unnamed) == 1:
                 raise other_model(f"this one has no {steps[0].op} node")
             named = {name for step in self.verdicts for name in step.nodes}

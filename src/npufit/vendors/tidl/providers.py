@@ -1,4 +1,4 @@
-"""TIDL through TI's ONNX Runtime: one process compiles and calibrates, and another emulates."""
+"""TIDL through TI's ONNX Runtime, or its TFLite delegate: one process compiles and calibrates, and another emulates."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from npufit.errors import InputError, ToolchainError, first_line
-from npufit.graph import Array, Graph, save
+from npufit.graph import Array, Graph
 from npufit.numerics.data.arrays import read_npz, write_npz
 from npufit.rules.target import Target
 from npufit.toolchain.interface import Outcome
@@ -20,6 +20,10 @@ from npufit.vendors.tidl import worker
 from npufit.vendors.tidl.adapter import Tidl, is_prequantized
 
 _ARTIFACTS, _OUTPUTS, _TRACES = "artifacts", "outputs.npz", "tidl_trace*"
+_DELEGATES = {
+    "TIDLCompilationProvider": "{tools}/tidl_model_import_tflite.so",
+    "TIDLExecutionProvider": "libtidl_tfl_delegate.so",
+}
 _VERDICTS, _FLOAT_TRACES = 1, 4  # debug levels
 # The provider prints this when it cannot load its library, and then crashes whatever the model.
 _NO_LIBRARY = re.compile(r"^Error - +(.*\.so\b.*)", re.MULTILINE)
@@ -27,6 +31,8 @@ _REJECTED = re.compile(r"\bERROR ?: *(.+)|^EP Error (.+)", re.MULTILINE)
 
 
 class OnnxRuntimeTidl(Tidl):
+    other_formats = ("tflite",)
+
     def __init__(self, target: Target, time_limit: float, options: Mapping[str, str]) -> None:
         super().__init__(target, time_limit, options)
         python = options.get("python") or os.environ.get("NPUFIT_TIDL_PYTHON") or "python3"
@@ -34,6 +40,8 @@ class OnnxRuntimeTidl(Tidl):
         self._trace_folder = Path(options.get("trace-folder", "/tmp")).expanduser()
         if "trace-folder" in options and not self._trace_folder.is_dir():
             raise InputError(f"The trace-folder {self._trace_folder} does not exist. Name the one that TIDL writes to.")
+        # The TDA4VM cannot compute with the scales of a TFLite file.
+        self._takes_file_scales = target.scheme.per_channel
         # The installed tools may be of another release than the assumed one, and know their own default.
         is_default = not target.release or target.firmware in ("", *target.release.firmware[:1])
         self._firmware = {} if is_default else {"advanced_options:c7x_firmware_version": target.firmware}
@@ -59,7 +67,7 @@ class OnnxRuntimeTidl(Tidl):
         """Write the artifacts, and return how many subgraphs they hold."""
         artifacts = job.folder / _ARTIFACTS
         artifacts.mkdir()
-        save(graph, job.folder / "model.onnx")
+        self.write_model(graph, job.folder)
         compiled = self._run(graph, job, "TIDLCompilationProvider", options, frames)
         job.reading = reading = self.read_reports(compiled.log, artifacts)
         listed = None if reading is None or reading.groups is None else len(reading.groups)
@@ -82,7 +90,7 @@ class OnnxRuntimeTidl(Tidl):
             "accuracy_level": 0,
             "advanced_options:calibration_iterations": 1,
             "advanced_options:add_data_convert_ops": 3,
-            **({"advanced_options:prequantized_model": 1} if is_prequantized(graph) else {}),
+            **self._scales_option(graph),
             **self._firmware,
             **self.passed_on,
             "tidl_tools_path": str(self.tools),
@@ -90,7 +98,15 @@ class OnnxRuntimeTidl(Tidl):
             "advanced_options:calibration_frames": frames,  # the artifacts appear only after this many runs
         }
 
+    def _scales_option(self, graph: Graph) -> dict[str, int]:
+        if graph.source.imported is None:
+            return {"advanced_options:prequantized_model": 1} if is_prequantized(graph) else {}
+        is_kept = self._takes_file_scales and any(op.is_quantized for op in graph.ops())
+        return {"advanced_options:quantization_scale_type": 3} if is_kept else {}
+
     def _run(self, graph: Graph, job: Job, provider: str, options: Mapping[str, object], frames: Samples) -> Finished:
+        if graph.source.imported:
+            provider = _DELEGATES[provider].format(tools=self.tools)
         (job.folder / _OUTPUTS).unlink(missing_ok=True)
         (job.folder / "options.json").write_text(json.dumps(options, ensure_ascii=False), "utf-8", "surrogateescape")
         archives = [f"inputs{index}.npz" for index in range(len(frames))]

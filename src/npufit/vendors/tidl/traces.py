@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,8 @@ import numpy as np
 from npufit.errors import InputError
 from npufit.files import read_text
 from npufit.graph import Array, Graph
-from npufit.numerics.data.arrays import LazyArrays, read_bytes
+from npufit.numerics.alignment import from_file_layout
+from npufit.numerics.data.arrays import ArrayReader, LazyArrays, read_bytes
 from npufit.numerics.data.names import TensorNames
 from npufit.numerics.data.paths import files_under
 from npufit.text import without_colours
@@ -114,14 +116,27 @@ def read_traces(graph: Graph, folder: Path, layer_info: Sequence[Path] = ()) -> 
                 rivals.setdefault(tensor, []).append((_Claim.MISSHAPEN, trace))
             else:
                 unmatched[trace.path.name] = f"{stated!r} is a layer that the importer added"
-    readers = {}
+    readers: dict[str, ArrayReader] = {}
     for tensor, claims in rivals.items():
         chosen = max(claims, key=lambda rival: (rival[0], rival[1].data_id))[1]
         _refuse_two_runs(chosen, [trace for _, trace in claims])
-        readers[tensor] = chosen.read
+        readers[tensor] = partial(_as_ours, graph, tensor, chosen) if graph.source.imported else chosen.read
         added = [trace for claim, trace in claims if claim < _Claim.CONVERTED and trace is not chosen]
         unmatched.update({trace.path.name: f"the importer added this layer next to {tensor!r}" for trace in added})
     return LazyArrays(readers, unmatched)
+
+
+def _as_ours(graph: Graph, tensor: str, trace: TraceFile) -> Array:
+    """TIDL computes a TFLite model with the channels first, and only its data layers keep the file's layout."""
+    array, shape = trace.read(), graph.type(tensor).shape
+    assert graph.source.imported
+    held = graph.source.imported.tensor_at.get(tensor)
+    if held is None or shape is None or len(shape) != 4 or array.size != math.prod(shape):
+        return array
+    batch, height, width, channels = (shape[axis] for axis in held.axes or range(4))
+    if array.shape[-3:] == (channels, height, width):
+        array = np.moveaxis(array.reshape(batch, channels, height, width), 1, -1)
+    return from_file_layout(graph, tensor, array)
 
 
 def _by_subgraph(traces: list[TraceFile], unmatched: dict[str, str]) -> dict[Path, list[TraceFile]]:
