@@ -4,7 +4,8 @@ import shlex
 
 from msgspec import Struct
 
-from npufit.graph import Graph
+from npufit.graph import Graph, Tensor
+from npufit.graph.features.files import file_tensor
 from npufit.prediction.boundary import Boundary
 from npufit.rules.schema import CutOption
 from npufit.rules.target import Target
@@ -17,13 +18,23 @@ class VendorOption(Struct, omit_defaults=True):
 
 
 def cut_options(graph: Graph, boundary: Boundary, target: Target) -> list[VendorOption]:
-    options = (one for one in target.family.cut_option if target.has_sdk(one.sdk))
+    """For the user's own file, if `graph` was imported from one."""
+    graph, family = graph.as_in_file(), target.family
+    options = (one for one in family.cut_option if graph.format in (one.formats or family.formats))
+    options = (one for one in options if target.has_sdk(one.sdk))
     return [_filled(option, graph, boundary) for option in options] if boundary.tail else []
 
 
 def _filled(option: CutOption, graph: Graph, boundary: Boundary) -> VendorOption:
     names = boundary.tensors
-    if option.lists == "tail_nodes":
+    if option.lists == "head_output_positions":
+        held = {name: file_tensor(Tensor(graph, name)) for name in names}
+        if inner := [name for name, one in held.items() if one is None]:
+            return _unusable(option, f"{inner[0]!r} lies within an operator of your file")
+        names = list(dict.fromkeys(str(one.position) for one in held.values() if one))
+    elif option.lists == "tail_nodes" and (file := graph.shown_file):
+        names = list(dict.fromkeys(one.name for node in boundary.tail if (one := file.operator_of.get(node.name))))
+    elif option.lists == "tail_nodes":
         given = graph.source.given_names
         names = list(dict.fromkeys(given.get(node.name, node.name) for node in boundary.tail))
         in_head = {given.get(node.name, node.name) for node in boundary.head}

@@ -30,10 +30,12 @@ def file_shape(tensor: Tensor) -> Shape:
 
 
 def file_tensor(tensor: Tensor) -> FileTensor | None:
-    """The first tensor of an imported file that holds the same data, in whatever layout and type."""
+    """The tensor of an imported file that holds the same data, in whatever layout and type."""
     graph = tensor.graph
     if graph.shown_file is None:
         return None
+    if tensor.name in graph.shown_file.tensor_at:
+        return graph.shown_file.tensor_at[tensor.name]
     if "file tensors" not in graph.memo:
         held = graph.shown_file.tensors.values()
         graph.memo["file tensors"] = {Tensor(graph, one.ours).root: one for one in reversed(list(held))}
