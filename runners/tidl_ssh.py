@@ -80,6 +80,8 @@ def placement(artifacts):
 
 
 def run(arguments, scratch):
+    if Path(arguments.model).suffix != ".onnx":
+        raise FileNotFoundError("an ONNX model: this runner drives TI's ONNX Runtime, and `npufit fix` writes one")
     shutil.copy(arguments.model, scratch / "model.onnx")
     shutil.copy(arguments.inputs, scratch / "inputs.npz")
     compile_model(scratch, arguments.bits)

@@ -55,8 +55,8 @@ def write_for_model_explorer(graph: Graph, nodes: Sequence[NodeResult], path: Pa
 
 def _explorer_ids(graph: Graph) -> list[str]:
     """Its ONNX adapter uses node names, once onnx-ir has replaced the missing and the repeated ones."""
-    if graph.source.imported:  # its TFLite adapter numbers the operators
-        return [str(one.position) for one in graph.source.imported.operators]
+    if graph.source.imported:  # it takes the name of a result in the place of an id
+        return [one.name for one in graph.source.imported.operators]
     if all(node.name == node.proto.name for node in graph.nodes):
         return [node.name for node in graph.nodes]
     import onnx_ir

@@ -43,6 +43,7 @@ class _Export(msgspec.Struct):
 class Acuity(ProgramToolchain):
     name = "Acuity"
     platform = "emulator"
+    other_formats = ("tflite",)
 
     def __init__(self, time_limit: float, python: str, *, quantize: bool = False) -> None:
         super().__init__(time_limit)
@@ -53,10 +54,14 @@ class Acuity(ProgramToolchain):
         self.float_precision = "int8" if quantize else "float16"
 
     def _run_programs(self, graph: Graph, samples: Samples, job: Job, dump_layers: bool) -> Iterator[Outcome]:
-        # Extra outputs change what the driver fuses, so a model whose results matter stays as it is.
-        graph = graph if samples else engines.every_result(graph)
-        model, plain = with_plain_names(graph)
-        onnx.save(model, job.folder / "model.onnx")
+        if graph.source.imported:
+            self.write_model(graph, job.folder)
+            plain = {name: name.replace(":", "/") for name in (*graph.inputs, *graph.outputs)}  # as it spells them
+        else:
+            # Extra outputs change what the driver fuses, so a model whose results matter stays as it is.
+            graph = graph if samples else engines.every_result(graph)
+            model, plain = with_plain_names(graph)
+            onnx.save(model, job.folder / "model.onnx")
         frames = [
             {plain[name]: in_real_numbers(feeds[name], stated_params(graph, name)) for name in graph.inputs}
             for feeds in samples or [random_inputs(graph)]
@@ -69,17 +74,22 @@ class Acuity(ProgramToolchain):
 
         env = _EMULATOR | {"LD_LIBRARY_PATH": str(sdk / "lib"), "VIVANTE_SDK_DIR": str(sdk)}
         own = {new: name for name, new in plain.items()}
-        order = [own[re.split("[_/]", layer.name)[1]] for layer in export.layers if layer.op == "output"]
+        ends = [layer.name for layer in export.layers if layer.op == "output"]
+        ends = ends if graph.source.imported else [re.split("[_/]", name)[1] for name in ends]
         inputs = [layer.name for layer in export.layers if layer.op == "input" and layer.name in frames[0]]
+        if not own.keys() >= set(ends) or (graph.source.imported and len(inputs) < len(graph.inputs)):
+            raise ToolchainError("Acuity renamed an input or output. Give it the ONNX model that `npufit fix` writes.")
+        order, files = [own[name] for name in ends], {name: f"in{at}.tensor" for at, name in enumerate(inputs)}
         topology = job.folder / engines.TOPOLOGY_FILE
         for frame in job.each(frames):
-            for name in inputs:
-                np.savetxt(job.folder / f"{name}.tensor", frame[name].ravel(), "%.9g")
+            for name, file in files.items():
+                np.savetxt(job.folder / file, frame[name].ravel(), "%.9g")
             for stale in job.folder.glob("output*"):
                 stale.unlink()
             # The exported graph, and not the compiled .nb, which the emulator runs as zeros even for healthy models.
-            job.run(case / "net", "case/net.export.data", *(f"{name}.tensor" for name in inputs), env=env)
-            placement = engines.read_placement(graph, order, topology.read_bytes()) if topology.exists() else None
+            job.run(case / "net", "case/net.export.data", *files.values(), env=env)
+            dump = topology.read_bytes() if topology.exists() else None
+            placement = None if dump is None else engines.read_placement(graph.as_in_file(), order, dump)
             outputs = _read_outputs(graph, order, job.folder) if samples else {}
             yield Outcome("ok", outputs=outputs, placement=placement, partitions=1)
 

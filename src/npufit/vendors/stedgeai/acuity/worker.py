@@ -1,4 +1,4 @@
-"""Runs in Acuity's own interpreter, without npufit: imports model.onnx and exports it as C sources."""
+"""Runs in Acuity's own interpreter, without npufit: imports the model and exports it as C sources."""
 
 import json
 import sys
@@ -13,13 +13,13 @@ def export(archives: list[str]) -> None:
         import acuitylib
         import numpy as np
         from acuitylib.interface.exporter import OvxlibExporter
-        from acuitylib.interface.importer import OnnxLoader
+        from acuitylib.interface.importer import OnnxLoader, TFLiteLoader
         from acuitylib.interface.quantization import Quantization
     except ImportError as error:
         print(error, file=sys.stderr)  # noqa: T201
         sys.exit(MISSING)
     sdk = Path(acuitylib.__file__).parent / "vsi_sdk/prebuilt-sdk/x86_64_linux"
-    model = OnnxLoader("model.onnx").load()
+    model = (TFLiteLoader("model.tflite") if Path("model.tflite").exists() else OnnxLoader("model.onnx")).load()
     if archives:
         Quantization(model).quantize(
             input_generator_func=lambda: (dict(np.load(archive)) for archive in archives),
