@@ -105,7 +105,9 @@ def compare(options: CompareOptions) -> Compared:
         check_folder(Path(heatmaps))
     samples = options.samples
     if traces is not None:
-        tensors = in_our_terms(graph, traces) if isinstance(traces, Mapping) else open_traces(graph, Path(traces), layer_info)
+        tensors = (
+            in_our_terms(graph, traces) if isinstance(traces, Mapping) else open_traces(graph, Path(traces), layer_info)
+        )
         result = compare_traces(graph, samples, tensors, target, progress)
     elif outputs:
         result = compare_outputs(graph, samples, outputs, target, progress)

@@ -36,7 +36,7 @@ def write_for_netron(graph: Graph, nodes: Sequence[NodeResult], path: Path) -> N
             if (node := entries.get(own)) is None:
                 continue
             place = ("" if node.index is None else f"{node.title}, ") + node.placement
-            place += ("" if node.partition is None else f", partition {node.partition}")
+            place += "" if node.partition is None else f", partition {node.partition}"
             findings = [f"{one.kind} {one.rule} ({one.evidence}): {one.message}" for one in node.findings]
             proto.doc_string = "\n".join(filter(None, [f"npufit: {place}", *findings, proto.doc_string]))
 
