@@ -12,6 +12,7 @@ from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
 from npufit.prediction.check import check
 from npufit.rules.target import resolve
+from npufit.search.options import SearchOptions
 from tests.fix.random_graphs import random_graph
 from tests.rewrites.harness import quantized
 
@@ -101,9 +102,9 @@ def test_cures_that_do_no_harm_are_kept(seed, on_cpu):
 
 def test_each_of_two_runs_moves_at_most_a_step_and_says_that_they_add_up():
     original, target = subject(700_162, *TARGETS[7])
-    once, first = fix_graph(original, target)
+    once, first = fix_graph(original, target, SearchOptions(whole=True))
     assert once.source.header.metadata_props == original.source.header.metadata_props
-    twice, second = fix_graph(load(to_proto(once)), target)
+    twice, second = fix_graph(load(to_proto(once)), target, SearchOptions(whole=True))
     assert second.rewrites and "come on top" in first.equivalence.detail and "come on top" in second.equivalence.detail
     feeds = random_inputs(original)
     actual = run(twice, feeds)

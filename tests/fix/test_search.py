@@ -106,7 +106,9 @@ def test_a_cheap_last_node_is_not_traded_for_a_huge_graph(only):
 
     only({("huge", "Neg"): one_by_one})
     original = graph("(float[64] x) => (y) { a = MatMul(x, w) y = Neg(a) }", w=(64, 64))
-    assert "cheap last step" in fix_graph(original, refusing("Neg"))[1].left[0].reasons["huge"]
+    (left,) = fix_graph(original, refusing("Neg"))[1].left
+    assert left.because == "slower" and left.cure_ms > left.fallback_ms and "--whole" in left.reasons["huge"]
+    assert fix_graph(original, refusing("Neg"), SearchOptions(whole=True))[1].ok
     assert fix_graph(original, refusing("Neg", kind="wrong-result"))[1].ok
 
 
@@ -228,10 +230,10 @@ def test_the_objective_puts_faults_before_accuracy_before_placement_before_cost(
         Score(measured_losses=9),
         Score(partitions=99),
         Score(off_npu=999),
-        Score(cost=10**9),
+        Score(ns=10**9),
     ]
     assert sorted(worst_first, reverse=True) == worst_first
-    assert Score(faults=-1, off_npu=1).is_gain and not Score(cost=-1).is_gain
+    assert Score(faults=-1, off_npu=1).is_gain and not Score(ns=-1).is_gain
     assert not Score(off_npu=-1, suspected_faults=1).is_gain and not Score(measured_losses=-1, off_npu=1).is_gain
 
 

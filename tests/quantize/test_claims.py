@@ -124,6 +124,6 @@ def test_a_rewrite_that_would_lose_the_output_is_not_applied(tmp_path):
     # Squared, the quiet rows fall below one step of the loud ones.
     rows = {"x": samples(8, 1, 8, 100)["x"] * np.geomspace(1, 25, 8, dtype=np.float32)[:, None]}
     subject = model("(float[1,8,100] x) => (float[1,8,100] y) { [norm] y = LpNormalization(x) }")
-    result = npufit.quantize(subject, "stm32mp25", inputs=rows, profile=tmp_path / "p.toml")
+    result = npufit.quantize(subject, "stm32mp25", inputs=rows, profile=tmp_path / "p.toml", whole=True)
     assert not result.rewrites and not result.loss[0].is_lost
     assert any("Rewriting norm would" in note for note in result.notes)

@@ -189,7 +189,9 @@ def test_rule_and_near_miss(row):
 def test_fix_cures_it(row, tmp_path):
     rule, (chip, sdk), path = row[0], row[1].split(), tmp_path / "model.onnx"
     onnx.save(row[2], path)
-    result = run_cli("fix", path, "-t", chip, "--sdk", sdk, "-o", tmp_path / "out.onnx", "--suspicions", "--json")
+    result = run_cli(
+        "fix", path, "-t", chip, "--sdk", sdk, "-o", tmp_path / "out.onnx", "--suspicions", "--whole", "--json"
+    )
     assert rule not in json.dumps(json.loads(result.stdout)["after"]["nodes"])
     assert result.exit_code == 0
 

@@ -36,6 +36,7 @@ class FixOptions(Request):
     max_added_compute: float | None = None
     approximate: bool = False
     suspicions: bool = False
+    whole: bool = False
     max_calls: int | None = None
     learn: File | None = None
     reproducers: File | None = None
@@ -47,7 +48,7 @@ class FixOptions(Request):
     @property
     def for_search(self) -> SearchOptions:
         names = listed(self.use), listed(self.forbid), listed(self.keep)
-        return SearchOptions(*names, self.max_added_compute, self.approximate, self.suspicions)
+        return SearchOptions(*names, self.max_added_compute, self.approximate, self.suspicions, self.whole)
 
 
 class Fixed(WithModel, Struct, kw_only=True, dict=True):

@@ -48,6 +48,7 @@ class QuantizeOptions(Request):
     random_inputs: bool = False
     keep_float: NameList = ()
     fix: bool = True
+    whole: bool = False
     progress: Progress = silent
 
 
@@ -99,7 +100,13 @@ def quantize(options: QuantizeOptions) -> Quantized:
     options.check_outputs(output=options.output)
     samples = None if options.random_inputs else options.samples
     quantized, result = quantize_graph(
-        graph, target, samples, listed(options.keep_float), fix=options.fix, progress=options.progress
+        graph,
+        target,
+        samples,
+        listed(options.keep_float),
+        fix=options.fix,
+        whole=options.whole,
+        progress=options.progress,
     )
     quantized = checked(quantized, graph)
     if options.output is not None:
@@ -115,6 +122,7 @@ def quantize_graph(
     keep_float: Collection[str] = (),
     *,
     fix: bool = True,
+    whole: bool = False,
     tune: bool = True,
     progress: Progress = silent,
 ) -> tuple[Graph, Quantized]:
@@ -140,7 +148,9 @@ def quantize_graph(
     try:
         wiping, raised = guard_concats(prepared, scheme, split.fit)
         cleanups += [f"scaled up {raised:,} narrow inputs of Concats, and their weights down"] if raised else []
-        best, notes = _Attempts(graph, prepared, target, scheme, split, keep_float, wiping, fix, tunes, progress).best()
+        best, notes = _Attempts(
+            graph, prepared, target, scheme, split, keep_float, wiping, fix, tunes, progress, whole
+        ).best()
         if split.report is not split.choose:
             best = replace(best, loss=measure_loss(graph, best.graph, split.report))
         sources = noise_sources(prepared, best.graph, split.report[0]) if best.is_noisy else []
@@ -210,6 +220,7 @@ class _Attempts:
     may_rewrite: bool
     tunes: bool
     progress: Progress
+    whole: bool
 
     def best(self) -> tuple[_Attempt, list[str]]:
         """The fully rewritten model, unless the rewrites are what makes it noisy. With a note in that case."""
@@ -250,7 +261,9 @@ class _Attempts:
         """What `fix` makes of the graph without touching the nodes that are `held`, and the rewrites that it took."""
         if not self.may_rewrite:
             return graph, []
-        options = SearchOptions(keep=[name for name in held if graph.node(name)], is_measured_later=True)
+        options = SearchOptions(
+            keep=[name for name in held if graph.node(name)], whole=self.whole, is_measured_later=True
+        )
         self.progress("Rewriting for the target", 0, 1)
         fixed, result = fix_graph(graph, self.target, options, self.samples.fit)
         return fixed, [applied.rewrite for applied in result.rewrites]

@@ -23,6 +23,7 @@ from npufit.cli.options import (
     shape_option,
     target_options,
     targeting,
+    whole_option,
 )
 from npufit.report.document import Document, Section, Table, Text, Verbatim
 from npufit.report.terminal import show, tell
@@ -73,6 +74,7 @@ def check(**options: Any) -> object:
 @click.option("--keep", multiple=True, metavar="NODE", help="Leave this node as it is.")
 @click.option("--max-added-compute", type=click.FloatRange(0), metavar="PERCENT", help="Cap the compute that is added.")
 @click.option("--approximate", is_flag=True, help="Allow rewrites that change the results slightly.")
+@whole_option
 @click.option("--suspicions", is_flag=True, help="Also rewrite around defects that are only inferred.")
 @run_options
 @click.option("--max-calls", type=click.IntRange(1), metavar="N", help="Toolchain calls. Default: 30.")
@@ -233,6 +235,7 @@ def probe(**options: Any) -> object:
 @click.option("--inputs", multiple=True, metavar="DATA", help="Real samples, such as an .npz by input name.")
 @click.option("--random-inputs", is_flag=True, help="Take the ranges from random data, only to try the placement.")
 @click.option("--keep-float", multiple=True, metavar="NODE", help="Leave this node in float.")
+@whole_option
 @click.option("--fix/--no-fix", default=True, help="Rewrite what the target refuses. On by default.")
 @prints_result()
 def quantize(**options: Any) -> object:

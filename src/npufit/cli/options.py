@@ -144,6 +144,7 @@ inputs_option = click.option(
     help="Sample data, such as an .npz by input name. Default: seeded random.",
 )
 restart_option = click.option("--restart", is_flag=True, help="Do not resume an interrupted run.")
+whole_option = click.option("--whole", is_flag=True, help="Keep the CPU free even where that is estimated slower.")
 policy_options = together(
     click.option(
         "--fail-on",

@@ -46,11 +46,15 @@ def estimate_of(graph: Graph, target: Target) -> Estimate:
     """The `estimate` of `check`, without the cost of explaining findings."""
     graph = as_imported(graph.as_in_file(), Judge(target, graph)).graph
     prediction = predict(graph, Judge(target, graph))
-    verdicts = all_verdicts(graph, prediction, merges_duplicates=target.partitioning.merges_duplicates)
-    if _all_on_cpu(prediction):
-        return estimate(graph, dict.fromkeys(verdicts, "cpu"), [], Costs(target))
+    return estimate_prediction(graph, prediction, Costs(target), all_on_cpu=_all_on_cpu(prediction))
+
+
+def estimate_prediction(graph: Graph, prediction: Prediction, costs: Costs, *, all_on_cpu: bool) -> Estimate:
+    verdicts = all_verdicts(graph, prediction, merges_duplicates=costs.target.partitioning.merges_duplicates)
+    if all_on_cpu:
+        return estimate(graph, dict.fromkeys(verdicts, "cpu"), [], costs)
     placements = {node: verdict.placement for node, verdict in verdicts.items()}
-    return estimate(graph, placements, prediction.partitions, Costs(target))
+    return estimate(graph, placements, prediction.partitions, costs)
 
 
 def estimate_nodes(graph: Graph, nodes: Sequence[NodeResult], groups: Sequence[list[Node]], target: Target) -> Estimate:

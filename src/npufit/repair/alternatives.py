@@ -8,7 +8,6 @@ from npufit.device.fault import Site
 from npufit.device.piece import Piece
 from npufit.graph import Graph, Op
 from npufit.graph.fingerprint import graph_key
-from npufit.graph.work import operations
 from npufit.prediction.judge import Judge
 from npufit.repair.faults import FaultGroup, RewriteChoice, SiteChange, ops_at
 from npufit.rewrites.reasons import Declined
@@ -20,7 +19,7 @@ from npufit.rules.target import Target
 from npufit.search.chains import Chain
 from npufit.search.cures import CureFinder
 from npufit.search.ledger import Ledger
-from npufit.search.limits import MOST_NODES_FOR_A_CHEAP_TAIL, default_compute_cap
+from npufit.search.objective import fallback_overhead, nanoseconds, too_slow
 from npufit.search.options import SearchOptions
 
 _AVOIDED = "avoided-operator"
@@ -33,7 +32,7 @@ class Alternative:
     choice: RewriteChoice
     label: str
     piece: Piece
-    cost: int  # of the whole site, so that costs can be compared as ratios
+    cost: int  # the time of the whole site, so that costs can be compared as ratios
     types: frozenset[str]  # of the operators that the rewrites made
     is_defective: bool  # by our rules
 
@@ -44,7 +43,6 @@ class Rewriter:
     ) -> None:
         """`room` is the compute that may be added, when the user has set a cap."""
         self.graph, self._target, self._options, self._values, self._room = graph, target, options, values, room
-        self._default_cap = default_compute_cap(sum(map(operations, graph.ops())))
         self._finders: dict[frozenset[str], CureFinder] = {}  # by the types that they avoid, each on its own copy
 
     def alternatives(self, group: FaultGroup, cutter: Cutter, distrusted: Collection[str]) -> list[Alternative]:
@@ -125,7 +123,7 @@ class Rewriter:
             replace(choice, is_on_cpu=any(rule.kind == "fallback" for rule in rules)),
             change.label,
             Piece(after, {name: before.feeds[name] for name in after.inputs}),
-            cure.chain.change.cost + sum(plain.score(op.node).cost for op in ops_at(self.graph, site)),
+            cure.chain.least_ns + sum(plain.score(op.node).ns for op in ops_at(self.graph, site)),
             frozenset(op.type for op in made),
             # The toolchain's word outranks a predicted fallback, but it cannot clear a defect that boards have shown.
             is_defective=any(rule.kind != "fallback" and rule.id != _AVOIDED for rule in rules),
@@ -138,12 +136,10 @@ class Rewriter:
 
         def veto(op: Op, chain: Chain) -> Declined | None:
             work = chain.change.work
-            is_huge_tail = chain.change.operators > MOST_NODES_FOR_A_CHEAP_TAIL and not op.consumers
-            is_over_default = self._room is None and spent + work > self._default_cap
             if self._room is not None and work > 0 and spent + work > self._room:
                 why = "it adds more compute than --max-added-compute allows"
-            elif group.kind == "fallback" and (is_huge_tail or is_over_default):
-                why = "it costs too much to spare the CPU one step"
+            elif group.kind == "fallback" and not self._options.whole and (slower := _too_slow(chain, finder.ledger)):
+                why = str(slower)
             else:
                 return None
             group.tried[choice.rewrite] = why
@@ -162,3 +158,11 @@ class Rewriter:
             rule = Rule(id=_AVOIDED, evidence="measured", source="", message="-", kind="crash", ops=ops, rewrites=cures)
             target = replace(target, profiles=(*target.profiles, Profile(rule=[rule])))
         return CureFinder(Ledger(graph, Judge(target, self.graph)), self._options, self._values)
+
+
+def _too_slow(chain: Chain, ledger: Ledger) -> Declined | None:
+    """Holds a cure against the fallback that the toolchain showed, wherever the rules place the operator."""
+    covered, costs = chain.first.covered, ledger.costs
+    cure = sum(ledger.score(op.node).ns for op in covered) + chain.least_ns
+    fallback = nanoseconds(sum(costs.operator_ms(op, "cpu") for op in covered)) + fallback_overhead(covered, costs)
+    return too_slow(cure, fallback) if cure > fallback + ledger.margin else None

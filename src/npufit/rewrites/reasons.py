@@ -8,6 +8,7 @@ class Reason(IntEnum):
 
     NEEDS_INPUTS = auto()  # sample data would allow it
     NEEDS_OPTION = auto()  # an option rules it out, or would allow it
+    SLOWER = auto()  # it is estimated to take clearly longer than what it cures
     OUT_OF_RANGE = auto()  # it is right for ordinary values, but not for all that can reach it
     IMPRECISE = auto()  # it is equal on ONNX Runtime, but not in the device's precision
     SLIGHTLY_IMPRECISE = auto()  # the same in fixed point, by so little that the model's outputs may not show it
@@ -22,13 +23,16 @@ class Reason(IntEnum):
 
 
 class Declined(Exception):  # a result, and no error
-    def __init__(self, words: str, reason: Reason = Reason.NOT_APPLICABLE) -> None:
+    def __init__(
+        self, words: str, reason: Reason = Reason.NOT_APPLICABLE, ms: tuple[float, float] | None = None
+    ) -> None:
         super().__init__(words)
         self.reason = reason
+        self.ms = ms  # of a slower cure, and of its fallback
 
     def copy(self, addition: str = "") -> "Declined":
         """The same with more words, and without the traceback, whose frames would keep tensors alive."""
-        return Declined(f"{self}{addition}", self.reason)
+        return Declined(f"{self}{addition}", self.reason, self.ms)
 
 
 class Ignoring:

@@ -56,16 +56,19 @@ class Rewrite:
     # It answers faults that only a toolchain run shows. On rules alone it would dodge a condition, and cure nothing.
     needs_evidence: bool = False
     role: Role = Role.REPLACES
+    saves_time: bool = False  # it is tried for speed on every operator of its types, without a rule that names it
 
 
 _REWRITES: dict[str, Rewrite] = {}
 
 
-def rewrite(*ops: str, grade: Grade, needs_evidence: bool = False, role: Role = Role.REPLACES) -> Callable[[F], F]:
+def rewrite(
+    *ops: str, grade: Grade, needs_evidence: bool = False, role: Role = Role.REPLACES, saves_time: bool = False
+) -> Callable[[F], F]:
     """Register a function under its own name, with hyphens. Its docstring states the identity."""
 
     def decorate(identity: F) -> F:
-        register(Rewrite(identity.__name__.replace("_", "-"), ops, grade, identity, needs_evidence, role))
+        register(Rewrite(identity.__name__.replace("_", "-"), ops, grade, identity, needs_evidence, role, saves_time))
         return identity
 
     return decorate

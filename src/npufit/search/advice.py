@@ -30,7 +30,11 @@ def left_over(selection: CureSelection) -> list[LeftOver]:
             reasons = {ALL_REWRITES: "the toolchain accepts it, but not the partition that it is in"}
         elif not reasons and not any(rewrite.ops for rewrite in rewrites_for(selection.graph.op(node).type)):
             reasons = {ALL_REWRITES: f"no rewrite is known for {node.op}"}
-        left.append(LeftOver(node.name, node.op, [rule.id for rule in verdict.rules if rule.fails], reasons))
+        entry = LeftOver(node.name, node.op, [rule.id for rule in verdict.rules if rule.fails], reasons)
+        if shown := [why for name, why in ranked if name in reasons]:
+            entry.because = shown[0].reason.name.lower().replace("_", "-")
+            entry.cure_ms, entry.fallback_ms = min((why.ms for why in shown if why.ms), default=(None, None))
+        left.append(entry)
     return left
 
 

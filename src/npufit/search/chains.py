@@ -13,14 +13,14 @@ from dataclasses import dataclass, field
 from npufit.errors import InputError, first_line
 from npufit.graph import Node, Op, Patch
 from npufit.graph.fingerprint import operator_key
-from npufit.graph.op_types import MOVES, QDQ
+from npufit.graph.op_types import MOVES, QDQ, RELABELS
 from npufit.quantization.scheme import QuantScheme
 from npufit.rewrites.candidate import Candidate, propose
 from npufit.rewrites.reasons import Declined, Reason
 from npufit.rewrites.registry import Grade, Rewrite, require, rewrites_for
 from npufit.rewrites.sample_values import SampleValues
 from npufit.search.ledger import Ledger
-from npufit.search.objective import Score, is_slower_than_the_cpu
+from npufit.search.objective import Score, fallback_overhead, too_slow
 from npufit.search.options import SearchOptions
 
 # The budget of one operator, in nodes tried: a measure of time that is the same on every machine.
@@ -28,6 +28,7 @@ _MOST_NODES, _MOST_NODES_IN_LINKS = 30_000, 3_000
 _LONGEST_CHAIN, _LONGEST_CHAIN_FOR_A_SUSPICION = 4, 2
 _MOST_FAILURES, _MOST_FAILURES_OF_A_SUSPICION = 2, 1  # of links for one finding, beyond its successes
 _MOST_NODES_FOR_A_SUSPICION = 12
+_LEAST_SPEED_UP = 0.1  # of the time of what a rewrite for speed alone replaces
 _OBSTACLES_SHOWN = 3
 _ONLY_COPY = MOVES | {"Concat", "Pad", "Resize"}
 _BUG = "it met a case that it does not handle, which is a bug in npufit"
@@ -66,6 +67,11 @@ class Chain:
         return self.change.faults < 0
 
     @property
+    def least_ns(self) -> int:
+        """The change in time, should further links bring all that it leaves onto the NPU."""
+        return self.change.ns - self.leftover.ns + self.leftover.least_ns
+
+    @property
     def grade(self) -> Grade:
         least = Grade.NOISE if self.needs_data or self.is_calibrated else Grade.EXACT
         return max((least, *(step.rewrite.grade for step in self.steps)), key=lambda grade: grade.rank)
@@ -77,6 +83,7 @@ class _Path:
 
     used: tuple[str, ...] = ()  # the rewrites that lead here
     made: set[Node] = field(default_factory=set)  # a link may take in only these
+    mends: bool = False  # it starts at a fault or a loss of accuracy, or the user asks for it
 
 
 _START = _Path()
@@ -89,7 +96,7 @@ def neighbourhood_key(op: Op, ledger: Ledger, options: SearchOptions) -> Hashabl
         tuple((operator_key(one), one.name in options.keep) for one in side) for side in (producers, op.consumers)
     )
     sharing = tuple(one.only_consumer is None for one in (op, *producers))
-    return operator_key(op), *neighbours, sharing, *(rule.id for rule in ledger.verdict(op.node).findings)
+    return operator_key(op), *neighbours, sharing, *(rule.id for rule in ledger.verdict(op.node).rules)
 
 
 class ChainFinder:
@@ -113,11 +120,17 @@ class ChainFinder:
         """The chains that are a gain: whole cures as they are found, and only then the partial ones."""
         goal = _Goal(op, path, self._ledger, self._options)
         untried = [one for one in goal.rewrites(refusals) if not path.used or one.id not in self._bad_links]
-        partial = []
-        for names in (self._options.preferred, goal.known_cures, [rewrite.id for rewrite in untried]):
-            for chain in self._gains([rewrite for rewrite in untried if rewrite.id in names], goal, refusals):
+        partial: list[Chain] = []
+        rivalled: list[Chain] = []  # known cures that another form may beat
+        every = [rewrite.id for rewrite in untried]
+        for names in (self._options.preferred, goal.known_cures, every):
+            rewrites = [rewrite for rewrite in untried if rewrite.id in names]
+            for chain in self._gains(rewrites, goal, refusals, rivalled if names is every else ()):
                 if not goal.is_met_by(chain):
                     partial.append(chain)
+                    continue
+                if names is goal.known_cures and (goal.noise(chain) or not goal.is_trusted(chain)):
+                    rivalled.append(chain)
                     continue
                 yield chain
                 if chain.first.rewrite.grade is Grade.NOISE:
@@ -135,19 +148,20 @@ class ChainFinder:
         with self._ledger.trial():
             return self._apply_like(known, op, _START)
 
-    def _gains(self, rewrites: Iterable[Rewrite], goal: _Goal, refusals: Refusals) -> Iterator[Chain]:
-        """Cheapest first. A rewrite's own cost is a floor for its chain, so the dear ones are rarely followed."""
-        queue = list(self._first_steps(rewrites, goal, refusals))
-        followed: set[Rewrite] = set()
+    def _gains(
+        self, rewrites: Iterable[Rewrite], goal: _Goal, refusals: Refusals, finished: Collection[Chain]
+    ) -> Iterator[Chain]:
+        """Fastest first. A rewrite's own time is a floor for its chain, so the slow ones are rarely followed."""
+        queue = [*finished, *self._first_steps(rewrites, goal, refusals)]
+        followed = {chain.first.rewrite for chain in finished}
         is_nearly_cured = False
         while queue:
             # A form that meets the same refusal again is a step sideways, and there are many of those: they go last.
             queue.sort(key=lambda chain: (goal.label in chain.obstacles, goal.rank(chain)))
             chain = queue.pop(0)
             rewrite = chain.first.rewrite
-            if self._is_too_slow(chain):
-                words = f"it writes {chain.change.elements:,} more values to memory"
-                refusals[rewrite.id] = Declined(words, Reason.NOT_WORTH_IT)
+            if slower := self._too_slow(chain.first, chain.least_ns, goal):
+                refusals[rewrite.id] = slower
             elif is_nearly_cured and goal.label in chain.obstacles:
                 return
             elif rewrite not in followed and goal.may_follow(chain) and self._can_afford(chain.first):
@@ -156,7 +170,7 @@ class ChainFinder:
                     queue.append(self._apply(chain.first, goal.path, links=None, may_give_up=True))
             else:
                 refusals[rewrite.id] = _no_gain(chain)
-                if goal.is_helped_by(chain):
+                if goal.is_helped_by(chain, self._replaced(chain.first)):
                     left = goal.score.plus(chain.change)
                     is_nearly_cured |= left.suspected_fallbacks > 0 and max(left.faults, left.off_npu) <= 0
                     yield chain
@@ -202,7 +216,7 @@ class ChainFinder:
             made = ledger.apply(candidate.patch)
         except InputError as error:
             raise Declined(f"{_BUG} ({first_line(error)})", Reason.BUG) from error
-        deeper = _Path((*path.used, candidate.rewrite.id), set(made))
+        deeper = _Path((*path.used, candidate.rewrite.id), set(made), self._mends(candidate, replaced, path))
         applied: dict[int, Chain] = {}
         stuck, obstacles = Score(), list[str]()
         for index, node in enumerate(made):
@@ -234,7 +248,7 @@ class ChainFinder:
 
     def _apply_best_link(self, op: Op, path: _Path) -> Chain | None:
         ledger, patch_count = self._ledger, self._ledger.patch_count
-        key = neighbourhood_key(op, ledger, self._options), len(path.used)
+        key = neighbourhood_key(op, ledger, self._options), len(path.used), path.mends
         if known := self._links.get(key):
             with suppress(Declined):
                 return self._apply_like(known, op, path)
@@ -256,10 +270,18 @@ class ChainFinder:
     def _replaced(self, candidate: Candidate) -> Score:
         return Score.total(self._ledger.score(one.node) for one in candidate.covered)
 
-    def _is_too_slow(self, chain: Chain) -> bool:
-        """Only a fault or the user's wish is worth a form that is slower than the CPU."""
-        replaced, is_asked_for = self._replaced(chain.first), chain.first.rewrite.id in self._options.named
-        return not replaced.faults and not is_asked_for and is_slower_than_the_cpu(replaced, chain.change)
+    def _mends(self, candidate: Candidate, replaced: Score, path: _Path) -> bool:
+        is_suspect = replaced.suspected_faults and self._options.suspicions
+        is_asked_for = candidate.rewrite.id in self._options.named
+        return path.mends or is_asked_for or bool(replaced.faults or replaced.losses or is_suspect)
+
+    def _too_slow(self, candidate: Candidate, added_ns: int, goal: _Goal) -> Declined | None:
+        """Rules out early what would lose even if it spared a partition and every boundary."""
+        ledger, replaced = self._ledger, self._replaced(candidate)
+        if added_ns <= ledger.margin or self._options.whole or self._mends(candidate, replaced, goal.path):
+            return None
+        spared = fallback_overhead(candidate.covered, ledger.costs)
+        return too_slow(replaced.ns + added_ns, replaced.ns + spared) if added_ns > spared + ledger.margin else None
 
     def _can_afford(self, candidate: Candidate) -> bool:
         is_asked_for = candidate.rewrite.id in self._options.named
@@ -273,12 +295,16 @@ class _Goal:
         self.op, self.path, self._ledger, self._options = op, path, ledger, options
         self._findings, self.score = ledger.verdict(op.node).findings, ledger.score(op.node)
         self.label = _label(op, ledger)
-        self.known_cures = [name for rule in self._findings for name in rule.rewrites]
-        self.is_only_suspected = _is_only_suspected(self.score)
+        self.is_for_speed = not path.used and not needs_cure(op.node, self.score, options)
+        rules = ledger.verdict(op.node).rules if self.is_for_speed else self._findings
+        self.known_cures = [name for rule in rules for name in rule.rewrites]
+        self.is_only_suspected = _is_only_suspected(self.score) and not self.is_for_speed
 
     def rewrites(self, refusals: Refusals) -> list[Rewrite]:
         """Those to try. Those that an option rules out go into `refusals`."""
         options, preferred = self._options, self._options.preferred
+        if self.is_for_speed:
+            return [one for one in speed_rewrites(self.op, self._ledger) if not options.ruling_out(one)]
         measured = [rule for rule in self._findings if rule.evidence == "measured"]
         has_evidence = not self.path.used and any(rule.kind in ("wrong-result", "crash") for rule in measured)
         # Another form of the same computation would lose the same accuracy, and merely escape the rule.
@@ -297,18 +323,28 @@ class _Goal:
                 allowed.append(rewrite)
         return allowed
 
-    def rank(self, chain: Chain) -> tuple[int, ...]:
-        """The order in which chains are followed and offered."""
-        name = chain.first.rewrite.id
+    def noise(self, chain: Chain) -> int:
+        """How far its grade is from the best that matters here."""
         # One step of difference can grow into many through later layers, so integer values stay exact where they can.
         # Data that is only moved stays exact too: a device would round it in the Conv or MatMul that stood in.
         should_stay_exact = self.op.is_quantized or self.op.type in _ONLY_COPY
-        noise = chain.grade.rank if should_stay_exact else max(chain.grade.rank, Grade.ROUNDING.rank)
+        return max(0, chain.grade.rank - (Grade.EXACT if should_stay_exact else Grade.ROUNDING).rank)
+
+    def is_trusted(self, chain: Chain) -> bool:
+        """Whether a rule's word for it outranks time: another form may only dodge the rule of a defect."""
+        is_cheap = self.score.ns + chain.least_ns <= self._ledger.margin
+        mends = self.score.faults or self.score.losses or self.score.suspected_faults
+        return chain.first.rewrite.id in self.known_cures and bool(mends or is_cheap)
+
+    def rank(self, chain: Chain) -> tuple[int, ...]:
+        """The order in which chains are followed and offered."""
+        name = chain.first.rewrite.id
         # Curing one node of a spelt-out norm by itself would spoil the fusion that cures them all.
         taken_in = sum(any(self._ledger.score(one.node).findings) for one in chain.first.covered)
-        is_unasked, is_unknown = name not in self._options.preferred, name not in self.known_cures
         may_fall_back = self.score.faults > 0 and chain.leftover.suspected_fallbacks > 0
-        return chain.needs_data, is_unasked, is_unknown, noise, -taken_in, may_fall_back, chain.change.cost
+        ns = chain.least_ns - self._ledger.margin * (name in self.known_cures)
+        is_unasked, is_untrusted = name not in self._options.preferred, not self.is_trusted(chain)
+        return chain.needs_data, is_unasked, self.noise(chain), is_untrusted, -taken_in, may_fall_back, ns
 
     def may_follow(self, chain: Chain) -> bool:
         """Whether to look for the links of a first step."""
@@ -317,21 +353,40 @@ class _Goal:
             return False
         return bool(chain.obstacles) and depth < _LONGEST_CHAIN
 
-    def is_helped_by(self, chain: Chain) -> bool:
+    def is_helped_by(self, chain: Chain, replaced: Score) -> bool:
         """A suspected fault of the user's own operator counts only on request."""
         change = chain.change
+        if self.is_for_speed:
+            is_harmless = max(change.findings) <= 0 and chain.grade.rank <= Grade.ROUNDING.rank
+            return is_harmless and change.ns < -_LEAST_SPEED_UP * replaced.ns
         if change.suspected_faults < 0 and not self.path.used and not self._options.suspicions:
             change = change._replace(suspected_faults=0)
         return change.is_gain
 
     def is_met_by(self, chain: Chain) -> bool:
         """A form that the user or a rule names may leave a suspected fallback."""
+        if self.is_for_speed:
+            return True
         left = self.score.plus(chain.change)
         is_named = chain.first.rewrite.id in (*self.known_cures, *self._options.preferred)
         if is_named and not self.is_only_suspected:
             left = left._replace(suspected_fallbacks=0)
         # Curing its neighbours too can outweigh in the sum what the chain itself leaves wrong.
         return max(left.findings) <= 0 and not (chain.leftover.faults or chain.leftover.off_npu)
+
+
+def needs_cure(node: Node, score: Score, options: SearchOptions) -> bool:
+    # Nothing is plainer than a Reshape, so a doubt about one cannot be rewritten away.
+    may_fall_back = score.suspected_fallbacks and node.op not in RELABELS
+    may_be_faulty = score.suspected_faults and options.suspicions
+    return bool(score.faults or score.off_npu or score.losses or may_fall_back or may_be_faulty)
+
+
+def speed_rewrites(op: Op, ledger: Ledger) -> list[Rewrite]:
+    """Those that are tried on a sound operator. Trying all would mostly find the gaps in the rules."""
+    rules = ledger.verdict(op.node).rules
+    named = {name for rule in rules if rule.kind in (None, "slow") for name in rule.rewrites}
+    return [one for one in rewrites_for(op.type) if one.saves_time or one.id in named]
 
 
 def _is_only_suspected(score: Score) -> bool:

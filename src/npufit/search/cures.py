@@ -10,12 +10,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from npufit.graph import Node, Op
-from npufit.graph.op_types import RELABELS
 from npufit.rewrites.cleanup.folding import bypass
 from npufit.rewrites.reasons import Declined, Reason
 from npufit.rewrites.registry import Grade, all_rewrites, require, rewrites_for
 from npufit.rewrites.sample_values import SampleValues
-from npufit.search.chains import Chain, ChainFinder, Refusals, neighbourhood_key
+from npufit.search.chains import Chain, ChainFinder, Refusals, needs_cure, neighbourhood_key, speed_rewrites
 from npufit.search.checking import ChainChecker, PassedCheck
 from npufit.search.ledger import Ledger
 from npufit.search.options import SearchOptions
@@ -102,12 +101,11 @@ class CureFinder:
     def root(self, name: str) -> str:
         return self.roots.get(name, name)
 
-    def needs_cure(self, node: Node) -> bool:
-        score = self.ledger.score(node)
-        # Nothing is plainer than a Reshape, so a doubt about one cannot be rewritten away.
-        may_fall_back = score.suspected_fallbacks and node.op not in RELABELS and node not in self._repeats
-        may_be_faulty = score.suspected_faults and self._options.suspicions
-        return bool(score.faults or score.off_npu or score.losses or may_fall_back or may_be_faulty)
+    def is_worth_a_look(self, op: Op) -> bool:
+        score = self.ledger.score(op.node)
+        if not needs_cure(op.node, score, self._options):
+            return bool(score.ns and speed_rewrites(op, self.ledger))
+        return op.node not in self._repeats or needs_cure(op.node, score._replace(suspected_fallbacks=0), self._options)
 
     def cure(self, op: Op, veto: Veto, forced: str | None = None) -> Cure | None:
         """`veto` may turn a chain down before it is checked. A `forced` rewrite is applied whether it helps or not."""

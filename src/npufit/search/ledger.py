@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from npufit.estimation import Costs
 from npufit.graph import Graph, Node, Op, Patch
 from npufit.prediction.judge import Judge
 from npufit.prediction.prediction import is_judged, own_verdicts
 from npufit.prediction.verdict import Verdict
-from npufit.search.objective import Score, operator_score
+from npufit.search.objective import Score, margin, nanoseconds, operator_score
 
 _REACH = 2  # how many operators away a rule can look, patterns aside
 _ZERO = Score()
@@ -16,9 +17,11 @@ _Entry = tuple[Verdict, Score]
 
 class Ledger:
     def __init__(self, graph: Graph, judge: Judge) -> None:
-        self.graph, self.judge = graph, judge
+        self.graph, self.judge, self.costs = graph, judge, Costs(judge.target)
         self.change = _ZERO  # that all the applied patches make
         self._entries = {node: self._entry(node, verdict) for node, verdict in own_verdicts(graph, judge)}
+        ns = sum(score.ns for _, score in self._entries.values()) + nanoseconds(self.costs.partition_ms)
+        self.margin = margin(ns, self.costs)  # of the model before any patch
         self._undoing: list[tuple[Patch, Score, dict[Node, _Entry | None]]] = []
 
     def score(self, node: Node) -> Score:
@@ -96,4 +99,4 @@ class Ledger:
             is_through = op.inputs[0].is_graph_input and op.output.name in self.graph.output_set
             if not is_through:
                 return verdict, _ZERO
-        return verdict, operator_score(op, verdict, self.judge)
+        return verdict, operator_score(op, verdict, self.costs)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx
 
+from npufit.estimation import Costs
 from npufit.graph import Graph, Op
 from npufit.graph.fingerprint import operator_key
 from npufit.prediction.judge import Judge
@@ -135,5 +136,6 @@ def _failing_rules(graph: Graph, judge: Judge) -> list[Rule]:
 
 def _predicted(graph: Graph, judge: Judge) -> tuple[int, ...]:
     """The operators' part of the score. The partitions are not settled before the search."""
-    scores = (operator_score(graph.op(node), verdict, judge) for node, verdict in own_verdicts(graph, judge))
+    costs = Costs(judge.target)
+    scores = (operator_score(graph.op(node), verdict, costs) for node, verdict in own_verdicts(graph, judge))
     return Score.total(scores).predicted

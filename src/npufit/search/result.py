@@ -38,6 +38,10 @@ class LeftOver(Struct):
     op: str
     rules: list[str]
     reasons: dict[str, str]  # by rewrite, the most useful first
+    because: str = "not-applicable"  # the first of them as a value, such as "slower"
+    # If a cure is slower: its time and the fallback's, with boundaries and with the neighbours that it needs.
+    cure_ms: float | None = None
+    fallback_ms: float | None = None
 
 
 class ToPaste(str):

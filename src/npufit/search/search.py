@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from npufit.errors import InputError
+from npufit.estimation import Costs
 from npufit.graph import Graph, Op
-from npufit.graph.work import operations
 from npufit.numerics.reference import Feeds
 from npufit.prediction.judge import Judge
 from npufit.prediction.prediction import as_imported
@@ -20,10 +20,10 @@ from npufit.search.cures import Cure
 from npufit.search.equivalence import UNCHANGED, EquivalenceCheck
 from npufit.search.every_sample import ruined_by_moving
 from npufit.search.normal_forms import NormalForm, normal_forms, untouched
-from npufit.search.objective import WORTH_A_PARTITION
+from npufit.search.objective import best_of, margin
 from npufit.search.options import SearchOptions
 from npufit.search.result import Equivalence
-from npufit.search.selection import MAKES_IT_WORSE, CureSelection, CureSelector
+from npufit.search.selection import CureSelection, CureSelector, why_worse
 
 _NOT_COMPARED = Equivalence("local-only", "Nothing was run.", compared=0.0)
 
@@ -45,16 +45,18 @@ def search(graph: Graph, judge: Judge, options: SearchOptions, samples: Sequence
         result = _verified(graph, form, CureSelector(form.graph, judge, options, values), compare, options)
         if result.equivalence.status == "differs":
             continue
-        if not result.ruin and result.selection.score.predicted <= original.score.predicted:
+        if not result.ruin and _is_no_worse(result.selection, original, options):
             return result
         results.append(result)
     if not results:
         detail = result.equivalence.detail
         raise InputError(f"Folding this model's constants changes it, so nothing was written. {detail}")
-    best = min(results, key=lambda one: (bool(one.ruin), one.selection.score.predicted))
-    if options.forced or (not best.ruin and _is_worth_partitions(best.selection, original)):
+    sound = [one for one in results if not one.ruin] or results
+    best = best_of(sound, lambda one: one.selection.score, Costs(judge.target), whole=options.whole)
+    if options.forced:
         return best
-    form, left_alone = untouched(graph), {node.name: best.ruin or MAKES_IT_WORSE for node in graph.nodes}
+    why = best.ruin or why_worse(best.selection.score, original.score, options)
+    form, left_alone = untouched(graph), {node.name: why for node in graph.nodes}
     return SearchResult(form.cleanups, CureSelection(form.graph, judge, left_alone=left_alone), UNCHANGED)
 
 
@@ -97,8 +99,12 @@ def _cures_that_move(op: Op, selection: CureSelection) -> list[Cure]:
     return [cure for cure in selection.optional if cure.root in neighbours] or selection.optional
 
 
-def _is_worth_partitions(cleaned: CureSelection, original: CureSelection) -> bool:
-    """Clean-ups may cost partitions if they mend the model as a whole, or give the NPU much of the CPU's work."""
+def _is_no_worse(cleaned: CureSelection, original: CureSelection, options: SearchOptions) -> bool:
+    """Mending a finding about the whole model counts as mending a fault."""
     before, after = (sum(rule.fails for rule in one.prediction.model_rules) for one in (original, cleaned))
-    spared = sum(map(operations, original.on_cpu)) - sum(map(operations, cleaned.on_cpu))
-    return after < before or spared > WORTH_A_PARTITION * original.score.work
+    if after < before and cleaned.score.soundness <= original.score.soundness:
+        return True
+    costs, old = Costs(cleaned.judge.target), original.score
+    if cleaned.score.predicted <= old.predicted and cleaned.score.ns <= old.ns + margin(old.ns, costs):
+        return True
+    return best_of([cleaned, original], lambda one: one.score, costs, whole=options.whole) is cleaned

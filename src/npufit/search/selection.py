@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from npufit.estimation import Costs, Estimate
 from npufit.graph import Graph, Node, Op
 from npufit.graph.operators import is_qdq_node
 from npufit.graph.work import operations
+from npufit.prediction.check import estimate_prediction
 from npufit.prediction.judge import Judge
 from npufit.prediction.prediction import Prediction, predict, reordered
 from npufit.rewrites.reasons import Declined, Reason
@@ -16,16 +18,25 @@ from npufit.rewrites.sample_values import SampleValues
 from npufit.search.chains import Chain, Refusals
 from npufit.search.cures import Cure, CureFinder, SearchCache
 from npufit.search.ledger import Ledger
-from npufit.search.limits import exceeded_limit
-from npufit.search.objective import WORTH_A_PARTITION, Score, model_score
+from npufit.search.limits import GAINS_TOO_LITTLE, MAKES_IT_WORSE, NEEDS_MORE_MEMORY, exceeded_limit
+from npufit.search.objective import (
+    CLOSE_SHARE,
+    Score,
+    best_of,
+    holding_rules,
+    margin,
+    model_score,
+    nanoseconds,
+    too_slow,
+    wants_integers,
+)
 from npufit.search.options import SearchOptions
+from npufit.search.pricing import CureGroup, CurePricer, cure_groups
 from npufit.search.result import ALL_REWRITES
 
 _MOST_VISITS = 6  # of an operator, or of what was made for it
-_ADDS_A_PARTITION = Declined(
-    "curing it would add a partition, since the operators around it stay on the CPU", Reason.NOT_WORTH_IT
-)
-MAKES_IT_WORSE = Declined("the model as a whole would get worse", Reason.NOT_WORTH_IT)
+_MOST_PRICINGS = 3
+_GROWTH_IN_MEMORY = 1.25
 
 LeftAlone = dict[str, Declined]  # why no rewrite at all is tried on an operator, by its name
 
@@ -40,6 +51,7 @@ class CureSelection:
     refusals: Mapping[str, Refusals] = field(default_factory=dict)  # by node name
     left_alone: LeftAlone = field(default_factory=dict)
     roots: Mapping[str, str] = field(default_factory=dict)  # see Cure.root
+    untouched: LeftAlone = field(default_factory=dict)  # those of `left_alone` whose cures were dropped
     is_reordered: bool = False
 
     @cached_property
@@ -47,8 +59,13 @@ class CureSelection:
         return predict(self.graph, self.judge)
 
     @cached_property
+    def estimate(self) -> Estimate:
+        is_held = bool(holding_rules(self.prediction, self.judge))
+        return estimate_prediction(self.graph, self.prediction, Costs(self.judge.target), all_on_cpu=is_held)
+
+    @cached_property
     def score(self) -> Score:
-        return model_score(self.graph, self.prediction, self.judge)
+        return model_score(self.graph, self.prediction, self.estimate, self.judge)
 
     @cached_property
     def on_cpu(self) -> list[Op]:
@@ -73,7 +90,7 @@ class CureSelector:
         self._graph, self._judge, self._options, self._values = graph, judge, options, values
         self._uncured = CureSelection(graph, judge)
         self._work = sum(map(operations, graph.ops()))
-        self._cache = SearchCache()
+        self._cache, self._costs = SearchCache(), Costs(judge.target)
         kept = dict.fromkeys(options.keep, Declined("--keep holds it", Reason.NEEDS_OPTION))
         self._left_alone = self._on_cpu_in_any_case() | kept
         self._banned: dict[str, Refusals] = {}  # the rewrites that no chain of an operator may start with
@@ -87,23 +104,37 @@ class CureSelector:
             self._banned[cure.root] = {cure.chain.first.rewrite.id: why}
 
     def best(self, without: Collection[str] = ()) -> CureSelection:
-        """The best by the objective of: all cures, fewer and fewer of those that only place an operator, and none."""
-        best = self._with_cures(self._left_alone | dict.fromkeys(without, MAKES_IT_WORSE))
-        untouched: set[str] = set()
-        for suspects in (self._stranded, self._partly_cured, self._adding_partitions):
-            if dropped := suspects(best) & self._optional(best):
-                narrower = self._with_cures(best.left_alone | dict.fromkeys(dropped, _ADDS_A_PARTITION), untouched)
-                if narrower.score < best.score:
-                    best = narrower
-                else:  # the same cures may have come back, starting from a neighbour
-                    untouched |= dropped
-        if best.score.predicted > self._uncured.score.predicted and not self._options.forced:
-            replaced = (op.name for cure in best.cures for op in cure.chain.first.covered)
-            left_alone = best.left_alone | dict.fromkeys(replaced, MAKES_IT_WORSE)
-            return _in_best_order(replace(self._uncured, refusals=best.refusals, left_alone=left_alone))
-        return best
+        """The best by the objective of: all cures, those that are worth their time, and none."""
+        selections = [latest := self._with_cures(self._left_alone | dict.fromkeys(without, MAKES_IT_WORSE))]
+        # The prices are close, but only the model itself shows its partitions.
+        while dropped := self._not_worth_their_time(latest):
+            priced = {cure.root for cure in latest.cures}
+            selections.insert(0, latest := self._without(latest, dropped))
+            is_as_priced = latest.score.partitions <= self._uncured.score.partitions
+            if (is_as_priced and all(cure.root in priced for cure in latest.cures)) or len(selections) > _MOST_PRICINGS:
+                break
+        best = self._best_of(selections)
+        if dropped := self._outgrowing_the_memory(best):
+            best = self._best_of([best, self._without(best, dropped)])
+        if dropped := self._hardly_faster(best):
+            best = self._without(best, dropped)
+        if not best.cures or self._options.forced:
+            return best
+        uncured = _in_best_order(self._uncured)
+        if self._best_of([best, uncured]) is best:
+            return best
+        why = why_worse(best.score, uncured.score, self._options)
+        replaced = (op.name for cure in best.cures for op in cure.chain.first.covered)
+        return replace(uncured, refusals=best.refusals, left_alone=best.left_alone | dict.fromkeys(replaced, why))
 
-    def _with_cures(self, left_alone: LeftAlone, untouched: Collection[str] = ()) -> CureSelection:
+    def _best_of(self, selections: Sequence[CureSelection]) -> CureSelection:
+        return best_of(selections, lambda one: one.score, self._costs, whole=self._options.whole)
+
+    def _without(self, selection: CureSelection, dropped: Mapping[CureGroup, Declined]) -> CureSelection:
+        names = {name: why for group, why in dropped.items() for name in group.settled}
+        return self._with_cures(selection.left_alone | names, selection.untouched | names)
+
+    def _with_cures(self, left_alone: LeftAlone, untouched: LeftAlone | None = None) -> CureSelection:
         """Cures the operators in running order. One is visited again only when a cure has changed its neighbours.
 
         What a cure made is visited too: unlike a link, its cure may take in the operators around it.
@@ -118,16 +149,18 @@ class CureSelector:
         def veto(op: Op, chain: Chain) -> Declined | None:
             if ban := self._banned.get(finder.root(op.name), {}).get(chain.first.rewrite.id):
                 return ban
-            is_optional = not chain.cures_a_fault and op.name not in self._options.forced
-            if is_optional and any(one.name in untouched for one in chain.first.covered):
-                return _ADDS_A_PARTITION
+            if untouched and not chain.cures_a_fault and op.name not in self._options.forced:
+                for one in (one for one in chain.first.covered if one.name in untouched):
+                    return untouched[one.name]
             return exceeded_limit(op, ledger.verdict(op.node), chain, self._options, self._work, added_work)
 
         for _ in range(_MOST_VISITS):
             cured_so_far = len(cures)
             for name in [op.name for op in graph.ops()]:
                 node = graph.node(name)
-                if node is None or not (name in forced or finder.needs_cure(node)) or finder.root(name) in left_alone:
+                if node is None or finder.root(name) in left_alone:
+                    continue
+                if name not in forced and not finder.is_worth_a_look(graph.op(node)):
                     continue
                 if visited_among.get(node) != (neighbours := set(ledger.around([node]))):
                     visited_among[node] = neighbours
@@ -138,60 +171,78 @@ class CureSelector:
             if len(cures) == cured_so_far:
                 break
         graph, refusals = graph if cures else self._graph, self._banned | finder.refusals
-        return _in_best_order(CureSelection(graph, self._judge, cures, refusals, left_alone, finder.roots))
+        return _in_best_order(
+            CureSelection(graph, self._judge, cures, refusals, left_alone, finder.roots, untouched or {})
+        )
 
     def _on_cpu_in_any_case(self) -> LeftAlone:
         """Where a finding about the model keeps all of it on the CPU, a cure for placement only adds work there."""
         prediction = self._uncured.prediction
-        holding = [rule for rule in prediction.model_rules if rule.placement == "cpu" and rule.fails]
-        wants_integers = all(rule.when.get("model.quantized") is False for rule in holding)
-        will_be_quantized = self._judge.target.precision in ("int8", "int16")
-        if not holding or self._options.use or (wants_integers and will_be_quantized):
+        if not (holding := holding_rules(prediction, self._judge)) or self._options.use:
             return {}
-        way_out = "; --precision int8 rewrites it for a quantiser of your own" if wants_integers else ""
+        way_out = "; --precision int8 rewrites it for a quantiser of your own" if wants_integers(holding) else ""
         words = f"the whole model stays on the CPU in any case ({holding[0].id}){way_out}"
         faultless = [node.name for node, verdict in prediction.verdicts.items() if not verdict.on_cpu().is_faulty]
         return dict.fromkeys(faultless, Declined(words, Reason.NOT_WORTH_IT))
 
-    def _optional(self, selection: CureSelection) -> set[str]:
-        """The operators that were rewritten for placement alone."""
-        needed = {cure.root for cure in selection.cures if cure.chain.cures_a_fault} | {*self._options.forced}
-        return {cure.root for cure in selection.cures} - needed
+    def _optional(self, selection: CureSelection) -> list[CureGroup]:
+        """The cures that serve only placement or speed, and that the user did not ask for."""
 
-    def _stranded(self, selection: CureSelection) -> set[str]:
-        """The operators whose cures only make a small partition of their own, between operators on the CPU."""
+        def is_needed(cure: Cure) -> bool:
+            return cure.chain.change.mends or cure.chain.first.rewrite.id in self._options.named
 
-        def work(group: list[Node]) -> int:
-            return sum(operations(selection.graph.op(node)) for node in group)
+        groups = cure_groups(selection.cures, selection.roots)
+        return [group for group in groups if not any(map(is_needed, group.cures))]
 
-        # An operator that was only beyond the limit on partitions would make its partition with or without the cure.
-        over_limit, verdicts = self._judge.target.partitioning.over_limit_rule, self._uncured.prediction.verdicts
-        refused = {
-            op.name for op in self._uncured.on_cpu if all(one.id != over_limit for one in verdicts[op.node].rules)
-        }
-        stranded: set[str] = set()
-        for group in sorted(selection.prediction.groups, key=work, reverse=True)[1:] if selection.on_cpu else ():
-            is_affordable = work(group) >= WORTH_A_PARTITION * self._work and not self._adding_partitions(selection)
-            if not is_affordable and refused.issuperset(map(selection.root, group)):
-                stranded.update(map(selection.root, group))
-        return stranded
+    def _not_worth_their_time(self, selection: CureSelection) -> dict[CureGroup, Declined]:
+        groups, score = [one for one in self._optional(selection) if not one.is_for_speed], selection.score
+        added_ns = sum(max(0, group.change.ns) for group in groups)
+        is_whole = score.partitions == 1 and not score.off_npu
+        if not groups or (is_whole and added_ns <= margin(score.ns - added_ns, self._costs)):
+            return {}
+        return CurePricer(
+            self._graph, selection.graph, groups, self._judge, score, whole=self._options.whole
+        ).declined()
 
-    def _partly_cured(self, selection: CureSelection) -> set[str]:
-        """If there are more partitions than before, each connected run of CPU operators of which some stay there."""
-        was_on_cpu = set(self._uncured.on_cpu)
-        stuck = {selection.root(op.node) for op in selection.on_cpu}
-        reached = [op for op in self._uncured.on_cpu if op.name in stuck]
-        seen = set(reached)
-        for op in reached:
-            fresh = [one for one in (*op.producers, *op.consumers) if one in was_on_cpu and one not in seen]
-            seen.update(fresh)
-            reached += fresh
-        return {op.name for op in seen} & self._adding_partitions(selection)
+    def _outgrowing_the_memory(self, selection: CureSelection) -> dict[CureGroup, Declined]:
+        """Spills and a lack of memory show only in the whole model. Larger tensors and weights are to blame."""
+        if not selection.cures:
+            return {}
+        before, after = self._uncured.estimate, selection.estimate
+        spills = (
+            nanoseconds(after.spill_ms - before.spill_ms) > margin(selection.score.ns, self._costs)
+            and not self._options.whole
+        )
+        if not spills and after.excess_bytes <= before.excess_bytes:
+            return {}
+        growing = (one for one in self._optional(selection) if any(map(_takes_more_memory, one.cures)))
+        return dict.fromkeys(growing, NEEDS_MORE_MEMORY)
 
-    def _adding_partitions(self, selection: CureSelection) -> set[str]:
-        """If there are more partitions than before, all the operators that were cured."""
-        has_more = selection.score.partitions > self._uncured.score.partitions
-        return {cure.root for cure in selection.cures if has_more}
+    def _hardly_faster(self, selection: CureSelection) -> dict[CureGroup, Declined]:
+        """A sound model is not rewritten for a gain within the noise of the estimate."""
+        groups = [group for group in self._optional(selection) if group.is_for_speed]
+        is_clear = -sum(group.change.ns for group in groups) > CLOSE_SHARE * selection.score.ns
+        return {} if is_clear else dict.fromkeys(groups, GAINS_TOO_LITTLE)
+
+
+def why_worse(worse: Score, better: Score, options: SearchOptions) -> Declined:
+    """Of two scores of the whole model."""
+    if worse.excess_bytes > better.excess_bytes:
+        return NEEDS_MORE_MEMORY
+    if options.whole or worse.soundness != better.soundness or worse.ns <= better.ns:
+        return MAKES_IT_WORSE
+    return too_slow(worse.ns, better.ns, "the model", adds_a_partition=worse.partitions > better.partitions)
+
+
+def _takes_more_memory(cure: Cure) -> bool:
+    def largest(piece: Graph) -> int:
+        return max((piece.type(name).size or 0 for name in (*piece.inputs, *piece.producers)), default=0)
+
+    def weights(piece: Graph) -> int:
+        return sum(weight.type.size or 0 for weight in piece.weights.values())
+
+    before, after = cure.check.before, cure.check.after
+    return largest(after) + weights(after) > _GROWTH_IN_MEMORY * (largest(before) + weights(before))
 
 
 def _in_best_order(selection: CureSelection) -> CureSelection:
@@ -201,7 +252,11 @@ def _in_best_order(selection: CureSelection) -> CureSelection:
         return selection
     refused = {op.node for op in selection.on_cpu if all(rule.scope != "partition" for rule in verdicts[op.node].rules)}
     ordered = replace(selection, graph=reordered(graph, judge, _cpu_nodes_together(graph, refused)), is_reordered=True)
-    return ordered if ordered.score.predicted < selection.score.predicted else selection
+    return (
+        ordered
+        if ordered.score.predicted < selection.score.predicted and ordered.score.ns <= selection.score.ns
+        else selection
+    )
 
 
 def _cpu_nodes_together(graph: Graph, on_cpu: Collection[Node]) -> list[Node]:
