@@ -12,8 +12,8 @@ _FIRST, _END = (127 - 40) * _PER_OCTAVE, (127 + 24) * _PER_OCTAVE  # 2**-40 and 
 _EDGES = (np.arange(_FIRST, _END + 1, dtype=np.uint32) << _DROPPED_BITS).view(np.float32).astype(np.float64)
 _CENTRES = (_EDGES[:-1] + _EDGES[1:]) / 2
 
-# Other samples will reach further than these. So clipping is priced on the values stretched by so many tails.
-_EXCESSES, _CHANCES = np.array([0, 1, 2.5, 5]), np.array([0.6, 0.25, 0.12, 0.03])
+# How far beyond the peak, in tails, its like lies in other samples, and how often.
+_EXCESSES, _CHANCES = np.array([0, 1, 2.5, 5]), np.array([0.8, 0.13, 0.055, 0.015])
 _PEAKS_KEPT = 6
 _UNKNOWN_TAIL = 0.1
 
@@ -74,16 +74,25 @@ class Histogram:
             slopes = np.sqrt(weights / np.maximum(counts, 1))[last] * np.exp(centres[last] - centres)
             dragged = _beyond(counts, np.diff(centres) * np.minimum(slopes[1:], slopes[:-1]))
             costs = np.max([_beyond(weights, np.diff(centres)), dragged, self._clipped[side, :size]], axis=0)
-            stretches = 1 + self._tail(side) * _EXCESSES
-            bounds = np.append(centres, peak * np.linspace(1, stretches[-1], 16)[1:])
-            stretched = np.interp(bounds[:, None] / stretches, centres, np.sqrt(costs), right=0) * stretches
-            curves.append((bounds, np.sqrt(stretched**2 @ _CHANCES / self._samples)))
+            curves.append(_with_tail(centres, costs / self._samples, peak * self._tail(side)))
         return curves
 
     def _tail(self, side: int) -> float:
         """By what share of the peak a new record typically exceeds it, if the tail is exponential."""
         peaks = self._peaks[side, -max(2, (self._samples + 1) // 2) :]
         return float((peaks[1:].mean() - peaks[0]) / peaks[-1]) if self._samples > 1 and peaks[-1] else _UNKNOWN_TAIL
+
+
+def _with_tail(bounds: Array, costs: Array, tail: float) -> tuple[Array, Array]:
+    """Other samples will reach further than these, so the values near the peak are spread out beyond it."""
+    if tail > 0:
+        peak = bounds[-1]
+        weight = (np.interp(peak - tail, bounds, np.sqrt(costs)) / tail) ** 2
+        further = peak + tail * np.linspace(0, _EXCESSES[-1], 16)[1:]
+        bounds, costs = np.append(bounds, further), np.append(costs, 0 * further)
+        distances = np.maximum(peak + tail * _EXCESSES - bounds[:, None], 0)
+        costs = costs + weight * ((distances**2 - distances[:, :1] ** 2) @ _CHANCES)
+    return bounds, np.sqrt(costs)
 
 
 def _binned(bins: Array, weights: Array | None) -> Array:
