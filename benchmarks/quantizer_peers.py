@@ -61,7 +61,8 @@ def main(source, samples_file, out, *jobs):
     if model.opset_import[0].version < 13:  # the first with a scale for each channel
         model = onnx.version_converter.convert_version(model, 13)
     with tempfile.TemporaryDirectory() as folder:
-        quantization.quant_pre_process(model, f"{folder}/clean.onnx", skip_symbolic_shape=True)
+        onnx.save(model, f"{folder}/raw.onnx")
+        quantization.quant_pre_process(f"{folder}/raw.onnx", f"{folder}/clean.onnx", skip_symbolic_shape=True)
         for job in jobs:
             scheme, method = job.split(".")
             path = Path(out, f"{Path(source).stem}.{job}.onnx")
