@@ -23,7 +23,8 @@ from npufit.prediction.check import check
 from npufit.prediction.result import CheckResult, Finding, rightness, set_answers
 from npufit.quantization.parameters import real_tensors
 from npufit.quantization.scheme import OPSET_WITH_CHANNEL_SCALES, QuantScheme
-from npufit.quantizer.concats import guard_concats
+from npufit.quantizer.balancing import Balanced, balance_if_better
+from npufit.quantizer.concats import wiping_nodes
 from npufit.quantizer.methods import Calibration, Method, best_outcome
 from npufit.quantizer.noise import LOST_OUTPUT, NoiseSource, noise_sources
 from npufit.quantizer.preparation import prepare, refuse_unless_float
@@ -146,8 +147,11 @@ def quantize_graph(
     tunes = tune and samples is not None
 
     try:
-        wiping, raised = guard_concats(prepared, scheme, split.fit)
-        cleanups += [f"scaled up {raised:,} narrow inputs of Concats, and their weights down"] if raised else []
+        balanced = Balanced(prepared)
+        if tunes:
+            balanced = balance_if_better(prepared, target, scheme, split, keep_float, progress)
+        prepared, cleanups = balanced.graph, cleanups + balanced.steps
+        wiping = wiping_nodes(prepared, scheme, split.fit)
         best, notes = _Attempts(
             graph, prepared, target, scheme, split, keep_float, wiping, fix, tunes, progress, whole
         ).best()
@@ -173,7 +177,7 @@ def quantize_graph(
         loss=best.loss,
         noise_sources=sources[:_SOURCES_SHOWN],
         after=_checked_with_loss(best, target),
-        notes=[*_data_notes(samples, best), *notes],
+        notes=[*_data_notes(samples, best), *notes, *balanced.dropped],
     )
 
 

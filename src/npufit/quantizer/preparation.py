@@ -48,7 +48,7 @@ def prepare(graph: Graph, target: Target, kept: Collection[str]) -> tuple[Graph,
 def fuse_softmaxes(graph: Graph, kept: Collection[str]) -> int:
     """Makes one node of each spelt-out Softmax, which keeps little of its signal otherwise. Changes `graph`."""
     fused = 0
-    for candidate in _candidates(graph, "fuse-softmax", ("Exp",), kept):
+    for candidate in candidates(graph, "fuse-softmax", ("Exp",), kept):
         graph.apply(candidate.patch)
         fused += 1
     return fused
@@ -57,7 +57,7 @@ def fuse_softmaxes(graph: Graph, kept: Collection[str]) -> int:
 def fold_into_weights(graph: Graph, kept: Collection[str]) -> int:
     """Folds steps per channel into the layer before, which keeps its name. Changes `graph`, and counts the steps."""
     folded = 0
-    for candidate in _candidates(graph, "affine-into-producer", ("BatchNormalization", "Mul", "Add"), kept):
+    for candidate in candidates(graph, "affine-into-producer", ("BatchNormalization", "Mul", "Add"), kept):
         layer, patch = candidate.covered[0].node, candidate.patch
         added = {replace(node, name=layer.name, origin=layer.origin): at for node, at in patch.added.items()}
         graph.apply(Patch(tuple(op.node for op in candidate.covered), added, patch.weights))
@@ -65,7 +65,7 @@ def fold_into_weights(graph: Graph, kept: Collection[str]) -> int:
     return folded
 
 
-def _candidates(graph: Graph, rewrite: str, types: Collection[str], kept: Collection[str]) -> Iterator[Candidate]:
+def candidates(graph: Graph, rewrite: str, types: Collection[str], kept: Collection[str]) -> Iterator[Candidate]:
     """A rewrite's candidate for each operator of these types that is still there when its turn comes."""
     for node in [op.node for op in graph.ops() if op.type in types]:
         with suppress(Declined):
