@@ -14,6 +14,7 @@ from npufit.graph import Graph, save
 from npufit.graph.bodies import inline_branches
 from npufit.graph.checker import checked
 from npufit.graph.work import operations
+from npufit.numerics.conversion import Conversion, converted, is_verified
 from npufit.numerics.reference import Feeds
 from npufit.prediction.check import check
 from npufit.prediction.judge import Judge
@@ -64,10 +65,11 @@ class Fixed(WithModel, Struct, kw_only=True, dict=True):
     operations_before: int
     operations_after: int
     advice: list[str]
+    conversion: Conversion | None = None  # of a model that was not ONNX
 
     @property
     def ok(self) -> bool:
-        return self.after.ok
+        return self.after.ok and is_verified(self.conversion)
 
 
 @command(FixOptions)
@@ -84,6 +86,7 @@ def fix(options: FixOptions) -> Fixed:
     target, graph = options.resolve(required=not options.is_run), options.graph
     options.check_outputs(output=output, html=options.html)
     options.claim(learn=learn, reproducers=reproducers)
+    graph, conversion = converted(graph, options.samples)
     result: Fixed
     if options.is_run:
         from npufit.api.healing import heal
@@ -94,9 +97,12 @@ def fix(options: FixOptions) -> Fixed:
         policy.require_rules(target)
         fixed, result = fix_graph(graph, target, options.for_search, options.samples)
         fixed = checked(fixed, graph)
-        policy.require_nodes([*node_names(graph), *node_names(fixed)])
+        if conversion:
+            result.before = check(options.graph, target)
+        policy.require_nodes([*node_names(options.graph), *node_names(graph), *node_names(fixed)])
         if output is not None:
             save(fixed, Path(output))
+    result.conversion = conversion
     policy.apply([result.before, result.after])
     return result.attach(options, fixed, written=output).with_page(options.html)
 

@@ -16,6 +16,7 @@ from npufit.errors import InputError, first_line
 from npufit.graph import Graph, Node, Op, save
 from npufit.graph.checker import checked
 from npufit.graph.runtime import RunError
+from npufit.numerics.conversion import Conversion, converted, is_verified
 from npufit.numerics.loss import Loss, measure_loss
 from npufit.numerics.reference import Feeds
 from npufit.numerics.samples import random_inputs
@@ -79,10 +80,11 @@ class Quantized(WithModel, Struct, kw_only=True, dict=True):
     noise_sources: list[NoiseSource]
     after: CheckResult
     notes: list[str]
+    conversion: Conversion | None = None  # of a model that was not ONNX
 
     @property
     def ok(self) -> bool:
-        return self.after.ok and self.after.right_because != "not-compared"
+        return self.after.ok and self.after.right_because != "not-compared" and is_verified(self.conversion)
 
 
 @command(QuantizeOptions)
@@ -100,6 +102,7 @@ def quantize(options: QuantizeOptions) -> Quantized:
     refuse_unless_float(graph)  # before the samples, which such a model may not take
     options.check_outputs(output=options.output)
     samples = None if options.random_inputs else options.samples
+    graph, conversion = converted(graph, samples or ())
     quantized, result = quantize_graph(
         graph,
         target,
@@ -109,7 +112,7 @@ def quantize(options: QuantizeOptions) -> Quantized:
         whole=options.whole,
         progress=options.progress,
     )
-    quantized = checked(quantized, graph)
+    quantized, result.conversion = checked(quantized, graph), conversion
     if options.output is not None:
         save(quantized, Path(options.output))
     return result.attach(options, quantized, written=options.output)

@@ -172,7 +172,9 @@ class Request:
     @cached_property
     def graph(self) -> Graph:
         if not isinstance(self.model, str | os.PathLike | onnx.ModelProto):
-            raise InputError("No model given. Name an ONNX file, or in Python pass a path or an onnx.ModelProto.")
+            raise InputError(
+                "No model given. Name an ONNX or TFLite file, or in Python pass a path or an onnx.ModelProto."
+            )
         graph = load(self.model, self.shape, lazily=self.only_predicts)
         mark(graph.source.header, WRITER, "1")  # whatever is made of it inherits the header
         return graph

@@ -16,8 +16,10 @@ from npufit.errors import InputError, first_line
 from npufit.files import check_destination, output_folder
 from npufit.graph import Graph, Node, Weight, cut, save, to_proto
 from npufit.graph.checker import checked
+from npufit.graph.cutting import before_opaque
 from npufit.graph.runtime import RunError
 from npufit.graph.saving import is_marked, mark
+from npufit.numerics.conversion import Conversion, converted, is_verified
 from npufit.numerics.equivalence import Difference, output_difference
 from npufit.numerics.reference import Feeds, Reference, is_random
 from npufit.numerics.samples import random_inputs
@@ -77,10 +79,12 @@ class Parted(Report, Struct, kw_only=True, dict=True):
     head_check: CheckResult | None  # the prediction for the head alone, when there is a target
     options: list[VendorOption]
     notes: list[str]
+    conversion: Conversion | None = None  # of a model that was not ONNX
 
     @property
     def ok(self) -> bool:
-        return self.equivalent is not None and (self.head_check is None or self.head_check.ok)
+        is_proven = self.equivalent is not None and is_verified(self.conversion)
+        return is_proven and (self.head_check is None or self.head_check.ok)
 
     @property
     def models(self) -> tuple[onnx.ModelProto, onnx.ModelProto]:
@@ -96,9 +100,11 @@ def split(options: SplitOptions) -> Parted:
     target, graph = options.resolve(required=False), options.graph
     options.claim(output=options.output)
     files = None if options.output is None else _destinations(Path(options.output), options.files)
+    graph, conversion = converted(graph, options.samples)
     has_rules = options.target or options.profile
     head, tail, result = head_and_tail(graph, target if has_rules else None, listed(options.at), options.samples)
     head, tail = checked(head, graph), checked(tail, graph)
+    result.conversion = conversion
     if files:
         _write(head, tail, files)
         result.head.path, result.tail.path = map(str, files)
@@ -192,12 +198,13 @@ def _compare(graph: Graph, head: Graph, tail: Graph, samples: Sequence[Feeds]) -
         samples = samples or [random_inputs(graph, seed) for seed in range(2)]
     except InputError as error:
         raise _NotComparableError(error) from error
+    graph, tail = before_opaque(graph), before_opaque(tail)
     same_meaning = [name for name in head.outputs if head.producers[name] is graph.producers.get(name)]
     run_whole, run_head, run_tail = Reference(graph, [*graph.outputs, *same_meaning]), Reference(head), Reference(tail)
     total = Difference()
     for feeds in samples:
         crossing = run_head(feeds)
-        actual = crossing | run_tail(feeds | crossing)
+        actual = feeds | crossing | run_tail(feeds | crossing)
         for name, expected in run_whole(feeds).items():
             total += output_difference(graph, name, expected, actual[name], is_network=False)
             if total.beyond:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from npufit.graph.imported import OPAQUE_DOMAIN
 from npufit.graph.node import Node, TensorType, Weight
 from npufit.graph.op_types import QDQ
 from npufit.graph.structure import Graph
@@ -46,6 +47,20 @@ def cut(
             if name in graph.output_set or not kept.issuperset(graph.consumers(name))
         ] or list(filter(None, ordered[-1].outputs))
     return Graph(ordered, inputs, outputs, weights, graph.opsets)
+
+
+def before_opaque(graph: Graph) -> Graph:
+    """The part that ONNX Runtime can run. What it hands to the rest takes the place of the outputs that it loses."""
+    lost: set[str] = set()
+    kept, handed = [], list(graph.outputs)
+    for node in graph.nodes:
+        if node.domain == OPAQUE_DOMAIN or not lost.isdisjoint(node.reads):
+            lost.update(node.outputs)
+            handed += [name for name in node.reads if name not in graph.constants]
+        else:
+            kept.append(node)
+    outputs = [name for name in dict.fromkeys(handed) if name not in lost]
+    return graph.copy(nodes=kept, outputs=outputs) if lost and outputs else graph
 
 
 def ancestors(graph: Graph, tensors: Iterable[str], stop_at: Iterable[str] = ()) -> list[Node]:

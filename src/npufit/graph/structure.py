@@ -245,7 +245,9 @@ class Graph:
 
     def as_onnx(self) -> Graph:
         """The model as it would be saved, in which the layout nodes of an import are operators like any other."""
-        return self.copy() if self.source.imported else self
+        if (imported := self.source.imported) is None:
+            return self
+        return (imported.for_writing() if imported.for_writing else self).copy()
 
     def as_in_file(self) -> Graph:
         """The model as a vendor's tools see the user's file. This view shares the nodes, and must not be patched.

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from npufit.confirmation.findings import toolchain_label
 from npufit.confirmation.result import ConfirmedResult
 from npufit.numerics.loss import Loss
+from npufit.report.conversion import conversion_section
 from npufit.report.document import (
     DETAIL,
     PAGE,
@@ -62,6 +63,7 @@ def fix_document(result: Fixed) -> Document:
     ]
     sections = [
         *_updates(result.before),
+        conversion_section(result.conversion),
         *_changes(result),
         *finding_sections(result.after, is_detail=lambda finding: finding.kind == "slow", left=result.left),
         per_tensor_section(result.after, result.model_file),
@@ -179,6 +181,7 @@ def heal_document(result: Healed) -> Document:
     sections = [
         *_faults(result.faults),
         *_other_findings(result.after),
+        conversion_section(result.conversion),
         *_changes(result),
         _advice(result),
         Section([Field("Learned", some(result.learned))] if result.learned else [], is_joined=True),

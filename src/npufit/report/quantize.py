@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from npufit.quantizer.noise import LOST_OUTPUT
+from npufit.report.conversion import conversion_section
 from npufit.report.document import Content, Document, Field, Section, Text, notes, wrote
 from npufit.report.findings import finding_sections, grouped_findings, prediction
 from npufit.report.fix import loss_parts
@@ -21,6 +22,7 @@ _NEXT_STEP = "On the new model, `npufit fix` tells why each of these is left, an
 def quantize_document(result: Quantized) -> Document:
     is_unfit = any(group.first.fails and group.first.rule != LOST_OUTPUT for group in grouped_findings(result.after))
     sections = [
+        conversion_section(result.conversion),
         Section(list(_loss(result))),
         prediction(result.after),
         *finding_sections(result.after, is_detail=lambda finding: finding.kind == "slow"),

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from npufit.prediction.cut_time import CutTimes
+from npufit.report.conversion import conversion_section
 from npufit.report.document import Content, Document, Field, Section, Table, Text, Verbatim, notes
 from npufit.report.findings import finding_sections, prediction
 from npufit.report.words import count, percent, size, some
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 def split_document(result: Parted) -> Document:
     sections = [Section([Table(("type", "shape", "size", "output of the head"), list(map(_row, result.boundary)))])]
+    sections.insert(0, conversion_section(result.conversion))
     if causes := [f"{one.node} ({one.op}: {one.reason})" for one in result.obstacles]:
         sections.append(Section([Field("The head ends before", ", ".join(causes), short=some(causes))]))
     if check := result.head_check:
@@ -41,7 +43,8 @@ def _answer(result: Parted) -> Iterator[Content]:
         )
     if result.equivalent:
         samples = count(result.samples, "sample")
-        yield Text(f"Equivalent: together they equal the original on ONNX Runtime ({samples}).", "good")
+        reach = ", up to the opaque nodes," if result.conversion and result.conversion.opaque else ""
+        yield Text(f"Equivalent: together they equal the original{reach} on ONNX Runtime ({samples}).", "good")
     else:
         yield Text("Not checked against the original; see the note below.", "warn")
 

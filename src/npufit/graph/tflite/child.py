@@ -23,6 +23,9 @@ def _part(content: bytes, fed: list[int], wanted: list[int], kept: list[int]) ->
     for operator in operators:
         operator.opcodeIndex = codes.index(operator.opcodeIndex)
     model.operatorCodes = [model.operatorCodes[code] for code in codes]
+    for tensor in main.tensors:
+        if tensor.quantization and tensor.shape is not None and len(tensor.shape) == 1:
+            tensor.quantization.quantizedDimension = 0
     for buffer in model.buffers:
         if buffer.offset > 1:
             buffer.data, buffer.offset, buffer.size = np.frombuffer(content, np.uint8, buffer.size, buffer.offset), 0, 0
@@ -45,7 +48,8 @@ def run(content: bytes, feeds: dict[int, Any], wanted: list[int], kept: list[int
     for index, array in feeds.items():
         interpreter.set_tensor(index, array)
     interpreter.invoke()
-    return [np.asarray(interpreter.get_tensor(index)) for index in wanted]
+    arrays = [np.asarray(interpreter.get_tensor(index)) for index in wanted]
+    return [np.stack([one.real, one.imag], axis=-1) if one.dtype.kind == "c" else one for one in arrays]
 
 
 def main() -> None:

@@ -104,7 +104,9 @@ class Conversion:
         try:
             if any(tensor in self._values or tensor.array is not None for tensor in stored.outputs):
                 raise ValueError("its result is written twice")
-            inputs = [self._operand(tensor, self._values) for tensor in stored.inputs]
+            # A custom operator may list memory of its own among its operands.
+            given = [None if stored.is_custom and self._is_scratch(one) else one for one in stored.inputs]
+            inputs = [self._operand(tensor, self._values) for tensor in given]
             try:
                 results = self._convert(stored, inputs, 0)
             except (UncoveredError, UnknownError) as error:
@@ -126,6 +128,9 @@ class Conversion:
             raise self._model.damaged(what) from error
         activation = "" if "LSTM" in stored.type else FUSED.get(stored.options.get("fusedActivationFunction", 0), "")
         self.operators.append(FileOperator(position, stored.type, w.stem, tuple(w.own), activation, why_opaque))
+
+    def _is_scratch(self, tensor: StoredTensor | None) -> bool:
+        return tensor is not None and tensor.array is None and tensor not in self._values
 
     def _operand(self, tensor: StoredTensor | None, values: dict[StoredTensor, Value]) -> Value | None:
         if tensor is None or tensor in values:
@@ -159,7 +164,11 @@ class Conversion:
         is_output = result in self._outputs
         is_dense = bool(readers) and not is_output and all(self._is_dense_layer(one, result) for one in readers)
         call = Call(stored, inputs, result in self._wanted_first, is_output, is_dense, self._for_writing)
-        converted = entry.convert(call, self.writer)
+        try:
+            converted = entry.convert(call, self.writer)
+        except InvalidNodeError as error:
+            require(not isinstance(error.__cause__, onnx.checker.ValidationError), "ONNX lacks it for these types")
+            raise
         results = [converted] if isinstance(converted, Value) else list(converted)
         for tensor, value in zip(stored.outputs, results, strict=True):
             if value.array is None and value.dtype != type_of(replace(tensor, quant=_quant(tensor, value))).dtype:

@@ -43,4 +43,4 @@ def _needed(model: FlatModel, fed: set[int], wanted: set[int]) -> list[int] | No
             kept.append(position)
             wanted.update(tensor.index for tensor in operator.inputs if tensor and tensor.index not in fed)
     is_whole = len(kept) == len(main.operators) and fed == {tensor.index for tensor in main.inputs}
-    return None if is_whole else kept[::-1]
+    return None if is_whole and not model.has_old_biases else kept[::-1]

@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
+
+import onnx
 
 from npufit.errors import InputError
 from npufit.graph.imported import Imported
@@ -27,7 +29,7 @@ def load(path: Path, content: bytes, shapes: Mapping[str, Sequence[int]]) -> Gra
         known = ", ".join(map(repr, inputs))
         raise InputError(f"--shape names {name!r}, but the model's inputs are {known}. Give one --shape each.")
     pinned = {name: _input_shape(name, tensor, shapes.get(name)) for name, tensor in inputs.items()}
-    return _converted(path, model, pinned, for_writing=False)
+    return _converted(path, model, pinned, onnx.ModelProto(), for_writing=False)
 
 
 def _input_shape(name: str, tensor: StoredTensor, given: Sequence[int] | None) -> Shape:
@@ -42,7 +44,9 @@ def _input_shape(name: str, tensor: StoredTensor, given: Sequence[int] | None) -
     return tuple(given)
 
 
-def _converted(path: Path, model: FlatModel, shapes: Mapping[str, Shape], *, for_writing: bool) -> Graph:
+def _converted(
+    path: Path, model: FlatModel, shapes: Mapping[str, Shape], header: onnx.ModelProto, *, for_writing: bool
+) -> Graph:
     conversion = Conversion(model, shapes, for_writing=for_writing)
     main, graph = model.subgraph(0), conversion.graph
     indices = {name: tensor.index for tensor, name in conversion.names.items()}
@@ -56,9 +60,11 @@ def _converted(path: Path, model: FlatModel, shapes: Mapping[str, Shape], *, for
         layout_nodes=frozenset(conversion.writer.layout_nodes),
         runtime="LiteRT",
         run=partial(interpreter.run, model, indices),
-        for_writing=partial(_converted, path, model, shapes, for_writing=True),
+        for_writing=None if for_writing else cache(partial(_converted, path, model, shapes, header, for_writing=True)),
     )
-    graph.source = replace(graph.source, files=(path.absolute(),), notes=_notes(model), imported=imported)
+    graph.source = replace(
+        graph.source, header=header, files=(path.absolute(),), notes=_notes(model), imported=imported
+    )
     return graph
 
 

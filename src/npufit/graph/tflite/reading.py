@@ -78,6 +78,7 @@ class FlatModel:
     def __init__(self, content: bytes, label: str) -> None:
         self.content, self.label = content, label
         self._allowance = _READS_PER_BYTE * len(content)
+        self.has_old_biases = False  # which state their weight's axis, and which today's LiteRT refuses
         self._subgraphs: dict[int, Subgraph] = {}
         with self._reading():
             self._root = root = schema.Model.GetRootAs(content, 0)
@@ -231,7 +232,8 @@ class FlatModel:
             raise DamagedError(f"tensor {index} has no valid scale or zero point")
         if scale.size == 1:
             return QuantParams(scale.reshape(()), stored[:1].reshape(()))
-        axis = table.QuantizedDimension() if len(shape) > 1 else 0  # old files give a bias its weight's axis
+        if (axis := table.QuantizedDimension()) and len(shape) == 1:
+            axis, self.has_old_biases = 0, True
         if not 0 <= axis < len(shape) or shape[axis] != scale.size or stored.size not in (1, scale.size):
             raise DamagedError(f"the scales of tensor {index} do not fit its shape")
         return QuantParams(scale, np.resize(stored, scale.size) if stored.size == 1 else stored, axis)

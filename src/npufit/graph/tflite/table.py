@@ -75,7 +75,7 @@ TABLE: dict[str, Entry] = {}
 
 
 def converts(*types: str, layout: Layout = Layout.FILED, takes_complex: bool = False) -> Callable[[Convert], Convert]:
-    """Enters a function. The caller adds the fused activation, and rounds each result to the file's integers."""
+    """Enters a function. The caller rounds each result to the file's integers."""
 
     def enter(convert: Convert) -> Convert:
         TABLE.update(dict.fromkeys(types, Entry(convert, layout, takes_complex)))

@@ -132,7 +132,7 @@ def cast(op: Call, w: Writer) -> Value:
 
 @converts("QUANTIZE", layout=Layout.ANY)
 def quantize(op: Call, w: Writer) -> Value:
-    require(op.quant, "its result has no scale")
+    require(op.quant and op.quant.dtype.itemsize <= 2, "its result is not of 8 or 16 bits with a scale")
     return w.rounded(w.filed(op[0]) if op.is_output else op[0], op.quant, is_own=True)
 
 
@@ -142,6 +142,7 @@ def dequantize(op: Call, w: Writer) -> Value:
     if x.array is not None:
         return replace(x, dtype=FLOAT)
     if not x.quant:
+        require(x.dtype.kind == "f", "its operand is not of 8 or 16 bits with a scale")
         return w.node("Cast", x, to=helper.np_dtype_to_tensor_dtype(FLOAT))
     # An output is transposed while it is still small, and on the NPU.
     return replace(w.dequantized(w.filed(x) if op.is_output else x, is_own=True), quant=None, integers="")

@@ -8,6 +8,7 @@ import numpy as np
 from npufit.graph.constants import run_node
 from npufit.graph.node import Array, Node
 from npufit.graph.tflite.layout import channels_first
+from npufit.graph.tflite.operators.activations import activated
 from npufit.graph.tflite.operators.products import bias_for
 from npufit.graph.tflite.table import Call, Layout, converts, require
 from npufit.graph.tflite.writing import Value, Writer, constant
@@ -42,8 +43,8 @@ def convolution(op: Call, w: Writer) -> Value:
     spans = [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations)]
     pads, group = _pads(op, x.shape[1:-1], spans, strides), x.shape[-1] // depth
     bias = bias_for(op.optional(2), x, weight)
-    operands = [x, weight, bias] if bias else [x, weight]
-    return w.node("Conv", *operands, kernel_shape=kernel, strides=strides, dilations=dilations, pads=pads, group=group)
+    window: dict[str, Any] = {"kernel_shape": kernel, "strides": strides, "dilations": dilations, "pads": pads}
+    return activated(op, w, w.node("Conv", x, weight, *filter(None, [bias]), group=group, **window))
 
 
 @converts("TRANSPOSE_CONV", layout=Layout.CHANNELS_FIRST)
@@ -57,9 +58,8 @@ def transposed_convolution(op: Call, w: Writer) -> Value:
     require(all(more < stride for more, stride in zip(extra, strides)), "its output is larger than its input reaches")
     bias = bias_for(op.optional(3), x, weight)
     settings: dict[str, Any] = {"output_padding": extra} if any(extra) else {}
-    pads = [*begins, *(max(end, 0) for end in ends)]
-    operands = [x, weight, bias] if bias else [x, weight]
-    return w.node("ConvTranspose", *operands, kernel_shape=kernel, strides=strides, pads=pads, **settings)
+    settings |= {"kernel_shape": kernel, "strides": strides, "pads": [*begins, *(max(end, 0) for end in ends)]}
+    return activated(op, w, w.node("ConvTranspose", x, weight, *filter(None, [bias]), **settings))
 
 
 @converts("MAX_POOL_2D", "AVERAGE_POOL_2D", "L2_POOL_2D", layout=Layout.CHANNELS_FIRST)
@@ -69,8 +69,8 @@ def pool(op: Call, w: Writer) -> Value:
     window: dict[str, Any] = {"kernel_shape": kernel, "strides": strides}
     window["pads"] = _pads(op, x.shape[1:3], kernel, strides)
     if op.type == "L2_POOL_2D":
-        return w.node("Sqrt", w.node("AveragePool", w.node("Mul", x, x), **window))
-    return w.node("MaxPool" if op.type == "MAX_POOL_2D" else "AveragePool", x, **window)
+        return activated(op, w, w.node("Sqrt", w.node("AveragePool", w.node("Mul", x, x), **window)))
+    return activated(op, w, w.node("MaxPool" if op.type == "MAX_POOL_2D" else "AveragePool", x, **window))
 
 
 @converts("LOCAL_RESPONSE_NORMALIZATION", layout=Layout.CHANNELS_FIRST)
