@@ -28,6 +28,15 @@ def duration(ms: float | None) -> str:
     return f"{amount:,.0f} {unit}" if amount >= 10 else f"{amount:.2g} {unit}" if amount >= 0.001 else "0 ms"
 
 
+def size(byte_count: int | None) -> str:
+    if byte_count is None:
+        return "?"
+    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if byte_count >= scale:
+            return f"{byte_count / scale:.1f} {unit}"
+    return f"{byte_count} B"
+
+
 def split_cells(line: str, separator: str) -> list[str]:
     """The cells of one line of CSV. Raises ValueError for one that is too long."""
     try:

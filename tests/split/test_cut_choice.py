@@ -6,7 +6,7 @@ import pytest
 
 from npufit.api.fixing import fix_graph
 from npufit.api.splitting import head_and_tail
-from npufit.rules.schema import Profile, Rule
+from npufit.rules.schema import PerformanceTable, Profile, Rule
 from npufit.rules.target import resolve
 from npufit.search.options import SearchOptions
 from tests.support import graph
@@ -28,7 +28,7 @@ def chip(kind="fallback"):
         Rule(id="no-sin", message="no", ops=["Sin"], placement=placement, kind=kind, **KNOWN),
         Rule(id="others", placement="npu", **KNOWN),
     ]
-    return resolve(None, profiles=[Profile(rule=rules, performance=CONSTANTS)])
+    return resolve(None, profiles=[Profile(rule=rules, performance=[PerformanceTable(set=CONSTANTS)])])
 
 
 def advice(steps, kind="fallback"):

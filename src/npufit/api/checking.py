@@ -34,6 +34,7 @@ Several = list[str] | tuple[str, ...]
 @dataclass(kw_only=True)
 class CheckOptions(Request):
     log: Files = ()
+    learn: File | None = None
     fail_on: NameList = ()
     accept: NameList = ()
     rank: bool = True
@@ -119,6 +120,11 @@ def check(options: CheckOptions) -> Checked | CheckedSideBySide | Logged:
     targets = [] if logs else _targets(options)
     options.also_read += logs
     options.check_outputs(html=options.html, netron=options.netron, model_explorer=options.model_explorer)
+    if options.learn is not None:
+        from npufit.rules.profiles import existing_profile
+
+        options.claim(learn=options.learn)
+        existing_profile(Path(options.learn), [*options.data_files, *logs])
     if options.model is not None and policy.accept:
         policy.require_nodes(node_names(options.graph))
     if not logs and not options.is_run:  # a toolchain brings ids of its own
@@ -165,6 +171,8 @@ def _refuse_contradictions(options: CheckOptions) -> None:
     if options.log and options.is_run:
         raise InputError("--log reads an earlier build, and --run makes a new one. Choose one of them.")
     options.refuse_without_toolchain(inputs=options.inputs)
+    if options.learn is not None and (options.model is None or not (options.log or options.is_run)):
+        raise InputError("--learn sets a board's times against the estimate. Give MODEL, and --log or --run.")
     if options.model is None and exports:
         raise InputError("--netron and --model-explorer describe a model's nodes. Give MODEL.")
 
@@ -181,7 +189,7 @@ def _by_target(options: CheckOptions, target: Target) -> Checked:
         run = confirm_by_run(graph, target, session, samples)
         session.tell = options.tell
         blame_wrong_layer(run, graph, target, session)
-        return Confirmed(**asdict(run.result))
+        return _learned(options, target, run.result)
 
 
 def _by_log(options: CheckOptions, logs: list[Path]) -> Confirmed | Logged:
@@ -193,7 +201,19 @@ def _by_log(options: CheckOptions, logs: list[Path]) -> Confirmed | Logged:
     target = target_of(reading, options.target, options.sdk, options.firmware, options.precision, profiles)
     if options.model is None:
         return read_alone(target, reading)
-    return Confirmed(**asdict(confirm_by_log(options.graph, target, reading)))
+    return _learned(options, target, confirm_by_log(options.graph, target, reading))
+
+
+def _learned(options: CheckOptions, target: Target, result: ConfirmedResult) -> Confirmed:
+    """With --learn, saves how the board's times compare with the estimate."""
+    if options.learn is not None:
+        from npufit.confirmation.timing import timed_run
+        from npufit.rules.profiles import merge_timing
+
+        name = next((file.name for file in options.graph.source.files), result.toolchain.model)
+        merge_timing(Path(options.learn), timed_run(options.graph, target, result, name))
+        result.notes.insert(0, f"With --profile {options.learn}, estimates for {target.name} now follow this board.")
+    return Confirmed(**asdict(result))
 
 
 def _side_by_side(options: CheckOptions, targets: list[Target]) -> CheckedSideBySide:

@@ -39,6 +39,7 @@ from npufit.report.terminal import show, tell
     multiple=True,
     help="A vendor's log, report or output folder, or - for a paste; repeatable. MODEL and -t may be left out.",
 )
+@click.option("--learn", type=FILE, metavar="PROFILE.toml", help="Save a board's times, so that estimates follow them.")
 @run_options
 @inputs_option
 @policy_options

@@ -4,17 +4,19 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from msgspec import UNSET
+from msgspec import UNSET, structs
 from msgspec.structs import asdict
 
 from npufit.confirmation import findings
 from npufit.confirmation.result import ConfirmedNode, ConfirmedResult, Disagreement, Predicted
+from npufit.confirmation.timing import use_measured_times
 from npufit.graph import Graph, Node
 from npufit.graph.bodies import is_decided
 from npufit.graph.features import reader
 from npufit.numerics.data.names import TensorNames
-from npufit.prediction.check import divide_compute
+from npufit.prediction.check import divide_compute, estimate_nodes
 from npufit.prediction.conditions import Clause
+from npufit.prediction.findings import memory_findings
 from npufit.prediction.holders import onto_file_operators
 from npufit.prediction.partitions import partition
 from npufit.prediction.result import (
@@ -83,6 +85,7 @@ class Merger:
         result.findings += [*extra, *findings.from_accuracy(build), *findings.conversions(build)]
         self._drop_disproved(was_tidied)
         self._count_partitions()
+        self._estimate_again()
         result.disagreements += self._causes.values()
         if self._placed or build.built or build.counts or build.accuracy or build.messages:
             result.claim = "confirmed"
@@ -241,6 +244,22 @@ class Merger:
         result.compute_share, result.subgraphs = divide_compute(self.graph, result.nodes, groups)
         if stated and stated > 1 and wholeness(result) != "fallback":
             result.findings.append(findings.split(self.build))
+
+    def _estimate_again(self) -> None:
+        """For the placement that was confirmed. Times from a board then take the estimate's place."""
+        result, before = self.result, self.predicted
+        target = replace(self.target, precision=before.precision)
+        stated = memory_findings(before.estimate, target)
+        is_moved = any(old.placement != new.placement for old, new in zip(before.nodes, result.nodes))
+        if is_moved or result.partitions != before.partitions:
+            result.estimate = estimate_nodes(self.graph, result.nodes, [[]] * result.partitions, target)
+        if (
+            result.estimate.fits is False and self.build.built and not self.build.shows_crash
+        ):  # the board has other memories
+            result.estimate = structs.replace(result.estimate, fits=None, excess_bytes=0)
+        use_measured_times(result)
+        result.findings = [one for one in result.findings if one not in stated]
+        result.findings += memory_findings(result.estimate, target)
 
     def _groups(self) -> list[list[Node]]:
         """The subgraphs as the vendor lists them, or else as they follow from the placements."""

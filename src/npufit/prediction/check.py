@@ -8,7 +8,7 @@ from npufit.graph import Graph, Node
 from npufit.graph.features.files import file_op
 from npufit.graph.features.paths import model_reader
 from npufit.graph.work import operations, stored_bytes
-from npufit.prediction.findings import Explainer
+from npufit.prediction.findings import Explainer, memory_findings
 from npufit.prediction.holders import onto_branch_holders, onto_file_operators
 from npufit.prediction.judge import Judge
 from npufit.prediction.per_tensor import has_channel_scales, with_single_scales
@@ -108,6 +108,8 @@ def _check(graph: Graph, judge: Judge) -> CheckResult:
 
     shares, subgraphs = divide_compute(graph, nodes, groups)
     model_findings = [explainer.finding(rule, None) for rule in prediction.model_rules if rule.kind]
+    whole = estimate_nodes(graph, nodes, groups, target)
+    model_findings += memory_findings(whole, target)
     uses = sum((Counter(node.units) for node in nodes if node.units), Counter[str]())
     on_chip = target.device.units if target.device else {}
     return CheckResult(
@@ -117,7 +119,7 @@ def _check(graph: Graph, judge: Judge) -> CheckResult:
         precision=target.precision,
         partitions=len(groups),
         compute_share=shares,
-        estimate=estimate_nodes(graph, nodes, groups, target),
+        estimate=whole,
         findings=model_findings,
         nodes=nodes,
         subgraphs=subgraphs,

@@ -9,6 +9,7 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from npufit.errors import InputError
+from npufit.estimation import Estimate
 from npufit.graph import Graph, Op, UnknownError
 from npufit.graph.bodies import HOLDER
 from npufit.graph.features import reader
@@ -18,6 +19,8 @@ from npufit.prediction.result import Finding, LearnedFinding
 from npufit.prediction.verdict import RuleSite
 from npufit.rules.describe import show_limit, show_value
 from npufit.rules.schema import Rule
+from npufit.rules.target import Target
+from npufit.text import duration, size
 
 _PLACEHOLDER = re.compile(r"\{([\w.]+)\}")
 _IN_FILE = {"shape": "file_shape", "op": "file_op", "onnx_op": "file_op"}
@@ -59,6 +62,26 @@ def _input_name(op: Op) -> str:
     return next(name for name, one in file.tensors.items() if one is held) if file and held else op.inputs[0].root
 
 
+def memory_findings(estimate: Estimate, target: Target) -> list[Finding]:
+    """That the model does not fit or spills, and by how much. A profile can switch either rule off."""
+    if estimate.excess_bytes:
+        rule_id = "exceeds-memory"
+        held = f"{size(estimate.weight_bytes)} of weights and {size(estimate.activation_bytes)} of activations"
+        figures = f"Its {held} are {size(estimate.excess_bytes)} too much for {estimate.board or 'the board'}."
+    elif estimate.external_bytes:
+        rule_id = "spills-to-external-ram"
+        figures = f"{size(estimate.external_bytes)} of its activations find no room on the chip"
+        figures += f", which costs about {duration(estimate.spill_ms)}." if estimate.ms else "."
+    else:
+        return []
+    rules = (rule for rule in target.rules if rule.scope == "estimate" and rule.id.endswith(rule_id))
+    return [
+        Finding(rule.id, rule.kind, rule.evidence, f"{figures} {rule.message}", rule.source, advice=rule.advice)
+        for rule in rules
+        if rule.kind
+    ]
+
+
 class Explainer:
     def __init__(self, graph: Graph, judge: Judge) -> None:
         self._graph, self._judge = graph, judge
@@ -97,7 +120,7 @@ class Explainer:
             advice = advice.replace("{node}", _operator_name(op)).replace("{input}", _input_name(op))
         if rule.id not in self._limits:
             self._limits[rule.id] = show_limit(rule)
-        upgrade = self._upgrade(rule, op) if rule.fails and rule.scope != "partition" else None
+        upgrade = self._upgrade(rule, op) if rule.fails and rule.scope not in ("partition", "estimate") else None
         assert rule.kind is not None
         return (LearnedFinding if rule.origin == "learned" else Finding)(
             rule=rule.id,

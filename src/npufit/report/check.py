@@ -23,6 +23,7 @@ from npufit.report.document import (
     notes,
     only_in,
 )
+from npufit.report.estimate import estimate_section
 from npufit.report.findings import (
     PLACES,
     Group,
@@ -56,6 +57,7 @@ def check_document(result: Checked) -> Document:
         per_tensor_section(result, result.model_file),
         *_unexplained(result),
         Section(list(_totals(result))),
+        estimate_section(result),
         Section([Table(("placement", "op", "node"), nodes)], shown_in=DETAIL),
         notes(result.notes),
     ]

@@ -24,6 +24,7 @@ from npufit.report.document import (
     at_most,
     notes,
 )
+from npufit.report.estimate import estimate_section
 from npufit.report.findings import (
     PLACES,
     Group,
@@ -63,6 +64,7 @@ def confirmed_document(result: ConfirmedResult) -> Document:
         Section([_node_table(build, off_npu, _MAX_ROWS)], shown_in=BRIEF),
         Section([_node_table(build, nodes)], shown_in=DETAIL),
         *finding_sections(result),
+        estimate_section(result),
         Section(list(_measurements(build))),
         Section(at_most(_MAX_ROWS, [Field("Output", *_output(output)) for output in result.outputs])),
         notes([*_harmless(build), *result.notes]),
@@ -244,7 +246,7 @@ def _measurements(build: BuildReport) -> Iterator[Content]:
         for step in timed:
             spent[step.placement] += step.milliseconds or 0
         shares = (f"{PLACES.get(place, place)} {_time(build, time)}" for place, time in spent.items())
-        yield Field("Time", f"{build.milliseconds:g} ms an inference: {', '.join(shares)}")
+        yield Field("Timed", f"{build.milliseconds:g} ms an inference: {', '.join(shares)}")
     layers = [step for step in timed if isinstance(step, NpuLayer)]
     layers.sort(key=lambda step: -(step.cycles or step.milliseconds or 0))
     if layers:

@@ -12,8 +12,16 @@ import msgspec
 from npufit.errors import InputError, first_line
 from npufit.files import read_bytes
 from npufit.plugins import Vendor, skipped_if_broken, vendors
-from npufit.rules.performance import Performance, PerformanceFile, overlaid
-from npufit.rules.schema import PROFILE_FORMAT, Conditions, Family, Profile, Rule, RuleFile
+from npufit.rules.schema import (
+    PROFILE_FORMAT,
+    Conditions,
+    Family,
+    PerformanceFile,
+    PerformanceTable,
+    Profile,
+    Rule,
+    RuleFile,
+)
 from npufit.text import decode
 
 MAX_PROFILE_BYTES = 16 << 20
@@ -71,17 +79,11 @@ def built_in_rules(name: str) -> tuple[Rule, ...]:
 
 
 @cache
-def built_in_performance(name: str, chip: str) -> Performance:
-    """The constants of one chip. A family without any gets the defaults, and says so."""
+def performance_tables(name: str) -> tuple[PerformanceTable, ...]:
+    """The constants of one family: those that it borrows, then its own. Later tables count."""
     path = entry(name).vendor.folder / "rules" / name / _PERFORMANCE_FILE
-    if not path.is_file():
-        return Performance(note="Nothing is known of this chip's speed, so the constants are those of a small NPU.")
-    file = read_toml(path, PerformanceFile)
-    base = built_in_performance(file.borrows, "") if file.borrows else Performance(note="")
-    try:
-        return overlaid(overlaid(base, file.common), file.chip.get(chip, {}))
-    except msgspec.ValidationError as error:
-        raise InputError(f"{path} has a mistake: {first_line(error)}. See docs/estimate.md.") from error
+    file = read_toml(path, PerformanceFile) if path.is_file() else PerformanceFile()
+    return (*(performance_tables(file.borrows) if file.borrows else ()), *file.performance)
 
 
 def all_rules(first: str = "") -> Iterator[tuple[str, Rule]]:

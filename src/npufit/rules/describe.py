@@ -71,7 +71,7 @@ def show_subject(rule: Rule) -> str:
     if rule.pattern:
         return " > ".join("|".join(step.ops) for step in rule.pattern)
     general = {"op": "any operator", "constant": "computed constants", "model": "the model", "partition": "partitions"}
-    return ", ".join(rule.ops) or general[rule.scope]
+    return ", ".join(rule.ops) or general.get(rule.scope, general["model"])
 
 
 def show_pattern(rule: Rule) -> list[str]:

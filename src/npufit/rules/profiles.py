@@ -17,6 +17,7 @@ import tomlkit
 from npufit.errors import InputError
 from npufit.files import as_unicode, check_destination, write_text
 from npufit.rules.catalog import MAX_PROFILE_BYTES, profile_text, read_profile
+from npufit.rules.performance import TimedRun
 from npufit.rules.schema import PROFILE_FORMAT, Profile, Rule
 
 _MARK = "# From `npufit {author}` ({checksum}). Once you edit this rule, npufit leaves it alone."
@@ -51,9 +52,7 @@ def merge_profile(
     `author` is the command, such as "probe". Its earlier rules go when they have the id of a new one, or are outdated.
     A new rule gives way to one of the user's with the same id.
     """
-    stored = None if existing_profile(path) is None else profile_text(path)
-    line_end = "\r\n" if "\r\n" in (stored or "") else "\n"
-    text = "" if stored is None else stored.replace("\r\n", "\n").rstrip("\n") + "\n"
+    text, line_end = _stored(path)
     new_ids = {rule.id for rule in rules}
 
     def unless_replaced(block: re.Match[str]) -> str:
@@ -66,10 +65,39 @@ def merge_profile(
     taken = {rule.id for rule in _parse(text).rule}
     for block in (rule_text(rule) for rule in rules if rule.id not in taken):
         text = text.rstrip("\n") + f"\n\n{_MARK.format(author=author, checksum=_checksum(block))}\n{block}"
+    return _save(path, text, line_end, "rule")
+
+
+def merge_timing(path: Path, run: TimedRun) -> Profile:
+    """Write `run` into the profile at `path`, in the place of an earlier one of the same model and chip."""
+    text, line_end = _stored(path)
+    document = tomlkit.parse(_with_header(text))
+    stated = {key: _inline(value) for key, value in msgspec.structs.asdict(run).items() if value is not None}
+    same = [one for one in document.get("timing", ()) if (one["device"], one["model"]) == (run.device, stated["model"])]
+    for table in same:  # in place, since the comment above the next rule is stored with this table
+        for key in {*table} - {*stated}:
+            del table[key]
+        table.update(stated)
+    lines = ["", "", "[[timing]]", *(f"{key} = {value.as_string()}" for key, value in stated.items())]
+    return _save(
+        path, document.as_string().rstrip("\n") + ("" if same else "\n".join(lines)) + "\n", line_end, "timing"
+    )
+
+
+def _stored(path: Path) -> tuple[str, str]:
+    """The text with plain line ends, and the line end that the file has."""
+    stored = None if existing_profile(path) is None else profile_text(path)
+    line_end = "\r\n" if "\r\n" in (stored or "") else "\n"
+    return "" if stored is None else stored.replace("\r\n", "\n").rstrip("\n") + "\n", line_end
+
+
+def _save(path: Path, text: str, line_end: str, table: str) -> Profile:
     try:
         profile = _parse(text)
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f"No rule can be added to {path}. Write each of its rules as a [[rule]] table.") from error
+        raise InputError(
+            f"No {table} can be added to {path}. Write each of its {table}s as a [[{table}]] table."
+        ) from error
     if len(text.encode()) > MAX_PROFILE_BYTES:
         raise InputError(f"{path} would grow beyond {MAX_PROFILE_BYTES >> 20} MiB. Choose another output path.")
     write_text(path, text.replace("\n", line_end))

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 from msgspec import Struct, ValidationError, field, structs
 
 from npufit.errors import InputError
-from npufit.rules.performance import Performance, overlaid
+from npufit.rules.performance import Performance, TimedRun, overlaid
 from npufit.rules.versions import Version, compare, parse_version
 
 Placement = Literal["npu", "gpu", "hybrid", "cpu", "folded", "unknown"]
@@ -100,7 +100,8 @@ class Rule(RuleData, frozen=True):
 
     # What it is about. "constant" rules see the nodes that compute constants, which are otherwise folded.
     # "partition" rules are never matched: the partitioner names them when it sends a group to the CPU.
-    scope: Literal["op", "constant", "model", "partition"] = "op"
+    # Nor are "estimate" rules, which speak when the estimate of memory calls for them.
+    scope: Literal["op", "constant", "model", "partition", "estimate"] = "op"
     ops: list[str] = []  # empty means every operator
     pattern: list[PatternStep] = []
     consecutive: bool = False  # the pattern's nodes must follow one another in the file
@@ -260,6 +261,25 @@ class Family(RuleData, frozen=True):
     boundary_codes: list[str] | None = None  # the integer types that may cross a cut; None for all
 
 
+class PerformanceTable(RuleData, frozen=True):
+    """Constants for time and memory, and where they hold. Empty means everywhere in the family."""
+
+    set: dict[str, Any]  # keys of `Performance`
+    devices: list[str] = []
+    sdk: VersionRange | None = None
+
+    def __post_init__(self) -> None:
+        try:
+            overlaid(Performance(), self.set)
+        except ValidationError as error:
+            raise ValueError(str(error).replace("`$", "`set")) from error
+
+
+class PerformanceFile(RuleData, frozen=True):
+    borrows: str = ""  # another of the vendor's families, whose tables come first
+    performance: list[PerformanceTable] = []
+
+
 class RuleFile(RuleData, frozen=True):
     rule: list[Rule] = []
 
@@ -271,16 +291,13 @@ class Profile(RuleData, frozen=True):
     toolchain: str = ""  # name and version of what was measured
     target: str = ""
     disable: list[str] = []  # built-in rules to switch off, by id or with * as a wildcard
-    performance: dict[str, Any] = {}  # keys of `Performance` that differ on the user's board
+    performance: list[PerformanceTable] = []  # what differs on the user's board
+    timing: list[TimedRun] = []
     rule: list[Rule] = []
 
     def __post_init__(self) -> None:
         """Tells the learned rules from the typed ones. In the file, the source of a learned rule names the command."""
         structs.force_setattr(self, "rule", list(map(_by_author, self.rule)))
-        try:
-            overlaid(Performance(), self.performance)
-        except ValidationError as error:
-            raise ValueError(str(error).replace("`$", "`$.performance")) from error
 
 
 def _by_author(rule: Rule) -> Rule:

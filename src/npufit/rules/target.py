@@ -9,18 +9,19 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from npufit.errors import InputError
 from npufit.plugins import Vendor
 from npufit.rules import catalog
-from npufit.rules.performance import Performance, overlaid
+from npufit.rules.performance import Performance, TimedRun, overlaid
 from npufit.rules.schema import (
     Device,
     Family,
     Partitioning,
+    PerformanceTable,
     Precision,
     Profile,
     Release,
@@ -36,6 +37,7 @@ DEFAULT_FIRMWARE_NOTE = "Assuming this SDK's default firmware, {}; --firmware na
 _NO_FAMILY = Family(title="no built-in target", float_precision="float32")
 # Rules are compiled once for each object. The original is kept alive, and so its id unique.
 _CARRIED_OVER: dict[int, tuple[Rule, Rule]] = {}
+T = TypeVar("T", Rule, PerformanceTable)
 
 
 @dataclass(frozen=True)
@@ -88,10 +90,16 @@ class Target:
     @cached_property
     def performance(self) -> Performance:
         """The chip's constants for time and memory, with what the profiles say of the user's board."""
-        constants = catalog.built_in_performance(self.family_name, self.name) if self.name else Performance()
-        for profile in self.profiles:
-            constants = overlaid(constants, profile.performance) if profile.performance else constants
+        built_in = catalog.performance_tables(self.family_name) if self.family_name else ()
+        constants = Performance()
+        for table in (*built_in, *(table for profile in self.profiles for table in profile.performance)):
+            if (not table.devices or not self.device or self.name in table.devices) and self.has_sdk(table.sdk):
+                constants = overlaid(constants, table.set)
         return constants
+
+    @property
+    def timed_runs(self) -> list[TimedRun]:
+        return [run for profile in self.profiles for run in profile.timing if run.device == self.name]
 
     @property
     def quantized_note(self) -> str:
@@ -175,7 +183,7 @@ def resolve(
             raise InputError("--sdk and --firmware need a target. Add -t; `npufit targets` lists them.")
         return Target(precision=precision, profiles=loaded)
     family_name, device = find_device(name)
-    loaded = tuple(msgspec.structs.replace(one, rule=list(map(_with_device_names, one.rule))) for one in loaded)
+    loaded = tuple(map(_with_device_names, loaded))
     family = catalog.entry(family_name).family
     release, tools, notes = _pick_release(family, device, sdk)
     if release.note:
@@ -190,13 +198,21 @@ def resolve(
     return Target(family_name, device, release.at(tools), tools, firmware, precision, loaded, tuple(notes))
 
 
-def _with_device_names(rule: Rule) -> Rule:
+def _with_device_names(profile: Profile) -> Profile:
     """A profile may spell a chip as -t does. A misspelt one would silence its rule without a word."""
-    try:
-        names = [find_device(name)[1].name for name in rule.devices]
-    except InputError as error:
-        raise InputError(f"Rule {rule.id!r} has a mistake in `devices`. {error}") from error
-    return rule if names == rule.devices else msgspec.structs.replace(rule, devices=names)
+
+    def named(entry: T, label: str) -> T:
+        try:
+            names = [find_device(name)[1].name for name in entry.devices]
+        except InputError as error:
+            raise InputError(f"{label} has a mistake in `devices`. {error}") from error
+        return entry if names == entry.devices else msgspec.structs.replace(entry, devices=names)
+
+    return msgspec.structs.replace(
+        profile,
+        rule=[named(rule, f"Rule {rule.id!r}") for rule in profile.rule],
+        performance=[named(table, "A [[performance]] table") for table in profile.performance],
+    )
 
 
 def find_device(name: str) -> tuple[str, Device]:

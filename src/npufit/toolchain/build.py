@@ -40,6 +40,7 @@ class BuildStep(Struct, omit_defaults=True):
     conversion: bool = False  # between integers and floats, on behalf of a neighbour
     in_float: bool = False
     milliseconds: float | None = None
+    estimated: bool = False  # that time is the compiler's own estimate
     cycles: int | None = None
     tensors: list[str] = []  # the model's tensors that it computes, as the vendor spells them
     scales: list[float] = []  # of the tensors that it reads and writes
@@ -117,8 +118,12 @@ class BuildReport(Struct, kw_only=True):
         self.files += other.files
         self.notes += other.notes
         self.messages += [message for message in other.messages if message not in self.messages]
+        # Beside a board's file, a host's time must not pass for the board's.
+        on_board = [one.milliseconds for one in (self, other) if one.platform == "board"]
         for key in self.__struct_fields__:
             _fill(self, other, key)
+        if on_board:
+            self.milliseconds = next(filter(None, on_board), None)
         self.platform = max(self.platform, other.platform, key=_CLOSEST_LAST.index)
 
 

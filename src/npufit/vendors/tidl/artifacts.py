@@ -100,6 +100,7 @@ def read_timings(text: str) -> dict[int, NpuLayer]:
                 step.cycles = _count(cells[_CYCLES])
             else:
                 step.milliseconds, step.reason = _number(cells[_ESTIMATE], separator) / 1000, "estimated"
+                step.estimated = True
             steps[index] = step
     return steps
 

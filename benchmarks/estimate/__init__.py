@@ -1,0 +1,1 @@
+"""The data behind `python -m benchmarks.fit_estimate`."""
