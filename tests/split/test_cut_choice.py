@@ -67,3 +67,7 @@ def test_split_says_when_its_cut_costs_time():
     assert result.head.ms < result.uncut_ms < result.tail.ms
     assert "This cut costs time." in result.to_text()
     assert head_and_tail(network(EARLY), at=["a"]).result.tail.ms is None  # no chip is named
+
+
+def test_a_last_fallback_that_runs_on_the_cpu_either_way_draws_no_cut():
+    assert advice("a = Conv(x, w) y = Sin(a)") == []

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from msgspec import UNSET
 
+from npufit.api.request import silent
 from npufit.errors import InputError, first_line
 from npufit.graph import Graph
 from npufit.graph.features.paths import model_reader
@@ -18,13 +19,10 @@ from npufit.prediction.judge import Judge
 from npufit.prediction.per_tensor import with_single_scales
 from npufit.prediction.ranking import Prospect, prospect
 from npufit.prediction.result import CheckResult
-from npufit.quantization.calibration import calibrate
-from npufit.quantization.parameters import plan_parameters, real_tensors
 from npufit.quantization.scheme import QuantScheme
-from npufit.quantization.writer import drop_idle_clamps, write_qdq
-from npufit.quantizer.concats import wiping_concats
-from npufit.quantizer.coverage import left_in_float
+from npufit.quantizer.methods import Calibration
 from npufit.quantizer.preparation import prepare, refuse_unless_float
+from npufit.quantizer.sampling import SampleSplit
 from npufit.rules.target import Target
 from npufit.search.options import SearchOptions
 from npufit.search.search import search
@@ -34,7 +32,7 @@ _INTEGERS = ("int8", "int16")
 
 def best_prospect(graph: Graph, target: Target, index: int, as_it_is: CheckResult) -> Prospect:
     """The best of the model as it is, quantised, and only fixed. Of equals, the one that is whole with least work."""
-    found, cause = [], None
+    graph, found, cause = graph.as_onnx(), [], None
     if _gains_by_quantizing(graph, target):
         try:
             found.append(prospect(index, check(_quantized(graph, target), target), "quantize"))
@@ -68,12 +66,7 @@ def _quantized(graph: Graph, target: Target) -> Graph:
     target = replace(target, precision=target.precision or "int8")
     scheme = QuantScheme.of(target.scheme, 16 if target.precision == "int16" else 8)
     graph = _fixed(prepare(graph, target, ())[0], target, is_quantizing=True)
-    in_float = left_in_float(graph, ())
-    names = {tensor.name for op in graph.ops() if op.node not in in_float for tensor in real_tensors(op)}
-    if not names:
-        raise InputError("All its operators must stay in float.")
-    ranges = calibrate(graph, names, [random_inputs(graph)], scheme.bits)
-    in_float = wiping_concats(graph, in_float, ranges, scheme) | in_float
-    quantized = write_qdq(graph, plan_parameters(graph, ranges, scheme, in_float))
-    drop_idle_clamps(quantized)
-    return _fixed(quantized, target, [node.name for node in in_float], is_quantizing=True)
+    samples = [random_inputs(graph)]
+    calibration = Calibration(graph, scheme, SampleSplit(samples, samples, samples), (), silent)
+    quantized = calibration.write(calibration.plain_plan())
+    return _fixed(quantized, target, [node.name for node in calibration.in_float], is_quantizing=True)

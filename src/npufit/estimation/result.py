@@ -6,6 +6,9 @@ from msgspec import Struct
 
 from npufit.rules.performance import EstimateBasis
 
+# Two times of a model are too close to call within this share of the lower one, or within this many milliseconds.
+CLOSE_SHARE, CLOSE_MS = 0.03, 0.1
+
 
 class Overhead(Struct):
     """Time that belongs to no node."""

@@ -1,4 +1,4 @@
-"""Whether a cut pays, and which: it must avoid a fault, save an output's accuracy, or take no longer."""
+"""Whether a cut pays, and which: it must avoid a fault, save an output's accuracy, or save time."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from itertools import chain
 from npufit.estimation import Costs
 from npufit.graph import Graph, Node, Op, cut
 from npufit.prediction.boundary import Boundary, best_boundary
-from npufit.prediction.cut_time import TOO_CLOSE_TO_CALL, CutTimes, GrowingTail, cut_times
+from npufit.prediction.cut_time import CutTimes, GrowingTail, cut_times, too_close_ms
 from npufit.prediction.judge import Judge
 from npufit.prediction.prediction import Prediction
 from npufit.prediction.verdict import Verdict
@@ -40,7 +40,7 @@ def paying_cut(graph: Graph, judge: Judge, prediction: Prediction) -> PayingCut 
     if boundary is None or not boundary.tail:
         return PayingCut(None, None, avoided, saved, is_default=False) if faults else None
     times = cut_times(graph, cut(graph, boundary.head, boundary.tensors), cut(graph, boundary.tail), judge.target)
-    if not harmful and times.is_slower:
+    if not harmful and times.added_ms is not None and times.added_ms >= 0:
         return None  # the head had to give up more than was priced
     return PayingCut(boundary, times, avoided, saved, is_default=not tolerated and not losses)
 
@@ -57,7 +57,7 @@ def _losses(op: Op, verdict: Verdict) -> list[str]:
 
 def _fallbacks_in_head(graph: Graph, tail: GrowingTail, harmful: list[Op], fallbacks: list[Op]) -> list[Node] | None:
     """Starts the tail at each fallback in turn, from the last. Gives those that the best cut leaves in the head."""
-    margin = TOO_CLOSE_TO_CALL * sum(map(tail.operator_ms, graph.ops()))
+    margin = too_close_ms(sum(map(tail.operator_ms, graph.ops())))
     tail.move(_downstream(harmful, ()))
     fallbacks = [op for op in fallbacks if op.node not in tail.nodes]
     added = {len(fallbacks): 0.0}  # by the number of fallbacks in the head
@@ -66,9 +66,12 @@ def _fallbacks_in_head(graph: Graph, tail: GrowingTail, harmful: list[Op], fallb
         added[index] = added[index + 1] + tail.added_ms(moved)
         tail.move(moved)
     best = min(added, key=lambda count: (added[count], count))
-    if added[0] <= added[best] + margin:
+    # Where shapes depend on the data no gain can be shown, but a whole head with static shapes is worth having.
+    is_dynamic = any(tensor.type.shape is None for op in fallbacks for tensor in op.outputs)
+    pays = bool(harmful) or added[best] < -margin
+    if added[0] <= added[best] + margin and (pays or is_dynamic):
         return []
-    return [op.node for op in fallbacks[:best]] if harmful or added[best] < -margin else None
+    return [op.node for op in fallbacks[:best]] if pays else None
 
 
 def _downstream(ops: Iterable[Op], known: Collection[Node]) -> list[Op]:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from npufit.estimation import Costs, estimate
+from npufit.estimation.result import CLOSE_MS, CLOSE_SHARE
 from npufit.graph import Graph, Node, Op, Tensor
 from npufit.graph.work import stored_bytes
 from npufit.prediction.check import estimate_of
@@ -12,7 +13,9 @@ from npufit.prediction.prediction import Prediction
 from npufit.rules.schema import Placement
 from npufit.rules.target import Target
 
-TOO_CLOSE_TO_CALL = 0.03  # of the model's time. Within it, a whole head wins
+
+def too_close_ms(ms: float) -> float:
+    return max(CLOSE_SHARE * ms, CLOSE_MS)
 
 
 class CutTimes(NamedTuple):
@@ -27,8 +30,12 @@ class CutTimes(NamedTuple):
         return None if self.head is None or self.tail is None else self.head + self.tail
 
     @property
-    def is_slower(self) -> bool:
-        return bool(self.together and self.uncut and self.together > self.uncut * (1 + TOO_CLOSE_TO_CALL))
+    def added_ms(self) -> float | None:
+        """What the cut costs, or below zero saves. It is 0 where the two times are too close to call."""
+        if self.together is None or self.uncut is None:
+            return None
+        added = self.together - self.uncut
+        return added if abs(added) > too_close_ms(min(self.together, self.uncut)) else 0.0
 
 
 def cut_times(graph: Graph, head: Graph, tail: Graph, target: Target) -> CutTimes:

@@ -36,11 +36,10 @@ def _answer(result: Parted) -> Iterator[Content]:
         yield Field(label, ", ".join(filter(None, (*facts, None if part.ms is None else f"about {duration(part.ms)}"))))
     times = CutTimes(result.head.ms, result.tail.ms, result.uncut_ms)
     if result.head_check and times.together is not None and times.uncut is not None:
+        is_slower = (times.added_ms or 0) > 0
         both = f"{duration(times.together)} together, {duration(times.uncut)} uncut"
         basis = f"Estimated ({result.head_check.estimate.basis})"
-        yield Text(
-            f"{basis}: {both}." + " This cut costs time." * times.is_slower, "warn" if times.is_slower else "plain"
-        )
+        yield Text(f"{basis}: {both}." + " This cut costs time." * is_slower, "warn" if is_slower else "plain")
     if result.equivalent:
         samples = count(result.samples, "sample")
         reach = ", up to the opaque nodes," if result.conversion and result.conversion.opaque else ""

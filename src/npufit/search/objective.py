@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple, TypeVar
 
 from npufit.estimation import Costs, Estimate
+from npufit.estimation.result import CLOSE_MS, CLOSE_SHARE
 from npufit.graph import Graph, Op
 from npufit.graph.work import operations
 from npufit.prediction.judge import Judge
@@ -19,8 +20,6 @@ from npufit.rules.schema import Rule
 
 T = TypeVar("T")
 NS_A_MS = 10**6
-# Two times of a model are too close to call within this share of the lower one, or within this many milliseconds.
-CLOSE_SHARE, CLOSE_MS = 0.03, 0.1
 _SHORTEST_IN_PARTITIONS = 2
 
 
