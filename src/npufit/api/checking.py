@@ -17,7 +17,7 @@ from npufit.errors import InputError
 from npufit.graph import Graph, ModelSource
 from npufit.prediction.check import check as predicted_result
 from npufit.prediction.policy import Policy
-from npufit.prediction.ranking import Prospect, ranked
+from npufit.prediction.ranking import Prospect
 from npufit.prediction.result import CheckResult, Finding, NodeResult, passes
 from npufit.report.check import check_document, side_by_side_document
 from npufit.report.confirm import confirmed_document, log_document
@@ -226,10 +226,9 @@ def _side_by_side(options: CheckOptions, targets: list[Target]) -> CheckedSideBy
         one.notes += notes
     if not options.rank or len(targets) < 2:
         return CheckedSideBySide(checks)
-    from npufit.api.ranking import best_prospect
+    from npufit.api.ranking import rank_targets
 
-    prospects = (best_prospect(options.graph, targets[index], index, one) for index, one in enumerate(checks))
-    return CheckedSideBySide(checks, ranked(prospects))
+    return CheckedSideBySide(checks, rank_targets(options.graph, targets, checks))
 
 
 def _targets(options: CheckOptions) -> list[Target]:

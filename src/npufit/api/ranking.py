@@ -3,8 +3,10 @@
 These are their own steps, without those that verify or measure. So the graphs are never written or handed out.
 """
 
-from collections.abc import Collection
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from msgspec import UNSET
 
@@ -17,7 +19,7 @@ from npufit.numerics.samples import random_inputs
 from npufit.prediction.check import check
 from npufit.prediction.judge import Judge
 from npufit.prediction.per_tensor import with_single_scales
-from npufit.prediction.ranking import Prospect, prospect
+from npufit.prediction.ranking import Prospect, prospect, ranked
 from npufit.prediction.result import CheckResult
 from npufit.quantization.scheme import QuantScheme
 from npufit.quantizer.methods import Calibration
@@ -30,20 +32,52 @@ from npufit.search.search import search
 _INTEGERS = ("int8", "int16")
 
 
-def best_prospect(graph: Graph, target: Target, index: int, as_it_is: CheckResult) -> Prospect:
-    """The best of the model as it is, quantised, and only fixed. Of equals, the one that is whole with least work."""
-    graph, found, cause = graph.as_onnx(), [], None
-    if _gains_by_quantizing(graph, target):
+def rank_targets(graph: Graph, targets: Sequence[Target], checks: Sequence[CheckResult]) -> list[Prospect]:
+    """Best first. `checks` are those of the model as it is."""
+    graph, prospects = graph.as_onnx(), []
+    alike: dict[Hashable, list[int]] = defaultdict(list)
+    for index, one in enumerate(targets):
+        alike[one.family_name, one.tools, one.firmware, repr(one.scheme), *(rule.id for rule in one.rules)].append(
+            index
+        )
+    for indices in alike.values():
+        rehearsal = _Rehearsal(graph, targets[indices[0]], checks[indices[0]].per_tensor_estimate is not UNSET)
+        prospects += [_best_prospect(rehearsal, targets[index], index, checks[index]) for index in indices]
+    return ranked(prospects)
+
+
+@dataclass
+class _Rehearsal:
+    """The models for the first of the chips that share a toolchain and its rules."""
+
+    graph: Graph
+    target: Target
+    is_slowed_by_channel_scales: bool
+    cause: str | None = None  # why it cannot be quantised
+
+    @cached_property
+    def fixed(self) -> Graph:
+        return _fixed(self.graph, self.target)
+
+    @cached_property
+    def quantized(self) -> Graph | None:
         try:
-            found.append(prospect(index, check(_quantized(graph, target), target), "quantize"))
+            if self.is_slowed_by_channel_scales:
+                return _fixed(with_single_scales(self.graph), self.target)
+            if _gains_by_quantizing(self.graph, self.target):
+                return _quantized(self.graph, self.target)
         except (InputError, RunError) as error:
-            cause = f"It cannot be quantised. {first_line(error, 300)}"
-    elif as_it_is.per_tensor_estimate is not UNSET:
-        found.append(prospect(index, check(_fixed(with_single_scales(graph), target), target), "quantize"))
-    if not found or any(found[0].tier):
-        found.insert(0, prospect(index, check(_fixed(graph, target), target), "fix", cause))
-    found.insert(0, prospect(index, as_it_is, None, cause))
-    best = min(found, key=lambda one: (one.order, one.whole is not True))
+            self.cause = f"It cannot be quantised. {first_line(error, 300)}"
+        return None
+
+
+def _best_prospect(rehearsal: _Rehearsal, target: Target, index: int, as_it_is: CheckResult) -> Prospect:
+    """The best of the model as it is, only fixed, and quantised. Of equals, a whole one, and then the least work."""
+    quantized = [prospect(index, check(made, target), "quantize") for made in [rehearsal.quantized] if made]
+    found = [prospect(index, as_it_is, None, rehearsal.cause)]
+    if not any(one.is_usable for one in quantized):
+        found.append(prospect(index, check(rehearsal.fixed, target), "fix", rehearsal.cause))
+    best = min(found + quantized, key=lambda one: (one.order, one.whole is not True))
     best.sdk = as_it_is.sdk
     return best
 

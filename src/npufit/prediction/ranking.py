@@ -34,6 +34,10 @@ class Prospect(Struct, kw_only=True):
     overlaps: list[int] = []  # the ranks that only time sets it apart from, and not beyond the ranges
 
     @property
+    def is_usable(self) -> bool:
+        return self.takes_model and self.right is not False and self.estimate.fits is not False
+
+    @property
     def tier(self) -> tuple[bool, int, bool]:
         """What comes before time. A chip whose memory is not known is not held to be too small."""
         return not self.takes_model, _RIGHT_FIRST[self.right], self.estimate.fits is False

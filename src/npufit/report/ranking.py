@@ -29,7 +29,7 @@ def ranking_section(ranking: Sequence[Prospect], labels: Sequence[str]) -> Secti
 
 def _verdict(ranking: Sequence[Prospect], names: Sequence[str]) -> Text:
     best = ranking[0]
-    if not best.takes_model or best.right is False or best.estimate.fits is False:
+    if not best.is_usable:
         return Text("On none is the model predicted to be right and to fit, even after fixing and quantising.", "bad")
     if best.overlaps:
         rivals = some([names[rank - 1] for rank in best.overlaps], 3)

@@ -67,13 +67,8 @@ def advise(selection: CureSelection) -> list[str]:
 def _gain(found: PayingCut) -> str:
     gains = [f"avoids {', '.join(found.faults[:_NAMES_SHOWN])}"] * bool(found.faults)
     gains += [f"saves an output's accuracy ({', '.join(found.losses[:_NAMES_SHOWN])})"] * bool(found.losses)
-    gains = gains or [
-        "saves time"
-        if found.times and found.times.added_ms
-        else "keeps the fallbacks out of the head"
-        if found.is_default
-        else "should save time"
-    ]
+    if not gains:
+        gains = ["saves time" if found.times and found.times.added_ms else "gives the NPU a head with static shapes"]
     return f"That {' and '.join(gains)}."
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from npufit.estimation import Costs, Estimate
+from npufit.estimation.result import CLOSE_SHARE
 from npufit.graph import Graph, Node, Op
 from npufit.graph.operators import is_qdq_node
 from npufit.graph.work import operations
@@ -20,7 +21,6 @@ from npufit.search.cures import Cure, CureFinder, SearchCache
 from npufit.search.ledger import Ledger
 from npufit.search.limits import GAINS_TOO_LITTLE, MAKES_IT_WORSE, NEEDS_MORE_MEMORY, exceeded_limit
 from npufit.search.objective import (
-    CLOSE_SHARE,
     Score,
     best_of,
     holding_rules,
