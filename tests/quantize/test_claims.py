@@ -45,6 +45,7 @@ def test_a_lost_output_is_never_right(text, weights, right, target, tmp_path):
     onnx.save(model(text, **weights), tmp_path / "in.onnx")
     np.savez(tmp_path / "in.npz", **samples(8, 1, 7, 32))
     command = ["quantize", tmp_path / "in.onnx", "-t", target, "--inputs", tmp_path / "in.npz", "--no-fix"]
+    command += ["--precision", "int8"]
     shown, written = (run_cli(*command, "-o", tmp_path / "out.onnx", *more) for more in ([], ["--json"]))
     assert shown.exit_code == written.exit_code == 1
     assert "Right" not in shown.stdout

@@ -13,6 +13,7 @@ from npufit.search.options import SearchOptions
 from npufit.toolchain.selection import open_toolchain
 from tests.quantize.test_gaps import between, samples_for
 from tests.quantize.test_quantize import DETECTOR, NETWORK, WEIGHTS, quantised
+from tests.quantize.test_widths import offset_network
 from tests.support import graph
 
 pytest.importorskip("onnxruntime_qnn", reason="needs npufit[qnn]")
@@ -25,13 +26,13 @@ def emulator():
         yield toolchain
 
 
-def assert_runs_whole(emulator, subject):
+def assert_runs_whole(emulator, subject, tolerance=0.08):
     feeds = random_inputs(subject)
     outcome = emulator(subject, feeds)
     assert (outcome.status, outcome.partitions) == ("ok", 1), outcome.message
     assert "cpu" not in outcome.placement.values(), outcome.reasons
     for name, expected in run(subject, feeds).items():
-        np.testing.assert_allclose(outcome.outputs[name], expected, atol=0.08 * np.abs(expected).max())
+        np.testing.assert_allclose(outcome.outputs[name], expected, atol=tolerance * np.abs(expected).max())
 
 
 @pytest.mark.parametrize("precision", ["int8", "int16"])
@@ -44,6 +45,19 @@ def test_a_quantised_network(emulator, precision):
 def test_a_normalisation_with_gains_of_both_signs(emulator, norm, precision):
     original = graph(f"(float[1,8,4,8] x) => (y) {{ y = {norm}(x, gain, b) }}", 17, gain=(8,), b=(8,))
     assert_runs_whole(emulator, quantised(original, "sm8650", precision)[0])
+
+
+def test_attention_in_16_bits_is_as_exact_as_on_the_cpu(emulator):
+    body = """n = LayerNormalization(x, gain, b) t = Transpose<perm=[0,2,1]>(n)
+        s = MatMul(n, t) p = Softmax(s) y = MatMul(p, x)"""
+    original = graph(f"(float[1,12,32] x) => (y) {{ {body} }}", 17, gain=np.linspace(-0.4, 0.5, 32), b=(32,))
+    assert_runs_whole(emulator, quantised(original, "sm8650", "int16")[0], tolerance=0.002)
+
+
+def test_mixed_widths(emulator):
+    result, report = quantised(offset_network(), "sm8650")
+    assert report.widened
+    assert_runs_whole(emulator, result)
 
 
 def test_a_detector_that_ends_in_float(emulator):

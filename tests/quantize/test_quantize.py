@@ -179,7 +179,7 @@ def test_a_lost_output_fails_and_names_the_cause():
     original = graph(text, far=np.float32(4000))
     _, report = quantised(original)
     assert not report.ok
-    assert report.noise_sources[0].node == "drop"
+    assert report.noise_sources[0].node == "lift"
 
 
 def test_a_softmax_that_is_spelt_out_is_quantised_as_one():

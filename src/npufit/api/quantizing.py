@@ -2,35 +2,39 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from npufit.api.fixing import fix_graph
 from npufit.api.report import WithModel
 from npufit.api.request import File, NameList, Request, command, listed, silent
 from npufit.device.session import Progress
 from npufit.errors import InputError, first_line
-from npufit.graph import Graph, Node, Op, save
+from npufit.graph import Graph, Node, Op, QuantParams, save
 from npufit.graph.checker import checked
 from npufit.graph.runtime import RunError
 from npufit.numerics.conversion import Conversion, converted, is_verified
-from npufit.numerics.loss import Loss, measure_loss
+from npufit.numerics.loss import Loss, kept_db, measure_loss
 from npufit.numerics.reference import Feeds
 from npufit.numerics.samples import random_inputs
 from npufit.prediction.check import check
 from npufit.prediction.result import CheckResult, Finding, rightness, set_answers
 from npufit.quantization.parameters import real_tensors
 from npufit.quantization.scheme import OPSET_WITH_CHANNEL_SCALES, QuantScheme
+from npufit.quantizer.advice import Shortfall, TriedStep, try_steps
 from npufit.quantizer.balancing import Balanced, balance_if_better
 from npufit.quantizer.concats import wiping_nodes
-from npufit.quantizer.methods import Calibration, Method, best_outcome
-from npufit.quantizer.noise import LOST_OUTPUT, NoiseSource, noise_sources
+from npufit.quantizer.methods import Calibration, Method, Outcome, best_outcome
+from npufit.quantizer.noise import LOST_OUTPUT, NoiseSource, activation_noise, noise_along, noise_by_origin
 from npufit.quantizer.preparation import prepare, refuse_unless_float
+from npufit.quantizer.requantizing import IntegerEdges, dequantized, is_for_requantizing
 from npufit.quantizer.sampling import SampleSplit, split_samples
 from npufit.quantizer.threads import one_blas_thread
+from npufit.quantizer.widening import Widened, widen
 from npufit.report.quantize import quantize_document
 from npufit.rewrites.sample_values import MAX_SAMPLES
 from npufit.rules.target import Target
@@ -38,7 +42,7 @@ from npufit.search.options import SearchOptions
 
 _RANDOM_SAMPLES = 4
 _FEW_SAMPLES = 8
-_NOISY_DB = 20.0
+_USUAL_AIM_DB = 20.0
 _WORTH_A_FALLBACK_DB = 6.0
 _SOURCES_SHOWN = 5
 _ORDERINGS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual")
@@ -51,6 +55,8 @@ class QuantizeOptions(Request):
     keep_float: NameList = ()
     fix: bool = True
     whole: bool = False
+    min_snr: float = _USUAL_AIM_DB
+    html: File | None = None
     progress: Progress = silent
 
 
@@ -77,14 +83,22 @@ class Quantized(WithModel, Struct, kw_only=True, dict=True):
     cleanups: list[str]
     rewrites: dict[str, int]  # how often each was applied, in float or after quantising
     loss: list[Loss]  # against the user's model
-    noise_sources: list[NoiseSource]
+    min_snr: float | None  # the aim; None with random data, which says nothing of accuracy
+    snr_db: float | None  # of the worst part of any output; None without any error
+    reaches_aim: bool
+    widened: Widened | None
+    requantized: bool  # the user's model was quantised per channel
+    noise: list[NoiseSource]  # in running order
+    noise_sources: list[NoiseSource]  # the largest of those, where the aim is missed
+    tried: list[TriedStep] = []  # what might help, where the aim is missed
     after: CheckResult
     notes: list[str]
     conversion: Conversion | None = None  # of a model that was not ONNX
 
     @property
     def ok(self) -> bool:
-        return self.after.ok and self.after.right_because != "not-compared" and is_verified(self.conversion)
+        is_compared = self.after.right_because != "not-compared"
+        return self.reaches_aim and self.after.ok and is_compared and is_verified(self.conversion)
 
 
 @command(QuantizeOptions)
@@ -99,8 +113,11 @@ def quantize(options: QuantizeOptions) -> Quantized:
             "Give real samples with --inputs DATA, or --random-inputs just to try the placement."
         )
     target, graph = options.resolve(), options.graph
-    refuse_unless_float(graph)  # before the samples, which such a model may not take
-    options.check_outputs(output=options.output)
+    if not math.isfinite(options.min_snr) or options.min_snr < 0:
+        raise InputError(f"--min-snr is {options.min_snr}. Give a number of decibels of at least 0, such as 20.")
+    if not is_for_requantizing(graph, target):
+        refuse_unless_float(graph)  # before the samples, which such a model may not take
+    options.check_outputs(output=options.output, html=options.html)
     samples = None if options.random_inputs else options.samples
     graph, conversion = converted(graph, samples or ())
     quantized, result = quantize_graph(
@@ -110,12 +127,13 @@ def quantize(options: QuantizeOptions) -> Quantized:
         listed(options.keep_float),
         fix=options.fix,
         whole=options.whole,
+        min_snr=options.min_snr,
         progress=options.progress,
     )
     quantized, result.conversion = checked(quantized, graph), conversion
     if options.output is not None:
         save(quantized, Path(options.output))
-    return result.attach(options, quantized, written=options.output)
+    return result.attach(options, quantized, written=options.output).with_page(options.html)
 
 
 @one_blas_thread()
@@ -128,43 +146,56 @@ def quantize_graph(
     fix: bool = True,
     whole: bool = False,
     tune: bool = True,
+    min_snr: float = _USUAL_AIM_DB,
+    advise: bool = True,
     progress: Progress = silent,
 ) -> tuple[Graph, Quantized]:
     """The quantised graph, and what was done. With None for `samples`, the ranges come from random data.
 
     Without `tune`, or from random data, they are plain minima and maxima: quick, and enough to tell the placement.
+    With `advise`, a model that misses `min_snr` is quantised again with each step that might help.
     """
-    refuse_unless_float(graph)
+    edges = IntegerEdges.of(graph) if is_for_requantizing(graph, target) else None
+    if edges is None:
+        refuse_unless_float(graph)
     graph.require_nodes(keep_float)
     if target.precision not in (None, "int8", "int16"):
         raise InputError(f"--precision {target.precision} needs no quantisation. Give int8 or int16.")
     if target.precision == "int16" and (remedy := target.family.quantized_models.instead_of_int16):
         raise InputError(f"{target.family.title} imports no model with 16-bit integers. {remedy}")
-    target = replace(target, precision=target.precision or "int8")
+    given, target = target, replace(target, precision=target.precision or "int8")
     scheme = QuantScheme.of(target.scheme, 16 if target.precision == "int16" else 8)
     data = [random_inputs(graph, seed) for seed in range(_RANDOM_SAMPLES)] if samples is None else samples
     if not data:
         raise InputError("The sample data holds no sample. Give some with --inputs.")
-    prepared, cleanups = prepare(graph, target, keep_float)
+    original, data = (edges.opened(graph), edges.real_samples(data)) if edges else (graph, data)
     split = SampleSplit(data, data, data) if samples is None else split_samples(data)
-    tunes = tune and samples is not None
+    tunes, mixing = tune and samples is not None, target.mixed_widths
+    # A toolchain that is given a float model and a list quantises all of it.
+    can_widen = mixing is not None and edges is None and not (keep_float and mixing.form == "list")
 
     try:
+        model = dequantized(original, split.fit) if edges else graph
+        refuse_unless_float(model)
+        prepared, cleanups = prepare(model, target, keep_float)
         balanced = Balanced(prepared)
         if tunes:
             balanced = balance_if_better(prepared, target, scheme, split, keep_float, progress)
         prepared, cleanups = balanced.graph, cleanups + balanced.steps
         wiping = wiping_nodes(prepared, scheme, split.fit)
-        best, notes = _Attempts(
-            graph, prepared, target, scheme, split, keep_float, wiping, fix, tunes, progress, whole
-        ).best()
-        if split.report is not split.choose:
-            best = replace(best, loss=measure_loss(graph, best.graph, split.report))
-        sources = noise_sources(prepared, best.graph, split.report[0]) if best.is_noisy else []
+        attempts = _Attempts(original, prepared, target, scheme, split, keep_float, wiping, fix, tunes, progress, whole)
+        pinned, may_widen = edges.pinned(scheme) if edges else {}, can_widen and given.precision is None
+        best, notes = replace(attempts, min_snr=min_snr, may_widen=may_widen, pinned=pinned).best()
+        written = edges.closed(best.graph) if edges else best.graph
+        if edges or split.report is not split.choose:
+            measured = edges.opened(written) if edges else best.quantized
+            best = replace(best, loss=measure_loss(original, measured, split.report))
+        noise = noise_along(best.real, best.quantized, best.noise, split.report[0]) if best.noise else []
     except RunError as error:
         cause = first_line(error)
         raise InputError(f"ONNX Runtime cannot run this model on the data ({cause}). Check both.") from error
-    return best.graph, Quantized(
+    reaches_aim = samples is None or best.reaches(min_snr)
+    result = Quantized(
         activations=scheme.activations.name,
         weights=scheme.weights.name,
         per_channel=scheme.per_channel and best.graph.opset >= OPSET_WITH_CHANNEL_SCALES,
@@ -173,39 +204,60 @@ def quantize_graph(
         held_out=split.held_out,
         method=best.method,
         random_data=samples is None,
-        operators=sum(op.is_quantized for op in best.graph.ops()),
+        operators=sum(op.is_quantized for op in best.quantized.ops()),
         in_float=[InFloat(node.name, node.op, reason) for node, reason in best.in_float.items()],
         cleanups=cleanups,
         rewrites=dict(Counter(best.rewrites).most_common()),
         loss=best.loss,
-        noise_sources=sources[:_SOURCES_SHOWN],
-        after=_checked_with_loss(best, target),
+        min_snr=None if samples is None else min_snr,
+        snr_db=best.snr_db if math.isfinite(best.snr_db) else None,
+        reaches_aim=reaches_aim,
+        widened=best.widened,
+        requantized=edges is not None,
+        noise=noise,
+        noise_sources=[] if reaches_aim else sorted(noise, key=lambda one: -one.share)[:_SOURCES_SHOWN],
+        after=_checked_with_loss(written, best.loss, target),
         notes=[*_data_notes(samples, best), *notes, *balanced.dropped],
     )
+
+    def attempt(step: TriedStep) -> TriedStep:
+        progress("Trying what would help", 0, 1)
+        other = replace(given, precision=None) if step.step == "allow-16-bits" else given
+        again = partial(quantize_graph, fix=fix, whole=whole, min_snr=min_snr, advise=False)
+        return _with_figures(step, again(graph, other, samples, [*keep_float, *step.nodes])[1])
+
+    if advise and tunes and not reaches_aim:
+        shares = noise_by_origin(best.real, best.noise)
+        shortfall = Shortfall(best.snr_db, best.ruined, min_snr, shares, can_widen and given.precision == "int8")
+        result.tried = try_steps(graph, shortfall, keep_float, attempt)
+    return written, result
 
 
 @dataclass(frozen=True)
 class _Attempt:
-    graph: Graph
+    graph: Graph  # to be written
+    quantized: Graph  # the same, or a simulation of what the toolchain makes of a float model
+    real: Graph  # the float graph that was quantised
     method: Method
+    widened: Widened | None
+    noise: dict[str, float]  # predicted, by tensor
     in_float: dict[Node, str]
     rewrites: list[str]
     loss: list[Loss]  # on the choosing samples, until the best attempt is known
     has_late_rewrites: bool  # some came after quantising, and so chose ranges of their own
+    harmful: list[str]  # nodes whose rewrites may be what makes it noisy
 
     @property
     def snr_db(self) -> float:
-        """Of the worst output."""
-        return min((loss.snr_db for loss in self.loss if loss.snr_db is not None), default=math.inf)
+        return kept_db(self.loss)
 
     @property
     def ruined(self) -> int:
         return sum(loss.usability.grade == "ruined" for loss in self.loss)
 
-    @property
-    def is_noisy(self) -> bool:
-        """The ratio alone misses a part that is lost beside a larger one."""
-        return self.snr_db < _NOISY_DB or self.ruined > 0
+    def reaches(self, min_snr: float) -> bool:
+        """The ratio says nothing of indices, or of values that are not finite."""
+        return self.snr_db >= min_snr and not self.ruined
 
     def is_much_better_than(self, other: "_Attempt") -> bool:
         if self.ruined != other.ruined:
@@ -228,16 +280,17 @@ class _Attempts:
     tunes: bool
     progress: Progress
     whole: bool
+    min_snr: float = _USUAL_AIM_DB
+    may_widen: bool = False
+    pinned: Mapping[str, QuantParams] = field(default_factory=dict)
 
     def best(self) -> tuple[_Attempt, list[str]]:
         """The fully rewritten model, unless the rewrites are what makes it noisy. With a note in that case."""
         best = self._attempt(())
-        if not best.is_noisy or not best.rewrites:
+        if best.reaches(self.min_snr) or not best.rewrites:
             return best, []
-        sources = noise_sources(self.prepared, best.graph, self.samples.choose[0])
-        suspects = [source.node for source in sources if best.graph.node(source.node) is None]
-        if suspects and (careful := self._attempt(suspects)).is_much_better_than(best):
-            names = ", ".join(dict.fromkeys(suspects[:_SOURCES_SHOWN]))
+        if best.harmful and (careful := self._attempt(best.harmful)).is_much_better_than(best):
+            names = ", ".join(best.harmful[:_SOURCES_SHOWN])
             harm = "lose an output" if best.ruined else f"leave {best.snr_db:.0f} dB of signal"
             return careful, [f"Rewriting {names} would {harm}, so that was not done."]
         if best.ruined:
@@ -252,17 +305,39 @@ class _Attempts:
         thresholds = [op.name for op in self.prepared.ops() if _is_threshold(op)]
         real, earlier = self._fitted(self.prepared, [*held, *self.keep_float, *self.wiping, *thresholds])
         calibration = Calibration(real, self.scheme, self.samples, self.keep_float, self.progress)
-        method, quantized = self._quantized(calibration)
+        calibration.pinned = self.pinned
+        outcome, widened = self._quantized(calibration)
+        noise = activation_noise(real, outcome.plan, calibration.statistics) if self.tunes else {}
         in_float = {node: reason for node, reason in calibration.in_float.items() if real_tensors(real.op(node))}
-        quantized, later = self._fitted(quantized, [*held, *(node.name for node in in_float)])
-        loss = measure_loss(self.original, quantized, self.samples.choose)
-        return _Attempt(quantized, method, in_float, earlier + later, loss, bool(later))
+        harmful = self._noisy_rewrites(real, noise)
+        if widened and widened.form == "list":
+            return _Attempt(
+                real, outcome.graph, real, "min-max", widened, noise, {}, earlier, outcome.loss, False, harmful
+            )
+        graph, later = self._fitted(outcome.graph, [*held, *(node.name for node in in_float)])
+        loss = measure_loss(self.original, graph, self.samples.choose) if later else outcome.loss
+        if kept_db(loss) < kept_db(outcome.loss) - _WORTH_A_FALLBACK_DB:
+            harmful += [op.name for op in outcome.graph.ops() if graph.node(op.name) is None]
+        rewrites = earlier + later
+        return _Attempt(
+            graph, graph, real, outcome.method, widened, noise, in_float, rewrites, loss, bool(later), harmful
+        )
 
-    def _quantized(self, calibration: Calibration) -> tuple[Method, Graph]:
+    def _quantized(self, calibration: Calibration) -> tuple[Outcome, Widened | None]:
         if not self.tunes:
-            return "min-max", calibration.write(calibration.plain_plan())
+            graph = calibration.write(plan := calibration.plain_plan())
+            return Outcome("min-max", plan, graph, measure_loss(self.original, graph, self.samples.choose)), None
         best = best_outcome(self.original, calibration)
-        return best.method, best.graph
+        wider = widen(self.original, calibration, best, self.target, self.min_snr) if self.may_widen else None
+        return wider or (best, None)
+
+    def _noisy_rewrites(self, real: Graph, noise: Mapping[str, float]) -> list[str]:
+        """The nodes whose replacements add so much noise that leaving them as they are may be worth a fallback."""
+        shares = noise_by_origin(real, noise)
+        rewritten = [op for op in self.prepared.ops() if real.node(op.name) is None]
+        noisy = [op for op in rewritten if shares.get(op.node.origin, 0) > 1 / (4 * len(rewritten))]
+        left = 1 - sum(shares[origin] for origin in {op.node.origin for op in noisy})
+        return [op.name for op in noisy] if left < 10 ** (-_WORTH_A_FALLBACK_DB / 10) else []
 
     def _fitted(self, graph: Graph, held: Collection[str]) -> tuple[Graph, list[str]]:
         """What `fix` makes of the graph without touching the nodes that are `held`, and the rewrites that it took."""
@@ -276,19 +351,31 @@ class _Attempts:
         return fixed, [applied.rewrite for applied in result.rewrites]
 
 
-def _checked_with_loss(attempt: _Attempt, target: Target) -> CheckResult:
+def _checked_with_loss(graph: Graph, losses: Sequence[Loss], target: Target) -> CheckResult:
     """The prediction for the target. No device gets an output right that the quantised model itself has lost."""
-    result = check(attempt.graph, target)
-    for loss in attempt.loss:
+    result = check(graph, target)
+    for loss in losses:
         if loss.usability.grade == "ruined":
             message = f"Quantised, the output {loss.output!r} {loss.usability.remark}."
-            advice = "Give more samples, or spare the nodes that lose most with --keep-float."
             source = "ONNX Runtime, on the samples"
-            result.findings.append(Finding(LOST_OUTPUT, "wrong-result", "measured", message, source, advice=advice))
-    usable = {loss.output for loss in attempt.loss if not loss.is_lost}
-    if usable != attempt.graph.output_set:
+            result.findings.append(Finding(LOST_OUTPUT, "wrong-result", "measured", message, source))
+    usable = {loss.output for loss in losses if not loss.is_lost}
+    if usable != graph.output_set:
         set_answers(result, right="fault" if rightness(result) == "fault" else "not-compared")
     return result
+
+
+def _with_figures(step: TriedStep, result: Quantized) -> TriedStep:
+    return structs.replace(
+        step,
+        snr_db=result.snr_db,
+        lost_outputs=sum(loss.usability.grade == "ruined" for loss in result.loss),
+        reaches_aim=result.reaches_aim,
+        mac_share=result.widened.mac_share if result.widened else 0.0,
+        is_simulated=result.widened is not None and result.widened.form == "list",
+        on_cpu=sum(node.placement == "cpu" and not node.wrapper for node in result.after.nodes),
+        partitions=result.after.partitions,
+    )
 
 
 def _is_threshold(op: Op) -> bool:

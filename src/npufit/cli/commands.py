@@ -235,12 +235,17 @@ def probe(**options: Any) -> object:
 @click.option("-o", "--output", type=FILE, required=True, metavar="OUT.onnx", help="Where to write the model.")
 @click.option("--inputs", multiple=True, metavar="DATA", help="Real samples, such as an .npz by input name.")
 @click.option("--random-inputs", is_flag=True, help="Take the ranges from random data, only to try the placement.")
+@click.option(
+    "--min-snr", type=float, default=20.0, metavar="DB", help="What each output must keep of its signal. Default: 20."
+)
 @click.option("--keep-float", multiple=True, metavar="NODE", help="Leave this node in float.")
 @whole_option
 @click.option("--fix/--no-fix", default=True, help="Rewrite what the target refuses. On by default.")
-@prints_result()
+@prints_result(html=True)
 def quantize(**options: Any) -> object:
     """Quantise a float model for the target, and make it fit.
+
+    Where 8 bits miss --min-snr and the chip can mix widths, some layers get 16. --precision int8 forbids that.
 
     \b
     Examples:

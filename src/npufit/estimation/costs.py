@@ -38,6 +38,12 @@ class Costs:
         size = tensor.type.size
         return (ASSUMED_VALUES if size is None else size) * self.chip.boundary_ns / 1e6 * self.npu_factor
 
+    def conversion_ms(self, tensor: Tensor) -> float:
+        """Of moving a tensor between 8 and 16 bits on the NPU, as part of the layer beside it."""
+        sizes = (tensor.type.size or ASSUMED_VALUES, 1)
+        whole, launch = (self.price(Task(Workload("move", size), "npu", "int16")) for size in sizes)
+        return whole - launch
+
     def price(self, task: Task) -> float:
         return task_ms(task, self.chip) * (self.cpu_factor if task.engine == "cpu" else self.npu_factor)
 

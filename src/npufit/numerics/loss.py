@@ -1,15 +1,25 @@
 """What quantisation costs: how far a model's results are from the original's, over the user's samples."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 from msgspec import Struct
 
 from npufit.graph import Array, Graph
-from npufit.numerics.precision import output_step
+from npufit.graph.cutting import ancestors
+from npufit.numerics.measures import is_real
+from npufit.numerics.parts import parts_of
+from npufit.numerics.precision import in_real_numbers, output_step, stated_params
 from npufit.numerics.reference import Feeds, Reference
+from npufit.numerics.runs import jumps
 from npufit.numerics.usability import OutputTally, Usability
+
+
+class PartLoss(Struct):
+    part: str  # such as "the values from Sigmoid scores"
+    snr_db: float | None
 
 
 class Loss(Struct):
@@ -23,6 +33,8 @@ class Loss(Struct):
     top1_agreement: float | None  # for an output that is one vector a sample
     incomparable: int  # samples in which the shapes differ, or a value is finite on one side only
     usability: Usability  # of its worst part
+    parts: list[PartLoss]  # of an output that mixes scales, such as boxes and scores; otherwise empty
+    kept_db: float | None  # the ratio of its worst part, near ties excused; None without error, or for plain integers
 
     @property
     def is_lost(self) -> bool:
@@ -35,10 +47,11 @@ class Tally:
 
     def __init__(self) -> None:
         self.signal = self.other = self.product = self.noise = self.largest = self.peak = 0.0
-        self.values = self.vectors = self.agreeing = self.incomparable = 0
+        self.samples = self.values = self.vectors = self.agreeing = self.incomparable = 0
 
     def add(self, expected: Array, actual: Array) -> None:
         expected, actual = np.asarray(expected), np.asarray(actual)
+        self.samples += 1
         if expected.shape != actual.shape:
             self.incomparable += 1
             return
@@ -61,23 +74,62 @@ class Tally:
     def snr_db(self) -> float | None:
         return 10 * math.log10(max(self.signal, 1e-10 * self.noise) / self.noise) if self.noise else None
 
-    def loss(self, output: str, step: float | None, usability: Usability) -> Loss:
-        norms = math.sqrt(self.signal * self.other)
-        cosine = self.product / norms if norms else float(not self.noise)
-        top1 = self.agreeing / self.vectors if self.vectors else None
-        sizes = math.sqrt(self.noise / (self.values or 1)), self.largest, self.peak
-        return Loss(output, self.snr_db, cosine, *sizes, step, top1, self.incomparable, usability)
+
+class _OutputLoss:
+    """The tallies of one output: as a whole, by its parts, and for its grade."""
+
+    def __init__(self, original: Graph, changed: Graph, name: str) -> None:
+        self._graph, self._name, self._step = original, name, output_step(changed, name)
+        self._quant = stated_params(original, name)
+        self._whole, self._graded = Tally(), OutputTally(original, name)
+        self._parts: dict[str, Tally] = defaultdict(Tally)
+        self._is_real = False
+
+    def add(self, feeds: Feeds, expected: Array, actual: Array) -> None:
+        self._graded.add(feeds, expected, actual)
+        expected, actual = in_real_numbers(expected, self._quant), in_real_numbers(actual, self._quant)
+        self._whole.add(expected, actual)
+        self._is_real = is_real(expected)
+        for part in parts_of(self._graph, self._name, expected) if expected.shape == actual.shape else ():
+            if part.mask is not None:
+                self._parts[part.name].add(part.of(expected), part.of(actual))
+
+    def loss(self) -> Loss:
+        whole, usability = self._whole, self._graded.on_average()
+        # A part that few samples have is a channel that happened to be quiet.
+        usual = {name: one for name, one in self._parts.items() if one.signal and 2 * one.samples > whole.samples}
+        parts = [PartLoss(name, one.snr_db) for name, one in usual.items()]
+        ratios = [one.snr_db for one in (whole, *usual.values()) if one.snr_db is not None and one.signal]
+        kept = min(ratios) if ratios and self._is_real else None
+        if kept is not None and self._depends_on_choices():
+            kept = max(kept, -20 * math.log10(usability.error)) if usability.error else None
+        norms = math.sqrt(whole.signal * whole.other)
+        cosine = whole.product / norms if norms else float(not whole.noise)
+        top1 = whole.agreeing / whole.vectors if whole.vectors else None
+        sizes = math.sqrt(whole.noise / (whole.values or 1)), whole.largest, whole.peak
+        return Loss(
+            self._name, whole.snr_db, cosine, *sizes, self._step, top1, whole.incomparable, usability, parts, kept
+        )
+
+    def _depends_on_choices(self) -> bool:
+        """As behind a TopK, where two nearly equal scores that change places are no loss."""
+        graph = self._graph
+        return any(jumps(graph.op(node)) for node in ancestors(graph, [self._name]) if not graph.is_constant(node))
 
 
 def measure_loss(original: Graph, changed: Graph, samples: Sequence[Feeds]) -> list[Loss]:
     """The loss of each numeric output. Raises RunError when ONNX Runtime cannot run one of the two."""
     dtypes = {name: changed.type(name).dtype for name in original.outputs}
-    tallies = {name: Tally() for name, dtype in dtypes.items() if dtype is not None and dtype.kind in "biuf"}
-    graded = {name: OutputTally(original, name) for name in tallies}
+    numeric = (name for name, dtype in dtypes.items() if dtype is not None and dtype.kind in "biuf")
+    tallies = {name: _OutputLoss(original, changed, name) for name in numeric}
     run_original, run_changed = Reference(original), Reference(changed)
     for feeds in samples:
         expected, actual = run_original(feeds), run_changed(feeds)
         for name, tally in tallies.items():
-            tally.add(expected[name], actual[name])
-            graded[name].add(feeds, expected[name], np.asarray(actual[name]))
-    return [tally.loss(name, output_step(changed, name), graded[name].on_average()) for name, tally in tallies.items()]
+            tally.add(feeds, np.asarray(expected[name]), np.asarray(actual[name]))
+    return [tally.loss() for tally in tallies.values()]
+
+
+def kept_db(losses: Sequence[Loss]) -> float:
+    """Of the worst part of any output; infinite where there is no error."""
+    return min((loss.kept_db for loss in losses if loss.kept_db is not None), default=math.inf)

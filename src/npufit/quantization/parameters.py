@@ -1,5 +1,6 @@
 """The policy: which scale and zero point each tensor gets, in a whole model and in what a rewrite adds."""
 
+from collections import ChainMap
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -18,6 +19,7 @@ _SMALLEST_PEAK = 1e-7  # of a channel's weights; below it, the scale of the bias
 _BIAS_HEADROOM = 1.0001  # for the rounding of the scales to float32
 _PROBED_VALUES = 24
 _LARGEST_OPERAND = 1e30  # stands for an infinite mask
+_SIGNED_16_BITS = QuantScheme(np.dtype(np.int16), symmetric=True)
 
 
 @dataclass
@@ -28,14 +30,29 @@ class QuantPlan:
     constants: dict[Node, dict[int, QuantParams]] = field(default_factory=dict)  # by reader and input position
     # What to store in place of those constants: weights as they were rounded, and corrected or added biases.
     values: dict[Node, dict[int, Array]] = field(default_factory=dict)
+    # Run-time operands that their reader takes with other parameters than they are written with.
+    conversions: dict[Node, dict[int, QuantParams]] = field(default_factory=dict)
+
+    def operand(self, node: Node, position: int) -> QuantParams:
+        """The parameters with which a node reads one of `activations`."""
+        return self.conversions.get(node, {}).get(position) or self.activations[node.inputs[position]]
 
 
 def plan_parameters(
-    graph: Graph, ranges: Mapping[str, Range], scheme: QuantScheme, in_float: Collection[Node] = ()
+    graph: Graph,
+    ranges: Mapping[str, Range],
+    scheme: QuantScheme,
+    in_float: Collection[Node] = (),
+    pinned: Mapping[str, QuantParams] | None = None,
 ) -> QuantPlan:
     """Chooses the parameters of every operator but those `in_float`. `ranges` covers their `real_tensors`."""
     plan = QuantPlan()
     activations = plan.activations
+    for name, quant in (pinned or {}).items():
+        while name in ranges and name not in activations:  # and back through what only moves it
+            activations[name], writer = quant, Tensor(graph, name).producer
+            if writer and writer.node not in in_float and keeps_parameters(writer):
+                name = writer.inputs[0].name
     for op in graph.ops():
         if op.node in in_float:
             continue
@@ -45,7 +62,11 @@ def plan_parameters(
                 quant = activations[op.inputs[0].name] if is_kept else scheme.covering(*ranges[tensor.name])
                 activations[tensor.name] = quant
         constants = {tensor.name: tensor for tensor in op.inputs if tensor.is_constant}
-        chosen = plan.constants[op.node] = constant_parameters(op, constants, activations, scheme)
+        operands: Mapping[str, QuantParams] = activations
+        if op.type in scheme.signed_operand and (name := op.node.inputs[_WEIGHT]) in activations:
+            plan.conversions[op.node] = {_WEIGHT: _SIGNED_16_BITS.covering(*activations[name].range)}
+            operands = ChainMap({name: plan.operand(op.node, _WEIGHT)}, activations) if op.slots[2:] else operands
+        chosen = plan.constants[op.node] = constant_parameters(op, constants, operands, scheme)
         if op.type in MOVES and 0 in chosen:  # a table that is looked up
             activations[op.output.name] = chosen[0]
     return plan
@@ -179,6 +200,9 @@ def _weight_parameters(
     bias = next((constants[one.name].value for one in op.inputs[_BIAS:][:1] if one.name in constants), None)
     bias_peaks = np.zeros(len(rows)) if bias is None else _peaks(bias.reshape(len(rows), -1))
     finest = bias_peaks / (data.step * np.iinfo(np.int32).max)
+    if op.type in scheme.signed_operand and op.type in AFFINE_NORMS and data.dtype.itemsize == 2:
+        wide = _SIGNED_16_BITS.covering(*finite_range(value))
+        return QuantParams(_with_room(wide.scale, finest.max()), wide.zero_point)
     if own := _holding(value, [one for one in known if one.dtype.itemsize == 1 and (one.step >= finest).all()]):
         return own
     scales = _with_room(_symmetric_scales(rows, known), finest)

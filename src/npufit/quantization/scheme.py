@@ -26,11 +26,13 @@ class QuantScheme:
     weights: np.dtype[Any] = field(default=np.dtype(np.int8))
     per_channel: bool = True  # of the weights
     symmetric: bool = False  # of signed activations
+    signed_operand: tuple[str, ...] = ()  # operators whose second operand is symmetric int16, unless it is weights
 
     @classmethod
     def of(cls, scheme: Scheme, bits: int = 8) -> QuantScheme:
         activations = np.dtype(f"{np.dtype(scheme.activations).kind}{bits // 8}")
-        return cls(activations, np.dtype(scheme.weights), scheme.per_channel, scheme.symmetric_activations)
+        signed = tuple(scheme.signed_wide_operand) if bits == 16 else ()
+        return cls(activations, np.dtype(scheme.weights), scheme.per_channel, scheme.symmetric_activations, signed)
 
     @property
     def bits(self) -> int:

@@ -58,11 +58,17 @@ def write_qdq(graph: Graph, plan: QuantPlan) -> Graph:
     """The graph with the plan's Q and DQ nodes. The DQ after a result takes over its name, so outputs keep theirs."""
     writer, activations = QdqWriter(graph), plan.activations
     rounded_inputs: dict[str, str] = {}
+    converted: dict[Hashable, str] = {}
     for node in graph.nodes:
         for name in node.inputs:
             if name in graph.inputs and name in activations and name not in rounded_inputs:
                 rounded_inputs[name] = writer.round(name, activations[name], name)
         inputs = [rounded_inputs.get(name, name) for name in node.inputs]
+        for position, quant in plan.conversions.get(node, {}).items():
+            key = (inputs[position], quant.dtype, quant.step, int(quant.zero_point))
+            if key not in converted:
+                converted[key] = writer.round(inputs[position], quant, f"{node.inputs[position]}_{quant.dtype}")
+            inputs[position] = converted[key]
         for position, quant in plan.constants.get(node, {}).items():
             inputs += [""] * (position + 1 - len(inputs))
             fitted = plan.values.get(node, {})

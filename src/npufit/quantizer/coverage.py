@@ -2,8 +2,10 @@
 
 from collections.abc import Collection
 
-from npufit.graph import Graph, Node
+from npufit.graph import Graph, Node, Op, Tensor
+from npufit.graph.op_types import MOVES
 from npufit.prediction.boundary import DATA_DEPENDENT
+from npufit.quantization.parameters import real_tensors
 
 _FLOAT_ONLY = frozenset({"LSTM", "GRU", "RNN", "Range", "DynamicQuantizeLinear"})
 _COUNTS = ("int32", "int64")
@@ -26,7 +28,31 @@ def left_in_float(graph: Graph, kept: Collection[Node]) -> dict[Node, str]:
             reasons[op.node] = "it has no quantised form"
         elif op.node in counting:
             reasons[op.node] = "it computes sizes or indices, which must stay exact"
+    for op in [graph.op(node) for node in reasons if node in kept and _is_enclosed(graph.op(node), reasons)]:
+        reason = "a node that you keep in float would otherwise be rounded on both sides, and so be quantised after all"
+        reasons |= {node: reason for node in _neighbours(op) if node not in reasons}
     return reasons
+
+
+def _is_enclosed(op: Op, in_float: Collection[Node]) -> bool:
+    """Whether quantised neighbours would leave it between DQ and Q nodes, which is what a quantised operator is."""
+
+    def is_rounded(tensor: Tensor) -> bool:
+        return any(other and other.node not in in_float for other in (tensor.producer, *tensor.consumers))
+
+    tensors = real_tensors(op)
+    return bool(tensors) and all(map(is_rounded, tensors))
+
+
+def _neighbours(op: Op) -> list[Node]:
+    """The operators that would round its operands and results, also after those have been moved about."""
+    found, tensors = {op.node: None}, real_tensors(op)
+    for tensor in tensors:
+        for other in filter(None, (tensor.producer, *tensor.consumers)):
+            if other.node not in found:
+                found[other.node] = None
+                tensors += real_tensors(other) if other.type in MOVES else []
+    return list(found)
 
 
 def _index_arithmetic(graph: Graph) -> set[Node]:

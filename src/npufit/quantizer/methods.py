@@ -1,13 +1,13 @@
 """From a float graph to a quantised one: by plain minima and maxima, or tuned to the outputs, whichever loses less."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Literal
 
 from npufit.device.session import Progress
 from npufit.errors import InputError
-from npufit.graph import Graph, Node
+from npufit.graph import Graph, Node, QuantParams
 from npufit.graph.features.ranges import Range
 from npufit.numerics.loss import Loss, measure_loss
 from npufit.numerics.reference import Feeds
@@ -17,7 +17,7 @@ from npufit.quantization.scheme import QuantScheme
 from npufit.quantization.writer import drop_idle_clamps, write_qdq
 from npufit.quantizer.concats import wiping_concats
 from npufit.quantizer.coverage import left_in_float
-from npufit.quantizer.ranges import choose_ranges
+from npufit.quantizer.ranges import choose_ranges, with_headroom
 from npufit.quantizer.sampling import SampleSplit, spread
 from npufit.quantizer.statistics import TensorStatistics, gather
 from npufit.quantizer.weights import fit_weights
@@ -42,6 +42,7 @@ class Calibration:
         self.reach = measure_reach(graph, names, samples.fit, scheme.bits)
         in_float = wiping_concats(graph, in_float, self.reach.ranges, scheme) | in_float
         self.in_float: dict[Node, str] = in_float  # each with the reason
+        self.pinned: Mapping[str, QuantParams] = {}  # inputs and outputs whose parameters are given
 
     @cached_property
     def statistics(self) -> dict[str, TensorStatistics]:
@@ -50,14 +51,16 @@ class Calibration:
 
     def ranges(self, scheme: QuantScheme) -> dict[str, Range]:
         """Those that add the least noise to the outputs, with activations of this scheme's width."""
-        return choose_ranges(self.graph, self.reach, self.statistics, scheme, self.in_float)
+        ranges = choose_ranges(self.graph, self.reach, self.statistics, scheme, self.in_float)
+        return with_headroom(self.graph, ranges) if scheme.bits > 8 else ranges
 
     def plain_plan(self) -> QuantPlan:
         """Needs no backward pass."""
-        return plan_parameters(self.graph, self.reach.ranges, self.scheme, self.in_float)
+        return plan_parameters(self.graph, self.reach.ranges, self.scheme, self.in_float, self.pinned)
 
-    def tuned_plan(self) -> QuantPlan:
-        return plan_parameters(self.graph, self.ranges(self.scheme), self.scheme, self.in_float)
+    def tuned_plan(self, scheme: QuantScheme | None = None) -> QuantPlan:
+        scheme = scheme or self.scheme
+        return plan_parameters(self.graph, self.ranges(scheme), scheme, self.in_float, self.pinned)
 
     def with_fitted_weights(self, plan: QuantPlan) -> QuantPlan:
         """The last step of tuning, and the slowest. The weights are fitted to the plan's activations."""

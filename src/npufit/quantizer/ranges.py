@@ -45,6 +45,13 @@ def choose_ranges(
     return reach.ranges | {name: best[group] for name, group in chooser.groups.items()}
 
 
+def with_headroom(graph: Graph, ranges: Mapping[str, Range]) -> dict[str, Range]:
+    """Twice the ranges that have no fixed bounds. Of 16 bits, one is well spent on values beyond the samples'."""
+    bounded = {op.output.name for op in graph.ops() if op.type in NATURAL_RANGES or op.type == "Clip"}
+    bounded |= {op.inputs[0].name for op in graph.ops() if op.type == "Clip"}
+    return {name: (low, high) if name in bounded else (2 * low, 2 * high) for name, (low, high) in ranges.items()}
+
+
 class _Chooser:
     def __init__(self, reach: Reach, statistics: Mapping[str, TensorStatistics], scheme: QuantScheme) -> None:
         self._ranges, self._limits, self._statistics, self._scheme = reach.ranges, reach.limits, statistics, scheme

@@ -121,6 +121,16 @@ class GraphMap:
     is_fixed: bool = False  # it shows the model that `fix` made, and not the user's
 
 
+@dataclass(frozen=True)
+class PlottedLayer:
+    """Its errors as shares of the signal. One that is not known is NaN."""
+
+    node: str
+    local_error: float
+    accumulated_error: float
+    status: str = "ok"
+
+
 @dataclass
 class Document:
     answer: Section
@@ -128,7 +138,8 @@ class Document:
     # Only a page draws these.
     maps: Sequence[GraphMap] = ()
     maps_come_first: bool = True  # before the sections
-    plotted: Sequence[Layer] = ()  # their errors, along the network
+    plotted: Sequence[Layer | PlottedLayer] = ()  # their errors, along the network
+    plot_legend: tuple[str, str] = ("own error, on the device's inputs", "accumulated")
 
 
 E = TypeVar("E", bound=Element)

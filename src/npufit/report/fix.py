@@ -159,9 +159,8 @@ def _growth(added: int, total: int) -> str:
 
 
 def loss_parts(losses: Sequence[Loss]) -> Iterator[Content]:
-    yield Table(
-        ("SNR", "cosine", "largest error", "largest value", "same top 1", "output"), list(map(_loss_row, losses))
-    )
+    rows = [row for loss in losses for row in _loss_rows(loss)]
+    yield Table(("SNR", "cosine", "largest error", "largest value", "same top 1", "output"), rows)
     for loss in losses:
         if loss.is_lost:
             lost = "is lost: it " if loss.usability.grade == "ruined" else ""
@@ -171,10 +170,13 @@ def loss_parts(losses: Sequence[Loss]) -> Iterator[Content]:
             yield Text(f"In {samples}, {loss.output!r} has another shape, or is not finite where it was.", "warn")
 
 
-def _loss_row(loss: Loss) -> tuple[str, ...]:
-    snr = "no error" if loss.snr_db is None else f"{loss.snr_db:.1f} dB"
+def _loss_rows(loss: Loss) -> Iterator[tuple[str, ...]]:
+    def ratio(db: float | None) -> str:
+        return "no error" if db is None else f"{db:.1f} dB"
+
     top1 = "-" if loss.top1_agreement is None else percent(loss.top1_agreement)
-    return snr, f"{loss.cosine:.4f}", f"{loss.largest_error:.3g}", f"{loss.peak:.3g}", top1, loss.output
+    yield ratio(loss.snr_db), f"{loss.cosine:.4f}", f"{loss.largest_error:.3g}", f"{loss.peak:.3g}", top1, loss.output
+    yield from ((ratio(part.snr_db), "", "", "", "", f"{loss.output}: {part.part}") for part in loss.parts)
 
 
 def heal_document(result: Healed) -> Document:

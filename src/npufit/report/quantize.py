@@ -2,28 +2,48 @@
 
 from __future__ import annotations
 
+import math
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from npufit.quantizer.noise import LOST_OUTPUT
+from npufit.quantizer.noise import LOST_OUTPUT, NoiseSource
 from npufit.report.conversion import conversion_section
-from npufit.report.document import Content, Document, Field, Section, Text, notes, wrote
+from npufit.report.document import (
+    DETAIL,
+    PAGE,
+    TERMINAL,
+    Content,
+    Document,
+    Field,
+    NodeList,
+    PlottedLayer,
+    Section,
+    Text,
+    Tone,
+    Verbatim,
+    notes,
+    wrote,
+)
 from npufit.report.findings import finding_sections, grouped_findings, prediction
 from npufit.report.fix import loss_parts
-from npufit.report.words import count, some
+from npufit.report.words import count, percent, some
 
 if TYPE_CHECKING:
     from npufit.api.quantizing import Quantized
 
+_LEGEND = ("what its rounding adds to the outputs, predicted", "error of its result, on one sample")
 _NEXT_STEP = "On the new model, `npufit fix` tells why each of these is left, and `npufit split` cuts off a CPU tail."
 
 
 def quantize_document(result: Quantized) -> Document:
     is_unfit = any(group.first.fails and group.first.rule != LOST_OUTPUT for group in grouped_findings(result.after))
     sections = [
+        Section(list(_advice(result)), label_width=11),
+        Section(list(_changes(result)), label_width=11),
+        Section(list(_compile_options(result))),
         conversion_section(result.conversion),
-        Section(list(_loss(result))),
         prediction(result.after),
         *finding_sections(result.after, is_detail=lambda finding: finding.kind == "slow"),
         Section([Text(_NEXT_STEP)] if is_unfit else []),
@@ -31,13 +51,93 @@ def quantize_document(result: Quantized) -> Document:
         Section([Text(note, "warn") for note in result.notes]),
         wrote(result.written),
     ]
-    return Document(Section(list(_changes(result)), label_width=11), sections)
+    answer = Section([_verdict(result), *_loss(result)])
+    return Document(answer, sections, plotted=list(map(_plotted, result.noise)), plot_legend=_LEGEND)
 
 
-def _changes(result: Quantized) -> Iterator[Field]:
+def _verdict(result: Quantized) -> Text:
+    kept = "no error" if result.snr_db is None else f"{result.snr_db:.1f} dB"
+    if sum(max(len(loss.parts), 1) for loss in result.loss) > 1 and result.snr_db is not None:
+        kept += " at worst"
+    kept += ", simulated" * _is_simulated(result)
+    if result.min_snr is None:
+        return Text("Quantised from random data, so its accuracy is not known.", "warn")
+    if any(loss.usability.grade == "ruined" for loss in result.loss):
+        return Text(f"Misses the aim of {result.min_snr:g} dB: an output is lost.", "bad")
+    if not result.reaches_aim:
+        return Text(f"Misses the aim of {result.min_snr:g} dB: {kept}.", "bad")
+    if not result.loss or any(loss.is_lost for loss in result.loss):
+        return Text("Cannot tell what it keeps: an output was not compared.", "warn")
+    if result.snr_db is None and any(loss.snr_db is not None for loss in result.loss):
+        return Text("No output is lost. None that differs holds real numbers, so --min-snr does not apply.", "good")
+    return Text(f"Keeps the aim of {result.min_snr:g} dB: {kept}.", "good")
+
+
+def _loss(result: Quantized) -> Iterator[Content]:
+    data = count(result.samples, "random sample" if result.random_data else "sample")
+    data = (
+        f"{result.held_out:,} of {data}, set aside for this" if result.held_out else f"the {data} that gave the ranges"
+    )
+    model = "your quantised model" if result.requantized else "the original"
+    yield Text(f"Loss against {model} on ONNX Runtime, over {data}:")
+    yield from loss_parts(result.loss)
+
+
+def _advice(result: Quantized) -> Iterator[Content]:
+    if result.noise_sources:
+        places = [f"{one.node} ({one.op}, {percent(one.share)})" for one in result.noise_sources]
+        yield Field("Noisiest", f"{', '.join(places)}.", short=f"{', '.join(places[:3])}.")
+    for step in result.tried:
+        kept = "no error" if step.snr_db is None else f"{step.snr_db:.1f} dB{', simulated' * step.is_simulated}"
+        kept += f" with {count(step.lost_outputs, 'lost output')}" * bool(step.lost_outputs)
+        tone: Tone = "good" if step.reaches_aim else "plain"
+        label, shown_in = ("Would help", TERMINAL | PAGE) if step.helps else ("No help", DETAIL)
+        if step.step == "allow-16-bits":
+            text = f"Without --precision int8: {kept}, with {percent(step.mac_share)} of the compute in 16 bits."
+            yield Field(label, text, tone, shown_in=shown_in)
+        else:
+            place = f"{count(step.on_cpu, 'operator')} on the CPU and {count(step.partitions, 'partition')}"
+            yield Field(label, f"With these options: {kept}, and a prediction of {place}.", tone, shown_in=shown_in)
+            options = " ".join(f"--keep-float {shlex.quote(name)}" for name in step.nodes)
+            yield Verbatim(options, indent=1, shown_in=shown_in)
+    if not result.reaches_aim and not any(step.helps for step in result.tried):
+        yield Field("No help", "No option was found that gains a decibel. Check your task's accuracy on this model.")
+
+
+def _compile_options(result: Quantized) -> Iterator[Content]:
+    if result.widened and result.widened.compile_options:
+        yield Text(
+            "The model is in float, since the toolchain mixes widths only when it quantises by itself.", "strong"
+        )
+        yield Text("Its calibration differs from the one simulated here. Compile with your samples, and these options:")
+        yield from (Verbatim(f"{key!r}: {value!r},", indent=1) for key, value in result.widened.compile_options.items())
+
+
+def _is_simulated(result: Quantized) -> bool:
+    return result.widened is not None and result.widened.form == "list"
+
+
+def _plotted(source: NoiseSource) -> PlottedLayer:
+    accumulated = math.nan if source.snr_db_after is None else 10 ** (-source.snr_db_after / 20)
+    return PlottedLayer(source.node, math.sqrt(source.noise), accumulated)
+
+
+def _changes(result: Quantized) -> Iterator[Content]:
     activations = f"{'symmetric ' if result.symmetric_activations else ''}{result.activations} activations"
     weights = f"{result.weights} weights per {'channel' if result.per_channel else 'tensor'}"
-    yield Field("Quantised", f"{count(result.operators, 'operator')}, with {activations} and {weights}.")
+    label = "Simulated" if _is_simulated(result) else "Quantised"
+    yield Field(label, f"{count(result.operators, 'operator')}, with {activations} and {weights}.")
+    if result.method == "min-max" and not result.random_data and not _is_simulated(result):
+        yield Field("", "Plain minima and maxima lost less than tuned ranges and weights, and so were kept.")
+    if wide := result.widened:
+        text = f"{count(len(wide.nodes), 'operator')} with {percent(wide.mac_share)} of the multiply-accumulates"
+        narrow = "" if wide.narrow_snr_db is None else f" 8 bits alone keep {wide.narrow_snr_db:.1f} dB."
+        yield Field("In 16 bits", f"{text}, for an estimated {wide.added_ms:.2g} ms more.{narrow}")
+        yield NodeList("", wide.nodes, shown_in=DETAIL)
+        if wide.used_held_out:
+            yield Field(
+                "", "The samples set aside showed that more layers were needed, so their figure is a little kind."
+            )
     if result.cleanups:
         yield Field("Clean-ups", "; ".join(result.cleanups) + ".")
     if result.rewrites:
@@ -47,16 +147,3 @@ def _changes(result: Quantized) -> Iterator[Field]:
         by_reason[entry.reason].append(f"{entry.node} ({entry.op})")
     for reason, names in by_reason.items():
         yield Field("In float", f"{', '.join(names)}: {reason}.", short=f"{some(names)}: {reason}.")
-
-
-def _loss(result: Quantized) -> Iterator[Content]:
-    data = count(result.samples, "random sample" if result.random_data else "sample")
-    data = (
-        f"{result.held_out:,} of {data}, set aside for this" if result.held_out else f"the {data} that gave the ranges"
-    )
-    yield Text(f"Loss against the original on ONNX Runtime, over {data}:")
-    yield from loss_parts(result.loss)
-    if result.noise_sources:
-        places = [f"{one.node} ({one.op}, down to {one.snr_db_after:.0f} dB)" for one in result.noise_sources]
-        remedy = "--keep-float NODE spares them, or --precision int16 on a chip that has it."
-        yield Field("Most is lost at", f"{', '.join(places)}, on the first sample. {remedy}")

@@ -218,7 +218,20 @@ class Scheme(RuleData, frozen=True):
     weights: Literal["int8", "uint8"] = "int8"
     symmetric_activations: bool = False
     per_channel: bool = True
+    signed_wide_operand: list[str] = []  # at 16 bits, these take their second operand as symmetric int16
+    options: dict[str, Scalar] = {}  # with which the toolchain quantises a float model like this
     devices: list[str] = []
+
+
+class MixedWidths(RuleData, frozen=True):
+    """How the toolchain is told to compute some layers of an 8-bit model in 16 bits."""
+
+    # Q and DQ nodes of both widths with conversions between them, or a float model and a list of its tensors.
+    form: Literal["conversions", "list"]
+    sdk: VersionRange | None = None
+    option: str = ""  # that takes the list, with commas between the names
+    changed_by: list[str] = []  # with a list, the operators whose result can have another width than their operands
+    refused_with: list[str] = []  # a model with one of these operators cannot mix widths
 
 
 class QuantizedModels(RuleData, frozen=True):
@@ -256,6 +269,7 @@ class Family(RuleData, frozen=True):
     release: list[Release] = []  # oldest first
     partitioning: list[Partitioning] = []
     scheme: list[Scheme] = []
+    mixed_widths: list[MixedWidths] = []
     quantized_models: QuantizedModels = QuantizedModels()
     cut_option: list[CutOption] = []
     boundary_codes: list[str] | None = None  # the integer types that may cross a cut; None for all

@@ -20,6 +20,7 @@ from npufit.rules.performance import Performance, TimedRun, overlaid
 from npufit.rules.schema import (
     Device,
     Family,
+    MixedWidths,
     Partitioning,
     PerformanceTable,
     Precision,
@@ -86,6 +87,10 @@ class Target:
     @property
     def scheme(self) -> Scheme:
         return next((one for one in self.family.scheme if not one.devices or self.name in one.devices), Scheme())
+
+    @property
+    def mixed_widths(self) -> MixedWidths | None:
+        return next((way for way in self.family.mixed_widths if self.has_sdk(way.sdk)), None)
 
     @cached_property
     def performance(self) -> Performance:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from npufit.device.examination import Layer
+from npufit.report.document import PlottedLayer
 
 LEFT, RIGHT, TOP, BOTTOM = 70, 985, 12, 212
 _MOST_DOTS = 300
@@ -16,7 +17,7 @@ class Point:
     x: float
     local: float
     accumulated: float | None
-    layer: Layer
+    layer: Layer | PlottedLayer
     has_dot: bool
 
 
@@ -26,7 +27,7 @@ class Plot:
     ticks: list[tuple[float, str]]
 
 
-def error_plot(layers: Sequence[Layer]) -> Plot | None:
+def error_plot(layers: Sequence[Layer | PlottedLayer]) -> Plot | None:
     judged = [layer for layer in layers if not math.isnan(layer.local_error) and layer.status != "unchecked"]
     if not judged:
         return None

@@ -1,0 +1,5 @@
+"""Gives 16 bits to the cheapest set of layers with which the outputs keep the signal that is asked for."""
+
+from npufit.quantizer.widening.search import Widened, widen
+
+__all__ = ["Widened", "widen"]
