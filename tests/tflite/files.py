@@ -58,6 +58,7 @@ class File:
             self.tensors[out].type, self.tensors[out].quantization = like.type, like.quantization
         number = getattr(schema.BuiltinOperator, kind, schema.BuiltinOperator.CUSTOM)
         code = schema.OperatorCodeT(deprecatedBuiltinCode=min(number, 127), builtinCode=number)
+        code.version = 2 if kind == "BROADCAST_TO" else 1  # the oldest that LiteRT has
         code.customCode = kind if number == schema.BuiltinOperator.CUSTOM else None
         self.model.operatorCodes.append(code)
         operator = schema.OperatorT(len(self.model.operatorCodes) - 1, inputs, [out] if type(out) is int else list(out))

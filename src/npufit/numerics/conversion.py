@@ -14,17 +14,16 @@ from npufit.errors import InputError, first_line
 from npufit.graph import Array, Graph
 from npufit.graph.imported import OPAQUE_DOMAIN, Imported
 from npufit.graph.runtime import RunError
-from npufit.numerics.equivalence import difference, rounding
+from npufit.numerics.equivalence import Difference, difference, rounding
 from npufit.numerics.layers.walk import ReferenceWalk
 from npufit.numerics.measures import relative_error
 from npufit.numerics.noise.assessment import assess
 from npufit.numerics.noise.observation import Observation
 from npufit.numerics.precision import in_real_numbers
 from npufit.numerics.reference import Feeds
-from npufit.numerics.runs import Run
+from npufit.numerics.runs import TABLES, Run
 from npufit.numerics.samples import random_inputs
-from npufit.numerics.tolerances import FINEST_PROBABILITY, ONE_STEP
-from npufit.rules.schema import Precision
+from npufit.numerics.tolerances import FINEST_PROBABILITY, NUMERICAL_ZERO, ONE_STEP
 
 _MOST_SAMPLES = 2  # reference kernels are slow, and one sample already tries every weight
 Agreement = Literal["unchecked", "rounding", "noise"]
@@ -166,17 +165,16 @@ def _reference_tensors(
 
 
 def _agreement(run: Run, ours: Array, theirs: Array, imported: Imported, name: str) -> Agreement:
-    is_alike = ours.shape == theirs.shape and ours.dtype == theirs.dtype
     if run.quant and ours.dtype.kind != "f":
         apart = difference(theirs, ours, slack=ONE_STEP)
     else:
-        apart = difference(
-            theirs, ours, rounding(ours.dtype), FINEST_PROBABILITY * (run.lead.type == "Softmax") if run.nodes else 0
-        )
+        is_probability = any(op.type in ("Softmax", "Sigmoid") for op in run.ops)
+        apart = difference(theirs, ours, rounding(ours.dtype), FINEST_PROBABILITY * is_probability)
     if not apart.beyond:
         return "rounding" if apart.compared or not apart.values else "unchecked"
     seen = Observation(run, in_real_numbers(ours, run.quant), in_real_numbers(theirs, run.quant))
-    if is_alike and run.nodes and not assess(seen, _precision(run)).is_wrong:
+    is_alike = ours.shape == theirs.shape and ours.dtype == theirs.dtype
+    if is_alike and run.nodes and _is_noise(seen, apart):
         return "noise"
     operator = imported.operator_called(name)
     what = f"operator {operator.position} ({operator.type}, {name!r})" if operator else repr(name)
@@ -187,10 +185,16 @@ def _agreement(run: Run, ours: Array, theirs: Array, imported: Imported, name: s
     )
 
 
-def _precision(run: Run) -> Precision:
-    """That of the narrowest integers. With such weights, the reference rounds float operands on the fly too."""
-    tensors = [tensor for op in run.ops for tensor in (*op.inputs, *op.outputs)]
-    running = {one.quant.dtype.itemsize for one in tensors if one.quant and not one.is_constant}
-    if running:
-        return "int8" if 1 in running else "int16"
-    return "int8" if any(tensor.is_quantized for tensor in tensors) else "float32"
+def _is_noise(seen: Observation, apart: Difference) -> bool:
+    """Whether the reference's own arithmetic explains it. Sums of 8-bit products are exact, and have no such excuse."""
+    run = seen.run
+    operands = [tensor for op in run.ops for tensor in op.inputs]
+    if run.quant is None:  # with integer weights, the reference rounds float operands to 8 bits on the fly
+        return not assess(seen, "int8" if any(one.is_quantized for one in operands) else "float32").is_wrong
+    steps = [tensor.quant.step for tensor in operands if tensor.quant]
+    if apart.largest * run.quant.step < NUMERICAL_ZERO * min(steps, default=0):
+        return True  # the scale of a tensor that was always zero in calibration overflows the reference's multiplier
+    is_narrow = run.quant.dtype.itemsize == 1
+    if is_narrow and TABLES.isdisjoint(op.type for op in run.ops):
+        return False
+    return not assess(seen, "int8" if is_narrow else "int16").is_wrong

@@ -7,6 +7,7 @@ from npufit.errors import InputError, did_you_mean
 from npufit.estimation import Costs
 from npufit.graph import Graph, Node, Op, Patch, Tensor, cut
 from npufit.graph.cutting import ancestors
+from npufit.graph.imported import OPAQUE_DOMAIN
 from npufit.graph.operators import is_qdq_node
 from npufit.graph.work import operations
 from npufit.prediction.cut_time import GrowingTail
@@ -105,6 +106,8 @@ def _obstacles(graph: Graph, prediction: Prediction | None, tolerated: Collectio
             obstacles[op.node] = next(rule.id for rule in verdict.rules if rule.fails)
         elif verdict and verdict.placement in ("cpu", "unknown"):
             obstacles[op.node] = f"placement {verdict.placement}"
+        elif op.node.domain == OPAQUE_DOMAIN:
+            obstacles[op.node] = "ONNX cannot express it"
         elif not verdict and op.type in DATA_DEPENDENT:
             obstacles[op.node] = "it depends on the data"
         elif any(tensor.type.container or (has_static_inputs and tensor.type.shape is None) for tensor in op.outputs):

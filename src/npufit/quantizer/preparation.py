@@ -7,6 +7,7 @@ from dataclasses import replace
 from npufit.errors import InputError
 from npufit.graph import Graph, Patch
 from npufit.graph.features.paths import model_reader
+from npufit.graph.imported import OPAQUE_DOMAIN
 from npufit.quantization.scheme import OPSET_WITH_CHANNEL_SCALES, OPSET_WITH_QUANTIZE
 from npufit.rewrites.candidate import Candidate, propose
 from npufit.rewrites.cleanup import drop_no_ops, make_static, toward_opset
@@ -16,6 +17,8 @@ from npufit.rules.target import Target
 
 
 def refuse_unless_float(graph: Graph) -> None:
+    if opaque := next((node for node in graph.nodes if node.domain == OPAQUE_DOMAIN), None):
+        raise InputError(f"ONNX cannot express {opaque.op}. Cut it off with `npufit split`, and quantise the head.")
     if model_reader("model.quantized")(graph):
         raise InputError("This model is quantised already. `npufit fix --inputs DATA` closes the gaps that it has.")
     if any(node.op == "DynamicQuantizeLinear" for node in graph.nodes):

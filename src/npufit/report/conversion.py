@@ -18,7 +18,7 @@ def conversion_section(done: Conversion | None) -> Section:
     if done.verified:
         data = count(done.samples, "random sample" if done.random_data else "sample")
         noisy = f", {len(done.within_noise):,} only within its own noise" if done.within_noise else ""
-        how = f"Layer by layer it agrees with {done.reference}'s reference kernels up to rounding"
+        how = f"Layer by layer it agrees with {done.reference} up to rounding"
         lines = [Text(f"{changed} {how} ({count(done.tensors, 'tensor')}{noisy}; {data}).", "good")]
     else:
         lines = [Text(f"{changed} That is not verified: {done.not_verified_because}.", "warn")]

@@ -34,11 +34,14 @@ def _part(content: bytes, fed: list[int], wanted: list[int], kept: list[int]) ->
     return bytes(builder.Output())
 
 
-def run(content: bytes, feeds: dict[int, Any], wanted: list[int], kept: list[int] | None) -> list[Any]:
+def run(
+    content: bytes, feeds: dict[int, Any], wanted: list[int], kept: list[int] | None, is_reference: bool
+) -> list[Any]:
+    kernels = OpResolverType.BUILTIN_REF if is_reference else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
     interpreter = Interpreter(
         model_content=content if kept is None else _part(content, list(feeds), wanted, kept),
         num_threads=1,
-        experimental_op_resolver_type=OpResolverType.BUILTIN_REF,
+        experimental_op_resolver_type=kernels,
         experimental_preserve_all_tensors=True,
     )
     for details in interpreter.get_input_details():

@@ -12,6 +12,8 @@ from npufit.graph.runtime import RunError
 from npufit.graph.tflite.reading import FlatModel
 
 TIME_LIMIT_SECONDS = 600
+# Its reference kernel sums one channel fewer than the usual one, so such a model runs on the usual kernels.
+_WRONG_IN_REFERENCE = ("LOCAL_RESPONSE_NORMALIZATION",)
 
 
 def run(
@@ -19,7 +21,13 @@ def run(
 ) -> dict[str, Array]:
     """Only the operators between `feeds` and `names` run. Raises RunError."""
     fed, wanted = {indices[name]: array for name, array in feeds.items()}, [indices[name] for name in names]
-    request = pickle.dumps((model.content, fed, wanted, _needed(model, set(fed), set(wanted))))
+    kept, is_reference = _needed(model, set(fed), set(wanted)), model.operator_types.isdisjoint(_WRONG_IN_REFERENCE)
+    return dict(zip(names, in_child(model.content, fed, wanted, kept, is_reference)))
+
+
+def in_child(*arguments: object) -> list[Array]:
+    """`child.run` in a process of its own."""
+    request = pickle.dumps(arguments)
     command = [sys.executable, "-P", str(Path(__file__).with_name("child.py"))]
     try:
         done = subprocess.run(command, input=request, capture_output=True, timeout=TIME_LIMIT_SECONDS, check=False)
@@ -30,7 +38,7 @@ def run(
     answer = pickle.loads(done.stdout)
     if isinstance(answer, str):
         raise RunError(first_line(answer))
-    return dict(zip(names, answer))
+    return list(answer)
 
 
 def _needed(model: FlatModel, fed: set[int], wanted: set[int]) -> list[int] | None:

@@ -74,4 +74,6 @@ def _notes(model: FlatModel) -> tuple[str, ...]:
         notes.append(f"Only the file's first subgraph is read, and not its signature {', '.join(map(repr, others))}.")
     if any(tensor.is_variable for tensor in model.subgraph(0).tensors):
         notes.append("The file keeps a state from one run to the next. Here every run starts from a state of zero.")
+    if any(one.options.get("cellClip") for one in model.subgraph(0).operators):
+        notes.append("The file clips the cell of an LSTM, and ONNX does not. That shows only if a cell gets so large.")
     return tuple(notes)

@@ -22,7 +22,8 @@ def reshaped(op: Call, w: Writer, x: Value, shape: Shape) -> Value:
     if math.prod(shape) != math.prod(x.shape) or min(shape, default=0) < 0:
         raise ValueError(f"{math.prod(x.shape)} elements cannot take the shape {list(shape)}")
     filed, first = layout.as_filed(len(shape)), layout.channels_first(len(shape))
-    liked = (first, filed) if op.leads_to_channels_first else (filed,)
+    # A Transpose that is put off may never be needed, as after a reduction, or serve several parts of a Concat.
+    liked = (first, filed) if op.leads_to_channels_first else (filed, first) if op.merges_transposes else (filed,)
     free = layout.after_reshape(x.shape, x.order, shape)
     order = next((one for one in liked if free is not None and layout.same_memory(shape, free, one)), None)
     if order is None and op.leads_to_channels_first and op.merges_transposes:
