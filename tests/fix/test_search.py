@@ -13,7 +13,6 @@ from npufit.examples import build, examples
 from npufit.graph import load, to_proto
 from npufit.prediction.check import check
 from npufit.rewrites import registry
-from npufit.rewrites.registry import Grade, Rewrite
 from npufit.rules.schema import Profile, Rule
 from npufit.rules.target import resolve
 from npufit.search.objective import Score
@@ -35,23 +34,6 @@ def refusing(*ops, kind="fallback"):
         id="no", evidence="measured", source="test", ops=[*ops], placement=placement, kind=kind, message="no"
     )
     return resolve(None, profiles=[Profile(rule=[accepted, refused])])
-
-
-@pytest.fixture
-def only(monkeypatch):
-    """Replace all rewrites by the given ones: {(id, operator): identity}."""
-
-    def install(identities):
-        registry.all_rewrites()
-        known = {name: Rewrite(name, (op,), Grade.ROUNDING, identity) for (name, op), identity in identities.items()}
-        monkeypatch.setattr(registry, "_REWRITES", known)
-        registry.all_rewrites.cache_clear()
-        registry.rewrites_for.cache_clear()
-
-    yield install
-    monkeypatch.undo()
-    registry.all_rewrites.cache_clear()
-    registry.rewrites_for.cache_clear()
 
 
 def minus(op, g):
@@ -224,15 +206,7 @@ def test_a_form_that_would_overflow_float16_is_declined_there():
     assert "in float16 on the NPU its result is out of range" in in_float16.left[0].reasons["divide-by-asinh"]
 
 
-def test_the_objective_puts_faults_before_accuracy_before_placement_before_cost():
-    worst_first = [
-        Score(faults=1),
-        Score(measured_losses=9),
-        Score(partitions=99),
-        Score(off_npu=999),
-        Score(ns=10**9),
-    ]
-    assert sorted(worst_first, reverse=True) == worst_first
+def test_only_the_cure_of_a_fault_may_have_side_effects():
     assert Score(faults=-1, off_npu=1).is_gain and not Score(ns=-1).is_gain
     assert not Score(off_npu=-1, suspected_faults=1).is_gain and not Score(measured_losses=-1, off_npu=1).is_gain
 

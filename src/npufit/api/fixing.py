@@ -1,7 +1,7 @@
 """`npufit fix`: searches for an equivalent model that fits the target."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from msgspec import Struct
@@ -13,6 +13,10 @@ from npufit.errors import InputError
 from npufit.graph import Graph, save
 from npufit.graph.bodies import inline_branches
 from npufit.graph.checker import checked
+from npufit.graph.features.paths import model_reader
+from npufit.graph.op_types import RECURRENT
+from npufit.graph.planned import PlannedTypes
+from npufit.graph.saving import given_bytes, saved_bytes
 from npufit.graph.work import operations
 from npufit.numerics.conversion import Conversion, converted, is_verified
 from npufit.numerics.reference import Feeds
@@ -20,12 +24,15 @@ from npufit.prediction.check import check
 from npufit.prediction.judge import Judge
 from npufit.prediction.policy import Policy
 from npufit.prediction.result import CheckResult
+from npufit.quantization.scheme import QuantScheme
+from npufit.quantizer.coverage import left_in_float
 from npufit.report.fix import fix_document
+from npufit.rewrites.registry import Grade, all_rewrites
 from npufit.rules.target import Target
 from npufit.search.advice import advise, left_over
 from npufit.search.options import SearchOptions
 from npufit.search.result import AppliedRewrite, Equivalence, LeftOver
-from npufit.search.search import search
+from npufit.search.search import SearchResult, search
 
 
 @dataclass(kw_only=True)
@@ -66,6 +73,8 @@ class Fixed(WithModel, Struct, kw_only=True, dict=True):
     operations_after: int
     advice: list[str]
     conversion: Conversion | None = None  # of a model that was not ONNX
+    file_bytes_before: int | None = None
+    file_bytes_after: int | None = None
 
     @property
     def ok(self) -> bool:
@@ -101,8 +110,9 @@ def fix(options: FixOptions) -> Fixed:
             result.before = check(options.graph, target)
         policy.require_nodes([*node_names(options.graph), *node_names(graph), *node_names(fixed)])
         if output is not None:
-            save(fixed, Path(output))
-    result.conversion = conversion
+            result.file_bytes_after = save(fixed, Path(output))
+    result.conversion, result.file_bytes_before = conversion, given_bytes(options.graph)
+    result.file_bytes_after = result.file_bytes_after or saved_bytes(fixed)
     policy.apply([result.before, result.after])
     return result.attach(options, fixed, written=output).with_page(options.html)
 
@@ -113,8 +123,7 @@ def fix_graph(
     """The best equivalent graph that was found, by the rules alone, and what was done. `graph` is left as it is."""
     options = options or SearchOptions()
     options.validate(graph)
-    judge = Judge(target, graph)
-    found = search(graph, judge, options, samples)
+    found = search_graph(graph, target, options, samples)
     selection, cleanups = found.selection, list(found.cleanups)
     for node, rewrite in options.forced.items():
         if not any(cure.node.name == node for cure in selection.cures):
@@ -122,7 +131,8 @@ def fix_graph(
             raise InputError(f"{rewrite} cannot be used on {node!r}: {why}. Choose another rewrite.")
     if selection.is_reordered:
         cleanups.append("reordered the nodes, so that those on the CPU break fewer partitions")
-    return selection.graph, Fixed(
+    judge = selection.judge
+    return found.graph, Fixed(
         before=check(graph, judge.target),
         after=check(selection.graph, judge.target),
         rewrites=[cure.described() for cure in selection.cures],
@@ -133,3 +143,21 @@ def fix_graph(
         operations_after=sum(map(operations, selection.graph.ops())),
         advice=advise(selection),
     )
+
+
+def search_graph(graph: Graph, target: Target, options: SearchOptions, samples: Sequence[Feeds] = ()) -> SearchResult:
+    """The search alone. Ahead of `quantize`, a float model is judged as it will finally be."""
+    judge = Judge(target, graph)
+    if options.is_measured_later and not model_reader("model.quantized")(graph):
+        graph = _with_plan(graph, judge.target)
+        noisy = (one.id for one in all_rewrites().values() if one.grade is Grade.NOISE)
+        options = replace(options, forbid=[*options.forbid, *noisy])  # rounding is the quantiser's job
+    return search(graph, judge, options, samples)
+
+
+def _with_plan(graph: Graph, target: Target) -> Graph:
+    """A float model that rules and prices see as quantised. What a recurrent layer is unrolled into will be so too."""
+    scheme = QuantScheme.of(target.scheme, 16 if target.precision == "int16" else 8)
+    in_float = frozenset(node.origin for node in left_in_float(graph, ()) if node.op not in RECURRENT)
+    plan = PlannedTypes(scheme.activations, scheme.weights, scheme.per_channel, in_float)
+    return graph.copy(source=replace(graph.source, planned=plan))

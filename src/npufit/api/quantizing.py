@@ -9,7 +9,7 @@ from pathlib import Path
 
 from msgspec import Struct, structs
 
-from npufit.api.fixing import fix_graph
+from npufit.api.fixing import search_graph
 from npufit.api.report import WithModel
 from npufit.api.request import File, NameList, Request, command, listed, silent
 from npufit.device.session import Progress
@@ -17,6 +17,7 @@ from npufit.errors import InputError, first_line
 from npufit.graph import Graph, Node, Op, QuantParams, save
 from npufit.graph.checker import checked
 from npufit.graph.runtime import RunError
+from npufit.graph.saving import given_bytes, saved_bytes
 from npufit.numerics.conversion import Conversion, converted, is_verified
 from npufit.numerics.loss import Loss, kept_db, measure_loss
 from npufit.numerics.reference import Feeds
@@ -38,7 +39,9 @@ from npufit.quantizer.widening import Widened, widen
 from npufit.report.quantize import quantize_document
 from npufit.rewrites.sample_values import MAX_SAMPLES
 from npufit.rules.target import Target
+from npufit.search.advice import left_over
 from npufit.search.options import SearchOptions
+from npufit.search.result import LeftOver
 
 _RANDOM_SAMPLES = 4
 _FEW_SAMPLES = 8
@@ -91,9 +94,13 @@ class Quantized(WithModel, Struct, kw_only=True, dict=True):
     noise: list[NoiseSource]  # in running order
     noise_sources: list[NoiseSource]  # the largest of those, where the aim is missed
     tried: list[TriedStep] = []  # what might help, where the aim is missed
+    before: CheckResult
     after: CheckResult
+    left: list[LeftOver]  # the operators whose cure is slower than their fallback
     notes: list[str]
     conversion: Conversion | None = None  # of a model that was not ONNX
+    file_bytes_before: int | None = None
+    file_bytes_after: int | None = None
 
     @property
     def ok(self) -> bool:
@@ -131,8 +138,10 @@ def quantize(options: QuantizeOptions) -> Quantized:
         progress=options.progress,
     )
     quantized, result.conversion = checked(quantized, graph), conversion
-    if options.output is not None:
-        save(quantized, Path(options.output))
+    if conversion:
+        result.before = check(options.graph, replace(target, precision=None))
+    result.file_bytes_before, output = given_bytes(options.graph), options.output
+    result.file_bytes_after = saved_bytes(quantized) if output is None else save(quantized, Path(output))
     return result.attach(options, quantized, written=options.output).with_page(options.html)
 
 
@@ -155,6 +164,7 @@ def quantize_graph(
     Without `tune`, or from random data, they are plain minima and maxima: quick, and enough to tell the placement.
     With `advise`, a model that misses `min_snr` is quantised again with each step that might help.
     """
+    before = check(graph, replace(target, precision=None))
     edges = IntegerEdges.of(graph) if is_for_requantizing(graph, target) else None
     if edges is None:
         refuse_unless_float(graph)
@@ -216,8 +226,10 @@ def quantize_graph(
         requantized=edges is not None,
         noise=noise,
         noise_sources=[] if reaches_aim else sorted(noise, key=lambda one: -one.share)[:_SOURCES_SHOWN],
+        before=before,
         after=_checked_with_loss(written, best.loss, target),
         notes=[*_data_notes(samples, best), *notes, *balanced.dropped],
+        left=best.left,
     )
 
     def attempt(step: TriedStep) -> TriedStep:
@@ -246,6 +258,7 @@ class _Attempt:
     loss: list[Loss]  # on the choosing samples, until the best attempt is known
     has_late_rewrites: bool  # some came after quantising, and so chose ranges of their own
     harmful: list[str]  # nodes whose rewrites may be what makes it noisy
+    left: list[LeftOver] = field(default_factory=list)
 
     @property
     def snr_db(self) -> float:
@@ -303,7 +316,7 @@ class _Attempts:
         """Rewrites while the weights are exact, quantises, and rewrites for the rules about quantised models."""
         # These have an exact cure once their operand is quantised, which one in float would forestall.
         thresholds = [op.name for op in self.prepared.ops() if _is_threshold(op)]
-        real, earlier = self._fitted(self.prepared, [*held, *self.keep_float, *self.wiping, *thresholds])
+        real, earlier, _ = self._fitted(self.prepared, [*held, *self.keep_float, *self.wiping, *thresholds])
         calibration = Calibration(real, self.scheme, self.samples, self.keep_float, self.progress)
         calibration.pinned = self.pinned
         outcome, widened = self._quantized(calibration)
@@ -314,13 +327,13 @@ class _Attempts:
             return _Attempt(
                 real, outcome.graph, real, "min-max", widened, noise, {}, earlier, outcome.loss, False, harmful
             )
-        graph, later = self._fitted(outcome.graph, [*held, *(node.name for node in in_float)])
+        graph, later, left = self._fitted(outcome.graph, [*held, *(node.name for node in in_float)])
         loss = measure_loss(self.original, graph, self.samples.choose) if later else outcome.loss
         if kept_db(loss) < kept_db(outcome.loss) - _WORTH_A_FALLBACK_DB:
             harmful += [op.name for op in outcome.graph.ops() if graph.node(op.name) is None]
         rewrites = earlier + later
         return _Attempt(
-            graph, graph, real, outcome.method, widened, noise, in_float, rewrites, loss, bool(later), harmful
+            graph, graph, real, outcome.method, widened, noise, in_float, rewrites, loss, bool(later), harmful, left
         )
 
     def _quantized(self, calibration: Calibration) -> tuple[Outcome, Widened | None]:
@@ -339,16 +352,17 @@ class _Attempts:
         left = 1 - sum(shares[origin] for origin in {op.node.origin for op in noisy})
         return [op.name for op in noisy] if left < 10 ** (-_WORTH_A_FALLBACK_DB / 10) else []
 
-    def _fitted(self, graph: Graph, held: Collection[str]) -> tuple[Graph, list[str]]:
-        """What `fix` makes of the graph without touching the nodes that are `held`, and the rewrites that it took."""
+    def _fitted(self, graph: Graph, held: Collection[str]) -> tuple[Graph, list[str], list[LeftOver]]:
+        """What `fix` makes of the graph without touching the nodes that are `held`, what it took and what is slower."""
         if not self.may_rewrite:
-            return graph, []
+            return graph, [], []
         options = SearchOptions(
             keep=[name for name in held if graph.node(name)], whole=self.whole, is_measured_later=True
         )
         self.progress("Rewriting for the target", 0, 1)
-        fixed, result = fix_graph(graph, self.target, options, self.samples.fit)
-        return fixed, [applied.rewrite for applied in result.rewrites]
+        found = search_graph(graph, self.target, options, self.samples.fit)
+        slower = [one for one in left_over(found.selection) if one.cure_ms is not None]
+        return found.graph, [cure.chain.first.rewrite.id for cure in found.selection.cures], slower
 
 
 def _checked_with_loss(graph: Graph, losses: Sequence[Loss], target: Target) -> CheckResult:

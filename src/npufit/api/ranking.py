@@ -10,6 +10,7 @@ from functools import cached_property
 
 from msgspec import UNSET
 
+from npufit.api.fixing import search_graph
 from npufit.api.request import silent
 from npufit.errors import InputError, first_line
 from npufit.graph import Graph
@@ -17,7 +18,6 @@ from npufit.graph.features.paths import model_reader
 from npufit.graph.runtime import RunError
 from npufit.numerics.samples import random_inputs
 from npufit.prediction.check import check
-from npufit.prediction.judge import Judge
 from npufit.prediction.per_tensor import with_single_scales
 from npufit.prediction.ranking import Prospect, prospect, ranked
 from npufit.prediction.result import CheckResult
@@ -27,7 +27,6 @@ from npufit.quantizer.preparation import prepare, refuse_unless_float
 from npufit.quantizer.sampling import SampleSplit
 from npufit.rules.target import Target
 from npufit.search.options import SearchOptions
-from npufit.search.search import search
 
 _INTEGERS = ("int8", "int16")
 
@@ -91,7 +90,7 @@ def _gains_by_quantizing(graph: Graph, target: Target) -> bool:
 
 def _fixed(graph: Graph, target: Target, kept: Collection[str] = (), *, is_quantizing: bool = False) -> Graph:
     options = SearchOptions(keep=list(filter(graph.node, kept)), is_measured_later=is_quantizing, only_predicts=True)
-    return search(graph, Judge(target, graph), options, ()).selection.graph
+    return search_graph(graph, target, options).graph
 
 
 def _quantized(graph: Graph, target: Target) -> Graph:

@@ -80,7 +80,7 @@ class Costs:
         """The values that an operator on the CPU takes through float."""
         if not _is_quantized(op.graph) or self._has_integer_kernel(op):
             return 0
-        return sum(one.type.size or 0 for one in (*op.variables, *op.outputs) if one.is_quantized)
+        return sum(one.type.size or 0 for one in (*op.variables, *op.outputs) if one.in_integers)
 
     def converted_io(self, graph: Graph) -> dict[str, int]:
         """The float inputs and outputs that the CPU quantises or dequantises, each with its number of values."""
@@ -93,7 +93,7 @@ class Costs:
                 sizes[name] = graph.type(name)
         for name in graph.outputs:
             source = Tensor(graph, name).producer
-            if source and source.output.is_quantized:
+            if source and source.output.in_integers:
                 sizes[name] = graph.type(name)
         return {name: one.size or 0 for name, one in sizes.items() if one.dtype is not None and one.dtype.kind == "f"}
 
@@ -109,10 +109,12 @@ class Costs:
 
     def _has_integer_kernel(self, op: Op) -> bool:
         has_one = op.type in COPIES or op.type in self.chip.integer_kernels
-        return has_one and bool(_is_quantized(op.graph)) and op.is_quantized
+        return has_one and bool(_is_quantized(op.graph)) and op.in_integers
 
     def _held_as(self, tensor: Tensor, placement: Placement) -> Precision:
-        if tensor.is_quantized:
+        if tensor.in_integers:
+            if not tensor.is_quantized and (planned := tensor.code_type) is not None:
+                return "int16" if planned.itemsize > 1 else "int8"
             codes = tensor.qdq_node and (*tensor.qdq_node.inputs[2:], tensor.qdq_node.inputs[0])[0]
             is_wide = bool(codes) and tensor.graph.type(codes or "").dtype in ("int16", "uint16")
             return "int16" if is_wide else "int8"

@@ -73,7 +73,7 @@ def _intermediates(op: Op, task: Task, costs: Costs) -> list[int]:
     """The sizes of what an operator stores on the way from its operands to its results, one after the other."""
     work = task.work
     if task.converted:
-        sides = (sum(one.size for one in side if one.is_quantized) for side in (op.variables, op.outputs))
+        sides = (sum(one.size for one in side if one.in_integers) for side in (op.variables, op.outputs))
         return [values * BYTES["float32"] for values in sides if values]
     if task.engine == "hybrid" and work.enlarged:
         return [work.enlarged] * 2
@@ -135,7 +135,7 @@ def weight_bytes(ops: Sequence[Op], placements: Mapping[Node, Placement], costs:
                 each = _BIAS_BYTES
             else:
                 each = (
-                    costs.bytes_each(tensor, place) if tensor.is_quantized and "int" in precision else BYTES[precision]
+                    costs.bytes_each(tensor, place) if tensor.in_integers and "int" in precision else BYTES[precision]
                 )
             sizes[tensor.root] = values * each
     return sum(sizes.values())

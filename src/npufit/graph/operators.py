@@ -11,7 +11,7 @@ import numpy as np
 
 from npufit.graph import parameters
 from npufit.graph.node import Array, Node, Shape, TensorType, UnknownError
-from npufit.graph.op_types import QDQ
+from npufit.graph.op_types import PRODUCTS, QDQ
 from npufit.graph.quantization import IntegerForm, QuantParams, integer_form, quant_of, read_quant
 
 if TYPE_CHECKING:
@@ -48,6 +48,27 @@ class Tensor:
     @property
     def is_quantized(self) -> bool:
         return self.qdq_node is not None or self.packed is not None
+
+    @property
+    def code_type(self) -> np.dtype[Any] | None:
+        """The type of its integer values, also of those that it is only planned to get."""
+        graph, plan = self.graph, self.graph.source.planned
+        if plan is None or self.is_quantized:
+            return self.quant.dtype if self.quant else None
+        if self.type.dtype != "float32":
+            return None
+        producer = None if self.is_constant else graph.producers.get(self.name)
+        if producer and plan.quantizes(producer):
+            return plan.activations
+        reader = next(filter(plan.quantizes, graph.consumers(self.name)), None)
+        if reader is None:
+            return None
+        return plan.weights if self.is_constant and reader.op in PRODUCTS else plan.activations
+
+    @property
+    def in_integers(self) -> bool:
+        """Whether it is quantised, or planned to be. Rules and prices ask this, and rewrites `is_quantized`."""
+        return self.is_quantized or (self.graph.source.planned is not None and self.code_type is not None)
 
     @property
     def type(self) -> TensorType:
@@ -255,6 +276,14 @@ class Op:
             dtype in ("int8", "uint8") for dtype in dtypes
         )
         return has_integers and not any(dtype is not None and dtype.kind == "f" for dtype in dtypes)
+
+    @property
+    def in_integers(self) -> bool:
+        """Whether it is quantised, or planned to be."""
+        if self.graph.source.planned is None or self.is_quantized:
+            return self.is_quantized
+        real = [one for one in (*self.variables, *self.outputs) if one.type.dtype is not None and one.is_float]
+        return bool(real) and all(one.in_integers for one in real)
 
     @property
     def nodes(self) -> list[Node]:

@@ -27,8 +27,8 @@ def to_proto(graph: Graph) -> onnx.ModelProto:
     return model
 
 
-def save(graph: Graph, path: Path, *, edit: Callable[[onnx.ModelProto], None] | None = None) -> None:
-    """Write one file, or above 2 GiB a model and a data file beside it. No existing data file is overwritten."""
+def save(graph: Graph, path: Path, *, edit: Callable[[onnx.ModelProto], None] | None = None) -> int:
+    """Write one file, or above 2 GiB a model and a new data file beside it. Returns the number of bytes."""
     check_destination(path, graph.source.files)
     model, large = without_large_weights(graph)
     if edit:
@@ -42,8 +42,9 @@ def save(graph: Graph, path: Path, *, edit: Callable[[onnx.ModelProto], None] | 
     ]
     if model.ByteSize() + sum(len(raw) for _, raw in tensors) <= MAX_SINGLE_FILE_BYTES:
         with atomic_write(path) as stream:
-            stream.writelines(wire.serialize(model, tensors))
-        return
+            parts = wire.serialize(model, tensors)
+            stream.writelines(parts)
+        return sum(map(len, parts))
     names = (path.with_name(f"{path.name}{f'.{serial}' if serial else ''}.data") for serial in itertools.count())
     data_path = next(name for name in names if not name.exists())
     with atomic_write(path) as stream, atomic_write(data_path) as data:
@@ -56,6 +57,18 @@ def save(graph: Graph, path: Path, *, edit: Callable[[onnx.ModelProto], None] | 
             model.graph.initializer.append(header)
         stream.write(model.SerializeToString())
         stream.flush()
+        return model.ByteSize() + data.tell()
+
+
+def saved_bytes(graph: Graph) -> int:
+    """What `save` would write, but for some bytes of framing."""
+    model, large = without_large_weights(graph)
+    return model.ByteSize() + sum(array.nbytes for array in large.values())
+
+
+def given_bytes(graph: Graph) -> int:
+    """The size of the files that it was read from, or would have."""
+    return sum(file.stat().st_size for file in graph.source.files if file.is_file()) or saved_bytes(graph)
 
 
 def without_large_weights(

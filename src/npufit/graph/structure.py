@@ -17,6 +17,7 @@ from npufit.graph import constants, shapes
 from npufit.graph.imported import ONNX, Imported
 from npufit.graph.node import UNKNOWN_TYPE, Array, Node, TensorType, Weight
 from npufit.graph.operators import Op, is_qdq_node
+from npufit.graph.planned import PlannedTypes
 
 Position = tuple[int, ...]
 
@@ -57,6 +58,7 @@ class Source:
     is_verbatim: bool = False  # saving must not tidy it
     disputed: frozenset[str] = frozenset()  # tensors that ONNX and ONNX Runtime size differently; saving states no size
     imported: Imported | None = None  # of a file that is not ONNX
+    planned: PlannedTypes | None = None  # only while a float model is searched ahead of its quantisation
 
     @cached_property
     def overridable_weights(self) -> frozenset[str]:

@@ -41,6 +41,6 @@ def _operations(op: Op) -> int:
 def stored_bytes(tensor: Tensor) -> int | None:
     """Its size in memory, as integers when it is quantised."""
     try:
-        return tensor.size * (tensor.quant.dtype if tensor.quant else tensor.dtype).itemsize
+        return tensor.size * (tensor.dtype if (codes := tensor.code_type) is None else codes).itemsize
     except UnknownError:
         return None

@@ -8,7 +8,7 @@ from itertools import groupby, islice
 from npufit.graph import Graph, Node
 from npufit.graph.operators import is_qdq_node
 from npufit.prediction.verdict import Verdict, placed
-from npufit.rules.schema import Partitioning
+from npufit.rules.schema import Partitioning, Placement
 
 
 @dataclass
@@ -38,6 +38,32 @@ def partition(
             result.demoted.update(dict.fromkeys(group, settings.over_limit_rule))
         result.groups = [group for group in result.groups if group[0] not in result.demoted]
     return result
+
+
+class PartitionCount:
+    """The fewest partitions that come before each node, however the nodes are ordered. It takes them as they run."""
+
+    def __init__(self, settings: Partitioning) -> None:
+        self._limit = settings.max_partitions if settings.keep == "first" else None
+        self._trivial = settings.needs_more_than
+        self._ready: dict[str, tuple[int, int]] = {}  # as in `_by_dependency`
+
+    def is_beyond_the_limit(self, node: Node) -> bool:
+        """Whether it is sure to run on the CPU, since a toolchain that keeps the first partitions has made them all."""
+        return self._limit is not None and self._levels(node)[0] >= self._limit
+
+    def add(self, node: Node, placement: Placement) -> None:
+        if self._limit is not None:
+            direct, through_cpu = self._levels(node)
+            if placement == "cpu":
+                direct = through_cpu
+            elif placement != "folded" and node.op not in self._trivial:
+                through_cpu = direct + 1
+            self._ready.update(dict.fromkeys(node.outputs, (direct, through_cpu)))
+
+    def _levels(self, node: Node) -> tuple[int, int]:
+        operands = [self._ready.get(name, (0, 0)) for name in node.reads if name] or [(0, 0)]
+        return max(level for level, _ in operands), max(level for _, level in operands)
 
 
 def _by_dependency(

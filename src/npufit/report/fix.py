@@ -12,6 +12,7 @@ from npufit.confirmation.findings import toolchain_label
 from npufit.confirmation.result import ConfirmedResult
 from npufit.numerics.loss import Loss
 from npufit.report.conversion import conversion_section
+from npufit.report.cost import before_and_after
 from npufit.report.document import (
     DETAIL,
     PAGE,
@@ -64,6 +65,7 @@ def fix_document(result: Fixed) -> Document:
     sections = [
         *_updates(result.before),
         conversion_section(result.conversion),
+        before_and_after(result, result.equivalence.loss, result.equivalence.status),
         *_changes(result),
         *finding_sections(result.after, is_detail=lambda finding: finding.kind == "slow", left=result.left),
         per_tensor_section(result.after, result.model_file),
@@ -72,7 +74,7 @@ def fix_document(result: Fixed) -> Document:
         wrote(result.written),
         *_cured_findings(result),
     ]
-    return Document(Section(answer, label_width=8), sections, maps=_before_and_after(result))
+    return Document(Section(answer, label_width=8), sections, maps=_maps(result))
 
 
 def _updates(before: CheckResult) -> Iterator[Section]:
@@ -83,7 +85,7 @@ def _updates(before: CheckResult) -> Iterator[Section]:
             yield Section([Text(group.first.advice)] if group.first.advice else [], title)
 
 
-def _before_and_after(result: Fixed) -> list[GraphMap]:
+def _maps(result: Fixed) -> list[GraphMap]:
     return [GraphMap("Before", result.before), GraphMap("After", result.after, is_fixed=True)]
 
 
@@ -184,13 +186,14 @@ def heal_document(result: Healed) -> Document:
         *_faults(result.faults),
         *_other_findings(result.after),
         conversion_section(result.conversion),
+        before_and_after(result, result.equivalence.loss, result.equivalence.status),
         *_changes(result),
         _advice(result),
         Section([Field("Learned", some(result.learned))] if result.learned else [], is_joined=True),
         wrote(result.written),
         *_cured_findings(result),
     ]
-    return Document(Section(list(_measured_answer(result)), label_width=8), sections, maps=_before_and_after(result))
+    return Document(Section(list(_measured_answer(result)), label_width=8), sections, maps=_maps(result))
 
 
 def _measured_answer(result: Healed) -> Iterator[Content]:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from npufit.quantizer.noise import LOST_OUTPUT, NoiseSource
 from npufit.report.conversion import conversion_section
+from npufit.report.cost import before_and_after
 from npufit.report.document import (
     DETAIL,
     PAGE,
@@ -44,8 +45,9 @@ def quantize_document(result: Quantized) -> Document:
         Section(list(_changes(result)), label_width=11),
         Section(list(_compile_options(result))),
         conversion_section(result.conversion),
+        before_and_after(result, result.loss),
         prediction(result.after),
-        *finding_sections(result.after, is_detail=lambda finding: finding.kind == "slow"),
+        *finding_sections(result.after, is_detail=lambda finding: finding.kind == "slow", left=result.left or None),
         Section([Text(_NEXT_STEP)] if is_unfit else []),
         notes(result.after.notes),
         Section([Text(note, "warn") for note in result.notes]),

@@ -30,7 +30,7 @@ class Score(NamedTuple):
     model_faults: int = 0  # of the file as a whole, such as a version that the SDK cannot load
     faults: int = 0  # wrong results and crashes
     measured_losses: int = 0  # of accuracy
-    excess_bytes: int = 0  # by which a model does not fit in memory
+    too_large: int = 0  # whether a model does not fit in memory
     partitions: int = 0  # only a model has any
     off_npu: int = 0
     # What is only feared.
@@ -165,7 +165,7 @@ def model_score(graph: Graph, prediction: Prediction, estimate: Estimate, judge:
     start = 0 if prediction.partitions and not is_held else nanoseconds(costs.partition_ms)
     return total._replace(
         model_faults=sum(rule.fails and rule.kind != "fallback" for rule in prediction.model_rules),
-        excess_bytes=estimate.excess_bytes,
+        too_large=estimate.fits is False,
         partitions=max(1, len(prediction.partitions)),
         off_npu=sum(verdict.placement == "cpu" for verdict in verdicts.values()),
         ns=(guess if estimate.ms is None else nanoseconds(estimate.ms)) + start,

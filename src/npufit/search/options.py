@@ -17,7 +17,7 @@ class SearchOptions:
     approximate: bool = False
     suspicions: bool = False  # also rewrite around defects that are only inferred
     whole: bool = False  # also take cures that are slower than their fallbacks
-    is_measured_later: bool = False  # `quantize` follows, and measures on the samples what 8 bits really do
+    is_measured_later: bool = False  # `quantize` follows and measures the loss; a float model counts as quantised
     only_predicts: bool = False  # nothing is run or verified: the result tells placement and time, and is never written
 
     @property

@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from npufit.estimation import Costs
-from npufit.graph import Graph, Node
+from npufit.graph import Graph, Node, Tensor
 from npufit.graph.operators import HUB_NEIGHBOURS
 from npufit.prediction.judge import Judge
 from npufit.prediction.partitions import Partitions, partition
@@ -133,17 +133,26 @@ class CurePricer:
                 moved.difference_update(near)
                 group.nodes.extend(near)
 
-    def _read_tensors(self) -> Iterator[tuple[list[Node], int]]:
-        """For each tensor between operators: its producer and readers, and the time that crossing takes."""
-        for op in self._graph.ops():
-            for tensor in op.outputs:
-                if readers := tensor.consumers:
-                    yield [op.node, *(one.node for one in readers)], nanoseconds(self._costs.boundary_ms(tensor))
+    def _read_tensors(self) -> Iterator[tuple[set[Node | None], int]]:
+        """For each tensor: its producer and readers, and the time that crossing takes. None is the application."""
+        graph = self._graph
+        sources: list[tuple[Node | None, Tensor]] = [(None, Tensor(graph, name)) for name in graph.inputs]
+        sources += ((op.node, one) for op in graph.ops() if op.node not in self._folded for one in op.outputs)
+        for source, tensor in sources:
+            ends, forms = {source}, [tensor]
+            for form in forms:  # what the toolchain folds only hands it on
+                readers = form.consumers
+                ends.update(one.node for one in readers if one.node not in self._folded)
+                ends.update([None] * form.is_graph_output)
+                folded = (one for one in readers if one.node in self._folded and one.variables)
+                forms += (out for one in folded if one.variables[0].root == form.root for out in one.outputs)
+            yield ends, nanoseconds(self._costs.boundary_ms(tensor))
 
     def _link_groups(self) -> None:
-        group_of = {node: group for group in self._groups for node in group.nodes}
+        side: dict[Node | None, CureGroup | bool] = dict.fromkeys([None, *self._stuck], True)
+        side |= {node: group for group in self._groups for node in group.nodes}
         for nodes, ns in self._tensors:
-            crossing = _Crossing(frozenset(group_of.get(node) or node in self._stuck for node in nodes), ns)
+            crossing = _Crossing(frozenset(side.get(node, False) for node in nodes), ns)
             for end in crossing.ends if 1 < len(crossing.ends) <= HUB_NEIGHBOURS else ():
                 if isinstance(end, CureGroup):
                     end.crossings.append(crossing)
@@ -195,7 +204,8 @@ class CurePricer:
             count = max(1, len(found.groups))
             ns = count * self._partition_ns
             ns += sum(self._ns(node, "cpu") - self._ns(node, self._verdicts[node].placement) for node in found.demoted)
-            ns += sum(cost for nodes, cost in self._tensors if not on_cpu.isdisjoint(nodes) and not on_cpu >= {*nodes})
+            outside = {None, *on_cpu}
+            ns += sum(cost for ends, cost in self._tensors if not outside.isdisjoint(ends) and not outside >= ends)
             self._layouts[dropped] = Score(partitions=count, off_npu=len(found.demoted), ns=ns), found
         return self._layouts[dropped]
 

@@ -5,7 +5,7 @@ too is left as it is.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from npufit.errors import InputError
@@ -34,6 +34,12 @@ class SearchResult:
     selection: CureSelection
     equivalence: Equivalence
     ruin: Declined | None = None  # of an operator that the clean-ups alone take from the CPU
+
+    @property
+    def graph(self) -> Graph:
+        """The selection's, as it is and no longer as it is planned to be."""
+        graph = self.selection.graph
+        return graph.copy(source=replace(graph.source, planned=None)) if graph.source.planned else graph
 
 
 def search(graph: Graph, judge: Judge, options: SearchOptions, samples: Sequence[Feeds]) -> SearchResult:

@@ -13,13 +13,20 @@ from npufit.graph.operators import is_qdq_node
 from npufit.graph.work import operations
 from npufit.prediction.check import estimate_prediction
 from npufit.prediction.judge import Judge
+from npufit.prediction.partitions import PartitionCount
 from npufit.prediction.prediction import Prediction, predict, reordered
 from npufit.rewrites.reasons import Declined, Reason
 from npufit.rewrites.sample_values import SampleValues
 from npufit.search.chains import Chain, Refusals
 from npufit.search.cures import Cure, CureFinder, SearchCache
 from npufit.search.ledger import Ledger
-from npufit.search.limits import GAINS_TOO_LITTLE, MAKES_IT_WORSE, NEEDS_MORE_MEMORY, exceeded_limit
+from npufit.search.limits import (
+    BEYOND_THE_LAST_PARTITION,
+    GAINS_TOO_LITTLE,
+    MAKES_IT_WORSE,
+    NEEDS_MORE_MEMORY,
+    exceeded_limit,
+)
 from npufit.search.objective import (
     Score,
     best_of,
@@ -154,20 +161,28 @@ class CureSelector:
                     return untouched[one.name]
             return exceeded_limit(op, ledger.verdict(op.node), chain, self._options, self._work, added_work)
 
+        def visit(node: Node, is_beyond_the_limit: bool) -> None:
+            nonlocal added_work
+            name, op = node.name, graph.op(node)
+            if finder.root(name) in left_alone or not (name in forced or finder.is_worth_a_look(op)):
+                return
+            if is_beyond_the_limit and name not in forced and not ledger.score(node).faults:
+                finder.refusals[name] = {ALL_REWRITES: BEYOND_THE_LAST_PARTITION}
+            elif visited_among.get(node) != (neighbours := set(ledger.around([node]))):
+                visited_among[node] = neighbours
+                if cure := finder.cure(op, veto, forced.get(name)):
+                    forced.pop(name, None)
+                    cures.append(cure)
+                    added_work += cure.chain.change.work
+
         for _ in range(_MOST_VISITS):
-            cured_so_far = len(cures)
-            for name in [op.name for op in graph.ops()]:
-                node = graph.node(name)
-                if node is None or finder.root(name) in left_alone:
-                    continue
-                if name not in forced and not finder.is_worth_a_look(graph.op(node)):
-                    continue
-                if visited_among.get(node) != (neighbours := set(ledger.around([node]))):
-                    visited_among[node] = neighbours
-                    if cure := finder.cure(graph.op(node), veto, forced.get(name)):
-                        forced.pop(name, None)
-                        cures.append(cure)
-                        added_work += cure.chain.change.work
+            cured_so_far, operators = len(cures), {op.node for op in graph.ops()}
+            count = PartitionCount(self._judge.target.partitioning)
+            for node in graph.nodes:
+                if node in operators and node in graph.positions:
+                    visit(node, count.is_beyond_the_limit(node))
+                is_there = node in operators and node in graph.positions
+                count.add(node, ledger.verdict(node).placement if is_there else "folded")
             if len(cures) == cured_so_far:
                 break
         graph, refusals = graph if cures else self._graph, self._banned | finder.refusals
@@ -213,7 +228,7 @@ class CureSelector:
             nanoseconds(after.spill_ms - before.spill_ms) > margin(selection.score.ns, self._costs)
             and not self._options.whole
         )
-        if not spills and after.excess_bytes <= before.excess_bytes:
+        if not spills and selection.score.too_large <= self._uncured.score.too_large:
             return {}
         growing = (one for one in self._optional(selection) if any(map(_takes_more_memory, one.cures)))
         return dict.fromkeys(growing, NEEDS_MORE_MEMORY)
@@ -227,7 +242,7 @@ class CureSelector:
 
 def why_worse(worse: Score, better: Score, options: SearchOptions) -> Declined:
     """Of two scores of the whole model."""
-    if worse.excess_bytes > better.excess_bytes:
+    if worse.too_large > better.too_large:
         return NEEDS_MORE_MEMORY
     if options.whole or worse.soundness != better.soundness or worse.ns <= better.ns:
         return MAKES_IT_WORSE

@@ -27,6 +27,8 @@ def ir_version(graph: Graph) -> int:
 @model_feature
 def quantized(graph: Graph) -> bool:
     """Whether any run-time tensor is quantised."""
+    if graph.source.planned:
+        return True
     nodes = (node for node in graph.nodes if not graph.is_constant(node))
     return any(is_qdq_node(graph, node) or node.op.startswith("QLinear") or node.op == "QGemm" for node in nodes)
 

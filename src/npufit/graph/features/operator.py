@@ -58,7 +58,7 @@ def repeats(op: Op) -> int:
 @op_feature()
 def quantized(op: Op) -> bool:
     """Whether all run-time operands and results are held as integers."""
-    return op.is_quantized
+    return op.in_integers
 
 
 @op_feature()

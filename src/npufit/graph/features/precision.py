@@ -29,7 +29,7 @@ def quantized_with_activation(op: Op) -> bool:
 def float_constant(op: Op) -> bool:
     """Whether a constant operand is left in float. The bias of a Conv or Gemm does not count."""
     operands = op.inputs[:2] if op.type in ("Conv", "ConvTranspose", "Gemm") else op.inputs
-    return any(tensor.is_constant and not tensor.is_quantized and tensor.is_float for tensor in operands)
+    return any(tensor.is_constant and not tensor.in_integers and tensor.is_float for tensor in operands)
 
 
 @op_feature()
@@ -41,7 +41,7 @@ def live_elements(op: Op) -> int:
 @tensor_feature
 def exceeds_float16(tensor: Tensor) -> bool:
     """Whether it is a float constant with a finite value that float16 cannot hold."""
-    if not tensor.is_constant or tensor.is_quantized or not tensor.is_float or not tensor.size:
+    if not tensor.is_constant or tensor.in_integers or not tensor.is_float or not tensor.size:
         return False
     values = tensor.value
     if values.min() >= -FLOAT16_MAX and values.max() <= FLOAT16_MAX:

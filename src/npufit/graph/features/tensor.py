@@ -6,7 +6,8 @@ import math
 import numpy as np
 
 from npufit.graph.features.registry import tensor_feature
-from npufit.graph.node import Shape
+from npufit.graph.node import Shape, UnknownError
+from npufit.graph.op_types import PRODUCTS
 from npufit.graph.operators import Tensor
 from npufit.graph.work import stored_bytes
 
@@ -134,18 +135,20 @@ def value(tensor: Tensor) -> float | None:
 @tensor_feature
 def quantized(tensor: Tensor) -> bool:
     """Whether it is held as integers with a scale."""
-    return tensor.is_quantized
+    return tensor.in_integers
 
 
 @tensor_feature
 def code_type(tensor: Tensor) -> str | None:
     """Type of its integer values, such as int8 or uint8."""
-    return tensor.quant.dtype.name if tensor.quant else None
+    return None if (dtype := tensor.code_type) is None else dtype.name
 
 
 @tensor_feature
 def per_channel(tensor: Tensor) -> bool:
     """Whether it has more than one scale."""
+    if (plan := tensor.graph.source.planned) and tensor.is_constant and tensor.in_integers:
+        return plan.per_channel and any(node.op in PRODUCTS for node in tensor.graph.consumers(tensor.name))
     return tensor.quant is not None and tensor.quant.axis is not None
 
 
@@ -158,6 +161,8 @@ def zero_point(tensor: Tensor) -> int | None:
 @tensor_feature
 def can_be_negative(tensor: Tensor) -> bool:
     """False only when it is quantised and its range holds nothing below zero."""
+    if tensor.in_integers and not tensor.is_quantized:
+        raise UnknownError("its range is not chosen yet")
     return tensor.quant is None or tensor.quant.range[0] < 0
 
 
