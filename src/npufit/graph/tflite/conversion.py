@@ -1,5 +1,6 @@
 """Walks a file's operators and builds the graph, with the record of where each operator and tensor went."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -8,6 +9,7 @@ import numpy as np
 import onnx
 
 from npufit.errors import InputError, first_line
+from npufit.graph.constants import MAX_COMPUTED_ELEMENTS
 from npufit.graph.imported import OPAQUE_DOMAIN, FileOperator, FileTensor
 from npufit.graph.node import Node, Shape, TensorType, UnknownError
 from npufit.graph.quantization import QuantParams
@@ -143,6 +145,8 @@ class Conversion:
             # An int64 bias gets its scale from its operator, and converters leave idle scales on shapes.
             values[tensor] = constant(array, array.dtype, name, quant if array.dtype.itemsize < 4 else None)
         elif tensor.is_variable or 0 in tensor.shape:  # a state starts at zero
+            if math.prod(tensor.shape) > MAX_COMPUTED_ELEMENTS:
+                raise ValueError(f"its state {name!r} is too large")
             known = type_of(tensor)
             values[tensor] = constant(np.broadcast_to(np.zeros((), known.dtype), tensor.shape), known.dtype, name)
         else:
@@ -160,10 +164,11 @@ class Conversion:
         for tensor in filter(None, (*stored.inputs, *stored.outputs)):
             require(tensor.is_readable, f"ONNX lacks the type or the quantisation of {tensor.name!r}")
             require(entry.takes_complex or not tensor.type.startswith("complex"), "it computes on complex numbers")
-        result, readers = stored.outputs[0], self._readers.get(stored.outputs[0], ())
+        result = stored.outputs[0]
         is_output = result in self._outputs
-        is_dense = bool(readers) and not is_output and all(self._is_dense_layer(one, result) for one in readers)
-        call = Call(stored, inputs, result in self._wanted_first, is_output, is_dense, self._for_writing)
+        depths = {self._dense_depth(reader, result) for reader in self._readers.get(result, ())}
+        dense_depth = depths.pop() if len(depths) == 1 and not is_output else None
+        call = Call(stored, inputs, result in self._wanted_first, is_output, dense_depth, self._for_writing)
         try:
             converted = entry.convert(call, self.writer)
         except InvalidNodeError as error:
@@ -175,25 +180,21 @@ class Conversion:
                 raise UncoveredError(f"it gives {tensor.type} from such operands")
         return results
 
-    def _is_dense_layer(self, stored: StoredOperator, x: StoredTensor) -> bool:
-        """Whether it is a FULLY_CONNECTED whose weights can take the columns of `x` in another order."""
+    def _dense_depth(self, stored: StoredOperator, x: StoredTensor) -> int | None:
+        """The columns of a FULLY_CONNECTED whose weights can take those of `x` in another order."""
         if stored.is_custom or stored.type != "FULLY_CONNECTED" or x in stored.inputs[1:]:
-            return False
+            return None
         weight = stored.inputs[1]
-        if (
-            not weight
-            or weight not in self._stored
-            or weight.shape[1:] != x.shape[1:]
-            or stored.options.get("weightsFormat")
-        ):
-            return False
-        return weight.is_readable and not (weight.quant and weight.quant.axis)
+        if not weight or weight not in self._stored or stored.options.get("weightsFormat"):
+            return None
+        is_readable = all(one.is_readable for one in stored.inputs if one)
+        return weight.shape[-1] if is_readable and not (weight.quant and weight.quant.axis) else None
 
     def _inline(self, stored: StoredOperator, inputs: Sequence[Value | None], depth: int) -> list[Value]:
         """A composite is the subgraph that it names."""
         body = self._model.subgraph(stored.options.get("decompositionSubgraphIndex", -1))
         self._inlined += len(body.operators) + 1
-        if depth >= _DEEPEST_COMPOSITE or self._inlined > _MAX_INLINED:
+        if depth >= _DEEPEST_COMPOSITE or self._inlined > min(_MAX_INLINED, len(self._model.content)):
             raise ValueError("its composites are nested without end")
         values = {tensor: value for tensor, value in zip(body.inputs, inputs, strict=True) if value}
         for inner in body.operators:

@@ -35,7 +35,7 @@ class Call:
     inputs: Sequence[Value | None]
     leads_to_channels_first: bool = False  # an operator further on will want the result so
     is_output: bool = False
-    feeds_only_dense_layers: bool = False
+    dense_depth: int | None = None  # set if only dense layers with stored weights of so many columns read the result
     merges_transposes: bool = False
 
     @property

@@ -1,5 +1,6 @@
 """Adds ONNX nodes to the graph that is being built, with their Q/DQ nodes and changes of layout."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,6 +16,7 @@ from npufit.graph.tflite import layout
 from npufit.graph.tflite.layout import Order
 
 FLOAT = np.dtype(np.float32)
+LONGEST_AXIS = 2**20  # of those whose positions are listed one by one
 
 
 @dataclass(frozen=True, eq=False)
@@ -200,6 +202,8 @@ class Writer:
         return values.transpose(layout.inverse(x.order))
 
     def ints(self, x: Value | None) -> list[int]:
+        if x and math.prod(x.shape) > LONGEST_AXIS:
+            raise ValueError("a setting is too long")
         return [int(value) for value in self.array(x).reshape(-1).tolist()]
 
     def is_constant(self, x: Value) -> bool:

@@ -1,6 +1,9 @@
 """Activations, on their own and fused into another operator."""
 
 import math
+from dataclasses import replace
+
+import numpy as np
 
 from npufit.graph.tflite import layout
 from npufit.graph.tflite.table import Call, Layout, converts, require
@@ -59,6 +62,8 @@ def softmax(op: Call, w: Writer) -> Value:
     # NPUs prefer the last axis, so a Transpose that is due anyway comes first.
     if not op.leads_to_channels_first or layout.same_memory(x.file_dims, x.order, layout.as_filed(x.rank)):
         x = w.filed(x)
-    if (beta := op.option("beta", 1.0)) != 1:
+    if (beta := op.option("beta", 1.0)) != 1 and beta > 0 and x.quant and x.integers:  # the same integers, rescaled
+        x = w.dequantized(replace(x, quant=replace(x.quant, scale=np.asarray(x.quant.scale * beta, np.float32))))
+    elif beta != 1:
         x = w.node("Mul", x, constant(beta, x.dtype))
     return w.node("Softmax" if op.type == "SOFTMAX" else "LogSoftmax", x, axis=x.axis(-1))

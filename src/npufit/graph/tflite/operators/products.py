@@ -39,6 +39,8 @@ def fully_connected(op: Call, w: Writer) -> Value:
     rows, bias = math.prod(x.shape) // depth, bias_for(op.optional(2), x, weight)
     shape = (*x.shape[:-1], units) if op.option("keepNumDims") else (rows, units)
     columns = x.columns
+    if columns is not None and columns.size != depth:
+        raise ValueError("its weights are not of the shape that the file states")
     if not layout.same_memory(x.shape, x.order, layout.as_filed(x.rank)):
         is_stored = weight.array is not None and not (weight.quant and weight.quant.axis)
         columns = columns_of(x, rows) if is_stored else None

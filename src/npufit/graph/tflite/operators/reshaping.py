@@ -12,7 +12,7 @@ from npufit.graph.tflite.operators.activations import activated
 from npufit.graph.tflite.operators.arithmetic import shared_order
 from npufit.graph.tflite.operators.products import columns_of
 from npufit.graph.tflite.table import Call, Layout, converts, require
-from npufit.graph.tflite.writing import Value, Writer, constant
+from npufit.graph.tflite.writing import LONGEST_AXIS, Value, Writer, constant
 
 _REFLECT = 0
 
@@ -29,7 +29,7 @@ def reshaped(op: Call, w: Writer, x: Value, shape: Shape) -> Value:
     if order is None and op.leads_to_channels_first and op.merges_transposes:
         order = free
     if order is None:
-        if op.feeds_only_dense_layers and len(shape) == 2 and (columns := columns_of(x, shape[0])) is not None:
+        if shape[1:] == (op.dense_depth,) and (columns := columns_of(x, shape[0])) is not None:
             return replace(w.move("Reshape", x, constant(shape), order=filed), columns=columns)
         # One Transpose before it may leave the result as it will be wanted.
         source = layout.after_reshape(shape, first, x.shape) if op.leads_to_channels_first else None
@@ -132,6 +132,11 @@ def unpack(op: Call, w: Writer) -> list[Value]:
     return [w.relabelled(w.rounded(part, x.quant), dims, order) for part in parts]
 
 
+def _pairs(w: Writer, setting: Value) -> list[Sequence[int]]:
+    values = w.ints(setting)
+    return list(zip(values[::2], values[1::2], strict=True))
+
+
 def _padded(w: Writer, x: Value, pairs: Sequence[Sequence[int]], value: Value | None = None, **mode: str) -> Value:
     if len(pairs) != x.rank:
         raise ValueError("it has not two pads for each axis")
@@ -141,7 +146,7 @@ def _padded(w: Writer, x: Value, pairs: Sequence[Sequence[int]], value: Value | 
 
 @converts("PAD", "PADV2", "MIRROR_PAD", layout=Layout.ANY)
 def pad(op: Call, w: Writer) -> Value:
-    x, pairs = op[0], w.array(op[1]).reshape(-1, 2).tolist()
+    x, pairs = op[0], _pairs(w, op[1])
     if op.leads_to_channels_first and x.rank == 4 and x.order == layout.as_filed(4):
         x = w.laid_out(x, layout.channels_first(4))  # importers merge a Pad into the window that directly follows it
     if op.type != "MIRROR_PAD":
@@ -157,6 +162,7 @@ def pad(op: Call, w: Writer) -> Value:
         if max(pair) > size:
             raise ValueError("it pads by more than there is to mirror")
         if any(pair):
+            require(size <= LONGEST_AXIS, "the axis is too long")
             x = w.move("Gather", x, constant(np.pad(np.arange(size), pair, "symmetric")), axis=x.axis(axis))
     return x
 
@@ -173,10 +179,10 @@ def broadcast_to(op: Call, w: Writer) -> Value:
     return w.move("Expand", x, constant(layout.permuted(shape, x.order) if x.rank == len(shape) else shape))
 
 
-def _with_blocks(op: Call, w: Writer) -> tuple[Value, list[int], list[list[int]]]:
+def _with_blocks(op: Call, w: Writer) -> tuple[Value, list[int], list[Sequence[int]]]:
     x, blocks = op[0], w.ints(op[1])
     require(x.rank == len(blocks) + 2, "it has not one block size for each spatial axis")
-    return w.laid_out(x, layout.channels_first(x.rank)), blocks, w.array(op[2]).reshape(-1, 2).tolist()
+    return w.laid_out(x, layout.channels_first(x.rank)), blocks, _pairs(w, op[2])
 
 
 @converts("SPACE_TO_BATCH_ND", layout=Layout.CHANNELS_FIRST)

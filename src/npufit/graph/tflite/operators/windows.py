@@ -11,11 +11,10 @@ from npufit.graph.tflite.layout import channels_first
 from npufit.graph.tflite.operators.activations import activated
 from npufit.graph.tflite.operators.products import bias_for
 from npufit.graph.tflite.table import Call, Layout, converts, require
-from npufit.graph.tflite.writing import Value, Writer, constant
+from npufit.graph.tflite.writing import LONGEST_AXIS, Value, Writer, constant
 
 NCHW = channels_first(4)
 _SAME = 0
-_LONGEST_RESIZE = 2**20
 
 
 def _per_axis(op: Call, pattern: str, rank: int) -> list[int]:
@@ -90,7 +89,7 @@ def depth_and_space(op: Call, w: Writer) -> Value:
 def resize(op: Call, w: Writer) -> Value:
     x, sizes = w.laid_out(op[0], NCHW), w.ints(op[1])
     batch, *before, channels = x.shape
-    if len(sizes) != 2 or not all(0 < size <= _LONGEST_RESIZE for size in (*sizes, *before)):
+    if len(sizes) != 2 or not all(0 < size <= LONGEST_AXIS for size in (*sizes, *before)):
         raise ValueError(f"it resizes {before} to {sizes}")
     corners, centres = op.option("alignCorners"), op.option("halfPixelCenters")
     grid = "align_corners" if corners else "half_pixel" if centres else "asymmetric"
