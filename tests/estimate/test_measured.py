@@ -3,10 +3,11 @@ import onnx
 import pytest
 
 import npufit
+from npufit.confirmation.timing import use_measured_times
 from npufit.rules.catalog import read_profile
 from npufit.rules.profiles import merge_profile
 from npufit.rules.schema import Rule
-from npufit.toolchain.build import BuildReport
+from npufit.toolchain.build import BuildReport, BuildStep
 from tests.support import SHARED, model, needs_shared, run_cli
 
 BUILD = """ST Edge AI Core v2.2.0-20266
@@ -49,6 +50,19 @@ def test_a_hosts_time_does_not_pass_for_that_of_a_board_beside_it():
     host, board = BuildReport(tool="t", milliseconds=9.0), BuildReport(tool="t", platform="board")
     host.absorb(board)
     assert (host.platform, host.milliseconds) == ("board", None)
+
+
+def test_a_boards_cycles_count_only_where_they_cover_the_model(path):
+    def after(platform, placement):
+        result = npufit.check(path, log=log(path, BUILD))
+        result.toolchain = BuildReport(tool="t", platform=platform, steps=[BuildStep("layer 1", "npu", cycles=500_000)])
+        for node in result.nodes:
+            node.placement = placement
+        use_measured_times(result, counter_ghz=0.5)
+        return result.estimate
+
+    assert (after("board", "npu").basis, after("board", "npu").ms) == ("measured", 1.0)
+    assert after("emulator", "npu").basis == after("board", "cpu").basis == "fitted"
 
 
 def test_the_estimate_follows_the_confirmed_placement(path):

@@ -257,7 +257,7 @@ class Merger:
             result.estimate.fits is False and self.build.built and not self.build.shows_crash
         ):  # the board has other memories
             result.estimate = structs.replace(result.estimate, fits=None, excess_bytes=0)
-        use_measured_times(result)
+        use_measured_times(result, target.performance.counter_ghz)
         result.findings = [one for one in result.findings if one not in stated]
         result.findings += memory_findings(result.estimate, target)
 

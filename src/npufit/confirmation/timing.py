@@ -24,10 +24,21 @@ def board_ms(build: BuildReport) -> float | None:
     return build.milliseconds if build.platform == "board" and (build.milliseconds or 0) > 0 else None
 
 
-def use_measured_times(result: ConfirmedResult) -> None:
+def _counted_ms(result: ConfirmedResult, counter_ghz: float | None) -> float | None:
+    """From a board's cycles for each layer, where those layers are the whole model."""
+    build = result.toolchain
+    is_whole = result.partitions == 1 and not build.gap and all(node.placement != "cpu" for node in result.nodes)
+    cycles = sum(step.cycles or 0 for step in build.steps)
+    return cycles / counter_ghz / 1e6 if counter_ghz and cycles and is_whole and build.platform == "board" else None
+
+
+def use_measured_times(result: ConfirmedResult, counter_ghz: float | None) -> None:
     total, estimate = board_ms(result.toolchain), result.estimate
     if total is None:
-        return
+        if (total := _counted_ms(result, counter_ghz)) is None:
+            return
+        estimate = structs.replace(estimate, overheads=[])
+        result.notes.insert(0, f"The time is the layers' cycles at {counter_ghz:g} GHz, without the call around them.")
     guessed = any(step.estimated for step in result.toolchain.steps)
     nodes = [node for node in result.nodes if isinstance(node, ConfirmedNode)]
     timed = [node for node in nodes if node.milliseconds is not None and not guessed]
@@ -91,6 +102,7 @@ def timed_run(graph: Graph, target: Target, result: ConfirmedResult, model: str)
         return float(f"{real / expected:.3g}")
 
     npu_factor, cpu_factor = factor(total - measured, estimate.ms - on_cpu), factor(measured, on_cpu)
+    model = f"{model}, {estimate.weight_bytes:,} bytes of weights"  # many models go by one file name
     return TimedRun(device=target.name, model=model, npu_factor=npu_factor, cpu_factor=cpu_factor)
 
 

@@ -56,10 +56,12 @@ def itemize(
         high += wide * sum(costs.operator_ms(op, "cpu") + 2 * costs.boundary_ms(op.output) for op in unplaced)
         high += wide * len(unplaced) * costs.partition_ms
         notes.append(f"The range allows for the CPU running the operators of unknown placement ({len(unplaced):,}).")
+    if chip.basis == "fitted" and untested > total / 2:
+        notes.append("Most of this time is for a kind of work that the fit hardly saw, so the range is wide.")
     if costs.runs:
         notes.append(f"Times are scaled to your board, by the profile's timed models ({len(costs.runs)}).")
     if obstacle := _obstacle(graph, unsized):
-        notes.insert(0, obstacle)
+        notes = [obstacle]
     elif unsized:
         largest = max((task.work.written or task.work.steps for task in tasks.values()), default=ASSUMED_VALUES)
         high += wide * sum(costs.guess_ms(largest, placements[op.node]) for op in unsized)

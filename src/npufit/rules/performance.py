@@ -76,6 +76,7 @@ class Performance(Constants, frozen=True):
     partition_us: Amount = 200.0  # to hand one subgraph to the NPU and wait for it
     boundary_ns: Amount = 1.0  # for each value that crosses between the NPU and the CPU
     conversion_ns: Amount = 1.0  # for each value that the CPU quantises or dequantises
+    counter_ghz: Rate | None = None  # of the cycles that a board's log gives for each layer
     integer_io: bool = False  # the toolchain drops the Q and DQ nodes at an ONNX model's inputs and outputs
     hybrid_us: Amount = 50.0  # to start an operator that the CPU steers and the NPU's DMA carries out
     hybrid_ns: Amount = 2.0
