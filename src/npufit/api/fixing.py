@@ -152,6 +152,8 @@ def search_graph(graph: Graph, target: Target, options: SearchOptions, samples: 
         graph = _with_plan(graph, judge.target)
         noisy = (one.id for one in all_rewrites().values() if one.grade is Grade.NOISE)
         options = replace(options, forbid=[*options.forbid, *noisy])  # rounding is the quantiser's job
+        if not any(op.in_integers for op in graph.ops()):  # only a cure leaves anything to quantise
+            options = replace(options, whole=True)
     return search(graph, judge, options, samples)
 
 
