@@ -101,6 +101,8 @@ def test_per_channel_weights_are_priced_where_the_chip_takes_one_scale(tmp_path)
     assert slow.per_tensor_estimate.ms < slow.estimate.ms
     assert not native.per_tensor_estimate
     assert (by_target(several)["stm32mp25"].step, by_target(several)["stm32n6"].step) == ("quantize", None)
+    again = npufit.quantize(path, "stm32mp25", random_inputs=True).after
+    assert by_target(several)["stm32mp25"].estimate.ms == pytest.approx(again.estimate.ms)
     for result in (npufit.check(path, "stm32mp25"), npufit.fix(path, "stm32mp25")):
         (command,) = (line for line in result.to_text().splitlines() if line.strip().startswith("npufit quantize"))
         assert shlex.split(command)[2:5] == [str(path), "-t", "stm32mp25"]

@@ -4,11 +4,9 @@ These are their own steps, without those that verify or measure. So the graphs a
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-
-from msgspec import UNSET
 
 from npufit.api.fixing import search_graph
 from npufit.api.request import silent
@@ -18,12 +16,13 @@ from npufit.graph.features.paths import model_reader
 from npufit.graph.runtime import RunError
 from npufit.numerics.samples import random_inputs
 from npufit.prediction.check import check
-from npufit.prediction.per_tensor import with_single_scales
 from npufit.prediction.ranking import Prospect, prospect, ranked
 from npufit.prediction.result import CheckResult
 from npufit.quantization.scheme import QuantScheme
+from npufit.quantizer.concats import wiping_nodes
 from npufit.quantizer.methods import Calibration
 from npufit.quantizer.preparation import prepare, refuse_unless_float
+from npufit.quantizer.requantizing import IntegerEdges, dequantized, is_for_requantizing
 from npufit.quantizer.sampling import SampleSplit
 from npufit.rules.target import Target
 from npufit.search.options import SearchOptions
@@ -40,7 +39,7 @@ def rank_targets(graph: Graph, targets: Sequence[Target], checks: Sequence[Check
             index
         )
     for indices in alike.values():
-        rehearsal = _Rehearsal(graph, targets[indices[0]], checks[indices[0]].per_tensor_estimate is not UNSET)
+        rehearsal = _Rehearsal(graph, targets[indices[0]])
         prospects += [_best_prospect(rehearsal, targets[index], index, checks[index]) for index in indices]
     return ranked(prospects)
 
@@ -51,31 +50,30 @@ class _Rehearsal:
 
     graph: Graph
     target: Target
-    is_slowed_by_channel_scales: bool
-    cause: str | None = None  # why it cannot be quantised
+    cause: str | None = None  # why it cannot be quantised or fixed
 
     @cached_property
-    def fixed(self) -> Graph:
-        return _fixed(self.graph, self.target)
+    def fixed(self) -> Graph | None:
+        return self._made(_fixed, "fixed")
 
     @cached_property
     def quantized(self) -> Graph | None:
+        return self._made(_quantized, "quantised") if _gains_by_quantizing(self.graph, self.target) else None
+
+    def _made(self, make: Callable[[Graph, Target], Graph], word: str) -> Graph | None:
         try:
-            if self.is_slowed_by_channel_scales:
-                return _fixed(with_single_scales(self.graph), self.target)
-            if _gains_by_quantizing(self.graph, self.target):
-                return _quantized(self.graph, self.target)
+            return make(self.graph, self.target)
         except (InputError, RunError) as error:
-            self.cause = f"It cannot be quantised. {first_line(error, 300)}"
-        return None
+            self.cause = self.cause or f"It cannot be {word}. {first_line(error, 300)}"
+            return None
 
 
 def _best_prospect(rehearsal: _Rehearsal, target: Target, index: int, as_it_is: CheckResult) -> Prospect:
     """The best of the model as it is, only fixed, and quantised. Of equals, a whole one, and then the least work."""
-    quantized = [prospect(index, check(made, target), "quantize") for made in [rehearsal.quantized] if made]
+    quantized = [prospect(index, check(made, target), "quantize")] if (made := rehearsal.quantized) else []
+    fixed = None if quantized and quantized[0].is_usable else rehearsal.fixed
     found = [prospect(index, as_it_is, None, rehearsal.cause)]
-    if not any(one.is_usable for one in quantized):
-        found.append(prospect(index, check(rehearsal.fixed, target), "fix", rehearsal.cause))
+    found += [prospect(index, check(fixed, target), "fix", rehearsal.cause)] if fixed else []
     best = min(found + quantized, key=lambda one: (one.order, one.whole is not True))
     best.sdk = as_it_is.sdk
     return best
@@ -83,9 +81,9 @@ def _best_prospect(rehearsal: _Rehearsal, target: Target, index: int, as_it_is: 
 
 def _gains_by_quantizing(graph: Graph, target: Target) -> bool:
     """Not where the user asks for float, or the toolchain quantises a float model itself."""
-    if target.precision not in (None, *_INTEGERS) or model_reader("model.quantized")(graph):
+    if target.precision not in (None, *_INTEGERS) or target.usual_precision in (None, *_INTEGERS):
         return False
-    return target.usual_precision not in (None, *_INTEGERS)
+    return not model_reader("model.quantized")(graph) or is_for_requantizing(graph, target)
 
 
 def _fixed(graph: Graph, target: Target, kept: Collection[str] = (), *, is_quantizing: bool = False) -> Graph:
@@ -95,11 +93,17 @@ def _fixed(graph: Graph, target: Target, kept: Collection[str] = (), *, is_quant
 
 def _quantized(graph: Graph, target: Target) -> Graph:
     """With the ranges of one random sample, which the rules about scales need."""
-    refuse_unless_float(graph)
+    if target.precision == "int16" and (remedy := target.family.quantized_models.instead_of_int16):
+        raise InputError(remedy)
     target = replace(target, precision=target.precision or "int8")
     scheme = QuantScheme.of(target.scheme, 16 if target.precision == "int16" else 8)
-    graph = _fixed(prepare(graph, target, ())[0], target, is_quantizing=True)
-    samples = [random_inputs(graph)]
+    edges = IntegerEdges.of(graph) if is_for_requantizing(graph, target) else None
+    if edges:
+        graph = dequantized(edges.opened(graph), edges.real_samples([random_inputs(graph)]))
+    refuse_unless_float(graph)
+    graph, samples = prepare(graph, target, ())[0], [random_inputs(graph)]
+    graph = _fixed(graph, target, wiping_nodes(graph, scheme, samples), is_quantizing=True)
     calibration = Calibration(graph, scheme, SampleSplit(samples, samples, samples), (), silent)
-    quantized = calibration.write(calibration.plain_plan())
-    return _fixed(quantized, target, [node.name for node in calibration.in_float], is_quantizing=True)
+    graph = calibration.write(calibration.plain_plan())
+    graph = _fixed(graph, target, [node.name for node in calibration.in_float], is_quantizing=True)
+    return edges.closed(graph) if edges else graph
