@@ -71,7 +71,8 @@ class _Rehearsal:
 def _best_prospect(rehearsal: _Rehearsal, target: Target, index: int, as_it_is: CheckResult) -> Prospect:
     """The best of the model as it is, only fixed, and quantised. Of equals, a whole one, and then the least work."""
     quantized = [prospect(index, check(made, target), "quantize")] if (made := rehearsal.quantized) else []
-    fixed = None if quantized and quantized[0].is_usable else rehearsal.fixed
+    is_settled = any(one.is_usable and (one.estimate.ms or 0) <= (as_it_is.estimate.ms or 0) for one in quantized)
+    fixed = None if is_settled else rehearsal.fixed
     found = [prospect(index, as_it_is, None, rehearsal.cause)]
     found += [prospect(index, check(fixed, target), "fix", rehearsal.cause)] if fixed else []
     best = min(found + quantized, key=lambda one: (one.order, one.whole is not True))
