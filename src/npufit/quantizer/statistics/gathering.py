@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from npufit.graph import Array, Graph, Op, QuantParams
-from npufit.graph.op_types import WINDOWED
+from npufit.graph.op_types import PRODUCTS, WINDOWED
 from npufit.numerics.reference import Feeds
 from npufit.quantizer.statistics.backward import Backward
 from npufit.quantizer.statistics.histogram import Histogram
@@ -30,6 +30,8 @@ class TensorStatistics:
     # gradients. Zeros are left out, since every scale holds them exactly.
     sensitivity: Array
     histogram: Histogram
+    # For the result of a product, the same sum over the channels, at each place: a class token outweighs the others.
+    of_places: Array | None = None
 
 
 def predicted_noise(statistics: TensorStatistics, parameters: QuantParams) -> float:
@@ -55,6 +57,7 @@ def gather(
     axes = {**channel_axes(graph), **(axes or {})}
     wanted = None if names is None else set(names)
     backward = Backward(graph, samples)
+    products = {op.output.name for op in graph.ops() if op.type in PRODUCTS and op.output.type.size}
     found: dict[str, TensorStatistics] = {}
     for index, feeds in enumerate(samples):
         if done:
@@ -63,6 +66,8 @@ def gather(
             if wanted is None or name in wanted:
                 if name not in found:
                     found[name] = _empty(axes.get(name), values)
+                    if name in products and found[name].axis is not None:
+                        found[name].of_places = np.zeros(values.size // len(found[name].lows), np.float32)
                 with np.errstate(over="ignore", invalid="ignore"):
                     _add(found[name], values, gradient, 1 / len(samples))
     return found
@@ -119,4 +124,6 @@ def _add(statistics: TensorStatistics, values: Array, gradient: Array, share: fl
     statistics.means += np.einsum("icj->c", values) * per_value
     statistics.mean_squares += np.einsum("icj,icj->c", values, values) * per_value
     statistics.sensitivity += np.einsum("icj->c", squares) * share
+    if statistics.of_places is not None:
+        statistics.of_places += np.einsum("icj->ij", squares).reshape(-1) * share
     statistics.histogram.add(counted, gradient, squares, lowest, float(highs.max()))

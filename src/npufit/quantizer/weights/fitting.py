@@ -95,6 +95,12 @@ class _Observed:
 
     operands: Array  # in the quantised model
     errors: Array  # what the float weights make of them falls short of the float model's results by this
+    weights: Array  # of the places
+
+    def weigh(self, centre: Array, shift: Array) -> None:
+        for values, mean in ((self.operands, centre), (self.errors, shift)):
+            values -= mean
+            values *= np.sqrt(self.weights)
 
 
 class _Fitter:
@@ -120,11 +126,12 @@ class _Fitter:
             return
         bias = self._bias(layer)
         seen, other = self._observe(layer, bias)
-        centre = seen.operands.mean(2, keepdims=True) if bias is not None else np.zeros((1, 1, 1), np.float32)
-        shift = _certain_mean(seen.errors, self._fitting) if bias is not None else centre
+        centre = shift = np.zeros((1, 1, 1), np.float32)
+        if bias is not None:  # it takes up the means, so the weights need not
+            centre = (seen.operands @ seen.weights)[..., None] / seen.weights.sum()
+            shift = _certain_mean(seen.errors * (seen.weights / seen.weights.mean()), self._fitting)
         for one in filter(None, (seen, other)):
-            one.operands -= centre
-            one.errors -= shift
+            one.weigh(centre, shift)
         correlations = Correlations(seen.operands, data.step**2 / 12)
         if not np.isfinite(correlations.powers).all() or not np.isfinite(seen.errors).all():
             return
@@ -160,16 +167,27 @@ class _Fitter:
         """On the fitting samples, and on the choosing ones if there are any."""
         pairs = list(zip(self._rounded.operand(layer.op.name), self._exact.result(layer.op.name)))
 
+        weights = self._place_weights(layer)
+
         def observed(runs: Sequence[tuple[Array, Array]]) -> _Observed:
             places = [_places(layer, self._fitting, self._random) for _ in runs]
             operands = np.concatenate([layer.operands(x, at) for (x, _), at in zip(runs, places)], 2)
             errors = np.concatenate([layer.results(y, at) for (_, y), at in zip(runs, places)], 2)
+            errors -= layer.matrix @ operands + (0 if bias is None else bias[..., None])
             if bias is None and len(layer.op.inputs) > _BIAS:
-                return _Observed(operands, np.zeros_like(errors))  # a bias of another form hides them
-            return _Observed(operands, errors - layer.matrix @ operands - (0 if bias is None else bias[..., None]))
+                errors[:] = 0  # a bias of another form hides them
+            return _Observed(operands, errors, weights[np.concatenate(places)])
 
         fitting, choosing = pairs[: self._fitting], pairs[self._fitting :]
         return observed(fitting), observed(choosing) if choosing else None
+
+    def _place_weights(self, layer: Layer) -> Array:
+        """The root of each place's sensitivity, which is measured on few samples and would overfit as it is."""
+        found = self._statistics.get(layer.op.output.name)
+        if found is None or found.of_places is None or not found.of_places.any():
+            return np.ones(layer.places, np.float32)
+        roots = np.sqrt(found.of_places)
+        return np.asarray(0.9 * roots / roots.mean() + 0.1)
 
     def _importance(self, layer: Layer) -> Array:
         """Of each output channel."""
