@@ -11,7 +11,7 @@ from msgspec import Struct, structs
 
 from npufit.api.fixing import search_graph
 from npufit.api.report import WithModel
-from npufit.api.request import File, NameList, Request, command, listed, silent
+from npufit.api.request import File, NameList, Request, as_data, command, listed, silent
 from npufit.device.session import Progress
 from npufit.errors import InputError, first_line
 from npufit.graph import Graph, Node, Op, QuantParams, save
@@ -19,6 +19,7 @@ from npufit.graph.checker import checked
 from npufit.graph.runtime import RunError
 from npufit.graph.saving import given_bytes, saved_bytes
 from npufit.numerics.conversion import Conversion, converted, is_verified
+from npufit.numerics.data.inputs import open_inputs
 from npufit.numerics.loss import Loss, kept_db, measure_loss
 from npufit.numerics.reference import Feeds
 from npufit.numerics.samples import random_inputs
@@ -125,7 +126,7 @@ def quantize(options: QuantizeOptions) -> Quantized:
     if not is_for_requantizing(graph, target):
         refuse_unless_float(graph)  # before the samples, which such a model may not take
     options.check_outputs(output=options.output, html=options.html)
-    samples = None if options.random_inputs else options.samples
+    samples = None if options.random_inputs else open_inputs(graph, as_data(options.inputs))
     graph, conversion = converted(graph, samples or ())
     quantized, result = quantize_graph(
         graph,

@@ -1,7 +1,7 @@
 """The range of each tensor: what the samples reach, less what its readers cannot tell apart."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,12 +15,15 @@ from npufit.numerics.streaming import Stream
 _EVERYTHING = (-math.inf, math.inf)
 _SOFTMAX_DEPTH = 16.0  # a logit this far below its row's largest has a share of 1e-7
 _LONGEST_ENDING = 256
+_SURE_LOGITS = (0.0, math.log(255))  # up to a score within one 8-bit step of 1
 
 
 @dataclass(frozen=True)
 class Reach:
     ranges: dict[str, Range]
     limits: dict[str, Range]  # beyond which a wider range gains nothing, whatever the input
+    required: dict[str, Range]  # what must not be clipped, however rare it is in the samples
+    unusual: list[int]  # the samples that set a record in some tensor, from the one that stands out most
 
 
 def calibrate(graph: Graph, names: Collection[str], samples: Sequence[Feeds], bits: int) -> dict[str, Range]:
@@ -28,30 +31,53 @@ def calibrate(graph: Graph, names: Collection[str], samples: Sequence[Feeds], bi
     return measure_reach(graph, names, samples, bits).ranges
 
 
-def measure_reach(graph: Graph, names: Collection[str], samples: Sequence[Feeds], bits: int) -> Reach:
+def measure_reach(
+    graph: Graph, names: Collection[str], samples: Iterable[Feeds], bits: int, in_float: Collection[Node] = ()
+) -> Reach:
     softmaxes: dict[str, list[Op]] = {}  # by their input
     for op in graph.ops():
         if op.type == "Softmax" and op.inputs[0].name in names:
             softmaxes.setdefault(op.inputs[0].name, []).append(op)
     lowest_winners = {op: math.inf for readers in softmaxes.values() for op in readers}
-    stream = Stream(graph, names)
+    stream, rows = Stream(graph, names), {name: row for row, name in enumerate(names)}
+    records, sums, holders = np.zeros((3, len(rows), 2))  # below and above zero
+    for index, feeds in enumerate(samples):
+        peaks = np.zeros_like(records)
+        for name, values in stream(feeds):
+            for op in softmaxes.get(name, ()):
+                winners = values.max(op.attrs["axes"], initial=-math.inf)
+                lowest_winners[op] = min(lowest_winners[op], finite_range(winners)[0])
+            low, high = finite_range(values)
+            peaks[rows[name]] = max(-low, 0), max(high, 0)
+        holders[peaks > records] = index
+        records, sums = np.maximum(records, peaks), sums + peaks
 
-    def tensors() -> Iterator[tuple[str, Array]]:
-        for feeds in samples:
-            for name, values in stream(feeds):
-                for op in softmaxes.get(name, ()):
-                    winners = values.max(op.attrs["axes"], initial=-math.inf)
-                    lowest_winners[op] = min(lowest_winners[op], finite_range(winners)[0])
-                yield name, values
-
-    seen = with_natural_ranges(graph, measured_ranges(tensors()))
+    measured = {name: (-float(low), float(high)) for name, (low, high) in zip(rows, records)}
+    seen = with_natural_ranges(graph, measured)
     useful = _useful_ranges(graph, seen, lowest_winners, bits)
     limits = {name: useful.get(name, _EVERYTHING) for name in names}
-    ranges = {name: _within(seen[name], limits[name]) for name in names}
+    required = {name: reach for name, reach in _required_ranges(graph, seen, in_float).items() if name in limits}
+    ranges = {name: _within(hull([seen[name], required.get(name, seen[name])]), limits[name]) for name in names}
     for op in graph.ops():
         if op.output.name in limits and (bounds := _bounds(op)):
             limits[op.output.name] = _within(limits[op.output.name], bounds)
-    return Reach(ranges, limits)
+    by_excess = holders.reshape(-1)[np.argsort(-(records / np.maximum(sums, 1e-30)).reshape(-1), kind="stable")]
+    return Reach(ranges, limits, required, list(dict.fromkeys(map(int, by_excess))))
+
+
+def _required_ranges(graph: Graph, seen: Mapping[str, Range], in_float: Collection[Node]) -> dict[str, Range]:
+    """All that the outputs reach, and for a score the logits that take it to 1, though no sample has a detection."""
+    required = {name: seen[name] for name in graph.outputs if name in seen}
+    for op in reversed(list(graph.ops())):
+        is_score = op.type in NATURAL_RANGES and moves_to_outputs(op, in_float) is not None
+        if is_score:
+            required[op.output.name] = NATURAL_RANGES[op.type]
+        is_move = op.type in MOVES or op.type == "Concat"
+        if (is_score and op.type == "Sigmoid") or (
+            is_move and any(required.get(one.name) is _SURE_LOGITS for one in op.outputs)
+        ):
+            required |= {one.name: _SURE_LOGITS for one in op.variables if one.name not in required}
+    return required
 
 
 def _bounds(op: Op) -> Range | None:

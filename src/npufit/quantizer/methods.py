@@ -1,6 +1,6 @@
 """From a float graph to a quantised one: by plain minima and maxima, or tuned to the outputs, whichever loses less."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Literal
@@ -18,12 +18,12 @@ from npufit.quantization.writer import drop_idle_clamps, write_qdq
 from npufit.quantizer.concats import wiping_concats
 from npufit.quantizer.coverage import left_in_float
 from npufit.quantizer.ranges import choose_ranges, with_headroom
-from npufit.quantizer.sampling import SampleSplit, spread
+from npufit.quantizer.sampling import SampleSplit, evenly, subset
 from npufit.quantizer.statistics import TensorStatistics, gather
 from npufit.quantizer.weights import fit_weights
 
 Method = Literal["min-max", "tuned"]
-_MOST_WEIGHED = 64  # samples that get a backward pass
+_MOST_WEIGHED, _MOST_UNUSUAL = 48, 16  # samples that get a backward pass
 
 
 class Calibration:
@@ -39,14 +39,21 @@ class Calibration:
             causes = [f"{node.op} {node.name!r} stays in float, since {reason}" for node, reason in in_float.items()]
             why = causes[-1] if causes else "it has no float32 tensor"
             raise InputError(f"Nothing in this model can be quantised: {why}. Export it without branches, in float32.")
-        self.reach = measure_reach(graph, names, samples.fit, scheme.bits)
+        self.reach = measure_reach(graph, sorted(names), self._told("Measuring the ranges"), scheme.bits, in_float)
         in_float = wiping_concats(graph, in_float, self.reach.ranges, scheme) | in_float
         self.in_float: dict[Node, str] = in_float  # each with the reason
         self.pinned: Mapping[str, QuantParams] = {}  # inputs and outputs whose parameters are given
 
+    def _told(self, task: str) -> Iterator[Feeds]:
+        for index, feeds in enumerate(self.samples.fit):
+            self.progress(task, index, len(self.samples.fit))
+            yield feeds
+
     @cached_property
     def statistics(self) -> dict[str, TensorStatistics]:
-        weighed = spread(self.samples.fit, _MOST_WEIGHED)
+        """Of many samples, an even share is read, and those that stand out: their values must not seem free to clip."""
+        fit = self.samples.fit
+        weighed = subset(fit, sorted({*evenly(len(fit), _MOST_WEIGHED), *self.reach.unusual[:_MOST_UNUSUAL]}))
         return gather(self.graph, weighed, self.reach.ranges, done=partial(self.progress, "Weighing the tensors"))
 
     def ranges(self, scheme: QuantScheme) -> dict[str, Range]:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from npufit.graph import Array, Graph, Node, Op
-from npufit.graph.features.ranges import NATURAL_RANGES, Range
-from npufit.quantization.calibration import Reach, finite_range, hull, moves_to_outputs
+from npufit.graph.features.ranges import Range
+from npufit.quantization.calibration import Reach, finite_range, hull
 from npufit.quantization.parameters import keeps_parameters, real_tensors
 from npufit.quantization.scheme import QuantScheme
 from npufit.quantizer.statistics import TensorStatistics
@@ -37,7 +37,7 @@ def choose_ranges(
     chooser = _Chooser(reach, statistics, scheme)
     ops = [op for op in graph.ops() if op.node not in in_float]
     for op in ops:
-        chooser.add(op, in_float)
+        chooser.add(op)
     for op in ops:
         if op.type == "Concat" and op.output.name in chooser.groups:
             chooser.share_where_it_pays(op)
@@ -54,11 +54,12 @@ def with_headroom(graph: Graph, ranges: Mapping[str, Range]) -> dict[str, Range]
 
 class _Chooser:
     def __init__(self, reach: Reach, statistics: Mapping[str, TensorStatistics], scheme: QuantScheme) -> None:
-        self._ranges, self._limits, self._statistics, self._scheme = reach.ranges, reach.limits, statistics, scheme
+        self._ranges, self._limits, self._required = reach.ranges, reach.limits, reach.required
+        self._statistics, self._scheme = statistics, scheme
         self._best: dict[_Group, tuple[float, Range]] = {}
         self.groups: dict[str, _Group] = {}
 
-    def add(self, op: Op, in_float: Collection[Node]) -> None:
+    def add(self, op: Op) -> None:
         for tensor in real_tensors(op):
             name = tensor.name
             if name in self.groups:
@@ -79,9 +80,7 @@ class _Chooser:
             else:
                 group = _Group([name], reach, limits, rounded=[(name, 1.0)])
             self.groups[name] = group
-            is_score = is_result and op.type in NATURAL_RANGES and moves_to_outputs(op, in_float) is not None
-            if tensor.is_graph_output or is_score:
-                group.required = hull([group.required, reach])
+            group.required = hull([group.required, self._required.get(name, group.required)])
 
     def share_where_it_pays(self, concat: Op) -> None:
         """An input with the Concat's own parameters is rounded once instead of twice."""

@@ -1,12 +1,12 @@
 """Which samples fit the model, which choose between methods, and which only measure the result."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import overload
 
 import numpy as np
 
+from npufit.numerics.data.spool import Lazy
 from npufit.numerics.reference import Feeds
 from npufit.quantization.calibration import finite_range
 
@@ -16,26 +16,9 @@ _RUNS = 4
 _LOUDER = 1.5
 
 
-class Subset(Sequence[Feeds]):
+def subset(samples: Sequence[Feeds], indices: Sequence[int]) -> Sequence[Feeds]:
     """Some of the samples, which stay where they are."""
-
-    def __init__(self, samples: Sequence[Feeds], indices: Sequence[int]) -> None:
-        self._samples, self._indices = samples, indices
-
-    def __len__(self) -> int:
-        return len(self._indices)
-
-    def __iter__(self) -> Iterator[Feeds]:
-        return (self._samples[index] for index in self._indices)
-
-    @overload
-    def __getitem__(self, index: int) -> Feeds: ...
-    @overload
-    def __getitem__(self, index: slice) -> "Subset": ...
-    def __getitem__(self, index: int | slice) -> "Feeds | Subset":
-        if isinstance(index, slice):
-            return Subset(self._samples, self._indices[index])
-        return self._samples[self._indices[index]]
+    return Lazy(indices, samples.__getitem__)
 
 
 @dataclass(frozen=True)
@@ -69,15 +52,17 @@ def split_samples(samples: Sequence[Feeds]) -> SampleSplit:
     left = [index for index in peaks if index not in loud]
     report = _take(left, min(max(count // 6, 1), _MOST_REPORTING)) if count >= _FEWEST_TO_REPORT else []
     choose = _take(left, min(count // 8, _MOST_CHOOSING)) if count >= _FEWEST_TO_CHOOSE else []
-    fit = Subset(samples, sorted([*left, *loud]))
-    return SampleSplit(fit, Subset(samples, choose) or fit, Subset(samples, report) or fit, len(samples) - count)
+    fit = subset(samples, sorted([*left, *loud]))
+    return SampleSplit(fit, subset(samples, choose) or fit, subset(samples, report) or fit, len(samples) - count)
 
 
 def spread(samples: Sequence[Feeds], most: int) -> Sequence[Feeds]:
     """At most so many of the samples, evenly from the first to the last."""
-    if len(samples) <= most:
-        return samples
-    return Subset(samples, np.linspace(0, len(samples) - 1, most).round().astype(int).tolist())
+    return samples if len(samples) <= most else subset(samples, evenly(len(samples), most))
+
+
+def evenly(count: int, most: int) -> list[int]:
+    return [round(at) for at in np.linspace(0, count - 1, min(count, most))]
 
 
 def _loud_ones(peaks: dict[int, list[float]]) -> set[int]:

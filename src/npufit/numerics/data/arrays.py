@@ -1,5 +1,6 @@
 """Arrays in files: .npz, .npy, an ONNX TensorProto, text, or raw bytes."""
 
+import math
 import shutil
 import tempfile
 import tokenize
@@ -7,9 +8,11 @@ import weakref
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 import onnx
@@ -55,6 +58,52 @@ class LazyArrays(Mapping[str, Array]):
 
     def __len__(self) -> int:
         return len(self._readers)
+
+
+@dataclass(frozen=True)
+class Stack:
+    """A large array that stays in its file, to be read a sample at a time."""
+
+    path: Path
+    opened: Callable[[], AbstractContextManager[IO[bytes]]]
+    start: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def parts(self, count: int, shape: tuple[int, ...]) -> Iterator[Array]:
+        with _reading(self.path, "an array", "Save it again."), self.opened() as stream:
+            stream.read(self.start)
+            for _ in range(count):
+                yield np.frombuffer(stream.read(math.prod(shape) * self.dtype.itemsize), self.dtype).reshape(shape)
+
+
+def read_stack(path: Path, decimal: Decimal | None = None) -> Array | Stack:
+    """As `read_array`, but a large .npy file is not read yet."""
+    with _reading(path, "an array", "Save it again."):
+        stack = _is_npy(path) and _stack(path, StableFile(path, MAX_FILE_BYTES).opened, path.stat().st_size)
+    return stack or read_array(path, decimal)
+
+
+def read_stacks(path: Path) -> dict[str, Array | Stack]:
+    """As `read_npz`, but the large arrays are not read yet."""
+    with _reading_npz(path):
+        archive = zipfile.ZipFile(path)
+        members = {name: archive.getinfo(f"{name}.npy") for name in _member_readers(path, archive)}
+        stacks = {name: _stack(path, partial(archive.open, one), one.file_size) for name, one in members.items()}
+    return {name: stacks[name] or read() for name, read in _member_readers(path, archive).items()}
+
+
+def _stack(path: Path, opened: Callable[[], AbstractContextManager[IO[bytes]]], size: int) -> Stack | None:
+    """None for a small array, and for any that is not plain numbers in C order to the end of its file."""
+    if size <= _HELD_BYTES:
+        return None
+    _require_room(path, size)
+    with opened() as stream:
+        if np.lib.format.read_magic(stream) != (1, 0):
+            return None
+        shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(stream)
+        is_plain = not is_fortran and dtype.kind in "biuf" and stream.tell() + math.prod(shape) * dtype.itemsize == size
+        return Stack(path, opened, stream.tell(), shape, dtype) if is_plain else None
 
 
 def is_text(path: Path) -> bool:

@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,12 @@ import numpy as np
 
 from npufit.errors import InputError
 from npufit.graph import Array, Graph
-from npufit.numerics.data.arrays import ARRAY_SUFFIXES, is_text, is_typed, read_array, read_bytes, read_npz
+from npufit.numerics.data.arrays import ARRAY_SUFFIXES, Stack, is_text, is_typed, read_bytes, read_stack, read_stacks
 from npufit.numerics.data.names import Names
 from npufit.numerics.data.paths import exists, matching_paths, visible
 from npufit.numerics.data.preparation import IMAGE_SUFFIXES, Preparation, read_image, split_settings
 from npufit.numerics.data.raw import doubt, looks_signed
+from npufit.numerics.data.spool import Lazy, Spool
 from npufit.numerics.precision import stated_params
 from npufit.numerics.reference import Feeds
 from npufit.plugins import vendors
@@ -35,14 +37,33 @@ _NO_SAMPLE = re.compile(
     re.IGNORECASE,
 )
 
-Columns = dict[str, list[Array]]  # input name to its samples
+Columns = Mapping[str, Iterable[Array]]  # input name to its samples, which may still have to be read
+_HELD_BYTES = 2**24  # of each input, by `open_inputs`
 
 
 def read_inputs(graph: Graph, source: InputSource) -> list[Feeds]:
     """One feed dictionary a sample, from the values of --inputs or from arrays by input name."""
+    return list(open_inputs(graph, source, math.inf))
+
+
+def open_inputs(graph: Graph, source: InputSource, held_bytes: float = _HELD_BYTES) -> Sequence[Feeds]:
+    """As `read_inputs`, in memory that does not grow: the samples beyond `held_bytes` wait in a temporary file."""
+    columns: dict[str, Spool] = defaultdict(lambda: Spool(held_bytes))
+    for more in _read(graph, source, columns):
+        for name, samples in more.items():
+            columns[name].extend(samples)
+    return (
+        _as_feeds(graph, {name: spool.arrays for name, spool in columns.items()})
+        if source or isinstance(source, Mapping)
+        else []
+    )
+
+
+def _read(graph: Graph, source: InputSource, filled: Container[str]) -> Iterator[Columns]:
+    """The samples of each file in turn. `filled` are the inputs that have some by now."""
     if isinstance(source, Mapping):
-        return _as_feeds(graph, _from_archive(graph, source, Preparation(), "The sample data"))
-    columns: Columns = {}
+        yield _from_archive(graph, source, Preparation(), "The sample data")
+        return
     unnamed: list[tuple[Path, Preparation]] = []
     for text in source:
         name, paths, preparation = _parse(graph, text)
@@ -51,9 +72,8 @@ def read_inputs(graph: Graph, source: InputSource) -> list[Feeds]:
                 unnamed.append((path, preparation))
             else:
                 for file in _sample_files(graph, [name], path, preparation):
-                    _extend(columns, {name: _read_for(graph, name, file, preparation)})
-    _extend(columns, _read_unnamed(graph, [name for name in graph.inputs if name not in columns], unnamed))
-    return _as_feeds(graph, columns) if source else []
+                    yield {name: _read_for(graph, name, file, preparation)}
+    yield from _read_unnamed(graph, [name for name in graph.inputs if name not in filled], unnamed)
 
 
 def input_files(graph: Graph, source: Sequence[str]) -> list[Path]:
@@ -97,30 +117,28 @@ def _sample_files(graph: Graph, names: list[str], path: Path, preparation: Prepa
 
 def _fits(graph: Graph, name: str, path: Path, preparation: Preparation) -> bool:
     try:
-        return bool(_read_for(graph, name, path, preparation))
+        return bool(list(_read_for(graph, name, path, preparation)))
     except InputError:
         return False
 
 
-def _read_unnamed(graph: Graph, names: list[str], given: list[tuple[Path, Preparation]]) -> Columns:
+def _read_unnamed(graph: Graph, names: list[str], given: list[tuple[Path, Preparation]]) -> Iterator[Columns]:
     """Reads the files that the user did not tie to an input. `names` are the inputs that still have no data."""
-    columns: Columns = {}
     files = [(file, settings) for path, settings in given for file in _sample_files(graph, names, path, settings)]
     if files and not names:
         raise InputError(f"Every input already has its data, so {files[0][0]} is left over. Write it as NAME=FILE.")
     for path, preparation in files:
         owner = _owner(list(graph.inputs), path) or (names[0] if len(names) == 1 else None)
         if path.suffix.lower() == ".npz":
-            _extend(columns, _from_archive(graph, read_npz(path), preparation, str(path), names))
+            yield _from_archive(graph, read_stacks(path), preparation, str(path), names)
         elif owner and owner not in names:
             raise InputError(f"{path} is named after input {owner!r}, which has its data. Write it as NAME=FILE.")
         elif owner:
-            _extend(columns, {owner: _read_for(graph, owner, path, preparation)})
+            yield {owner: _read_for(graph, owner, path, preparation)}
         elif is_typed(path) or path.suffix.lower() in IMAGE_SUFFIXES:
             raise InputError(f"The model has several inputs, and {path} is named after none. Write it as NAME=FILE.")
         else:
-            _extend(columns, _from_raw(graph, names, path, preparation))
-    return columns
+            yield _from_raw(graph, names, path, preparation)
 
 
 def _owner(names: list[str], path: Path) -> str | None:
@@ -132,15 +150,17 @@ def _owner(names: list[str], path: Path) -> str | None:
     return known.find(path.stem) or known.find(path.parent.name)
 
 
-def _read_for(graph: Graph, name: str, path: Path, preparation: Preparation) -> list[Array]:
+def _read_for(graph: Graph, name: str, path: Path, preparation: Preparation) -> Iterable[Array]:
     suffix = path.suffix.lower()
     if suffix == ".npz":
-        return _from_archive(graph, read_npz(path), preparation, str(path), [name])[name]
+        return _from_archive(graph, read_stacks(path), preparation, str(path), [name])[name]
     if suffix in IMAGE_SUFFIXES:
         return [_typed(graph, name, read_image(path, name, graph.type(name), preparation), str(path))]
     if not is_typed(path):
         return _from_raw(graph, [name], path, preparation)[name]
-    array, shape = read_array(path, preparation.decimal), graph.type(name).shape
+    array, shape = read_stack(path, preparation.decimal), graph.type(name).shape
+    if isinstance(array, Stack):
+        return _samples(graph, name, array, preparation, str(path))
     if is_text(path) and not array.size:
         raise InputError(f"{path} has no line of numbers alone. Take out any column of text, or check the path.")
     if is_text(path) and shape is not None and array.ndim == 2:
@@ -163,7 +183,11 @@ def _shaped_table(table: Array, shape: tuple[int, ...], path: Path) -> Array:
 
 
 def _from_archive(
-    graph: Graph, arrays: Mapping[str, Array], preparation: Preparation, label: str, names: Sequence[str] | None = None
+    graph: Graph,
+    arrays: Mapping[str, Array | Stack],
+    preparation: Preparation,
+    label: str,
+    names: Sequence[str] | None = None,
 ) -> Columns:
     names = list(graph.inputs) if names is None else names
     known, keys = Names(names), {}
@@ -176,17 +200,21 @@ def _from_archive(
         raise InputError(
             f"{label} has no array for input {missing[0]!r}; it holds {held}. Key the arrays by input name."
         )
-    return {name: _samples(graph, name, np.asarray(arrays[keys[name]]), preparation, label) for name in names}
+    return {name: _samples(graph, name, arrays[keys[name]], preparation, label) for name in names}
 
 
-def _keys_by_position(arrays: Mapping[str, Array], count: int, label: str) -> list[str]:
+def _keys_by_position(arrays: Mapping[str, Array | Stack], count: int, label: str) -> list[str]:
     """The keys of `count` inputs in an archive that does not use their names, or none."""
     forms = [*((key, 1) for vendor in vendors() for key in vendor.input_keys), *((key, 0) for key in _KEYS)]
     for form, first in sorted(forms, key=lambda pair: "{}" not in pair[0]):
         *keys, further = (form.format(at) for at in range(first, first + count + 1))
         if len(set(keys)) < count or not keys or not all(key in arrays for key in keys):
             continue
-        if further != keys[0] and np.shape(arrays.get(further, 0)) == np.shape(arrays[keys[0]]) != ():
+        if (
+            further != keys[0]
+            and further in arrays
+            and _outline(arrays[further]).shape == _outline(arrays[keys[0]]).shape != ()
+        ):
             raise InputError(
                 f"{label} holds more numbered arrays than there are inputs, and {further!r} would be left out. "
                 "Stack the samples in one array, keyed by input name."
@@ -239,7 +267,13 @@ def _require_evident_type(graph: Graph, name: str, frames: Array, preparation: P
         )
 
 
-def _samples(graph: Graph, name: str, array: Array, preparation: Preparation, label: str) -> list[Array]:
+def _outline(given: Array | Stack) -> Array:
+    """The array, or for one that is not read yet a stand-in of its shape and type that takes no memory."""
+    return np.broadcast_to(np.zeros((), given.dtype), given.shape) if isinstance(given, Stack) else np.asarray(given)
+
+
+def _samples(graph: Graph, name: str, given: Array | Stack, preparation: Preparation, label: str) -> Iterator[Array]:
+    array = _outline(given)
     if array.dtype.kind not in "biuf" and graph.type(name).dtype not in (array.dtype, object):
         raise InputError(f"{label} holds {array.dtype} for input {name!r}, not numbers. Save it again.")
     dims = graph.type(name).dims
@@ -252,7 +286,8 @@ def _samples(graph: Graph, name: str, array: Array, preparation: Preparation, la
         raise InputError(f"Input {name!r} needs the shape {shown}, and {label} has {list(array.shape)}. {hint}")
     if len(samples) > MAX_SAMPLES:
         raise InputError(f"{label} holds more than {MAX_SAMPLES:,} samples. Give fewer.")
-    return [_typed(graph, name, preparation.apply(np.asarray(sample)), label) for sample in samples]
+    read = given.parts(len(samples), samples.shape[1:]) if isinstance(given, Stack) else samples
+    return (_typed(graph, name, preparation.apply(np.asarray(sample)), label) for sample in read)
 
 
 def _unstacked(array: Array, dims: tuple[int | None, ...] | None) -> Iterator[Array]:
@@ -293,7 +328,7 @@ def _cast(name: str, array: Array, dtype: np.dtype[Any], label: str) -> Array:
     return typed
 
 
-def _as_integers(graph: Graph, name: str, samples: list[Array]) -> list[Array]:
+def _as_integers(graph: Graph, name: str, samples: Sequence[Array]) -> Sequence[Array]:
     """Floats for a quantised input are real values if any sample has a fraction, and else its integer values."""
     dtype, quant = graph.type(name).dtype, stated_params(graph, name)
     if quant is None or dtype is None or dtype.kind not in "iu":
@@ -310,20 +345,15 @@ def _as_integers(graph: Graph, name: str, samples: list[Array]) -> list[Array]:
     return [quant.quantize(sample) if sample.dtype.kind == "f" else sample for sample in samples]
 
 
-def _extend(columns: Columns, more: Columns) -> None:
-    for name, samples in more.items():
-        columns.setdefault(name, []).extend(samples)
-
-
-def _as_feeds(graph: Graph, columns: Columns) -> list[Feeds]:
+def _as_feeds(graph: Graph, columns: Mapping[str, Sequence[Array]]) -> Sequence[Feeds]:
     """One feed dictionary a sample. An input with a single one, such as a state, keeps it for all."""
     if missing := [name for name in graph.inputs if name not in columns]:
         raise InputError(f"There is no sample data for input {missing[0]!r}. Add --inputs '{missing[0]}=FILE'.")
     count = max(map(len, columns.values()), default=1)
     if short := [name for name, samples in columns.items() if len(samples) not in (1, count)]:
         raise InputError(f"Input {short[0]!r} has {len(columns[short[0]])} samples, and another {count}. Give as many.")
-    columns = {name: _as_integers(graph, name, samples) for name, samples in columns.items()}
-    return [{name: columns[name][at % len(columns[name])] for name in graph.inputs} for at in range(count)]
+    columns = {name: _as_integers(graph, name, columns[name]) for name in graph.inputs}
+    return Lazy(range(count), lambda at: {name: samples[at % len(samples)] for name, samples in columns.items()})
 
 
 def _folder_samples(folder: Path) -> tuple[list[Path], list[Path]]:
