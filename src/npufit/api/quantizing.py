@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -28,9 +28,9 @@ from npufit.prediction.result import CheckResult, Finding, rightness, set_answer
 from npufit.quantization.parameters import real_tensors
 from npufit.quantization.scheme import OPSET_WITH_CHANNEL_SCALES, QuantScheme
 from npufit.quantizer.advice import Shortfall, TriedStep, try_steps
-from npufit.quantizer.balancing import Balanced, balance_if_better
+from npufit.quantizer.balancing import LOSES_MORE, Balanced, balance_if_better
 from npufit.quantizer.concats import wiping_nodes
-from npufit.quantizer.methods import Calibration, Method, Outcome, best_outcome
+from npufit.quantizer.methods import Calibration, Method, Outcome, badness, best_outcome, plain_badness
 from npufit.quantizer.noise import LOST_OUTPUT, NoiseSource, activation_noise, noise_along, noise_by_origin
 from npufit.quantizer.preparation import prepare, refuse_unless_float
 from npufit.quantizer.requantizing import IntegerEdges, dequantized, is_for_requantizing
@@ -38,6 +38,7 @@ from npufit.quantizer.sampling import SampleSplit, split_samples
 from npufit.quantizer.threads import one_blas_thread
 from npufit.quantizer.widening import Widened, widen
 from npufit.report.quantize import quantize_document
+from npufit.report.words import count
 from npufit.rewrites.sample_values import MAX_SAMPLES
 from npufit.rules.target import Target
 from npufit.search.advice import left_over
@@ -45,7 +46,7 @@ from npufit.search.options import SearchOptions
 from npufit.search.result import LeftOver
 
 _RANDOM_SAMPLES = 4
-_FEW_SAMPLES = 8
+_FEW_SAMPLES = 6  # of those that fit
 _USUAL_AIM_DB = 20.0
 _WORTH_A_FALLBACK_DB = 6.0
 _SOURCES_SHOWN = 5
@@ -192,11 +193,19 @@ def quantize_graph(
         balanced = Balanced(prepared)
         if tunes:
             balanced = balance_if_better(prepared, target, scheme, split, keep_float, progress)
-        prepared, cleanups = balanced.graph, cleanups + balanced.steps
-        wiping = wiping_nodes(prepared, scheme, split.fit)
-        attempts = _Attempts(original, prepared, target, scheme, split, keep_float, wiping, fix, tunes, progress, whole)
         pinned, may_widen = edges.pinned(scheme) if edges else {}, can_widen and given.precision is None
-        best, notes = replace(attempts, min_snr=min_snr, may_widen=may_widen, pinned=pinned).best()
+
+        def best_of(real: Graph) -> tuple[_Attempt, list[str]]:
+            wiping = wiping_nodes(real, scheme, split.fit)
+            attempts = _Attempts(original, real, target, scheme, split, keep_float, wiping, fix, tunes, progress, whole)
+            return replace(attempts, min_snr=min_snr, may_widen=may_widen, pinned=pinned).best()
+
+        best, notes = best_of(balanced.graph)
+        # Min/max is a candidate for the balanced graph already. For the unbalanced one, a quick look comes first.
+        if balanced.steps and plain_badness(original, prepared, scheme, split, keep_float) < badness(best.loss):
+            other = best_of(prepared)
+            if badness(other[0].loss) < badness(best.loss):
+                (best, notes), balanced = other, Balanced(prepared, dropped=[LOSES_MORE])
         written = edges.closed(best.graph) if edges else best.graph
         if edges or split.report is not split.choose:
             measured = edges.opened(written) if edges else best.quantized
@@ -217,7 +226,7 @@ def quantize_graph(
         random_data=samples is None,
         operators=sum(op.is_quantized for op in best.quantized.ops()),
         in_float=[InFloat(node.name, node.op, reason) for node, reason in best.in_float.items()],
-        cleanups=cleanups,
+        cleanups=cleanups + balanced.steps,
         rewrites=dict(Counter(best.rewrites).most_common()),
         loss=best.loss,
         min_snr=None if samples is None else min_snr,
@@ -229,8 +238,8 @@ def quantize_graph(
         noise_sources=[] if reaches_aim else sorted(noise, key=lambda one: -one.share)[:_SOURCES_SHOWN],
         before=before,
         after=_checked_with_loss(written, best.loss, target),
-        notes=[*_data_notes(samples, best), *notes, *balanced.dropped],
         left=best.left,
+        notes=[*_data_notes(None if samples is None else split, best), *notes, *balanced.dropped],
     )
 
     def attempt(step: TriedStep) -> TriedStep:
@@ -397,11 +406,15 @@ def _is_threshold(op: Op) -> bool:
     return op.type in _ORDERINGS and [tensor.type.dtype for tensor in op.variables] == ["float32"]
 
 
-def _data_notes(samples: Sequence[Feeds] | None, attempt: _Attempt) -> list[str]:
+def _data_notes(samples: SampleSplit | None, attempt: _Attempt) -> Iterator[str]:
     if samples is None:
-        return ["The ranges come from random data. Use this model to try the placement, and do not ship it."]
-    if len(samples) < _FEW_SAMPLES:
-        return ["So few samples leave ranges too narrow, and real inputs will be clipped. Give some dozens or more."]
-    if attempt.has_late_rewrites and len(samples) > MAX_SAMPLES:
-        return [f"Rewrites after quantising read {MAX_SAMPLES} of the samples for their ranges."]
-    return []
+        yield "The ranges come from random data. Use this model to try the placement, and do not ship it."
+        return
+    if samples.repeats:
+        yield f"Left out {count(samples.repeats, 'sample')} that only repeated an earlier one."
+    if not samples.held_out:
+        yield "No sample could be set aside, so the real loss is greater than this. Give some dozens or more."
+    elif len(samples.fit) < _FEW_SAMPLES:
+        yield "So few samples leave ranges too narrow, and real inputs will be clipped. Give some dozens or more."
+    if attempt.has_late_rewrites and len(samples.fit) > MAX_SAMPLES:
+        yield f"Rewrites after quantising read {MAX_SAMPLES} of the samples for their ranges."

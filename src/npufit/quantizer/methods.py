@@ -1,5 +1,6 @@
 """From a float graph to a quantised one: by plain minima and maxima, or tuned to the outputs, whichever loses less."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -18,7 +19,7 @@ from npufit.quantization.writer import drop_idle_clamps, write_qdq
 from npufit.quantizer.concats import wiping_concats
 from npufit.quantizer.coverage import left_in_float
 from npufit.quantizer.ranges import choose_ranges, with_headroom
-from npufit.quantizer.sampling import SampleSplit, evenly, subset
+from npufit.quantizer.sampling import SampleSplit, evenly, spread, subset
 from npufit.quantizer.statistics import TensorStatistics, gather
 from npufit.quantizer.weights import fit_weights
 
@@ -51,7 +52,7 @@ class Calibration:
 
     @cached_property
     def statistics(self) -> dict[str, TensorStatistics]:
-        """Of many samples, an even share is read, and those that stand out: their values must not seem free to clip."""
+        """Reads an even share of many samples, and those that stand out, whose values must not seem free to clip."""
         fit = self.samples.fit
         weighed = subset(fit, sorted({*evenly(len(fit), _MOST_WEIGHED), *self.reach.unusual[:_MOST_UNUSUAL]}))
         return gather(self.graph, weighed, self.reach.ranges, done=partial(self.progress, "Weighing the tensors"))
@@ -104,6 +105,17 @@ def badness(losses: Sequence[Loss]) -> tuple[int, float]:
     """Orders results: by the outputs that are lost, and then by the sum of the noise-to-signal ratios."""
     ratios = [10 ** (-loss.snr_db / 10) for loss in losses if loss.snr_db is not None]
     return sum(loss.usability.grade == "ruined" for loss in losses), sum(ratios)
+
+
+def plain_badness(
+    original: Graph, graph: Graph, scheme: QuantScheme, samples: SampleSplit, keep_float: Collection[str]
+) -> tuple[int, float]:
+    """Of min/max with no rewrites for the target, on the choosing samples. Infinite where that quantises nothing."""
+    try:
+        quantized = quantize_plainly(graph, scheme, spread(samples.fit, _MOST_WEIGHED), keep_float)
+    except InputError:
+        return len(graph.outputs), math.inf
+    return badness(measure_loss(original, quantized, samples.choose))
 
 
 def quantize_plainly(

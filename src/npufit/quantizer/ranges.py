@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from npufit.graph import Array, Graph, Node, Op
-from npufit.graph.features.ranges import Range
+from npufit.graph.features.ranges import NATURAL_RANGES, Range
 from npufit.quantization.calibration import Reach, finite_range, hull
 from npufit.quantization.parameters import keeps_parameters, real_tensors
 from npufit.quantization.scheme import QuantScheme

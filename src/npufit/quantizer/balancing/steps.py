@@ -23,6 +23,8 @@ from npufit.quantizer.methods import badness
 from npufit.quantizer.sampling import SampleSplit, spread
 from npufit.rules.target import Target
 
+LOSES_MORE = "Balancing the channels was left out: on the samples it loses more."
+
 _MOST_WEIGHED = 16  # samples that get a backward pass
 _MOST_AVERAGED = 8
 _MOST_ADDED_WORK = 0.25  # of the model's; beyond it no estimate of the time is needed
@@ -78,7 +80,7 @@ def balance_if_better(
     if result.steps:
         before, after = (badness(trial_loss(graph, one, scheme, samples, kept)) for one in (graph, result.graph))
         if after > (before[0], _CLEARLY_WORSE * before[1]):
-            return Balanced(graph, dropped=["Balancing the channels was left out: on the samples it loses more."])
+            return Balanced(graph, dropped=[LOSES_MORE])
     return result
 
 
