@@ -39,7 +39,7 @@ _TIMING = log_pattern(
 )
 _DURATION = log_pattern(rf"duration ?: ?({_NUMBER}) ?ms")
 _ON_BOARD = log_pattern(r"mode=TARGET|Serial driver|EpochBlock_\d")
-_LAYER = log_pattern(r"(?m)^(?:\d{1,9} )?(\S{1,200}) \(\w{1,60}\) \[b:")
+_LAYER = log_pattern(r"(?m)^(?:\d{1,9} )?(\S{1,200}) \((\w{1,60})\) \[b:")
 _HEADER = log_pattern(r"Output((?: [a-z0-9]{2,4}){3,12}) tensor")
 _CROSS = log_pattern(rf"X-cross #(\d{{1,4}})((?: (?:n\.a\.|-?nan|-?inf|{_NUMBER}%?)){{3,12}})(?: '([^'\n]{{1,200}})')?")
 _INLINE = log_pattern(r"(?m)^acc=.*\brmse=.*$")
@@ -113,8 +113,8 @@ def version_by_compiler(text: str) -> str:
     return "2.2" if _ROW_A.search(text) else ""
 
 
-def layer_names(text: str) -> list[str]:
-    """From the table of the imported model. A long name has `..` in the place of its middle."""
+def layers(text: str) -> list[tuple[str, str]]:
+    """Names and original types, from the table of the imported model. A long name has `..` in its middle."""
     return _LAYER.findall(text)
 
 

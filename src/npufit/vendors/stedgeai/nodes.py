@@ -24,6 +24,7 @@ _SOURCES = {
     "spacetodepth": ("conv",),
     "concat": ("convtranspose",),
     "split": ("matmul",),
+    "transpose": ("pad",),  # one before and one after a Pad of the channels
     "mul": ("batchnormalization", "div"),
     "add": ("batchnormalization", "gemm", "sum"),
     "reciprocal": ("div",),
@@ -45,8 +46,14 @@ def spelled(name: str) -> str:
     return re.sub(r"[^0-9A-Za-z]", "", name)
 
 
-def count_known(graph: Graph, layers: Sequence[str]) -> int:
-    """How many layers are named after a tensor or node of the graph. ST may add a suffix, and shortens the middle."""
+def count_known(graph: Graph, layers: Sequence[tuple[str, str]]) -> int:
+    """How many layers are named after a tensor or node of the graph. ST may add a suffix, and shortens the middle.
+
+    A layer of a TFLite file has the index of its operator in its name instead, as nl_12_nl has.
+    """
+    if file := graph.shown_file:
+        operators = {(str(one.position), one.type) for one in file.operators}
+        return sum(any((word, kind) in operators for word in name.split("_")) for name, kind in layers)
     names = {spelled(name) for name in (*graph.types, *(node.name for node in graph.nodes))}
     starts = {name[:length] for name in names for length in range(1, _LONGEST_HEAD + 1)}
 
@@ -56,7 +63,7 @@ def count_known(graph: Graph, layers: Sequence[str]) -> int:
         stems = (spelled("".join(words[:length])) for length in range(len(words), 0, -1))
         return spelled(head) in starts if shortened else any(stem in names for stem in stems)
 
-    return sum(map(is_known, layers))
+    return sum(is_known(name) for name, _ in layers)
 
 
 def count_scales(graph: Graph, scales: set[float]) -> int:
@@ -95,6 +102,9 @@ class _Finder:
             self.by_tensor |= {spelled(result.name): op for result in op.outputs}
             for quant in filter(None, (tensor.quant for tensor in (*op.variables, *op.outputs))):
                 self.by_scale[op.type.lower(), quant.step].append(op)
+        for operator in graph.shown_file.operators if graph.shown_file else ():  # _Q.json has these as CONV_2D_12
+            if node := graph.node(operator.nodes[0]) if operator.nodes else None:
+                self.by_tensor[spelled(f"{operator.type}_{operator.position}")] = graph.op(node)
 
     def is_conversion(self, step: BuildStep) -> bool:
         step.conversion = step.conversion and not (step.op == "Cast" and step.name and self.by_type["cast"])
@@ -130,7 +140,7 @@ class _Finder:
         chosen = first_of_length(len(alike), everyone, floats, foreseen, *families)
         if chosen is None and len(everyone) == 1:
             chosen = everyone
-        if chosen is None and (kind == "conv" or any(op.type.lower() in _COMPOSITE for op in foreseen)):
+        if chosen is None and (kind == "conv" or any(op.type.lower() in (*_COMPOSITE, "pad") for op in foreseen)):
             chosen = foreseen if foreseen and len(alike) % len(foreseen) == 0 else None
         if chosen is None and kind == "split":  # a product of two stacks splits one operand or both
             products = [op for op in everyone if op.type == "MatMul"]
@@ -183,6 +193,8 @@ def _can_give(op: Op, kind: str) -> bool:
     try:
         if op.type == "Conv" and kind in ("spacetodepth", "depthtospace"):
             return bool(max(op.attrs["dilations"]) > 1 or (kind == "spacetodepth" and max(op.attrs["strides"]) > 2))
+        if op.type == "Pad" and kind == "transpose":
+            return op.inputs[0].shape[1:2] != op.output.shape[1:2]
         if op.type == "Resize" and kind != "resize":
             return bool(op.attrs["mode"] == "nearest")
         return op.type != "MatMul" or kind != "split" or len(op.variables) == 2
@@ -196,7 +208,7 @@ def _is_all_integer(op: Op) -> bool:
 
 def _types(kind: str, *, is_lowered: bool) -> list[str]:
     """The operators that a node of the compiler can stand for, or with `is_lowered` an operator in its epoch table."""
-    sources = _SOURCES.get(kind, ()) if is_lowered or kind in (*_POOLS, "gemm", "maxpool") else ()
+    sources = _SOURCES.get(kind, ()) if is_lowered or kind in (*_POOLS, "gemm", "maxpool", "transpose") else ()
     return list(dict.fromkeys((kind, *sources, *sorted(_COMPOSITE))))
 
 

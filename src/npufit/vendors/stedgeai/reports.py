@@ -32,7 +32,7 @@ _MOST_UNLISTED = 10_000  # a damaged total can be any number
 @dataclass
 class StReading(Reading):
     timings: list[BuildStep] = field(default_factory=list)
-    layers: list[str] = field(default_factory=list)
+    layers: list[tuple[str, str]] = field(default_factory=list)
     tensors: Mapping[str, list[str]] = field(default_factory=dict)
     scales: set[float] | None = None  # of results and weights; only network.c has them
     names_nodes: bool = False  # its steps come from c_info.json or network.c
@@ -83,7 +83,7 @@ def read_file(name: str, text: str) -> StReading | None:
         return StReading(build, scales=scales, names_nodes=True)
     build = console.read_console(text)
     build.files = [name]
-    reading = StReading(build, console.version_by_compiler(text), console.read_timings(text), console.layer_names(text))
+    reading = StReading(build, console.version_by_compiler(text), console.read_timings(text), console.layers(text))
     reading.is_validation = "setting validation data" in text.lower()
     mark_gap(build, text, console.STAGES, lacks_rows=console.lacks_rows(text, build, reading.timings))
     is_known = explained(build.messages, vendor) or _FORM_OF_ERRORS.search(text)
@@ -99,7 +99,9 @@ def combine(readings: Sequence[StReading], model: Path | None = None, sdk: str |
         readings = reported
     kept = _of_one_release(_of_one_model(readings, _signature(model) if model else None), sdk)
     tables = sorted((one for one in kept if one.build.built), key=lambda one: not one.names_nodes)
-    if len({tuple(step.op for step in _off_npu(one)) for one in tables if one.is_complete and not one.build.gap}) > 1:
+    # A report of 2.1 may list an epoch without its kind, which the c_info.json of the same build has.
+    full = (one for one in tables if one.is_complete and all(step.placement != "unknown" for step in one.build.steps))
+    if len({tuple(step.op for step in _off_npu(one)) for one in full if not one.build.gap}) > 1:
         raise different_builds(*(one.build.files[0] for one in tables))
     whole = StReading(BuildReport(tool=console.TOOL))
     build = whole.build
