@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,9 +11,11 @@ from msgspec import Struct
 
 from npufit.device.examination import Culprit, Examination, Layer
 from npufit.graph import Array, Graph
+from npufit.graph.runtime import RunError
 from npufit.numerics.alignment import align
 from npufit.numerics.metrics import Metrics, metrics
 from npufit.numerics.precision import stated_params
+from npufit.numerics.reference import output_reference
 from npufit.numerics.usability import OutputTally, Usability
 from npufit.prediction.findings import Explainer
 from npufit.prediction.judge import Judge
@@ -78,12 +81,15 @@ def traced_metrics(graph: Graph, found: Examination) -> list[Output]:
     return output_metrics(graph, [references], [actuals])
 
 
-def traced_usability(graph: Graph, feeds: Mapping[str, Array], found: Examination) -> dict[str, Usability]:
+def traced_usability(graph: Graph, feeds: Mapping[str, Array], traces: Mapping[str, Array], found: Examination) -> dict[str, Usability]:
     """Grades the outputs that layers compute, from the examined tensors."""
-    usability = {}
+    usability, own = {}, _by_own_runtime(graph, feeds)
     for name in (name for name in graph.outputs if name in graph.producers):
         tally, verdict = OutputTally(graph, name), found.evidence.get(name)
-        if verdict and verdict.seen and verdict.plain is not None:
+        if name in own and name in traces:
+            aligned = align(traces[name], own[name], stated_params(graph, name))
+            tally.add(feeds, own[name], aligned.values if aligned else None)
+        elif verdict and verdict.seen and verdict.plain is not None:
             tally.add(feeds, verdict.plain, verdict.seen.actual)
         elif verdict:
             tally.skip(verdict.reason or "the inputs that the device ran on are not known")
@@ -91,6 +97,14 @@ def traced_usability(graph: Graph, feeds: Mapping[str, Array], found: Examinatio
             tally.skip("it has no trace, and so the nodes after the last trace were not judged")
         usability[name] = tally.on_worst_sample()
     return usability
+
+
+def _by_own_runtime(graph: Graph, feeds: Mapping[str, Array]) -> Mapping[str, Array]:
+    """The outputs of an imported file, as far as its own runtime can give them."""
+    if graph.source.imported and feeds.keys() >= graph.inputs.keys():
+        with suppress(RunError):
+            return output_reference(graph)(feeds)
+    return {}
 
 
 def beside_disputes(found: Examination, usability: Usability) -> Usability:

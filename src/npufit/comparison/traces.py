@@ -80,7 +80,7 @@ def examine_traces(
         next((one.family for one in catalog.entries() if one.vendor is files.vendor), None) if files.vendor else None
     )
     unmatched += [Unmatched(one.tensor, one.reason) for one in found.layers if one.status == "misfit"]
-    usability, metrics = traced_usability(graph, feeds, found), traced_metrics(graph, found)
+    usability, metrics = traced_usability(graph, feeds, traces, found), traced_metrics(graph, found)
     return ComparedData(found, usability, metrics, unmatched=unmatched, family=family)
 
 

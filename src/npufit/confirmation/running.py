@@ -15,7 +15,7 @@ from npufit.graph import Graph
 from npufit.graph.runtime import RunError
 from npufit.numerics.noise import OutputJudge, OutputVerdict, worst_of
 from npufit.numerics.noise.outputs import sample_limit_notes
-from npufit.numerics.reference import Feeds
+from npufit.numerics.reference import Feeds, runtime_name
 from npufit.numerics.samples import random_inputs
 from npufit.prediction.check import check_nodes
 from npufit.prediction.holders import entries_by_node
@@ -75,7 +75,7 @@ def confirm_by_run(
             precision = target.precision or toolchain.float_precision
             verdicts = list(judge.verdicts(precision, shown or target.usual_precision).values())
         except RunError as error:
-            remark = f"was not compared, since ONNX Runtime cannot run the model ({first_line(error, 160)})"
+            remark = f"was not compared, since {runtime_name(graph)} cannot run the model ({first_line(error, 160)})"
             checks = [OutputCheck(name, 0.0, False, None, remark) for name in graph.outputs]
         else:
             checks, worst = list(map(_check_of, verdicts)), worst_of(verdicts)

@@ -1,6 +1,6 @@
 """What a graph computes by the ONNX specification: ONNX Runtime on the CPU, with its optimiser off."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -42,6 +42,18 @@ class Reference:
 
 def run(graph: Graph, feeds: Mapping[str, Array], outputs: Sequence[str] | None = None) -> Feeds:
     return Reference(graph, outputs)(feeds)
+
+
+def output_reference(graph: Graph) -> Callable[[Mapping[str, Array]], Feeds]:
+    """What the user's file gives. For an imported one, that is what its format's own runtime gives."""
+    file = graph.source.imported
+    if file is None:
+        return Reference(graph)
+    return lambda feeds: file.run({name: feeds[name] for name in graph.inputs}, graph.outputs)
+
+
+def runtime_name(graph: Graph) -> str:
+    return graph.source.imported.runtime if graph.source.imported else "ONNX Runtime"
 
 
 def is_random(graph: Graph, nodes: Sequence[Node] | None = None) -> bool:

@@ -42,8 +42,9 @@ class TensorNames:
         self._tensors = Names(name for name in (*graph.inputs, *graph.producers) if name not in graph.constants)
         self._nodes = Names(self._by_node)
         in_file = graph.source.imported.tensors if graph.source.imported else {}
-        self._by_file = {str(one.position): one.ours for one in in_file.values()}
-        self._by_file |= {name: one.ours for name, one in in_file.items()}
+        ends = {*graph.inputs, *graph.outputs}  # these are just as the file has them
+        ours = {name: name if name in ends else one.ours for name, one in in_file.items()}
+        self._by_file = {str(one.position): ours[name] for name, one in in_file.items()} | ours
         self._in_file = Names(self._by_file)
 
     def find(self, text: str) -> str | None:

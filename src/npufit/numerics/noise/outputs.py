@@ -8,12 +8,13 @@ from typing import Literal
 import numpy as np
 
 from npufit.graph import Array, Graph
+from npufit.graph.imported import OPAQUE_DOMAIN
 from npufit.numerics.alignment import Aligned, align
 from npufit.numerics.noise.assessment import assess, precision_for
 from npufit.numerics.noise.observation import Assessment, Observation
 from npufit.numerics.parts import worst_part_error
 from npufit.numerics.precision import coarsest, likeliest, stated_params
-from npufit.numerics.reference import Feeds, Reference, is_random
+from npufit.numerics.reference import Feeds, is_random, output_reference
 from npufit.numerics.runs import nodes_to, run_to
 from npufit.numerics.tolerances import DEEP_FROM_OPERATORS, MOST_JUDGED_SAMPLES, SURE_FROM_SCORE
 from npufit.numerics.usability import OutputTally, Usability
@@ -66,7 +67,7 @@ class OutputJudge:
 
     def __init__(self, graph: Graph, *, allows_layout: bool = False) -> None:
         """`allows_layout` reads an array with padding or another order of axes as the tensor, and not as a fault."""
-        self._graph, self._allows_layout, self.reference = graph, allows_layout, Reference(graph)
+        self._graph, self._allows_layout, self.reference = graph, allows_layout, output_reference(graph)
         self._tallies = {name: OutputTally(graph, name) for name in graph.outputs}
         self._is_random = is_random(graph)
         self._samples: list[_Sample] = []
@@ -124,7 +125,8 @@ class OutputJudge:
             return replace(verdict, answer="uncompared")
         if (aligned := sample.aligned[name]) is None:
             return replace(verdict, answer="fault", score=math.inf, error=math.inf)
-        if name not in self._graph.producers:  # an input or a weight, handed on with no layer between
+        # An input or a weight has no layer behind it, and the noise of an opaque operator cannot be tried out.
+        if name not in self._graph.producers or any(one.domain == OPAQUE_DOMAIN for one in nodes_to(self._graph, name)):
             answer: Answer = "noise" if usability.grade == "close" else "fault"
             return replace(verdict, answer=answer, error=aligned.error)
         seen = Observation(

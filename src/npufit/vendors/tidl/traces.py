@@ -131,12 +131,12 @@ def _as_ours(graph: Graph, tensor: str, trace: TraceFile) -> Array:
     array, shape = trace.read(), graph.type(tensor).shape
     assert graph.source.imported
     held = graph.source.imported.tensor_at.get(tensor)
-    if held is None or shape is None or len(shape) != 4 or array.size != math.prod(shape):
+    if shape is None or len(shape) != 4 or array.size != math.prod(shape):
         return array
-    batch, height, width, channels = (shape[axis] for axis in held.axes or range(4))
+    batch, height, width, channels = (shape[axis] for axis in (held and held.axes) or range(4))
     if array.shape[-3:] == (channels, height, width):
         array = np.moveaxis(array.reshape(batch, channels, height, width), 1, -1)
-    return from_file_layout(graph, tensor, array)
+    return from_file_layout(graph, tensor, array) if held else array
 
 
 def _by_subgraph(traces: list[TraceFile], unmatched: dict[str, str]) -> dict[Path, list[TraceFile]]:
