@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from npufit.api.checking import node_names
 from npufit.api.report import WithModel
@@ -21,9 +21,10 @@ from npufit.graph.work import operations
 from npufit.numerics.conversion import Conversion, converted, is_verified
 from npufit.numerics.reference import Feeds
 from npufit.prediction.check import check
+from npufit.prediction.cut_time import TOO_CLOSE_TO_CALL
 from npufit.prediction.judge import Judge
 from npufit.prediction.policy import Policy
-from npufit.prediction.result import CheckResult
+from npufit.prediction.result import CheckResult, all_findings
 from npufit.quantization.scheme import QuantScheme
 from npufit.quantizer.coverage import left_in_float
 from npufit.report.fix import fix_document
@@ -55,8 +56,25 @@ class FixOptions(Request):
 
     @property
     def for_search(self) -> SearchOptions:
-        names = listed(self.use), listed(self.forbid), listed(self.keep)
+        use, keep = listed(self.use), listed(self.keep)
+        if file := self.graph.source.imported:
+            use, keep = (
+                [_on_node(self.graph, entry) for entry in use],
+                [one for name in keep for one in file.nodes_called(name)],
+            )
+        names = use, listed(self.forbid), keep
         return SearchOptions(*names, self.max_added_compute, self.approximate, self.suspicions, self.whole)
+
+
+def _on_node(graph: Graph, entry: str) -> str:
+    """For ID@OPERATOR of an imported file, the one of its nodes that the rewrite is about."""
+    assert graph.source.imported
+    rewrite, _, name = entry.partition("@")
+    if not name or rewrite not in all_rewrites():
+        return entry
+    names = graph.source.imported.nodes_called(name)
+    fitting = (node.name for node in map(graph.node, names) if node and node.op in all_rewrites()[rewrite].ops)
+    return f"{rewrite}@{next(fitting, names[0])}"
 
 
 class Fixed(WithModel, Struct, kw_only=True, dict=True):
@@ -75,6 +93,7 @@ class Fixed(WithModel, Struct, kw_only=True, dict=True):
     conversion: Conversion | None = None  # of a model that was not ONNX
     file_bytes_before: int | None = None
     file_bytes_after: int | None = None
+    keep_original: bool | UnsetType = UNSET  # true when the user's file, which is not ONNX, does at least as well
 
     @property
     def ok(self) -> bool:
@@ -113,8 +132,24 @@ def fix(options: FixOptions) -> Fixed:
             result.file_bytes_after = save(fixed, Path(output))
     result.conversion, result.file_bytes_before = conversion, given_bytes(options.graph)
     result.file_bytes_after = result.file_bytes_after or saved_bytes(fixed)
+    if (file := options.graph.source.imported) and file.format in target.family.formats:
+        result.keep_original = not _is_better(result.after, result.before)
     policy.apply([result.before, result.after])
     return result.attach(options, fixed, written=output).with_page(options.html)
+
+
+def _is_better(after: CheckResult, before: CheckResult) -> bool:
+    """In the order of the search's objective: faults, accuracy, memory, time, and then being whole."""
+
+    def faults(result: CheckResult) -> tuple[int, int, int, bool]:
+        found = [one for one in all_findings(result) if one.kind not in ("fallback", "slow")]
+        failing, lossy = sum(one.fails for one in found), sum(one.kind == "accuracy" for one in found)
+        return failing, len(found) - failing - lossy, lossy, result.estimate.fits is False
+
+    if faults(after) != faults(before):
+        return faults(after) < faults(before)
+    became_whole, old, new = bool(after.whole and not before.whole), before.estimate.ms, after.estimate.ms
+    return became_whole or bool(old and new and new < old * (1 - TOO_CLOSE_TO_CALL))
 
 
 def fix_graph(

@@ -7,6 +7,8 @@ from msgspec import structs
 
 from npufit.api.fixing import Fixed, FixOptions, fix_graph
 from npufit.api.request import optional_path
+from npufit.confirmation.result import ConfirmedResult
+from npufit.confirmation.running import confirm_by_run
 from npufit.device.session import Session
 from npufit.errors import InputError
 from npufit.graph import Graph, save
@@ -58,8 +60,10 @@ def heal(
         target, limit=limit, answers=answers, remembers=True, restart=options.restart, toolchain=toolchain
     ) as session:
         planned, repairer = _apply_rules(graph, target, options.for_search, samples, session)
+        as_given = _measure_own_file(options.graph, target, session, samples) if options.model else None
         own, best = repairer.repair(graph, is_rewritten=bool(planned.rewrites))
         fixed, measured = _with_measured(planned, own, best), best.measured
+        fixed.before = as_given or fixed.before
         if options.output is not None:
             save(checked(measured.graph, graph), Path(options.output))
         cured_rules = {rule for one in fixed.rewrites for rule in one.cured}
@@ -80,6 +84,15 @@ def heal(
             merge_profile(Path(options.learn), rules, "fix", toolchain=result.toolchain, target=target.name or "")
             result.learned = [rule.id for rule in rules]
     return measured.graph, result
+
+
+def _measure_own_file(
+    graph: Graph, target: Target, session: Session, samples: Sequence[Feeds]
+) -> ConfirmedResult | None:
+    """One more call, for a file that is not ONNX and that the toolchain reads. The repair goes on from its ONNX form."""
+    if session.left < 2 or not session.toolchain.takes_own_file(graph):
+        return None
+    return confirm_by_run(graph, target, session, samples or [random_inputs(graph)]).result
 
 
 def _folders(options: FixOptions) -> tuple[Path | None, Path | None]:

@@ -17,6 +17,7 @@ from npufit.files import check_destination, output_folder
 from npufit.graph import Graph, Node, Weight, cut, save, to_proto
 from npufit.graph.checker import checked
 from npufit.graph.cutting import before_opaque
+from npufit.graph.imported import Imported
 from npufit.graph.runtime import RunError
 from npufit.graph.saving import is_marked, mark
 from npufit.numerics.conversion import Conversion, converted, is_verified
@@ -102,7 +103,11 @@ def split(options: SplitOptions) -> Parted:
     files = None if options.output is None else _destinations(Path(options.output), options.files)
     graph, conversion = converted(graph, options.samples)
     has_rules = options.target or options.profile
-    head, tail, result = head_and_tail(graph, target if has_rules else None, listed(options.at), options.samples)
+    file = options.graph.source.imported
+    in_file = file.for_writing() if file and file.for_writing else None
+    head, tail, result = head_and_tail(
+        graph, target if has_rules else None, listed(options.at), options.samples, in_file
+    )
     head, tail = checked(head, graph), checked(tail, graph)
     result.conversion = conversion
     if files:
@@ -118,9 +123,16 @@ class _Cut(NamedTuple):
 
 
 def head_and_tail(
-    graph: Graph, target: Target | None = None, at: Sequence[str] = (), samples: Sequence[Feeds] = ()
+    graph: Graph,
+    target: Target | None = None,
+    at: Sequence[str] = (),
+    samples: Sequence[Feeds] = (),
+    in_file: Graph | None = None,
 ) -> _Cut:
+    """`in_file` is the same graph with its ties to an imported file, in whose terms the user names and gets things."""
     judge = Judge(target, graph) if target else None
+    file = in_file and in_file.source.imported
+    at = [_in_our_names(graph, file, name) for name in at] if file else at
     if at:
         marked, boundary = boundary_at(graph, at, target.family.boundary_codes if target else None)
     else:
@@ -145,14 +157,35 @@ def head_and_tail(
         tail=_summary(tail, 1 - boundary.share, times.tail),
         uncut_ms=times.uncut,
         boundary=[_described(marked, name) for name in boundary.tensors],
-        obstacles=[Obstacle(node.name, node.op, reason) for node, reason in boundary.obstacles.items()],
+        obstacles=[_obstacle(node, reason, file) for node, reason in boundary.obstacles.items()],
         equivalent=True if compared else None,
         samples=compared,
         head_check=check(head, judge.target) if judge else None,
-        options=cut_options(graph, _as_in(graph, boundary), target) if target else [],
+        options=cut_options(in_file or graph, _as_in(graph, boundary), target) if target else [],
         notes=notes,
     )
     return _Cut(head, tail, result)
+
+
+def _in_our_names(graph: Graph, file: Imported, text: str) -> str:
+    """A tensor of the file, or an operator by its index, or a list of those."""
+    if text in graph.inputs or text in graph.output_set:
+        return text
+    operator = file.operator_called(text)
+    if operator and operator.nodes and len(operator.nodes) == 1 and text not in file.tensors:
+        return operator.nodes[0]  # with all its results
+    if held := file.tensors.get(operator.name if operator else text):
+        return held.ours
+    return ",".join(_in_our_names(graph, file, part.strip()) for part in text.split(",")) if "," in text else text
+
+
+def _obstacle(node: Node, reason: str, file: Imported | None) -> Obstacle:
+    operator = file and file.operator_of.get(node.name)
+    return (
+        Obstacle(operator.name, f"#{operator.position} {operator.type}", reason)
+        if operator
+        else Obstacle(node.name, node.op, reason)
+    )
 
 
 class _NotComparableError(Exception):

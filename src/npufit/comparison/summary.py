@@ -81,7 +81,9 @@ def traced_metrics(graph: Graph, found: Examination) -> list[Output]:
     return output_metrics(graph, [references], [actuals])
 
 
-def traced_usability(graph: Graph, feeds: Mapping[str, Array], traces: Mapping[str, Array], found: Examination) -> dict[str, Usability]:
+def traced_usability(
+    graph: Graph, feeds: Mapping[str, Array], traces: Mapping[str, Array], found: Examination
+) -> dict[str, Usability]:
     """Grades the outputs that layers compute, from the examined tensors."""
     usability, own = {}, _by_own_runtime(graph, feeds)
     for name in (name for name in graph.outputs if name in graph.producers):

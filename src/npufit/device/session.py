@@ -76,7 +76,7 @@ class Session:
         file = graph.source.imported
         if file is None:
             return []
-        if self.toolchain.given(graph) is graph:
+        if self.toolchain.takes_own_file(graph):
             return [
                 f"The toolchain got your {file.title} file as it is. Any part of it, or changed form, goes as ONNX."
             ]

@@ -69,6 +69,11 @@ class Imported:
         """By the name of its result, or by its position as in #12."""
         return self._by_name.get(name)
 
+    def nodes_called(self, name: str) -> Sequence[str]:
+        """Ours that compute that operator. Any other name is taken for a node's own."""
+        operator = self.operator_called(name)
+        return operator.nodes if operator and operator.nodes else [name]
+
     @cached_property
     def _by_name(self) -> dict[str, FileOperator]:
         return {f"#{one.position}": one for one in self.operators} | {one.name: one for one in self.operators}

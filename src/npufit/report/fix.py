@@ -61,6 +61,7 @@ def fix_document(result: Fixed) -> Document:
         *fields("Before", [whole_answer(result.before)[0], right_answer(result.before)[0]]),
         Field("After", *whole_answer(result.after)),
         Field("", *right_answer(result.after)),
+        *_keep_original(result),
     ]
     sections = [
         *_updates(result.before),
@@ -75,6 +76,11 @@ def fix_document(result: Fixed) -> Document:
         *_cured_findings(result),
     ]
     return Document(Section(answer, label_width=8), sections, maps=_maps(result))
+
+
+def _keep_original(result: Fixed) -> Iterator[Text]:
+    if result.keep_original is True and result.conversion:
+        yield Text(f"Keep your {result.conversion.format} file: the ONNX model is no better on this target.", "warn")
 
 
 def _updates(before: CheckResult) -> Iterator[Section]:
@@ -204,6 +210,7 @@ def _measured_answer(result: Healed) -> Iterator[Content]:
     )
     yield Field("Before", _state(result.before))
     yield Field("After", _state(result.after), "good" if result.ok else "bad")
+    yield from _keep_original(result)
     if result.confirmed_right:
         yield Text(_confirmation(result.after.samples), "good")
     for doubt in result.unconfirmed:

@@ -51,16 +51,19 @@ class Toolchain(ABC):
         with tempfile.TemporaryDirectory(prefix="npufit-") as scratch:
             return self._call(graph, feeds, Path(scratch), dump_layers and self.dumps_layers)
 
+    def takes_own_file(self, graph: Graph) -> bool:
+        """Whether `graph` is an imported file that this toolchain reads as it is."""
+        file = graph.source.imported
+        return file is not None and file.format in self.other_formats and not graph.source.pinned_inputs
+
     def given(self, graph: Graph) -> Graph:
         """The model as this toolchain gets it: the user's own file if it reads that as it is, and otherwise ONNX."""
-        file = graph.source.imported
-        is_read = file and file.format in self.other_formats and not graph.source.pinned_inputs
-        return graph if is_read else graph.as_onnx()
+        return graph if self.takes_own_file(graph) else graph.as_onnx()
 
     def write_model(self, graph: Graph, folder: Path) -> Path:
-        if file := self.given(graph).source.imported:
+        if self.takes_own_file(graph) and (file := graph.source.imported):
             return Path(shutil.copyfile(file.file, folder / f"model.{file.format}"))
-        save(graph, folder / "model.onnx")
+        save(graph.as_onnx(), folder / "model.onnx")
         return folder / "model.onnx"
 
     def run_samples(

@@ -4,7 +4,7 @@ from typing import cast
 
 from npufit.graph.features.layout import WITH_AXES, WITH_AXIS, axes_from_end
 from npufit.graph.features.registry import op_feature, tensor_feature
-from npufit.graph.imported import FileTensor
+from npufit.graph.imported import OPAQUE_DOMAIN, FileTensor
 from npufit.graph.node import Shape
 from npufit.graph.operators import Op, Tensor
 
@@ -14,6 +14,12 @@ def file_op(op: Op) -> str:
     """The operator of the user's file that it computes, or is a part of: CONV_2D in TFLite, also for its fused Relu."""
     operator = op.graph.shown_file and op.graph.shown_file.operator_of.get(op.name)
     return operator.type if operator else op.node.op
+
+
+@op_feature()
+def opaque(op: Op) -> str | None:
+    """For an operator of an imported file that ONNX cannot express: whether it is custom or built-in there."""
+    return None if op.node.domain != OPAQUE_DOMAIN else "built-in" if op.node.op.isupper() else "custom"
 
 
 @op_feature(*WITH_AXES, *WITH_AXIS, "Pad")

@@ -62,8 +62,14 @@ def _converted(
         run=partial(interpreter.run, model, indices),
         for_writing=None if for_writing else cache(partial(_converted, path, model, shapes, header, for_writing=True)),
     )
+    resized = tuple(name for name, tensor in zip(graph.inputs, main.inputs) if shapes[name] != tensor.shape)
     graph.source = replace(
-        graph.source, header=header, files=(path.absolute(),), notes=_notes(model), imported=imported
+        graph.source,
+        header=header,
+        files=(path.absolute(),),
+        notes=_notes(model),
+        imported=imported,
+        pinned_inputs=resized,
     )
     return graph
 

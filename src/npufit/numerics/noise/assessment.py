@@ -37,7 +37,11 @@ def precision_for(seen: Observation, stated: Precision | None) -> Precision:
     if stated in ("float32", "float16") and not is_quantized and not seen.fitted_step:
         return "float16" if seen.run.graph.type(seen.run.tensor).dtype == np.float16 else stated
     # LiteRT rounds the float operand of 8-bit weights on the fly, and its result shows no grid.
-    if not is_quantized and seen.run.graph.source.imported and any(op.type in WEIGHTED and op.inputs[1].is_quantized for op in seen.run.ops):
+    if (
+        not is_quantized
+        and seen.run.graph.source.imported
+        and any(op.type in WEIGHTED and op.inputs[1].is_quantized for op in seen.run.ops)
+    ):
         return "int8"
     return coarsest(stated or "float32", seen.evident_precision)
 
