@@ -143,7 +143,7 @@ def compare_run(
     graph = toolchain.given(graph)
     precision = KnownPrecision.of(target, toolchain)
     locator = Locator(session, graph, samples, precision, progress)
-    failure = locator.take(session.run(graph, samples, "the model as it is", dump_layers=True))
+    failure = locator.take(session.run(graph, samples, session.task_for(graph), dump_layers=True))
     source = f"{toolchain.name} {toolchain.version}".strip()
     if failure:
         result = Compared(verdict="crash", source=source, target=target.name, sdk=target.sdk, failure=failure)

@@ -89,7 +89,7 @@ def heal(
 def _measure_own_file(
     graph: Graph, target: Target, session: Session, samples: Sequence[Feeds]
 ) -> ConfirmedResult | None:
-    """One more call, for a file that is not ONNX and that the toolchain reads. The repair goes on from its ONNX form."""
+    """One more call, for an imported file that the toolchain reads. The repair goes on from its ONNX form."""
     if session.left < 2 or not session.toolchain.takes_own_file(graph):
         return None
     return confirm_by_run(graph, target, session, samples or [random_inputs(graph)]).result

@@ -116,6 +116,10 @@ def reduce_on(toolchain: Toolchain | None, options: ReduceOptions) -> Reduced:
         result.operators_before, result.calls = len(cutter.operators), session.calls
         result.flaky, (result.times_shown, result.times_tried) = tester.is_flaky, tester.tally(best.piece)
         result.depends_on, result.complete, result.notes = reduction.depends_on, reduction.is_complete, reduction.notes
+        if file := graph.source.imported:
+            result.notes.append(
+                f"Every candidate, and so the reproducer, is ONNX that was cut from your {file.title} file."
+            )
         if whole.sample:
             result.notes.append(f"The fault first showed on sample {whole.sample + 1} of {len(samples)}.")
         write_reproducer(folder, result, best, target)

@@ -131,7 +131,7 @@ def head_and_tail(
 ) -> _Cut:
     """`in_file` is the same graph with its ties to an imported file, in whose terms the user names and gets things."""
     judge = Judge(target, graph) if target else None
-    file = in_file and in_file.source.imported
+    file = in_file.source.imported if in_file else None
     at = [_in_our_names(graph, file, name) for name in at] if file else at
     if at:
         marked, boundary = boundary_at(graph, at, target.family.boundary_codes if target else None)

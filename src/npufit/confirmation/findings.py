@@ -91,7 +91,7 @@ def split(build: BuildReport) -> Finding:
     return _measured(build, "toolchain-split", "fallback", message)
 
 
-def from_verdicts(build: BuildReport, verdicts: Sequence[OutputVerdict]) -> list[Finding]:
+def from_verdicts(build: BuildReport, verdicts: Sequence[OutputVerdict], reference: str) -> list[Finding]:
     """One finding for each way in which outputs have failed."""
     seen: dict[Answer, dict[str, str]] = defaultdict(dict)
     for one in verdicts:
@@ -103,14 +103,14 @@ def from_verdicts(build: BuildReport, verdicts: Sequence[OutputVerdict]) -> list
     found = []
     for answer, outputs in seen.items():
         precision = next(one.precision for one in verdicts if one.name in outputs)
-        beyond = f"Outputs differ from ONNX Runtime's by more than {precision} explains."
+        beyond = f"Outputs differ from {reference}'s by more than {precision} explains."
         rule, message, advice = {
             "fault": (_WRONG, beyond, _LOCATE),
             "slight": (_ODD, beyond, _LOCATE),
             "guessed": (_WRONG, beyond, f"If the device computes in 8 bits, add --precision int8. {_LOCATE}"),
             "noise": (
                 "toolchain-ruined-output",
-                f"Outputs are too far from ONNX Runtime's to be used, though {precision} can be this noisy here.",
+                f"Outputs are too far from {reference}'s to be used, though {precision} can be this noisy here.",
                 "`npufit compare` with the same --run or --runner shows whether a node is at fault, or only noise.",
             ),
         }[answer]

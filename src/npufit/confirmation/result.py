@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from msgspec import UNSET, Struct, field
+from msgspec import UNSET, Struct, UnsetType, field
 from msgspec.structs import asdict
 
 from npufit.prediction.result import CheckResult, NodeResult, renamed
@@ -68,6 +68,7 @@ class ConfirmedResult(CheckResult, kw_only=True):
     disagreements: list[Disagreement]
     outputs: list[OutputCheck] = field(default_factory=list)  # empty unless the toolchain ran the model
     samples: int = 0  # how many it ran
+    reference: str | UnsetType = UNSET  # what the outputs were compared with, if that is not ONNX Runtime
 
     def rename(self, names: Mapping[str, str]) -> None:
         super().rename(names)

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from msgspec import UNSET
+
 from npufit.confirmation import findings
 from npufit.confirmation.merge import Merger, conclude, predicted_placements
 from npufit.confirmation.result import ConfirmedResult, OutputCheck
@@ -55,7 +57,7 @@ def confirm_by_run(
     if not samples and toolchain.platform == "runner":
         samples = [random_inputs(graph)]
     is_run = bool(samples) and session.runs_models
-    outcomes = list(session.run(graph, samples or [None], "the model as it is"))
+    outcomes = list(session.run(graph, samples or [None], session.task_for(graph)))
     outcome, sample = outcomes[-1], len(outcomes) - 1
     build, located = _read(view, target, predicted, outcome)
     build.notes += handover
@@ -86,7 +88,8 @@ def confirm_by_run(
     if outcome.status == "ok" and all(one.placement == "unknown" for one in located.nodes.values()):
         build.notes.append("The toolchain does not say where nodes run, so their placement is only predicted.")
     merger = Merger(view, target, predicted, build, located)
-    result = merger.merge(findings.from_verdicts(build, verdicts), was_tidied=_was_tidied(graph))
+    result = merger.merge(findings.from_verdicts(build, verdicts, runtime_name(graph)), was_tidied=_was_tidied(graph))
+    result.reference = runtime_name(graph) if graph.source.imported else UNSET
     result.outputs, result.samples = checks, len(outcomes) if is_run else 0
     conclude(result)
     return ToolchainRun(result, samples[sample] if samples else {}, verdicts)

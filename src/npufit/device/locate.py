@@ -146,6 +146,9 @@ class Locator:
         if not names or (plain.mistakes and plain.is_clean):
             self.examined = len(suspects)
             return plain if names else self._with_large_tensors(plain, names)
+        if graph.source.imported and not plain.is_clean and not self._shows_as_onnx(graph.source.imported.title):
+            self.examined = 1
+            return plain
         suspects.sort(key=lambda one: one is not self.sample)
         exposed = self._exposed_on(suspects[: exposure.most_samples(graph, names)], names)
         plain = self.sample.found
@@ -168,6 +171,15 @@ class Locator:
         self._known_nodes = {node for culprit in exposed.culprits for node in culprit.nodes}
         return _with_culprits(exposed, self._search_hidden(len(names)).culprits)
 
+    def _shows_as_onnx(self, title: str) -> bool:
+        """Only ONNX can be exposed or cut, so a fault of the toolchain's other importer cannot be searched for."""
+        twin = next(self._exposed([], [self.sample], "the same model as ONNX", self._graph.as_onnx()), None)
+        if twin and not _is_worse(self._graph, self.sample.found, twin.found):
+            return True
+        seen = "The same model as ONNX does better, and `npufit fix` writes it" if twin else "It gave no result as ONNX"
+        self._notes.append(f"{seen}. Only --traces can show which layer of your {title} file is wrong.")
+        return False
+
     def _exposed_on(self, suspects: list[_SampleRun], names: list[str]) -> Examination | None:
         """Settles on the first sample on which a layer is wrong or exposing helps, or else on the first of all."""
         chosen = None
@@ -181,9 +193,11 @@ class Locator:
                 break
         return chosen
 
-    def _exposed(self, names: list[str], samples: list[_SampleRun], task: str) -> Iterator[_SampleRun]:
+    def _exposed(
+        self, names: list[str], samples: list[_SampleRun], task: str, graph: Graph | None = None
+    ) -> Iterator[_SampleRun]:
         """Stops at a failure, and when too many of the tensors come back in a wrong shape."""
-        shown = run_exposed(self._session, self._graph, names, [one.feeds for one in samples], task)
+        shown = run_exposed(self._session, graph or self._graph, names, [one.feeds for one in samples], task)
         for sample, tensors in zip(samples, shown):
             exposed = replace(sample, tensors=tensors)
             if sum(layer.status == "misfit" for layer in exposed.found.layers) > 0.25 * len(exposed.found.layers) + 1:

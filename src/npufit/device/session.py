@@ -71,6 +71,15 @@ class Session:
         """False for a compiler, which only builds."""
         return self.toolchain.platform != "compiler"
 
+    def task_for(self, graph: Graph) -> str:
+        """What to call a run of the user's whole model."""
+        file = graph.source.imported
+        return (
+            f"your {file.title} file as it is"
+            if file and self.toolchain.takes_own_file(graph)
+            else "the model as it is"
+        )
+
     def handover_notes(self, graph: Graph) -> list[str]:
         """In which format the toolchain gets a model that is not ONNX."""
         file = graph.source.imported

@@ -26,6 +26,7 @@ class CheckCommand(UserCheck):
     """The user's command, which exits non-zero while the fault is there."""
 
     name = "check"
+    other_formats = ("tflite",)
 
     def __init__(self, command: str, time_limit: float) -> None:
         super().__init__(time_limit)

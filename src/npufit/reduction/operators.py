@@ -183,6 +183,11 @@ class WholeModelTest:
         doubt = next((one for one in (tester.latest, surveyed) if one.verdict == "other"), None)
         if (not doubt or doubt.is_undecided) and (masked := self._masked_layer()):
             return masked
+        if (file := self._graph.source.imported) and self._shows_on_imported_file():
+            raise _NoFaultError(
+                f"The fault shows with your {file.title} file, and not with the same model as ONNX, which alone can be "
+                "reduced. Use the ONNX model that `npufit fix` writes, or send the vendor your file."
+            )
         if doubt or not (surveyed.shows or self._fails_on_file()):
             raise _NoFaultError(self._why_not_seen(doubt))
         if self._shows_on_retry(FLAKY_TRIES - 2):
@@ -257,9 +262,16 @@ class WholeModelTest:
         search = OperatorSearch(self._cutter, self._tester, self._target)  # with the sample that shows it
         return search if layer and search.shows(layer) else None
 
+    def _shows_on_imported_file(self) -> bool:
+        if not self._toolchain.takes_own_file(self._graph):
+            return False
+        whole = self._cutter.whole()
+        outcome = self._tester.session.run_one(self._graph, whole.feeds, "your own file")
+        return self._tester.matcher.judge(whole, outcome).answer.shows
+
     def _fails_on_file(self) -> bool:
         """Whether the check fails on the user's own file, where it passed the copy that npufit saved."""
-        if not isinstance(self._toolchain, CheckCommand) or not self._graph.source.files:
+        if not isinstance(self._toolchain, CheckCommand) or not self._graph.source.files or self._graph.source.imported:
             return False
         feeds = self._cutter.whole().feeds
         return self._tester.session.run_one(self._graph, feeds, "your own file").status != "ok"

@@ -96,9 +96,12 @@ def _partitions(result: CheckResult, *, is_brief: bool) -> Table:
         sizes = [crossing.bytes for crossing in crossings]
         return size(None if None in sizes else sum(filter(None, sizes)))
 
+    titles = {node.name: node.title for node in result.nodes if node.index is not None}
+
     def span(names: list[str]) -> str:
+        names = [titles.get(name, name) for name in names]
         whole = names[0] if len(names) == 1 else f"{names[0]} .. {names[-1]}"
-        return f"{names[0]} .." if is_brief and len(names) > 1 and len(whole) > _LONGEST_SPAN else whole
+        return f"{names[0]} .." if is_brief and len(names) > 1 and not titles and len(whole) > _LONGEST_SPAN else whole
 
     header = ("partition", "nodes", "compute", "in", "out", "from .. to")
     rows = [

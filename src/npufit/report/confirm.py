@@ -66,7 +66,9 @@ def confirmed_document(result: ConfirmedResult) -> Document:
         *finding_sections(result),
         estimate_section(result),
         Section(list(_measurements(build))),
-        Section(at_most(_MAX_ROWS, [Field("Output", *_output(output)) for output in result.outputs])),
+        Section(
+            at_most(_MAX_ROWS, [Field("Output", *_output(output, _reference(result))) for output in result.outputs])
+        ),
         notes([*_harmless(build), *result.notes]),
     ]
     answer = Section(list(_confirmed_answer(result, operators)))
@@ -163,21 +165,25 @@ def _right(result: ConfirmedResult) -> tuple[str, Tone]:
         seen = f", in a run of {samples}" if result.samples else ""
         return f"Not right: the toolchain's output shows a wrong result{seen}.", "bad"
     if result.outputs and result.right_because == "outputs-agree":
-        return f"Right on {samples}: the outputs match ONNX Runtime within noise.", "good"
+        return f"Right on {samples}: the outputs match {_reference(result)} within noise.", "good"
     if result.outputs and result.right_because == "outputs-noisy":
         worst = max(result.outputs, key=lambda one: (not one.within_noise, bool(one.remark), one.error))
         return f"Usable on {samples}, but {worst.name} {worst.remark or 'is beyond the usual noise'}.", "warn"
     return right_answer(result)
 
 
-def _output(output: OutputCheck) -> tuple[str, Tone]:
+def _reference(result: ConfirmedResult) -> str:
+    return result.reference or "ONNX Runtime"
+
+
+def _output(output: OutputCheck, reference: str) -> tuple[str, Tone]:
     if output.usable is None:
         return f"{output.name} {output.remark}", "warn"
     noise = "within noise" if output.within_noise else "beyond noise"
     use = "" if output.usable else f", {'but' if output.within_noise else 'and'} not usable"
     remark = f". It {output.remark}" if output.remark else ""
     tone: Tone = "bad" if not output.usable else "plain" if output.within_noise and not remark else "warn"
-    return f"{output.name} is {output.error:.2%} from ONNX Runtime, {noise}{use}{remark}", tone
+    return f"{output.name} is {output.error:.2%} from {reference}, {noise}{use}{remark}", tone
 
 
 def _disagreements(result: ConfirmedResult) -> Section:

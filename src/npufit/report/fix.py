@@ -141,7 +141,8 @@ def _totals(result: Fixed) -> Section:
     if result.rewrites:
         growth = _growth(result.operations_after - result.operations_before, result.operations_before)
         nodes_before, nodes_after = len(result.before.nodes), len(result.after.nodes)
-        parts.append(Field("In all", f"{count(nodes_after, 'node')} (before: {nodes_before:,}), {growth} compute."))
+        before = "" if result.conversion else f" (before: {nodes_before:,})"  # another format counts otherwise
+        parts.append(Field("In all", f"{count(nodes_after, 'node')}{before}, {growth} compute."))
     else:
         parts.append(Text("No operator was rewritten."))
     is_sure = result.equivalence.status in ("identical", "rounding")

@@ -21,7 +21,7 @@ from npufit.report.document import (
     Tone,
     Verbatim,
 )
-from npufit.report.words import some
+from npufit.report.words import cut_short, some
 
 _COLOURS = {"good": "green", "warn": "yellow", "bad": "red"}
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -60,7 +60,11 @@ def clean(text: str) -> str:
 
 
 def node_names(part: NodeList, most: int | None = None) -> str:
-    names = [f"{name} ({op})" for name, op in zip(part.names, part.ops)] or part.names
+    """With `most`, the name of an operator that has a number may be cut short, since options take that number too."""
+    names = [
+        f"{cut_short(name) if most and op.startswith('#') else name} ({op})" for name, op in zip(part.names, part.ops)
+    ]
+    names = names or list(part.names)
     return some(names, most or len(names))
 
 

@@ -24,3 +24,9 @@ def percent(share: float) -> str:
 def tally(names: Iterable[str]) -> list[str]:
     """How many there are of each, the most common first: "3 Conv", "1 Add"."""
     return [f"{number} {name}" for name, number in Counter(names).most_common()]
+
+
+def cut_short(name: str, length: int = 60) -> str:
+    """Converters join the names of all that they fused with semicolons."""
+    first = name.partition(";")[0][:length]
+    return name if first == name else f"{first}.."
