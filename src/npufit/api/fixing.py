@@ -21,7 +21,7 @@ from npufit.graph.work import operations
 from npufit.numerics.conversion import Conversion, converted, is_verified
 from npufit.numerics.reference import Feeds
 from npufit.prediction.check import check
-from npufit.prediction.cut_time import TOO_CLOSE_TO_CALL
+from npufit.prediction.cut_time import too_close_ms
 from npufit.prediction.judge import Judge
 from npufit.prediction.policy import Policy
 from npufit.prediction.result import CheckResult, all_findings
@@ -149,7 +149,7 @@ def _is_better(after: CheckResult, before: CheckResult) -> bool:
     if faults(after) != faults(before):
         return faults(after) < faults(before)
     became_whole, old, new = bool(after.whole and not before.whole), before.estimate.ms, after.estimate.ms
-    return became_whole or bool(old and new and new < old * (1 - TOO_CLOSE_TO_CALL))
+    return became_whole or bool(old and new and new + too_close_ms(new) < old)
 
 
 def fix_graph(
