@@ -53,7 +53,7 @@ def main(folder: Path, only: tuple[str, ...]) -> None:
                 continue
             off = Counter(node.placement for node in result.nodes if not node.wrapper)
             cpu, hybrid = differences(result, "cpu"), differences(result, "hybrid")
-            totals.update(builds=1, cpu=not cpu, hybrid=not hybrid)
+            totals.update(builds=1, cpu=int(not cpu), hybrid=int(not hybrid))
             click.echo(
                 f"{label}: {off['cpu']} on the CPU, {'; '.join(cpu) or 'as predicted'}. "
                 f"{off['hybrid']} hybrid, {'; '.join(hybrid) or 'as predicted'}."

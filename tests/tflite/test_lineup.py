@@ -88,6 +88,18 @@ def test_a_fused_activation_follows_its_operator_to_the_cpu(tmp_path):
     assert ([node.placement for node in result.nodes], result.partitions) == (["cpu"], 0)
 
 
+def test_layout_nodes_do_not_make_a_float_file_pass_for_quantised(tmp_path):
+    result = npufit.check(small_network(tmp_path / "float.tflite"), "stm32n6")
+    assert ([one.rule for one in result.findings], rules(result)) == (["n6-float-model"], {})
+
+
+def test_tidl_is_not_known_to_take_float16_weights(tmp_path):
+    f = File()
+    weight = f.op("DEQUANTIZE", np.ones((4, 1, 1, 3), np.float16), out=f.tensor([4, 1, 1, 3]))
+    f.save(tmp_path / "m.tflite", f.conv(f.input([1, 6, 6, 3]), weight, out=f.tensor([1, 6, 6, 4])))
+    assert [node.placement for node in npufit.check(tmp_path / "m.tflite", "tda4vh").nodes] == ["folded", "unknown"]
+
+
 def test_a_toolchain_that_reads_no_tflite_is_no_quiet_pass(integer):
     result = npufit.check(integer, "sm8650")
     assert (result.whole, result.right, {node.placement for node in result.nodes}) == (None, None, {"unknown"})

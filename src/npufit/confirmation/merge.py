@@ -13,6 +13,7 @@ from npufit.confirmation.timing import use_measured_times
 from npufit.graph import Graph, Node
 from npufit.graph.bodies import is_decided
 from npufit.graph.features import reader
+from npufit.graph.op_types import COPIES
 from npufit.numerics.data.names import TensorNames
 from npufit.prediction.check import divide_compute, estimate_nodes
 from npufit.prediction.conditions import Clause
@@ -62,9 +63,7 @@ class Merger:
         self._causes: dict[tuple[object, ...], Disagreement] = {}
         self._placed = {name: one for name, one in located.nodes.items() if one.placement != "unknown"}
         self._follow_file_operators()
-        self._is_offloaded = bool(build.counts.get("npu")) or any(
-            placed.placement not in ("cpu", "folded") for placed in self._placed.values()
-        )
+        self._is_offloaded = self._shows_offloading()
         target = replace(target, precision=predicted.precision)
         self._seen_on = {
             rule.id: rule.seen_on or "anywhere" for rule in target.rules
@@ -91,6 +90,15 @@ class Merger:
             result.claim = "confirmed"
         conclude(result)
         return onto_file_operators(self.graph, result)
+
+    def _shows_offloading(self) -> bool:
+        """A DMA that only moves data between operators on the CPU is no sign that the NPU took the model."""
+        placed = [(self.graph.node(name), one.placement) for name, one in self._placed.items()]
+        helped = [node for node, placement in placed if placement not in ("cpu", "folded")]
+        only_moves = all(node and node.op in (*COPIES, "Concat", "Pad") for node in helped)
+        if helped and only_moves and any(placement == "cpu" for _, placement in placed):
+            return False
+        return bool(helped or self.build.counts.get("npu"))
 
     def _follow_file_operators(self) -> None:
         """What the vendor says of one of our nodes holds for the others of the same operator in the user's file."""

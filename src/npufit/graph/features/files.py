@@ -3,10 +3,11 @@
 from typing import cast
 
 from npufit.graph.features.layout import WITH_AXES, WITH_AXIS, axes_from_end
-from npufit.graph.features.registry import op_feature, tensor_feature
+from npufit.graph.features.registry import model_feature, op_feature, tensor_feature
 from npufit.graph.imported import OPAQUE_DOMAIN, FileTensor
 from npufit.graph.node import Shape
 from npufit.graph.operators import Op, Tensor
+from npufit.graph.structure import Graph
 
 
 @op_feature()
@@ -27,6 +28,12 @@ def file_axes(op: Op) -> tuple[int, ...]:
     """The axes that it works on, from 0 and as the user's file orders them: 3 is the channel of a TFLite image."""
     order = _order(op.inputs[0])
     return tuple(sorted(order.index(axis + len(order)) for axis in axes_from_end(op)))
+
+
+@model_feature
+def unpacked_weights(graph: Graph) -> int:
+    """Number of operators in an imported file that only unpack a stored constant, as from float16."""
+    return sum(not one.nodes for one in graph.shown_file.operators) if graph.shown_file else 0
 
 
 @tensor_feature

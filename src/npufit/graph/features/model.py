@@ -1,6 +1,7 @@
 """Features of the model as a whole. Rules reach them through `model.`."""
 
 from npufit.graph.features.registry import model_feature
+from npufit.graph.op_types import QDQ
 from npufit.graph.operators import is_qdq_node
 from npufit.graph.runtime import ir_version_for
 from npufit.graph.structure import Graph
@@ -30,7 +31,10 @@ def quantized(graph: Graph) -> bool:
     if graph.source.planned:
         return True
     nodes = (node for node in graph.nodes if not graph.is_constant(node))
-    return any(is_qdq_node(graph, node) or node.op.startswith("QLinear") or node.op == "QGemm" for node in nodes)
+    return any(
+        (node.op in QDQ and is_qdq_node(graph, node)) or node.op.startswith("QLinear") or node.op == "QGemm"
+        for node in nodes
+    )
 
 
 @model_feature
