@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import onnx
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from npufit.api.report import Report
 from npufit.api.request import File, NameList, Request, command, listed
@@ -64,6 +64,7 @@ class Obstacle(Struct):
     node: str
     op: str
     reason: str
+    index: int | UnsetType = UNSET  # of the operator, in a file that numbers them
 
 
 class Parted(Report, Struct, kw_only=True, dict=True):
@@ -182,7 +183,7 @@ def _in_our_names(graph: Graph, file: Imported, text: str) -> str:
 def _obstacle(node: Node, reason: str, file: Imported | None) -> Obstacle:
     operator = file and file.operator_of.get(node.name)
     return (
-        Obstacle(operator.name, f"#{operator.position} {operator.type}", reason)
+        Obstacle(operator.name, operator.type, reason, operator.position)
         if operator
         else Obstacle(node.name, node.op, reason)
     )
