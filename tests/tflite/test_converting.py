@@ -123,7 +123,7 @@ def test_a_custom_operator_is_split_off(path, tmp_path, litert_in_process):
     x = f.op("FlexErf", f.conv(f.input([1, 5, 6, 4]), WEIGHT), out=f.tensor([1, 5, 6, 4]))
     f.save(path, f.conv(x, WEIGHT))
     result = npufit.split(path)
-    assert result.ok and [one.op for one in result.obstacles] == ["FlexErf"]
+    assert result.ok and [one.node for one in result.obstacles] == ["t4"]
     assert (result.conversion.tensors, [one.index for one in result.conversion.opaque]) == (2, [1])
     assert {node.domain for node in result.models[0].graph.node} == {""}
     refusal = run_cli("quantize", path, "-t", "stm32n6", "--random-inputs", "-o", tmp_path / "out.onnx")

@@ -47,6 +47,24 @@ def test_four_bit_weights(path):
     assert np.array_equal(dense_layer(f, weight, path), values * [[0.5], [0.25]])
 
 
+def test_old_dynamic_range_weights_are_signed(path):
+    f, values = File(), np.int8([[-127, 1, 2, 127], [0, -1, 5, -3]])
+    assert np.array_equal(dense_layer(f, f.constant(values.view(np.uint8), scale=0.5), path), values / 2)
+
+
+def test_an_lstm_keeps_its_integer_weights(path):
+    f, random = File(), np.random.default_rng(0)
+    weights = [f.constant(random.integers(-127, 128, (16, 16), np.int8), scale=at / 4000) for at in range(5, 13)]
+    biases = [np.float32(random.normal(size=16)) for _ in range(4)]
+    states = [f.tensor([1, 16], isVariable=True) for _ in "hc"]
+    operands = [f.input([1, 9, 16]), *weights, None, None, None, *biases, None, None, *states]
+    y = f.op("UNIDIRECTIONAL_SEQUENCE_LSTM", *operands, options="UnidirectionalSequenceLSTM", fusedActivationFunction=4)
+    written, conversion = converted(load(f.save(path, y)))
+    assert conversion.verified and "state of zero" in conversion.notes[0]
+    (lstm,) = (op for op in written.ops() if op.type == "LSTM")
+    assert [one.quant.dtype for one in lstm.inputs[1:3]] == [np.int8] * 2
+
+
 def test_sparse_weights_in_blocks(path):
     def compressed(*values):
         return schema.Int32VectorT(list(values))
@@ -139,7 +157,7 @@ def test_without_the_extra(path, monkeypatch):
 def test_a_small_file_cannot_ask_for_much_memory(path):
     f = File()
     x = f.op("TILE", np.int32([1, 2]), [2**30], out=f.tensor(dtype="int32"))
-    with pytest.raises(InputError, match="too large"):
+    with pytest.raises(InputError, match="too long"):
         load(f.save(path, f.op("RESHAPE", f.input([2]), x)))
 
 

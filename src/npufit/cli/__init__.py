@@ -40,7 +40,7 @@ class _Group(click.Group):
 @click.group("npufit", cls=_Group, commands=COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="npufit")
 def npufit() -> None:
-    """Make an ONNX model run whole and right on an edge NPU.
+    """Make an ONNX or TFLite model run whole and right on an edge NPU.
 
     \b
     Try it:

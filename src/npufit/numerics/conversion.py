@@ -51,6 +51,7 @@ class Conversion(Struct, kw_only=True):
     ] = []  # of those, the ones beyond one step or float rounding, where the reference rounds more
     unchecked: list[str] = []  # results that were empty or NaN throughout
     opaque: list[OpaqueOperator] = []  # operators that ONNX cannot express, and that no runtime will run
+    notes: list[str] = []  # what else the file does and the ONNX does not
 
 
 def is_verified(conversion: Conversion | None) -> bool:
@@ -71,6 +72,7 @@ def converted(graph: Graph, samples: Sequence[Feeds] = ()) -> tuple[Graph, Conve
         return graph, None
     opaque = [OpaqueOperator(one.position, one.type, one.name, one.why_opaque) for one in imported.operators]
     result = Conversion(format=imported.title, reference=imported.runtime, random_data=not samples)
+    result.notes = list(graph.source.notes)
     result.opaque = [one for one in opaque if one.reason]
     found: dict[str, set[Agreement]] = defaultdict(set)
     try:

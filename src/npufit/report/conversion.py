@@ -26,4 +26,4 @@ def conversion_section(done: Conversion | None) -> Section:
         names = some([f"#{one.index} {one.op}" for one in done.opaque])
         remedy = "`npufit split` puts such nodes into the tail, which your own code has to compute."
         lines.append(Text(f"ONNX cannot express {names}, so no runtime loads a model with that. {remedy}", "warn"))
-    return Section([*lines])
+    return Section([*lines, *(Text(note, "warn") for note in done.notes)])

@@ -27,6 +27,13 @@ __all__ = ["Conversion", "operators", "unique_names"]
 # Every SDK since TIDL 9.1 reads 17. Only Gelu needs more.
 OPSET, OPSET_WITH_GELU = 17, 20
 _COMPOSITE = "STABLEHLO_COMPOSITE"
+_DYNAMIC_RANGE = (
+    "CONV_2D",
+    "FULLY_CONNECTED",
+    "EMBEDDING_LOOKUP",
+    "UNIDIRECTIONAL_SEQUENCE_LSTM",
+    "UNIDIRECTIONAL_SEQUENCE_RNN",
+)
 _DEEPEST_COMPOSITE = 4
 _MAX_INLINED = 200_000
 # Operands that do not fit their operator show as these, in the arithmetic on their shapes.
@@ -168,6 +175,10 @@ class Conversion:
         is_output = result in self._outputs
         depths = {self._dense_depth(reader, result) for reader in self._readers.get(result, ())}
         dense_depth = depths.pop() if len(depths) == 1 and not is_output else None
+        if stored.type in _DYNAMIC_RANGE and result.type == "float32":
+            inputs = [
+                _as_signed(x) if x and one and one.type == "uint8" else x for x, one in zip(inputs, stored.inputs)
+            ]
         call = Call(stored, inputs, result in self._wanted_first, is_output, dense_depth, self._for_writing)
         try:
             converted = entry.convert(call, self.writer)
@@ -270,6 +281,13 @@ class Conversion:
                 axes = None if x.order == layout.as_filed(x.rank) else layout.inverse(x.order)
                 tensors[self.names[tensor]] = FileTensor(tensor.index, name, axes, x.quant)
         return tensors
+
+
+def _as_signed(x: Value) -> Value:
+    """Old converters declare the signed weights of a dynamic-range operator as uint8."""
+    if x.array is None or x.quant is None or x.quant.zero_point.any():
+        return x
+    return x.holding(x.array.view(np.int8), replace(x.quant, zero_point=x.quant.zero_point.astype(np.int8)))
 
 
 def _is_activation_type(tensor: StoredTensor) -> bool:

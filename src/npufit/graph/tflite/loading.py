@@ -63,11 +63,12 @@ def _converted(
         for_writing=None if for_writing else cache(partial(_converted, path, model, shapes, header, for_writing=True)),
     )
     resized = tuple(name for name, tensor in zip(graph.inputs, main.inputs) if shapes[name] != tensor.shape)
+    notes = () if for_writing else _notes(model)  # they are of the file, and not of what is made of it
     graph.source = replace(
         graph.source,
         header=header,
         files=(path.absolute(),),
-        notes=_notes(model),
+        notes=notes,
         imported=imported,
         pinned_inputs=resized,
     )
@@ -79,7 +80,7 @@ def _notes(model: FlatModel) -> tuple[str, ...]:
     if others := [key for key, index in model.signatures.items() if index]:
         notes.append(f"Only the file's first subgraph is read, and not its signature {', '.join(map(repr, others))}.")
     if any(tensor.is_variable for tensor in model.subgraph(0).tensors):
-        notes.append("The file keeps a state from one run to the next. Here every run starts from a state of zero.")
+        notes.append("The file keeps a state from one run to the next. As ONNX every run starts from a state of zero.")
     if any(one.options.get("cellClip") for one in model.subgraph(0).operators):
         notes.append("The file clips the cell of an LSTM, and ONNX does not. That shows only if a cell gets so large.")
     return tuple(notes)

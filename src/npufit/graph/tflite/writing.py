@@ -36,7 +36,7 @@ class Value:
     def rank(self) -> int:
         return len(self.dims)
 
-    @property
+    @cached_property
     def file_dims(self) -> tuple[int | None, ...]:
         return layout.permuted(self.dims, layout.inverse(self.order))
 

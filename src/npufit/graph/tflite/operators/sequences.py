@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from npufit.graph.quantization import QuantParams
 from npufit.graph.tflite.operators.activations import fused_activation
 from npufit.graph.tflite.operators.reductions import reduced
 from npufit.graph.tflite.table import Call, converts, require
@@ -18,14 +19,18 @@ _AXIS_AS_INPUT_SINCE = 20
 
 
 def _stacked(op: Call, w: Writer, slots: Sequence[int]) -> Value:
-    """Constants joined along their first axis, in real values, for the one direction."""
-    parts = []
-    for slot in slots:
-        values, stored = w.array(op[slot]), op.stored.inputs[slot]
-        parts.append(
-            stored.quant.dequantize(values) if stored and stored.quant and values.dtype.kind != "f" else values
-        )
-    return constant(np.concatenate(parts)[np.newaxis], FLOAT)
+    """Constants joined along their first axis, for the one direction. Integer weights stay integers."""
+    parts = [op[slot] for slot in slots]
+    held = [(x.array, x.quant) for x in parts if x.array is not None and x.quant and x.quant.axis in (None, 0)]
+    if len(held) == len(parts):
+        rows = [np.broadcast_arrays(quant.scale, quant.zero_point, np.empty(len(array))) for array, quant in held]
+        quant = QuantParams(np.concatenate([row[0] for row in rows]), np.concatenate([row[1] for row in rows]), 1)
+        return constant(np.concatenate([array for array, _ in held])[np.newaxis], quant.dtype, quant=quant)
+    values = []
+    for x, stored in zip(parts, (op.stored.inputs[slot] for slot in slots)):
+        array = w.array(x)
+        values.append(stored.quant.dequantize(array) if stored and stored.quant and array.dtype.kind != "f" else array)
+    return constant(np.concatenate(values)[np.newaxis], FLOAT)
 
 
 def _recurrent(op: Call, w: Writer, kind: str, parts: Sequence[Value], activations: list[str]) -> Value:
@@ -53,7 +58,7 @@ def lstm(op: Call, w: Writer) -> Value:
     require(is_plain and not any(map(op.optional, _EXTRAS)), "it has coupled gates, peepholes, a projection or norms")
     activation, firsts = _activation(op, _STATES), (_FIRST_WEIGHT, _FIRST_RECURRENT, _FIRST_BIAS)
     parts = [_stacked(op, w, [first + gate for gate in _GATES]) for first in firsts]
-    # TFLite also clips the cell, usually at 10, which ONNX cannot. Tanh hardly tells, and the verification would.
+    # TFLite also clips the cell, usually at 10, which ONNX cannot. The loader says so.
     return _recurrent(op, w, "LSTM", parts, ["Sigmoid", activation, activation])
 
 
