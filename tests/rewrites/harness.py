@@ -34,7 +34,7 @@ RANGES |= dict.fromkeys(
         *("gather-to-matmul", "pad-to-conv", "pad-to-matmul", "slice-to-conv", "resize-axis-to-conv"),
         *("resize-to-conv-transpose", "resize-to-matmul", "resize-to-sliced-conv", "resize-to-transposed-conv"),
         *("divide-by-asinh", "log-by-asinh", "erf-gate-to-gelu", "inverse-hyperbolic-to-log", "mod-to-division"),
-        *("elu-to-plain-elu", "resize-to-dilated-convs", "pad-channels-to-conv"),
+        *("elu-to-plain-elu", "resize-to-dilated-convs", "pad-channels-to-conv", "moves-to-conv"),
     ),
     FINITE,
 )

@@ -271,6 +271,11 @@ def drawn_examples(draw):
             (1, c * k * k, h, w),
             {"v": ints(1, c, k, k, h, w), "r": ints(1, c, h * k, -1)},
         ),
+        "moves-to-conv": (
+            "t = Reshape(x, v) [culprit] u = Transpose<perm=[0,2,1,3]>(t) y = Reshape(u, r)",
+            (1, (c + 1) * k, h, w),
+            {"v": ints(1, k, c + 1, h * w), "r": ints(1, -1, h, w)},
+        ),
         "chain-at-rank-4": (head, (1, c * k, h, w), {"v": ints(1, c, k, h, w), "c": (k, 1, w), "r": ints(1, -1, w)}),
         "reshape-to-squeeze": ("[culprit] y = Reshape(x, s)", image, {"s": ints(c, h, 1, w)}),
         "reshape-to-gather": ("[culprit] y = Reshape(x, s)", image, {"s": ints(h, 1, -1)}),
@@ -420,6 +425,7 @@ TABLE = {
         "irregular",
     ),
     "matmul-on-unmerged-rows": (dense("1,4,6,6", 6), "MatMul", dense("1,4,6,6", 4), "summed axis"),
+    "moves-to-conv": (CHANNEL_SHUFFLE, "Conv", SWAP, "not part of a run"),
     "moves-to-slices": (CHANNEL_SHUFFLE, "Slice Concat", SWAP, "not part of a run"),
     "moves-to-depth-move": (
         PIXEL_SHUFFLE,

@@ -13,6 +13,7 @@ from npufit.rewrites.builder import Builder
 from npufit.rewrites.identities.layout.indexing import along_one_axis, constant_indices, positions
 from npufit.rewrites.identities.layout.transpose import depth_move_axes
 from npufit.rewrites.identities.shared.axes import cut, take
+from npufit.rewrites.identities.shared.axis_maps import take_by_conv
 from npufit.rewrites.identities.shared.permuting import permute
 from npufit.rewrites.reasons import Declined
 from npufit.rewrites.registry import Grade, found, of_type, require, rewrite
@@ -59,6 +60,20 @@ def moves_to_slices(op: Op, g: Builder) -> Tensor:
     x, sources = _trace(op, g)
     outer, length, indices = along_one_axis(sources.reshape(-1), x)
     return g.reshape(take(g, g.reshape(x, (outer, length, -1)), 1, indices), sources.shape)
+
+
+@rewrite(*_TRACEABLE, grade=Grade.ROUNDING)
+def moves_to_conv(op: Op, g: Builder) -> Tensor:
+    """A run of moves that only picks or shuffles an image's channels = a 1x1 Conv whose weights of 0 and 1 do that"""
+    x, sources = _trace(op, g)
+    require(x.rank == 4 and x.shape[0] == 1, "it does not start from one image")
+    plane = math.prod(x.shape[2:])
+    require(sources.size % plane == 0, "it does not move whole channels")
+    channels = sources.reshape(-1)[::plane] // plane
+    is_by_channel = np.array_equal(sources.reshape(-1, plane), channels[:, None] * plane + np.arange(plane))
+    require(is_by_channel, "it does not move whole channels")
+    require(not np.array_equal(channels, np.arange(x.shape[1])), "it changes no channel's place")
+    return g.reshape(take_by_conv(g, x, 1, channels), sources.shape)
 
 
 @rewrite(*_TRACEABLE, grade=Grade.EXACT)
