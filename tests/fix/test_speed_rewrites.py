@@ -3,9 +3,11 @@
 import pytest
 
 from npufit.api.fixing import fix_graph
+from npufit.numerics.samples import random_inputs
+from npufit.quantization.scheme import QuantScheme
+from npufit.quantizer.methods import quantize_plainly
 from npufit.rules.schema import PerformanceTable, Profile
 from npufit.rules.target import resolve
-from tests.rewrites.harness import quantized
 from tests.support import graph
 
 DEAR = Profile(performance=[PerformanceTable(set={"hybrid_us": 5000, "gpu": {"launch_us": 5000}})])
@@ -25,12 +27,23 @@ CASES = {
 }
 
 
+def in_qdq(body, target, **weights):
+    real = graph(f"(float[1,8,8,8] x) => (y) {{ {body} }}", **weights)
+    return quantize_plainly(real, QuantScheme.of(target.scheme), [random_inputs(real)])
+
+
 @pytest.mark.parametrize("rewrite", CASES)
 def test_a_slow_operator_gives_way_to_a_faster_form(rewrite):
     chip, body, weights = CASES[rewrite]
-    subject = quantized(graph(f"(float[1,8,8,8] x) => (y) {{ {body} }}", **weights))
-    fixed, result = fix_graph(subject, resolve(chip, "2.2", profiles=[DEAR]))
+    target = resolve(chip, "2.2", profiles=[DEAR])
+    fixed, result = fix_graph(in_qdq(body, target, **weights), target)
     assert [one.rewrite for one in result.rewrites] == [rewrite]
     assert result.after.estimate.ms < result.before.estimate.ms
     assert all(op.is_quantized for op in fixed.ops())
     assert result.equivalence.status in ("identical", "rounding")
+
+
+def test_no_rounding_is_dropped_for_speed_even_where_the_outputs_hide_it():
+    target = resolve("stm32mp25", profiles=[DEAR])
+    subject = in_qdq("a = Conv(x, w) b = Add(a, c) d = Abs(b) e = Neg(d) y = Relu(e)", target, w=(8, 8, 1, 1), c=0.3)
+    assert [one.replaced for one in fix_graph(subject, target)[1].rewrites if one.replaced[1:]] == []

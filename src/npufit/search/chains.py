@@ -357,6 +357,9 @@ class _Goal:
         """A suspected fault of the user's own operator counts only on request."""
         change = chain.change
         if self.is_for_speed:
+            # Merging quantised operators drops the rounding between them, and a deep model magnifies those steps.
+            if sum(one.is_quantized and one.type not in MOVES for one in chain.first.covered) > 1:
+                return False
             is_harmless = max(change.findings) <= 0 and chain.grade.rank <= Grade.ROUNDING.rank
             return is_harmless and change.ns < -_LEAST_SPEED_UP * replaced.ns
         if change.suspected_faults < 0 and not self.path.used and not self._options.suspicions:

@@ -88,6 +88,11 @@ class ChainChecker:
         check = _PieceCheck(graph, wide.graph, wide_after, before.outputs, chain.grade, self._outcomes)
         agreement, limits = check.require_grade(self._few_samples(wide.graph) if trusts_samples else ())
         is_asked_for = chain.first.rewrite.id in options.named
+        is_for_speed = not (any(chain.change.findings) or is_asked_for or options.is_measured_later)
+        moves_steps = agreement.in_steps and agreement.largest_error
+        require(
+            not (is_for_speed and moves_steps), "it only saves time, and moves values by a step", Reason.NOT_WORTH_IT
+        )
         precision = None if is_asked_for else self._device.check_of(wide, PlacedGraph.of(wide_after, verdict))
         if precision:
             samples = [] if options.is_measured_later else self._few_samples(wide.graph)
