@@ -20,7 +20,7 @@ from npufit.quantizer.widening.order import WideningStep, widening_order
 from npufit.rules.schema import Scalar
 from npufit.rules.target import Target
 
-_MARGIN_DB = 1.0  # for samples that differ from those which choose, and for a device's own rounding
+_MARGIN_DB = 0.75  # for samples that differ from those which choose, and for a device's own rounding
 _SAME_DB = 0.25  # two results this close are equally good
 _WORTH_WIDENING_DB = 1.0  # where the aim is out of reach
 
@@ -74,17 +74,12 @@ def widen(
     # The samples that are set aside can show that those which choose are too kind. Then they have had a say.
     used_held_out = start >= aim
     count = ladder.first_reaching((start.plus(min_snr - reported.db) if used_held_out else aim).plus(_MARGIN_DB))
-    while (kept := on_held_out(ladder.outcome(count))) < aim:
+    while (kept := on_held_out(outcome := ladder.finished(count))) < aim:
         shortfall = max(0.0, min_snr - kept.db) + _MARGIN_DB
         if (more := ladder.first_reaching(ladder.quality(count).plus(shortfall))) <= count:
             break
         count, used_held_out = more, True
-    wide, outcome = ladder.nodes(count), ladder.outcome(count)
-    if isinstance(form, ConvertingForm) and count < ladder.top:
-        fitted = ladder.run(form.fitted(wide))
-        if _Quality.of(fitted.loss) > ladder.quality(count) and (its := on_held_out(fitted)) >= min(aim, kept):
-            outcome, kept = fitted, its
-    if kept <= reported or not wide:
+    if _Quality.of(outcome.loss) <= start or not (wide := ladder.nodes(count)):
         return None
     return (
         outcome,
@@ -125,6 +120,14 @@ class _Ladder:
         outcome = self.run(self._form.trial(self.nodes(count)), self._losses.get(count))
         self._losses[count] = outcome.loss
         return outcome
+
+    def finished(self, count: int) -> Outcome:
+        """With weights that are fitted to these very widths, where that is better."""
+        trial = self.outcome(count)
+        if isinstance(self._form, ListedForm) or count == self.top:
+            return trial
+        fitted = self.run(self._form.fitted(self.nodes(count)))
+        return max(trial, fitted, key=lambda one: _Quality.of(one.loss))
 
     def run(self, plan: QuantPlan, known: list[Loss] | None = None) -> Outcome:
         graph = self._calibration.write(plan)
