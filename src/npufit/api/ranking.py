@@ -8,6 +8,8 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
+
 from npufit.api.fixing import search_graph
 from npufit.api.request import silent
 from npufit.errors import InputError, first_line
@@ -62,7 +64,8 @@ class _Rehearsal:
 
     def _made(self, make: Callable[[Graph, Target], Graph], word: str) -> Graph | None:
         try:
-            return make(self.graph, self.target)
+            with np.errstate(all="ignore"):  # made-up ranges may overflow, and no value is kept
+                return make(self.graph, self.target)
         except (InputError, RunError) as error:
             self.cause = self.cause or f"It cannot be {word}. {first_line(error, 300)}"
             return None
