@@ -15,7 +15,7 @@ from npufit.graph import Array
 _WIDEST_BLOCK = 1152  # columns that make up for each other; time grows with its square
 _COLUMNS_AT_ONCE = 64
 _RIDGES = (1.0, 0.1, 0.01, 0.001)  # of a refit, as shares of each column's power
-_DAMPING, _DAMPING_OF_CHANCE, _SHARE_OF_MEAN = 0.01, 0.1, 0.1
+_DAMPING, _DAMPING_OF_CHANCE, _SHARE_OF_MEAN = 0.01, 0.1, 1.0
 
 
 @dataclass(frozen=True)

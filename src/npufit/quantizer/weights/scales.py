@@ -5,8 +5,9 @@ import numpy as np
 from npufit.graph import Array, QuantParams
 from npufit.quantizer.weights.rounding import Levels
 
-_OF_A_CHANNEL = (1.0, 0.99, 0.98, 0.97, 0.95, 0.92, 0.88, 0.8, 0.7, 0.5)  # shares of the largest weight
+_OF_A_CHANNEL = (1.0, 0.98, 0.95, 0.9, 0.8, 0.65, 0.5)  # shares of the largest weight
 _OF_A_TENSOR = tuple(2 ** (-k / 4) for k in range(24))
+_CLIPPING_PENALTY = 9  # rounding errors are mostly made up for, and average out; clipping errors do neither
 
 
 def levels_of(quant: QuantParams, matrix: Array) -> Levels:
@@ -22,8 +23,10 @@ def search_scales(planned: QuantParams, matrix: Array, powers: Array, importance
     """
 
     def errors(quant: QuantParams) -> Array:
-        off = levels_of(quant, matrix).nearest(matrix) - matrix
-        return np.asarray((off * off) @ powers[..., None]).reshape(-1)
+        levels = levels_of(quant, matrix)
+        squares = np.square(levels.nearest(matrix) - matrix)
+        squares += _CLIPPING_PENALTY * np.maximum(squares - levels.steps[..., None] ** 2 / 4, 0)
+        return np.asarray(squares @ powers[..., None]).reshape(-1)
 
     largest = np.iinfo(planned.dtype).max
     if planned.axis is not None:
