@@ -57,7 +57,7 @@ class FixOptions(Request):
     @property
     def for_search(self) -> SearchOptions:
         use, keep = listed(self.use), listed(self.keep)
-        if file := self.graph.source.imported:
+        if self.model is not None and (file := self.graph.source.imported):
             use, keep = (
                 [_on_node(self.graph, entry) for entry in use],
                 [one for name in keep for one in file.nodes_called(name)],

@@ -60,7 +60,7 @@ def heal(
         target, limit=limit, answers=answers, remembers=True, restart=options.restart, toolchain=toolchain
     ) as session:
         planned, repairer = _apply_rules(graph, target, options.for_search, samples, session)
-        as_given = _measure_own_file(options.graph, target, session, samples) if options.model else None
+        as_given = _measure_own_file(options.graph, target, session, samples) if options.model is not None else None
         own, best = repairer.repair(graph, is_rewritten=bool(planned.rewrites))
         fixed, measured = _with_measured(planned, own, best), best.measured
         fixed.before = as_given or fixed.before
