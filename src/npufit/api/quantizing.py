@@ -36,9 +36,9 @@ from npufit.quantizer.preparation import prepare, refuse_unless_float
 from npufit.quantizer.requantizing import IntegerEdges, dequantized, is_for_requantizing
 from npufit.quantizer.sampling import SampleSplit, split_samples
 from npufit.quantizer.threads import one_blas_thread
-from npufit.quantizer.widening import Widened, widen
+from npufit.quantizer.widening import Widened, narrow_where_needed, widen
 from npufit.report.quantize import quantize_document
-from npufit.report.words import count
+from npufit.report.words import count, some
 from npufit.rewrites.sample_values import MAX_SAMPLES
 from npufit.rules.target import Target
 from npufit.search.advice import left_over
@@ -239,7 +239,12 @@ def quantize_graph(
         before=before,
         after=_checked_with_loss(written, best.loss, target),
         left=best.left,
-        notes=[*_data_notes(None if samples is None else split, best), *notes, *balanced.dropped],
+        notes=[
+            *_data_notes(None if samples is None else split, best),
+            *notes,
+            *balanced.dropped,
+            *_width_notes(best, scheme),
+        ],
     )
 
     def attempt(step: TriedStep) -> TriedStep:
@@ -351,6 +356,8 @@ class _Attempts:
             graph = calibration.write(plan := calibration.plain_plan())
             return Outcome("min-max", plan, graph, measure_loss(self.original, graph, self.samples.choose)), None
         best = best_outcome(self.original, calibration)
+        if self.scheme.bits == 16:
+            return narrow_where_needed(self.original, calibration, best, self.target), None
         wider = widen(self.original, calibration, best, self.target, self.min_snr) if self.may_widen else None
         return wider or (best, None)
 
@@ -404,6 +411,12 @@ def _with_figures(step: TriedStep, result: Quantized) -> TriedStep:
 
 def _is_threshold(op: Op) -> bool:
     return op.type in _ORDERINGS and [tensor.type.dtype for tensor in op.variables] == ["float32"]
+
+
+def _width_notes(attempt: _Attempt, scheme: QuantScheme) -> Iterator[str]:
+    narrow = [op.name for op in attempt.graph.ops() if (one := op.output.quant) and one.dtype.itemsize == 1]
+    if narrow and scheme.bits == 16:
+        yield f"Left at 8 bits, since the target fails on them in 16: {some(narrow)}."
 
 
 def _data_notes(samples: SampleSplit | None, attempt: _Attempt) -> Iterator[str]:

@@ -59,6 +59,8 @@ def quantize_document(result: Quantized) -> Document:
 
 def _verdict(result: Quantized) -> Text:
     kept = "no error" if result.snr_db is None else f"{result.snr_db:.1f} dB"
+    if not result.reaches_aim and kept == f"{result.min_snr:.1f} dB":
+        kept = f"just under {kept}"
     if sum(max(len(loss.parts), 1) for loss in result.loss) > 1 and result.snr_db is not None:
         kept += " at worst"
     kept += ", simulated" * _is_simulated(result)
@@ -81,7 +83,7 @@ def _loss(result: Quantized) -> Iterator[Content]:
         f"{result.held_out:,} of {data}, set aside for this" if result.held_out else f"the {data} that gave the ranges"
     )
     model = "your quantised model" if result.requantized else "the original"
-    yield Text(f"Loss against {model} on ONNX Runtime, over {data}:")
+    yield Text(f"Loss against {model} on ONNX Runtime, over {data}:", "faint")
     yield from loss_parts(result.loss)
 
 

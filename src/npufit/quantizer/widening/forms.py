@@ -29,7 +29,7 @@ class ConvertingForm:
 
     def __init__(self, calibration: Calibration, target: Target) -> None:
         self._calibration, self._target = calibration, target
-        self._narrow, self._wide = calibration.tuned_plan(), calibration.tuned_plan(QuantScheme.of(target.scheme, 16))
+        self._narrow, self._wide = (calibration.tuned_plan(QuantScheme.of(target.scheme, bits)) for bits in (8, 16))
         self.ops = [op for op in calibration.graph.ops() if op.node not in calibration.in_float]
         self.own_noise: dict[Node, float] = {}  # weights stay at 8 bits
 
@@ -154,6 +154,12 @@ def _kept_tensors(op: Op) -> list[str]:
 
 def _is_clamped(op: Op) -> bool:
     return op.only_consumer is not None and op.only_consumer.type in _CLAMPS
+
+
+def incurable(graph: Graph, target: Target) -> set[str]:
+    """The operators of a 16-bit graph that fail by a rule which knows no rewrite."""
+    verdicts = _verdicts(graph, target, "int16").items()
+    return {name for name, verdict in verdicts if any(rule.fails and not rule.rewrites for rule in verdict.rules)}
 
 
 def _verdicts(graph: Graph, target: Target, precision: Precision) -> dict[str, Verdict]:

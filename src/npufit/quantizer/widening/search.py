@@ -15,7 +15,7 @@ from npufit.graph.work import operations
 from npufit.numerics.loss import Loss, kept_db, measure_loss
 from npufit.quantization.parameters import QuantPlan
 from npufit.quantizer.methods import Calibration, Outcome
-from npufit.quantizer.widening.forms import ConvertingForm, ListedForm
+from npufit.quantizer.widening.forms import ConvertingForm, ListedForm, incurable
 from npufit.quantizer.widening.order import WideningStep, widening_order
 from npufit.rules.schema import Scalar
 from npufit.rules.target import Target
@@ -93,6 +93,20 @@ def widen(
             used_held_out=used_held_out,
         ),
     )
+
+
+def narrow_where_needed(original: Graph, calibration: Calibration, wide: Outcome, target: Target) -> Outcome:
+    """For a model that is to have 16 bits throughout: leaves at 8 the operators that fail in 16."""
+    mixing = target.mixed_widths
+    if mixing is None or mixing.form != "conversions" or not (failing := incurable(wide.graph, target)):
+        return wide
+    form = ConvertingForm(calibration, target)
+    usable = form.usable()
+    narrow = {op.node for op in form.ops if op.name in failing and op.node not in usable}
+    if not narrow:
+        return wide
+    graph = calibration.write(plan := form.trial({op.node for op in form.ops} - narrow))
+    return Outcome("tuned", plan, graph, measure_loss(original, graph, calibration.samples.choose))
 
 
 class _Ladder:
