@@ -54,6 +54,12 @@ def test_attention_in_16_bits_is_as_exact_as_on_the_cpu(emulator):
     assert_runs_whole(emulator, quantised(original, "sm8650", "int16")[0], tolerance=0.002)
 
 
+def test_a_spelt_out_mish_is_not_made_into_one_that_splits_the_graph(emulator):
+    mish = "s = Softplus(c) t = Tanh(s) m = Mul(c, t)"
+    original = graph(f"(float[1,8,8,8] x) => (y) {{ c = Conv(x, w) {mish} y = Conv(m, w) }}", 18, w=(8, 8, 1, 1))
+    assert_runs_whole(emulator, quantised(original, "sm8650", "int8", fix=True, advise=False)[0], tolerance=0.2)
+
+
 def test_mixed_widths(emulator):
     result, report = quantised(offset_network(), "sm8650")
     assert report.widened
