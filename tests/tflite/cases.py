@@ -224,7 +224,8 @@ def select(f, kind, x):
     shape = f.broadcastable() if kind == "SELECT_V2" else f.shape
     is_by_row = kind == "SELECT" and f.pick(True, False)
     condition = f.input(f.shape[:1], "bool") if is_by_row else comparison(f, "LESS", x)
-    return f.op(kind, condition, x, f.operand(shape), out=f.result())
+    out = f.tensor(f.shape, **f.held())  # with single values LiteRT keeps the stored shape
+    return f.op(kind, condition, x, f.operand(shape), out=out)
 
 
 @case("RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1", "HARD_SWISH", types=BYTES)
