@@ -421,6 +421,12 @@ def embedding_lookup(f, kind, x):
     return f.op(kind, f.input([3], "int32"), f.pick(table, f.operand([7, 4], constant=True)), out=f.tensor())
 
 
+@case("DYNAMIC_UPDATE_SLICE", types=("float32", "int8"))
+def update_slice(f, kind, x):
+    starts = f.pick(f.input([4], "int32"), [f.number(-1, 5) for _ in f.shape])
+    return f.op(kind, x, f.operand([f.pick(size, f.number(1, size)) for size in f.shape]), starts)
+
+
 @case("ONE_HOT")
 def one_hot(f, kind, x):
     indices = f.op("CAST", x, out=f.tensor(dtype="int32"))

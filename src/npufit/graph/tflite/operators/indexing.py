@@ -11,7 +11,7 @@ from npufit.graph.tflite import layout
 from npufit.graph.tflite.operators.reductions import cast
 from npufit.graph.tflite.operators.reshaping import reshaped
 from npufit.graph.tflite.table import Call, Layout, converts, require
-from npufit.graph.tflite.writing import Value, Writer, constant
+from npufit.graph.tflite.writing import LONGEST_AXIS, Value, Writer, constant
 
 _BEFORE_THE_FIRST = -(2**31)
 
@@ -111,6 +111,24 @@ def gather_nd(op: Call, w: Writer) -> Value:
 def scatter_nd(op: Call, w: Writer) -> Value:
     indices, updates = cast(w, w.filed(op[0]), np.int64), w.filed(op[1])
     return w.node("ScatterND", _filled(w, w.ints(op[2]), np.zeros(1, updates.dtype)), indices, updates, reduction="add")
+
+
+@converts("DYNAMIC_UPDATE_SLICE")
+def dynamic_update_slice(op: Call, w: Writer) -> Value:
+    """As in a key and value cache. The update is spread over the whole tensor, and taken where it belongs."""
+    x, spread, starts = w.filed(op[0]), w.filed(op[1]), cast(w, op[2], np.int64)
+    is_inside = None
+    for axis, (size, length) in enumerate(zip(x.shape, spread.shape, strict=True)):
+        if length == size:
+            continue
+        require(0 < length < size <= LONGEST_AXIS, "its update is empty or its axis too long")
+        start = w.node("Clip", w.node("Gather", starts, constant(axis)), constant(0), constant(size - length))
+        offsets = w.node("Sub", constant(np.arange(size)), start)
+        nearest = w.node("Clip", offsets, constant(0), constant(length - 1))
+        spread = w.move("Gather", spread, nearest, axis=axis)
+        along = w.relabelled(w.node("Equal", offsets, nearest), (size,) + (1,) * (x.rank - 1 - axis))
+        is_inside = w.node("And", is_inside, along) if is_inside else along
+    return w.node("Where", is_inside, spread, x) if is_inside else spread
 
 
 @converts("ONE_HOT")
