@@ -24,7 +24,13 @@ UNNAMED_FALLBACK = "toolchain-fallback-unnamed"
 _WRONG, _ODD = "toolchain-wrong-output", "toolchain-odd-output"
 _MOST_NAMES, _MOST_SUBJECTS = 10, 4
 _SHOWN_METRICS = ("cos", "l2r", "rmse")
-_PLATFORMS = {"board": "on a board", "emulator": "on an emulator", "compiler": "compiler only", "runner": ""}
+_PLATFORMS = {
+    "board": "on a board",
+    "emulator": "on an emulator",
+    "compiler": "compiler only",
+    "runner": "",
+    "simulator": "on its simulator, which does not run the compiled model",
+}
 _MOST_OUTPUTS = 8
 _LOCATE = "`npufit compare` with the same --run or --runner compares every layer, and draws the wrong ones."
 
@@ -69,14 +75,22 @@ def unnamed_fallback(build: BuildReport, doubts: list[Doubt]) -> list[Finding]:
 
 def fallback_without_model(build: BuildReport) -> list[Finding]:
     on_cpu = [step for step in build.steps if step.placement == "cpu"]
-    ops = Counter(step.op or "other" for step in on_cpu if not step.conversion)
+    ops = Counter(step.op or "other" for step in on_cpu if not (step.conversion or step.inserted))
     ops += Counter(other=max(build.counts.get("cpu", 0) - len(on_cpu), 0))
     message = f"The toolchain runs these on the CPU: {', '.join(f'{number} {op}' for op, number in ops.most_common())}."
     advice = "Give the model as well, to see them by node name and with the rule behind each."
     return [_measured(build, "toolchain-fallback", "fallback", message, advice)] if ops else []
 
 
-def conversions(build: BuildReport) -> list[Finding]:
+def housekeeping(build: BuildReport) -> list[Finding]:
+    """Work on the CPU that belongs to no operator of the model."""
+    inserted = Counter(step.op for step in build.steps if step.inserted and step.placement == "cpu")
+    listed = ", ".join(f"{number} {op}" for op, number in inserted.most_common())
+    message = f"The compiler adds steps of its own that run on the CPU: {listed}."
+    return _conversions(build) + ([_measured(build, "toolchain-inserted-steps", "slow", message)] if inserted else [])
+
+
+def _conversions(build: BuildReport) -> list[Finding]:
     """Conversions on the CPU where no operator is: they serve a float input or output."""
     on_cpu = [step for step in build.steps if step.placement == "cpu"]
     if not on_cpu or not all(step.conversion for step in on_cpu):

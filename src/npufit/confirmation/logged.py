@@ -73,7 +73,7 @@ def findings_without_model(reading: Reading) -> tuple[list[Finding], bool | None
     is_told = any(one.kind == "fallback" and one.fails for one in explained)
     on_cpu = findings.fallback_without_model(build) if is_told else _fallbacks(build)
     is_complete = reading.is_complete and not build.gap and (build.built or not build.shows_crash)
-    found = [*explained, *findings.from_accuracy(build), *on_cpu, *findings.conversions(build)]
+    found = [*explained, *findings.from_accuracy(build), *on_cpu, *findings.housekeeping(build)]
     return found, False if on_cpu or is_told else True if is_complete else None
 
 

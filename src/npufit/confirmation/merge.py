@@ -37,7 +37,9 @@ from npufit.toolchain.build import BuildReport, BuildStep, Located, Message, Pla
 
 _WHERE = {"npu": "on the NPU", "cpu": "on the CPU", "gpu": "on the GPU", "hybrid": "hybrid", "folded": "folded away"}
 # What a build that went well disproves. An emulator never clears a defect that was seen only on boards.
-_DISPROVED_BY = {"compiler": ("compiler",), "emulator": ("compiler", "emulator"), "board": ("compiler", "emulator")}
+_DISPROVED_BY = {"compiler": ("compiler",)} | dict.fromkeys(
+    ("simulator", "emulator", "board"), ("compiler", "emulator")
+)
 _TIDIED = "The toolchain got the model with its shapes pinned and stored, so findings about your own file still stand."
 _MOST_ADDED_WORDS = 4
 
@@ -81,7 +83,7 @@ class Merger:
         self._add_costs()
         self._add_doubts()
         self._add_messages()
-        result.findings += [*extra, *findings.from_accuracy(build), *findings.conversions(build)]
+        result.findings += [*extra, *findings.from_accuracy(build), *findings.housekeeping(build)]
         self._drop_disproved(was_tidied)
         self._count_partitions()
         self._estimate_again()

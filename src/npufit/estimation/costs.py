@@ -21,7 +21,7 @@ class Costs:
         self.npu_factor = geometric_mean([run.npu_factor for run in self.runs if run.npu_factor] or [1.0])
         self.cpu_factor = geometric_mean([run.cpu_factor for run in self.runs if run.cpu_factor] or [1.0])
         self.partition_ms = self.chip.partition_us / 1e3 * self.npu_factor
-        self._fuses, self._usual = frozenset(self.chip.fuses), target.family.float_precision
+        self._fuses, self._usual = frozenset(self.chip.fuses), target.usual_precision or "float32"
 
     def operator_ms(self, op: Op, placement: Placement) -> float:
         """An unknown placement counts as the NPU, and an unknown shape as a small tensor."""

@@ -156,7 +156,7 @@ def infer_precision(graph: Graph, target: Target) -> Precision:
     quants = (tensor.quant for op in graph.ops() for tensor in op.outputs if tensor.is_quantized)
     if model_reader("model.quantized")(graph) and (quant := next(quants, None)):
         return "int16" if quant.dtype.itemsize == 2 else "int8"
-    return target.family.float_precision
+    return target.usual_precision or "float32"
 
 
 def _prevailing(spoken: list[CompiledRule]) -> tuple[Rule, ...]:

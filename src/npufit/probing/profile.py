@@ -15,7 +15,7 @@ from npufit.probing.case import Case
 from npufit.probing.causes import COMMAND, Cause, Measured, SharedKeys, learned_rules
 from npufit.probing.result import CaseStatus, LearnedRule, RuleComparison, RuleDifference
 from npufit.rules.profiles import existing_profile, merge_profile
-from npufit.rules.schema import FAILING_KINDS, Conditions, Limit, Precision, ProbedRule, Rule
+from npufit.rules.schema import FAILING_KINDS, Conditions, Limit, Precision, ProbedRule, Rule, seen_on
 from npufit.rules.target import Target
 
 
@@ -36,7 +36,7 @@ def learn_profile(
     """The rules that the measurements give, which it adds to `output`, and how they differ from earlier rules."""
     shared_keys: SharedKeys = {
         "source": f"npufit probe on {found.toolchain}",
-        "seen_on": found.platform if found.platform in ("board", "emulator") else None,
+        "seen_on": None if found.platform == "compiler" else seen_on(found.platform),
         "devices": _devices(target),
     }
     rules = learned_rules(found.cases, found.measured, found.tested, shared_keys)
@@ -160,7 +160,7 @@ class _Baseline:
         if self._platform == "board":
             return True
         if rule.seen_on in ("emulator", "compiler"):
-            return is_accelerated or self._platform == "emulator"
+            return is_accelerated or seen_on(self._platform) == "emulator"
         # Not one from `fix --learn`, whose fault may need the rest of a model.
         return self._platform == "runner" and rule.seen_on is None and isinstance(rule, ProbedRule)
 

@@ -25,6 +25,7 @@ _FAULTS = {
 }
 _SEEN = {
     "emulator": "on the vendor's emulator, not on a board",
+    "simulator": "by the vendor's compiler and simulator, not on a board",
     "board": "on a board",
     "compiler": "by the vendor's compiler; nothing was run on a board",
     "runner": "through the author's own command for running models",

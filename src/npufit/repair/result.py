@@ -22,6 +22,7 @@ from npufit.repair.faults import FaultGroup, SiteChange, ops_at, types_at
 from npufit.repair.measuring import Measurement
 from npufit.repair.repairer import Attempt, Repairer
 from npufit.repair.testing import CALLS_OF_A_MEASUREMENT
+from npufit.rules import schema
 from npufit.rules.schema import Rule
 from npufit.rules.target import Target
 from npufit.toolchain.interface import Toolchain
@@ -130,7 +131,7 @@ def learned_rules(repairer: Repairer, best: Attempt) -> list[Rule]:
     groups, platform = repairer.real_groups(best), repairer.session.toolchain.platform
     cured = [change for change in best.changes if repairer.is_cured(change.group, best)]
     source = f"npufit fix --run with {toolchain_label(best.measured.result.toolchain)}"
-    seen_on = None if platform == "runner" else platform
+    seen_on = schema.seen_on(platform)
     rules: dict[str, Rule] = {}
     for kind in get_args(FailingKind):
         sites = [(group, site) for group in groups if group.kind == kind for site in group.sites]

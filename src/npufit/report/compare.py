@@ -37,7 +37,11 @@ if TYPE_CHECKING:
 
 _SHOWN, _SHOWN_OUTPUTS = 10, 4
 _METRIC_FORMATS = {"acc": ".2%", "rmse": ".9f", "mae": ".9f", "l2r": ".9f"}
-_PLATFORMS = {"emulator": "on an emulator, not a board", "board": "on a board"}
+_PLATFORMS = {
+    "emulator": "on an emulator, not a board",
+    "board": "on a board",
+    "simulator": "on its simulator, which does not run the compiled model",
+}
 
 
 def compare_document(result: Compared) -> Document:

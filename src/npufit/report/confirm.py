@@ -36,6 +36,7 @@ from npufit.report.findings import (
 )
 from npufit.report.words import count, percent, some, tally
 from npufit.rules.schema import SetupCause
+from npufit.text import size
 from npufit.toolchain.build import BuildReport, BuildStep, NpuLayer
 
 if TYPE_CHECKING:
@@ -201,7 +202,7 @@ def _node_table(build: BuildReport, nodes: list[ConfirmedNode], most: int | None
     """The steps off the NPU that belong to no node come last."""
     rows = [_node_row(build, node) for node in nodes]
     for step in build.steps:
-        if step.placement in ("cpu", "hybrid") and not step.nodes:
+        if step.placement in ("cpu", "hybrid") and not (step.nodes or step.inserted):
             rows.append(("", placement_cell(step.placement), step.op, _cost(build, step), f"?  [{step.label}]"))
     return _table(("predicted", "confirmed", "op", "time", "node"), rows, most)
 
@@ -236,7 +237,7 @@ def _about(step: BuildStep) -> str:
 
 def _cost(build: BuildReport, timed: BuildStep | ConfirmedNode) -> str:
     if timed.milliseconds is None:
-        return f"{timed.cycles:,} cycles" if timed.cycles else ""
+        return f"{timed.cycles:,} cycles{' (estimated)' * bool(build.estimate)}" if timed.cycles else ""
     return _time(build, timed.milliseconds)
 
 
@@ -253,6 +254,11 @@ def _measurements(build: BuildReport) -> Iterator[Content]:
             spent[step.placement] += step.milliseconds or 0
         shares = (f"{PLACES.get(place, place)} {_time(build, time)}" for place, time in spent.items())
         yield Field("Timed", f"{build.milliseconds:g} ms an inference: {', '.join(shares)}")
+    if own := build.estimate:
+        sizes = {"activations": own.activation_bytes, "weights": own.weight_bytes}
+        parts = [f"{own.cycles:,} cycles in the layers that it counts"] if own.cycles else []
+        parts += [f"{size(number)} of {what}" for what, number in sizes.items() if number]
+        yield Field("The compiler's estimate", ", ".join(parts) or "none")
     layers = [step for step in timed if isinstance(step, NpuLayer)]
     layers.sort(key=lambda step: -(step.cycles or step.milliseconds or 0))
     if layers:

@@ -14,7 +14,12 @@ if TYPE_CHECKING:
     from npufit.probing.result import CaseStatus, LearnedRule, RuleComparison, Support
 
 _SHOWN = 20
-_PLATFORMS = {"board": "on a board", "emulator": "on an emulator, not a board", "compiler": "on a compiler alone"}
+_PLATFORMS = {
+    "board": "on a board",
+    "emulator": "on an emulator, not a board",
+    "compiler": "on a compiler alone",
+    "simulator": "on its simulator, which does not run the compiled model",
+}
 
 
 def export_document(result: Exported) -> Document:

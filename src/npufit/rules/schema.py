@@ -165,12 +165,20 @@ class ProbedRule(GeneratedRule, frozen=True):
     """One of those that `probe` wrote."""
 
 
+def seen_on(platform: str) -> Literal["board", "emulator", "compiler"] | None:
+    """Where a rule was seen that is learned from a toolchain on `platform`. A simulator counts as an emulator."""
+    if platform in ("emulator", "simulator"):
+        return "emulator"
+    return "board" if platform == "board" else "compiler" if platform == "compiler" else None
+
+
 class Device(RuleData, frozen=True):
     name: str
     title: str
     aliases: list[str] = []
     sdk: VersionRange | None = None  # the releases that exist for it
     skipped_sdks: list[str] = []
+    float_precision: Precision | None = None  # in the place of its family's
     units: dict[str, int] = {}
 
 

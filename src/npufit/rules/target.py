@@ -73,7 +73,7 @@ class Target:
     @property
     def usual_precision(self) -> Precision | None:
         """What the chip computes a float model in, unless told otherwise. None with no -t."""
-        return self.family.float_precision if self.family_name else None
+        return (self.device.float_precision or self.family.float_precision) if self.device else None
 
     @property
     def partitioning(self) -> Partitioning:

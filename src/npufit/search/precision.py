@@ -65,7 +65,7 @@ class DevicePrecision:
 
     def __init__(self, graph: Graph, judge: Judge, verdicts: Iterable[tuple[Node, Verdict]]) -> None:
         target, is_quantized = judge.target, any(op.is_quantized for op in graph.ops())
-        self._precision = target.family.float_precision if is_quantized else target.precision
+        self._precision = (target.usual_precision or "float32") if is_quantized else target.precision
         self._outputs = graph.output_set
         self._made, read_by_cpu, read = set[str](), set(graph.outputs), set[str]()
         for node, verdict in verdicts:

@@ -19,7 +19,7 @@ from npufit.toolchain.text import log_pattern
 Basis = Literal["stated", "likely"]
 # What a partial log lacks: its end, rows that a table counts, lines marked as left out, or all but a few lines.
 GapKind = Literal["end", "rows", "middle", "excerpt"]
-_CLOSEST_LAST: tuple[Platform, ...] = ("compiler", "emulator", "board")
+_CLOSEST_LAST: tuple[Platform, ...] = ("compiler", "simulator", "emulator", "board")
 # A line that stands for others. Progress is shown with longer rows of dots.
 _DOTS, _MARKS = r"(?:\.\.\.\.?|\. \. \.|\u2026|\u22ee)", r"[][()<>|.\u2026 -]{1,8}"
 _ELISION = log_pattern(
@@ -38,9 +38,10 @@ class BuildStep(Struct, omit_defaults=True):
     name: str = ""  # the vendor's name for the node that it comes from
     reason: str = ""
     conversion: bool = False  # between integers and floats, on behalf of a neighbour
+    inserted: bool = False  # the compiler's own change of shape, which is no fallback of any node
     in_float: bool = False
     milliseconds: float | None = None
-    estimated: bool = False  # that time is the compiler's own estimate
+    estimated: bool = False  # its time or cycles are the compiler's own estimate
     cycles: int | None = None
     tensors: list[str] = []  # the model's tensors that it computes, as the vendor spells them
     scales: list[float] = []  # of the tensors that it reads and writes
@@ -81,6 +82,14 @@ class Accuracy(Struct, omit_defaults=True):
     constant: float | None = None  # the one value that the device gave everywhere
 
 
+class CompilerEstimate(Struct, frozen=True):
+    """What the compiler expects of its own build. None of it is measured."""
+
+    cycles: int | None = None
+    activation_bytes: int | None = None
+    weight_bytes: int | None = None
+
+
 class Gap(Struct, frozen=True):
     kind: GapKind
     file: str = ""
@@ -100,6 +109,7 @@ class BuildReport(Struct, kw_only=True):
     partitions: int | None = None
     counts: dict[str, int] = {}  # of nodes or epochs, by placement, as the vendor totals them
     milliseconds: float | None = None  # one inference
+    estimate: CompilerEstimate | None = None
     steps: list[BuildStep] = []
     messages: list[Message] = []
     accuracy: list[Accuracy] = []

@@ -14,7 +14,8 @@ from npufit.rules.schema import Placement, Precision
 DEFAULT_TIME_LIMIT = 600.0
 Status = Literal["ok", "refused", "crash", "timeout"]
 # "runner" is a user's command: we cannot see whether a board or an emulator is behind it.
-Platform = Literal["emulator", "board", "compiler", "runner"]
+# A "simulator" runs the graph as the compiler's front end leaves it, and not the compiled model.
+Platform = Literal["emulator", "simulator", "board", "compiler", "runner"]
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ _GAP = re.compile(r"(?<!\\)\.\{0,\d+\}\??")
 class Known(Struct, frozen=True, forbid_unknown_fields=True):
     id: str
     pattern: str  # searched in one line, in any letter case; a group called `subject` names the node
-    meaning: str
+    meaning: str  # here and in `advice`, {NAME} stands for that group of the pattern
     source: str
     evidence: Evidence = "reported"
     kind: Kind | None = None
@@ -104,7 +104,7 @@ def _find(text: str, entries: Iterable[Known]) -> list[Message]:
                 unexplained[known.id] += known.generic and key not in found
                 if key in found or unexplained[known.id] <= _MOST_UNEXPLAINED:
                     is_far = match.end() > _LONGEST_QUOTE and match.start() > _LONGEST_QUOTE // 2
-                    found.setdefault(key, _message(known, key[1] or line[match.start() if is_far else 0 :]))
+                    found.setdefault(key, _message(known, key[1] or line[match.start() if is_far else 0 :], match))
                     subjects.setdefault(key, {})[match.groupdict().get("subject") or ""] = None
                 break
     for key, message in found.items():
@@ -187,15 +187,20 @@ def require_sound_setup(log: str, noise: set[str], *, has_failed: bool) -> None:
         noise.add(one.id)
 
 
-def _message(known: Known, text: str) -> Message:
+def _message(known: Known, text: str, match: re.Match[str]) -> Message:
+    def filled(sentence: str) -> str:
+        for group, value in match.groupdict().items():
+            sentence = sentence.replace(f"{{{group}}}", value or group.upper())
+        return sentence
+
     return Message(
         known.id,
         text[:_LONGEST_QUOTE],
-        known.meaning,
+        filled(known.meaning),
         known.evidence,
         known.source,
         known.kind,
-        known.advice,
+        filled(known.advice),
         ops=known.ops,
         when=known.when,
         setup=known.setup,

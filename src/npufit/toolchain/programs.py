@@ -10,6 +10,8 @@ from typing import TypeVar
 
 from npufit.errors import InputError, ToolchainError
 from npufit.graph import Array, Graph
+from npufit.numerics.data.inputs import read_inputs
+from npufit.numerics.samples import random_inputs
 from npufit.toolchain.build import Reading, ReadOutcome, UnusableLogError
 from npufit.toolchain.interface import OneBuildToolchain, Outcome
 from npufit.toolchain.process import Finished, run_process
@@ -94,6 +96,20 @@ def read_build(
 
 def texts_of(paths: Iterable[Path]) -> dict[str, str]:
     return {path.name: path.read_text("utf-8", errors="replace") for path in paths}
+
+
+def calibration_samples(graph: Graph, samples: Samples, given: str | None) -> Samples:
+    """The data that the user has `given` fits only the whole model; a part of it is calibrated on its own inputs."""
+    if given and _has_own_inputs(graph):
+        return list(read_inputs(graph, [given]))
+    return samples or [random_inputs(graph)]
+
+
+def _has_own_inputs(graph: Graph) -> bool:
+    if graph.source.imported:
+        return True
+    stated = {value.name for value in graph.source.header.graph.input}
+    return set(graph.inputs) == stated - set(graph.source.listed_weights)
 
 
 def in_own_shape(graph: Graph, name: str, array: Array) -> Array:

@@ -7,12 +7,17 @@ from pathlib import Path
 
 from npufit.errors import InputError, ToolchainError
 from npufit.graph import Array, Graph
-from npufit.numerics.data.inputs import read_inputs
-from npufit.numerics.samples import random_inputs
 from npufit.rules.target import Target
 from npufit.toolchain.interface import Outcome
 from npufit.toolchain.messages import known_messages
-from npufit.toolchain.programs import ProgramFailedError, ProgramToolchain, Samples, read_build, texts_of
+from npufit.toolchain.programs import (
+    ProgramFailedError,
+    ProgramToolchain,
+    Samples,
+    calibration_samples,
+    read_build,
+    texts_of,
+)
 from npufit.vendors.tidl import console, reports, vendor
 from npufit.vendors.tidl.traces import read_traces
 
@@ -53,10 +58,7 @@ class Tidl(ProgramToolchain):
         self._calibration = options.get("calibration")
 
     def calibration_frames(self, graph: Graph, samples: Samples) -> Samples:
-        """The user's calibration data fits only the whole model; a part of it is calibrated on its own inputs."""
-        if self._calibration and _has_own_inputs(graph):
-            return list(read_inputs(graph, [self._calibration]))
-        return samples or [random_inputs(graph)]
+        return calibration_samples(graph, samples, self._calibration)
 
     def read_reports(self, log: str, folder: Path) -> reports.TidlReading | None:
         texts = {"the log": log} | texts_of(path for name in _LISTINGS for path in folder.rglob(name))
@@ -88,10 +90,3 @@ class Tidl(ProgramToolchain):
 def is_prequantized(graph: Graph) -> bool:
     """TIDL refuses every DequantizeLinear unless it is told so, even one that serves only a weight."""
     return any(node.op == "DequantizeLinear" for node in graph.nodes) or any(op.is_quantized for op in graph.ops())
-
-
-def _has_own_inputs(graph: Graph) -> bool:
-    if graph.source.imported:
-        return True
-    stated = {value.name for value in graph.source.header.graph.input}
-    return set(graph.inputs) == stated - set(graph.source.listed_weights)
