@@ -32,7 +32,7 @@ TARGETS = ["sm8650", "stm32mp25", "stm32n6@2.2", "stm32n6", "tda4vm@8.0", "tda4v
 HOLD_ON_THE_CPU = {
     *("n6-large-software-output", "n6-mean-50x11-scrambled", "tidl-topk-double-free"),
     *("qnn-defect-quantized-pool-dilation", "qnn-defect-float64-boundary"),
-    *(f"{family}-concat-wipes-out-input" for family in ("qnn", "tidl", "n6", "mp2", "vsinpu")),
+    *(f"{family}-concat-wipes-out-input" for family in ("qnn", "tidl", "n6", "mp2", "vsinpu", "rknn")),
 }
 DETECTOR = """(float[1,4,32] b, float[1,3,32] s) => (y) {{
     boxes = Mul(b, stride) scores = {}(s) [join] j = Concat<axis = 1>(boxes, scores) y = {}
