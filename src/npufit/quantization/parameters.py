@@ -63,7 +63,7 @@ def plan_parameters(
                 activations[tensor.name] = quant
         constants = {tensor.name: tensor for tensor in op.inputs if tensor.is_constant}
         operands: Mapping[str, QuantParams] = activations
-        if op.type in scheme.signed_operand and (name := op.node.inputs[_WEIGHT]) in activations:
+        if op.type in scheme.signed_operand and op.slots[1:] and (name := op.node.inputs[_WEIGHT]) in activations:
             plan.conversions[op.node] = {_WEIGHT: _SIGNED_16_BITS.covering(*activations[name].range)}
             operands = ChainMap({name: plan.operand(op.node, _WEIGHT)}, activations) if op.slots[2:] else operands
         chosen = plan.constants[op.node] = constant_parameters(op, constants, operands, scheme)
