@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from npufit.report.document import BRIEF, DETAIL, Content, Field, Note, Section, Table
 from npufit.report.findings import PLACES
-from npufit.report.words import count, percent
+from npufit.report.words import count, cut_short, percent
 from npufit.text import duration, size
 
 if TYPE_CHECKING:
@@ -80,5 +80,5 @@ def _spent(result: CheckResult, total: float) -> Iterator[Content]:
     rows = [(duration(ms), percent(ms / total), place, what) for ms, place, what in items[:_LISTED]]
     header = ("time", "share", "where", "slowest")
     if len(items) > 1 and (shown := sum(ms >= _LEAST_SHARE * total for ms, _, _ in items[:_SHOWN])):
-        yield Table(header, rows[:shown], shown_in=BRIEF)
+        yield Table(header, [(*row[:-1], cut_short(row[-1])) for row in rows[:shown]], shown_in=BRIEF)
     yield Table(header, rows, shown_in=DETAIL)
