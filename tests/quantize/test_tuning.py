@@ -104,6 +104,14 @@ def test_an_outlier_is_clipped_only_if_the_output_does_without_it(matters, is_cl
     assert (calibration.tuned_plan().activations["a"].range[1] < 20) == is_clipped
 
 
+@pytest.mark.parametrize("tail", ["ArgMax<axis = 1>(f)", "Softmax(f)"])
+def test_the_largest_values_are_not_clipped_where_they_decide(tail):
+    subject = graph(f"(float[1,4,4096] x) => (y) {{ a = Mul(x, x) f = Flatten<axis = 2>(a) y = {tail} }}")
+    calibration = calibrated(subject, [random_inputs(subject, seed) for seed in range(3)])
+    assert calibration.reach.required["a"][1] == calibration.reach.ranges["a"][1] > 10
+    assert calibration.ranges(calibration.scheme)["a"][1] >= calibration.reach.ranges["a"][1]
+
+
 def test_a_score_can_be_high_though_no_sample_has_a_detection():
     text = "(float[1,4,8,8] x) => (y) { c = Conv(x, w, b) f = Flatten(c) y = Sigmoid(f) }"
     subject = graph(text, w=np.full((1, 4, 1, 1), 1.01), b=np.float32([-9]))
@@ -140,7 +148,9 @@ def test_min_max_is_taken_where_tuning_loses(monkeypatch):
     assert best_outcome(subject, calibration).method == "tuned"
     monkeypatch.setattr(calibration, "ranges", lambda _: dict.fromkeys(("x", "y"), (-1e5, 1e5)))
     outcome = best_outcome(subject, calibration)
-    plain = measure_loss(subject, calibration.write(calibration.plain_plan()), calibration.samples.choose)
+    plain = measure_loss(
+        subject, calibration.write(calibration.plain_plan(spares_a_bit=True)), calibration.samples.choose
+    )
     assert (outcome.method, badness(outcome.loss)) == ("min-max", badness(plain))
 
 

@@ -27,7 +27,7 @@ def progress_display(*, counts: bool) -> Iterator[Callable[[str, int, int], None
         nonlocal last_task, last_time
         if counts and (task != last_task or time.monotonic() - last_time > _SECONDS_A_LINE):
             last_task, last_time = task, time.monotonic()
-            tell(f"{task}: {done:,} of {total:,}")
+            tell(f"{task}: {done:,} of {total:,}" if total > 1 else task)
 
     if not sys.stderr.isatty():
         yield log

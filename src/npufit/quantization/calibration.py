@@ -15,7 +15,7 @@ from npufit.numerics.streaming import Stream
 _EVERYTHING = (-math.inf, math.inf)
 _SOFTMAX_DEPTH = 16.0  # a logit this far below its row's largest has a share of 1e-7
 _LONGEST_ENDING = 256
-_SURE_LOGITS = (0.0, math.log(255))  # up to a score within one 8-bit step of 1
+_SURE_LOGIT = math.log(255)  # gives a score within one 8-bit step of 1
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,11 @@ def measure_reach(
     seen = with_natural_ranges(graph, measured)
     useful = _useful_ranges(graph, seen, lowest_winners, bits)
     limits = {name: useful.get(name, _EVERYTHING) for name in names}
-    required = {name: reach for name, reach in _required_ranges(graph, seen, in_float).items() if name in limits}
+    required = {
+        name: _within(reach, limits[name])
+        for name, reach in _required_ranges(graph, seen, in_float).items()
+        if name in limits
+    }
     ranges = {name: _within(hull([seen[name], required.get(name, seen[name])]), limits[name]) for name in names}
     for op in graph.ops():
         if op.output.name in limits and (bounds := _bounds(op)):
@@ -66,17 +70,27 @@ def measure_reach(
 
 
 def _required_ranges(graph: Graph, seen: Mapping[str, Range], in_float: Collection[Node]) -> dict[str, Range]:
-    """All that the outputs reach, and for a score the logits that take it to 1, though no sample has a detection."""
+    """All that the outputs reach, and the values that decide: clipped, the best two would tie.
+
+    A score's logit must be able to take it to 1, though no sample has a detection.
+    """
     required = {name: seen[name] for name in graph.outputs if name in seen}
+    deciding: dict[str, Range] = {}  # an infinite end stands for as far as the samples go
     for op in reversed(list(graph.ops())):
         is_score = op.type in NATURAL_RANGES and moves_to_outputs(op, in_float) is not None
         if is_score:
             required[op.output.name] = NATURAL_RANGES[op.type]
         is_move = op.type in MOVES or op.type == "Concat"
-        if (is_score and op.type == "Sigmoid") or (
-            is_move and any(required.get(one.name) is _SURE_LOGITS for one in op.outputs)
-        ):
-            required |= {one.name: _SURE_LOGITS for one in op.variables if one.name not in required}
+        for name in (tensor.name for tensor in op.variables if tensor.name in seen):
+            needs = [deciding[one.name] for one in op.outputs if is_move and one.name in deciding]
+            needs += [_EVERYTHING] if op.type in ("ArgMax", "ArgMin", "TopK") else []
+            needs += [(0.0, math.inf)] if is_score and op.type == "Softmax" else []
+            needs += [(0.0, _SURE_LOGIT)] if is_score and op.type == "Sigmoid" else []
+            if needs:
+                deciding[name] = hull([deciding.get(name, needs[0]), *needs])
+    for name, ends in deciding.items():
+        low, high = (reached if math.isinf(end) else end for end, reached in zip(ends, seen[name]))
+        required[name] = hull([(low, high), required.get(name, (low, high))])
     return required
 
 

@@ -62,9 +62,10 @@ class Calibration:
         ranges = choose_ranges(self.graph, self.reach, self.statistics, scheme, self.in_float)
         return with_headroom(self.graph, ranges) if scheme.bits > 8 else ranges
 
-    def plain_plan(self) -> QuantPlan:
+    def plain_plan(self, *, spares_a_bit: bool = False) -> QuantPlan:
         """Needs no backward pass."""
-        return plan_parameters(self.graph, self.reach.ranges, self.scheme, self.in_float, self.pinned)
+        ranges = with_headroom(self.graph, self.reach.ranges) if spares_a_bit else self.reach.ranges
+        return plan_parameters(self.graph, ranges, self.scheme, self.in_float, self.pinned)
 
     def tuned_plan(self, scheme: QuantScheme | None = None) -> QuantPlan:
         scheme = scheme or self.scheme
@@ -96,7 +97,7 @@ def best_outcome(original: Graph, calibration: Calibration) -> Outcome:
         graph = calibration.write(plan)
         return Outcome(method, plan, graph, measure_loss(original, graph, calibration.samples.choose))
 
-    plain = outcome("min-max", calibration.plain_plan())
+    plain = outcome("min-max", calibration.plain_plan(spares_a_bit=calibration.scheme.bits > 8))
     tuned = outcome("tuned", calibration.with_fitted_weights(calibration.tuned_plan()))
     return min(plain, tuned, key=lambda one: badness(one.loss))
 
