@@ -115,6 +115,7 @@ def _apply_rules(
     cap = options.max_added_compute
     room = None if cap is None else planned.operations_before * (1 + cap / 100) - planned.operations_after
     rewriter = Rewriter(start, target, options, SampleValues(samples) if samples else None, room)
+    rewriter.slower = {one.node: next(iter(one.reasons.values())) for one in planned.left if one.because == "slower"}
     tester = ModelTester(session, target, samples or [random_inputs(graph)])
     return planned, Repairer(tester, rewriter, EquivalenceCheck(start, samples))
 

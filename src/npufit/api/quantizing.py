@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -317,14 +318,15 @@ class _Attempts:
         best = self._attempt(())
         if best.reaches(self.min_snr) or not best.rewrites:
             return best, []
-        if best.harmful and (careful := self._attempt(best.harmful)).is_much_better_than(best):
-            names = ", ".join(best.harmful[:_SOURCES_SHOWN])
-            harm = "lose an output" if best.ruined else f"leave {best.snr_db:.0f} dB of signal"
-            return careful, [f"Rewriting {names} would {harm}, so that was not done."]
-        if best.ruined:
-            plain = replace(self, may_rewrite=False)._attempt(())
-            if plain.is_much_better_than(best):
-                return plain, ["The rewrites for this target would lose an output, so none was applied."]
+        with suppress(InputError):  # without the rewrites, nothing may be left to quantise
+            if best.harmful and (careful := self._attempt(best.harmful)).is_much_better_than(best):
+                names = ", ".join(best.harmful[:_SOURCES_SHOWN])
+                harm = "lose an output" if best.ruined else f"leave {best.snr_db:.0f} dB of signal"
+                return careful, [f"Rewriting {names} would {harm}, so that was not done."]
+            if best.ruined:
+                plain = replace(self, may_rewrite=False)._attempt(())
+                if plain.is_much_better_than(best):
+                    return plain, ["The rewrites for this target would lose an output, so none was applied."]
         return best, []
 
     def _attempt(self, held: Collection[str]) -> _Attempt:

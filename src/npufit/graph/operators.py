@@ -211,7 +211,7 @@ class Op:
     def input(self, index: int) -> Tensor | None:
         return self.slots[index] if index < len(self.slots) else None
 
-    @property
+    @cached_property
     def variables(self) -> list[Tensor]:
         """The data operands that are known only at run time."""
         constants = self.graph.constants

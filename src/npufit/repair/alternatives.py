@@ -43,6 +43,7 @@ class Rewriter:
     ) -> None:
         """`room` is the compute that may be added, when the user has set a cap."""
         self.graph, self._target, self._options, self._values, self._room = graph, target, options, values, room
+        self.slower: dict[str, str] = {}  # the fallbacks that the rules left on purpose, by node, with the reason
         self._finders: dict[frozenset[str], CureFinder] = {}  # by the types that they avoid, each on its own copy
 
     def alternatives(self, group: FaultGroup, cutter: Cutter, distrusted: Collection[str]) -> list[Alternative]:
@@ -138,6 +139,8 @@ class Rewriter:
             work = chain.change.work
             if self._room is not None and work > 0 and spent + work > self._room:
                 why = "it adds more compute than --max-added-compute allows"
+            elif group.kind == "fallback" and op.name in self.slower:
+                why = self.slower[op.name]
             elif group.kind == "fallback" and not self._options.whole and (slower := _too_slow(chain, finder.ledger)):
                 why = str(slower)
             else:

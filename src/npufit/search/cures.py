@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from npufit.graph import Node, Op
+from npufit.graph import Graph, Node, Op, Patch
 from npufit.rewrites.cleanup.folding import bypass
 from npufit.rewrites.reasons import Declined, Reason
 from npufit.rewrites.registry import Grade, all_rewrites, require, rewrites_for
@@ -38,6 +38,7 @@ class Cure:
     added: tuple[str, ...]  # node names
     check: PassedCheck
     weight_bytes: int  # of its new constants
+    patches: Sequence[Patch]  # those of the chain, then those that bypass its Identity nodes
 
     @property
     def adds_noise(self) -> bool:
@@ -67,6 +68,19 @@ class Cure:
             limits=[TensorRange(name, finite(one.low), finite(one.high)) for name, one in check.limits.items()],
             added_weight_bytes=self.weight_bytes,
         )
+
+
+def replayed(uncured: Graph, cures: Sequence[Cure]) -> Graph | None:
+    """The graph with some cures of an earlier search. None if one of them builds on a cure that is not among them."""
+    graph = uncured.copy() if cures else uncured
+    for patch in (patch for cure in cures for patch in cure.patches):
+        brought = {"", *patch.weights, *(name for node in patch.added for name in node.outputs)}
+        needed = {name for node in patch.added for name in node.reads} - brought
+        is_at_hand = all(name in graph.producers or name in graph.weights or name in graph.inputs for name in needed)
+        if not is_at_hand or not all(node in graph.positions for node in patch.removed):
+            return None
+        graph.apply(patch)
+    return graph
 
 
 @dataclass
@@ -121,16 +135,17 @@ class CureFinder:
         made = [node for patch in chain.patches for node in patch.added]
         first_of_type = {node.op: node for node in reversed(made) if node in self.graph.positions}
         self._repeats.update(node for node in made if node is not first_of_type.get(node.op))
-        added = [node.name for node in made]
+        added, patches = [node.name for node in made], chain.patches
         for name in added:
             if (node := self.graph.node(name)) and node.op == "Identity" and (patch := bypass(self.graph, node)):
                 self.ledger.apply(patch)
+                patches.append(patch)
         self.refusals.pop(op.name, None)
         root = self.root(op.name)
         self.roots.update(dict.fromkeys(added, root))
         weights = {name: weight for patch in chain.patches for name, weight in patch.weights.items()}
         weight_bytes = sum(weight.array.nbytes for name, weight in weights.items() if self.graph.consumers(name))
-        return Cure(op.node, root, chain, cured, tuple(filter(self.graph.node, added)), check, weight_bytes)
+        return Cure(op.node, root, chain, cured, tuple(filter(self.graph.node, added)), check, weight_bytes, patches)
 
     def _forced(self, op: Op, name: str, refusals: Refusals) -> Iterator[Chain]:
         rewrite = all_rewrites()[name]

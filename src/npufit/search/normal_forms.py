@@ -137,5 +137,7 @@ def _failing_rules(graph: Graph, judge: Judge) -> list[Rule]:
 def _predicted(graph: Graph, judge: Judge) -> tuple[int, ...]:
     """The operators' part of the score. The partitions are not settled before the search."""
     costs = Costs(judge.target)
-    scores = (operator_score(graph.op(node), verdict, costs) for node, verdict in own_verdicts(graph, judge))
+    scores = (
+        operator_score(graph.op(node), verdict, costs, is_priced=False) for node, verdict in own_verdicts(graph, judge)
+    )
     return Score.total(scores).predicted

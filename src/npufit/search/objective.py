@@ -124,13 +124,13 @@ def _decimals(ms: float) -> int:
     return 0 if ms >= 100 else 1 if ms >= 10 else 2 if ms >= 0.1 else 3
 
 
-def operator_score(op: Op, verdict: Verdict, costs: Costs) -> Score:
+def operator_score(op: Op, verdict: Verdict, costs: Costs, *, is_priced: bool = True) -> Score:
     """An operator that no rule places counts as off the NPU, so that no cure leads to one."""
     findings, placement = verdict.findings, verdict.placement
     known = {rule.kind for rule in findings if rule.evidence != "inferred"}
     suspected = {rule.kind for rule in findings if rule.evidence == "inferred"}
     is_unplaced = placement == "unknown" and bool(costs.target.family_name) and "fallback" not in suspected
-    is_free = placement == "folded" or op.graph.is_constant(op.node)
+    is_free = not is_priced or placement == "folded" or op.graph.is_constant(op.node)
     ns = 0 if is_free else nanoseconds(costs.operator_ms(op, placement))
     return Score(
         faults="wrong-result" in known or "crash" in known,
@@ -159,7 +159,10 @@ def wants_integers(rules: Iterable[Rule]) -> bool:
 def model_score(graph: Graph, prediction: Prediction, estimate: Estimate, judge: Judge) -> Score:
     """Here only the operators that are predicted on the CPU count as off the NPU, as in the report."""
     verdicts, costs, is_held = prediction.verdicts, Costs(judge.target), bool(holding_rules(prediction, judge))
-    total = Score.total(operator_score(graph.op(node), verdict, costs) for node, verdict in verdicts.items())
+    is_guess = estimate.ms is None  # as where shapes are not known
+    total = Score.total(
+        operator_score(graph.op(node), one, costs, is_priced=is_guess) for node, one in verdicts.items()
+    )
     guess = total.ns + nanoseconds(estimate.spill_ms + sum(one.ms for one in estimate.overheads))
     # Whoever names an NPU means to start it, so the first partition is not held against a cure.
     start = 0 if prediction.partitions and not is_held else nanoseconds(costs.partition_ms)

@@ -9,7 +9,6 @@ from functools import cached_property
 from npufit.estimation import Costs, Estimate
 from npufit.estimation.result import CLOSE_SHARE
 from npufit.graph import Graph, Node, Op
-from npufit.graph.operators import is_qdq_node
 from npufit.graph.work import operations
 from npufit.prediction.check import estimate_prediction
 from npufit.prediction.judge import Judge
@@ -18,7 +17,7 @@ from npufit.prediction.prediction import Prediction, predict, reordered
 from npufit.rewrites.reasons import Declined, Reason
 from npufit.rewrites.sample_values import SampleValues
 from npufit.search.chains import Chain, Refusals
-from npufit.search.cures import Cure, CureFinder, SearchCache
+from npufit.search.cures import Cure, CureFinder, SearchCache, replayed
 from npufit.search.ledger import Ledger
 from npufit.search.limits import (
     BEYOND_THE_LAST_PARTITION,
@@ -38,6 +37,7 @@ from npufit.search.objective import (
     wants_integers,
 )
 from npufit.search.options import SearchOptions
+from npufit.search.ordering import cpu_nodes_together, farthest_roots_first
 from npufit.search.pricing import CureGroup, CurePricer, cure_groups
 from npufit.search.result import ALL_REWRITES
 
@@ -139,7 +139,14 @@ class CureSelector:
 
     def _without(self, selection: CureSelection, dropped: Mapping[CureGroup, Declined]) -> CureSelection:
         names = {name: why for group, why in dropped.items() for name in group.settled}
-        return self._with_cures(selection.left_alone | names, selection.untouched | names)
+        left_alone, untouched = selection.left_alone | names, selection.untouched | names
+        gone = {cure for group in dropped for cure in group.cures}
+        cures = [cure for cure in selection.cures if cure not in gone]
+        is_final = not any(cure.chain.leftover.off_npu or cure.adds_noise for cure in gone)
+        if not is_final or (graph := replayed(self._graph, cures)) is None:
+            return self._with_cures(left_alone, untouched)
+        narrower = CureSelection(graph, self._judge, cures, selection.refusals, left_alone, selection.roots, untouched)
+        return _in_best_order(narrower)
 
     def _with_cures(self, left_alone: LeftAlone, untouched: LeftAlone | None = None) -> CureSelection:
         """Cures the operators in running order. One is visited again only when a cure has changed its neighbours.
@@ -263,27 +270,11 @@ def _takes_more_memory(cure: Cure) -> bool:
 def _in_best_order(selection: CureSelection) -> CureSelection:
     """Some vendors end a partition at any refused node in the file, even on another branch. Order can spare that."""
     graph, judge, verdicts = selection.graph, selection.judge, selection.prediction.verdicts
-    if selection.score.partitions == 1 or judge.target.partitioning.method != "consecutive":
+    if len(selection.prediction.partitions) <= 1 or judge.target.partitioning.method != "consecutive":
         return selection
     refused = {op.node for op in selection.on_cpu if all(rule.scope != "partition" for rule in verdicts[op.node].rules)}
-    ordered = replace(selection, graph=reordered(graph, judge, _cpu_nodes_together(graph, refused)), is_reordered=True)
-    return (
-        ordered
-        if ordered.score.predicted < selection.score.predicted and ordered.score.ns <= selection.score.ns
-        else selection
-    )
-
-
-def _cpu_nodes_together(graph: Graph, on_cpu: Collection[Node]) -> list[Node]:
-    """The nodes in as few alternating runs of NPU and CPU as their dependencies allow, and otherwise as they were."""
-    phase_of: dict[str, int] = {}
-    phases = {}
-    for node in graph.nodes:
-        phase = max((phase_of.get(name, -1) for name in node.reads), default=-1)
-        if node in on_cpu:
-            phase |= 1  # odd phases are the CPU's, the very first (-1) included
-        elif not graph.is_constant(node) and not is_qdq_node(graph, node):
-            phase += phase & 1
-        phases[node] = phase
-        phase_of.update(dict.fromkeys(filter(None, node.outputs), phase))
-    return sorted(graph.nodes, key=phases.__getitem__)
+    nodes = cpu_nodes_together(graph, refused)
+    if judge.target.partitioning.order == "breadth-first":
+        nodes = farthest_roots_first(graph, nodes, refused)
+    ordered = replace(selection, graph=reordered(graph, judge, nodes), is_reordered=True)
+    return min(selection, ordered, key=lambda one: (len(one.prediction.partitions), len(one.on_cpu)))
