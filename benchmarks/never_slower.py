@@ -7,6 +7,7 @@ With --predict nothing is verified, which is several times quicker and takes a f
 """
 
 import argparse
+import gc
 import re
 import sys
 import time
@@ -97,4 +98,5 @@ if __name__ == "__main__":
     parser.add_argument("--only", default="", help="a pattern for 'MODEL COMMAND TARGET'")
     parser.add_argument("--predict", action="store_true")
     arguments = parser.parse_args()
+    gc.set_threshold(200_000, 20, 100)  # as the command line does
     sys.exit(main(arguments.folders, arguments.only, arguments.predict))
