@@ -32,7 +32,7 @@ from npufit.rewrites.registry import Grade, all_rewrites
 from npufit.rules.target import Target
 from npufit.search.advice import advise, left_over
 from npufit.search.options import SearchOptions
-from npufit.search.result import AppliedRewrite, Equivalence, LeftOver
+from npufit.search.result import AppliedRewrite, Balancing, Equivalence, LeftOver
 from npufit.search.search import SearchResult, search
 
 
@@ -46,6 +46,7 @@ class FixOptions(Request):
     approximate: bool = False
     suspicions: bool = False
     whole: bool = False
+    balance: bool = True
     max_calls: int | None = None
     learn: File | None = None
     reproducers: File | None = None
@@ -91,6 +92,7 @@ class Fixed(WithModel, Struct, kw_only=True, dict=True):
     operations_after: int
     advice: list[str]
     conversion: Conversion | None = None  # of a model that was not ONNX
+    balancing: Balancing | None = None
     file_bytes_before: int | None = None
     file_bytes_after: int | None = None
     keep_original: bool | UnsetType = UNSET  # true when the user's file, which is not ONNX, does at least as well
@@ -124,6 +126,10 @@ def fix(options: FixOptions) -> Fixed:
     else:
         policy.require_rules(target)
         fixed, result = fix_graph(graph, target, options.for_search, options.samples)
+        if options.balance and options.samples and target.quantizes_float_models:
+            from npufit.api.balancing import balanced_for_vendor
+
+            fixed = balanced_for_vendor(graph, fixed, result, target, options)
         fixed = checked(fixed, graph)
         if conversion:
             result.before = check(options.graph, target)

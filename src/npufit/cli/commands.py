@@ -76,6 +76,7 @@ def check(**options: Any) -> object:
 @click.option("--max-added-compute", type=click.FloatRange(0), metavar="PERCENT", help="Cap the compute that is added.")
 @click.option("--approximate", is_flag=True, help="Allow rewrites that change the results slightly.")
 @whole_option
+@click.option("--balance/--no-balance", default=True, help="With --inputs, prepare for the toolchain's quantiser.")
 @click.option("--suspicions", is_flag=True, help="Also rewrite around defects that are only inferred.")
 @run_options
 @click.option("--max-calls", type=click.IntRange(1), metavar="N", help="Toolchain calls. Default: 30.")

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from npufit.confirmation.findings import toolchain_label
 from npufit.confirmation.result import ConfirmedResult
 from npufit.numerics.loss import Loss
+from npufit.report.balancing import balancing_section
 from npufit.report.conversion import conversion_section
 from npufit.report.cost import before_and_after
 from npufit.report.document import (
@@ -68,6 +69,7 @@ def fix_document(result: Fixed) -> Document:
         conversion_section(result.conversion),
         before_and_after(result, result.equivalence.loss, result.equivalence.status),
         *_changes(result),
+        balancing_section(result.balancing),
         *finding_sections(result.after, is_detail=lambda finding: finding.kind == "slow", left=result.left),
         per_tensor_section(result.after, result.model_file),
         _advice(result),
@@ -141,6 +143,7 @@ def _totals(result: Fixed) -> Section:
     if result.rewrites:
         growth = _growth(result.operations_after - result.operations_before, result.operations_before)
         nodes_before, nodes_after = len(result.before.nodes), len(result.after.nodes)
+    elif not (result.balancing and result.balancing.steps):
         before = "" if result.conversion else f" (before: {nodes_before:,})"  # another format counts otherwise
         parts.append(Field("In all", f"{count(nodes_after, 'node')}{before}, {growth} compute."))
     else:

@@ -107,6 +107,11 @@ class Target:
         return [run for profile in self.profiles for run in profile.timing if run.device == self.name]
 
     @property
+    def quantizes_float_models(self) -> bool:
+        """Whether the toolchain itself brings a float model to 8 bits."""
+        return bool(self.scheme.options) and (self.precision or self.usual_precision) == "int8"
+
+    @property
     def quantized_note(self) -> str:
         """What the user of a model that is quantised already must know, or nothing."""
         models = self.family.quantized_models

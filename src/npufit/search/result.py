@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from npufit.numerics.loss import Loss
+from npufit.rules.schema import Scalar
 
 ALL_REWRITES = ""  # the key of a reason that is about no one rewrite
 
@@ -42,6 +43,18 @@ class LeftOver(Struct):
     # If a cure is slower: its time and the fallback's, with boundaries and with the neighbours that it needs.
     cure_ms: float | None = None
     fallback_ms: float | None = None
+
+
+class Balancing(Struct):
+    """Rewrites after which the toolchain's own quantiser loses less. The ratios are simulated, of the worst output."""
+
+    outcome: Literal["applied", "small-gain", "too-few-samples", "too-much-compute", "not-equivalent"]
+    steps: list[str] = []
+    dropped: list[str] = []  # the steps that were left out, and why
+    snr_db_before: float | None = None
+    snr_db_after: float | None = None
+    held_out: int = 0  # the samples that gave those, and fitted nothing
+    options: dict[str, Scalar] = {}  # of the toolchain, that the simulation stands for
 
 
 class ToPaste(str):

@@ -105,7 +105,8 @@ class TargetCheck:
         if self._scheme:
             graph = quantize_plainly(graph, self._scheme, [self._sample], self._kept)
         result = check(graph, self._target)
-        failing = [finding for finding in all_findings(result) if finding.fails]
+        # No search follows for a float model, and the one before may have worked around what is only suspected.
+        failing = [one for one in all_findings(result) if (one.fails if self._scheme else one.kind != "slow")]
         unplaced = sum(node.placement == "unknown" for node in result.nodes) if self._target.family_name else 0
         curable = frozenset(finding.rule for finding in failing if finding.rewrites)
         return _Standing(

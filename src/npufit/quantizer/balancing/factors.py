@@ -14,7 +14,8 @@ from npufit.quantizer.balancing.scaling import ExtraOp, ScaleLabels
 
 _LARGEST = math.log(2**10)  # of a factor's logarithm
 _WORTH_A_CHANGE = 0.03  # of the predicted noise
-_WORTH_AN_OPERATOR = 0.01
+_WORTH_AN_OPERATOR = 0.02
+_WORTH_ANY_OPERATORS = 0.2
 _TRIAL_ROUNDS = 12
 _MOST_TOGETHER = 8  # extra operators that free a label only together
 
@@ -62,7 +63,8 @@ class ChannelFactors:
             chosen = [extra for bundle in bundles for extra in bundle]
             found = least_noise(self._terms, start, self._bounds(chosen)) if chosen else start
             after = total_noise(self._terms, found)
-            if after < (1 - _WORTH_A_CHANGE) * before:
+            is_worth_extras = not chosen or after < (1 - _WORTH_ANY_OPERATORS) * total_noise(self._terms, start)
+            if after < (1 - _WORTH_A_CHANGE) * before and is_worth_extras:
                 yield np.exp(found), [extra for extra in self._rooms if extra not in chosen]
             if not bundles:
                 return
@@ -103,7 +105,7 @@ class ChannelFactors:
                 trial = least_noise(terms, start, highest, _TRIAL_ROUNDS)
                 gains[bundle] = total_noise(terms, start) - total_noise(terms, trial)
         noise, chosen = total_noise(self._terms, start), []
-        left = max(noise - sum(gains.values()), noise / 10)  # against what remains, smaller gains count too
+        left = max(noise - sum(gains.values()), noise / 4)  # against what remains, smaller gains count too
         for bundle in sorted(gains, key=lambda one: -gains[one] / sum(extra.size for extra in one)):
             chosen += [list(bundle)] if gains[bundle] > _WORTH_AN_OPERATOR * len(bundle) * left else []
         return chosen

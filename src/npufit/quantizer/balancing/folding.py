@@ -36,7 +36,7 @@ def fuse(graph: Graph, held: Collection[str], op_type: str, release: Release | N
         if op_type in made and "Concat" not in made:  # an RMS norm would take twice the width
             fused.apply(candidate.patch)
             count += 1
-    return fused, count
+    return fused if count else graph, count
 
 
 def fold_biases(graph: Graph, held: Collection[str]) -> tuple[Graph, int]:

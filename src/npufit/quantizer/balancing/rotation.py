@@ -1,63 +1,74 @@
 """Rotates residual streams, which spreads their few large channels over all of them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
 import numpy as np
 
 from npufit.graph import Array, Graph, Tensor
+from npufit.graph.work import operations
 from npufit.quantizer.balancing.editing import GraphEdit, NewOp
 from npufit.quantizer.balancing.layers import BIAS, GAIN, Linear, constant_position
 from npufit.quantizer.balancing.streams import Gain, ResidualStream
 
 _FLATTENING_ROUNDS = 200
+_MOST_ADDED_WORK = 0.25  # of the model's; beyond it no estimate of the time is needed
+_WORTH_A_ROTATION = 0.9  # of a stream's noise. A rotation also takes away the norms' gains, which scaling could use
+_WORTH_A_PRODUCT = 0.02  # of the noise of all streams
+
+NoiseByOrigin = Callable[[Graph], Mapping[str, float]]
+
+
+def flat_rotation(width: int, seed: int = 0) -> Array:
+    """An orthogonal matrix that keeps the vector of ones, and whose entries are all of nearly one size.
+
+    One large channel then spreads evenly, where a random rotation would leave peaks three times as high.
+    """
+    shifts = np.random.default_rng(seed).permutation(width)  # or neighbouring channels would add up to a wave
+    return np.asarray(_flat_row(width)[(shifts[:, None] - np.arange(width)) % width], np.float32)
 
 
 @cache
-def flat_rotation(width: int) -> Array:
-    """An orthogonal matrix that keeps the vector of ones, and whose entries are all of nearly one size.
-
-    A circulant matrix is orthogonal if its spectrum has size 1 throughout, and keeps the ones if that starts with 1.
-    One large channel then spreads evenly, where a random rotation would leave peaks three times as high.
-    """
-    generator = np.random.default_rng(0)
-    row = generator.standard_normal(width)
+def _flat_row(width: int) -> Array:
+    """A circulant matrix is orthogonal if its spectrum has size 1 throughout, and keeps the ones if it starts at 1."""
+    row = np.random.default_rng(0).standard_normal(width)
     for _ in range(_FLATTENING_ROUNDS):
         spectrum = np.exp(1j * np.angle(np.fft.rfft(np.clip(row, -(width**-0.5), width**-0.5))))
         spectrum[0] = 1
         row = np.fft.irfft(spectrum, width)
-    # Shuffled, so that neighbouring channels do not add up to a smooth wave.
-    return np.asarray(row[(generator.permutation(width)[:, None] - np.arange(width)) % width], np.float32)
+    return row
 
 
-def added_products(graph: Graph, stream: ResidualStream) -> int:
-    """The multiply-accumulates that rotating it adds."""
-    names = [*stream.entries, *(name for name in stream.exits if name not in stream.entries)]
-    names += [gain.op.output.name for gain in stream.gains if not gain.readers]
-    return sum(Tensor(graph, name).size for name in names) * stream.width
+def added_products(graph: Graph, streams: Sequence[ResidualStream]) -> int:
+    """The multiply-accumulates that rotating them adds."""
+    widths = {name: stream.width for stream in streams for name in (*stream.entries, *stream.exits, *stream.ends)}
+    return sum(Tensor(graph, name).size * width for name, width in widths.items())
 
 
 def rotated(graph: Graph, streams: Sequence[ResidualStream]) -> Graph:
     """Each tensor x of the streams becomes x @ Q."""
     edit = GraphEdit(graph)
-    # Where a gain ends one stream and begins another, as in BERT, one product does for both.
-    ends = {gain.op.output.name for stream in streams for gain in stream.gains if not gain.readers}
-    joined = {name: one for one in streams for name in one.entries if name in ends and name not in one.exits}
-    for stream in streams:
-        matrix = flat_rotation(stream.width)
+    # Each has its own matrix. A product from one to the next would else have a large diagonal, and coarse weights.
+    matrices = [flat_rotation(stream.width, seed) for seed, stream in enumerate(streams)]
+    entries = {
+        (name, stream.axes[name]): matrix
+        for stream, matrix in zip(streams, matrices)
+        for name in stream.entries
+        if name not in stream.exits
+    }
+    joined = set()
+    for stream, matrix in zip(streams, matrices):
         for layer in stream.readers:
             _multiply_inputs(edit, layer, matrix.T)
         for gain in stream.gains:
             if gain.readers:
                 _fold_gain(edit, gain, matrix)
-            else:
-                goes_on = (
-                    gain.op.output.name in joined and joined[gain.op.output.name].axes[gain.op.output.name] == gain.axis
-                )
-                joined.pop("" if goes_on else gain.op.output.name, None)
-                _end_with_product(edit, gain, matrix, goes_on=goes_on)
-    for stream in streams:  # after all biases have taken in what comes before them
-        matrix = flat_rotation(stream.width)
+                continue
+            # Where a gain ends one stream and begins another, as in BERT, one product does for both.
+            following = entries.get((gain.op.output.name, gain.axis))
+            joined.update([] if following is None else [gain.op.output.name])
+            _end_with_product(edit, gain, matrix, following)
+    for stream, matrix in zip(streams, matrices):  # after all biases have taken in what comes before them
         for layer in stream.writers:
             layer.set_weights(edit, np.moveaxis(_times(np.moveaxis(layer.weights(edit), 1, -1), matrix), -1, 1))
             if (bias := edit.constant(layer.op.node, BIAS)) is not None:
@@ -75,6 +86,37 @@ def rotated(graph: Graph, streams: Sequence[ResidualStream]) -> Graph:
     return edit.done()
 
 
+def paying_chains(graph: Graph, streams: Sequence[ResidualStream], noise: NoiseByOrigin) -> list[list[ResidualStream]]:
+    """The runs of streams whose rotation lowers the predicted noise, the best for their price first.
+
+    Streams that lead into one another go together, since leaving one out saves no product.
+    """
+    chains: list[list[ResidualStream]] = []
+    for stream in streams:
+        if not chains or set(chains[-1][-1].ends).isdisjoint(stream.entries):
+            chains.append([])
+        chains[-1].append(stream)
+    allowance = _MOST_ADDED_WORK * sum(map(operations, graph.ops()))
+    chains = [chain for chain in chains if added_products(graph, chain) <= allowance]
+    if not chains:
+        return []
+    noises = noise(graph), noise(rotated(graph, [stream for chain in chains for stream in chain]))
+    before, after = np.array(
+        [[sum(one.get(name, 0.0) for name in _origins(graph, chain)) for chain in chains] for one in noises]
+    )
+    prices, gains = np.array([added_products(graph, chain) for chain in chains]), before - after
+    pays = (after < _WORTH_A_ROTATION * before) & ((prices == 0) | (gains > _WORTH_A_PRODUCT * before.sum()))
+    return [chains[index] for index in sorted(np.flatnonzero(pays), key=lambda index: prices[index] / gains[index])]
+
+
+def _origins(graph: Graph, streams: Sequence[ResidualStream]) -> set[str]:
+    """The user's nodes whose results change, or after which a product is put in."""
+    names = [name for stream in streams for name in (*stream.axes, *stream.ends)]
+    names += [name for stream in streams for gain in stream.gains for name in gain.between]
+    nodes = (graph.producers.get(name) or graph.consumers(name)[0] for name in names)
+    return {node.origin for node in nodes}
+
+
 def _fold_gain(edit: GraphEdit, gain: Gain, matrix: Array) -> None:
     factors, offsets = _take_out(edit, gain)
     if gain.op.type == "Mul":
@@ -90,11 +132,11 @@ def _fold_gain(edit: GraphEdit, gain: Gain, matrix: Array) -> None:
         edit.mark_changed(name)
 
 
-def _end_with_product(edit: GraphEdit, gain: Gain, matrix: Array, *, goes_on: bool) -> None:
+def _end_with_product(edit: GraphEdit, gain: Gain, matrix: Array, following: Array | None) -> None:
     factors, offsets = _take_out(edit, gain)
     result, product = gain.op.output, matrix.T * factors
-    if goes_on:
-        product, offsets = product @ matrix, offsets @ matrix
+    if following is not None:
+        product, offsets = product @ following, offsets @ following
     ops = [_product(result, gain.axis, product)]
     if gain.op.type == "Mul":
         edit.replace(gain.op.node, gain.op.variables[0].name, ops)

@@ -7,7 +7,6 @@ from functools import partial
 from npufit.device.examination import silent
 from npufit.device.session import Progress
 from npufit.graph import Graph
-from npufit.graph.work import operations
 from npufit.numerics.reference import Feeds, is_random
 from npufit.quantization.scheme import QuantScheme
 from npufit.quantizer.balancing.acceptance import FloatCheck, TargetCheck, after_selections
@@ -15,11 +14,12 @@ from npufit.quantizer.balancing.centring import centre_channels
 from npufit.quantizer.balancing.factors import ChannelFactors
 from npufit.quantizer.balancing.folding import FUSED, fold_biases, fold_factors, fuse
 from npufit.quantizer.balancing.masks import bound_masks
-from npufit.quantizer.balancing.rotation import added_products, rotated
+from npufit.quantizer.balancing.rotation import paying_chains, rotated
 from npufit.quantizer.balancing.streams import residual_streams
 from npufit.quantizer.balancing.trial import predicted_activation_noise, trial_loss
 from npufit.quantizer.coverage import left_in_float
 from npufit.quantizer.methods import badness
+from npufit.quantizer.preparation import fold_into_weights
 from npufit.quantizer.sampling import SampleSplit, spread
 from npufit.rules.target import Target
 
@@ -27,8 +27,6 @@ LOSES_MORE = "Balancing the channels was left out: on the samples it loses more.
 
 _MOST_WEIGHED = 16  # samples that get a backward pass
 _MOST_AVERAGED = 8
-_MOST_ADDED_WORK = 0.25  # of the model's; beyond it no estimate of the time is needed
-_WORTH_A_ROTATION = 0.9  # of the predicted noise. A rotation also takes away the norms' gains, which scaling could use
 _CLEARLY_WORSE = 1.25  # of the noise in a trial, which has few samples and no fitted weights
 
 
@@ -120,6 +118,7 @@ class _Steps:
         self._kept = kept
         own = [] if for_vendor else FUSED
         self.in_order: list[tuple[str, Callable[[Graph], Iterator[_Offer]]]] = [
+            *([("Folding BatchNormalization", self._batch_norms)] if for_vendor else []),
             ("Bounding the attention masks", self._masks),
             *((f"Making one {op_type} of its steps", partial(self._fused, op_type)) for op_type in own),
             ("Folding constant factors into weights", self._factors),
@@ -128,6 +127,10 @@ class _Steps:
             *([] if for_vendor else [("Folding constant offsets into biases", self._biases)]),
             ("Scaling the channels", self._scales),
         ]
+
+    def _batch_norms(self, graph: Graph) -> Iterator[_Offer]:
+        if count := fold_into_weights(folded := graph.copy(), self._held):
+            yield _Offer(folded, f"folded {count:,} BatchNormalization, Mul and Add nodes into the weights before them")
 
     def _masks(self, graph: Graph) -> Iterator[_Offer]:
         bounded, count, limit = bound_masks(graph, self._held, self._samples)
@@ -152,20 +155,12 @@ class _Steps:
 
     def _rotation(self, graph: Graph) -> Iterator[_Offer]:
         streams = residual_streams(graph, {node for node in graph.nodes if node.name in self._held})
-        allowance = _MOST_ADDED_WORK * sum(map(operations, graph.ops()))
-        streams.sort(key=lambda stream: added_products(graph, stream) / len(stream.axes))
-        while sum(added_products(graph, stream) for stream in streams) > allowance:
-            streams.pop()
-        before = self._predicted(graph) if streams else 0.0
-        while streams:
-            changed = rotated(graph, streams)
-            if self._predicted(changed) > _WORTH_A_ROTATION * before:
-                return
-            yield _Offer(changed, f"rotated {len(streams):,} residual stream" + "s" * (len(streams) > 1))
-            streams = streams[: len(streams) // 2]
-
-    def _predicted(self, graph: Graph) -> float:
-        return predicted_activation_noise(graph, self._scheme, self._samples, self._kept)
+        noise = partial(predicted_activation_noise, scheme=self._scheme, samples=self._samples, kept=self._kept)
+        chains = paying_chains(graph, streams, noise)
+        while streams := [stream for chain in chains for stream in chain]:
+            done = f"rotated {len(streams):,} residual stream" + "s" * (len(streams) > 1)
+            yield _Offer(rotated(graph, streams), done)
+            chains = chains[: len(chains) * 2 // 3]
 
     def _centring(self, graph: Graph) -> Iterator[_Offer]:
         centred, count = centre_channels(graph, self._held, spread(self._samples, _MOST_AVERAGED))

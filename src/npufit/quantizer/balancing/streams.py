@@ -56,6 +56,11 @@ class ResidualStream:
     exits: dict[str, list[Node]] = field(default_factory=dict)
     is_sound: bool = True
 
+    @property
+    def ends(self) -> list[str]:
+        """The results of the gains that no weights take in. Each takes a product too."""
+        return [gain.op.output.name for gain in self.gains if not gain.readers]
+
 
 def residual_streams(graph: Graph, held: Collection[Node]) -> list[ResidualStream]:
     streams: list[ResidualStream] = []
