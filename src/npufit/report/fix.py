@@ -143,10 +143,9 @@ def _totals(result: Fixed) -> Section:
     if result.rewrites:
         growth = _growth(result.operations_after - result.operations_before, result.operations_before)
         nodes_before, nodes_after = len(result.before.nodes), len(result.after.nodes)
-    elif not (result.balancing and result.balancing.steps):
         before = "" if result.conversion else f" (before: {nodes_before:,})"  # another format counts otherwise
         parts.append(Field("In all", f"{count(nodes_after, 'node')}{before}, {growth} compute."))
-    else:
+    elif not (result.balancing and result.balancing.steps):
         parts.append(Text("No operator was rewritten."))
     is_sure = result.equivalence.status in ("identical", "rounding")
     parts.append(

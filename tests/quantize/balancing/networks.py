@@ -114,17 +114,15 @@ def random_cnn(seed):
     return net.graph("float[1,8,4,4] x", head, *([other()] if net.random.random() < 0.2 else []))
 
 
-def random_transformer(seed, *, is_post_norm=None, norm=None, outlier=0.0):
+def random_transformer(seed, norm=None):
     """5 tokens of 16 channels, with 2 heads."""
     net = Network(seed)
     op, dense, width = net.op, net.dense, 16
-    is_post_norm = net.random.random() < 0.25 if is_post_norm is None else is_post_norm
+    is_post_norm = net.random.random() < 0.25
     kind = norm or net.pick("fused", "spelt-out", "rms")
 
     def normalised(x):
         gain, bias = 1 + net.normal(width, size=0.3), net.normal(width, size=0.3)
-        if outlier:  # as in trained models, the gains undo the large channel
-            gain = gain * np.where(np.arange(width) == 3, 0.1, outlier / 4).astype(np.float32)
         if kind == "fused":
             return op("LayerNormalization", x, gain, *net.pick([], [bias]))
         x = x if kind == "rms" else op("Sub", x, op("ReduceMean", x, axes=[-1]))
@@ -168,10 +166,10 @@ def random_transformer(seed, *, is_post_norm=None, norm=None, outlier=0.0):
         inputs, x = "int64[1,5] x", op("Gather", net.normal(9, width), "x")
     else:
         inputs, x = f"float[{dims([1, 5, width])}] x", "x"
-    x = op("Add", x, net.normal(5, width) + outlier * np.eye(width, dtype=np.float32)[3])
+    x = op("Add", x, net.normal(5, width))
     for sublayer in (attention, mlp):
         branch = sublayer(x if is_post_norm else normalised(x))
         branch = op("Mul", branch, net.normal(width)) if net.pick(0, 1) else branch
         x = normalised(op("Add", x, branch)) if is_post_norm else op("Add", branch, x)
     ends = [lambda: dense(op("Gather", normalised(x), np.int64(0), axis=1), width, 8), lambda: normalised(x), lambda: x]
-    return net.graph(inputs, ends[0]() if outlier else net.pick(*ends)())
+    return net.graph(inputs, net.pick(*ends)())

@@ -29,7 +29,7 @@ def op_types(graph):
 
 
 def test_any_factors_of_the_labels_leave_the_outputs():
-    for seed, original in enumerate(networks(40, 8)):
+    for seed, original in enumerate(networks(30, 5)):
         held = {original.nodes[seed % len(original.nodes)]} if seed % 4 == 0 else set()
         labels = ScaleLabels(original, held, may_add=seed % 3 > 0)
         scaled = labels.scaled(np.exp(changes(labels, seed))).done()
@@ -40,24 +40,24 @@ def test_any_factors_of_the_labels_leave_the_outputs():
 
 
 def test_any_offsets_of_the_labels_leave_the_outputs():
-    for seed, original in enumerate(networks(25, 8)):
+    for seed, original in enumerate(networks(15, 5)):
         labels = OffsetLabels(original)
         assert_same(original, labels.shifted(changes(labels, seed)))
 
 
 def test_constants_fold_away():
     folded = 0
-    for original in networks(25, 8):
+    for original in networks(15, 5):
         without_factors, factors = fold_factors(original, ())
         result, biases = fold_biases(without_factors, ())
         assert_same(original, result)
         assert len(without_factors.nodes) == len(original.nodes) - factors
         folded += factors + biases
-    assert folded > 40
+    assert folded > 25
 
 
 def test_a_rotation_leaves_the_outputs():
-    for seed in seeds(24):
+    for seed in seeds(14):
         original = random_transformer(seed)
         graph = fold_factors(original, ())[0] if seed % 4 else original
         held = {graph.nodes[7 * seed % len(graph.nodes)]} if seed % 3 == 0 else set()

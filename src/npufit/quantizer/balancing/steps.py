@@ -27,6 +27,7 @@ LOSES_MORE = "Balancing the channels was left out: on the samples it loses more.
 
 _MOST_WEIGHED = 16  # samples that get a backward pass
 _MOST_AVERAGED = 8
+_MOST_PREDICTING = 3
 _CLEARLY_WORSE = 1.25  # of the noise in a trial, which has few samples and no fitted weights
 
 
@@ -155,12 +156,16 @@ class _Steps:
 
     def _rotation(self, graph: Graph) -> Iterator[_Offer]:
         streams = residual_streams(graph, {node for node in graph.nodes if node.name in self._held})
-        noise = partial(predicted_activation_noise, scheme=self._scheme, samples=self._samples, kept=self._kept)
-        chains = paying_chains(graph, streams, noise)
+        chains = paying_chains(graph, streams, self._noise_once_centred)
         while streams := [stream for chain in chains for stream in chain]:
             done = f"rotated {len(streams):,} residual stream" + "s" * (len(streams) > 1)
             yield _Offer(rotated(graph, streams), done)
             chains = chains[: len(chains) * 2 // 3]
+
+    def _noise_once_centred(self, graph: Graph) -> dict[str, float]:
+        """A norm's gain often hides the mean of a large channel. Without the gain, centring does that."""
+        some = spread(self._samples, _MOST_PREDICTING)
+        return predicted_activation_noise(centre_channels(graph, self._held, some)[0], self._scheme, some, self._kept)
 
     def _centring(self, graph: Graph) -> Iterator[_Offer]:
         centred, count = centre_channels(graph, self._held, spread(self._samples, _MOST_AVERAGED))

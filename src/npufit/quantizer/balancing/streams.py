@@ -24,6 +24,7 @@ from npufit.quantizer.balancing.layers import (
 _SUMS = ("ReduceMean", "ReduceSum")
 _LENGTHS = ("ReduceL2", "ReduceSumSquare")
 _SPATIAL = ("AveragePool", "GlobalAveragePool", "Resize", "Pad")
+_ACTIVATIONS = ("Relu", "LeakyRelu", "Clip", "Gelu", "HardSwish", "Tanh", "Mul")
 _NARROWEST = 8
 _WIDEST = 4096
 
@@ -90,6 +91,7 @@ class _Flood:
             unaware = [node for node in readers if not self._takes_reader(graph.op(node), tensor, stream.axes[name])]
             if unaware or name in graph.output_set:
                 stream.exits[name] = unaware
+        stream.is_sound &= self._passed.isdisjoint(Tensor(graph, name).producer for name in stream.entries)
         for name in (*stream.entries, *stream.exits):
             stream.is_sound &= has_product(Tensor(graph, name), stream.axes[name])
 
@@ -107,8 +109,12 @@ class _Flood:
             if axis == tensor.rank - 1:
                 self.stream.constants[op.node, 0] = -1
             return axis == tensor.rank - 1
+        if op in self._passed:
+            return True
+        if axis == tensor.rank - 1 and _only_moves_an_activation(op):
+            return False  # a MatMul here is the form that most targets run
         operands = ((x, one) for x in op.variables if x.is_float for one in range(x.rank))
-        return op in self._passed or any(axis_after(op, *pair) == axis and self._pass(op, *pair) for pair in operands)
+        return any(axis_after(op, *pair) == axis and self._pass(op, *pair) for pair in operands)
 
     def _takes_reader(self, op: Op, tensor: Tensor, axis: int) -> bool:
         if not self._is_free(op) or tensor.name not in (one.name for one in op.variables):
@@ -242,6 +248,14 @@ def _normalised_axis(op: Op) -> int | None:
         sums = op.consumers if all(one.type in _SUMS for one in op.consumers) else []
     axes = {one.attrs.get("axes", ()) for one in sums}
     return int(min(axes)[0]) if [len(one) for one in axes] == [1] else None
+
+
+def _only_moves_an_activation(op: Op) -> bool:
+    """Whether it only rearranges or multiplies a model's input, or the result of an activation."""
+    source: Op | None = op
+    while source and len(source.variables) == 1 and source.type in (*RELABELS, "Transpose", "Mul"):
+        source = source.variables[0].producer
+    return source is None or (source is not op and source.type in _ACTIVATIONS)
 
 
 def _is_gain(op: Op, axis: int) -> bool:

@@ -19,14 +19,14 @@ from npufit.quantizer.sampling import SampleSplit, spread
 from npufit.quantizer.statistics import predicted_noise
 from npufit.rewrites.cleanup import toward_opset
 
-_FOR_A_PREDICTION, _FOR_A_TRIAL, _FOR_A_SIMULATION = 3, 6, 12  # samples
+_FOR_A_TRIAL, _FOR_A_SIMULATION = 6, 12  # samples
 
 
 def predicted_activation_noise(
     graph: Graph, scheme: QuantScheme, samples: Sequence[Feeds], kept: Collection[str]
 ) -> dict[str, float]:
     """By the user's node that it arises in."""
-    calibration = _calibration(graph, scheme, spread(samples, _FOR_A_PREDICTION), kept)
+    calibration = _calibration(graph, scheme, samples, kept)
     ranges = calibration.ranges(scheme)
     noise: dict[str, float] = defaultdict(float)
     for op in graph.ops():
