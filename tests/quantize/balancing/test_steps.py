@@ -82,14 +82,18 @@ def test_a_kept_node_is_left():
     assert not balanced(uneven(), kept=["last"])[0].steps
 
 
+def test_shared_weights_stay_one():
+    assert not balanced(uneven("c = Conv(x, v) b = Max(a, c)"))[0].steps
+
+
 def test_a_rotation_spreads_a_large_channel():
     text = """(float[1,16,8] x) => (y) {
-        a = MatMul(x, embed) n = LayerNormalization(a, gain, bias) h = MatMul(n, w) r = Relu(h) b = MatMul(r, w)
+        a = MatMul(x, embed) n = LayerNormalization(a, gain, bias) h = MatMul(n, w) r = Relu(h) b = MatMul(r, v)
         s = Add(a, b) m = LayerNormalization(s, gain, bias) y = MatMul(m, head)
     }"""
     is_large = np.arange(256) == 3
     embed, w = (np.random.default_rng(0).standard_normal((rows, 256)) / rows**0.5 for rows in (8, 256))
-    weights = {"embed": embed * np.where(is_large, 60, 1), "gain": np.where(is_large, 0.02, 1), "w": w}
+    weights = {"embed": embed * np.where(is_large, 60, 1), "gain": np.where(is_large, 0.02, 1), "w": w, "v": w.T}
     result, gain = balanced(original := graph(text, 17, bias=np.zeros(256), head=(256, 8), **weights), "sm8650")
     assert "rotated 1 residual stream" in result.steps
     assert gain > 6
@@ -150,6 +154,16 @@ def test_a_bounded_mask_gives_the_same_even_for_a_wholly_masked_row(form, huge):
 )
 def test_a_mask_stays(original, kept):
     assert bound_masks(original, (), mask_samples(0, kept))[0] is original
+
+
+def test_a_model_that_magnifies_rounding_gets_powers_of_two():
+    first, second = (uneven().weights[name].array for name in "vw")
+    text = "(float[1,8,8,8] x) => (y) { a = Conv(x, v) b = Relu(a) c = Conv(b, w) d = Mul(c, huge) y = Sin(d) }"
+    original = graph(text, v=first, w=second, huge=1e5)
+    result, _ = balanced(original, kept=["d"])
+    assert result.steps == ["scaled the channels of 2 tensors"]
+    feeds = random_inputs(original, 99)
+    np.testing.assert_array_equal(run(result.graph, feeds)["y"], run(original, feeds)["y"])
 
 
 def test_a_step_that_changes_the_outputs_is_dropped_with_the_reason(monkeypatch):

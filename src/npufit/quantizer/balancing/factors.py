@@ -12,7 +12,8 @@ from npufit.quantizer.balancing.channel_noise import ChannelNoise
 from npufit.quantizer.balancing.equalizing import NoiseTerm, least_noise, total_noise
 from npufit.quantizer.balancing.scaling import ExtraOp, ScaleLabels
 
-_LARGEST = math.log(2**10)  # of a factor's logarithm
+_OCTAVE = math.log(2)
+_LARGEST = 10 * _OCTAVE  # of a factor's logarithm
 _WORTH_A_CHANGE = 0.03  # of the predicted noise
 _WORTH_AN_OPERATOR = 0.02
 _WORTH_ANY_OPERATORS = 0.2
@@ -51,7 +52,7 @@ class ChannelFactors:
             if own.size and extra.kind == "clip" and clips_are_ranges:
                 self._rooms[extra] = noise.room_below(extra.op)
 
-    def choices(self) -> Iterator[tuple[Array, list[ExtraOp]]]:
+    def choices(self, *, powers_of_two: bool) -> Iterator[tuple[Array, list[ExtraOp]]]:
         """Factors that pay, each with the Clips that stay as they are: with ever fewer extra operators."""
         none = np.zeros(self.labels.count)
         before = total_noise(self._terms, none)
@@ -62,10 +63,13 @@ class ChannelFactors:
         while True:
             chosen = [extra for bundle in bundles for extra in bundle]
             found = least_noise(self._terms, start, self._bounds(chosen)) if chosen else start
+            if powers_of_two:
+                highest = np.floor(self._bounds(chosen) / _OCTAVE + 1e-9)
+                found = np.clip(np.rint(found / _OCTAVE), -highest[np.arange(len(found)) ^ 1], highest) * _OCTAVE
             after = total_noise(self._terms, found)
             is_worth_extras = not chosen or after < (1 - _WORTH_ANY_OPERATORS) * total_noise(self._terms, start)
             if after < (1 - _WORTH_A_CHANGE) * before and is_worth_extras:
-                yield np.exp(found), [extra for extra in self._rooms if extra not in chosen]
+                yield np.exp(found).astype(np.float32), [extra for extra in self._rooms if extra not in chosen]
             if not bundles:
                 return
             bundles = bundles[: len(bundles) * 2 // 3]

@@ -80,6 +80,12 @@ def linear(op: Op) -> Linear | None:
     return Linear(op, op.output.rank - 1, 1) if op.inputs[WEIGHT].rank == 2 else None
 
 
+def shares_weights(op: Op) -> bool:
+    """Whether others read its weights too, as in an unrolled GRU. Changing them would store a copy for each."""
+    weights = op.input(WEIGHT) if op.type in PRODUCTS else None
+    return bool(weights and weights.is_constant and op.graph.reader_count(weights.name) > 1)
+
+
 def bias_of_matmul(op: Op) -> tuple[Node, int] | None:
     """The Add that alone reads a MatMul's result, with the position of its row of constants."""
     add = op.only_consumer

@@ -13,6 +13,7 @@ from npufit.quantizer.balancing.acceptance import FloatCheck, TargetCheck, after
 from npufit.quantizer.balancing.centring import centre_channels
 from npufit.quantizer.balancing.factors import ChannelFactors
 from npufit.quantizer.balancing.folding import FUSED, fold_biases, fold_factors, fuse
+from npufit.quantizer.balancing.layers import shares_weights
 from npufit.quantizer.balancing.masks import bound_masks
 from npufit.quantizer.balancing.rotation import paying_chains, rotated
 from npufit.quantizer.balancing.streams import residual_streams
@@ -67,6 +68,7 @@ def balance(
     runs = TargetCheck(graph, target, None if for_vendor else scheme, samples[0], kept)
     result, exact = _taken(graph, steps, runs, None, progress)
     if result.steps and same.objection(exact):  # rare, so only then is each step compared by itself
+        steps.rounds_nothing = True  # for a model that magnifies float32's own rounding
         result, _ = _taken(graph, steps, runs, same, progress)
     return result
 
@@ -116,7 +118,9 @@ class _Steps:
     ) -> None:
         self._target, self._scheme, self._samples, self._for_vendor = target, scheme, samples, for_vendor
         self._held = {*kept, *(node.name for node in (*left_in_float(graph, ()), *after_selections(graph)))}
+        self._held |= {op.name for op in graph.ops() if shares_weights(op)}
         self._kept = kept
+        self.rounds_nothing = False  # the factors are to be powers of two
         own = [] if for_vendor else FUSED
         self.in_order: list[tuple[str, Callable[[Graph], Iterator[_Offer]]]] = [
             *([("Folding BatchNormalization", self._batch_norms)] if for_vendor else []),
@@ -177,7 +181,7 @@ class _Steps:
         weighed, keeps_clips = spread(self._samples, _MOST_WEIGHED), not self._for_vendor
         fitted = ChannelFactors(graph, self._held, self._scheme, weighed, clips_are_ranges=keeps_clips)
         labels = fitted.labels
-        for factors, clips in fitted.choices():
+        for factors, clips in fitted.choices(powers_of_two=self.rounds_nothing):
             scaled = labels.scaled(factors, clips).done()
             added = len(scaled.nodes) - len(graph.nodes)
             done = f"scaled the channels of {len(labels.changed(factors != 1)):,} tensors"
