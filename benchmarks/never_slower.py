@@ -74,12 +74,10 @@ def main(folders, pattern, only_predicts):
     counts, runs = Counter(), [*(("fix", one) for one in FIXED), *(("quantize", one) for one in QUANTIZED)]
     for folder in folders:
         for file, shapes in list_models(folder).items():
-            chosen = [(command, name) for command, name in runs if re.search(pattern, f"{file} {command} {name}")]
-            graph = load(folder / file, shapes) if chosen else None
-            for command, name in chosen:
+            for command, name in (run for run in runs if re.search(pattern, " ".join([file, *run]))):
                 target, started = resolve(*name.split("@")), time.process_time()
                 try:
-                    found = list(comparisons(graph, command, target, only_predicts))
+                    found = list(comparisons(load(folder / file, shapes), command, target, only_predicts))
                 except InputError:
                     counts[command, "refused"] += 1
                     continue
