@@ -75,7 +75,7 @@ def widen(
     used_held_out = start >= aim
     count = ladder.first_reaching((start.plus(min_snr - reported.db) if used_held_out else aim).plus(_MARGIN_DB))
     while (kept := on_held_out(outcome := ladder.finished(count))) < aim:
-        shortfall = max(0.0, min_snr - kept.db) + _MARGIN_DB
+        shortfall = max(0.0, min_snr - kept.db) + _SAME_DB
         if (more := ladder.first_reaching(ladder.quality(count).plus(shortfall))) <= count:
             break
         count, used_held_out = more, True
