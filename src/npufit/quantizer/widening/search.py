@@ -1,8 +1,7 @@
 """Finds how far along the order of widening the model must go, by running it."""
 
 import math
-from bisect import bisect_left
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
@@ -13,6 +12,7 @@ from npufit.graph import Graph, Node
 from npufit.graph.op_types import WEIGHTED
 from npufit.graph.work import operations
 from npufit.numerics.loss import Loss, kept_db, measure_loss
+from npufit.numerics.reference import Feeds
 from npufit.quantization.parameters import QuantPlan
 from npufit.quantizer.methods import Calibration, Outcome
 from npufit.quantizer.widening.forms import ConvertingForm, ListedForm, incurable
@@ -66,20 +66,17 @@ def widen(
         return None
     calibration.progress("Choosing the layers that get 16 bits", 0, 1)
     form = ListedForm(calibration, target, mixing) if mixing.form == "list" else ConvertingForm(calibration, target)
-    ladder = _Ladder(original, calibration, target, form, start)
-    best = ladder.quality(ladder.top)
-    if best < min(aim, start.plus(_WORTH_WIDENING_DB)):
-        return None
-
+    steps = _steps(form, target)
+    count, outcome = 0, narrow
+    if start < aim:
+        count, outcome = _Ladder(original, calibration, form, steps, samples.choose).climb(aim, 0, narrow, start)
     # The samples that are set aside can show that those which choose are too kind. Then they have had a say.
-    used_held_out = start >= aim
-    count = ladder.first_reaching((start.plus(min_snr - reported.db) if used_held_out else aim).plus(_MARGIN_DB))
-    while (kept := on_held_out(outcome := ladder.finished(count))) < aim:
-        shortfall = max(0.0, min_snr - kept.db) + _SAME_DB
-        if (more := ladder.first_reaching(ladder.quality(count).plus(shortfall))) <= count:
-            break
-        count, used_held_out = more, True
-    if _Quality.of(outcome.loss) <= start or not (wide := ladder.nodes(count)):
+    used_held_out = False
+    if samples.report is not samples.choose and (kept := on_held_out(outcome) if count else reported) < aim:
+        more, wider = _Ladder(original, calibration, form, steps, samples.report).climb(aim, count, outcome, kept)
+        if used_held_out := more > count:
+            count, outcome = more, replace(wider, loss=measure_loss(original, wider.graph, samples.choose))
+    if not (wide := _nodes(steps, count)):
         return None
     return (
         outcome,
@@ -87,7 +84,7 @@ def widen(
             form=mixing.form,
             nodes=[op.name for op in form.ops if op.node in wide],
             mac_share=_mac_share(calibration.graph, wide),
-            added_ms=max(0.0, sum(step.ms for step in ladder.steps[:count])),
+            added_ms=max(0.0, sum(step.ms for step in steps[:count])),
             narrow_snr_db=reported.db if math.isfinite(reported.db) else None,
             compile_options=form.options(wide) if isinstance(form, ListedForm) else {},
             used_held_out=used_held_out,
@@ -110,64 +107,67 @@ def narrow_where_needed(original: Graph, calibration: Calibration, wide: Outcome
 
 
 class _Ladder:
-    """The models that the first so many steps of the order give."""
+    """The models that the first so many steps of the order give, as some samples judge them."""
 
     def __init__(
         self,
         original: Graph,
         calibration: Calibration,
-        target: Target,
         form: ConvertingForm | ListedForm,
-        start: _Quality,
+        steps: Sequence[WideningStep],
+        samples: Sequence[Feeds],
     ) -> None:
-        self._original, self._calibration, self._form, self._start = original, calibration, form, start
-        narrow, wide = Costs(replace(target, precision="int8")), Costs(replace(target, precision="int16"))
-        added_ms = {op.node: wide.operator_ms(op, "npu") - narrow.operator_ms(op, "npu") for op in form.ops}
-        self.steps: list[WideningStep] = list(widening_order(form.groups, added_ms, form.own_noise, form.usable()))
-        self.top = len(self.steps)
-        self._losses: dict[int, list[Loss]] = {}
+        self._original, self._calibration, self._form = original, calibration, form
+        self._steps, self._samples = steps, samples
 
-    def nodes(self, count: int) -> set[Node]:
-        return {node for step in self.steps[:count] for node in step.nodes}
+    def climb(self, aim: _Quality, count: int, outcome: Outcome, start: _Quality) -> tuple[int, Outcome]:
+        """From `count` steps, which gave `outcome`, to the fewest that reach the aim or else do as well as all."""
+        best = self._trial(top := len(self._steps))
+        highest = _Quality.of(best.loss)
+        if count == top or highest < min(aim, start.plus(_WORTH_WIDENING_DB)):
+            return count, outcome
+        goal = min(aim.plus(_MARGIN_DB), highest.plus(-_SAME_DB))
+        goal = max(goal, aim) if highest >= aim else goal
+        counts = [*self._distinct_counts(count, highest.db - start.db), top]
+        low, high = 0, len(counts) - 1
+        while low < high:
+            trial = self._trial(counts[middle := (low + high) // 2])
+            if _Quality.of(trial.loss) >= goal:
+                high, best = middle, trial
+            else:
+                low = middle + 1
+        if isinstance(self._form, ConvertingForm) and counts[high] < top:
+            fitted = self._run(self._form.fitted(_nodes(self._steps, counts[high])))
+            best = max(best, fitted, key=lambda one: _Quality.of(one.loss))
+        return counts[high], best
 
-    def outcome(self, count: int) -> Outcome:
-        outcome = self.run(self._form.trial(self.nodes(count)), self._losses.get(count))
-        self._losses[count] = outcome.loss
-        return outcome
+    def _trial(self, count: int) -> Outcome:
+        return self._run(self._form.trial(_nodes(self._steps, count)))
 
-    def finished(self, count: int) -> Outcome:
-        """With weights that are fitted to these very widths, where that is better."""
-        trial = self.outcome(count)
-        if isinstance(self._form, ListedForm) or count == self.top:
-            return trial
-        fitted = self.run(self._form.fitted(self.nodes(count)))
-        return max(trial, fitted, key=lambda one: _Quality.of(one.loss))
-
-    def run(self, plan: QuantPlan, known: list[Loss] | None = None) -> Outcome:
+    def _run(self, plan: QuantPlan) -> Outcome:
         graph = self._calibration.write(plan)
-        loss = known or measure_loss(self._original, graph, self._calibration.samples.choose)
+        loss = measure_loss(self._original, graph, self._samples)
         return Outcome("min-max" if isinstance(self._form, ListedForm) else "tuned", plan, graph, loss)
 
-    def first_reaching(self, goal: _Quality) -> int:
-        """The fewest steps that reach the goal, or else that do as well as all."""
-        goal, counts = min(goal, self.quality(self.top).plus(-_SAME_DB)), self._distinct_counts()
-        return counts[bisect_left(counts, True, hi=len(counts) - 1, key=lambda count: self.quality(count) >= goal)]
-
-    def quality(self, count: int) -> _Quality:
-        return _Quality.of(self._losses.get(count) or self.outcome(count).loss)
-
-    def _distinct_counts(self) -> list[int]:
+    def _distinct_counts(self, done: int, gain_db: float) -> Iterator[int]:
         """Those that are worth a run: each is predicted to be noticeably better than the one before."""
-        left = total = sum(step.noise for step in self.steps)
-        gain = min(60.0, max(_WORTH_WIDENING_DB, self.quality(self.top).db - self._start.db))
-        floor = total / (10 ** (gain / 10) - 1)  # the noise that no widening removes
-        counts, last = [], math.inf
-        for count, step in enumerate(self.steps[:-1], 1):
-            left -= step.noise
-            if self.steps[count].ms > 0 and left + floor < last * 10 ** (-_SAME_DB / 10):
-                counts.append(count)
+        left, last = sum(step.noise for step in self._steps[done:]), math.inf
+        floor = left / (10 ** (min(60.0, max(_WORTH_WIDENING_DB, gain_db)) / 10) - 1)  # what no widening removes
+        for count in range(done + 1, len(self._steps)):
+            left -= self._steps[count - 1].noise
+            if self._steps[count].ms > 0 and left + floor < last * 10 ** (-_SAME_DB / 10):
+                yield count
                 last = left + floor
-        return [*counts, self.top]
+
+
+def _steps(form: ConvertingForm | ListedForm, target: Target) -> list[WideningStep]:
+    narrow, wide = Costs(replace(target, precision="int8")), Costs(replace(target, precision="int16"))
+    added_ms = {op.node: wide.operator_ms(op, "npu") - narrow.operator_ms(op, "npu") for op in form.ops}
+    return list(widening_order(form.groups, added_ms, form.own_noise, form.usable()))
+
+
+def _nodes(steps: Sequence[WideningStep], count: int) -> set[Node]:
+    return {node for step in steps[:count] for node in step.nodes}
 
 
 def _mac_share(graph: Graph, wide: Collection[Node]) -> float:
