@@ -1,6 +1,6 @@
 """The two ways in which toolchains mix widths, each as the plan that a set of wide operators gives."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
 
@@ -15,6 +15,7 @@ from npufit.quantization.scheme import QuantScheme
 from npufit.quantizer.coverage import left_in_float
 from npufit.quantizer.methods import Calibration
 from npufit.quantizer.noise import activation_noise, weight_noise
+from npufit.quantizer.statistics import TensorStatistics
 from npufit.quantizer.widening.order import TensorGroup, tensor_groups
 from npufit.rules.schema import MixedWidths, Precision, Scalar
 from npufit.rules.target import Target
@@ -85,8 +86,8 @@ class ConvertingForm:
 class ListedForm:
     """The toolchain quantises a float model itself, and is given the tensors to hold in 16 bits.
 
-    Its plans only simulate that: plain minima and maxima, symmetric steps, and weights rounded to nearest. A layer with
-    a wide tensor has 16-bit weights, which count as exact.
+    Its plans only simulate that: plain minima and maxima, symmetric steps, and weights rounded to nearest with a Conv's
+    bias corrected. A layer with a wide tensor has 16-bit weights, which count as exact.
     """
 
     def __init__(self, calibration: Calibration, target: Target, mixing: MixedWidths) -> None:
@@ -99,6 +100,8 @@ class ListedForm:
         ranges = {tensor.name: self._range(tensor) for op in self.ops for tensor in real_tensors(op)}
         schemes = (replace(QuantScheme.of(target.scheme, bits), symmetric=False) for bits in (8, 16))
         self._narrow, self._wide = (plan_parameters(graph, ranges, scheme, in_float) for scheme in schemes)
+        for op in self.ops:
+            _correct_bias(op, self._narrow, statistics)
         self.own_noise = {op.node: weight_noise(op, self._narrow, statistics) for op in self.ops}
         self.groups = tensor_groups(self.ops, self._tied_tensors)
         noise = activation_noise(graph, self._narrow, statistics)
@@ -114,7 +117,7 @@ class ListedForm:
         activations = {name: self._wide.activations[name] for group in groups for name in group.names}
         exact = {node for group in groups for node in group.nodes}
         constants = {node: chosen for node, chosen in self._narrow.constants.items() if node not in exact}
-        return QuantPlan(self._narrow.activations | activations, constants)
+        return QuantPlan(self._narrow.activations | activations, constants, self._narrow.values)
 
     def options(self, wide: Collection[Node]) -> dict[str, Scalar]:
         """With which the toolchain computes what `trial` simulates."""
@@ -145,6 +148,19 @@ class ListedForm:
         found = self._calibration.statistics.get(tensor.name)
         low, high = (float(found.lows.min(initial=0)), float(found.highs.max(initial=0))) if found else (0.0, 0.0)
         return (0.0, high) if low == 0 else (min(low, -high), max(high, -low))
+
+
+def _correct_bias(op: Op, plan: QuantPlan, statistics: Mapping[str, TensorStatistics]) -> None:
+    """Takes the mean error of a Conv's rounded weights off its bias."""
+    quant = plan.constants[op.node].get(_WEIGHT) if op.type == "Conv" and len(op.variables) == 1 else None
+    found = statistics.get(op.inputs[0].name) if quant else None
+    if quant and found and found.axis == 1:
+        weights, groups = op.inputs[_WEIGHT].value, op.attrs["group"]
+        errors = (quant.dequantize(quant.quantize(weights)) - weights).reshape(*weights.shape[:2], -1).sum(2)
+        shifts = errors.reshape(groups, -1, weights.shape[1]) @ found.means.reshape(groups, -1, 1)
+        bias = op.inputs[_BIAS].value if op.inputs[_BIAS:] else 0
+        plan.values[op.node] = {_BIAS: (bias - shifts.reshape(-1)).astype("float32")}
+        plan.constants[op.node][_BIAS] = bias_parameters(plan.operand(op.node, 0), quant)
 
 
 def _kept_tensors(op: Op) -> list[str]:

@@ -82,7 +82,7 @@ def widen(
         outcome,
         Widened(
             form=mixing.form,
-            nodes=[op.name for op in form.ops if op.node in wide],
+            nodes=[op.name for op in form.ops if op.node in wide and outcome.graph.node(op.name)],
             mac_share=_mac_share(calibration.graph, wide),
             added_ms=max(0.0, sum(step.ms for step in steps[:count])),
             narrow_snr_db=reported.db if math.isfinite(reported.db) else None,
