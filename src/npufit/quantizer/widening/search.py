@@ -23,6 +23,8 @@ from npufit.rules.target import Target
 _MARGIN_DB = 0.75  # for samples that differ from those which choose, and for a device's own rounding
 _SAME_DB = 0.25  # two results this close are equally good
 _WORTH_WIDENING_DB = 1.0  # where the aim is out of reach
+_SURPRISE_DB = 3.0  # between two runs in a row: the order is then made again, with those layers first
+_MOST_ORDERS = 3
 
 
 class Widened(Struct, kw_only=True):
@@ -66,10 +68,17 @@ def widen(
         return None
     calibration.progress("Choosing the layers that get 16 bits", 0, 1)
     form = ListedForm(calibration, target, mixing) if mixing.form == "list" else ConvertingForm(calibration, target)
-    steps = _steps(form, target)
-    count, outcome = 0, narrow
-    if start < aim:
-        count, outcome = _Ladder(original, calibration, form, steps, samples.choose).climb(aim, 0, narrow, start)
+    steps, count, outcome = _steps(form, target), 0, narrow
+    for _ in range(_MOST_ORDERS if start < aim else 0):
+        ladder = _Ladder(original, calibration, form, order := _steps(form, target), samples.choose)
+        reached, result = ladder.climb(aim, 0, narrow, start)
+        if count and not 0 < _added_ms(order[:reached]) < _added_ms(steps[:count]):
+            break
+        steps, count, outcome = order, reached, result
+        if not ladder.underrated:
+            break
+        share = sum(step.noise for step in steps) / len(ladder.underrated)
+        form.own_noise.update(dict.fromkeys(ladder.underrated, share))
     # The samples that are set aside can show that those which choose are too kind. Then they have had a say.
     used_held_out = False
     if samples.report is not samples.choose and (kept := on_held_out(outcome) if count else reported) < aim:
@@ -84,7 +93,7 @@ def widen(
             form=mixing.form,
             nodes=[op.name for op in form.ops if op.node in wide and outcome.graph.node(op.name)],
             mac_share=_mac_share(calibration.graph, wide),
-            added_ms=max(0.0, sum(step.ms for step in steps[:count])),
+            added_ms=_added_ms(steps[:count]),
             narrow_snr_db=reported.db if math.isfinite(reported.db) else None,
             compile_options=form.options(wide) if isinstance(form, ListedForm) else {},
             used_held_out=used_held_out,
@@ -119,6 +128,7 @@ class _Ladder:
     ) -> None:
         self._original, self._calibration, self._form = original, calibration, form
         self._steps, self._samples = steps, samples
+        self.underrated: set[Node] = set()  # the last that a climb added, if they gained far more than was predicted
 
     def climb(self, aim: _Quality, count: int, outcome: Outcome, start: _Quality) -> tuple[int, Outcome]:
         """From `count` steps, which gave `outcome`, to the fewest that reach the aim or else do as well as all."""
@@ -129,13 +139,15 @@ class _Ladder:
         goal = min(aim.plus(_MARGIN_DB), highest.plus(-_SAME_DB))
         goal = max(goal, aim) if highest >= aim else goal
         counts = [*self._distinct_counts(count, highest.db - start.db), top]
-        low, high = 0, len(counts) - 1
+        low, high, below = 0, len(counts) - 1, None
         while low < high:
             trial = self._trial(counts[middle := (low + high) // 2])
             if _Quality.of(trial.loss) >= goal:
                 high, best = middle, trial
             else:
-                low = middle + 1
+                low, below = middle + 1, _Quality.of(trial.loss)
+        if below and _Quality.of(best.loss) > below.plus(_SURPRISE_DB):
+            self.underrated = _nodes(self._steps[counts[high - 1] :], counts[high] - counts[high - 1])
         if isinstance(self._form, ConvertingForm) and counts[high] < top:
             fitted = self._run(self._form.fitted(_nodes(self._steps, counts[high])))
             best = max(best, fitted, key=lambda one: _Quality.of(one.loss))
@@ -164,6 +176,10 @@ def _steps(form: ConvertingForm | ListedForm, target: Target) -> list[WideningSt
     narrow, wide = Costs(replace(target, precision="int8")), Costs(replace(target, precision="int16"))
     added_ms = {op.node: wide.operator_ms(op, "npu") - narrow.operator_ms(op, "npu") for op in form.ops}
     return list(widening_order(form.groups, added_ms, form.own_noise, form.usable()))
+
+
+def _added_ms(steps: Sequence[WideningStep]) -> float:
+    return max(0.0, sum(step.ms for step in steps))
 
 
 def _nodes(steps: Sequence[WideningStep], count: int) -> set[Node]:
