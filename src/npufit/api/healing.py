@@ -18,6 +18,7 @@ from npufit.numerics.reference import Feeds
 from npufit.numerics.samples import random_inputs
 from npufit.repair.alternatives import Rewriter
 from npufit.repair.measuring import Measurement, ModelTester
+from npufit.repair.overflow import made_up_sample
 from npufit.repair.repairer import Attempt, Repairer
 from npufit.repair.result import FaultReport, fault_reports, learned_rules, unconfirmed
 from npufit.report.fix import heal_document
@@ -25,10 +26,10 @@ from npufit.rewrites.sample_values import SampleValues
 from npufit.rules.profiles import existing_profile, merge_profile
 from npufit.rules.target import Target
 from npufit.search.equivalence import UNCHANGED, EquivalenceCheck
-from npufit.search.options import SearchOptions
 from npufit.toolchain.interface import Toolchain
 
 DEFAULT_MAX_CALLS = 30
+MOST_CALLS_WITH_CRASHES = 120
 _SUREST_FIRST = ("identical", "rounding", "amplified", "local-only", "noise")
 
 
@@ -59,7 +60,7 @@ def heal(
     with options.session(
         target, limit=limit, answers=answers, remembers=True, restart=options.restart, toolchain=toolchain
     ) as session:
-        planned, repairer = _apply_rules(graph, target, options.for_search, samples, session)
+        planned, repairer, factor = _apply_rules(graph, target, options, samples, session)
         as_given = _measure_own_file(options.graph, target, session, samples) if options.model is not None else None
         own, best = repairer.repair(graph, is_rewritten=bool(planned.rewrites))
         fixed, measured = _with_measured(planned, own, best), best.measured
@@ -73,7 +74,7 @@ def heal(
             confirmed_right=measured.is_confirmed_right,
             toolchain=f"{session.toolchain.name} {session.toolchain.version}".strip(),
             platform=session.toolchain.platform,
-            unconfirmed=list(unconfirmed(measured, session, target, cured_rules)),
+            unconfirmed=list(unconfirmed(measured, session, target, cured_rules, factor)),
             faults=list(fault_reports(repairer, best, target, reproducers)),
             calls=session.calls + session.extra_calls,
             resumed_calls=session.resumed_calls,
@@ -108,16 +109,18 @@ def _folders(options: FixOptions) -> tuple[Path | None, Path | None]:
 
 
 def _apply_rules(
-    graph: Graph, target: Target, options: SearchOptions, samples: Sequence[Feeds], session: Session
-) -> tuple[Fixed, Repairer]:
-    """The result of plain `fix`, and a repairer that goes on from its model."""
-    start, planned = fix_graph(graph, target, options, samples)
+    graph: Graph, target: Target, options: FixOptions, samples: Sequence[Feeds], session: Session
+) -> tuple[Fixed, Repairer, float]:
+    """The result of plain `fix`, a repairer that goes on from its model, and the factor of any random inputs."""
+    start, planned = fix_graph(graph, target, options.for_search, samples)
     cap = options.max_added_compute
     room = None if cap is None else planned.operations_before * (1 + cap / 100) - planned.operations_after
-    rewriter = Rewriter(start, target, options, SampleValues(samples) if samples else None, room)
+    rewriter = Rewriter(start, target, options.for_search, SampleValues(samples) if samples else None, room)
     rewriter.slower = {one.node: next(iter(one.reasons.values())) for one in planned.left if one.because == "slower"}
-    tester = ModelTester(session, target, samples or [random_inputs(graph)])
-    return planned, Repairer(tester, rewriter, EquivalenceCheck(start, samples))
+    made_up, factor = ({}, 1.0) if samples else made_up_sample(start)
+    tester = ModelTester(session, target, samples or [made_up])
+    most_calls = None if options.max_calls else MOST_CALLS_WITH_CRASHES
+    return planned, Repairer(tester, rewriter, EquivalenceCheck(start, samples), most_calls), factor
 
 
 def _with_measured(planned: Fixed, own: Measurement, best: Attempt) -> Fixed:
@@ -127,14 +130,15 @@ def _with_measured(planned: Fixed, own: Measurement, best: Attempt) -> Fixed:
         planned = structs.replace(planned, rewrites=[], cleanups=[], left=[], advice=[], equivalence=UNCHANGED)
     equivalences = filter(None, (best.equivalence, planned.equivalence))
     failing = {node.name for node in measured.result.nodes if any(one.fails for one in node.findings)}
-    found = [structs.replace(one.cure.described(), cured=[f"toolchain-{one.group.kind}"]) for one in best.changes]
+    found = [structs.replace(one.cure.described(), cured=[f"toolchain-{one.group.kind}"]) for one in best.all_changes]
     return structs.replace(
         planned,
         before=own.result,
         after=measured.result,
         rewrites=[*planned.rewrites, *found],
+        cleanups=[*planned.cleanups, *(words for one in best.cleaned for words in one.cleanups)],
         left=[entry for entry in planned.left if entry.node in failing],
         equivalence=max(equivalences, key=lambda one: _SUREST_FIRST.index(one.status)),
         operations_after=sum(map(operations, measured.graph.ops())),
-        advice=planned.advice if failing and not best.changes else [],
+        advice=planned.advice if failing and not best.all_changes else [],
     )

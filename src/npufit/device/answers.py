@@ -53,10 +53,14 @@ class AnswerFolder:
         self._folder, self._identity, self._firmware = folder, identity, firmware
         # This run's own, without their arrays. An adapter's outcome can hold more than a file does.
         self._written: dict[str, Outcome] = {}
+        self._first_ir_versions: dict[str, int] = {}  # by the digest of a piece
 
     def key(self, piece: Piece) -> str:
         file = piece.graph.source.imported  # a toolchain may answer otherwise for the same model as ONNX
-        return hashlib.sha256((self._identity + piece.digest + (file.format if file else "")).encode()).hexdigest()
+        version = piece.graph.source.header.ir_version  # and for a later copy in another version of the format
+        is_first = self._first_ir_versions.setdefault(piece.digest, version) == version
+        form = file.format if file else "" if is_first else str(version)
+        return hashlib.sha256((self._identity + piece.digest + form).encode()).hexdigest()
 
     def read(self, key: str) -> TimedOutcome | None:
         """None also for an answer that is damaged or of another format, since asking again is always right."""

@@ -1,6 +1,7 @@
 """Which inner tensors to ask a device for. Each one that becomes an output can change what the compiler fuses."""
 
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 from itertools import accumulate
 
 from npufit.graph import Graph, Op, Tensor
@@ -9,6 +10,12 @@ from npufit.numerics.runs import ARITHMETIC, FOLDED
 
 LARGE, MOST_EXPOSED = 2**21, 2**28  # values: in one tensor, and in one build
 _LAYER_STARTS = WEIGHTED | RECURRENT | {"MaxPool", "AveragePool", "GlobalAveragePool", "Resize", "Concat", "Split"}
+
+
+def exposing(graph: Graph, names: list[str]) -> Graph:
+    """The model with those tensors as further outputs."""
+    source = replace(graph.source, exposed=frozenset(names) - graph.output_set)
+    return graph.copy(outputs=list(dict.fromkeys([*graph.outputs, *names])), source=source)
 
 
 def result_of(op: Op) -> list[str]:

@@ -41,8 +41,9 @@ def run_exposed(
     """
     if session.left > 0:
         with suppress(ToolchainError):
-            exposed = graph.copy(outputs=list(dict.fromkeys([*graph.outputs, *names]))) if names else graph
-            outcomes = session.run(exposed, samples, task, dump_layers=not names)
+            outcomes = session.run(
+                exposure.exposing(graph, names) if names else graph, samples, task, dump_layers=not names
+            )
             for outcome in (one for one in outcomes if one.status == "ok"):
                 # Joining them reads every array, and a runner's outputs are read only as they are judged.
                 yield {**outcome.layers, **outcome.outputs} if outcome.layers else outcome.outputs

@@ -20,6 +20,11 @@ _NEAR_STEPS, _NEAR_DECAY = 4, 0.3  # how far nearness reaches, and what each ste
 _NONE_MORE, _ALL_OF_THEM = 0.5, 2.0  # the odds that no further operator is needed, or the last in line again
 _ALWAYS_SWEPT = 4  # up to this many finds, leaving out each in turn is cheap
 _USUAL_SIZE = 2  # most faults need no more operators than this
+_MOST_NAMED, _NAMED_STEPS = 10, 3  # operators that a log names are one pattern while they are that few and that near
+_NEARBY = 32  # operators around one that is needed, among which a pattern mostly lies
+_USUAL_GROWTHS, _MOST_GROWTHS = 2, 4
+_SMALL_ENOUGH = 16  # operators; each further growth takes some five calls
+_RARELY = 0.05
 
 
 class Questions(Protocol):
@@ -164,12 +169,12 @@ class Minimizer:
     def _nearness(self) -> dict[int, float]:
         return {number: _NEAR_DECAY**steps for number, steps in self._steps_from_needed(_NEAR_STEPS).items()}
 
-    def _steps_from_needed(self, limit: int) -> dict[int, int]:
+    def _steps_from_needed(self, limit: int, among: Collection[int] | None = None) -> dict[int, int]:
         steps = dict.fromkeys(self._needed, 0)
         queue = list(steps)
         for number in queue:
             for neighbour in self._neighbours[number]:
-                if neighbour not in steps and steps[number] < limit:
+                if neighbour not in steps and steps[number] < limit and (among is None or neighbour in among):
                     steps[neighbour] = steps[number] + 1
                     queue.append(neighbour)
         return steps
@@ -191,6 +196,74 @@ class Minimizer:
                 if others and self._ask.shows(others):
                     needed = others
         return needed
+
+
+class ConnectedMinimizer(Minimizer):
+    """For a caller that needs a place to rewrite, and no proof that it is the smallest.
+
+    A compiler's pattern is connected, so what lies between two needed operators is taken along without a call.
+    """
+
+    def run(self, operators: Collection[int], named: Sequence[int] = ()) -> list[int]:
+        """A few operators that show the fault, or more where it needs many. `named` are those that a log points at."""
+        if not self._start_at(named):
+            self._needed, self._open = [], [number for number in self._prior if number in operators]
+            self._find_first()
+            if not self._open or self._ask.shows_as_final(self._needed):
+                return self._needed
+            return self._grown()
+        found = self._grown()
+        if len(found) > 1 and self._ask.shows(found[1:]):  # a hint proves nothing
+            return self.run(found[1:])
+        return found
+
+    def _start_at(self, named: Sequence[int]) -> bool:
+        """Whether the first of them shows the fault: alone, with the others near it, or with their neighbours too."""
+        self._needed, self._open = list(named[:1]), []
+        if not named or self._ask.shows_as_final(self._needed):
+            return bool(named)
+        for number in named[1:]:
+            way = self._way_to(number, range(len(self._neighbours)), _NAMED_STEPS)
+            if way is None or len(self._needed) + len(way) > _MOST_NAMED:
+                break
+            self._needed += way
+        group, steps = self._needed, self._steps_from_needed(_NAMED_STEPS)
+        self._needed = group[:1]
+        for tried in (group, list(steps)[:_NEARBY]):
+            if len(tried) > 1 and self._ask.shows(tried):
+                self._open, self._last_was_needed = tried[1:], tried is group
+                return True
+        return False
+
+    def _grown(self) -> list[int]:
+        """Adds the furthest operator that is needed, and the way to it, until those show the fault."""
+        for turn in range(_MOST_GROWTHS):
+            if not self._open or (turn >= _USUAL_GROWTHS and len(self._needed) + len(self._open) <= _SMALL_ENOUGH):
+                break
+            steps = self._steps_from_needed(len(self._neighbours), {*self._open})
+            line = sorted(self._open, key=lambda number: steps.get(number, len(self._neighbours)))
+            weights = [_RARELY, *(1 / rank ** (1 + (rank > _NEARBY) / 2) for rank in range(1, len(line) + 1))]
+            weights[-1] += sum(weights) * (self._last_was_needed and len(line) <= _MOST_NAMED)
+            # The first turn also finds out whether one operator will do with its real values.
+            if self._bisect(line, weights, shortest=1 if turn else 0) is None:
+                break
+            furthest = self._needed.pop()
+            self._needed += self._way_to(furthest, {furthest, *self._open}, _MOST_NAMED) or [furthest]
+            self._open = [number for number in self._open if number not in self._needed]
+            ask = self._ask.shows_as_final if len(self._needed) <= _USUAL_SIZE else self._ask.shows
+            if self._open and ask(self._needed):
+                return self._needed
+        return [*self._needed, *self._open]
+
+    def _way_to(self, number: int, among: Collection[int], limit: int) -> list[int] | None:
+        """That operator and the fewest that join it to the needed ones. None if it takes more than `limit`."""
+        steps, way = self._steps_from_needed(limit, among), []
+        if number not in steps:
+            return None
+        while steps[number]:
+            way.append(number)
+            number = next(one for one in self._neighbours[number] if steps.get(one) == steps[number] - 1)
+        return way
 
 
 def apply_all_that_hold(changes: Sequence[AnyChange], holds: Callable[[Sequence[AnyChange]], bool]) -> list[AnyChange]:

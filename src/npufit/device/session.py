@@ -160,8 +160,8 @@ class Session:
         remark = " (answered before the interruption; --restart asks again)" if is_resumed else ""
         self.tell(f"Call {self.calls}: {task}{remark}")
 
-    def require_working_toolchain(self, controls: Sequence[Piece] = ()) -> None:
-        """Raises ToolchainError if all `controls` fail, and then keeps none of the failures before them.
+    def require_working_toolchain(self, controls: Sequence[Piece] = ()) -> Piece:
+        """The first control that passes. If none does, raises ToolchainError and keeps none of the failures before.
 
         A board that has stopped answering would otherwise make every operator look guilty. The default is the
         session's own controls.
@@ -172,7 +172,7 @@ class Session:
             outcome = self.try_piece(control, f"a lone {types}, as a control", is_control=True)
             if outcome.status == "ok":
                 self.controls.sort(key=lambda one: one is not control)  # the others may be of a form that it refuses
-                return
+                return control
             message = outcome.message
         if self._answers:
             self._answers.delete(self._latest_failures)

@@ -59,6 +59,7 @@ class Source:
     disputed: frozenset[str] = frozenset()  # tensors that ONNX and ONNX Runtime size differently; saving states no size
     imported: Imported | None = None  # of a file that is not ONNX
     planned: PlannedTypes | None = None  # only while a float model is searched ahead of its quantisation
+    exposed: frozenset[str] = frozenset()  # outputs that are only there to be looked at, and that a device may drop
 
     @cached_property
     def overridable_weights(self) -> frozenset[str]:

@@ -46,11 +46,20 @@ class Rewriter:
         self.slower: dict[str, str] = {}  # the fallbacks that the rules left on purpose, by node, with the reason
         self._finders: dict[frozenset[str], CureFinder] = {}  # by the types that they avoid, each on its own copy
 
+    @property
+    def keep(self) -> Sequence[str]:
+        return self._options.keep
+
+    def of(self, graph: Graph, added_work: int) -> "Rewriter":
+        """The same for a graph that has been changed."""
+        room = None if self._room is None else self._room - added_work
+        return Rewriter(graph, self._target, self._options, self._values, room)
+
     def alternatives(self, group: FaultGroup, cutter: Cutter, distrusted: Collection[str]) -> list[Alternative]:
         """Each alternative to the group's first site that is equivalent on ONNX Runtime, the cheapest first."""
         found: dict[Hashable, Alternative] = {}
         for anchor, op in enumerate(ops_at(self.graph, group.sites[0])):
-            for name in self._offered(op, group, anchor):
+            for name in self._offered(op, group):
                 for one in self._variants(group, RewriteChoice(anchor, name), cutter, op.type, distrusted):
                     if not one.is_defective and one.piece.graph.inputs:
                         found.setdefault(graph_key(one.piece.graph), one)
@@ -77,12 +86,13 @@ class Rewriter:
                         break
         return graph, changes
 
-    def _offered(self, op: Op, group: FaultGroup, anchor: int) -> Iterator[str]:
-        last = len(group.sites[0]) - 1
+    def _offered(self, op: Op, group: FaultGroup) -> Iterator[str]:
+        site = group.sites[0]
         for rewrite in rewrites_for(op.type):
             # A barrier at the edge of a site helps only if the fault needs a neighbour that could not be found.
-            is_at_edge = (anchor, rewrite.role) in ((0, Role.BARRIER_BEFORE), (last, Role.BARRIER_AFTER))
-            if (not is_at_edge or (group.is_widened and not last)) and not self._options.ruling_out(rewrite):
+            parted = op.producers if rewrite.role is Role.BARRIER_BEFORE else op.consumers
+            is_at_edge = rewrite.role.is_barrier and not any(one.name in site for one in parted)
+            if (not is_at_edge or (group.is_widened and len(site) == 1)) and not self._options.ruling_out(rewrite):
                 yield rewrite.id
 
     def _variants(

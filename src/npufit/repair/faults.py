@@ -28,6 +28,7 @@ class RewriteChoice:
 class FaultGroup:
     """The sites of one kind that go wrong in one way. Alternatives are tested on the first."""
 
+    graph: Graph  # that its sites are operators of
     kind: FailingKind
     message: str
     sites: list[Site]
@@ -38,6 +39,10 @@ class FaultGroup:
     shows_alone: bool = False  # the first site is faulty without the rest of the model too
     is_widened: bool = False  # the second, wider search for a cure has been made
     failures: int = 0  # of its choices in the whole model
+
+    @property
+    def types(self) -> list[str]:
+        return types_at(self.graph, self.sites[0])
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,19 @@
 """Measures, finds cures, rebuilds and measures again, until the model is right or the cures or the calls run out."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from npufit.device.fault import Fault, Site, kind_of, kind_of_failure
-from npufit.device.session import OutOfCallsError, control_model
+from npufit.device.session import OutOfCallsError
 from npufit.graph import Graph
 from npufit.graph.fingerprint import graph_digest, sizes_key
 from npufit.graph.op_types import WEIGHTED
 from npufit.repair.alternatives import Rewriter
+from npufit.repair.cleanups import CleanedFault, Cleanup, CleanupChooser, cleaned, plainer_controls
 from npufit.repair.crashes import CrashSearch
-from npufit.repair.faults import FaultGroup, SiteChange, ops_at, types_at
+from npufit.repair.faults import FaultGroup, SiteChange, ops_at
+from npufit.repair.hints import is_same_failure
 from npufit.repair.measuring import Measurement, ModelTester
 from npufit.repair.testing import CALLS_OF_A_MEASUREMENT, AlternativeTester
 from npufit.rewrites.reasons import Declined
@@ -20,6 +22,7 @@ from npufit.search.equivalence import EquivalenceCheck
 from npufit.search.result import Equivalence
 
 _MOST_FAILURES = 4  # of one group's choices in the whole model
+_CALLS_FOR_A_CRASH = 15  # that locating one adds to a limit that the user has not set
 
 
 @dataclass
@@ -29,6 +32,12 @@ class Attempt:
     measured: Measurement
     changes: list[SiteChange] = field(default_factory=list)
     equivalence: Equivalence | None = None  # with the model that the changes were made in
+    earlier: list[SiteChange] = field(default_factory=list)  # which got past crashes, and are part of that model now
+    cleaned: list[CleanedFault] = field(default_factory=list)  # likewise
+
+    @property
+    def all_changes(self) -> list[SiteChange]:
+        return [*self.earlier, *self.changes]
 
     def change_at(self, fault: Fault) -> SiteChange | None:
         """The change that has made this fault, or has failed to cure it."""
@@ -39,14 +48,23 @@ class Attempt:
 
 
 class Repairer:
-    def __init__(self, whole: ModelTester, rewriter: Rewriter, equivalence: EquivalenceCheck) -> None:
-        """It starts from the rewriter's graph, which is the user's model as the rules would have it."""
-        self._whole, self._rewriter, self._equivalence = whole, rewriter, equivalence
+    def __init__(
+        self, whole: ModelTester, rewriter: Rewriter, equivalence: EquivalenceCheck, most_calls: int | None = None
+    ) -> None:
+        """It starts from the rewriter's graph, which is the user's model as the rules would have it.
+
+        With `most_calls`, each crash that is located raises the session's limit, up to that number.
+        """
+        self._whole, self._rewriter, self._equivalence, self._most_calls = whole, rewriter, equivalence, most_calls
         self.graph, self.session = rewriter.graph, whole.session
         self.session.keeps_passed_graphs = True
-        self._tester = AlternativeTester(rewriter, whole)
+        self._tester, self._cleanups = AlternativeTester(rewriter, whole), CleanupChooser(self.session, rewriter.keep)
         self._groups: list[FaultGroup] = []  # their sites are operators of `graph`
+        self._settled: list[FaultGroup] = []  # the crashes whose cures are part of `graph`
+        self._earlier: list[SiteChange] = []
+        self._cleaned: list[CleanedFault] = []
         self._built: set[Hashable] = set()
+        self._cleaned_forms: set[str] = set()
 
     def repair(self, original: Graph, *, is_rewritten: bool) -> tuple[Measurement, Attempt]:
         """The measurement of the user's model, and the best attempt, which may be that very model."""
@@ -70,16 +88,19 @@ class Repairer:
 
     def real_groups(self, best: Attempt) -> list[FaultGroup]:
         """Leaves out the layers that looked wrong only because of a fault before them."""
-        changed = {change.group for change in best.changes}
+        changed = {change.group for change in best.all_changes}
         return [
             group
-            for group in self._groups
+            for group in (*self._settled, *self._groups)
             if group.shows_alone or group.reproduction or group in changed or not self.is_cured(group, best)
         ]
 
     def is_cured(self, group: FaultGroup, attempt: Attempt) -> bool:
         measured = attempt.measured
-        if measured.has_crashed or (group.kind == "wrong-result" and not measured.is_examined):
+        if measured.has_crashed:  # only a failure of another kind shows that the toolchain has got further
+            is_changed = any(change.group is group for change in attempt.all_changes)
+            return is_changed and group.kind == "crash" and self._is_past(group, measured)
+        if group.kind == "wrong-result" and not measured.is_examined:
             return False
         return not any(self.group_of(fault, attempt) is group for fault in measured.faults)
 
@@ -96,19 +117,67 @@ class Repairer:
         latest: Attempt | None = best
         with suppress(OutOfCallsError):
             while latest:
-                self._locate_crash(latest, has_run=not best.measured.has_crashed)
-                self._tester.test(self._new_groups(latest), latest.measured.feeds)
-                latest = self._next(latest, start)
-                if latest and latest.measured.is_better_than(best.measured):
+                latest = self._step(latest, start, has_run=not best.measured.has_crashed)
+                if latest and (latest.measured.is_better_than(best.measured) or self._gets_further(latest, best)):
                     best = latest
         self._require_working_toolchain()
         return best
 
+    def _step(self, latest: Attempt, start: Measurement, *, has_run: bool) -> Attempt | None:
+        """The next whole model that is worth measuring. Clean-ups are only for one that has never been built."""
+        measured, cleanups = latest.measured, self._cleanups
+        if not has_run and (after := self._clean_up(latest, cleanups.before_search(measured.graph, measured.outcome))):
+            return after
+        needed = self._locate_crash(latest, has_run=has_run)
+        if not has_run and (first := next((one for one in measured.faults if one.reported_kind == "crash"), None)):
+            if after := self._clean_up(latest, [needed] if needed else cleanups.for_culprit(measured.graph, first)):
+                return after
+            change = latest.change_at(first)
+            if change and self._is_past(change.group, measured):  # a second crash among the same operators
+                latest = self._start_from(latest)
+        self._tester.test(self._new_groups(latest), measured.feeds)
+        after = self._next(latest, start)
+        return after if after or has_run else self._clean_up(latest, cleanups.last_resorts(measured.graph))
+
+    def _clean_up(self, attempt: Attempt, cleanups: Iterable[Cleanup]) -> Attempt | None:
+        """The model after the first of them that ends its failure, which the repair then goes on from."""
+        before = attempt.measured
+        for cleanup in cleanups if self.session.left >= CALLS_OF_A_MEASUREMENT else ():
+            graph, done = cleaned(before.graph, cleanup)
+            if not done or (form := f"{done} {before.outcome.message}") in self._cleaned_forms:
+                continue
+            self._cleaned_forms.add(form)
+            if (equivalence := self._equivalence(graph)).status == "differs":
+                continue
+            measured = self._whole.examine(self._whole.run(graph, f"the whole model, cleaned up: {'; '.join(done)}"))
+            if not is_same_failure(before.graph, measured.outcome, before.outcome):
+                self._cleaned.append(CleanedFault(before.outcome.message, done))
+                return self._start_from(replace(attempt, measured=measured, equivalence=equivalence))
+        return None
+
+    def _start_from(self, attempt: Attempt) -> Attempt:
+        """Makes its model the one that is rewritten, so that its changes stay."""
+        self._settled += dict.fromkeys(change.group for change in attempt.changes)
+        self._earlier += attempt.changes
+        self.graph, self._groups, self._built = attempt.measured.graph, [], set()
+        self._rewriter = self._rewriter.of(self.graph, sum(one.cure.chain.change.work for one in attempt.changes))
+        self._tester = AlternativeTester(self._rewriter, self._whole)
+        return Attempt(attempt.measured, [], attempt.equivalence, [*self._earlier], [*self._cleaned])
+
+    def _is_past(self, group: FaultGroup, measured: Measurement) -> bool:
+        shown = group.reproduction
+        return shown is not None and not is_same_failure(group.graph, measured.outcome, shown.outcome)
+
+    def _gets_further(self, new: Attempt, old: Attempt) -> bool:
+        """Of two models that fail, whether the new one is past the old one's failure."""
+        before, after = old.measured, new.measured
+        return before.has_crashed and not is_same_failure(before.graph, after.outcome, before.outcome)
+
     def _require_working_toolchain(self) -> None:
         """After failed calls, tries a plain operator, or a board that has dropped out would be blamed on the model."""
         if self.session.failures_in_a_row and self.session.left > 0:
-            faulty = {name for group in self._groups for name in types_at(self.graph, group.sites[0])}
-            self.session.require_working_toolchain([control_model(faulty, self.graph.opset)])
+            own, *others = plainer_controls(self.graph, {name for group in self._groups for name in group.types})
+            self.session.require_working_toolchain([own, *others[-1:]] if self.session.left > 1 else [own])
 
     def _next(self, latest: Attempt, start: Measurement) -> Attempt | None:
         if latest.measured.result.ok:
@@ -118,6 +187,9 @@ class Repairer:
         seen = {(fault.reported_kind, fault.site) for fault in latest.measured.faults}
         stuck = [one for one in self._groups if (one.kind, one.sites[0]) in seen and not one.is_widened]
         self._tester.widen([one for one in stuck if not one.choices and not one.failures], latest.measured.feeds)
+        if attempt := self._attempt(self._groups):
+            return attempt
+        self._tester.go_on([one for one in self._groups if not one.choices and one.failures < _MOST_FAILURES])
         if attempt := self._attempt(self._groups):
             return attempt
         if self.session.left > CALLS_OF_A_MEASUREMENT + 1 and self._whole.look_closer(latest.measured):
@@ -137,7 +209,7 @@ class Repairer:
             equivalence, rejected = self._check_equivalence(graph, changes)
             if not rejected and equivalence.status != "differs":
                 measured = self._whole.examine(self._whole.run(graph, "the whole model with the cures"))
-                return Attempt(measured, changes, equivalence)
+                return Attempt(measured, changes, equivalence, [*self._earlier], [*self._cleaned])
             for change in changes:
                 if reason := rejected.get(change.cure):
                     _reject(change, f"on ONNX Runtime, {reason}")
@@ -150,20 +222,27 @@ class Repairer:
         cures = [change.cure for change in changes]
         return self._equivalence.judge_cures(self.graph, graph, cures, optional)
 
-    def _locate_crash(self, attempt: Attempt, *, has_run: bool) -> None:
-        """`has_run` says that the model did not crash before these changes."""
+    def _locate_crash(self, attempt: Attempt, *, has_run: bool) -> Cleanup:
+        """Notes it as a fault, and returns the clean-up that even a plain operator needs, if any.
+
+        `has_run` says that the model did not crash before these changes.
+        """
         measured, changes, outcome = attempt.measured, attempt.changes, attempt.measured.outcome
         if not measured.has_crashed:
-            return
+            return ()
         if has_run and len({change.group for change in changes}) == 1:  # then its cure is to blame
             measured.note([Fault(kind_of_failure(outcome), changes[0].cure.added or changes[0].site, outcome.message)])
-            return
-        crashing = {name for one in self._groups if one.kind == "crash" for name in types_at(self.graph, one.sites[0])}
+            return ()
+        alike = (one for one in self._groups if one.kind == "crash" and not self._is_past(one, measured))
+        crashing = {name for group in alike for name in group.types}
         suspects = [op.name for op in measured.graph.ops() if op.type in crashing]
         suspects += [name for change in changes if has_run for name in change.cure.added]
         suspects += [node.name for node in measured.result.nodes if any(one.kind == "crash" for one in node.findings)]
         search = CrashSearch(measured.graph, measured.feeds, self.session, outcome)
-        measured.note(search.run(list(dict.fromkeys(suspects))))
+        measured.note(faults := search.run(list(dict.fromkeys(suspects))))
+        if faults[0].site and self._most_calls and self.session.limit:
+            self.session.limit = min(self._most_calls, self.session.limit + _CALLS_FOR_A_CRASH)
+        return search.cleanup
 
     def _new_groups(self, attempt: Attempt) -> list[FaultGroup]:
         """Groups the faults that are new, and those at sites that their group's cure does not serve."""
@@ -179,8 +258,11 @@ class Repairer:
                 fresh.append(fault)
         groups: dict[Hashable, FaultGroup] = {}
         for fault in sorted(fresh, key=lambda one: (one.reproduction is None, -one.error)):
-            key = fault.reported_kind, *map(kind_of, ops_at(self.graph, fault.site))
-            group = groups.setdefault(key, FaultGroup(fault.reported_kind, fault.message, [], fault.reproduction))
+            ops = ops_at(self.graph, fault.site)
+            is_pattern = fault.reported_kind == "crash" and len(ops) > 1  # each search for its cure takes several calls
+            key = fault.reported_kind, *(op.type if is_pattern else kind_of(op) for op in ops)
+            first = FaultGroup(self.graph, fault.reported_kind, fault.message, [], fault.reproduction)
+            group = groups.setdefault(key, first)
             if fault.site not in group.sites:
                 group.sites.append(fault.site)
         for group in groups.values():

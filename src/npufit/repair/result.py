@@ -41,6 +41,7 @@ class FaultReport(Struct, kw_only=True):
     nodes: list[str]  # of all its sites
     message: str
     cure: list[str] = []  # the chain of rewrites that the written model has there
+    cleanups: list[str] = []  # of the whole model, in words, where those are the cure
     tried: dict[str, str] = {}  # each alternative that was run, and what became of it
     reproducer: str | None = None  # a folder
     reproducer_has_your_values: bool = False  # it would: synthetic ones did not show the fault. None is written
@@ -48,16 +49,18 @@ class FaultReport(Struct, kw_only=True):
 
 def fault_reports(repairer: Repairer, best: Attempt, target: Target, reproducers: Path | None) -> Iterator[FaultReport]:
     """Also writes each fault's reproducer into the folder `reproducers`."""
+    for one in best.cleaned:
+        yield FaultReport(kind="crash", status="cured", ops=[], nodes=[], message=one.message, cleanups=one.cleanups)
     for group in repairer.real_groups(best):
-        changes = [change for change in best.changes if change.group is group]
+        changes = [change for change in best.all_changes if change.group is group]
         sites = [*group.sites, *(change.site for change in changes)]
         report = FaultReport(
             kind=group.kind,
             status="cured" if repairer.is_cured(group, best) else "remains",
-            ops=types_at(repairer.graph, sites[0]),
-            nodes=list(dict.fromkeys(op.node.origin for site in sites for op in ops_at(repairer.graph, site))),
+            ops=group.types,
+            nodes=list(dict.fromkeys(op.node.origin for site in sites for op in ops_at(group.graph, site))),
             message=group.message,
-            cure=list(dict.fromkeys(name for one in changes for name in one.cure.chain.rewrite_ids)),
+            cure=list(dict.fromkeys(name for change in changes for name in change.cure.chain.rewrite_ids)),
             tried=group.tried,
         )
         if reproducers and (shown := group.reproduction):
@@ -101,8 +104,18 @@ def _is_free(folder: Path) -> bool:
     return not os.path.lexists(folder)
 
 
-def unconfirmed(measured: Measurement, session: Session, target: Target, cured_rules: set[str]) -> Iterator[str]:
-    """What the run could not show. `cured_rules` were rewritten away before the toolchain was asked."""
+def unconfirmed(
+    measured: Measurement, session: Session, target: Target, cured_rules: set[str], factor: float
+) -> Iterator[str]:
+    """What the run could not show.
+
+    `cured_rules` were rewritten away before the toolchain was asked. Random inputs were made smaller by `factor`.
+    """
+    if factor < 1 and not measured.has_crashed:
+        yield (
+            f"That your values stay in range: random inputs take this model beyond float16, so they were divided by "
+            f"{1 / factor:g}. Try typical data with --inputs."
+        )
     if not measured.has_crashed and not measured.verdicts:
         cause = "ONNX Runtime cannot run it as the reference" if session.runs_models else "this toolchain only builds"
         yield f"That the results are right: {cause}."
@@ -129,13 +142,13 @@ def unconfirmed(measured: Measurement, session: Session, target: Target, cured_r
 def learned_rules(repairer: Repairer, best: Attempt) -> list[Rule]:
     """Rules for each fault that name its cure. What ran well in `best` keeps them from saying too much."""
     groups, platform = repairer.real_groups(best), repairer.session.toolchain.platform
-    cured = [change for change in best.changes if repairer.is_cured(change.group, best)]
+    cured = [change for change in best.all_changes if repairer.is_cured(change.group, best)]
     source = f"npufit fix --run with {toolchain_label(best.measured.result.toolchain)}"
     seen_on = schema.seen_on(platform)
     rules: dict[str, Rule] = {}
     for kind in get_args(FailingKind):
         sites = [(group, site) for group in groups if group.kind == kind for site in group.sites]
-        failing = {Example(*ops_at(repairer.graph, site)): (group, site) for group, site in sites}
+        failing = {Example(*ops_at(group.graph, site)): (group, site) for group, site in sites}
         healthy = _healthy_examples(best.measured, {link.op for example in failing for link in example.links})
         for hypothesis in learn(list(failing), healthy):
             covered = [failing[example] for example in hypothesis.failing]

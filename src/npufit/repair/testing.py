@@ -1,5 +1,6 @@
 """Runs the alternatives of all faults side by side, with the originals as controls, and ranks those that cure."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, zip_longest
@@ -17,13 +18,17 @@ from npufit.numerics.usability import UsabilityGrade, grade_of
 from npufit.reduction.synthetic import with_synthetic
 from npufit.repair.alternatives import Alternative, Rewriter
 from npufit.repair.faults import FaultGroup, ops_at, passed_kinds, types_at
+from npufit.repair.hints import is_same_failure, named_operators, named_types
 from npufit.repair.measuring import ModelTester
+from npufit.repair.overflow import quieting_factor, scaled
 from npufit.rewrites.registry import Role
 from npufit.toolchain.interface import Outcome
 
 CALLS_OF_A_MEASUREMENT = 2  # of the whole model; they are always kept back
 _MOST_CALLS = 7  # for one round of alternatives
 _MOST_BLIND_CHOICES = 2
+_MOST_TURNS = 10  # of alternatives to one crashing pattern, in one round
+_MOST_CURES_ON_CPU = 3  # then the search for one on the NPU ends
 _FIRST_WAVE_OPERATORS = 200  # for each fault
 _FIRST_WAVE_ALTERNATIVES = 3  # at least
 _FAR_CHEAPER = 3
@@ -39,7 +44,7 @@ class _PieceVerdict:
     grade: UsabilityGrade = "close"  # of the worst output
 
 
-@dataclass
+@dataclass(eq=False)
 class _Experiment:
     group: FaultGroup
     alternatives: list[Alternative]
@@ -53,6 +58,7 @@ class AlternativeTester:
         self._verdicts: dict[Piece | None, _PieceVerdict] = {}
         self._distrusted: set[str] = set()  # operator types that have failed in any way
         self._distrusted_then: dict[FaultGroup, set[str]] = {}
+        self._crashes: dict[FaultGroup, _Experiment] = {}
 
     @property
     def _spare_calls(self) -> float:
@@ -65,9 +71,55 @@ class AlternativeTester:
         if groups and self._spare_calls > 0:
             cutter = Cutter(self._graph, feeds, records_all=True)
             experiments = [self._experiment(group, cutter) for group in groups if self._can_be_cut_out(group, cutter)]
-            self._run(experiments)
-            for experiment in experiments:
-                self._conclude(experiment)
+            self._crashes |= {one.group: one for one in experiments if one.group.kind == "crash"}
+            self._settle(experiments)
+
+    def go_on(self, groups: Sequence[FaultGroup]) -> None:
+        """Runs more alternatives to crashes whose cures are used up. The search for them stops at the first."""
+        experiments = [self._crashes[group] for group in groups if group in self._crashes]
+        for one in experiments:
+            one.alternatives = [other for other in one.alternatives if other.piece not in self._verdicts]
+        self._settle([one for one in experiments if one.alternatives])
+
+    def _settle(self, experiments: Sequence[_Experiment]) -> None:
+        patterns = [one for one in experiments if one.group.kind == "crash" and len(one.group.sites[0]) > 1]
+        for experiment in patterns:
+            self._run_in_turn(experiment)
+        self._run([one for one in experiments if one not in patterns])
+        for experiment in experiments:
+            self._conclude(experiment)
+
+    def _run_in_turn(self, experiment: _Experiment) -> None:
+        """Alternatives to a pattern that crashes. Each may still do so, and would take a whole pack down.
+
+        Replacements are cheaper to run and barriers are surer, so they take turns. After each failure another member
+        of the pattern is tried: first those that the log names, and last its ends, which may only be the context.
+        """
+        group, left, failed = experiment.group, list(experiment.alternatives), Counter[object]()
+        ops = ops_at(self._graph, group.sites[0])
+        named: list[str] = []
+        if shown := group.reproduction:
+            types = named_types(shown.piece.graph, shown.outcome)
+            named = named_operators(shown.piece.graph, shown.outcome) or [op.name for op in ops if op.type in types]
+
+        def rank(one: Alternative) -> tuple[int, ...]:
+            op, is_barrier = ops[one.choice.anchor], one.choice.role.is_barrier
+            is_end = set(op.producers).isdisjoint(ops) or set(op.consumers).isdisjoint(ops)
+            keeps_type = op.type in one.types and not is_barrier
+            repeats = failed[op, is_barrier] + failed[one.choice.rewrite] + keeps_type + one.choice.is_on_cpu
+            is_doubtful = op.name not in named and is_end and not is_barrier
+            return one.choice.role is Role.RESCALES, failed[is_barrier], repeats + is_doubtful, op.name not in named
+
+        for _ in range(_MOST_TURNS):
+            cures = self._cures(experiment)
+            is_done = len(cures) >= _MOST_CURES_ON_CPU or not all(map(self._is_on_cpu, cures))
+            if is_done or not left or self._spare_calls <= 0:
+                return
+            left.remove(tried := min(left, key=rank))  # of equals, the cheapest
+            outcome = self._session.try_piece(tried.piece, f"the culprits with {tried.label}")
+            self._verdicts[tried.piece] = self._judge(tried.piece, outcome)
+            is_barrier = tried.choice.role.is_barrier
+            failed.update([is_barrier, tried.choice.rewrite, (ops[tried.choice.anchor], is_barrier)])
 
     def widen(self, groups: Sequence[FaultGroup], feeds: Feeds) -> None:
         """Tests uncured groups again: with their neighbours if they were right alone, or else avoiding more types."""
@@ -98,9 +150,13 @@ class AlternativeTester:
     def _experiment(self, group: FaultGroup, cutter: Cutter) -> _Experiment:
         self._distrusted_then[group] = set(self._distrusted)
         alternatives = self._rewriter.alternatives(group, cutter, self._distrusted)
-        if group.kind == "crash":
-            return _Experiment(group, alternatives, None, None)
         control = cutter.piece(cutter.numbers[name] for name in group.sites[0])
+        if group.kind == "crash":  # an overflow did not cause it, and shows later, in the whole model
+            inner = [name for name in control.graph.producers if name not in control.graph.constants]
+            is_float = not any(op.is_quantized for op in control.graph.ops())
+            if is_float and (factor := quieting_factor(control.graph, control.feeds, inner)) < 1:
+                alternatives = [replace(one, piece=_quieter(one.piece, factor)) for one in alternatives]
+            return _Experiment(group, alternatives, None, None)
         made_up = with_synthetic(control)
         return _Experiment(group, alternatives, control, None if made_up is control else made_up)
 
@@ -133,8 +189,6 @@ class AlternativeTester:
         sites = [one.group.sites[0] for one in experiments if one.group.kind == "crash"]
         if not sites:
             return 0
-        if any(len(site) > 1 for site in sites):  # only trying tells which alternatives part the operators
-            return 0 if alternative.choice.role.is_barrier else 1
         crashing = [kind_of(op) for site in sites for op in ops_at(self._graph, site)]
         passed = passed_kinds(self._session, {kind.type for kind in crashing})
         doubtful = [kind for kind in map(kind_of, alternative.piece.graph.ops()) if kind not in passed]
@@ -154,7 +208,7 @@ class AlternativeTester:
 
     def _is_on_cpu(self, alternative: Alternative) -> bool:
         verdict = self._verdicts[alternative.piece]
-        return bool(verdict.on_cpu) if verdict.outcome.placement else alternative.choice.is_on_cpu
+        return bool(verdict.on_cpu & alternative.types) if verdict.outcome.placement else alternative.choice.is_on_cpu
 
     def _objection(self, experiment: _Experiment, alternative: Alternative) -> str | None:
         """Why an alternative that was run is no cure."""
@@ -198,7 +252,17 @@ class AlternativeTester:
             own = set(types_at(self._graph, group.sites[0]))
             is_last_resort = group.is_widened and group.kind == "wrong-result"
             cures = sorted(cures, key=lambda one: bool(one.types & own))[: _MOST_BLIND_CHOICES * is_last_resort]
+        if not cures and group.kind == "crash":
+            cures = self._past_the_crash(experiment)[:_MOST_BLIND_CHOICES]
         group.choices = [replace(one.choice, is_on_cpu=self._is_on_cpu(one)) for one in cures]
+
+    def _past_the_crash(self, experiment: _Experiment) -> list[Alternative]:
+        """The alternatives to a pattern that fail in another way, which may be a second fault, or due to the cut."""
+        if (shown := experiment.group.reproduction) is None or len(experiment.group.sites[0]) == 1:
+            return []
+        ran = {one: self._verdicts[one.piece].outcome for one in experiment.alternatives if one.piece in self._verdicts}
+        failed = (one for one, outcome in ran.items() if outcome.status != "ok")
+        return [one for one in failed if not is_same_failure(self._graph, ran[one], shown.outcome)]
 
 
 def _first_wave(alternatives: Sequence[Alternative]) -> list[Alternative]:
@@ -211,6 +275,10 @@ def _first_wave(alternatives: Sequence[Alternative]) -> list[Alternative]:
     totals = accumulate(sum(1 for _ in one.piece.graph.ops()) for one in ranked)
     fitting = sum(total <= _FIRST_WAVE_OPERATORS for total in totals)
     return ranked[: max(_FIRST_WAVE_ALTERNATIVES, fitting)]
+
+
+def _quieter(piece: Piece, factor: float) -> Piece:
+    return replace(piece, feeds=scaled(piece.feeds, factor))
 
 
 def _is_far_above(error: float, other: float) -> bool:

@@ -280,8 +280,8 @@ def _fault(fault: FaultReport) -> Section:
     is_cured = fault.status == "cured"
     parts: list[Content] = [NodeList("at", fault.nodes, most=_MAX_NODES)] if fault.nodes else []
     parts.append(Field("seen", fault.message))
-    if fault.cure:
-        parts.append(Field("cure", " + ".join(fault.cure)))
+    if fault.cure or fault.cleanups:
+        parts.append(Field("cure", " + ".join(fault.cure) or "; ".join(fault.cleanups)))
     tried = [Field("tried", f"{label}: {outcome}") for label, outcome in fault.tried.items()]
     if fault.ops and not tried:
         tried = [Field("tried", "no alternative was run")]
@@ -294,7 +294,8 @@ def _fault(fault: FaultReport) -> Section:
         parts.append(Field("reproducer", withheld))
     elif not is_cured:
         parts.append(Field("reproducer", "none yet; `npufit reduce` searches for one"))
-    what = fault.kind.replace("-", " ") + (f" in {' > '.join(fault.ops)}" if fault.ops else ", not located")
+    unlocated = " on the model's form" if fault.cleanups else ", not located"
+    what = fault.kind.replace("-", " ") + (f" in {' > '.join(fault.ops)}" if fault.ops else unlocated)
     if is_cured:
         return Section(parts, f"Cured: {what}", "good", "cured", _LABEL_WIDTH)
     return Section(parts, f"Remains: {what}", "bad", fault.kind, _LABEL_WIDTH)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar, cast, get_args
 
@@ -48,7 +48,8 @@ class Runner(Toolchain):
             said = "".join(f" It said: {first_line(line)}." for line in finished.log.strip().splitlines()[-1:])
             message = f"The runner ended well but left no readable .npz at {{outputs}}.{said} Check it."
             raise ToolchainError(message) from error
-        arrays = LazyArrays(match_outputs(graph, readers))
+        has_dropped = graph.source.exposed and len(readers) < len(graph.outputs)
+        arrays = LazyArrays((_of_fewer_outputs if has_dropped else match_outputs)(graph, readers))
         return Outcome("ok", outputs=arrays, placement=read_placement(placement), log=finished.log)
 
 
@@ -76,6 +77,36 @@ def match_outputs(graph: Graph, arrays: Mapping[str, T]) -> dict[str, T]:
             )
         keys[name] = key
     return {name: arrays[keys[name]] for name in graph.outputs}
+
+
+def _of_fewer_outputs(graph: Graph, readers: Mapping[str, Callable[[], Array]]) -> dict[str, Callable[[], Array]]:
+    """The outputs that can be told for sure, where a compiler has dropped some of the exposed tensors.
+
+    Arrays without names keep their order, so one is known if its size leaves it a single place among the outputs.
+    """
+    if all(map(_NUMBERED.fullmatch, readers)) and not readers.keys() <= graph.output_set:
+        keys = sorted(readers, key=lambda key: (len(key), key))
+        sizes = [readers[key]().size for key in keys]
+        own = len(graph.outputs) - len(graph.source.exposed)  # they come first
+        exposed, found = graph.outputs[own:], {name: readers[key] for name, key in zip(graph.outputs[:own], keys)}
+        earliest, latest = _places(graph, exposed, sizes[own:]), _places(graph, exposed[::-1], sizes[own:][::-1])[::-1]
+        if len(earliest) < len(keys) - own or len(_places(graph, graph.outputs[:own], sizes[:own])) < own:
+            return match_outputs(graph, readers)
+        found |= {name: readers[key] for key, name, other in zip(keys[own:], earliest, latest) if name == other}
+    else:
+        names = Names(graph.outputs)
+        ordered = sorted(readers, key=lambda key: key in graph.outputs)
+        found = {name: readers[key] for key in ordered if (name := names.find(key))}
+    return found if found.keys() >= graph.output_set - graph.source.exposed else match_outputs(graph, readers)
+
+
+def _places(graph: Graph, outputs: Sequence[str], sizes: Sequence[int]) -> list[str]:
+    """The first outputs that arrays of those sizes can be, in turn."""
+    places: list[str] = []
+    for name in outputs:
+        if len(places) < len(sizes) and graph.type(name).size in (None, sizes[len(places)]):
+            places.append(name)
+    return places
 
 
 def read_placement(path: Path) -> dict[str, Placement] | None:

@@ -33,7 +33,7 @@ OLDEST_USEFUL_OPSET = 11  # the first with negative axes, and whose Resize, Pad 
 _RENAMED = {"Upsample": "Resize", "Scatter": "ScatterElements"}
 # ONNX Runtime has these at every opset, with the meaning that ONNX gave them later or never.
 _AT_EVERY_OPSET = frozenset({"LayerNormalization", "SimplifiedLayerNormalization", "ThresholdedRelu"})
-_DEEPEST_EXPANSION = 3
+DEEPEST_EXPANSION = 3
 _GRID_MODES = {"bilinear": "linear", "bicubic": "cubic"}
 _WITHOUT_INFINITY = (onnx.TensorProto.FLOAT8E4M3FNUZ, onnx.TensorProto.FLOAT8E5M2FNUZ)
 
@@ -50,7 +50,7 @@ def convert_opset(graph: Graph, opset: int) -> Graph:
         graph = graph.copy()
         for node in list(graph.nodes):
             if node in graph.positions and (reason := _obstacle(graph.op(node), opset)):
-                require(_expand(graph.op(node), opset, _DEEPEST_EXPANSION), f"node {node.name!r}: {reason}")
+                require(expand(graph.op(node), opset, DEEPEST_EXPANSION), f"node {node.name!r}: {reason}")
         weights = dict(graph.weights)
         nodes = [_with_converted_bodies(op, _converted(op, opset, weights), opset) for op in map(graph.op, graph.nodes)]
         used = {*graph.outputs, *(name for node in nodes for name in node.reads)}
@@ -84,8 +84,11 @@ def toward_opset(graph: Graph, opset: int, release: Release | None = None) -> tu
 
 def within_ir_version(graph: Graph, release: Release | None) -> tuple[Graph, list[str]]:
     """The same graph in a file format that the SDK reads, as far as its opset allows, and that in words."""
-    stated = graph.source.header.ir_version
-    version = max((release and release.newest_ir) or stated, ir_version_for(graph.opset))
+    return with_ir_version(graph, (release and release.newest_ir) or graph.source.header.ir_version)
+
+
+def with_ir_version(graph: Graph, newest: int) -> tuple[Graph, list[str]]:
+    stated, version = graph.source.header.ir_version, max(newest, ir_version_for(graph.opset))
     if stated <= version:
         return graph, []
     header = onnx.ModelProto()
@@ -102,7 +105,7 @@ def _obstacle(op: Op, opset: int) -> str | None:
     return None
 
 
-def _expand(op: Op, opset: int, depth: int, used: tuple[str, ...] = ()) -> bool:
+def expand(op: Op, opset: int, depth: int, used: tuple[str, ...] = ()) -> bool:
     """Rewrite an operator into ones that the other opset has, in the fewest nodes."""
     graph, candidates = op.graph, []
     for rewrite in rewrites_for(op.type) if depth else ():
@@ -120,7 +123,7 @@ def _expand(op: Op, opset: int, depth: int, used: tuple[str, ...] = ()) -> bool:
             blocked = [node for node in undo.removed if _obstacle(graph.op(node), opset)]
             # Only a single leftover is followed, so that a failure further down has nothing else to undo.
             path = (*used, candidate.rewrite.id)
-            if not blocked or (len(blocked) == 1 and _expand(graph.op(blocked[0]), opset, depth - 1, path)):
+            if not blocked or (len(blocked) == 1 and expand(graph.op(blocked[0]), opset, depth - 1, path)):
                 return True
         graph.apply(undo)
     return False
