@@ -29,7 +29,8 @@ except ImportError as error:
 
 provider, options = sys.argv[1], json.loads(sys.argv[2])
 settings = onnxruntime.SessionOptions()
-settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+if options.pop("optimization") == "none":
+    settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
 if provider in onnxruntime.get_available_providers():
     providers = [provider, "CPUExecutionProvider"]
     session = onnxruntime.InferenceSession("model.onnx", settings, providers=providers, provider_options=[options, {}])
@@ -42,12 +43,13 @@ np.savez("outputs.npz", *session.run(None, dict(np.load("inputs.npz"))))
 """
 
 
-def compile_model(folder, bits):
+def compile_model(folder, bits, optimization):
     (folder / "artifacts").mkdir()
     tools = Path(os.environ.get("TIDL_TOOLS_PATH", "")).absolute()
     options = {
         "tidl_tools_path": str(tools),
         "artifacts_folder": "artifacts",
+        "optimization": optimization,
         "tensor_bits": bits,
         "accuracy_level": 0,
         "advanced_options:calibration_frames": 1,
@@ -85,14 +87,16 @@ def run(arguments, scratch):
         sys.exit(0)  # without outputs, which says that the model is not at fault
     shutil.copy(arguments.model, scratch / "model.onnx")
     shutil.copy(arguments.inputs, scratch / "inputs.npz")
-    compile_model(scratch, arguments.bits)
+    compile_model(scratch, arguments.bits, arguments.optimization)
     artifacts = scratch / "artifacts"
     (artifacts / "allowedNode.txt").stat()  # without it the board would run all of the model on its CPU, and end well
     if arguments.placement and (artifacts / "tempDir/graphvizInfo.txt").exists():
         arguments.placement.write_text(json.dumps(placement(artifacts)), "utf-8")
     shutil.rmtree(artifacts / "tempDir", ignore_errors=True)  # large, and of no use on the board
     files = {name: scratch / name for name in ("model.onnx", "inputs.npz", "artifacts")}
-    options = json.dumps({"artifacts_folder": "artifacts", "tidl_tools_path": ""})
+    options = json.dumps(
+        {"artifacts_folder": "artifacts", "tidl_tools_path": "", "optimization": arguments.optimization}
+    )
     command = ["env", "TIDL_RT_ONNX_VARDIM=1", "python3", "-u", "-c", SESSION, "TIDLExecutionProvider", options]
     return board.run_on_board(arguments.board, files, command)
 
@@ -101,4 +105,5 @@ if __name__ == "__main__":
     parser = board.argument_parser(__doc__)
     parser.add_argument("--placement", type=Path)
     parser.add_argument("--bits", type=int, choices=(8, 16), default=8)
+    parser.add_argument("--optimization", choices=("all", "none"), default="all", help="ONNX Runtime's, on both sides")
     board.serve(run, parser.parse_args())

@@ -13,6 +13,8 @@ from npufit.errors import InputError, ToolchainError
 from npufit.graph import load
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
+from npufit.reduction.bundle import setup_of
+from npufit.rules.schema import Profile
 from npufit.rules.target import resolve
 from npufit.toolchain.selection import open_toolchain
 from tests.support import SHARED, graph, model, needs_shared, run_cli
@@ -55,6 +57,15 @@ def test_it_compiles_once_then_runs_and_traces_each_sample(replay, tmp_path, mon
     assert (compiled["soc"], compiled["tensor_bits"], compiled["deny_list:layer_name"]) == ("am69a", "16", "gate")
     assert compiled["advanced_options:calibration_frames"] == "3"
     assert [call["stage"] for call in replay.calls] == ["compile", "infer", "infer", "infer"]
+    assert {call["level"] for call in replay.calls} == {"ORT_ENABLE_ALL"}
+
+
+def test_the_profile_that_predicts_without_the_optimiser_also_builds_without_it(replay):
+    target = resolve("tda4vh", "10.1", profiles=[Profile(disable=["tidl-optimizer-*"])])
+    toolchain, subject = open_toolchain(target), synthetic.gated()
+    assert toolchain(subject, random_inputs(subject)).status == "ok"
+    assert [call["level"] for call in replay.calls] == ["ORT_DISABLE_ALL"] * 2
+    assert setup_of(toolchain, target, {}).options == {"optimization": "none"}
 
 
 def test_check_compiles_on_the_users_calibration_data(replay, tmp_path):

@@ -1,6 +1,8 @@
 """`npufit fix --run`: applies the rules, then cures what the toolchain still gets wrong, and says what is confirmed."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 
 from msgspec import structs
@@ -53,37 +55,59 @@ def heal(
     graph: Graph, target: Target, options: FixOptions, samples: Sequence[Feeds] = (), toolchain: Toolchain | None = None
 ) -> tuple[Graph, Healed]:
     """The best graph that was measured, and what was shown of it. It is written before the reproducers and rules."""
-    answers, reproducers = _folders(options)
     if options.learn is not None:
         existing_profile(Path(options.learn), options.data_files)
-    limit = options.max_calls or DEFAULT_MAX_CALLS
-    with options.session(
+    with healing_session(target, options, toolchain) as session:
+        return heal_in(session, graph, target, options, samples)
+
+
+def healing_session(
+    target: Target, options: FixOptions, toolchain: Toolchain | None = None
+) -> AbstractContextManager[Session]:
+    limit, answers = options.max_calls or DEFAULT_MAX_CALLS, result_folders(options)[0]
+    return options.session(
         target, limit=limit, answers=answers, remembers=True, restart=options.restart, toolchain=toolchain
-    ) as session:
-        planned, repairer, factor = _apply_rules(graph, target, options, samples, session)
-        as_given = _measure_own_file(options.graph, target, session, samples) if options.model is not None else None
-        own, best = repairer.repair(graph, is_rewritten=bool(planned.rewrites))
-        fixed, measured = _with_measured(planned, own, best), best.measured
-        fixed.before = as_given or fixed.before
-        if options.output is not None:
-            save(checked(measured.graph, graph), Path(options.output))
-        cured_rules = {rule for one in fixed.rewrites for rule in one.cured}
-        result = Healed(
-            **structs.asdict(fixed),
-            confirmed=measured.is_confirmed_right and measured.result.ok,
-            confirmed_right=measured.is_confirmed_right,
-            toolchain=f"{session.toolchain.name} {session.toolchain.version}".strip(),
-            platform=session.toolchain.platform,
-            unconfirmed=list(unconfirmed(measured, session, target, cured_rules, factor)),
-            faults=list(fault_reports(repairer, best, target, reproducers)),
-            calls=session.calls + session.extra_calls,
-            resumed_calls=session.resumed_calls,
-            learned=[],
-        )
-        if options.learn is not None:
-            rules = learned_rules(repairer, best)
-            merge_profile(Path(options.learn), rules, "fix", toolchain=result.toolchain, target=target.name or "")
-            result.learned = [rule.id for rule in rules]
+    )
+
+
+def heal_in(
+    session: Session,
+    graph: Graph,
+    target: Target,
+    options: FixOptions,
+    samples: Sequence[Feeds],
+    *,
+    applies_rules: bool = True,
+) -> tuple[Graph, Healed]:
+    """Without `applies_rules`, `graph` is not the user's model but already what the rules have made of it."""
+    search = options.for_search
+    planned_with = search if applies_rules else replace(search, keep=[node.name for node in graph.nodes])
+    start, planned = fix_graph(graph, target, planned_with, samples)
+    repairer, factor = _repairer(start, planned, target, options, samples, session)
+    is_users = applies_rules and options.model is not None
+    as_given = _measure_own_file(options.graph, target, session, samples) if is_users else None
+    own, best = repairer.repair(graph, is_rewritten=bool(planned.rewrites))
+    fixed, measured = _with_measured(planned, own, best), best.measured
+    fixed.before = as_given or fixed.before
+    if options.output is not None:
+        save(checked(measured.graph, graph), Path(options.output))
+    cured_rules = {rule for one in fixed.rewrites for rule in one.cured}
+    result = Healed(
+        **structs.asdict(fixed),
+        confirmed=measured.is_confirmed_right and measured.result.ok,
+        confirmed_right=measured.is_confirmed_right,
+        toolchain=f"{session.toolchain.name} {session.toolchain.version}".strip(),
+        platform=session.toolchain.platform,
+        unconfirmed=list(unconfirmed(measured, session, target, cured_rules, factor)),
+        faults=list(fault_reports(repairer, best, target, result_folders(options)[1])),
+        calls=session.calls + session.extra_calls,
+        resumed_calls=session.resumed_calls,
+        learned=[],
+    )
+    if options.learn is not None:
+        rules = learned_rules(repairer, best)
+        merge_profile(Path(options.learn), rules, "fix", toolchain=result.toolchain, target=target.name or "")
+        result.learned = [rule.id for rule in rules]
     return measured.graph, result
 
 
@@ -96,7 +120,7 @@ def _measure_own_file(
     return confirm_by_run(graph, target, session, samples or [random_inputs(graph)]).result
 
 
-def _folders(options: FixOptions) -> tuple[Path | None, Path | None]:
+def result_folders(options: FixOptions) -> tuple[Path | None, Path | None]:
     """Those for the saved answers and for the reproducers. A bad path is refused now, before any call is made."""
     output, reproducers, answers = optional_path(options.output), optional_path(options.reproducers), None
     if output and (output.is_file() or not output.exists()):  # a device such as /dev/null has no folder beside it
@@ -108,11 +132,10 @@ def _folders(options: FixOptions) -> tuple[Path | None, Path | None]:
     return answers, reproducers
 
 
-def _apply_rules(
-    graph: Graph, target: Target, options: FixOptions, samples: Sequence[Feeds], session: Session
-) -> tuple[Fixed, Repairer, float]:
-    """The result of plain `fix`, a repairer that goes on from its model, and the factor of any random inputs."""
-    start, planned = fix_graph(graph, target, options.for_search, samples)
+def _repairer(
+    start: Graph, planned: Fixed, target: Target, options: FixOptions, samples: Sequence[Feeds], session: Session
+) -> tuple[Repairer, float]:
+    """One that goes on from the result of plain `fix`, and the factor by which any random inputs were made smaller."""
     cap = options.max_added_compute
     room = None if cap is None else planned.operations_before * (1 + cap / 100) - planned.operations_after
     rewriter = Rewriter(start, target, options.for_search, SampleValues(samples) if samples else None, room)
@@ -120,7 +143,7 @@ def _apply_rules(
     made_up, factor = ({}, 1.0) if samples else made_up_sample(start)
     tester = ModelTester(session, target, samples or [made_up])
     most_calls = None if options.max_calls else MOST_CALLS_WITH_CRASHES
-    return planned, Repairer(tester, rewriter, EquivalenceCheck(start, samples), most_calls), factor
+    return Repairer(tester, rewriter, EquivalenceCheck(start, samples), most_calls), factor
 
 
 def _with_measured(planned: Fixed, own: Measurement, best: Attempt) -> Fixed:

@@ -11,8 +11,9 @@ from pathlib import Path
 from msgspec import Struct, structs
 
 from npufit.api.fixing import search_graph
+from npufit.api.quantized_run import OnDevice, require_toolchain, run_quantized
 from npufit.api.report import WithModel
-from npufit.api.request import File, NameList, Request, as_data, command, listed, silent
+from npufit.api.request import File, NameList, Request, as_data, command, listed, require_at_least, silent
 from npufit.device.session import Progress
 from npufit.errors import InputError, first_line
 from npufit.graph import Graph, Node, Op, QuantParams, save
@@ -62,6 +63,9 @@ class QuantizeOptions(Request):
     fix: bool = True
     whole: bool = False
     min_snr: float = _USUAL_AIM_DB
+    max_calls: int | None = None
+    reproducers: File | None = None
+    restart: bool = False
     html: File | None = None
     progress: Progress = silent
 
@@ -104,17 +108,22 @@ class Quantized(WithModel, Struct, kw_only=True, dict=True):
     conversion: Conversion | None = None  # of a model that was not ONNX
     file_bytes_before: int | None = None
     file_bytes_after: int | None = None
+    device: OnDevice | None = None  # with a toolchain, whose answer `after` is then
 
     @property
     def ok(self) -> bool:
         is_compared = self.after.right_because != "not-compared"
-        return self.reaches_aim and self.after.ok and is_compared and is_verified(self.conversion)
+        is_kept = self.reaches_aim and (self.device is None or self.device.reaches_aim is not False)
+        return is_kept and self.after.ok and is_compared and is_verified(self.conversion)
 
 
 @command(QuantizeOptions)
 def quantize(options: QuantizeOptions) -> Quantized:
     """Quantise a float model in the target's scheme. The keywords are the options of `npufit quantize`."""
-    options.refuse_toolchain("quantize")
+    options.refuse_without_toolchain(
+        max_calls=options.max_calls, reproducers=options.reproducers, restart=options.restart
+    )
+    require_at_least(1, max_calls=options.max_calls)
     if options.inputs and options.random_inputs:
         raise InputError("Give either --inputs or --random-inputs, not both.")
     if not options.inputs and not options.random_inputs:
@@ -122,7 +131,7 @@ def quantize(options: QuantizeOptions) -> Quantized:
             "Ranges from random data would ruin the model's accuracy. "
             "Give real samples with --inputs DATA, or --random-inputs just to try the placement."
         )
-    target, graph = options.resolve(), options.graph
+    target, graph = options.resolve(required=options.runner is None), options.graph
     if not math.isfinite(options.min_snr) or options.min_snr < 0:
         raise InputError(f"--min-snr is {options.min_snr}. Give a number of decibels of at least 0, such as 20.")
     if not is_for_requantizing(graph, target):
@@ -130,6 +139,8 @@ def quantize(options: QuantizeOptions) -> Quantized:
     options.check_outputs(output=options.output, html=options.html)
     samples = None if options.random_inputs else open_inputs(graph, as_data(options.inputs))
     graph, conversion = converted(graph, samples or ())
+    if options.is_run:
+        require_toolchain(target, options)
     quantized, result = quantize_graph(
         graph,
         target,
@@ -140,6 +151,8 @@ def quantize(options: QuantizeOptions) -> Quantized:
         min_snr=options.min_snr,
         progress=options.progress,
     )
+    if options.is_run:
+        quantized = run_quantized(graph, quantized, result, target, options, samples)
     quantized, result.conversion = checked(quantized, graph), conversion
     if conversion:
         result.before = check(options.graph, replace(target, precision=None))

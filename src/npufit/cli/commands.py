@@ -14,10 +14,12 @@ from npufit.cli.options import (
     complete_target,
     inputs_option,
     json_option,
+    max_calls_option,
     model_options,
     policy_options,
     print_result,
     prints_result,
+    reproducers_option,
     restart_option,
     run_options,
     shape_option,
@@ -79,9 +81,9 @@ def check(**options: Any) -> object:
 @click.option("--balance/--no-balance", default=True, help="With --inputs, prepare for the toolchain's quantiser.")
 @click.option("--suspicions", is_flag=True, help="Also rewrite around defects that are only inferred.")
 @run_options
-@click.option("--max-calls", type=click.IntRange(1), metavar="N", help="Toolchain calls. Default: 30.")
+@max_calls_option
 @click.option("--learn", type=FILE, metavar="PROFILE.toml", help="Add the faults and their cures to a profile.")
-@click.option("--reproducers", type=FILE, metavar="DIR", help="Where they go. Default: OUT.faults, beside OUT.")
+@reproducers_option
 @restart_option
 @policy_options
 @prints_result(html=True)
@@ -242,11 +244,16 @@ def probe(**options: Any) -> object:
 @click.option("--keep-float", multiple=True, metavar="NODE", help="Leave this node in float.")
 @whole_option
 @click.option("--fix/--no-fix", default=True, help="Rewrite what the target refuses. On by default.")
+@run_options
+@max_calls_option
+@reproducers_option
+@restart_option
 @prints_result(html=True)
 def quantize(**options: Any) -> object:
     """Quantise a float model for the target, and make it fit.
 
     Where 8 bits miss --min-snr and the chip can mix widths, some layers get 16. --precision int8 forbids that.
+    With --run or --runner the result is repaired on the toolchain, as by fix, and its accuracy is measured there.
 
     \b
     Examples:

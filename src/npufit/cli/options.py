@@ -143,6 +143,12 @@ inputs_option = click.option(
     metavar="DATA",
     help="Sample data, such as an .npz by input name. Default: seeded random.",
 )
+max_calls_option = click.option(
+    "--max-calls", type=click.IntRange(1), metavar="N", help="Toolchain calls. Default: 30, and more for each crash."
+)
+reproducers_option = click.option(
+    "--reproducers", type=FILE, metavar="DIR", help="Where they go. Default: OUT.faults, beside OUT."
+)
 restart_option = click.option("--restart", is_flag=True, help="Do not resume an interrupted run.")
 whole_option = click.option("--whole", is_flag=True, help="Keep the CPU free even where that is estimated slower.")
 policy_options = together(

@@ -33,7 +33,7 @@ _BLIND_CALLS = 4  # of a bisection, on long runs that pass: their noise can cove
 
 
 def run_exposed(
-    session: Session, graph: Graph, names: list[str], samples: Sequence[Feeds], task: str
+    session: Session, graph: Graph, names: list[str], samples: Sequence[Feeds], task: str, *, is_patient: bool = True
 ) -> Iterator[Mapping[str, Array]]:
     """Yields the outputs and those tensors for each sample, in one call. With no `names`, the toolchain's own dumps.
 
@@ -42,7 +42,11 @@ def run_exposed(
     if session.left > 0:
         with suppress(ToolchainError):
             outcomes = session.run(
-                exposure.exposing(graph, names) if names else graph, samples, task, dump_layers=not names
+                exposure.exposing(graph, names) if names else graph,
+                samples,
+                task,
+                dump_layers=not names,
+                is_patient=is_patient,
             )
             for outcome in (one for one in outcomes if one.status == "ok"):
                 # Joining them reads every array, and a runner's outputs are read only as they are judged.
@@ -198,7 +202,9 @@ class Locator:
         self, names: list[str], samples: list[_SampleRun], task: str, graph: Graph | None = None
     ) -> Iterator[_SampleRun]:
         """Stops at a failure, and when too many of the tensors come back in a wrong shape."""
-        shown = run_exposed(self._session, graph or self._graph, names, [one.feeds for one in samples], task)
+        # Exposing can make a compiler hang. Where the outputs are right, a repair does not wait that out.
+        waits, feeds = self._is_thorough or not self.sample.found.is_clean, [one.feeds for one in samples]
+        shown = run_exposed(self._session, graph or self._graph, names, feeds, task, is_patient=waits)
         for sample, tensors in zip(samples, shown):
             exposed = replace(sample, tensors=tensors)
             if sum(layer.status == "misfit" for layer in exposed.found.layers) > 0.25 * len(exposed.found.layers) + 1:

@@ -211,10 +211,17 @@ class ConnectedMinimizer(Minimizer):
             self._find_first()
             if not self._open or self._ask.shows_as_final(self._needed):
                 return self._needed
-            return self._grown()
-        found = self._grown()
+            return self._trimmed(self._grown())
+        found = self._trimmed(self._grown())
         if len(found) > 1 and self._ask.shows(found[1:]):  # a hint proves nothing
             return self.run(found[1:])
+        return found
+
+    def _trimmed(self, found: list[int]) -> list[int]:
+        """Other failures can hide the fault in smaller models, and so make operators look needed."""
+        for number in list(found) if len(found) <= _ALWAYS_SWEPT and self._ask.is_irregular() else ():
+            others = [other for other in found if other != number]
+            found = others if others and self._ask.shows(others) else found
         return found
 
     def _start_at(self, named: Sequence[int]) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 from msgspec import Struct
@@ -119,12 +119,19 @@ class _OutputLoss:
 
 def measure_loss(original: Graph, changed: Graph, samples: Sequence[Feeds]) -> list[Loss]:
     """The loss of each numeric output. Raises RunError when ONNX Runtime cannot run one of the two."""
+    return loss_of_outputs(original, changed, samples, map(Reference(changed), samples))
+
+
+def loss_of_outputs(
+    original: Graph, changed: Graph, samples: Sequence[Feeds], outputs: Iterable[Mapping[str, Array]]
+) -> list[Loss]:
+    """The same for the outputs that `changed` has given on the samples, as on a device."""
     dtypes = {name: changed.type(name).dtype for name in original.outputs}
     numeric = (name for name, dtype in dtypes.items() if dtype is not None and dtype.kind in "biuf")
     tallies = {name: _OutputLoss(original, changed, name) for name in numeric}
-    run_original, run_changed = Reference(original), Reference(changed)
-    for feeds in samples:
-        expected, actual = run_original(feeds), run_changed(feeds)
+    run_original = Reference(original)
+    for feeds, actual in zip(samples, outputs):
+        expected = run_original(feeds)
         for name, tally in tallies.items():
             tally.add(feeds, np.asarray(expected[name]), np.asarray(actual[name]))
     return [tally.loss() for tally in tallies.values()]

@@ -118,7 +118,8 @@ def setup_of(toolchain: Toolchain, target: Target, options: Mapping[str, str]) -
     if not isinstance(toolchain, UserCheck):
         private = {key for vendor in installed_vendors() for key in vendor.private_options}
         setup.toolchain, setup.version = toolchain.name, toolchain.version
-        setup.options = {key: one for key, one in options.items() if key not in private and is_public_option(key, one)}
+        given = {**toolchain.implied_options, **options}
+        setup.options = {key: one for key, one in given.items() if key not in private and is_public_option(key, one)}
     return setup
 
 

@@ -53,7 +53,9 @@ class Rewriter:
     def of(self, graph: Graph, added_work: int) -> "Rewriter":
         """The same for a graph that has been changed."""
         room = None if self._room is None else self._room - added_work
-        return Rewriter(graph, self._target, self._options, self._values, room)
+        other = Rewriter(graph, self._target, self._options, self._values, room)
+        other.slower = self.slower
+        return other
 
     def alternatives(self, group: FaultGroup, cutter: Cutter, distrusted: Collection[str]) -> list[Alternative]:
         """Each alternative to the group's first site that is equivalent on ONNX Runtime, the cheapest first."""

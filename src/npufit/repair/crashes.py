@@ -77,7 +77,7 @@ class CrashSearch:
         pass
 
     def is_irregular(self) -> bool:
-        return False
+        return self._saw_other_failures
 
     def _fails(self, operators: Collection[int], piece: Piece, detail: str, *, is_patient: bool = False) -> bool:
         task = f"looking for the crash in {len(operators):,} of {len(self._cutter.operators):,} operators{detail}"

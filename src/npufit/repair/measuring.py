@@ -182,7 +182,8 @@ class ModelTester:
         names = exposure.smallest_layers(graph, _SPOT_CHECKED)
         if not is_quiet or is_cheap or not names or any(op.is_quantized for op in graph.ops()):
             return False
-        tensors = next(run_exposed(self.session, graph, names, [feeds], "with its smaller tensors exposed"), None)
+        task = "with its smaller tensors exposed"
+        tensors = next(run_exposed(self.session, graph, names, [feeds], task, is_patient=False), None)
         if tensors is None or is_above(_change(measured, tensors), 0, "float16"):
             return False
         return examine(graph, feeds, tensors, KnownPrecision(precision)).is_clean

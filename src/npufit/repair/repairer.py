@@ -80,7 +80,7 @@ class Repairer:
         except OutOfCallsError:
             return own, Attempt(own)
         best = self._improve(start)
-        if not best.measured.result.ok and not is_same:
+        if not is_same and (best.measured.is_wrong or own.score < best.measured.score):
             with suppress(OutOfCallsError):
                 whole.examine(own)
         self._note_inherited_faults(own, best)

@@ -1,5 +1,6 @@
 """Runs the alternatives of all faults side by side, with the originals as controls, and ranks those that cure."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from npufit.device.fault import Reproduction, kind_of
 from npufit.device.packing import run_packed
 from npufit.device.piece import Piece
 from npufit.device.windows import WindowSearch
+from npufit.graph.op_types import MOVES
 from npufit.numerics.noise import judge_outputs
 from npufit.numerics.precision import is_above
 from npufit.numerics.reference import Feeds
@@ -28,6 +30,7 @@ CALLS_OF_A_MEASUREMENT = 2  # of the whole model; they are always kept back
 _MOST_CALLS = 7  # for one round of alternatives
 _MOST_BLIND_CHOICES = 2
 _MOST_TURNS = 10  # of alternatives to one crashing pattern, in one round
+_BARRIERS_FIRST = 2  # before any replacement that costs more than they do
 _MOST_CURES_ON_CPU = 3  # then the search for one on the NPU ends
 _FIRST_WAVE_OPERATORS = 200  # for each fault
 _FIRST_WAVE_ALTERNATIVES = 3  # at least
@@ -102,13 +105,18 @@ class AlternativeTester:
             types = named_types(shown.piece.graph, shown.outcome)
             named = named_operators(shown.piece.graph, shown.outcome) or [op.name for op in ops if op.type in types]
 
+        barrier_cost = max((one.cost for one in left if one.choice.role.is_barrier), default=math.inf)
+
         def rank(one: Alternative) -> tuple[int, ...]:
             op, is_barrier = ops[one.choice.anchor], one.choice.role.is_barrier
-            is_end = set(op.producers).isdisjoint(ops) or set(op.consumers).isdisjoint(ops)
-            keeps_type = op.type in one.types and not is_barrier
-            repeats = failed[op, is_barrier] + failed[one.choice.rewrite] + keeps_type + one.choice.is_on_cpu
-            is_doubtful = op.name not in named and is_end and not is_barrier
-            return one.choice.role is Role.RESCALES, failed[is_barrier], repeats + is_doubtful, op.name not in named
+            is_late = one.choice.role is Role.RESCALES or (one.cost > barrier_cost and failed[True] < _BARRIERS_FIRST)
+            doubts = failed[op, is_barrier] + failed[one.choice.rewrite] + one.choice.is_on_cpu
+            if is_barrier:
+                doubts += one.types - {op.type} <= MOVES  # an optimiser may cancel those
+            else:
+                is_end = set(op.producers).isdisjoint(ops) or set(op.consumers).isdisjoint(ops)
+                doubts += (op.type in one.types) + (is_end and op.name not in named)
+            return is_late, failed[is_barrier], doubts, op.name not in named
 
         for _ in range(_MOST_TURNS):
             cures = self._cures(experiment)

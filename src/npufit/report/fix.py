@@ -192,8 +192,8 @@ def _loss_rows(loss: Loss) -> Iterator[tuple[str, ...]]:
 
 def heal_document(result: Healed) -> Document:
     sections = [
-        *_faults(result.faults),
-        *_other_findings(result.after),
+        *fault_sections(result.faults),
+        *other_findings(result.after),
         conversion_section(result.conversion),
         before_and_after(result, result.equivalence.loss, result.equivalence.status),
         *_changes(result),
@@ -211,8 +211,8 @@ def _measured_answer(result: Healed) -> Iterator[Content]:
     yield Text(
         f"Measured with {toolchain_label(result.after.toolchain)}: {count(result.calls, 'call')}{resumed}", "faint"
     )
-    yield Field("Before", _state(result.before))
-    yield Field("After", _state(result.after), "good" if result.ok else "bad")
+    yield Field("Before", measured_state(result.before))
+    yield Field("After", measured_state(result.after), "good" if result.ok else "bad")
     yield from _keep_original(result)
     if result.confirmed_right:
         yield Text(_confirmation(result.after.samples), "good")
@@ -220,7 +220,7 @@ def _measured_answer(result: Healed) -> Iterator[Content]:
         yield Field("Not confirmed", doubt, "warn")
 
 
-def _faults(faults: list[FaultReport]) -> Iterator[Section]:
+def fault_sections(faults: list[FaultReport]) -> Iterator[Section]:
     """Those that remain come first. Fallbacks for which there was nothing to try come last, by their message."""
     untried = [one for one in faults if one.kind == "fallback" and not one.tried and not one.reproducer]
     tried = sorted(
@@ -236,7 +236,7 @@ def _faults(faults: list[FaultReport]) -> Iterator[Section]:
         yield Section(parts, title, "bad", "fallback", _LABEL_WIDTH)
 
 
-def _other_findings(after: CheckResult) -> Iterator[Section]:
+def other_findings(after: CheckResult) -> Iterator[Section]:
     """Without -v, only those that no fault tells of."""
     told = ("slow", "fallback") if _is_placed(after) else ("slow",)
     return finding_sections(after, is_detail=lambda one: one.origin == "toolchain" or one.kind in told, left=())
@@ -255,7 +255,7 @@ def _is_placed(checked: CheckResult) -> bool:
     return any(getattr(node, "confirmed", None) for node in checked.nodes)
 
 
-def _state(checked: CheckResult) -> str:
+def measured_state(checked: CheckResult) -> str:
     assert isinstance(checked, ConfirmedResult)
     if not checked.toolchain.built:
         return "The toolchain fails on it."

@@ -8,6 +8,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from npufit.confirmation.findings import toolchain_label
+from npufit.confirmation.result import ConfirmedResult
 from npufit.quantizer.noise import LOST_OUTPUT, NoiseSource
 from npufit.report.conversion import conversion_section
 from npufit.report.cost import before_and_after
@@ -28,7 +30,7 @@ from npufit.report.document import (
     wrote,
 )
 from npufit.report.findings import finding_sections, grouped_findings, prediction
-from npufit.report.fix import loss_parts
+from npufit.report.fix import fault_sections, loss_parts, measured_state, other_findings
 from npufit.report.words import count, percent, some
 
 if TYPE_CHECKING:
@@ -39,22 +41,47 @@ _NEXT_STEP = "On the new model, `npufit fix` tells why each of these is left, an
 
 
 def quantize_document(result: Quantized) -> Document:
-    is_unfit = any(group.first.fails and group.first.rule != LOST_OUTPUT for group in grouped_findings(result.after))
     sections = [
         Section(list(_advice(result)), label_width=11),
         Section(list(_changes(result)), label_width=11),
         Section(list(_compile_options(result))),
         conversion_section(result.conversion),
         before_and_after(result, result.loss),
-        prediction(result.after),
-        *finding_sections(result.after, is_detail=lambda finding: finding.kind == "slow", left=result.left or None),
-        Section([Text(_NEXT_STEP)] if is_unfit else []),
+        *_on_target(result),
         notes(result.after.notes),
         Section([Text(note, "warn") for note in result.notes]),
         wrote(result.written),
     ]
-    answer = Section([_verdict(result), *_loss(result)])
+    answer = Section([*_on_device(result), _verdict(result), *_loss(result)])
     return Document(answer, sections, plotted=list(map(_plotted, result.noise)), plot_legend=_LEGEND)
+
+
+def _on_target(result: Quantized) -> Iterator[Section]:
+    if result.device:
+        yield from (*fault_sections(result.device.faults), *other_findings(result.after))
+        return
+    yield prediction(result.after)
+    yield from finding_sections(result.after, is_detail=lambda one: one.kind == "slow", left=result.left or None)
+    if any(group.first.fails and group.first.rule != LOST_OUTPUT for group in grouped_findings(result.after)):
+        yield Section([Text(_NEXT_STEP)])
+
+
+def _on_device(result: Quantized) -> Iterator[Content]:
+    """What the toolchain has shown comes first, and apart from what ONNX Runtime predicts of it."""
+    if (device := result.device) is None:
+        return
+    assert isinstance(result.after, ConfirmedResult)
+    yield Text(f"Measured with {toolchain_label(result.after.toolchain)}: {count(device.calls, 'call')}", "faint")
+    if device.reaches_aim is not None:
+        kept = "no error" if device.snr_db is None else f"{device.snr_db:.1f} dB"
+        kept = "an output is lost" if any(loss.is_lost for loss in device.loss) else kept
+        on_cpu = "" if device.cpu_snr_db is None else f", on which ONNX Runtime keeps {device.cpu_snr_db:.1f} dB"
+        verb = "keeps" if device.reaches_aim else "misses"
+        text = f"The device {verb} the aim of {result.min_snr:g} dB: {kept}, over {count(device.samples, 'sample')}"
+        yield Text(f"{text}{on_cpu}.", "good" if device.reaches_aim else "bad")
+    yield Text(measured_state(result.after), "good" if result.after.ok else "bad")
+    yield from (Field("Not confirmed", doubt, "warn") for doubt in device.unconfirmed)
+    yield Text("Predicted by ONNX Runtime:", "faint")
 
 
 def _verdict(result: Quantized) -> Text:

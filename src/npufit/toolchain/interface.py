@@ -45,6 +45,7 @@ class Toolchain(ABC):
     def __init__(self, time_limit: float = DEFAULT_TIME_LIMIT) -> None:
         self.time_limit = time_limit
         self.calls = 0
+        self.implied_options: dict[str, str] = {}  # tool options that the target stands for, which a reproducer needs
 
     def __call__(self, graph: Graph, feeds: Mapping[str, Array] | None, *, dump_layers: bool = False) -> Outcome:
         """Build `graph`, and run it on `feeds` unless they are None. Results are never reused between calls."""

@@ -49,7 +49,7 @@ class Runner(Toolchain):
             message = f"The runner ended well but left no readable .npz at {{outputs}}.{said} Check it."
             raise ToolchainError(message) from error
         has_dropped = graph.source.exposed and len(readers) < len(graph.outputs)
-        arrays = LazyArrays((_of_fewer_outputs if has_dropped else match_outputs)(graph, readers))
+        arrays = LazyArrays((of_fewer_outputs if has_dropped else match_outputs)(graph, readers))
         return Outcome("ok", outputs=arrays, placement=read_placement(placement), log=finished.log)
 
 
@@ -79,7 +79,7 @@ def match_outputs(graph: Graph, arrays: Mapping[str, T]) -> dict[str, T]:
     return {name: arrays[keys[name]] for name in graph.outputs}
 
 
-def _of_fewer_outputs(graph: Graph, readers: Mapping[str, Callable[[], Array]]) -> dict[str, Callable[[], Array]]:
+def of_fewer_outputs(graph: Graph, readers: Mapping[str, Callable[[], Array]]) -> dict[str, Callable[[], Array]]:
     """The outputs that can be told for sure, where a compiler has dropped some of the exposed tensors.
 
     Arrays without names keep their order, so one is known if its size leaves it a single place among the outputs.

@@ -31,14 +31,16 @@ def _objection(options):
 
 class Session:
     def __init__(self, model, sess_options, providers, provider_options):
-        assert sess_options.graph_optimization_level == onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        assert "optimization" not in provider_options[0]
+        level = sess_options.graph_optimization_level.name
         self.options = {key: str(value).encode().decode() for key, value in provider_options[0].items()}  # for C++
         self.stage = "compile" if providers[0] == "TIDLCompilationProvider" else "infer"
         self.model, self.runs, self.artifacts = model, 0, Path(self.options["artifacts_folder"])
         self.session = _Session(model, providers=["CPUExecutionProvider"])
         self.providers = ["TIDLExecutionProvider", "CPUExecutionProvider"]  # one class serves both names
         with (REPLAY / "calls.jsonl").open("a") as calls:
-            print(json.dumps({"stage": self.stage, "soc": os.environ.get("SOC"), **self.options}), file=calls)
+            facts = {"stage": self.stage, "soc": os.environ.get("SOC"), "level": level}
+            print(json.dumps(facts | self.options), file=calls)
         if self.stage == "compile":
             self._start_compiler()
         if (log := REPLAY / f"{self.stage}.log").exists():

@@ -23,7 +23,7 @@ from npufit.vendors.tidl.traces import read_traces
 
 _BITS = {"int8": 8, "int16": 16, "float32": 32}
 _SOCS = ("am68pa", "am68a", "am69a", "am62a", "am67a")  # what TI's tools call the chips
-_OWN_OPTIONS = ("flow", *vendor.private_options)
+_OWN_OPTIONS = ("flow", "optimization", *vendor.private_options)
 _LISTINGS = ("allowedNode.txt", "onnxrtMetaData.txt", "graphvizInfo.txt")
 
 

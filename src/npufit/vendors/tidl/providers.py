@@ -15,7 +15,7 @@ from npufit.numerics.data.arrays import read_npz, write_npz
 from npufit.rules.target import Target
 from npufit.toolchain.interface import Outcome
 from npufit.toolchain.process import Finished
-from npufit.toolchain.programs import Job, Samples, find_program, in_own_shape
+from npufit.toolchain.programs import Job, Samples, choice, find_program, in_own_shape
 from npufit.vendors.tidl import worker
 from npufit.vendors.tidl.adapter import Tidl, is_prequantized
 
@@ -24,6 +24,7 @@ _DELEGATES = {
     "TIDLCompilationProvider": "{tools}/tidl_model_import_tflite.so",
     "TIDLExecutionProvider": "libtidl_tfl_delegate.so",
 }
+_OPTIMIZER_RULES = "tidl-optimizer-"
 _VERDICTS, _FLOAT_TRACES = 1, 4  # debug levels
 # The provider prints this when it cannot load its library, and then crashes whatever the model.
 _NO_LIBRARY = re.compile(r"^Error - +(.*\.so\b.*)", re.MULTILINE)
@@ -40,6 +41,10 @@ class OnnxRuntimeTidl(Tidl):
         self._trace_folder = Path(options.get("trace-folder", "/tmp")).expanduser()
         if "trace-folder" in options and not self._trace_folder.is_dir():
             raise InputError(f"The trace-folder {self._trace_folder} does not exist. Name the one that TIDL writes to.")
+        # TI's examples leave the optimiser on. A profile without its rules says that the user's session does not.
+        is_on = any(rule.id.startswith(_OPTIMIZER_RULES) for rule in target.rules)
+        self._optimization = choice(options, "optimization", ("all", "none") if is_on else ("none", "all"))
+        self.implied_options = {"optimization": "none"} if self._optimization == "none" else {}
         # The TDA4VM cannot compute with the scales of a TFLite file.
         self._takes_file_scales = target.scheme.per_channel
         # The installed tools may be of another release than the assumed one, and know their own default.
@@ -107,6 +112,8 @@ class OnnxRuntimeTidl(Tidl):
     def _run(self, graph: Graph, job: Job, provider: str, options: Mapping[str, object], frames: Samples) -> Finished:
         if graph.source.imported:
             provider = _DELEGATES[provider].format(tools=self.tools)
+        else:
+            options = {**options, "optimization": self._optimization}
         (job.folder / _OUTPUTS).unlink(missing_ok=True)
         (job.folder / "options.json").write_text(json.dumps(options, ensure_ascii=False), "utf-8", "surrogateescape")
         archives = [f"inputs{index}.npz" for index in range(len(frames))]

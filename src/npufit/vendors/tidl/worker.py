@@ -32,8 +32,9 @@ def _onnx_runtime(provider: str, options: Any) -> Any:
     if provider not in onnxruntime.get_available_providers():
         sys.exit(MISSING)
     settings = onnxruntime.SessionOptions()
-    # TIDL's node indices are those of the graph after ONNX Runtime's optimisers.
-    settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    # TIDL's node indices are those of the graph after ONNX Runtime's optimisers, so both stages need the same level.
+    if options.pop("optimization") == "none":
+        settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(
         "model.onnx",
         sess_options=settings,
