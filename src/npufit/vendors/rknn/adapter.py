@@ -92,7 +92,7 @@ class Rknn(OneBuildToolchain):
             "samples": len(samples),
             "inputs": len(graph.inputs),
         }
-        finished = self._ask(request, scratch)
+        finished = self._ask(request | {"config": _with_aliases(self._config, graph, aliases)}, scratch)
         log = aliases.undone(finished.log)
         failure = self._failure(replace(finished, log=log), scratch, aliases)
         reading = console.read_log("the log", log) if (scratch / "built").exists() else None
@@ -117,7 +117,7 @@ class Rknn(OneBuildToolchain):
                 [self._python, "-u", Path(__file__).with_name("worker.py")], _Reply, self.name, _SETUP
             )
             self.version = self._worker.version
-        request |= {"folder": str(scratch), "config": self._config, "time_limit": self.time_limit}
+        request |= {"folder": str(scratch), "time_limit": self.time_limit}
         reply, finished = self._worker.ask(request, self.time_limit + _SLACK_SECONDS, partial(_samples_done, scratch))
         log = without_colours(finished.log).replace(f"{scratch}/", "")
         return Finished(None if reply and reply.timed_out else finished.status, log)
@@ -149,6 +149,13 @@ def _typed(key: str, text: str) -> Any:
     if key == "disable_rules":
         return [rule.strip() for rule in text.split(",") if rule.strip()]
     return {"true": True, "false": False}.get(text, text)
+
+
+def _with_aliases(config: dict[str, Any], graph: Graph, aliases: _Aliases) -> dict[str, Any]:
+    """The keys of op_target are tensors or types of operator."""
+    if not isinstance(places := config.get("op_target"), dict):
+        return config
+    return config | {"op_target": {aliases.of(key) if key in graph.types else key: to for key, to in places.items()}}
 
 
 def _is_quantized(graph: Graph) -> bool:
