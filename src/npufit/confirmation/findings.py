@@ -86,7 +86,7 @@ def housekeeping(build: BuildReport) -> list[Finding]:
     """Work on the CPU that belongs to no operator of the model."""
     inserted = Counter(step.op for step in build.steps if step.inserted and step.placement == "cpu")
     listed = ", ".join(f"{number} {op}" for op, number in inserted.most_common())
-    message = f"The compiler adds steps of its own that run on the CPU: {listed}."
+    message = f"The compiler changes the layout of tensors in steps of its own, on the CPU: {listed}."
     return _conversions(build) + ([_measured(build, "toolchain-inserted-steps", "slow", message)] if inserted else [])
 
 

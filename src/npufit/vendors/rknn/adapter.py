@@ -33,6 +33,7 @@ _FAILED_RULE = re.compile(r"^Rule: (\w+)$", re.MULTILINE)
 _COMPLAINT = re.compile(r"^E (?:config|load_onnx|build|init_runtime|inference): (?!Traceback)(.+)$", re.MULTILINE)
 _EXCEPTION = re.compile(r"^(?:\w+\.)*(\w*(?:Error|Exception|Fail|Argument|Graph|Implemented)\b.*)$", re.MULTILINE)
 _ROUTINE = re.compile(r"^(?:[DIW] |compress=|E RKNN: \S+ Unkown op target).*$", re.MULTILINE)
+_CLOCK = re.compile(r"^E RKNN: \[[\d:.]+\] ", re.MULTILINE)  # the same failure must read the same each time
 _QUANTIZING = ("QuantizeLinear", "DequantizeLinear")
 
 
@@ -124,7 +125,7 @@ class Rknn(OneBuildToolchain):
 
     def _failure(self, finished: Finished, scratch: Path, aliases: _Aliases) -> Outcome | None:
         log = finished.log
-        if died := replace(finished, log=_ROUTINE.sub("", log)).failure(self.time_limit):
+        if died := replace(finished, log=_CLOCK.sub("", _ROUTINE.sub("", log))).failure(self.time_limit):
             return replace(died, log=log)
         if not (scratch / "error").exists():
             return None

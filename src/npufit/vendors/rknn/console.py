@@ -27,7 +27,6 @@ _HEADER = re.compile(r"^ID OpType DataType Target .*$", re.MULTILINE)
 _ROW = re.compile(r"^(\d{1,7}) (\w{1,60}) (\w{1,20}) (NPU|CPU|GPU) (.*)$", re.MULTILINE)
 _CYCLES = re.compile(r"(?<!\d)\d{1,15}/\d{1,15}/(\d{1,15})(?: (\d{1,12})\b)?")  # and on a board the time follows
 _FULL_NAME = re.compile(r" \w{1,60}:(.*)")
-_INSERTED = re.compile(r"[-_]rs(?![a-z])")
 _REPLACEMENT = re.compile(r"^D \w{1,200}:? remove nodes? = \[(.*?)\](?:, add node = \[(.*)\])?$", re.MULTILINE)
 _QUOTED = re.compile(r"'([^']*)'|\"([^\"]*)\"")
 _VERSION = log_pattern(r"(?:rknn-toolkit2|librknnc) version: (\d{1,3}\.\d{1,3}\.\d{1,3})")
@@ -77,7 +76,8 @@ def _read_table(reading: RknnReading, text: str) -> bool:
         step = (NpuLayer if place == "NPU" else BuildStep)(
             f"layer {number}", _PLACES[place], op, name[1] if name else ""
         )
-        step.inserted = op == "Reshape" and bool(_INSERTED.search(step.name))
+        # The compiler makes its own Reshapes and merges the model's into them. Which name survives is an accident.
+        step.inserted = op == "Reshape"
         if cycles and is_timed and cycles[2]:
             step.milliseconds = int(cycles[2]) / 1000
         elif cycles and int(cycles[1]):

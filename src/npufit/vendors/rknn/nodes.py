@@ -37,10 +37,10 @@ class RknnReading(Reading):
             if step.placement == "npu":
                 step.nodes = list(dict.fromkeys([*([own.name] if own else []), *sources]))
                 located.nodes |= {name: Placed("npu") for name in step.nodes if name not in located.nodes}
-            elif step.op == "Reshape" and not (own and own.op in ("Reshape", "Flatten", "Squeeze", "Unsqueeze")):
-                step.inserted = True
+            elif step.inserted:
+                continue
             elif blamed := own or lineage.likeliest(step, sources):
-                step.nodes, step.inserted = [blamed.name], False
+                step.nodes = [blamed.name]
                 reason = "" if step.op == blamed.op else f"as a {step.op}"
                 located.nodes[blamed.name] = Placed(step.placement, "stated" if own else "likely", reason)
             else:
