@@ -151,6 +151,13 @@ def test_ahead_of_quantising_only_the_defects_of_quantised_models_are_cured():
     assert "Neg" not in op_types(search_graph(chain("Neg"), crashes, ahead).graph)
 
 
+def test_a_clamp_that_quantising_removes_is_not_cured_ahead_of_it():
+    original = graph("(float[8] x) => (y) { s = Abs(x) y = Clip(s, low, high) }", low=0.0, high=6.0)
+    crashes = chip(rule("Clip", kind="crash", message="no"))
+    assert "Clip" not in op_types(search_graph(original, crashes, SearchOptions()).graph)
+    assert "Clip" in op_types(search_graph(original, crashes, SearchOptions(is_measured_later=True)).graph)
+
+
 def test_nothing_is_rewritten_beyond_the_last_partition():
     original = chain(*["Relu", "Sign"] * 17, "Relu", "Neg", "Relu")
     result = fix_graph(original, resolve("tda4vh", "9.2"), SearchOptions(keep=[f"t{2 * at}" for at in range(1, 18)]))[1]

@@ -99,7 +99,7 @@ class CureSelector:
         self._work = sum(map(operations, graph.ops()))
         self._cache, self._costs = SearchCache(), Costs(judge.target)
         kept = dict.fromkeys(options.keep, Declined("--keep holds it", Reason.NEEDS_OPTION))
-        self._left_alone = self._on_cpu_in_any_case() | kept
+        self._left_alone = self._on_cpu_in_any_case() | _left_to_the_quantizer(graph) | kept
         self._banned: dict[str, Refusals] = {}  # the rewrites that no chain of an operator may start with
 
     def ban(self, cure: Cure, why: Declined) -> None:
@@ -245,6 +245,13 @@ class CureSelector:
         groups = [group for group in self._optional(selection) if group.is_for_speed]
         is_clear = -sum(group.change.ns for group in groups) > CLOSE_SHARE * selection.score.ns
         return {} if is_clear else dict.fromkeys(groups, GAINS_TOO_LITTLE)
+
+
+def _left_to_the_quantizer(graph: Graph) -> LeftAlone:
+    """A Q node usually does the work of a Relu6, which then goes. The search after quantising sees any that stay."""
+    clamps = (op for op in graph.ops() if op.type == "Clip" and op.in_integers) if graph.source.planned else ()
+    why = Declined("quantising may remove it", Reason.NOT_WORTH_IT)
+    return {op.name: why for op in clamps if op.given.get("min") == 0}
 
 
 def why_worse(worse: Score, better: Score, options: SearchOptions) -> Declined:
