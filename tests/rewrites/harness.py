@@ -41,6 +41,7 @@ RANGES |= dict.fromkeys(
 RANGES |= dict.fromkeys(
     ("clip-to-relus", "max-to-relu", "fuse-activation", "reduce-axis-by-axis", "trigonometry-by-complement"), MODEST
 )
+RANGES["softmax-guard-to-mul"] = Bounds(-1e4, 1e4, False)
 RANGES["attention-to-primitives"] = Bounds(-20, 20, False)  # a smaller number stands in for a mask beyond float16
 
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.rewrites.arithmetic import assert_same_on, briefly, broadcastable, opsets, replaced, shapes
-from tests.rewrites.harness import declined, op_types, quantized
+from tests.rewrites.harness import declined, op_types, quantized, rewritten
 from tests.support import dims, graph
 
 
@@ -189,6 +189,26 @@ def test_softmax_mask_to_add(rows, length, opset):
     original = choice(body, (rows, length), opset, k=-np.inf)
     replaced(original, "softmax-mask-to-add", "Where")
     declined(original, "where-to-arithmetic", "infinite in fp16")
+
+
+def guarded_attention(rows, length, opset=13, fill=-np.inf, instead=0.0):
+    text = f"""(float[2,{rows},{length}] x, bool[1,1,{length}] c) => (y) {{
+        both = And(causal, c) m = Where(both, zero, fill) t = Add(x, m) s = Softmax<axis = 2>(t)
+        [culprit] n = IsNaN(s) y = Where(n, instead, s)
+    }}"""
+    causal = np.tri(rows, length, -1, bool)[None]  # its first row is masked in full
+    return graph(text, opset, causal=causal, zero=0.0, fill=fill, instead=instead)
+
+
+@briefly
+@given(st.integers(1, 4), st.integers(2, 9), st.sampled_from([11, 13, 18]), st.sampled_from([-np.inf, -3.4028235e38]))
+def test_softmax_guard_to_mul(rows, length, opset, fill):
+    result = rewritten(guarded_attention(rows, length, opset, fill), "softmax-guard-to-mul")
+    assert not {"IsNaN", "Where", "And"} & set(op_types(result))
+
+
+def test_a_guard_that_puts_in_another_number_is_left():
+    declined(guarded_attention(2, 3, instead=1.0), "softmax-guard-to-mul", "does not guard")
 
 
 @pytest.mark.parametrize("test", ["c = IsNaN(a)", "d = IsInf(a) c = Not(d)", "c = Equal(a, a)", "c = Greater(a, k)"])

@@ -17,6 +17,7 @@ _COMPARISONS = (*_MIRRORED, "Equal")
 _LOGIC = ("Not", "And", "Or", "Xor")
 _DEEPEST_LOGIC = 4
 _BLOCKED = -1e4
+_FAR_BELOW = -3e4  # finite in float16
 _EXACT_FLOAT16_INTEGERS = 2048
 
 
@@ -78,6 +79,48 @@ def softmax_mask_to_add(op: Op, g: Builder) -> Tensor:
     mask = g.cast(condition, a.dtype)
     scores, blocked = (b, mask) if _is_blocking(a) else (a, g.minus(1, mask))
     return g.like(softmax, g.expand(g.add(scores, g.mul(blocked, _BLOCKED)), op.output.shape))
+
+
+@rewrite("IsNaN", "Where", grade=Grade.ROUNDING)
+def softmax_guard_to_mul(op: Op, g: Builder) -> Tensor:
+    """Where(IsNaN(s), 0, s) for s = Softmax(x + Where(c, 0, -inf)) = Softmax(x - 30000 * not c) * any(c)
+
+    PyTorch's attention guards so against rows that are masked in full.
+    """
+    reason = "it does not guard a masked Softmax against NaN"
+    guard = _reader(op, "Where", through=("IsNaN",))
+    test, softmax = (
+        of_type(guard.inputs[0].producer, ["IsNaN"], reason),
+        of_type(guard.inputs[2].producer, ["Softmax"], reason),
+    )
+    require(uniform_value(guard.inputs[1]) == 0 and test.inputs[0].root == guard.inputs[2].root, reason)
+    add = of_type(softmax.inputs[0].producer, ["Add"], reason)
+    scores, mask = sorted(add.inputs, key=lambda x: x.is_constant or bool(x.producer and x.producer.type == "Where"))
+    require(list(softmax.attrs["axes"]) == [softmax.output.rank - 1] and mask.shape[-1:] == scores.shape[-1:], reason)
+    require_finite(scores)
+    g.absorb(add, softmax, test, guard)
+    if mask.is_constant:
+        require(np.isfinite(mask.value).any(axis=-1).all(), "a row is masked in full")
+        return g.like(softmax, g.add(scores, mask))
+    choice = of_type(mask.producer, ["Where"], reason)
+    require(uniform_value(choice.inputs[1]) == 0 and _is_blocking(choice.inputs[2]), reason)
+    g.absorb(choice)
+    condition = choice.inputs[0]
+    if (repeat := condition.producer) and repeat.type == "Expand":
+        g.absorb(repeat)
+        condition = repeat.inputs[0]
+    is_logic = condition.producer is not None and condition.producer.type in _LOGIC
+    kept = _mask(g, condition, scores.dtype, _DEEPEST_LOGIC) if is_logic else g.cast(condition, scores.dtype)
+    require(kept.shape[-1:] == scores.shape[-1:], reason)
+    any_kept = g.op("Clip", g.op("ReduceSum", kept, axes=[kept.rank - 1], keepdims=1), min=0, max=1)
+    if uniform_value(choice.inputs[2]) == -np.inf:
+        weights = g.mul(g.like(softmax, g.add(scores, g.affine(kept, -_FAR_BELOW, _FAR_BELOW))), any_kept)
+    else:  # the lowest float swallows the scores of a row that is masked in full, which then has equal weights
+        require(uniform_value(choice.inputs[2]) == np.finfo(scores.dtype).min, reason)
+        weights = g.like(
+            softmax, g.add(g.mul(scores, any_kept), g.mul(g.affine(kept, -_FAR_BELOW, _FAR_BELOW), any_kept))
+        )
+    return g.expand(weights, guard.output.shape)
 
 
 @rewrite("Where", "Cast", *_COMPARISONS, *_LOGIC, grade=Grade.ROUNDING)
