@@ -88,6 +88,13 @@ def test_the_predicted_noise_is_the_measured_one(low, high):
     assert -10 * np.log10(predicted_noise(gather(subject, samples)["a"], quant)) == pytest.approx(loss.snr_db, abs=1.5)
 
 
+def test_zeros_and_ones_are_held_exactly():
+    subject = graph("(int64[1,64] mask, float[1,64] x) => (y) { a = Cast<to = 1>(mask) y = Mul(a, x) }")
+    found = gather(subject, [random_inputs(subject)])["a"]
+    assert predicted_noise(found, QuantScheme().covering(0, 1)) < 1e-12
+    assert predicted_noise(found, QuantScheme().covering(0, 0.5)) == pytest.approx(0.25, 0.01)
+
+
 def test_a_saturated_value_is_not_free_to_clip():
     subject = graph("(float[1,4096] x) => (y) { a = Mul(x, gain) y = Sigmoid(a) }", gain=np.float32(40))
     samples, quant = [random_inputs(subject, seed) for seed in range(4)], QuantScheme().covering(-2, 2)

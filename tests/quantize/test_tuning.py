@@ -89,6 +89,15 @@ def test_shared_weights_are_fitted_once_for_all_their_readers():
     assert sum(weight.type.dims == (32, 8) for weight in calibration.write(fitted).weights.values()) == 1
 
 
+def test_a_clipped_token_that_matters_little_does_not_steer_the_weights():
+    text = "(float[64,16] x) => (y) { a = Mul(x, loud) b = Gemm(a, w, bias) y = Slice(b, one, end) }"
+    subject = graph(text, loud=np.append(3000.0, np.ones(63))[:, None], w=(16, 8), bias=(8,), one=[1], end=[64])
+    samples = correlated(subject, 20, 1)
+    calibration = calibrated(subject, samples[:16])
+    plan = calibration.tuned_plan()
+    assert kept(calibration, calibration.with_fitted_weights(plan), samples[16:]) > 30
+
+
 def test_weights_that_are_exact_stay_as_they_are():
     subject = graph("(float[1,2,8,8] x) => (y) { y = Conv(x, w) }", w=np.full((1, 2, 2, 2), 0.25))
     calibration = calibrated(subject, correlated(subject, 8, 1))

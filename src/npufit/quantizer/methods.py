@@ -103,8 +103,13 @@ def best_outcome(original: Graph, calibration: Calibration) -> Outcome:
 
 
 def badness(losses: Sequence[Loss]) -> tuple[int, float]:
-    """Orders results: by the outputs that are lost, and then by the sum of the noise-to-signal ratios."""
-    ratios = [10 ** (-loss.snr_db / 10) for loss in losses if loss.snr_db is not None]
+    """Orders results: by the outputs that are lost, and then by the sum of the noise-to-signal ratios.
+
+    An output counts by its worst part. Indices count by the judge's error, since their size means nothing.
+    """
+    ratios = [
+        (loss.usability.error or 0) ** 2 if loss.kept_db is None else 10 ** (-loss.kept_db / 10) for loss in losses
+    ]
     return sum(loss.usability.grade == "ruined" for loss in losses), sum(ratios)
 
 

@@ -23,6 +23,7 @@ class Histogram:
 
     def __init__(self) -> None:
         self._samples = 0
+        self._only: float | None = 0.0  # the one value besides zero, while there is no other, as in a mask
         self._peaks = np.zeros((2, _PEAKS_KEPT))  # of the samples that reach furthest, ascending
         self._counts, self._weights = np.zeros((2, 2, _CENTRES.size), np.float32)
         # Errors of one sign can add up, as before a pool. These are the squares of their sums, were all values above a
@@ -34,6 +35,9 @@ class Histogram:
         bins = (values.reshape(-1).view(np.uint32) >> _DROPPED_BITS).astype(np.intp)
         self._samples += 1
         self._peaks = np.sort(np.append(self._peaks, [[high], [-low]], 1))[:, 1:]
+        if self._only is not None:
+            only = self._only or high or low
+            self._only = only if np.isin(values, (0, only)).all() else None
         self._counts += _binned(bins, None)
         self._weights += _binned(bins, squares)
         sums = _binned(bins, gradient)
@@ -44,6 +48,10 @@ class Histogram:
 
     def noise(self, step: Array, low: Array, high: Array) -> Array:
         """The output's noise-to-signal ratio for each of these steps and ranges. The three broadcast."""
+        if self._only is not None and abs(self._only) <= 1:  # a larger one may be a mask that is meant to be clipped
+            steps = np.maximum(step, 1e-30)
+            errors = np.clip(np.rint(self._only / steps) * steps, low, high) - self._only
+            return np.asarray(errors**2 * float(self._weights.sum()) / max(self._samples, 1))
         noise: Array = self._rounding(step) + self._clipping(0, high) + self._clipping(1, -low)
         return noise
 

@@ -24,6 +24,7 @@ from npufit.quantizer.weights.scales import levels_of, search_scales
 _WEIGHT, _BIAS = 1, 2
 _MOST_HELD = 2**25  # values, of all samples together, in each of the two models
 _FEWEST_SAMPLES, _MOST_SAMPLES = 6, 96
+_OUTLYING = 10  # times the median of the squared errors
 _MOST_OPERANDS = 2**24  # values that one layer is fitted to
 _PLACES_A_COLUMN, _FEWEST_PLACES = 16, 4096
 
@@ -96,6 +97,11 @@ class _Observed:
     operands: Array  # in the quantised model
     errors: Array  # what the float weights make of them falls short of the float model's results by this
     weights: Array  # of the places
+
+    @property
+    def sizes(self) -> Array:
+        """The squared error at each place."""
+        return np.asarray(np.einsum("gop,gop->p", self.errors, self.errors))
 
     def weigh(self, centre: Array, shift: Array) -> None:
         for values, mean in ((self.operands, centre), (self.errors, shift)):
@@ -179,7 +185,14 @@ class _Fitter:
             return _Observed(operands, errors, weights[np.concatenate(places)])
 
         fitting, choosing = pairs[: self._fitting], pairs[self._fitting :]
-        return observed(fitting), observed(choosing) if choosing else None
+        seen, other = observed(fitting), observed(choosing) if choosing else None
+        # Where the ranges have clipped a huge value that hardly matters, the error must not decide for all places.
+        sizes = seen.sizes
+        if (sizes > 0).any():
+            largest_usual = _OUTLYING * np.median(sizes[sizes > 0])
+            for one in filter(None, (seen, other)):
+                one.weights /= np.maximum(one.sizes / largest_usual, 1)
+        return seen, other
 
     def _place_weights(self, layer: Layer) -> Array:
         """The root of each place's sensitivity, which is measured on few samples and would overfit as it is."""
