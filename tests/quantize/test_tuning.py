@@ -90,8 +90,14 @@ def test_shared_weights_are_fitted_once_for_all_their_readers():
 
 
 def test_a_clipped_token_that_matters_little_does_not_steer_the_weights():
-    text = "(float[64,16] x) => (y) { a = Mul(x, loud) b = Gemm(a, w, bias) y = Slice(b, one, end) }"
-    subject = graph(text, loud=np.append(3000.0, np.ones(63))[:, None], w=(16, 8), bias=(8,), one=[1], end=[64])
+    text = "(float[64,16] x) => (y) { a = Mul(x, loud) b = Gemm(a, w, bias) y = Mul(b, mask) }"
+    subject = graph(
+        text,
+        loud=np.append(3000.0, np.ones(63))[:, None],
+        w=(16, 8),
+        bias=(8,),
+        mask=np.append(0.0, np.ones(63))[:, None],
+    )
     samples = correlated(subject, 20, 1)
     calibration = calibrated(subject, samples[:16])
     plan = calibration.tuned_plan()
