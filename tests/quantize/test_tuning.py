@@ -93,7 +93,7 @@ def test_a_clipped_token_that_matters_little_does_not_steer_the_weights():
     text = "(float[64,16] x) => (y) { a = Mul(x, loud) b = Gemm(a, w, bias) y = Mul(b, mask) }"
     subject = graph(
         text,
-        loud=np.append(3000.0, np.ones(63))[:, None],
+        loud=np.append(128.0, np.ones(63))[:, None],
         w=(16, 8),
         bias=(8,),
         mask=np.append(0.0, np.ones(63))[:, None],
