@@ -54,12 +54,17 @@ class WindowSearch:
         self._windows = list(filter(is_chosen, dict.fromkeys(sites)))
         self._judged: set[Site] = set()
         self._wrong: list[Culprit] = []
+        self._right: list[Site] = []
         self.is_complete = True  # False once a window has failed to run, or the calls did not last for it
 
-    def wrong_kinds(self, most_calls: float = math.inf) -> list[Culprit]:
-        """Runs one window of each kind, and blames all of its kind. The others have no tensor and no pictures."""
-        alike = self._by_kind()
-        self._run(list(alike), most_calls)
+    def wrong_kinds(self, most_calls: float = math.inf, right_kinds: set[Hashable] | None = None) -> list[Culprit]:
+        """Runs one window of each kind, and blames all of its kind. The others have no tensor and no pictures.
+
+        `right_kinds` are left out, and those that turn out right are added to them.
+        """
+        alike, known = self._by_kind(), set() if right_kinds is None else right_kinds
+        self._run([site for site in alike if self._kind(site) not in known], most_calls)
+        known.update(map(self._kind, self._right))
         found = list(self._wrong)
         for culprit in self._wrong:
             for other in alike[tuple(culprit.nodes)]:
@@ -110,6 +115,8 @@ class WindowSearch:
                     self.is_complete = False
                 elif culprit := self._judge(piece, outcome.outputs, site):
                     self._wrong.append(culprit)
+                else:
+                    self._right.append(site)
         self.is_complete &= not any(map(is_wanted, sites))
 
     def _is_open(self, site: Site) -> bool:

@@ -1,7 +1,7 @@
 """Runs a whole model on the toolchain, and says what is wrong with it and where."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from npufit.confirmation.result import ConfirmedNode, ConfirmedResult
@@ -105,6 +105,7 @@ class ModelTester:
         self.session, self._target, self._samples = session, target, samples
         self._given = KnownPrecision.of(target, session.toolchain)
         self.precision = self._given  # where none is stated, the first layers that are judged show it
+        self._right_windows: set[Hashable] = set()  # their kinds, which a precaution need not run again after a cure
 
     def run(self, graph: Graph, task: str) -> Measurement:
         """One call, which shows a crash, the fallbacks and how far off the outputs are."""
@@ -139,7 +140,12 @@ class ModelTester:
             # With right outputs the windows are only a precaution, which need not be complete.
             is_precaution = not is_off and self.session.left > _CALLS_OF_A_PRECAUTION
             search = WindowSearch(self.session, measured.graph, measured.feeds, self.precision)
-            found = [one.fault for one in search.wrong_kinds(_CALLS_OF_A_PRECAUTION if is_precaution else math.inf)]
+            wrong = (
+                search.wrong_kinds(_CALLS_OF_A_PRECAUTION, self._right_windows)
+                if is_precaution
+                else search.wrong_kinds()
+            )
+            found = [one.fault for one in wrong]
             is_complete = search.is_complete or is_precaution
             measured.has_untried_fusions = is_precaution and not found and not search.is_complete
         measured.is_examined = bool(found) or is_complete or is_off
