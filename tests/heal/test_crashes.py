@@ -155,6 +155,13 @@ def test_an_overflow_from_random_inputs_is_not_the_fault_of_every_cure():
     assert "random inputs take this model beyond float16" in result.unconfirmed[0]
 
 
+def test_an_overflow_that_no_input_size_avoids_costs_no_call_for_each_form():
+    subject = graph("(float[1,4,4,4] x) => (y) { a = Sigmoid(x)  b = Add(a, loud)  y = Exp(b) }", loud=11.0)
+    _, result = heal(subject, Target(), FixOptions(), toolchain=StandIn(noise="half"))
+    (fault,) = result.faults
+    assert fault.ops == ["Exp"] and "--inputs" in fault.tried["any other form"] and result.calls == 3
+
+
 def test_of_exposed_tensors_that_a_runner_drops_only_the_sure_ones_are_taken():
     text = "(float[1,4] x) => (y) { a = Concat<axis=1>(x, x)  b = Abs(a)  c = Concat<axis=1>(b, x)  y = ReduceSum(c) }"
     subject = exposing(graph(text), ["a", "b", "c"])

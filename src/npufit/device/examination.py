@@ -63,7 +63,7 @@ class Culprit(Struct, kw_only=True):
 
     @property
     def fault(self) -> Fault:
-        return Fault("wrong-result", tuple(self.nodes), self.diagnosis, self.error)
+        return Fault("wrong-result", tuple(self.nodes), self.diagnosis, self.error, is_overflow=self.code == "overflow")
 
 
 class Layer(Struct, kw_only=True):

@@ -30,6 +30,7 @@ class Fault:
     message: str
     error: float = 0.0  # of a wrong result, relative to the reference
     reproduction: Reproduction | None = None
+    is_overflow: bool = False
 
     @property
     def reported_kind(self) -> FailingKind:

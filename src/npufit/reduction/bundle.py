@@ -161,7 +161,8 @@ def _tolerances(candidate: Piece, verdicts: Mapping[str, OutputVerdict]) -> dict
         is_real = expected.dtype.kind == "f"
         tolerance = _UNMEASURED_SHARE * peak(expected) if is_real else 2.0 if quant else 0.0
         if verdict and verdict.seen and verdict.assessment and is_real:
-            errors = np.abs(verdict.seen.actual - verdict.seen.expected)
+            with np.errstate(invalid="ignore"):  # infinities on both sides
+                errors = np.abs(verdict.seen.actual - verdict.seen.expected)
             noise, error = peak(np.asarray(verdict.assessment.tolerance)), peak(errors)
             tolerance = min(noise, error / 2) if verdict.is_wrong and error else max(noise, 2 * error) or tolerance
         tolerances[name] = float(tolerance)

@@ -37,6 +37,7 @@ class FaultGroup:
     tried: dict[str, str] = field(default_factory=dict)  # what became of each alternative
     unflagged: list[Site] = field(default_factory=list)  # like sites, where the data may only have hidden it
     shows_alone: bool = False  # the first site is faulty without the rest of the model too
+    is_overflow: bool = False  # the device has shown that it cannot hold the values of the first site
     is_widened: bool = False  # the second, wider search for a cure has been made
     failures: int = 0  # of its choices in the whole model
 

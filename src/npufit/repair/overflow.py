@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from npufit.device.piece import Piece
 from npufit.graph import Array, Graph
 from npufit.graph.node import FLOAT16_MAX
 from npufit.graph.op_types import WEIGHTED
@@ -33,6 +34,11 @@ def quieting_factor(graph: Graph, feeds: Feeds, inner: Collection[str] = ()) -> 
             if not any(map(_overflows, (*given.values(), *reference.run(graph, given, names).values()))):
                 return factor
     return 1.0
+
+
+def leaves_range(piece: Piece) -> bool:
+    """Whether its inputs or its true outputs are too large, which no other form of it can change."""
+    return any(map(_overflows, (*piece.feeds.values(), *(piece.expected or {}).values())))
 
 
 def scaled(feeds: Feeds, factor: float) -> Feeds:

@@ -262,6 +262,7 @@ class Repairer:
             is_pattern = fault.reported_kind == "crash" and len(ops) > 1  # each search for its cure takes several calls
             key = fault.reported_kind, *(op.type if is_pattern else kind_of(op) for op in ops)
             first = FaultGroup(self.graph, fault.reported_kind, fault.message, [], fault.reproduction)
+            first.is_overflow = fault.is_overflow
             group = groups.setdefault(key, first)
             if fault.site not in group.sites:
                 group.sites.append(fault.site)
@@ -301,6 +302,8 @@ def _drop_failed_changes(attempt: Attempt) -> list[Fault]:
     """Rejects a choice that failed at its group's first site. Other sites leave their group, and are returned."""
     failed = [(fault, change) for fault in attempt.measured.faults if (change := attempt.change_at(fault))]
     failed = [(fault, change) for fault, change in failed if fault.kind != "fallback" or not change.choice.is_on_cpu]
+    # An overflow behind a crash was there before its cure, which has been run on values that stay in range.
+    failed = [(fault, change) for fault, change in failed if not (fault.is_overflow and change.group.kind == "crash")]
     at_first_site = {change.group for _, change in failed if change.site == change.group.sites[0]}
     ungrouped = []
     for fault, change in failed:

@@ -22,7 +22,7 @@ from npufit.repair.alternatives import Alternative, Rewriter
 from npufit.repair.faults import FaultGroup, ops_at, passed_kinds, types_at
 from npufit.repair.hints import is_same_failure, named_operators, named_types
 from npufit.repair.measuring import ModelTester
-from npufit.repair.overflow import quieting_factor, scaled
+from npufit.repair.overflow import leaves_range, quieting_factor, scaled
 from npufit.rewrites.registry import Role
 from npufit.toolchain.interface import Outcome
 
@@ -36,6 +36,7 @@ _FIRST_WAVE_OPERATORS = 200  # for each fault
 _FIRST_WAVE_ALTERNATIVES = 3  # at least
 _FAR_CHEAPER = 3
 _CRASHING_KIND = 100  # the risk of an alternative that keeps an operator just like one that crashes
+_OUT_OF_RANGE = "on this input the true values are beyond float16; if it is not typical, give data with --inputs"
 
 
 @dataclass(frozen=True)
@@ -165,6 +166,10 @@ class AlternativeTester:
             if is_float and (factor := quieting_factor(control.graph, control.feeds, inner)) < 1:
                 alternatives = [replace(one, piece=_quieter(one.piece, factor)) for one in alternatives]
             return _Experiment(group, alternatives, None, None)
+        if group.is_overflow:
+            alternatives, listed = [one for one in alternatives if not leaves_range(one.piece)], alternatives
+            if listed and not alternatives:
+                group.tried["any other form"], group.is_widened = _OUT_OF_RANGE, True
         made_up = with_synthetic(control)
         return _Experiment(group, alternatives, control, None if made_up is control else made_up)
 
@@ -225,7 +230,8 @@ class AlternativeTester:
         if verdict.outcome.status != "ok":
             return f"{verdict.outcome.status}: {verdict.outcome.message}"
         if verdict.is_wrong:
-            return "its result is wrong"
+            is_half = self._whole.precision.stated == "float16"
+            return _OUT_OF_RANGE if is_half and leaves_range(alternative.piece) else "its result is wrong"
         if group.kind == "fallback" and self._is_on_cpu(alternative):
             return f"its {', '.join(sorted(verdict.on_cpu)) or 'operator'} runs on the CPU"
         if control and control.is_wrong:
