@@ -1,6 +1,7 @@
 """The loop against a synthetic 8-bit device. A cure is checked on the same device without its noise."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -311,12 +312,18 @@ class Timed(StandIn):
 
     def __init__(self, needs, *planted):
         super().__init__(*planted, noise="grid")
-        self.needs, self.waits = needs, []
+        self.needs, self.waits, self.now = needs, [], 0.0
+
+    def timing(self, monkeypatch):
+        """Lets the session see how long the good calls have taken."""
+        monkeypatch.setattr("npufit.device.session.time", SimpleNamespace(monotonic=lambda: self.now))
+        return self
 
     def _call(self, model, *arguments):
         if self.needs(types(model)) > self.time_limit:
             self.waits.append(self.time_limit)
             return Outcome("timeout", f"no answer within {self.time_limit:g} s")
+        self.now += self.needs(types(model)) + 0.01
         return super()._call(model, *arguments)
 
 
@@ -344,14 +351,27 @@ def test_an_alternative_that_hangs_is_not_waited_for():
     assert set(device.waits) == {20}
 
 
-def test_a_slow_whole_model_is_no_hang_though_its_parts_were_quick():
+def test_a_slow_whole_model_is_no_hang_though_its_parts_were_quick(monkeypatch):
     device = Timed(lambda ops: math.inf if "Tanh" in ops else 500 if "LeakyRelu" in ops and len(ops) > 1 else 0)
-    _, result = healed(graph(LEAKY), device=device)
+    _, result = healed(graph(LEAKY), device=device.timing(monkeypatch))
     assert result.confirmed and [fault.nodes for fault in result.faults] == [["gate"]]
 
 
 @pytest.mark.parametrize(("hanging", "slow"), [("Tanh", "LeakyRelu"), ("LeakyRelu", "Tanh")])
-def test_a_slow_operator_is_not_blamed_for_the_hang_of_another(hanging, slow):
+def test_a_slow_operator_is_not_blamed_for_the_hang_of_another(monkeypatch, hanging, slow):
     device = Timed(lambda ops: math.inf if hanging in ops else 500 * (slow in ops))
-    _, result = healed(graph(LEAKY), device=device)
+    _, result = healed(graph(LEAKY), device=device.timing(monkeypatch))
     assert result.confirmed and [fault.ops for fault in result.faults] == [[hanging]]
+
+
+def test_a_toolchain_that_hangs_on_exposed_tensors_is_waited_for_once_and_briefly():
+    class Shy(StandIn):
+        def _call(self, model, *arguments):
+            if model.source.exposed:
+                waits.append(self.time_limit)
+                return Outcome("timeout", "no answer")
+            return super()._call(model, *arguments)
+
+    waits = []
+    _, result = healed(graph(LEAKY), device=Shy(fallback("LeakyRelu"), noise="half", places=True))
+    assert result.confirmed and result.rewrites and waits == [20]

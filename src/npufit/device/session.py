@@ -48,6 +48,7 @@ class Session:
         self.extra_calls = 0  # what further samples cost on a toolchain that builds anew for each
         self.successes = 0
         self.failures = 0
+        self.timeouts = 0
         self.controls: list[Piece] = []  # if given, `try_piece` runs them first, and after many failures in a row
         self.passed_types: set[str] = set()  # of the operators in calls that ended well
         self.keeps_passed_graphs = False
@@ -193,7 +194,7 @@ class Session:
     def _note(self, graph: Graph, answer: TimedOutcome, key: str) -> None:
         self._asked.add(key)
         if answer.outcome.status != "ok":
-            self.failures += 1
+            self.failures, self.timeouts = self.failures + 1, self.timeouts + (answer.outcome.status == "timeout")
             self._latest_failures.append(key)
             return
         self.successes, self._latest_failures = self.successes + 1, []

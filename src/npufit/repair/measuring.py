@@ -105,6 +105,7 @@ class ModelTester:
         self.session, self._target, self._samples = session, target, samples
         self._given = KnownPrecision.of(target, session.toolchain)
         self.precision = self._given  # where none is stated, the first layers that are judged show it
+        self._exposing_hangs = False  # then it is not tried again on a model whose outputs are right
         self._right_windows: set[Hashable] = set()  # their kinds, which a precaution need not run again after a cure
 
     def run(self, graph: Graph, task: str) -> Measurement:
@@ -125,15 +126,19 @@ class ModelTester:
         if measured.is_examined or measured.has_crashed or not measured.verdicts:
             return measured
         shows_layers = bool(measured.outcome.layers) or not exposure.all_layers(measured.graph)
-        if not shows_layers:
+        layers, timeouts = Examination(), self.session.timeouts
+        if not shows_layers and not self._exposing_hangs:
             measured.is_examined = self._passes_a_spot_check(measured)
             if measured.is_examined or self.session.left <= 0:
                 return measured
-        locator = Locator(self.session, measured.graph, [measured.feeds], self._given, is_thorough=False)
-        locator.take([measured.outcome])
-        layers = locator.locate()
-        measured.exposed_outputs = locator.exposed_outputs
-        self._learn_precision(measured, layers)
+            self._exposing_hangs = self.session.timeouts > timeouts
+        if shows_layers or not self._exposing_hangs or not all(one.answer == "noise" for one in measured.verdicts):
+            locator = Locator(self.session, measured.graph, [measured.feeds], self._given, is_thorough=False)
+            locator.take([measured.outcome])
+            layers = locator.locate()
+            measured.exposed_outputs = locator.exposed_outputs
+            self._exposing_hangs = locator.exposed_outputs is None and self.session.timeouts > timeouts
+            self._learn_precision(measured, layers)
         is_off = layers.shows_a_fault or any(one.answer in ("fault", "guessed") for one in measured.verdicts)
         found, is_complete = [culprit.fault for culprit in layers.culprits if culprit.located], True
         if not found and not shows_layers and (is_off or self._may_hide_a_fusion(measured)):
