@@ -199,8 +199,8 @@ def reduce(interactive: bool, no_shrink: bool, **options: Any) -> object:
 @click.option(
     "--form",
     multiple=True,
-    type=click.Choice(("float", "int8", "uint8"), case_sensitive=False),
-    help="Only float models, or QDQ ones with these integer types; repeatable.",
+    type=click.Choice(("float", "int8", "uint8", "int16", "mixed"), case_sensitive=False),
+    help="Only float models, or QDQ ones with these types or both widths; repeatable.",
 )
 @click.option("--quick", is_flag=True, help="Vary one setting at a time, and hardly any size.")
 @click.option("--pack", type=click.IntRange(1, 1024), default=64, show_default=True, help="Most cases in one build.")

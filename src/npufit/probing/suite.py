@@ -4,6 +4,7 @@ import random
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -17,6 +18,7 @@ from npufit.numerics.reference import run as run_reference
 from npufit.probing.case import Case, CaseBuilder, ImpossibleError
 from npufit.probing.families import FAMILIES, CaseFamily, Sizes, usual, with_shape
 from npufit.quantization.calibration import measured_ranges, with_natural_ranges
+from npufit.quantization.mixing import mixed_plan
 from npufit.quantization.parameters import plan_parameters
 from npufit.quantization.scheme import OPSET_WITH_QUANTIZE, QuantScheme
 from npufit.quantization.writer import write_qdq
@@ -28,6 +30,7 @@ _KEPT_PLAIN = 0.45  # the chance that a draw leaves an option alone, so that few
 _TRIES_A_DRAW = 8
 _POINTS_A_GAP = 5
 _CASES_A_CHANGE = 4  # failing cases in which one value is tried
+_WIDE_FORMS = ("int16", "mixed")
 _FEWER_IN_A_QUICK_RUN = 8
 _LEFT_PLAIN_IN_A_QUICK_RUN = ("form", "opset", "rank", "batch", "channels", "height", "width")
 
@@ -35,7 +38,7 @@ _LEFT_PLAIN_IN_A_QUICK_RUN = ("form", "opset", "rank", "batch", "channels", "hei
 @dataclass(frozen=True)
 class CaseSelection:
     ops: Sequence[str] = ()  # empty for all
-    forms: Sequence[str] = ()  # "float", "int8" and "uint8"; empty for all
+    forms: Sequence[str] = ()  # "float", "int8", "uint8", "int16" and "mixed"; empty for the first three
     is_quick: bool = False
     seed: int = 0
 
@@ -49,6 +52,7 @@ class Suite:
         # Listed as often as they are to be drawn: the other integer type is a sideline.
         forms = ("float", *[own] * 5, "int8" if own == "uint8" else "uint8")
         self._forms = [form for form in forms if not selection.forms or form in selection.forms]
+        self._forms += [form for form in _WIDE_FORMS if form in selection.forms]
         self.families = _chosen(selection.ops)
         self._handed_out: set[str] = set()
         self._draws: Counter[str] = Counter()
@@ -127,8 +131,10 @@ class Suite:
         if form != "float":
             if opset < OPSET_WITH_QUANTIZE or any(array.dtype == np.float16 for array in values.values()):
                 return None
-            scheme = replace(QuantScheme.of(self._scheme), activations=np.dtype(form))
-            graph, feeds = (quantize or _quantized)(graph, feeds | values, scheme)
+            scheme = QuantScheme.of(self._scheme, 16 if form in _WIDE_FORMS else 8)
+            scheme = scheme if form in _WIDE_FORMS else replace(scheme, activations=np.dtype(form))
+            narrow = QuantScheme.of(self._scheme) if form == "mixed" else None
+            graph, feeds = (quantize or partial(_quantized, narrow=narrow))(graph, feeds | values, scheme)
         case = Case(graph, feeds, name=name, has_rare_data=builder.has_rare_data, family=family.name, choices=choices)
         return case if case.is_quantized == (form != "float") else None
 
@@ -158,13 +164,21 @@ def _name(family: CaseFamily, choices: Choices) -> str:
     return f"{family.name}: {', '.join(changed) or 'plain'}"
 
 
-def _quantized(graph: Graph, values: Feeds, scheme: QuantScheme) -> tuple[Graph, Feeds]:
+def _quantized(
+    graph: Graph, values: Feeds, scheme: QuantScheme, narrow: QuantScheme | None = None
+) -> tuple[Graph, Feeds]:
     """A float case as `quantize` writes it, and its inputs, rounded so that no Q meets a tie.
 
     No range is narrowed to what its readers need: a Relu would be left nothing to do, and its faults would not show.
+    With `narrow`, the inputs and every second operator have that width, so that a conversion stands before each.
     """
     measured = measured_ranges((name, array) for name, array in values.items() if array.dtype == np.float32)
-    plan = plan_parameters(graph, with_natural_ranges(graph, measured), scheme)
+    ranges = with_natural_ranges(graph, measured)
+    plan = plan_parameters(graph, ranges, scheme)
+    if narrow:
+        ops, coarse = list(graph.ops()), plan_parameters(graph, ranges, narrow)
+        inputs = {name: one for name, one in coarse.activations.items() if name in graph.inputs}
+        plan = mixed_plan(ops, coarse, plan, {op.node for op in ops[::2]}, inputs)
     feeds = {name: values[name] for name in graph.inputs}
     feeds |= {
         name: one.dequantize(one.quantize(feeds[name])) for name, one in plan.activations.items() if name in feeds

@@ -10,6 +10,7 @@ from npufit.graph.features.ranges import Range
 from npufit.prediction.judge import Judge
 from npufit.prediction.prediction import own_verdicts
 from npufit.prediction.verdict import Verdict
+from npufit.quantization.mixing import mixed_plan
 from npufit.quantization.parameters import QuantPlan, bias_parameters, keeps_parameters, plan_parameters, real_tensors
 from npufit.quantization.scheme import QuantScheme
 from npufit.quantizer.coverage import left_in_float
@@ -68,19 +69,7 @@ class ConvertingForm:
         return self._calibration.with_fitted_weights(self._wide)
 
     def _with_nearest_weights(self, wide: Collection[Node]) -> QuantPlan:
-        plan = QuantPlan()
-        for op in sorted(self.ops, key=lambda op: op.node not in wide):  # an input is wide if any reader is
-            own = self._wide if op.node in wide else self._narrow
-            for tensor in real_tensors(op):
-                if tensor.name in op.node.outputs or tensor.name not in plan.activations:
-                    plan.activations[tensor.name] = own.activations[tensor.name]
-        for op in self.ops:
-            node, own = op.node, self._wide if op.node in wide else self._narrow
-            plan.constants[node] = own.constants[node]
-            for position, name in enumerate(node.inputs):
-                if name in own.activations and not own.operand(node, position).same_as(plan.activations[name]):
-                    plan.conversions.setdefault(node, {})[position] = own.operand(node, position)
-        return plan
+        return mixed_plan(self.ops, self._narrow, self._wide, wide)
 
 
 class ListedForm:
