@@ -55,6 +55,10 @@ class Vendor:
         """The toolchain behind --run. Raises ToolchainError when it is not installed."""
         raise InputError(f"npufit cannot start {target.family.title} itself. Give a command with --runner.")
 
+    def installed_sdk(self) -> str | None:
+        """The release that `connect` would start, where that is known without starting it."""
+        return None
+
     def read_log(self, name: str, text: str) -> Reading | None:
         """What one file or paste says about a build. None when it is not this vendor's."""
         return None

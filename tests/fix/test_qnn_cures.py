@@ -41,7 +41,41 @@ SICK = {
     ),
     "empty-slice": one(IMAGE, f"{EMPTY}  c = Concat<axis=1>(x, e)  y = Relu(c)", zero=ints(0), axis=ints(1)),
     "roi-align": DEFECTS["roi-align-old-opset"],
+    **{name: DEFECTS[name] for name in ("rms-norm-gain-first", "scaled-input-rank-5", "gather-from-flattened")},
+    **{name: DEFECTS[name] for name in ("gemm-between-matrices", "pad-end-quantized", "pow-broadcast-base")},
+    "blocks": FALLBACKS["block-weights-in-float"],
 }
+if TARGET.sdk == "2.7":
+    del SICK["gemm-between-matrices"]
+else:
+    del SICK["cast-uint8"], SICK["camera-frame"], SICK["blocks"]
+
+
+@given(rows=st.integers(3, 9), width=st.integers(3, 9), lead=st.sampled_from(["", "1,", "2,3,"]), data=st.data())
+def test_a_slice_by_rows_takes_the_same_values(rows, width, lead, data):
+    start = data.draw(st.integers(0, rows * width - 2))
+    text = f"(float[{lead}{rows * width}] x) => (y) {{ [culprit] y = Slice(x, a, b, axis) }}"
+    before = graph(text, data.draw(st.sampled_from([11, 13, 21])), a=ints(start), b=ints(start + 2), axis=ints(-1))
+    assert_same_results(before, rewritten(before, "slice-by-rows"), Grade.EXACT)
+
+
+def test_a_line_of_prime_length_has_no_rows():
+    text = "(float[1,31] x) => (y) { [culprit] y = Slice(x, a, b, axis) }"
+    declined(graph(text, a=ints(2), b=ints(5), axis=ints(1)), "slice-by-rows", "no row")
+
+
+@given(blocks=st.integers(1, 3), size=st.sampled_from([2, 16]), opset=st.sampled_from([21, 23]))
+def test_weights_leave_their_blocks_with_their_values(blocks, size, opset):
+    body = f"w = DequantizeLinear<axis=0, block_size={size}>(c, s)  [culprit] y = MatMul(x, w)"
+    codes = np.arange(blocks * size * 3).reshape(-1, 3).astype(np.int8)
+    scales = np.linspace(0.01, 0.1, blocks * 3, dtype=np.float32).reshape(-1, 3)
+    before = graph(f"(float[2,{blocks * size}] x) => (y) {{ {body} }}", opset, c=codes, s=scales)
+    after = rewritten(before, "weights-without-blocks")
+    assert op_types(after) == {"MatMul": 1}
+    assert_same_results(before, after, Grade.ROUNDING)
+    declined(
+        graph("(float[2,4] x) => (y) { [culprit] y = MatMul(x, w) }", w=(4, 3)), "weights-without-blocks", "not in"
+    )
 
 
 @pytest.fixture(scope="module")

@@ -12,11 +12,9 @@ from npufit.probing.case import Case
 from npufit.probing.families import FAMILIES
 from npufit.probing.suite import CaseSelection, Suite
 from npufit.probing.verdicts import classify
-from npufit.rules.target import resolve
 from npufit.toolchain.selection import open_toolchain
 from tests.probe.reproducers import REPRODUCERS
-
-TARGET = resolve("sm8650")
+from tests.targets.test_qnn import TARGET
 
 
 @pytest.fixture(scope="module")

@@ -351,6 +351,7 @@ TABLE = {
     "slice-one-axis-at-a-time": (sliced(-4, 99, 2, 1), "Slice", PLAIN, "already"),
     "slice-steps-to-reshapes": (sliced(-1, -99, 3, -1), "Slice Concat", PLAIN, "steps are 1"),
     "slice-steps-to-maxpool": (STEPPED, "Slice MaxPool", sliced(0, 4, 1, 2), "over a plane"),
+    "slice-by-rows": (sliced(1, 2, 3, 1), "Slice", STEPPED, "more than a run"),
     "slice-to-split": (PLAIN, "Split", STEPPED, "has steps"),
     "slice-to-gather": (STEPPED, "Gather", NOTHING, "empty"),
     "slice-to-conv": (sliced(0, 4, 1, 2), "Conv", NOTHING, "empty"),

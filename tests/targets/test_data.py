@@ -23,6 +23,7 @@ TARGETS = [
     resolve(device.name, tools)
     for family in FAMILIES.values()
     for device in family.device
+    if not device.like
     for release in releases_of(family, device)
     for tools in release.previews + (release.tools or [release.version])
 ]

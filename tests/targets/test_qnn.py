@@ -7,9 +7,12 @@ import numpy as np
 import onnx
 import pytest
 
-from npufit.graph import load
+from npufit.graph import load, to_proto
 from npufit.numerics.reference import run
+from npufit.numerics.samples import random_inputs
 from npufit.prediction.check import check
+from npufit.probing.suite import _quantized
+from npufit.quantization.scheme import QuantScheme
 from npufit.rules import catalog
 from npufit.rules.schema import Profile
 from npufit.rules.target import resolve
@@ -18,7 +21,8 @@ from tests.probe.reproducers import REPRODUCERS
 from tests.support import SHARED, model, needs_shared, shared_models
 from tests.targets.cases import findings, floats, ints, one, quantized
 
-TARGET = resolve("sm8650")
+TARGET = resolve("sm8650", catalog.entry("qnn").vendor.installed_sdk())
+OLD, NEW = resolve("sm8650", "2.7"), resolve("sm8650", "2.9")
 IMAGE, VIDEO = "1,4,6,8", "1,3,2,4,5"
 WRONG_FROM = 0.05  # of the largest output; float16 noise stays below a hundredth
 needs_qnn = pytest.mark.skipif(not importlib.util.find_spec("onnxruntime_qnn"), reason="needs npufit[qnn]")
@@ -54,9 +58,40 @@ def gelu(factors, divisor=2**0.5):
     return one(IMAGE, body, divisor=divisor, unit=1.0, half=0.5)
 
 
-def shuffle(batch):
-    body = "a = Reshape(x, split)  b = Transpose<perm=[0,1,4,2,5,3]>(a)  y = Reshape(b, merged)"
+def shuffle(batch, order="0,1,4,2,5,3"):
+    body = f"a = Reshape(x, split)  b = Transpose<perm=[{order}]>(a)  y = Reshape(b, merged)"
     return one(f"{batch},8,3,5", body, split=ints(batch, 2, 2, 2, 3, 5), merged=ints(batch, 2, 6, 10))
+
+
+def as_written(proto, bits=16, target=TARGET):
+    """In the form that `quantize` gives it."""
+    graph = load(proto)
+    feeds = random_inputs(graph)
+    values = feeds | run(graph, feeds, list(graph.producers))
+    return to_proto(_quantized(graph, values, QuantScheme.of(target.scheme, bits))[0])
+
+
+def in_blocks(largest_factor=None):
+    """int4 weights with a scale for each block of 32: a real one, or an integer one in a 16-bit layer."""
+    int4 = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.INT4)
+    weights = {"c": np.random.default_rng(0).integers(-7, 8, (64, 32)).astype(int4), "z": np.zeros((2, 32), int4)}
+    blocks = "w = DequantizeLinear<axis=0, block_size=32>(c, s, z)"
+    if largest_factor is None:
+        return one("1,8,64", f"{blocks}  y = MatMul(x, w)", 21, s=np.full((2, 32), 0.01, np.float32), **weights)
+    body = f"""s = DequantizeLinear<axis=1>(f, u, o)  {blocks}  q = QuantizeLinear(x, t, h)
+               d = DequantizeLinear(q, t, h)  m = MatMul(d, w)  r = QuantizeLinear(m, t, h)
+               y = DequantizeLinear(r, t, h)"""
+    weights |= {"f": np.array([[3] * 32, [largest_factor] * 32], np.uint8), "o": np.zeros(32, np.uint8)}
+    return one("1,8,64", body, 21, u=np.full(32, 0.001, np.float32), t=0.001, h=np.uint16(32768), **weights)
+
+
+def rms_norm(last):
+    body = "p = Pow(x, two)  m = ReduceMean<axes=[-1]>(p)  e = Add(m, tiny)  s = Sqrt(e)  r = Reciprocal(s)"
+    return one("1,6,32", f"{body}  n = Mul(x, r)  y = Mul({last})", two=2.0, tiny=1e-6, gain=(32,))
+
+
+def long_slice(length):
+    return one(f"1,{length}", "y = Slice(x, a, b, axis)", a=ints(1000), b=ints(3000), axis=ints(1))
 
 
 def listing_weights(proto):
@@ -94,6 +129,8 @@ HEALTHY = {
     "quantised-edge-pad": codes(pad("edge", 0, 0, 1, 2, 0, 0, 2, 1)),
     "uint8-neg": codes(one(IMAGE, "y = Neg(x)")),
     "lstm": lstm(),
+    "rms-norm-gain-last": rms_norm("n, gain"),
+    "block-scales-that-fit": in_blocks(16),
     "inner-float64": one(IMAGE, "a = Cast<to=11>(x)  b = Mul(a, a)  y = Cast<to=1>(b)"),
     "attention-einsum": one("2,3,4; float[2,5,4] k", 'y = Einsum<equation="bid, bjd -> bij">(x, k)'),
     "rank-5-linear-layer": one(VIDEO, "m = MatMul(x, w)  y = Add(m, b)", w=(5, 3), b=(3,)),
@@ -103,8 +140,12 @@ FALLBACKS = {
     "unsupported-operator": one(IMAGE, "a = Sinh(x)  b = Identity(a)  c = Erf(b)  y = Relu(c)"),
     "dynamic-shape": one("16", "r = Relu(x)  n = NonZero(r)  y = Cast<to=1>(n)"),
     "shape-not-inferred": one(IMAGE, "r = Relu(x)  m = GreaterOrEqual(r, low)  y = Cast<to=1>(m)", low=-1.0),
-    "rank-above-5": shuffle(batch=2),
-    "rank-above-4": one(VIDEO, "a = Relu(x)  b = Tanh(a)  y = Sigmoid(b)"),
+    "rank-above-5": shuffle(batch=2, order="0,2,4,3,1,5"),
+    "rank-above-4": one(VIDEO, "a = Relu(x)  b = Softplus(a)  y = Sigmoid(b)"),
+    "rank-above-4-before-2-9": one(VIDEO, "y = Tanh(x)"),
+    "block-weights-in-float": in_blocks(),
+    "block-scales-too-wide": in_blocks(17),
+    "einsum-16-bit-constant": as_written(one("3,4", 'y = Einsum<equation="ij,jk->ik">(x, w)', 21, w=(4, 5))),
     "float-rank-above-4": one(VIDEO, "y = HardSigmoid(x)"),
     "signed-8-bit": codes(one(IMAGE, "y = Neg(x)"), np.int8),
     "norm-gain-type": codes(one(IMAGE, "y = LayerNormalization(x, w)", 21, w=(8,)), np.uint16),
@@ -188,6 +229,30 @@ DEFECTS = {
     ),
     "recurrent-short-sequence": lstm(more=", , lengths", lengths=np.array([2], np.int32)),
     "lstm-input-forget": lstm(", input_forget=1"),
+    "block-scales-too-wide": in_blocks(100),
+    "slice-exceeds-8-mib": long_slice(2**21 + 2),
+    "rms-norm-gain-first": rms_norm("gain, n"),
+    "scaled-input-rank-5": one(IMAGE, "a = Mul(x, factor)  y = Unsqueeze(a, axis)", factor=1.5, axis=ints(0)),
+    "gather-from-flattened": one(
+        "1,4,1,1",
+        "c = Conv(x, w)  r = Reshape(c, flat)  g = Gather(r, picks)  y = Transpose<perm=[0,2,3,1]>(g)",
+        w=(8, 4, 1, 1),
+        flat=ints(-1),
+        picks=np.arange(8)[::-1].reshape(1, 8, 1, 1),
+    ),
+    "gemm-between-matrices": one(
+        "1,32",
+        "r = Reshape(x, rows)  g = Gemm<transB=1>(r, w, b)  y = Reshape(g, line)",
+        rows=ints(16, 2),
+        w=(64, 2),
+        b=(64,),
+        line=ints(1, 1024),
+    ),
+    "conv-transpose-then-bias": as_written(
+        one(IMAGE, "c = ConvTranspose<strides=[2,2]>(x, w)  y = Add(c, b)", 21, w=(4, 4, 2, 2), b=(4, 1, 1))
+    ),
+    "pad-end-quantized": codes(pad("constant", 0, 0, 0, 0, 0, 0, 1, 1)),
+    "pow-broadcast-base": as_written(one(f"1,4,1,1; float[{IMAGE}] z", "a = Exp(x)  y = Pow(a, z)"), 8),
 }
 # The fault is certain but strikes only some data, so the rule is a suspicion. Each comes with such data.
 SUSPICIONS = {
@@ -201,6 +266,10 @@ SUSPICIONS = {
 def emulator():
     with closing(open_toolchain(TARGET, time_limit=120)) as toolchain:
         yield toolchain
+
+
+def releases_with(rule_id):
+    return [target for target in (OLD, NEW) if any(rule.id == rule_id for rule in target.rules)]
 
 
 def failing(graph, target=TARGET):
@@ -229,12 +298,18 @@ def test_a_healthy_model_is_predicted_whole_and_right(name):
 
 @pytest.mark.parametrize("name", FALLBACKS)
 def test_a_fallback_is_predicted_by_its_rule(name):
-    assert failing(load(FALLBACKS[name])) == {f"qnn-{name}"}
+    assert failing(load(FALLBACKS[name]), releases_with(f"qnn-{name}")[-1]) == {f"qnn-{name}"}
 
 
 @pytest.mark.parametrize("name", DEFECTS)
 def test_a_defect_is_predicted_by_its_rule(name):
-    assert {rule for rule in failing(load(DEFECTS[name])) if "defect" in rule} == {f"qnn-defect-{name}"}
+    drawn = failing(load(DEFECTS[name]), releases_with(f"qnn-defect-{name}")[-1])
+    assert {rule for rule in drawn if "defect" in rule} == {f"qnn-defect-{name}"}
+
+
+def test_two_of_six_axes_that_stay_together_are_merged_since_2_9():
+    graph = load(shuffle(batch=2))
+    assert (failing(graph, OLD), failing(graph, NEW)) == ({"qnn-rank-above-5"}, set())
 
 
 @pytest.mark.parametrize("name", SUSPICIONS)
@@ -246,7 +321,12 @@ def test_a_fault_that_depends_on_the_data_is_shown_and_does_not_fail(name):
 
 def test_every_defect_has_a_case_and_one_wildcard_disables_them_all():
     defects = {rule.id for rule in catalog.built_in_rules("qnn") if rule.kind in ("wrong-result", "crash")}
-    defects.discard("qnn-concat-wipes-out-input")  # a fault of the model
+    defects -= {"qnn-concat-wipes-out-input", "qnn-exceeds-memory"}  # faults of the model
+    defects -= {
+        "qnn-no-float-layout",
+        "qnn-defect-slice-exceeds-2-mib",
+        "qnn-defect-slice-exceeds-4-mib",
+    }  # other chips
     in_bodies = "layout-in-branch"  # its cases are in tests/check/test_bodies.py
     assert defects == {f"qnn-defect-{name}" for name in (*DEFECTS, *SUSPICIONS, in_bodies)} | set(REPRODUCERS)
     trusting = resolve("sm8650", profiles=[Profile(disable=["qnn-defect-*"])])
@@ -272,6 +352,8 @@ def test_a_zero_pad_counts_as_the_padding_of_the_conv_that_absorbs_it():
 def test_the_compiler_places_as_predicted_and_computes_right(emulator, name):
     graph = load((HEALTHY | FALLBACKS)[name])
     predicted = check(graph, TARGET)
+    if (name, TARGET.sdk) in (("block-weights-in-float", "2.7"), ("block-scales-too-wide", "2.7")):
+        pytest.skip("2.7 moves only the weights to the CPU, or computes wrongly")
     outcome, error = observe(emulator, graph)
     assert error < WRONG_FROM, outcome.message
     operators = [node for node in predicted.nodes if not node.wrapper]
@@ -282,12 +364,12 @@ def test_the_compiler_places_as_predicted_and_computes_right(emulator, name):
 
 @needs_qnn
 @pytest.mark.parametrize("name", [*DEFECTS, *SUSPICIONS])
-def test_the_emulator_shows_the_defect(emulator, name):
+def test_the_emulator_shows_the_defect_in_just_the_releases_of_its_rule(emulator, name):
     proto, given = SUSPICIONS.get(name) or (DEFECTS[name], {})
-    (rule,) = (rule for rule in TARGET.rules if rule.id == f"qnn-defect-{name}")
+    kinds = [rule.kind for rule in TARGET.rules if rule.id == f"qnn-defect-{name}"]
     outcome, error = observe(emulator, load(proto), **given)
-    assert outcome.status in (("refused", "crash") if rule.kind == "crash" else ("ok",))
-    assert error > WRONG_FROM
+    assert outcome.status in (("refused", "crash") if kinds == ["crash"] else ("ok",))
+    assert (error > WRONG_FROM) == bool(kinds)
 
 
 @needs_shared

@@ -243,8 +243,8 @@ def _targets(options: CheckOptions) -> list[Target]:
 
 
 def _chips_with_sdks(targets: Sequence[str], sdks: Sequence[str]) -> list[tuple[str | None, str | None]]:
-    """Each target with each SDK of its vendor. TARGET@SDK names one pair, and `all` stands for every known one."""
-    every = (device.name for one in catalog.entries() for device in one.family.device)
+    """Each target with each SDK of its vendor. TARGET@SDK names one pair, and `all` stands for all that differ."""
+    every = (device.name for one in catalog.entries() for device in one.family.device if not device.like)
     named = [name for one in targets for name in (every if one.lower() == "all" else [one])]
     families = {find_device(one.partition("@")[0])[0] for one in named}
     pairs: list[tuple[str | None, str | None]] = [] if named else [(None, next(iter(sdks), None))]

@@ -153,7 +153,7 @@ def compare_run(
         result = _result(graph, replace(data, examined_samples=locator.examined), target, source)
     result.platform, result.samples = toolchain.platform, len(samples)
     result.toolchain_calls = session.calls + session.extra_calls
-    result.notes += handover
+    result.notes += [*handover, toolchain.run_note] if toolchain.run_note else handover
     if session.resumed_calls:
         resumed = f"{session.resumed_calls} of the calls"
         result.notes.append(f"The answers to {resumed} come from an interrupted run. --restart asks again.")

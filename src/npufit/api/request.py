@@ -5,8 +5,8 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import KW_ONLY, dataclass, field
-from functools import cached_property, wraps
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cached_property, partial, wraps
 from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, ParamSpec, TypeVar, get_args
@@ -167,7 +167,17 @@ class Request:
     def resolve(self, *, required: bool = True) -> Target:
         if required and self.target is None and not self.profile:
             raise InputError("No target given. Add -t TARGET (`npufit targets` lists them) or --profile FILE.")
-        return resolve(self.target, self.sdk, self.firmware, self.precision, paths(self.profile))
+        named = partial(resolve, self.target, firmware=self.firmware, precision=self.precision)
+        target = named(self.sdk, profiles=paths(self.profile))
+        installed = target.vendor.installed_sdk() if self.run and not self.runner and target.vendor else None
+        if installed is None:
+            return target
+        if not self.sdk:
+            return named(installed, profiles=target.profiles)
+        if installed != target.sdk:
+            note = f"The toolchain that ran is {installed}, while the prediction is for {target.sdk}."
+            return replace(target, notes=(note, *target.notes))
+        return target
 
     @cached_property
     def graph(self) -> Graph:

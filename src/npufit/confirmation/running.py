@@ -60,7 +60,7 @@ def confirm_by_run(
     outcomes = list(session.run(graph, samples or [None], session.task_for(graph)))
     outcome, sample = outcomes[-1], len(outcomes) - 1
     build, located = _read(view, target, predicted, outcome)
-    build.notes += handover
+    build.notes += [*handover, toolchain.run_note] if is_run and toolchain.run_note else handover
     build.tool, build.version = toolchain.name, toolchain.version
     build.platform = toolchain.platform if is_run else "compiler"
     build.built, build.files = outcome.status == "ok", []

@@ -75,7 +75,13 @@ def built_in_rules(name: str) -> tuple[Rule, ...]:
     borrowed = (rule for file in family.borrows for rule in renamed(vendor.folder / "rules" / file, 1))
     files = sorted((vendor.folder / "rules" / name).glob("*.toml"))
     paths = (path for path in files if path.name not in (_FAMILY_FILE, _PERFORMANCE_FILE))
-    return (*renamed(_COMMON_RULES, 0), *borrowed, *(rule for path in paths for rule in read_toml(path, RuleFile).rule))
+    own = (_with_like_devices(rule, family) for path in paths for rule in read_toml(path, RuleFile).rule)
+    return (*renamed(_COMMON_RULES, 0), *borrowed, *own)
+
+
+def _with_like_devices(rule: Rule, family: Family) -> Rule:
+    alike = [device.name for device in family.device if device.like in rule.devices]
+    return msgspec.structs.replace(rule, devices=[*rule.devices, *alike]) if alike else rule
 
 
 @cache

@@ -180,6 +180,8 @@ class Device(RuleData, frozen=True):
     skipped_sdks: list[str] = []
     float_precision: Precision | None = None  # in the place of its family's
     units: dict[str, int] = {}
+    like: str = ""  # another chip, all of whose built-in rules hold for it too, and which stands for it in `-t all`
+    options: dict[str, str] = {}  # that name it to the toolchain
 
 
 class Release(RuleData, frozen=True):

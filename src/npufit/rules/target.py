@@ -86,7 +86,8 @@ class Target:
 
     @property
     def scheme(self) -> Scheme:
-        return next((one for one in self.family.scheme if not one.devices or self.name in one.devices), Scheme())
+        names = {self.device.name, self.device.like} if self.device else set()
+        return next((one for one in self.family.scheme if not one.devices or names & set(one.devices)), Scheme())
 
     @property
     def mixed_widths(self) -> MixedWidths | None:

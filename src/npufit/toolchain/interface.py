@@ -39,6 +39,7 @@ class Toolchain(ABC):
     platform: Platform
     version: str = ""  # may be known only after the first call
     float_precision: Precision | None = None  # what it computes a float model in, where that is known
+    run_note = ""  # what a run on it does and does not show, where `platform` does not say enough
     dumps_layers = False
     other_formats: tuple[str, ...] = ()  # of the model files that it reads besides ONNX
 

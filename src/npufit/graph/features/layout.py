@@ -117,6 +117,12 @@ def keeps_unit_axis(op: Op) -> bool:
     return any(axis == index and op.inputs[0].shape[axis] == 1 for index, axis in enumerate(op.attrs["perm"]))
 
 
+@op_feature("Transpose")
+def keeps_neighbours(op: Op) -> bool:
+    """Whether two axes that follow one another still do afterwards, so that they can move as one."""
+    return bool((np.diff(op.attrs["perm"]) == 1).any())
+
+
 @op_feature("Gather")
 def splits_axis(op: Op) -> bool:
     """Whether constant indices take each element once, row by row or column by column, as a Reshape would."""

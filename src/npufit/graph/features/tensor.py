@@ -153,6 +153,19 @@ def per_channel(tensor: Tensor) -> bool:
 
 
 @tensor_feature
+def block_size(tensor: Tensor) -> int | None:
+    """How many values along one axis share a scale, when it is quantised in blocks."""
+    return (tensor.quant.block_size or None) if tensor.quant else None
+
+
+@tensor_feature
+def largest_block_factor(tensor: Tensor) -> int | None:
+    """The largest of its blocks' scales, when those are themselves stored as integers with a scale for each channel."""
+    scales = tensor.graph.producers.get(tensor.qdq_node.inputs[1]) if tensor.qdq_node and block_size(tensor) else None
+    return int(tensor.graph.value(scales.inputs[0]).max()) if scales and scales.op == "DequantizeLinear" else None
+
+
+@tensor_feature
 def zero_point(tensor: Tensor) -> int | None:
     """Its zero point, when it has a single one."""
     return int(tensor.quant.zero_point) if tensor.quant and tensor.quant.axis is None else None

@@ -192,6 +192,13 @@ def width_pad(op: Op) -> int:
 
 
 @op_feature(*WINDOWED)
+def left_pad(op: Op) -> int:
+    """Its merged pad at the beginning of the last axis."""
+    pads = merged_pads(op)
+    return int(pads[len(pads) // 2 - 1])
+
+
+@op_feature(*WINDOWED)
 def pad_exceeds_width(op: Op) -> bool:
     """Whether the left or right pad is wider than the input."""
     return width_pad(op) > 0 and width_pad(op) > op.inputs[0].shape[-1]

@@ -38,6 +38,14 @@ def quantize_constants(op: Op, g: Builder) -> Sequence[Tensor]:
     return g.same(op)
 
 
+@rewrite("Gemm", "MatMul", grade=Grade.ROUNDING)
+def weights_without_blocks(op: Op, g: Builder) -> Sequence[Tensor]:
+    """Weights with a scale for each block = their real values, which a quantised operator rounds to 8 bits anew"""
+    weights = op.inputs[1]
+    require(weights.is_constant and weights.quant and weights.quant.block_size, "its weights are not in blocks")
+    return g.same(op, {weights: g.constant(weights.value)})
+
+
 @rewrite(grade=Grade.ROUNDING)
 def share_neighbour_grids(op: Op, g: Builder) -> Sequence[Tensor]:
     """Q(Reshape(op(x))) = Q(Reshape(DQ(Q(op(x))))), and likewise before it, since a move or a clamp keeps the scale"""

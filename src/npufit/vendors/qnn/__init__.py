@@ -18,7 +18,15 @@ class Qualcomm(Vendor):
     def connect(self, target: Target, time_limit: float, options: Mapping[str, str]) -> Toolchain:
         from npufit.vendors.qnn.adapter import Qnn
 
-        return Qnn(time_limit, options)
+        return Qnn(target, time_limit, options)
+
+    def installed_sdk(self) -> str | None:
+        from importlib import metadata
+
+        try:
+            return ".".join(metadata.version("onnxruntime-qnn").split(".")[:2])
+        except metadata.PackageNotFoundError:
+            return None
 
 
 vendor = Qualcomm(__file__)

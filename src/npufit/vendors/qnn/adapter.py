@@ -18,12 +18,12 @@ from npufit.errors import InputError, SetupError, ToolchainError, first_line
 from npufit.graph import Array, Graph, save
 from npufit.graph.saving import undo_tidying
 from npufit.rules.schema import Placement
+from npufit.rules.target import Target
 from npufit.text import without_colours
 from npufit.toolchain.interface import OneBuildToolchain, Outcome
 from npufit.toolchain.worker import Reply, Worker
 
-# Without a SoC the emulator computes in float32, which no chip does. The second keeps the outer Q and DQ on the NPU.
-_PROVIDER_OPTIONS = {"soc_model": "57", "offload_graph_io_quantization": "0"}
+_PROVIDER_OPTIONS = {"offload_graph_io_quantization": "0"}  # keeps the outer Q and DQ on the NPU
 _LEVELS = {"all": "ORT_ENABLE_ALL", "basic": "ORT_ENABLE_BASIC", "none": "ORT_DISABLE_ALL"}
 # -P keeps the script's own folder off the import path.
 _COMMAND = (sys.executable, "-P", str(Path(__file__).with_name("worker.py")))
@@ -60,15 +60,22 @@ class Qnn(OneBuildToolchain):
     """ONNX Runtime optimises at its default level, as it does in the user's application."""
 
     name = "onnxruntime-qnn"
-    float_precision = "float16"
 
-    def __init__(self, time_limit: float, options: Mapping[str, str]) -> None:
+    def __init__(self, target: Target, time_limit: float, options: Mapping[str, str]) -> None:
         """The option `optimization` sets ONNX Runtime's level; any other goes to the provider, such as `soc_model`."""
         super().__init__(time_limit)
         if importlib.util.find_spec("onnxruntime_qnn") is None:
             raise ToolchainError("Qualcomm's compiler is not installed. Add it with: pip install 'npufit[qnn]'.")
         self.platform = "emulator" if platform.machine().lower() in ("x86_64", "amd64") else "board"
-        self._options = _PROVIDER_OPTIONS | dict(options)
+        self.float_precision = target.usual_precision
+        assert target.device
+        self.implied_options = target.device.options
+        self._options = _PROVIDER_OPTIONS | target.device.options | dict(options)
+        if self.platform == "emulator":
+            self.run_note = (
+                f"The model was compiled for soc_model {self._options['soc_model']}, and Qualcomm's emulator ran that "
+                "graph on this PC. It shows what builds and computes right; it runs no DSP code, and gives no times."
+            )
         level = self._options.pop("optimization", "all")
         if level not in _LEVELS:
             raise InputError(f"The optimization level {level!r} is not known. Choose one of {', '.join(_LEVELS)}.")

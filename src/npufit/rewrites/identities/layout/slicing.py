@@ -1,6 +1,7 @@
 """Slice, Split and Concat."""
 
 import itertools
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -64,6 +65,20 @@ def slice_to_split(op: Op, g: Builder) -> Tensor:
         lengths = [length for length in (kept.start, len(kept), x.shape[axis] - kept.stop) if length]
         x = g.multi("Split", len(lengths), x, axis=axis, split=lengths)[bool(kept.start)]
     return x
+
+
+@rewrite("Slice", grade=Grade.EXACT)
+def slice_by_rows(op: Op, g: Builder) -> Tensor:
+    """x[..., a:b] = the same of just those rows that hold it, with the last axis folded into rows"""
+    x, cuts = op.inputs[0], list(_cuts(op))
+    require([(axis, kept.step) for axis, kept in cuts] == [(x.rank - 1, 1)], "it cuts more than a run of the last axis")
+    kept, length = cuts[0][1], x.shape[-1]
+    width = next(size for size in range(math.isqrt(length), 0, -1) if length % size == 0)
+    first, end = kept.start // width, math.ceil(kept.stop / width)
+    require(width > 1 and (end - first) * width < length, "folding the axis leaves no row out")
+    rows = cut(g, g.reshape(x, (-1, length // width, width)), 1, first, end)
+    start = kept.start - first * width
+    return cut(g, g.reshape(rows, (*x.shape[:-1], -1)), x.rank - 1, start, start + len(kept))
 
 
 @rewrite("Slice", "Split", grade=Grade.EXACT)
