@@ -211,7 +211,7 @@ def _family_page(name: str, family: Family) -> str:
         )
     sections["Sources"] = "\n".join(f"{number}. {source}" for number, source in enumerate(sources, 1))
     return _page(
-        f"# {family.title}: {', '.join(device.name for device in family.device)}",
+        f"# {family.title}: {', '.join(device.name for device in family.device if not device.like)}",
         f"{family.caveat} `npufit explain RULE` shows one rule with its way out. A name in braces is a "
         "[feature](../features.md) that a check fills in. See also [what the rules leave out](README.md).".strip(),
         *(f"## {title}\n\n{body}" for title, body in sections.items() if body),

@@ -2,6 +2,7 @@
 
 from contextlib import closing
 
+import numpy as np
 import pytest
 
 import npufit
@@ -55,7 +56,7 @@ def test_a_chip_has_the_rules_and_scheme_of_the_one_that_it_is_like_and_a_soc_mo
 
 
 def test_all_leaves_out_the_chips_that_are_like_another():
-    checked = {one.target for one in npufit.check(conv("group=1"), "all", rank=False).checks}
+    checked = {one.target for one in npufit.check(conv("group=1"), ["all"], rank=False).checks}
     assert checked & {chip.name for chip in CHIPS} == {"sm8650", "sm8450", "sm7750", "qcm6690", "qcs6490"}
 
 
@@ -63,7 +64,9 @@ def test_all_leaves_out_the_chips_that_are_like_another():
 def test_run_goes_by_the_installed_release_and_names_the_chip(monkeypatch):
     monkeypatch.setattr(Qualcomm, "installed_sdk", lambda _: "2.7")
     assert npufit.check(conv("group=1"), "Snapdragon 8 Elite").sdk == "2.9"
-    ran = npufit.check(conv("group=1"), "Snapdragon 8 Elite", run=True, random_inputs=True)
+    ran = npufit.check(
+        conv("group=1"), "Snapdragon 8 Elite", run=True, inputs={"x": np.ones((1, 4, 12, 12), np.float32)}
+    )
     assert ran.sdk == "2.7"
     assert any("soc_model 69" in note for note in ran.notes)
     assert any("that ran is 2.7" in note for note in npufit.check(conv("group=1"), "sm8650", sdk="2.9", run=True).notes)

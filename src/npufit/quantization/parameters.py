@@ -58,9 +58,9 @@ def plan_parameters(
             continue
         for tensor in real_tensors(op):
             if tensor.name not in activations:
-                is_kept = tensor.name in op.node.outputs and keeps_parameters(op) and op.inputs[0].name in activations
-                quant = activations[op.inputs[0].name] if is_kept else scheme.covering(*ranges[tensor.name])
-                activations[tensor.name] = quant
+                activations[tensor.name] = _inherited(op, tensor, ranges, activations) or scheme.covering(
+                    *ranges[tensor.name]
+                )
         constants = {tensor.name: tensor for tensor in op.inputs if tensor.is_constant}
         operands: Mapping[str, QuantParams] = activations
         if op.type in scheme.signed_operand and op.slots[1:] and (name := op.node.inputs[_WEIGHT]) in activations:
@@ -70,6 +70,21 @@ def plan_parameters(
         if op.type in MOVES and 0 in chosen:  # a table that is looked up
             activations[op.output.name] = chosen[0]
     return plan
+
+
+def _inherited(
+    op: Op, tensor: Tensor, ranges: Mapping[str, Range], settled: Mapping[str, QuantParams]
+) -> QuantParams | None:
+    """The parameters that a result takes from an operand.
+
+    One that is always zero has no step of its own, and an arbitrary one can overflow the rescaling in its reader.
+    """
+    if tensor.name not in op.node.outputs:
+        return None
+    if keeps_parameters(op) and op.inputs[0].name in settled:
+        return settled[op.inputs[0].name]
+    operands = (settled[one.name] for one in op.variables if one.name in settled)
+    return None if any(ranges[tensor.name]) else next(operands, None)
 
 
 def real_tensors(op: Op) -> list[Tensor]:
@@ -137,7 +152,8 @@ def constant_parameters(
         else:
             value = constants[name].value
             joined = [activations[op.output.name]] if op.type == "Concat" and op.output.name in activations else []
-            same_type = [one for one in (*joined, *known) if one.dtype == scheme.activations]
+            beside = [] if value.any() else activations.values()  # zeros have no step of their own
+            same_type = [one for one in (*joined, *known, *beside) if one.dtype == scheme.activations]
             quant = _holding(value, same_type) or operand_parameters(_effective(op, value, activations), scheme)
         chosen[position] = operands[position] = quant
     return chosen
