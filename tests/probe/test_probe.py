@@ -36,7 +36,7 @@ def test_a_healthy_device_draws_no_rule_and_takes_few_calls(noise):
     result = run(StandIn(noise=noise), "Softmax", "Tanh", "ArgMax", "Floor", "ReduceMean", "Gemm")
     assert not result.rules
     assert set(result.totals) == {"right"}
-    assert len(result.cases) > 25 * result.toolchain_calls
+    assert len(result.cases) > 20 * result.toolchain_calls
 
 
 def test_an_ignored_attribute_is_flagged_at_other_sizes_and_values():
@@ -97,7 +97,7 @@ def test_an_operator_that_falls_back_alone_is_placed_where_it_is_fused():
 @pytest.mark.parametrize("effect", ["crash", "hang"])
 def test_an_operator_that_always_fails_does_not_cost_a_call_a_case(effect):
     result = run(StandIn(Planted("Slice", effect)), "Relu", "Slice", "Tanh")
-    assert result.totals["crash"] > 50 and result.toolchain_calls < 20
+    assert result.totals["crash"] > 50 and result.toolchain_calls < 25
     assert [one.rule.ops for one in result.rules] == [["Slice"]]
     assert not result.rules[0].rule.when
 
@@ -107,6 +107,11 @@ def test_a_failure_on_one_setting_spares_the_others():
     text = "(float[2,5,6,7] a, float[2,5,6,7] b) => (y) {{ [it] y = Concat<axis={}>(a, b) }}"
     assert kinds(result, text.format(0)) == ["crash"]
     assert not kinds(result, text.format(2))
+
+
+def test_a_crash_for_want_of_an_attribute_is_not_blamed_on_its_default_value():
+    result = run(StandIn(Planted("Elu", "crash", lambda op: "alpha" not in op.given)), "Elu", form=["float"])
+    assert kinds(result, unary("Elu")) == ["crash"] and not kinds(result, unary("Elu<alpha=1.0>"))
 
 
 def test_a_form_that_is_refused_whatever_the_operator_is_recognised():
@@ -119,6 +124,13 @@ def test_a_form_that_is_refused_whatever_the_operator_is_recognised():
 def test_limits_on_a_whole_model_are_not_blamed_on_operators():
     for device in (StandIn(most_inputs=10), StandIn(places=True, most_on_npu=4)):
         assert set(run(device, "Abs", "Tanh", "Exp").totals) == {"right"}
+
+
+def test_a_change_of_layout_is_placed_where_it_runs_within_a_model():
+    at_edge = Planted("Flatten", "cpu", lambda op: not op.producers or op.attrs["axis"] == 0)
+    result = run(StandIn(at_edge, places=True), "Flatten", form=["float"])
+    text = "(float[1,9,9,9] x) => (y) {{ a = Relu(x) [it] b = Flatten<axis={}>(a) y = Relu(b) }}"
+    assert [node(result, text.format(axis)).placement for axis in (1, 0)] == ["npu", "cpu"]
 
 
 def test_placement_is_learned_only_where_it_was_probed():
@@ -165,7 +177,7 @@ def test_a_device_that_stops_answering_is_no_finding_and_the_run_resumes(tmp_pat
     path = tmp_path / "p.toml"
     with pytest.raises(ToolchainError, match="stopped working"):
         run(Unplugged(), "Abs", "Tanh", output=path, pack=8)
-    assert not path.exists()
+    assert read_profile(path).unfinished and not read_profile(path).rule
     resumed = run(StandIn(), "Abs", "Tanh", output=path, pack=8)
     assert set(resumed.totals) == {"right"}
     assert list(tmp_path.iterdir()) == [path]

@@ -1,8 +1,10 @@
 """`npufit probe`: measures what a toolchain really does, and writes it down as rules."""
 
 import hashlib
+import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -23,23 +25,24 @@ from npufit.api.request import (
     silent,
 )
 from npufit.device.session import Progress, Session
-from npufit.errors import InputError
+from npufit.device.timing import OutOfTimeError
+from npufit.errors import InputError, ToolchainError
 from npufit.numerics.samples import random_inputs
 from npufit.prediction.judge import Judge
 from npufit.probing.case import Case
-from npufit.probing.causes import Cause
 from npufit.probing.folder import export_suite, import_suite, require_empty
-from npufit.probing.measuring import Measurer, ProbeState
+from npufit.probing.measuring import ProbeState
 from npufit.probing.migration import migrate_state, released_setup
-from npufit.probing.model_cases import model_cases, on_worst_samples
+from npufit.probing.model_cases import model_cases
+from npufit.probing.pace import Pace
 from npufit.probing.profile import Measurements, learn_profile
 from npufit.probing.result import CaseResult, CaseStatus, LearnedRule, RuleComparison, Support
-from npufit.probing.rounds import Rounds
-from npufit.probing.suite import CaseSelection, Suite, controls
-from npufit.probing.verdicts import allow_for_loud_noise
+from npufit.probing.run import ProbeRun
+from npufit.probing.suite import CaseSelection, Suite
 from npufit.report.probe import export_document, probe_document
 from npufit.rules.describe import is_chain
 from npufit.rules.profiles import existing_profile
+from npufit.rules.schema import Unfinished
 from npufit.rules.target import Target
 from npufit.toolchain.journal import FORMAT, StateFile
 
@@ -52,6 +55,7 @@ class ProbeOptions(Request):
     op: NameList = ()
     form: NameList = ()
     quick: bool = False
+    minutes: float | None = None  # after which it stops, with a profile of what it has measured
     pack: int = 64
     seed: int = 0
     on: Literal["board", "emulator"] | None = None  # what is behind a runner
@@ -83,6 +87,7 @@ class Probed(Report, Struct, kw_only=True, dict=True):
     totals: dict[CaseStatus, int]
     presumed: int
     pending: list[str] = []  # folders of an exported suite that still wait for their outputs
+    unfinished: Unfinished | None = None  # when the minutes ran out
     support: list[Support]
     rules: list[LearnedRule]
     comparisons: list[RuleComparison]
@@ -103,6 +108,7 @@ class Exported(Report, Struct, kw_only=True, dict=True):
 @command(ProbeOptions)
 def probe(options: ProbeOptions) -> Probed | Exported:
     """Measure what a toolchain really does. The keywords are the options of `npufit probe`."""
+    started = time.monotonic()
     _refuse_contradictions(options)
     target = options.resolve(required=False)
     options.claim(output=options.output, export=options.export)
@@ -117,39 +123,48 @@ def probe(options: ProbeOptions) -> Probed | Exported:
     else:
         with options.session(target) as session:
             session.tell = silent  # hundreds of calls are better shown by `progress`
-            result = probe_toolchain(session, target, options)
+            result = probe_toolchain(session, target, options, started)
     return result.attach(options).with_page(options.html)
 
 
-def probe_toolchain(session: Session, target: Target, options: ProbeOptions) -> Probed:
-    cases, suite, notes = _first_cases(target, options)
+def probe_toolchain(session: Session, target: Target, options: ProbeOptions, started: float | None = None) -> Probed:
+    started = session.clock() if started is None else started
+    pace = Pace(session, options.minutes, started, options.pack, options.progress)
+    try:
+        cases, suite, notes = _first_cases(target, options, pace.progress)
+    except OutOfTimeError:
+        raise InputError(f"--minutes {options.minutes:g} ran out before the first call. Allow more.") from None
     Judge(target, cases[0].graph)  # a mistake in a profile should show now, and not after the last call
-    state, toolchain = _state_file(session, target, options, cases, suite), session.toolchain
-    session.controls += controls(target.scheme)
-    measurer = Measurer(session, state, target, options.pack, options.progress)
-    measurer.measure(cases, "Probing")
-    measurer.settle_precision(cases)
-    cases = on_worst_samples(cases, measurer.measured)
-    allow_for_loud_noise(cases, measurer.measured)
-    tested: list[Cause] = []
-    if suite:
-        measurer.confirm_placement(cases)  # or the rounds would chase a limit on partitions
-        rounds = Rounds(suite, measurer, cases)
-        rounds.run(is_quick=options.quick)
-        cases, tested = rounds.cases, rounds.tested
-    measurer.confirm_all(cases)
-    version = toolchain.version or state.state.version
-    name = "a runner" if toolchain.name == "runner" else f"{toolchain.name} {version}".strip()
-    found = Measurements(cases, measurer.measured, options.is_thorough, tested, (), name, toolchain.platform)
+    state = _state_file(session, target, options, cases, suite)
+    saved_before = state.state.measured
+
+    def update(found: Measurements) -> None:
+        if state.is_kept:
+            _result(found, target, options)
+
+    run = ProbeRun(session, state, target, cases, suite, pace, options.pack, update)
+    try:
+        found = run.finish(is_quick=options.quick, is_thorough=options.is_thorough)
+    except OutOfTimeError:
+        found = run.so_far()
+        if state.state.measured == saved_before:
+            notes.append("The time ran out before anything new was measured. Allow more --minutes.")
+    except (KeyboardInterrupt, ToolchainError):
+        if state.is_kept and state.state.measured != saved_before:
+            with suppress(InputError):  # such as a full disk, which must not hide why the run ended
+                update(run.so_far())
+                options.tell(f"{options.output} holds what was measured so far. The same command goes on from there.")
+        raise
     result = _result(found, target, options)
-    state.discard()
+    if result.unfinished is None:
+        state.discard()
     result.toolchain_calls, result.notes = session.calls, notes
     return result
 
 
 def _export(folder: Path, target: Target, options: ProbeOptions) -> Exported:
     require_empty(folder)
-    cases, _, notes = _first_cases(target, options)
+    cases, _, notes = _first_cases(target, options, options.progress)
     pending = export_suite(folder, cases, options.pack, options.progress, is_thorough=options.is_thorough)
     return Exported(folder=str(folder), cases=len(cases), pending=pending, notes=notes)
 
@@ -172,11 +187,17 @@ def _refuse_contradictions(options: ProbeOptions) -> None:
         raise InputError("--on goes with --runner or --import. A built-in toolchain knows where it runs.")
     if options.on not in (None, "board", "emulator"):
         raise InputError(f"--on is {options.on!r}. Choose board or emulator.")
+    if options.minutes is not None and not options.is_run:
+        raise InputError("--minutes limits the calls of --run or --runner. Leave it out.")
+    if options.minutes is not None and not options.minutes > 0:
+        raise InputError(f"--minutes is {options.minutes}. Give a number of minutes above 0.")
     require_at_least(0, seed=options.seed)
     require_at_least(1, pack=options.pack)
 
 
-def _first_cases(target: Target, options: ProbeOptions) -> tuple[list[Case], Suite | None, list[str]]:
+def _first_cases(
+    target: Target, options: ProbeOptions, progress: Progress
+) -> tuple[list[Case], Suite | None, list[str]]:
     """The cases to begin with, the suite that can make more of them, and notes."""
     if options.model is not None:
         samples = options.samples or [random_inputs(options.graph, options.seed)]
@@ -185,7 +206,7 @@ def _first_cases(target: Target, options: ProbeOptions) -> tuple[list[Case], Sui
     newest_opset = target.release.newest_opset if target.release else None
     suite, cases = Suite(options.selection, target.scheme, newest_opset), []
     for index, family in enumerate(suite.families):
-        options.progress("Building cases", index, len(suite.families))
+        progress("Building cases", index, len(suite.families))
         cases += suite.first_round(family)
     if not cases:
         raise InputError("No case has both that operator and that form. Widen --op or --form.")
@@ -227,6 +248,7 @@ def _result(found: Measurements, target: Target, options: ProbeOptions) -> Probe
         totals=dict(Counter(case.status for case in cases).most_common()),
         presumed=sum(case.presumed for case in cases),
         pending=list(found.pending),
+        unfinished=found.unfinished,
         support=_support(cases),
         rules=rules,
         comparisons=comparisons,

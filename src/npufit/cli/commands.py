@@ -203,6 +203,7 @@ def reduce(interactive: bool, no_shrink: bool, **options: Any) -> object:
     help="Only float models, or QDQ ones with these types or both widths; repeatable.",
 )
 @click.option("--quick", is_flag=True, help="Vary one setting at a time, and hardly any size.")
+@click.option("--minutes", type=float, metavar="N", help="Stop after N minutes, with a profile of what was measured.")
 @click.option("--pack", type=click.IntRange(1, 1024), default=64, show_default=True, help="Most cases in one build.")
 @click.option("--seed", type=click.IntRange(0), default=0, help="Draw other combinations of settings.")
 @click.option(
@@ -219,7 +220,8 @@ def probe(**options: Any) -> object:
     """Measure what a toolchain really does, as rules.
 
     It runs thousands of small models, many in each build, or with MODEL just the operators of that model.
-    After an interruption, the same command goes on where it stopped.
+    The most telling cases run first, and the profile is kept current. After an interruption or --minutes, the same
+    command goes on where it stopped.
 
     \b
     Examples:

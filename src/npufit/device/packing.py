@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from npufit.device.piece import Piece
-from npufit.device.session import Session, element_count
+from npufit.device.session import Session
+from npufit.device.timing import element_count
 from npufit.graph.packing import Pack
 from npufit.toolchain.interface import Outcome
 

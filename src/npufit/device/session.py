@@ -8,6 +8,7 @@ import numpy as np
 
 from npufit.device.answers import AnswerFolder, TimedOutcome
 from npufit.device.piece import Piece
+from npufit.device.timing import CallTimes, OutOfTimeError, Size
 from npufit.errors import SetupError, ToolchainError
 from npufit.graph import Array, Graph, Node, TensorType
 from npufit.toolchain.interface import Outcome, Toolchain
@@ -16,8 +17,6 @@ from npufit.toolchain.messages import require_sound_setup
 Sample = Mapping[str, Array] | None  # None asks for the build alone
 Progress = Callable[[str, int, int], None]  # is told the task, and how many of how many steps are done
 
-_SLOWEST_CALLS_WAITED = 8  # a call hangs after this many times the slowest good one, and more for a larger model
-_SHORTEST_TIME_LIMIT = 20.0
 _FAILURES_BEFORE_DOUBT = 10  # in a row; then the toolchain must show that it still works
 
 
@@ -40,6 +39,7 @@ class Session:
         answers: AnswerFolder | None = None,
         adapts_time_limit: bool = True,
         tell: Callable[[str], None] = lambda _: None,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """`identity` is all that is known of the toolchain's setup. What was saved under another is never used."""
         self.toolchain, self.identity, self.limit, self.tell = toolchain, identity, limit, tell
@@ -53,11 +53,12 @@ class Session:
         self.passed_types: set[str] = set()  # of the operators in calls that ended well
         self.keeps_passed_graphs = False
         self.passed_graphs: list[Graph] = []  # of those calls, if they are kept
-        self._answers, self._adapts_time_limit, self._time_limit = answers, adapts_time_limit, toolchain.time_limit
+        self.times, self.clock = CallTimes(toolchain.time_limit, adapts=adapts_time_limit), clock
+        self.deadline = math.inf  # by `clock`. A call that cannot end before it raises OutOfTimeError
+        self._answers, self._time_limit = answers, toolchain.time_limit
         self._asked: set[str] = set()  # the keys of the answers that this run has counted
         self._noise: set[str] = set()  # the messages about the setup that calls have printed and survived
         self._latest_failures: list[str] = []  # the keys of the calls since the last good one
-        self._slowest, self._most_nodes, self._most_elements = 0.0, 1, 1  # of the calls that ended well
 
     @property
     def left(self) -> float:
@@ -202,32 +203,30 @@ class Session:
         if self.keeps_passed_graphs and graph not in self.passed_graphs[-1:]:
             self.passed_graphs.append(graph)
         if answer.seconds:
-            self._slowest = max(self._slowest, answer.seconds)
-            self._most_nodes = max(self._most_nodes, len(graph.nodes))
-            self._most_elements = max(self._most_elements, element_count(graph))
-
-    def _adapted_time_limit(self, graph: Graph) -> float:
-        if not self._adapts_time_limit or not self._slowest:
-            return self._time_limit
-        growth = max(1.0, len(graph.nodes) / self._most_nodes, element_count(graph) / self._most_elements)
-        wait = max(_SHORTEST_TIME_LIMIT, _SLOWEST_CALLS_WAITED * self._slowest * math.sqrt(growth))
-        return min(self._time_limit, math.ceil(wait))
+            self.times.good.append((Size.of(graph), answer.seconds))
 
     def _call(
         self, graph: Graph, samples: Sequence[Sample], *, dump_layers: bool, is_patient: bool
     ) -> Iterator[TimedOutcome]:
-        toolchain, time_limit = self.toolchain, self._time_limit if is_patient else self._adapted_time_limit(graph)
+        toolchain, size = self.toolchain, Size.of(graph)
+        time_limit = self._time_limit if is_patient else self.times.limit(size)
         outcomes = _ask(toolchain, graph, samples, dump_layers)
         for index in range(len(samples)):
-            started, calls_before, toolchain.time_limit = time.monotonic(), toolchain.calls, time_limit
+            started, calls_before = self.clock(), toolchain.calls
+            if (time_left := self.deadline - started) <= 0:
+                raise OutOfTimeError
+            toolchain.time_limit = min(time_limit, time_left)
             try:
                 outcome = next(outcomes)
             finally:
                 toolchain.time_limit = self._time_limit
+            self.times.note_ending(timed_out=outcome.status == "timeout")
+            if outcome.status == "timeout" and time_left < time_limit:  # which says nothing of the model
+                raise OutOfTimeError
             require_sound_setup(outcome.log, self._noise, has_failed=outcome.status != "ok")
             self.extra_calls += toolchain.calls - calls_before - (index == 0)
             is_cut_short = outcome.status == "timeout" and time_limit < self._time_limit
-            yield TimedOutcome(outcome, toolchain.version, time.monotonic() - started, is_cut_short)
+            yield TimedOutcome(outcome, toolchain.version, self.clock() - started, is_cut_short)
 
 
 def _ask(toolchain: Toolchain, graph: Graph, samples: Sequence[Sample], dump_layers: bool) -> Iterator[Outcome]:
@@ -235,11 +234,6 @@ def _ask(toolchain: Toolchain, graph: Graph, samples: Sequence[Sample], dump_lay
         yield toolchain(graph, None)
     else:
         yield from toolchain.run_samples(graph, [one or {} for one in samples], dump_layers=dump_layers)
-
-
-def element_count(graph: Graph) -> int:
-    """The number of values in all tensors of a model."""
-    return sum(graph.type(name).size or 0 for name in (*graph.inputs, *graph.weights, *graph.producers))
 
 
 def control_model(avoided: Collection[str], opset: int) -> Piece:

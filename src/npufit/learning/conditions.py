@@ -95,7 +95,7 @@ def spelled(value: FeatureValue) -> Scalar | None:
         return value
     if len(value) == 1:
         return value[0]
-    numbers = _numbers(value)
+    numbers = numbers_in(value)
     if not numbers:
         return None
     texts = [np.format_float_positional(number, trim="-") for number in map(float, numbers)]
@@ -137,18 +137,18 @@ def _bounds(
     op_type: str, feature: str, bad: list[FeatureValue], good: list[FeatureValue], is_size: bool
 ) -> Iterator[_Offer]:
     """Upper and lower bounds. Each stands at the last failing value, so that the gap beyond it is not claimed."""
-    lists = [numbers for value in bad if (numbers := _numbers(value))]
+    lists = [numbers for value in bad if (numbers := numbers_in(value))]
     lows, highs = sorted({min(numbers) for numbers in lists}), sorted({max(numbers) for numbers in lists})
     has_lists = any(isinstance(value, tuple) and len(value) > 1 for value in (*bad, *good))
-    yield from (_Offer(Limit(min=_outward(low, -1)), 0.25) for low in _spread(lows))
-    yield from (_Offer(Limit(max=_outward(high, 1)), 0.3) for high in _spread(highs))
+    yield from (_Offer(Limit(min=outward(low, -1)), 0.25) for low in _spread(lows))
+    yield from (_Offer(Limit(max=outward(high, 1)), 0.3) for high in _spread(highs))
     if has_lists:  # "some element is beyond"
-        spans = {(min(numbers), max(numbers)) for value in good if (numbers := _numbers(value))}
+        spans = {(min(numbers), max(numbers)) for value in good if (numbers := numbers_in(value))}
         for low, high in sorted(spans)[:_MOST_TRIED]:
             surcharge = 0.1 if is_neutral(op_type, feature, (low, high)) else 0.35
-            yield _Offer(Limit(max=_outward(high, 1)), surcharge, is_negated=True)
-            yield _Offer(Limit(min=_outward(low, -1)), surcharge + 0.1, is_negated=True)
-            yield _Offer(Limit(min=_outward(low, -1), max=_outward(high, 1)), surcharge + 0.15, is_negated=True)
+            yield _Offer(Limit(max=outward(high, 1)), surcharge, is_negated=True)
+            yield _Offer(Limit(min=outward(low, -1)), surcharge + 0.1, is_negated=True)
+            yield _Offer(Limit(min=outward(low, -1), max=outward(high, 1)), surcharge + 0.15, is_negated=True)
     if all(isinstance(number, int) for numbers in lists for number in numbers) and len(lists) > 1:
         for factor in (2, 4, 8, 16) if is_size else (2,):
             yield from (_Offer(Limit(multiple_of=factor), 0.9, is_negated) for is_negated in (False, True))
@@ -163,7 +163,7 @@ def _spell(values: Iterable[FeatureValue]) -> list[Scalar]:
     return sorted({one for value in values if (one := spelled(value)) is not None}, key=str)
 
 
-def _numbers(value: FeatureValue) -> list[float]:
+def numbers_in(value: FeatureValue) -> list[float]:
     items = value if isinstance(value, tuple) else (value,)
     numbers = [item for item in items if isinstance(item, int | float) and math.isfinite(item)]
     return numbers if len(numbers) == len(items) else []
@@ -175,7 +175,7 @@ def _short(number: float) -> float:
         return float(str(np.float32(number))) if np.float32(number) == number else number
 
 
-def _outward(number: float, direction: int) -> float:
+def outward(number: float, direction: int) -> float:
     """A readable bound that still takes in `number`."""
     if float(number).is_integer():
         return int(number)

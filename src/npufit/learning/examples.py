@@ -69,6 +69,9 @@ class Example:
         self.links = _links(members)
         self.values: dict[Key, FeatureValue] = {}  # a feature that cannot be known is left out
         self.traits: set[Key] = set()  # what sets it apart from a plain use of its operators
+        self.omitted = {
+            (step, f"attr.{name}") for step, op in enumerate(members) for name in op.attrs if name not in op.given
+        }
         for step, op in enumerate(members):
             for feature in _features(op, is_alone=len(members) == 1):
                 with suppress(UnknownError):

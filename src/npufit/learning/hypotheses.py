@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from npufit.learning.conditions import Condition, spanning, spelled, stated
 from npufit.learning.examples import SIZE, Example, Link, cost_of, step_name
+from npufit.learning.reach import reach
 from npufit.learning.search import cover
 from npufit.rules.schema import Conditions, Evidence, Kind, Limit, PatternStep, Rule
 
@@ -36,6 +37,8 @@ class Hypothesis:
     is_certain: bool = True  # False when a healthy example looks the same, so that the data or chance decides
     is_tested: bool = False  # it has predicted fresh cases that were made to refute it
     is_local: bool = False  # the fault may depend on more than a rule can see, such as the rest of the model
+    is_confirmed: bool = True  # False while the company in a build, or an accident, may explain what was seen
+    unreached: tuple[Example, ...] = ()  # that were still to be measured
 
     @property
     def conditions(self) -> tuple[Condition, ...]:
@@ -69,7 +72,7 @@ class Hypothesis:
 
     def evidence_bounds(self) -> list[Condition]:
         """Further conditions, within which it counts as measured."""
-        bounds = self._seen(_OPEN_ENDED) if self.healthy else []
+        bounds = [*self._short_of_unreached(), *(self._seen(_OPEN_ENDED) if self.healthy else [])]
         if self.is_guess or len(self.borders) > 1:
             # A form that only healthy examples have may be the real reason for their health.
             tested = {condition.key for condition in self.conditions}
@@ -79,6 +82,20 @@ class Hypothesis:
             ends = ((0, "in0.shape"), (len(self.links) - 1, "out0.shape"))
             bounds += filter(None, (spanning(key, self.failing) for key in ends))
         return bounds
+
+    def omissions(self, bounds: Sequence[Condition]) -> list[Condition]:
+        """That each attribute in the conditions which all failing examples leave out is left out."""
+        keys = {one.key for one in (*self.deciding, *bounds)}.intersection(*(one.omitted for one in self.failing))
+        return [
+            Condition((step, feature.replace("attr.", "given.")), Limit(present=False))
+            for step, feature in sorted(keys)
+        ]
+
+    def _short_of_unreached(self) -> list[Condition]:
+        """A bound takes the place of its feature's condition, so there it must allow nothing but what was seen."""
+        keys = {condition.key for condition in self.conditions}
+        bounds = reach(self.failing, list(filter(self.holds, self.unreached)))
+        return list(filter(None, (spanning(one.key, self.failing) if one.key in keys else one for one in bounds)))
 
     def _seen(self, features: Sequence[str]) -> list[Condition]:
         keys = product(range(len(self.links)), features)
@@ -134,7 +151,11 @@ def rules_of(hypothesis: Hypothesis, prefix: str, kind: Kind | None, *, detail: 
 
     if not hypothesis.is_certain:
         return [rule("inferred", [], " at times")]
+    if not hypothesis.is_confirmed:
+        return [rule("inferred", [], ", which was not confirmed")]
     bounds = hypothesis.evidence_bounds()
+    if kind == "crash":  # an importer can fail for want of an attribute, and take the same value when it is stated
+        bounds += hypothesis.omissions(bounds)
     if _conditions(hypothesis, bounds) == _conditions(hypothesis, []):
         return [rule("measured", [])]
     guess = rule("inferred", [], " at other sizes or settings, and perhaps at these")

@@ -162,6 +162,8 @@ def _subgraph(graph: Graph, group: list[Node], share: float) -> Subgraph:
 
 def _notes(graph: Graph, target: Target) -> list[str]:
     notes = [*target.notes, *graph.source.notes]
+    if any(profile.unfinished for profile in target.profiles):
+        notes.append("A profile is of an unfinished probe, so faults may be missed. Run that probe again to go on.")
     for name in graph.source.dynamic_inputs:
         if graph.inputs[name].shape is None:
             notes.append(f"Input {name!r} has a dynamic shape, so many rules cannot be decided. Pin it with --shape.")

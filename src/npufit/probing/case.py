@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from npufit.device.piece import Piece
-from npufit.device.session import element_count
+from npufit.device.timing import element_count
 from npufit.graph import Array, Graph, Node, Op, Shape, TensorType, Weight
 from npufit.graph.parameters import with_settings
 from npufit.graph.shapes import schema_of
@@ -31,6 +31,7 @@ class Case(Piece):
     has_rare_data: bool = False  # such as negative indices, which no feature of a model can show
     family: str = ""
     choices: Mapping[str, Any] = field(default_factory=dict)  # the family's options that built it
+    changes: tuple[tuple[str, str], ...] = ()  # those of them that are not plain, as its name spells them
     repeats: str = ""  # the case that it is a copy of, on another of the user's samples
 
     @cached_property

@@ -8,13 +8,16 @@ from typing import Any
 
 from npufit.graph.features import reader
 from npufit.learning import FEW_EXAMPLES, Example, Hypothesis, learn, named, rules_of
+from npufit.learning.reach import reach
 from npufit.probing.case import Case
 from npufit.probing.result import CaseVerdict, LearnedRule
 from npufit.rules.schema import Conditions, Kind, Limit, Placement, Rule
 
 _KINDS: tuple[Kind, ...] = ("wrong-result", "crash", "fallback")
 _PLAIN_FORMS_A_SUBJECT = 6
+FEW_CRASHES = 2  # of one subject; they may be chance
 Measured = Mapping[str, CaseVerdict]  # by the case's name
+BySubject = Mapping[str, Sequence[Case]]
 COMMAND = "probe"  # the author of the rules, with which their ids begin
 SharedKeys = dict[str, Any]  # the keys that all rules of a run share: `source`, `seen_on` and `devices`
 
@@ -122,13 +125,47 @@ def _upheld(cause: Cause, failing: Mapping[Case, Example], healthy: Sequence[Cas
 
 
 def learned_rules(
-    cases: Sequence[Case], measured: Measured, tested: Sequence[Cause], shared_keys: SharedKeys
+    cases: Sequence[Case],
+    measured: Measured,
+    tested: Sequence[Cause],
+    shared_keys: SharedKeys,
+    unreached: Sequence[Case] | None = None,
 ) -> list[LearnedRule]:
-    """The rules for the faults, for the fusions that avoid a fallback, and for the placement of all else."""
+    """The rules for the faults, for the fusions that avoid a fallback, and for the placement of all else.
+
+    `unreached` is None once a run has ended. Until then, a rule is measured only if it is confirmed, and only for
+    settings that have been run.
+    """
     causes = find_causes(cases, measured, tested)
+    waiting, by_subject = _by_subject(unreached or ()), _by_subject(cases)
+    if unreached is not None:
+        causes = [_provisional(cause, by_subject, measured, waiting) for cause in causes]
     rules = [rule for cause in causes for rule in _fault_rules(cause, measured, shared_keys)]
-    rules += [*_fusions(cases, measured, causes, shared_keys), *_placements(cases, measured, shared_keys)]
+    rules += _fusions(cases, measured, causes, shared_keys, waiting)
+    rules += _placements(cases, measured, shared_keys, waiting)
     return list({one.rule.id: one for one in rules}.values())
+
+
+def _by_subject(cases: Sequence[Case]) -> BySubject:
+    groups = defaultdict(list)
+    for case in cases:
+        groups[case.subject].append(case)
+    return groups
+
+
+def _provisional(cause: Cause, cases: BySubject, measured: Measured, waiting: BySubject) -> Cause:
+    alike = (measured[case.name] for subject in {one.subject for one in cause.cases} for case in cases[subject])
+    ran = [one for one in alike if one.kind == cause.kind and not one.presumed]
+    if cause.kind == "crash":
+        is_confirmed = any(one.builds > 1 for one in ran) or sum(not one.hung for one in ran) > FEW_CRASHES
+    else:  # a fallback is checked before it is saved
+        is_confirmed = cause.kind == "fallback" or any(one.was_alone for one in ran)
+    return replace(cause, hypothesis=replace(_knowing(cause.hypothesis, waiting), is_confirmed=is_confirmed))
+
+
+def _knowing(hypothesis: Hypothesis, waiting: BySubject) -> Hypothesis:
+    subject = " > ".join(link.op for link in hypothesis.links)
+    return replace(hypothesis, unreached=tuple(case.example for case in waiting.get(subject, ())))
 
 
 def _fault_rules(cause: Cause, measured: Measured, shared_keys: SharedKeys) -> list[LearnedRule]:
@@ -143,7 +180,7 @@ def _fault_rules(cause: Cause, measured: Measured, shared_keys: SharedKeys) -> l
 
 
 def _fusions(
-    cases: Sequence[Case], measured: Measured, causes: Sequence[Cause], shared_keys: SharedKeys
+    cases: Sequence[Case], measured: Measured, causes: Sequence[Cause], shared_keys: SharedKeys, waiting: BySubject
 ) -> Iterator[LearnedRule]:
     """Operators that run on the NPU together, though one of them would not alone."""
     refusals = [one for one in causes if one.kind == "fallback" and len(one.hypothesis.links) == 1]
@@ -152,25 +189,30 @@ def _fusions(
     apart = [case.example for case in groups if measured[case.name].status == "fallback"]
     for hypothesis in learn(list(fused), apart):
         if hypothesis.is_certain:
-            measured_rule, *_ = rules_of(hypothesis, COMMAND, None, placement="npu", **shared_keys)
+            measured_rule, *_ = rules_of(_knowing(hypothesis, waiting), COMMAND, None, placement="npu", **shared_keys)
             yield LearnedRule(measured_rule, len(hypothesis.failing), fused[hypothesis.failing[0]].name)
 
 
-def _placements(cases: Sequence[Case], measured: Measured, shared_keys: SharedKeys) -> Iterator[LearnedRule]:
+def _placements(
+    cases: Sequence[Case], measured: Measured, shared_keys: SharedKeys, waiting: BySubject
+) -> Iterator[LearnedRule]:
     """Where operators run when no other rule objects, within the forms, types and ranks that were probed."""
     placed: dict[tuple[str, bool], list[Case]] = defaultdict(list)
     for case in cases:
         if len(case.ops) == 1 and set(measured[case.name].placements) - {"cpu", "unknown"}:
             placed[case.subject, case.ops[0].is_quantized].append(case)
-    alike: dict[tuple[Placement, bool, int, tuple[str, ...]], list[Case]] = defaultdict(list)
-    for (_, is_quantized), some in placed.items():
+    alike: dict[tuple[Placement, str], tuple[Conditions, list[Case]]] = {}
+    for (subject, is_quantized), some in placed.items():
         ((placement, _),) = Counter(measured[case.name].placements[0] for case in some).most_common(1)
         rank = max(tensor.rank for case in some for tensor in (*case.ops[0].inputs, *case.ops[0].outputs))
-        types = {str(reader("in0.code_type" if is_quantized else "in0.dtype")(case.ops[0])) for case in some}
-        alike[placement, is_quantized, rank, tuple(sorted(types))] += some
-    for (placement, is_quantized, rank, names), some in alike.items():
+        type_feature = "in0.code_type" if is_quantized else "in0.dtype"
         when: Conditions = {"quantized": is_quantized, "in0.static": True, "highest_rank": Limit(max=rank)}
-        when["in0.code_type" if is_quantized else "in0.dtype"] = list(names)
+        when[type_feature] = sorted({str(reader(type_feature)(case.ops[0])) for case in some})
+        if unreached := [case.example for case in waiting.get(subject, ()) if case.is_quantized == is_quantized]:
+            bounds = reach([case.example for case in some], unreached)
+            when |= {one.key[1]: one.test for one in bounds if one.key[1] not in when}
+        alike.setdefault((placement, repr(when)), (when, []))[1].extend(some)
+    for (placement, _), (when, some) in alike.items():
         ops = sorted({case.subject for case in some})
         rule = Rule(id="", evidence="measured", ops=ops, when=when, otherwise=True, placement=placement, **shared_keys)
         yield LearnedRule(named(rule, COMMAND), len(some), some[0].name)

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from msgspec import UNSET, structs
+
 from npufit.graph import UnknownError
 from npufit.graph.features import AnyOf, reader
 from npufit.learning import named
@@ -15,8 +17,10 @@ from npufit.probing.case import Case
 from npufit.probing.causes import COMMAND, Cause, Measured, SharedKeys, learned_rules
 from npufit.probing.result import CaseStatus, LearnedRule, RuleComparison, RuleDifference
 from npufit.rules.profiles import existing_profile, merge_profile
-from npufit.rules.schema import FAILING_KINDS, Conditions, Limit, Precision, ProbedRule, Rule, seen_on
+from npufit.rules.schema import FAILING_KINDS, Conditions, Limit, Precision, ProbedRule, Rule, Unfinished, seen_on
 from npufit.rules.target import Target
+
+_UNFINISHED = " (unfinished run "
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,20 @@ class Measurements:
     pending: Sequence[str] = ()  # folders of an exported suite that still wait for their outputs
     toolchain: str = "an exported suite"  # its name and version
     platform: str = "runner"  # "board", "emulator", or "runner" when nobody has said
+    run: str = ""  # the hash by which a run is resumed
+    unreached: Sequence[Case] | None = None  # None once the run has ended
+
+    @property
+    def mark(self) -> str:
+        """Ends the source of each rule that this run writes before its end, so that it can take them back."""
+        return f"{_UNFINISHED}{self.run[:8]})"
+
+    @property
+    def unfinished(self) -> Unfinished | None:
+        if self.unreached is None:
+            return None
+        reached, left = ({case.subject for case in some if len(case.ops) == 1} for some in (self.cases, self.unreached))
+        return Unfinished(len(self.unreached), sorted(left - reached), sorted(left & reached))
 
 
 def learn_profile(
@@ -35,11 +53,11 @@ def learn_profile(
 ) -> tuple[list[LearnedRule], list[RuleComparison]]:
     """The rules that the measurements give, which it adds to `output`, and how they differ from earlier rules."""
     shared_keys: SharedKeys = {
-        "source": f"npufit probe on {found.toolchain}",
+        "source": f"npufit probe on {found.toolchain}{'' if found.unreached is None else found.mark}",
         "seen_on": None if found.platform == "compiler" else seen_on(found.platform),
         "devices": _devices(target),
     }
-    rules = learned_rules(found.cases, found.measured, found.tested, shared_keys)
+    rules = learned_rules(found.cases, found.measured, found.tested, shared_keys, found.unreached)
     comparisons = []
     if target.rules:
         baseline = _Baseline(target, found)
@@ -47,32 +65,49 @@ def learn_profile(
         comparisons.append(baseline.comparison(" and ".join(parts)))
         rules += baseline.lifting_rules(shared_keys)
     if output:
-        comparisons += _write(output, [one.rule for one in rules], found, target)
+        comparisons += _write(output, [one.rule for one in rules], found, target, shared_keys)
     return rules, comparisons
 
 
-def _write(output: Path, rules: list[Rule], found: Measurements, target: Target) -> list[RuleComparison]:
-    """Adds the rules to the profile, and compares the measurements with what the profile held before.
+def _write(
+    output: Path, rules: list[Rule], found: Measurements, target: Target, shared_keys: SharedKeys
+) -> list[RuleComparison]:
+    """Adds the rules to the profile, and compares the measurements with what the profile held before this run.
 
     A thorough probe replaces the earlier rules about its operators. Any other drops only those that it refutes.
+    An unfinished one only overrides those, so that its end can still be compared with them all.
     """
-    earlier, comparisons, refuted, outranking = existing_profile(output), [], set(), set()
-    if earlier and earlier.rule:
-        only_earlier = replace(target, family_name="", profiles=(earlier,))
-        baseline = _Baseline(only_earlier, found)
+    stored, has_ended = existing_profile(output), found.unreached is None
+    earlier = [rule for rule in stored.rule if not rule.source.endswith(found.mark)] if stored else []
+    comparisons, refuted, kept = [], set(), set() if has_ended else {rule.id for rule in earlier}
+    if stored and earlier:
+        baseline = _Baseline(replace(target, family_name="", profiles=(structs.replace(stored, rule=earlier),)), found)
         comparisons.append(baseline.comparison(f"the earlier {output.name}"))
-        refuted = set(baseline.refuted())
+        if has_ended:
+            refuted = set(baseline.refuted())
+        else:
+            rules = [*rules, *(one.rule for one in baseline.lifting_rules(shared_keys))]
         if found.platform != "board":  # what a board has shown stays on record as a board's
-            outranking = {rule.id for rule in earlier.rule if rule.seen_on == "board"}
+            kept |= {rule.id for rule in earlier if rule.seen_on == "board"}
     probed = {op.type for case in found.cases for op in case.ops} if found.is_thorough else set()
 
     def is_outdated(rule: Rule) -> bool:
         ops = rule.ops or [op for step in rule.pattern for op in step.ops]
-        is_ours = rule.devices == _devices(target) and rule.id not in outranking
-        return is_ours and (rule.id in refuted or probed.issuperset(ops))
+        is_ours = rule.devices == _devices(target) and rule.id not in kept
+        return rule.source.endswith(found.mark) or (is_ours and (rule.id in refuted or probed.issuperset(ops)))
 
-    fresh = [rule for rule in rules if rule.id not in outranking]
-    merge_profile(output, fresh, COMMAND, toolchain=found.toolchain, target=target.name or "", is_outdated=is_outdated)
+    fresh = {rule.id: rule for rule in rules if rule.id not in kept}
+    others = (rule for rule in earlier if rule.id not in fresh and not is_outdated(rule))
+    is_another_unfinished = has_ended and any(_UNFINISHED in rule.source for rule in others)
+    merge_profile(
+        output,
+        list(fresh.values()),
+        COMMAND,
+        toolchain=found.toolchain,
+        target=target.name or "",
+        is_outdated=is_outdated,
+        unfinished=UNSET if is_another_unfinished else found.unfinished,
+    )
     return comparisons
 
 

@@ -21,6 +21,8 @@ class CaseVerdict(Struct, frozen=True, omit_defaults=True):
     builds: int = 1  # how many builds held it
     shows_8_bits: bool | None = False  # in the even steps between its values; None when that was not recorded
     is_guessed: bool = False  # only 8-bit noise explains it, and nothing in the case itself shows that
+    was_alone: bool = False  # in one of its builds
+    hung: bool = False  # under a time limit that may have been too short, unless it has had a second build
 
     @property
     def kind(self) -> Kind | None:

@@ -115,6 +115,8 @@ def _is_due(cause: Cause, measured: Measured) -> bool:
     hypothesis = cause.hypothesis
     if cause.kind == "crash" and not hypothesis.borders:  # its least alike cases have been run already
         return False
+    if any(measured[case.name].hung for case in cause.cases):  # each fresh case would be waited for in vain
+        return False
     return (
         hypothesis.is_testable
         and not hypothesis.is_tested

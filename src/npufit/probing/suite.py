@@ -135,7 +135,15 @@ class Suite:
             scheme = scheme if form in _WIDE_FORMS else replace(scheme, activations=np.dtype(form))
             narrow = QuantScheme.of(self._scheme) if form == "mixed" else None
             graph, feeds = (quantize or partial(_quantized, narrow=narrow))(graph, feeds | values, scheme)
-        case = Case(graph, feeds, name=name, has_rare_data=builder.has_rare_data, family=family.name, choices=choices)
+        case = Case(
+            graph,
+            feeds,
+            name=name,
+            has_rare_data=builder.has_rare_data,
+            family=family.name,
+            choices=choices,
+            changes=_changes(family, choices),
+        )
         return case if case.is_quantized == (form != "float") else None
 
     def hand_out(self, name: str) -> bool:
@@ -158,10 +166,13 @@ def controls(scheme: Scheme) -> list[Case]:
     return [case for case in cases if case]
 
 
-def _name(family: CaseFamily, choices: Choices) -> str:
+def _changes(family: CaseFamily, choices: Choices) -> tuple[tuple[str, str], ...]:
     plain = {name: values[0] for name, values in family.options.items()} | {"form": "float"}
-    changed = [f"{key}={spelled_choice(value)}" for key, value in choices.items() if value != plain[key]]
-    return f"{family.name}: {', '.join(changed) or 'plain'}"
+    return tuple((key, spelled_choice(value)) for key, value in choices.items() if value != plain[key])
+
+
+def _name(family: CaseFamily, choices: Choices) -> str:
+    return f"{family.name}: {', '.join(map('='.join, _changes(family, choices))) or 'plain'}"
 
 
 def _quantized(

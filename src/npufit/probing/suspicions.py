@@ -1,9 +1,9 @@
 """Guesses which cases would bring a build down, so that they stay out of the packs and need not all be run."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 from npufit.graph.features import reader
 from npufit.learning import learn
@@ -11,7 +11,10 @@ from npufit.learning.examples import SIZE, cost_of
 from npufit.probing.case import Case
 from npufit.probing.result import CaseVerdict
 
-CONFIRMATIONS = 4  # failures in a row, of the least alike suspects, before the rest are presumed to fail too
+_CONFIRMATIONS = 4  # failures in a row, of the least alike suspects, before the rest are presumed to fail too
+_HANGS_PAID = 3  # cases that hang, in all, before the same is presumed
+# Cases taken to be good beside those that were run, so that one failure does not condemn an operator or a setting.
+_GOOD_OF_A_SUBJECT, _GOOD_WITH_A_SETTING = 8, 2
 _SUBJECTS_FOR_A_TRAIT = 3
 _TRAITS = ("model.opset", "in0.code_type", "in0.dtype", "highest_rank")
 
@@ -39,7 +42,7 @@ class Suspicions:
         for case in cases:
             self._cases[case.subject][case.name] = case
         for suspicion in (one for some in self._by_subject.values() for one in some.values()):
-            suspicion.confirmed = min(suspicion.confirmed, CONFIRMATIONS - 2)
+            suspicion.confirmed = min(suspicion.confirmed, _CONFIRMATIONS - 2)
         for subject in {case.subject for case in cases if self._failed(case)}:  # those of an interrupted run
             self.revise(subject)
 
@@ -47,6 +50,31 @@ class Suspicions:
         subjects = (*(op.type for op in case.ops), case.subject)
         own = (one for subject in subjects for one in self._by_subject.get(subject, {}).values())
         return next((one for one in (*self._by_trait.values(), *own) if one.holds(case)), None)
+
+    def risks(self) -> Callable[[Case], float]:
+        """The chance that an unsuspected case fails, by the faults of its subject, and of any with its settings."""
+        suspicions = (one for some in self._by_subject.values() for one in some.values())
+        faults = Counter(key for one in suspicions for key in _likenesses(one.culprits[0]))
+        cases = (case for some in self._cases.values() for case in some.values()) if faults else ()
+        good = Counter(key for case in cases if self._survived(case) for key in _likenesses(case))
+        shares = {
+            key: count / (count + good[key] + (_GOOD_WITH_A_SETTING if key[0] else _GOOD_OF_A_SUBJECT))
+            for key, count in faults.items()
+        }
+        return cache(lambda case: max(shares.get(key, 0.0) for key in _likenesses(case)))
+
+    def is_of_a_hang(self, suspicion: Suspicion) -> bool:
+        return any(self._measured[case.name].hung for case in suspicion.culprits)
+
+    def is_confirmed(self, suspicion: Suspicion) -> bool:
+        hangs = sum(self._measured[case.name].hung for case in suspicion.culprits)
+        return suspicion.confirmed >= _CONFIRMATIONS or hangs >= _HANGS_PAID
+
+    def forget(self, subject: str) -> None:
+        """After verdicts were taken back."""
+        self._by_subject.pop(subject, None)
+        self._by_trait.clear()
+        self.revise(subject)
 
     def revise(self, subject: str) -> None:
         """Learns the subject's suspicions anew, after a case has failed unsuspected or passed though suspected."""
@@ -86,6 +114,11 @@ class Suspicions:
 
     def _survived(self, case: Case) -> bool:
         return case.name in self._measured and self._measured[case.name].kind != "crash"
+
+
+def _likenesses(case: Case) -> list[tuple[str, str]]:
+    """Its subject in its form, and each option in which it differs from the plain case."""
+    return [("", f"{case.subject} {case.is_quantized}"), *case.changes]
 
 
 def _has_trait(trait: Hashable, case: Case) -> bool:

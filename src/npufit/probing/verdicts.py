@@ -35,7 +35,8 @@ _LOCAL = re.compile(r"(p[0-9]+_)?c[0-9a-f]{10}_|(?<![\w.])/\S*/")  # a case's pr
 
 def classify(case: Case, outcome: Outcome, precision: Precision | None, usual: Precision | None = None) -> CaseVerdict:
     if outcome.status != "ok":
-        return CaseVerdict("refused" if outcome.status == "refused" else "crash", _LOCAL.sub("", outcome.message))
+        status: CaseStatus = "refused" if outcome.status == "refused" else "crash"
+        return CaseVerdict(status, _LOCAL.sub("", outcome.message), hung=outcome.status == "timeout")
     placements: tuple[Placement, ...] = ()
     if outcome.placement is not None:
         placements = tuple(outcome.placement.get(op.name, "unknown") for op in case.ops)

@@ -12,6 +12,7 @@ from npufit.rules.describe import is_chain, show_limit, show_pattern, show_subje
 if TYPE_CHECKING:
     from npufit.api.probing import Exported, Probed
     from npufit.probing.result import CaseStatus, LearnedRule, RuleComparison, Support
+    from npufit.rules.schema import Unfinished
 
 _SHOWN = 20
 _PLATFORMS = {
@@ -41,6 +42,8 @@ def probe_document(result: Probed) -> Document:
         Text(f"Probed {result.toolchain}, {where}: {count(len(result.cases), 'case')}{calls}.", "strong"),
         Text(_counts(result.totals), "good" if set(result.totals) <= {"right", "unclear"} else "warn"),
     ]
+    if result.unfinished:
+        answer.append(Text(_unfinished(result.unfinished, is_saved=result.profile is not None), "warn"))
     faults = [_fault(one) for one in result.rules if one.rule.kind]
     more = Text(f"And {count(len(faults) - _SHOWN, 'more rule')}; -v shows all.", "faint")
     sections = [
@@ -50,6 +53,12 @@ def probe_document(result: Probed) -> Document:
         Section(list(_closing(result))),
     ]
     return Document(Section(answer), sections)
+
+
+def _unfinished(unfinished: Unfinished, *, is_saved: bool) -> str:
+    left = f"with {count(unfinished.cases_left, 'case')} to go" if unfinished.cases_left else "while testing the rules"
+    missing = f" Not reached: {some(unfinished.not_reached, 8)}." if unfinished.not_reached else ""
+    return f"The time ran out {left}.{missing}{' The same command goes on from here.' * is_saved}"
 
 
 def _support(result: Probed) -> Iterator[Section]:

@@ -18,12 +18,13 @@ from npufit.errors import InputError
 from npufit.files import as_unicode, check_destination, write_text
 from npufit.rules.catalog import MAX_PROFILE_BYTES, profile_text, read_profile
 from npufit.rules.performance import TimedRun
-from npufit.rules.schema import PROFILE_FORMAT, Profile, Rule
+from npufit.rules.schema import PROFILE_FORMAT, Profile, Rule, Unfinished
 
 _MARK = "# From `npufit {author}` ({checksum}). Once you edit this rule, npufit leaves it alone."
 _BLOCK = re.compile(
     r"^\n?# From `npufit (?P<author>[^`\n]+)` \((?P<checksum>\w+)\)\. Once.*\n(?P<text>(?:.+\n)+)", re.MULTILINE
 )
+_HEADER = re.compile(r"""(?:(?:#.*\n|\n)*(?:format|toolchain|target) *= *(?:\d+|"[^"\n]*") *\n)+""")
 _KEYS_FIRST = ("id", "ops", "pattern", "when", "unless", "otherwise", "placement", "kind", "message")
 
 
@@ -46,11 +47,12 @@ def merge_profile(
     toolchain: str = "",
     target: str = "",
     is_outdated: Callable[[Rule], bool] = lambda rule: False,
+    unfinished: Unfinished | msgspec.UnsetType | None = msgspec.UNSET,
 ) -> Profile:
     """Write `rules` into the profile at `path`, and return all that it then holds.
 
     `author` is the command, such as "probe". Its earlier rules go when they have the id of a new one, or are outdated.
-    A new rule gives way to one of the user's with the same id.
+    A new rule gives way to one of the user's with the same id. An `unfinished` of None takes that key out.
     """
     text, line_end = _stored(path)
     new_ids = {rule.id for rule in rules}
@@ -61,7 +63,7 @@ def merge_profile(
         (rule,) = _parse(block["text"]).rule
         return "" if rule.id in new_ids or is_outdated(rule) else block[0]
 
-    text = _with_header(_BLOCK.sub(unless_replaced, text), toolchain=toolchain, target=target)
+    text = _with_header(_BLOCK.sub(unless_replaced, text), toolchain=toolchain, target=target, unfinished=unfinished)
     taken = {rule.id for rule in _parse(text).rule}
     for block in (rule_text(rule) for rule in rules if rule.id not in taken):
         text = text.rstrip("\n") + f"\n\n{_MARK.format(author=author, checksum=_checksum(block))}\n{block}"
@@ -128,11 +130,20 @@ def _inline(value: Any) -> Any:
     return tomlkit.item(as_unicode(value) if isinstance(value, str) else value)
 
 
-def _with_header(text: str, **stated: str) -> str:
-    document = tomlkit.parse(text)
-    document.setdefault("format", PROFILE_FORMAT)
-    document.update({key: as_unicode(value) for key, value in stated.items() if value})
-    return document.as_string()
+def _with_header(text: str, **stated: Any) -> str:
+    """Sets these keys. None takes one out, and an empty text or UNSET leaves it as it is."""
+    document, added = tomlkit.parse(text), ""
+    for key, value in (({} if "format" in document else {"format": PROFILE_FORMAT}) | stated).items():
+        if value is None:
+            document.pop(key, None)
+        elif value and key in document:
+            document[key] = _inline(msgspec.to_builtins(value))
+        elif value:
+            added += f"{key} = {_inline(msgspec.to_builtins(value)).as_string()}\n"
+    # tomlkit would put a new key between the first rule and the comment above it.
+    text = document.as_string()
+    end = found.end() if (found := _HEADER.match(text)) else 0
+    return text[:end] + added + text[end:]
 
 
 def _parse(text: str) -> Profile:

@@ -308,12 +308,21 @@ class RuleFile(RuleData, frozen=True):
     rule: list[Rule] = []
 
 
+class Unfinished(RuleData, frozen=True):
+    """What a probe that was cut short has left to do."""
+
+    cases_left: int  # of its first round. After those it tests its rules
+    not_reached: list[str] = []  # the operators of which it has run no case
+    partly_reached: list[str] = []
+
+
 class Profile(RuleData, frozen=True):
     """Rules that a user keeps. They outrank the built-in ones."""
 
     format: int = PROFILE_FORMAT
     toolchain: str = ""  # name and version of what was measured
     target: str = ""
+    unfinished: Unfinished | None = None
     disable: list[str] = []  # built-in rules to switch off, by id or with * as a wildcard
     performance: list[PerformanceTable] = []  # what differs on the user's board
     timing: list[TimedRun] = []

@@ -60,6 +60,10 @@ class StateFile(Generic[S]):
         else:
             tell("The interrupted run had another model, toolchain or options. Starting afresh.")
 
+    @property
+    def is_kept(self) -> bool:
+        return self._path is not None
+
     def save(self) -> None:
         if self._path:
             write_versioned(self._path, self.state)
