@@ -167,6 +167,13 @@ def test_a_chip_without_float_quantises_from_the_samples():
 
 @needs_rknn
 def test_an_unknown_option_is_bad_input():
-    with closing(open_toolchain(resolve("rk3588"), options={"no_such": "1"})) as toolchain:
-        with pytest.raises(InputError, match="tool-option"):
-            toolchain(graph(TEXT), None)
+    toolchain = open_toolchain(resolve("rk3588"), options={"no_such": "1"})
+    with closing(toolchain), pytest.raises(InputError, match="tool-option"):
+        toolchain(graph(TEXT), None)
+
+
+@needs_rknn
+def test_an_input_with_no_axes_can_be_fed(toolkit):
+    subject = graph("(float[1,8,4,4] x, float k) => (y) { y = Mul(x, k) }")
+    feeds = random_inputs(subject)
+    np.testing.assert_allclose(toolkit(subject, feeds).outputs["y"], feeds["x"] * feeds["k"], rtol=0.01, atol=0.01)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 
 from npufit.errors import InputError, SetupError, ToolchainError, first_line
 from npufit.graph import Array, Graph, save
@@ -81,10 +82,14 @@ class Rknn(OneBuildToolchain):
             self._worker = None
 
     def _build_and_run(self, graph: Graph, samples: Samples, scratch: Path, dump_layers: bool) -> Iterator[Outcome]:
-        aliases = _Aliases()
-        save(renamed_graph(graph, aliases.of), scratch / "model.onnx")
+        aliases, quantizes = _Aliases(), self.float_precision != "float16" and not _is_quantized(graph)
+        feeds_scalars = (bool(samples) or quantizes) and any(known.dims == () for known in graph.inputs.values())
+        save(
+            renamed_graph(graph, aliases.of),
+            scratch / "model.onnx",
+            edit=_widen_scalar_inputs if feeds_scalars else None,
+        )
         _write_samples(graph, samples, scratch, "in")
-        quantizes = self.float_precision != "float16" and not _is_quantized(graph)
         if quantizes:
             lines = _write_samples(graph, calibration_samples(graph, samples, self._calibration), scratch, "frame")
             (scratch / "dataset.txt").write_text("\n".join(lines))
@@ -120,7 +125,7 @@ class Rknn(OneBuildToolchain):
             self.version = self._worker.version
         request |= {"folder": str(scratch), "time_limit": self.time_limit}
         reply, finished = self._worker.ask(request, self.time_limit + _SLACK_SECONDS, partial(_samples_done, scratch))
-        log = without_colours(finished.log).replace(f"{scratch}/", "")
+        log = without_colours(finished.log).replace(f"{scratch}/", "").replace("\r", "\n")
         return Finished(None if reply and reply.timed_out else finished.status, log)
 
     def _failure(self, finished: Finished, scratch: Path, aliases: _Aliases) -> Outcome | None:
@@ -163,13 +168,23 @@ def _is_quantized(graph: Graph) -> bool:
     return any(node.op in _QUANTIZING or node.op.startswith("QLinear") for node in graph.nodes)
 
 
+def _widen_scalar_inputs(model: onnx.ModelProto) -> None:
+    """The compiler takes an input with no axes, but the simulator cannot be fed one."""
+    body = model.graph
+    body.initializer.append(onnx.numpy_helper.from_array(np.zeros(0, np.int64), "no_axes"))
+    for value in (value for value in body.input if not value.type.tensor_type.shape.dim):
+        body.node.insert(0, onnx.helper.make_node("Reshape", [f"wide_{value.name}", "no_axes"], [value.name]))
+        value.name = f"wide_{value.name}"
+        value.type.tensor_type.shape.dim.add(dim_value=1)
+
+
 def _write_samples(graph: Graph, samples: Samples, scratch: Path, stem: str) -> list[str]:
     """Returns a line for each sample, with the names of its files."""
     lines = []
     for number, feeds in enumerate(samples):
         files = [f"{stem}{number}_{index}.npy" for index in range(len(graph.inputs))]
         for file, name in zip(files, graph.inputs):
-            np.save(scratch / file, feeds[name], allow_pickle=False)
+            np.save(scratch / file, np.atleast_1d(feeds[name]), allow_pickle=False)
         lines.append(" ".join(files))
     return lines
 
