@@ -4,6 +4,7 @@ import pytest
 
 import npufit
 from npufit.api.probing import ProbeOptions, probe_toolchain
+from npufit.probing.exported import exported_forms
 from npufit.probing.priority import stages
 from npufit.probing.suite import CaseSelection, Suite
 from npufit.rules.catalog import read_profile
@@ -37,6 +38,13 @@ def test_what_real_models_hold_runs_first():
     wanted = ["Softmax: plain", "Softmax: axis=1", "Pad: plain", "Softmax: form=int8", "Asin: plain", "Pad: mode=edge"]
     assert [name for name in names if name in wanted] == wanted and len(names) == len(cases)
     assert stages(cases, is_quantized_first=True)[0][0].name == "Softmax: form=int8"
+
+
+def test_the_combinations_that_exporters_write_all_build_and_run_early():
+    suite = Suite(CaseSelection(), Scheme())
+    cases = suite.exported()
+    assert len(cases) == len(list(exported_forms()))
+    assert len(stages(cases, is_quantized_first=False)[0]) > 0.8 * len(cases)
 
 
 def test_a_run_that_is_cut_short_says_nothing_of_what_it_has_not_reached(tmp_path):

@@ -136,6 +136,7 @@ def probe_toolchain(session: Session, target: Target, options: ProbeOptions, sta
         raise InputError(f"--minutes {options.minutes:g} ran out before the first call. Allow more.") from None
     Judge(target, cases[0].graph)  # a mistake in a profile should show now, and not after the last call
     state = _state_file(session, target, options, cases, suite)
+    cases += suite.exported() if suite else []  # a state is known by the other cases, as in earlier releases
     saved_before = state.state.measured
 
     def update(found: Measurements) -> None:
@@ -164,7 +165,8 @@ def probe_toolchain(session: Session, target: Target, options: ProbeOptions, sta
 
 def _export(folder: Path, target: Target, options: ProbeOptions) -> Exported:
     require_empty(folder)
-    cases, _, notes = _first_cases(target, options, options.progress)
+    cases, suite, notes = _first_cases(target, options, options.progress)
+    cases += suite.exported() if suite else []
     pending = export_suite(folder, cases, options.pack, options.progress, is_thorough=options.is_thorough)
     return Exported(folder=str(folder), cases=len(cases), pending=pending, notes=notes)
 

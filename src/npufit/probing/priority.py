@@ -31,15 +31,18 @@ _USUAL: dict[str, Sequence[Any]] = {
     "broadcast": ("channel", "row", "column"),  # a scalar is a constant in real models, and has its own family
     "coordinates": ("asymmetric", "align_corners", "pytorch_half_pixel"),
     "dilation": (2,),
-    "epsilon": (0.5,),
+    "epsilon": (1e-6, 0.5),
     "groups": ("depthwise", "two"),
-    "indices": (),
+    "indices": ("run-time",),
     "kernel": (1, 2, 5, 7, (1, 3), (3, 1)),
     "mode": ("linear", "reflect", "CRD"),
     "operands": ("second constant", "first constant", "the same"),
     "opset": (),
-    "pads": ("none", "one", "end"),
-    "perm": ((1, 0), (0, 2, 1), (1, 0, 2), (0, 2, 1, 3), (0, 3, 1, 2), (0, 1, 3, 2), (0, 2, 1, 3, 4), (2, 0, 3, 1, 4)),
+    "pads": ("none", "same", "one", "end"),
+    "perm": (
+        *((1, 0), (0, 2, 1), (1, 0, 2), (0, 2, 1, 3), (0, 3, 1, 2), (0, 1, 3, 2)),
+        *((0, 2, 1, 3, 4), (2, 0, 3, 1, 4), (0, 1, 3, 2, 4, 5), (0, 1, 4, 2, 5, 3)),
+    ),
     "rank": (2, 3),
     "ratios": ((0.5, 0.5), (4, 4)),
     "rounding": ("floor",),
@@ -52,7 +55,7 @@ _SIZES = ("channels", "height", "width", "filters", "rows", "inner", "columns")
 
 # What each trait adds to a case's rank. The lowest rank runs first.
 _COMMON_OPERATOR, _RARE_OPERATOR, _GROUP = 0.6, 2.0, 1.2
-_USUAL_SETTING, _ODD_SETTING, _LARGE_SIZE = 0.3, 2.0, 1.0
+_USUAL_SETTING, _ODD_SETTING, _LARGE_SIZE = 0.24, 2.0, 1.0
 _OTHER_FORM, _SIDELINE_FORM = 1.3, 3.0
 _STAGE_ENDS = (1.0, 2.0, 3.0, 4.5)
 

@@ -16,6 +16,7 @@ from npufit.graph.runtime import RunError
 from npufit.numerics.reference import Feeds
 from npufit.numerics.reference import run as run_reference
 from npufit.probing.case import Case, CaseBuilder, ImpossibleError
+from npufit.probing.exported import exported_forms
 from npufit.probing.families import FAMILIES, CaseFamily, Sizes, usual, with_shape
 from npufit.quantization.calibration import measured_ranges, with_natural_ranges
 from npufit.quantization.mixing import mixed_plan
@@ -71,6 +72,12 @@ class Suite:
                 wanted += [plain | {name: value} for value in (values[-1:] if isinstance(values, Sizes) else values)]
         cases = list(self._new_cases(family, wanted))
         return cases + self.drawn(family, family.draws // _FEWER_IN_A_QUICK_RUN if is_quick else family.draws)
+
+    def exported(self) -> list[Case]:
+        """The usual combinations of the chosen families, in the first form. Ask for them after the first round."""
+        chosen = {family.name: family for family in self.families if not self._selection.is_quick}
+        wanted = ((chosen[name], changes) for name, changes in exported_forms() if name in chosen)
+        return [case for family, changes in wanted for case in self._new_cases(family, [self.plain(family) | changes])]
 
     def drawn(self, family: CaseFamily, count: int) -> list[Case]:
         """Up to that many new cases, with random combinations of the options."""
