@@ -56,3 +56,12 @@ def test_a_result_that_is_all_padding_shows_the_known_fault_of_a_default_pad_val
     assert not any(array.any() for array in case.expected.values())
     assert classify(case, emulator(case.graph, case.feeds), "float16").status == status
     assert ("qnn-defect-pad-signed-default" in findings(case.graph)) == (status == "wrong")
+
+
+@pytest.mark.parametrize(("form", "at_the_input"), [("int16", "uint16"), ("mixed", "uint8")])
+def test_the_wide_forms_are_those_of_quantize_and_run_right(emulator, form, at_the_input):
+    suite, family = Suite(CaseSelection(forms=[form]), TARGET.scheme), FAMILIES["Conv"]
+    case = suite.build(family, suite.plain(family))
+    assert case.graph.value(case.graph.nodes[0].inputs[2]).dtype == at_the_input
+    assert [tensor.quant.dtype.name for tensor in case.ops[-1].inputs] == ["uint16", "int8", "int32"]
+    assert classify(case, emulator(case.graph, case.feeds), "float16").status == "right"

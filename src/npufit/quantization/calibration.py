@@ -158,6 +158,9 @@ def _useful_ranges(
         results = hull([useful.get(one.name, _EVERYTHING) for one in reader.outputs])
         if reader.type == "Concat":
             return results
+        others = [seen[one.name] for one in reader.variables if one.name != tensor.name and one.name in seen]
+        if reader.type == "Add" and others:  # a mask that is computed at run time
+            return min(0.0, results[0] - 2 * others[0][1]), math.inf
         if [one.name for one in reader.variables] != [tensor.name] or reader.inputs[0].name != tensor.name:
             return _EVERYTHING
         if reader.type in MOVES and len(reader.outputs) == 1:

@@ -200,6 +200,9 @@ def _effective(op: Op, value: Array, activations: Mapping[str, QuantParams]) -> 
             return np.clip(value, low, high)
         if op.type == "Add" and others:
             return np.clip(value, low - others[0][1], high - others[0][0])
+        if op.type == "Mul" and others:  # from here on, even an 8-bit step of the other operand saturates
+            largest = max(-low, high) * 255 / (others[0][1] - others[0][0])
+            return np.clip(value, -largest, largest)
     return value
 
 
