@@ -89,6 +89,7 @@ def main(models, out, peers, only, schemes, adaround, ours):
             if ours:
                 path.unlink(missing_ok=True)
                 options = ["-t", TARGETS[scheme], "--precision", "int8", "--inputs", calibration, "-o", path]
+                options += ["--min-snr", "0"]  # or a miss is followed by further runs that look for advice
                 cost = measure([[*NPUFIT, "quantize", model, *options]], 1)
                 snr = worst_snr(expected, outputs(path, test)) if cost else -math.inf
                 for peer in (peer for peer in best if best[peer] is not None):
