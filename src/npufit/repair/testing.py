@@ -30,6 +30,7 @@ CALLS_OF_A_MEASUREMENT = 2  # of the whole model; they are always kept back
 _MOST_CALLS = 7  # for one round of alternatives
 _MOST_BLIND_CHOICES = 2
 _MOST_TURNS = 10  # of alternatives to one crashing pattern, in one round
+_LAST_NAMED = 4  # operators; a verbose log has named all the others before
 _BARRIERS_FIRST = 2  # before any replacement that costs more than they do
 _MOST_CURES_ON_CPU = 3  # then the search for one on the NPU ends
 _FIRST_WAVE_OPERATORS = 200  # for each fault
@@ -104,7 +105,8 @@ class AlternativeTester:
         named: list[str] = []
         if shown := group.reproduction:
             types = named_types(shown.piece.graph, shown.outcome)
-            named = named_operators(shown.piece.graph, shown.outcome) or [op.name for op in ops if op.type in types]
+            named = named_operators(shown.piece.graph, shown.outcome)[:_LAST_NAMED]
+            named = named or [op.name for op in ops if op.type in types]
 
         barrier_cost = max((one.cost for one in left if one.choice.role.is_barrier), default=math.inf)
 
@@ -113,7 +115,7 @@ class AlternativeTester:
             is_late = one.choice.role is Role.RESCALES or (one.cost > barrier_cost and failed[True] < _BARRIERS_FIRST)
             doubts = failed[op, is_barrier] + failed[one.choice.rewrite] + one.choice.is_on_cpu
             if is_barrier:
-                doubts += one.types - {op.type} <= MOVES  # an optimiser may cancel those
+                doubts += one.types - {op.type, "Concat"} <= MOVES  # an optimiser may cancel those
             else:
                 is_end = set(op.producers).isdisjoint(ops) or set(op.consumers).isdisjoint(ops)
                 doubts += (op.type in one.types) + (is_end and op.name not in named)
@@ -126,7 +128,8 @@ class AlternativeTester:
                 return
             left.remove(tried := min(left, key=rank))  # of equals, the cheapest
             outcome = self._session.try_piece(tried.piece, f"the culprits with {tried.label}")
-            self._verdicts[tried.piece] = self._judge(tried.piece, outcome)
+            verdict = self._judge(tried.piece, outcome)  # other members may be on the CPU whatever is tried
+            self._verdicts[tried.piece] = replace(verdict, on_cpu=verdict.on_cpu & tried.types)
             is_barrier = tried.choice.role.is_barrier
             failed.update([is_barrier, tried.choice.rewrite, (ops[tried.choice.anchor], is_barrier)])
 
@@ -221,7 +224,7 @@ class AlternativeTester:
 
     def _is_on_cpu(self, alternative: Alternative) -> bool:
         verdict = self._verdicts[alternative.piece]
-        return bool(verdict.on_cpu & alternative.types) if verdict.outcome.placement else alternative.choice.is_on_cpu
+        return bool(verdict.on_cpu) if verdict.outcome.placement else alternative.choice.is_on_cpu
 
     def _objection(self, experiment: _Experiment, alternative: Alternative) -> str | None:
         """Why an alternative that was run is no cure."""
