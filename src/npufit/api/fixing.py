@@ -10,6 +10,7 @@ from npufit.api.checking import node_names
 from npufit.api.report import WithModel
 from npufit.api.request import File, NameList, Request, command, listed, require_at_least, separated
 from npufit.errors import InputError
+from npufit.estimation.result import too_close_ms
 from npufit.graph import Graph, save
 from npufit.graph.bodies import inline_branches
 from npufit.graph.checker import checked
@@ -21,7 +22,6 @@ from npufit.graph.work import operations
 from npufit.numerics.conversion import Conversion, converted, is_verified
 from npufit.numerics.reference import Feeds
 from npufit.prediction.check import check
-from npufit.prediction.cut_time import too_close_ms
 from npufit.prediction.judge import Judge
 from npufit.prediction.policy import Policy
 from npufit.prediction.result import CheckResult, all_findings

@@ -7,7 +7,11 @@ from msgspec import Struct
 from npufit.rules.performance import EstimateBasis
 
 # Two times of a model are too close to call within this share of the lower one, or within this many milliseconds.
-CLOSE_SHARE, CLOSE_MS = 0.03, 0.1
+CLOSE_SHARE, _CLOSE_MS = 0.03, 0.1
+
+
+def too_close_ms(ms: float) -> float:
+    return max(CLOSE_SHARE * ms, _CLOSE_MS)
 
 
 class Overhead(Struct):

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from itertools import chain
 
 from npufit.estimation import Costs
+from npufit.estimation.result import too_close_ms
 from npufit.graph import Graph, Node, Op, cut
 from npufit.prediction.boundary import Boundary, best_boundary
-from npufit.prediction.cut_time import CutTimes, GrowingTail, cut_times, too_close_ms
+from npufit.prediction.cut_time import CutTimes, GrowingTail, cut_times
 from npufit.prediction.judge import Judge
 from npufit.prediction.prediction import Prediction
 from npufit.prediction.verdict import Verdict

@@ -5,17 +5,13 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from npufit.estimation import Costs, estimate
-from npufit.estimation.result import CLOSE_MS, CLOSE_SHARE
+from npufit.estimation.result import too_close_ms
 from npufit.graph import Graph, Node, Op, Tensor
 from npufit.graph.work import stored_bytes
 from npufit.prediction.check import estimate_of
 from npufit.prediction.prediction import Prediction
 from npufit.rules.schema import Placement
 from npufit.rules.target import Target
-
-
-def too_close_ms(ms: float) -> float:
-    return max(CLOSE_SHARE * ms, CLOSE_MS)
 
 
 class CutTimes(NamedTuple):

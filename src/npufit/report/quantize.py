@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from npufit.confirmation.findings import toolchain_label
 from npufit.confirmation.result import ConfirmedResult
+from npufit.estimation.result import too_close_ms
 from npufit.quantizer.noise import LOST_OUTPUT, NoiseSource
 from npufit.report.conversion import conversion_section
 from npufit.report.cost import before_and_after
@@ -32,6 +33,7 @@ from npufit.report.document import (
 from npufit.report.findings import finding_sections, grouped_findings, prediction
 from npufit.report.fix import fault_sections, loss_parts, measured_state, other_findings
 from npufit.report.words import count, percent, some
+from npufit.text import duration
 
 if TYPE_CHECKING:
     from npufit.api.quantizing import Quantized
@@ -52,7 +54,7 @@ def quantize_document(result: Quantized) -> Document:
         Section([Text(note, "warn") for note in result.notes]),
         wrote(result.written),
     ]
-    answer = Section([*_on_device(result), _verdict(result), *_loss(result)])
+    answer = Section([*_on_device(result), _verdict(result), *_slower(result), *_loss(result)])
     return Document(answer, sections, plotted=list(map(_plotted, result.noise)), plot_legend=_LEGEND)
 
 
@@ -102,6 +104,13 @@ def _verdict(result: Quantized) -> Text:
     if result.snr_db is None and any(loss.snr_db is not None for loss in result.loss):
         return Text("No output is lost. None that differs holds real numbers, so --min-snr does not apply.", "good")
     return Text(f"Keeps the aim of {result.min_snr:g} dB: {kept}.", "good")
+
+
+def _slower(result: Quantized) -> Iterator[Text]:
+    """A model of many tiny layers can lose more by starting each on the NPU than it gains."""
+    before, after = result.before.estimate.ms, result.after.estimate.ms
+    if before and after and after > before + too_close_ms(before):
+        yield Text(f"Your model is estimated faster as it is: {duration(before)} against {duration(after)}.", "warn")
 
 
 def _loss(result: Quantized) -> Iterator[Content]:

@@ -295,5 +295,5 @@ def linear_reach(op: Op, weight: Array, low: float, high: float) -> Array:
         rows = weight.reshape(len(weight), -1)
     else:
         rows = weight.reshape(1, -1) if weight.ndim == 1 else weight.swapaxes(-1, -2).reshape(-1, weight.shape[-2])
-    positive, negative = np.maximum(rows, 0).sum(1), np.minimum(rows, 0).sum(1)
+    positive, negative = np.maximum(rows, 0).sum(1, np.float64), np.minimum(rows, 0).sum(1, np.float64)
     return np.stack([positive * low + negative * high, positive * high + negative * low])

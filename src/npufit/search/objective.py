@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple, TypeVar
 
 from npufit.estimation import Costs, Estimate
-from npufit.estimation.result import CLOSE_MS, CLOSE_SHARE
+from npufit.estimation.result import too_close_ms
 from npufit.graph import Graph, Op
 from npufit.graph.work import operations
 from npufit.prediction.judge import Judge
@@ -89,7 +89,7 @@ def margin(ns: int, costs: Costs) -> int:
     """By how much a model that takes this long may become slower, and still be too close to call."""
     # Below that the time is the runtime's own overhead, which the estimate hardly knows.
     shortest = nanoseconds(_SHORTEST_IN_PARTITIONS * costs.partition_ms)
-    return max(round(CLOSE_SHARE * ns), nanoseconds(CLOSE_MS), shortest - ns)
+    return max(nanoseconds(too_close_ms(ns / NS_A_MS)), shortest - ns)
 
 
 def best_of(candidates: Iterable[T], score: Callable[[T], Score], costs: Costs, *, whole: bool) -> T:
