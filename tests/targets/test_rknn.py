@@ -34,17 +34,12 @@ def projection(bias):
     return one("1,20,32", body, w=weights(32, 96), bias=bias, heads=ints(1, 20, 3, 2, 16), c=0.25, **picks)
 
 
-def box_decoder(source):
-    body = f"""a = Reshape(x, flat) b = Reshape(small, flat) {source} q = Reshape(j, bins)
+def box_decoder(tail):
+    body = f"""a = Reshape(x, flat) b = Reshape(small, flat) j = Concat<axis = 2>(a, b) q = Reshape(j, bins)
         t = Transpose<perm = [0, 2, 1, 3]>(q) s = Softmax<axis = 1>(t) c = Conv<kernel_shape = [1, 1]>(s, w)
-        r = Reshape(c, sides) left, right = Split<axis = 1>(r) y = Sub(left, right)"""
+        r = Reshape(c, sides) {tail}"""
     shapes = {"flat": ints(1, 64, -1), "bins": ints(1, 4, 16, 80), "sides": ints(1, 4, 80)}
-    return one(
-        "1,64,8,8; float[1,64,4,4] small" + "; float[1,64,80] plain" * ("plain" in source),
-        body,
-        w=weights(1, 16, 1, 1),
-        **shapes,
-    )
+    return one("1,64,8,8; float[1,64,4,4] small", body, w=weights(1, 16, 1, 1), **shapes)
 
 
 def dense_pair(second):
@@ -78,12 +73,17 @@ CASES = {
     "attention-at-output": (attention(tail="y = MatMul(s, v)"), attention(tail="o = MatMul(s, v) y = Relu(o)")),
     "projection-uniform-bias": (projection(np.zeros(96, np.float32)), projection(weights(96))),
     "box-distribution-sliced": (
-        box_decoder("j = Concat<axis = 2>(a, b)"),
-        box_decoder("j = Tanh(plain)"),
+        box_decoder("left, right = Split<axis = 1>(r) y = Sub(left, right)"),
+        box_decoder("y = Tanh(r)"),
     ),
     "sum-of-dense-layers": (dense_pair("x"), dense_pair("r")),
     "pad-before-conv": (padded("Conv(p, w)"), padded("Conv(p, w)", "reflect")),
     "pad-before-max-pool": (padded(MAX_POOL), padded(MAX_POOL, before="Relu")),
+    "max-pool-larger-than-input": tuple(
+        one(f"1,16,{side},{side}", "y = MaxPool<kernel_shape = [5, 5], pads = [2, 2, 2, 2]>(x)") for side in (4, 3)
+    ),
+    "softmax-old-inner-axis": tuple(one("1,8,6,4", f"y = Softmax<axis = {axis}>(x)", 11) for axis in (-2, 2)),
+    "grouped-3d-conv": tuple(one("1,3,4,16,8", "y = Conv<group = 3>(x, w)", w=weights(n, 1, 3, 3, 1)) for n in (6, 3)),
     "cpu-operator": (one(IMAGE, "y = Min(x, c)", c=0.5), one(IMAGE, "y = Clip(x, , c)", c=0.5)),
     "average-leaves-out-padding": (averaged(0), averaged(1)),
     "resize-align-corners": (

@@ -39,6 +39,15 @@ def covers_plane(op: Op) -> bool:
     return op.attrs["kernel_shape"] == op.inputs[0].shape[2:] and not any(op.attrs["pads"])
 
 
+@op_feature(*WINDOWED)
+def oversized_window_misses_input(op: Op) -> bool:
+    """Whether the window is longer than the input on some axis, and yet some position of it leaves a value out."""
+    sizes, spans = op.inputs[0].shape[2:], window_spans(op.attrs)
+    axes = zip(sizes, spans, op.attrs["pads"], op.attrs["strides"], op.output.shape[2:])
+    misses = any(span - before < size or (count - 1) * stride > before for size, span, before, stride, count in axes)
+    return misses and any(span > size for span, size in zip(spans, sizes))
+
+
 @op_feature(*POOLS)
 def overhangs(op: Op) -> bool:
     """Whether ceil_mode makes a last window reach past the padded input."""
