@@ -20,7 +20,6 @@ from npufit.errors import InputError, ToolchainError, first_line
 from npufit.graph import Array, Graph, load
 from npufit.graph.node import bodies
 from npufit.graph.runtime import RunError
-from npufit.graph.work import operations
 from npufit.numerics.data.inputs import read_inputs
 from npufit.numerics.equivalence import difference
 from npufit.numerics.noise import judge_outputs
@@ -29,11 +28,13 @@ from npufit.numerics.samples import random_inputs
 from npufit.prediction.check import check
 from npufit.prediction.result import CheckResult
 from npufit.rules.target import Target, resolve
+from npufit.search.options import SearchOptions
+from npufit.text import duration
 from npufit.toolchain.interface import Toolchain
 from npufit.toolchain.selection import open_toolchain
 
 _REASONS_SHOWN = 3
-_PREDICTED = ("Model", "Partitions", "CPU operators", "Added compute", "Equivalence", "CPU seconds")
+_PREDICTED = ("Model", "Partitions", "CPU operators", "Estimated time", "Equivalence", "CPU seconds")
 _CONFIRMED = ("Real partitions", "Real CPU nodes", "Real error")
 
 
@@ -106,21 +107,22 @@ def share_of_peak(expected: Array, actual: Array) -> float:
     return found.largest / max(found.peak, 1)
 
 
-def measure(graph: Graph, target: Target, samples: Sequence[Feeds], quantizes: bool, tool: Toolchain | None) -> Row:
+def measure(
+    graph: Graph, target: Target, samples: Sequence[Feeds], how: argparse.Namespace, tool: Toolchain | None
+) -> Row:
     start = time.process_time()
-    if quantizes:
-        fixed, quantized = quantize_graph(graph, target, samples or None)
+    if how.quantize:
+        fixed, quantized = quantize_graph(graph, target, samples or None, whole=how.whole)
         before, after = check(graph, target), quantized.after
         ratios = [loss.snr_db for loss in quantized.loss if loss.snr_db is not None]
         equivalence = f"{min(ratios):.0f} dB" if ratios else "no error"
     else:
-        fixed, result = fix_graph(graph, target, None, samples)
+        fixed, result = fix_graph(graph, target, SearchOptions(whole=how.whole), samples)
         before, after, equivalence = result.before, result.after, result.equivalence.status
-    work_before, work_after = (sum(map(operations, one.ops())) for one in (graph, fixed))
     cells = [
         change(before.partitions, after.partitions),
         change(cpu_operators(before), cpu_operators(after)),
-        f"{round(work_after / work_before - 1, 3) + 0.0:+.1%}" if work_before else "",
+        change(duration(before.estimate.ms), duration(after.estimate.ms)),
         equivalence,
         f"{time.process_time() - start:.1f}",
     ]
@@ -150,7 +152,7 @@ def print_table(arguments: argparse.Namespace, target: Target, toolchain: Toolch
         try:
             graph, data = load(path, shapes), path.with_suffix(".npz")
             samples = read_inputs(graph, [str(data)]) if data.exists() else []
-            row = measure(graph, target, samples, arguments.quantize, toolchain)
+            row = measure(graph, target, samples, arguments, toolchain)
         except (InputError, RunError) as error:
             cause = first_line(error).replace(str(path), "it")
             row = Row([""] * (len(header) - 2), f"refused: {cause}", is_refused=True)
@@ -174,6 +176,7 @@ def main() -> int:
     parser.add_argument("--sdk")
     parser.add_argument("--run", action="store_true", help="also build and run both models on the real toolchain")
     parser.add_argument("--quantize", action="store_true", help="use quantize, which includes fix")
+    parser.add_argument("--whole", action="store_true", help="also take cures that are slower than their fallbacks")
     parser.add_argument("--manifest", type=Path, help="a table of input shapes, in place of FOLDER/MANIFEST.tsv")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="these models only, without .onnx")
     arguments = parser.parse_args()

@@ -129,3 +129,11 @@ def test_a_rewrite_that_would_lose_the_output_is_not_applied(tmp_path):
     result = npufit.quantize(subject, "stm32mp25", inputs=rows, profile=tmp_path / "p.toml", whole=True)
     assert not result.rewrites and not result.loss[0].is_lost
     assert any("Rewriting norm would" in note for note in result.notes)
+
+
+def test_a_model_that_quantising_slows_down_is_told_to_stay_as_it_is():
+    steps = " ".join(f"t{at + 1} = Add(t{at}, x)" for at in range(40))
+    tiny = model(f"(float[1,1,2,2] x) => (float[1,1,2,2] y) {{ t0 = Relu(x) {steps} y = Mul(t40, x) }}")
+    large = model("(float[1,16,64,64] x) => (float[1,16,64,64] y) { y = Conv(x, w) }", w=np.ones((16, 16, 1, 1)))
+    shown = [str(npufit.quantize(one, "stm32n6", random_inputs=True, fix=False)) for one in (tiny, large)]
+    assert ["faster as it is" in text for text in shown] == [True, False]
