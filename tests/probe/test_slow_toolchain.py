@@ -110,6 +110,13 @@ def test_a_hang_is_cut_short_from_the_first_pack_and_paid_for_only_a_few_times()
     assert device.waits[0] < 70 and len(device.waits) <= 7 and sum(device.waits) < 330
 
 
+def test_only_one_large_pack_is_waited_for_in_the_search_for_a_hang():
+    sizes = []
+    fault = Planted("Concat", "hang", lambda op: op.attrs["axis"] == 0 and sizes.append(len(op.graph.nodes)) is None)
+    result = run(SlowStandIn(fault), "Concat", "Gemm", "MatMul", "Reshape", "Softmax")
+    assert result.totals["crash"] and len({size for size in sizes if size > 8}) == 1
+
+
 def test_a_hang_of_the_very_first_call_takes_a_minute():
     device = SlowStandIn(more=lambda graph: math.inf if device.calls == 1 else 0)
     assert set(run(device, "Tanh").totals) == {"right"} and device.waits == [60]

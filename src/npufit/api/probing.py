@@ -150,7 +150,7 @@ def probe_toolchain(session: Session, target: Target, options: ProbeOptions, sta
         found = run.so_far()
         if state.state.measured == saved_before:
             notes.append("The time ran out before anything new was measured. Allow more --minutes.")
-    except (KeyboardInterrupt, ToolchainError):
+    except (KeyboardInterrupt, SystemExit, ToolchainError):
         if state.is_kept and state.state.measured != saved_before:
             with suppress(InputError):  # such as a full disk, which must not hide why the run ended
                 update(run.so_far())

@@ -17,6 +17,7 @@ PieceT = TypeVar("PieceT", bound=Piece)
 MAX_PIECES = 192
 MAX_NODES = 1000
 MAX_ELEMENTS = 2**25
+_PARTS_AFTER_A_HANG = 8  # where time counts, and not calls: a half that hangs again costs many good calls
 _CALLS_BEFORE_GROWING = 8  # good ones, at least, before packs that were made smaller get another chance
 
 
@@ -83,7 +84,7 @@ class Packer:
         The pieces that are left without an outcome then belong in another pack.
         """
         part = blamed = list(pack)
-        failing_size, message, named = 0, "", []
+        failing_size, message, named, most = 0, "", [], len(pack)
         while blamed:
             outcome, packed = self._call(part, task)
             if outcome.status == "ok":
@@ -99,7 +100,9 @@ class Packer:
                 yield {}
                 blamed, failing_size, message = part, len(part), outcome.message
                 named = [part[index] for index in packed.named_in(message)]
-            part = [piece for piece in named if piece in blamed][:1] or self._first_to_try(blamed, message)
+                if outcome.status == "timeout" and self._session.times.is_strict:
+                    most = max(_PARTS_AFTER_A_HANG // 2, math.ceil(len(part) / _PARTS_AFTER_A_HANG))
+            part = [piece for piece in named if piece in blamed][:1] or self._first_to_try(blamed, message)[:most]
         if failing_size:
             self._shrink(failing_size)
 
