@@ -117,6 +117,14 @@ def test_only_one_large_pack_is_waited_for_in_the_search_for_a_hang():
     assert result.totals["crash"] and len({size for size in sizes if size > 8}) == 1
 
 
+def test_a_case_that_crashes_only_in_company_does_not_keep_the_packs_small():
+    sizes = []
+    in_company = Planted("Tile", "crash", lambda op: op.attrs["repeats"][-1] == 5 and len(op.graph.nodes) > 3)
+    device = SlowStandIn(in_company, more=lambda graph: sizes.append(len(graph.outputs)) or 0)
+    result = run(device, "Add", "Concat", "Div", "Gather", "Mul", "Pad", "Sub", "Tile", "Transpose", pack=16)
+    assert set(result.totals) == {"right"} and 16 in sizes[sizes.index(1, 2) :][:4]
+
+
 def test_a_hang_of_the_very_first_call_takes_a_minute():
     device = SlowStandIn(more=lambda graph: math.inf if device.calls == 1 else 0)
     assert set(run(device, "Tanh").totals) == {"right"} and device.waits == [60]

@@ -67,6 +67,7 @@ class Packer:
     def __init__(self, session: Session, most_pieces: int = MAX_PIECES, most_nodes: float = MAX_NODES) -> None:
         self._session, self._most_pieces, self._most_nodes = session, most_pieces, most_nodes
         self.size = most_pieces  # of the next pack, at most
+        self._largest_passed = 0
         self._grows_at = 0  # the number of good calls after which larger packs get another chance
 
     def next_pack(self, pieces: Iterable[PieceT]) -> list[PieceT]:
@@ -103,13 +104,15 @@ class Packer:
                 if outcome.status == "timeout" and self._session.times.is_strict:
                     most = max(_PARTS_AFTER_A_HANG // 2, math.ceil(len(part) / _PARTS_AFTER_A_HANG))
             part = [piece for piece in named if piece in blamed][:1] or self._first_to_try(blamed, message)[:most]
-        if failing_size:
+        if 2 * failing_size > self._largest_passed:  # or it was their company, and not their number
             self._shrink(failing_size)
 
     def _call(self, pieces: Sequence[Piece], task: str) -> tuple[Outcome, Pack]:
         session, packed = self._session, Pack([piece.graph for piece in pieces], renames=len(pieces) > 1)
         whole = Piece(packed.graph, packed.joined([piece.feeds for piece in pieces]))
         outcome = session.try_piece(whole, f"{task}, {len(pieces)} side by side")
+        if outcome.status == "ok":
+            self._largest_passed = max(self._largest_passed, len(pieces))
         if outcome.status == "ok" and session.successes >= self._grows_at and self.size < self._most_pieces:
             self.size, self._grows_at = min(2 * self.size, self._most_pieces), 2 * session.successes
         return outcome, packed

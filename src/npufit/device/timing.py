@@ -10,7 +10,9 @@ _FIRST_LIMIT, _TIMES_THE_LAST = 60.0, 3  # of a strict session before any good c
 _TIMES_THE_SLOWEST = 8
 _TIMES_THE_EXPECTED = 4
 _ELEMENTS_A_NODE = 20_000  # that count as much as one more node
-_SAFE_GROWTH = 10  # beyond the largest model that has been timed
+# Beyond the largest model that has been timed: any step up to the first, and up to the second if a hang costs little.
+_LEAST_GROWTH, _MOST_GROWTH = 1.5, 10
+_TIMES_THE_SMALLEST = 3  # the limit of such a step, beside that of a lone operator
 
 
 class OutOfTimeError(Exception):
@@ -77,8 +79,10 @@ class CallTimes:
 
     def is_too_large_a_step(self, size: Size) -> bool:
         """Whether the model is so far beyond those that were timed that a hang on it would have to be waited out."""
-        is_timed = self.adapts and bool(self.good)
-        return is_timed and self._growth(size) > _SAFE_GROWTH and self.limit(size) > self.stretch * _SHORTEST_LIMIT
+        if not self.adapts or not self.good or (growth := self._growth(size)) <= _LEAST_GROWTH:
+            return False
+        most = _SHORTEST_LIMIT if growth > _MOST_GROWTH else _TIMES_THE_SMALLEST * self.limit(Size(1, 0))
+        return self.limit(size) > most
 
     def _growth(self, size: Size) -> float:
         return size.work / max(one.work for one, _ in self.good)
