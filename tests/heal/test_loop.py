@@ -1,13 +1,14 @@
 """The loop against a synthetic 8-bit device. A cure is checked on the same device without its noise."""
 
 import math
-from types import SimpleNamespace
+from functools import partial
 
 import numpy as np
 import pytest
 
 from npufit.api.fixing import FixOptions
 from npufit.api.healing import heal
+from npufit.device.session import Session
 from npufit.errors import ToolchainError
 from npufit.numerics.reference import run
 from npufit.numerics.samples import random_inputs
@@ -316,7 +317,7 @@ class Timed(StandIn):
 
     def timing(self, monkeypatch):
         """Lets the session see how long the good calls have taken."""
-        monkeypatch.setattr("npufit.device.session.time", SimpleNamespace(monotonic=lambda: self.now))
+        monkeypatch.setattr("npufit.device.session.Session", partial(Session, clock=lambda: self.now))
         return self
 
     def _call(self, model, *arguments):

@@ -22,8 +22,8 @@ from npufit.rewrites.cleanup.plain_forms import (
 from npufit.rewrites.reasons import Declined
 from npufit.toolchain.interface import Outcome
 
-Step = Callable[[Graph], tuple[Graph, list[str]]]
-Cleanup = Sequence[Step]
+CleanupStep = Callable[[Graph], tuple[Graph, list[str]]]
+Cleanup = Sequence[CleanupStep]
 
 _NEWEST_COMMON = 17  # the last before the axes of reductions became inputs
 _MOST_COMMON = 13  # the first with scales per channel
@@ -91,7 +91,7 @@ class CleanupChooser:
         if shown is None or len(fault.site) != 1 or fault.kind == "hang" or ending_signal(shown.outcome):
             return
         types = {op.type for op in shown.piece.graph.ops()}
-        cleanup: list[Step] = [partial(with_stated_defaults, keep=self._keep, types=types)]
+        cleanup: list[CleanupStep] = [partial(with_stated_defaults, keep=self._keep, types=types)]
         if any(0 < (defined_since(name, "", _NEWEST_COMMON) or 0) < _since(name, graph) for name in types):
             cleanup.insert(0, partial(at_opset, opset=_NEWEST_COMMON))
         plain, done = cleaned(shown.piece.graph, cleanup)
@@ -102,7 +102,7 @@ class CleanupChooser:
     def last_resorts(self, graph: Graph) -> Iterator[Cleanup]:
         """All that leave the names alone, at an older opset. Then, at the next one, all."""
         first, *others = _other_opsets(graph)[graph.opset > _LADDER[0] :]
-        steps: list[Step] = [partial(step, keep=self._keep) for step in (drop_no_ops, with_stated_defaults)]
+        steps: list[CleanupStep] = [partial(step, keep=self._keep) for step in (drop_no_ops, with_stated_defaults)]
         yield [partial(at_opset, opset=first), *steps]
         yield [partial(at_opset, opset=next(iter(others), first)), *steps, partial(with_plain_names, keep=self._keep)]
 
