@@ -43,11 +43,10 @@ SICK = {
     "roi-align": DEFECTS["roi-align-old-opset"],
     **{name: DEFECTS[name] for name in ("rms-norm-gain-first", "scaled-input-rank-5", "gather-from-flattened")},
     **{name: DEFECTS[name] for name in ("gemm-between-matrices", "pad-end-quantized", "pow-broadcast-base")},
+    "pad-of-slice": DEFECTS["pad-of-slice"],
     "blocks": FALLBACKS["block-weights-in-float"],
 }
-if TARGET.sdk == "2.7":
-    del SICK["gemm-between-matrices"]
-else:
+if TARGET.sdk != "2.7":
     del SICK["cast-uint8"], SICK["camera-frame"], SICK["blocks"]
 
 

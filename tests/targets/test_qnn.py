@@ -129,6 +129,7 @@ HEALTHY = {
     "quantised-edge-pad": codes(pad("edge", 0, 0, 1, 2, 0, 0, 2, 1)),
     "uint8-neg": codes(one(IMAGE, "y = Neg(x)")),
     "lstm": lstm(),
+    "log-16-bit-of-a-wide-range": as_written(one(IMAGE, "s = Sigmoid(x)  m = Mul(s, s)  y = Log(m)", 21)),
     "rms-norm-gain-last": rms_norm("n, gain"),
     "block-scales-that-fit": in_blocks(16),
     "inner-float64": one(IMAGE, "a = Cast<to=11>(x)  b = Mul(a, a)  y = Cast<to=1>(b)"),
@@ -217,7 +218,17 @@ DEFECTS = {
     "signed-8-bit-layout": codes(one(IMAGE, "y = LRN<size=3>(x)"), np.int8),
     "lrn-16-bit": codes(one(IMAGE, "y = LRN<size=3>(x)", 21), np.uint16),
     "prelu-16-bit": codes(one(IMAGE, "y = PRelu(x, slopes)", 21, slopes=(4, 1, 1)), np.uint16),
-    "log-16-bit": codes(one(IMAGE, "a = Exp(x)  y = Log(a)", 21), np.uint16),
+    "log-16-bit": as_written(one(IMAGE, "s = Sigmoid(x)  a = Add(s, unit)  y = Log(a)", 21, unit=1.0)),
+    "pad-of-slice": one(
+        "1,8,48,64",
+        """t = Transpose<perm=[0,1,3,2]>(x)  q = Slice(t, a, b, axis)  k = Slice(t, b, c, axis)
+           v = Slice(t, c, d, axis)  qr = Relu(q)  kr = Relu(k)  kt = Transpose<perm=[0,1,3,2]>(kr)
+           p = Pad(v, pads, unit)  m = MatMul(kt, p)  y = MatMul(qr, m)""",
+        **{name: ints(16 * index) for index, name in enumerate("abcd")},
+        axis=ints(3),
+        pads=ints(0, 0, 0, 0, 0, 0, 0, 1),
+        unit=1.0,
+    ),
     "tanh-16-bit": quantized(one("1,16,64", "a = Tanh(x)  y = Mul(x, a)", 21), 32768, np.uint16),
     "mean-float16": model("(float16[2,8] x, float16[2,8] z) => (y) { y = Mean(x, z) }"),
     "bare-codes-layout": model("(uint8[1,4,6,8] x) => (y) { y = MaxPool<kernel_shape=[2,2]>(x) }"),

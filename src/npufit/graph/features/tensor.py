@@ -172,6 +172,14 @@ def zero_point(tensor: Tensor) -> int | None:
 
 
 @tensor_feature
+def step(tensor: Tensor) -> float | None:
+    """Its scale, when it has a single one."""
+    if tensor.in_integers and not tensor.is_quantized:
+        raise UnknownError("its range is not chosen yet")
+    return tensor.quant.step if tensor.quant and tensor.quant.axis is None else None
+
+
+@tensor_feature
 def can_be_negative(tensor: Tensor) -> bool:
     """False only when it is quantised and its range holds nothing below zero."""
     if tensor.in_integers and not tensor.is_quantized:
