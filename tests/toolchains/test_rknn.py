@@ -113,12 +113,12 @@ def test_a_missing_toolkit_says_how_to_set_it_up(monkeypatch):
 
 STAND_IN = """
 import os, time
+with open(os.path.join(os.environ["PYTHONPATH"], "imports"), "a") as count: count.write(".")
 class RKNN:
     def __init__(self, verbose=False): pass
     def config(self, target_platform, fault): self.fault = fault; return 0
     def load_onnx(self, model): return 0
     def build(self, **_):
-        print("parent", os.getppid())
         time.sleep(60) if self.fault == "hang" else os.abort()
 """
 
@@ -131,10 +131,9 @@ def test_a_hang_or_a_signal_costs_no_new_worker(tmp_path, monkeypatch, fault, st
     (tmp_path / "rknn_toolkit2-9.dist-info/METADATA").write_text("Name: rknn-toolkit2\nVersion: 9\n")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     options = {"python": sys.executable, "fault": fault}
-    with closing(open_toolchain(resolve("rk3588"), None, 0.5 if fault == "hang" else 60, options)) as toolchain:
-        first, second = (toolchain(graph(TEXT), None) for _ in range(2))
-    assert (first.status, second.status) == (status, status)
-    assert first.log == second.log
+    with closing(open_toolchain(resolve("rk3588"), None, 0.2 if fault == "hang" else 60, options)) as toolchain:
+        assert [toolchain(graph(TEXT), None).status for _ in range(2)] == [status, status]
+    assert (tmp_path / "imports").read_text() == "."
 
 
 @pytest.fixture(scope="module")
