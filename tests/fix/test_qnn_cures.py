@@ -18,7 +18,7 @@ from npufit.toolchain.selection import open_toolchain
 from tests.rewrites.harness import assert_same_results, declined, op_types, quantized, rewritten
 from tests.support import dims, graph, model
 from tests.targets.cases import ints, one
-from tests.targets.test_qnn import DEFECTS, FALLBACKS, IMAGE, TARGET, WRONG_FROM, needs_qnn, observe
+from tests.targets.test_qnn import DEFECTS, FALLBACKS, IMAGE, TARGET, WRONG_FROM, as_written, needs_qnn, observe
 
 INT8, UINT8 = np.dtype(np.int8), np.dtype(np.uint8)
 RANK_6 = "a = Reshape(x, split)  b = Reciprocal(a)  y = Reshape(b, merged)"
@@ -75,6 +75,16 @@ def test_weights_leave_their_blocks_with_their_values(blocks, size, opset):
     declined(
         graph("(float[2,4] x) => (y) { [culprit] y = MatMul(x, w) }", w=(4, 3)), "weights-without-blocks", "not in"
     )
+
+
+@given(shape=st.sampled_from(["8", "2,8", "1,2,3,8"]), opset=st.sampled_from([13, 17, 21]))
+def test_a_guard_against_nan_is_dropped_only_from_integers(shape, opset):
+    real = one(shape, "s = Softmax(x)  [culprit] n = IsNaN(s)  w = Where(n, zero, s)  y = Neg(w)", opset, zero=0.0)
+    before = load(as_written(real, 8))
+    after = rewritten(before, "drop-nan-guard")
+    assert op_types(after).keys().isdisjoint({"IsNaN", "Where"})
+    assert_same_results(before, after, Grade.ROUNDING)
+    declined(load(real), "drop-nan-guard", "not quantised")
 
 
 @pytest.fixture(scope="module")

@@ -17,6 +17,7 @@ from tests.targets.test_qnn import IMAGE, TARGET, WRONG_FROM, as_written, conv, 
 CHIPS = catalog.entry("qnn").family.device
 ATTENTION = one("1,8,16", "n = LayerNormalization(x, w)  t = Transpose<perm=[0,2,1]>(n)  y = MatMul(n, t)", 21, w=(16,))
 FLOAT_CONV = quantized(one(IMAGE, "c = Conv(x, w)  y = Sigmoid(c)", w=(4, 4, 1, 1)), 128, "uint8", skip=("x", "w"))
+NAN_GUARD = one("1,4,8", "s = Softmax(x)  n = IsNaN(s)  y = Where(n, zero, s)", 21, zero=0.0)
 # The chip, a model, the rule that it draws, and how the build ends.
 CASES = [
     ("sm7750", one(IMAGE, "y = Relu(x)"), "qnn-float-model", "cpu"),
@@ -24,6 +25,7 @@ CASES = [
     ("sm7750", FLOAT_CONV, "qnn-no-float-layout", "refused"),
     ("sm7750", quantized(long_slice(2**20 + 1), 128, "uint8"), "qnn-defect-slice-exceeds-4-mib", "refused"),
     ("sm7325", quantized(long_slice(2**19 + 1), 128, "uint8"), "qnn-defect-slice-exceeds-2-mib", "refused"),
+    ("sm7325", as_written(NAN_GUARD), "qnn-no-float-nan-test", "refused"),
     ("sm7325", as_written(ATTENTION), "qnn-no-signed-16-bit-operand", "cpu"),
 ]
 

@@ -195,7 +195,7 @@ def _effective(op: Op, value: Array, activations: Mapping[str, QuantParams]) -> 
     """A constant operand without the extremes, such as an infinite mask, at which the result saturates anyway."""
     others = [activations[tensor.name].range for tensor in op.inputs if tensor.name in activations]
     if op.output.name in activations:
-        low, high = activations[op.output.name].range
+        low, high = np.clip(activations[op.output.name].range, -_LARGEST_OPERAND, _LARGEST_OPERAND).tolist()
         if op.type in ("Where", "Concat", "Max", "Min"):
             return np.clip(value, low, high)
         if op.type == "Add" and others:

@@ -46,6 +46,16 @@ def weights_without_blocks(op: Op, g: Builder) -> Sequence[Tensor]:
     return g.same(op, {weights: g.constant(weights.value)})
 
 
+@rewrite("IsNaN", grade=Grade.ROUNDING)
+def drop_nan_guard(op: Op, g: Builder) -> Tensor:
+    """Where(IsNaN(x), c, y) = y for a quantised x, since no integer stands for NaN"""
+    require(op.inputs[0].is_quantized, "its operand is not quantised")
+    choice = found(op.only_consumer, "it guards no single Where")
+    require(choice.type == "Where" and choice.inputs[2].shape == choice.output.shape, "it guards no single Where")
+    g.absorb(op, choice)
+    return choice.inputs[2]
+
+
 @rewrite(grade=Grade.ROUNDING)
 def share_neighbour_grids(op: Op, g: Builder) -> Sequence[Tensor]:
     """Q(Reshape(op(x))) = Q(Reshape(DQ(Q(op(x))))), and likewise before it, since a move or a clamp keeps the scale"""
