@@ -48,7 +48,7 @@ def test_a_higher_aim_widens_more_and_a_low_one_nothing():
 
 @pytest.mark.parametrize("precision", [None, "int16"])
 def test_an_operator_that_is_wrong_in_16_bits_stays_narrow(precision):
-    original = graph("(float[4,64] x) => (y) { a = Exp(x) b = Add(a, one) [log] c = Log(b) y = Tanh(c) }", one=1.0)
+    original = graph("(float[4,64] x) => (y) { a = Sigmoid(x) b = Add(a, one) [log] c = Log(b) y = Tanh(c) }", one=1.0)
     result, report = quantised(original, "sm8650", precision, min_snr=70, advise=False)
     assert result.op(result.node("log")).output.quant.dtype == np.uint8
     assert report.after.ok

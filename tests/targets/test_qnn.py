@@ -335,6 +335,7 @@ def test_every_defect_has_a_case_and_one_wildcard_disables_them_all():
     defects -= {"qnn-concat-wipes-out-input", "qnn-exceeds-memory"}  # faults of the model
     defects -= {
         "qnn-no-float-layout",
+        "qnn-no-float-inside-layout",
         "qnn-no-float-nan-test",
         "qnn-defect-slice-exceeds-2-mib",
         "qnn-defect-slice-exceeds-4-mib",

@@ -22,6 +22,8 @@ NAN_GUARD = one("1,4,8", "s = Softmax(x)  n = IsNaN(s)  y = Where(n, zero, s)", 
 CASES = [
     ("sm7750", one(IMAGE, "y = Relu(x)"), "qnn-float-model", "cpu"),
     ("sm7750", quantized(one(IMAGE, "a = Exp(x)  y = Abs(a)"), 128, "uint8", skip=("y",)), "qnn-no-float", "cpu"),
+    ("sm7750", as_written(one(IMAGE, "y = ReduceL2<axes=[1]>(x)"), 8), "qnn-no-float-inside", "cpu"),
+    ("sm7750", as_written(one(IMAGE, "y = LpPool<kernel_shape=[2,2]>(x)"), 8), "qnn-no-float-inside-layout", "refused"),
     ("sm7750", FLOAT_CONV, "qnn-no-float-layout", "refused"),
     ("sm7750", quantized(long_slice(2**20 + 1), 128, "uint8"), "qnn-defect-slice-exceeds-4-mib", "refused"),
     ("sm7325", quantized(long_slice(2**19 + 1), 128, "uint8"), "qnn-defect-slice-exceeds-2-mib", "refused"),
