@@ -22,7 +22,7 @@ from npufit.graph.planned import PlannedTypes
 Position = tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Patch:
     """Nodes to take out and nodes to put in. Tensors that are still read must keep a producer of the same name."""
 

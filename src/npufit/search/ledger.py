@@ -1,7 +1,12 @@
 """The verdict and the score of each operator, kept up to date while patches are applied and undone."""
 
-from collections.abc import Iterable, Iterator
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from weakref import WeakKeyDictionary
 
 from npufit.estimation import Costs
 from npufit.graph import Graph, Node, Op, Patch
@@ -15,6 +20,20 @@ _ZERO = Score()
 _Entry = tuple[Verdict, Score]
 
 
+@dataclass(eq=False)
+class _Effect:
+    """What a patch does to the ledger's entries."""
+
+    follows: _Effect | None  # that of the patch before it
+    before: dict[Node, _Entry | None] = field(default_factory=dict)
+    after: dict[Node, _Entry | None] = field(default_factory=dict)
+
+    @cached_property
+    def change(self) -> Score:
+        before, after = (Score.total(one[1] for one in side.values() if one) for side in (self.before, self.after))
+        return after.minus(before)
+
+
 class Ledger:
     def __init__(self, graph: Graph, judge: Judge) -> None:
         self.graph, self.judge, self.costs = graph, judge, Costs(judge.target)
@@ -22,7 +41,8 @@ class Ledger:
         self._entries = {node: self._entry(node, verdict) for node, verdict in own_verdicts(graph, judge)}
         ns = sum(score.ns for _, score in self._entries.values()) + nanoseconds(self.costs.partition_ms)
         self.margin = margin(ns, self.costs)  # of the model before any patch
-        self._undoing: list[tuple[Patch, Score, dict[Node, _Entry | None]]] = []
+        self._undoing: list[tuple[Patch, _Effect]] = []
+        self._effects: WeakKeyDictionary[Patch, _Effect] = WeakKeyDictionary()
 
     def score(self, node: Node) -> Score:
         entry = self._entries.get(node)
@@ -36,35 +56,31 @@ class Ledger:
         return len(self._undoing)
 
     def apply(self, patch: Patch) -> tuple[Node, ...]:
-        """Applies a patch, judges the operators around it again, and returns the new nodes."""
-        affected = self.around(patch.removed)
-        undo = self.graph.apply(patch)
-        replaced: dict[Node, _Entry | None] = {}
-        self._undoing.append((undo, self.change, replaced))
+        """Applies a patch, judges the operators around it again, and returns the new nodes.
 
-        def judge_again(nodes: Iterable[Node]) -> None:
-            for node in nodes:
-                if node in replaced:
-                    continue
-                before, replaced[node] = self.score(node), self._entries.pop(node, None)
-                if node in self.graph.positions and is_judged(self.graph, node):
-                    self._entries[node] = self._entry(node, self.judge(self.graph.op(node)))
-                if (after := self.score(node)) != before:
-                    self.change = self.change.plus(after).minus(before)
-
-        judge_again((*undo.added, *undo.removed, *affected))
-        judge_again(self.around(undo.removed))
+        A search often takes a patch back and applies it again. After the same patches, it has the same effect.
+        """
+        latest = self._undoing[-1][1] if self._undoing else None
+        effect = self._effects.get(patch)
+        if effect and effect.follows is latest:
+            undo = self.graph.apply(patch)
+            self._enter(effect.after)
+        else:
+            affected = self.around(patch.removed)
+            undo = self.graph.apply(patch)
+            effect = self._effects[patch] = _Effect(latest)
+            self._judge_again((*undo.added, *undo.removed, *affected), effect)
+            self._judge_again(self.around(undo.removed), effect)
+        self._undoing.append((undo, effect))
+        self.change = self.change.plus(effect.change)
         return undo.removed
 
     def undo_to(self, patch_count: int) -> None:
         while len(self._undoing) > patch_count:
-            undo, self.change, replaced = self._undoing.pop()
+            undo, effect = self._undoing.pop()
             self.graph.apply(undo)
-            for node, entry in replaced.items():
-                if entry:
-                    self._entries[node] = entry
-                else:
-                    self._entries.pop(node, None)
+            self._enter(effect.before)
+            self.change = self.change.minus(effect.change)
 
     @contextmanager
     def trial(self) -> Iterator[None]:
@@ -91,6 +107,21 @@ class Ledger:
             before, after = ([one for one in side if not one.is_hub] for side in (before, after))
             found.update(dict.fromkeys((*before, *after)))
         return [op.node for op in found]
+
+    def _judge_again(self, nodes: Iterable[Node], effect: _Effect) -> None:
+        graph = self.graph
+        for node in nodes:
+            if node not in effect.after:
+                effect.before[node], effect.after[node] = self._entries.pop(node, None), None
+                if node in graph.positions and is_judged(graph, node):
+                    self._entries[node] = effect.after[node] = self._entry(node, self.judge(graph.op(node)))
+
+    def _enter(self, entries: Mapping[Node, _Entry | None]) -> None:
+        for node, entry in entries.items():
+            if entry:
+                self._entries[node] = entry
+            else:
+                self._entries.pop(node, None)
 
     def _entry(self, node: Node, verdict: Verdict) -> _Entry:
         op = self.graph.op(node)
