@@ -154,7 +154,11 @@ class Builder:
         require(x.size, "the tensor is empty")
         known = -int(np.prod(shape))
         sizes = tuple(x.size // known if size == -1 else int(size) for size in shape)
-        return x if sizes == x.shape else self.op("Reshape", x, shape=sizes)
+        if sizes == x.shape:
+            return x
+        if x.is_constant and math.prod(sizes) == x.size:
+            return self.constant(x.value.reshape(sizes))  # a view, where ONNX Runtime would copy the weights
+        return self.op("Reshape", x, shape=sizes)
 
     def transpose(self, x: Tensor, perm: Sequence[int]) -> Tensor:
         """A Transpose, or a Reshape if it would only move axes of size 1."""

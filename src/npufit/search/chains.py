@@ -77,6 +77,9 @@ class Chain:
         return max((least, *(step.rewrite.grade for step in self.steps)), key=lambda grade: grade.rank)
 
 
+Links = dict[Hashable, Chain | None]  # the best link for each kind of operator, or that there is none
+
+
 @dataclass(frozen=True)
 class _Path:
     """Where in a chain the search stands."""
@@ -108,12 +111,17 @@ class ChainFinder:
         options: SearchOptions,
         values: SampleValues | None = None,
         bad_links: Collection[str] = (),
+        searched: Links | None = None,
     ) -> None:
-        """No link starts with a rewrite in `bad_links`. With the `values` of samples, the chains are calibrated."""
+        """No link starts with a rewrite in `bad_links`. With the `values` of samples, the chains are calibrated.
+
+        `searched` holds the links that the searches for other operators found, and gets those of this one.
+        """
         self._ledger, self._options, self._values, self._bad_links = ledger, options, values, bad_links
         self._scheme = QuantScheme.of(ledger.judge.target.scheme)
         self._nodes_tried = self._nodes_tried_in_links = 0
-        self._links: dict[Hashable, Chain | None] = {}  # by neighbourhood
+        self._links: Links = {}  # by neighbourhood
+        self._searched = {} if searched is None else searched  # also by the rewrites that lead there
         self._failures: Counter[Hashable] = Counter()  # less the successes, by finding
 
     def helpful(self, op: Op, refusals: Refusals, path: _Path = _START) -> Iterator[Chain]:
@@ -247,25 +255,37 @@ class ChainFinder:
         return chain
 
     def _apply_best_link(self, op: Op, path: _Path) -> Chain | None:
-        ledger, patch_count = self._ledger, self._ledger.patch_count
+        ledger = self._ledger
         key = neighbourhood_key(op, ledger, self._options), len(path.used), path.mends
-        if known := self._links.get(key):
-            with suppress(Declined):
-                return self._apply_like(known, op, path)
-            ledger.undo_to(patch_count)
-        elif key in self._links:
-            return None
+        with suppress(Declined):
+            return self._apply_known(self._links, key, op, path)
         # Operators with the same findings tend to be all curable or all hopeless.
         rules = (rule.id for rule in ledger.verdict(op.node).findings)
         finding = op.type, op.is_quantized, len(path.used), *rules
         most_failures = _MOST_FAILURES_OF_A_SUSPICION if _is_only_suspected(ledger.score(op.node)) else _MOST_FAILURES
         if self._failures[finding] >= most_failures or self._nodes_tried_in_links > _MOST_NODES_IN_LINKS:
             return None
-        link = self._links[key] = next(self.helpful(op, {}, path), None)
+        try:
+            link = self._apply_known(self._searched, (key, path.used), op, path)
+        except Declined:
+            link = next(self.helpful(op, {}, path), None)
+            if self._nodes_tried_in_links <= _MOST_NODES_IN_LINKS:  # or else it was cut short
+                self._searched[key, path.used] = link
+            for patch in link.patches if link else ():
+                ledger.apply(patch)
+        self._links[key] = link
         self._failures[finding] += -1 if link else 1
-        for patch in link.patches if link else ():
-            ledger.apply(patch)
         return link
+
+    def _apply_known(self, links: Links, key: Hashable, op: Op, path: _Path) -> Chain | None:
+        """The link of a like operator, or None if that had none. Raises Declined when a search is needed."""
+        require(key in links, "no like operator was searched")
+        known, patch_count = links[key], self._ledger.patch_count
+        try:
+            return known and self._apply_like(known, op, path)
+        except Declined:
+            self._ledger.undo_to(patch_count)
+            raise
 
     def _replaced(self, candidate: Candidate) -> Score:
         return Score.total(self._ledger.score(one.node) for one in candidate.covered)

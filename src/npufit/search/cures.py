@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,7 +14,7 @@ from npufit.rewrites.cleanup.folding import bypass
 from npufit.rewrites.reasons import Declined, Reason
 from npufit.rewrites.registry import Grade, all_rewrites, require, rewrites_for
 from npufit.rewrites.sample_values import SampleValues
-from npufit.search.chains import Chain, ChainFinder, Refusals, needs_cure, neighbourhood_key, speed_rewrites
+from npufit.search.chains import Chain, ChainFinder, Links, Refusals, needs_cure, neighbourhood_key, speed_rewrites
 from npufit.search.checking import ChainChecker, PassedCheck
 from npufit.search.ledger import Ledger
 from npufit.search.options import SearchOptions
@@ -97,6 +97,7 @@ class SearchCache:
     """Spares like operators, and later selections, the work that is done already."""
 
     listings: dict[Hashable, _Listing] = field(default_factory=dict)
+    links: Links = field(default_factory=dict)
     checks: dict[Hashable, Any] = field(default_factory=dict)
 
 
@@ -111,6 +112,13 @@ class CureFinder:
         self.roots: dict[str, str] = {}  # for each new node, by name
         # A chain may make dozens of like nodes, and has tried each. For a mere doubt only the first is tried again.
         self._repeats: set[Node] = set()
+
+    def go_on_from(self, cures: Sequence[Cure], refusals: Mapping[str, Refusals], roots: Mapping[str, str]) -> None:
+        """Takes over what an earlier search found. Its `cures` are in the graph already."""
+        self.refusals |= refusals
+        self.roots |= roots
+        for cure in cures:
+            self._note_repeats(cure.chain)
 
     def root(self, name: str) -> str:
         return self.roots.get(name, name)
@@ -132,10 +140,8 @@ class CureFinder:
             self.refusals[op.name] = listed | failed
             return None
         chain, check = passed
-        made = [node for patch in chain.patches for node in patch.added]
-        first_of_type = {node.op: node for node in reversed(made) if node in self.graph.positions}
-        self._repeats.update(node for node in made if node is not first_of_type.get(node.op))
-        added, patches = [node.name for node in made], chain.patches
+        self._note_repeats(chain)
+        added, patches = [node.name for patch in chain.patches for node in patch.added], chain.patches
         for name in added:
             if (node := self.graph.node(name)) and node.op == "Identity" and (patch := bypass(self.graph, node)):
                 self.ledger.apply(patch)
@@ -147,6 +153,11 @@ class CureFinder:
         weight_bytes = sum(weight.array.nbytes for name, weight in weights.items() if self.graph.consumers(name))
         return Cure(op.node, root, chain, cured, tuple(filter(self.graph.node, added)), check, weight_bytes, patches)
 
+    def _note_repeats(self, chain: Chain) -> None:
+        made = [node for patch in chain.patches for node in patch.added]
+        first_of_type = {node.op: node for node in reversed(made) if node in self.graph.positions}
+        self._repeats.update(node for node in made if node is not first_of_type.get(node.op))
+
     def _forced(self, op: Op, name: str, refusals: Refusals) -> Iterator[Chain]:
         rewrite = all_rewrites()[name]
         try:
@@ -157,7 +168,7 @@ class CureFinder:
 
     def _listed(self, op: Op, refusals: Refusals) -> Iterator[Chain]:
         """The helpful chains, best first. Those of a like operator are repeated, and only further ones searched for."""
-        finder = ChainFinder(self.ledger, self._options)
+        finder = ChainFinder(self.ledger, self._options, searched=self._cache.links)
         key = neighbourhood_key(op, self.ledger, self._options)
         known, repeated = self._cache.listings.get(key, _Listing()), []
         with suppress(Declined):

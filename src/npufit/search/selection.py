@@ -59,6 +59,7 @@ class CureSelection:
     left_alone: LeftAlone = field(default_factory=dict)
     roots: Mapping[str, str] = field(default_factory=dict)  # see Cure.root
     untouched: LeftAlone = field(default_factory=dict)  # those of `left_alone` whose cures were dropped
+    visited_among: Mapping[Node, set[Node]] = field(default_factory=dict)  # the neighbours at each one's last visit
     is_reordered: bool = False
 
     @cached_property
@@ -112,7 +113,8 @@ class CureSelector:
 
     def best(self, without: Collection[str] = ()) -> CureSelection:
         """The best by the objective of: all cures, those that are worth their time, and none."""
-        selections = [latest := self._with_cures(self._left_alone | dict.fromkeys(without, MAKES_IT_WORSE))]
+        left_alone = self._left_alone | dict.fromkeys(without, MAKES_IT_WORSE)
+        selections = [latest := self._with_cures(replace(self._uncured, left_alone=left_alone))]
         # The prices are close, but only the model itself shows its partitions.
         while dropped := self._not_worth_their_time(latest):
             priced = {cure.root for cure in latest.cures}
@@ -142,23 +144,30 @@ class CureSelector:
         left_alone, untouched = selection.left_alone | names, selection.untouched | names
         gone = {cure for group in dropped for cure in group.cures}
         cures = [cure for cure in selection.cures if cure not in gone]
-        is_final = not any(cure.chain.leftover.off_npu or cure.adds_noise for cure in gone)
-        if not is_final or (graph := replayed(self._graph, cures)) is None:
-            return self._with_cures(left_alone, untouched)
-        narrower = CureSelection(graph, self._judge, cures, selection.refusals, left_alone, selection.roots, untouched)
+        if (graph := replayed(self._graph, cures)) is None:
+            return self._with_cures(replace(self._uncured, left_alone=left_alone, untouched=untouched))
+        narrower = replace(
+            selection, graph=graph, cures=cures, left_alone=left_alone, untouched=untouched, is_reordered=False
+        )
+        if any(cure.chain.leftover.off_npu or cure.adds_noise for cure in gone):
+            return self._with_cures(narrower)
         return _in_best_order(narrower)
 
-    def _with_cures(self, left_alone: LeftAlone, untouched: LeftAlone | None = None) -> CureSelection:
-        """Cures the operators in running order. One is visited again only when a cure has changed its neighbours.
+    def _with_cures(self, start: CureSelection) -> CureSelection:
+        """Cures further operators in running order. One is visited again only when its neighbours have changed.
 
         What a cure made is visited too: unlike a link, its cure may take in the operators around it.
         Only the cure of a fault may take in the operators that are to stay `untouched`.
         """
-        ledger = Ledger(graph := self._graph.copy(), self._judge)
-        finder, forced = CureFinder(ledger, self._options, self._values, self._cache), self._options.forced
-        cures: list[Cure] = []
-        visited_among: dict[Node, set[Node]] = {}
-        added_work = 0
+        ledger = Ledger(graph := start.graph.copy(), self._judge)
+        finder = CureFinder(ledger, self._options, self._values, self._cache)
+        finder.go_on_from(start.cures, start.refusals, start.roots)
+        cures, visited_among = list(start.cures), dict(start.visited_among)
+        left_alone, untouched = start.left_alone, start.untouched
+        forced = self._options.forced
+        for cure in cures:
+            forced.pop(cure.node.name, None)
+        added_work = sum(cure.chain.change.work for cure in cures)
 
         def veto(op: Op, chain: Chain) -> Declined | None:
             if ban := self._banned.get(finder.root(op.name), {}).get(chain.first.rewrite.id):
@@ -180,6 +189,7 @@ class CureSelector:
                 if cure := finder.cure(op, veto, forced.get(name)):
                     forced.pop(name, None)
                     cures.append(cure)
+                    del visited_among[node]  # it is back if the cure is dropped
                     added_work += cure.chain.change.work
 
         for _ in range(_MOST_VISITS):
@@ -194,7 +204,7 @@ class CureSelector:
                 break
         graph, refusals = graph if cures else self._graph, self._banned | finder.refusals
         return _in_best_order(
-            CureSelection(graph, self._judge, cures, refusals, left_alone, finder.roots, untouched or {})
+            CureSelection(graph, self._judge, cures, refusals, left_alone, finder.roots, untouched, visited_among)
         )
 
     def _on_cpu_in_any_case(self) -> LeftAlone:
