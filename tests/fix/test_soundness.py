@@ -161,6 +161,14 @@ def test_an_empty_output_is_not_compared():
     assert EquivalenceCheck(original, [])(original).status == "local-only"
 
 
+def test_an_output_that_is_constant_on_the_data_proves_nothing():
+    original, wrong = (subject(f"c = Greater(x, limit) t = {op}(x) y = Where(c, t, zero)") for op in ("Tanh", "Exp"))
+    found = EquivalenceCheck(original, [])(wrong)
+    assert found.status == "local-only" and "'y' is 0 throughout" in found.detail and "--inputs" in found.detail
+    assert EquivalenceCheck(original, [{"x": filled(1, 2, 3, 81)}])(wrong).status == "differs"
+    assert EquivalenceCheck(original, [{"x": filled(1, 2, 3, 81)}])(original).status == "identical"
+
+
 def test_a_ruined_output_is_never_excused_as_amplified():
     # The reader that magnifies is too far away for the rewrite's own check to see.
     moves = " ".join(f"t{at + 1} = Transpose(t{at})" for at in range(8))

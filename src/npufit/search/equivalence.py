@@ -4,7 +4,9 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
+import numpy as np
 from msgspec.structs import replace
 
 from npufit.errors import InputError, first_line
@@ -35,6 +37,25 @@ class _ComparedOutputs:
     equivalence: Equivalence
     differing: tuple[str, ...] = ()  # outputs
     is_close: bool = False  # they differ, but by no more than a good 8-bit model does
+    is_flat: bool = False  # they agree, but one holds a single value throughout, as a wrong model's might too
+
+
+class _Spread:
+    """Whether an output takes more than one value, over all the samples."""
+
+    def __init__(self) -> None:
+        self._count, self._values = 0, set[float]()
+
+    def add(self, values: Any) -> None:
+        if isinstance(values, np.ndarray) and values.size and values.dtype.kind in "biuf":
+            self._count += values.size
+            self._values.update((values.min().item(), values.max().item()))
+
+    @property
+    def only_value(self) -> float | None:
+        """A lone value says nothing about the spread, unless it is 0."""
+        is_flat = len(self._values) == 1 and (self._count > 1 or self._values == {0})
+        return next(iter(self._values)) if is_flat else None
 
 
 class _OriginalError(Exception):
@@ -48,6 +69,7 @@ class EquivalenceCheck:
         self._original, self._given, self.has_samples = original, samples, bool(samples)
         count = "your sample data" + f" (all {len(samples):,} samples)" * (len(samples) > 1)
         self._data = count if samples else "seeded random data"
+        self._way_out = "" if samples else " --inputs gives data that it can be compared on."
 
     @cached_property
     def samples(self) -> Sequence[Feeds]:
@@ -68,8 +90,11 @@ class EquivalenceCheck:
         equivalence = compared.equivalence
         if self.has_samples and (unsound := unsound_cures(uncured, cures, self.samples)):
             return equivalence, unsound
+        if compared.is_flat and (wrong := wrong_cures(uncured, cures, self.samples)):
+            return equivalence, wrong
         differs = equivalence.status == "differs"
-        is_measurable = equivalence.status != "local-only" and equivalence.largest_difference != math.inf
+        was_run = equivalence.status != "local-only" or compared.is_flat
+        is_measurable = was_run and equivalence.largest_difference != math.inf
         # A step here and there is within each grade, but it is new noise once it shows in the outputs.
         noisy = [cure for cure in cures if cure.adds_noise or (differs and cure.may_move_a_step)]
         if noisy and not self.has_samples:
@@ -101,12 +126,14 @@ class EquivalenceCheck:
         graph = self._original
         totals = dict.fromkeys(graph.outputs, Difference())
         tallies = {name: OutputTally(graph, name) for name in graph.outputs}
+        spreads = {name: _Spread() for name in graph.outputs}
         is_gradable, run = True, None
         try:
             for feeds, expected in self._expected():
                 actual = (run := run or Reference(changed))(feeds)
                 for name in totals:
                     totals[name] += (found := output_difference(graph, name, expected[name], actual[name]))
+                    spreads[name].add(expected[name])
                     is_gradable &= found.largest < math.inf and not (found.beyond and isinstance(actual[name], list))
                     if found.beyond and is_gradable:
                         tallies[name].add(feeds, expected[name], actual[name])
@@ -118,7 +145,13 @@ class EquivalenceCheck:
             return _ComparedOutputs(Equivalence("differs", detail, math.inf), graph.outputs)
         differing = tuple(name for name, total in totals.items() if total.beyond)
         is_close = is_gradable and all(tallies[name].on_worst_sample().grade == "close" for name in differing)
-        return _ComparedOutputs(self._described(totals), differing, is_close)
+        equivalence = self._described(totals)
+        for name, spread in spreads.items() if equivalence.status in ("identical", "rounding") else ():
+            if name not in graph.constants and spread.only_value is not None:
+                cause = f"on {self._data} the original's {name!r} is {spread.only_value:g} throughout"
+                detail = f"Cannot tell from the outputs: they agree, but {cause}. {_LOCAL}{self._way_out}"
+                return _ComparedOutputs(replace(equivalence, status="local-only", detail=detail), is_flat=True)
+        return _ComparedOutputs(equivalence, differing, is_close)
 
     def _noise(self, changed: Graph) -> Equivalence:
         loss = measure_loss(self._original, changed, self._given)
@@ -150,8 +183,7 @@ class EquivalenceCheck:
         if missed := [repr(name) for name, total in totals.items() if not total.compared]:
             cause = f"on {self._data} the original's {', '.join(missed[:3])} is empty or NaN throughout"
             others = "The other outputs agree. " if whole.compared else ""
-            way_out = "" if self.has_samples else " --inputs gives data that it can be compared on."
-            detail = f"Not compared: {cause}. {others}{_LOCAL}{way_out}"
+            detail = f"Not compared: {cause}. {others}{_LOCAL}{self._way_out}"
             return Equivalence("local-only", detail, compared=share)
         if share < 1:
             values = f"{whole.compared:,} of {whole.values:,} output values" + " up to rounding" * bool(worst.largest)
