@@ -11,6 +11,7 @@ import pytest
 from npufit.api.fixing import fix_graph
 from npufit.errors import InputError
 from npufit.graph import load
+from npufit.numerics.precision import as_float16
 from npufit.numerics.reference import run
 from npufit.rules.target import resolve
 from npufit.search.equivalence import EquivalenceCheck
@@ -177,3 +178,11 @@ def test_a_ruined_output_is_never_excused_as_amplified():
     assert fix_graph(original, float32, forced, [{"x": uniform(1, 2)}])[1].rewrites
     with pytest.raises(InputError, match="culprit"):
         fix_graph(original, float32, forced, [{"x": uniform(1, 2)}, {"x": uniform(-1e-9, 1e-9)}])
+
+
+def test_the_simulated_float16_is_numpys():
+    halves = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
+    ties = (halves[:-1] + halves[1:]) / 2
+    sizes = np.concatenate([halves, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), np.float32([1e-40])])
+    values = np.concatenate([sizes, -sizes])
+    assert as_float16(values).tobytes() == values.astype(np.float16).astype(np.float32).tobytes()

@@ -13,6 +13,7 @@ from npufit.rules.schema import Precision
 
 ENOUGH_LEVELS = 8  # different values, to show a grid
 _MOST_STEPS = 70_000  # a little more than 16 bits span
+_FLOAT32_EXPONENT, _LEAST_NORMAL_FLOAT16 = np.uint32(0x7F800000), np.float32(2**-14)
 FINEST_FIRST: tuple[Precision, ...] = ("float32", "float16", "int16", "int8")
 
 
@@ -38,6 +39,19 @@ def output_step(graph: Graph, name: str) -> float | None:
     """The step of a float tensor that comes straight from a DQ node."""
     last = graph.producers.get(name)
     return quant_of(graph, last).step if last and last.op == "DequantizeLinear" and is_qdq_node(graph, last) else None
+
+
+def as_float16(values: Array) -> Array:
+    """The nearest values that float16 holds, in their own type. Those beyond its range are undefined.
+
+    NumPy's cast is many times slower, above all on tiny values.
+    """
+    if values.dtype != np.float32:
+        return values.astype(np.float16).astype(values.dtype)
+    # Adding a number whose last bit is float16's step makes the sum round there.
+    powers = np.asarray(values.view(np.uint32) & _FLOAT32_EXPONENT).view(np.float32)
+    large = np.maximum(powers, _LEAST_NORMAL_FLOAT16) * np.float32(1.5 * 2**13)
+    return np.asarray(np.copysign(values + large - large, values))
 
 
 def found_step(values: Array) -> tuple[float, int]:

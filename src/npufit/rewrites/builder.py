@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -37,7 +37,11 @@ class Builder:
     Every method returns a Tensor whose shape is known at once. Operators on constants alone are computed.
     """
 
-    def __init__(self, op: Op, parameters: RewriteParameters | None = None) -> None:
+    def __init__(
+        self, op: Op, parameters: RewriteParameters | None = None, within: Container[Node] | None = None
+    ) -> None:
+        """It declines to take in an operator that is not `within`, before any work is spent on that."""
+        self._within = within
         self.parameters = parameters or RewriteParameters()  # the limits that the target's rules pass
         self.covered = [op]
         self.draft = Graph((), {}, (), {}, op.graph.opsets)
@@ -58,7 +62,9 @@ class Builder:
 
     def absorb(self, *ops: Op) -> None:
         """Take neighbours into the rewrite. What it returns then stands for the results of the last of them all."""
-        self.covered += [op for op in ops if all(op.node is not known.node for known in self.covered)]
+        require(self._within is None or all(op.node in self._within for op in ops), "it reaches too far")
+        known = set(self.covered)
+        self.covered += [op for op in ops if op not in known]
 
     def with_quant(self, tensor: Tensor, quant: QuantParams | None) -> Tensor:
         """Fix a new tensor's scale and zero point, where the rewrite knows better than the engine's ranges."""

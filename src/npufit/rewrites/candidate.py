@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 
 from npufit.graph import Node, Op, Patch, QuantParams, Tensor, UnknownError
@@ -53,13 +53,14 @@ def propose(
     parameters: RewriteParameters | None = None,
     *,
     may_guess: bool = False,
+    within: Container[Node] | None = None,
 ) -> Candidate:
     """What `rewrite` makes of `op`. Raises Declined, with the reason. The graph is left as it is.
 
     `samples` narrow the ranges of new quantised tensors. With `may_guess`, a range that is not known gets a stand-in
-    and the candidate is marked, so that a search learns what data would allow.
+    and the candidate is marked, so that a search learns what data would allow. It takes in only operators `within`.
     """
-    builder = Builder(op, parameters)
+    builder = Builder(op, parameters, within)
     try:
         returned = rewrite.identity(op, builder)
         covered = tuple(sorted(builder.covered, key=lambda one: op.graph.positions[one.node]))

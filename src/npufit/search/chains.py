@@ -205,13 +205,13 @@ class ChainFinder:
     def _propose(self, rewrite: Rewrite, op: Op, path: _Path) -> Candidate:
         try:
             parameters = self._ledger.judge.target.rewrite_parameters(self._ledger.verdict(op.node).findings)
-            candidate = propose(rewrite, op, self._scheme, self._values, parameters, may_guess=self._values is None)
+            values, within = self._values, path.made if path.used else None
+            candidate = propose(rewrite, op, self._scheme, values, parameters, may_guess=values is None, within=within)
         except (ArithmeticError, LookupError, TypeError, ValueError) as error:
             # One rewrite that trips over an odd operator must not cost the user all the others.
             raise Declined(f"{_BUG} ({type(error).__name__}: {first_line(error)})", Reason.BUG) from error
         is_kept = any(one.name in self._options.keep for one in candidate.covered)
         require(not is_kept, "--keep holds a node it needs", Reason.NEEDS_OPTION)
-        require(not path.used or path.made.issuperset(one.node for one in candidate.covered), "it reaches too far")
         return candidate
 
     def _apply(

@@ -16,6 +16,7 @@ from npufit.graph.runtime import RunError
 from npufit.numerics.equivalence import damage
 from npufit.numerics.measures import is_real, peak
 from npufit.numerics.parts import parts_of
+from npufit.numerics.precision import as_float16
 from npufit.numerics.reference import Feeds
 from npufit.numerics.runs import FOLDED, arguments_of, execute
 from npufit.numerics.samples import random_inputs
@@ -204,7 +205,7 @@ class PrecisionCheck:
         low, high = float(values.min()), float(values.max())
         with np.errstate(all="ignore"):
             if self.precision == "float16":
-                halves = values.astype(np.float16).astype(values.dtype)
+                halves = as_float16(values)
                 is_inside = -largest <= low and high <= largest
                 return halves if is_inside else np.where(np.abs(values) > largest, values * np.inf, halves)
             reach = max(-low, high)
