@@ -16,6 +16,7 @@ from npufit.prediction.partitions import PartitionCount
 from npufit.prediction.prediction import Prediction, predict, reordered
 from npufit.rewrites.reasons import Declined, Reason
 from npufit.rewrites.sample_values import SampleValues
+from npufit.rules.schema import Placement
 from npufit.search.chains import Chain, Refusals
 from npufit.search.cures import Cure, CureFinder, SearchCache, replayed
 from npufit.search.ledger import Ledger
@@ -177,11 +178,11 @@ class CureSelector:
                     return untouched[one.name]
             return exceeded_limit(op, ledger.verdict(op.node), chain, self._options, self._work, added_work)
 
-        def visit(node: Node, is_beyond_the_limit: bool) -> None:
+        def visit(node: Node, is_beyond_the_limit: bool) -> Cure | None:
             nonlocal added_work
             name, op = node.name, graph.op(node)
             if finder.root(name) in left_alone or not (name in forced or finder.is_worth_a_look(op)):
-                return
+                return None
             if is_beyond_the_limit and name not in forced and not ledger.score(node).faults:
                 finder.refusals[name] = {ALL_REWRITES: BEYOND_THE_LAST_PARTITION}
             elif visited_among.get(node) != (neighbours := set(ledger.around([node]))):
@@ -191,15 +192,19 @@ class CureSelector:
                     cures.append(cure)
                     del visited_among[node]  # it is back if the cure is dropped
                     added_work += cure.chain.change.work
+                    return cure
+            return None
 
         for _ in range(_MOST_VISITS):
             cured_so_far, operators = len(cures), {op.node for op in graph.ops()}
             count = PartitionCount(self._judge.target.partitioning)
             for node in graph.nodes:
+                placement: Placement = "folded"  # a cure may yet be dropped, so it counts on neither side
                 if node in operators and node in graph.positions:
-                    visit(node, count.is_beyond_the_limit(node))
-                is_there = node in operators and node in graph.positions
-                count.add(node, ledger.verdict(node).placement if is_there else "folded")
+                    before, cure = ledger.verdict(node).placement, visit(node, count.is_beyond_the_limit(node))
+                    if node in graph.positions or (cure and cure.chain.leftover.off_npu and before == "cpu"):
+                        placement = before
+                count.add(node, placement)
             if len(cures) == cured_so_far:
                 break
         graph, refusals = graph if cures else self._graph, self._banned | finder.refusals
