@@ -1,5 +1,6 @@
 """The `npufit` command. It turns errors and signals into one line and an exit status."""
 
+import atexit
 import gc
 import io
 import os
@@ -70,6 +71,7 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal's code page lacks
     # A graph is many small objects that live to the end; collecting at the default rate costs a fifth of the time.
     gc.set_threshold(200_000, 20, 100)
+    atexit.register(gc.freeze)  # nor need they be collected one by one as the process ends
     try:
         npufit()
     except Exception as error:

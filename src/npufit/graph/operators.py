@@ -235,8 +235,9 @@ class Op:
     @property
     def producers(self) -> list[Op]:
         """The operators whose results it needs, through operands of any kind."""
-        tensors = (Tensor(self.graph, name) for name in self.node.reads)
-        return list(dict.fromkeys(producer for tensor in tensors if (producer := tensor.producer)))
+        graph = self.graph
+        tensors = [Tensor(graph, name) for name in self.node.reads if name not in graph.constants]
+        return list(dict.fromkeys([producer for tensor in tensors if (producer := tensor.producer)]))
 
     @property
     def consumers(self) -> list[Op]:

@@ -3,10 +3,14 @@
 from collections.abc import Hashable
 from dataclasses import replace
 
+import numpy as np
+
 from npufit.graph import Array, Graph, Node, Patch, QuantParams, Weight
 from npufit.graph.fingerprint import array_digest
 from npufit.quantization.parameters import QuantPlan, is_idle_clamp
 from npufit.quantization.scheme import OPSET_WITH_16_BITS
+
+_HEAD = 4096  # values
 
 
 class QdqWriter:
@@ -16,7 +20,7 @@ class QdqWriter:
         self._graph, self._origin = graph, origin
         self.nodes: list[Node] = []
         self.weights: dict[str, Weight] = {}
-        self._stored: dict[Hashable, str] = {}
+        self._stored: dict[Hashable, list[tuple[Array, str]]] = {}
 
     def quantize(self, tensor: str, quant: QuantParams, stem: str, output: str | None = None) -> str:
         return self._node("QuantizeLinear", f"{stem}_Q", tensor, quant, stem, output)
@@ -37,11 +41,14 @@ class QdqWriter:
     def _store(self, value: Array, name: str, quant: QuantParams | None = None) -> str:
         """Adds a weight, once however many operators read it, as the steps of an unrolled GRU do."""
         rounding = quant and (quant.dtype, quant.axis, quant.scale.tobytes(), quant.zero_point.tobytes())
-        key = (name, array_digest(value), rounding)
-        if key not in self._stored:
-            fresh = self._stored[key] = self._graph.fresh_name(name)
-            self.weights[fresh] = Weight(quant.quantize(value) if quant else value)
-        return self._stored[key]
+        # The first values tell most weights apart, so that a large one need not be read.
+        alike = self._stored.setdefault((name, value.shape, array_digest(value.flat[:_HEAD]), rounding), [])
+        for other, stored in alike:
+            if value.size <= _HEAD or value is other or np.array_equal(value, other):
+                return stored
+        alike.append((value, fresh := self._graph.fresh_name(name)))
+        self.weights[fresh] = Weight(quant.quantize(value) if quant else value)
+        return fresh
 
     def _node(self, op_type: str, name: str, tensor: str, quant: QuantParams, stem: str, output: str | None) -> str:
         name = self._graph.fresh_name(name)

@@ -6,6 +6,7 @@ Where the times are too close to call, whole wins. One `Score` describes an oper
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable
+from operator import add, sub
 from typing import NamedTuple, TypeVar
 
 from npufit.estimation import Costs, Estimate
@@ -48,10 +49,10 @@ class Score(NamedTuple):
         return cls(*map(sum, zip(*scores)))
 
     def plus(self, other: Score) -> Score:
-        return Score(*[mine + theirs for mine, theirs in zip(self, other)])
+        return Score._make(map(add, self, other))
 
     def minus(self, other: Score) -> Score:
-        return Score(*[mine - theirs for mine, theirs in zip(self, other)])
+        return Score._make(map(sub, self, other))
 
     @property
     def soundness(self) -> tuple[int, ...]:

@@ -207,7 +207,7 @@ class CureSelector:
                 count.add(node, placement)
             if len(cures) == cured_so_far:
                 break
-        graph, refusals = graph if cures else self._graph, self._banned | finder.refusals
+        graph, refusals = graph if len(cures) > len(start.cures) else start.graph, self._banned | finder.refusals
         return _in_best_order(
             CureSelection(graph, self._judge, cures, refusals, left_alone, finder.roots, untouched, visited_among)
         )

@@ -94,8 +94,11 @@ def _over_many(
 ) -> Callable[[T], FeatureValue | AnyOf]:
     def read_all(start: T) -> AnyOf | None:
         values = AnyOf()
-        for value in map(read, step(start)):
-            values.extend(value if isinstance(value, AnyOf) else [value])
+        for one in step(start):
+            if isinstance(value := read(one), AnyOf):
+                values += value
+            else:
+                values.append(value)
         return values or None
 
     return read_all
