@@ -19,6 +19,7 @@ from npufit.rewrites.candidate import Candidate, propose
 from npufit.rewrites.reasons import Declined, Reason
 from npufit.rewrites.registry import Grade, Rewrite, require, rewrites_for
 from npufit.rewrites.sample_values import SampleValues
+from npufit.rules.schema import Rule
 from npufit.search.ledger import Ledger
 from npufit.search.objective import Score, fallback_overhead, too_slow
 from npufit.search.options import SearchOptions
@@ -256,6 +257,8 @@ class ChainFinder:
 
     def _apply_best_link(self, op: Op, path: _Path) -> Chain | None:
         ledger = self._ledger
+        if any(map(_is_about_run_time_sizes, ledger.verdict(op.node).findings)):
+            return None  # any other form of it has the same operands and results
         key = neighbourhood_key(op, ledger, self._options), len(path.used), path.mends
         with suppress(Declined):
             return self._apply_known(self._links, key, op, path)
@@ -410,6 +413,11 @@ def speed_rewrites(op: Op, ledger: Ledger) -> list[Rewrite]:
     rules = ledger.verdict(op.node).rules
     named = {name for rule in rules if rule.kind in (None, "slow") for name in rule.rewrites}
     return [one for one in rewrites_for(op.type) if one.saves_time or one.id in named]
+
+
+def _is_about_run_time_sizes(rule: Rule) -> bool:
+    """Whether it refuses every kind of operator for a tensor whose size is not fixed."""
+    return rule.fails and not rule.ops and not rule.unless and rule.when.get("any_tensor.static") is False
 
 
 def _is_only_suspected(score: Score) -> bool:

@@ -201,8 +201,8 @@ class CureSelector:
             for node in graph.nodes:
                 placement: Placement = "folded"  # a cure may yet be dropped, so it counts on neither side
                 if node in operators and node in graph.positions:
-                    before, cure = ledger.verdict(node).placement, visit(node, count.is_beyond_the_limit(node))
-                    if node in graph.positions or (cure and cure.chain.leftover.off_npu and before == "cpu"):
+                    before, found = ledger.verdict(node).placement, visit(node, count.is_beyond_the_limit(node))
+                    if node in graph.positions or (found and found.chain.leftover.off_npu and before == "cpu"):
                         placement = before
                 count.add(node, placement)
             if len(cures) == cured_so_far:
