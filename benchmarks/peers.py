@@ -4,6 +4,7 @@
     python benchmarks/peers.py PEERS/bin model.onnx 'other.onnx;input=1x20' vit
 
 A model may be followed by input shapes. `vit` builds a 350 MB transformer with random weights. Linux and macOS only.
+`--target` may be repeated. Run `python -m compileall src` first, as pip does for the peers.
 """
 
 import os
@@ -49,7 +50,7 @@ def measure(commands: list[list[str]], repeats: int) -> tuple[float, float] | No
     return best, peak
 
 
-def jobs(peers: Path, model: str, shapes: list[str], target: list[str], scratch: Path) -> dict[str, tuple[list, list]]:
+def jobs(peers: Path, model: str, shapes: list[str], scratch: Path) -> dict[str, tuple[list, list]]:
     ours = [model, *(f"--shape={shape}" for shape in shapes)]
     sizes = [shape.rpartition("=")[::2] for shape in shapes]
     # onnxslim's own random integers are no valid token types, so it gets our samples.
@@ -62,11 +63,11 @@ def jobs(peers: Path, model: str, shapes: list[str], target: list[str], scratch:
     runner = f"{sys.executable} {scratch / 'runner.py'} {{model}} {{inputs}} {{outputs}}"
     return {
         "check": (
-            [[*NPUFIT, "check", *ours, *target]],
+            [[*NPUFIT, "check", *ours]],
             [[str(peers / "python"), "-m", "onnxruntime.tools.check_onnx_model_mobile_usability", model]],
         ),
         "fix": (
-            [[*NPUFIT, "fix", *ours, *target, "-o", output]],
+            [[*NPUFIT, "fix", *ours, "-o", output]],
             [[str(peers / "onnxslim"), model, str(scratch / "slim.onnx"), "--model-check", *for_slim]],
         ),
         "compare": (
@@ -126,11 +127,11 @@ def write_transformer(path: str, blocks: int = 12, tokens: int = 197, width: int
 @click.command(help=__doc__)
 @click.argument("peers", type=click.Path(exists=True, path_type=Path))
 @click.argument("models", nargs=-1, required=True)
-@click.option("--target", default="-t tda4vh --sdk 10.1", show_default=True)
+@click.option("--target", "targets", multiple=True, default=["-t tda4vh --sdk 10.1"], show_default=True)
 @click.option("--only", multiple=True, type=click.Choice(["check", "fix", "compare"]))
 @click.option("--repeats", default=2, show_default=True)
-def main(peers: Path, models: tuple[str, ...], target: str, only: tuple[str, ...], repeats: int) -> None:
-    print("| Model | Job | npufit: CPU s / MB | Peer: CPU s / MB | Time | Memory |\n|---|---|---|---|---|---|")
+def main(peers: Path, models: tuple[str, ...], targets: tuple[str, ...], only: tuple[str, ...], repeats: int) -> None:
+    print("| Model | Job | Target | npufit: CPU s / MB | Peer: CPU s / MB | Time | Memory |\n" + "|---" * 7 + "|")
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         (scratch / "runner.py").write_text(CPU_RUNNER)
@@ -140,13 +141,15 @@ def main(peers: Path, models: tuple[str, ...], target: str, only: tuple[str, ...
             if model == "vit":
                 model = str(scratch / "vit.onnx")
                 in_child(f"write_transformer({model!r})")
-            for job, sides in jobs(peers, model, shapes, target.split(), scratch).items():
+            for job, (commands, of_peer) in jobs(peers, model, shapes, scratch).items():
                 if only and job not in only:
                     continue
-                ours, theirs = (measure(commands, repeats) for commands in sides)
-                cells = [f"{one[0]:.1f} / {one[1]:,.0f}" if one else "fails" for one in (ours, theirs)]
-                ratios = [f"{a / b:.2f}x" for a, b in zip(ours, theirs)] if ours and theirs else ["", ""]
-                print("|", " | ".join([Path(model).stem, job, *cells, *ratios]), "|", flush=True)
+                theirs = measure(of_peer, repeats)
+                for target in ("",) if job == "compare" else targets:
+                    ours = measure([[*command, *target.split()] for command in commands], repeats)
+                    cells = [f"{one[0]:.1f} / {one[1]:,.0f}" if one else "fails" for one in (ours, theirs)]
+                    ratios = [f"{a / b:.2f}x" for a, b in zip(ours, theirs)] if ours and theirs else ["", ""]
+                    print("|", " | ".join([Path(model).stem, job, target, *cells, *ratios]), "|", flush=True)
 
 
 if __name__ == "__main__":
