@@ -135,5 +135,5 @@ def test_a_model_that_quantising_slows_down_is_told_to_stay_as_it_is():
     steps = " ".join(f"t{at + 1} = Add(t{at}, x)" for at in range(40))
     tiny = model(f"(float[1,1,2,2] x) => (float[1,1,2,2] y) {{ t0 = Relu(x) {steps} y = Mul(t40, x) }}")
     large = model("(float[1,16,64,64] x) => (float[1,16,64,64] y) { y = Conv(x, w) }", w=np.ones((16, 16, 1, 1)))
-    shown = [str(npufit.quantize(one, "stm32n6", random_inputs=True, fix=False)) for one in (tiny, large)]
+    shown = [npufit.quantize(one, "stm32n6", random_inputs=True, fix=False).to_text() for one in (tiny, large)]
     assert ["faster as it is" in text for text in shown] == [True, False]
