@@ -13,7 +13,7 @@ from npufit.numerics.samples import random_inputs
 from npufit.quantization.scheme import QuantScheme
 from npufit.quantizer.methods import Calibration, badness, best_outcome
 from npufit.quantizer.sampling import split_samples
-from npufit.quantizer.weights.layers import Layer
+from npufit.quantizer.weights.layers import WeightedLayer
 from npufit.rules.target import resolve
 from tests.support import dims, graph
 
@@ -41,7 +41,7 @@ def test_a_convolution_is_its_matrix_times_its_operands(kind, groups, batch, dat
     text = f"""(float[{dims((batch, 4, *range(7, 7 + axes)))}] x) => (y) {{
         y = {kind}<group = {groups}, strides = {strides}, dilations = {dilations}, pads = {pads}>(x, w) }}"""
     subject = graph(text, w=(*((6, 4 // groups) if kind == "Conv" else (4, 6 // groups)), *kernel))
-    layer, feeds = Layer(next(subject.ops())), random_inputs(subject)
+    layer, feeds = WeightedLayer(next(subject.ops())), random_inputs(subject)
     places = np.arange(layer.places)[::3]
     expected = layer.results(run(subject, feeds)["y"], places)
     np.testing.assert_allclose(layer.matrix @ layer.operands(feeds["x"], places), expected, atol=1e-4)

@@ -115,7 +115,7 @@ def test_a_failing_litert_leaves_the_conversion_unverified(path, monkeypatch, fa
     monkeypatch.setattr(subprocess, "run", lambda command, **rest: start([command[0], "-S", "-c", code], **rest))
     result = npufit.split(small_network(path), at="pool")
     assert not result.ok and fault in result.conversion.not_verified_because
-    assert "not verified" in result.to_text()
+    assert "not verified" in " ".join(result.to_text().split())
 
 
 def test_a_custom_operator_is_split_off(path, tmp_path, litert_in_process):

@@ -11,7 +11,7 @@ from npufit.graph import Graph, Node, Op, QuantParams
 from npufit.numerics.loss import Loss, kept_db, measure_loss
 from npufit.quantization.parameters import real_tensors
 from npufit.quantization.scheme import QuantScheme
-from npufit.quantizer.methods import Calibration, Method, Outcome, best_outcome
+from npufit.quantizer.methods import Calibration, MeasuredPlan, Method, best_outcome
 from npufit.quantizer.noise import activation_noise, noise_by_origin
 from npufit.quantizer.sampling import SampleSplit
 from npufit.quantizer.widening import Widened, narrow_where_needed, widen
@@ -118,10 +118,10 @@ class Quantizer:
             graph, graph, real, outcome.method, widened, noise, in_float, rewrites, loss, bool(later), harmful, left
         )
 
-    def _quantized(self, calibration: Calibration) -> tuple[Outcome, Widened | None]:
+    def _quantized(self, calibration: Calibration) -> tuple[MeasuredPlan, Widened | None]:
         if not self.tunes:
             graph = calibration.write(plan := calibration.plain_plan())
-            return Outcome("min-max", plan, graph, measure_loss(self.original, graph, self.samples.choose)), None
+            return MeasuredPlan("min-max", plan, graph, measure_loss(self.original, graph, self.samples.choose)), None
         best = best_outcome(self.original, calibration)
         if self.scheme.bits == 16:
             return narrow_where_needed(self.original, calibration, best, self.target), None

@@ -8,7 +8,7 @@ import numpy as np
 
 from npufit.device.answers import AnswerFolder, TimedOutcome
 from npufit.device.piece import Piece
-from npufit.device.timing import CallTimes, OutOfTimeError, Size
+from npufit.device.timing import CallTimes, ModelSize, OutOfTimeError
 from npufit.errors import SetupError, ToolchainError
 from npufit.graph import Array, Graph, Node, TensorType
 from npufit.toolchain.interface import Outcome, Toolchain
@@ -203,12 +203,12 @@ class Session:
         if self.keeps_passed_graphs and graph not in self.passed_graphs[-1:]:
             self.passed_graphs.append(graph)
         if answer.seconds:
-            self.times.good.append((Size.of(graph), answer.seconds))
+            self.times.good.append((ModelSize.of(graph), answer.seconds))
 
     def _call(
         self, graph: Graph, samples: Sequence[Sample], *, dump_layers: bool, is_patient: bool
     ) -> Iterator[TimedOutcome]:
-        toolchain, size = self.toolchain, Size.of(graph)
+        toolchain, size = self.toolchain, ModelSize.of(graph)
         time_limit = self._time_limit if is_patient else self.times.limit(size)
         outcomes = _ask(toolchain, graph, samples, dump_layers)
         for index in range(len(samples)):

@@ -25,13 +25,13 @@ def element_count(graph: Graph) -> int:
 
 
 @dataclass(frozen=True)
-class Size:
+class ModelSize:
     nodes: int
     elements: int
 
     @staticmethod
-    def of(graph: Graph) -> "Size":
-        return Size(len(graph.nodes), element_count(graph))
+    def of(graph: Graph) -> "ModelSize":
+        return ModelSize(len(graph.nodes), element_count(graph))
 
     @property
     def work(self) -> float:
@@ -46,13 +46,13 @@ class CallTimes:
         self.is_strict = False
         self.stretch = 1.0  # of all limits
         self.timeouts_in_a_row = self.timeouts = 0
-        self.good: list[tuple[Size, float]] = []  # with their seconds
+        self.good: list[tuple[ModelSize, float]] = []  # with their seconds
 
     def note_ending(self, *, timed_out: bool) -> None:
         self.timeouts += timed_out
         self.timeouts_in_a_row = self.timeouts_in_a_row + 1 if timed_out else 0
 
-    def expected(self, size: Size) -> float:
+    def expected(self, size: ModelSize) -> float:
         """A fixed part, which the fastest call shows, and a part that grows with the model."""
         if not self.good:
             return 0.0
@@ -63,7 +63,7 @@ class CallTimes:
         rates = ((seconds - fixed) / work for work, seconds in calls if 2 * work >= min(size.work, largest))
         return max([fixed + max(rates) * size.work, *(seconds for work, seconds in calls if work <= size.work)])
 
-    def limit(self, size: Size) -> float:
+    def limit(self, size: ModelSize) -> float:
         if not self.adapts:
             return self.longest
         if not self.good:
@@ -77,12 +77,12 @@ class CallTimes:
             wait = _TIMES_THE_SLOWEST * max(seconds for _, seconds in self.good) * math.sqrt(growth)
         return min(self.longest, math.ceil(self.stretch * max(_SHORTEST_LIMIT, wait)))
 
-    def is_too_large_a_step(self, size: Size) -> bool:
+    def is_too_large_a_step(self, size: ModelSize) -> bool:
         """Whether the model is so far beyond those that were timed that a hang on it would have to be waited out."""
         if not self.adapts or not self.good or (growth := self._growth(size)) <= _LEAST_GROWTH:
             return False
-        most = _SHORTEST_LIMIT if growth > _MOST_GROWTH else _TIMES_THE_SMALLEST * self.limit(Size(1, 0))
+        most = _SHORTEST_LIMIT if growth > _MOST_GROWTH else _TIMES_THE_SMALLEST * self.limit(ModelSize(1, 0))
         return self.limit(size) > most
 
-    def _growth(self, size: Size) -> float:
+    def _growth(self, size: ModelSize) -> float:
         return size.work / max(one.work for one, _ in self.good)

@@ -26,7 +26,7 @@ from npufit.numerics.samples import random_inputs
 from npufit.numerics.tolerances import FINEST_PROBABILITY, NUMERICAL_ZERO, ONE_STEP
 
 _MOST_SAMPLES = 2  # reference kernels are slow, and one sample already tries every weight
-Agreement = Literal["unchecked", "rounding", "noise"]
+LayerAgreement = Literal["unchecked", "rounding", "noise"]
 
 
 class OpaqueOperator(Struct):
@@ -74,7 +74,7 @@ def converted(graph: Graph, samples: Sequence[Feeds] = ()) -> tuple[Graph, Conve
     result = Conversion(format=imported.title, reference=imported.runtime, random_data=not samples)
     result.notes = list(graph.source.notes)
     result.opaque = [one for one in opaque if one.reason]
-    found: dict[str, set[Agreement]] = defaultdict(set)
+    found: dict[str, set[LayerAgreement]] = defaultdict(set)
     try:
         for feeds in _samples(graph, samples):
             for name, agreement in _compare(imported.for_writing() if imported.for_writing else graph, feeds):
@@ -100,7 +100,7 @@ def _samples(graph: Graph, given: Sequence[Feeds]) -> Sequence[Feeds]:
         raise RunError(str(error)) from error
 
 
-def _compare(graph: Graph, feeds: Feeds) -> Iterator[tuple[str, Agreement]]:
+def _compare(graph: Graph, feeds: Feeds) -> Iterator[tuple[str, LayerAgreement]]:
     imported = graph.source.imported
     assert imported
     places = _places(graph, imported)
@@ -166,7 +166,7 @@ def _reference_tensors(
         raise RunError(f"{imported.runtime} cannot run the file ({first_line(error, 150)})") from error
 
 
-def _agreement(run: Run, ours: Array, theirs: Array, imported: Imported, name: str) -> Agreement:
+def _agreement(run: Run, ours: Array, theirs: Array, imported: Imported, name: str) -> LayerAgreement:
     if run.quant and ours.dtype.kind != "f":
         apart = difference(theirs, ours, slack=ONE_STEP)
     else:

@@ -41,7 +41,8 @@ def paying_cut(graph: Graph, judge: Judge, prediction: Prediction) -> PayingCut 
     if boundary is None or not boundary.tail:
         return PayingCut(None, None, avoided, saved, is_default=False) if faults else None
     times = cut_times(graph, cut(graph, boundary.head, boundary.tensors), cut(graph, boundary.tail), judge.target)
-    if not harmful and times.added_ms is not None and times.added_ms >= 0:
+    added = times.added_ms
+    if not harmful and added is not None and (added > 0 or (added == 0 and not _has_dynamic_result(fallbacks))):
         return None  # the head had to give up more than was priced
     return PayingCut(boundary, times, avoided, saved, is_default=not tolerated and not losses)
 
@@ -67,12 +68,15 @@ def _fallbacks_in_head(graph: Graph, tail: GrowingTail, harmful: list[Op], fallb
         added[index] = added[index + 1] + tail.added_ms(moved)
         tail.move(moved)
     best = min(added, key=lambda count: (added[count], count))
-    # Where shapes depend on the data no gain can be shown, but a whole head with static shapes is worth having.
-    is_dynamic = any(tensor.type.shape is None for op in fallbacks for tensor in op.outputs)
     pays = bool(harmful) or added[best] < -margin
-    if added[0] <= added[best] + margin and (pays or is_dynamic):
+    if added[0] <= added[best] + margin and (pays or _has_dynamic_result(fallbacks)):
         return []
     return [op.node for op in fallbacks[:best]] if pays else None
+
+
+def _has_dynamic_result(ops: Iterable[Op]) -> bool:
+    """A whole head with static shapes is then worth having, even where it saves no time."""
+    return any(tensor.type.shape is None for op in ops for tensor in op.outputs)
 
 
 def _downstream(ops: Iterable[Op], known: Collection[Node]) -> list[Op]:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from npufit.device.packing import Packer, next_pack
 from npufit.device.session import Progress, Session
-from npufit.device.timing import OutOfTimeError, Size
+from npufit.device.timing import ModelSize, OutOfTimeError
 from npufit.errors import InputError, SetupError, ToolchainError
 from npufit.probing.case import Case, prefix_for
 from npufit.probing.causes import FEW_CRASHES
@@ -355,8 +355,8 @@ class Measurer:
         self._on_saved()
 
 
-def _size(pack: Sequence[Case]) -> Size:
-    return Size(sum(len(case.graph.nodes) for case in pack), sum(case.elements for case in pack))
+def _size(pack: Sequence[Case]) -> ModelSize:
+    return ModelSize(sum(len(case.graph.nodes) for case in pack), sum(case.elements for case in pack))
 
 
 def _of_first_form(cases: Sequence[Case]) -> list[Case]:

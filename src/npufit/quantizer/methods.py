@@ -83,19 +83,19 @@ class Calibration:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class MeasuredPlan:
     method: Method
     plan: QuantPlan
     graph: Graph
     loss: list[Loss]  # on the choosing samples
 
 
-def best_outcome(original: Graph, calibration: Calibration) -> Outcome:
+def best_outcome(original: Graph, calibration: Calibration) -> MeasuredPlan:
     """The plan that loses least against `original` on the choosing samples."""
 
-    def outcome(method: Method, plan: QuantPlan) -> Outcome:
+    def outcome(method: Method, plan: QuantPlan) -> MeasuredPlan:
         graph = calibration.write(plan)
-        return Outcome(method, plan, graph, measure_loss(original, graph, calibration.samples.choose))
+        return MeasuredPlan(method, plan, graph, measure_loss(original, graph, calibration.samples.choose))
 
     plain = outcome("min-max", calibration.plain_plan(spares_a_bit=calibration.scheme.bits > 8))
     tuned = outcome("tuned", calibration.with_fitted_weights(calibration.tuned_plan()))

@@ -18,11 +18,11 @@ from npufit.graph.structure import Graph, Source
 from npufit.graph.tflite import layout, operators
 from npufit.graph.tflite.opaque import add_opaque, type_of
 from npufit.graph.tflite.operators.activations import FUSED
-from npufit.graph.tflite.reading import FlatModel, StoredOperator, StoredTensor, Subgraph
-from npufit.graph.tflite.table import TABLE, Call, Layout, UncoveredError, require
+from npufit.graph.tflite.reading import FlatModel, StoredOperator, StoredSubgraph, StoredTensor
+from npufit.graph.tflite.table import TABLE, Call, LayoutNeed, UncoveredError, require
 from npufit.graph.tflite.writing import Value, Writer, constant
 
-__all__ = ["Conversion", "operators", "unique_names"]
+__all__ = ["Converter", "operators", "unique_names"]
 
 # Every SDK since TIDL 9.1 reads 17. Only Gelu needs more.
 OPSET, OPSET_WITH_GELU = 17, 20
@@ -40,7 +40,7 @@ _MAX_INLINED = 200_000
 _MISFITS = (ValueError, IndexError, KeyError, ZeroDivisionError, OverflowError, InvalidNodeError)
 
 
-def unique_names(subgraph: Subgraph) -> dict[StoredTensor, str]:
+def unique_names(subgraph: StoredSubgraph) -> dict[StoredTensor, str]:
     """A tensor whose name is empty or taken gets its index added. Inputs and outputs choose first."""
     stated, names, taken = {tensor.name for tensor in subgraph.tensors}, {}, set()
     for tensor in dict.fromkeys((*subgraph.inputs, *subgraph.outputs, *subgraph.tensors)):
@@ -52,7 +52,7 @@ def unique_names(subgraph: Subgraph) -> dict[StoredTensor, str]:
     return names
 
 
-class Conversion:
+class Converter:
     """With `for_writing`, the file's own TRANSPOSEs merge with ours, and operators that do nothing leave no node."""
 
     def __init__(self, model: FlatModel, shapes: Mapping[str, Shape], *, for_writing: bool) -> None:
@@ -98,12 +98,12 @@ class Conversion:
                 self._stored.update(stored.outputs)
         for stored in reversed(self._main.operators):
             entry = None if stored.is_custom else TABLE.get(stored.type)
-            kind = entry.layout if entry else Layout.FILED
-            passes_on = kind is Layout.ANY and not self._wanted_first.isdisjoint(stored.outputs)
+            kind = entry.layout if entry else LayoutNeed.FILED
+            passes_on = kind is LayoutNeed.ANY and not self._wanted_first.isdisjoint(stored.outputs)
             absorbs = self._for_writing and stored.type == "TRANSPOSE"
             for tensor in filter(None, stored.inputs):
                 self._readers[tensor].append(stored)
-                if kind is Layout.CHANNELS_FIRST or absorbs or (passes_on and stored.type != "SHAPE"):
+                if kind is LayoutNeed.CHANNELS_FIRST or absorbs or (passes_on and stored.type != "SHAPE"):
                     self._wanted_first.add(tensor)
 
     def _add_operator(self, position: int, stored: StoredOperator) -> None:

@@ -12,7 +12,7 @@ from npufit.graph.imported import Imported
 from npufit.graph.node import Shape
 from npufit.graph.structure import Graph
 from npufit.graph.tflite import interpreter
-from npufit.graph.tflite.conversion import Conversion, unique_names
+from npufit.graph.tflite.conversion import Converter, unique_names
 from npufit.graph.tflite.reading import FlatModel, StoredTensor
 
 
@@ -47,7 +47,7 @@ def _input_shape(name: str, tensor: StoredTensor, given: Sequence[int] | None) -
 def _converted(
     path: Path, model: FlatModel, shapes: Mapping[str, Shape], header: onnx.ModelProto, *, for_writing: bool
 ) -> Graph:
-    conversion = Conversion(model, shapes, for_writing=for_writing)
+    conversion = Converter(model, shapes, for_writing=for_writing)
     main, graph = model.subgraph(0), conversion.graph
     indices = {name: tensor.index for tensor, name in conversion.names.items()}
     indices.update((name, tensor.index) for name, tensor in zip(graph.outputs, main.outputs))

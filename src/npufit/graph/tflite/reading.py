@@ -65,7 +65,7 @@ class StoredOperator:
 
 
 @dataclass(frozen=True, eq=False)
-class Subgraph:
+class StoredSubgraph:
     tensors: list[StoredTensor]
     operators: list[StoredOperator]
     inputs: list[StoredTensor]
@@ -79,7 +79,7 @@ class FlatModel:
         self.content, self.label = content, label
         self._allowance = _READS_PER_BYTE * len(content)
         self.has_old_biases = False  # which state their weight's axis, and which today's LiteRT refuses
-        self._subgraphs: dict[int, Subgraph] = {}
+        self._subgraphs: dict[int, StoredSubgraph] = {}
         with self._reading():
             self._root = root = schema.Model.GetRootAs(content, 0)
             if root.Version() != _SCHEMA_VERSION:
@@ -93,7 +93,7 @@ class FlatModel:
     def damaged(self, cause: str) -> InputError:
         return InputError(f"{self.label} is a damaged TFLite model: {cause}. Convert or download it again.")
 
-    def subgraph(self, index: int) -> Subgraph:
+    def subgraph(self, index: int) -> StoredSubgraph:
         if index not in self._subgraphs:
             with self._reading():
                 if not 0 <= index < self._root.SubgraphsLength():
@@ -138,7 +138,7 @@ class FlatModel:
             return self._text(code.CustomCode()) or "CUSTOM", True
         return _OPERATORS.get(number, f"BUILTIN_{number}"), False
 
-    def _subgraph(self, table: Any) -> Subgraph:
+    def _subgraph(self, table: Any) -> StoredSubgraph:
         tensors = [self._tensor(at, table.Tensors(at)) for at in self._count(table.TensorsLength())]
 
         def listed(found: Any, *, optional: bool = False) -> list[Any]:
@@ -157,7 +157,7 @@ class FlatModel:
             custom = self._custom_options(operator) if is_custom else b""
             options = self._options(operator)
             operators.append(StoredOperator(name, is_custom, tuple(inputs), tuple(outputs), options, custom))
-        return Subgraph(tensors, operators, listed(table.InputsAsNumpy()), listed(table.OutputsAsNumpy()))
+        return StoredSubgraph(tensors, operators, listed(table.InputsAsNumpy()), listed(table.OutputsAsNumpy()))
 
     def _options(self, operator: Any) -> dict[str, Any]:
         if kind := operator.BuiltinOptionsType():

@@ -19,7 +19,7 @@ def require(condition: object, otherwise: str) -> None:
         raise UncoveredError(otherwise)
 
 
-class Layout(Enum):
+class LayoutNeed(Enum):
     """The order in which an operator takes its operands."""
 
     FILED = auto()  # the file's
@@ -67,14 +67,16 @@ Convert = Callable[[Call, Writer], Value | Sequence[Value]]
 
 class Entry(NamedTuple):
     convert: Convert
-    layout: Layout
+    layout: LayoutNeed
     takes_complex: bool  # as real values with a last axis of 2
 
 
 TABLE: dict[str, Entry] = {}
 
 
-def converts(*types: str, layout: Layout = Layout.FILED, takes_complex: bool = False) -> Callable[[Convert], Convert]:
+def converts(
+    *types: str, layout: LayoutNeed = LayoutNeed.FILED, takes_complex: bool = False
+) -> Callable[[Convert], Convert]:
     """Enters a function. The caller rounds each result to the file's integers."""
 
     def enter(convert: Convert) -> Convert:

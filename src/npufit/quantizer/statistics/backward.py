@@ -16,7 +16,7 @@ from npufit.numerics.measures import is_ordinary
 from npufit.numerics.parts import parts_of
 from npufit.numerics.reference import Feeds, Reference
 from npufit.numerics.streaming import Stream
-from npufit.quantizer.statistics.derivatives import Kernels, Step, operand_gradient
+from npufit.quantizer.statistics.derivatives import BackwardStep, Kernels, operand_gradient
 
 _ONE_DETECTION = 0.25  # the power of a single score of 0.5: scores that are all near zero need no finer steps for that
 
@@ -67,7 +67,7 @@ class Backward:
     def _step_back(self, op: Op, values: Feeds, gradients: Feeds, importance: dict[str, float]) -> None:
         """Adds to the gradients of the operands. One that has no derivative is as important as the results."""
         results = [tensor.name for tensor in op.outputs]
-        step = Step(op, values, [gradients[name] for name in results if name in gradients], self._kernels)
+        step = BackwardStep(op, values, [gradients[name] for name in results if name in gradients], self._kernels)
         derived, underived = set(), set()
         for index, tensor in enumerate(op.inputs):
             if step.gradients and tensor.name in values and values[tensor.name].dtype == np.float32:

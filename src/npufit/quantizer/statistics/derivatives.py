@@ -49,7 +49,7 @@ class Kernels:
 
 
 @dataclass(frozen=True)
-class Step:
+class BackwardStep:
     """One operator on one sample, on the way back."""
 
     op: Op
@@ -79,10 +79,12 @@ class Step:
         return list(self.kernels.alone(self.op)(feeds | {self.op.inputs[0].name: np.asarray(first)}).values())
 
 
-Product = Callable[[Step, int], Array]  # the result may still have the axes that the operand was broadcast along
+Product = Callable[
+    [BackwardStep, int], Array
+]  # the result may still have the axes that the operand was broadcast along
 
 
-def operand_gradient(step: Step, index: int) -> Array:
+def operand_gradient(step: BackwardStep, index: int) -> Array:
     """Raises UnknownError where no product is known."""
     op = step.op
     product = _OF_ANY_OPERAND.get(op.type) or (_OF_FIRST_OPERAND.get(op.type) if index == 0 else None)
@@ -96,11 +98,11 @@ def operand_gradient(step: Step, index: int) -> Array:
     return np.asarray(gradient, np.float32)
 
 
-def _convolution(s: Step, _: int) -> Array:
+def _convolution(s: BackwardStep, _: int) -> Array:
     return np.asarray(s.kernels.adjoint(s.op).run(["x"], {"g": s.g, "w": s.operand(1)})[0])
 
 
-def _matmul(s: Step, index: int) -> Array:
+def _matmul(s: BackwardStep, index: int) -> Array:
     a, b, g = s.x, s.operand(1), s.g
     if b.ndim == 1:
         b, g = b[:, None], g[..., None]
@@ -110,7 +112,7 @@ def _matmul(s: Step, index: int) -> Array:
     return gradient[..., 0] if index and s.operand(1).ndim == 1 else gradient
 
 
-def _gemm(s: Step, index: int) -> Array:
+def _gemm(s: BackwardStep, index: int) -> Array:
     attrs = s.op.attrs
     if index == 2:
         return np.asarray(s.g * attrs["beta"])
@@ -119,7 +121,7 @@ def _gemm(s: Step, index: int) -> Array:
     return gradient.T if attrs["transB" if index else "transA"] else gradient
 
 
-def _einsum(s: Step, index: int) -> Array:
+def _einsum(s: BackwardStep, index: int) -> Array:
     operands, result = s.op.attrs["equation"].replace(" ", "").split("->")
     terms = operands.split(",")
     others = [at for at in range(len(terms)) if at != index]
@@ -127,7 +129,7 @@ def _einsum(s: Step, index: int) -> Array:
     return np.asarray(np.einsum(equation, s.g, *map(s.operand, others), optimize=True))
 
 
-def _copies(s: Step, _: int) -> Array:
+def _copies(s: BackwardStep, _: int) -> Array:
     """Runs the operator on the values' own positions, to see where each went. Padding is at position 0."""
     if s.x.size >= _EXACT_INDICES:
         raise UnknownError("float32 cannot number so many values")
@@ -136,19 +138,19 @@ def _copies(s: Step, _: int) -> Array:
     return np.bincount(sources.astype(np.intp).ravel(), s.g.ravel(), s.x.size + 1)[1:].reshape(s.x.shape)
 
 
-def _concat(s: Step, index: int) -> Array:
+def _concat(s: BackwardStep, index: int) -> Array:
     axis = s.op.attrs["axis"]
     start = sum(s.operand(before).shape[axis] for before in range(index))
     return s.g[(*[slice(None)] * axis, slice(start, start + s.operand(index).shape[axis]))]
 
 
-def _top_k(s: Step, _: int) -> Array:
+def _top_k(s: BackwardStep, _: int) -> Array:
     gradient = np.zeros_like(s.x)
     np.put_along_axis(gradient, s.values[s.op.outputs[1].name], s.g, s.op.attrs["axis"])
     return gradient
 
 
-def _resize(s: Step, index: int) -> Array:
+def _resize(s: BackwardStep, index: int) -> Array:
     if s.op.attrs["mode"] == "nearest":
         return _copies(s, index)
     gradient = s.g
@@ -160,7 +162,7 @@ def _resize(s: Step, index: int) -> Array:
     return gradient
 
 
-def _pool(s: Step, _: int) -> Array:
+def _pool(s: BackwardStep, _: int) -> Array:
     attrs, sizes = s.op.attrs, s.x.shape[2:]
     margins = [(0, 0), (0, 0), *zip(attrs["pads"][: len(sizes)], window_spans(attrs))]
     padded = np.pad(s.x, margins, constant_values=-np.inf)
@@ -176,7 +178,7 @@ def _pool(s: Step, _: int) -> Array:
     return gradient[tuple(slice(begin, begin + size) for (begin, _), size in zip(margins, s.x.shape))]
 
 
-def _taps(s: Step) -> Iterator[tuple[slice, ...]]:
+def _taps(s: BackwardStep) -> Iterator[tuple[slice, ...]]:
     """For each place in the window, the padded operand's values that are there."""
     attrs = s.op.attrs
     for offsets in itertools.product(*map(range, attrs["kernel_shape"])):
@@ -184,19 +186,19 @@ def _taps(s: Step) -> Iterator[tuple[slice, ...]]:
         yield slice(None), slice(None), *(slice(at * gap, at * gap + n * step, step) for at, gap, step, n in sides)
 
 
-def _kept(s: Step, reduced: Array) -> Array:
+def _kept(s: BackwardStep, reduced: Array) -> Array:
     """A reduction's result, or its gradient, with the axes that it lost."""
     axes = range(2, s.x.ndim) if s.op.type.startswith("Global") else s.op.attrs["axes"]
     return reduced.reshape([1 if axis in axes else size for axis, size in enumerate(s.x.shape)])
 
 
-def _extreme(s: Step, _: int) -> Array:
+def _extreme(s: BackwardStep, _: int) -> Array:
     winners = s.x == _kept(s, s.y)
     axes = tuple(axis for axis, size in enumerate(_kept(s, s.y).shape) if size == 1)
     return np.asarray(winners * (_kept(s, s.g) / winners.sum(axes, np.float32, keepdims=True)))
 
 
-def _normalization(s: Step, _: int) -> Array:
+def _normalization(s: BackwardStep, _: int) -> Array:
     kind, x, gain = s.op.type, s.x, s.operand(1)
     if kind in ("InstanceNormalization", "GroupNormalization"):
         groups = s.op.attrs["num_groups"] if kind == "GroupNormalization" else x.shape[1]
@@ -210,23 +212,23 @@ def _normalization(s: Step, _: int) -> Array:
     return np.reshape((g - x * ((g * x).mean(-1, keepdims=True) / variance)) / np.sqrt(variance), s.x.shape)
 
 
-def _batch_normalization(s: Step, _: int) -> Array:
+def _batch_normalization(s: BackwardStep, _: int) -> Array:
     gain = s.operand(1) / np.sqrt(s.operand(4) + s.op.attrs["epsilon"])
     return np.asarray(s.g * gain.reshape(-1, *[1] * (s.x.ndim - 2)))
 
 
-def _unit_length(s: Step, _: int) -> Array:
+def _unit_length(s: BackwardStep, _: int) -> Array:
     axis, order = s.op.attrs["axis"], s.op.attrs["p"]
     outward = s.y if order == 2 else np.sign(s.y)
     lengths = np.linalg.norm(s.x, order, axis, keepdims=True)
     return np.asarray((s.g - outward * (s.g * s.y).sum(axis, keepdims=True)) / lengths)
 
 
-def _clip(s: Step, _: int) -> Array:
+def _clip(s: BackwardStep, _: int) -> Array:
     return np.asarray(s.g * (s.x == s.y))
 
 
-def _activation(s: Step, _: int) -> Array:
+def _activation(s: BackwardStep, _: int) -> Array:
     """By central differences, on ONNX Runtime's own kernel."""
     return np.asarray(s.g * (s.rerun(s.x + _NUDGE)[0] - s.rerun(s.x - _NUDGE)[0]) * (0.5 / _NUDGE))
 

@@ -16,7 +16,7 @@ from npufit.quantization.parameters import QuantPlan, bias_parameters, holds_exa
 from npufit.quantization.writer import write_qdq
 from npufit.quantizer.sampling import SampleSplit, spread
 from npufit.quantizer.statistics import TensorStatistics
-from npufit.quantizer.weights.layers import Layer
+from npufit.quantizer.weights.layers import WeightedLayer
 from npufit.quantizer.weights.lockstep import Lockstep, most_held
 from npufit.quantizer.weights.rounding import Correlations
 from npufit.quantizer.weights.scales import levels_of, search_scales
@@ -55,28 +55,30 @@ def fit_weights(
     return plan
 
 
-def _readers(graph: Graph, plan: QuantPlan) -> list[list[Layer]]:
+def _readers(graph: Graph, plan: QuantPlan) -> list[list[WeightedLayer]]:
     """The layers whose weights lose something to rounding. Those that share their integers are listed together."""
-    readers: dict[Hashable, list[Layer]] = defaultdict(list)
+    readers: dict[Hashable, list[WeightedLayer]] = defaultdict(list)
     for op in graph.ops():
-        if (quant := plan.constants.get(op.node, {}).get(_WEIGHT)) and Layer.fits(op):
-            readers[op.inputs[_WEIGHT].name, Layer(op).layout, quant.dtype, quant.scale.tobytes()].append(Layer(op))
+        if (quant := plan.constants.get(op.node, {}).get(_WEIGHT)) and WeightedLayer.fits(op):
+            readers[op.inputs[_WEIGHT].name, WeightedLayer(op).layout, quant.dtype, quant.scale.tobytes()].append(
+                WeightedLayer(op)
+            )
 
-    def is_inexact(layer: Layer) -> bool:
+    def is_inexact(layer: WeightedLayer) -> bool:
         quant, weights = plan.constants[layer.op.node][_WEIGHT], layer.op.inputs[_WEIGHT].value
         return bool(np.isfinite(weights).all()) and not holds_exactly(quant, weights)
 
     return [layers for layers in readers.values() if is_inexact(layers[0])]
 
 
-def _places(layer: Layer, runs: int, random: np.random.Generator) -> Array:
+def _places(layer: WeightedLayer, runs: int, random: np.random.Generator) -> Array:
     """Those to read in one of so many runs of the layer."""
     columns = layer.op.inputs[_WEIGHT].size // layer.op.output.shape[layer.channel_axis]
     wanted = min(max(_PLACES_A_COLUMN * columns, _FEWEST_PLACES), _MOST_OPERANDS // (columns * layer.groups))
     return np.sort(random.choice(layer.places, min(layer.places, math.ceil(max(wanted, 1) / runs)), replace=False))
 
 
-def _round_shared(graph: Graph, layers: Sequence[Layer], plan: QuantPlan, samples: Sequence[Feeds]) -> None:
+def _round_shared(graph: Graph, layers: Sequence[WeightedLayer], plan: QuantPlan, samples: Sequence[Feeds]) -> None:
     """One rounding for all the layers, from what they read in the float model, so that one copy is stored."""
     by_operand = {layer.op.inputs[0].name: layer for layer in layers}
     stream, random, runs = Stream(graph, by_operand), np.random.default_rng(0), len(by_operand) * len(samples)
@@ -123,7 +125,7 @@ class _Fitter:
         self._exact, self._rounded = Lockstep(graph, samples), Lockstep(self._quantized, samples)
         self._random = np.random.default_rng(0)
 
-    def fit(self, layer: Layer) -> None:
+    def fit(self, layer: WeightedLayer) -> None:
         """Enters the layer's weights and bias in the plan, unless its operands are not finite."""
         op, matrix = layer.op, layer.matrix
         node = self._quantized.node(op.name)
@@ -160,7 +162,7 @@ class _Fitter:
             quants[_BIAS] = bias_parameters(data, quant)
         self._enter(layer, quants, values)
 
-    def _bias(self, layer: Layer) -> Array | None:
+    def _bias(self, layer: WeightedLayer) -> Array | None:
         """The one to correct, by group and output. A Conv may be given one; for the others, toolchains do care."""
         op, shape = layer.op, (layer.groups, layer.op.output.shape[layer.channel_axis] // layer.groups)
         if len(op.inputs) <= _BIAS:
@@ -169,7 +171,7 @@ class _Fitter:
         is_plain = bias.size == math.prod(shape) and bias.shape[-1:] == (bias.size,) and op.attrs.get("beta", 1) == 1
         return bias.value.reshape(shape) if is_plain else None
 
-    def _observe(self, layer: Layer, bias: Array | None) -> tuple[_Observed, _Observed | None]:
+    def _observe(self, layer: WeightedLayer, bias: Array | None) -> tuple[_Observed, _Observed | None]:
         """On the fitting samples, and on the choosing ones if there are any."""
         pairs = list(zip(self._rounded.operand(layer.op.name), self._exact.result(layer.op.name)))
 
@@ -194,7 +196,7 @@ class _Fitter:
                 one.weights /= np.maximum(one.sizes / largest_usual, 1)
         return seen, other
 
-    def _place_weights(self, layer: Layer) -> Array:
+    def _place_weights(self, layer: WeightedLayer) -> Array:
         """The root of each place's sensitivity, which is measured on few samples and would overfit as it is."""
         found = self._statistics.get(layer.op.output.name)
         if found is None or found.of_places is None or not found.of_places.any():
@@ -202,14 +204,14 @@ class _Fitter:
         roots = np.sqrt(found.of_places)
         return np.asarray(0.9 * roots / roots.mean() + 0.1)
 
-    def _importance(self, layer: Layer) -> Array:
+    def _importance(self, layer: WeightedLayer) -> Array:
         """Of each output channel."""
         found = self._statistics.get(layer.op.output.name)
         if found is None or found.axis != layer.channel_axis or not found.sensitivity.any():
             return np.ones(layer.op.output.shape[layer.channel_axis])
         return np.asarray(found.sensitivity / found.sensitivity.mean() + 0.01)  # other samples may wake a dead channel
 
-    def _enter(self, layer: Layer, quants: dict[int, QuantParams], values: dict[int, Array]) -> None:
+    def _enter(self, layer: WeightedLayer, quants: dict[int, QuantParams], values: dict[int, Array]) -> None:
         self._plan.constants[layer.op.node] |= quants
         self._plan.values[layer.op.node] = values
         graph, node = self._quantized, self._quantized.node(layer.op.name)

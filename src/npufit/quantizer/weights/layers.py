@@ -10,7 +10,7 @@ from npufit.graph.op_types import PRODUCTS
 
 
 @dataclass(frozen=True)
-class Layer:
+class WeightedLayer:
     """results[group, output, place] = matrix[group, output, column] @ operands[group, column, place]"""
 
     op: Op

@@ -1,4 +1,4 @@
-"""The arithmetic for one layer. Arrays are [group, output or column, column or place], as in `Layer`.
+"""The arithmetic for one layer. Arrays are [group, output or column, column or place], as in `WeightedLayer`.
 
 Each column's rounding error is made up for by the columns that are still to be rounded, as far as the data correlates
 them (GPTQ: Frantar et al. 2022; in the form that needs no inverse, LDLQ: Chee et al. 2023).

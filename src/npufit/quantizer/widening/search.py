@@ -14,7 +14,7 @@ from npufit.graph.work import operations
 from npufit.numerics.loss import Loss, kept_db, measure_loss
 from npufit.numerics.reference import Feeds
 from npufit.quantization.parameters import QuantPlan
-from npufit.quantizer.methods import Calibration, Outcome
+from npufit.quantizer.methods import Calibration, MeasuredPlan
 from npufit.quantizer.widening.forms import ConvertingForm, ListedForm, incurable
 from npufit.quantizer.widening.order import WideningStep, widening_order
 from npufit.rules.schema import Scalar
@@ -52,14 +52,14 @@ class _Quality(NamedTuple):
 
 
 def widen(
-    original: Graph, calibration: Calibration, narrow: Outcome, target: Target, min_snr: float
-) -> tuple[Outcome, Widened] | None:
+    original: Graph, calibration: Calibration, narrow: MeasuredPlan, target: Target, min_snr: float
+) -> tuple[MeasuredPlan, Widened] | None:
     """None where `narrow`, which has 8 bits throughout, will do, or where widening is not possible or of no use."""
     mixing, samples, aim = target.mixed_widths, calibration.samples, _Quality(0, min_snr)
     if mixing is None or any(op.type in mixing.refused_with for op in calibration.graph.ops()):
         return None
 
-    def on_held_out(outcome: Outcome) -> _Quality:
+    def on_held_out(outcome: MeasuredPlan) -> _Quality:
         is_known = samples.report is samples.choose
         return _Quality.of(outcome.loss if is_known else measure_loss(original, outcome.graph, samples.report))
 
@@ -101,7 +101,7 @@ def widen(
     )
 
 
-def narrow_where_needed(original: Graph, calibration: Calibration, wide: Outcome, target: Target) -> Outcome:
+def narrow_where_needed(original: Graph, calibration: Calibration, wide: MeasuredPlan, target: Target) -> MeasuredPlan:
     """For a model that is to have 16 bits throughout: leaves at 8 the operators that fail in 16."""
     mixing = target.mixed_widths
     if mixing is None or mixing.form != "conversions" or not (failing := incurable(wide.graph, target)):
@@ -112,7 +112,7 @@ def narrow_where_needed(original: Graph, calibration: Calibration, wide: Outcome
     if not narrow:
         return wide
     graph = calibration.write(plan := form.trial({op.node for op in form.ops} - narrow))
-    return Outcome("tuned", plan, graph, measure_loss(original, graph, calibration.samples.choose))
+    return MeasuredPlan("tuned", plan, graph, measure_loss(original, graph, calibration.samples.choose))
 
 
 class _Ladder:
@@ -130,7 +130,7 @@ class _Ladder:
         self._steps, self._samples = steps, samples
         self.underrated: set[Node] = set()  # the last that a climb added, if they gained far more than was predicted
 
-    def climb(self, aim: _Quality, count: int, outcome: Outcome, start: _Quality) -> tuple[int, Outcome]:
+    def climb(self, aim: _Quality, count: int, outcome: MeasuredPlan, start: _Quality) -> tuple[int, MeasuredPlan]:
         """From `count` steps, which gave `outcome`, to the fewest that reach the aim or else do as well as all."""
         best = self._trial(top := len(self._steps))
         highest = _Quality.of(best.loss)
@@ -153,13 +153,13 @@ class _Ladder:
             best = max(best, fitted, key=lambda one: _Quality.of(one.loss))
         return counts[high], best
 
-    def _trial(self, count: int) -> Outcome:
+    def _trial(self, count: int) -> MeasuredPlan:
         return self._run(self._form.trial(_nodes(self._steps, count)))
 
-    def _run(self, plan: QuantPlan) -> Outcome:
+    def _run(self, plan: QuantPlan) -> MeasuredPlan:
         graph = self._calibration.write(plan)
         loss = measure_loss(self._original, graph, self._samples)
-        return Outcome("min-max" if isinstance(self._form, ListedForm) else "tuned", plan, graph, loss)
+        return MeasuredPlan("min-max" if isinstance(self._form, ListedForm) else "tuned", plan, graph, loss)
 
     def _distinct_counts(self, done: int, gain_db: float) -> Iterator[int]:
         """Those that are worth a run: each is predicted to be noticeably better than the one before."""

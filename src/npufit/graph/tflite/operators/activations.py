@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from npufit.graph.tflite import layout
-from npufit.graph.tflite.table import Call, Layout, converts, require
+from npufit.graph.tflite.table import Call, LayoutNeed, converts, require
 from npufit.graph.tflite.writing import Value, Writer, constant
 
 FUSED = {0: "", 1: "RELU", 2: "RELU_N1_TO_1", 3: "RELU6", 4: "TANH", 5: "SIGN_BIT"}
@@ -36,27 +36,27 @@ def _clamped(w: Writer, x: Value, name: str) -> Value:
     return w.node("Clip", x, *(constant(limit, x.dtype) for limit in _CLAMPS[name]))
 
 
-@converts(*_CLAMPS, layout=Layout.ANY)
+@converts(*_CLAMPS, layout=LayoutNeed.ANY)
 def clamp(op: Call, w: Writer) -> Value:
     return _clamped(w, op[0], op.type)
 
 
-@converts(*_PLAIN, layout=Layout.ANY)
+@converts(*_PLAIN, layout=LayoutNeed.ANY)
 def plain(op: Call, w: Writer) -> Value:
     return w.node(_PLAIN[op.type], op[0])
 
 
-@converts("LEAKY_RELU", layout=Layout.ANY)
+@converts("LEAKY_RELU", layout=LayoutNeed.ANY)
 def leaky_relu(op: Call, w: Writer) -> Value:
     return w.node("LeakyRelu", op[0], alpha=float(op.option("alpha")))
 
 
-@converts("GELU", layout=Layout.ANY)
+@converts("GELU", layout=LayoutNeed.ANY)
 def gelu(op: Call, w: Writer) -> Value:
     return w.node("Gelu", op[0], approximate="tanh" if op.option("approximate") else "none")
 
 
-@converts("SOFTMAX", "LOG_SOFTMAX", layout=Layout.ANY)
+@converts("SOFTMAX", "LOG_SOFTMAX", layout=LayoutNeed.ANY)
 def softmax(op: Call, w: Writer) -> Value:
     x = op[0]
     # NPUs prefer the last axis, so a Transpose that is due anyway comes first.

@@ -11,7 +11,7 @@ from onnx import helper
 from npufit.graph.quantization import QuantParams
 from npufit.graph.tflite import layout
 from npufit.graph.tflite.operators.activations import activated
-from npufit.graph.tflite.table import Call, Layout, converts, require
+from npufit.graph.tflite.table import Call, LayoutNeed, converts, require
 from npufit.graph.tflite.writing import FLOAT, Value, Writer, constant
 
 _UNARY = {
@@ -55,46 +55,46 @@ def broadcast(w: Writer, operands: Sequence[Value]) -> tuple[list[Value], layout
     return aligned, order
 
 
-@converts(*_UNARY, layout=Layout.ANY)
+@converts(*_UNARY, layout=LayoutNeed.ANY)
 def unary(op: Call, w: Writer) -> Value:
     return w.node(_UNARY[op.type], op[0])
 
 
-@converts(*_BINARY, layout=Layout.ANY)
+@converts(*_BINARY, layout=LayoutNeed.ANY)
 def binary(op: Call, w: Writer) -> Value:
     operands, order = broadcast(w, [op[0], op[1]])
     return activated(op, w, w.node(_BINARY[op.type], *operands, order=order))
 
 
-@converts("ADD_N", layout=Layout.ANY)
+@converts("ADD_N", layout=LayoutNeed.ANY)
 def add_n(op: Call, w: Writer) -> Value:
     return reduce(lambda total, x: w.node("Add", total, x), broadcast(w, op.all())[0])
 
 
-@converts("NOT_EQUAL", layout=Layout.ANY)
+@converts("NOT_EQUAL", layout=LayoutNeed.ANY)
 def not_equal(op: Call, w: Writer) -> Value:
     operands, order = broadcast(w, [op[0], op[1]])
     return w.node("Not", w.node("Equal", *operands, order=order))
 
 
-@converts("SQUARE", layout=Layout.ANY)
+@converts("SQUARE", layout=LayoutNeed.ANY)
 def square(op: Call, w: Writer) -> Value:
     return w.node("Mul", op[0], op[0])
 
 
-@converts("RSQRT", layout=Layout.ANY)
+@converts("RSQRT", layout=LayoutNeed.ANY)
 def rsqrt(op: Call, w: Writer) -> Value:
     return w.node("Reciprocal", w.node("Sqrt", op[0]))
 
 
-@converts("SQUARED_DIFFERENCE", layout=Layout.ANY)
+@converts("SQUARED_DIFFERENCE", layout=LayoutNeed.ANY)
 def squared_difference(op: Call, w: Writer) -> Value:
     operands, order = broadcast(w, [op[0], op[1]])
     difference = w.node("Sub", *operands, order=order)
     return w.node("Mul", difference, difference)
 
 
-@converts("FLOOR_DIV", "FLOOR_MOD", layout=Layout.ANY)
+@converts("FLOOR_DIV", "FLOOR_MOD", layout=LayoutNeed.ANY)
 def floor_division(op: Call, w: Writer) -> Value:
     (x, y), order = broadcast(w, [op[0], op[1]])
     if x.dtype.kind != "f":  # ONNX's integer Mod takes the divisor's sign, and its Div rounds towards zero
@@ -107,7 +107,7 @@ def floor_division(op: Call, w: Writer) -> Value:
     return w.node("Where", has_other_sign, w.node("Add", rest, y), rest)
 
 
-@converts("SELECT", "SELECT_V2", layout=Layout.ANY)
+@converts("SELECT", "SELECT_V2", layout=LayoutNeed.ANY)
 def select(op: Call, w: Writer) -> Value:
     condition = op[0]
     if op.type == "SELECT" and condition.rank == 1:  # it picks along the first axis
@@ -119,7 +119,7 @@ def select(op: Call, w: Writer) -> Value:
     return w.node("Where", condition, x, y, order=order)
 
 
-@converts("CAST", layout=Layout.ANY)
+@converts("CAST", layout=LayoutNeed.ANY)
 def cast(op: Call, w: Writer) -> Value:
     """It converts the stored integers, whatever their scales."""
     x, dtype = op[0], op.stored.outputs[0].dtype
@@ -130,13 +130,13 @@ def cast(op: Call, w: Writer) -> Value:
     return w.dequantized(replace(result, integers=result.name, quant=op.quant)) if op.quant else result
 
 
-@converts("QUANTIZE", layout=Layout.ANY)
+@converts("QUANTIZE", layout=LayoutNeed.ANY)
 def quantize(op: Call, w: Writer) -> Value:
     require(op.quant and op.quant.dtype.itemsize <= 2, "its result is not of 8 or 16 bits with a scale")
     return w.rounded(w.filed(op[0]) if op.is_output else op[0], op.quant, is_own=True)
 
 
-@converts("DEQUANTIZE", layout=Layout.ANY)
+@converts("DEQUANTIZE", layout=LayoutNeed.ANY)
 def dequantize(op: Call, w: Writer) -> Value:
     x = op[0]
     if x.array is not None:
@@ -154,7 +154,7 @@ def densify(op: Call, w: Writer) -> Value:
     return op[0]
 
 
-@converts("FAKE_QUANT", layout=Layout.ANY)
+@converts("FAKE_QUANT", layout=LayoutNeed.ANY)
 def fake_quant(op: Call, w: Writer) -> Value:
     low, high = op.option("min"), op.option("max")
     require(op.option("numBits") == 8 and not op.option("narrowRange") and low <= 0 <= high, "it is not plain 8-bit")

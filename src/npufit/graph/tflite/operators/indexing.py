@@ -10,7 +10,7 @@ from npufit.graph.node import Array
 from npufit.graph.tflite import layout
 from npufit.graph.tflite.operators.reductions import cast
 from npufit.graph.tflite.operators.reshaping import reshaped
-from npufit.graph.tflite.table import Call, Layout, converts, require
+from npufit.graph.tflite.table import Call, LayoutNeed, converts, require
 from npufit.graph.tflite.writing import LONGEST_AXIS, Value, Writer, constant
 
 _BEFORE_THE_FIRST = -(2**31)
@@ -27,7 +27,7 @@ def _sliced(w: Writer, x: Value, picks: Sequence[range]) -> Value:
     return w.move("Slice", x, *map(constant, settings))
 
 
-@converts("SLICE", layout=Layout.ANY)
+@converts("SLICE", layout=LayoutNeed.ANY)
 def plain_slice(op: Call, w: Writer) -> Value:
     parts = zip(op[0].shape, w.ints(op[1]), w.ints(op[2]), strict=True)
     return _sliced(
@@ -35,7 +35,7 @@ def plain_slice(op: Call, w: Writer) -> Value:
     )
 
 
-@converts("STRIDED_SLICE", layout=Layout.ANY)
+@converts("STRIDED_SLICE", layout=LayoutNeed.ANY)
 def strided_slice(op: Call, w: Writer) -> Value:
     x, specs = op[0], list(zip(w.ints(op[1]), w.ints(op[2]), w.ints(op[3]), strict=True))
     picks: list[range] = []
@@ -67,7 +67,7 @@ def strided_slice(op: Call, w: Writer) -> Value:
     return result if result.shape == tuple(shape) else reshaped(op, w, result, tuple(shape))
 
 
-@converts("REVERSE_V2", layout=Layout.ANY)
+@converts("REVERSE_V2", layout=LayoutNeed.ANY)
 def reverse(op: Call, w: Writer) -> Value:
     axes = {range(op[0].rank)[axis] for axis in w.ints(op[1])}
     return _sliced(w, op[0], [range(size)[:: -1 if axis in axes else 1] for axis, size in enumerate(op[0].shape)])
@@ -83,7 +83,7 @@ def _indices(w: Writer, x: Value) -> Value:
     return w.filed(x) if x.dtype in (np.int32, np.int64) else cast(w, w.filed(x), np.int64)
 
 
-@converts("GATHER", layout=Layout.ANY)
+@converts("GATHER", layout=LayoutNeed.ANY)
 def gather(op: Call, w: Writer) -> Value:
     x, indices, batches = op[0], _indices(w, op[1]), op.option("batchDims")
     axis = range(x.rank)[op.option("axis")]
@@ -142,7 +142,7 @@ def one_hot(op: Call, w: Writer) -> Value:
     return w.node("Where", is_set, op[2], op[3])
 
 
-@converts("SHAPE", "RANK", layout=Layout.ANY)
+@converts("SHAPE", "RANK", layout=LayoutNeed.ANY)
 def shape_of(op: Call, w: Writer) -> Value:
     sizes = np.array(op[0].shape if op.type == "SHAPE" else op[0].rank, op.stored.outputs[0].dtype)
     return w.node("Constant", value=sizes)
@@ -162,7 +162,7 @@ def fill(op: Call, w: Writer) -> Value:
     return w.node("Expand", op[1], constant(w.ints(op[0])))
 
 
-@converts("ZEROS_LIKE", layout=Layout.ANY)
+@converts("ZEROS_LIKE", layout=LayoutNeed.ANY)
 def zeros_like(op: Call, w: Writer) -> Value:
     return _filled(w, op[0].shape, np.zeros(1, op[0].dtype))
 

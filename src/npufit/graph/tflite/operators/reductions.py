@@ -6,7 +6,7 @@ import numpy as np
 from onnx import helper
 
 from npufit.graph.tflite import layout
-from npufit.graph.tflite.table import Call, Layout, converts, require
+from npufit.graph.tflite.table import Call, LayoutNeed, converts, require
 from npufit.graph.tflite.writing import FLOAT, Value, Writer, constant
 
 _REDUCTIONS = {
@@ -33,7 +33,7 @@ def reduced(w: Writer, kind: str, x: Value, file_axes: set[int], *, keep: bool) 
     return w.node(kind, x, order=order, axes=axes, keepdims=int(keep))
 
 
-@converts(*_REDUCTIONS, layout=Layout.ANY)
+@converts(*_REDUCTIONS, layout=LayoutNeed.ANY)
 def reduction(op: Call, w: Writer) -> Value:
     x, keep = op[0], bool(op.option("keepDims"))
     axes = {x.order[x.axis(axis)] for axis in w.ints(op[1])} if x.rank else set()
@@ -47,7 +47,7 @@ def reduction(op: Call, w: Writer) -> Value:
     return reduced(w, _REDUCTIONS[op.type], x, axes, keep=keep)
 
 
-@converts("ARG_MAX", "ARG_MIN", layout=Layout.ANY)
+@converts("ARG_MAX", "ARG_MIN", layout=LayoutNeed.ANY)
 def arg_extreme(op: Call, w: Writer) -> Value:
     x = cast(w, op[0], np.int32) if op[0].dtype == bool else op[0]
     axis = x.axis(w.ints(op[1])[0])
@@ -62,13 +62,13 @@ def top_k(op: Call, w: Writer) -> list[Value]:
     return [values, cast(w, indices, op.stored.outputs[1].dtype)]
 
 
-@converts("CUMSUM", layout=Layout.ANY)
+@converts("CUMSUM", layout=LayoutNeed.ANY)
 def cumulative_sum(op: Call, w: Writer) -> Value:
     axis = constant(op[0].axis(w.ints(op[1])[0]))
     return w.node("CumSum", op[0], axis, exclusive=int(op.option("exclusive")), reverse=int(op.option("reverse")))
 
 
-@converts("L2_NORMALIZATION", layout=Layout.ANY)
+@converts("L2_NORMALIZATION", layout=LayoutNeed.ANY)
 def l2_normalization(op: Call, w: Writer) -> Value:
     require(not op.option("fusedActivationFunction"), "it has an activation")
     norm = reduced(w, "ReduceL2", op[0], {op[0].rank - 1}, keep=True)

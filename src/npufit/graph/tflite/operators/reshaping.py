@@ -11,7 +11,7 @@ from npufit.graph.tflite import layout
 from npufit.graph.tflite.operators.activations import activated
 from npufit.graph.tflite.operators.arithmetic import shared_order
 from npufit.graph.tflite.operators.products import columns_of
-from npufit.graph.tflite.table import Call, Layout, converts, require
+from npufit.graph.tflite.table import Call, LayoutNeed, converts, require
 from npufit.graph.tflite.writing import LONGEST_AXIS, Value, Writer, constant
 
 _REFLECT = 0
@@ -46,7 +46,7 @@ def _logical(op: Call) -> tuple[Shape, Shape]:
     return (op[0].shape[:-1], (2,)) if stored and stored.type == "complex64" else (op[0].shape, ())
 
 
-@converts("RESHAPE", layout=Layout.ANY, takes_complex=True)
+@converts("RESHAPE", layout=LayoutNeed.ANY, takes_complex=True)
 def reshape(op: Call, w: Writer) -> Value:
     (old, parts), given, stated = _logical(op), op.optional(1), op.option("newShape", None)
     if given and given.rank == 1:
@@ -58,7 +58,7 @@ def reshape(op: Call, w: Writer) -> Value:
     return reshaped(op, w, op[0], (*shape, *parts))
 
 
-@converts("SQUEEZE", layout=Layout.ANY, takes_complex=True)
+@converts("SQUEEZE", layout=LayoutNeed.ANY, takes_complex=True)
 def squeeze(op: Call, w: Writer) -> Value:
     (old, parts), stated = _logical(op), op.option("squeezeDims", None)
     axes = {range(len(old))[axis] for axis in (() if stated is None else stated)}
@@ -66,7 +66,7 @@ def squeeze(op: Call, w: Writer) -> Value:
     return reshaped(op, w, op[0], (*kept, *parts))
 
 
-@converts("EXPAND_DIMS", layout=Layout.ANY, takes_complex=True)
+@converts("EXPAND_DIMS", layout=LayoutNeed.ANY, takes_complex=True)
 def expand_dims(op: Call, w: Writer) -> Value:
     old, parts = _logical(op)
     axis = range(len(old) + 1)[w.ints(op[1])[0]]
@@ -86,14 +86,14 @@ def transpose(op: Call, w: Writer) -> Value:
     return w.move("Transpose", w.filed(x), perm=perm)
 
 
-@converts("CONCATENATION", layout=Layout.ANY)
+@converts("CONCATENATION", layout=LayoutNeed.ANY)
 def concatenation(op: Call, w: Writer) -> Value:
     order = shared_order(w, op.all())
     parts = [w.laid_out(x, order) for x in op.all()]
     return activated(op, w, w.node("Concat", *parts, axis=parts[0].axis(op.option("axis"))))
 
 
-@converts("PACK", layout=Layout.ANY)
+@converts("PACK", layout=LayoutNeed.ANY)
 def pack(op: Call, w: Writer) -> Value:
     order = shared_order(w, op.all())
     axis = range(len(order) + 1)[op.option("axis")]
@@ -108,13 +108,13 @@ def _split(w: Writer, x: Value, file_axis: int, sizes: Sequence[int]) -> list[Va
     return w.nodes("Split", [x, constant(sizes)], len(sizes), axis=x.axis(file_axis))
 
 
-@converts("SPLIT", layout=Layout.ANY)
+@converts("SPLIT", layout=LayoutNeed.ANY)
 def split(op: Call, w: Writer) -> list[Value]:
     axis, count = w.ints(op[0])[0], len(op.stored.outputs)
     return _split(w, op[1], axis, [op[1].shape[axis] // count] * count)
 
 
-@converts("SPLIT_V", layout=Layout.ANY)
+@converts("SPLIT_V", layout=LayoutNeed.ANY)
 def split_v(op: Call, w: Writer) -> list[Value]:
     sizes, axis = w.ints(op[1]), w.ints(op[2])[0]
     if len(sizes) != len(op.stored.outputs):
@@ -122,7 +122,7 @@ def split_v(op: Call, w: Writer) -> list[Value]:
     return _split(w, op[0], axis, [op[0].shape[axis] - sum(sizes) - 1 if size < 0 else size for size in sizes])
 
 
-@converts("UNPACK", layout=Layout.ANY)
+@converts("UNPACK", layout=LayoutNeed.ANY)
 def unpack(op: Call, w: Writer) -> list[Value]:
     x = op[0]
     axis = range(x.rank)[op.option("axis")]
@@ -144,7 +144,7 @@ def _padded(w: Writer, x: Value, pairs: Sequence[Sequence[int]], value: Value | 
     return w.move("Pad", x, constant(pads), *filter(None, [value]), order=None, **mode)
 
 
-@converts("PAD", "PADV2", "MIRROR_PAD", layout=Layout.ANY)
+@converts("PAD", "PADV2", "MIRROR_PAD", layout=LayoutNeed.ANY)
 def pad(op: Call, w: Writer) -> Value:
     x, pairs = op[0], _pairs(w, op[1])
     if op.leads_to_channels_first and x.rank == 4 and x.order == layout.as_filed(4):
@@ -167,12 +167,12 @@ def pad(op: Call, w: Writer) -> Value:
     return x
 
 
-@converts("TILE", layout=Layout.ANY)
+@converts("TILE", layout=LayoutNeed.ANY)
 def tile(op: Call, w: Writer) -> Value:
     return w.move("Tile", op[0], constant(layout.permuted(w.ints(op[1]), op[0].order)))
 
 
-@converts("BROADCAST_TO", layout=Layout.ANY)
+@converts("BROADCAST_TO", layout=LayoutNeed.ANY)
 def broadcast_to(op: Call, w: Writer) -> Value:
     shape = w.ints(op[1])
     x = op[0] if op[0].rank == len(shape) else w.filed(op[0])
@@ -185,7 +185,7 @@ def _with_blocks(op: Call, w: Writer) -> tuple[Value, list[int], list[Sequence[i
     return w.laid_out(x, layout.channels_first(x.rank)), blocks, _pairs(w, op[2])
 
 
-@converts("SPACE_TO_BATCH_ND", layout=Layout.CHANNELS_FIRST)
+@converts("SPACE_TO_BATCH_ND", layout=LayoutNeed.CHANNELS_FIRST)
 def space_to_batch(op: Call, w: Writer) -> Value:
     x, blocks, pairs = _with_blocks(op, w)
     x = _padded(w, x, [(0, 0), *pairs, (0, 0)]) if np.any(pairs) else x
@@ -196,7 +196,7 @@ def space_to_batch(op: Call, w: Writer) -> Value:
     return w.move("Reshape", moved, constant([batch * math.prod(blocks), channels, *counts]), order=x.order)
 
 
-@converts("BATCH_TO_SPACE_ND", layout=Layout.CHANNELS_FIRST)
+@converts("BATCH_TO_SPACE_ND", layout=LayoutNeed.CHANNELS_FIRST)
 def batch_to_space(op: Call, w: Writer) -> Value:
     x, blocks, crops = _with_blocks(op, w)
     stacked, *counts, channels = x.shape

@@ -10,7 +10,7 @@ from npufit.graph.node import Array, Node
 from npufit.graph.tflite.layout import channels_first
 from npufit.graph.tflite.operators.activations import activated
 from npufit.graph.tflite.operators.products import bias_for
-from npufit.graph.tflite.table import Call, Layout, converts, require
+from npufit.graph.tflite.table import Call, LayoutNeed, converts, require
 from npufit.graph.tflite.writing import LONGEST_AXIS, Value, Writer, constant
 
 NCHW = channels_first(4)
@@ -33,7 +33,7 @@ def _pads(op: Call, sizes: Sequence[int], spans: Sequence[int], strides: Sequenc
     return [total // 2 for total in totals] + [total - total // 2 for total in totals]
 
 
-@converts("CONV_2D", "DEPTHWISE_CONV_2D", "CONV_3D", layout=Layout.CHANNELS_FIRST)
+@converts("CONV_2D", "DEPTHWISE_CONV_2D", "CONV_3D", layout=LayoutNeed.CHANNELS_FIRST)
 def convolution(op: Call, w: Writer) -> Value:
     weight_order = {"CONV_2D": NCHW, "DEPTHWISE_CONV_2D": (3, 0, 1, 2), "CONV_3D": (4, 3, 0, 1, 2)}[op.type]
     x, weight = w.laid_out(op[0], channels_first(len(weight_order))), w.laid_out(op[1], weight_order)
@@ -46,7 +46,7 @@ def convolution(op: Call, w: Writer) -> Value:
     return activated(op, w, w.node("Conv", x, weight, *filter(None, [bias]), group=group, **window))
 
 
-@converts("TRANSPOSE_CONV", layout=Layout.CHANNELS_FIRST)
+@converts("TRANSPOSE_CONV", layout=LayoutNeed.CHANNELS_FIRST)
 def transposed_convolution(op: Call, w: Writer) -> Value:
     x, weight = w.laid_out(op[2], NCHW), w.laid_out(op[1], (3, 0, 1, 2))
     sizes, kernel, strides = w.ints(op[0])[1:3], weight.shape[1:3], _per_axis(op, "stride{}", 4)
@@ -61,7 +61,7 @@ def transposed_convolution(op: Call, w: Writer) -> Value:
     return activated(op, w, w.node("ConvTranspose", x, weight, *filter(None, [bias]), **settings))
 
 
-@converts("MAX_POOL_2D", "AVERAGE_POOL_2D", "L2_POOL_2D", layout=Layout.CHANNELS_FIRST)
+@converts("MAX_POOL_2D", "AVERAGE_POOL_2D", "L2_POOL_2D", layout=LayoutNeed.CHANNELS_FIRST)
 def pool(op: Call, w: Writer) -> Value:
     x = w.laid_out(op[0], NCHW)
     kernel, strides = [op.option("filterHeight"), op.option("filterWidth")], _per_axis(op, "stride{}", 4)
@@ -72,20 +72,20 @@ def pool(op: Call, w: Writer) -> Value:
     return activated(op, w, w.node("MaxPool" if op.type == "MAX_POOL_2D" else "AveragePool", x, **window))
 
 
-@converts("LOCAL_RESPONSE_NORMALIZATION", layout=Layout.CHANNELS_FIRST)
+@converts("LOCAL_RESPONSE_NORMALIZATION", layout=LayoutNeed.CHANNELS_FIRST)
 def local_response_normalization(op: Call, w: Writer) -> Value:
     size = 2 * op.option("radius") + 1
     alpha, beta, bias = (float(op.option(name)) for name in ("alpha", "beta", "bias"))
     return w.node("LRN", w.laid_out(op[0], NCHW), size=size, alpha=alpha * size, beta=beta, bias=bias)
 
 
-@converts("DEPTH_TO_SPACE", "SPACE_TO_DEPTH", layout=Layout.CHANNELS_FIRST)
+@converts("DEPTH_TO_SPACE", "SPACE_TO_DEPTH", layout=LayoutNeed.CHANNELS_FIRST)
 def depth_and_space(op: Call, w: Writer) -> Value:
     kind = "DepthToSpace" if op.type == "DEPTH_TO_SPACE" else "SpaceToDepth"
     return w.node(kind, w.laid_out(op[0], NCHW), blocksize=op.option("blockSize"))
 
 
-@converts("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", layout=Layout.CHANNELS_FIRST)
+@converts("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", layout=LayoutNeed.CHANNELS_FIRST)
 def resize(op: Call, w: Writer) -> Value:
     x, sizes = w.laid_out(op[0], NCHW), w.ints(op[1])
     batch, *before, channels = x.shape
