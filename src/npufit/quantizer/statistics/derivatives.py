@@ -79,9 +79,8 @@ class BackwardStep:
         return list(self.kernels.alone(self.op)(feeds | {self.op.inputs[0].name: np.asarray(first)}).values())
 
 
-Product = Callable[
-    [BackwardStep, int], Array
-]  # the result may still have the axes that the operand was broadcast along
+# The result may still have the axes that the operand was broadcast along.
+Product = Callable[[BackwardStep, int], Array]
 
 
 def operand_gradient(step: BackwardStep, index: int) -> Array:
