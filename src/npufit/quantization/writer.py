@@ -1,4 +1,4 @@
-"""Writes Q and DQ nodes, for a whole model or for the nodes of a patch. Nothing else in npufit makes any."""
+"""Writes Q and DQ nodes, for a whole model or for the nodes of a patch. Only a file's front end makes others."""
 
 from collections.abc import Hashable
 from dataclasses import replace
