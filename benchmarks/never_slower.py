@@ -30,9 +30,9 @@ from npufit.search.options import SearchOptions
 
 FIXED = [
     *("tda4vm", "tda4vl", "tda4vh", "am62a", "am67a", "tda4vh@9.2", "tda4vm@8.0"),
-    *("stm32n6", "stm32mp25", "stm32mp23", "stm32mp25-vsinpu", "sm8650"),
+    *("stm32n6", "stm32mp25", "stm32mp23", "stm32mp25-vsinpu", "sm8650", "rk3588"),
 ]
-QUANTIZED = ["stm32n6", "stm32mp25", "sm8650", "tda4vh"]
+QUANTIZED = ["stm32n6", "stm32mp25", "sm8650", "tda4vh", "rk3588"]
 _ROUNDING = 1.001
 
 
