@@ -28,6 +28,12 @@ def equal_strides(op: Op) -> bool:
 
 
 @op_feature(*WINDOWED)
+def odd_stride_factor(op: Op) -> int:
+    """The largest odd factor of any of its strides: 25 for a stride of 50, and 1 for a power of two."""
+    return max(int(stride // (stride & -stride)) for stride in op.attrs["strides"])
+
+
+@op_feature(*WINDOWED)
 def kernel_equals_stride(op: Op) -> bool:
     """Whether the windows tile the input with no gap and no overlap."""
     return bool(op.attrs["kernel_shape"] == op.attrs["strides"])
