@@ -90,6 +90,11 @@ def rms_norm(last):
     return one("1,6,32", f"{body}  n = Mul(x, r)  y = Mul({last})", two=2.0, tiny=1e-6, gain=(32,))
 
 
+def swish(shape, first="c = Conv(x, w)", last="y = Mul(c, s)", **weights):
+    channels = int(shape.split(",")[1])
+    return as_written(one(shape, f"{first}  s = Sigmoid(c)  {last}", 21, w=(channels, channels, 1, 1), **weights))
+
+
 def long_slice(length):
     return one(f"1,{length}", "y = Slice(x, a, b, axis)", a=ints(1000), b=ints(3000), axis=ints(1))
 
@@ -112,6 +117,8 @@ DYNAMIC_MATMUL = """codes, scale, zero = DynamicQuantizeLinear(x)  m = MatMulInt
                     real = Cast<to=1>(m)  both = Mul(scale, w_scale)  y = Mul(real, both)"""
 
 HEALTHY = {
+    **{f"swish-{shape}": swish(shape) for shape in ("1,8,8,12", "1,8,13,9", "1,33,20,8")},
+    "swish-then-add": swish("1,8,10,10", last="m = Mul(c, s)  y = Add(m, x)"),
     "gelu": gelu(HALF_LAST),
     "gelu-halved-first": gelu(HALF_INPUT),
     "gelu-halved-sum": gelu(HALF_SUM),
@@ -230,6 +237,8 @@ DEFECTS = {
         unit=1.0,
     ),
     "tanh-16-bit": quantized(one("1,16,64", "a = Tanh(x)  y = Mul(x, a)", 21), 32768, np.uint16),
+    "swish-16-bit": swish("1,8,12,12"),
+    "swish-16-bit-after-mul": swish("1,32,20,8", "d = Conv(x, w)  c = Mul(d, factor)", factor=1.5),
     "mean-float16": model("(float16[2,8] x, float16[2,8] z) => (y) { y = Mean(x, z) }"),
     "bare-codes-layout": model("(uint8[1,4,6,8] x) => (y) { y = MaxPool<kernel_shape=[2,2]>(x) }"),
     "pow-quantized-exponent": codes(one(IMAGE, "y = Pow(base, x)", base=2.0)),
