@@ -1,10 +1,11 @@
 """Exports current architectures with random weights, as NAME.onnx with NAME_cal.npz and NAME_test.npz.
 
-    python export_architectures.py FOLDER [--aside] [NAME ...]
+    python export_architectures.py FOLDER development|first|second [NAME ...]
 
 It needs a Python of its own with torch, torchvision, timm, transformers, ultralytics, onnxscript and scikit-image.
 A name that ends in _dyn goes through PyTorch's dynamo exporter, and any other through the older one at opset 17.
-Inputs are small and transformers shallow, because Qualcomm's emulator is slow. --aside gives ten that shape no rule.
+Inputs are small and transformers shallow, because Qualcomm's emulator is slow.
+`first` and `second` are the two sets of ten that were set aside.
 """
 
 import os
@@ -129,6 +130,19 @@ ASIDE = {
     "yolo12n": lambda: yolo("yolo12n"),
     "yolov8n_pose_dyn": lambda: yolo("yolov8n-pose"),
 }
+ASIDE_LATER = {
+    "lcnet_dyn": lambda: timm("lcnet_050"),
+    "hgnetv2": lambda: timm("hgnetv2_b0"),
+    "fasternet": lambda: timm("fasternet_t0"),
+    "pit": lambda: timm("pit_ti_224", img_size=96),
+    "swiftformer_dyn": lambda: timm("swiftformer_xs"),
+    "albert_dyn": lambda: text("albert", **TEXT),
+    "qwen2_dyn": lambda: text("qwen2", **TEXT, num_key_value_heads=2),
+    "hubert": lambda: transformer("hubert", partial(sound, 4000), **TEXT, conv_dim=(64,) * 7),
+    "yolov5n": lambda: yolo("yolov5n"),
+    "yolo11n_seg": lambda: yolo("yolo11n-seg"),
+}
+SETS = {"development": DEVELOPMENT, "first": ASIDE, "second": ASIDE_LATER}
 
 
 @torch.no_grad()
@@ -152,10 +166,10 @@ def export(name, build, folder):
 
 
 if __name__ == "__main__":
-    folder, *words = sys.argv[1:]
+    folder, chosen, *names = sys.argv[1:]
     Path(folder).mkdir(parents=True, exist_ok=True)
-    models = ASIDE if "--aside" in words else DEVELOPMENT
-    for name in [word for word in words if word != "--aside"] or models:
+    models = SETS[chosen]
+    for name in names or models:
         try:
             export(name, models[name], Path(folder))
             print(name, flush=True)

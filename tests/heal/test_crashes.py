@@ -23,6 +23,7 @@ from tests.support import graph, model, run_cli
 
 SMALL = "(float[1,4,4,4] x) => (y) { [a] t = Tanh(x)  [b] y = Elu(t) }"
 PATTERN = ("Sigmoid", "Neg", "Tanh", "Abs", "Relu")
+ENDS = ("Relu", "Elu", "Softplus", "Softsign", "Erf")
 
 
 class Picky(StandIn):
@@ -203,3 +204,14 @@ def test_quantize_keeps_the_devices_loss_apart_from_the_predicted_one(to_quantiz
     )
     assert done.exit_code == 1
     assert "The device misses the aim of 20 dB" in done.stdout and "Keeps the aim of 20 dB" in done.stdout
+
+
+def test_a_crash_that_any_branch_shows_is_cured_before_the_fork():
+    branches = " ".join(f"[a{at}] a{at} = Abs(t) [r{at}] r{at} = {name}(a{at})" for at, name in enumerate(ENDS))
+    outputs = ", ".join(f"r{at}" for at in range(len(ENDS)))
+    subject = graph(
+        f"(float[1,4,4,4] x) => ({outputs}) {{ [s] s = Sigmoid(x) [n] n = Neg(s) [t] t = Tanh(n) {branches} }}"
+    )
+    objections = [chain_of(("Sigmoid", "Neg", "Tanh", "Abs", name), "fusion failed") for name in ENDS]
+    _, result = cured(subject, Picky(*objections, log="\n".join(f"at 'a{at}'" for at in range(len(ENDS)))))
+    assert result.calls < 50  # cured branch by branch, it takes 77

@@ -39,7 +39,11 @@ class FaultGroup:
     shows_alone: bool = False  # the first site is faulty without the rest of the model too
     is_overflow: bool = False  # the device has shown that it cannot hold the values of the first site
     is_widened: bool = False  # the second, wider search for a cure has been made
-    failures: int = 0  # of its choices in the whole model
+    rejected: list[RewriteChoice] = field(default_factory=list)  # its choices that failed in the whole model
+
+    @property
+    def failures(self) -> int:
+        return len(self.rejected)
 
     @property
     def types(self) -> list[str]:

@@ -323,7 +323,7 @@ def _reject(change: SiteChange, reason: str) -> None:
     group = change.group
     if change.choice in group.choices:
         group.tried[change.label] = reason
-        group.failures += 1
+        group.rejected.append(change.choice)
         group.choices.remove(change.choice)
         if group.failures == _MOST_FAILURES:
             group.choices.clear()

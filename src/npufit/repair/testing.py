@@ -99,6 +99,8 @@ class AlternativeTester:
 
         Replacements are cheaper to run and barriers are surer, so they take turns. After each failure another member
         of the pattern is tried: first those that the log names, and last its ends, which may only be the context.
+        Once the crash has outlived a cure in the whole model, a sibling branch may be completing the pattern. Its
+        members are then tried in running order, since the first ones lie before any fork.
         """
         group, left, failed = experiment.group, list(experiment.alternatives), Counter[object]()
         ops = ops_at(self._graph, group.sites[0])
@@ -108,6 +110,7 @@ class AlternativeTester:
             named = named_operators(shown.piece.graph, shown.outcome)[:_LAST_NAMED]
             named = named or [op.name for op in ops if op.type in types]
 
+        outlived = {ops[choice.anchor] for choice in group.rejected}
         barrier_cost = max((one.cost for one in left if one.choice.role.is_barrier), default=math.inf)
 
         def rank(one: Alternative) -> tuple[int, ...]:
@@ -119,6 +122,8 @@ class AlternativeTester:
             else:
                 is_end = set(op.producers).isdisjoint(ops) or set(op.consumers).isdisjoint(ops)
                 doubts += (op.type in one.types) + (is_end and op.name not in named)
+            if group.failures:
+                return is_late, failed[op, is_barrier] + (op in outlived), one.choice.anchor, doubts
             return is_late, failed[is_barrier], doubts, op.name not in named
 
         for _ in range(_MOST_TURNS):
