@@ -97,7 +97,8 @@ def test_an_sdk_that_refuses_a_list_beside_a_matmul_is_given_none():
     assert report.widened is None and not report.ok
 
 
-def test_each_part_of_a_mixed_output_has_its_own_figure():
+def test_each_part_of_a_mixed_output_has_its_own_figure(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "100")
     text = """(float[1,4,32] b, float[1,3,32] c) => (y) {
         boxes = Mul(b, stride) [score] scores = Sigmoid(c)
         joined = Concat<axis=1>(boxes, scores) y = Mul(joined, gain) }"""
