@@ -137,3 +137,11 @@ def test_a_model_that_quantising_slows_down_is_told_to_stay_as_it_is():
     large = model("(float[1,16,64,64] x) => (float[1,16,64,64] y) { y = Conv(x, w) }", w=np.ones((16, 16, 1, 1)))
     shown = [npufit.quantize(one, "stm32n6", random_inputs=True, fix=False).to_text() for one in (tiny, large)]
     assert ["faster as it is" in text for text in shown] == [True, False]
+
+
+@pytest.mark.parametrize("target", ["stm32n6", "stm32mp25"])
+def test_a_layer_that_onnx_runtime_has_fused_is_quantised_too(target):
+    text = '(float[1,4,6,6] x) => (float[1,3,6,6] y) { y = com.microsoft.FusedConv<activation="Relu">(x, w) }'
+    fused = model(text, w=GENERATOR.standard_normal((3, 4, 1, 1), np.float32))
+    result = npufit.quantize(fused, target, random_inputs=True, fix=False)
+    assert not result.in_float and result.after.whole

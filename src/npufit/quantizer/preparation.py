@@ -41,11 +41,23 @@ def prepare(graph: Graph, target: Target, kept: Collection[str]) -> tuple[Graph,
     done += dropped + moved
     if graph.opset < OPSET_WITH_QUANTIZE:
         raise InputError(f"Opset {graph.opset} has no QuantizeLinear, and the model {moved[0]}. Export at opset 13.")
-    if folded := fold_into_weights(graph := graph.copy(), kept):
+    if unfused := unfuse_layers(graph := graph.copy(), kept):
+        done.append(f"made standard operators of {unfused:,} layers that ONNX Runtime's optimiser had fused")
+    if folded := fold_into_weights(graph, kept):
         done.append(f"folded {folded:,} BatchNormalization, Mul and Add nodes into the weights before them")
     if fused := fuse_softmaxes(graph, kept):
         done.append(f"made {fused:,} Softmax nodes of the steps that spelt them out")
     return graph, done
+
+
+def unfuse_layers(graph: Graph, kept: Collection[str]) -> int:
+    """ONNX Runtime's own layers have no quantised form. Changes `graph`, and counts them."""
+    unfused = 0
+    for rewrite in ("unfuse-conv", "unfuse-gemm", "unfuse-matmul"):
+        for candidate in candidates(graph, rewrite, all_rewrites()[rewrite].ops, kept):
+            graph.apply(candidate.patch)
+            unfused += 1
+    return unfused
 
 
 def fuse_softmaxes(graph: Graph, kept: Collection[str]) -> int:
