@@ -44,6 +44,7 @@ SICK = {
     **{name: DEFECTS[name] for name in ("rms-norm-gain-first", "scaled-input-rank-5", "gather-from-flattened")},
     **{name: DEFECTS[name] for name in ("gemm-between-matrices", "pad-end-quantized", "pow-broadcast-base")},
     **{name: DEFECTS[name] for name in ("swish-16-bit", "swish-16-bit-after-mul")},
+    **{name: DEFECTS[name] for name in ("outer-product-of-reshapes", "bias-after-rescaling", "bias-after-adding-zero")},
     "pad-of-slice": DEFECTS["pad-of-slice"],
     "blocks": FALLBACKS["block-weights-in-float"],
 }

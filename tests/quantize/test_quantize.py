@@ -254,3 +254,10 @@ def test_a_threshold_needs_no_boolean_and_no_cpu():
     text = "(float[1,8,16,16] x) => (y) { a = Conv(x, w) c = Greater(a, k) b = Tanh(a) y = Where(c, a, b) }"
     result = quantize_graph(graph(text, 17, w=(8, 8, 1, 1), k=0.3), resolve("stm32n6"), None)[1]
     assert result.after.whole and result.loss[0].snr_db > 25
+
+
+@pytest.mark.parametrize("shift, adds", [(0.0, 0), (0.5, 1)])
+def test_adding_zero_is_not_rounded_again(shift, adds):
+    text = "(float[1,3,4,4] x) => (y) { t = Tanh(x)  m = Mul(t, unit)  a = Add(m, shift)  y = Sigmoid(a) }"
+    result, _ = quantised(graph(text, unit=1.0, shift=shift))
+    assert (op_types(result).get("Mul", 0), op_types(result).get("Add", 0)) == (0, adds)

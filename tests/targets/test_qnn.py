@@ -95,6 +95,26 @@ def swish(shape, first="c = Conv(x, w)", last="y = Mul(c, s)", **weights):
     return as_written(one(shape, f"{first}  s = Sigmoid(c)  {last}", 21, w=(channels, channels, 1, 1), **weights))
 
 
+def outer_product(shape, left, right, op="Mul"):
+    body = f"t = Tanh(x)  n = Neg(x)  a = Reshape(t, left)  b = Reshape(n, right)  y = {op}(a, b)"
+    return as_written(one(shape, body, 21, left=ints(*left), right=ints(*right)))
+
+
+def rescaled_conv(step, between="r = QuantizeLinear(d, s, z)", per_channel=True):
+    """A Conv with a large bias, whose input goes from a scale of 1e-4 to `step`."""
+    body = f"""q = QuantizeLinear(x, first, z)  e = DequantizeLinear(q, first, z)  w = DequantizeLinear<axis=0>(wq, ws)
+        c = Conv(e, w)  cq = QuantizeLinear(c, first, z)  d = DequantizeLinear(cq, first, z)  {between}
+        a = DequantizeLinear(r, s, z)  v = DequantizeLinear<axis=0>(wq, ws)  b = DequantizeLinear<axis=0>(bq, bs)
+        o = Conv(a, v, b)  oq = QuantizeLinear(o, last, z)  y = DequantizeLinear(oq, last, z)"""
+    scales = np.linspace(0.001, 0.002, 4, dtype=np.float32) if per_channel else np.array(0.001, np.float32)
+    weights = {"wq": np.random.default_rng(0).integers(-127, 127, (4, 4, 1, 1)).astype(np.int8), "ws": scales}
+    bias = {"bq": (np.ones(4) / scales / step).astype(np.int32), "bs": np.array(scales * np.float32(step))}
+    return one(IMAGE, body, 21, first=1e-4, s=step, last=2e-4, z=np.array(32768, np.uint16), **weights, **bias)
+
+
+ADD_ZERO = "zero = DequantizeLinear(z, first, z)  sum = Add(d, zero)  r = QuantizeLinear(sum, s, z)"
+
+
 def long_slice(length):
     return one(f"1,{length}", "y = Slice(x, a, b, axis)", a=ints(1000), b=ints(3000), axis=ints(1))
 
@@ -117,6 +137,10 @@ DYNAMIC_MATMUL = """codes, scale, zero = DynamicQuantizeLinear(x)  m = MatMulInt
                     real = Cast<to=1>(m)  both = Mul(scale, w_scale)  y = Mul(real, both)"""
 
 HEALTHY = {
+    "outer-sum": outer_product("2,6,8", (2, 6, 1, 8), (2, 1, 6, 8), "Add"),
+    "outer-product-of-one-matrix": outer_product("6,8", (6, 1, 8), (1, 6, 8)),
+    "bias-after-adding-zero-at-one-scale": rescaled_conv(1e-4, ADD_ZERO),
+    "bias-after-rescaling-per-tensor": rescaled_conv(2e-4, per_channel=False),
     **{f"swish-{shape}": swish(shape) for shape in ("1,8,8,12", "1,8,13,9", "1,33,20,8")},
     "swish-then-add": swish("1,8,10,10", last="m = Mul(c, s)  y = Add(m, x)"),
     "gelu": gelu(HALF_LAST),
@@ -237,6 +261,9 @@ DEFECTS = {
         unit=1.0,
     ),
     "tanh-16-bit": quantized(one("1,16,64", "a = Tanh(x)  y = Mul(x, a)", 21), 32768, np.uint16),
+    "outer-product-of-reshapes": outer_product("2,6,8", (2, 6, 1, 8), (2, 1, 6, 8)),
+    "bias-after-rescaling": rescaled_conv(2e-4),
+    "bias-after-adding-zero": rescaled_conv(2e-4, ADD_ZERO),
     "swish-16-bit": swish("1,8,12,12"),
     "swish-16-bit-after-mul": swish("1,32,20,8", "d = Conv(x, w)  c = Mul(d, factor)", factor=1.5),
     "mean-float16": model("(float16[2,8] x, float16[2,8] z) => (y) { y = Mean(x, z) }"),

@@ -5,12 +5,14 @@ from contextlib import suppress
 from dataclasses import replace
 
 from npufit.errors import InputError
-from npufit.graph import Graph, Patch
+from npufit.graph import Graph, Op, Patch, UnknownError
+from npufit.graph.features.folding import neutral_operand
 from npufit.graph.features.paths import model_reader
 from npufit.graph.imported import OPAQUE_DOMAIN
 from npufit.quantization.scheme import OPSET_WITH_CHANNEL_SCALES, OPSET_WITH_QUANTIZE
 from npufit.rewrites.candidate import Candidate, propose
 from npufit.rewrites.cleanup import drop_no_ops, make_static, toward_opset
+from npufit.rewrites.cleanup.folding import bypass
 from npufit.rewrites.reasons import Declined
 from npufit.rewrites.registry import all_rewrites, require
 from npufit.rules.target import Target
@@ -45,6 +47,8 @@ def prepare(graph: Graph, target: Target, kept: Collection[str]) -> tuple[Graph,
         done.append(f"made standard operators of {unfused:,} layers that ONNX Runtime's optimiser had fused")
     if folded := fold_into_weights(graph, kept):
         done.append(f"folded {folded:,} BatchNormalization, Mul and Add nodes into the weights before them")
+    if idle := drop_neutral_steps(graph, kept):
+        done.append(f"removed {idle:,} nodes that add 0 or multiply by 1")
     if fused := fuse_softmaxes(graph, kept):
         done.append(f"made {fused:,} Softmax nodes of the steps that spelt them out")
     return graph, done
@@ -58,6 +62,23 @@ def unfuse_layers(graph: Graph, kept: Collection[str]) -> int:
             graph.apply(candidate.patch)
             unfused += 1
     return unfused
+
+
+def drop_neutral_steps(graph: Graph, kept: Collection[str]) -> int:
+    """Removes x + 0 and x * 1, which would only round x again to another scale. Changes `graph`, and counts them."""
+    steps = [op for op in graph.ops() if op.type in ("Add", "Sub", "Mul", "Div") and op.name not in kept]
+    dropped = 0
+    for name in [op.name for op in steps if _is_neutral(op)]:
+        if (node := graph.node(name)) and (patch := bypass(graph, node)):
+            graph.apply(patch)
+            dropped += 1
+    return dropped
+
+
+def _is_neutral(op: Op) -> bool:
+    with suppress(UnknownError):
+        return not op.inputs[0].is_constant and neutral_operand(op)
+    return False
 
 
 def fuse_softmaxes(graph: Graph, kept: Collection[str]) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 from npufit.graph.features.registry import op_feature
 from npufit.graph.node import UnknownError
 from npufit.graph.op_types import REDUCTIONS, RESHAPES, SOFTMAXES
-from npufit.graph.operators import Op
+from npufit.graph.operators import Op, Tensor
 
 WITH_AXES = (*REDUCTIONS, *SOFTMAXES, "Slice")
 WITH_AXIS = (
@@ -53,6 +53,26 @@ def joins_shared_input(op: Op) -> bool:
     shared = [tensor.quant for tensor in op.variables if len(tensor.consumers) > 1]
     own = op.output.quant
     return any(quant.step == own.step if quant and own else quant is own for quant in shared)
+
+
+@op_feature("Mul")
+def reshaped_from_one_shape(op: Op) -> bool:
+    """Whether both operands are computed in one shape, and then reshaped by more than leading ones up to 4 axes."""
+    sources = [_before_reshapes(tensor) for tensor in op.inputs]
+    if any(source is tensor or source.producer is None for source, tensor in zip(sources, op.inputs)):
+        return False
+    first, second = (_at_rank_4(source) for source in sources)
+    return first == second and first not in map(_at_rank_4, op.inputs)
+
+
+def _before_reshapes(tensor: Tensor) -> Tensor:
+    while (producer := tensor.producer) and producer.type in RESHAPES:
+        tensor = producer.inputs[0]
+    return tensor
+
+
+def _at_rank_4(tensor: Tensor) -> tuple[int, ...]:
+    return (1,) * (4 - tensor.rank) + tuple(tensor.shape)
 
 
 @op_feature("Transpose")

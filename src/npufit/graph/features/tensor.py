@@ -5,10 +5,12 @@ import math
 
 import numpy as np
 
+from npufit.graph.features.folding import neutral_operand
 from npufit.graph.features.registry import tensor_feature
 from npufit.graph.node import Shape, UnknownError
 from npufit.graph.op_types import PRODUCTS
-from npufit.graph.operators import Tensor
+from npufit.graph.operators import Tensor, is_qdq_node
+from npufit.graph.quantization import quant_of
 from npufit.graph.work import stored_bytes
 
 
@@ -177,6 +179,25 @@ def step(tensor: Tensor) -> float | None:
     if tensor.in_integers and not tensor.is_quantized:
         raise UnknownError("its range is not chosen yet")
     return tensor.quant.step if tensor.quant and tensor.quant.axis is None else None
+
+
+@tensor_feature
+def step_ratio(tensor: Tensor) -> float | None:
+    """Its scale over the one before, when codes of its type were only rounded again, or had 0 added."""
+    graph, own = tensor.graph, tensor.quant
+    rounding = graph.producers.get(tensor.qdq_node.inputs[0]) if tensor.qdq_node else None
+    if own is None or rounding is None or rounding.op != "QuantizeLinear":
+        return None
+    writer = graph.producers.get(rounding.inputs[0])
+    if writer is None or writer.op not in ("Add", "DequantizeLinear"):
+        return None
+    if writer.op == "Add":
+        before = graph.op(writer).variables[0].quant if neutral_operand(graph.op(writer)) else None
+    else:
+        before = quant_of(graph, writer) if is_qdq_node(graph, writer) else None
+    if before is None or before.dtype != own.dtype or (before.axis, own.axis) != (None, None):
+        return None
+    return own.step / before.step
 
 
 @tensor_feature
