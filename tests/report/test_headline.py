@@ -30,6 +30,9 @@ from tests.support import graph, run_cli
 TARGETS = ["sm8650", "stm32mp25", "stm32n6@2.2", "stm32n6", "tda4vm@8.0", "tda4vm@9.2", "tda4vh@10.1", "am67a"]
 # They were seen in software kernels or in the runtime, or lie in the model's own grids.
 HOLD_ON_THE_CPU = {
+    # Rockchip's runtime lacks these operators on the CPU.
+    *("rknn-no-cumsum-kernel", "rknn-no-grid-sample-kernel"),
+    *("rknn-small-runtime-power", "rknn-small-runtime-operator", "rknn-small-runtime-average"),
     *("n6-large-software-output", "n6-mean-50x11-scrambled", "tidl-topk-double-free"),
     *("qnn-defect-quantized-pool-dilation", "qnn-defect-float64-boundary"),
     *(f"{family}-concat-wipes-out-input" for family in ("qnn", "tidl", "n6", "mp2", "vsinpu", "rknn")),
