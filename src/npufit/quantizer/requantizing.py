@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import overload
 
 import numpy as np
 import onnx
@@ -14,6 +13,7 @@ from npufit.graph.operators import is_qdq_node
 from npufit.graph.parameters import with_settings
 from npufit.graph.quantization import quant_of
 from npufit.graph.rename import by_table, renamed_node
+from npufit.numerics.data.spool import Lazy
 from npufit.numerics.precision import stated_params
 from npufit.numerics.reference import Feeds
 from npufit.numerics.streaming import Stream
@@ -51,7 +51,11 @@ class IntegerEdges:
         return cls(quants, graph.source.header)
 
     def real_samples(self, samples: Sequence[Feeds]) -> Sequence[Feeds]:
-        return _RealSamples(samples, self.quants)
+        def real(index: int) -> Feeds:
+            feeds = samples[index]
+            return feeds | {name: one.dequantize(feeds[name]) for name, one in self.quants.items() if name in feeds}
+
+        return Lazy(range(len(samples)), real)
 
     def pinned(self, scheme: QuantScheme) -> dict[str, QuantParams]:
         """The same steps in the scheme's type, so that no value is rounded twice on its way in or out."""
@@ -187,21 +191,3 @@ def _input_params(graph: Graph, name: str) -> QuantParams | None:
 
 def _renamed(nodes: Sequence[Node], tensors: dict[str, str]) -> list[Node]:
     return [replace(renamed_node(node, by_table(tensors)), name=node.name) for node in nodes]
-
-
-class _RealSamples(Sequence[Feeds]):
-    def __init__(self, samples: Sequence[Feeds], quants: dict[str, QuantParams]) -> None:
-        self._samples, self._quants = samples, quants
-
-    def __len__(self) -> int:
-        return len(self._samples)
-
-    @overload
-    def __getitem__(self, index: int) -> Feeds: ...
-    @overload
-    def __getitem__(self, index: slice) -> "_RealSamples": ...
-    def __getitem__(self, index: int | slice) -> "Feeds | _RealSamples":
-        if isinstance(index, slice):
-            return _RealSamples(self._samples[index], self._quants)
-        feeds = self._samples[index]
-        return feeds | {name: quant.dequantize(feeds[name]) for name, quant in self._quants.items() if name in feeds}
